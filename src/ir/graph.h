@@ -1,0 +1,104 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "fusemm/tensor.h"
+#include "fusemm/types.h"
+#include "ir/dtype.h"
+#include "ir/op.h"
+
+namespace fusemm::ir {
+
+using NodeId = int;
+using Dims = std::vector<int64_t>;
+
+struct ParameterAttributes {
+  int index = 0;
+  Layout layout;  ///< Its strides are always spelled out.
+  bool operator==(const ParameterAttributes&) const = default;
+};
+
+struct ConstantAttributes {
+  std::shared_ptr<const Tensor> value;
+  bool operator==(const ConstantAttributes& other) const { return *value == *other.value; }
+};
+
+/// Of broadcast, transpose and reverse; the one dimension of iota and concatenate.
+struct DimensionAttributes {
+  Dims dimensions;
+  bool operator==(const DimensionAttributes&) const = default;
+};
+
+struct SliceAttributes {
+  Dims start, limit, step;
+  bool operator==(const SliceAttributes&) const = default;
+};
+
+/// The operands are the tensor and the scalar to pad with. `low` and `high` may be negative.
+struct PadAttributes {
+  Dims low, high, interior;
+  bool operator==(const PadAttributes&) const = default;
+};
+
+/// The result's dimensions are the batch ones, then the left operand's free ones, then the right's.
+struct DotAttributes {
+  Dims lhs_batch, lhs_contracting, rhs_batch, rhs_contracting;
+  Precision precision = Precision::Precise;
+  bool operator==(const DotAttributes&) const = default;
+};
+
+/// The operands are the tensor and the scalar initial value.
+struct ReduceAttributes {
+  Dims dimensions;
+  Op combiner = Op::Add;  ///< Add, Multiply, Maximum, Minimum, And, Or or Xor.
+  bool operator==(const ReduceAttributes&) const = default;
+};
+
+using Attributes = std::variant<std::monostate, ParameterAttributes, ConstantAttributes, DimensionAttributes,
+                                SliceAttributes, PadAttributes, DotAttributes, ReduceAttributes>;
+
+/// One instruction. The operands of a pointwise one all have its shape: every broadcast is explicit.
+/// The dynamic slices take one scalar integer operand for each dimension, after their tensors.
+struct Node {
+  Op op = Op::Parameter;
+  TensorType type;
+  std::vector<NodeId> operands;
+  Attributes attributes;
+  std::string name;  ///< The user's name for it. Only ever shown; never trusted.
+
+  template <class T>
+  const T& get() const {
+    return std::get<T>(attributes);
+  }
+};
+
+struct Result {
+  NodeId node = 0;
+  Layout layout;  ///< Its strides are always spelled out.
+};
+
+/// A flat program: no calls and no tuples, and operands come before their users.
+class Graph {
+ public:
+  /// Verifies the node against its operands and appends it. A node without a name gets one.
+  NodeId add(Node node);
+  void add_result(NodeId node, Layout layout = {});
+
+  const Node& operator[](NodeId id) const { return nodes_[id]; }
+  NodeId size() const { return static_cast<NodeId>(nodes_.size()); }
+  /// In the order of their indices.
+  const std::vector<NodeId>& parameters() const { return parameters_; }
+  const std::vector<Result>& results() const { return results_; }
+
+  std::string name = "main";
+
+ private:
+  std::vector<Node> nodes_;
+  std::vector<NodeId> parameters_;
+  std::vector<Result> results_;
+};
+
+}  // namespace fusemm::ir

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace fusemm::ir {
+
+/// Operations mean what they mean in XLA.
+enum class Op : std::uint8_t {
+  // Sources.
+  Parameter,
+  Constant,
+  Iota,
+  // Pointwise, one operand. Bitcast keeps the width.
+  Convert,
+  Bitcast,
+  Abs,
+  Negate,
+  Sign,
+  Not,
+  Floor,
+  Ceil,
+  RoundEven,
+  RoundAway,
+  IsFinite,
+  Exp,
+  Expm1,
+  Log,
+  Log1p,
+  Logistic,
+  Tanh,
+  Erf,
+  Erfc,
+  Sqrt,
+  Rsqrt,
+  Cbrt,
+  Sin,
+  Cos,
+  Tan,
+  // Pointwise, two operands.
+  Add,
+  Subtract,
+  Multiply,
+  Divide,
+  Remainder,
+  Power,
+  Atan2,
+  Maximum,
+  Minimum,
+  And,
+  Or,
+  Xor,
+  ShiftLeft,
+  ShiftRightLogical,
+  ShiftRightArithmetic,
+  Equal,
+  NotEqual,
+  Less,
+  LessEqual,
+  Greater,
+  GreaterEqual,
+  // Pointwise, three operands: select(condition, yes, no) and clamp(low, value, high).
+  Select,
+  Clamp,
+  // Data movement.
+  Broadcast,
+  Reshape,
+  Transpose,
+  Slice,
+  Reverse,
+  Pad,
+  Concatenate,
+  DynamicSlice,
+  DynamicUpdateSlice,
+  // Contractions.
+  Dot,
+  Reduce,
+};
+
+constexpr bool is_pointwise(Op op) { return op >= Op::Convert && op <= Op::Clamp; }
+constexpr bool is_comparison(Op op) { return op >= Op::Equal && op <= Op::GreaterEqual; }
+constexpr bool is_data_movement(Op op) { return op >= Op::Broadcast && op <= Op::DynamicUpdateSlice; }
+
+/// The number of operands of a pointwise operation.
+constexpr int arity_of(Op op) { return 1 + static_cast<int>(op >= Op::Add) + static_cast<int>(op >= Op::Select); }
+
+/// The operation's name in HLO; every comparison is "compare".
+std::string_view name_of(Op op);
+
+}  // namespace fusemm::ir

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "plan/plan.h"
+#include "plan/target.h"
+
+namespace fusemm::plan {
+
+/// The addresses of one run.
+struct Bindings {
+  std::span<void* const> buffers;  ///< By BufferId.
+  void* scratch = nullptr;         ///< Holds anything; aligned to 256 bytes.
+  void* state = nullptr;           ///< Zero before the launch and zero after it.
+  void* stream = nullptr;
+};
+
+/// Enqueues one step. It never allocates, compiles or synchronizes, and may be called from several threads.
+using Launcher = std::function<void(const Bindings&)>;
+
+/// CUDA text that defines one `extern "C"` kernel.
+struct KernelSource {
+  std::string entry;
+  std::string text;
+};
+
+/// One way to run a step. Its functions own copies of what they need.
+struct Candidate {
+  std::string kernel;  ///< Its name, then its configuration. Tuning records store this.
+  double estimated_us = 0;
+  int64_t scratch_bytes = 0;
+  int64_t state_bytes = 0;
+  /// Why a faster kernel of the same back end could not be used, if that is so.
+  std::string caveat;
+  /// Set for generated kernels. Needs no GPU.
+  std::function<KernelSource()> source;
+  /// Compiles and loads on the current device. Throws an Error if a vendor's library turns the step down after all.
+  std::function<Launcher()> load;
+};
+
+/// Candidates, the preferred one first, or else a reason that a user can act on.
+struct Offer {
+  std::vector<Candidate> candidates;
+  std::string refusal;
+
+  static Offer refuse(std::string reason) { return {{}, std::move(reason)}; }
+};
+
+struct Request {
+  const Step& step;
+  std::span<const Buffer> buffers;
+  const Target& target;
+  bool overlap = true;  ///< Whether a launch may start before the kernel ahead of it ends.
+};
+
+/// A back end is one function, `fusemm::<name>::offer`, declared in backends/<name>/backend.h. It needs no GPU.
+using Backend = Offer (*)(const Request&);
+
+}  // namespace fusemm::plan

@@ -1,0 +1,24 @@
+#include "plan/expression.h"
+
+namespace fusemm::plan {
+
+std::vector<Axes> Expression::variation() const {
+  std::vector<Axes> varies;
+  varies.reserve(values.size());
+  for (const Value& value : values) {
+    Axes axes = 0;
+    for (const ValueId operand : value.operands) axes |= varies[operand];
+    switch (value.kind) {
+      case Value::Kind::Accumulator: axes = kAllAxes; break;
+      case Value::Kind::Coordinate: axes = value.axes; break;
+      case Value::Kind::Load: axes |= value.access.axes(); break;
+      case Value::Kind::Reduce: axes = kAllAxes & ~value.axes; break;
+      case Value::Kind::Constant:
+      case Value::Kind::Pointwise: break;
+    }
+    varies.push_back(axes);
+  }
+  return varies;
+}
+
+}  // namespace fusemm::plan

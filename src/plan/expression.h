@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "ir/op.h"
+#include "ir/scalar.h"
+#include "plan/access.h"
+
+namespace fusemm::plan {
+
+using ValueId = int;
+
+/// One scalar of an expression, as a function of the point. It is always rounded or wrapped to its `dtype`:
+/// where fusion skips a rounding it says so by giving the value a wider type, and back ends have no say.
+struct Value {
+  enum class Kind : std::uint8_t {
+    Constant,     ///< `constant`.
+    Accumulator,  ///< The product's sum at this point.
+    Coordinate,   ///< The point's coordinate along the one axis in `axes`, as S64.
+    Load,         ///< The element at `access`, moved by the S64 operand if there is one. Always in bounds.
+    Pointwise,    ///< `op` of the operands.
+    Reduce,       ///< The operand combined by `op` over `axes`, starting from the identity.
+  };
+
+  Kind kind = Kind::Constant;
+  DType dtype = DType::F32;
+  ir::Op op = ir::Op::Add;
+  std::vector<ValueId> operands;
+  ir::Scalar constant;
+  Access access;
+  Axes axes = 0;
+
+  bool operator==(const Value&) const = default;
+};
+
+/// Writes a value, converted to the access's type, once for each point of `axes`. The other coordinates are 0, and the
+/// value does not vary with them. No two points write the same element, and no step reads what it writes.
+struct Store {
+  ValueId value = 0;
+  Access access;
+  Axes axes = kAllAxes;
+
+  bool operator==(const Store&) const = default;
+};
+
+/// A product's epilogue or the body of a map. Operands come before their users, and every value reaches a store.
+///
+/// Reductions are of two sorts.
+/// - A *row reduction* is a map's reduction over exactly Column. Any later value may use it.
+/// - Every other one is a *grid maximum*: Maximum over F32, known only once all blocks are done. Its users, and their
+///   stores, span exactly the axes that it keeps, and use no accumulator and no row reduction.
+struct Expression {
+  std::vector<Value> values;
+  std::vector<Store> stores;
+
+  /// For each value, the axes along which it may vary.
+  std::vector<Axes> variation() const;
+
+  bool operator==(const Expression&) const = default;
+};
+
+}  // namespace fusemm::plan

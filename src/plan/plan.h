@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "fusemm/tensor.h"
+#include "plan/expression.h"
+
+namespace fusemm::plan {
+
+struct Buffer {
+  enum class Role : std::uint8_t {
+    Parameter,  ///< The caller's. Only prepare steps read those of constant parameters.
+    Result,     ///< The caller's.
+    Temporary,  ///< In the workspace.
+    Packed,     ///< Zeroed, then written once by prepare steps, and shared by programs for every M.
+    Literal,    ///< A tensor that the graph spells out.
+  };
+
+  Role role = Role::Temporary;
+  int index = 0;  ///< Which parameter or result.
+  int64_t bytes = 0;
+  int64_t alignment = 256;
+  std::string name;
+  std::shared_ptr<const Tensor> literal;
+
+  /// Whether a kernel may read it while the kernel before is still running.
+  bool is_immutable() const { return role == Role::Packed || role == Role::Literal; }
+};
+
+/// One side of a product, over (batch, row, depth). Its value is (data - zero - constant_zero) * scale + offset.
+/// Per-channel zero points, 128x128 scales and int4 groups differ only in their accesses' blocks.
+/// A scale that is constant along the depth is in the epilogue instead, unless there is an offset.
+struct Operand {
+  Access data;
+  std::optional<Access> scale;
+  std::optional<Access> zero;
+  std::optional<Access> offset;
+  double constant_zero = 0;
+
+  bool is_plain() const { return !scale && !zero && !offset && constant_zero == 0; }
+  bool operator==(const Operand&) const = default;
+};
+
+/// accumulator[batch, row, column] = sum over k of a[batch, row, k] * b[batch, column, k], then the epilogue.
+/// batch, m and n are at least 1; k may be 0.
+struct Matmul {
+  int64_t batch = 1, m = 1, n = 1, k = 0;
+  Operand a, b;
+  /// The type in which operands may be multiplied. S8: both are plain S8. E4M3: both are FP8, of either kind, or one is
+  /// and the other is 4-bit; scales must then be applied to partial sums, or in a wider type. F16, BF16, F32, F64:
+  /// dequantized values may be rounded to it. S32: any other exact integer product.
+  DType compute = DType::F32;
+  DType accumulator = DType::F32;  ///< F32, F64 or S32.
+  Precision precision = Precision::Precise;
+  Expression epilogue;
+
+  Point extent() const { return {batch, m, n}; }
+  bool operator==(const Matmul&) const = default;
+};
+
+/// A loop over rows and columns. There is at least one row; only a reduction has no columns.
+struct Map {
+  int64_t rows = 1, columns = 1;
+  Expression body;
+
+  Point extent() const { return {1, rows, columns}; }
+  bool operator==(const Map&) const = default;
+};
+
+/// One kernel launch or one library call.
+struct Step {
+  std::variant<Matmul, Map> work;
+  std::vector<std::string> fused;  ///< Names of the graph's instructions that it computes.
+  std::vector<std::string> notes;  ///< For `explain`: what stayed outside it, or why it exists, in a sentence each.
+};
+
+struct Plan {
+  std::vector<Buffer> buffers;
+  std::vector<Step> prepare;  ///< Run once, on constant parameters.
+  std::vector<Step> steps;
+};
+
+}  // namespace fusemm::plan

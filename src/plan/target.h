@@ -1,0 +1,42 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "plan/plan.h"
+
+namespace fusemm::plan {
+
+/// What a program is compiled for. It is data, so that planning and compiling need no GPU.
+struct Target {
+  std::string card = "CPU";
+  int capability = 0;  ///< 90 for sm_90; 0 for the CPU.
+  int sm_count = 0;
+  int64_t shared_bytes = 0;  ///< The most that one block can have.
+  int64_t l2_bytes = 0;
+  double bytes_per_us = 0;       ///< The rate of reading device memory.
+  double half_flops_per_us = 0;  ///< The datasheet's dense 16-bit tensor core rate.
+
+  bool is_cpu() const { return capability == 0; }
+  bool is_hopper() const { return capability == 90; }
+  /// "sm_90" or "cpu".
+  std::string name() const;
+};
+
+/// The best-known card of an architecture, such as an H100 SXM for "sm_90". Throws for an unknown name.
+Target target_named(std::string_view name);
+
+/// The least time that the card's limits allow a step.
+struct Floor {
+  double bytes = 0, flops = 0;
+  double memory_us = 0, compute_us = 0;
+
+  double us() const { return memory_us > compute_us ? memory_us : compute_us; }
+};
+Floor floor_of(const Step& step, const Target& target);
+
+/// Token counts in one bucket share their kernels and their tuning record. Returns the bucket's largest count;
+/// the last bucket also takes all that are larger.
+int64_t bucket_of(int64_t m);
+
+}  // namespace fusemm::plan

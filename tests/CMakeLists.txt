@@ -1,0 +1,22 @@
+# Each folder of *_test.cpp files is one executable, build/tests/<folder>_test. support/ is shared by all.
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
+add_library(test_support INTERFACE)
+target_include_directories(test_support INTERFACE ${PROJECT_SOURCE_DIR})
+target_link_libraries(test_support INTERFACE fusemm GTest::gmock GTest::gtest_main)
+if(support_sources)
+  add_library(test_support_code STATIC ${support_sources})
+  target_include_directories(test_support_code PRIVATE ${PROJECT_SOURCE_DIR})
+  target_link_libraries(test_support_code PUBLIC fusemm GTest::gmock)
+  target_link_libraries(test_support INTERFACE test_support_code)
+endif()
+
+file(GLOB test_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*_test.cpp)
+list(TRANSFORM test_sources REPLACE "/.*" "" OUTPUT_VARIABLE folders)
+list(REMOVE_DUPLICATES folders)
+foreach(folder IN LISTS folders)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  add_executable(${folder}_test ${sources})
+  target_compile_options(${folder}_test PRIVATE -O0)  # Tests compile three times as fast; the library does the work.
+  target_link_libraries(${folder}_test PRIVATE test_support)
+  add_test(NAME ${folder} COMMAND ${folder}_test WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+endforeach()
