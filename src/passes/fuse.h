@@ -1,0 +1,28 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "ir/graph.h"
+#include "plan/plan.h"
+#include "plan/target.h"
+
+namespace fusemm::passes {
+
+/// Removes dead code and common subexpressions, folds scalar constants and applies exact identities.
+/// The results keep every bit, the instructions keep their names, and unused parameters stay.
+ir::Graph simplify(const ir::Graph& graph);
+
+struct FuseOptions {
+  plan::Target target;
+  /// The indices of the parameters that are weights. Only prepare steps read them.
+  std::vector<int> constants;
+  /// Replaces the precision of every product of FP8 operands.
+  std::optional<Precision> precision;
+};
+
+/// Turns any graph, best a simplified one, into steps.
+/// The plan's buffers start with one for each parameter, then one for each result, both in order.
+plan::Plan fuse(const ir::Graph& graph, const FuseOptions& options);
+
+}  // namespace fusemm::passes
