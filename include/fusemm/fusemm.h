@@ -1,0 +1,15 @@
+#pragma once
+
+// The whole public API.
+
+#include "fusemm/error.h"
+#include "fusemm/evaluate.h"
+#include "fusemm/explain.h"
+#include "fusemm/files.h"
+#include "fusemm/graph.h"
+#include "fusemm/ops.h"
+#include "fusemm/options.h"
+#include "fusemm/program.h"
+#include "fusemm/tensor.h"
+#include "fusemm/tune.h"
+#include "fusemm/types.h"

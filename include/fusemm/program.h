@@ -1,0 +1,124 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "fusemm/explain.h"
+#include "fusemm/options.h"
+#include "fusemm/tensor.h"
+#include "fusemm/types.h"
+
+namespace fusemm {
+
+class Graph;
+class Program;
+
+/// A parameter or a result, as the caller's buffer must hold it.
+struct BufferSpec {
+  TensorType type;
+  Layout layout;          ///< Its strides are spelled out.
+  std::size_t bytes = 0;  ///< From the first element to the end of the last.
+  bool constant = false;  ///< Read by `Program::pack`, and not by `Program::run`.
+
+  /// The bytes of a buffer that holds `tensor`, which must have this type.
+  std::vector<std::byte> encode(const Tensor& tensor) const;
+  Tensor decode(std::span<const std::byte> buffer) const;
+};
+
+/// A program's constants in the form that its kernels read. Copies share the memory. Programs that differ only in
+/// their token count accept the same handle. Keep one copy alive until the runs that use it have finished.
+class PackedWeights {
+ public:
+  /// No weights, which is all that a program without constants needs.
+  PackedWeights() = default;
+
+  std::size_t bytes() const;
+
+ private:
+  friend class Program;
+  struct Impl;
+  std::shared_ptr<const Impl> impl_;
+};
+
+/// What a run needs beside its tensors. The memory is the device's; on the CPU, the host's.
+struct RunContext {
+  void* stream = nullptr;  ///< A cudaStream_t or CUstream.
+  PackedWeights weights;
+  /// Aligned to 256 bytes. Holds anything, and nothing between runs.
+  void* workspace = nullptr;
+  std::size_t workspace_bytes = 0;
+  /// Aligned to 256 bytes. Zeroed once by the caller; every run leaves it zero. All programs on a stream may share it.
+  void* state = nullptr;
+  std::size_t state_bytes = 0;
+};
+
+/// A compiled graph. It is immutable, cheap to copy, and may be used from several threads at once.
+class Program {
+ public:
+  /// Cpu or Cuda.
+  Device device() const;
+  const std::vector<BufferSpec>& parameters() const;
+  const std::vector<BufferSpec>& results() const;
+  std::size_t workspace_bytes() const;
+  std::size_t state_bytes() const;
+  /// The kernels that were really loaded.
+  const Explanation& explanation() const;
+
+  /// Prepares the constants. `inputs` has a pointer for each parameter; those of the others may be null.
+  /// It allocates, and waits for `stream`, so the constants may be freed once it returns.
+  PackedWeights pack(std::span<const void* const> inputs, void* stream = nullptr) const;
+  /// Whether `run` would take these weights.
+  bool accepts(const PackedWeights& weights) const;
+
+  /// Enqueues one run. It never allocates, compiles or synchronizes, so a CUDA graph can capture it.
+  /// The pointers of constants and of empty tensors may be null. No output may overlap another buffer.
+  void run(std::span<const void* const> inputs, std::span<void* const> outputs, const RunContext& context) const;
+
+  /// Uploads, packs, runs and downloads. For tests and tools.
+  std::vector<Tensor> run(std::span<const Tensor> inputs) const;
+
+ private:
+  friend Program compile(const Graph& graph, const Options& options);
+  struct Impl;
+  explicit Program(std::shared_ptr<const Impl> impl) : impl_(std::move(impl)) {}
+  std::shared_ptr<const Impl> impl_;
+};
+
+/// Plans a graph, compiles its kernels in parallel or finds them in the cache, and loads them.
+Program compile(const Graph& graph, const Options& options = {});
+
+/// Owns the workspace and the zeroed state of one stream. Copies share the memory.
+class Workspace {
+ public:
+  explicit Workspace(const Program& program);
+  /// Enough for any one of these programs, which are for one device.
+  explicit Workspace(std::span<const Program> programs);
+
+  RunContext context(void* stream = nullptr, PackedWeights weights = {}) const;
+
+ private:
+  struct Impl;
+  std::shared_ptr<const Impl> impl_;
+};
+
+/// A generated kernel.
+struct CompiledKernel {
+  std::string name;    ///< Its entry point. Kernels may share one.
+  std::string kernel;  ///< As in Explanation::Step.
+  std::string source;
+  std::string log;  ///< ptxas' report: registers, spills and warnings.
+  std::string cubin;
+  bool cached = false;
+};
+
+/// Fills the kernel cache, in parallel, and returns each distinct kernel. It needs no GPU if `options.target` is set.
+std::vector<CompiledKernel> precompile(const Graph& graph, const Options& options = {},
+                                       const ProgressCallback& progress = {});
+/// The same for several graphs, such as one layer at each token count.
+std::vector<CompiledKernel> precompile(std::span<const Graph> graphs, const Options& options = {},
+                                       const ProgressCallback& progress = {});
+
+}  // namespace fusemm
