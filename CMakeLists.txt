@@ -1,22 +1,23 @@
 cmake_minimum_required(VERSION 3.25)
 project(fusemm VERSION 0.1.0 LANGUAGES CXX)
 
+option(FUSEMM_CLI "Build the fusemm command" ${PROJECT_IS_TOP_LEVEL})
+option(FUSEMM_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(FUSEMM_CUDA "Build the GPU back ends if CUDA's headers are found" ON)
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2")
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare)
 
-find_package(Threads REQUIRED)
-find_package(fmt REQUIRED)
-find_package(nlohmann_json REQUIRED)
-find_package(GTest REQUIRED)
-find_path(FUSEMM_CUDA_INCLUDE cuda.h PATHS /usr/local/cuda/include)
+include(cmake/dependencies.cmake)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare)
 
 file(GLOB_RECURSE kernel_headers CONFIGURE_DEPENDS src/kernels/*.cuh)
 add_custom_command(
@@ -25,11 +26,28 @@ add_custom_command(
           -P ${PROJECT_SOURCE_DIR}/cmake/embed_kernels.cmake
   DEPENDS ${kernel_headers} cmake/embed_kernels.cmake)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.cpp)
+if(NOT with_cuda)
+  list(FILTER sources EXCLUDE REGEX "^src/(cuda|backends/cublaslt|backends/cudnn)/")
+  list(APPEND sources src/cuda/absent.cpp)
+  add_compile_definitions(FUSEMM_CPU_ONLY)
+endif()
 add_library(fusemm STATIC ${sources} embedded_kernels.cpp)
-target_include_directories(fusemm PUBLIC include src)
-target_include_directories(fusemm SYSTEM PUBLIC ${FUSEMM_CUDA_INCLUDE})
+add_library(fusemm::fusemm ALIAS fusemm)
+target_compile_features(fusemm INTERFACE cxx_std_20)
 target_link_libraries(fusemm PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+# The targets of this tree also see src/ and the dependencies. The installed package shows include/ alone.
+target_include_directories(fusemm PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include;${PROJECT_SOURCE_DIR}/src>")
+target_include_directories(fusemm SYSTEM PUBLIC "$<BUILD_INTERFACE:${dependency_includes}>")
 
-enable_testing()
-add_subdirectory(tests)
+include(cmake/install.cmake)
+
+# The command is a target of its own name only in the file system: build/fusemm.
+if((FUSEMM_CLI OR FUSEMM_TESTS) AND EXISTS ${PROJECT_SOURCE_DIR}/cli/CMakeLists.txt)
+  add_subdirectory(bench)
+  add_subdirectory(cli)
+endif()
+if(FUSEMM_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

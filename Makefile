@@ -1,0 +1,33 @@
+# make run | test | lint | bench. Each installs what it lacks first (scripts/setup.sh).
+BUILD ?= build
+FUSEMM := $(BUILD)/fusemm
+MAIN_JOB := examples/fp8_relu_amax.hlo --constant 1
+
+.PHONY: cli configure run test lint bench clean
+
+cli: configure
+	cmake --build $(BUILD) --target fusemm_cli
+
+configure:
+	@scripts/setup.sh
+	@cmake -S . -B $(BUILD) -G Ninja --log-level=NOTICE $(CMAKE_ARGS)
+
+run: cli
+	$(FUSEMM) explain $(MAIN_JOB)
+	$(FUSEMM) run $(MAIN_JOB) --check
+
+test: configure
+	cmake --build $(BUILD)
+	@scripts/test.sh $(BUILD)
+
+# `make lint FILES="src/a.cpp src/a.h"` checks only those.
+lint: configure
+	@scripts/setup.sh lint
+	@scripts/lint.sh $(BUILD) $(FILES)
+
+bench: cli
+	$(FUSEMM) bench --suite bench/suite.csv --csv $(BUILD)/bench.csv
+	python3 bench/score.py $(BUILD)/bench.csv --measured
+
+clean:
+	rm -rf $(BUILD)
