@@ -1,0 +1,139 @@
+#include "cuda/device.h"
+
+#include <array>
+#include <cmath>
+#include <map>
+#include <mutex>
+
+#include "cuda/driver.h"
+#include "support/text.h"
+
+namespace fusemm::cuda {
+namespace {
+
+constexpr int kOldestCapability = 80;
+constexpr double kReadEfficiency = 0.93;  // An H100 reads 3.12 TB/s of the 3.35 that its pins carry.
+
+void check_capability(CUdevice device) {
+  const int capability = capability_of(device);
+  if (capability < kOldestCapability) fail("the GPU is sm_{}, and fusemm needs sm_80 or later", capability);
+}
+
+/// The known architecture that is nearest from below.
+plan::Target nearest_target(int capability) {
+  std::optional<plan::Target> known;
+  for (; !known && capability > kOldestCapability; --capability) {
+    failure_of([&] { known = plan::target_named(format("sm_{}", capability)); });
+  }
+  return known ? *known : plan::target_named(format("sm_{}", kOldestCapability));
+}
+
+double read_rate(CUdevice device, double known_rate) {
+  const double transfers_per_us = 2e-3 * attribute_of(device, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE);
+  const double rate =
+      kReadEfficiency * transfers_per_us * attribute_of(device, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8;
+  // The known card keeps its own figure, so that it gets the very kernels that were compiled for it offline.
+  return rate == 0 || std::abs(rate / known_rate - 1) < 0.05 ? known_rate : rate;
+}
+
+plan::Target describe(CUdevice device) {
+  check_capability(device);
+  std::array<char, 256> card{};
+  check(driver().cuDeviceGetName(card.data(), card.size(), device), "reading the GPU's name");
+
+  const plan::Target known = nearest_target(capability_of(device));
+  plan::Target target = known;
+  target.card = card.data();
+  target.capability = capability_of(device);
+  target.sm_count = attribute_of(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  target.shared_bytes = attribute_of(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+  target.l2_bytes = attribute_of(device, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
+  target.bytes_per_us = read_rate(device, known.bytes_per_us);
+  target.half_flops_per_us *= static_cast<double>(target.sm_count) / known.sm_count;
+  return target;
+}
+
+/// Runs a copy or a fill on the default stream. Most of them may return before they are done, hence the wait.
+template <class Transfer>
+void transfer(std::size_t bytes, std::string_view action, const Transfer& start) {
+  if (bytes == 0) return;
+  current_context();
+  check(start(), action);
+  check(driver().cuStreamSynchronize(nullptr), action);
+}
+
+}  // namespace
+
+std::optional<std::string> unavailable_reason() {
+  return failure_of([] {
+    CUdevice device = 0;
+    // Asking must not make a context, which takes time and memory.
+    if (driver().cuCtxGetDevice(&device) != CUDA_SUCCESS) check(driver().cuDeviceGet(&device, 0), "opening GPU 0");
+    check_capability(device);
+  });
+}
+
+plan::Target current_target() {
+  struct Known {
+    std::mutex mutex;
+    std::map<CUdevice, plan::Target> targets;
+  };
+  static Known& known = *new Known;  // Reading the memory clock takes milliseconds.
+  const CUdevice device = current_device();
+  const std::lock_guard lock(known.mutex);
+  if (!known.targets.contains(device)) known.targets.emplace(device, describe(device));
+  return known.targets.at(device);
+}
+
+DeviceBuffer::DeviceBuffer(std::size_t bytes) : size_(bytes) {
+  if (bytes == 0) return;
+  current_context();
+  const RelaxedCapture relaxed;
+  CUdeviceptr address = 0;
+  check(driver().cuMemAlloc(&address, bytes), format("allocating {} bytes on the GPU", bytes));
+  memory_.reset(reinterpret_cast<std::byte*>(address));
+}
+
+void DeviceBuffer::Free::operator()(std::byte* memory) const noexcept {
+  // At process exit the driver may have gone, and the memory with it.
+  if (failure_of(current_context)) return;
+  const RelaxedCapture relaxed;
+  driver().cuMemFree(device_pointer(memory));
+}
+
+void upload(void* device, std::span<const std::byte> host) {
+  transfer(host.size(), "copying to the GPU",
+           [&] { return driver().cuMemcpyHtoD(device_pointer(device), host.data(), host.size()); });
+}
+
+void download(std::span<std::byte> host, const void* device) {
+  transfer(host.size(), "copying from the GPU",
+           [&] { return driver().cuMemcpyDtoH(host.data(), device_pointer(device), host.size()); });
+}
+
+void copy(void* to, const void* from, std::size_t bytes) {
+  transfer(bytes, "copying on the GPU",
+           [&] { return driver().cuMemcpyDtoD(device_pointer(to), device_pointer(from), bytes); });
+}
+
+void fill(void* device, std::byte value, std::size_t bytes) {
+  transfer(bytes, "filling GPU memory",
+           [&] { return driver().cuMemsetD8(device_pointer(device), std::to_integer<unsigned char>(value), bytes); });
+}
+
+void synchronize(void* stream) {
+  current_context();
+  check(driver().cuStreamSynchronize(static_cast<CUstream>(stream)), "work on the GPU");
+}
+
+bool is_capturing(void* stream) {
+  current_context();
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  const CUresult result = driver().cuStreamIsCapturing(static_cast<CUstream>(stream), &status);
+  // The default stream answers so while a stream that it would wait for is being captured.
+  if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return true;
+  check(result, "querying a stream");
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+}  // namespace fusemm::cuda

@@ -1,0 +1,79 @@
+#include "cuda/jit.h"
+
+#include <atomic>
+#include <map>
+#include <mutex>
+
+#include "cuda/disk_cache.h"
+#include "cuda/nvrtc.h"
+#include "kernels/embedded.h"
+#include "support/environment.h"
+#include "support/sha256.h"
+#include "support/text.h"
+
+namespace fusemm::cuda {
+namespace {
+
+std::atomic<int64_t> compilations = 0;
+
+/// The lock is held while the kernel compiles, so that others who want the same one wait and the rest do not.
+struct Slot {
+  std::mutex mutex;
+  std::shared_ptr<const Cubin> cubin;
+};
+
+Slot& slot_for(const std::string& key) {
+  struct Slots {
+    std::mutex mutex;
+    std::map<std::string, Slot> by_key;
+  };
+  static Slots& slots = *new Slots;  // Threads may still compile while the process exits.
+  const std::lock_guard lock(slots.mutex);
+  return slots.by_key[key];
+}
+
+std::vector<std::string> flags_for(const plan::Target& target) {
+  // Only sm_90a has wgmma.
+  std::vector<std::string> flags{format("-arch={}{}", target.name(), target.is_hopper() ? "a" : ""), "-std=c++20",
+                                 "-default-device", "--ptxas-options=-v"};
+  for (const std::string& flag : environment_list("FUSEMM_NVRTC_FLAGS", " \t\n")) flags.push_back(flag);
+  return flags;
+}
+
+/// With its length in front, so that different lists of fields never join to the same text.
+std::string field(std::string_view text) { return format("{}:{}", text.size(), text); }
+
+std::string toolchain_digest() {
+  std::string text = field(nvrtc_version());
+  for (const kernels::Header& header : kernels::embedded_headers()) text += field(header.name) + field(header.text);
+  return sha256(text);
+}
+
+std::string key_of(const plan::KernelSource& source, const std::vector<std::string>& flags) {
+  return sha256(load_once<toolchain_digest>() + field(join(flags, " ")) + field(source.entry) + field(source.text));
+}
+
+Cubin read_or_compile(const std::string& key, const plan::KernelSource& source, const std::vector<std::string>& flags) {
+  const DiskCache disk = DiskCache::from_environment();
+  if (std::optional<Cubin> stored = disk.find(key)) return std::move(*stored);
+  ++compilations;
+  Cubin cubin = run_nvrtc(source, flags);
+  disk.store(key, cubin);
+  return cubin;
+}
+
+}  // namespace
+
+std::shared_ptr<const Cubin> compile(const plan::KernelSource& source, const plan::Target& target) {
+  if (target.is_cpu()) fail("the kernel {} cannot be compiled for the CPU", source.entry);
+  const std::vector<std::string> flags = flags_for(target);
+  const std::string key = key_of(source, flags);
+  Slot& slot = slot_for(key);
+  const std::lock_guard lock(slot.mutex);
+  if (!slot.cubin) slot.cubin = std::make_shared<const Cubin>(read_or_compile(key, source, flags));
+  return slot.cubin;
+}
+
+int64_t compilation_count() { return compilations; }
+
+}  // namespace fusemm::cuda

@@ -1,0 +1,127 @@
+#include "cuda/kernel.h"
+
+#include <map>
+#include <mutex>
+
+#include "cuda/driver.h"
+#include "support/text.h"
+
+namespace fusemm::cuda {
+namespace {
+
+// A kernel that needs this much wants blocks to share an SM more than it wants an L1 cache.
+constexpr unsigned kMuchSharedBytes = 48 << 10;
+
+/// The driver's form of a LaunchShape.
+class LaunchConfig {
+ public:
+  LaunchConfig(const LaunchShape& shape, void* stream) {
+    config_ = {.gridDimX = shape.grid[0],
+               .gridDimY = shape.grid[1],
+               .gridDimZ = shape.grid[2],
+               .blockDimX = shape.threads,
+               .blockDimY = 1,
+               .blockDimZ = 1,
+               .sharedMemBytes = shape.shared_bytes,
+               .hStream = static_cast<CUstream>(stream),
+               .attrs = attributes_.data()};
+    if (shape.cluster > 1) add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {shape.cluster, 1, 1};
+    if (shape.overlap)
+      add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION).programmaticStreamSerializationAllowed = 1;
+  }
+  LaunchConfig(const LaunchConfig&) = delete;
+  LaunchConfig& operator=(const LaunchConfig&) = delete;
+
+  const CUlaunchConfig* get() const { return &config_; }
+
+ private:
+  CUlaunchAttributeValue& add(CUlaunchAttributeID id) {
+    CUlaunchAttribute& attribute = attributes_[config_.numAttrs++];
+    attribute.id = id;
+    return attribute.value;
+  }
+
+  std::array<CUlaunchAttribute, 2> attributes_{};
+  CUlaunchConfig config_{};
+};
+
+}  // namespace
+
+/// Never unloaded: a caller's CUDA graph may hold the kernel for longer than any program does.
+struct Kernel::Module {
+  explicit Module(std::shared_ptr<const Cubin> source) : cubin(std::move(source)) {
+    const RelaxedCapture relaxed;
+    const std::string action = format("loading the kernel {}", cubin->entry);
+    CUmodule module = nullptr;
+    check(driver().cuModuleLoadData(&module, cubin->code.data()), action);
+    check(driver().cuModuleGetFunction(&function, module, cubin->entry.c_str()), action);
+    int static_bytes = 0;
+    check(driver().cuFuncGetAttribute(&static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function), action);
+    set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+        attribute_of(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) - static_bytes);
+    if (is_hopper_or_later) set(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
+  }
+
+  void set(CUfunction_attribute attribute, int value) const {
+    check(driver().cuFuncSetAttribute(function, attribute, value), format("configuring the kernel {}", cubin->entry));
+  }
+
+  void choose_carveout(const LaunchShape& shape) const {
+    if (shape.shared_bytes < kMuchSharedBytes) return;
+    std::call_once(carved,
+                   [&] { set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, CU_SHAREDMEM_CARVEOUT_MAX_SHARED); });
+  }
+
+  std::shared_ptr<const Cubin> cubin;
+  CUcontext context = current_context();
+  CUdevice device = current_device();
+  bool is_hopper_or_later = capability_of(device) >= 90;
+  CUfunction function = nullptr;
+  mutable std::once_flag carved;
+};
+
+Kernel::Kernel(const std::shared_ptr<const Cubin>& cubin) {
+  struct Loaded {
+    std::mutex mutex;
+    std::map<std::pair<unsigned long long, const Cubin*>, std::shared_ptr<const Module>> modules;
+  };
+  static Loaded& loaded = *new Loaded;
+  const std::pair key{current_context_id(), cubin.get()};
+  const std::lock_guard lock(loaded.mutex);
+  std::shared_ptr<const Module>& module = loaded.modules[key];
+  if (!module) module = std::make_shared<const Module>(cubin);
+  module_ = module;
+}
+
+void Kernel::launch(const LaunchShape& shape, void** arguments, void* stream) const {
+  const ContextScope scope(module_->context);
+  module_->choose_carveout(shape);
+  LaunchShape allowed = shape;
+  allowed.overlap &= module_->is_hopper_or_later;
+  const CUresult result =
+      driver().cuLaunchKernelEx(LaunchConfig(allowed, stream).get(), module_->function, arguments, nullptr);
+  if (result == CUDA_SUCCESS) return;
+  check(result, format("launching {} ({} blocks of {} threads, clusters of {}, {} bytes of shared memory)",
+                       module_->cubin->entry, join(shape.grid, "x"), shape.threads, shape.cluster, shape.shared_bytes));
+}
+
+int Kernel::resident_clusters(const LaunchShape& shape) const {
+  const ContextScope scope(module_->context);
+  module_->choose_carveout(shape);
+  const std::string action = format("finding the occupancy of {}", module_->cubin->entry);
+  const int sm_count = attribute_of(module_->device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  int count = 0;
+  if (shape.cluster == 1) {
+    check(driver().cuOccupancyMaxActiveBlocksPerMultiprocessor(&count, module_->function,
+                                                               static_cast<int>(shape.threads), shape.shared_bytes),
+          action);
+    return count * sm_count;
+  }
+  LaunchShape probe = shape;
+  probe.grid = {shape.cluster * sm_count, 1, 1};  // The caller is still choosing a grid, but the driver checks it.
+  probe.overlap = false;
+  check(driver().cuOccupancyMaxActiveClusters(&count, module_->function, LaunchConfig(probe, nullptr).get()), action);
+  return count;
+}
+
+}  // namespace fusemm::cuda

@@ -1,0 +1,94 @@
+#include "cuda/library.h"
+
+#include <cuda.h>
+#include <dlfcn.h>
+#include <link.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "support/environment.h"
+#include "support/text.h"
+
+namespace fusemm::cuda {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kCudaMajor = CUDA_VERSION / 1000;
+constexpr int kOpenMode = RTLD_LAZY | RTLD_LOCAL | RTLD_NODELETE;
+
+/// The active environments, and the installation that holds the first python3 on PATH.
+std::vector<fs::path> python_prefixes() {
+  std::vector<fs::path> prefixes;
+  for (const char* variable : {"VIRTUAL_ENV", "CONDA_PREFIX"}) {
+    if (const auto prefix = environment(variable)) prefixes.emplace_back(*prefix);
+  }
+  for (const std::string& folder : environment_list("PATH", ":")) {
+    const fs::path python = fs::path(folder) / "python3";
+    // A relative entry would let the working directory supply a library.
+    if (python.is_relative() || access(python.c_str(), X_OK) != 0) continue;
+    prefixes.push_back(python.parent_path().parent_path());
+    break;
+  }
+  return prefixes;
+}
+
+void add_python_packages(const fs::path& prefix, std::vector<std::string>& folders) {
+  const std::vector<std::string> packages{format("cu{}", kCudaMajor), "cublas", "cuda_nvrtc", "cudnn"};
+  std::error_code error;
+  for (fs::directory_iterator entry(prefix / "lib", error), end; !error && entry != end; entry.increment(error)) {
+    if (!entry->path().filename().string().starts_with("python3")) continue;
+    for (const char* site : {"site-packages", "dist-packages"}) {
+      for (const std::string& package : packages) {
+        const fs::path folder = entry->path() / site / "nvidia" / package / "lib";
+        if (access(folder.c_str(), X_OK) == 0) folders.push_back(folder);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<std::string> library_folders() {
+  std::vector<std::string> folders = environment_list("FUSEMM_LIBRARY_PATH", ":");
+  folders.emplace_back();
+  for (const auto& toolkit : {environment("CUDA_HOME"), environment("CUDA_PATH"), {"/usr/local/cuda"}}) {
+    if (toolkit) folders.insert(folders.end(), {*toolkit + "/lib64", *toolkit + "/lib"});
+  }
+  for (const fs::path& prefix : python_prefixes()) add_python_packages(prefix, folders);
+  return folders;
+}
+
+std::string toolkit_file(const char* name) { return format("lib{}.so.{}", name, kCudaMajor); }
+
+Library::Library(const std::string& file) {
+  std::string broken;
+  for (const std::string& folder : library_folders()) {
+    const fs::path path = fs::path(folder) / file;
+    handle_ = dlopen(path.c_str(), kOpenMode);
+    if (handle_ != nullptr) return;
+    const std::string cause = dlerror();
+    if (broken.empty() && !folder.empty() && access(path.c_str(), F_OK) == 0) broken = cause;
+  }
+  if (!broken.empty()) fail("{} cannot be loaded: {}", file, broken);
+  fail("{} was not found; install it, or name its folder in FUSEMM_LIBRARY_PATH", file);
+}
+
+std::string Library::path() const {
+  const link_map* map = nullptr;
+  return dlinfo(handle_, RTLD_DI_LINKMAP, static_cast<void*>(&map)) == 0 ? map->l_name : "";
+}
+
+void Library::preload_neighbour(const std::string& file) const {
+  dlopen(fs::path(path()).replace_filename(file).c_str(), kOpenMode);
+}
+
+void* Library::address_of(const char* name) const {
+  void* address = dlsym(handle_, name);
+  if (address == nullptr) fail("{} is too old: it lacks {}", path(), name);
+  return address;
+}
+
+}  // namespace fusemm::cuda

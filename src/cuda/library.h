@@ -1,0 +1,88 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <type_traits>
+#include <variant>
+#include <vector>
+
+#include "fusemm/error.h"
+
+namespace fusemm::cuda {
+
+/// One of NVIDIA's shared libraries. It is never closed, so its functions outlive every static destructor.
+class Library {
+ public:
+  /// Tries each of library_folders() in turn. Throws an Error that says what to do if none has the file.
+  explicit Library(const std::string& file);
+
+  /// Throws if the library is too old to have it.
+  template <class Pointer>
+  Pointer symbol(const char* name) const {
+    return reinterpret_cast<Pointer>(address_of(name));
+  }
+
+  std::string path() const;
+  /// Opens a file of the same folder, if it is there, for this library to find later by its bare name.
+  void preload_neighbour(const std::string& file) const;
+
+ private:
+  void* address_of(const char* name) const;
+
+  void* handle_ = nullptr;
+};
+
+/// Where libraries are looked for, in order. The empty name stands for the dynamic linker's own search.
+std::vector<std::string> library_folders();
+
+/// The file name of a toolkit library, such as "nvrtc", for the CUDA release whose headers were compiled in.
+std::string toolkit_file(const char* name);
+inline constexpr const char* kCudnnFile = "libcudnn.so.9";
+
+/// A member of a function table that begins with `Library library`. NVIDIA's headers turn some names into versioned
+/// ones by macro, so the name is expanded before it is quoted.
+#define FUSEMM_FUNCTION(name) decltype(&::name) name = library.symbol<decltype(&::name)>(FUSEMM_QUOTE(name))
+#define FUSEMM_QUOTE(text) #text
+
+/// Calls `kLoad` once in a process. Every call returns its result, which is never destroyed, or throws its Error.
+template <auto kLoad>
+const auto& load_once() {
+  using Outcome = std::variant<decltype(kLoad()), std::string>;
+  static const Outcome* const kOutcome = [] {
+    try {
+      return new Outcome(std::in_place_index<0>, kLoad());
+    } catch (const Error& error) {
+      return new Outcome(std::in_place_index<1>, error.what());
+    }
+  }();
+  if (kOutcome->index() == 1) throw Error(std::get<1>(*kOutcome));
+  return std::get<0>(*kOutcome);
+}
+
+/// The message of the Error that `action` throws, if it throws one.
+template <class Action>
+std::optional<std::string> failure_of(const Action& action) {
+  try {
+    action();
+    return std::nullopt;
+  } catch (const Error& error) {
+    return error.what();
+  }
+}
+
+/// Owns a handle of a C library; copies share it. A failure to destroy it, as at process exit, is ignored.
+template <class Handle>
+class Owned {
+ public:
+  Owned() = default;
+  template <class Destroy>
+  Owned(Handle handle, Destroy destroy) : handle_(handle, destroy) {}
+
+  Handle get() const { return handle_.get(); }
+
+ private:
+  std::shared_ptr<std::remove_pointer_t<Handle>> handle_;
+};
+
+}  // namespace fusemm::cuda

@@ -1,0 +1,89 @@
+#include "cuda/nvrtc.h"
+
+#include <nvrtc.h>
+
+#include "kernels/embedded.h"
+#include "support/text.h"
+
+namespace fusemm::cuda {
+namespace {
+
+struct Nvrtc {
+  Library library;
+  FUSEMM_FUNCTION(nvrtcVersion);
+  FUSEMM_FUNCTION(nvrtcGetErrorString);
+  FUSEMM_FUNCTION(nvrtcCreateProgram);
+  FUSEMM_FUNCTION(nvrtcDestroyProgram);
+  FUSEMM_FUNCTION(nvrtcCompileProgram);
+  FUSEMM_FUNCTION(nvrtcGetProgramLogSize);
+  FUSEMM_FUNCTION(nvrtcGetProgramLog);
+  FUSEMM_FUNCTION(nvrtcGetCUBINSize);
+  FUSEMM_FUNCTION(nvrtcGetCUBIN);
+  std::string version;
+};
+
+Nvrtc load_nvrtc() {
+  Nvrtc api{Library(toolkit_file("nvrtc"))};
+  int major = 0;
+  int minor = 0;
+  api.nvrtcVersion(&major, &minor);
+  api.version = format("{}.{}", major, minor);
+  // NVRTC opens its built-ins by bare name, and does not look in its own folder.
+  api.library.preload_neighbour("libnvrtc-builtins.so." + api.version);
+  return api;
+}
+
+const Nvrtc& nvrtc() { return load_once<load_nvrtc>(); }
+
+void check(nvrtcResult result) {
+  if (result != NVRTC_SUCCESS) fail("NVRTC failed: {}", nvrtc().nvrtcGetErrorString(result));
+}
+
+Owned<nvrtcProgram> make_program(const plan::KernelSource& source) {
+  std::vector<const char*> names;
+  std::vector<const char*> texts;
+  for (const kernels::Header& header : kernels::embedded_headers()) {
+    names.push_back(header.name);
+    texts.push_back(header.text.data());
+  }
+  nvrtcProgram program = nullptr;
+  check(nvrtc().nvrtcCreateProgram(&program, source.text.c_str(), (source.entry + ".cu").c_str(),
+                                   static_cast<int>(names.size()), texts.data(), names.data()));
+  return {program, [](nvrtcProgram owned) { nvrtc().nvrtcDestroyProgram(&owned); }};
+}
+
+/// NVRTC hands out each product through two calls.
+template <class GetSize, class GetBytes>
+std::string fetch(nvrtcProgram program, GetSize get_size, GetBytes get_bytes) {
+  std::size_t size = 0;
+  check(get_size(program, &size));
+  std::string bytes(size, '\0');
+  check(get_bytes(program, bytes.data()));
+  return bytes;
+}
+
+}  // namespace
+
+const Library& nvrtc_library() { return nvrtc().library; }
+
+std::string nvrtc_version() { return nvrtc().version; }
+
+Cubin run_nvrtc(const plan::KernelSource& source, const std::vector<std::string>& flags) {
+  const Owned<nvrtcProgram> program = make_program(source);
+  std::vector<const char*> options;
+  for (const std::string& flag : flags) options.push_back(flag.c_str());
+  const nvrtcResult result =
+      nvrtc().nvrtcCompileProgram(program.get(), static_cast<int>(options.size()), options.data());
+
+  std::string log = fetch(program.get(), nvrtc().nvrtcGetProgramLogSize, nvrtc().nvrtcGetProgramLog);
+  std::erase(log, '\0');
+  if (result != NVRTC_SUCCESS) {
+    fail("NVRTC {} cannot compile the kernel {} ({}):\n{}", nvrtc().version, source.entry,
+         nvrtc().nvrtcGetErrorString(result), log);
+  }
+  return {.entry = source.entry,
+          .code = fetch(program.get(), nvrtc().nvrtcGetCUBINSize, nvrtc().nvrtcGetCUBIN),
+          .log = std::move(log)};
+}
+
+}  // namespace fusemm::cuda

@@ -1,0 +1,54 @@
+#include "cuda/timing.h"
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+#include <vector>
+
+#include "cuda/device.h"
+#include "cuda/driver.h"
+#include "cuda/stream.h"
+#include "support/text.h"
+
+namespace fusemm::cuda {
+namespace {
+
+// Lets the card leave its power limit, so that every sample starts from the same clocks.
+constexpr std::chrono::milliseconds kRest{4};
+
+Owned<CUevent> make_event() {
+  CUevent event = nullptr;
+  check(driver().cuEventCreate(&event, CU_EVENT_DEFAULT), "making an event");
+  return {event, driver().cuEventDestroy};
+}
+
+double time_replay_us(const CapturedGraph& graph, CUstream stream) {
+  const Owned<CUevent> start = make_event();
+  const Owned<CUevent> stop = make_event();
+  std::this_thread::sleep_for(kRest);
+  graph.launch(stream);
+  check(driver().cuEventRecord(start.get(), stream), "recording an event");
+  graph.launch(stream);
+  check(driver().cuEventRecord(stop.get(), stream), "recording an event");
+  synchronize(stream);
+  float milliseconds = 0;
+  check(driver().cuEventElapsedTime(&milliseconds, start.get(), stop.get()), "reading the time between events");
+  return 1e3 * milliseconds;
+}
+
+}  // namespace
+
+double time_launches(const std::function<void(int, void*)>& enqueue, int launches, int repeats) {
+  if (launches < 1 || repeats < 1) fail("cannot time {} launches {} times", launches, repeats);
+  const CapturedGraph graph([&](void* stream) {
+    for (int i = 0; i < launches; ++i) enqueue(i, stream);
+  });
+  synchronize(nullptr);  // The caller may have prepared the operands there.
+  const Stream stream;
+  std::vector<double> samples(repeats);
+  for (double& sample : samples) sample = time_replay_us(graph, static_cast<CUstream>(stream.get()));
+  std::ranges::sort(samples);
+  return samples[samples.size() / 2] / launches;
+}
+
+}  // namespace fusemm::cuda
