@@ -18,7 +18,8 @@ class Tensor {
   /// Converts each value to the element type as a graph's `convert` does.
   Tensor(TensorType type, std::span<const double> values);
 
-  /// Reproducible test data: floats are normal with the given deviation and kept finite, integers are uniform.
+  /// Reproducible test data: floats are normal with the given deviation and kept finite. Integers are uniform over
+  /// their type, S32 and S64 over that of S8.
   static Tensor random(TensorType type, std::uint64_t seed, double deviation = 1.0);
 
   const TensorType& type() const { return type_; }

@@ -1,0 +1,130 @@
+#include "plan/target.h"
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "support/text.h"
+
+namespace fusemm::plan {
+namespace {
+
+constexpr int64_t kMiB = 1 << 20;
+constexpr double kTera = 1e6;  // Per microsecond.
+
+// The H100's memory rate is what reading achieves; all other figures are from datasheets.
+std::vector<Target> known_targets() {
+  return {
+      {},
+      {"NVIDIA A100-SXM4-80GB", 80, 108, 166912, 40 * kMiB, 2.039 * kTera, 312 * kTera},
+      {"NVIDIA A10", 86, 72, 101376, 6 * kMiB, 0.6 * kTera, 125 * kTera},
+      {"NVIDIA L40S", 89, 142, 101376, 96 * kMiB, 0.864 * kTera, 362 * kTera},
+      {"NVIDIA H100 80GB HBM3", 90, 132, 232448, 50 * kMiB, 3.12 * kTera, 989 * kTera},
+      {"NVIDIA B200", 100, 148, 232448, 126 * kMiB, 8 * kTera, 2250 * kTera},
+      {"NVIDIA GeForce RTX 5090", 120, 170, 101376, 96 * kMiB, 1.792 * kTera, 209.5 * kTera},
+  };
+}
+
+// How fast a product runs, as a multiple of the 16-bit rate.
+double relative_rate(const Matmul& matmul, const Target& target) {
+  constexpr double kFullWidth = 67.0 / 989;  // An H100's f32 and f64 rate.
+  switch (matmul.compute) {
+    case DType::S8: return 2;
+    case DType::E4M3: return target.capability >= 89 ? 2 : 1;
+    case DType::F16:
+    case DType::BF16: return 1;
+    case DType::F32: return matmul.precision == Precision::Highest ? kFullWidth : 0.5;
+    default: return kFullWidth;
+  }
+}
+
+// Adds up the distinct bytes that accesses touch.
+class Traffic {
+ public:
+  // `moved` holds the axes along which a run-time offset varies; every point along those counts.
+  void add(const Access& access, const Point& extent, Axes moved = 0) {
+    if (std::ranges::any_of(seen_, [&](const Access* other) { return *other == access; })) return;
+    seen_.push_back(&access);
+    double elements = 1;
+    for (const Axis axis : kAxes) {
+      elements *= (moved & bit(axis)) != 0 ? extent[axis] : distinct_along(access, axis, extent[axis]);
+    }
+    bytes_ += elements * bits_of(access.dtype) / 8;
+  }
+
+  void add(const Operand& operand, const Point& extent) {
+    add(operand.data, extent);
+    for (const auto* part : {&operand.scale, &operand.zero, &operand.offset}) {
+      if (*part) add(**part, extent);
+    }
+  }
+
+  void add(const Expression& expression, const Point& extent) {
+    const std::vector<Axes> varies = expression.variation();
+    for (const Value& value : expression.values) {
+      if (value.kind != Value::Kind::Load) continue;
+      add(value.access, extent, value.operands.empty() ? 0 : varies[value.operands[0]]);
+    }
+    for (const Store& store : expression.stores) {
+      Point written = extent;
+      for (const Axis axis : kAxes) written[axis] = (store.axes & bit(axis)) != 0 ? extent[axis] : 1;
+      add(store.access, written);
+    }
+  }
+
+  double bytes() const { return bytes_; }
+
+ private:
+  static int64_t distinct_along(const Access& access, Axis axis, int64_t size) {
+    int64_t count = std::min<int64_t>(size, 1);
+    for (const Term& term : access.terms) {
+      if (term.axis != axis) continue;
+      const int64_t steps = ceil_div(size, term.divisor);
+      count = std::min(size, count * (term.modulus == 0 ? steps : std::min(steps, term.modulus)));
+    }
+    return count;
+  }
+
+  std::vector<const Access*> seen_;
+  double bytes_ = 0;
+};
+
+}  // namespace
+
+std::string Target::name() const { return is_cpu() ? "cpu" : format("sm_{}", capability); }
+
+Target target_named(std::string_view name) {
+  std::vector<std::string> names;
+  for (const Target& target : known_targets()) {
+    if (name == target.name() || (target.capability >= 90 && name == target.name() + "a")) return target;
+    names.push_back(target.name());
+  }
+  fail("unknown target '{}'; the targets are {}", name, join(names));
+}
+
+Floor floor_of(const Step& step, const Target& target) {
+  Floor floor;
+  Traffic traffic;
+  double flops_per_us = target.half_flops_per_us;
+  if (const auto* matmul = std::get_if<Matmul>(&step.work)) {
+    traffic.add(matmul->a, {matmul->batch, matmul->m, matmul->k});
+    traffic.add(matmul->b, {matmul->batch, matmul->n, matmul->k});
+    traffic.add(matmul->epilogue, matmul->extent());
+    floor.flops = 2.0 * matmul->batch * matmul->m * matmul->n * matmul->k;
+    flops_per_us *= relative_rate(*matmul, target);
+  } else {
+    const Map& map = std::get<Map>(step.work);
+    traffic.add(map.body, map.extent());
+  }
+  floor.bytes = traffic.bytes();
+  if (target.bytes_per_us > 0) floor.memory_us = floor.bytes / target.bytes_per_us;
+  if (flops_per_us > 0) floor.compute_us = floor.flops / flops_per_us;
+  return floor;
+}
+
+int64_t bucket_of(int64_t m) {
+  constexpr auto kBuckets = std::to_array<int64_t>({8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 16384});
+  return *std::lower_bound(kBuckets.begin(), kBuckets.end() - 1, m);
+}
+
+}  // namespace fusemm::plan
