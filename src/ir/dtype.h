@@ -15,6 +15,9 @@ constexpr bool is_int4(DType t) { return t == DType::S4 || t == DType::U4; }
 constexpr bool is_fp8(DType t) { return t == DType::E4M3 || t == DType::E5M2; }
 constexpr bool is_half(DType t) { return t == DType::F16 || t == DType::BF16; }
 
+/// The type whose device format is how a host Tensor stores `t`.
+constexpr DType host_type(DType t) { return t == DType::S4 ? DType::S8 : t == DType::U4 ? DType::U8 : t; }
+
 /// The inverse of name_of.
 std::optional<DType> dtype_named(std::string_view name);
 

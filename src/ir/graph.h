@@ -86,6 +86,9 @@ class Graph {
   /// Verifies the node against its operands and appends it. A node without a name gets one.
   NodeId add(Node node);
   void add_result(NodeId node, Layout layout = {});
+  void rename(NodeId id, std::string node_name) { nodes_[id].name = std::move(node_name); }
+  /// Parameters may be added in any order; this refuses a gap in their indices.
+  void verify_parameters() const;
 
   const Node& operator[](NodeId id) const { return nodes_[id]; }
   NodeId size() const { return static_cast<NodeId>(nodes_.size()); }

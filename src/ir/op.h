@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 namespace fusemm::ir {
@@ -81,10 +82,20 @@ constexpr bool is_pointwise(Op op) { return op >= Op::Convert && op <= Op::Clamp
 constexpr bool is_comparison(Op op) { return op >= Op::Equal && op <= Op::GreaterEqual; }
 constexpr bool is_data_movement(Op op) { return op >= Op::Broadcast && op <= Op::DynamicUpdateSlice; }
 
+constexpr bool is_combiner(Op op) {
+  return op == Op::Add || op == Op::Multiply || (op >= Op::Maximum && op <= Op::Xor);
+}
+
 /// The number of operands of a pointwise operation.
 constexpr int arity_of(Op op) { return 1 + static_cast<int>(op >= Op::Add) + static_cast<int>(op >= Op::Select); }
 
 /// The operation's name in HLO; every comparison is "compare".
 std::string_view name_of(Op op);
+/// The inverse of name_of, but for "compare".
+std::optional<Op> op_named(std::string_view name);
+
+/// A comparison's direction in HLO, such as "LT", and its inverse.
+std::string_view direction_of(Op comparison);
+std::optional<Op> comparison_named(std::string_view direction);
 
 }  // namespace fusemm::ir

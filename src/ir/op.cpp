@@ -1,0 +1,49 @@
+#include "ir/op.h"
+
+#include <algorithm>
+#include <array>
+
+namespace fusemm::ir {
+namespace {
+
+// In the order of Op.
+// clang-format off
+constexpr auto kNames = std::to_array<std::string_view>({
+    "parameter", "constant", "iota",
+    "convert", "bitcast-convert", "abs", "negate", "sign", "not", "floor", "ceil", "round-nearest-even",
+    "round-nearest-afz", "is-finite", "exponential", "exponential-minus-one", "log", "log-plus-one", "logistic", "tanh",
+    "erf", "erfc", "sqrt", "rsqrt", "cbrt", "sine", "cosine", "tan",
+    "add", "subtract", "multiply", "divide", "remainder", "power", "atan2", "maximum", "minimum", "and", "or", "xor",
+    "shift-left", "shift-right-logical", "shift-right-arithmetic",
+    "compare", "compare", "compare", "compare", "compare", "compare",
+    "select", "clamp",
+    "broadcast", "reshape", "transpose", "slice", "reverse", "pad", "concatenate", "dynamic-slice",
+    "dynamic-update-slice",
+    "dot", "reduce",
+});
+// clang-format on
+static_assert(kNames[static_cast<int>(Op::Reduce)] == "reduce");
+
+constexpr auto kDirections = std::to_array<std::string_view>({"EQ", "NE", "LT", "LE", "GT", "GE"});
+
+}  // namespace
+
+std::string_view name_of(Op op) { return kNames.at(static_cast<std::size_t>(op)); }
+
+std::optional<Op> op_named(std::string_view name) {
+  const auto* found = std::ranges::find(kNames, name);
+  if (found == kNames.end() || name == "compare") return std::nullopt;
+  return static_cast<Op>(found - kNames.begin());
+}
+
+std::string_view direction_of(Op comparison) {
+  return kDirections.at(static_cast<std::size_t>(comparison) - static_cast<std::size_t>(Op::Equal));
+}
+
+std::optional<Op> comparison_named(std::string_view direction) {
+  const auto* found = std::ranges::find(kDirections, direction);
+  if (found == kDirections.end()) return std::nullopt;
+  return static_cast<Op>(static_cast<int>(Op::Equal) + (found - kDirections.begin()));
+}
+
+}  // namespace fusemm::ir

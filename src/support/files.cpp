@@ -1,0 +1,116 @@
+#include "support/files.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <cerrno>
+#include <filesystem>
+#include <optional>
+#include <system_error>
+
+#include "support/text.h"
+
+namespace fusemm {
+namespace {
+
+namespace fs = std::filesystem;
+
+class Descriptor {
+ public:
+  explicit Descriptor(int number) : number_(number) {}
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor() {
+    if (is_open()) ::close(number_);
+  }
+
+  bool is_open() const { return number_ >= 0; }
+  int get() const { return number_; }
+
+ private:
+  int number_;
+};
+
+[[noreturn]] void fail_to(std::string_view action, const std::string& path, int code = errno) {
+  fail("cannot {} {}: {}", action, path, std::generic_category().message(code));
+}
+
+bool write_all(const Descriptor& file, std::span<const std::string_view> pieces) {
+  for (std::string_view rest : pieces) {
+    while (!rest.empty()) {
+      const ssize_t written = ::write(file.get(), rest.data(), rest.size());
+      if (written < 0 && errno != EINTR) return false;
+      if (written > 0) rest.remove_prefix(written);
+    }
+  }
+  return true;
+}
+
+// The regular file, present or not, that `path` leads to. Nothing if it leads to something that must not be replaced.
+std::optional<fs::path> replaceable_file(fs::path path) {
+  constexpr int kMaxLinks = 40;
+  std::error_code ignored;  // Opening the path reports the same trouble.
+  for (int links = 0; links < kMaxLinks; ++links) {
+    const fs::file_status status = fs::symlink_status(path, ignored);
+    if (!fs::exists(status) || fs::is_regular_file(status)) return path;
+    // The links under /proc stand for open descriptors, even when those are regular files.
+    const fs::path folder = path.parent_path();
+    if (!fs::is_symlink(status) || fs::canonical(folder, ignored).native().starts_with("/proc/")) break;
+    path = folder / fs::read_symlink(path, ignored);
+  }
+  return std::nullopt;
+}
+
+int create_beside(const fs::path& target, fs::path& created) {
+  static std::atomic<unsigned> counter;
+  while (true) {
+    created = target.parent_path() / format(".fusemm-{}-{}.tmp", ::getpid(), counter++);
+    const int number = ::open(created.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (number >= 0 || errno != EEXIST) return number;
+  }
+}
+
+}  // namespace
+
+std::string read_file(const std::string& path) {
+  const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  struct stat status{};
+  if (!file.is_open() || ::fstat(file.get(), &status) != 0) fail_to("read", path);
+
+  std::string contents;
+  if (S_ISREG(status.st_mode)) contents.reserve(status.st_size);
+  std::array<char, 1 << 16> buffer;
+  while (const ssize_t count = ::read(file.get(), buffer.data(), buffer.size())) {
+    if (count < 0 && errno != EINTR) fail_to("read", path);
+    if (count > 0) contents.append(buffer.data(), count);
+  }
+  return contents;
+}
+
+void write_file_atomically(const std::string& path, std::string_view bytes) {
+  write_file_atomically(path, std::span(&bytes, 1));
+}
+
+void write_file_atomically(const std::string& path, std::span<const std::string_view> pieces) {
+  const std::optional<fs::path> target = replaceable_file(path);
+  if (!target) {
+    const Descriptor device(::open(path.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC));
+    if (!device.is_open() || !write_all(device, pieces)) fail_to("write", path);
+    return;
+  }
+
+  fs::path temporary;
+  const Descriptor file(create_beside(*target, temporary));
+  if (!file.is_open()) fail_to("write", path);
+  if (struct stat old{}; ::stat(target->c_str(), &old) == 0) ::fchmod(file.get(), old.st_mode & ACCESSPERMS);
+  if (!write_all(file, pieces) || ::fsync(file.get()) != 0 || ::rename(temporary.c_str(), target->c_str()) != 0) {
+    const int code = errno;
+    ::unlink(temporary.c_str());
+    fail_to("write", path, code);
+  }
+}
+
+}  // namespace fusemm
