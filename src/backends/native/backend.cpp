@@ -1,0 +1,33 @@
+#include "backends/native/backend.h"
+
+#include <algorithm>
+
+#include "backends/native/kernels.h"
+
+namespace fusemm::native {
+namespace {
+
+void rank(plan::Offer& offer) { std::ranges::stable_sort(offer.candidates, {}, &plan::Candidate::estimated_us); }
+
+}  // namespace
+
+plan::Offer offer(const plan::Request& request) {
+  if (request.target.is_cpu()) return plan::Offer::refuse("it needs a GPU");
+  if (const auto* map = std::get_if<plan::Map>(&request.step.work)) {
+    plan::Offer maps = offer_map(*map, request);
+    rank(maps);
+    return maps;
+  }
+  const auto& matmul = std::get<plan::Matmul>(request.step.work);
+  plan::Offer tuned = offer_hopper(matmul, request);
+  plan::Offer portable = offer_portable(matmul, request);
+  rank(portable);
+  for (plan::Candidate& candidate : portable.candidates) {
+    candidate.caveat = tuned.refusal;
+    tuned.candidates.push_back(std::move(candidate));
+  }
+  tuned.refusal = tuned.candidates.empty() ? portable.refusal : "";
+  return tuned;
+}
+
+}  // namespace fusemm::native

@@ -1,0 +1,198 @@
+#include "backends/native/codegen/emitter.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <map>
+
+#include "support/text.h"
+
+namespace fusemm::native {
+namespace {
+
+using ir::Op;
+using plan::Value;
+using plan::ValueId;
+using Kind = plan::Value::Kind;
+
+bool is_operation(const Value& value, Op op) { return value.kind == Kind::Pointwise && value.op == op; }
+
+bool is_short_float(DType dtype) { return ir::is_float(dtype) && bits_of(dtype) <= 16; }
+
+/// Whether the least change in an operand can make the result jump.
+bool is_discontinuous(const Value& value) {
+  if (value.kind != Kind::Pointwise) return false;
+  const bool steps = (value.op >= Op::Floor && value.op <= Op::RoundAway) || value.op == Op::Sign ||
+                     value.op == Op::Remainder || value.op == Op::Bitcast;
+  return steps || !ir::is_float(value.dtype);
+}
+
+std::vector<Accuracy> accuracy_of(const plan::Expression& expression) {
+  std::vector<Accuracy> needs(expression.values.size(), Accuracy::Coarse);
+  const auto demand = [&](ValueId id, Accuracy accuracy) { needs[id] = std::max(needs[id], accuracy); };
+  for (const plan::Store& store : expression.stores) {
+    if (!is_short_float(store.access.dtype)) {
+      demand(store.value, ir::is_float(store.access.dtype) ? Accuracy::Full : Accuracy::Exact);
+    }
+  }
+  for (auto id = static_cast<ValueId>(needs.size()) - 1; id >= 0; --id) {
+    const Value& value = expression.values[id];
+    if (needs[id] == Accuracy::Full && is_short_float(value.dtype)) needs[id] = Accuracy::Coarse;
+    for (const ValueId operand : value.operands) demand(operand, is_discontinuous(value) ? Accuracy::Exact : needs[id]);
+  }
+  return needs;
+}
+
+/// Turns x / s into x * (1 / s) where s is the same along a row or a column, and so is inverted once for all of it.
+plan::Expression with_reciprocals(const plan::Expression& expression) {
+  const std::vector<plan::Axes> variation = expression.variation();
+  const std::vector<Accuracy> accuracy = accuracy_of(expression);
+  plan::Expression result{.stores = expression.stores};
+  const auto append = [&](Value value) {
+    result.values.push_back(std::move(value));
+    return static_cast<ValueId>(result.values.size()) - 1;
+  };
+  std::vector<ValueId> moved;
+  for (Value value : expression.values) {
+    const std::size_t id = moved.size();
+    const bool inverts = is_operation(value, Op::Divide) && value.dtype == DType::F32 &&
+                         accuracy[id] != Accuracy::Exact && (variation[id] & plan::bit(plan::Column)) != 0 &&
+                         variation[value.operands[1]] != variation[id];
+    for (ValueId& operand : value.operands) operand = moved[operand];
+    if (inverts) {
+      const ValueId one = append({.kind = Kind::Constant, .constant = 1.0});
+      value.operands[1] = append({.kind = Kind::Pointwise, .op = Op::Divide, .operands = {one, value.operands[1]}});
+      value.op = Op::Multiply;
+    }
+    moved.push_back(append(std::move(value)));
+  }
+  for (plan::Store& store : result.stores) store.value = moved[store.value];
+  return result;
+}
+
+}  // namespace
+
+Emitter::Emitter(const plan::Expression& expression, const plan::Point& extent, std::span<const plan::Buffer> buffers)
+    : expression_(with_reciprocals(expression)),
+      extent_(extent),
+      buffers_(buffers),
+      variation_(expression_.variation()),
+      accuracy_(accuracy_of(expression_)),
+      arguments_(extent) {}
+
+std::string Emitter::name(ValueId id) { return format("v{}", id); }
+
+std::vector<ValueId> Emitter::needed_by(std::span<const ValueId> roots,
+                                        const std::function<bool(ValueId)>& is_leaf) const {
+  std::vector<bool> wanted(expression_.values.size());
+  for (const ValueId root : roots) wanted[root] = true;
+  std::vector<ValueId> needed;
+  for (auto id = static_cast<ValueId>(wanted.size()) - 1; id >= 0; --id) {
+    if (!wanted[id]) continue;
+    needed.push_back(id);
+    if (is_leaf(id)) continue;
+    for (const ValueId operand : (*this)[id].operands) wanted[operand] = true;
+  }
+  std::ranges::reverse(needed);
+  return needed;
+}
+
+std::string Emitter::statements(std::span<const ValueId> roots, const Supplier& supplier) {
+  std::map<ValueId, std::string> supplied;
+  const auto is_supplied = [&](ValueId id) { return supplier && !(supplied[id] = supplier(id)).empty(); };
+  std::string text;
+  for (const ValueId id : needed_by(roots, is_supplied)) {
+    text += format("const {} {} = {};\n", register_type((*this)[id].dtype), name(id),
+                   supplied[id].empty() ? formula(id) : supplied[id]);
+  }
+  return text;
+}
+
+std::string Emitter::formula(ValueId id) {
+  const Value& value = (*this)[id];
+  switch (value.kind) {
+    case Kind::Constant: return literal(value.constant, value.dtype);
+    case Kind::Coordinate: return std::string(coordinate_name(plan::kAxes.at(std::countr_zero(value.axes))));
+    case Kind::Load: {
+      const std::string buffer = arguments_.pointer(value.access.buffer);
+      const std::string moved = value.operands.empty() ? "" : " + " + name(value.operands[0]);
+      const std::string element =
+          format("load<{}>({}, {}{})", format_name(value.access.dtype), buffer, offset(value.access), moved);
+      return pointwise(Op::Convert, value.dtype, value.access.dtype, {&element, 1}, accuracy_[id]);
+    }
+    case Kind::Pointwise: {
+      std::vector<std::string> operands;
+      std::ranges::transform(value.operands, std::back_inserter(operands), name);
+      return pointwise(value.op, value.dtype, (*this)[value.operands.back()].dtype, operands, accuracy_[id]);
+    }
+    case Kind::Accumulator:
+    case Kind::Reduce: break;
+  }
+  fail("the kernel generator was given no text for value {}", id);
+}
+
+std::string Emitter::term(const plan::Term& term) {
+  // Sizes along rows may follow from M, so they are arguments, unless a shift or a mask will do.
+  const auto size = [&](int64_t value) {
+    if (term.axis == plan::Column || std::has_single_bit(static_cast<std::uint64_t>(value))) return format("{}", value);
+    return format("{}({})", extent_[term.axis] <= INT32_MAX ? "uint32" : "uint64", arguments_.number(value));
+  };
+  std::string index = format("as_unsigned({})", coordinate_name(term.axis));
+  if (term.divisor != 1) index += " / " + size(term.divisor);
+  if (term.modulus != 0) index += " % " + size(term.modulus);
+  index = format("int64({})", index);
+  return term.stride == 1 ? index : format("{} * {}", index, arguments_.number(term.stride));
+}
+
+std::string Emitter::offset(const plan::Access& access) {
+  const auto known = std::ranges::find(offsets_, access, &decltype(offsets_)::value_type::first);
+  if (known != offsets_.end()) return known->second;
+  std::vector<std::string> parts;
+  if (access.base != 0) parts.push_back(arguments_.number(access.base));
+  for (const plan::Term& each : access.terms) parts.push_back(term(each));
+  return offsets_.emplace_back(access, parts.empty() ? "int64(0)" : join(parts, " + ")).second;
+}
+
+int Emitter::vector_width(const plan::Access& access, plan::Axis axis) const {
+  int most = 128 / bits_of(access.dtype);
+  while (extent_[axis] % most != 0) most /= 2;
+  return access.vector_width(axis, buffers_[access.buffer].alignment, most);
+}
+
+Emitter::Output Emitter::output(const plan::Store& store) const {
+  const DType dtype = store.access.dtype;
+  Output output{.source = store.value, .format = std::string(format_name(dtype))};
+  if (const Value& last = (*this)[output.source]; is_operation(last, Op::Convert) && last.dtype == dtype) {
+    output.source = last.operands[0];
+  }
+  if (const Value& clamp = (*this)[output.source]; ir::is_fp8(dtype) && is_operation(clamp, Op::Clamp)) {
+    const double largest = dtype == DType::E4M3 ? 448 : 57344;
+    const auto is_constant = [&](ValueId id, double number) {
+      return (*this)[id].kind == Kind::Constant && ir::to_double((*this)[id].constant) == number;
+    };
+    if (is_constant(clamp.operands[0], -largest) && is_constant(clamp.operands[2], largest)) {
+      output.source = clamp.operands[1];
+      output.format += "_saturating";
+    }
+  }
+  output.value = coerce(name(output.source), (*this)[output.source].dtype, dtype);
+  return output;
+}
+
+std::string_view coordinate_name(plan::Axis axis) {
+  constexpr std::array<std::string_view, 3> kNames{"batch", "row", "column"};
+  return kNames.at(axis);
+}
+
+std::string indent(std::string_view text, int levels) {
+  std::string indented;
+  bool starts_line = true;
+  for (const char letter : text) {
+    if (starts_line && letter != '\n') indented.append(2 * static_cast<std::size_t>(levels), ' ');
+    indented += letter;
+    starts_line = letter == '\n';
+  }
+  return indented;
+}
+
+}  // namespace fusemm::native

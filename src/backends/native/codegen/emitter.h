@@ -1,0 +1,74 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "backends/native/codegen/arguments.h"
+#include "backends/native/codegen/scalars.h"
+#include "plan/plan.h"
+
+namespace fusemm::native {
+
+/// Writes an expression's values as straight-line CUDA, for epilogues and for maps. Value 7 is the variable `v7`.
+/// The text expects the coordinates in `batch`, `row` and `column`, and the ArgumentList in `p`.
+class Emitter {
+ public:
+  /// Gives the text of a value that the caller supplies, or nothing for one that should be computed.
+  using Supplier = std::function<std::string(plan::ValueId)>;
+
+  /// What a store really writes: the encoding does the last rounding, and the clamp before it if it can.
+  struct Output {
+    plan::ValueId source = 0;
+    std::string format;  ///< A type of kernels/formats.cuh.
+    std::string value;   ///< In terms of `source`.
+  };
+
+  Emitter(const plan::Expression& expression, const plan::Point& extent, std::span<const plan::Buffer> buffers);
+
+  /// The expression as it is emitted: divisions by a value that varies less have become multiplications.
+  const plan::Expression& expression() const { return expression_; }
+  const plan::Value& operator[](plan::ValueId id) const { return expression_.values[id]; }
+  plan::Axes variation(plan::ValueId id) const { return variation_[id]; }
+  const plan::Point& extent() const { return extent_; }
+  ArgumentList& arguments() { return arguments_; }
+
+  static std::string name(plan::ValueId id);
+
+  /// The values that `roots` need, in order, looking no further than those for which `is_leaf` holds.
+  std::vector<plan::ValueId> needed_by(std::span<const plan::ValueId> roots,
+                                       const std::function<bool(plan::ValueId)>& is_leaf) const;
+
+  /// Declarations of `roots` and all that they need. Accumulators and reductions must be supplied.
+  std::string statements(std::span<const plan::ValueId> roots, const Supplier& supplier = {});
+
+  /// An access's offset in elements, as an int64.
+  std::string offset(const plan::Access& access);
+
+  /// The longest run along `axis`, up to 16 bytes, that can be moved at once and that divides the extent.
+  int vector_width(const plan::Access& access, plan::Axis axis = plan::Column) const;
+
+  Output output(const plan::Store& store) const;
+
+ private:
+  std::string formula(plan::ValueId id);
+  std::string term(const plan::Term& term);
+
+  plan::Expression expression_;
+  plan::Point extent_;
+  std::span<const plan::Buffer> buffers_;
+  std::vector<plan::Axes> variation_;
+  std::vector<Accuracy> accuracy_;
+  ArgumentList arguments_;
+  std::vector<std::pair<plan::Access, std::string>> offsets_;
+};
+
+/// "batch", "row" or "column".
+std::string_view coordinate_name(plan::Axis axis);
+
+/// Indents every line by two spaces for each level.
+std::string indent(std::string_view text, int levels = 1);
+
+}  // namespace fusemm::native

@@ -1,0 +1,150 @@
+#include "backends/native/codegen/epilogue.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "backends/native/codegen/maxima.h"
+#include "support/text.h"
+
+namespace fusemm::native {
+namespace {
+
+using plan::ValueId;
+using Kind = plan::Value::Kind;
+
+/// Splits the expression into what is done for each row, for each column and for each element.
+class Generator {
+ public:
+  Generator(Emitter& emitter, const std::vector<int>& staged)
+      : emitter_(emitter), staged_(staged), maxima_(emitter, /*has_row_reductions=*/false) {
+    for (const plan::Store& store : emitter.expression().stores) {
+      if (!maxima_.is_late(store.value)) roots_.push_back(emitter.output(store).source);
+    }
+    for (const ValueId maximum : maxima_.values()) roots_.push_back(emitter[maximum].operands[0]);
+    for (const ValueId id : emitter.needed_by(roots_, [&](ValueId each) { return is_hoisted(each); })) {
+      if (is_hoisted(id)) {
+        (varies(id, plan::Column) ? column_values_ : row_values_).push_back(id);
+      } else if (emitter[id].kind == Kind::Load && emitter[id].operands.empty()) {
+        matrices_.push_back(id);
+      }
+    }
+  }
+
+  EpilogueCode generate(DType accumulator) {
+    std::string text = format("using Accumulator = {};\n", register_type(accumulator));
+    text += format("static constexpr int kEvenColumns = {};\n", std::gcd(emitter_.extent()[plan::Column], 4));
+    text += vector("Row", "row", row_values_);
+    text += vector("Column", "column", column_values_);
+    text += apply();
+    text += maxima_.members(emitter_);
+    return {text, bytes_of(row_values_), bytes_of(column_values_), maxima_.state_bytes()};
+  }
+
+ private:
+  bool varies(ValueId id, plan::Axis axis) const { return (emitter_.variation(id) & plan::bit(axis)) != 0; }
+
+  bool is_hoisted(ValueId id) const {
+    return emitter_[id].kind != Kind::Constant && !(varies(id, plan::Row) && varies(id, plan::Column));
+  }
+
+  int64_t bytes_of(const std::vector<ValueId>& values) const {
+    const bool wide = std::ranges::any_of(values, [&](ValueId id) { return bits_of(emitter_[id].dtype) == 64; });
+    return std::max<int64_t>(std::ssize(values) * (wide ? 8 : 4), 1);
+  }
+
+  std::string vector(std::string_view type, std::string_view coordinate, const std::vector<ValueId>& values) {
+    std::string fields;
+    std::vector<std::string> names;
+    for (const ValueId id : values) {
+      names.push_back(Emitter::name(id));
+      fields += format("  {} {};\n", register_type(emitter_[id].dtype), names.back());
+    }
+    return format(
+        "struct {0} {{\n{1}}};\n"
+        "static DEVICE {0} {2}(const Arguments& p, int batch, int {2}) {{\n{3}  return {{{4}}};\n}}\n",
+        type, fields, coordinate, indent(emitter_.statements(values)), join(names));
+  }
+
+  std::string supplied(ValueId id) const {
+    const plan::Value& value = emitter_[id];
+    if (value.kind == Kind::Accumulator) return "sums[i]";
+    if (is_hoisted(id))
+      return format("{}.{}", varies(id, plan::Column) ? "columns[i]" : "row_values", Emitter::name(id));
+    if (std::ranges::find(matrices_, id) == matrices_.end()) return "";
+    const std::string element = format("in{}[i]", id);
+    return pointwise(ir::Op::Convert, value.dtype, value.access.dtype, {&element, 1}, Accuracy::Exact);
+  }
+
+  std::string offset_by_column(const plan::Access& access) {
+    return format("[&](int column) {{ return {}; }}", emitter_.offset(access));
+  }
+
+  std::string load(ValueId id) {
+    const plan::Access& access = emitter_[id].access;
+    const std::string buffer = emitter_.arguments().pointer(access.buffer);
+    return format("{0} in{1}[Width];\nspan.template load<{2}, {3}>(in{1}, {4}, {5});\n", register_type(access.dtype),
+                  id, format_name(access.dtype), emitter_.vector_width(access), buffer, offset_by_column(access));
+  }
+
+  std::string store(int index, const plan::Store& store, const std::string& type) {
+    if (const auto slot = std::ranges::find(staged_, index); slot != staged_.end()) {
+      return format("stage(Index<{}>{{}}, Run<{}, Width>::of(out{}));\n", slot - staged_.begin(), type, index);
+    }
+    const auto spans = [&](plan::Axis axis) { return (store.axes & plan::bit(axis)) != 0; };
+    std::string guard;
+    if (!spans(plan::Batch)) guard += "if (batch == 0) ";
+    if (!spans(plan::Row)) guard += "if (row == 0) ";
+    const std::string buffer = emitter_.arguments().pointer(store.access.buffer);
+    return format("{}span.template store<{}, {}>(out{}, {}, {}, {});\n", guard, type,
+                  emitter_.vector_width(store.access), index, buffer, spans(plan::Column) ? "p.columns" : "1",
+                  offset_by_column(store.access));
+  }
+
+  std::string apply() {
+    std::string before = "const int batch = span.batch, row = span.row;\n";
+    for (const ValueId id : matrices_) before += load(id);
+    std::string each = "const int column = span.column(i);\n";
+    each += emitter_.statements(roots_, [&](ValueId id) { return supplied(id); });
+    std::string after;
+    const std::vector<plan::Store>& stores = emitter_.expression().stores;
+    for (int index = 0; index < std::ssize(stores); ++index) {
+      if (maxima_.is_late(stores[index].value)) continue;
+      const Emitter::Output output = emitter_.output(stores[index]);
+      before += format("{} out{}[Width];\n", register_type(stores[index].access.dtype), index);
+      each += format("out{}[i] = {};\n", index, output.value);
+      after += store(index, stores[index], output.format);
+    }
+    for (std::size_t n = 0; n < maxima_.values().size(); ++n) {
+      each += format("maxima[{}][i] = {};\n", n, Emitter::name(emitter_[maxima_.values()[n]].operands[0]));
+    }
+    return format(
+        "template <int Width, class Stage>\n"
+        "static DEVICE void apply(const Arguments& p, const Span<Width>& span, const Row& row_values,\n"
+        "                         const Column* columns, const Accumulator* sums, float (*maxima)[Width],\n"
+        "                         Stage stage) {{\n"
+        "{}  UNROLL\n  for (int i = 0; i < Width; ++i) {{\n{}  }}\n{}}}\n",
+        indent(before), indent(each, 2), indent(after));
+  }
+
+  Emitter& emitter_;
+  const std::vector<int>& staged_;
+  GridMaxima maxima_;
+  std::vector<ValueId> roots_;
+  std::vector<ValueId> row_values_, column_values_, matrices_;
+};
+
+}  // namespace
+
+EpilogueCode generate_epilogue(Emitter& emitter, DType accumulator, const std::vector<int>& staged) {
+  return Generator(emitter, staged).generate(accumulator);
+}
+
+std::string matmul_source(std::string_view header, const ArgumentList& arguments, const EpilogueCode& epilogue,
+                          std::string_view rest) {
+  return format(
+      "#include \"{}\"\n\nusing namespace fusemm::device;\n\n{}\n"
+      "struct Epilogue {{\n  using Arguments = ::Arguments;\n{}}};\n\n{}",
+      header, arguments.declaration(), indent(epilogue.text), rest);
+}
+
+}  // namespace fusemm::native

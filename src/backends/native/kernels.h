@@ -1,0 +1,14 @@
+#pragma once
+
+#include "plan/backend.h"
+
+namespace fusemm::native {
+
+// One function for each kernel. Each gives its candidates in any order, or the reason why it has none.
+
+/// `tiled` and `streamed`.
+plan::Offer offer_hopper(const plan::Matmul& matmul, const plan::Request& request);
+plan::Offer offer_portable(const plan::Matmul& matmul, const plan::Request& request);
+plan::Offer offer_map(const plan::Map& map, const plan::Request& request);
+
+}  // namespace fusemm::native

@@ -1,0 +1,67 @@
+// What every device header needs. NVRTC has no standard library, and doing without one keeps compilation short.
+#pragma once
+
+#define UNROLL _Pragma("unroll")
+#define DEVICE __device__ __forceinline__
+
+namespace fusemm::device {
+
+using uint8 = unsigned char;
+using uint16 = unsigned short;
+using uint32 = unsigned;
+using uint64 = unsigned long long;
+using int64 = long long;
+
+template <class A, class B>
+inline constexpr bool kSame = false;
+template <class A>
+inline constexpr bool kSame<A, A> = true;
+
+/// Carries a compile-time number through a function's arguments.
+template <int N>
+struct Index {
+  static constexpr int kValue = N;
+};
+
+template <class T>
+DEVICE constexpr T least(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+DEVICE constexpr T greatest(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+DEVICE constexpr T ceil_div(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+inline constexpr uint32 kAllLanes = 0xffffffff;
+
+DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }
+
+/// The shuffle tells the compiler that the result is uniform, so that what derives from it stays in uniform registers.
+DEVICE int warp_index() { return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / 32), 0); }
+
+/// Barrier `id` among `threads` threads. Number 0 is __syncthreads'.
+DEVICE void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
+DEVICE uint32 shared_address(const void* pointer) { return static_cast<uint32>(__cvta_generic_to_shared(pointer)); }
+
+/// Lets the next kernel of the stream start. It still has to wait before it reads our results.
+DEVICE void allow_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// Before this a thread may read only packed weights, and write nothing.
+DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+}  // namespace fusemm::device

@@ -1,0 +1,101 @@
+// Loads and stores of elements, one at a time or in aligned runs of up to 16 bytes. Offsets count elements.
+#pragma once
+
+#include "kernels/formats.cuh"
+
+namespace fusemm::device {
+
+template <int Bytes>
+struct Words {
+  alignas(Bytes) uint32 word[Bytes / 4];
+};
+template <>
+struct Words<2> {
+  uint16 word[1];
+};
+template <>
+struct Words<1> {
+  uint8 word[1];
+};
+
+/// `Count` elements as they lie in memory. They must fill whole bytes.
+template <class T, int Count>
+struct Run : Words<Count * T::kBits / 8> {
+  using Value = typename T::Value;
+
+  DEVICE Value operator[](int i) const {
+    if constexpr (T::kBits >= 32) {
+      return reinterpret_cast<const Value*>(this->word)[i];
+    } else {
+      return T::decode(static_cast<typename T::Bits>(this->word[i * T::kBits / 32] >> (i * T::kBits % 32)));
+    }
+  }
+
+  static DEVICE Run of(const Value* values) {
+    Run run{};
+    constexpr int kStep = Count > 1 && T::kBits < 32 && kSame<Value, float> ? 2 : 1;
+    UNROLL
+    for (int i = 0; i < Count; i += kStep) {
+      if constexpr (T::kBits >= 32) {
+        reinterpret_cast<Value*>(run.word)[i] = values[i];
+      } else if constexpr (kStep == 2) {
+        run.word[i * T::kBits / 32] |= T::encode_pair(values[i], values[i + 1]) << (i * T::kBits % 32);
+      } else {
+        run.word[i * T::kBits / 32] |= uint32{T::encode(values[i])} << (i * T::kBits % 32);
+      }
+    }
+    return run;
+  }
+};
+
+template <class T>
+DEVICE int64 byte_offset(int64 offset) {
+  return T::kBits == 4 ? offset >> 1 : offset * (T::kBits / 8);
+}
+
+template <class T>
+DEVICE typename T::Value load(const char* buffer, int64 offset) {
+  const auto bits = *reinterpret_cast<const typename T::Bits*>(buffer + byte_offset<T>(offset));
+  if constexpr (T::kBits == 4) {
+    return T::decode(bits >> (offset & 1) * 4);
+  } else {
+    return T::decode(bits);
+  }
+}
+
+template <class T>
+DEVICE void store(char* buffer, int64 offset, typename T::Value value) {
+  char* const byte = buffer + byte_offset<T>(offset);
+  if constexpr (T::kBits == 4) {
+    // The other half of the byte may be another thread's, and atomics work on whole words.
+    const auto within = static_cast<uint32>(reinterpret_cast<uint64>(byte) % 4);
+    const uint32 shift = within * 8 + (offset & 1) * 4;
+    auto* const word = reinterpret_cast<uint32*>(byte - within);
+    atomicAnd(word, ~(0xfU << shift));
+    atomicOr(word, uint32{T::encode(value)} << shift);
+  } else {
+    *reinterpret_cast<typename T::Bits*>(byte) = T::encode(value);
+  }
+}
+
+template <class T, int Count>
+DEVICE void load_run(typename T::Value* values, const char* buffer, int64 offset) {
+  if constexpr (Count == 1) {
+    values[0] = load<T>(buffer, offset);
+  } else {
+    const auto run = *reinterpret_cast<const Run<T, Count>*>(buffer + byte_offset<T>(offset));
+    UNROLL
+    for (int i = 0; i < Count; ++i) values[i] = run[i];
+  }
+}
+
+template <class T, int Count>
+DEVICE void store_run(char* buffer, int64 offset, const typename T::Value* values) {
+  if constexpr (Count == 1) {
+    store<T>(buffer, offset, values[0]);
+  } else {
+    *reinterpret_cast<Run<T, Count>*>(buffer + byte_offset<T>(offset)) = Run<T, Count>::of(values);
+  }
+}
+
+}  // namespace fusemm::device
