@@ -2,6 +2,8 @@
 
 #include <cuda.h>
 
+#include <map>
+#include <mutex>
 #include <string_view>
 
 #include "cuda/library.h"
@@ -69,6 +71,19 @@ CUdevice current_device();
 int attribute_of(CUdevice device, CUdevice_attribute attribute);
 /// 90 for sm_90.
 int capability_of(CUdevice device);
+
+/// The current context's own T, made on first use. It is never destroyed, since at exit the driver may go first.
+template <class T>
+T& per_context() {
+  struct All {
+    std::mutex mutex;
+    std::map<unsigned long long, T> by_context;
+  };
+  static All& all = *new All;
+  const unsigned long long id = current_context_id();
+  const std::lock_guard lock(all.mutex);
+  return all.by_context[id];
+}
 
 /// Makes a context current for a while, so that what was loaded in it runs from any thread.
 class ContextScope {

@@ -83,12 +83,11 @@ struct Kernel::Module {
 Kernel::Kernel(const std::shared_ptr<const Cubin>& cubin) {
   struct Loaded {
     std::mutex mutex;
-    std::map<std::pair<unsigned long long, const Cubin*>, std::shared_ptr<const Module>> modules;
+    std::map<const Cubin*, std::shared_ptr<const Module>> modules;
   };
-  static Loaded& loaded = *new Loaded;
-  const std::pair key{current_context_id(), cubin.get()};
+  Loaded& loaded = per_context<Loaded>();
   const std::lock_guard lock(loaded.mutex);
-  std::shared_ptr<const Module>& module = loaded.modules[key];
+  std::shared_ptr<const Module>& module = loaded.modules[cubin.get()];
   if (!module) module = std::make_shared<const Module>(cubin);
   module_ = module;
 }

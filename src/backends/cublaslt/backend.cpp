@@ -1,7 +1,43 @@
 #include "backends/cublaslt/backend.h"
 
-namespace fusemm::cublaslt {
+#include <algorithm>
 
-plan::Offer offer(const plan::Request&) { return plan::Offer::refuse("this back end takes no step yet"); }
+#include "backends/cublaslt/launch.h"
+#include "cuda/library.h"
+#include "plan/library_call.h"
+#include "support/text.h"
+
+namespace fusemm::cublaslt {
+namespace {
+
+constexpr int kHeuristics = 4;
+
+plan::Slowdown slowdown_of(const Call& call) {
+  // These two miss the kernels that were written for the card. The factors are guesses, where the rest were fitted.
+  const bool is_misaligned = std::min({call.a.alignment(), call.b.alignment(), call.d.alignment()}) < 16;
+  const bool is_transposed_int8 = call.a.dtype == DType::S8 && (!call.transposes_a() || call.transposes_b());
+  if (is_transposed_int8) return {.memory = 2, .compute = 16};
+  if (is_misaligned) return {.memory = 2, .compute = 6};
+  if (bits_of(call.a.dtype) == 8) return {.compute = call.is_fp8() && call.precision == Precision::Fast ? 1.31 : 1.41};
+  return {};
+}
+
+}  // namespace
+
+plan::Offer offer(const plan::Request& request) {
+  Call call;
+  if (auto reason = cuda::failure_of([&] { call = make_call(request); })) return plan::Offer::refuse(*reason);
+
+  const int64_t scratch_bytes = plan::library_scratch_bytes(std::get<plan::Matmul>(request.step.work));
+  const double us = plan::library_time_us(request, slowdown_of(call));
+  plan::Offer offer;
+  for (int rank = 0; rank < kHeuristics; ++rank) {
+    offer.candidates.push_back({.kernel = format("cublasLtMatmul {} heuristic={}", describe(call), rank),
+                                .estimated_us = us * (1 + 0.1 * rank),
+                                .scratch_bytes = scratch_bytes,
+                                .load = [=] { return load(call, rank, scratch_bytes); }});
+  }
+  return offer;
+}
 
 }  // namespace fusemm::cublaslt
