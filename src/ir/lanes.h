@@ -22,7 +22,7 @@ Scalar to_scalar(Lane lane, DType dtype);
 /// XLA's `convert`, in place. The lanes may be more precise than `from`.
 void convert_lanes(std::span<Lane> lanes, DType from, DType to);
 
-/// `apply` for each lane of `out`, which may be the only operand but must overlap no other.
+/// `apply` for each lane of `out`, which may be one of the operands.
 void apply_lanes(Op op, DType result, DType operand, std::span<const Lane* const> operands, std::span<Lane> out);
 
 /// Combines the lanes into `total`, in order. Floats are combined in double and left for the caller to round.

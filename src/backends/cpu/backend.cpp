@@ -1,0 +1,109 @@
+#include "backends/cpu/backend.h"
+
+#include <algorithm>
+#include <array>
+
+#include "backends/cpu/interpreter.h"
+#include "ir/product.h"
+#include "support/parallel.h"
+
+namespace fusemm::cpu {
+namespace {
+
+using ir::Lane;
+using plan::Point;
+
+// About this many points make one task for a thread.
+constexpr int64_t kTaskSize = 1 << 14;
+
+// Runs sweeps over all of `extent`. Long rows are shared among threads unless they must stay whole.
+void run_sweeps(Launch& launch, std::span<const Sweep> sweeps, const Point& extent, bool whole_rows) {
+  const int64_t columns = extent[plan::Column];
+  const int64_t length = std::max<int64_t>(whole_rows ? columns : std::min(columns, kTaskSize), 1);
+  const int64_t pieces = std::max<int64_t>(ceil_div(columns, length), 1);
+  const int64_t rows = extent[plan::Row];
+  parallel_for(extent[plan::Batch] * rows * pieces, ceil_div(kTaskSize, length), [&](int64_t begin, int64_t end) {
+    Interpreter interpreter(launch);
+    for (int64_t i = begin; i < end; ++i) {
+      const Point first{i / pieces / rows, i / pieces % rows, i % pieces * length};
+      interpreter.run(sweeps, first, std::min(length, columns - first[plan::Column]));
+    }
+  });
+}
+
+void run_late_sweeps(Launch& launch) {
+  for (const Sweep& sweep : launch.schedule.late) {
+    Point extent = launch.extent;
+    for (const plan::Axis axis : plan::kAxes) {
+      if ((sweep.axes & plan::bit(axis)) == 0) extent[axis] = 1;
+    }
+    run_sweeps(launch, {&sweep, 1}, extent, false);
+  }
+}
+
+// (data - zero - constant_zero) * scale + offset, in the wide type.
+ir::Product::Reader reader_of(const plan::Operand& operand, DType wide, Memory memory) {
+  return [&operand, wide, memory](int64_t batch, int64_t row, int64_t k, std::span<Lane> lanes) {
+    const Point first{batch, row, k};
+    memory.load(operand.data, first, wide, lanes);
+    std::array<Lane, ir::Product::kDepth> storage;
+    const std::span<Lane> other = std::span(storage).first(lanes.size());
+    const auto combine = [&](ir::Op op) {
+      ir::apply_lanes(op, wide, wide, std::array<const Lane*, 2>{lanes.data(), other.data()}, lanes);
+    };
+    const auto combine_with = [&](ir::Op op, const std::optional<plan::Access>& access) {
+      if (!access) return;
+      memory.load(*access, first, wide, other);
+      combine(op);
+    };
+    combine_with(ir::Op::Subtract, operand.zero);
+    if (operand.constant_zero != 0) {
+      std::ranges::fill(other, ir::to_lane(ir::convert(operand.constant_zero, wide)));
+      combine(ir::Op::Subtract);
+    }
+    combine_with(ir::Op::Multiply, operand.scale);
+    combine_with(ir::Op::Add, operand.offset);
+  };
+}
+
+void run_work(const plan::Matmul& matmul, Memory memory) {
+  Launch launch(matmul.epilogue, matmul.extent(), false, memory);
+  const DType wide = ir::is_float(matmul.accumulator) ? DType::F64 : DType::S64;
+  const ir::Product product{matmul.batch,
+                            matmul.m,
+                            matmul.n,
+                            matmul.k,
+                            wide,
+                            reader_of(matmul.a, wide, memory),
+                            reader_of(matmul.b, wide, memory)};
+  ir::multiply(product, [&](const ir::Tile& tile) {
+    Interpreter interpreter(launch);
+    for (int64_t i = 0; i < tile.rows; ++i) {
+      const std::span<Lane> sums = tile.sums_of_row(i);
+      ir::convert_lanes(sums, wide, matmul.accumulator);
+      interpreter.run(launch.schedule.early, {tile.batch, tile.row + i, tile.column}, tile.columns, sums.data());
+    }
+  });
+  run_late_sweeps(launch);
+}
+
+void run_work(const plan::Map& map, Memory memory) {
+  Launch launch(map.body, map.extent(), true, memory);
+  run_sweeps(launch, launch.schedule.early, map.extent(), !launch.schedule.row_reductions.empty());
+  run_late_sweeps(launch);
+}
+
+}  // namespace
+
+void run(const plan::Step& step, std::span<void* const> buffers) {
+  std::visit([&](const auto& work) { run_work(work, Memory(buffers)); }, step.work);
+}
+
+plan::Offer offer(const plan::Request& request) {
+  if (!request.target.is_cpu()) return plan::Offer::refuse("it runs on host memory, and the target is a GPU");
+  const auto step = std::make_shared<const plan::Step>(plan::Step{request.step.work});
+  const plan::Launcher launcher = [step](const plan::Bindings& bindings) { run(*step, bindings.buffers); };
+  return {{{.kernel = "interpreted", .load = [launcher] { return launcher; }}}};
+}
+
+}  // namespace fusemm::cpu

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "plan/backend.h"
+
+namespace fusemm::cpu {
+
+/// Interprets any step on host pointers, and returns when it is done. Products and float sums are accumulated in
+/// double, and results do not depend on the number of threads. It needs no scratch and no state: its threads take a few
+/// tiles' worth of memory from the heap, and a grid maximum takes one float for each of its values.
+plan::Offer offer(const plan::Request& request);
+
+/// What the candidate's launcher does. `buffers` is indexed by BufferId.
+void run(const plan::Step& step, std::span<void* const> buffers);
+
+}  // namespace fusemm::cpu

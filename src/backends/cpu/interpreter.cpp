@@ -1,0 +1,159 @@
+#include "backends/cpu/interpreter.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <bit>
+#include <cmath>
+#include <limits>
+
+namespace fusemm::cpu {
+namespace {
+
+using ir::Lane;
+using plan::Column;
+using plan::Point;
+using plan::Value;
+using plan::ValueId;
+
+constexpr int64_t kChunkSize = 128;
+
+void raise_atomically(float& place, std::span<const Lane> lanes) {
+  const std::atomic_ref<float> maximum(place);
+  float before = maximum.load(std::memory_order_relaxed);
+  float after = 0;
+  do {
+    after = static_cast<float>(ir::fold_lanes(ir::Op::Maximum, DType::F32, {.real = before}, lanes).real);
+    // Which NaN arrives first is a matter of timing.
+    if (std::isnan(after)) after = std::numeric_limits<float>::quiet_NaN();
+  } while (std::bit_cast<std::uint32_t>(after) != std::bit_cast<std::uint32_t>(before) &&
+           !maximum.compare_exchange_weak(before, after, std::memory_order_relaxed));
+}
+
+}  // namespace
+
+GridMaximum::GridMaximum(plan::Axes reduced, const Point& extent) {
+  int64_t size = 1;
+  for (const plan::Axis axis : {Column, plan::Row, plan::Batch}) {
+    if ((reduced & plan::bit(axis)) != 0) continue;
+    strides_[axis] = size;
+    size *= extent[axis];
+  }
+  maxima_.assign(size, -std::numeric_limits<float>::infinity());
+}
+
+int64_t GridMaximum::position(const Point& point) const {
+  int64_t sum = 0;
+  for (const plan::Axis axis : plan::kAxes) sum += point[axis] * strides_[axis];
+  return sum;
+}
+
+void GridMaximum::raise(Point first, std::span<const Lane> lanes) {
+  float* const maxima = &maxima_[position(first)];
+  if (strides_[Column] == 0) return raise_atomically(*maxima, lanes);
+  for (std::size_t i = 0; i < lanes.size(); ++i) raise_atomically(maxima[i], lanes.subspan(i, 1));
+}
+
+void GridMaximum::read(const Point& first, std::span<Lane> lanes) const {
+  const float* next = &maxima_[position(first)];
+  for (Lane& lane : lanes) lane.real = *next++;
+}
+
+Launch::Launch(const plan::Expression& expression, const Point& extent, bool is_map, Memory memory)
+    : expression(expression),
+      extent(extent),
+      memory(memory),
+      schedule(expression, is_map),
+      variation(expression.variation()) {
+  for (const ValueId id : schedule.grid_maxima) maxima.try_emplace(id, expression.values[id].axes, extent);
+}
+
+Interpreter::Interpreter(Launch& launch)
+    : launch_(launch),
+      width_(std::clamp<int64_t>(launch.extent[Column], 1, kChunkSize)),
+      lanes_(launch.expression.values.size() * width_),
+      converted_(width_),
+      row_totals_(launch.expression.values.size()) {}
+
+void Interpreter::run(std::span<const Sweep> sweeps, const Point& first, int64_t columns, const Lane* sums) {
+  for (const ValueId id : launch_.schedule.row_reductions) {
+    row_totals_[id] = ir::to_lane(ir::identity_of(value_of(id).op, value_of(id).dtype));
+  }
+  for (const Sweep& sweep : sweeps) {
+    const auto spans = [&](plan::Axis axis) { return (sweep.axes & plan::bit(axis)) != 0; };
+    if (!std::ranges::all_of(plan::kAxes, [&](plan::Axis axis) { return spans(axis) || first[axis] == 0; })) continue;
+    const int64_t length = spans(Column) ? columns : 1;
+    for (int64_t done = 0; done < length; done += width_) {
+      run_chunk(sweep, {first[plan::Batch], first[plan::Row], first[Column] + done}, std::min(width_, length - done),
+                sums == nullptr ? nullptr : sums + done);
+    }
+  }
+}
+
+void Interpreter::run_chunk(const Sweep& sweep, const Point& first, int64_t count, const Lane* sums) {
+  for (const ValueId id : sweep.values) {
+    const std::span<Lane> lanes = lanes_of(id, count);
+    if (varies_in_row(id)) {
+      compute(id, first, lanes, sums);
+    } else {
+      compute(id, first, lanes.first(1), sums);
+      std::ranges::fill(lanes.subspan(1), Lane(lanes[0]));
+    }
+  }
+  for (const ValueId id : sweep.reductions) reduce(id, first, count);
+  for (const plan::Store& each : sweep.stores) store(each, first, count);
+}
+
+void Interpreter::compute(ValueId id, const Point& first, std::span<Lane> out, const Lane* sums) {
+  const Value& value = value_of(id);
+  switch (value.kind) {
+    case Value::Kind::Constant: out[0] = ir::to_lane(ir::convert(value.constant, value.dtype)); break;
+    case Value::Kind::Accumulator: std::copy_n(sums, out.size(), out.begin()); break;
+    case Value::Kind::Coordinate:
+      for (int64_t i = 0; i < std::ssize(out); ++i) out[i].whole = first[std::countr_zero(value.axes)] + i;
+      break;
+    case Value::Kind::Load: load(value, first, out); break;
+    case Value::Kind::Pointwise: {
+      std::array<const Lane*, 3> operands{};
+      for (std::size_t i = 0; i < value.operands.size(); ++i) operands[i] = lanes_of(value.operands[i], 1).data();
+      ir::apply_lanes(value.op, value.dtype, value_of(value.operands.back()).dtype, operands, out);
+      break;
+    }
+    case Value::Kind::Reduce:
+      if (const auto found = launch_.maxima.find(id); found != launch_.maxima.end()) {
+        found->second.read(first, out);
+      } else {
+        out[0] = row_totals_[id];
+        ir::convert_lanes(out, value.dtype, value.dtype);
+      }
+      break;
+  }
+}
+
+void Interpreter::load(const Value& value, Point first, std::span<Lane> out) {
+  if (value.operands.empty()) return launch_.memory.load(value.access, first, value.dtype, out);
+  const std::span<const Lane> shifts = lanes_of(value.operands[0], std::ssize(out));
+  const int64_t step = varies_in_row(value.operands[0]) ? 1 : std::ssize(out);
+  for (int64_t i = 0; i < std::ssize(out); i += step, first[Column] += step) {
+    launch_.memory.load(value.access, first, value.dtype, out.subspan(i, step), shifts[i].whole);
+  }
+}
+
+void Interpreter::reduce(ValueId id, const Point& first, int64_t count) {
+  const Value& value = value_of(id);
+  const std::span<const Lane> lanes = lanes_of(value.operands[0], count);
+  if (const auto found = launch_.maxima.find(id); found != launch_.maxima.end()) {
+    found->second.raise(first, lanes);
+  } else {
+    row_totals_[id] = ir::fold_lanes(value.op, value.dtype, row_totals_[id], lanes);
+  }
+}
+
+void Interpreter::store(const plan::Store& store, const Point& first, int64_t count) {
+  const std::span<Lane> lanes = std::span(converted_).first(count);
+  std::ranges::copy(lanes_of(store.value, count), lanes.begin());
+  ir::convert_lanes(lanes, value_of(store.value).dtype, store.access.dtype);
+  launch_.memory.store(store.access, first, lanes);
+}
+
+}  // namespace fusemm::cpu

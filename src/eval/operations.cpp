@@ -1,0 +1,121 @@
+#include "eval/operations.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "eval/elements.h"
+#include "ir/layout.h"
+#include "ir/product.h"
+
+namespace fusemm::eval {
+namespace {
+
+using ir::Dims;
+using ir::Lane;
+
+int64_t size_of(const Tensor& tensor, const Dims& dimensions) {
+  return TensorType{.shape = ir::pick(tensor.type().shape, dimensions)}.elements();
+}
+
+// A tensor with its dimensions in a given order, copied only if that is not their own.
+class Arranged {
+ public:
+  Arranged(const Tensor& tensor, const Dims& order) : original_(tensor) {
+    if (!std::ranges::is_sorted(order)) copy_ = transposed(tensor, order);
+  }
+  const Tensor& get() const { return copy_ ? *copy_ : original_; }
+
+ private:
+  const Tensor& original_;
+  std::optional<Tensor> copy_;
+};
+
+Tensor iota(const ir::Node& node) {
+  const int64_t dimension = node.get<ir::DimensionAttributes>().dimensions[0];
+  const int64_t stride = ir::row_major_strides(node.type.shape)[dimension];
+  return generate(node.type, [&](int64_t index, std::span<Lane> lanes) {
+    for (Lane& lane : lanes) lane.whole = index++ / stride % node.type.shape[dimension];
+    ir::convert_lanes(lanes, DType::S64, node.type.dtype);
+  });
+}
+
+Tensor pointwise(const ir::Node& node, Operands operands) {
+  return generate(node.type, [&](int64_t first, std::span<Lane> lanes) {
+    std::array<Chunk, 3> in;
+    for (std::size_t i = 0; i < operands.size(); ++i) read(*operands[i], first, std::span(in[i]).first(lanes.size()));
+    const std::array<const Lane*, 3> pointers{in[0].data(), in[1].data(), in[2].data()};
+    ir::apply_lanes(node.op, node.type.dtype, operands.back()->type().dtype, pointers, lanes);
+  });
+}
+
+// One side of a dot, as [batch, row, depth].
+struct Factor {
+  Factor(const Tensor& tensor, const Dims& batch, const Dims& contracting)
+      : free(ir::other_dimensions(std::ssize(tensor.type().shape), ir::concatenated(batch, contracting))),
+        rows(size_of(tensor, free)),
+        depth(size_of(tensor, contracting)),
+        elements(tensor, ir::concatenated(ir::concatenated(batch, free), contracting)) {}
+
+  ir::Product::Reader reader(DType wide) const {
+    return [this, wide](int64_t batch, int64_t row, int64_t k, std::span<Lane> lanes) {
+      read_as(wide, elements.get(), (batch * rows + row) * depth + k, lanes);
+    };
+  }
+
+  Dims free;
+  int64_t rows, depth;
+  Arranged elements;
+};
+
+Tensor dot(const ir::Node& node, const Tensor& lhs, const Tensor& rhs) {
+  const auto& dot = node.get<ir::DotAttributes>();
+  const Factor a(lhs, dot.lhs_batch, dot.lhs_contracting);
+  const Factor b(rhs, dot.rhs_batch, dot.rhs_contracting);
+  const DType wide = ir::is_float(node.type.dtype) ? DType::F64 : DType::S64;
+  const ir::Product product{size_of(lhs, dot.lhs_batch), a.rows, b.rows, a.depth, wide, a.reader(wide), b.reader(wide)};
+  Tensor result(node.type);
+  ir::multiply(product, [&](const ir::Tile& tile) {
+    for (int64_t i = 0; i < tile.rows; ++i) {
+      ir::convert_lanes(tile.sums_of_row(i), wide, node.type.dtype);
+      write(result, (tile.batch * product.m + tile.row + i) * product.n + tile.column, tile.sums_of_row(i));
+    }
+  });
+  return result;
+}
+
+Tensor reduce(const ir::Node& node, const Tensor& tensor, const Tensor& initial) {
+  const auto& reduce = node.get<ir::ReduceAttributes>();
+  const Dims kept = ir::other_dimensions(std::ssize(tensor.type().shape), reduce.dimensions);
+  const Arranged rows(tensor, ir::concatenated(kept, reduce.dimensions));
+  const int64_t length = size_of(tensor, reduce.dimensions);
+  Tensor result(node.type);
+  parallel_for(node.type.elements(), ceil_div(64 * kChunkSize, length + 1), [&](int64_t begin, int64_t end) {
+    Chunk chunk;
+    for (int64_t row = begin; row < end; ++row) {
+      Lane total{};
+      read(initial, 0, {&total, 1});
+      for (int64_t first = 0; first < length; first += kChunkSize) {
+        const std::span<Lane> lanes = std::span(chunk).first(std::min(kChunkSize, length - first));
+        read(rows.get(), row * length + first, lanes);
+        total = ir::fold_lanes(reduce.combiner, tensor.type().dtype, total, lanes);
+      }
+      write(result, row, {&total, 1});
+    }
+  });
+  return result;
+}
+
+}  // namespace
+
+Tensor evaluate_node(const ir::Node& node, Operands operands) {
+  if (node.type.elements() == 0) return Tensor(node.type);
+  switch (node.op) {
+    case ir::Op::Constant: return *node.get<ir::ConstantAttributes>().value;
+    case ir::Op::Iota: return iota(node);
+    case ir::Op::Dot: return dot(node, *operands[0], *operands[1]);
+    case ir::Op::Reduce: return reduce(node, *operands[0], *operands[1]);
+    default: return ir::is_pointwise(node.op) ? pointwise(node, operands) : move_data(node, operands);
+  }
+}
+
+}  // namespace fusemm::eval

@@ -1,0 +1,88 @@
+#include "ir/product.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <vector>
+
+#include "support/parallel.h"
+
+namespace fusemm::ir {
+namespace {
+
+constexpr int64_t kDepth = Product::kDepth;
+constexpr int kPatch = 4;  // A square of sums this wide stays in registers.
+
+// Rows of an operand over a stretch of the depth. Each group of kPatch rows is interleaved, in the order of use.
+template <class Number>
+class Panel {
+ public:
+  Panel(int64_t rows, int64_t depth) : rows_(rows), depth_(depth), numbers_(round_up(rows, kPatch) * depth) {}
+
+  void load(const Product::Reader& read, int64_t batch, int64_t first_row, int64_t k, int64_t depth) {
+    std::array<Lane, kDepth> lanes;
+    for (int64_t row = 0; row < rows_; ++row) {
+      read(batch, first_row + row, k, std::span(lanes).first(depth));
+      Number* out = &numbers_[(row - row % kPatch) * depth_ + row % kPatch];
+      for (int64_t i = 0; i < depth; ++i) out[i * kPatch] = std::bit_cast<Number>(lanes[i]);
+    }
+  }
+
+  const Number* group_at(int64_t row) const { return &numbers_[row * depth_]; }
+
+ private:
+  int64_t rows_, depth_;
+  std::vector<Number> numbers_;
+};
+
+template <class Number>
+void add_patch(const Number* a, const Number* b, int64_t depth, Lane* sums) {
+  std::array<Number, kPatch * kPatch> patch;
+  const auto place = [&](int i) -> Lane& { return sums[i / kPatch * Tile::kSize + i % kPatch]; };
+  for (int i = 0; i < kPatch * kPatch; ++i) patch[i] = std::bit_cast<Number>(place(i));
+  for (int64_t k = 0; k < depth; ++k, a += kPatch, b += kPatch) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kPatch * kPatch; ++i) patch[i] += a[i / kPatch] * b[i % kPatch];
+  }
+  for (int i = 0; i < kPatch * kPatch; ++i) place(i) = std::bit_cast<Lane>(patch[i]);
+}
+
+template <class Number>
+void add_products(const Product& product, const Tile& tile) {
+  Panel<Number> a(tile.rows, std::min(product.k, kDepth));
+  Panel<Number> b(tile.columns, std::min(product.k, kDepth));
+  for (int64_t k = 0; k < product.k; k += kDepth) {
+    const int64_t depth = std::min(kDepth, product.k - k);
+    a.load(product.a, tile.batch, tile.row, k, depth);
+    b.load(product.b, tile.batch, tile.column, k, depth);
+    for (int64_t i = 0; i < tile.rows; i += kPatch) {
+      for (int64_t j = 0; j < tile.columns; j += kPatch) {
+        add_patch(a.group_at(i), b.group_at(j), depth, &tile.sums_of_row(i)[j]);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void multiply(const Product& product, const std::function<void(const Tile&)>& finish) {
+  const int64_t down = ceil_div(product.m, Tile::kSize);
+  const int64_t across = ceil_div(product.n, Tile::kSize);
+  parallel_for(product.batch * down * across, 1, [&](int64_t index, int64_t /*end*/) {
+    Tile tile{.batch = index / across / down,
+              .row = index / across % down * Tile::kSize,
+              .column = index % across * Tile::kSize};
+    tile.rows = std::min(Tile::kSize, product.m - tile.row);
+    tile.columns = std::min(Tile::kSize, product.n - tile.column);
+    std::vector<Lane> sums(round_up(tile.rows, kPatch) * Tile::kSize);
+    tile.sums = sums.data();
+    if (is_float(product.wide)) {
+      add_products<double>(product, tile);
+    } else {
+      add_products<std::uint64_t>(product, tile);
+    }
+    finish(tile);
+  });
+}
+
+}  // namespace fusemm::ir
