@@ -5,6 +5,7 @@
 
 #include "ir/encoding.h"
 #include "ir/lanes.h"
+#include "ir/layout.h"
 #include "support/parallel.h"
 #include "support/text.h"
 
@@ -47,25 +48,7 @@ void copy_run(const std::byte* source, std::byte* destination, Loop run) {
   }
 }
 
-// Whether no two elements can land in one place, so that threads may share the work.
-bool writes_apart(std::vector<Loop> loops) {
-  std::ranges::sort(loops, {}, [](const Loop& loop) { return std::abs(loop.to); });
-  int64_t reach = 0;
-  for (const Loop& loop : loops) {
-    if (std::abs(loop.to) <= reach) return false;
-    reach += std::abs(loop.to) * (loop.size - 1);
-  }
-  return true;
-}
-
-Window window_of(const TensorType& type, const Layout& layout) {
-  if (layout.strides.empty()) return Window::row_major(type.shape);
-  if (layout.strides.size() != type.shape.size() || std::ranges::min(layout.strides) < 0) {
-    fail("strides [{}] do not fit {}: each dimension needs one, and none may be negative", join(layout.strides),
-         to_string(type));
-  }
-  return {layout.strides};
-}
+Window window_of(const TensorType& type, const Layout& layout) { return {complete_layout(type, layout).strides}; }
 
 // The memory that the elements reach.
 template <class Byte>
@@ -95,11 +78,7 @@ void pack_nibbles(std::span<const std::byte> nibbles, std::span<std::byte> packe
 
 }  // namespace
 
-Window Window::row_major(const Shape& shape) {
-  Window window{std::vector<int64_t>(shape.size(), 1)};
-  for (std::size_t i = shape.size(); i-- > 1;) window.strides[i - 1] = window.strides[i] * shape[i];
-  return window;
-}
+Window Window::row_major(const Shape& shape) { return {row_major_strides(shape)}; }
 
 void copy_window(DType dtype, const Shape& shape, const std::byte* source, const Window& from, std::byte* destination,
                  const Window& to) {
@@ -108,7 +87,7 @@ void copy_window(DType dtype, const Shape& shape, const std::byte* source, const
   const std::vector<Loop> loops = loops_of(shape, from, to);
   const int64_t bytes = bits_of(host_dtype(dtype)) / 8;
   const auto copy = encoding::dispatch(dtype, []<class E>(E) { return &copy_run<sizeof(typename E::Bits)>; });
-  parallel_for(elements, writes_apart(loops) ? kGrain : elements, [&](int64_t next, int64_t end) {
+  parallel_for(elements, may_overlap(shape, to.strides) ? elements : kGrain, [&](int64_t next, int64_t end) {
     while (next < end) {
       int64_t read = from.base, write = to.base, rest = next;
       for (const Loop& loop : loops) {
@@ -125,11 +104,7 @@ void copy_window(DType dtype, const Shape& shape, const std::byte* source, const
 }
 
 int64_t memory_bytes(const TensorType& type, const Layout& layout) {
-  const Window window = window_of(type, layout);
-  if (type.elements() == 0) return 0;
-  int64_t last = 0;
-  for (std::size_t i = 0; i < type.shape.size(); ++i) last += (type.shape[i] - 1) * window.strides[i];
-  return bytes_of(type.dtype, last + 1);
+  return span_bytes(type, complete_layout(type, layout));
 }
 
 std::vector<std::byte> to_memory(const Tensor& tensor, const Layout& layout) {

@@ -19,7 +19,7 @@ std::vector<std::byte> to_memory(const Tensor& tensor, const Layout& layout = {}
 void write_memory(const Tensor& tensor, const Layout& layout, std::span<std::byte> memory);
 Tensor from_memory(const TensorType& type, const Layout& layout, std::span<const std::byte> memory);
 
-/// Where the elements of some shape lie in an array. In elements; strides may be zero or negative.
+/// Where the elements of some shape lie in an array. In elements; strides may be zero, and a source's negative.
 struct Window {
   std::vector<int64_t> strides;
   int64_t base = 0;

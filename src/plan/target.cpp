@@ -4,6 +4,7 @@
 #include <array>
 #include <vector>
 
+#include "plan/footprint.h"
 #include "support/text.h"
 
 namespace fusemm::plan {
@@ -65,26 +66,12 @@ class Traffic {
       if (value.kind != Value::Kind::Load) continue;
       add(value.access, extent, value.operands.empty() ? 0 : varies[value.operands[0]]);
     }
-    for (const Store& store : expression.stores) {
-      Point written = extent;
-      for (const Axis axis : kAxes) written[axis] = (store.axes & bit(axis)) != 0 ? extent[axis] : 1;
-      add(store.access, written);
-    }
+    for (const Store& store : expression.stores) add(store.access, restricted(extent, store.axes));
   }
 
   double bytes() const { return bytes_; }
 
  private:
-  static int64_t distinct_along(const Access& access, Axis axis, int64_t size) {
-    int64_t count = std::min<int64_t>(size, 1);
-    for (const Term& term : access.terms) {
-      if (term.axis != axis) continue;
-      const int64_t steps = ceil_div(size, term.divisor);
-      count = std::min(size, count * (term.modulus == 0 ? steps : std::min(steps, term.modulus)));
-    }
-    return count;
-  }
-
   std::vector<const Access*> seen_;
   double bytes_ = 0;
 };

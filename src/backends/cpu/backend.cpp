@@ -5,6 +5,7 @@
 
 #include "backends/cpu/interpreter.h"
 #include "ir/product.h"
+#include "plan/footprint.h"
 #include "support/parallel.h"
 
 namespace fusemm::cpu {
@@ -33,11 +34,7 @@ void run_sweeps(Launch& launch, std::span<const Sweep> sweeps, const Point& exte
 
 void run_late_sweeps(Launch& launch) {
   for (const Sweep& sweep : launch.schedule.late) {
-    Point extent = launch.extent;
-    for (const plan::Axis axis : plan::kAxes) {
-      if ((sweep.axes & plan::bit(axis)) == 0) extent[axis] = 1;
-    }
-    run_sweeps(launch, {&sweep, 1}, extent, false);
+    run_sweeps(launch, {&sweep, 1}, plan::restricted(launch.extent, sweep.axes), false);
   }
 }
 

@@ -1,0 +1,297 @@
+#include "plan/verify.h"
+
+#include <algorithm>
+#include <bit>
+#include <set>
+#include <tuple>
+
+#include "ir/lanes.h"
+#include "plan/footprint.h"
+#include "support/text.h"
+
+namespace fusemm::plan {
+namespace {
+
+using ir::is_float;
+using ir::Op;
+using Kind = Value::Kind;
+using Role = Buffer::Role;
+
+void require(bool holds, std::string_view complaint) {
+  if (!holds) fail("{}", complaint);
+}
+
+// Puts the place in front of any complaint.
+template <class Check>
+void within(std::string_view place, std::size_t index, const Check& check) {
+  try {
+    check();
+  } catch (const Error& error) {
+    fail("{} {}: {}", place, index, error.what());
+  }
+}
+
+bool is_empty(const Point& extent) { return std::ranges::count(extent, 0) > 0; }
+
+void verify_terms(const std::vector<Term>& terms, const Point& extent) {
+  const Term* before = nullptr;
+  for (const Term& term : terms) {
+    require(term.axis <= Column && term.stride != 0 && term.divisor >= 1 && term.modulus >= 0, "a term is malformed");
+    require(extent[term.axis] != 1, "an axis of size 1 has a term");
+    if (before != nullptr) {
+      require(std::tie(before->axis, before->divisor) <= std::tie(term.axis, term.divisor), "terms are out of order");
+      require(before->axis != term.axis || before->divisor * before->modulus != term.divisor ||
+                  before->stride * before->modulus != term.stride,
+              "two terms could be merged");
+    }
+    before = &term;
+  }
+}
+
+// Whether a value of type `from` may be used as one of type `to` with no convert between them.
+bool is_usable_as(DType from, DType to) { return from == to || (is_float(from) && is_float(to)); }
+
+void verify_pointwise(const Value& value, const std::vector<Value>& values) {
+  require(ir::is_pointwise(value.op), "its operation is not pointwise");
+  require(std::ssize(value.operands) == ir::arity_of(value.op), "it has the wrong number of operands");
+  const DType last = values[value.operands.back()].dtype;
+  if (value.op == Op::Convert) return;
+  if (value.op == Op::Bitcast) return require(bits_of(last) == bits_of(value.dtype), "its bitcast changes the width");
+  for (std::size_t i = 0; i < value.operands.size(); ++i) {
+    const DType expected = value.op == Op::Select && i == 0 ? DType::Pred : last;
+    require(is_usable_as(values[value.operands[i]].dtype, expected), "its operands' types do not fit");
+  }
+  const bool tests = ir::is_comparison(value.op) || value.op == Op::IsFinite;
+  require(is_usable_as(tests ? DType::Pred : last, value.dtype), "its type does not fit its operation");
+  // Throws if the operation is not defined on the type.
+  ir::apply_lanes(value.op, value.dtype, last, std::array<const ir::Lane*, 3>{}, {});
+}
+
+void verify_constant(const Value& value) {
+  const ir::Scalar rounded = ir::convert(value.constant, value.dtype);
+  const bool both_nan = rounded != rounded && value.constant != value.constant;
+  require(rounded == value.constant || both_nan, "its constant is not of its type");
+}
+
+void verify_types(const Matmul& matmul) {
+  const DType a = matmul.a.data.dtype;
+  const DType b = matmul.b.data.dtype;
+  const auto is_whole = [](const Operand& operand) {
+    const auto whole = [](const std::optional<Access>& access) { return !access || !is_float(access->dtype); };
+    return whole(operand.data) && whole(operand.scale) && whole(operand.zero) && whole(operand.offset);
+  };
+  const bool whole = is_whole(matmul.a) && is_whole(matmul.b);
+  bool fits = is_float(matmul.compute) && matmul.compute != DType::E5M2;
+  if (matmul.compute == DType::S8)
+    fits = a == DType::S8 && b == DType::S8 && matmul.a.is_plain() && matmul.b.is_plain();
+  if (matmul.compute == DType::S32) fits = whole;
+  if (matmul.compute == DType::E4M3) {
+    fits = (ir::is_fp8(a) && (ir::is_fp8(b) || ir::is_int4(b))) || (ir::is_int4(a) && ir::is_fp8(b));
+  }
+  if (!fits)
+    fail("these {} and {} operands cannot be multiplied in {}", name_of(a), name_of(b), name_of(matmul.compute));
+  if (matmul.accumulator != DType::F32 && matmul.accumulator != DType::F64 &&
+      (matmul.accumulator != DType::S32 || !whole)) {
+    fail("these {} and {} operands cannot be summed in {}", name_of(a), name_of(b), name_of(matmul.accumulator));
+  }
+}
+
+// What a value is computed from, up to the nearest grid maxima.
+struct Ancestry {
+  bool early = false;        // An accumulator or a row reduction.
+  std::optional<Axes> kept;  // The axes that those maxima keep, if there are any.
+};
+
+class StepVerifier {
+ public:
+  explicit StepVerifier(std::span<const Buffer> buffers) : buffers_(buffers) {}
+
+  void operator()(const Matmul& matmul) {
+    require(matmul.batch >= 1 && matmul.m >= 1 && matmul.n >= 1 && matmul.k >= 0, "a size is out of range");
+    verify_types(matmul);
+    within("operand", 0, [&] { operand(matmul.a, {matmul.batch, matmul.m, matmul.k}); });
+    within("operand", 1, [&] { operand(matmul.b, {matmul.batch, matmul.n, matmul.k}); });
+    accumulator_ = matmul.accumulator;
+    expression(matmul.epilogue, matmul.extent());
+  }
+
+  void operator()(const Map& map) {
+    const bool reduces = std::ranges::count(map.body.values, Kind::Reduce, &Value::kind) > 0;
+    require(map.rows >= 1 && map.columns >= (reduces ? 0 : 1), "a size is out of range");
+    expression(map.body, map.extent());
+  }
+
+  std::set<BufferId> reads, writes;
+
+ private:
+  // Records the buffer in `touched`, unless there is no point.
+  void access(const Access& access, const Point& extent, std::set<BufferId>& touched, bool is_static = true) const {
+    require(access.buffer >= 0 && access.buffer < std::ssize(buffers_), "its buffer does not exist");
+    verify_terms(access.terms, extent);
+    if (is_empty(extent)) return;
+    touched.insert(access.buffer);
+    const int64_t bytes = buffers_[access.buffer].bytes;
+    const auto fits = [&](OffsetRange range) {
+      return range.lowest >= 0 && ir::bytes_of(access.dtype, range.highest + 1) <= bytes;
+    };
+    if (!is_static || fits(bounding_range(access, extent))) return;
+    if (const OffsetRange range = exact_range(access, extent); !fits(range)) {
+      fail("it reaches {} elements {} to {} of buffer {}, which has {} bytes", name_of(access.dtype), range.lowest,
+           range.highest, access.buffer, bytes);
+    }
+  }
+
+  void operand(const Operand& operand, const Point& extent) {
+    access(operand.data, extent, reads);
+    for (const auto* part : {&operand.scale, &operand.zero, &operand.offset}) {
+      if (*part) access(**part, extent, reads);
+    }
+    require(!operand.scale || operand.offset || extent[Column] <= 1 || (operand.scale->axes() & bit(Column)) != 0,
+            "a scale that is constant along the depth belongs in the epilogue");
+  }
+
+  void expression(const Expression& expression, const Point& extent) {
+    extent_ = extent;
+    const std::vector<Value>& values = expression.values;
+    require(!expression.stores.empty(), "it stores nothing");
+    for (std::size_t id = 0; id < values.size(); ++id) within("value", id, [&] { value(values, id); });
+    variation_ = expression.variation();
+    for (std::size_t id = 0; id < values.size(); ++id) within("value", id, [&] { trace(values[id], variation_[id]); });
+
+    std::vector<bool> used(values.size());
+    for (std::size_t i = 0; i < expression.stores.size(); ++i) {
+      within("store", i, [&] { store(expression.stores[i]); });
+      used[expression.stores[i].value] = true;
+    }
+    for (std::size_t id = values.size(); id-- > 0;) {
+      if (!used[id]) fail("value {}: it reaches no store", id);
+      for (const ValueId operand : values[id].operands) used[operand] = true;
+    }
+  }
+
+  void value(const std::vector<Value>& values, std::size_t id) {
+    const Value& value = values[id];
+    for (const ValueId operand : value.operands)
+      require(operand >= 0 && operand < id, "an operand does not come first");
+    const bool is_leaf = value.kind != Kind::Load && value.kind != Kind::Pointwise && value.kind != Kind::Reduce;
+    require(!is_leaf || value.operands.empty(), "its kind takes no operands");
+    switch (value.kind) {
+      case Kind::Constant: return verify_constant(value);
+      case Kind::Accumulator: return require(value.dtype == accumulator_, "the step has no accumulator of its type");
+      case Kind::Coordinate:
+        return require(value.dtype == DType::S64 && value.axes <= kAllAxes && std::has_single_bit(value.axes),
+                       "a coordinate is an s64 along one axis");
+      case Kind::Load:
+        require(value.operands.empty() || (value.operands.size() == 1 && values[value.operands[0]].dtype == DType::S64),
+                "a load is moved by one s64 at most");
+        return access(value.access, extent_, reads, value.operands.empty());
+      case Kind::Pointwise: return verify_pointwise(value, values);
+      case Kind::Reduce: return reduction(value, values);
+    }
+  }
+
+  bool is_row_reduction(const Value& value) const { return !accumulator_ && value.axes == bit(Column); }
+
+  void reduction(const Value& value, const std::vector<Value>& values) const {
+    require(value.operands.size() == 1 && value.axes != 0 && value.axes <= kAllAxes,
+            "a reduction takes one operand and at least one axis");
+    require(is_usable_as(values[value.operands[0]].dtype, value.dtype), "its type does not fit its operand");
+    require(is_row_reduction(value) || (value.op == Op::Maximum && value.dtype == DType::F32),
+            "only a map's row reduction may be other than an f32 maximum");
+    // Throws if the operation cannot combine the type.
+    ir::fold_lanes(value.op, value.dtype, ir::to_lane(ir::identity_of(value.op, value.dtype)), {});
+  }
+
+  // Axes of size 1 make no difference.
+  Axes significant(Axes axes) const {
+    for (const Axis axis : kAxes) {
+      if (extent_[axis] == 1) axes &= ~bit(axis);
+    }
+    return axes;
+  }
+
+  void trace(const Value& value, Axes varies) {
+    Ancestry ancestry{.early = value.kind == Kind::Accumulator};
+    for (const ValueId id : value.operands) {
+      const Ancestry& operand = ancestries_[id];
+      ancestry.early |= operand.early;
+      if (!operand.kept) continue;
+      require(value.kind != Kind::Reduce, "it reduces what depends on a grid maximum");
+      require(significant(varies) == operand.kept, "it spans other axes than its grid maximum keeps");
+      ancestry.kept = operand.kept;
+    }
+    require(!ancestry.early || !ancestry.kept, "it uses a grid maximum with an accumulator or a row reduction");
+    if (value.kind == Kind::Reduce) {
+      ancestry = is_row_reduction(value) ? Ancestry{.early = true} : Ancestry{.kept = significant(varies)};
+    }
+    ancestries_.push_back(ancestry);
+  }
+
+  void store(const Store& store) {
+    require(store.value >= 0 && store.value < std::ssize(variation_), "its value does not exist");
+    require(store.axes <= kAllAxes && (significant(variation_[store.value]) & ~store.axes) == 0,
+            "its value varies along an axis that it does not span");
+    const std::optional<Axes>& kept = ancestries_[store.value].kept;
+    require(!kept || kept == significant(store.axes), "it spans other axes than its grid maximum keeps");
+    const Point extent = restricted(extent_, store.axes);
+    access(store.access, extent, writes);
+    require(is_empty(extent) || !collides(store.access, extent), "two points write the same element");
+  }
+
+  std::span<const Buffer> buffers_;
+  std::optional<DType> accumulator_;
+  Point extent_{};
+  std::vector<Axes> variation_;
+  std::vector<Ancestry> ancestries_;
+};
+
+void verify_buffer(const Buffer& buffer) {
+  require(buffer.bytes >= 0 && buffer.index >= 0, "its size or index is negative");
+  require(buffer.alignment > 0, "its alignment is not positive");
+  require(buffer.role != Role::Literal || buffer.literal != nullptr, "it is a literal without a tensor");
+}
+
+// Returns the buffers that the steps write.
+std::set<BufferId> verify_steps(const Plan& plan, bool preparing) {
+  const std::vector<Step>& steps = preparing ? plan.prepare : plan.steps;
+  const Role output = preparing ? Role::Packed : Role::Result;
+  std::set<BufferId> written;
+  const auto verify_step = [&](const Step& step) {
+    StepVerifier verifier(plan.buffers);
+    std::visit(verifier, step.work);
+    for (const BufferId id : verifier.reads) {
+      const Role role = plan.buffers[id].role;
+      if (verifier.writes.contains(id)) fail("it reads buffer {}, which it also writes", id);
+      if ((role == Role::Temporary || role == Role::Result) && !written.contains(id)) {
+        fail("it reads buffer {}, which no earlier step writes", id);
+      }
+    }
+    for (const BufferId id : verifier.writes) {
+      const Role role = plan.buffers[id].role;
+      if (role != Role::Temporary && role != output) fail("it may not write buffer {}", id);
+      written.insert(id);
+    }
+  };
+  for (std::size_t i = 0; i < steps.size(); ++i) {
+    within(preparing ? "invalid plan: prepare step" : "invalid plan: step", i, [&] { verify_step(steps[i]); });
+  }
+  return written;
+}
+
+}  // namespace
+
+void verify(const Plan& plan) {
+  for (std::size_t id = 0; id < plan.buffers.size(); ++id) {
+    within("invalid plan: buffer", id, [&] { verify_buffer(plan.buffers[id]); });
+  }
+  verify_steps(plan, true);
+  const std::set<BufferId> written = verify_steps(plan, false);
+  for (BufferId id = 0; id < std::ssize(plan.buffers); ++id) {
+    const Buffer& buffer = plan.buffers[id];
+    if (buffer.role == Role::Result && buffer.bytes > 0 && !written.contains(id)) {
+      fail("invalid plan: no step writes result {}", buffer.index);
+    }
+  }
+}
+
+}  // namespace fusemm::plan
