@@ -4,11 +4,10 @@
 #include <string>
 #include <vector>
 
+#include "fusemm/graph.h"
 #include "fusemm/options.h"
 
 namespace fusemm {
-
-class Graph;
 
 /// What a graph becomes, and why.
 struct Explanation {

@@ -7,13 +7,13 @@
 #include <vector>
 
 #include "fusemm/explain.h"
+#include "fusemm/graph.h"
 #include "fusemm/options.h"
 #include "fusemm/tensor.h"
 #include "fusemm/types.h"
 
 namespace fusemm {
 
-class Graph;
 class Program;
 
 /// A parameter or a result, as the caller's buffer must hold it.

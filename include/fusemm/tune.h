@@ -5,11 +5,10 @@
 #include <string>
 #include <vector>
 
+#include "fusemm/graph.h"
 #include "fusemm/options.h"
 
 namespace fusemm {
-
-class Graph;
 
 struct TuneOptions {
   ProgressCallback progress;

@@ -1,0 +1,88 @@
+#include "compiler/choice.h"
+
+#include <algorithm>
+
+#include "compiler/units.h"
+#include "support/text.h"
+
+namespace fusemm::compiler {
+
+Choice::Choice(const Task& task, const plan::Target& target, std::span<const Backend> backends,
+               std::string_view kernel_prefix, bool overlap) {
+  const plan::Request request{task.step, task.buffers, target, overlap};
+  if (task.matmul() == nullptr) {
+    ask(backends.front(), request, "");
+    return;
+  }
+  for (const Backend& backend : backends) {
+    if (backend.exclusion.empty()) {
+      ask(backend, request, kernel_prefix);
+    } else {
+      refusals_.push_back({backend.name, backend.exclusion});
+    }
+  }
+}
+
+void Choice::ask(const Backend& backend, const plan::Request& request, std::string_view kernel_prefix) {
+  plan::Offer offer = backend.offer(request);
+  const std::size_t before = contenders_.size();
+  std::vector<std::string> others;
+  for (plan::Candidate& candidate : offer.candidates) {
+    if (candidate.kernel.starts_with(kernel_prefix)) {
+      contenders_.push_back({backend.name, std::move(candidate)});
+    } else {
+      others.push_back(std::move(candidate.kernel));
+    }
+  }
+  if (contenders_.size() > before) return;
+  if (!others.empty()) offer.refusal = format("no kernel starts with '{}'; it offers {}", kernel_prefix, join(others));
+  refusals_.push_back({backend.name, std::move(offer.refusal)});
+}
+
+bool Choice::is_first_of_its_backend(int index) const {
+  return index == 0 || contenders_[index - 1].backend != contenders_[index].backend;
+}
+
+int Choice::leader_index() const {
+  if (recorded_) return *recorded_;
+  int best = 0;
+  for (int i = 1; i < contenders_.size(); ++i) {
+    const bool is_faster = contenders_[i].candidate.estimated_us < contenders_[best].candidate.estimated_us;
+    if (is_faster && is_first_of_its_backend(i)) best = i;
+  }
+  return best;
+}
+
+void Choice::prefer(const Record& record) {
+  const auto found = std::ranges::find_if(contenders_, [&](const Contender& contender) {
+    return contender.backend == record.backend && contender.candidate.kernel == record.kernel;
+  });
+  if (found != contenders_.end()) recorded_ = static_cast<int>(found - contenders_.begin());
+}
+
+void Choice::drop_leader(std::string_view failure) {
+  const auto dropped = contenders_.begin() + leader_index();
+  // Without NVRTC, dozens fail for one reason.
+  const bool is_repeat = std::ranges::any_of(refusals_, [&](const Explanation::Declined& earlier) {
+    return earlier.backend == dropped->backend && earlier.reason.ends_with(failure);
+  });
+  if (!is_repeat)
+    refusals_.push_back({dropped->backend, format("{} did not load: {}", dropped->candidate.kernel, failure)});
+  contenders_.erase(dropped);
+  recorded_.reset();
+}
+
+std::vector<Explanation::Declined> Choice::declined() const {
+  std::vector<Explanation::Declined> declined;
+  for (int i = 0; i < contenders_.size(); ++i) {
+    const auto& [backend, candidate] = contenders_[i];
+    if (!is_first_of_its_backend(i) || backend == leader().backend) continue;
+    declined.push_back({backend, is_tuned() ? "lost when the step was tuned"
+                                            : format("estimated at {}, against {}", time_text(candidate.estimated_us),
+                                                     time_text(leader().candidate.estimated_us))});
+  }
+  declined.insert(declined.end(), refusals_.begin(), refusals_.end());
+  return declined;
+}
+
+}  // namespace fusemm::compiler

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "compiler/records.h"
+#include "compiler/task.h"
+#include "fusemm/explain.h"
+#include "plan/backend.h"
+
+namespace fusemm::compiler {
+
+struct Backend {
+  std::string name;
+  plan::Backend offer = nullptr;
+  std::string exclusion;  ///< Why the options keep it from matmuls, if they do.
+};
+
+struct Contender {
+  std::string backend;
+  plan::Candidate candidate;
+};
+
+/// The ways to run one task, and which of them leads.
+class Choice {
+ public:
+  /// Maps go to the first back end. Matmuls go to all that are not excluded, and only to kernels whose text starts
+  /// with `kernel_prefix`.
+  Choice(const Task& task, const plan::Target& target, std::span<const Backend> backends,
+         std::string_view kernel_prefix, bool overlap);
+
+  /// Back end by back end, each in its own order of preference. If there is none, `declined` says why.
+  const std::vector<Contender>& contenders() const { return contenders_; }
+  /// The recorded one, or else the one with the least estimate among the first of each back end.
+  int leader_index() const;
+  const Contender& leader() const { return contenders_[leader_index()]; }
+  bool is_tuned() const { return recorded_.has_value(); }
+
+  /// Does nothing if the record's kernel is not on offer.
+  void prefer(const Record& record);
+  /// Lets the next one lead, for one that would not load.
+  void drop_leader(std::string_view failure);
+
+  /// Those that refused, failed or lost.
+  std::vector<Explanation::Declined> declined() const;
+
+ private:
+  void ask(const Backend& backend, const plan::Request& request, std::string_view kernel_prefix);
+  bool is_first_of_its_backend(int index) const;
+
+  std::vector<Contender> contenders_;
+  std::vector<Explanation::Declined> refusals_;
+  std::optional<int> recorded_;
+};
+
+}  // namespace fusemm::compiler

@@ -1,0 +1,101 @@
+#include "compiler/lowering.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "compiler/units.h"
+#include "fusemm/tune.h"
+#include "passes/fuse.h"
+#include "support/text.h"
+
+namespace fusemm::compiler {
+namespace {
+
+std::string description_of(const plan::Step& step, const Task& task) {
+  const auto [batch, m, n] = task.extent();
+  const std::string sizes = sizes_text(task.kind(), batch, m, n, task.depth());
+  return format("the {} ({}){}", task.kind(), sizes, step.fused.empty() ? "" : " that ends in " + step.fused.back());
+}
+
+void check_constants(const ir::Graph& graph, const std::vector<int>& constants) {
+  for (const int index : constants) {
+    if (index < 0 || index >= graph.parameters().size()) {
+      fail("constant {} is not a parameter: the program has {}", index,
+           count_text(std::ssize(graph.parameters()), "parameter"));
+    }
+  }
+}
+
+void check_strict(const plan::Plan& plan) {
+  const auto is_map = [](const plan::Step& step) { return std::holds_alternative<plan::Map>(step.work); };
+  const auto first = std::ranges::find_if(plan.steps, is_map);
+  if (first == plan.steps.end()) return;
+  constexpr std::size_t kNamesShown = 8;
+  const std::span names = std::span(first->fused).first(std::min(first->fused.size(), kNamesShown));
+  fail("strict: {} left outside a matmul. Step {} {}{}{}{}",
+       count_text(std::ranges::count_if(plan.steps, is_map), "step"), first - plan.steps.begin() + 1,
+       names.empty() ? "is a copy" : "computes " + join(names), first->fused.size() > kNamesShown ? " and more" : "",
+       first->notes.empty() ? "" : ": ", join(first->notes, " "));
+}
+
+std::vector<Call> add_jobs(Lowering& lowering, const std::vector<plan::Step>& steps, std::string_view kernel_prefix,
+                           bool overlap) {
+  const Platform& platform = lowering.platform;
+  std::unordered_map<std::string, int> known_jobs;
+  std::vector<Call> calls(steps.size());
+  for (std::size_t i = 0; i < steps.size(); ++i) {
+    Task task = isolate(steps[i], lowering.plan, calls[i].buffers);
+    const auto [known, is_new] = known_jobs.try_emplace(task.identity(), static_cast<int>(lowering.jobs.size()));
+    calls[i].job = known->second;
+    if (!is_new) continue;
+    Choice choice(task, platform.target, platform.backends, kernel_prefix, overlap);
+    std::string description = description_of(steps[i], task);
+    lowering.jobs.push_back({std::move(task), std::move(choice), std::move(description)});
+    require_contender(lowering.jobs.back(), platform);
+  }
+  return calls;
+}
+
+void apply_records(Lowering& lowering) {
+  std::shared_ptr<const Records> records;
+  try {
+    records = read_records(tuning_file());
+  } catch (const Error& error) {
+    lowering.warnings.push_back(format("{}; going on without its records", error.what()));
+    return;
+  }
+  if (records->empty()) return;
+  for (Job& job : lowering.jobs) {
+    const auto record = records->find(record_key(job.task, lowering.platform.target));
+    if (record != records->end()) job.choice.prefer(record->second);
+  }
+}
+
+}  // namespace
+
+Lowering lower(const ir::Graph& graph, const Options& options, Platform platform) {
+  check_constants(graph, options.constants);
+  Lowering lowering{.platform = std::move(platform), .graph = passes::simplify(graph)};
+  lowering.plan = passes::fuse(
+      lowering.graph,
+      {.target = lowering.platform.target, .constants = options.constants, .precision = options.precision});
+  if (options.strict) check_strict(lowering.plan);
+
+  // A kernel that overlaps reads packed buffers early, and while packing they are still being written.
+  lowering.prepare = add_jobs(lowering, lowering.plan.prepare, options.kernel, /*overlap=*/false);
+  lowering.steps = add_jobs(lowering, lowering.plan.steps, options.kernel, options.overlap);
+  if (options.use_tuning_records) apply_records(lowering);
+  return lowering;
+}
+
+void require_contender(const Job& job, const Platform& platform) {
+  if (!job.choice.contenders().empty()) return;
+  std::vector<std::string> reasons;
+  for (const auto& [backend, reason] : job.choice.declined()) {
+    const bool was_asked = std::ranges::find(platform.backends, backend, &Backend::name)->exclusion != reason;
+    if (was_asked) reasons.push_back(format("{}: {}", backend, reason));
+  }
+  fail("cannot run {}. {}", job.description, join(reasons, ". "));
+}
+
+}  // namespace fusemm::compiler

@@ -1,0 +1,237 @@
+#include "fusemm/program.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "compiler/explain.h"
+#include "compiler/fingerprint.h"
+#include "compiler/kernels.h"
+#include "compiler/memory.h"
+#include "compiler/schedule.h"
+#include "compiler/units.h"
+#include "cuda/device.h"
+#include "ir/memory.h"
+#include "ir/public.h"
+#include "support/text.h"
+
+namespace fusemm {
+
+using compiler::Memory;
+
+struct PackedWeights::Impl {
+  std::string fingerprint;
+  Memory memory;
+};
+
+struct Program::Impl {
+  Device device = Device::Cpu;
+  std::vector<BufferSpec> parameters;
+  std::vector<BufferSpec> results;
+  Explanation explanation;
+  compiler::Schedule prepare;
+  compiler::Schedule steps;
+  Memory literals;
+  std::size_t packed_bytes = 0;
+  std::string fingerprint;
+};
+
+struct Workspace::Impl {
+  Memory workspace;
+  Memory state;
+};
+
+namespace {
+
+std::vector<BufferSpec> specs_of(const std::vector<TensorType>& types, const std::vector<Layout>& layouts) {
+  std::vector<BufferSpec> specs;
+  for (std::size_t i = 0; i < types.size(); ++i) {
+    specs.push_back({types[i], layouts[i], static_cast<std::size_t>(ir::memory_bytes(types[i], layouts[i]))});
+  }
+  return specs;
+}
+
+Memory upload_literals(const plan::Plan& plan, const compiler::StaticLayout& layout, Device device) {
+  Memory literals(device, layout.literal_bytes);
+  for (std::size_t id = 0; id < plan.buffers.size(); ++id) {
+    const plan::Buffer& buffer = plan.buffers[id];
+    if (buffer.role == plan::Buffer::Role::Literal) literals.write(ir::to_memory(*buffer.literal), layout.offsets[id]);
+  }
+  return literals;
+}
+
+int64_t alignment_of(const void* pointer) {
+  return int64_t{1} << std::min(62, std::countr_zero(reinterpret_cast<std::uintptr_t>(pointer)));
+}
+
+void check_count(std::string_view action, std::size_t given, std::size_t expected, std::string_view noun) {
+  if (given == expected) return;
+  fail("{}: the program has {}, but {} came", action, compiler::count_text(static_cast<int64_t>(expected), noun),
+       given);
+}
+
+/// Checks the pointers of the constants, or else of all the others.
+template <class Pointer>
+void check_buffers(std::string_view action, std::string_view noun, std::span<Pointer> pointers,
+                   const std::vector<BufferSpec>& specs, bool constants) {
+  check_count(action, pointers.size(), specs.size(), noun);
+  for (std::size_t i = 0; i < specs.size(); ++i) {
+    const BufferSpec& spec = specs[i];
+    if (spec.constant != constants || spec.bytes == 0) continue;
+    if (pointers[i] == nullptr) fail("{}: {} {} ({}) is null", action, noun, i, to_string(spec.type));
+    const int64_t alignment = alignment_of(pointers[i]);
+    if (alignment >= spec.layout.alignment) continue;
+    const bool holds_elements = alignment >= ir::bytes_of(spec.type.dtype, 1);
+    fail("{}: the address of {} {} ({}) is a multiple of only {}, and its layout promises {}; {}", action, noun, i,
+         to_string(spec.type), alignment, spec.layout.alignment,
+         holds_elements ? format("declare it with Layout{{.alignment = {}}}", alignment)
+                        : "it must at least be a multiple of the element's size");
+  }
+}
+
+void check_block(std::string_view name, const void* pointer, std::size_t given, std::size_t needed) {
+  if (needed == 0) return;
+  if (given < needed) fail("run: the {} has {} bytes, and the program needs {}", name, given, needed);
+  if (pointer == nullptr) fail("run: the {} is null, and the program needs {} bytes", name, needed);
+  if (alignment_of(pointer) < compiler::kAlignment) {
+    fail("run: the address of the {} must be a multiple of {}", name, compiler::kAlignment);
+  }
+}
+
+}  // namespace
+
+std::vector<std::byte> BufferSpec::encode(const Tensor& tensor) const {
+  if (tensor.type() != type)
+    fail("the tensor is {}, and the buffer holds {}", to_string(tensor.type()), to_string(type));
+  return ir::to_memory(tensor, layout);
+}
+
+Tensor BufferSpec::decode(std::span<const std::byte> buffer) const {
+  if (buffer.size() < bytes) fail("the buffer has {} bytes, and {} needs {}", buffer.size(), to_string(type), bytes);
+  return ir::from_memory(type, layout, buffer);
+}
+
+std::size_t PackedWeights::bytes() const { return impl_ ? impl_->memory.size() : 0; }
+
+Program compile(const Graph& graph, const Options& options) {
+  compiler::Lowering lowering = compiler::lower(ir_of(graph), options, compiler::platform_to_run_on(options));
+  const std::vector<plan::Launcher> launchers = compiler::load_leaders(lowering);
+  const compiler::StaticLayout layout(lowering.plan);
+  Program::Impl impl{.device = lowering.platform.device(),
+                     .parameters = specs_of(graph.parameter_types(), graph.parameter_layouts()),
+                     .results = specs_of(graph.result_types(), graph.result_layouts()),
+                     .explanation = compiler::explanation_of(lowering),
+                     .prepare = {lowering, lowering.prepare, launchers, layout},
+                     .steps = {lowering, lowering.steps, launchers, layout},
+                     .literals = upload_literals(lowering.plan, layout, lowering.platform.device()),
+                     .packed_bytes = static_cast<std::size_t>(layout.packed_bytes),
+                     .fingerprint = compiler::packing_fingerprint(lowering)};
+  for (const int index : options.constants) impl.parameters[index].constant = true;
+  return Program(std::make_shared<const Program::Impl>(std::move(impl)));
+}
+
+Device Program::device() const { return impl_->device; }
+const std::vector<BufferSpec>& Program::parameters() const { return impl_->parameters; }
+const std::vector<BufferSpec>& Program::results() const { return impl_->results; }
+std::size_t Program::workspace_bytes() const { return impl_->steps.workspace_bytes(); }
+std::size_t Program::state_bytes() const { return impl_->steps.state_bytes(); }
+const Explanation& Program::explanation() const { return impl_->explanation; }
+
+PackedWeights Program::pack(std::span<const void* const> inputs, void* stream) const {
+  check_buffers("pack", "parameter", inputs, parameters(), /*constants=*/true);
+  if (impl_->packed_bytes == 0) return {};
+  if (device() == Device::Cuda && cuda::is_capturing(stream)) {
+    fail("pack: the stream is being captured; pack the weights before the capture begins");
+  }
+  const Memory packed = compiler::filled_memory(device(), impl_->packed_bytes, {});
+  const Memory workspace(device(), impl_->prepare.workspace_bytes());
+  const Memory state = compiler::filled_memory(device(), impl_->prepare.state_bytes(), {});
+  impl_->prepare.enqueue({.inputs = inputs,
+                          .workspace = workspace.data(),
+                          .packed = packed.data(),
+                          .literals = impl_->literals.data(),
+                          .state = state.data(),
+                          .stream = stream});
+  compiler::synchronize(device(), stream);
+  PackedWeights weights;
+  weights.impl_ = std::make_shared<const PackedWeights::Impl>(PackedWeights::Impl{impl_->fingerprint, packed});
+  return weights;
+}
+
+bool Program::accepts(const PackedWeights& weights) const {
+  return impl_->packed_bytes == 0 || (weights.impl_ && weights.impl_->fingerprint == impl_->fingerprint);
+}
+
+void Program::run(std::span<const void* const> inputs, std::span<void* const> outputs,
+                  const RunContext& context) const {
+  check_buffers("run", "parameter", inputs, parameters(), /*constants=*/false);
+  check_buffers("run", "result", outputs, results(), /*constants=*/false);
+  check_block("workspace", context.workspace, context.workspace_bytes, workspace_bytes());
+  check_block("state", context.state, context.state_bytes, state_bytes());
+  const PackedWeights::Impl* weights = context.weights.impl_.get();
+  if (!accepts(context.weights)) {
+    if (weights == nullptr) fail("run: the program has constants; give it the weights that Program::pack returns");
+    fail("run: the weights were packed by a program with another target, or other constants, shapes or layouts");
+  }
+  impl_->steps.enqueue({.inputs = inputs,
+                        .outputs = outputs,
+                        .workspace = static_cast<std::byte*>(context.workspace),
+                        .packed = weights == nullptr ? nullptr : weights->memory.data(),
+                        .literals = impl_->literals.data(),
+                        .state = context.state,
+                        .stream = context.stream});
+}
+
+std::vector<Tensor> Program::run(std::span<const Tensor> inputs) const {
+  check_count("run", inputs.size(), parameters().size(), "parameter");
+  std::vector<Memory> input_memory;
+  std::vector<const void*> input_pointers;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const BufferSpec& spec = parameters()[i];
+    if (inputs[i].type() != spec.type) {
+      fail("run: parameter {} is {}, but its tensor is {}", i, to_string(spec.type), to_string(inputs[i].type()));
+    }
+    input_memory.emplace_back(device(), spec.bytes, spec.layout.alignment).write(spec.encode(inputs[i]));
+    input_pointers.push_back(input_memory.back().data());
+  }
+  std::vector<Memory> output_memory;
+  std::vector<void*> output_pointers;
+  for (const BufferSpec& spec : results()) {
+    output_memory.push_back(compiler::filled_memory(device(), spec.bytes, compiler::kPoison, spec.layout.alignment));
+    output_pointers.push_back(output_memory.back().data());
+  }
+
+  const Workspace workspace(*this);
+  const RunContext context = workspace.context(nullptr, pack(input_pointers));
+  run(input_pointers, output_pointers, context);
+  compiler::synchronize(device(), context.stream);
+
+  std::vector<Tensor> outputs;
+  for (const BufferSpec& spec : results()) outputs.push_back(spec.decode(output_memory[outputs.size()].read()));
+  return outputs;
+}
+
+Workspace::Workspace(const Program& program) : Workspace(std::span(&program, 1)) {}
+
+Workspace::Workspace(std::span<const Program> programs) {
+  const Device device = programs.empty() ? Device::Cpu : programs.front().device();
+  std::size_t workspace_bytes = 0;
+  std::size_t state_bytes = 0;
+  for (const Program& program : programs) {
+    if (program.device() != device) fail("one workspace cannot serve programs for the CPU and for a GPU");
+    workspace_bytes = std::max(workspace_bytes, program.workspace_bytes());
+    state_bytes = std::max(state_bytes, program.state_bytes());
+  }
+  impl_ = std::make_shared<const Impl>(
+      Impl{Memory(device, workspace_bytes), compiler::filled_memory(device, state_bytes, {})});
+}
+
+RunContext Workspace::context(void* stream, PackedWeights weights) const {
+  return {.stream = stream,
+          .weights = std::move(weights),
+          .workspace = impl_->workspace.data(),
+          .workspace_bytes = impl_->workspace.size(),
+          .state = impl_->state.data(),
+          .state_bytes = impl_->state.size()};
+}
+
+}  // namespace fusemm

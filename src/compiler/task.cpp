@@ -1,0 +1,134 @@
+#include "compiler/task.h"
+
+#include <bit>
+#include <type_traits>
+#include <unordered_map>
+
+namespace fusemm::compiler {
+namespace {
+
+template <class Visit>
+void for_each_access(plan::Expression& expression, const Visit& visit) {
+  for (plan::Value& value : expression.values) {
+    if (value.kind == plan::Value::Kind::Load) visit(value.access);
+  }
+  for (plan::Store& store : expression.stores) visit(store.access);
+}
+
+template <class Visit>
+void for_each_access(plan::Map& map, const Visit& visit) {
+  for_each_access(map.body, visit);
+}
+
+template <class Visit>
+void for_each_access(plan::Matmul& matmul, const Visit& visit) {
+  for (plan::Operand* operand : {&matmul.a, &matmul.b}) {
+    visit(operand->data);
+    for (auto* part : {&operand->scale, &operand->zero, &operand->offset}) {
+      if (*part) visit(**part);
+    }
+  }
+  for_each_access(matmul.epilogue, visit);
+}
+
+// Structured bindings make a field that is added to the plan, and forgotten here, fail to compile.
+class IdentityWriter {
+ public:
+  template <class... Fields>
+  void write(const Fields&... fields) {
+    (add(fields), ...);
+  }
+
+  std::string bytes;
+
+ private:
+  template <class T>
+    requires std::is_scalar_v<T>
+  void add(T scalar) {
+    bytes.append(std::bit_cast<std::array<char, sizeof(T)>>(scalar).data(), sizeof(T));
+  }
+  template <class T>
+  void add(const std::vector<T>& items) {
+    add(items.size());
+    for (const T& item : items) add(item);
+  }
+  template <class T>
+  void add(const std::optional<T>& item) {
+    add(item.has_value());
+    if (item) add(*item);
+  }
+  template <class... T>
+  void add(const std::variant<T...>& variant) {
+    std::visit([&](const auto& item) { this->write(variant.index(), item); }, variant);
+  }
+
+  void add(const plan::Buffer& buffer) { write(buffer.role, buffer.bytes, buffer.alignment); }
+  void add(const plan::Term& term) {
+    const auto& [axis, stride, divisor, modulus] = term;
+    write(axis, stride, divisor, modulus);
+  }
+  void add(const plan::Access& access) {
+    const auto& [buffer, dtype, base, terms] = access;
+    write(buffer, dtype, base, terms);
+  }
+  void add(const plan::Value& value) {
+    const auto& [kind, dtype, op, operands, constant, access, axes] = value;
+    write(kind, dtype, op, operands, constant, access, axes);
+  }
+  void add(const plan::Store& store) {
+    const auto& [value, access, axes] = store;
+    write(value, access, axes);
+  }
+  void add(const plan::Expression& expression) {
+    const auto& [values, stores] = expression;
+    write(values, stores);
+  }
+  void add(const plan::Operand& operand) {
+    const auto& [data, scale, zero, offset, constant_zero] = operand;
+    write(data, scale, zero, offset, constant_zero);
+  }
+  void add(const plan::Matmul& matmul) {
+    const auto& [batch, m, n, k, a, b, compute, accumulator, precision, epilogue] = matmul;
+    write(batch, m, n, k, a, b, compute, accumulator, precision, epilogue);
+  }
+  void add(const plan::Map& map) {
+    const auto& [rows, columns, body] = map;
+    write(rows, columns, body);
+  }
+};
+
+}  // namespace
+
+const plan::Expression& expression_of(const plan::Step& step) {
+  const auto* matmul = std::get_if<plan::Matmul>(&step.work);
+  return matmul != nullptr ? matmul->epilogue : std::get<plan::Map>(step.work).body;
+}
+
+plan::Point Task::extent() const {
+  return std::visit([](const auto& work) { return work.extent(); }, step.work);
+}
+
+std::string Task::identity() const {
+  IdentityWriter writer;
+  writer.write(step.work, buffers);
+  return std::move(writer.bytes);
+}
+
+Task isolate(const plan::Step& step, const plan::Plan& plan, std::vector<plan::BufferId>& ids) {
+  Task task{.step = {.work = step.work}};
+  std::unordered_map<plan::BufferId, plan::BufferId> local_ids;
+  ids.clear();
+  const auto renumber = [&](plan::Access& access) {
+    const auto [entry, is_new] = local_ids.try_emplace(access.buffer, static_cast<plan::BufferId>(ids.size()));
+    if (is_new) {
+      const plan::Buffer& buffer = plan.buffers[access.buffer];
+      ids.push_back(access.buffer);
+      task.buffers.push_back({.role = buffer.role, .bytes = buffer.bytes, .alignment = buffer.alignment});
+    }
+    access.buffer = entry->second;
+  };
+  std::visit([&](auto& work) { for_each_access(work, renumber); }, task.step.work);
+  return task;
+}
+
+}  // namespace fusemm::compiler

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "plan/plan.h"
+
+namespace fusemm::compiler {
+
+/// The epilogue, or the map's body.
+const plan::Expression& expression_of(const plan::Step& step);
+
+/// A step cut loose from its plan: its buffers are numbered from 0 in the order of use, and it has no names.
+/// So identical layers have identical tasks, and share one choice and one launcher.
+struct Task {
+  plan::Step step;
+  std::vector<plan::Buffer> buffers;
+
+  const plan::Matmul* matmul() const { return std::get_if<plan::Matmul>(&step.work); }
+  const plan::Expression& expression() const { return expression_of(step); }
+  plan::Point extent() const;
+  int64_t depth() const { return matmul() != nullptr ? matmul()->k : 0; }
+  std::string kind() const { return matmul() != nullptr ? "matmul" : "map"; }
+
+  /// Bytes that are equal exactly when two tasks are. Never stored.
+  std::string identity() const;
+};
+
+/// Also gives the plan's id for each of the task's buffers.
+Task isolate(const plan::Step& step, const plan::Plan& plan, std::vector<plan::BufferId>& ids);
+
+}  // namespace fusemm::compiler

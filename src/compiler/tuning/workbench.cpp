@@ -1,0 +1,86 @@
+#include "compiler/tuning/workbench.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "ir/memory.h"
+
+namespace fusemm::compiler {
+namespace {
+
+// Drawing a hundred million numbers would take longer than the tuning. A prime period keeps the rows distinct.
+constexpr int64_t kRandomPeriod = 262139;
+
+// Small enough that sums, and chains of layers, stay within every result type, as they do in a model.
+double deviation_for(const TensorType& type) {
+  if (ir::is_fp8(type.dtype)) return 1;
+  return 1 / std::sqrt(static_cast<double>(std::ranges::max(type.shape)));
+}
+
+Tensor random_period(const TensorType& type, int64_t bytes, int seed) {
+  // A lone float is a scale, which is positive, and may be a divisor.
+  if (ir::is_float(type.dtype) && type.elements() == 1) return {{type.dtype, {1}}, std::array{0.25 + seed % 8 / 32.0}};
+  const int64_t period = ir::is_int4(type.dtype) ? 2 * kRandomPeriod : kRandomPeriod;
+  const TensorType period_type{type.dtype, {std::min(period, bytes * 8 / bits_of(type.dtype))}};
+  return Tensor::random(period_type, seed, type.elements() == 1 ? 1 : deviation_for(type));
+}
+
+void fill_at_random(const Memory& memory, const TensorType& type, int seed) {
+  if (memory.size() == 0) return;
+  const std::vector<std::byte> period = ir::to_memory(random_period(type, std::ssize(memory), seed));
+  memory.write(period);
+  for (std::size_t filled = period.size(); filled < memory.size(); filled *= 2) {
+    memory.copy_from(memory.data(), std::min(filled, memory.size() - filled), filled);
+  }
+}
+
+}  // namespace
+
+Workbench::Workbench(const Lowering& lowering)
+    : lowering_(lowering), buffers_(lowering.plan.buffers.size()), last_use_(buffers_.size()) {
+  for (const std::vector<Call>* calls : {&lowering.prepare, &lowering.steps}) {
+    for (const Call& call : *calls) {
+      for (const plan::BufferId id : call.buffers) last_use_[id] = &call;
+    }
+  }
+}
+
+Memory Workbench::make_buffer(const plan::Buffer& buffer) const {
+  Memory memory(lowering_.platform.device(), buffer.bytes, buffer.alignment);
+  if (buffer.role == plan::Buffer::Role::Parameter) {
+    fill_at_random(memory, lowering_.graph[lowering_.graph.parameters()[buffer.index]].type, buffer.index);
+  } else if (buffer.role == plan::Buffer::Role::Literal) {
+    memory.write(ir::to_memory(*buffer.literal));
+  } else {
+    memory.fill({});
+  }
+  return memory;
+}
+
+std::vector<Memory> Workbench::buffers_of(const Call& call) {
+  std::vector<Memory> buffers;
+  for (const plan::BufferId id : call.buffers) {
+    if (buffers_[id].size() == 0) buffers_[id] = make_buffer(lowering_.plan.buffers[id]);
+    buffers.push_back(buffers_[id]);
+  }
+  return buffers;
+}
+
+void Workbench::run(const Call& call, const plan::Candidate& candidate, const plan::Launcher& launcher) {
+  const Device device = lowering_.platform.device();
+  const Memory scratch(device, candidate.scratch_bytes);
+  const Memory state = filled_memory(device, candidate.state_bytes, {});
+  launcher({.buffers = pointers_to(buffers_of(call)), .scratch = scratch.data(), .state = state.data()});
+  synchronize(device, nullptr);
+  for (const plan::BufferId id : call.buffers) {
+    if (last_use_[id] == &call) buffers_[id] = {};
+  }
+}
+
+std::vector<void*> pointers_to(std::span<const Memory> buffers) {
+  std::vector<void*> pointers;
+  for (const Memory& buffer : buffers) pointers.push_back(buffer.data());
+  return pointers;
+}
+
+}  // namespace fusemm::compiler
