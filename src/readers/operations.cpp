@@ -1,0 +1,176 @@
+#include "readers/operations.h"
+
+#include <algorithm>
+#include <cctype>
+
+#include "ir/infer.h"
+#include "ir/layout.h"
+#include "ir/public.h"
+#include "readers/expansions.h"
+
+namespace fusemm::readers {
+namespace {
+
+using ir::Dims;
+using ir::Op;
+
+std::string lower_case(std::string text) {
+  std::ranges::transform(text, text.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+  return text;
+}
+
+Precision precision_of(const Instruction& dot) {
+  const std::string algorithm = lower_case(dot.word_or_empty("algorithm"));
+  if (!algorithm.empty() && algorithm != "unset") {
+    if (!algorithm.starts_with("dot_")) fail("unknown algorithm {}", quote(algorithm));
+    if (algorithm.ends_with("_fast_accum")) return Precision::Fast;
+    // The algorithms of several passes, such as dot_bf16_bf16_f32_x6, keep more of an f32 than tf32 does.
+    const bool exceeds_tf32 = algorithm.starts_with("dot_f32") || algorithm.starts_with("dot_f64") ||
+                              algorithm.find("_x") != std::string::npos;
+    return exceeds_tf32 ? Precision::Highest : Precision::Precise;
+  }
+  const std::string operands = lower_case(dot.word_or_empty("operand_precision"));
+  if (operands.find("highest") != std::string::npos) return Precision::Highest;
+  return operands.find("high") != std::string::npos ? Precision::Precise : Precision::Fast;
+}
+
+Value lower_dot(const Instruction& dot, const std::vector<Value>& operands) {
+  expect_operands(dot, 2);
+  const ir::DotAttributes attributes{
+      .lhs_batch = dot.list_or("lhs_batch_dims", {}),
+      .lhs_contracting = dot.list_or("lhs_contracting_dims", {}),
+      .rhs_batch = dot.list_or("rhs_batch_dims", {}),
+      .rhs_contracting = dot.list_or("rhs_contracting_dims", {}),
+      .precision = precision_of(dot),
+  };
+  const DType dtype =
+      dot.type ? declared_tensor(dot).dtype : ir::default_dot_type(operands[0].dtype(), operands[1].dtype());
+  return ir::emit(Op::Dot, operands, attributes, {dtype, {}});
+}
+
+Value lower_compare(const Instruction& compare, std::vector<Value> operands) {
+  expect_operands(compare, 2);
+  const std::optional<Op> op = ir::comparison_named(compare.word("direction"));
+  if (!op) fail("unknown direction {}; it is one of EQ, NE, LT, LE, GT, GE", quote(compare.word("direction")));
+  if (compare.word_or_empty("type") == "TOTALORDER" && ir::is_float(operands[0].dtype()) &&
+      operands[0].dtype() == operands[1].dtype()) {
+    for (Value& operand : operands) operand = total_order_key(operand);
+  }
+  return ir::emit(*op, operands);
+}
+
+// The bounds of a clamp and the condition of a select may be scalars.
+Value lower_ternary(Op op, const Instruction& instruction, std::vector<Value> operands) {
+  expect_operands(instruction, 3);
+  const Shape shape = operands[1].shape();
+  if (operands[0].rank() == 0) operands[0] = broadcast_to(operands[0], shape);
+  if (operands[2].rank() == 0 && op == Op::Clamp) operands[2] = broadcast_to(operands[2], shape);
+  return ir::emit(op, operands);
+}
+
+Value lower_broadcast(const Instruction& broadcast, const std::vector<Value>& operands) {
+  expect_operands(broadcast, 1);
+  const Dims dimensions = operands[0].rank() == 0 ? broadcast.list_or("dimensions", {}) : broadcast.list("dimensions");
+  if (std::ranges::any_of(dimensions, [](int64_t dimension) { return dimension < 0; })) fail("a dimension is negative");
+  return broadcast_in_dim(operands[0], declared_tensor(broadcast).shape, dimensions);
+}
+
+Value lower_native(Op op, const Instruction& instruction, const std::vector<Value>& operands) {
+  const auto list = [&](std::string_view key) { return instruction.list_or(key, {}); };
+  switch (op) {
+    case Op::Convert:
+    case Op::Reshape: return ir::emit(op, operands, {}, declared_tensor(instruction));
+    case Op::Bitcast: expect_operands(instruction, 1); return bitcast(operands[0], declared_tensor(instruction).dtype);
+    case Op::Select:
+    case Op::Clamp: return lower_ternary(op, instruction, operands);
+    case Op::Broadcast: return lower_broadcast(instruction, operands);
+    case Op::Transpose:
+    case Op::Reverse:
+    case Op::Concatenate: return ir::emit(op, operands, ir::DimensionAttributes{instruction.list("dimensions")});
+    case Op::Slice: return ir::emit(op, operands, ir::SliceAttributes{list("start"), list("limit"), list("step")});
+    case Op::Pad: return ir::emit(op, operands, ir::PadAttributes{list("low"), list("high"), list("interior")});
+    case Op::DynamicSlice: return ir::emit(op, operands, {}, {.shape = instruction.list("dynamic_slice_sizes")});
+    case Op::Dot: return lower_dot(instruction, operands);
+    default: return ir::emit(op, operands);
+  }
+}
+
+// XLA's CPU compiler splits long reductions into windows that tile their operand.
+Value lower_tiling_window(const Instruction& window, const Value& x, const Value& initial, Op combiner) {
+  const Dims ones(x.rank(), 1);
+  const Dims zeros(x.rank(), 0);
+  const Dims size = window.list_or("size", {});
+  const Dims stride = window.list_or("stride", ones);
+  if (size.size() != ones.size() || stride.size() != ones.size()) fail("the window does not have the operand's rank");
+  const Value padded = pad(x, initial, window.list_or("low", zeros), window.list_or("high", zeros));
+  Shape covered;
+  Shape split;
+  Dims within;
+  for (int64_t i = 0; i < x.rank(); ++i) {
+    if (size[i] < 1 || (stride[i] != size[i] && size[i] != padded.shape()[i]) ||
+        window.list_or("lhs_dilate", ones) != ones || window.list_or("rhs_dilate", ones) != ones) {
+      fail("reduce-window is supported only for windows that lie side by side, without dilation");
+    }
+    const int64_t count = padded.shape()[i] / size[i];
+    covered.push_back(count * size[i]);
+    split.insert(split.end(), {count, size[i]});
+    within.push_back(2 * i + 1);
+  }
+  return ir::emit(Op::Reduce, {reshape(slice(padded, zeros, covered), split), initial},
+                  ir::ReduceAttributes{within, combiner});
+}
+
+Dims memory_order(const Dims& major_to_minor, int64_t rank) {
+  return major_to_minor.empty() ? ir::all_dimensions(rank) : major_to_minor;
+}
+
+}  // namespace
+
+const TensorType& declared_tensor(const Instruction& instruction) {
+  if (!instruction.type || !instruction.type->tensor) fail("{} needs a tensor type for its result", instruction.opcode);
+  return *instruction.type->tensor;
+}
+
+void expect_operands(const Instruction& instruction, std::size_t count) {
+  if (instruction.operands.size() == count) return;
+  fail("{} takes {} operand{}, not {}", instruction.opcode, count, count == 1 ? "" : "s", instruction.operands.size());
+}
+
+bool is_tensor_operation(std::string_view opcode) {
+  return ir::op_named(opcode) || expansion_of(opcode) != nullptr || opcode == "compare" || opcode == "reduce-precision";
+}
+
+Value lower_operation(Graph& graph, const Instruction& instruction, const std::vector<Value>& operands) {
+  const std::optional<Op> op = ir::op_named(instruction.opcode);
+  if (op == Op::Iota) {
+    expect_operands(instruction, 0);
+    const ir::DimensionAttributes along{instruction.list("iota_dimension")};
+    return ir::emit(graph, {.op = Op::Iota, .type = declared_tensor(instruction), .attributes = along});
+  }
+  if (op) return lower_native(*op, instruction, operands);
+  if (instruction.opcode == "compare") return lower_compare(instruction, operands);
+  expect_operands(instruction, 1);
+  if (const Expansion expand = expansion_of(instruction.opcode)) return expand(operands[0]);
+  return reduce_precision(operands[0], instruction.integer("exponent_bits"), instruction.integer("mantissa_bits"));
+}
+
+Value lower_bitcast(const Instruction& instruction, const Value& x, const Dims& major_to_minor) {
+  const TensorType& result = declared_tensor(instruction);
+  const int from_bits = bits_of(x.dtype());
+  const int to_bits = bits_of(result.dtype);
+  if (x.type().elements() * from_bits != result.elements() * to_bits) {
+    fail("bitcast({}): {} does not have the same size", to_string(x.type()), to_string(result));
+  }
+  Value memory = transpose(x, memory_order(major_to_minor, x.rank()));
+  if (to_bits > from_bits) memory = reshape(memory, {result.elements(), to_bits / from_bits});
+  const Dims order = memory_order(instruction.type->major_to_minor, std::ssize(result.shape));
+  return transpose(reshape(bitcast(memory, result.dtype), ir::pick(result.shape, order)),
+                   ir::inverse_permutation(order));
+}
+
+Value lower_reduction(const Instruction& instruction, const Value& x, const Value& initial, Op combiner) {
+  if (instruction.opcode == "reduce-window") return lower_tiling_window(instruction, x, initial, combiner);
+  return ir::emit(Op::Reduce, {x, initial}, ir::ReduceAttributes{instruction.list("dimensions"), combiner});
+}
+
+}  // namespace fusemm::readers
