@@ -6,11 +6,11 @@
 #include <algorithm>
 #include <charconv>
 #include <filesystem>
-#include <fstream>
 #include <vector>
 
 #include "cuda/library.h"
 #include "support/environment.h"
+#include "support/files.h"
 #include "support/sha256.h"
 #include "support/text.h"
 
@@ -21,18 +21,6 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kExtension = ".kernel";
 constexpr int kDefaultLimitMegabytes = 256;
-
-std::string read_file(const std::string& path) {
-  std::ifstream file(path, std::ios::binary);
-  return {std::istreambuf_iterator<char>(file), {}};
-}
-
-void write_file(const std::string& path, const std::string& bytes) {
-  const std::string draft = format("{}.{}", path, getpid());
-  if (!(std::ofstream(draft, std::ios::binary) << bytes << std::flush) || rename(draft.c_str(), path.c_str()) != 0) {
-    unlink(draft.c_str());
-  }
-}
 
 // An entry is a header of fixed length, then the kernel's name, a zero byte, the log, a zero byte and the cubin.
 // The checksum covers the key too, so that an entry under the wrong name counts as damaged.
@@ -108,7 +96,7 @@ void DiskCache::store(const std::string& key, const Cubin& cubin) const {
   if (problem()) return;
   make_private_folders(folder_);
   const std::string path = path_of(key);
-  if (failure_of([&] { write_file(path, encode(key, cubin)); })) return;
+  if (failure_of([&] { write_file_atomically(path, encode(key, cubin)); })) return;
   chmod(path.c_str(), S_IRUSR | S_IWUSR | S_IRGRP | S_IROTH);  // Whatever the umask, find() must trust it.
   trim();
 }

@@ -1,7 +1,40 @@
 #include "backends/cudnn/backend.h"
 
-namespace fusemm::cudnn {
+#include <algorithm>
 
-plan::Offer offer(const plan::Request&) { return plan::Offer::refuse("this back end takes no step yet"); }
+#include "backends/cudnn/launch.h"
+#include "cuda/library.h"
+#include "plan/library_call.h"
+#include "support/text.h"
+
+namespace fusemm::cudnn {
+namespace {
+
+constexpr int kHeuristics = 2;  // Each costs the tuner a compilation.
+
+/// From int4 weights of 8192x8192 on an H100, with 16 and 4096 tokens.
+plan::Slowdown slowdown_of(const Graph& graph) {
+  const bool has_groups = std::ranges::count(graph.nodes, Node::Kind::Dequantize, &Node::kind) != 0;
+  return has_groups ? plan::Slowdown{.memory = 2.9, .compute = 5.9} : plan::Slowdown{.memory = 2, .compute = 1.6};
+}
+
+}  // namespace
+
+plan::Offer offer(const plan::Request& request) {
+  Graph graph;
+  if (auto reason = cuda::failure_of([&] { graph = make_graph(request); })) return plan::Offer::refuse(*reason);
+  if (auto reason = cuda::failure_of(check_available)) return plan::Offer::refuse(*reason);
+
+  const int64_t scratch_bytes = plan::library_scratch_bytes(std::get<plan::Matmul>(request.step.work));
+  const double us = plan::library_time_us(request, slowdown_of(graph));
+  plan::Offer offer;
+  for (int rank = 0; rank < kHeuristics; ++rank) {
+    offer.candidates.push_back({.kernel = format("cudnn_graph {} heuristic={}", describe(graph), rank),
+                                .estimated_us = us * (1 + 0.5 * rank),
+                                .scratch_bytes = scratch_bytes,
+                                .load = [=] { return load(graph, rank, scratch_bytes); }});
+  }
+  return offer;
+}
 
 }  // namespace fusemm::cudnn

@@ -1,0 +1,357 @@
+#include "backends/cudnn/graph.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "plan/algebra.h"
+#include "support/text.h"
+
+namespace fusemm::cudnn {
+namespace {
+
+using ir::Op;
+using plan::Access;
+using plan::Axis;
+using plan::Batch;
+using plan::Column;
+using plan::Point;
+using plan::Row;
+using plan::Value;
+using plan::ValueId;
+
+constexpr std::size_t kMostNodes = 50;  // cuDNN's limit for a graph.
+
+constexpr std::array kFloatOps{Op::Abs,      Op::Negate,  Op::Floor,   Op::Ceil,     Op::Exp,      Op::Log,
+                               Op::Logistic, Op::Tanh,    Op::Erf,     Op::Sqrt,     Op::Rsqrt,    Op::Sin,
+                               Op::Cos,      Op::Tan,     Op::Add,     Op::Subtract, Op::Multiply, Op::Divide,
+                               Op::Power,    Op::Maximum, Op::Minimum, Op::Select,   Op::Clamp};
+
+bool is_narrow_float(DType dtype) { return dtype == DType::F32 || ir::is_half(dtype); }
+
+bool is_supported(Op op, DType operand) {
+  if (operand == DType::Pred) return op == Op::And || op == Op::Or || op == Op::Not;
+  return is_narrow_float(operand) && (ir::is_comparison(op) || std::ranges::count(kFloatOps, op) != 0);
+}
+
+/// The type in which both operands enter the tensor cores, unless both are FP8.
+DType product_dtype(const plan::Matmul& matmul) {
+  const DType a = matmul.a.data.dtype;
+  const bool is_plain = matmul.a.is_plain() && matmul.b.is_plain();
+  if (matmul.accumulator == DType::F64) fail("cuDNN's fusions have no f64");
+  if (is_plain && a == matmul.b.data.dtype && ir::is_half(a)) return a;
+  switch (matmul.compute) {
+    case DType::S32: fail("cuDNN's only integer product is s8 times s8");
+    case DType::E4M3:
+      if (!is_plain) fail("cuDNN would round the scaled FP8 or 4-bit operands to 16 bits");
+      return DType::BF16;
+    case DType::F32:
+      if (matmul.precision == Precision::Highest)
+        fail("cuDNN rounds f32 operands to tf32, which the highest precision forbids");
+      return DType::F32;
+    default: return matmul.compute;
+  }
+}
+
+Point strides_of(const Point& extent, Axis inner, int64_t line_stride, int64_t batch_stride) {
+  const Axis outer = across(inner);
+  // cuDNN infers the order from all the strides, even those of axes that have one element.
+  Point strides{1, 1, 1};
+  strides[outer] = extent[outer] > 1 ? line_stride : extent[inner];
+  strides[Batch] = extent[Batch] > 1 ? batch_stride : extent[outer] * strides[outer];
+  return strides;
+}
+
+Point dense_strides(const Point& extent, Axis inner) {
+  return strides_of(extent, inner, extent[inner], extent[Row] * extent[Column]);
+}
+
+/// `extent`, but 1 along the axes that are not in the set.
+Point only(plan::Axes axes, Point extent) {
+  for (const Axis axis : plan::kAxes) extent[axis] = (axes & bit(axis)) != 0 ? extent[axis] : 1;
+  return extent;
+}
+
+class Builder {
+ public:
+  Builder(const plan::Request& request, const plan::Matmul& matmul)
+      : request_(request), matmul_(matmul), epilogue_(matmul.epilogue) {}
+
+  Graph build() && {
+    const DType dtype = product_dtype(matmul_);
+    const bool is_fp8 =
+        ir::is_fp8(matmul_.a.data.dtype) && ir::is_fp8(matmul_.b.data.dtype) && matmul_.compute == DType::E4M3;
+    const TensorId a = operand(matmul_.a, matmul_.m, is_fp8 ? matmul_.a.data.dtype : dtype, "the left operand");
+    const std::size_t left_tensors = graph_.tensors.size();
+    const std::size_t left_nodes = graph_.nodes.size();
+    const TensorId b = operand(matmul_.b, matmul_.n, is_fp8 ? matmul_.b.data.dtype : dtype, "the right operand");
+    transpose_from(left_tensors, left_nodes);
+    if (std::max(at(a).extent[Batch], at(b).extent[Batch]) != matmul_.batch)
+      fail("neither operand varies along the batch");
+
+    inner_ = result_order();
+    const TensorId sum = add_virtual(dtype == DType::S8 ? DType::S32 : DType::F32, matmul_.extent());
+    add_node({.kind = Node::Kind::Matmul, .inputs = {a, b}, .output = sum});
+    graph_.fast_accumulation = is_fp8 && matmul_.precision == Precision::Fast;
+    add_epilogue(sum);
+    return std::move(graph_);
+  }
+
+ private:
+  GraphTensor& at(TensorId id) { return graph_.tensors[id]; }
+
+  TensorId add(const GraphTensor& tensor) {
+    graph_.tensors.push_back(tensor);
+    return static_cast<TensorId>(graph_.tensors.size() - 1);
+  }
+  TensorId add_virtual(DType dtype, const Point& extent) { return add({dtype, extent, dense_strides(extent, inner_)}); }
+  TensorId add_constant(double value) { return add({.constant = static_cast<float>(value)}); }
+
+  TensorId add_node(const Node& node) {
+    if (graph_.nodes.size() == kMostNodes)
+      fail("the step has more than the {} operations of a cuDNN graph", kMostNodes);
+    graph_.nodes.push_back(node);
+    return node.output;
+  }
+
+  TensorId pointwise(Op op, DType dtype, std::vector<TensorId> inputs) {
+    Point extent{1, 1, 1};
+    for (const TensorId input : inputs) {
+      for (const Axis axis : plan::kAxes) extent[axis] = std::max(extent[axis], at(input).extent[axis]);
+    }
+    // cuDNN prefers the broadcast operand second.
+    const bool commutes = op == Op::Add || op == Op::Multiply || op == Op::Maximum || op == Op::Minimum;
+    if (commutes && (at(inputs[0]).extent != extent || at(inputs[0]).constant)) std::swap(inputs[0], inputs[1]);
+    return add_node({.op = op, .inputs = inputs, .output = add_virtual(dtype, extent)});
+  }
+
+  /// A tensor in memory whose lines run along `inner`. It has `extent` only along the axes that the access uses.
+  GraphTensor in_memory(const Access& access, Point extent, Axis inner, const char* role) const {
+    if (access.dtype == DType::Pred || bits_of(access.dtype) > 32)
+      fail("cuDNN cannot take {} as {}", role, name_of(access.dtype));
+    extent = only(access.axes(), extent);
+    const std::optional<plan::Matrix> matrix = plan::matrix_of(access, extent, inner, request_.buffers);
+    if (!matrix || (matrix->line_length == 1 && matrix->lines > 1 && matrix->line_stride != 1)) {
+      fail("{} is not a scalar, a contiguous vector, or a matrix in the order of the one that it meets", role);
+    }
+    const int64_t needed = ir::is_int4(access.dtype) ? 16 : bits_of(access.dtype) / 8;
+    if (matrix->alignment() < needed)
+      fail("cuDNN needs the address and strides of {} aligned to {} bytes", role, needed);
+    return {access.dtype, extent, strides_of(extent, inner, matrix->line_stride, matrix->batch_stride),
+            matrix->address};
+  }
+
+  // The prologue. Both operands are built over (batch, row, depth), and the right one is transposed afterwards.
+
+  TensorId operand(const plan::Operand& operand, int64_t rows, DType dtype, const char* role) {
+    const Point extent{matmul_.batch, rows, matmul_.k};
+    const bool is_int4 = ir::is_int4(operand.data.dtype);
+    inner_ = plan::either_matrix_of(operand.data, extent, request_.buffers, role).inner;
+    if (is_int4 && inner_ != Column)
+      fail("cuDNN needs a 4-bit operand contiguous along the depth; store the weight as [N,K]");
+    if (ir::is_fp8(operand.data.dtype) && request_.target.capability < 89) fail("cuDNN's FP8 needs sm_89 or later");
+
+    TensorId value = add(in_memory(operand.data, extent, inner_, role));
+    const auto is_grouped = [](const std::optional<Access>& access) {
+      return access && std::max(access->block(Row), access->block(Column)) > 1;
+    };
+    if (is_grouped(operand.scale) || is_grouped(operand.zero) || is_grouped(operand.offset)) {
+      if (operand.zero || operand.offset || operand.constant_zero != 0)
+        fail("cuDNN has no zero point or offset for groups");
+      return dequantize(value, *operand.scale, extent, dtype);
+    }
+    const auto apply = [&](Op op, const std::optional<Access>& access, const char* part) {
+      if (access) value = pointwise(op, DType::F32, {value, add(in_memory(*access, extent, inner_, part))});
+    };
+    apply(Op::Subtract, operand.zero, "a zero point");
+    if (operand.constant_zero != 0)
+      value = pointwise(Op::Subtract, DType::F32, {value, add_constant(operand.constant_zero)});
+    apply(Op::Multiply, operand.scale, "a scale");
+    apply(Op::Add, operand.offset, "an offset");
+    if (at(value).is_virtual()) at(value).dtype = dtype;
+    return at(value).dtype == dtype ? value : pointwise(Op::Convert, dtype, {value});
+  }
+
+  TensorId dequantize(TensorId data, Access scale, const Point& extent, DType dtype) {
+    Point block{1, extent[Row], extent[Column]};
+    Point blocks{extent[Batch], 1, 1};
+    for (plan::Term& term : scale.terms) {
+      if (term.axis == Batch) continue;
+      if (term.modulus != 0 || blocks[term.axis] != 1) fail("the scales of an operand do not form a grid of blocks");
+      block[term.axis] = std::exchange(term.divisor, 1);
+      blocks[term.axis] = ceil_div(extent[term.axis], block[term.axis]);
+    }
+    const Axis inner = plan::either_matrix_of(scale, blocks, request_.buffers, "the table of scales").inner;
+    const TensorId scales = add(in_memory(scale, blocks, inner, "the table of scales"));
+    if (at(scales).extent[Batch] != at(data).extent[Batch])
+      fail("cuDNN needs an operand and its scales to have one batch size");
+    return add_node({.kind = Node::Kind::Dequantize,
+                     .inputs = {data, scales},
+                     .output = add_virtual(dtype, at(data).extent),
+                     .block = {static_cast<std::int32_t>(block[Row]), static_cast<std::int32_t>(block[Column])}});
+  }
+
+  void transpose_from(std::size_t first_tensor, std::size_t first_node) {
+    for (GraphTensor& tensor : std::span(graph_.tensors).subspan(first_tensor)) {
+      std::swap(tensor.extent[Row], tensor.extent[Column]);
+      std::swap(tensor.strides[Row], tensor.strides[Column]);
+    }
+    for (Node& node : std::span(graph_.nodes).subspan(first_node)) std::swap(node.block[0], node.block[1]);
+  }
+
+  // The epilogue.
+
+  /// All the matrices of an epilogue must be in one order.
+  Axis result_order() const {
+    const auto is_column_major = [&](const plan::Store& store) {
+      return (store.access.axes() & bit(Column)) != 0 && store.access.stride(Column) != 1 &&
+             store.access.stride(Row) == 1;
+    };
+    return std::ranges::any_of(epilogue_.stores, is_column_major) ? Row : Column;
+  }
+
+  /// The value that a store needs computed: what it writes, or what it takes the maximum of.
+  ValueId source_of(const plan::Store& store) const {
+    const std::optional<ValueId> maximum = plan::stored_maximum(epilogue_, store);
+    return maximum ? plan::without_widening(epilogue_, epilogue_.values[*maximum].operands[0])
+                   : plan::stored_value(epilogue_, store);
+  }
+
+  void add_epilogue(TensorId sum) {
+    std::vector<int> uses(epilogue_.values.size());
+    for (const plan::Store& store : epilogue_.stores) ++uses[source_of(store)];
+    for (std::size_t id = uses.size(); id-- > 0;) {
+      for (const ValueId operand : epilogue_.values[id].operands) uses[operand] += static_cast<int>(uses[id] != 0);
+    }
+    for (ValueId id = 0; id < uses.size(); ++id) tensor_of_.push_back(uses[id] == 0 ? -1 : translate(id, sum));
+    for (const plan::Store& store : epilogue_.stores) {
+      if (plan::stored_maximum(epilogue_, store)) {
+        add_maximum(store);
+      } else {
+        add_store(store, uses[source_of(store)] == 1);
+      }
+    }
+  }
+
+  TensorId translate(ValueId id, TensorId sum) {
+    const Value& value = epilogue_.values[id];
+    if (value.dtype == DType::F64) fail("cuDNN's fusions have no f64");
+    switch (value.kind) {
+      case Value::Kind::Accumulator: return sum;
+      case Value::Kind::Constant:
+        if (value.dtype == DType::Pred) fail("cuDNN has no constant predicates");
+        return add_constant(ir::to_double(value.constant));
+      case Value::Kind::Pointwise: return translate_pointwise(id);
+      case Value::Kind::Reduce: fail("cuDNN's only reduction is a last maximum of absolute values or of a ReLU");
+      case Value::Kind::Load:
+        if (ir::is_int4(value.access.dtype)) fail("cuDNN reads 4-bit values only as operands");
+        if (value.operands.empty())
+          return add(in_memory(value.access, matmul_.extent(), inner_, "an input of the epilogue"));
+        [[fallthrough]];
+      default: fail("cuDNN cannot compute with indices");
+    }
+  }
+
+  TensorId translate_pointwise(ValueId id) {
+    const Value& value = epilogue_.values[id];
+    std::vector<TensorId> inputs;
+    for (const ValueId operand : value.operands) inputs.push_back(tensor_of_[operand]);
+    const DType operand_dtype = epilogue_.values[value.operands.back()].dtype;
+    if (value.op == Op::Convert) {
+      // Every pointwise node widens its numbers by itself.
+      if (plan::without_widening(epilogue_, id) != id && operand_dtype != DType::Pred) return inputs[0];
+      check_conversion(value.operands[0], value.dtype);
+    } else if (!is_supported(value.op, operand_dtype)) {
+      fail("cuDNN has no '{}' of {}", name_of(value.op), name_of(operand_dtype));
+    }
+    if (value.op == Op::Select) std::ranges::rotate(inputs, inputs.begin() + 1);
+    if (value.op != Op::Clamp) return pointwise(value.op, value.dtype, inputs);
+    return pointwise(Op::Minimum, value.dtype,
+                     {pointwise(Op::Maximum, value.dtype, {inputs[1], inputs[0]}), inputs[2]});
+  }
+
+  void check_conversion(ValueId id, DType to) const {
+    const DType from = epilogue_.values[id].dtype;
+    if (from == to || is_narrow_float(to)) return;
+    if (!ir::is_fp8(to)) fail("cuDNN does not convert {} to {} as the graph does", name_of(from), name_of(to));
+    const double limit = to == DType::E4M3 ? 448 : 57344;
+    bool has_floor = false;
+    bool has_ceiling = false;
+    for (auto bounded = plan::bounded_of(epilogue_, plan::without_widening(epilogue_, id));
+         bounded && bounded->low <= limit && bounded->high >= -limit;
+         bounded = plan::bounded_of(epilogue_, bounded->operand)) {
+      has_floor |= bounded->low >= -limit;
+      has_ceiling |= bounded->high <= limit;
+    }
+    if (!has_floor || !has_ceiling)
+      fail("cuDNN saturates an {} result, so the graph must clamp it to [-{}, {}]", name_of(to), limit, limit);
+  }
+
+  TensorId full_source(const plan::Store& store) {
+    const TensorId source = tensor_of_[source_of(store)];
+    if (at(source).extent != matmul_.extent()) fail("a result does not have the shape of the product");
+    return source;
+  }
+
+  void add_store(const plan::Store& store, bool is_only_use) {
+    const TensorId source = full_source(store);
+    check_conversion(source_of(store), store.access.dtype);
+    const GraphTensor result = in_memory(store.access, matmul_.extent(), inner_, "a result");
+    const bool rounds_alike = at(source).dtype == DType::F32 || at(source).dtype == result.dtype;
+    if (is_only_use && rounds_alike && at(source).is_virtual()) {
+      at(source) = result;
+    } else {
+      add_node({.op = Op::Convert, .inputs = {source}, .output = add(result)});
+    }
+  }
+
+  void add_maximum(const plan::Store& store) {
+    if (std::ranges::count(graph_.nodes, Node::Kind::Maximum, &Node::kind) != 0)
+      fail("a cuDNN graph has one reduction at most");
+    if (inner_ != Column) fail("cuDNN reduces only beside row-major results");
+    const GraphTensor result = in_memory(store.access, matmul_.extent(), Column, "the maximum");
+    const plan::Axes kept = ~epilogue_.values[*plan::stored_maximum(epilogue_, store)].axes;
+    if (result.dtype != DType::F32 || result.extent != only(kept, matmul_.extent()) ||
+        result.strides != dense_strides(result.extent, Column)) {
+      fail("cuDNN writes a maximum only as dense f32");
+    }
+    add_node({.kind = Node::Kind::Maximum, .inputs = {full_source(store)}, .output = add(result)});
+  }
+
+  const plan::Request& request_;
+  const plan::Matmul& matmul_;
+  const plan::Expression& epilogue_;
+  Graph graph_;
+  Axis inner_ = Column;              ///< The order of the operand or epilogue that is being built.
+  std::vector<TensorId> tensor_of_;  ///< By ValueId.
+};
+
+}  // namespace
+
+Graph make_graph(const plan::Request& request) {
+  const auto* matmul = std::get_if<plan::Matmul>(&request.step.work);
+  if (matmul == nullptr) fail("the cuDNN back end runs only products");
+  if (request.target.is_cpu()) fail("cuDNN needs a GPU");
+  if (matmul->k == 0) fail("the sum is empty");
+  if (std::max({matmul->batch, matmul->m, matmul->n, matmul->k}) > std::numeric_limits<int>::max())
+    fail("a dimension needs more than 31 bits");
+  // The sum of s8 products is always s32 here, and 2^17 of them may wrap where a float would not.
+  if (matmul->compute == DType::S8 && matmul->accumulator != DType::S32 && matmul->k >= 1 << 17)
+    fail("cuDNN's s32 sum may overflow");
+  return Builder(request, *matmul).build();
+}
+
+std::string describe(const Graph& graph) {
+  std::vector<std::string_view> words;
+  for (const Node& node : graph.nodes) {
+    switch (node.kind) {
+      case Node::Kind::Matmul: words.emplace_back(graph.fast_accumulation ? "fast_matmul" : "matmul"); break;
+      case Node::Kind::Pointwise: words.push_back(name_of(node.op)); break;
+      case Node::Kind::Dequantize: words.emplace_back("dequantize"); break;
+      case Node::Kind::Maximum: words.emplace_back("reduce"); break;
+    }
+  }
+  return join(words, " ");
+}
+
+}  // namespace fusemm::cudnn
