@@ -93,11 +93,16 @@ class EpilogueRunner {
     typename E::Row rows[Patch::kRows];
     UNROLL
     for (int i = 0; i < Patch::kRows; ++i) rows[i] = vectors.rows[patch.row(i)];
+    // All read up front: the compiler cannot move them past the stores to shared memory that follow.
+    Columns<kWidth> columns[Patch::kSpans];
+    UNROLL
+    for (int j = 0; j < Patch::kSpans; ++j) {
+      columns[j] = *reinterpret_cast<const Columns<kWidth>*>(&vectors.columns[patch.column(j)]);
+    }
 
     UNROLL
     for (int j = 0; j < Patch::kSpans; ++j) {
       const int first_column = tile.column + patch.column(j);
-      const auto columns = *reinterpret_cast<const Columns<kWidth>*>(&vectors.columns[patch.column(j)]);
       Maxima<kWidth> along_columns;
       UNROLL
       for (int i = 0; i < Patch::kRows; ++i) {
@@ -108,7 +113,7 @@ class EpilogueRunner {
         UNROLL
         for (int w = 0; w < kWidth; ++w) sums[w] = patch.sum(i, j, w);
         Maxima<kWidth> found;
-        E::apply(arguments_, span, rows[i], columns.at, sums, found.of,
+        E::apply(arguments_, span, rows[i], columns[j].at, sums, found.of,
                  [&](auto store, auto run) { stage(store, patch.row(i), patch.column(j), run); });
         gather(found, span, along_rows, i, along_columns);
       }

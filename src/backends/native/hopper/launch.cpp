@@ -1,0 +1,176 @@
+#include "backends/native/hopper/launch.h"
+
+#include <algorithm>
+
+#include "backends/native/hopper/source.h"
+#include "cuda/kernel.h"
+#include "cuda/tensor_map.h"
+#include "kernels/hopper/schedule.cuh"
+#include "support/text.h"
+
+namespace fusemm::native::hopper {
+namespace {
+
+constexpr unsigned long long kEvictNormal = 0x1000000000000000;
+constexpr unsigned long long kEvictFirst = 0x12F0000000000000;
+constexpr int kLineBytes = 128;
+constexpr std::size_t kMostMaps = 8;
+
+/// A tensor map but for the buffer's address.
+struct Box {
+  plan::BufferId buffer = -1;  ///< None: the kernel has the slot and does not use it.
+  int64_t byte_offset = 0;
+  cuda::TensorMapShape shape;
+
+  int64_t bytes() const {
+    return buffer < 0 ? 0 : int64_t{shape.element_bytes} * shape.box[0] * shape.box[1] * shape.box[2];
+  }
+};
+
+/// Boxes of `lines` x `length` elements. The copy engine sees two 4-bit elements as one byte.
+Box box_of(const Lines& data, int64_t length, int64_t lines, bool swizzled) {
+  const auto bytes = [&](int64_t elements) { return ir::bytes_of(data.dtype, elements); };
+  const auto stride = [&](int64_t elements) { return static_cast<std::uint64_t>(std::max<int64_t>(bytes(elements), 16)); };
+  const int64_t size = bytes(1);
+  Box box{data.buffer, bytes(data.base)};
+  box.shape.element_bytes = static_cast<int>(size);
+  box.shape.extent = {static_cast<std::uint64_t>(bytes(data.length) / size), static_cast<std::uint64_t>(data.lines),
+                      static_cast<std::uint64_t>(data.batches)};
+  box.shape.stride_bytes = {stride(data.line_stride), stride(data.batch_stride)};
+  box.shape.box = {static_cast<std::uint32_t>(bytes(length) / size), static_cast<std::uint32_t>(lines), 1};
+  box.shape.swizzle_bytes = swizzled && bytes(length) > 16 ? static_cast<int>(bytes(length)) : 0;
+  box.shape.promotion_bytes = 256;
+  return box;
+}
+
+/// One operand's maps, in the order of its feed's `Maps`.
+struct Feed {
+  std::vector<Box> boxes;
+  int64_t stage_bytes = 0;
+  device::Source source{kEvictNormal, 0, 0};
+};
+
+Feed dense_feed(const Dense& operand, int rows, int depth, int sharers) {
+  const int slab_depth = 8 * kLineBytes / bits_of(operand.data.dtype);
+  int64_t lines = (operand.rows_inner ? slab_depth : rows) / sharers;
+  // Rows past the end need not be filled with zeros: their results are never used.
+  if (!operand.rows_inner && sharers == 1) lines = std::min(lines, operand.data.lines);
+  const Box box = box_of(operand.data, slab_depth, lines, /*swizzled=*/true);
+  const int boxes = sharers * (depth / slab_depth) * (operand.rows_inner ? rows / 64 : 1);
+  return {{box}, boxes * box.bytes(), {kEvictNormal, operand.data.batches > 1 ? 1 : 0, operand.immutable ? 1 : 0}};
+}
+
+Feed int4_feed(const Int4& weights, const Variant& variant) {
+  // A unit is a line of 256 eight-byte words, the longest that a box can have.
+  constexpr int64_t kUnitWords = 256;
+  const plan::FragmentOrder& order = weights.order;
+  const Lines units{weights.codes.buffer, DType::F64, weights.codes.base / 16, kUnitWords, order.row_units(),
+                    order.batch * order.depth_units(), kUnitWords, kUnitWords * order.row_units()};
+  Feed feed{.boxes = {box_of(units, kUnitWords, variant.left() / order.kUnitRows, /*swizzled=*/false)},
+            .source = {kEvictNormal, order.batch > 1 ? 1 : 0, weights.immutable ? 1 : 0}};
+  feed.boxes[0].shape.box[2] = variant.depth / order.kUnitDepth;
+  for (const auto* values : {&weights.scale, &weights.zero, &weights.offset}) {
+    feed.boxes.push_back(*values ? box_of((*values)->data, variant.left(), groups_per_stage(**values, variant), false) : Box{});
+  }
+  for (const Box& box : feed.boxes) feed.stage_bytes += box.bytes();
+  return feed;
+}
+
+std::vector<Box> result_boxes(const Problem& problem, const Layout& layout) {
+  const int rows = layout.transposed ? layout.slice : 64;
+  const int columns = layout.transposed ? 64 : layout.slice;
+  std::vector<Box> boxes;
+  for (const Lines& result : problem.staged) {
+    boxes.push_back(box_of(result, std::min(columns, 8 * kLineBytes / bits_of(result.dtype)), rows, /*swizzled=*/true));
+  }
+  return boxes;
+}
+
+void encode(const std::vector<Box>& boxes, const plan::Bindings& bindings, std::span<cuda::TensorMap> maps) {
+  for (std::size_t i = 0; i < boxes.size(); ++i) {
+    if (boxes[i].buffer < 0) continue;
+    const auto* address = static_cast<const std::byte*>(bindings.buffers[boxes[i].buffer]) + boxes[i].byte_offset;
+    maps[i] = cuda::encode_tensor_map(boxes[i].shape, address);
+  }
+}
+
+class Launch {
+ public:
+  Launch(const Problem& problem, const Config& config, const Layout& layout)
+      : kernel_(cuda::compile(generate(problem, config, layout), problem.target)),
+        tiled_(config.kind == Kind::Tiled),
+        arguments_((tiled_ ? problem.staged_epilogue : problem.direct_epilogue).arguments) {
+    plan_feeds(problem, config, layout);
+    if (tiled_) results_ = result_boxes(problem, layout);
+    shape_.threads = config.threads();
+    shape_.cluster = config.cluster_size();
+    shape_.shared_bytes = layout.shared_bytes;
+    shape_.overlap = problem.overlap;
+    int64_t clusters = problem.batch * layout.left_count * layout.right_count;
+    shape_.grid[0] = clusters * shape_.cluster;
+    const int resident = kernel_.resident_clusters(shape_);
+    if (resident == 0) fail("the device cannot run a cluster of {} blocks", shape_.cluster);
+    if (tiled_) shape_.grid[0] = std::min<int64_t>(clusters, resident) * shape_.cluster;
+  }
+
+  void operator()(const plan::Bindings& bindings) const {
+    std::array<cuda::TensorMap, kMostMaps> operands;
+    std::array<cuda::TensorMap, kMostMaps> results;
+    encode(operands_, bindings, operands);
+    encode(results_, bindings, results);
+    device::Schedule schedule = schedule_;
+    ArgumentList::Words words;
+    arguments_.bind(bindings, words);
+    std::array<void*, 4> with_results{&operands, &results, &schedule, &words};
+    std::array<void*, 4> without{&operands, &schedule, &words};
+    kernel_.launch(shape_, (tiled_ ? with_results : without).data(), bindings.stream);
+  }
+
+ private:
+  void plan_feeds(const Problem& problem, const Config& config, const Layout& layout) {
+    const auto feed = [&](const Dense& operand, bool on_left) {
+      return on_left ? dense_feed(operand, config.left(), config.depth, config.cluster_right)
+                     : dense_feed(operand, config.right, config.depth, config.cluster_left);
+    };
+    const Feed tokens = feed(problem.tokens, !layout.transposed);
+    Feed weights = problem.int4() != nullptr ? int4_feed(*problem.int4(), config)
+                                             : feed(std::get<Dense>(problem.weights), layout.transposed);
+    // Weights that pass by only once should not push out what is read again.
+    const bool batches_share = problem.batch > 1 && weights.source.batch_step == 0;
+    if ((layout.transposed ? layout.right_count : layout.left_count) == 1 && !batches_share) {
+      weights.source.cache_policy = kEvictFirst;
+    }
+    const Feed& left = layout.transposed ? weights : tokens;
+    const Feed& right = layout.transposed ? tokens : weights;
+    operands_ = left.boxes;
+    operands_.insert(operands_.end(), right.boxes.begin(), right.boxes.end());
+    schedule_ = {.left = left.source,
+                 .right = right.source,
+                 .stages = layout.stages,
+                 .stage_bytes = static_cast<int>(left.stage_bytes + right.stage_bytes),
+                 .steps = static_cast<int>(layout.steps),
+                 .cluster_left = config.cluster_left,
+                 .cluster_right = config.cluster_right,
+                 .split = config.split,
+                 .left_count = static_cast<int>(layout.left_count),
+                 .right_count = static_cast<int>(layout.right_count),
+                 .batches = static_cast<int>(problem.batch),
+                 .band = std::max(1, config.band / config.cluster_left)};
+    std::ranges::copy(config.knob, schedule_.knob);
+  }
+
+  cuda::Kernel kernel_;
+  bool tiled_;
+  ArgumentList arguments_;
+  cuda::LaunchShape shape_;
+  device::Schedule schedule_{};
+  std::vector<Box> operands_, results_;
+};
+
+}  // namespace
+
+plan::Launcher load(const Problem& problem, const Config& config, const Layout& layout) {
+  return Launch(problem, config, layout);
+}
+
+}  // namespace fusemm::native::hopper

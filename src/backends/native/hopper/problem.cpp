@@ -1,0 +1,186 @@
+#include "backends/native/hopper/problem.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "backends/native/codegen/maxima.h"
+#include "support/text.h"
+
+namespace fusemm::native::hopper {
+namespace {
+
+using plan::Batch;
+using plan::Column;
+using plan::Row;
+
+constexpr int64_t kCopyAlignment = 16;
+constexpr int64_t kLargestExtent = int64_t{1} << 30;
+constexpr int kMostStagedBytes = 8;
+
+/// Reads the parts of a product, and keeps the first reason against it.
+class Reader {
+ public:
+  Reader(const plan::Matmul& matmul, std::span<const plan::Buffer> buffers) : matmul_(matmul), buffers_(buffers) {}
+
+  const std::string& refusal() const { return refusal_; }
+
+  void require(bool condition, const std::string& reason) {
+    if (!condition && refusal_.empty()) refusal_ = reason;
+  }
+
+  /// `access` with its lines along `inner`, stacked along the other axis of the matrix.
+  Lines lines(const plan::Access& access, plan::Axis inner, const plan::Point& extent, std::string_view what) {
+    const plan::Axis outer = inner == Row ? Column : Row;
+    const int64_t line_stride = access.stride(outer).value_or(-1);
+    const int64_t batch_stride = access.stride(Batch).value_or(-1);
+    require(access.stride(inner) == 1 || extent[inner] == 1,
+            format("{} is not contiguous along {}", what, inner == Column ? "K" : "its rows"));
+    require(batch_stride >= 0 && (line_stride > 0 || extent[outer] == 1), format("{} is not a strided matrix", what));
+    const auto aligned = [&](int64_t elements) { return elements * bits_of(access.dtype) % (8 * kCopyAlignment) == 0; };
+    for (const int64_t stride : {line_stride, batch_stride}) {
+      require(aligned(stride), format("{} has a stride of {} bytes, which is not a multiple of {}", what,
+                                      ir::bytes_of(access.dtype, stride), kCopyAlignment));
+    }
+    require(aligned(access.base) && buffers_[access.buffer].alignment % kCopyAlignment == 0,
+            format("{} does not start at a multiple of {} bytes", what, kCopyAlignment));
+    return {access.buffer, access.dtype, access.base, extent[inner], extent[outer], batch_stride > 0 ? extent[Batch] : 1,
+            line_stride, batch_stride};
+  }
+
+  Dense dense(const plan::Operand& operand, int64_t rows, std::string_view what) {
+    require(operand.is_plain(), format("{} has scales that vary along K, or a zero point", what));
+    const bool rows_inner = ir::is_half(operand.data.dtype) && operand.data.stride(Row) == 1 && matmul_.k > 1;
+    return {lines(operand.data, rows_inner ? Row : Column, {matmul_.batch, rows, matmul_.k}, what), rows_inner,
+            is_immutable(operand.data)};
+  }
+
+  Int4 int4(const plan::Operand& operand, bool fp8_activations) {
+    const int64_t batch = operand.data.block(Batch) == 0 ? 1 : matmul_.batch;
+    Int4 weights{.codes = operand.data, .order = {batch, matmul_.n, matmul_.k, fp8_activations}};
+    require(operand.data.terms == weights.order.terms(), "4-bit weights are packed only when they are constant");
+    weights.immutable = is_immutable(operand.data);
+    const auto read = [&](const std::optional<plan::Access>& access, std::string_view what) {
+      if (!access) return std::optional<GroupValues>();
+      weights.immutable &= is_immutable(*access);
+      require((access->block(Batch) != 0) == (batch > 1), format("{} is not batched as the codes are", what));
+      return std::optional(group_values(*access, what));
+    };
+    weights.scale = read(operand.scale, "the weights' scale");
+    weights.zero = read(operand.zero, "the weights' zero point");
+    weights.offset = read(operand.offset, "the weights' offset");
+
+    // The decoders are exact while the whole zero point is a small integer, and code - zero is within 16 for FP8.
+    const double zero = operand.constant_zero;
+    const double least = operand.data.dtype == DType::S4 ? -8 : 0;
+    const bool in_range = operand.zero ? std::abs(zero) <= 1 : zero >= least - 1 && zero <= least + 16;
+    require(zero == std::round(zero) && in_range, format("the zero point {} is not one of the 4-bit codes", zero));
+    weights.constant_zero = in_range ? static_cast<int>(zero) : 0;
+    if (fp8_activations) {
+      require(!operand.offset && (!operand.zero || operand.zero->dtype == operand.data.dtype),
+              "with FP8 activations the weights can have only a 4-bit zero point, and no offset");
+    }
+    return weights;
+  }
+
+ private:
+  bool is_immutable(const plan::Access& access) const { return buffers_[access.buffer].is_immutable(); }
+
+  GroupValues group_values(plan::Access access, std::string_view what) {
+    const int64_t group = access.block(Column);
+    require(group == 32 || group % 64 == 0, format("{} has groups of {}, not 32 or a multiple of 64", what, group));
+    require(bits_of(access.dtype) <= 32, format("{} is {}", what, name_of(access.dtype)));
+    for (plan::Term& term : access.terms) {
+      if (term.axis == Column) term.divisor /= group;
+    }
+    return {lines(access, Row, {matmul_.batch, matmul_.n, group == 0 ? 1 : ceil_div(matmul_.k, group)}, what), group};
+  }
+
+  const plan::Matmul& matmul_;
+  std::span<const plan::Buffer> buffers_;
+  std::string refusal_;
+};
+
+bool has_instruction(const plan::Matmul& matmul) {
+  const DType a = matmul.a.data.dtype, b = matmul.b.data.dtype;
+  if (ir::is_fp8(a)) return matmul.compute == DType::E4M3 && (ir::is_fp8(b) || ir::is_int4(b));
+  if (ir::is_half(a)) return matmul.compute == a && (b == a || ir::is_int4(b));
+  return matmul.compute == DType::S8 && matmul.accumulator == DType::S32;
+}
+
+/// Finds the stores that the copy engine can do, as many as a slice has room for.
+std::vector<int> choose_staged(const Emitter& emitter, const plan::Matmul& matmul, const plan::Request& request,
+                               std::vector<Lines>& results) {
+  const GridMaxima maxima(emitter, /*has_row_reductions=*/false);
+  std::vector<int> staged;
+  int bytes = 0;
+  for (int i = 0; i < std::ssize(emitter.expression().stores); ++i) {
+    const plan::Store& store = emitter.expression().stores[i];
+    const int size = bits_of(store.access.dtype) / 8;
+    Reader reader(matmul, request.buffers);
+    const Lines lines = reader.lines(store.access, Column, matmul.extent(), "a result");
+    if (!reader.refusal().empty() || maxima.is_late(store.value) || lines.batches != matmul.batch) continue;
+    if (size == 0 || matmul.n * size % kCopyAlignment != 0 || bytes + size > kMostStagedBytes) continue;
+    bytes += size;
+    staged.push_back(i);
+    results.push_back(lines);
+  }
+  return staged;
+}
+
+BoundEpilogue bind_epilogue(Emitter emitter, DType accumulator, const std::vector<int>& staged) {
+  EpilogueCode code = generate_epilogue(emitter, accumulator, staged);
+  return {std::move(code), emitter.arguments()};
+}
+
+double bytes_per_element(const plan::Expression& epilogue) {
+  double bits = 0;
+  const auto add = [&](const plan::Access& access) {
+    if (access.block(Column) != 0 && access.block(Row) != 0) bits += bits_of(access.dtype);
+  };
+  for (const plan::Value& value : epilogue.values) add(value.access);
+  for (const plan::Store& store : epilogue.stores) add(store.access);
+  return bits / 8;
+}
+
+}  // namespace
+
+std::variant<Problem, std::string> describe(const plan::Matmul& matmul, const plan::Request& request) {
+  Reader reader(matmul, request.buffers);
+  reader.require(request.target.is_hopper(), format("the tuned kernels are for sm_90, not {}", request.target.name()));
+  reader.require(has_instruction(matmul), format("the tuned kernels do not multiply {} by {}",
+                                                 name_of(matmul.a.data.dtype), name_of(matmul.b.data.dtype)));
+  reader.require(matmul.k > 0, "the product has no depth");
+  reader.require(std::max({matmul.m, matmul.n, matmul.k}) <= kLargestExtent &&
+                     matmul.batch * ceil_div(matmul.m, 8) * ceil_div(matmul.n, 64) <= kLargestExtent / 8,
+                 "the product is too large for 32-bit tile coordinates");
+  if (!reader.refusal().empty()) return reader.refusal();
+
+  const Dense tokens = reader.dense(matmul.a, matmul.m, "the first operand");
+  std::variant<Dense, Int4> weights;
+  if (ir::is_int4(matmul.b.data.dtype)) {
+    weights = reader.int4(matmul.b, ir::is_fp8(tokens.data.dtype));
+  } else {
+    weights = reader.dense(matmul.b, matmul.n, "the second operand");
+  }
+  if (!reader.refusal().empty()) return reader.refusal();
+
+  const Emitter emitter(matmul.epilogue, matmul.extent(), request.buffers);
+  std::vector<Lines> results;
+  const std::vector<int> staged = choose_staged(emitter, matmul, request, results);
+  return Problem{.batch = matmul.batch,
+                 .m = matmul.m,
+                 .n = matmul.n,
+                 .k = matmul.k,
+                 .tokens = tokens,
+                 .weights = weights,
+                 .accumulator = matmul.accumulator,
+                 .precise = ir::is_fp8(tokens.data.dtype) && matmul.precision != Precision::Fast,
+                 .direct_epilogue = bind_epilogue(emitter, matmul.accumulator, {}),
+                 .staged_epilogue = bind_epilogue(emitter, matmul.accumulator, staged),
+                 .staged = results,
+                 .result_bytes = bytes_per_element(matmul.epilogue),
+                 .target = request.target,
+                 .overlap = request.overlap};
+}
+
+}  // namespace fusemm::native::hopper

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "backends/native/codegen/epilogue.h"
+#include "plan/backend.h"
+#include "plan/fragment_order.h"
+
+namespace fusemm::native::hopper {
+
+/// A batch of matrices as the copy engine can address them: `lines` of `length` adjacent elements.
+struct Lines {
+  plan::BufferId buffer = 0;
+  DType dtype = DType::F32;
+  int64_t base = 0, length = 0, lines = 0, batches = 1;
+  int64_t line_stride = 0, batch_stride = 0;
+};
+
+/// An operand that the tensor cores read as it is.
+struct Dense {
+  Lines data;
+  bool rows_inner = false;  ///< Contiguous along M or N, and not along K.
+  bool immutable = false;
+};
+
+/// A line of values for each `group` of the depth; 0 is the whole depth.
+struct GroupValues {
+  Lines data;
+  int64_t group = 0;
+};
+
+struct Int4 {
+  plan::Access codes;
+  plan::FragmentOrder order;
+  std::optional<GroupValues> scale, zero, offset;
+  int constant_zero = 0;
+  bool immutable = false;
+};
+
+/// An epilogue's text with the arguments that it reads.
+struct BoundEpilogue {
+  EpilogueCode code;
+  ArgumentList arguments;
+};
+
+/// A product in the terms of the Hopper kernels.
+struct Problem {
+  int64_t batch = 1, m = 1, n = 1, k = 1;
+  Dense tokens;
+  std::variant<Dense, Int4> weights;
+  DType accumulator = DType::F32;
+  bool precise = false;  ///< FP8 sums must move into f32 every 128 terms.
+  /// `streamed` writes every result directly; `tiled` sends the `staged` ones through shared memory.
+  BoundEpilogue direct_epilogue, staged_epilogue;
+  std::vector<Lines> staged;
+  double result_bytes = 0;  ///< What the epilogue reads and writes for each element.
+  plan::Target target;
+  bool overlap = true;
+
+  const Int4* int4() const { return std::get_if<Int4>(&weights); }
+  int token_bytes() const { return bits_of(tokens.data.dtype) / 8; }
+};
+
+/// The problem, or the reason why these kernels cannot take the product.
+std::variant<Problem, std::string> describe(const plan::Matmul& matmul, const plan::Request& request);
+
+}  // namespace fusemm::native::hopper

@@ -1,0 +1,131 @@
+#include "backends/native/hopper/source.h"
+
+#include "support/text.h"
+
+namespace fusemm::native::hopper {
+namespace {
+
+/// The operands in wgmma's order. `left` is null for 4-bit weights, which come from registers.
+struct Sides {
+  const Dense* left;
+  const Dense* right;
+};
+
+Sides sides_of(const Problem& problem, const Layout& layout) {
+  const Dense* weights = std::get_if<Dense>(&problem.weights);
+  return layout.transposed ? Sides{weights, &problem.tokens} : Sides{&problem.tokens, weights};
+}
+
+std::string instruction_types(const Sides& sides, DType accumulator) {
+  const DType right = sides.right->data.dtype;
+  const DType decoded = ir::is_fp8(right) ? DType::E4M3 : right;
+  const DType left = sides.left != nullptr ? sides.left->data.dtype : decoded;
+  return format("{}.{}.{}", format_name(accumulator), format_name(left), format_name(right));
+}
+
+/// The immediates that follow the predicate: the operands' signs, then which are transposed.
+std::string instruction_flags(const Sides& sides) {
+  const DType dtype = sides.right->data.dtype;
+  if (dtype == DType::S8) return "";
+  std::string flags = ", 1, 1";
+  for (const Dense* side : {sides.left, sides.right}) {
+    if (side != nullptr && ir::is_half(dtype)) flags += side->rows_inner ? ", 1" : ", 0";
+  }
+  return flags;
+}
+
+std::string mma(const Problem& problem, const Sides& sides, int chunk) {
+  const int count = chunk / 2;
+  std::vector<std::string> slots;
+  std::vector<std::string> sums;
+  for (int i = 0; i < count; ++i) {
+    slots.push_back(format("%{}", i));
+    sums.push_back(format("\"+{}\"(d[{}])", problem.accumulator == DType::S32 ? 'r' : 'f', i));
+  }
+  const bool from_registers = sides.left == nullptr;
+  const int left = count + 2;
+  return format(
+      "struct Mma {{\n"
+      "  static DEVICE void issue(Accumulator (&d)[{}], {}, uint64 right, bool accumulate) {{\n"
+      "    asm volatile(\"{{ .reg .pred p; setp.ne.b32 p, %{}, 0; wgmma.mma_async.sync.aligned.m64n{}k{}.{} \"\n"
+      "                 \"{{{}}}, {}, %{}, p{}; }}\"\n"
+      "                 : {}\n"
+      "                 : \"r\"(int{{accumulate}}), \"l\"(right), {});\n"
+      "  }}\n"
+      "}};\n",
+      count, from_registers ? "const uint32 (&left)[4]" : "uint64 left", count, chunk, 32 / problem.token_bytes(),
+      instruction_types(sides, problem.accumulator), join(slots),
+      from_registers ? format("{{%{}, %{}, %{}, %{}}}", left, left + 1, left + 2, left + 3) : format("%{}", left),
+      count + 1, instruction_flags(sides), join(sums),
+      from_registers ? R"("r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]))" : R"("l"(left))");
+}
+
+std::string dense_feed(const Dense& operand, std::string_view rows) {
+  return format("DenseFeed<{}, kDepth, {}, {}>", rows, bits_of(operand.data.dtype) / 8, operand.rows_inner);
+}
+
+std::string int4_feed(const Int4& weights, DType activation) {
+  const auto values = [](const std::optional<GroupValues>& each) {
+    return each ? format("GroupValues<{}, {}>", format_name(each->data.dtype), each->group) : "NoValues";
+  };
+  const bool is_signed = weights.codes.dtype == DType::S4;
+  const std::string_view type = format_name(activation);
+  return format(
+      "struct Weights {{\n"
+      "  using Scale = {};\n  using Zero = {};\n  using Offset = {};\n"
+      "  static constexpr int kConstantZero = {}, kUnitsPerBatch = {};\n"
+      "}};\n"
+      "using Activation = {};\nusing Decoder = {};\nusing Left = Int4Feed<kLeft, kDepth, Weights>;\n",
+      values(weights.scale), values(weights.zero), values(weights.offset), weights.constant_zero,
+      weights.order.batch > 1 ? weights.order.depth_units() : 0, type,
+      ir::is_fp8(activation) ? format("Fp8Decoder<{}>", is_signed) : format("HalfDecoder<{}, {}>", type, is_signed));
+}
+
+std::string staging(const Problem& problem, const Layout& layout) {
+  std::string sizes;
+  for (std::size_t n = 0; n < problem.staged.size(); ++n) {
+    sizes += format("n == {} ? {} : ", n, bits_of(problem.staged[n].dtype) / 8);
+  }
+  return format(
+      "static constexpr int kSlice = {}, kStagingBuffers = {}, kStaged = {};\n"
+      "static DEVICE constexpr int staged_element_bytes(int n) {{ return {}1; }}\n",
+      layout.slice, layout.staging_buffers, problem.staged.size(), sizes);
+}
+
+std::string configuration(const Problem& problem, const Variant& variant, const Layout& layout) {
+  std::string text = format(
+      "static constexpr int kConsumers = {}, kBlocks = {}, kLeft = {}, kRight = {}, kChunk = {}, kDepth = {};\n"
+      "static constexpr int kProducerRegisters = {}, kConsumerRegisters = {};\n"
+      "static constexpr int kHeaderBytes = {}, kStageBytes = {};\n"
+      "static constexpr bool kTransposed = {}, kPromoted = {};\n",
+      variant.consumers, variant.blocks, variant.left(), variant.right, layout.chunk, variant.depth,
+      layout.producer_registers, layout.consumer_registers, layout.header_bytes, layout.stage_bytes, layout.transposed,
+      layout.promoted);
+  if (variant.kind == Kind::Tiled) text += staging(problem, layout);
+  const Sides sides = sides_of(problem, layout);
+  text += sides.left != nullptr ? format("using Left = {};\n", dense_feed(*sides.left, "kLeft"))
+                                : int4_feed(*problem.int4(), problem.tokens.data.dtype);
+  text += format("using Right = {};\nusing Accumulator = {};\n", dense_feed(*sides.right, "kRight"),
+                 register_type(problem.accumulator));
+  return format("struct Config {{\n{}}};\n", indent(text + mma(problem, sides, layout.chunk)));
+}
+
+}  // namespace
+
+plan::KernelSource generate(const Problem& problem, const Variant& variant, const Layout& layout) {
+  const bool tiled = variant.kind == Kind::Tiled;
+  const std::string name = tiled ? "tiled" : "streamed";
+  const std::string kernel = format(
+      "extern \"C\" __global__ void __launch_bounds__({}, {}) fusemm_{}(\n"
+      "    const __grid_constant__ OperandMaps<Config> operands,{}\n"
+      "    const __grid_constant__ Schedule schedule, const __grid_constant__ Arguments arguments) {{\n"
+      "  {}<Config, Epilogue>(operands, {}schedule, arguments);\n"
+      "}}\n",
+      variant.threads(), variant.residents, name, tiled ? " const __grid_constant__ ResultMaps<Config> results," : "",
+      name, tiled ? "results, " : "");
+  const BoundEpilogue& epilogue = tiled ? problem.staged_epilogue : problem.direct_epilogue;
+  return {"fusemm_" + name, matmul_source(format("kernels/hopper/{}.cuh", name), epilogue.arguments, epilogue.code,
+                                          configuration(problem, variant, layout) + "\n" + kernel)};
+}
+
+}  // namespace fusemm::native::hopper

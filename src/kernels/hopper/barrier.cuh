@@ -1,0 +1,87 @@
+// Transaction barriers and clusters.
+#pragma once
+
+#include "kernels/base.cuh"
+
+namespace fusemm::device {
+
+DEVICE int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+/// The same shared address in another block of the cluster.
+DEVICE uint32 in_block(uint32 address, int rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+/// True in one lane of a converged warp.
+DEVICE bool is_elected() {
+  uint32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
+/// Makes freshly initialized barriers known to the whole cluster. Every thread calls it.
+DEVICE void publish_barriers(int cluster_size) {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  __syncthreads();
+  if (cluster_size > 1) asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+class Barrier {
+ public:
+  DEVICE uint32 address() const { return shared_address(&state_); }
+
+  DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+
+  DEVICE void arrive_in(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address(), rank)) : "memory");
+  }
+
+  /// The phase then also waits for `bytes` of asynchronous writes.
+  DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+
+  /// Returns once the phase of this parity is complete. With -DFUSEMM_WATCHDOG a deadlock traps instead of hanging.
+  DEVICE void wait(uint32 parity) {
+#ifdef FUSEMM_WATCHDOG
+    for (const int64 start = clock64(); !is_complete(parity);) {
+      if (clock64() - start > 4'000'000'000) __trap();
+    }
+#else
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }" ::"r"(
+                     address()),
+                 "r"(parity)
+                 : "memory");
+#endif
+  }
+
+  DEVICE bool is_complete(uint32 parity) {
+    uint32 complete;
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(complete)
+                 : "r"(address()), "r"(parity)
+                 : "memory");
+    return complete != 0;
+  }
+
+ private:
+  uint64 state_;
+};
+
+/// Writes two words to another block's shared memory, and counts them on its barrier.
+DEVICE void send(uint32 address, uint32 first, uint32 second, uint32 barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1, %2}, [%3];" ::"r"(address),
+               "r"(first), "r"(second), "r"(barrier)
+               : "memory");
+}
+
+}  // namespace fusemm::device

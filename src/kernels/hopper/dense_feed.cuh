@@ -1,0 +1,53 @@
+// An 8- or 16-bit operand, which the tensor cores read straight from shared memory.
+#pragma once
+
+#include "kernels/hopper/schedule.cuh"
+#include "kernels/hopper/tma.cuh"
+#include "kernels/hopper/wgmma.cuh"
+
+namespace fusemm::device {
+
+/// A stage holds `Rows` x `Depth` elements as slabs that are 128 bytes deep. Only 16-bit operands can be `RowsInner`,
+/// that is, contiguous along their rows and not their depth.
+template <int Rows, int Depth, int ElementBytes, bool RowsInner>
+struct DenseFeed {
+  static constexpr bool kInRegisters = false;
+  static constexpr int kLine = 128;
+  static constexpr int kSlabDepth = kLine / ElementBytes;
+  static constexpr int kSlabs = Depth / kSlabDepth;
+  static constexpr int kMmasPerSlab = 4;
+  static constexpr int kBytes = kSlabs * Rows * kLine;
+
+  struct Maps {
+    TensorMap data;
+  };
+
+  static DEVICE void prepare(const Maps& maps) { prefetch_map(maps.data); }
+
+  /// Calls `copy(offset in the stage, map, corner, is_shared)` for each box of this block's part.
+  template <class Copy>
+  static DEVICE void for_each_box(const Maps& maps, const Sharing& sharing, int batch, int row, int step, Copy copy) {
+    const int first_line = sharing.part * ((RowsInner ? kSlabDepth : Rows) / sharing.count);
+    UNROLL
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      const int depth = step * Depth + slab * kSlabDepth;
+      if constexpr (RowsInner) {
+        UNROLL
+        for (int block = 0; block < Rows; block += kBlockRows) {
+          copy((slab * Rows + block + first_line) * kLine, maps.data, {row + block, depth + first_line, batch}, true);
+        }
+      } else {
+        copy((slab * Rows + first_line) * kLine, maps.data, {depth, row + first_line, batch}, true);
+      }
+    }
+  }
+
+  /// The operand of the stage's `mma`-th instruction along the depth, from `row` on.
+  static DEVICE uint64 descriptor(uint32 stage, int row, int mma) {
+    constexpr int kAdvance = RowsInner ? 16 * kLine : 32;
+    const int offset = (mma / kMmasPerSlab * Rows + row) * kLine + mma % kMmasPerSlab * kAdvance;
+    return matrix_descriptor((stage & 0x3ffff) / 16 + offset / 16, RowsInner ? kBlockRows * kLine : 0);
+  }
+};
+
+}  // namespace fusemm::device

@@ -1,0 +1,81 @@
+// 4-bit weights in fragment order (plan/fragment_order.h), with their scales, zero points and offsets.
+#pragma once
+
+#include "kernels/hopper/dense_feed.cuh"
+#include "kernels/memory.cuh"
+
+namespace fusemm::device {
+
+/// One number for each row and each `Group` of the depth, with the rows contiguous. A Group of 0 is the whole depth.
+template <class T, int Group>
+struct GroupValues {
+  using Type = T;
+  static constexpr bool kPresent = true;
+  static constexpr int kGroup = Group;
+};
+
+struct NoValues : GroupValues<f32, 0> {
+  static constexpr bool kPresent = false;
+};
+
+/// W gives the weights' format: kSigned, kConstantZero, and Scale, Zero and Offset, each GroupValues or NoValues.
+template <int Rows, int Depth, class W>
+struct Int4Feed {
+  using Weights = W;
+  static constexpr bool kInRegisters = true;
+  /// Codes come in units of 64 rows x 64 deep, where each thread of a warpgroup has four words of 16 deep each.
+  static constexpr int kUnitDepth = 64, kUnitBytes = 2048, kWordDepth = 16;
+  static constexpr int kBlocks = Rows / kBlockRows;
+
+  /// Where a stage keeps one sort of GroupValues.
+  template <class V, int Start>
+  struct Section : V {
+    static constexpr int kSpan = V::kGroup == 0 ? Depth : least(V::kGroup, Depth);  ///< Constant over this depth.
+    static constexpr int kGroupBytes = Rows * V::Type::kBits / 8;
+    static constexpr int kEnd = Start + (V::kPresent ? ceil_div(Depth / kSpan * kGroupBytes, 128) * 128 : 0);
+
+    template <class Copy>
+    static DEVICE void copy_box(const TensorMap& map, int batch, int row, int step, Copy copy) {
+      const int group = V::kGroup == 0 ? 0 : step * Depth / greatest(V::kGroup, 1);
+      if (V::kPresent) copy(Start, map, {V::Type::kBits == 4 ? row / 2 : row, group, batch}, false);
+    }
+
+    /// The values of rows `row` and `row + 1` at a depth within the stage.
+    static DEVICE Run<typename V::Type, 2> pair(const char* stage, int row, int depth) {
+      const int offset = Start + depth / kSpan * kGroupBytes + row / 2 * (V::Type::kBits / 4);
+      return *reinterpret_cast<const Run<typename V::Type, 2>*>(stage + offset);
+    }
+  };
+  using Scale = Section<typename W::Scale, Depth / kUnitDepth * kBlocks * kUnitBytes>;
+  using Zero = Section<typename W::Zero, Scale::kEnd>;
+  using Offset = Section<typename W::Offset, Zero::kEnd>;
+  static constexpr int kBytes = Offset::kEnd;
+
+  struct Maps {
+    TensorMap codes, scale, zero, offset;
+  };
+
+  static DEVICE void prepare(const Maps& maps) {
+    prefetch_map(maps.codes);
+    if (Scale::kPresent) prefetch_map(maps.scale);
+    if (Zero::kPresent) prefetch_map(maps.zero);
+    if (Offset::kPresent) prefetch_map(maps.offset);
+  }
+
+  /// The tile is small beside the activations', so no two blocks share it. Batches lie one after the other along the
+  /// depth, and `units` counts the units before this one.
+  template <class Copy>
+  static DEVICE void for_each_box(const Maps& maps, const Sharing&, int batch, int row, int step, Copy copy) {
+    copy(0, maps.codes, {0, row / kBlockRows, batch * W::kUnitsPerBatch + step * (Depth / kUnitDepth)}, false);
+    Scale::copy_box(maps.scale, batch, row, step, copy);
+    Zero::copy_box(maps.zero, batch, row, step, copy);
+    Offset::copy_box(maps.offset, batch, row, step, copy);
+  }
+
+  /// This thread's words of one unit.
+  static DEVICE Words<16> codes(const char* stage, int block, int unit) {
+    return reinterpret_cast<const Words<16>*>(stage + (unit * kBlocks + block) * kUnitBytes)[threadIdx.x % kWarpgroup];
+  }
+};
+
+}  // namespace fusemm::device

@@ -1,0 +1,178 @@
+// A consumer warpgroup's pass along the depth, with 4-bit weights on the left. They are decoded in registers, one
+// batch of instructions ahead of the tensor cores.
+//
+// With C::kPromoted the codes are multiplied as they are and each group's partial sums are scaled, which is exact, and
+// less work when tokens are few. Otherwise the weights are scaled and the sums chained.
+#pragma once
+
+#include "kernels/hopper/dense_mainloop.cuh"
+#include "kernels/hopper/int4_decode.cuh"
+#include "kernels/hopper/int4_feed.cuh"
+
+namespace fusemm::device {
+
+template <class C>
+class Int4Mainloop {
+  using Feed = typename C::Left;
+  using Scale = typename Feed::Scale;
+  using Zero = typename Feed::Zero;
+  using Offset = typename Feed::Offset;
+  using Decoder = typename C::Decoder;
+  using Half = typename C::Activation;
+
+  static constexpr int kWordsPerMma = 4 / Decoder::kRegistersPerWord;
+  static constexpr int kMmaDepth = kWordsPerMma * Feed::kWordDepth;
+  /// The depth over which the tensor cores sum before a promotion. FP8 sums must not run past 128 terms.
+  static constexpr int kRunDepth = least(Scale::kSpan, kWordsPerMma == 2 ? 128 : C::kDepth);
+  static constexpr int kBatchDepth = least(least(4 / C::kBlocks * kMmaDepth, C::kDepth / 2), C::kPromoted ? kRunDepth : C::kDepth);
+  static constexpr int kBatchMmas = kBatchDepth / kMmaDepth;
+  /// A zero point that may have a fraction cannot join the decoder's exact arithmetic.
+  static constexpr bool kWholeZero = !Zero::kPresent || (kSame<typename Zero::Type::Value, int> && Zero::Type::kBits <= 8);
+  static constexpr bool kScalesWeights = !C::kPromoted && (Scale::kPresent || Offset::kPresent);
+
+  using Fragments = uint32[C::kBlocks][kBatchMmas][4];
+
+ public:
+  static DEVICE void run(Sums<C>& sums, Ring<C>& ring, int first_row, int steps) {
+    Int4Mainloop(sums, ring, first_row).multiply(steps);
+  }
+
+ private:
+  DEVICE Int4Mainloop(Sums<C>& sums, Ring<C>& ring, int first_row)
+      : sums_(sums),
+        ring_(ring),
+        first_block_(first_row / kBlockRows),
+        row_(first_row + static_cast<int>(threadIdx.x % kWarpgroup / 4 * 2)) {}
+
+  DEVICE void multiply(int steps) {
+    auto& target = C::kPromoted ? partial_ : sums_;
+    clear(sums_.chunks);
+    clear(partial_.chunks);
+    clear(run_scales_);
+    Fragments fragments[2];
+    int previous = 0;
+    for (int step = 0; step < steps; ++step, ring_.advance()) {
+      ring_.wait_until_full();
+      UNROLL
+      for (int depth = 0; depth < C::kDepth; depth += kBatchDepth) {
+        Fragments& batch = fragments[depth / kBatchDepth % 2];
+        decode(batch, depth);
+        const bool starts_run = C::kPromoted && depth % kRunDepth == 0;
+        if (starts_run) {
+          promote();
+          read_run_scales(depth);
+        }
+        pin(batch);
+        begin_mmas();
+        UNROLL
+        for (int i = 0; i < kBatchMmas; ++i) {
+          const uint64 right = C::Right::descriptor(ring_.right(), 0, depth / kMmaDepth + i);
+          UNROLL
+          for (int block = 0; block < C::kBlocks; ++block) {
+            C::Mma::issue(target.chunks[block][0], batch[block][i], right, !starts_run || i > 0);
+          }
+        }
+        commit_mmas();
+        wait_for_mmas<1>();
+        if (depth == 0 && step > 0) ring_.release(previous);
+      }
+      previous = ring_.stage();
+    }
+    if constexpr (C::kPromoted) promote();
+    wait_for_mmas<0>();
+    pin(sums_.chunks);
+    ring_.release(previous);
+    if constexpr (!kScalesWeights) remove_gain();
+  }
+
+  DEVICE void decode(Fragments& batch, int first_depth) {
+    UNROLL
+    for (int block = 0; block < C::kBlocks; ++block) {
+      UNROLL
+      for (int w = 0; w < kBatchDepth / Feed::kWordDepth; ++w) {
+        const int depth = first_depth + w * Feed::kWordDepth;
+        read_group(block, depth);
+        if (depth % Feed::kUnitDepth == 0) {
+          codes_[block] = Feed::codes(ring_.left_tile(), first_block_ + block, depth / Feed::kUnitDepth);
+        }
+        const uint32 word = codes_[block].word[depth % Feed::kUnitDepth / Feed::kWordDepth];
+        UNROLL
+        for (int r = 0; r < Decoder::kRegistersPerWord; ++r) {
+          const Row& row = rows_[block][r % 2];
+          uint32 weights = row.decoder.decode(word, r % 2, r / 2);
+          if constexpr (!kWholeZero) weights = fma_pairs<Half>(weights, twice<Half>(1), row.minus_zero);
+          if constexpr (kScalesWeights) weights = fma_pairs<Half>(weights, row.scale, row.offset);
+          batch[block][w / kWordsPerMma][w % kWordsPerMma * 2 + r] = weights;
+        }
+      }
+    }
+  }
+
+  /// Takes up whichever group values change at this depth.
+  DEVICE void read_group(int block, int depth) {
+    UNROLL
+    for (int i = 0; i < 2; ++i) {
+      Row& row = rows_[block][i];
+      if (depth % Zero::kSpan == 0) {
+        const float zero = value_of<Zero>(block, i, depth, 0);
+        row.decoder.set_zero(i, Feed::Weights::kConstantZero + (kWholeZero ? zero : 0));
+        if constexpr (!kWholeZero) row.minus_zero = twice<Half>(-zero * Decoder::kGain);
+      }
+      if constexpr (kScalesWeights) {
+        if (depth % Scale::kSpan == 0) row.scale = twice<Half>(value_of<Scale>(block, i, depth, 1) / Decoder::kGain);
+        if (depth % Offset::kSpan == 0) row.offset = twice<Half>(value_of<Offset>(block, i, depth, -0.F));
+      }
+    }
+  }
+
+  template <class Section>
+  DEVICE float value_of(int block, int i, int depth, float otherwise) const {
+    if constexpr (!Section::kPresent) return otherwise;
+    return static_cast<float>(Section::pair(ring_.left_tile(), row_ + block * kBlockRows, depth)[i]);
+  }
+
+  DEVICE void read_run_scales(int depth) {
+    UNROLL
+    for (int i = 0; i < 2 * C::kBlocks; ++i) run_scales_[i / 2][i % 2] = value_of<Scale>(i / 2, i % 2, depth, 1);
+  }
+
+  /// Finishes the run that the tensor cores are on.
+  DEVICE void promote() {
+    wait_for_mmas<0>();
+    pin(partial_.chunks);
+    UNROLL
+    for (int block = 0; block < C::kBlocks; ++block) {
+      UNROLL
+      for (int i = 0; i < C::kChunk / 2; ++i) {
+        sums_.chunks[block][0][i] += partial_.chunks[block][0][i] * run_scales_[block][i / 2 % 2];
+      }
+    }
+    pin(sums_.chunks);
+    pin(partial_.chunks);
+  }
+
+  DEVICE void remove_gain() {
+    UNROLL
+    for (auto& block : sums_.chunks) {
+      UNROLL
+      for (float& sum : block[0]) sum *= 1 / Decoder::kGain;
+    }
+  }
+
+  /// What decoding one of this thread's rows needs. The words hold a 16-bit number twice.
+  struct Row {
+    Decoder decoder;
+    uint32 minus_zero, scale, offset;
+  };
+
+  Sums<C>& sums_;
+  Ring<C>& ring_;
+  const int first_block_;
+  const int row_;  ///< This thread's first, within the tile. Its second is the next.
+  Sums<C> partial_;
+  float run_scales_[C::kBlocks][2];
+  Row rows_[C::kBlocks][2];
+  Words<16> codes_[C::kBlocks];
+};
+
+}  // namespace fusemm::device

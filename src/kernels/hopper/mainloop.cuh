@@ -1,0 +1,21 @@
+#pragma once
+
+#include "kernels/hopper/dense_mainloop.cuh"
+#include "kernels/hopper/int4_mainloop.cuh"
+
+namespace fusemm::device {
+
+/// Consumes `steps` stages into one warpgroup's sums, by the loop that suits the operands.
+template <class C>
+DEVICE void multiply(Sums<C>& sums, Ring<C>& ring, int warpgroup, int steps) {
+  const int first_row = warpgroup * C::kBlocks * kBlockRows;
+  if constexpr (C::Left::kInRegisters) {
+    Int4Mainloop<C>::run(sums, ring, first_row, steps);
+  } else if constexpr (C::kPromoted) {
+    multiply_promoted(sums, ring, first_row, steps);
+  } else {
+    multiply_chained(sums, ring, first_row, steps);
+  }
+}
+
+}  // namespace fusemm::device

@@ -1,0 +1,185 @@
+// The ring of stages between the loader and the consumers, and the loader itself.
+//
+// C is the generated configuration (backends/native/hopper/source.cpp).
+#pragma once
+
+#include "kernels/hopper/dense_feed.cuh"
+
+namespace fusemm::device {
+
+/// One tile and one range of the depth.
+struct Work {
+  int batch;
+  int left, right;  ///< The first rows.
+  int first_step, steps;
+};
+
+/// A block's place in its cluster, and the order in which clusters take tiles.
+template <class C>
+struct Placement {
+  const Schedule& schedule;
+  int team;  ///< The blocks of the cluster with the same range of the depth. They release stages to each other.
+  int left, right, part;
+
+  DEVICE explicit Placement(const Schedule& s)
+      : schedule(s),
+        team(s.cluster_left * s.cluster_right),
+        left(cluster_rank() % s.cluster_left),
+        right(cluster_rank() % team / s.cluster_left),
+        part(cluster_rank() / team) {}
+
+  DEVICE int cluster_size() const { return team * schedule.split; }
+  DEVICE uint32 first_job() const { return blockIdx.x / cluster_size(); }
+  DEVICE uint32 job_stride() const { return gridDim.x / cluster_size(); }
+  DEVICE uint32 jobs() const { return schedule.batches * schedule.left_count * schedule.right_count; }
+
+  DEVICE Work work(uint32 job) const {
+    const Schedule& s = schedule;
+    const uint32 per_batch = s.left_count * s.right_count;
+    const uint32 per_band = s.band * s.right_count;
+    const uint32 top = job % per_batch / per_band * s.band;
+    const uint32 within = job % per_batch % per_band;
+    const uint32 height = least<uint32>(s.band, s.left_count - top);
+    const int first_step = part * s.steps / s.split;
+    return {static_cast<int>(job / per_batch), static_cast<int>((top + within % height) * s.cluster_left + left) * C::kLeft,
+            static_cast<int>(within / height * s.cluster_right + right) * C::kRight, first_step,
+            (part + 1) * s.steps / s.split - first_step};
+  }
+
+  DEVICE Sharing left_sharing() const {
+    uint32 ranks = 0;
+    for (int i = 0; i < schedule.cluster_right; ++i) ranks |= 1 << (i * schedule.cluster_left);
+    return {schedule.cluster_right, right, static_cast<uint16>(ranks << (part * team + left))};
+  }
+
+  DEVICE Sharing right_sharing() const {
+    const uint32 ranks = (1 << schedule.cluster_left) - 1;
+    return {schedule.cluster_left, left, static_cast<uint16>(ranks << (cluster_rank() - left))};
+  }
+};
+
+struct RingBarriers {
+  Barrier full[kMostStages];
+  Barrier empty[kMostStages];
+
+  /// Called by one warp.
+  DEVICE void init(int stages, int consumer_warps) {
+    if (lane_index() >= stages) return;
+    full[lane_index()].init(1);
+    empty[lane_index()].init(consumer_warps);
+  }
+};
+
+/// One role's position in the ring. A stage is the right operand's tile, then the left's.
+template <class C>
+class Ring {
+ public:
+  static constexpr int kStageBytes = ceil_div(C::Right::kBytes + C::Left::kBytes, 1024) * 1024;
+
+  DEVICE Ring(RingBarriers& barriers, char* memory, const Placement<C>& place)
+      : barriers_(barriers),
+        memory_(memory),
+        stages_(place.schedule.stages),
+        teammate_(lane_index() < place.team ? place.part * place.team + lane_index() : -1) {}
+
+  DEVICE int stage() const { return stage_; }
+  DEVICE char* left_tile() const { return memory_ + stage_ * kStageBytes + C::Right::kBytes; }
+  DEVICE uint32 left() const { return right() + C::Right::kBytes; }
+  DEVICE uint32 right() const { return shared_address(memory_) + stage_ * kStageBytes; }
+  DEVICE Barrier& full() const { return barriers_.full[stage_]; }
+
+  DEVICE void wait_until_full() const { full().wait(phase_); }
+  DEVICE void wait_until_empty() const { barriers_.empty[stage_].wait(phase_ ^ 1); }
+
+  /// Called by a whole warp that is done with a stage.
+  DEVICE void release(int stage) const {
+    if (teammate_ >= 0) barriers_.empty[stage].arrive_in(teammate_);
+  }
+
+  DEVICE void advance() {
+    if (++stage_ == stages_) {
+      stage_ = 0;
+      phase_ ^= 1;
+    }
+  }
+
+ private:
+  RingBarriers& barriers_;
+  char* memory_;
+  int stages_;
+  int teammate_;
+  int stage_ = 0;
+  uint32 phase_ = 0;
+};
+
+template <class C>
+struct OperandMaps {
+  typename C::Left::Maps left;
+  typename C::Right::Maps right;
+};
+
+/// The loader's whole life, in one thread: it feeds the ring with every job of this block.
+template <class C>
+DEVICE void load_operands(const OperandMaps<C>& maps, const Placement<C>& place, Ring<C> ring) {
+  const Schedule& s = place.schedule;
+  const Sharing left_sharing = place.left_sharing();
+  const Sharing right_sharing = place.right_sharing();
+  Work work = place.work(place.first_job());
+
+  const auto load = [&](const Ring<C>& to, int step, bool left, bool right) {
+    const auto into = [&](uint32 tile, const Source& source, const Sharing& sharing) {
+      return [&, tile](int offset, const TensorMap& map, Corner corner, bool is_shared) {
+        load_box(tile + offset, map, corner, to.full(), source.cache_policy, is_shared ? sharing : Sharing{1});
+      };
+    };
+    if (left) {
+      C::Left::for_each_box(maps.left, left_sharing, work.batch * s.left.batch_step, work.left, work.first_step + step,
+                            into(to.left(), s.left, left_sharing));
+    }
+    if (right) {
+      C::Right::for_each_box(maps.right, right_sharing, work.batch * s.right.batch_step, work.right,
+                             work.first_step + step, into(to.right(), s.right, right_sharing));
+    }
+  };
+  const auto prefetch = [&](int step) {
+    const auto fetch = [](int, const TensorMap& map, Corner corner, bool) { prefetch_box(map, corner); };
+    if (s.left.immutable) {
+      C::Left::for_each_box(maps.left, left_sharing, work.batch * s.left.batch_step, work.left, work.first_step + step,
+                            fetch);
+    }
+    if (s.right.immutable) {
+      C::Right::for_each_box(maps.right, right_sharing, work.batch * s.right.batch_step, work.right,
+                             work.first_step + step, fetch);
+    }
+  };
+
+  // Weights fill the ring while the kernel before still runs. Activations join them once it has finished.
+  const int head = least(s.stages, work.steps);
+  Ring<C> early = ring;
+  for (int step = 0; step < head; ++step, early.advance()) {
+    early.full().arrive_expecting(s.stage_bytes);
+    load(early, step, s.left.immutable, s.right.immutable);
+    if (s.knob[2]) __nanosleep(s.knob[2]);
+  }
+  for (int step = head; step < least(head + s.knob[0], work.steps); ++step) prefetch(step);
+  wait_for_previous_kernel();
+  for (int step = 0; step < head; ++step, ring.advance()) load(ring, step, !s.left.immutable, !s.right.immutable);
+  for (int step = head + s.knob[0]; step < least(head + s.knob[1], work.steps); ++step) prefetch(step);
+
+  int step = head;
+  for (uint32 job = place.first_job(); job < place.jobs(); job += place.job_stride(), step = 0) {
+    for (work = place.work(job); step < work.steps; ++step, ring.advance()) {
+      if (s.knob[1] && step + s.knob[1] < work.steps) prefetch(step + s.knob[1]);
+      ring.wait_until_empty();
+      ring.full().arrive_expecting(s.stage_bytes);
+      load(ring, step, true, true);
+    }
+  }
+
+  // Our barriers must outlive the teammates' last releases.
+  if (place.team > 1) {
+    for (int stage = 0; stage < s.stages; ++stage, ring.advance()) ring.wait_until_empty();
+  }
+}
+
+}  // namespace fusemm::device

@@ -1,0 +1,84 @@
+// How `tiled` writes results: slice by slice into shared memory, from where the copy engine takes them while the
+// tensor cores go on.
+#pragma once
+
+#include "kernels/epilogue.cuh"
+#include "kernels/hopper/tma.cuh"
+#include "kernels/hopper/wgmma.cuh"
+
+namespace fusemm::device {
+
+template <class C>
+struct ResultMaps {
+  TensorMap of[greatest(C::kStaged, 1)];
+};
+
+/// One warpgroup's buffers. Each holds a slice, 64 left rows by C::kSlice right rows, of every staged result.
+template <class C>
+class Staging {
+ public:
+  static constexpr int kRows = C::kTransposed ? C::kSlice : kBlockRows;
+  static constexpr int kColumns = C::kTransposed ? kBlockRows : C::kSlice;
+
+  /// The bytes of a buffer that come before result `n`'s.
+  static DEVICE constexpr int start_of(int n) {
+    return n == 0 ? 0 : start_of(n - 1) + kRows * kColumns * C::staged_element_bytes(n - 1);
+  }
+  static constexpr int kBufferBytes = start_of(C::kStaged);
+  static constexpr int kBytes = C::kStagingBuffers * kBufferBytes;
+
+  DEVICE Staging(char* memory, const ResultMaps<C>& maps, int warpgroup)
+      : memory_(memory + warpgroup * kBytes), maps_(maps), barrier_(1 + warpgroup) {}
+
+  /// Waits until the buffer for the tile's `slice`-th slice is free.
+  DEVICE void begin(int slice) {
+    buffer_ = memory_ + slice % C::kStagingBuffers * kBufferBytes;
+    if (C::kStaged == 0 || (slice > 0 && slice < C::kStagingBuffers)) return;
+    if (is_leader()) slice == 0 ? wait_for_stores<0>() : wait_for_stores<C::kStagingBuffers - 1>();
+    sync_threads(barrier_, kWarpgroup);
+  }
+
+  /// Takes adjacent results at a position within the slice, and lays them out as the copy engine's swizzle does.
+  template <int N, class Results>
+  DEVICE void put(Index<N>, uint32 row, uint32 column, const Results& results) const {
+    constexpr uint32 kLine = line_bytes(N);
+    constexpr uint32 kStart = start_of(N);
+    const uint32 byte = column * C::staged_element_bytes(N);
+    const uint32 swizzle = row * kLine / 128 % (kLine / 16) * 16;
+    *reinterpret_cast<Results*>(buffer_ + kStart + (byte / kLine * kRows + row) * kLine + (byte % kLine ^ swizzle)) = results;
+  }
+
+  /// Sends the slice to its place in the results.
+  DEVICE void end(Tile place) const {
+    if (C::kStaged == 0) return;
+    fence_for_copy_engine();
+    sync_threads(barrier_, kWarpgroup);
+    if (!is_leader()) return;
+    uint32 box = shared_address(buffer_);
+    UNROLL
+    for (int n = 0; n < C::kStaged; ++n) {
+      UNROLL
+      for (int column = 0; column < kColumns; column += line_bytes(n) / C::staged_element_bytes(n)) {
+        store_box(box, maps_.of[n], {place.column + column, place.row, place.batch});
+        box += kRows * line_bytes(n);
+      }
+    }
+    commit_stores();
+  }
+
+  /// Shared memory must outlive the copies.
+  DEVICE void drain() const {
+    if (C::kStaged > 0 && is_leader()) wait_for_stores<0>();
+  }
+
+ private:
+  static DEVICE constexpr int line_bytes(int n) { return least(128, kColumns * C::staged_element_bytes(n)); }
+  static DEVICE bool is_leader() { return threadIdx.x % kWarpgroup == 0; }
+
+  char* const memory_;
+  const ResultMaps<C>& maps_;
+  const int barrier_;
+  char* buffer_ = nullptr;
+};
+
+}  // namespace fusemm::device

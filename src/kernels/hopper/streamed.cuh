@@ -1,0 +1,69 @@
+// The kernel for few tokens, where time is the weights' bytes over the memory's speed. Weights take wgmma's left side
+// and tokens its right, which can be as narrow as 8. Each block streams one strip of weights once; where strips are
+// fewer than SMs, a cluster splits the depth. Two blocks fit on an SM, so the next kernel's weights are already
+// arriving while this one ends.
+#pragma once
+
+#include "kernels/epilogue.cuh"
+#include "kernels/hopper/exchange.cuh"
+#include "kernels/hopper/mainloop.cuh"
+
+namespace fusemm::device {
+
+template <class C, class E>
+DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, const typename E::Arguments& arguments) {
+  constexpr int kConsumerWarps = C::kConsumers * 4;
+  constexpr int kVectorThreads = kWarpgroup - 32;
+  struct Shared {
+    RingBarriers ring;
+    ExchangeBarriers exchange;
+    Barrier vectors_ready;
+    TileVectors<E, C::kRight, C::kLeft> vectors;
+  };
+  static_assert(sizeof(Shared) <= C::kHeaderBytes && Ring<C>::kStageBytes == C::kStageBytes);
+
+  extern __shared__ __align__(1024) char memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  char* const ring_memory = memory + C::kHeaderBytes;
+  const Placement<C> place(schedule);
+  Ring<C> ring(shared.ring, ring_memory, place);
+  const int warp = warp_index();
+
+  allow_next_kernel();
+  if (warp == 0) shared.ring.init(schedule.stages, place.team * kConsumerWarps);
+  if (threadIdx.x == 32) {
+    shared.exchange.init(schedule.split, kConsumerWarps);
+    shared.vectors_ready.init(kVectorThreads);
+    C::Left::prepare(operands.left);
+    C::Right::prepare(operands.right);
+  }
+  const Work work = place.work(place.first_job());
+  const Tile tile{work.batch, work.right, work.left};
+  publish_barriers(place.cluster_size());
+
+  if (warp >= kConsumerWarps) {
+    shrink_registers<C::kProducerRegisters>();
+    if (warp == kConsumerWarps) {
+      if (is_elected()) load_operands(operands, place, ring);
+    } else {
+      wait_for_previous_kernel();
+      shared.vectors.fill(arguments, tile, threadIdx.x - 32 * (kConsumerWarps + 1), kVectorThreads);
+      shared.vectors_ready.arrive();
+    }
+  } else {
+    grow_registers<C::kConsumerRegisters>();
+    wait_for_previous_kernel();
+    Sums<C> sums;
+    multiply(sums, ring, warp / 4, work.steps);
+
+    const Exchange<C> exchange(shared.exchange, ring_memory, place, least(C::kRight, arguments.rows - tile.row));
+    exchange.share(sums, warp);
+
+    shared.vectors_ready.wait(0);
+    EpilogueRunner<E> epilogue(arguments);
+    for (int i = warp; i < exchange.patches(); i += kConsumerWarps) epilogue.run(tile, shared.vectors, exchange.patch(i));
+    epilogue.finish(32 * kConsumerWarps);
+  }
+}
+
+}  // namespace fusemm::device
