@@ -22,16 +22,10 @@ Dims from_start(Axes axes, int64_t rank) {
   return axes;
 }
 
-Value reduce(Op combiner, const Value& x, const Axes& axes, bool keep_axes) {
+Value reduce_from_identity(Op combiner, const Value& x, const Axes& axes, bool keep_axes) {
   Tensor identity({x.dtype(), {}});
   ir::write_element(identity.bytes().data(), ir::host_type(x.dtype()), 0, ir::identity_of(combiner, x.dtype()));
-  const Dims dimensions = from_start(axes, x.rank());
-  Value reduced = ir::emit(Op::Reduce, {x, ir::constant_beside(x, std::move(identity))},
-                           ir::ReduceAttributes{dimensions, combiner});
-  if (!keep_axes) return reduced;
-  Shape shape = x.shape();
-  for (const int64_t dimension : dimensions) shape[dimension] = 1;
-  return reshape(reduced, shape);
+  return ir::reduce(combiner, x, ir::constant_beside(x, std::move(identity)), axes, keep_axes);
 }
 
 std::vector<Value> followed_by(std::vector<Value> values, const std::vector<Value>& more) {
@@ -125,15 +119,36 @@ Value dynamic_update_slice(const Value& x, const Value& update, const std::vecto
   return ir::emit(Op::DynamicUpdateSlice, followed_by({x, update}, starts));
 }
 
-Value reduce_sum(const Value& x, const Axes& axes, bool keep_axes) { return reduce(Op::Add, x, axes, keep_axes); }
-Value reduce_product(const Value& x, const Axes& axes, bool keep_axes) {
-  return reduce(Op::Multiply, x, axes, keep_axes);
+Value ir::reduce(Op combiner, const Value& x, const Value& initial, const Axes& axes, bool keep_axes) {
+  const Dims dimensions = from_start(axes, x.rank());
+  Value reduced = emit(Op::Reduce, {x, initial}, ReduceAttributes{dimensions, combiner});
+  if (!keep_axes) return reduced;
+  Shape shape = x.shape();
+  for (const int64_t dimension : dimensions) shape[dimension] = 1;
+  return reshape(reduced, shape);
 }
-Value reduce_max(const Value& x, const Axes& axes, bool keep_axes) { return reduce(Op::Maximum, x, axes, keep_axes); }
-Value reduce_min(const Value& x, const Axes& axes, bool keep_axes) { return reduce(Op::Minimum, x, axes, keep_axes); }
-Value reduce_and(const Value& x, const Axes& axes, bool keep_axes) { return reduce(Op::And, x, axes, keep_axes); }
-Value reduce_or(const Value& x, const Axes& axes, bool keep_axes) { return reduce(Op::Or, x, axes, keep_axes); }
-Value reduce_xor(const Value& x, const Axes& axes, bool keep_axes) { return reduce(Op::Xor, x, axes, keep_axes); }
+
+Value reduce_sum(const Value& x, const Axes& axes, bool keep_axes) {
+  return reduce_from_identity(Op::Add, x, axes, keep_axes);
+}
+Value reduce_product(const Value& x, const Axes& axes, bool keep_axes) {
+  return reduce_from_identity(Op::Multiply, x, axes, keep_axes);
+}
+Value reduce_max(const Value& x, const Axes& axes, bool keep_axes) {
+  return reduce_from_identity(Op::Maximum, x, axes, keep_axes);
+}
+Value reduce_min(const Value& x, const Axes& axes, bool keep_axes) {
+  return reduce_from_identity(Op::Minimum, x, axes, keep_axes);
+}
+Value reduce_and(const Value& x, const Axes& axes, bool keep_axes) {
+  return reduce_from_identity(Op::And, x, axes, keep_axes);
+}
+Value reduce_or(const Value& x, const Axes& axes, bool keep_axes) {
+  return reduce_from_identity(Op::Or, x, axes, keep_axes);
+}
+Value reduce_xor(const Value& x, const Axes& axes, bool keep_axes) {
+  return reduce_from_identity(Op::Xor, x, axes, keep_axes);
+}
 
 Value dot_general(const Value& lhs, const Value& rhs, const DotOptions& options) {
   const ir::DotAttributes dot{

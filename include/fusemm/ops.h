@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "fusemm/graph.h"
+
+// Ready-made pieces of graphs. They only call the builder, so they fuse as the same thing written by hand would.
+// Formulas of several steps work in at least F32 and round once.
+
+namespace fusemm {
+
+enum class Activation : std::uint8_t { None, Relu, Gelu, GeluTanh, Silu };
+
+Value relu(const Value& x);
+/// The exact form, by the error function.
+Value gelu(const Value& x);
+Value gelu_tanh(const Value& x);
+Value silu(const Value& x);
+Value activate(const Value& x, Activation activation);
+
+// The operands of a product may differ in element type. Unless one is named, the result has that of the wider operand;
+// but two integers give S32, and FP8 gives BF16.
+
+struct DenseOptions {
+  std::optional<Value> bias;  ///< [N]
+  Activation activation = Activation::None;
+  std::optional<DType> result_type;
+  Precision precision = Precision::Precise;
+};
+
+/// activation(x[..., K] times the transpose of weight[N, K], plus bias), of shape [..., N].
+Value dense(const Value& x, const Value& weight, const DenseOptions& options = {});
+
+struct MatmulOptions {
+  bool transpose_a = false;  ///< `a` is [K, M].
+  bool transpose_b = false;  ///< `b` is [N, K].
+  std::optional<DType> result_type;
+  Precision precision = Precision::Precise;
+};
+
+/// a[M, K] times b[K, N].
+Value matmul(const Value& a, const Value& b, const MatmulOptions& options = {});
+/// a[B, M, K] times b[B, K, N]. A batch of 1 on either side serves the whole of the other's.
+Value batch_matmul(const Value& a, const Value& b, const MatmulOptions& options = {});
+
+/// The largest magnitude, of the whole tensor or along some axes. That of no elements is 0.
+Value amax(const Value& x);
+Value amax(const Value& x, const Axes& axes, bool keep_axes = false);
+
+// A scale or a zero point has one element for each block of its tensor, so its shape tells the blocks. For [N, K]:
+//
+//     []  the whole tensor     [N] or [N, 1]  rows     [1, K]  columns     [N, K/128]  groups     [N/128, K/128]  tiles
+//
+// Dimensions missing at the end count as 1. A partial last block cannot be told from a shape, and needs `block`.
+
+struct QuantizeOptions {
+  Shape block;  ///< The size of a block in the last dimensions, such as {1, 128}.
+};
+
+/// x / scale, clamped to the finite range of `dtype` and rounded to the nearest, ties to even. No scale may be 0.
+Value quantize(const Value& x, const Value& scale, DType dtype, const QuantizeOptions& options = {});
+
+struct DequantizeOptions {
+  Shape block;                       ///< The size of a block in the last dimensions, such as {1, 128}.
+  std::optional<DType> result_type;  ///< By default the scale's, but BF16 for an FP8 scale.
+};
+
+/// codes * scale.
+Value dequantize(const Value& codes, const Value& scale, const DequantizeOptions& options = {});
+/// (codes - zero) * scale.
+Value dequantize(const Value& codes, const Value& scale, const ValueOrNumber& zero,
+                 const DequantizeOptions& options = {});
+
+Value softmax(const Value& x, std::int64_t axis = -1);
+/// x / sqrt(mean(x * x) + epsilon) over the last dimension, times weight[K] if there is one.
+Value rms_norm(const Value& x, const std::optional<Value>& weight = {}, double epsilon = 1e-6);
+
+}  // namespace fusemm

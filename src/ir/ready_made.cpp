@@ -1,0 +1,148 @@
+// Of fusemm/ops.h: activations, products and norms.
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "fusemm/ops.h"
+#include "ir/infer.h"
+#include "ir/layout.h"
+#include "ir/public.h"
+#include "support/text.h"
+
+namespace fusemm {
+namespace {
+
+Value widened(std::string_view caller, const Value& x) {
+  if (!ir::is_float(x.dtype())) fail("{}({}): takes only floats", caller, to_string(x.type()));
+  return convert(x, std::max(x.dtype(), DType::F32));
+}
+
+DType product_type(const Value& a, const Value& b, std::optional<DType> named) {
+  const DType wider = ir::default_dot_type(a.dtype(), b.dtype());
+  if (ir::is_fp8(wider)) return named.value_or(DType::BF16);
+  return named.value_or(std::max(wider, DType::S32));
+}
+
+[[noreturn]] void refuse_product(std::string_view caller, const Value& a, const Value& b, std::string_view cause) {
+  fail("{}({}, {}): {}", caller, to_string(a.type()), to_string(b.type()), cause);
+}
+
+void check_matrices(std::string_view caller, int64_t rank, const Value& a, const Value& b,
+                    const MatmulOptions& options) {
+  if (a.rank() != rank || b.rank() != rank) refuse_product(caller, a, b, format("both must have {} dimensions", rank));
+  const int64_t a_depth = a.shape()[rank - (options.transpose_a ? 2 : 1)];
+  const int64_t b_depth = b.shape()[rank - (options.transpose_b ? 1 : 2)];
+  if (a_depth != b_depth) {
+    refuse_product(caller, a, b,
+                   format("K is {} in a, taken as {}, but {} in b, taken as {}", a_depth,
+                          options.transpose_a ? "[K,M]" : "[M,K]", b_depth, options.transpose_b ? "[N,K]" : "[K,N]"));
+  }
+}
+
+Value multiply_matrices(const Value& a, const Value& b, const MatmulOptions& options) {
+  const Axes batch = ir::all_dimensions(a.rank() - 2);
+  return dot_general(a, b,
+                     {.lhs_batch = batch,
+                      .rhs_batch = batch,
+                      .lhs_contracting = {options.transpose_a ? -2 : -1},
+                      .rhs_contracting = {options.transpose_b ? -1 : -2},
+                      .result_type = product_type(a, b, options.result_type),
+                      .precision = options.precision});
+}
+
+}  // namespace
+
+Value relu(const Value& x) { return maximum(x, 0); }
+
+Value gelu(const Value& x) {
+  const Value wide = widened("gelu", x);
+  // 1 + erf would cancel for negative x.
+  return convert(0.5 * wide * erfc(wide * (-1 / std::numbers::sqrt2)), x.dtype());
+}
+
+Value gelu_tanh(const Value& x) {
+  const Value wide = widened("gelu_tanh", x);
+  const Value cubic = wide + wide * wide * wide * 0.044715;
+  return convert(wide * ((tanh(cubic * std::sqrt(2 / std::numbers::pi)) + 1) * 0.5), x.dtype());
+}
+
+Value silu(const Value& x) {
+  const Value wide = widened("silu", x);
+  return convert(wide * logistic(wide), x.dtype());
+}
+
+Value activate(const Value& x, Activation activation) {
+  switch (activation) {
+    case Activation::None: return x;
+    case Activation::Relu: return relu(x);
+    case Activation::Gelu: return gelu(x);
+    case Activation::GeluTanh: return gelu_tanh(x);
+    case Activation::Silu: return silu(x);
+  }
+  fail("activate: unknown activation {}", static_cast<int>(activation));
+}
+
+Value dense(const Value& x, const Value& weight, const DenseOptions& options) {
+  if (x.rank() < 1 || weight.rank() != 2 || x.shape().back() != weight.shape()[1]) {
+    refuse_product("dense", x, weight, "x must be [...,K] and the weight [N,K], with the same K");
+  }
+  const DType result = product_type(x, weight, options.result_type);
+  const std::optional<Value>& bias = options.bias;
+  if (bias && bias->shape() != Shape{weight.shape()[0]}) {
+    refuse_product("dense", x, weight,
+                   format("the bias is {}, but must have shape [{}]", to_string(bias->type()), weight.shape()[0]));
+  }
+  if (bias && ir::is_float(bias->dtype()) && !ir::is_float(result)) {
+    refuse_product("dense", x, weight,
+                   format("a bias of {} needs a float result type, not {}", name_of(bias->dtype()), name_of(result)));
+  }
+  const bool has_epilogue = bias || options.activation != Activation::None;
+  const DType sum_type = has_epilogue ? std::max(result, ir::is_float(result) ? DType::F32 : DType::S32) : result;
+  Value y = dot_general(
+      x, weight,
+      {.lhs_contracting = {-1}, .rhs_contracting = {1}, .result_type = sum_type, .precision = options.precision});
+  if (bias) y = y + convert(*bias, sum_type);
+  return convert(activate(y, options.activation), result);
+}
+
+Value matmul(const Value& a, const Value& b, const MatmulOptions& options) {
+  check_matrices("matmul", 2, a, b, options);
+  return multiply_matrices(a, b, options);
+}
+
+Value batch_matmul(const Value& a, const Value& b, const MatmulOptions& options) {
+  check_matrices("batch_matmul", 3, a, b, options);
+  const int64_t batch = a.shape()[0] == 1 ? b.shape()[0] : a.shape()[0];
+  if (b.shape()[0] != 1 && b.shape()[0] != batch)
+    refuse_product("batch_matmul", a, b, "the batches must be equal, or one of them 1");
+  const auto over_batch = [&](const Value& x) { return broadcast_to(x, {batch, x.shape()[1], x.shape()[2]}); };
+  const Value every_a = over_batch(a);
+  return multiply_matrices(every_a, over_batch(b), options);
+}
+
+Value amax(const Value& x) { return amax(x, ir::all_dimensions(x.rank())); }
+
+Value amax(const Value& x, const Axes& axes, bool keep_axes) {
+  return ir::reduce(ir::Op::Maximum, abs(x), ir::value_like(x, 0), axes, keep_axes);
+}
+
+Value softmax(const Value& x, int64_t axis) {
+  const Value wide = widened("softmax", x);
+  const Value weights = exp(wide - reduce_max(wide, {axis}, true));
+  return convert(weights / reduce_sum(weights, {axis}, true), x.dtype());
+}
+
+Value rms_norm(const Value& x, const std::optional<Value>& weight, double epsilon) {
+  if (x.rank() < 1) fail("rms_norm({}): needs at least one dimension", to_string(x.type()));
+  const int64_t width = x.shape().back();
+  if (weight && weight->shape() != Shape{width}) {
+    fail("rms_norm({}): the weight is {}, but must have shape [{}]", to_string(x.type()), to_string(weight->type()),
+         width);
+  }
+  const Value wide = widened("rms_norm", x);
+  const Value normal = wide * rsqrt(reduce_sum(wide * wide, {-1}, true) / static_cast<double>(width) + epsilon);
+  return convert(weight ? normal * convert(*weight, wide.dtype()) : normal, x.dtype());
+}
+
+}  // namespace fusemm
