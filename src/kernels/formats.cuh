@@ -21,6 +21,7 @@ struct Plain : Format<V, B> {
 };
 
 using pred = Plain<bool, uint8>;
+using u16 = Plain<int, uint16>;  ///< For moving 16-bit floats.
 using s32 = Plain<int>;
 using s64 = Plain<int64>;
 using f32 = Plain<float>;

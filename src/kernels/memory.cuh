@@ -18,18 +18,35 @@ struct Words<1> {
   uint8 word[1];
 };
 
-/// `Count` elements as they lie in memory. They must fill whole bytes.
+template <class T>
+DEVICE int64 byte_offset(int64 offset) {
+  return T::kBits == 4 ? offset >> 1 : offset * (T::kBits / 8);
+}
+
+/// `Count` elements as they lie in memory. They must fill whole bytes, unless there is only one.
 template <class T, int Count>
-struct Run : Words<Count * T::kBits / 8> {
+struct Run : Words<(Count * T::kBits + 7) / 8> {
   using Value = typename T::Value;
 
-  DEVICE Value operator[](int i) const {
-    if constexpr (T::kBits >= 32) {
-      return reinterpret_cast<const Value*>(this->word)[i];
-    } else {
-      return T::decode(static_cast<typename T::Bits>(this->word[i * T::kBits / 32] >> (i * T::kBits % 32)));
-    }
+  static DEVICE Run load(const char* buffer, int64 offset) {
+    Run run = *reinterpret_cast<const Run*>(buffer + byte_offset<T>(offset));
+    if constexpr (Count * T::kBits == 4) run.word[0] >>= (offset & 1) * 4;
+    return run;
   }
+
+  /// An element, decoded by any format of the same width.
+  template <class As>
+  DEVICE typename As::Value as(int i) const {
+    typename As::Bits bits;
+    if constexpr (T::kBits >= 32) {
+      memcpy(&bits, this->word + i * T::kBits / 32, sizeof(bits));
+    } else {
+      bits = this->word[i * T::kBits / 32] >> (i * T::kBits % 32);
+    }
+    return As::decode(bits);
+  }
+
+  DEVICE Value operator[](int i) const { return as<T>(i); }
 
   static DEVICE Run of(const Value* values) {
     Run run{};
@@ -37,7 +54,7 @@ struct Run : Words<Count * T::kBits / 8> {
     UNROLL
     for (int i = 0; i < Count; i += kStep) {
       if constexpr (T::kBits >= 32) {
-        reinterpret_cast<Value*>(run.word)[i] = values[i];
+        memcpy(run.word + i * T::kBits / 32, values + i, sizeof(Value));
       } else if constexpr (kStep == 2) {
         run.word[i * T::kBits / 32] |= T::encode_pair(values[i], values[i + 1]) << (i * T::kBits % 32);
       } else {
@@ -49,18 +66,8 @@ struct Run : Words<Count * T::kBits / 8> {
 };
 
 template <class T>
-DEVICE int64 byte_offset(int64 offset) {
-  return T::kBits == 4 ? offset >> 1 : offset * (T::kBits / 8);
-}
-
-template <class T>
 DEVICE typename T::Value load(const char* buffer, int64 offset) {
-  const auto bits = *reinterpret_cast<const typename T::Bits*>(buffer + byte_offset<T>(offset));
-  if constexpr (T::kBits == 4) {
-    return T::decode(bits >> (offset & 1) * 4);
-  } else {
-    return T::decode(bits);
-  }
+  return Run<T, 1>::load(buffer, offset)[0];
 }
 
 template <class T>
@@ -80,13 +87,9 @@ DEVICE void store(char* buffer, int64 offset, typename T::Value value) {
 
 template <class T, int Count>
 DEVICE void load_run(typename T::Value* values, const char* buffer, int64 offset) {
-  if constexpr (Count == 1) {
-    values[0] = load<T>(buffer, offset);
-  } else {
-    const auto run = *reinterpret_cast<const Run<T, Count>*>(buffer + byte_offset<T>(offset));
-    UNROLL
-    for (int i = 0; i < Count; ++i) values[i] = run[i];
-  }
+  const auto run = Run<T, Count>::load(buffer, offset);
+  UNROLL
+  for (int i = 0; i < Count; ++i) values[i] = run[i];
 }
 
 template <class T, int Count>

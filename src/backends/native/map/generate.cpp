@@ -1,0 +1,322 @@
+#include "backends/native/map/generate.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+#include "backends/native/codegen/maxima.h"
+#include "support/text.h"
+
+namespace fusemm::native {
+namespace {
+
+using plan::Access;
+using plan::Axes;
+using plan::Column;
+using plan::Row;
+using plan::ValueId;
+using Kind = plan::Value::Kind;
+using Reach = MapTiling::Reach;
+
+constexpr Axes kPlane = plan::bit(Row) | plan::bit(Column);
+
+bool spans(Axes axes, plan::Axis axis) { return (axes & plan::bit(axis)) != 0; }
+
+std::string block(std::string_view head, std::string_view body) { return format("{} {{\n{}}}\n", head, indent(body)); }
+
+/// Narrow types are combined in their registers' type, and rounded or wrapped once.
+DType combining_type(DType dtype) {
+  if (dtype == DType::Pred || bits_of(dtype) >= 32) return dtype;
+  return ir::is_float(dtype) ? DType::F32 : DType::S32;
+}
+
+std::string converted(const std::string& value, DType from, DType to) {
+  return pointwise(ir::Op::Convert, to, from, {&value, 1}, Accuracy::Exact);
+}
+
+/// Takes a value a cell at a time: a store, a row reduction or a grid maximum.
+struct Sink {
+  ValueId source = 0;
+  std::string_view type;
+  std::string value;  ///< At the point (i, j).
+  std::string cell;   ///< The Cell's name.
+  std::string use;    ///< The statement that takes the full cell.
+};
+
+/// One pass over a thread's points along `axes`.
+struct Pass {
+  Axes axes = kPlane;
+  std::vector<Sink> sinks;
+  std::string before, after;  ///< Around the cells of each tile.
+};
+
+class Generator {
+ public:
+  Generator(Emitter& emitter, const MapTiling& tiling)
+      : emitter_(emitter), tiling_(tiling), maxima_(emitter, /*has_row_reductions=*/true) {}
+
+  MapKernel generate(const plan::Target& target) {
+    const plan::Point& extent = emitter_.extent();
+    const int64_t across = tiling_.reach == Reach::Tile ? ceil_div(extent[Column], tiling_.columns.tile()) : 1;
+    const int64_t tiles = across * ceil_div(extent[Row], tiling_.rows.tile());
+    if (tiles > INT32_MAX) fail("{} x {} points are too many for one kernel", extent[Row], extent[Column]);
+
+    std::string body = "allow_next_kernel();\nconstexpr int batch = 0;\n";
+    body +=
+        format("const uint32 across = {};\n", tiling_.reach == Reach::Tile ? emitter_.arguments().number(across) : "1");
+    if (maxima_.values().empty()) {
+      body += place("blockIdx.x") + "wait_for_previous_kernel();\n" + tile();
+      return {source("", body), tiles, 0};
+    }
+    body += tile_loop(tiles);
+    // Few blocks make few atomics. A block whose maxima keep their columns must stay in those columns.
+    const int64_t resident = int64_t{target.sm_count} * std::max(2048 / tiling_.threads(), 1);
+    const bool keeps_columns = std::ranges::any_of(maxima_.values(), [&](ValueId id) { return keeps(id, Column); });
+    const int64_t blocks = keeps_columns ? std::max(resident / across, int64_t{1}) * across : resident;
+    const std::string members = format("struct Maxima {{\n{}}};\n\n", indent(maxima_.members(emitter_)));
+    return {source(members, body), std::min(tiles, blocks), maxima_.state_bytes()};
+  }
+
+ private:
+  plan::KernelSource source(std::string_view definitions, std::string_view body) const {
+    const auto spread = [](const Spread& own, int lane_step, int warp_step) {
+      return format("Spread<Coordinate, {}, {}, {}, {}, {}, {}>", own.run, own.runs, own.lanes, lane_step, own.warps,
+                    warp_step);
+    };
+    return {"map",
+            format("#include \"kernels/map.cuh\"\n\nusing namespace fusemm::device;\n\n{}\n"
+                   "using Coordinate = decltype(Arguments::rows);\nusing Rows = {};\nusing Columns = {};\n\n{}"
+                   "extern \"C\" __global__ __launch_bounds__({})\n{}",
+                   emitter_.arguments().declaration(),
+                   spread(tiling_.rows, tiling_.columns.lanes, tiling_.columns.warps), spread(tiling_.columns, 1, 1),
+                   definitions, tiling_.threads(), block("void map(const __grid_constant__ Arguments p)", body))};
+  }
+
+  static std::string place(std::string_view tile) {
+    return format("const Rows rows({0} / across, p.rows);\nconst Columns columns({0} % across, p.columns);\n", tile);
+  }
+
+  /// With grid maxima a block takes many tiles, and publishes once what it can.
+  std::string tile_loop(int64_t tiles) {
+    std::string declarations;
+    std::string publications;
+    for (std::size_t n = 0; n < maxima_.values().size(); ++n) {
+      if (!outlives_tiles(maxima_.values()[n])) continue;
+      declarations += declare_maximum(n);
+      publications += publish_maximum(n);
+    }
+    const std::string head = format("for (uint32 tile = blockIdx.x; tile < uint32({}); tile += gridDim.x)",
+                                    emitter_.arguments().number(tiles));
+    return declarations + "wait_for_previous_kernel();\n" + block(head, place("tile") + tile()) + place("blockIdx.x") +
+           publications +
+           format("if (is_last_block(p.state, {0})) Maxima::finish(p, threadIdx.x, {0});\n", tiling_.threads());
+  }
+
+  /// All the work on one tile: loads, the phases of row reductions, then the stores and grid maxima.
+  std::string tile() {
+    std::string text;
+    if (tiling_.reach != Reach::Sweep) text += fetches(needed_by_passes());
+    for (const std::vector<ValueId>& phase : phases()) text += reduce(phase);
+    for (const auto& [axes, pass] : final_passes()) text += write(pass);
+    return text;
+  }
+
+  std::vector<ValueId> needed_by_passes() const {
+    std::vector<ValueId> roots;
+    for (const plan::Store& store : emitter_.expression().stores) {
+      if (!maxima_.is_late(store.value)) roots.push_back(store.value);
+    }
+    for (const ValueId id : maxima_.values()) roots.push_back(emitter_[id].operands[0]);
+    return emitter_.needed_by(roots, [](ValueId) { return false; });
+  }
+
+  /// The row reductions, each in the first phase that comes after all those it depends on.
+  std::vector<std::vector<ValueId>> phases() const {
+    std::vector<std::vector<ValueId>> phases;
+    std::vector<std::size_t> ready;
+    for (const plan::Value& value : emitter_.expression().values) {
+      std::size_t phase = 0;
+      for (const ValueId operand : value.operands) phase = std::max(phase, ready[operand]);
+      if (is_row_reduction(value)) {
+        if (phase == phases.size()) phases.emplace_back();
+        phases[phase++].push_back(static_cast<ValueId>(ready.size()));
+      }
+      ready.push_back(phase);
+    }
+    return phases;
+  }
+
+  std::string reduce(const std::vector<ValueId>& phase) {
+    std::string before;
+    std::string after;
+    Pass pass;
+    for (const ValueId id : phase) {
+      const plan::Value& value = emitter_[id];
+      const DType wide = combining_type(value.dtype);
+      const std::string_view type = register_type(wide);
+      const std::array<std::string, 2> operands{"a", "b"};
+      before += format("const auto combine{0} = []({1} a, {1} b) -> {1} {{ return {2}; }};\n", id, type,
+                       pointwise(value.op, wide, wide, operands, Accuracy::Full));
+      before += format("RowTotals<{}, Rows, Columns> totals{}({});\n", type, id,
+                       literal(ir::identity_of(value.op, value.dtype), wide));
+      const ValueId source = value.operands[0];
+      pass.sinks.push_back({source, type, coerce(Emitter::name(source), emitter_[source].dtype, wide),
+                            format("part{}", id), format("totals{0}.add(part{0}, columns, combine{0});\n", id)});
+      after += format("totals{0}.finish(combine{0});\n", id);
+    }
+    return before + write(pass) + after;
+  }
+
+  std::map<Axes, Pass> final_passes() {
+    std::map<Axes, Pass> passes;
+    const std::vector<plan::Store>& stores = emitter_.expression().stores;
+    for (std::size_t n = 0; n < stores.size(); ++n) {
+      if (maxima_.is_late(stores[n].value)) continue;
+      const Axes axes = stores[n].axes & kPlane;
+      passes[axes].axes = axes;
+      passes[axes].sinks.push_back(store(stores[n], format("out{}", n)));
+    }
+    for (std::size_t n = 0; n < maxima_.values().size(); ++n) {
+      const ValueId id = maxima_.values()[n];
+      const ValueId source = emitter_[id].operands[0];
+      Pass& pass = passes[kPlane];
+      pass.sinks.push_back(
+          {source, "float", Emitter::name(source), format("part{}", id), format("maximum{}.add(part{});\n", n, id)});
+      if (outlives_tiles(id)) continue;
+      pass.before += declare_maximum(n);
+      pass.after += publish_maximum(n);
+    }
+    return passes;
+  }
+
+  Sink store(const plan::Store& store, const std::string& cell) {
+    Emitter::Output output = emitter_.output(store);
+    const DType dtype = store.access.dtype;
+    std::string_view type = register_type(dtype);
+    if (copies_bits(output, dtype)) {
+      output.format = bits_of(dtype) == 8 ? "u8" : "u16";
+      output.value = format("in{}.at<{}>(i, j)", output.source, output.format);
+      type = "int";
+    }
+    const std::string buffer = emitter_.arguments().pointer(store.access.buffer);
+    return {output.source, type, output.value, cell,
+            format("if ({}) {{\n  {}.store<{}, {}>(rows, columns, {}, {});\n}}\n", owns(store.axes, cell), cell,
+                   output.format, piece(store.access, store.axes, /*shares=*/false), buffer, offset(store.access))};
+  }
+
+  /// Whether a narrow float goes from memory to memory unchanged, and so need not be decoded.
+  bool copies_bits(const Emitter::Output& output, DType dtype) const {
+    const plan::Value& source = emitter_[output.source];
+    return is_fetched(output.source) && source.access.dtype == dtype && output.format == format_name(dtype) &&
+           ir::is_float(dtype) && bits_of(dtype) <= 16 && (source.dtype == dtype || source.dtype >= DType::F32);
+  }
+
+  static std::string owns(Axes axes, std::string_view cell) {
+    return format("{} && {}", spans(axes, Row) ? format("rows.has({}.i)", cell) : "rows.has_origin()",
+                  spans(axes, Column) ? format("columns.has({}.j)", cell) : "columns.has_origin()");
+  }
+
+  bool keeps(ValueId maximum, plan::Axis axis) const { return spans(emitter_.variation(maximum), axis); }
+
+  bool outlives_tiles(ValueId maximum) const {
+    return !keeps(maximum, Row) && !(keeps(maximum, Column) && tiling_.reach == Reach::Sweep);
+  }
+
+  std::string declare_maximum(std::size_t n) const {
+    const ValueId id = maxima_.values()[n];
+    return format("PartialMaximum<Rows, Columns, {}, {}> maximum{};\n", keeps(id, Row), keeps(id, Column), n);
+  }
+
+  static std::string publish_maximum(std::size_t n) {
+    return format(
+        "maximum{0}.publish(rows, columns, [&](Coordinate row, Coordinate column) {{\n"
+        "  return Maxima::slot<Coordinate>(p, {0}, batch, row, column);\n}});\n",
+        n);
+  }
+
+  std::string write(const Pass& pass) {
+    std::vector<ValueId> roots;
+    for (const Sink& sink : pass.sinks) roots.push_back(sink.source);
+    const std::string text = pass.before + cells(pass, roots) + pass.after;
+    if (tiling_.reach != Reach::Sweep) return text;
+
+    const auto is_reduction = [&](ValueId id) { return emitter_[id].kind == Kind::Reduce; };
+    const std::string loaded = fetches(emitter_.needed_by(roots, is_reduction)) + text;
+    if (!spans(pass.axes, Column)) return format("{{\n{}}}\n", indent(loaded));
+    return "_Pragma(\"unroll 1\")\n" + block("for (Columns::Unsigned n = 0; n < Columns::tiles(p.columns); ++n)",
+                                             "const Columns columns(n, p.columns);\n" + loaded);
+  }
+
+  /// The loops are unrolled, so the compiler computes just once whatever the points have in common.
+  std::string cells(const Pass& pass, const std::vector<ValueId>& roots) {
+    const Spread rows = spans(pass.axes, Row) ? tiling_.rows : Spread{};
+    const Spread columns = spans(pass.axes, Column) ? tiling_.columns : Spread{};
+    std::string cell =
+        format("const int top = cell / {0} * {1}, left = cell % {0} * {2};\n", columns.runs, rows.run, columns.run);
+    std::string point = format("const int i = top + point / {0}, j = left + point % {0};\n", columns.run);
+    point += "const Coordinate row = rows[i], column = columns[j];\n";
+    point += emitter_.statements(roots, [&](ValueId id) { return supplied(id); });
+    std::string uses;
+    for (const Sink& sink : pass.sinks) {
+      cell += format("Cell<{}, {}, {}> {}{{top, left}};\n", sink.type, rows.run, columns.run, sink.cell);
+      point += format("{}.at[point] = {};\n", sink.cell, sink.value);
+      uses += sink.use;
+    }
+    const auto unrolled = [](std::string_view index, int count, std::string_view body) {
+      return "UNROLL\n" + block(format("for (int {0} = 0; {0} < {1}; ++{0})", index, count), body);
+    };
+    return unrolled("cell", rows.runs * columns.runs, cell + unrolled("point", rows.run * columns.run, point) + uses);
+  }
+
+  std::string supplied(ValueId id) const {
+    const plan::Value& value = emitter_[id];
+    if (is_fetched(id)) return converted(format("in{}.at(i, j)", id), value.access.dtype, value.dtype);
+    if (value.kind != Kind::Reduce) return "";
+    return converted(format("totals{}.of[i]", id), combining_type(value.dtype), value.dtype);
+  }
+
+  /// Loads that a run-time offset moves are left to the emitter, one element at a time.
+  bool is_fetched(ValueId id) const { return emitter_[id].kind == Kind::Load && emitter_[id].operands.empty(); }
+
+  std::string fetches(const std::vector<ValueId>& values) {
+    std::string text;
+    for (const ValueId id : values) {
+      if (!is_fetched(id)) continue;
+      const Access& access = emitter_[id].access;
+      const std::string buffer = emitter_.arguments().pointer(access.buffer);
+      text += format("const Fetched<{}, {}, Rows, Columns> in{}(\n    rows, columns, {}, {});\n",
+                     format_name(access.dtype), piece(access, kPlane, /*shares=*/true), id, buffer, offset(access));
+    }
+    return text;
+  }
+
+  std::string offset(const Access& access) {
+    return format("[&](Coordinate row, Coordinate column) {{ return {}; }}", emitter_.offset(access));
+  }
+
+  /// The Piece that one instruction moves. If it `shares`, that includes the points that have the same element.
+  std::string piece(const Access& access, Axes axes, bool shares) const {
+    std::vector<int64_t> lengths;
+    std::string_view adjacent = "Neither";
+    for (const plan::Axis axis : {Row, Column}) {
+      const Spread& spread = tiling_.along(axis);
+      const int width = spans(axes, axis) ? std::min(emitter_.vector_width(access, axis), spread.run) : 1;
+      const int64_t same = access.block(axis) == 0 ? spread.points() : std::gcd(access.block(axis), spread.run);
+      lengths.push_back(width > 1 || !shares ? width : same);
+      if (width > 1) adjacent = axis == Row ? "Rows" : "Columns";
+    }
+    return format("Piece<{}, Along::{}>", join(lengths), adjacent);
+  }
+
+  Emitter& emitter_;
+  const MapTiling& tiling_;
+  GridMaxima maxima_;
+};
+
+}  // namespace
+
+MapKernel generate_map(Emitter& emitter, const MapTiling& tiling, const plan::Target& target) {
+  return Generator(emitter, tiling).generate(target);
+}
+
+}  // namespace fusemm::native

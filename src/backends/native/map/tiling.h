@@ -1,0 +1,42 @@
+#pragma once
+
+#include <string>
+
+#include "backends/native/codegen/emitter.h"
+
+namespace fusemm::native {
+
+/// How one axis of a tile is dealt out to a block's threads (Spread in kernels/map.cuh).
+struct Spread {
+  int run = 1;    ///< Adjacent points of one thread. It divides the extent.
+  int runs = 1;   ///< For each thread.
+  int lanes = 1;  ///< Of one warp.
+  int warps = 1;
+
+  int points() const { return run * runs; }
+  int threads() const { return lanes * warps; }
+  int tile() const { return points() * threads(); }
+};
+
+/// The shape of a map kernel's blocks. Neighbouring lanes, and neighbouring warps, differ in their columns first.
+struct MapTiling {
+  enum class Reach : std::uint8_t {
+    Tile,      ///< The tiles of a row go to different blocks.
+    WholeRow,  ///< A tile holds whole rows, which stay in registers.
+    Sweep,     ///< A block walks along its rows, once for each phase of reductions.
+  };
+
+  Spread rows, columns;
+  Reach reach = Reach::Tile;
+
+  const Spread& along(plan::Axis axis) const { return axis == plan::Row ? rows : columns; }
+  int threads() const { return rows.threads() * columns.threads(); }
+  std::string name() const;
+};
+
+bool is_row_reduction(const plan::Value& value);
+
+/// Chooses from the columns and the accesses, so that one kernel serves every row count.
+MapTiling choose_tiling(const Emitter& emitter);
+
+}  // namespace fusemm::native
