@@ -61,7 +61,7 @@ class Generator {
     const int64_t tiles = across * ceil_div(extent[Row], tiling_.rows.tile());
     if (tiles > INT32_MAX) fail("{} x {} points are too many for one kernel", extent[Row], extent[Column]);
 
-    std::string body = "allow_next_kernel();\nconstexpr int batch = 0;\n";
+    std::string body = "allow_next_kernel();\n[[maybe_unused]] constexpr int batch = 0;\n";
     body +=
         format("const uint32 across = {};\n", tiling_.reach == Reach::Tile ? emitter_.arguments().number(across) : "1");
     if (maxima_.values().empty()) {
