@@ -31,6 +31,9 @@ if(NOT with_cuda)
   list(FILTER sources EXCLUDE REGEX "^src/(cuda|backends/cublaslt|backends/cudnn)/")
   list(APPEND sources src/cuda/absent.cpp)
   add_compile_definitions(FUSEMM_CPU_ONLY)
+elseif(NOT FUSEMM_CUDNN_INCLUDE)
+  list(FILTER sources EXCLUDE REGEX "^src/backends/cudnn/")
+  add_compile_definitions(FUSEMM_NO_CUDNN)
 endif()
 add_library(fusemm STATIC ${sources} embedded_kernels.cpp)
 add_library(fusemm::fusemm ALIAS fusemm)
@@ -42,8 +45,7 @@ target_include_directories(fusemm SYSTEM PUBLIC "$<BUILD_INTERFACE:${dependency_
 
 include(cmake/install.cmake)
 
-# The command is a target of its own name only in the file system: build/fusemm.
-if((FUSEMM_CLI OR FUSEMM_TESTS) AND EXISTS ${PROJECT_SOURCE_DIR}/cli/CMakeLists.txt)
+if(FUSEMM_CLI OR FUSEMM_TESTS)
   add_subdirectory(bench)
   add_subdirectory(cli)
 endif()

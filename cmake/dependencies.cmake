@@ -51,4 +51,11 @@ foreach(header IN ITEMS cuda nvrtc cublasLt cudnn)
 endforeach()
 if(NOT with_cuda)
   message(NOTICE "fusemm: this build is CPU-only (${cause})")
+elseif(NOT FUSEMM_CUDNN_INCLUDE)
+  message(NOTICE "fusemm: cudnn.h was not found, so the cuDNN back end is left out")
+endif()
+
+# Lets the programs of this tree find the libraries that lie beside headers in .venv.
+if(FUSEMM_NVRTC_INCLUDE IN_LIST wheel_includes)
+  list(TRANSFORM wheel_includes REPLACE "include$" "lib" OUTPUT_VARIABLE CMAKE_BUILD_RPATH)
 endif()

@@ -20,3 +20,11 @@ foreach(folder IN LISTS folders)
   target_link_libraries(${folder}_test PRIVATE test_support)
   add_test(NAME ${folder} COMMAND ${folder}_test WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endforeach()
+
+target_link_libraries(bench_test PRIVATE fusemm_bench)
+target_compile_definitions(cli_test PRIVATE FUSEMM_COMMAND="$<TARGET_FILE:fusemm_cli>")
+add_dependencies(cli_test fusemm_cli)
+
+add_test(NAME package
+         COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR}
+                 -DGENERATOR=${CMAKE_GENERATOR} -DCOMPILER=${CMAKE_CXX_COMPILER} -P ${CMAKE_CURRENT_SOURCE_DIR}/package.cmake)

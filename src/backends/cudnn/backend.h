@@ -4,9 +4,9 @@
 
 namespace fusemm::cudnn {
 
-#ifdef FUSEMM_CPU_ONLY
+#if defined(FUSEMM_CPU_ONLY) || defined(FUSEMM_NO_CUDNN)
 inline plan::Offer offer(const plan::Request&) {
-  return plan::Offer::refuse("fusemm was built without CUDA's headers");
+  return plan::Offer::refuse("fusemm was built without cuDNN's headers");
 }
 #else
 /// Runs a product as one cuDNN graph, with pointwise work before and after it.

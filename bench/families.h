@@ -1,0 +1,51 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "fusemm/graph.h"
+#include "support/integers.h"
+
+namespace fusemm::bench {
+
+/// Activations are [m, k], weights [n, k] and the result [m, n].
+struct Size {
+  int64_t m = 1, n = 1, k = 1;
+  auto operator<=>(const Size&) const = default;
+};
+
+/// What an input's first dimension runs over, which tells how to sample it.
+enum class Rows : std::uint8_t { None, Tokens, Channels };
+
+/// A parameter of a family's graph, and the normal distribution of its data. Integers are uniform.
+struct Input {
+  std::string name;
+  TensorType type;
+  Rows rows = Rows::None;
+  double mean = 0;
+  double deviation = 1;
+  bool constant = false;
+  bool operator==(const Input&) const = default;
+};
+
+/// The timed graph rounds as a model's would. The reference keeps every value in f32.
+enum class Purpose : std::uint8_t { Timing, Reference };
+
+/// A computation at any size. Its outputs are the [m, n] result, and then its amax if that result is E4M3.
+struct Family {
+  std::string_view name;
+  std::vector<Input> (*inputs)(const Size& size);
+  std::vector<Value> (*outputs)(std::span<const Value> inputs, Purpose purpose);
+  double tolerance = 1e-2;  ///< A result with a larger relative error is wrong.
+
+  Graph graph(const Size& size, Purpose purpose = Purpose::Timing) const;
+  std::vector<int> constants() const;
+};
+
+std::span<const Family> families();
+/// Null if there is none.
+const Family* family_named(std::string_view name);
+
+}  // namespace fusemm::bench

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "bench/suite.h"
+#include "bench/timing.h"
+
+namespace fusemm::bench {
+
+using SharedTensor = std::shared_ptr<const Tensor>;
+
+/// The rows and columns of a result that are checked, in rising order.
+struct Sample {
+  std::vector<int64_t> rows, columns;
+  bool operator==(const Sample&) const = default;
+};
+
+/// A few thousand elements from all over the result, with its first and last row and column.
+Sample spread_sample(const Size& size);
+
+/// A case's outputs on a sample: [rows, columns] of the result, then the amax if there is one.
+struct Observation {
+  Sample sample;
+  std::vector<Tensor> outputs;
+};
+
+/// Downloads a sample. Where there is an amax, the sample includes the result's largest elements, so that the amax
+/// over the sample is that of the whole.
+Observation observe(const Size& size, std::span<const BufferSpec> specs, std::span<const Buffer> outputs);
+
+/// What the oracle makes of the sampled rows of the inputs, in f32.
+std::vector<Tensor> reference(const Case& item, std::span<const SharedTensor> inputs, const Sample& sample);
+
+/// Reproducible data of the input's distribution.
+Tensor generate(const Input& input);
+
+}  // namespace fusemm::bench

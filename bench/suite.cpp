@@ -1,0 +1,119 @@
+#include "bench/suite.h"
+
+#include <algorithm>
+#include <charconv>
+#include <tuple>
+
+#include "support/files.h"
+#include "support/text.h"
+
+namespace fusemm::bench {
+namespace {
+
+/// Each part without the blanks and quotes around it.
+std::vector<std::string_view> split(std::string_view text, char separator) {
+  constexpr std::string_view kPadding = " \t\r\"";
+  std::vector<std::string_view> parts;
+  for (std::size_t begin = 0; begin <= text.size();) {
+    const std::size_t end = std::min(text.find(separator, begin), text.size());
+    std::string_view part = text.substr(begin, end - begin);
+    part = part.substr(0, part.find_last_not_of(kPadding) + 1);
+    parts.push_back(part.substr(std::min(part.find_first_not_of(kPadding), part.size())));
+    begin = end + 1;
+  }
+  return parts;
+}
+
+Size parse_size(std::string_view text, std::string_view place) {
+  std::vector<int64_t> sizes;
+  for (const std::string_view part : split(text, 'x')) {
+    int size = 0;
+    const bool whole = std::from_chars(part.begin(), part.end(), size).ptr == part.end();
+    sizes.push_back(whole ? size : 0);
+  }
+  if (sizes.size() != 3 || std::ranges::min(sizes) < 1) {
+    fail("{}: '{}' is not MxNxK with three positive sizes, such as 16x4096x4096", place, text);
+  }
+  return {sizes[0], sizes[1], sizes[2]};
+}
+
+template <class T>
+void add_once(std::vector<T>& items, const T& item) {
+  if (std::ranges::find(items, item) == items.end()) items.push_back(item);
+}
+
+Suite read_suite(const std::string& path) {
+  const std::string text = read_file(path);
+  const std::vector<std::string_view> lines = split(text, '\n');
+  const std::vector<std::string_view> header = split(lines.front(), ',');
+  const auto column = [&](std::string_view name) -> std::size_t {
+    const auto found = std::ranges::find(header, name);
+    if (found == header.end()) fail("{}:1: a suite needs a column named '{}'", path, name);
+    return found - header.begin();
+  };
+  const std::size_t family_column = column("family"), case_column = column("case");
+
+  Suite suite;
+  for (std::size_t i = 1; i < lines.size(); ++i) {
+    if (lines[i].empty()) continue;
+    const std::string place = format("{}:{}", path, i + 1);
+    const std::vector<std::string_view> cells = split(lines[i], ',');
+    if (cells.size() <= std::max(family_column, case_column)) fail("{}: the row lacks its family or its case", place);
+    if (const Family* family = family_named(cells[family_column])) {
+      suite.cases.push_back({family, parse_size(cells[case_column], place)});
+    } else {
+      add_once(suite.skipped, std::string(cells[family_column]));
+    }
+  }
+  return suite;
+}
+
+const Family* require_family(std::string_view name) {
+  if (const Family* family = family_named(name)) return family;
+  std::vector<std::string_view> names;
+  for (const Family& family : families()) names.push_back(family.name);
+  fail("there is no benchmark family '{}'; there are {}", name, join(names));
+}
+
+std::vector<const Family*> select_families(const Selection& selection, const Suite& listed) {
+  std::vector<const Family*> selected;
+  if (!selection.families.empty()) {
+    for (const std::string& name : selection.families) add_once(selected, require_family(name));
+  } else if (!selection.suite.empty()) {
+    for (const Case& item : listed.cases) add_once(selected, item.family);
+  } else {
+    for (const Family& family : families()) selected.push_back(&family);
+  }
+  return selected;
+}
+
+std::vector<Size> select_sizes(const Selection& selection, const Suite& listed, const Family* family) {
+  std::vector<Size> sizes;
+  for (const std::string& text : selection.sizes) sizes.push_back(parse_size(text, "--case"));
+  if (!sizes.empty()) return sizes;
+  const bool is_listed = std::ranges::count(listed.cases, family, &Case::family) > 0;
+  for (const Case& item : listed.cases) {
+    if (item.family == family || !is_listed) sizes.push_back(item.size);
+  }
+  return sizes;
+}
+
+}  // namespace
+
+std::string Case::name() const { return format("{}x{}x{}", size.m, size.n, size.k); }
+
+Suite select_cases(const Selection& selection) {
+  const Suite listed = selection.suite.empty() ? Suite{} : read_suite(selection.suite);
+  Suite suite;
+  if (selection.families.empty()) suite.skipped = listed.skipped;
+  for (const Family* family : select_families(selection, listed)) {
+    for (const Size& size : select_sizes(selection, listed, family)) suite.cases.push_back({family, size});
+  }
+  if (suite.cases.empty()) fail("{} has no case of a family that is built", selection.suite);
+
+  std::ranges::sort(suite.cases, {}, [](const Case& c) { return std::tuple(c.size.k, c.size.n, c.family, c.size.m); });
+  suite.cases.erase(std::unique(suite.cases.begin(), suite.cases.end()), suite.cases.end());
+  return suite;
+}
+
+}  // namespace fusemm::bench

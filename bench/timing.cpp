@@ -1,0 +1,96 @@
+#include "bench/timing.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "cuda/timing.h"
+#include "support/integers.h"
+
+namespace fusemm::bench {
+namespace {
+
+constexpr std::byte kPoison{0xff};
+constexpr int64_t kRingBytes = 200'000'000;
+constexpr int64_t kMostCopies = 1024;  // Bounds the graph for weights under 200 kB.
+constexpr int64_t kLeastLaunches = 8;
+
+int64_t copies_needed(const Program& program, int64_t bytes) {
+  return program.device() == Device::Cpu || bytes == 0 ? 1 : std::min(ceil_div(kRingBytes, bytes), kMostCopies);
+}
+
+double time_on_host(const std::function<void(int, void*)>& run) {
+  std::vector<double> samples(3);
+  for (double& sample : samples) {
+    const auto start = std::chrono::steady_clock::now();
+    run(0, nullptr);
+    sample = std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
+  }
+  std::ranges::sort(samples);
+  return samples[1];
+}
+
+}  // namespace
+
+Buffer Buffer::poisoned(Device device, std::size_t bytes) {
+  if (device == Device::Cpu || bytes == 0) return holding(Device::Cpu, std::vector(bytes, kPoison));
+  Buffer buffer;
+  buffer.on_gpu_ = true;
+  buffer.gpu_ = cuda::DeviceBuffer(bytes);
+  cuda::fill(buffer.data(), kPoison, bytes);
+  return buffer;
+}
+
+Buffer Buffer::holding(Device device, std::vector<std::byte> bytes) {
+  Buffer buffer;
+  buffer.on_gpu_ = device != Device::Cpu && !bytes.empty();
+  if (buffer.on_gpu_) {
+    buffer.gpu_ = cuda::DeviceBuffer(bytes.size());
+    cuda::upload(buffer.data(), bytes);
+  } else {
+    buffer.host_ = std::move(bytes);
+  }
+  return buffer;
+}
+
+void Buffer::read(std::size_t offset, std::span<std::byte> into) const {
+  if (on_gpu_) {
+    cuda::download(into, gpu_.data() + offset);
+  } else {
+    std::copy_n(host_.data() + offset, into.size(), into.data());
+  }
+}
+
+std::vector<std::byte> Buffer::read() const {
+  std::vector<std::byte> bytes(on_gpu_ ? gpu_.size() : host_.size());
+  read(0, bytes);
+  return bytes;
+}
+
+std::span<const PackedWeights> WeightRing::copies_for(const Program& program, std::span<const void* const> inputs) {
+  for (const std::vector<PackedWeights>& ring : rings_) {
+    if (program.accepts(ring.front())) return ring;
+  }
+  std::vector<PackedWeights> ring{program.pack(inputs)};
+  const int64_t copies = copies_needed(program, ring.front().bytes());
+  while (std::ssize(ring) < copies) ring.push_back(program.pack(inputs));
+  return rings_.emplace_back(std::move(ring));
+}
+
+Timing time_program(const Program& program, std::span<const void* const> inputs, WeightRing& weights) {
+  const std::span<const PackedWeights> copies = weights.copies_for(program, inputs);
+  const Workspace workspace(program);
+  Timing timing;
+  std::vector<void*> outputs;
+  for (const BufferSpec& result : program.results()) {
+    outputs.push_back(timing.outputs.emplace_back(Buffer::poisoned(program.device(), result.bytes)).data());
+  }
+  const auto run = [&](int launch, void* stream) {
+    program.run(inputs, outputs, workspace.context(stream, copies[launch % copies.size()]));
+  };
+  // Whole turns of the ring, so that a replay does not start on the copy that the one before ended on.
+  const int launches = static_cast<int>(round_up(kLeastLaunches, std::ssize(copies)));
+  timing.us = program.device() == Device::Cpu ? time_on_host(run) : cuda::time_launches(run, launches);
+  return timing;
+}
+
+}  // namespace fusemm::bench

@@ -1,0 +1,52 @@
+#include "cli/inputs.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "cli/terminal.h"
+#include "fusemm/files.h"
+#include "support/text.h"
+
+namespace fusemm::cli {
+namespace {
+
+constexpr std::int64_t kSmallestGroup = 16;
+
+/// Scales are wide floats, and are vectors or much smaller than what they scale. A bias loses nothing by passing too.
+bool may_be_scale(const TensorType& type, std::int64_t largest) {
+  const bool is_wide_float = type.dtype >= DType::F16;
+  return is_wide_float && (type.shape.size() < 2 || type.elements() <= largest / kSmallestGroup);
+}
+
+}  // namespace
+
+std::vector<Tensor> random_inputs(const Graph& graph) {
+  const std::vector<TensorType> types = graph.parameter_types();
+  std::int64_t largest = 0;
+  for (const TensorType& type : types) largest = std::max(largest, type.elements());
+  std::vector<Tensor> inputs;
+  for (const TensorType& type : types) {
+    Tensor& tensor = inputs.emplace_back(Tensor::random(type, inputs.size()));
+    if (!may_be_scale(type, largest)) continue;
+    for (std::int64_t i = 0; i < type.elements(); ++i) tensor.set(i, 1 + std::tanh(tensor.at(i)) / 2);
+  }
+  return inputs;
+}
+
+std::vector<Tensor> read_inputs(const std::string& path, const Graph& graph) {
+  std::map<std::string, Tensor> tensors = load_tensors(path);
+  std::vector<Tensor> inputs;
+  for (const TensorType& type : graph.parameter_types()) {
+    const std::string name = format("arg{}", inputs.size());
+    auto entry = tensors.extract(name);
+    if (!entry) fail("{}: {} is missing; the program expects {}", path, name, to_string(type));
+    inputs.push_back(fit_tensor(std::move(entry.mapped()), type, format("{}: {}", path, name)));
+  }
+  if (!tensors.empty()) {
+    fail("{}: '{}' is surplus; the program takes {}", path, tensors.begin()->first,
+         counted(inputs.size(), "parameter"));
+  }
+  return inputs;
+}
+
+}  // namespace fusemm::cli

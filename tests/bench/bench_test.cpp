@@ -1,0 +1,123 @@
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "bench/runner.h"
+#include "bench/sample.h"
+#include "cuda/device.h"
+#include "fusemm/evaluate.h"
+#include "fusemm/explain.h"
+
+namespace fusemm::bench {
+namespace {
+
+using testing::Contains;
+using testing::IsEmpty;
+
+std::vector<Result> results_of(const Selection& selection, Device device) {
+  std::vector<Result> results;
+  run_cases(
+      select_cases(selection).cases, {.device = device},
+      {[&](const Result& result) { results.push_back(result); }, [](const std::string&) {}, [](const Progress&) {}});
+  return results;
+}
+
+/// What rounding alone explains: 2.7e-2 for an E4M3 result, 1.7e-3 for each rounding to BF16.
+void expect_only_rounding(const Result& result) {
+  SCOPED_TRACE(result.family + " " + result.name + " " + result.backend + " " + result.kernel);
+  EXPECT_EQ(result.failure, "");
+  EXPECT_GT(result.us, 0);
+  EXPECT_GT(result.relative_error, 1e-5) << "the reference must not be rounded as the result is";
+  EXPECT_LT(result.relative_error, result.family == "fp8_relu_requant" ? 4e-2 : 5e-3);
+}
+
+TEST(Suite, TheRecordedOneHasItsCasesAndNamesWhatIsNotBuilt) {
+  const Suite suite = select_cases({.suite = "bench/suite.csv"});
+  EXPECT_EQ(suite.cases.size(), 148);
+  EXPECT_THAT(suite.skipped, Contains("decode_fp8"));
+  EXPECT_TRUE(std::ranges::is_sorted(suite.cases, {}, [](const Case& c) { return std::pair(c.size.k, c.size.n); }));
+}
+
+TEST(Suite, AFamilyWithoutCasesGetsEverySize) {
+  const Suite suite = select_cases({.suite = "bench/suite.csv", .families = {"w4a16_zero", "fp8_relu_requant"}});
+  EXPECT_EQ(suite.cases.size(), 24 + 4);
+  EXPECT_THAT(suite.skipped, IsEmpty());
+}
+
+TEST(Suite, GivenSizesReplaceTheFiles) {
+  const Suite suite = select_cases({"bench/suite.csv", {"bf16"}, {"3x5x7", "3x5x7", "1x8192x8192"}});
+  ASSERT_EQ(suite.cases.size(), 2);
+  EXPECT_EQ(suite.cases[0].name(), "3x5x7");
+}
+
+TEST(Sample, IsSpreadAndHasTheEdges) {
+  const Sample sample = spread_sample({4096, 1000, 1});
+  EXPECT_EQ(sample.rows.front(), 0);
+  EXPECT_EQ(sample.rows.back(), 4095);
+  EXPECT_EQ(sample.columns.back(), 999);
+  EXPECT_EQ(std::ranges::adjacent_find(sample.columns, std::greater_equal()), sample.columns.end());
+  EXPECT_TRUE(std::ranges::any_of(sample.rows, [](int64_t row) { return row % 16 > 8 && row < 4095; }));
+  EXPECT_THAT(spread_sample({2, 3, 1}).columns, testing::ElementsAre(0, 1, 2));
+}
+
+TEST(Sample, GivesTheAmaxOfTheWhole) {
+  const Case item{family_named("fp8_relu_requant"), {200, 700, 64}};
+  std::vector<Tensor> inputs;
+  std::vector<SharedTensor> shared;
+  for (const Input& input : item.family->inputs(item.size)) {
+    shared.push_back(std::make_shared<Tensor>(inputs.emplace_back(generate(input))));
+  }
+  const std::vector<Tensor> whole = evaluate(item.family->graph(item.size), inputs);
+  const Program program = compile(item.family->graph(item.size), {.device = Device::Cpu});
+  std::vector<Buffer> outputs;
+  for (int i = 0; i < 2; ++i) outputs.push_back(Buffer::holding(Device::Cpu, program.results()[i].encode(whole[i])));
+
+  const Observation seen = observe(item.size, program.results(), outputs);
+  EXPECT_EQ(reference(item, shared, seen.sample)[1].at(0), whole[1].at(0));
+  EXPECT_LT(reference(item, shared, spread_sample(item.size))[1].at(0), whole[1].at(0));
+  EXPECT_LT(whole[1].at(0) * inputs[5].at(0), 448) << "nothing should be clamped";
+}
+
+TEST(Families, EachIsOneMatmulStep) {
+  for (const Family& family : families()) {
+    SCOPED_TRACE(family.name);
+    const Job job = job_of({&family, {16, 4096, 4096}}, {.target = "cpu"});
+    const Explanation explanation = explain(job.graph, job.options);
+    ASSERT_EQ(explanation.steps.size(), 1);
+    EXPECT_EQ(explanation.steps[0].kind, "matmul");
+  }
+}
+
+TEST(Families, EachAgreesWithItsReferenceOnTheCpu) {
+  const std::vector<Result> results = results_of({.sizes = {"1x400x256", "33x150x256", "9x77x200"}}, Device::Cpu);
+  EXPECT_EQ(results.size(), 3 * families().size());
+  std::ranges::for_each(results, expect_only_rounding);
+}
+
+TEST(Families, AWrongResultIsAFailureWithoutAnErrorFigure) {
+  Family wrong = *family_named("bf16");
+  wrong.outputs = [](std::span<const Value> in, Purpose purpose) {
+    const Value y = family_named("bf16")->outputs(in, purpose)[0];
+    return std::vector{purpose == Purpose::Timing ? y * 1.1 : y};
+  };
+  const Case item{&wrong, {4, 8, 16}};
+  std::vector<Result> results;
+  run_cases({&item, 1}, {.device = Device::Cpu},
+            {.result = [&](const Result& result) { results.push_back(result); }, .progress = [](const Progress&) {}});
+  ASSERT_EQ(results.size(), 1);
+  EXPECT_THAT(results[0].failure, testing::HasSubstr("the result is wrong"));
+  EXPECT_TRUE(std::isnan(results[0].relative_error));
+}
+
+TEST(GpuBench, TimesAndChecksEachBackend) {
+  if (const auto reason = cuda::unavailable_reason()) GTEST_SKIP() << *reason;
+  const std::vector<Result> results =
+      results_of({.families = {"fp8_tensor", "fp8_relu_requant", "w4a16"}, .sizes = {"16x4096x4096"}}, Device::Cuda);
+  EXPECT_EQ(std::ranges::count(results, "native", &Result::backend), 3);
+  std::ranges::for_each(results, expect_only_rounding);
+  for (const Result& result : results) EXPECT_GT(result.floor_us, 0);
+}
+
+}  // namespace
+}  // namespace fusemm::bench
