@@ -1,0 +1,119 @@
+#include <algorithm>
+
+#include "ir/infer.h"
+#include "ir/layout.h"
+#include "passes/numbers.h"
+#include "passes/steps.h"
+
+namespace fusemm::passes {
+namespace {
+
+using ir::Op;
+
+// The length of the pieces of a long reduction, if none down to a quarter of it divides the whole.
+constexpr int64_t kPiece = 8192;
+
+int64_t piece_length(int64_t count) {
+  for (int64_t length = kPiece; length >= kPiece / 4; length -= 8) {
+    if (count % length == 0) return length;
+  }
+  return kPiece;
+}
+
+class Expander {
+ public:
+  ir::Graph run(const ir::Graph& source) {
+    graph_.name = source.name;
+    std::vector<NodeId> renamed;
+    for (NodeId id = 0; id < source.size(); ++id) {
+      ir::Node node = source[id];
+      for (NodeId& operand : node.operands) operand = renamed[operand];
+      name_ = node.name;
+      const bool is_wide_sum = node.op == Op::Dot && node.type.dtype == DType::S64;
+      renamed.push_back(is_wide_sum ? multiply_and_reduce(node) : add_or_split(std::move(node)));
+    }
+    for (const ir::Result& result : source.results()) graph_.add_result(renamed[result.node], result.layout);
+    return std::move(graph_);
+  }
+
+ private:
+  NodeId add(Op op, std::vector<NodeId> operands, TensorType type = {}, ir::Attributes attributes = {}) {
+    return ir::add_inferred(graph_, {op, std::move(type), std::move(operands), std::move(attributes), name_});
+  }
+
+  NodeId add_or_split(ir::Node node) {
+    if (node.op != Op::Reduce) return graph_.add(std::move(node));
+    const int64_t rows = node.type.elements();
+    const int64_t count = reduced_count(graph_, node);
+    const bool is_split = rows > 0 && is_lopsided(rows, count) && !(rows == 1 && fits_grid_maximum(node)) &&
+                          !(fits_grid_maximum(node) && follows_product(node.operands[0]));
+    return is_split ? reduce_twice(node, rows, count) : graph_.add(std::move(node));
+  }
+
+  // A guess at whether an epilogue will take a reduction of this instruction.
+  bool follows_product(NodeId id) const {
+    constexpr int kReach = 32;
+    std::vector<NodeId> stack{id};
+    for (int seen = 0; seen < kReach && !stack.empty(); ++seen) {
+      const ir::Node& node = graph_[stack.back()];
+      stack.pop_back();
+      if (node.op == Op::Dot) return true;
+      if (ir::is_pointwise(node.op) || node.op == Op::Reshape) {
+        stack.insert(stack.end(), node.operands.rbegin(), node.operands.rend());
+      }
+    }
+    return false;
+  }
+
+  NodeId reduce_twice(const ir::Node& node, int64_t rows, int64_t count) {
+    auto [reduced, combiner] = node.get<ir::ReduceAttributes>();
+    std::ranges::sort(reduced);
+    const Dims kept = ir::other_dimensions(std::ssize(graph_[node.operands[0]].type.shape), reduced);
+    const DType dtype = ir::is_float(node.type.dtype) ? std::max(node.type.dtype, DType::F32) : node.type.dtype;
+    const int64_t length = piece_length(count);
+    const int64_t pieces = ceil_div(count, length);
+    const NodeId identity = graph_.add(scalar_constant(dtype, ir::identity_of(combiner, dtype)));
+
+    NodeId x = add(Op::Convert, {node.operands[0]}, {dtype});
+    x = add(Op::Transpose, {x}, {}, ir::DimensionAttributes{ir::concatenated(kept, reduced)});
+    x = add(Op::Reshape, {x}, {dtype, {rows, count}});
+    if (pieces * length > count) {
+      x = add(Op::Pad, {x, identity}, {}, ir::PadAttributes{{0, 0}, {0, pieces * length - count}, {0, 0}});
+    }
+    x = add(Op::Reshape, {x}, {dtype, {rows, pieces, length}});
+    x = add(Op::Reduce, {x, identity}, {}, ir::ReduceAttributes{{2}, combiner});
+    x = add(Op::Reduce, {x, add(Op::Convert, {node.operands[1]}, {dtype})}, {}, ir::ReduceAttributes{{1}, combiner});
+    return add(Op::Reshape, {add(Op::Convert, {x}, {node.type.dtype})}, node.type);
+  }
+
+  NodeId multiply_and_reduce(const ir::Node& dot) {
+    const std::array dimensions{operand_dimensions(graph_, dot, 0), operand_dimensions(graph_, dot, 1)};
+    const int64_t rank = std::ssize(dot.type.shape);
+    const Shape depth = ir::pick(graph_[dot.operands[0]].type.shape, dimensions[0][Column]);
+    const TensorType wide{DType::S64, ir::concatenated(dot.type.shape, depth)};
+    std::vector<NodeId> factors;
+    for (const int side : {0, 1}) {
+      const int64_t first_free = std::ssize(dimensions[0][Batch]) + side * std::ssize(dimensions[0][Row]);
+      const Point first{0, first_free, rank};
+      Dims places(graph_[dot.operands[side]].type.shape.size());
+      for (const Axis axis : plan::kAxes) {
+        for (int64_t place = first[axis]; const int64_t dimension : dimensions[side][axis]) places[dimension] = place++;
+      }
+      const NodeId widened = add(Op::Convert, {dot.operands[side]}, {DType::S64});
+      factors.push_back(add(Op::Broadcast, {widened}, wide, ir::DimensionAttributes{places}));
+    }
+    const NodeId zero = graph_.add(scalar_constant(DType::S64, int64_t{0}));
+    const Dims summed = ir::other_dimensions(std::ssize(wide.shape), ir::all_dimensions(rank));
+    return add_or_split(
+        {Op::Reduce, dot.type, {add(Op::Multiply, factors), zero}, ir::ReduceAttributes{summed}, name_});
+  }
+
+  ir::Graph graph_;
+  std::string name_;
+};
+
+}  // namespace
+
+ir::Graph expand(const ir::Graph& graph) { return Expander().run(graph); }
+
+}  // namespace fusemm::passes

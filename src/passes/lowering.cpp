@@ -1,0 +1,166 @@
+#include "passes/lowering.h"
+
+#include "passes/numbers.h"
+#include "support/text.h"
+
+namespace fusemm::passes {
+namespace {
+
+using ir::Op;
+using Kind = plan::Value::Kind;
+
+// Whether combining with the initial value can change a reduction of `operand`.
+bool initial_value_matters(const ir::Graph& graph, const ir::Node& reduce, const Traits& initial) {
+  if (!initial.uniform) return true;
+  const Op combiner = reduce.get<ir::ReduceAttributes>().combiner;
+  if (*initial.uniform == ir::identity_of(combiner, reduce.type.dtype)) return false;
+  const bool is_amax = combiner == Op::Maximum && graph[reduce.operands[0]].op == Op::Abs;
+  return !(is_amax && ir::is_float(reduce.type.dtype) && ir::to_double(*initial.uniform) <= 0);
+}
+
+}  // namespace
+
+NodeId Lowering::skip_reshapes(NodeId node) {
+  const NodeId origin = planner_.traits[node].origin;
+  while (node != origin && computed.insert(node).second) node = graph_[node].operands[0];
+  return origin;
+}
+
+bool Lowering::is_own(NodeId node) const {
+  const Placement& placement = planner_.placement(node, is_prepare_);
+  return placement.has_home() && placement.group == group_;
+}
+
+bool Lowering::is_prepared(NodeId node) const {
+  const Traits& traits = planner_.traits[node];
+  return !is_prepare_ && traits.is_weight && !traits.is_dequantized && !is_view(graph_[node].op) &&
+         !is_exact_conversion(graph_, graph_[node]);
+}
+
+bool Lowering::is_in_memory(NodeId node) const {
+  const Traits& traits = planner_.traits[node];
+  if (is_own(node)) return false;
+  return is_prepared(node) || traits.is_deep || traits.is_shared ||
+         planner_.placement(node, is_prepare_).is_handed_over;
+}
+
+DType Lowering::working_type(NodeId node) const {
+  const DType dtype = graph_[node].type.dtype;
+  return ir::is_half(dtype) && !planner_.traits[node].keeps_rounding ? DType::F32 : dtype;
+}
+
+ValueId Lowering::value(NodeId node, const Index& index) {
+  node = skip_reshapes(node);
+  if (const auto found = known_.find({node, index}); found != known_.end()) return found->second;
+  const ValueId result =
+      is_in_memory(node) && !planner_.traits[node].uniform ? load(node, index) : compute(node, index);
+  known_.emplace(std::pair(node, index), result);
+  return result;
+}
+
+void Lowering::store(const Write& write, const Index& index, plan::Axes axes) {
+  const NodeId node = skip_reshapes(write.node);
+  const bool is_made_here = !is_prepared(node) && !planner_.placement(node, is_prepare_).has_home();
+  builder.store(is_made_here ? compute(node, index) : value(node, index), write.storage.access(index).value(), axes);
+}
+
+void Lowering::store_at_home(const Write& write) {
+  const Placement& placement = planner_.schedule.placements[planner_.traits[write.node].origin];
+  const Index index = substitute(placement.home, frame);
+  switch (placement.level) {
+    case Level::Point: return store(write, index);
+    case Level::Block:
+    case Level::Row: return store(write, index, plan::kAllAxes & ~bit(Column));
+    case Level::Grid: return store(write, index, index.axes());
+  }
+}
+
+ValueId Lowering::load(NodeId node, const Index& index) {
+  const Traits& traits = planner_.traits[node];
+  std::string note;
+  if (traits.is_shared) note = format("{} is written out because it is needed at many places.", graph_[node].name);
+  if (traits.is_deep) note = format("{} is written out to keep the kernel short.", graph_[node].name);
+  const Storage storage = planner_.read(node, note);
+  return builder.load(storage.buffer, storage.dtype, storage.view.offset(index, namer_));
+}
+
+ValueId Lowering::compute(NodeId id, const Index& index) {
+  const ir::Node& node = graph_[id];
+  computed.insert(id);
+  if (const auto& uniform = planner_.traits[id].uniform) return builder.constant(node.type.dtype, *uniform);
+  if (is_view(node.op)) return value(node.operands[0], source_of(graph_, id, index, namer_));
+  switch (node.op) {
+    case Op::Parameter:
+    case Op::Constant: return load(id, index);
+    case Op::Iota: {
+      const Index along = project(node.type.shape, node.get<ir::DimensionAttributes>().dimensions, index, namer_);
+      return builder.cast(builder.compute(along), node.type.dtype);
+    }
+    case Op::Pad: return pad(node, index);
+    case Op::Concatenate: return concatenate(node, index);
+    case Op::DynamicSlice: return dynamic_slice(node, index);
+    case Op::DynamicUpdateSlice: return dynamic_update_slice(node, index);
+    case Op::Dot: return builder.cast(product, working_type(id));
+    case Op::Reduce: return reduce(id, index);
+    default: return pointwise(id, index);
+  }
+}
+
+ValueId Lowering::pointwise(NodeId id, const Index& index) {
+  const ir::Node& node = graph_[id];
+  std::vector<ValueId> operands;
+  operands.reserve(node.operands.size());
+  for (const NodeId operand : node.operands) operands.push_back(value(operand, index));
+  if (node.op == Op::Convert) return builder.cast(operands[0], node.type.dtype);
+  if (node.op == Op::Bitcast) return builder.apply(node.op, node.type.dtype, std::move(operands));
+  if (ir::is_half(node.type.dtype)) {
+    for (std::size_t i = node.op == Op::Select ? 1 : 0; i < operands.size(); ++i) {
+      operands[i] = builder.cast(operands[i], working_type(id));
+    }
+  }
+  return builder.apply(node.op, std::move(operands));
+}
+
+ValueId Lowering::reduce(NodeId id, const Index& index) {
+  const ir::Node& node = graph_[id];
+  const int64_t count = reduced_count(graph_, node);
+  if (count == 0) return value(node.operands[1], 0);
+  const DType dtype = ir::is_float(node.type.dtype) ? std::max(node.type.dtype, DType::F32) : node.type.dtype;
+  ValueId total = builder.cast(count == 1 ? value(node.operands[0], index) : reduce_in_group(id, index, dtype), dtype);
+  if (initial_value_matters(graph_, node, planner_.traits[node.operands[1]])) {
+    const ValueId initial = builder.cast(value(node.operands[1], 0), dtype);
+    total = builder.apply(node.get<ir::ReduceAttributes>().combiner, {total, initial});
+  }
+  return builder.cast(total, working_type(id));
+}
+
+ValueId Lowering::reduce_in_group(NodeId id, const Index& index, DType dtype) {
+  const Placement& placement = planner_.schedule.placements[id];
+  const Group& group = planner_.schedule.groups[group_];
+  const Op combiner = graph_[id].get<ir::ReduceAttributes>().combiner;
+  const bool is_grid = placement.level == Level::Grid;
+  const auto element = [&] {
+    const Index source = substitute(placement.source, frame, namer_);
+    return builder.cast(value(graph_[id].operands[0], source), is_grid ? DType::F32 : dtype);
+  };
+  ValueId operand = 0;
+  if (group.parts() == 1 || placement.level == Level::Block) {
+    operand = element();
+  } else {
+    const Frame current = frame;
+    for (int64_t part = 0; part < group.parts(); ++part) {
+      frame = group.part(part);
+      operand = part == 0 ? element() : builder.apply(combiner, {operand, element()});
+    }
+    frame = current;
+  }
+  if (!is_grid) {
+    return builder.add(
+        {.kind = Kind::Reduce, .dtype = dtype, .op = combiner, .operands = {operand}, .axes = bit(Column)});
+  }
+  const auto mirror = [&](ValueId x) { return combiner == Op::Minimum ? builder.apply(Op::Negate, {x}) : x; };
+  const plan::Axes axes = plan::kAllAxes & ~index.axes();
+  return mirror(builder.add({.kind = Kind::Reduce, .op = Op::Maximum, .operands = {mirror(operand)}, .axes = axes}));
+}
+
+}  // namespace fusemm::passes

@@ -1,0 +1,190 @@
+#include <algorithm>
+#include <cmath>
+
+#include "passes/operand.h"
+#include "passes/steps.h"
+
+namespace fusemm::passes {
+namespace {
+
+using ir::Op;
+
+// Sums of more S8 products than this can overflow S32, which a float result must not show.
+constexpr int64_t kMaxExactDepth = (int64_t{1} << 17) - 1;
+
+bool is_shifted(const plan::Operand& operand) { return operand.zero || operand.offset || operand.constant_zero != 0; }
+
+// Whether an operand's values, before any scale, are FP8 values.
+bool fits_fp8(const plan::Operand& operand) {
+  if (ir::is_fp8(operand.data.dtype)) return !is_shifted(operand);
+  if (!ir::is_int4(operand.data.dtype) || operand.offset) return false;
+  if (operand.zero && !ir::is_int4(operand.zero->dtype)) return false;
+  const double zero = operand.constant_zero;
+  const Range range = range_of(operand.data.dtype) - (operand.zero ? range_of(operand.zero->dtype) : Range{});
+  return zero == std::floor(zero) && range_of(DType::E4M3).contains(range - Range{zero, zero});
+}
+
+// `written` is the wider of the types that the graph gives the operands.
+DType float_compute_type(const plan::Matmul& matmul, DType written) {
+  const DType a = matmul.a.data.dtype;
+  const DType b = matmul.b.data.dtype;
+  const bool is_plain = matmul.a.is_plain() && matmul.b.is_plain();
+  if (!holds(DType::F32, a) || !holds(DType::F32, b)) return DType::F64;
+  if (is_plain && a == DType::S8 && b == DType::S8 && matmul.k <= kMaxExactDepth) return DType::S8;
+  if ((ir::is_fp8(a) || ir::is_fp8(b)) && fits_fp8(matmul.a) && fits_fp8(matmul.b)) return DType::E4M3;
+  const DType widest = std::max(a, b);
+  // Dequantized values are rounded to 16 bits only where the graph itself shows such a type.
+  if (!is_plain && !ir::is_half(written) && (!ir::is_half(widest) || matmul.precision == Precision::Highest)) {
+    return DType::F32;
+  }
+  const DType half = ir::is_half(widest) ? widest : (ir::is_half(written) ? written : DType::BF16);
+  return holds(half, a) && holds(half, b) ? half : DType::F32;
+}
+
+void choose_types(plan::Matmul& matmul, const Planner& planner, const ir::Node& dot) {
+  const DType lhs = planner.graph[dot.operands[0]].type.dtype;
+  const DType rhs = planner.graph[dot.operands[1]].type.dtype;
+  matmul.precision = dot.get<ir::DotAttributes>().precision;
+  if (!ir::is_float(dot.type.dtype)) {
+    const auto is_s8 = [](const plan::Operand& operand) {
+      return operand.is_plain() && operand.data.dtype == DType::S8;
+    };
+    matmul.compute = is_s8(matmul.a) && is_s8(matmul.b) ? DType::S8 : DType::S32;
+  } else if (std::max({dot.type.dtype, lhs, rhs}) == DType::F64) {
+    matmul.compute = DType::F64;
+  } else {
+    matmul.compute = float_compute_type(matmul, std::max(lhs, rhs));
+  }
+  matmul.accumulator = ir::is_float(matmul.compute) ? std::max(matmul.compute, DType::F32) : DType::S32;
+  if (matmul.compute == DType::E4M3) matmul.precision = planner.options.precision.value_or(matmul.precision);
+}
+
+// The product as the kernel sees it, which may differ from the graph's in its batch and in which side is which.
+class Product {
+ public:
+  Product(Planner& planner, const Task& task)
+      : planner_(planner),
+        task_(task),
+        group_(planner.schedule.groups[task.group]),
+        dot_(planner.graph[group_.anchor]),
+        walker_(planner.graph, planner.traits),
+        sides_{read_side(planner, walker_, dot_, 0), read_side(planner, walker_, dot_, 1)},
+        extent_(group_.extent),
+        frame_(frame_of(extent_)) {}
+
+  void add() {
+    if (!split_batch(0)) split_batch(1);
+    const bool swaps = should_swap();
+    if (swaps) {
+      std::swap(extent_[Row], extent_[Column]);
+      const auto [batch, row, column] = frame_of(extent_);
+      for (Index& axis : frame_) axis = substitute(axis, {batch, column, row});
+    }
+    plan::Matmul matmul{extent_[Batch],
+                        extent_[Row],
+                        extent_[Column],
+                        sides_[0].extent[Column],
+                        sides_[swaps ? 1 : 0].operand,
+                        sides_[swaps ? 0 : 1].operand};
+    choose_types(matmul, planner_, dot_);
+
+    Lowering lowering(planner_, false, task_.group);
+    lowering.frame = frame_;
+    lowering.product = scaled_accumulator(lowering, matmul.accumulator);
+    for (const Write& write : task_.writes) lowering.store_at_home(write);
+    matmul.epilogue = combine_scales(lowering.builder.finish());
+    lowering.computed.merge(walker_.passed);
+    planner_.add_step({.work = std::move(matmul)}, false, lowering.computed);
+    for (const Side& side : sides_) {
+      for (const Table& table : side.tables) add_table_step(planner_, table, dot_);
+    }
+  }
+
+ private:
+  static Axis axis_of(int side) { return side == 0 ? Row : Column; }
+
+  const Placement& placement_of(const Write& write) const {
+    return planner_.schedule.placements[planner_.traits[write.node].origin];
+  }
+  std::optional<plan::Access> access_of(const Write& write, const Frame& frame) const {
+    return write.storage.access(substitute(placement_of(write).home, frame));
+  }
+
+  // Rows that lie in memory as several runs become a batch of those runs.
+  bool split_batch(int which) {
+    const Side& side = sides_[which];
+    std::vector<plan::Term> terms = side.operand.data.terms;
+    std::erase_if(terms, [](const plan::Term& term) { return term.axis != Row; });
+    if (extent_[Batch] != 1 || side.is_constant || terms.empty() || terms.size() > 2) return false;
+    const int64_t run = std::max(terms[0].modulus, terms.back().divisor);
+    if (run == 1 || side.extent[Row] % run != 0) return false;
+
+    Point extent = extent_;
+    extent[Batch] = side.extent[Row] / run;
+    extent[axis_of(which)] = run;
+    Frame frame = frame_of(extent);
+    frame[axis_of(which)] = frame[Batch] * run + frame[axis_of(which)];
+    if (!std::ranges::all_of(task_.writes, [&](const Write& write) { return access_of(write, frame).has_value(); })) {
+      return false;
+    }
+    Frame rows = frame_of({extent[Batch], run, side.extent[Column]});
+    rows[Row] = rows[Batch] * run + rows[Row];
+    plan::Operand operand = side.operand;
+    const auto move = [&](plan::Access& access) {
+      const Index offset = substitute(to_index(access, side.extent), rows);
+      access = to_access(access.buffer, access.dtype, offset);
+      return offset.is_known();
+    };
+    if (!move(operand.data) || !operand.data.stride(Row) || !operand.data.stride(Batch)) return false;
+    for (auto* access : {&operand.scale, &operand.zero, &operand.offset}) {
+      if (*access && !move(**access)) return false;
+    }
+    sides_[which].operand = std::move(operand);
+    extent_ = extent;
+    frame_ = frame;
+    return true;
+  }
+
+  // The weight should be b. Failing that, the largest store should be contiguous along Column.
+  bool should_swap() const {
+    const auto weight = [](const Side& side) {
+      return std::pair(ir::is_int4(side.operand.data.dtype), side.is_constant);
+    };
+    if (weight(sides_[0]) != weight(sides_[1])) return weight(sides_[0]) > weight(sides_[1]);
+    const Write& main = *std::ranges::max_element(task_.writes, {}, [&](const Write& write) {
+      return product_of(write.storage.view.shape) * bits_of(write.storage.dtype);
+    });
+    if (placement_of(main).level != Level::Point) return false;
+    const plan::Access access = access_of(main, frame_).value();
+    return std::ranges::any_of(access.terms,
+                               [](const plan::Term& term) { return term.axis == Row && term.stride == 1; });
+  }
+
+  ValueId scaled_accumulator(Lowering& lowering, DType accumulator) const {
+    Builder& builder = lowering.builder;
+    ValueId product = builder.add({.kind = plan::Value::Kind::Accumulator, .dtype = accumulator});
+    const DType dtype = std::max(accumulator, DType::F32);
+    for (const int which : {0, 1}) {
+      for (const Piece& factor : sides_[which].factors) {
+        const ValueId scale = lower_piece(lowering, factor, {frame_[Batch], frame_[axis_of(which)], 0}, dtype);
+        product = builder.apply(factor.is_inverse ? Op::Divide : Op::Multiply, {builder.cast(product, dtype), scale});
+      }
+    }
+    return product;
+  }
+
+  Planner& planner_;
+  const Task& task_;
+  const Group& group_;
+  const ir::Node& dot_;
+  Walker walker_;
+  std::array<Side, 2> sides_;
+  Point extent_;
+  Frame frame_;
+};
+
+}  // namespace
+
+void add_matmul(Planner& planner, const Task& task) { Product(planner, task).add(); }
+
+}  // namespace fusemm::passes

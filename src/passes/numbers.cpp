@@ -1,0 +1,62 @@
+#include "passes/numbers.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace fusemm::passes {
+namespace {
+
+// A Tensor gives 4-bit elements a byte each.
+DType held_as(DType dtype) {
+  if (!ir::is_int4(dtype)) return dtype;
+  return dtype == DType::S4 ? DType::S8 : DType::U8;
+}
+
+Range around_zero(int bits) { return {-std::ldexp(1, bits), std::ldexp(1, bits)}; }
+
+}  // namespace
+
+Range range_of(DType dtype) {
+  switch (dtype) {
+    case DType::Pred: return {0, 1};
+    case DType::E5M2: return around_zero(3);
+    case DType::E4M3: return around_zero(4);
+    case DType::BF16: return around_zero(8);
+    case DType::F16: return around_zero(11);
+    case DType::F32: return around_zero(24);
+    case DType::F64: return around_zero(53);
+    default: break;
+  }
+  const double count = std::ldexp(1, bits_of(dtype));
+  return ir::is_unsigned(dtype) ? Range{0, count - 1} : Range{-count / 2, count / 2 - 1};
+}
+
+bool holds(DType to, DType from) {
+  if (!ir::is_float(from)) return range_of(to).contains(range_of(from));
+  return to == from || (ir::is_float(to) && bits_of(to) > bits_of(from));
+}
+
+bool can_skip_conversion(DType from, DType via, DType to) {
+  // An integer wraps into a narrower one where a float saturates.
+  return holds(via, from) && (ir::is_float(from) == ir::is_float(via) || ir::is_float(to) || holds(to, from));
+}
+
+ir::Scalar element_of(const Tensor& tensor, int64_t index) {
+  return ir::read_element(tensor.bytes().data(), held_as(tensor.type().dtype), index);
+}
+
+std::optional<ir::Scalar> uniform_value(const Tensor& tensor) {
+  const auto bytes = tensor.bytes();
+  if (bytes.empty()) return std::nullopt;
+  const int64_t width = ir::bytes_of(tensor.type().dtype, 1);
+  if (!std::equal(bytes.begin() + width, bytes.end(), bytes.begin())) return std::nullopt;
+  return element_of(tensor, 0);
+}
+
+ir::Node scalar_constant(DType dtype, ir::Scalar value) {
+  auto tensor = std::make_shared<Tensor>(TensorType{dtype, {}});
+  ir::write_element(tensor->bytes().data(), held_as(dtype), 0, ir::convert(value, dtype));
+  return {.op = ir::Op::Constant, .type = tensor->type(), .attributes = ir::ConstantAttributes{tensor}};
+}
+
+}  // namespace fusemm::passes

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <optional>
+
+#include "ir/graph.h"
+#include "ir/scalar.h"
+
+namespace fusemm::passes {
+
+/// The whole numbers from `least` to `most`.
+struct Range {
+  double least = 0, most = 0;
+
+  bool contains(const Range& other) const { return least <= other.least && other.most <= most; }
+  Range operator-(const Range& other) const { return {least - other.most, most - other.least}; }
+};
+
+/// The whole numbers that a type holds without a gap.
+Range range_of(DType dtype);
+
+/// Whether every value of `from` is a value of `to`.
+bool holds(DType to, DType from);
+
+/// Whether converting `from` -> `via` -> `to` is the same as converting `from` -> `to`.
+bool can_skip_conversion(DType from, DType via, DType to);
+
+ir::Scalar element_of(const Tensor& tensor, int64_t index);
+
+/// The one value of all the tensor's elements, if they have the same bits.
+std::optional<ir::Scalar> uniform_value(const Tensor& tensor);
+
+/// A node without operands that holds one scalar.
+ir::Node scalar_constant(DType dtype, ir::Scalar value);
+
+}  // namespace fusemm::passes

@@ -1,0 +1,144 @@
+#include "passes/operand.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "ir/layout.h"
+#include "support/text.h"
+
+namespace fusemm::passes {
+namespace {
+
+using ir::Op;
+
+class SideReader {
+ public:
+  SideReader(Planner& planner, Walker& walker, const ir::Node& dot)
+      : planner_(planner), graph_(planner.graph), walker_(walker), dot_(dot) {}
+
+  Side read(int which) {
+    const NodeId node = dot_.operands[which];
+    const TensorType& type = graph_[node].type;
+    const auto dimensions = operand_dimensions(graph_, dot_, which);
+    for (const Axis axis : plan::kAxes) side_.extent[axis] = product_of(ir::pick(type.shape, dimensions[axis]));
+    if (side_.extent[Column] == 0) {
+      side_.operand.data = {planner_.add_buffer(false, 0, graph_[node].name), type.dtype};
+      return side_;
+    }
+    Index index;
+    for (const Axis axis : plan::kAxes)
+      index = index + embed(type.shape, dimensions[axis], frame_of(side_.extent)[axis]);
+    const Dequantization parts = take_apart(walker_, {node, index}, side_.extent);
+    side_.operand = {.data = parts.nibbles ? read_nibbles(*parts.nibbles) : read_data(parts.data),
+                     .scale = read_pieces(parts.scales, true),
+                     .zero = read_pieces(parts.zeros, false),
+                     .offset = read_pieces(parts.offsets, false),
+                     .constant_zero = parts.constant_zero};
+    side_.factors = parts.factors;
+    side_.is_constant = planner_.traits[parts.data.node].is_constant;
+    return side_;
+  }
+
+ private:
+  plan::Access read_data(const Piece& piece) {
+    const std::string note = format("{} is written out for {}: a product applies only scales and zero points itself.",
+                                    graph_[piece.node].name, dot_.name);
+    return planner_.read_operand(piece.node, piece.index, side_.extent, note);
+  }
+
+  plan::Access read_nibbles(const Nibbles& nibbles) {
+    const plan::Access words = read_data(nibbles.word);
+    const Index offset = to_index(words, side_.extent) * (bits_of(words.dtype) / 4) + nibbles.position;
+    return to_access(words.buffer, nibbles.dtype, offset);
+  }
+
+  std::optional<plan::Access> read_in_place(Piece piece) {
+    if (const auto nibbles = match_nibbles(walker_, piece); nibbles && nibbles->zero == 0)
+      return read_nibbles(*nibbles);
+    // Skipping a scale's own rounding to 16 bits spares a step.
+    const ir::Node& node = graph_[piece.node];
+    if (node.op == Op::Convert && ir::is_half(node.type.dtype) && !planner_.traits[piece.node].is_constant) {
+      const Piece source = walker_.operand(piece, 0);
+      if (graph_[source.node].op == Op::Parameter && graph_[source.node].type.dtype == DType::F32) piece = source;
+    }
+    const bool is_given = graph_[piece.node].op == Op::Constant;
+    if (planner_.traits[piece.node].is_broadcast && !is_given) return std::nullopt;
+    const std::string note =
+        format("{} is written out for {}, which scales by it.", graph_[piece.node].name, dot_.name);
+    return planner_.read(piece.node, note).access(piece.index);
+  }
+
+  std::optional<plan::Access> read_pieces(const std::vector<Piece>& pieces, bool is_product) {
+    if (pieces.empty()) return std::nullopt;
+    if (pieces.size() == 1 && !pieces[0].is_inverse && pieces[0].node != kMinusOne) {
+      if (auto access = read_in_place(pieces[0])) return access;
+    }
+    Table table{pieces, is_product};
+    DType dtype = DType::S32;
+    bool varies = false;
+    for (const Piece& piece : pieces) {
+      const Point blocks = walker_.blocks(piece);
+      for (const Axis axis : plan::kAxes) table.blocks[axis] = std::gcd(table.blocks[axis], blocks[axis]);
+      const DType own = piece.node == kMinusOne ? DType::F32 : graph_[piece.node].type.dtype;
+      if (is_product || ir::is_float(dot_.type.dtype)) dtype = std::max({dtype, own, DType::F32});
+      if (piece.node == kMinusOne) continue;
+      varies = varies || planner_.traits[piece.node].varies;
+      table.is_constant = table.is_constant || planner_.traits[piece.node].is_constant;
+    }
+    table.is_constant = table.is_constant && !varies;
+    if (dot_.type.dtype == DType::F64) dtype = DType::F64;
+    table.counts = count_blocks(side_.extent, table.blocks);
+    Index offset;
+    for (const Axis axis : plan::kAxes) {
+      offset = offset * table.counts[axis];
+      if (table.blocks[axis] != 0) offset = offset + divide(frame_of(side_.extent)[axis], table.blocks[axis]).quotient;
+    }
+    const plan::BufferId buffer = planner_.add_buffer(table.is_constant, ir::bytes_of(dtype, offset.most() + 1),
+                                                      format("{}.{}", dot_.name, is_product ? "scales" : "offsets"));
+    table.access = to_access(buffer, dtype, offset);
+    return side_.tables.emplace_back(std::move(table)).access;
+  }
+
+  Planner& planner_;
+  const ir::Graph& graph_;
+  Walker& walker_;
+  const ir::Node& dot_;
+  Side side_;
+};
+
+}  // namespace
+
+Side read_side(Planner& planner, Walker& walker, const ir::Node& dot, int side) {
+  return SideReader(planner, walker, dot).read(side);
+}
+
+void add_table_step(Planner& planner, const Table& table, const ir::Node& dot) {
+  const DType dtype = table.access.dtype;
+  plan::Map map{table.counts[Batch] * table.counts[Row], table.counts[Column]};
+  const Frame point = frame_of(map.extent());
+  const auto [batch, row] = divide(point[Row], table.counts[Row]);
+  const Frame corner{batch * table.blocks[Batch], row * table.blocks[Row], point[Column] * table.blocks[Column]};
+
+  Lowering lowering(planner, table.is_constant);
+  Builder& builder = lowering.builder;
+  std::optional<ValueId> total;
+  for (const Piece& piece : table.pieces) {
+    const ValueId next = lower_piece(lowering, piece, corner, dtype);
+    const Op op =
+        table.is_product ? (piece.is_inverse ? Op::Divide : Op::Multiply) : (piece.is_inverse ? Op::Subtract : Op::Add);
+    if (!total && piece.is_inverse) total = builder.constant(dtype, table.is_product ? 1.0 : 0.0);
+    total = total ? builder.apply(op, {*total, next}) : next;
+  }
+  builder.store(total.value(), to_access(table.access.buffer, dtype, point[Row] * map.columns + point[Column]));
+  map.body = builder.finish();
+  const std::string note = format("The {} of {} are computed first, one for each block.",
+                                  table.is_product ? "scales" : "zero points or offsets", dot.name);
+  planner.add_step({.work = std::move(map), .notes = {note}}, table.is_constant, lowering.computed);
+}
+
+ValueId lower_piece(Lowering& lowering, const Piece& piece, const Frame& frame, DType dtype) {
+  if (piece.node == kMinusOne) return lowering.builder.constant(dtype, -1.0);
+  return lowering.builder.cast(lowering.value(piece.node, substitute(piece.index, frame, lowering.namer())), dtype);
+}
+
+}  // namespace fusemm::passes

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "passes/fuse.h"
+#include "passes/schedule.h"
+
+namespace fusemm::passes {
+
+/// Where an instruction's elements lie in memory.
+struct Storage {
+  plan::BufferId buffer = 0;
+  DType dtype = DType::F32;
+  View view;
+
+  /// Empty if terms cannot express it.
+  std::optional<plan::Access> access(const Index& index) const;
+};
+
+/// A promise to write an instruction to memory.
+struct Write {
+  NodeId node = 0;
+  Storage storage;
+  std::string note;
+};
+
+/// The writes that one step makes.
+struct Task {
+  bool is_prepare = false;
+  /// Without a group the step is a plain map.
+  int group = kNoGroup;
+  std::vector<Write> writes;
+};
+
+/// What the parts of fusion share. Steps are made last to first: each one promises itself the values that it reads,
+/// and those promises become the tasks of earlier steps. So nothing is computed or stored unless it is needed.
+class Planner {
+ public:
+  Planner(const ir::Graph& program, const FuseOptions& settings);
+
+  const ir::Graph& graph;
+  const FuseOptions& options;
+  const std::vector<Traits> traits;
+  const Schedule schedule;
+
+  /// The task of the last step that has yet to be made.
+  std::optional<Task> next_task();
+  /// Puts a step before all that were added so far.
+  void add_step(plan::Step step, bool is_prepare, const std::set<NodeId>& computed);
+  plan::Plan finish();
+
+  /// Where the step being made finds an instruction.
+  Storage read(NodeId node, const std::string& note = "");
+  /// The same for an operand of a product. If it has yet to be computed, it is laid out for that product.
+  plan::Access read_operand(NodeId node, const Index& index, const Point& extent, const std::string& note);
+  plan::BufferId add_buffer(bool is_prepare, int64_t bytes, std::string name);
+
+  /// The instruction's placement as a run step or a prepare step sees it: prepare groups are over before a run starts.
+  const Placement& placement(NodeId node, bool is_prepare) const;
+
+ private:
+  // Ordered as the steps run.
+  struct Slot {
+    bool is_run = true;
+    int group = kNoGroup;
+    bool is_after_group = false;
+    NodeId node = 0;
+    auto operator<=>(const Slot&) const = default;
+  };
+
+  bool can_write_at_home(NodeId node, bool is_prepare, const Storage& storage) const;
+  void promise(Write write, bool is_prepare);
+  std::vector<Storage> storages_of(NodeId node);
+  Storage allocate(NodeId node, View view, int64_t elements, const std::string& note);
+  void add_guests(Task& task, const Slot& host);
+
+  plan::Plan plan_;
+  std::map<NodeId, Storage> given_;
+  std::map<Slot, std::vector<Write>> pending_;
+};
+
+/// The distance between rows of `depth` elements that suits the tuned kernels.
+int64_t padded_row(DType dtype, int64_t depth);
+
+}  // namespace fusemm::passes

@@ -1,0 +1,292 @@
+#include "passes/schedule.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <tuple>
+
+#include "ir/layout.h"
+#include "support/text.h"
+
+namespace fusemm::passes {
+namespace {
+
+using ir::Op;
+
+// Each part repeats the body of a map.
+constexpr int64_t kMaxParts = 64;
+constexpr int64_t kMinBlock = 16;
+constexpr int64_t kMinColumns = 32;
+
+// Constants first. Then by the products that lie before, so that a product comes after every reduction that could
+// feed its epilogue.
+std::vector<NodeId> visiting_order(const ir::Graph& graph, const std::vector<Traits>& traits) {
+  std::vector<int> stage(graph.size());
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    for (const NodeId operand : graph[id].operands) stage[id] = std::max(stage[id], stage[operand]);
+    if (graph[id].op == Op::Dot) ++stage[id];
+  }
+  std::vector<NodeId> order(graph.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {},
+                    [&](NodeId id) { return std::tuple(traits[id].varies, stage[id], graph[id].op != Op::Dot, id); });
+  return order;
+}
+
+bool fits_parts(const Group& group, const Index& home) {
+  for (int64_t part = 0; part < group.parts(); ++part) {
+    if (!substitute(home, group.part(part)).is_known()) return false;
+  }
+  return true;
+}
+
+class Scheduler {
+ public:
+  Scheduler(const ir::Graph& graph, const std::vector<Traits>& traits)
+      : graph_(graph), traits_(traits), placements_(graph.size()) {}
+
+  Schedule run() {
+    for (const NodeId id : visiting_order(graph_, traits_)) {
+      if (graph_[id].type.elements() > 0) place(id);
+    }
+    choose_handovers();
+    return {std::move(groups_), std::move(placements_)};
+  }
+
+ private:
+  int group_before(NodeId user, NodeId operand) const {
+    return traits_[operand].varies == traits_[user].varies ? placements_[operand].group : kNoGroup;
+  }
+  bool is_product(int group) const { return graph_[groups_[group].anchor].op == Op::Dot; }
+  bool is_in_hand(NodeId id) const { return placements_[id].has_home() && !traits_[id].is_deep; }
+
+  void place(NodeId id) {
+    const ir::Node& node = graph_[id];
+    Placement& placement = placements_[id];
+    for (const NodeId operand : node.operands) placement.group = std::max(placement.group, group_before(id, operand));
+    if (node.op == Op::Dot) {
+      start_product(id);
+    } else if (is_contraction(graph_, node)) {
+      if (!join_producer(id)) start_reduction(id);
+    } else if (placement.group != kNoGroup) {
+      follow(id);
+    }
+    if (placement.has_home()) members_[placement.group].push_back(id);
+  }
+
+  int add_group(NodeId anchor, Point extent, std::string note) {
+    groups_.push_back({anchor, extent, extent[Column], std::move(note)});
+    members_.emplace_back();
+    return static_cast<int>(groups_.size()) - 1;
+  }
+
+  void start_product(NodeId id) {
+    const auto size = [&](int side, Axis axis) {
+      const Shape& shape = graph_[graph_[id].operands[side]].type.shape;
+      return product_of(ir::pick(shape, operand_dimensions(graph_, graph_[id], side)[axis]));
+    };
+    const Point extent{size(0, Batch), size(0, Row), size(1, Row)};
+    const auto [batch, row, column] = frame_of(extent);
+    placements_[id] = {add_group(id, extent, ""), (batch * extent[Row] + row) * extent[Column] + column};
+  }
+
+  // Whether a reduce is better off in a map that can go on to use it than as a grid maximum.
+  bool is_used_in_place(NodeId id) const {
+    const ir::Node& node = graph_[id];
+    return traits_[id].spreads_to == graph_[node.operands[0]].type.elements() &&
+           !is_lopsided(node.type.elements(), reduced_count(graph_, node));
+  }
+
+  std::optional<Level> level_within(int index, NodeId id, const Index& kept, const Index& reduced) {
+    const Level from = placements_[graph_[id].operands[0]].level;
+    if (from == Level::Grid || !kept.is_known() || !reduced.is_known()) return std::nullopt;
+    const bool is_aligned = (kept.axes() & reduced.axes()) == 0;
+    if (is_product(index)) {
+      const bool fits = is_aligned && fits_grid_maximum(graph_[id]) && (kept.is_constant() || !is_used_in_place(id));
+      return fits ? std::optional(Level::Grid) : std::nullopt;
+    }
+    if (from == Level::Point && reduced.axes() == bit(Column)) {
+      if (is_aligned) return Level::Row;
+      if (split_rows(index, reduced)) return Level::Block;
+    }
+    return kept.is_constant() && fits_grid_maximum(graph_[id]) ? std::optional(Level::Grid) : std::nullopt;
+  }
+
+  bool split_rows(int index, const Index& reduced) {
+    Group group = groups_[index];
+    const int64_t block = reduced.most() + 1;
+    if (reduced != divide(frame_of(group.extent)[Column], block).remainder) return false;
+    if (group.parts() > 1) return group.block == block;
+    group.block = block;
+    if (block < kMinBlock || group.extent[Column] % block != 0 || group.parts() > kMaxParts) return false;
+    const auto fits = [&](NodeId member) {
+      return fits_parts(group, placements_[member].home) && fits_parts(group, placements_[member].source);
+    };
+    if (!std::ranges::all_of(members_[index], fits)) return false;
+    groups_[index].block = block;
+    return true;
+  }
+
+  bool join_producer(NodeId id) {
+    const ir::Node& node = graph_[id];
+    const NodeId operand = node.operands[0];
+    const int group = group_before(id, operand);
+    if (group == kNoGroup || !is_in_hand(operand) || group_before(id, node.operands[1]) >= group) return false;
+    const Shape& shape = graph_[operand].type.shape;
+    Dims dimensions = node.get<ir::ReduceAttributes>().dimensions;
+    std::ranges::sort(dimensions);
+    const Index& source = placements_[operand].home;
+    const Index kept = project(shape, ir::other_dimensions(std::ssize(shape), dimensions), source);
+    const auto level = level_within(group, id, kept, project(shape, dimensions, source));
+    if (!level || !fits_parts(groups_[group], kept)) return false;
+    placements_[id] = {group, kept, *level, source};
+    return true;
+  }
+
+  std::string why_apart(NodeId id) const {
+    const int group = placements_[id].group;
+    if (group == kNoGroup || !is_product(group)) return "";
+    const std::string& product = graph_[groups_[group].anchor].name;
+    if (is_used_in_place(id)) {
+      return format("{} is applied to the elements that it reduces, so it waits for all of {}.", graph_[id].name,
+                    product);
+    }
+    return format("{} stays outside {}: an epilogue reduces only by maximum or minimum, over whole rows or columns.",
+                  graph_[id].name, product);
+  }
+
+  void start_reduction(NodeId id) {
+    const ir::Node& node = graph_[id];
+    const Shape& shape = graph_[node.operands[0]].type.shape;
+    Dims reduced = node.get<ir::ReduceAttributes>().dimensions;
+    std::ranges::sort(reduced);
+    Dims rows = ir::other_dimensions(std::ssize(shape), reduced);
+    const bool is_grid = node.type.elements() == 1 && fits_grid_maximum(node) && !is_used_in_place(id);
+    if (is_grid) {
+      rows = ir::all_dimensions(std::ssize(shape));
+      for (reduced.clear(); !rows.empty() && product_of(ir::pick(shape, reduced)) < kMinColumns; rows.pop_back()) {
+        reduced.insert(reduced.begin(), rows.back());
+      }
+    }
+    const Point extent{1, product_of(ir::pick(shape, rows)), product_of(ir::pick(shape, reduced))};
+    const Frame frame = frame_of(extent);
+    const Index source = embed(shape, rows, frame[Row]) + embed(shape, reduced, frame[Column]);
+    // Reductions of one shape, such as a mean and a mean square, share a step.
+    int& group = siblings_.try_emplace({traits_[id].varies, extent, source}, kNoGroup).first->second;
+    if (group <= placements_[id].group) group = add_group(id, extent, why_apart(id));
+    placements_[id] = {group, is_grid ? Index() : frame[Row], is_grid ? Level::Grid : Level::Row, source};
+  }
+
+  Index home_of_broadcast(const ir::Node& node, const Placement& operand, Level& level) const {
+    const Dims& old = node.get<ir::DimensionAttributes>().dimensions;
+    const Dims added = ir::other_dimensions(std::ssize(node.type.shape), old);
+    const int64_t copies = product_of(ir::pick(node.type.shape, added));
+    const Index first = embed(node.type.shape, old, operand.home);
+    if (copies == 1) return first;
+    const Group& group = groups_[operand.group];
+    const bool fills =
+        (level == Level::Row && copies == group.extent[Column]) || (level == Level::Block && copies == group.block);
+    if (!fills) return Index::unknown();
+    level = Level::Point;
+    return first + embed(node.type.shape, added, divide(frame_of(group.extent)[Column], copies).remainder);
+  }
+
+  Index home_after(NodeId id, const Placement& operand, Level& level) const {
+    const ir::Node& node = graph_[id];
+    if (ir::is_pointwise(node.op)) return operand.home;
+    switch (node.op) {
+      case Op::Reshape:
+      case Op::Reverse: return source_of(graph_, id, operand.home);
+      case Op::Transpose:
+        return project(graph_[node.operands[0]].type.shape, node.get<ir::DimensionAttributes>().dimensions,
+                       operand.home);
+      case Op::Broadcast: return home_of_broadcast(node, operand, level);
+      default: return Index::unknown();
+    }
+  }
+
+  void follow(NodeId id) {
+    Placement& placement = placements_[id];
+    placement.obstacle = id;
+    const Placement* first = nullptr;
+    for (const NodeId operand : graph_[id].operands) {
+      if (group_before(id, operand) != placement.group) continue;
+      const Placement& next = placements_[operand];
+      if (!is_in_hand(operand)) {
+        placement.obstacle = next.has_home() ? operand : next.obstacle;
+        return;
+      }
+      if (first != nullptr && (first->home != next.home || first->level != next.level)) return;
+      first = &next;
+    }
+    placement.level = first->level;
+    const Index home = home_after(id, *first, placement.level);
+    if (home == first->home || fits_parts(groups_[placement.group], home)) placement.home = home;
+  }
+
+  bool is_transparent(const ir::Node& node) const { return is_view(node.op) || is_exact_conversion(graph_, node); }
+
+  // What leaves its group for a result or for a use in a later step.
+  std::vector<bool> find_escapes() const {
+    std::vector<bool> escapes(graph_.size());
+    for (const ir::Result& result : graph_.results()) escapes[traits_[result.node].origin] = true;
+    std::vector<bool> needed(graph_.size());
+    for (NodeId id = graph_.size(); id-- > 0;) {
+      const Placement& user = placements_[id];
+      const bool passes_on = needed[id] && !escapes[id] && is_transparent(graph_[id]);
+      escapes[id] = escapes[id] || (needed[id] && !passes_on);
+      for (const NodeId operand : graph_[id].operands) {
+        if (passes_on || !user.has_home() || user.group != placements_[operand].group) needed[operand] = true;
+      }
+    }
+    return escapes;
+  }
+
+  // Hands over x alone, rather than x and |x|, to a step that divides by the largest |x|.
+  void choose_handovers() {
+    std::vector<bool> is_available = find_escapes();
+    std::vector<bool> is_result(graph_.size());
+    for (const ir::Result& result : graph_.results()) is_result[traits_[result.node].origin] = true;
+    for (NodeId id = 0; id < graph_.size(); ++id) {
+      Placement& placement = placements_[id];
+      if (!placement.has_home()) continue;
+      const ir::Node& node = graph_[id];
+      const bool follows = !is_contraction(graph_, node) && std::ranges::all_of(node.operands, [&](NodeId operand) {
+        return traits_[operand].is_broadcast ||
+               (placements_[operand].group == placement.group && is_available[operand]);
+      });
+      placement.is_handed_over = is_result[id] || !(follows || is_transparent(node));
+      is_available[id] = is_available[id] || follows;
+    }
+  }
+
+  const ir::Graph& graph_;
+  const std::vector<Traits>& traits_;
+  std::vector<Placement> placements_;
+  std::vector<Group> groups_;
+  std::vector<std::vector<NodeId>> members_;
+  std::map<std::tuple<bool, Point, Index>, int> siblings_;
+};
+
+}  // namespace
+
+Frame Group::part(int64_t index) const {
+  Frame frame = frame_of({extent[Batch], extent[Row], block});
+  frame[Column] = frame[Column] + index * block;
+  return frame;
+}
+
+Schedule schedule(const ir::Graph& graph, const std::vector<Traits>& traits) { return Scheduler(graph, traits).run(); }
+
+std::array<Dims, 3> operand_dimensions(const ir::Graph& graph, const ir::Node& dot, int side) {
+  const auto& attributes = dot.get<ir::DotAttributes>();
+  const Dims& batch = side == 0 ? attributes.lhs_batch : attributes.rhs_batch;
+  const Dims& depth = side == 0 ? attributes.lhs_contracting : attributes.rhs_contracting;
+  const int64_t rank = std::ssize(graph[dot.operands[side]].type.shape);
+  // The order of the sum is ours to choose, and the left operand's own order keeps its depth in one piece.
+  Dims order = ir::all_dimensions(std::ssize(depth));
+  std::ranges::sort(order, {}, [&](int64_t i) { return attributes.lhs_contracting[i]; });
+  return {batch, ir::other_dimensions(rank, ir::concatenated(batch, depth)), ir::pick(depth, order)};
+}
+
+}  // namespace fusemm::passes

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "passes/index.h"
+#include "passes/traits.h"
+
+namespace fusemm::passes {
+
+inline constexpr int kNoGroup = -1;
+
+/// A step that a product or a reduction calls for. Groups run in order.
+struct Group {
+  NodeId anchor = 0;
+  Point extent{};
+  /// A map that reduces both whole rows and blocks of them loops over one block, and its body covers every block in
+  /// turn. This is the length of a block, or else of a row.
+  int64_t block = 0;
+  std::string note;
+
+  int64_t parts() const { return extent[Column] / block; }
+  /// The group's axes within one part.
+  Frame part(int64_t index) const;
+};
+
+/// What a value is one of: for each point, for each block of a row, for each row, or a grid maximum.
+enum class Level : std::uint8_t { Point, Block, Row, Grid };
+
+struct Placement {
+  /// The last group that the instruction depends on. Prepare groups count only for constants.
+  int group = kNoGroup;
+  /// Which element of it that group has in hand at each point. Unknown if the group cannot compute it all, each
+  /// element once; any later step then can.
+  Index home = Index::unknown();
+  Level level = Level::Point;
+  /// For a reduce: the element of its operand at each point.
+  Index source;
+  /// Without a home but after a group: the instruction at which the home was lost.
+  NodeId obstacle = 0;
+  /// Whether later steps read it from memory. If not, they make it again from what they read anyway.
+  bool is_handed_over = false;
+
+  bool has_home() const { return home.is_known(); }
+};
+
+struct Schedule {
+  std::vector<Group> groups;
+  std::vector<Placement> placements;
+};
+
+/// Follows each product and reduction forward for as long as every element stays at one point of its step. An
+/// instruction joins only the last group that it depends on, so there can be no cycle.
+Schedule schedule(const ir::Graph& graph, const std::vector<Traits>& traits);
+
+/// The dimensions of one operand of a product, by the axis that they make up.
+std::array<Dims, 3> operand_dimensions(const ir::Graph& graph, const ir::Node& dot, int side);
+
+}  // namespace fusemm::passes
