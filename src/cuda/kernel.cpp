@@ -67,7 +67,7 @@ struct Kernel::Module {
   }
 
   void choose_carveout(const LaunchShape& shape) const {
-    if (shape.shared_bytes < kMuchSharedBytes) return;
+    if (shape.wants_l1 || shape.shared_bytes < kMuchSharedBytes) return;
     std::call_once(carved,
                    [&] { set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, CU_SHAREDMEM_CARVEOUT_MAX_SHARED); });
   }

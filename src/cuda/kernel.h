@@ -13,6 +13,7 @@ struct LaunchShape {
   unsigned cluster = 1;  ///< Blocks to a cluster, along x.
   unsigned shared_bytes = 0;
   bool overlap = false;  ///< Programmatic dependent launch.
+  bool wants_l1 = false;  ///< Whether the L1 cache should keep what shared memory does not need.
 };
 
 /// A kernel loaded on the current device, allowed all the dynamic shared memory there is. Copies share the module.
