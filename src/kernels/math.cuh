@@ -13,8 +13,10 @@ DEVICE V maximum(V a, V b) {
   if constexpr (kSame<V, float>) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;
+  } else if constexpr (kSame<V, double>) {
+    return isnan(a) || isnan(b) ? a + b : fmax(a, b);
   } else {
-    return a > b || a != a ? a : b;
+    return greatest(a, b);
   }
 }
 
@@ -23,8 +25,10 @@ DEVICE V minimum(V a, V b) {
   if constexpr (kSame<V, float>) {
     asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;
+  } else if constexpr (kSame<V, double>) {
+    return isnan(a) || isnan(b) ? a + b : fmin(a, b);
   } else {
-    return a < b || a != a ? a : b;
+    return least(a, b);
   }
 }
 
@@ -35,17 +39,28 @@ DEVICE V sign(V x) {
   return x < 0 ? V(-1) : x;
 }
 
+DEVICE float toward_zero(double x) { return __double2float_rz(x); }
+DEVICE float toward_zero(int64 x) { return __ll2float_rz(x); }
+DEVICE float toward_zero(int x) { return __int2float_rz(x); }
+
 /// Rounds to odd, so that a second rounding to a narrower float is the only one that counts.
-DEVICE float narrow(double x) {
-  const float truncated = __double2float_rz(x);
-  return truncated == x ? truncated : __uint_as_float(__float_as_uint(truncated) | 1);
+template <class V>
+DEVICE float narrow(V x) {
+  const float truncated = toward_zero(x);
+  return static_cast<V>(truncated) == x ? truncated : __uint_as_float(__float_as_uint(truncated) | 1);
 }
 
-/// Truncates and saturates; NaN gives 0.
+/// Truncates and saturates, which a cast does not promise; NaN gives 0.
 template <class Integer, class Float>
 DEVICE Integer truncate(Float x) {
-  return x != x ? 0 : static_cast<Integer>(x);
+  if constexpr (kSame<Integer, int> && kSame<Float, float>) return __float2int_rz(x);
+  if (isnan(x)) return 0;
+  return kSame<Integer, int> ? __double2int_rz(x) : __double2ll_rz(x);
 }
+
+/// A product that is rounded even where a sum follows.
+DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
 
 // Integer arithmetic wraps, and never traps.
 
@@ -114,7 +129,7 @@ DEVICE float coarse_logistic(float x) { return __fdividef(1.F, 1.F + __expf(-x))
 
 /// The hardware's tanh has only 11 bits, which GELU's 1 + tanh would cancel.
 DEVICE float coarse_tanh(float x) {
-  const float near_zero = x - x * x * x * (1.F / 3);
+  const float near_zero = x * (1 - x * x * (1.F / 3));
   return fabsf(x) < 0.0625F ? near_zero : 2 * coarse_logistic(2 * x) - 1;
 }
 

@@ -43,6 +43,31 @@ std::vector<Accuracy> accuracy_of(const plan::Expression& expression) {
   return needs;
 }
 
+/// A product with several users is rounded for all of them. Were it fused into one sum, x * s - max(x * s) could be
+/// far from zero at the maximum.
+void round_shared_products(const plan::Expression& expression, std::vector<Accuracy>& accuracy) {
+  std::vector<int> users(expression.values.size());
+  for (const Value& value : expression.values) {
+    for (const ValueId operand : value.operands) {
+      if (++users[operand] > 1 && is_operation(expression.values[operand], Op::Multiply)) {
+        accuracy[operand] = Accuracy::Exact;
+      }
+    }
+  }
+}
+
+/// The type in which an operation works. Its float operands and its result may all differ in width.
+DType common_type(const plan::Expression& expression, const Value& value) {
+  DType common = expression.values[value.operands.back()].dtype;
+  if (value.op == Op::Convert || value.op == Op::Bitcast || !ir::is_float(common)) return common;
+  const auto include = [&](DType dtype) {
+    if (ir::is_float(dtype) && dtype != common) common = std::max({common, dtype, DType::F32});
+  };
+  include(value.dtype);
+  for (const ValueId operand : value.operands) include(expression.values[operand].dtype);
+  return common;
+}
+
 /// Turns x / s into x * (1 / s) where s is the same along a row or a column, and so is inverted once for all of it.
 plan::Expression with_reciprocals(const plan::Expression& expression) {
   const std::vector<plan::Axes> variation = expression.variation();
@@ -78,7 +103,9 @@ Emitter::Emitter(const plan::Expression& expression, const plan::Point& extent, 
       buffers_(buffers),
       variation_(expression_.variation()),
       accuracy_(accuracy_of(expression_)),
-      arguments_(extent) {}
+      arguments_(extent) {
+  round_shared_products(expression_, accuracy_);
+}
 
 std::string Emitter::name(ValueId id) { return format("v{}", id); }
 
@@ -120,15 +147,22 @@ std::string Emitter::formula(ValueId id) {
           format("load<{}>({}, {}{})", format_name(value.access.dtype), buffer, offset(value.access), moved);
       return pointwise(Op::Convert, value.dtype, value.access.dtype, {&element, 1}, accuracy_[id]);
     }
-    case Kind::Pointwise: {
-      std::vector<std::string> operands;
-      std::ranges::transform(value.operands, std::back_inserter(operands), name);
-      return pointwise(value.op, value.dtype, (*this)[value.operands.back()].dtype, operands, accuracy_[id]);
-    }
+    case Kind::Pointwise: return operation(id);
     case Kind::Accumulator:
     case Kind::Reduce: break;
   }
   fail("the kernel generator was given no text for value {}", id);
+}
+
+std::string Emitter::operation(ValueId id) {
+  const Value& value = (*this)[id];
+  const DType common = common_type(expression_, value);
+  std::vector<std::string> operands;
+  for (const ValueId operand : value.operands) {
+    const DType dtype = (*this)[operand].dtype;
+    operands.push_back(ir::is_float(dtype) ? coerce(name(operand), dtype, common) : name(operand));
+  }
+  return pointwise(value.op, value.dtype, common, operands, accuracy_[id]);
 }
 
 std::string Emitter::term(const plan::Term& term) {

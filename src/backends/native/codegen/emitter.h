@@ -54,6 +54,7 @@ class Emitter {
 
  private:
   std::string formula(plan::ValueId id);
+  std::string operation(plan::ValueId id);
   std::string term(const plan::Term& term);
 
   plan::Expression expression_;

@@ -12,9 +12,12 @@ using plan::ValueId;
 
 constexpr std::array kInnermostFirst{plan::Column, plan::Row, plan::Batch};
 
-/// With a batch of 1 there is nothing to keep, and a whole maximum is the cheapest sort.
+/// Along an axis of size 1 there is nothing to keep, and plans may name it or not.
 plan::Axes significant(plan::Axes axes, const plan::Point& extent) {
-  return extent[plan::Batch] == 1 ? axes & ~plan::bit(plan::Batch) : axes;
+  for (const plan::Axis axis : plan::kAxes) {
+    if (extent[axis] == 1) axes &= ~plan::bit(axis);
+  }
+  return axes;
 }
 
 }  // namespace

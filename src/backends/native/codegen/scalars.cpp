@@ -75,6 +75,7 @@ std::string_view pattern_for(Op op, DType operand, Accuracy accuracy) {
   static const Patterns predicates{{Op::Not, "!$0"}, {Op::Add, "$0 | $1"}, {Op::Multiply, "$0 & $1"}};
 
   if (const std::string_view pattern = common_pattern(op); !pattern.empty()) return pattern;
+  if (op == Op::Multiply && ir::is_float(operand) && accuracy == Accuracy::Exact) return "rounded_product($0, $1)";
   if (register_type(operand) == "float") {
     if (op == Op::Divide && accuracy != Accuracy::Exact) return "quick_divide($0, $1)";
     if (accuracy == Accuracy::Coarse && coarse_floats.contains(op)) return coarse_floats.at(op);
@@ -149,7 +150,7 @@ std::string coerce(const std::string& value, DType from, DType to) {
     return format("least(greatest({}, {}), {})", whole, low, low + (1 << bits_of(to)) - 1);
   }
   const bool rounds_twice = ir::is_float(to) && bits_of(to) < 32 && bits_of(from) >= 32;
-  return rounds_twice ? format("narrow(double({}))", value) : format("{}({})", type, value);
+  return rounds_twice ? format("narrow({})", value) : format("{}({})", type, value);
 }
 
 std::string pointwise(Op op, DType result, DType operand, std::span<const std::string> operands, Accuracy accuracy) {
@@ -160,7 +161,8 @@ std::string pointwise(Op op, DType result, DType operand, std::span<const std::s
   }
   if (op == Op::Bitcast) return format("bitcast<{}, {}>({})", format_name(result), format_name(operand), operands[0]);
   const std::string value = fill_in(pattern_for(op, operand, accuracy), operand, operands);
-  return result == operand && only_chooses(op, operand) ? value : fitted(value, result);
+  if (result == operand && only_chooses(op, operand)) return value;
+  return fitted(ir::is_float(result) ? coerce(value, operand, result) : value, result);
 }
 
 }  // namespace fusemm::native

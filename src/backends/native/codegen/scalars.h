@@ -27,7 +27,7 @@ std::string literal(ir::Scalar value, DType dtype);
 /// CUDA text for `value` of type `from` as a register of type `to`, which `to`'s encoding then rounds or wraps.
 std::string coerce(const std::string& value, DType from, DType to);
 
-/// CUDA text for a pointwise operation on named values. `operand` is the type of the last one.
+/// CUDA text for a pointwise operation on named values. `operand` is their type, a select's condition aside.
 std::string pointwise(ir::Op op, DType result, DType operand, std::span<const std::string> operands, Accuracy accuracy);
 
 }  // namespace fusemm::native

@@ -112,7 +112,7 @@ class Chooser {
     row_length_ = ceil_div(emitter.extent()[plan::Column], columns.run);
     most_cells_ = needs_.most_points() / cell();
     // Enough loads in flight to cover the memory's latency, and no more, so that few rows still use many threads.
-    cells_ = std::min(cell() >= 32 ? 1 : std::clamp(16 / cell(), 2, 4), most_cells_);
+    cells_ = std::min(cell() >= 32 ? 1 : std::clamp(16 / cell(), 2, 8), most_cells_);
   }
 
   MapTiling choose() {
@@ -154,13 +154,12 @@ class Chooser {
   }
 
   void take_whole_rows() {
-    const int warps_to_threads = most_column_lanes();
     const int most_cells = std::min({most_cells_, std::max(32 / cell(), 1), 16});
-    int most_threads = kLargeBlock / kWarp * warps_to_threads;
+    int most_threads = kLargeBlock / kWarp * most_column_lanes();
     const bool is_light = needs_.held_bits <= 16 && needs_.length <= 64 && !crosses();
     if (is_light && row_length_ > int64_t{most_threads} * most_cells) most_threads *= 2;
 
-    const int coalesced = power_above(row_length_, std::min(tiling_.columns.run >= 4 ? 8 : kWarp, warps_to_threads));
+    const int coalesced = power_above(row_length_, std::min(tiling_.columns.run >= 4 ? 8 : kWarp, most_column_lanes()));
     deal_threads(std::max(at_most(ceil_div(row_length_, cells_), most_threads), coalesced), kSmallBlock);
     const int64_t runs = ceil_div(row_length_, tiling_.columns.threads());
     tiling_.reach = runs >= 1 && runs <= most_cells ? MapTiling::Reach::WholeRow : MapTiling::Reach::Sweep;
