@@ -2,6 +2,7 @@
 #pragma once
 
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 #define DEVICE __device__ __forceinline__
 
 namespace fusemm::device {

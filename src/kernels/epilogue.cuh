@@ -60,6 +60,7 @@ struct TileVectors {
 
   /// Called by `threads` threads, numbered by `thread`.
   DEVICE void fill(const typename E::Arguments& arguments, Tile tile, int thread, int threads) {
+    ROLLED
     for (int i = thread; i < greatest(Rows, Columns); i += threads) {
       // Both loads are in flight before either result is needed.
       const auto row = E::row(arguments, tile.batch, least(tile.row + least(i, Rows - 1), arguments.rows - 1));

@@ -11,6 +11,18 @@ DEVICE int cluster_rank() {
   return rank;
 }
 
+DEVICE uint32 cluster_index() {
+  uint32 index;
+  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  return index;
+}
+
+DEVICE uint32 cluster_count() {
+  uint32 count;
+  asm("mov.u32 %0, %%nclusterid.x;" : "=r"(count));
+  return count;
+}
+
 /// The same shared address in another block of the cluster.
 DEVICE uint32 in_block(uint32 address, int rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));

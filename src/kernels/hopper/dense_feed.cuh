@@ -27,7 +27,7 @@ struct DenseFeed {
   /// Calls `copy(offset in the stage, map, corner, is_shared)` for each box of this block's part.
   template <class Copy>
   static DEVICE void for_each_box(const Maps& maps, const Sharing& sharing, int batch, int row, int step, Copy copy) {
-    const int first_line = sharing.part * ((RowsInner ? kSlabDepth : Rows) / sharing.count);
+    const int first_line = sharing.first_line;
     UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
       const int depth = step * Depth + slab * kSlabDepth;

@@ -34,6 +34,7 @@ template <class C>
 DEVICE void multiply_chained(Sums<C>& sums, Ring<C>& ring, int first_row, int steps) {
   static_assert(Sums<C>::kChunks == 1);
   int previous = 0;
+  ROLLED
   for (int step = 0; step < steps; ++step, ring.advance()) {
     ring.wait_until_full();
     pin(sums.chunks);
@@ -64,6 +65,7 @@ DEVICE void multiply_promoted(Sums<C>& sums, Ring<C>& ring, int first_row, int s
   constexpr int kTogether = kParts * C::kChunk <= 64 ? kParts : 1;  // Small parts share one wait.
   typename Sums<C>::Chunk partial[kTogether];
   clear(sums.chunks);
+  ROLLED
   for (int step = 0; step < steps; ++step, ring.advance()) {
     ring.wait_until_full();
     UNROLL

@@ -50,10 +50,10 @@ class Exchange {
       : barriers_(barriers),
         memory_(memory),
         place_(place),
-        split_(place.schedule.split),
+        split_(place.split()),
         octets_(ceil_div(greatest(tokens, 0), 8)),
-        owned_((octets_ + split_ - 1 - place.part) / split_),
-        sender_bytes_(ceil_div(C::kRight / 8, split_) * kOctetBytes) {}
+        owned_(divide(octets_ + split_ - 1 - place.part, place.schedule.split).quotient),
+        sender_bytes_(divide(C::kRight / 8 + split_ - 1, place.schedule.split).quotient * kOctetBytes) {}
 
   /// Called by every consumer thread. Returns when this block has all the sums that it owns.
   DEVICE void share(const Sums<C>& sums, int warp) const {
@@ -92,6 +92,7 @@ class Exchange {
     Patch patch{(slot * split_ + place_.part) * 8 + pair * 2, static_cast<int>(index % (C::kLeft / 64) * 64) + lane_index() % 16 * 4};
     const char* from = memory_ + slot * kOctetBytes + pair * kLineBytes + patch.first_column * 8;
     patch.values = *reinterpret_cast<const typename Patch::Values*>(from);
+    ROLLED
     for (int sender = 1; sender < split_; ++sender) {
       const auto more = *reinterpret_cast<const typename Patch::Values*>(from + sender * sender_bytes_);
       UNROLL
@@ -101,7 +102,7 @@ class Exchange {
   }
 
  private:
-  DEVICE int rank_of(int part) const { return cluster_rank() + (part - place_.part) * place_.team; }
+  DEVICE int rank_of(int part) const { return cluster_rank() + (part - place_.part) * place_.team(); }
 
   DEVICE void deliver(int owner, char* place, Accumulator first, Accumulator second) const {
     const Words<8> pair{{reinterpret_cast<const uint32&>(first), reinterpret_cast<const uint32&>(second)}};

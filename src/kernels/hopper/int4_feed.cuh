@@ -36,7 +36,7 @@ struct Int4Feed {
 
     template <class Copy>
     static DEVICE void copy_box(const TensorMap& map, int batch, int row, int step, Copy copy) {
-      const int group = V::kGroup == 0 ? 0 : step * Depth / greatest(V::kGroup, 1);
+      const int group = V::kGroup == 0 ? 0 : uint32(step * Depth) / greatest(V::kGroup, 1);
       if (V::kPresent) copy(Start, map, {V::Type::kBits == 4 ? row / 2 : row, group, batch}, false);
     }
 

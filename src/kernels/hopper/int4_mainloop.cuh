@@ -51,6 +51,7 @@ class Int4Mainloop {
     clear(run_scales_);
     Fragments fragments[2];
     int previous = 0;
+    ROLLED
     for (int step = 0; step < steps; ++step, ring_.advance()) {
       ring_.wait_until_full();
       UNROLL

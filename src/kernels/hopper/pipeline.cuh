@@ -14,47 +14,50 @@ struct Work {
   int first_step, steps;
 };
 
+struct Division {
+  int quotient, remainder;
+};
+
+DEVICE Division divide(uint32 number, const Divisor& by) {
+  const uint32 quotient = (__umulhi(number, by.multiplier) + number) >> by.shift;
+  return {static_cast<int>(quotient), static_cast<int>(number - quotient * by.value)};
+}
+
 /// A block's place in its cluster, and the order in which clusters take tiles.
 template <class C>
 struct Placement {
   const Schedule& schedule;
-  int team;  ///< The blocks of the cluster with the same range of the depth. They release stages to each other.
-  int left, right, part;
+  int part;  ///< Which team.
+  int left, right;
 
-  DEVICE explicit Placement(const Schedule& s)
-      : schedule(s),
-        team(s.cluster_left * s.cluster_right),
-        left(cluster_rank() % s.cluster_left),
-        right(cluster_rank() % team / s.cluster_left),
-        part(cluster_rank() / team) {}
+  DEVICE explicit Placement(const Schedule& s) : schedule(s) {
+    const Division team = divide(cluster_rank(), s.team);
+    const Division within = divide(team.remainder, s.team_left);
+    part = team.quotient;
+    left = within.remainder;
+    right = within.quotient;
+  }
 
-  DEVICE int cluster_size() const { return team * schedule.split; }
-  DEVICE uint32 first_job() const { return blockIdx.x / cluster_size(); }
-  DEVICE uint32 job_stride() const { return gridDim.x / cluster_size(); }
-  DEVICE uint32 jobs() const { return schedule.batches * schedule.left_count * schedule.right_count; }
+  DEVICE int team() const { return schedule.team.value; }
+  DEVICE int split() const { return schedule.split.value; }
 
   DEVICE Work work(uint32 job) const {
     const Schedule& s = schedule;
-    const uint32 per_batch = s.left_count * s.right_count;
-    const uint32 per_band = s.band * s.right_count;
-    const uint32 top = job % per_batch / per_band * s.band;
-    const uint32 within = job % per_batch % per_band;
-    const uint32 height = least<uint32>(s.band, s.left_count - top);
-    const int first_step = part * s.steps / s.split;
-    return {static_cast<int>(job / per_batch), static_cast<int>((top + within % height) * s.cluster_left + left) * C::kLeft,
-            static_cast<int>(within / height * s.cluster_right + right) * C::kRight, first_step,
-            (part + 1) * s.steps / s.split - first_step};
+    const Division batch = divide(job, s.jobs_per_batch);
+    const Division band = divide(batch.remainder, s.jobs_per_band);
+    const Division within = band.quotient < s.whole_bands ? divide(band.remainder, s.band) : divide(band.remainder, s.last_band);
+    const int left_tile = (band.quotient * s.band.value + within.remainder) * s.team_left.value + left;
+    const int first_step = divide(part * s.steps, s.split).quotient;
+    return {batch.quotient, left_tile * C::kLeft, (within.quotient * s.team_right + right) * C::kRight, first_step,
+            divide((part + 1) * s.steps, s.split).quotient - first_step};
   }
 
-  DEVICE Sharing left_sharing() const {
-    uint32 ranks = 0;
-    for (int i = 0; i < schedule.cluster_right; ++i) ranks |= 1 << (i * schedule.cluster_left);
-    return {schedule.cluster_right, right, static_cast<uint16>(ranks << (part * team + left))};
-  }
+  DEVICE Sharing left_sharing() const { return sharing(schedule.left, right, part * team() + left); }
+  DEVICE Sharing right_sharing() const { return sharing(schedule.right, left, cluster_rank() - left); }
 
-  DEVICE Sharing right_sharing() const {
-    const uint32 ranks = (1 << schedule.cluster_left) - 1;
-    return {schedule.cluster_left, left, static_cast<uint16>(ranks << (cluster_rank() - left))};
+ private:
+  static DEVICE Sharing sharing(const Source& source, int index, int first_rank) {
+    return {index * source.part_lines, static_cast<uint16>(source.sharers == 1 ? 0 : source.sharers << first_rank)};
   }
 };
 
@@ -80,7 +83,7 @@ class Ring {
       : barriers_(barriers),
         memory_(memory),
         stages_(place.schedule.stages),
-        teammate_(lane_index() < place.team ? place.part * place.team + lane_index() : -1) {}
+        teammate_(lane_index() < place.team() ? place.part * place.team() + lane_index() : -1) {}
 
   DEVICE int stage() const { return stage_; }
   DEVICE char* left_tile() const { return memory_ + stage_ * kStageBytes + C::Right::kBytes; }
@@ -124,12 +127,12 @@ DEVICE void load_operands(const OperandMaps<C>& maps, const Placement<C>& place,
   const Schedule& s = place.schedule;
   const Sharing left_sharing = place.left_sharing();
   const Sharing right_sharing = place.right_sharing();
-  Work work = place.work(place.first_job());
+  Work work = place.work(cluster_index());
 
   const auto load = [&](const Ring<C>& to, int step, bool left, bool right) {
     const auto into = [&](uint32 tile, const Source& source, const Sharing& sharing) {
       return [&, tile](int offset, const TensorMap& map, Corner corner, bool is_shared) {
-        load_box(tile + offset, map, corner, to.full(), source.cache_policy, is_shared ? sharing : Sharing{1});
+        load_box(tile + offset, map, corner, to.full(), source.cache_policy, is_shared ? sharing : Sharing{});
       };
     };
     if (left) {
@@ -156,18 +159,24 @@ DEVICE void load_operands(const OperandMaps<C>& maps, const Placement<C>& place,
   // Weights fill the ring while the kernel before still runs. Activations join them once it has finished.
   const int head = least(s.stages, work.steps);
   Ring<C> early = ring;
+  ROLLED
   for (int step = 0; step < head; ++step, early.advance()) {
     early.full().arrive_expecting(s.stage_bytes);
     load(early, step, s.left.immutable, s.right.immutable);
     if (s.knob[2]) __nanosleep(s.knob[2]);
   }
+  ROLLED
   for (int step = head; step < least(head + s.knob[0], work.steps); ++step) prefetch(step);
   wait_for_previous_kernel();
+  ROLLED
   for (int step = 0; step < head; ++step, ring.advance()) load(ring, step, !s.left.immutable, !s.right.immutable);
+  ROLLED
   for (int step = head + s.knob[0]; step < least(head + s.knob[1], work.steps); ++step) prefetch(step);
 
   int step = head;
-  for (uint32 job = place.first_job(); job < place.jobs(); job += place.job_stride(), step = 0) {
+  ROLLED
+  for (uint32 job = cluster_index(); job < place.schedule.jobs; job += cluster_count(), step = 0) {
+    ROLLED
     for (work = place.work(job); step < work.steps; ++step, ring.advance()) {
       if (s.knob[1] && step + s.knob[1] < work.steps) prefetch(step + s.knob[1]);
       ring.wait_until_empty();
@@ -177,7 +186,8 @@ DEVICE void load_operands(const OperandMaps<C>& maps, const Placement<C>& place,
   }
 
   // Our barriers must outlive the teammates' last releases.
-  if (place.team > 1) {
+  if (place.team() > 1) {
+    ROLLED
     for (int stage = 0; stage < s.stages; ++stage, ring.advance()) ring.wait_until_empty();
   }
 }

@@ -9,10 +9,18 @@ namespace fusemm::device {
 inline constexpr int kMostStages = 24;
 inline constexpr int kBarrierBytes = 8 * (2 * kMostStages + 4);
 
+/// Divides numbers below 2^31 by a multiplication. A real division is forty dependent instructions, and a block has a
+/// dozen of them to do before its first load.
+struct Divisor {
+  unsigned value, multiplier, shift;
+};
+
 struct Source {
   unsigned long long cache_policy;
   int batch_step;  ///< 0 where all batches read the same matrix.
   int immutable;   ///< Whether it may be read while the kernel before still runs.
+  int part_lines;  ///< The lines of a slab that one block fetches for all those that share it.
+  unsigned sharers;  ///< Their ranks, a bit each, counted from the first.
 };
 
 struct Schedule {
@@ -20,12 +28,14 @@ struct Schedule {
   int stages;
   int stage_bytes;  ///< What arrives for one stage.
   int steps;        ///< Stages along the whole depth.
-  /// A cluster covers this many tiles each way, and fetches what they have in common once.
-  int cluster_left, cluster_right;
-  int split;  ///< It has this many blocks for each tile, each with a part of the depth.
-  /// The clusters that cover the result, each way.
-  int left_count, right_count, batches;
-  int band;  ///< Clusters go down this many on the left before they move right, which keeps their operands in L2.
+  /// A cluster is `split` teams, each with a part of the depth. A team has a block for each of some tiles,
+  /// `team_left` by `team_right`, and fetches what they have in common once.
+  Divisor split, team, team_left;
+  int team_right;
+  /// A job is one cluster's tiles. Jobs go down a band on the left before they move right, which keeps their operands
+  /// in L2. Each batch has `whole_bands` of height `band`, and perhaps a lower one.
+  unsigned jobs, whole_bands;
+  Divisor jobs_per_batch, jobs_per_band, band, last_band;
   int knob[4];
 };
 

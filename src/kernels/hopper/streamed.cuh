@@ -30,16 +30,16 @@ DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, c
   const int warp = warp_index();
 
   allow_next_kernel();
-  if (warp == 0) shared.ring.init(schedule.stages, place.team * kConsumerWarps);
+  if (warp == 0) shared.ring.init(schedule.stages, place.team() * kConsumerWarps);
   if (threadIdx.x == 32) {
-    shared.exchange.init(schedule.split, kConsumerWarps);
+    shared.exchange.init(place.split(), kConsumerWarps);
     shared.vectors_ready.init(kVectorThreads);
     C::Left::prepare(operands.left);
     C::Right::prepare(operands.right);
   }
-  const Work work = place.work(place.first_job());
+  const Work work = place.work(cluster_index());
   const Tile tile{work.batch, work.right, work.left};
-  publish_barriers(place.cluster_size());
+  publish_barriers(place.team() * place.split());
 
   if (warp >= kConsumerWarps) {
     shrink_registers<C::kProducerRegisters>();
@@ -61,6 +61,7 @@ DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, c
 
     shared.vectors_ready.wait(0);
     EpilogueRunner<E> epilogue(arguments);
+    ROLLED
     for (int i = warp; i < exchange.patches(); i += kConsumerWarps) epilogue.run(tile, shared.vectors, exchange.patch(i));
     epilogue.finish(32 * kConsumerWarps);
   }

@@ -60,14 +60,14 @@ DEVICE void tiled(const OperandMaps<C>& operands, const ResultMaps<C>& results, 
   };
 
   allow_next_kernel();
-  if (warp == 0) shared.ring.init(schedule.stages, place.team * C::kConsumers * 4);
+  if (warp == 0) shared.ring.init(schedule.stages, place.team() * C::kConsumers * 4);
   if (threadIdx.x == 32) {
     shared.vectors_ready.init(kVectorThreads);
     shared.vectors_used.init(kConsumerThreads);
     C::Left::prepare(operands.left);
     C::Right::prepare(operands.right);
   }
-  publish_barriers(place.cluster_size());
+  publish_barriers(place.team() * place.split());
 
   uint32 parity = 0;
   if (warp >= C::kConsumers * 4) {
@@ -76,7 +76,7 @@ DEVICE void tiled(const OperandMaps<C>& operands, const ResultMaps<C>& results, 
       if (is_elected()) load_operands(operands, place, ring);
     } else {
       wait_for_previous_kernel();
-      for (uint32 job = place.first_job(); job < place.jobs(); job += place.job_stride(), parity ^= 1) {
+      for (uint32 job = cluster_index(); job < place.schedule.jobs; job += cluster_count(), parity ^= 1) {
         shared.vectors_used.wait(parity ^ 1);
         shared.vectors.fill(arguments, tile_of(place.work(job)), threadIdx.x - kConsumerThreads - 32, kVectorThreads);
         shared.vectors_ready.arrive();
@@ -92,7 +92,7 @@ DEVICE void tiled(const OperandMaps<C>& operands, const ResultMaps<C>& results, 
       ring.wait_until_full();
       for (const int start = clock(); clock() - start < schedule.knob[3];) {}
     }
-    for (uint32 job = place.first_job(); job < place.jobs(); job += place.job_stride(), parity ^= 1) {
+    for (uint32 job = cluster_index(); job < place.schedule.jobs; job += cluster_count(), parity ^= 1) {
       const Tile tile = tile_of(place.work(job));
       Sums<C> sums;
       multiply(sums, ring, warpgroup, schedule.steps);

@@ -18,9 +18,8 @@ DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensorma
 
 /// The blocks of a cluster that want the same tile. Each fetches one part of it, for all.
 struct Sharing {
-  int count;
-  int part;
-  uint16 ranks;  ///< A bit for each.
+  int first_line;  ///< Of this block's part.
+  uint16 ranks;  ///< A bit for each, or 0 if it is alone.
 };
 
 DEVICE void load_box(uint32 destination, const TensorMap& map, Corner corner, Barrier& barrier, uint64 policy) {
@@ -33,7 +32,7 @@ DEVICE void load_box(uint32 destination, const TensorMap& map, Corner corner, Ba
 
 DEVICE void load_box(uint32 destination, const TensorMap& map, Corner corner, Barrier& barrier, uint64 policy,
                      const Sharing& sharing) {
-  if (sharing.count == 1) return load_box(destination, map, corner, barrier, policy);
+  if (sharing.ranks == 0) return load_box(destination, map, corner, barrier, policy);
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(destination),

@@ -61,7 +61,8 @@ bool assign_registers(const Problem& problem, const Variant& variant, Layout& la
     layout.producer_registers = kProducer;
     layout.consumer_registers = raised;
   }
-  return needed() <= std::max(raised, at_entry);
+  // ptxas also wants any one instruction to fit in the registers that a thread starts with.
+  return layout.chunk / 2 + kAddressing <= at_entry && needed() <= std::max(raised, at_entry);
 }
 
 int stage_bytes(const Problem& problem, const Variant& variant) {

@@ -1,6 +1,7 @@
 #include "backends/native/hopper/launch.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "backends/native/hopper/source.h"
 #include "cuda/kernel.h"
@@ -43,21 +44,30 @@ Box box_of(const Lines& data, int64_t length, int64_t lines, bool swizzled) {
   return box;
 }
 
+device::Divisor divisor(int64_t value) {
+  const auto by = static_cast<std::uint64_t>(value);
+  const unsigned shift = std::bit_width(by - 1);
+  return {static_cast<unsigned>(by), static_cast<unsigned>((((std::uint64_t{1} << shift) - by) << 32) / by + 1), shift};
+}
+
 /// One operand's maps, in the order of its feed's `Maps`.
 struct Feed {
   std::vector<Box> boxes;
   int64_t stage_bytes = 0;
-  device::Source source{kEvictNormal, 0, 0};
+  device::Source source{};
 };
 
-Feed dense_feed(const Dense& operand, int rows, int depth, int sharers) {
+/// `sharers` blocks, `spacing` ranks apart, want the same tile.
+Feed dense_feed(const Dense& operand, int rows, int depth, int sharers, int spacing) {
   const int slab_depth = 8 * kLineBytes / bits_of(operand.data.dtype);
   int64_t lines = (operand.rows_inner ? slab_depth : rows) / sharers;
   // Rows past the end need not be filled with zeros: their results are never used.
   if (!operand.rows_inner && sharers == 1) lines = std::min(lines, operand.data.lines);
   const Box box = box_of(operand.data, slab_depth, lines, /*swizzled=*/true);
   const int boxes = sharers * (depth / slab_depth) * (operand.rows_inner ? rows / 64 : 1);
-  return {{box}, boxes * box.bytes(), {kEvictNormal, operand.data.batches > 1 ? 1 : 0, operand.immutable ? 1 : 0}};
+  device::Source source{kEvictNormal, operand.data.batches > 1 ? 1 : 0, operand.immutable ? 1 : 0, static_cast<int>(lines)};
+  for (int i = 0; i < sharers; ++i) source.sharers |= 1U << (i * spacing);
+  return {{box}, boxes * box.bytes(), source};
 }
 
 Feed int4_feed(const Int4& weights, const Variant& variant) {
@@ -129,8 +139,8 @@ class Launch {
  private:
   void plan_feeds(const Problem& problem, const Config& config, const Layout& layout) {
     const auto feed = [&](const Dense& operand, bool on_left) {
-      return on_left ? dense_feed(operand, config.left(), config.depth, config.cluster_right)
-                     : dense_feed(operand, config.right, config.depth, config.cluster_left);
+      return on_left ? dense_feed(operand, config.left(), config.depth, config.cluster_right, config.cluster_left)
+                     : dense_feed(operand, config.right, config.depth, config.cluster_left, 1);
     };
     const Feed tokens = feed(problem.tokens, !layout.transposed);
     Feed weights = problem.int4() != nullptr ? int4_feed(*problem.int4(), config)
@@ -144,18 +154,23 @@ class Launch {
     const Feed& right = layout.transposed ? tokens : weights;
     operands_ = left.boxes;
     operands_.insert(operands_.end(), right.boxes.begin(), right.boxes.end());
+    const int64_t band = std::max(1, config.band / config.cluster_left);
+    const int64_t jobs_per_batch = layout.left_count * layout.right_count;
     schedule_ = {.left = left.source,
                  .right = right.source,
                  .stages = layout.stages,
                  .stage_bytes = static_cast<int>(left.stage_bytes + right.stage_bytes),
                  .steps = static_cast<int>(layout.steps),
-                 .cluster_left = config.cluster_left,
-                 .cluster_right = config.cluster_right,
-                 .split = config.split,
-                 .left_count = static_cast<int>(layout.left_count),
-                 .right_count = static_cast<int>(layout.right_count),
-                 .batches = static_cast<int>(problem.batch),
-                 .band = std::max(1, config.band / config.cluster_left)};
+                 .split = divisor(config.split),
+                 .team = divisor(int64_t{config.cluster_left} * config.cluster_right),
+                 .team_left = divisor(config.cluster_left),
+                 .team_right = config.cluster_right,
+                 .jobs = static_cast<unsigned>(problem.batch * jobs_per_batch),
+                 .whole_bands = static_cast<unsigned>(layout.left_count / band),
+                 .jobs_per_batch = divisor(jobs_per_batch),
+                 .jobs_per_band = divisor(std::min(band, layout.left_count) * layout.right_count),
+                 .band = divisor(band),
+                 .last_band = divisor(std::max<int64_t>(1, layout.left_count % band))};
     std::ranges::copy(config.knob, schedule_.knob);
   }
 
