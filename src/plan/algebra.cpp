@@ -17,6 +17,12 @@ bool is_widening(DType from, DType to) {
   return ir::is_half(to) && bits_of(from) <= 8;
 }
 
+/// Whether an operation that only picks among its operands, or their magnitudes, has to round its result.
+bool narrows(const Expression& expression, const Value& value) {
+  return std::ranges::any_of(value.operands,
+                             [&](ValueId id) { return !is_widening(expression.values[id].dtype, value.dtype); });
+}
+
 Polynomial scaled(Polynomial polynomial, double factor) {
   for (Monomial& term : polynomial) term.coefficient *= factor;
   return polynomial;
@@ -85,6 +91,7 @@ std::optional<double> constant_of(const Expression& expression, ValueId id) {
 
 std::optional<Bounded> bounded_of(const Expression& expression, ValueId id) {
   const Value& value = expression.values[id];
+  if (narrows(expression, value)) return std::nullopt;
   const auto operand = [&](int index) { return without_widening(expression, value.operands[index]); };
   const auto bound = [&](int index) {
     const std::optional<double> constant = constant_of(expression, value.operands[index]);
@@ -101,7 +108,8 @@ std::optional<Bounded> bounded_of(const Expression& expression, ValueId id) {
 bool is_non_negative(const Expression& expression, ValueId id) {
   id = without_widening(expression, id);
   const std::optional<Bounded> bounded = bounded_of(expression, id);
-  return is_op(expression.values[id], Op::Abs) || (bounded && bounded->low >= 0 && bounded->high >= 0);
+  const Value& value = expression.values[id];
+  return (is_op(value, Op::Abs) && !narrows(expression, value)) || (bounded && bounded->low >= 0 && bounded->high >= 0);
 }
 
 std::optional<ValueId> stored_maximum(const Expression& expression, const Store& store) {

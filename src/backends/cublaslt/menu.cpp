@@ -28,6 +28,11 @@ bool has_terms(const Polynomial& polynomial, const Polynomial& terms, double tol
   });
 }
 
+Menu with(Activation activation, Menu menu) {
+  menu.activation = activation;
+  return menu;
+}
+
 class Matcher {
  public:
   explicit Matcher(const plan::Matmul& matmul)
@@ -108,6 +113,10 @@ class Matcher {
   Menu match_requantized(ValueId stored, DType dtype, const plan::Store* amax) const {
     const double limit = dtype == DType::E4M3 ? 448 : 57344;
     const Bounded clamped = without_saturation(stored, limit);
+    if (const auto relu = plan::bounded_of(epilogue_, clamped.operand);
+        relu && relu->low == 0 && relu->high == limit && amax == nullptr) {
+      return with(Activation::Relu, match_linear(relu->operand));
+    }
     Menu menu = amax != nullptr ? match_measured(clamped.operand, *amax) : match_any_scaled(clamped.operand);
     const bool is_positive = menu.activation == Activation::Relu && !menu.result_scale && menu.result_factor > 0;
     if (clamped.high != limit || (clamped.low != -limit && !is_positive)) {
@@ -119,7 +128,7 @@ class Matcher {
   Menu match_measured(ValueId scaled, const plan::Store& amax) const {
     std::optional<Menu> menu = match_scaled(scaled, amax_operand(amax));
     if (!menu) {
-      reject_division(scaled);
+      for (ValueId id = 0; id <= scaled; ++id) reject_division(id);
       fail("cuBLASLt takes its maximum after the activation, and then only multiplies by one scalar");
     }
     menu->amax = amax.access;
@@ -153,18 +162,19 @@ class Matcher {
   }
 
   Menu match_activated(ValueId id) const {
-    const std::optional<ValueId> relu = relu_operand(id);
-    const std::optional<ValueId> gelu = relu ? std::nullopt : gelu_operand(id);
-    Menu menu = match_linear(relu.value_or(gelu.value_or(id)));
-    if (relu) menu.activation = Activation::Relu;
-    if (gelu) menu.activation = Activation::Gelu;
-    return menu;
+    if (const std::optional<ValueId> x = relu_operand(id)) return with(Activation::Relu, match_linear(*x));
+    if (const std::optional<ValueId> x = gelu_operand(id)) return with(Activation::Gelu, match_linear(*x));
+    return match_linear(id);
   }
 
   std::optional<ValueId> relu_operand(ValueId id) const {
     const std::optional<Bounded> bounded = plan::bounded_of(epilogue_, id);
-    if (bounded && bounded->low == 0 && bounded->high == Bounded().high) return bounded->operand;
-    return std::nullopt;
+    if (!bounded || bounded->low != 0 || bounded->high != Bounded().high) return std::nullopt;
+    // Rounding to a 16-bit result gives the same before a ReLU as after it.
+    const Value& x = at(bounded->operand);
+    const bool rounds_early =
+        plan::is_op(x, Op::Convert) && ir::is_half(x.dtype) && x.dtype == epilogue_.stores[0].access.dtype;
+    return rounds_early ? operand(bounded->operand, 0) : bounded->operand;
   }
 
   /// The x for which the value is x / 2 * (1 + tanh(slope * (x + cubic * x^3))).
@@ -225,6 +235,10 @@ class Matcher {
     reject_division(id);
     if (value.kind == Value::Kind::Reduce) fail("cuBLASLt cannot compute with a reduction of its result");
     if (value.kind != Value::Kind::Pointwise) fail("cuBLASLt cannot compute with indices");
+    if (value.op == Op::Convert && is_load(operand(id, 0))) {
+      fail("the graph rounds a scale or a bias from {} to {}, which cuBLASLt cannot; use it unrounded",
+           name_of(at(operand(id, 0)).dtype), name_of(value.dtype));
+    }
     if (value.op == Op::Convert || value.dtype != arithmetic_) {
       fail("the epilogue computes in {} on the way, and cuBLASLt computes in {} alone", name_of(value.dtype),
            name_of(arithmetic_));

@@ -1,6 +1,7 @@
 #include "backends/cudnn/launch.h"
 
 #include <algorithm>
+#include <list>
 #include <mutex>
 
 #include "backends/cudnn/descriptor.h"
@@ -19,16 +20,36 @@ plan::Launcher load(const Graph&, int, int64_t) { fail("fusemm was built without
 
 namespace {
 
-/// A handle remembers its stream, so launches take turns with it.
-struct Handle {
-  Handle() {
-    // cuDNN opens these two by bare name. It can do without cuBLASLt.
-    cuda::nvrtc_library();
-    cuda::failure_of([] { return cuda::Library(cuda::toolkit_file("cublasLt")); });
-    check(api().cudnnCreate(&handle), "starting");
-  }
+cudnnHandle_t make_handle() {
+  // cuDNN opens these two by bare name. It can do without cuBLASLt.
+  cuda::nvrtc_library();
+  cuda::failure_of([] { return cuda::Library(cuda::toolkit_file("cublasLt")); });
   cudnnHandle_t handle = nullptr;
+  check(api().cudnnCreate(&handle), "starting");
+  return handle;
+}
+
+/// A handle serves one thread at a time.
+struct Handle {
+  cudnnHandle_t handle = make_handle();
   std::mutex mutex;
+};
+
+/// A context's handles. Plans take seconds to build, so they have handles of their own and hold up no launch.
+struct Handles {
+  Handle for_launches;
+  std::mutex mutex;
+  std::list<Handle> for_plans;
+
+  /// Locks an idle one, or a new one.
+  std::pair<cudnnHandle_t, std::unique_lock<std::mutex>> borrow_for_plan() {
+    const std::lock_guard guard(mutex);
+    for (Handle& idle : for_plans) {
+      if (std::unique_lock lock(idle.mutex, std::try_to_lock); lock) return {idle.handle, std::move(lock)};
+    }
+    Handle& added = for_plans.emplace_back();
+    return {added.handle, std::unique_lock(added.mutex)};
+  }
 };
 
 /// Whether the engine gives the same bits on every run, and rounds no more than the step allows.
@@ -65,7 +86,8 @@ Descriptor build_plan(cudnnHandle_t handle, const Descriptor& config, int64_t sc
   return plan;
 }
 
-Descriptor choose_plan(cudnnHandle_t handle, const Graph& graph, int rank, int64_t scratch_bytes) {
+Descriptor choose_plan(const Graph& graph, int rank, int64_t scratch_bytes) {
+  const auto [handle, lock] = cuda::per_context<Handles>().borrow_for_plan();
   Descriptor operations(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR);
   operations.refer(CUDNN_ATTR_OPERATIONGRAPH_OPS, describe_operations(graph))
       .set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, handle)
@@ -88,7 +110,7 @@ Descriptor choose_plan(cudnnHandle_t handle, const Graph& graph, int rank, int64
 class LoadedGraph {
  public:
   LoadedGraph(const Graph& graph, int rank, int64_t scratch_bytes)
-      : graph_(graph), plan_(choose_plan(handle_.handle, graph, rank, scratch_bytes)) {}
+      : graph_(graph), plan_(choose_plan(graph, rank, scratch_bytes)) {}
 
   void launch(const plan::Bindings& bindings) const {
     const cuda::ContextScope scope(context_);
@@ -130,7 +152,7 @@ class LoadedGraph {
   }
 
   CUcontext context_ = cuda::current_context();
-  Handle& handle_ = cuda::per_context<Handle>();
+  Handle& handle_ = cuda::per_context<Handles>().for_launches;
   Graph graph_;
   Descriptor plan_;
 };
