@@ -1,0 +1,236 @@
+#ifndef FUSEMM_CPU_ONLY
+
+#include <gmock/gmock.h>
+
+#include "tests/support/gpu.h"
+#include "tests/support/vendor.h"
+
+namespace fusemm::test {
+namespace {
+
+using enum DType;
+using ::testing::HasSubstr;
+using ::testing::StartsWith;
+
+const Product kBf16;
+const Product kFp8{.a = E4M3, .b = E4M3};
+const Product kFastFp8{.a = E4M3, .b = E4M3, .precision = Precision::Fast};
+constexpr int64_t kM = 48;
+constexpr int64_t kN = 80;
+
+Value input(Graph& graph, DType dtype, const Shape& shape = {}) {
+  return convert(graph.parameter({dtype, shape}), F32);
+}
+Value scaled(Graph& graph, const Value& x) {
+  const Value once = x * input(graph, F32);
+  return once * input(graph, F32);
+}
+Value biased(Graph& graph, const Value& x, DType dtype = BF16) { return x + input(graph, dtype, {kN}); }
+Value bf16(const Value& x) { return convert(x, BF16); }
+Value e4m3(const Value& x) { return convert(clamp(x, -448, 448), E4M3); }
+
+Value requantize(Graph& graph, const Value& x) {
+  const Value activated = relu(biased(graph, scaled(graph, x)));
+  graph.output(reduce_max(activated, {0, 1}));
+  return e4m3(activated * input(graph, F32));
+}
+
+Value row_scaled(Graph& graph, const Value& x) {
+  const Value by_row = x * input(graph, F32, {x.shape()[0], 1});
+  return by_row * input(graph, F32, {kN});
+}
+
+struct Example {
+  const char* name;
+  Product product;
+  Epilogue epilogue;
+  const char* expected;  ///< The end of the kernel's description, or a part of the refusal.
+};
+
+// clang-format off
+const std::vector<Example> kAccepted{
+    {"scalar scales", kFp8, [](Graph& g, Value x) { return bf16(scaled(g, x)); }, "->bf16 TN scales"},
+    {"fast", kFastFp8, [](Graph& g, Value x) { return scaled(g, x); }, "->f32 TN fast scales"},
+    {"mixed FP8", {.a = E5M2, .b = E4M3}, [](Graph&, Value x) { return convert(x / 8, F16); }, "->f16 TN"},
+    {"batched FP8", {.a = E4M3, .b = E4M3, .a_batch = 3, .b_batch = 3},
+     [](Graph& g, Value x) { return bf16(scaled(g, x)); }, "TN scales"},
+    {"regrouped factors", kFp8,
+     [](Graph& g, Value x) { return bf16(-(input(g, F32) * 3 * input(g, F32)) * (x / 7)); }, "TN scales"},
+    {"row scales", kFp8, [](Graph& g, Value x) { return bf16(row_scaled(g, x)); }, "TN row_scales"},
+    {"row scales and bias", kFp8, [](Graph& g, Value x) { return bf16(biased(g, row_scaled(g, x))); }, "row_scales bias"},
+    {"row scales of one token", {.a = E4M3, .b = E4M3, .m = 1},
+     [](Graph& g, Value x) { return bf16(row_scaled(g, x)); }, "TN row_scales"},
+    {"column scale alone", kFp8, [](Graph& g, Value x) { return bf16(x * input(g, F32, {kN})); }, "TN row_scales"},
+    {"requantize", kFastFp8, requantize, "->f8e4m3fn TN fast scales bias relu amax result_scale"},
+    {"amax of magnitudes", kFp8,
+     [](Graph& g, Value x) { g.output(amax(x)); return e4m3(x / 4); }, "TN amax result_scale"},
+    {"spelled-out clamp", kFp8,
+     [](Graph& g, Value x) { return convert(maximum(-448, minimum(relu(x) * input(g, F32), 448)), E4M3); },
+     "relu result_scale"},
+    {"ReLU as the lower clamp", kFp8, [](Graph&, Value x) { return convert(minimum(relu(x), 448), E4M3); }, "TN relu"},
+    {"FP8 GELU", kFp8, [](Graph& g, Value x) { return bf16(gelu_tanh(biased(g, scaled(g, x)))); }, "scales bias gelu"},
+    {"bias and ReLU", kBf16, [](Graph& g, Value x) { return relu(bf16(biased(g, x))); }, "->bf16 TN bias relu"},
+    {"f32 bias", kBf16, [](Graph& g, Value x) { return biased(g, x, F32); }, "->f32 TN bias"},
+    {"another GELU", kBf16,
+     [](Graph&, Value x) { return bf16(0.5 * x + 0.5 * x * tanh(0.7978845608 * x * (1 + 0.044715 * x * x))); }, "gelu"},
+    {"residual", kBf16,
+     [](Graph& g, Value x) { return bf16(relu(biased(g, (x - input(g, BF16, {kM, kN})) * 2))); }, "residual bias relu"},
+    {"column-major result", {.result_layout = {.strides = {1, kM}}},
+     [](Graph& g, Value x) { return bf16(x + input(g, BF16, {kM, 1})); }, "TN bias"},
+    {"padded rows", {.a_layout = {.strides = {136, 1}}, .result_layout = {.strides = {96, 1}}}, {}, "->f32 TN"},
+    {"barely aligned", {.a_layout = {.strides = {129, 1}, .alignment = 2}}, {}, "->f32 TN"},
+    {"one column", {.n = 1}, {}, "->f32 TN"},
+    {"tf32", {.a = F32, .b = F32}, {}, "f32*f32->f32 TN tf32"},
+    {"true f32", {.a = F32, .b = F32, .precision = Precision::Highest}, {}, "f32*f32->f32 TN"},
+    {"int8 with odd rows", {.a = S8, .b = S8, .sum = S32, .m = 24, .n = 17, .k = 12, .a_batch = 17, .b_batch = 17}, {},
+     "s8*s8->s32 TN"},
+};
+
+const std::vector<Example> kRefused{
+    {"division", kFp8, [](Graph& g, Value x) { return x / input(g, F32); }, "pass the reciprocal"},
+    {"16-bit scale", kFp8, [](Graph& g, Value x) { return x * input(g, BF16); }, "scales as f32, not bf16"},
+    {"rounded scale", kFp8, [](Graph& g, Value x) { return x * convert(bf16(input(g, F32)), F32); }, "use it unrounded"},
+    {"ReLU of a coarser type", kBf16, [](Graph&, Value x) { return convert(relu(bf16(x)), F32); }, "computes in bf16"},
+    {"three scales", kFp8, [](Graph& g, Value x) { return scaled(g, x) * input(g, F32); }, "has 3 scales"},
+    {"scalar beside a vector", kFp8,
+     [](Graph& g, Value x) { return x * input(g, F32) * input(g, F32, {kN}); }, "no mixture"},
+    {"scale of unknown sign after ReLU", kFp8, [](Graph& g, Value x) { return relu(x) * input(g, F32); }, "'maximum'"},
+    {"scale after the bias", kFp8, [](Graph& g, Value x) { return biased(g, x) * input(g, F32); }, "product of tensors"},
+    {"constant after the bias", kBf16, [](Graph& g, Value x) { return bf16(biased(g, x) * 2); }, "unscaled vector"},
+    {"bias along the wrong axis", {.m = kN},
+     [](Graph& g, Value x) { return bf16(x + input(g, BF16, {kN, 1})); }, "contiguous axis"},
+    {"f32 bias", kFp8, [](Graph& g, Value x) { return bf16(biased(g, x, F32)); }, "make it bf16"},
+    {"no clamp", kFp8, [](Graph&, Value x) { return convert(x, E4M3); }, "must clamp"},
+    {"half a clamp", kFp8,
+     [](Graph& g, Value x) { return convert(minimum(relu(x) * input(g, F32), 448), E4M3); }, "must clamp"},
+    {"narrower clamp", kFp8, [](Graph&, Value x) { return convert(clamp(x, -240, 240), E4M3); }, "'clamp'"},
+    {"amax after the scale", kFp8,
+     [](Graph& g, Value x) { g.output(amax(relu(x) * 2)); return e4m3(x); }, "maximum after the activation"},
+    {"signed maximum", kFp8, [](Graph& g, Value x) { g.output(reduce_max(x, {0, 1})); return e4m3(x); }, "absolute"},
+    {"amax per row", kFp8, [](Graph& g, Value x) { g.output(amax(x, {1})); return e4m3(x); }, "whole result"},
+    {"amax of a wide result", kFp8, [](Graph& g, Value x) { g.output(amax(x)); return bf16(x); }, "FP8 result"},
+    {"two results", kBf16, [](Graph& g, Value x) { g.output(x); return relu(x); }, "2 results"},
+    {"square", kBf16, [](Graph&, Value x) { return x * x; }, "2 times"},
+    {"exact GELU", kBf16, [](Graph&, Value x) { return gelu(x); }, "no place"},
+    {"nearly GELU", kBf16,
+     [](Graph&, Value x) { return bf16(0.5 * x * (1 + tanh(0.7978845608 * (x + 0.05 * x * x * x)))); }, "'tanh'"},
+    {"rounding on the way", kFp8, [](Graph&, Value x) { return convert(e4m3(x), F32) * 2; }, "computes in f8e4m3fn"},
+    {"e5m2 twice", {.a = E5M2, .b = E5M2}, {}, "no product of f8e5m2 and f8e5m2"},
+    {"int4", {.b = S4}, {}, "no product of bf16 and s4"},
+    {"FP8 with odd rows", {.a = E4M3, .b = E4M3, .n = 81}, {}, "16 bytes"},
+    {"int8 with an odd depth", {.a = S8, .b = S8, .sum = S32, .m = 24, .n = 12, .k = 17, .a_batch = 3, .b_batch = 3}, {},
+     "aligned to 4 bytes"},
+    {"int8 with ReLU", {.a = S8, .b = S8, .sum = S32}, [](Graph&, Value x) { return maximum(x, 0); }, "bare s32 sum"},
+    {"empty sum", {.k = 0}, {}, "empty"},
+};
+// clang-format on
+
+/// Every type pair, transposition and batch broadcast, at sizes as odd as cuBLASLt's rules admit.
+std::vector<Product> dense_products() {
+  std::vector<Product> products;
+  const std::vector<std::pair<DType, DType>> pairs{{F32, F32}, {F64, F64},  {F16, F16}, {BF16, BF16},
+                                                   {F16, F32}, {BF16, F32}, {S8, S32},  {S8, F32}};
+  for (const auto& [operand, sum] : pairs) {
+    for (const int order : {0, 1, 2, 3}) {
+      for (const auto& [a_batch, b_batch] : {std::pair{1, 1}, {3, 3}, {1, 3}, {3, 1}}) {
+        Product product{.a = operand,
+                        .b = operand,
+                        .sum = sum,
+                        .m = 17,
+                        .n = 35,
+                        .k = 51,
+                        .a_batch = a_batch,
+                        .b_batch = b_batch,
+                        .transpose_a = order / 2 == 1,
+                        .transpose_b = order % 2 == 1};
+        if (operand == S8) std::tie(product.m, product.n, product.k) = std::tuple{20, 36, 52};
+        products.push_back(product);
+      }
+    }
+  }
+  return products;
+}
+
+std::string offer_of(const Example& example) {
+  return test::offer_of("cublaslt", graph_of(example.product, example.epilogue));
+}
+
+TEST(CublasLt, MatchesItsMenuHoweverItIsSpelled) {
+  for (const Example& example : kAccepted) {
+    EXPECT_THAT(offer_of(example), ::testing::EndsWith(std::string(example.expected) + " heuristic=0")) << example.name;
+  }
+}
+
+TEST(CublasLt, RefusesTheRestWithAReason) {
+  for (const Example& example : kRefused) EXPECT_THAT(offer_of(example), HasSubstr(example.expected)) << example.name;
+}
+
+TEST(CublasLt, TakesEveryDenseProduct) {
+  for (const Product& product : dense_products()) {
+    EXPECT_THAT(test::offer_of("cublaslt", graph_of(product)), StartsWith("cublasLtMatmul")) << product.name();
+  }
+}
+
+TEST(CublasLt, TakesDenseLayers) {
+  for (const Activation activation : {Activation::None, Activation::Relu, Activation::GeluTanh}) {
+    Graph graph;
+    const Value x = graph.parameter({F16, {2, 7, 64}});
+    const Value weight = graph.parameter({F16, {kN, 64}});
+    graph.output(dense(x, weight, {.bias = graph.parameter({F16, {kN}}), .activation = activation}));
+    EXPECT_THAT(test::offer_of("cublaslt", graph), HasSubstr("f16*f16->f16 TN bias"));
+  }
+}
+
+TEST(CublasLt, KnowsWhichCardsHaveFp8AndRowScales) {
+  const Graph graph = graph_of(kFp8, row_scaled);
+  EXPECT_THAT(test::offer_of("cublaslt", graph, "sm_80"), HasSubstr("sm_89 or later"));
+  EXPECT_THAT(test::offer_of("cublaslt", graph, "sm_89"), HasSubstr("only on sm_90"));
+}
+
+TEST(CublasLt, TakesDequantizedOperandsAsJaxWritesThem) {
+  const Graph graph = Graph::parse(R"(
+    HloModule m
+    ENTRY main {
+      x = f8e4m3fn[16,64] parameter(0)
+      w = f8e4m3fn[32,64] parameter(1)
+      sx = f32[] parameter(2)
+      b = bf16[32] parameter(3)
+      xw = f32[16,64] convert(x)
+      ww = f32[32,64] convert(w)
+      scale = f32[16,64] broadcast(sx), dimensions={}
+      scaled = f32[16,64] multiply(scale, xw)
+      product = bf16[16,32] dot(scaled, ww), lhs_contracting_dims={1}, rhs_contracting_dims={1}
+      bias = bf16[16,32] broadcast(b), dimensions={1}
+      ROOT sum = bf16[16,32] add(bias, product)
+    })");
+  EXPECT_THAT(test::offer_of("cublaslt", graph), HasSubstr("->bf16 TN fast scales bias"));
+}
+
+TEST(GpuCublasLt, RunsItsMenu) {
+  SKIP_WITHOUT_GPU();
+  if (!cuda::current_target().is_hopper()) GTEST_SKIP() << "the menu is Hopper's";
+  std::vector<Case> cases;
+  for (const Example& example : kAccepted)
+    cases.push_back(forced_case("cublaslt", example.name, graph_of(example.product, example.epilogue)));
+  expect_all_match_oracle(cases);
+}
+
+TEST(GpuCublasLt, RunsEveryDenseProduct) {
+  SKIP_WITHOUT_GPU();
+  std::vector<Case> cases;
+  for (const Product& product : dense_products())
+    cases.push_back(forced_case("cublaslt", product.name(), graph_of(product)));
+  cases.push_back(forced_case("cublaslt", "a sum long enough to split", graph_of({.m = 8, .n = 64, .k = 16384})));
+  expect_all_match_oracle(cases);
+}
+
+TEST(GpuCublasLt, RunsInAGraphAndOnAnyThread) {
+  SKIP_WITHOUT_GPU();
+  if (cuda::current_target().capability < 89) GTEST_SKIP() << "no FP8";
+  expect_runs_anywhere("cublaslt", graph_of(kFastFp8, requantize));
+}
+
+}  // namespace
+}  // namespace fusemm::test
+
+#endif

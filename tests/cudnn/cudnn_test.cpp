@@ -1,0 +1,190 @@
+#ifndef FUSEMM_CPU_ONLY
+
+#include <gmock/gmock.h>
+
+#include "backends/cudnn/descriptor.h"
+#include "backends/cudnn/launch.h"
+#include "cuda/library.h"
+#include "ir/public.h"
+#include "passes/fuse.h"
+#include "tests/support/gpu.h"
+#include "tests/support/vendor.h"
+
+namespace fusemm::test {
+namespace {
+
+using enum DType;
+using ::testing::HasSubstr;
+
+const Product kBf16;
+const Product kFp8{.a = E4M3, .b = E4M3};
+constexpr int64_t kM = 48;
+constexpr int64_t kN = 80;
+
+Value input(Graph& graph, DType dtype, const Shape& shape = {}) {
+  return convert(graph.parameter({dtype, shape}), F32);
+}
+Value e4m3(const Value& x) { return convert(clamp(x, -448, 448), E4M3); }
+
+Value requantize(Graph& graph, const Value& x) {
+  graph.output(amax(x));
+  return e4m3(x / input(graph, F32));
+}
+
+/// A product with a weight of `codes` on one side, which `decode` turns into values.
+Graph quantized(DType codes, bool is_left, const std::function<Value(Graph&, const Value&)>& decode) {
+  Graph graph;
+  const Value weight = decode(graph, graph.parameter({codes, {kN, 256}}));
+  const Value x = graph.parameter({weight.dtype(), {kM, 256}});
+  graph.output(is_left ? dense(weight, x) : dense(x, weight));
+  return graph;
+}
+
+Graph grouped(DType dtype, bool is_left, int64_t groups) {
+  return quantized(S4, is_left,
+                   [&](Graph& g, const Value& w) { return dequantize(w, g.parameter({dtype, {kN, groups}})); });
+}
+
+Graph with_zero_points(int64_t groups) {
+  return quantized(U4, false, [&](Graph& g, const Value& w) {
+    const Value scale = g.parameter({BF16, {kN, groups}});
+    return dequantize(w, scale, g.parameter({BF16, {kN, groups}}));
+  });
+}
+
+constexpr const char* kBatchedInt4 = R"(
+  HloModule m
+  ENTRY main {
+    a = s4[4,64,128] parameter(0)
+    wide = bf16[4,64,128] convert(a)
+    b = bf16[4,128,96] parameter(1)
+    ROOT product = bf16[4,64,96] dot(wide, b), lhs_batch_dims={0}, lhs_contracting_dims={2},
+                                               rhs_batch_dims={0}, rhs_contracting_dims={1}
+  })";
+
+struct Example {
+  std::string name;
+  Graph graph;
+  std::string expected;  ///< A part of the nodes' names, or of the refusal.
+};
+
+std::vector<Example> accepted() {
+  // clang-format off
+  std::vector<Example> examples{
+      {"batched int4 on the left", Graph::parse(kBatchedInt4), "convert matmul"},
+      {"int4 on the right", graph_of({.a = F16, .b = S4, .sum = F16}), "convert matmul"},
+      {"f16 groups on the left", grouped(F16, true, 2), "dequantize matmul"},
+      {"bf16 groups on the right", grouped(BF16, false, 4), "dequantize matmul"},
+      {"zero points per row", with_zero_points(1), "subtract matmul multiply"},
+      {"requantize", graph_of(kFp8, requantize), "reduce"},
+      {"fast FP8", graph_of({.a = E5M2, .b = E4M3, .precision = Precision::Fast}), "fast_matmul"},
+      {"scaled int8", graph_of({.a = S8, .b = S8}, [](Graph& g, Value x) { return x * input(g, F32, {kM, 1}); }),
+       "matmul convert multiply"},
+      {"SiLU and two results", graph_of(kBf16, [](Graph& g, Value x) {
+         g.output(convert(x, BF16));
+         return silu(x) + input(g, BF16, {kM, kN});
+       }), "logistic multiply add convert"},
+      {"broadcasts first, and select", graph_of(kBf16, [](Graph& g, Value x) {
+         return select(x > 0, input(g, BF16, {kN}) - x, 2 / (1 - x));
+       }), "select"},
+      {"amax per row", graph_of(kBf16, [](Graph& g, Value x) { g.output(amax(x, {1})); return x; }), "reduce"},
+      {"column-major result", graph_of({.result_layout = {.strides = {1, kM}}},
+                                       [](Graph& g, Value x) { return x + input(g, BF16, {kN}); }), "matmul add"},
+      {"one token", graph_of({.m = 1}, [](Graph& g, Value x) { return relu(x + input(g, BF16, {kN})); }), "add maximum"},
+  };
+  // clang-format on
+  // Every plan is a compilation, so each type pair takes only two of the transpositions and batch broadcasts.
+  const std::vector<std::pair<DType, DType>> pairs{{F32, F32}, {F16, F16},  {BF16, BF16},
+                                                   {F16, F32}, {BF16, F32}, {S8, S32}};
+  for (int i = 0; i < 2 * pairs.size(); ++i) {
+    const auto [operand, sum] = pairs[i / 2];
+    const Product product{.a = operand,
+                          .b = operand,
+                          .sum = sum,
+                          .m = 17,
+                          .n = 35,
+                          .k = 51,
+                          .a_batch = i % 3 == 0 ? 1 : 3,
+                          .b_batch = i % 3 == 1 ? 1 : 3,
+                          .transpose_a = i % 4 >= 2,
+                          .transpose_b = i % 2 == 1};
+    examples.push_back({product.name(), graph_of(product), "matmul"});
+  }
+  return examples;
+}
+
+cudnn::Graph translate(const Graph& graph) {
+  const plan::Target target = plan::target_named("sm_90");
+  const plan::Plan plan = passes::fuse(passes::simplify(ir_of(graph)), {.target = target});
+  EXPECT_EQ(plan.steps.size(), 1);
+  return cudnn::make_graph({plan.steps.back(), plan.buffers, target});
+}
+
+TEST(Cudnn, TranslatesProloguesAndEpilogues) {
+  for (const auto& [name, graph, expected] : accepted())
+    EXPECT_THAT(describe(translate(graph)), HasSubstr(expected)) << name;
+}
+
+TEST(Cudnn, PutsTheRightOperandDepthFirst) {
+  const cudnn::Graph graph = translate(grouped(BF16, false, 4));
+  const cudnn::Node& dequantize = graph.nodes.at(0);
+  EXPECT_THAT(dequantize.block, ::testing::ElementsAre(64, 1));
+  EXPECT_EQ(graph.tensors[dequantize.inputs[0]].extent, (plan::Point{1, 256, kN}));
+  EXPECT_EQ(graph.tensors[dequantize.inputs[0]].strides, (plan::Point{256 * kN, 1, 256}));
+  EXPECT_EQ(graph.tensors[dequantize.inputs[1]].extent, (plan::Point{1, 4, kN}));
+}
+
+TEST(Cudnn, RefusesWhatItWouldComputeDifferently) {
+  // clang-format off
+  const std::vector<Example> refused{
+      {"highest", graph_of({.a = F32, .b = F32, .precision = Precision::Highest}), "tf32"},
+      {"f64", graph_of({.a = F64, .b = F64, .sum = F64}), "no f64"},
+      {"int4 as [K,N]", graph_of({.b = S4, .transpose_b = false}), "contiguous along the depth"},
+      {"zero points per group", with_zero_points(2), "no zero point"},
+      {"no clamp", graph_of(kFp8, [](Graph&, Value x) { return convert(x, E4M3); }), "must clamp"},
+      {"truncation", graph_of(kBf16, [](Graph&, Value x) { return convert(x, S8); }), "convert f32 to s8"},
+      {"unknown operation", graph_of(kBf16, [](Graph&, Value x) { return cbrt(x); }), "'cbrt'"},
+      {"signed maximum", graph_of(kBf16, [](Graph&, Value x) { return reduce_max(x, {1}); }), "only reduction"},
+      {"indices", graph_of(kBf16, [](Graph& g, Value x) { return x + g.iota(x.type(), 0); }), "indices"},
+      {"two orders", graph_of(kBf16, [](Graph& g, Value x) { return x + transpose(input(g, F32, {kN, kM})); }), "order"},
+  };
+  // clang-format on
+  for (const auto& [name, graph, expected] : refused)
+    EXPECT_THAT(offer_of("cudnn", graph), HasSubstr(expected)) << name;
+}
+
+TEST(Cudnn, OffersOnlyWhereTheLibraryIs) {
+  const std::string expected =
+      cuda::failure_of(cudnn::check_available).value_or("cudnn_graph convert matmul heuristic=0");
+  EXPECT_THAT(offer_of("cudnn", Graph::parse(kBatchedInt4)), HasSubstr(expected));
+}
+
+#ifdef FUSEMM_HAS_CUDNN
+TEST(Cudnn, TheLibraryAcceptsEveryOperationsDescriptor) {
+  if (const auto reason = cuda::failure_of(cudnn::check_available)) GTEST_SKIP() << *reason;
+  for (const Example& example : accepted()) {
+    EXPECT_EQ(cuda::failure_of([&] { describe_operations(translate(example.graph)); }), std::nullopt) << example.name;
+  }
+}
+#endif
+
+class GpuCudnn : public ::testing::Test {
+  void SetUp() override {
+    SKIP_WITHOUT_GPU();
+    if (const auto reason = cuda::failure_of(cudnn::check_available)) GTEST_SKIP() << *reason;
+    if (cuda::current_target().capability < 90) GTEST_SKIP() << "cuDNN's mixed types need Hopper or later";
+  }
+};
+
+TEST_F(GpuCudnn, MatchesTheOracle) {
+  std::vector<Case> cases;
+  for (const Example& example : accepted()) cases.push_back(forced_case("cudnn", example.name, example.graph));
+  expect_all_match_oracle(cases);
+}
+
+TEST_F(GpuCudnn, RunsInAGraphAndOnAnyThread) { expect_runs_anywhere("cudnn", graph_of(kFp8, requantize)); }
+
+}  // namespace
+}  // namespace fusemm::test
+
+#endif

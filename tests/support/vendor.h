@@ -1,0 +1,40 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "fusemm/graph.h"
+#include "fusemm/ops.h"
+#include "tests/support/oracle.h"
+
+// Small products for the tests of the vendors' back ends.
+namespace fusemm::test {
+
+struct Product {
+  DType a = DType::BF16;
+  DType b = DType::BF16;
+  DType sum = DType::F32;
+  int64_t m = 48, n = 80, k = 128;
+  int64_t a_batch = 1, b_batch = 1;
+  bool transpose_a = false, transpose_b = true;
+  Precision precision = Precision::Precise;
+  Layout a_layout, result_layout;
+
+  std::string name() const;
+};
+
+/// What follows the product. It may add parameters and further outputs to the graph.
+using Epilogue = std::function<Value(Graph&, const Value&)>;
+
+Graph graph_of(const Product& product, const Epilogue& epilogue = {});
+
+/// The kernel that `backend` offers for the graph's last product on an H100, or else the error that says why not.
+std::string offer_of(const std::string& backend, const Graph& graph, const std::string& target = "sm_90");
+
+Case forced_case(const std::string& backend, const std::string& name, const Graph& graph);
+
+/// Runs a graph whose first result is an f32 maximum from a CUDA graph and from fresh threads, and expects
+/// the bits of a plain run each time. The first launch is the captured one, and the maximum starts out too large.
+void expect_runs_anywhere(const std::string& backend, const Graph& graph);
+
+}  // namespace fusemm::test
