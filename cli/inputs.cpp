@@ -18,6 +18,14 @@ bool may_be_scale(const TensorType& type, std::int64_t largest) {
   return is_wide_float && (type.shape.size() < 2 || type.elements() <= largest / kSmallestGroup);
 }
 
+bool may_be_length(const TensorType& type) {
+  return (type.dtype == DType::S32 || type.dtype == DType::S64) && type.shape.size() < 2;
+}
+
+void transform(Tensor& tensor, double (*function)(double)) {
+  for (std::int64_t i = 0; i < tensor.type().elements(); ++i) tensor.set(i, function(tensor.at(i)));
+}
+
 }  // namespace
 
 std::vector<Tensor> random_inputs(const Graph& graph) {
@@ -27,8 +35,8 @@ std::vector<Tensor> random_inputs(const Graph& graph) {
   std::vector<Tensor> inputs;
   for (const TensorType& type : types) {
     Tensor& tensor = inputs.emplace_back(Tensor::random(type, inputs.size()));
-    if (!may_be_scale(type, largest)) continue;
-    for (std::int64_t i = 0; i < type.elements(); ++i) tensor.set(i, 1 + std::tanh(tensor.at(i)) / 2);
+    if (may_be_scale(type, largest)) transform(tensor, [](double x) { return 1 + std::tanh(x) / 2; });
+    if (may_be_length(type)) transform(tensor, [](double x) { return 1 + std::abs(x); });
   }
   return inputs;
 }

@@ -92,13 +92,19 @@ TEST_F(RunCommand, EmptySizesRun) {
   }
 }
 
-TEST_F(RunCommand, CheckFailsWhereAResultHangsOnASkippedRounding) {
-  write("p.hlo", module(R"(x = f32[8,64] parameter(0)
-    y = f32[8,8] dot(x, x), lhs_contracting_dims={1}, rhs_contracting_dims={1}
-    narrow = bf16[8,8] convert(y)
-    wide = f32[8,8] convert(narrow)
-    ROOT lost = f32[8,8] subtract(y, wide))"));
-  EXPECT_THAT(fails("run p.hlo --check --output result"), HasSubstr("out0 differs from the oracle"));
+TEST_F(RunCommand, CheckFailsWhereFusionAvoidsAnOverflow) {
+  write("p.hlo", module(R"(x = f8e4m3fn[1,2] parameter(0)
+    scale = f32[] parameter(1)
+    wide = f32[1,2] convert(x)
+    scales = f32[1,2] broadcast(scale), dimensions={}
+    scaled = f32[1,2] multiply(wide, scales)
+    w = f8e4m3fn[1,2] parameter(2)
+    wide_w = f32[1,2] convert(w)
+    ROOT y = f32[1,1] dot(scaled, wide_w), lhs_contracting_dims={1}, rhs_contracting_dims={1})"));
+  save_tensors(path("in"), {{"arg0", tensor({E4M3, {1, 2}}, {448, 0})},
+                            {"arg1", tensor({F32, {}}, {1e37})},
+                            {"arg2", tensor({E4M3, {1, 2}}, {1. / 64, 0})}});
+  EXPECT_THAT(fails("run p.hlo --inputs in --check --output result"), Mentions("out0 differs from the oracle", "inf"));
   EXPECT_FALSE(exists("result"));
 }
 
@@ -184,7 +190,9 @@ TEST_F(BenchCommand, WritesARowForEachCase) {
 }
 
 TEST_F(BenchCommand, KeepsTheRowsBeforeAFailure) {
-  fails("bench --family bf16 --case 2x8x16 2000000000x8x2000000000 --device cpu --csv rows");
+  // The second case's activations exceed the address space.
+  EXPECT_THAT(fails("bench --family bf16 --case 2x8x16 20000000x8x20000000 --device cpu --csv rows"),
+              HasSubstr("memory"));
   EXPECT_THAT(read("rows"), HasSubstr("bf16,2x8x16,cpu,"));
 }
 
