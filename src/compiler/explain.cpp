@@ -1,13 +1,38 @@
 #include "compiler/explain.h"
 
-#include "compiler/formula.h"
 #include "compiler/placement.h"
 #include "compiler/schedule.h"
 #include "ir/public.h"
+#include "plan/print.h"
+#include "support/text.h"
 
 namespace fusemm {
 namespace compiler {
 namespace {
+
+std::string operand_text(const plan::Operand& operand) {
+  std::vector<std::string> parts;
+  const auto add_part = [&](std::string_view name, const std::optional<plan::Access>& part) {
+    if (!part) return;
+    const auto size = [&](plan::Axis axis) { return part->block(axis) == 0 ? "all" : format("{}", part->block(axis)); };
+    parts.push_back(format("{} per {} x {}", name, size(plan::Row), size(plan::Column)));
+  };
+  add_part("scale", operand.scale);
+  add_part("zero point", operand.zero);
+  add_part("offset", operand.offset);
+  if (operand.constant_zero != 0) parts.push_back(format("zero point {}", operand.constant_zero));
+  return format("{}{}", name_of(operand.data.dtype), parts.empty() ? "" : format(" ({})", join(parts)));
+}
+
+std::string_view manner_of(const plan::Matmul& matmul) {
+  if (matmul.compute == DType::E4M3) return matmul.precision == Precision::Fast ? " (fast)" : " (precise)";
+  return matmul.compute == DType::F32 && matmul.precision != Precision::Highest ? " (tf32 allowed)" : "";
+}
+
+std::string operands_text(const plan::Matmul& matmul) {
+  return format("{} times {}, summed in {}{}", operand_text(matmul.a), operand_text(matmul.b),
+                name_of(matmul.accumulator), manner_of(matmul));
+}
 
 /// The part that all of a job's calls share.
 Explanation::Step describe(const Job& job, const plan::Target& target) {
@@ -24,6 +49,7 @@ Explanation::Step describe(const Job& job, const plan::Target& target) {
           .m = m,
           .n = n,
           .k = job.task.depth(),
+          .operands = job.task.matmul() != nullptr ? operands_text(*job.task.matmul()) : "",
           .bytes = floor.bytes,
           .flops = floor.flops,
           .floor_us = floor.us(),
@@ -35,8 +61,7 @@ Explanation::Step describe(const Job& job, const plan::Target& target) {
 Explanation::Step with_names(Explanation::Step described, const plan::Step& step, const plan::Plan& plan) {
   described.fused = step.fused;
   described.notes = step.notes;
-  described.formulas = formulas_of(expression_of(step), plan);
-  if (const auto* matmul = std::get_if<plan::Matmul>(&step.work)) described.operands = operands_of(*matmul, plan);
+  described.formulas = plan::formulas_of(step, plan.buffers);
   return described;
 }
 

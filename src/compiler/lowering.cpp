@@ -6,6 +6,7 @@
 #include "compiler/units.h"
 #include "fusemm/tune.h"
 #include "passes/fuse.h"
+#include "plan/verify.h"
 #include "support/text.h"
 
 namespace fusemm::compiler {
@@ -79,6 +80,7 @@ Lowering lower(const ir::Graph& graph, const Options& options, Platform platform
   lowering.plan = passes::fuse(
       lowering.graph,
       {.target = lowering.platform.target, .constants = options.constants, .precision = options.precision});
+  plan::verify(lowering.plan);
   if (options.strict) check_strict(lowering.plan);
 
   // A kernel that overlaps reads packed buffers early, and while packing they are still being written.

@@ -110,8 +110,9 @@ RecordKey record_key(const Task& task, const plan::Target& target) {
 
 std::shared_ptr<const Records> read_records(const std::string& path) {
   struct stat status{};
-  if (::stat(path.c_str(), &status) != 0 || status.st_size == 0) return std::make_shared<Records>();
-  if (!S_ISREG(status.st_mode)) fail("the tuning file {} is not a regular file", path);
+  const bool exists = ::stat(path.c_str(), &status) == 0;
+  if (exists && !S_ISREG(status.st_mode)) fail("the tuning file {} is not a regular file", path);
+  if (!exists || status.st_size == 0) return std::make_shared<Records>();
   if (status.st_size > kLargestFile) fail("the tuning file {} is larger than {} MiB", path, kLargestFile >> 20);
   std::string text = read_file(path);
 

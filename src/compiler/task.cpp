@@ -99,9 +99,8 @@ class IdentityWriter {
 
 }  // namespace
 
-const plan::Expression& expression_of(const plan::Step& step) {
-  const auto* matmul = std::get_if<plan::Matmul>(&step.work);
-  return matmul != nullptr ? matmul->epilogue : std::get<plan::Map>(step.work).body;
+const plan::Expression& Task::expression() const {
+  return matmul() != nullptr ? matmul()->epilogue : std::get<plan::Map>(step.work).body;
 }
 
 plan::Point Task::extent() const {

@@ -7,9 +7,6 @@
 
 namespace fusemm::compiler {
 
-/// The epilogue, or the map's body.
-const plan::Expression& expression_of(const plan::Step& step);
-
 /// A step cut loose from its plan: its buffers are numbered from 0 in the order of use, and it has no names.
 /// So identical layers have identical tasks, and share one choice and one launcher.
 struct Task {
@@ -17,7 +14,8 @@ struct Task {
   std::vector<plan::Buffer> buffers;
 
   const plan::Matmul* matmul() const { return std::get_if<plan::Matmul>(&step.work); }
-  const plan::Expression& expression() const { return expression_of(step); }
+  /// The epilogue, or the map's body.
+  const plan::Expression& expression() const;
   plan::Point extent() const;
   int64_t depth() const { return matmul() != nullptr ? matmul()->k : 0; }
   std::string kind() const { return matmul() != nullptr ? "matmul" : "map"; }
