@@ -59,7 +59,7 @@ TEST(Signature, MatchesTheFileOfTheFirstRelease) {
       key_of_last_step(dense_layer(16, 64, 64)),
       key_of_last_step(dense_layer(16, 64, 64), {1}),
       key_of_last_step(dense_layer(16, 64, 64, {.strides = {67, 1}})),
-      key_of_last_step(dense_layer(16, 64, 64, {}, {.strides = {1, 16}})),
+      key_of_last_step(dense_layer(16, 64, 64, {}, {.strides = {128, 2}})),
       key_of_last_step(fp8_layer(100, 128, 256), {1}),
       key_of_last_step(block_scaled_layer(5000)),
       key_of_last_step(softmax_layer(3, 1000, 64)),
