@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <tuple>
 
 #include "plan/footprint.h"
 #include "support/text.h"
@@ -36,7 +37,8 @@ struct Space {
 
   std::string text_of(const Access& access, const std::string& shift = "") const {
     std::vector<Term> terms = access.terms;
-    std::ranges::stable_sort(terms, {}, [](const Term& term) { return std::abs(term.stride); });
+    std::ranges::sort(terms, {},
+                      [](const Term& term) { return std::tuple(std::abs(term.stride), term.axis, term.divisor); });
     std::vector<std::string> parts;
     int64_t dense = 1;
     for (const Term& term : terms) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <set>
 #include <tuple>
 
@@ -69,7 +70,7 @@ void verify_pointwise(const Value& value, const std::vector<Value>& values) {
 
 void verify_constant(const Value& value) {
   const ir::Scalar rounded = ir::convert(value.constant, value.dtype);
-  const bool both_nan = rounded != rounded && value.constant != value.constant;
+  const bool both_nan = std::isnan(ir::to_double(rounded)) && std::isnan(ir::to_double(value.constant));
   require(rounded == value.constant || both_nan, "its constant is not of its type");
 }
 
