@@ -47,18 +47,22 @@ std::string heading_of(const Step& step) {
   return format("{} {}", step.kind, compiler::sizes_text(step.kind, step.batch, step.m, step.n, step.k));
 }
 
-void write_step(Page& page, const Step& step, const OperationsByName& operations) {
-  page.field("kernel", format("{}: {}{}", step.backend, step.kernel, step.tuned ? " (tuned)" : ""));
-  page.field("caveat", step.caveat);
-  page.field("time", speed_text(step));
-  page.field("operands", step.operands);
-  std::vector<std::string> formulas = step.formulas;
+std::vector<std::string> abridged(std::vector<std::string> formulas) {
   if (formulas.size() > kMostFormulasListed) {
     const auto kept = kMostFormulasListed / 2;
     formulas[kept - 1] = format("... {} more ...", formulas.size() - kMostFormulasListed + 1);
     formulas.erase(formulas.begin() + kept, formulas.end() - kept);
   }
-  page.fields("computes", formulas);
+  return formulas;
+}
+
+void write_step(Page& page, const Step& step, const OperationsByName& operations) {
+  page.field("kernel", format("{}: {}{}", step.backend, step.kernel, step.tuned ? " (tuned)" : ""));
+  page.field("caveat", step.caveat);
+  page.field("time", speed_text(step));
+  page.field("operands", step.operands);
+  const bool only_copies = step.fused.empty() && !step.notes.empty();  // The notes say it better.
+  if (!only_copies) page.fields("computes", abridged(step.formulas));
   page.field("fused", fused_text(step, operations));
   page.fields("why", step.notes);
   std::vector<std::string> declined;

@@ -11,7 +11,10 @@ std::string three_digits(double value) { return format("{:.{}f}", value, value <
 
 }  // namespace
 
-std::string time_text(double us) { return us < 999.5 ? three_digits(us) + " us" : three_digits(us / 1000) + " ms"; }
+std::string time_text(double us) {
+  if (us < 0.9995) return format("{:.0f} ns", us * 1000);
+  return us < 999.5 ? three_digits(us) + " us" : three_digits(us / 1000) + " ms";
+}
 
 std::string amount_text(double amount, std::string_view unit) {
   if (amount < 1000) return format("{:.0f} {}", amount, unit);

@@ -6,7 +6,7 @@
 
 namespace fusemm::compiler {
 
-/// "7.12 us", "1.40 ms".
+/// "70 ns", "7.12 us", "1.40 ms".
 std::string time_text(double us);
 /// "512 B", "16.8 MB"; with another unit, "2.15 GFLOP".
 std::string amount_text(double amount, std::string_view unit);

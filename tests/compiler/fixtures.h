@@ -7,13 +7,10 @@
 #include <vector>
 
 #include "compiler/platform.h"
-#include "cuda/device.h"
 #include "fusemm/error.h"
 #include "fusemm/graph.h"
 #include "fusemm/program.h"
-
-#define SKIP_WITHOUT_GPU() \
-  if (const auto reason = cuda::unavailable_reason()) GTEST_SKIP() << *reason
+#include "tests/support/gpu.h"
 
 namespace fusemm::compiler {
 

@@ -3,6 +3,7 @@
 #include "backends/cpu/backend.h"
 #include "compiler/arena.h"
 #include "compiler/explain.h"
+#include "compiler/fingerprint.h"
 #include "compiler/kernels.h"
 #include "compiler/placement.h"
 #include "ir/public.h"
@@ -117,6 +118,17 @@ TEST_F(Choosing, PrecisionOverridesOnlyFp8) {
 TEST_F(Choosing, StrictNamesWhatWasLeftOut) {
   EXPECT_THAT([] { explain(softmax_layer(4, 8, 8), {.strict = true}); }, FailsWith("left outside a matmul"));
   EXPECT_EQ(explain(fp8_layer(4, 16, 16), {.constants = {1}, .strict = true}).steps.size(), 1);
+}
+
+TEST(Packing, FingerprintIgnoresOnlyTheTokenCount) {
+  const auto fingerprint = [](const Graph& graph, const std::string& target = "sm_90") {
+    const Options options{.target = target, .constants = {1, 2}};
+    return packing_fingerprint(lower(ir_of(graph), options, platform_to_plan_for(options)));
+  };
+  const std::string usual = fingerprint(fp8_layer(5, 128, 256));
+  for (const int64_t m : {1, 200, 16384}) EXPECT_EQ(fingerprint(fp8_layer(m, 128, 256)), usual) << m;
+  EXPECT_NE(fingerprint(fp8_layer(5, 256, 128)), usual);
+  EXPECT_NE(fingerprint(fp8_layer(5, 128, 256), "cpu"), usual);
 }
 
 TEST(Placement, FusedStepNeedsNoTemporary) {

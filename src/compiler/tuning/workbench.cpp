@@ -22,7 +22,12 @@ Tensor random_period(const TensorType& type, int64_t bytes, int seed) {
   if (ir::is_float(type.dtype) && type.elements() == 1) return {{type.dtype, {1}}, std::array{0.25 + seed % 8 / 32.0}};
   const int64_t period = ir::is_int4(type.dtype) ? 2 * kRandomPeriod : kRandomPeriod;
   const TensorType period_type{type.dtype, {std::min(period, bytes * 8 / bits_of(type.dtype))}};
-  return Tensor::random(period_type, seed, type.elements() == 1 ? 1 : deviation_for(type));
+  Tensor tensor = Tensor::random(period_type, seed, type.elements() == 1 ? 1 : deviation_for(type));
+  // Wide integers may be lengths, and a negative one would mask everything.
+  if (type.dtype == DType::S32 || type.dtype == DType::S64) {
+    for (int64_t i = 0; i < period_type.elements(); ++i) tensor.set(i, 1 + std::abs(tensor.at(i)));
+  }
+  return tensor;
 }
 
 void fill_at_random(const Memory& memory, const TensorType& type, int seed) {
