@@ -124,32 +124,37 @@ DEVICE void combine_across(V (&values)[Count], Combine combine) {
   }
 }
 
-/// A reduction of each of the thread's rows, whose columns all belong to this block.
-template <class V, class Rows, class Columns>
-struct RowTotals {
-  V of[Rows::kPoints];
-
+/// `Count` reductions of each of the thread's rows, whose columns all belong to this block.
+template <class V, int Count, class Rows, class Columns>
+class RowTotals {
+ public:
   DEVICE explicit RowTotals(V identity) {
     UNROLL
-    for (V& total : of) total = identity;
+    for (V& total : totals_) total = identity;
   }
 
   template <class Combine>
-  DEVICE void add(const Cell<V, Rows::kRun, Columns::kRun>& cell, const Columns& columns, Combine combine) {
+  DEVICE void add(int n, const Cell<V, Rows::kRun, Columns::kRun>& cell, const Columns& columns, Combine combine) {
     UNROLL
     for (int i = 0; i < Rows::kRun; ++i) {
       V part = cell.at[i * Columns::kRun];
       UNROLL
       for (int j = 1; j < Columns::kRun; ++j) part = combine(part, cell.at[i * Columns::kRun + j]);
-      const V with_part = combine(of[cell.i + i], part);
-      of[cell.i + i] = columns.has(cell.j) ? with_part : of[cell.i + i];
+      V& total = totals_[n * Rows::kPoints + cell.i + i];
+      const V with_part = combine(total, part);
+      total = columns.has(cell.j) ? with_part : total;
     }
   }
 
   template <class Combine>
   DEVICE void finish(Combine combine) {
-    combine_across<Columns, Rows>(of, combine);
+    combine_across<Columns, Rows>(totals_, combine);
   }
+
+  DEVICE V at(int n, int i) const { return totals_[n * Rows::kPoints + i]; }
+
+ private:
+  V totals_[Count * Rows::kPoints];
 };
 
 /// A thread's part in a grid maximum. Points beyond the edge repeat real ones, so they need no mask.

@@ -94,6 +94,10 @@ TEST(GpuMapPrograms, NormalizeAndQuantize) {
   }
   cases.add("blocks", {BF16, {7, 896}},
             [](Graph&, const Value& x) { return quantize(reshape(convert(x, F32), {7, -1, 128})); });
+  cases.add("norm then blocks", {BF16, {5, 4096}}, [](Graph&, const Value& narrow) {
+    const Value x = convert(narrow, F32);
+    return quantize(reshape(x * rsqrt(reduce_sum(x * x, {1}, true) / 4096 + 1e-6), {5, -1, 128}));
+  });
   cases.add("int8", {F16, {10, 2050}}, [](Graph&, const Value& narrow) {
     const Value x = convert(narrow, F32);
     return Outputs{convert(round_even(x / (reduce_max(abs(x), {1}, true) / 127)), S8)};

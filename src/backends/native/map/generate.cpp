@@ -83,13 +83,13 @@ class Generator {
       return format("Spread<Coordinate, {}, {}, {}, {}, {}, {}>", own.run, own.runs, own.lanes, lane_step, own.warps,
                     warp_step);
     };
-    return {"map",
-            format("#include \"kernels/map.cuh\"\n\nusing namespace fusemm::device;\n\n{}\n"
-                   "using Coordinate = decltype(Arguments::rows);\nusing Rows = {};\nusing Columns = {};\n\n{}"
-                   "extern \"C\" __global__ __launch_bounds__({})\n{}",
-                   emitter_.arguments().declaration(),
-                   spread(tiling_.rows, tiling_.columns.lanes, tiling_.columns.warps), spread(tiling_.columns, 1, 1),
-                   definitions, tiling_.threads(), block("void map(const __grid_constant__ Arguments p)", body))};
+    return {"map", format("#include \"kernels/map.cuh\"\n\nusing namespace fusemm::device;\n\n{}\n"
+                          "using Coordinate = decltype(Arguments::rows);\nusing Rows = {};\nusing Columns = {};\n\n{}"
+                          "extern \"C\" __global__ __launch_bounds__({}, {})\n{}",
+                          emitter_.arguments().declaration(),
+                          spread(tiling_.rows, tiling_.columns.lanes, tiling_.columns.warps),
+                          spread(tiling_.columns, 1, 1), definitions, tiling_.threads(), tiling_.least_blocks,
+                          block("void map(const __grid_constant__ Arguments p)", body))};
   }
 
   static std::string place(std::string_view tile) {
@@ -146,23 +146,31 @@ class Generator {
     return phases;
   }
 
+  /// Reductions with one combiner and one type go together, so that the threads meet just once for them all.
   std::string reduce(const std::vector<ValueId>& phase) {
+    std::map<std::pair<ir::Op, DType>, std::vector<ValueId>> alike;
+    for (const ValueId id : phase) alike[{emitter_[id].op, emitter_[id].dtype}].push_back(id);
     std::string before;
     std::string after;
     Pass pass;
-    for (const ValueId id : phase) {
-      const plan::Value& value = emitter_[id];
-      const DType wide = combining_type(value.dtype);
+    for (const auto& [sort, members] : alike) {
+      const auto [op, dtype] = sort;
+      const DType wide = combining_type(dtype);
       const std::string_view type = register_type(wide);
       const std::array<std::string, 2> operands{"a", "b"};
-      before += format("const auto combine{0} = []({1} a, {1} b) -> {1} {{ return {2}; }};\n", id, type,
-                       pointwise(value.op, wide, wide, operands, Accuracy::Full));
-      before += format("RowTotals<{}, Rows, Columns> totals{}({});\n", type, id,
-                       literal(ir::identity_of(value.op, value.dtype), wide));
-      const ValueId source = value.operands[0];
-      pass.sinks.push_back({source, type, coerce(Emitter::name(source), emitter_[source].dtype, wide),
-                            format("part{}", id), format("totals{0}.add(part{0}, columns, combine{0});\n", id)});
-      after += format("totals{0}.finish(combine{0});\n", id);
+      const ValueId first = members[0];
+      before += format("const auto combine{0} = []({1} a, {1} b) -> {1} {{ return {2}; }};\n", first, type,
+                       pointwise(op, wide, wide, operands, Accuracy::Full));
+      before += format("RowTotals<{}, {}, Rows, Columns> totals{}({});\n", type, members.size(), first,
+                       literal(ir::identity_of(op, dtype), wide));
+      for (std::size_t n = 0; n < members.size(); ++n) {
+        const ValueId source = emitter_[members[n]].operands[0];
+        const std::string cell = format("part{}", members[n]);
+        pass.sinks.push_back({source, type, coerce(Emitter::name(source), emitter_[source].dtype, wide), cell,
+                              format("totals{0}.add({1}, {2}, columns, combine{0});\n", first, n, cell)});
+        totals_[members[n]] = converted(format("totals{}.at({}, i)", first, n), wide, dtype);
+      }
+      after += format("totals{0}.finish(combine{0});\n", first);
     }
     return before + write(pass) + after;
   }
@@ -271,8 +279,7 @@ class Generator {
   std::string supplied(ValueId id) const {
     const plan::Value& value = emitter_[id];
     if (is_fetched(id)) return converted(format("in{}.at(i, j)", id), value.access.dtype, value.dtype);
-    if (value.kind != Kind::Reduce) return "";
-    return converted(format("totals{}.of[i]", id), combining_type(value.dtype), value.dtype);
+    return value.kind == Kind::Reduce ? totals_.at(id) : "";
   }
 
   /// Loads that a run-time offset moves are left to the emitter, one element at a time.
@@ -311,6 +318,7 @@ class Generator {
   Emitter& emitter_;
   const MapTiling& tiling_;
   GridMaxima maxima_;
+  std::map<ValueId, std::string> totals_;  // The text of each row reduction that is done.
 };
 
 }  // namespace

@@ -48,6 +48,7 @@ int length_of(const plan::Value& value) {
 struct Needs {
   std::vector<Access> dense;  ///< The accesses that have an element for every point.
   int held_bits = 0;          ///< Of registers, for the loads of one point.
+  int result_bits = 0;        ///< The same for its results, which wait for the rest of their cell.
   int length = 0;             ///< The instructions of one point.
   bool reduces_rows = false, has_maxima = false, has_column_maxima = false;
 
@@ -55,6 +56,7 @@ struct Needs {
   int most_points() const {
     return power_below(std::min(2048 / std::max(held_bits, 1), 4096 / std::max(length, 1)), length <= 2 ? 128 : 64);
   }
+  int largest_cell() const { return power_below(2048 / std::max(result_bits, 1), most_points()); }
 };
 
 Needs needs_of(const Emitter& emitter) {
@@ -82,7 +84,9 @@ Needs needs_of(const Emitter& emitter) {
   }
   for (const plan::Store& store : emitter.expression().stores) {
     note(store.access);
-    needs.length += (store.axes & plan::bit(plan::Column)) != 0 ? 1 : 0;
+    if ((store.axes & plan::bit(plan::Column)) == 0) continue;
+    needs.length += 1;
+    needs.result_bits += std::max(bits_of(store.access.dtype), 16);
   }
   return needs;
 }
@@ -108,7 +112,7 @@ class Chooser {
     rows.run = run_along(emitter, needs_, plan::Row);
     columns.run = run_along(emitter, needs_, plan::Column);
     if (needs_.reduces_rows) rows.run = std::min(rows.run, 8);  // Each row has its own totals.
-    while (cell() > needs_.most_points()) (rows.run > columns.run ? rows.run : columns.run) /= 2;
+    while (cell() > needs_.largest_cell()) (rows.run > columns.run ? rows.run : columns.run) /= 2;
     row_length_ = ceil_div(emitter.extent()[plan::Column], columns.run);
     most_cells_ = needs_.most_points() / cell();
     // Enough loads in flight to cover the memory's latency, and no more, so that few rows still use many threads.
@@ -151,6 +155,7 @@ class Chooser {
     deal_threads(across, block);
     tiling_.columns.runs = needs_.has_column_maxima ? 1 : power_above(ceil_div(row_length_, across), cells_);
     tiling_.rows.runs = cells_ / tiling_.columns.runs;
+    if (crosses()) tiling_.least_blocks = 1;  // Left alone, ptxas spills large cells for the sake of occupancy.
   }
 
   void take_whole_rows() {
@@ -165,6 +170,8 @@ class Chooser {
     tiling_.reach = runs >= 1 && runs <= most_cells ? MapTiling::Reach::WholeRow : MapTiling::Reach::Sweep;
     tiling_.columns.runs =
         at_most(runs, tiling_.reach == MapTiling::Reach::Sweep ? std::min(most_cells, 8) : most_cells);
+    // With two blocks on an SM, one loads while the other computes.
+    if (is_light && tiling_.threads() == kLargeBlock) tiling_.least_blocks = 2;
     if (tiling_.columns.warps == 1) tiling_.rows.runs = std::max(std::min(cells_, 2) / tiling_.columns.runs, 1);
   }
 

@@ -28,6 +28,7 @@ struct MapTiling {
 
   Spread rows, columns;
   Reach reach = Reach::Tile;
+  int least_blocks = 0;  ///< On one SM, which sets the budget of registers. 0 leaves it to ptxas.
 
   const Spread& along(plan::Axis axis) const { return axis == plan::Row ? rows : columns; }
   int threads() const { return rows.threads() * columns.threads(); }
