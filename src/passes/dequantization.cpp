@@ -43,7 +43,8 @@ class Parser {
     return true;
   }
 
-  // A product that varies with the depth is split, since some of its factors may not.
+  // A product that varies with the depth is split, since some of its factors may not. That gains nothing if the step
+  // that makes those factors can as well store their product.
   void add_factor(const Piece& factor) {
     std::vector<Piece>& factors = layers_[layer_];
     for (std::vector<Piece> stack{factor}; !stack.empty();) {
@@ -51,7 +52,9 @@ class Parser {
       stack.pop_back();
       const Op op = graph_[piece.node].op;
       const bool is_product = (op == Op::Multiply || op == Op::Divide) && is_wide_float(dtype_of(piece));
-      if (!is_product || factors.size() + stack.size() >= kMaxFactors || !varies_with_depth(piece)) {
+      const bool is_free =
+          walker_.planner.schedule.placements[piece.node].has_home() && !walker_.traits[piece.node].is_broadcast;
+      if (!is_product || is_free || factors.size() + stack.size() >= kMaxFactors || !varies_with_depth(piece)) {
         factors.push_back(piece);
         continue;
       }

@@ -3,9 +3,8 @@
 #include <map>
 #include <set>
 
-#include "passes/index.h"
 #include "passes/numbers.h"
-#include "passes/traits.h"
+#include "passes/planner.h"
 
 namespace fusemm::passes {
 
@@ -35,8 +34,9 @@ struct Nibbles {
 /// Walks from an instruction towards its inputs, keeping track of the index and of the instructions passed.
 class Walker {
  public:
-  Walker(const ir::Graph& graph, const std::vector<Traits>& traits) : graph(graph), traits(traits) {}
+  explicit Walker(const Planner& owner) : planner(owner), graph(owner.graph), traits(owner.traits) {}
 
+  const Planner& planner;
   const ir::Graph& graph;
   const std::vector<Traits>& traits;
   std::set<NodeId> passed;

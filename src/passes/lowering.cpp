@@ -80,7 +80,7 @@ ValueId Lowering::load(NodeId node, const Index& index) {
   std::string note;
   if (traits.is_shared) note = format("{} is written out because it is needed at many places.", graph_[node].name);
   if (traits.is_deep) note = format("{} is written out to keep the kernel short.", graph_[node].name);
-  const Storage storage = planner_.read(node, note);
+  const Storage storage = planner_.read(node, is_prepare_, note);
   return builder.load(storage.buffer, storage.dtype, storage.view.offset(index, namer_));
 }
 

@@ -10,8 +10,6 @@ namespace {
 
 using ir::Op;
 
-constexpr int64_t kMinColumns = 32;
-
 struct Draft {
   plan::Map map;
   std::set<NodeId> computed;

@@ -67,7 +67,7 @@ class Product {
         task_(task),
         group_(planner.schedule.groups[task.group]),
         dot_(planner.graph[group_.anchor]),
-        walker_(planner.graph, planner.traits),
+        walker_(planner),
         sides_{read_side(planner, walker_, dot_, 0), read_side(planner, walker_, dot_, 1)},
         extent_(group_.extent),
         frame_(frame_of(extent_)) {}

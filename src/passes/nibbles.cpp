@@ -138,7 +138,7 @@ class Matcher {
 }  // namespace
 
 std::optional<Nibbles> match_nibbles(Walker& walker, const Piece& piece) {
-  Walker trial(walker.graph, walker.traits);
+  Walker trial(walker.planner);
   auto nibbles = Matcher(trial).match(piece, true);
   if (nibbles) walker.passed.merge(trial.passed);
   return nibbles;

@@ -65,7 +65,7 @@ class SideReader {
     if (planner_.traits[piece.node].is_broadcast && !is_given) return std::nullopt;
     const std::string note =
         format("{} is written out for {}, which scales by it.", graph_[piece.node].name, dot_.name);
-    return planner_.read(piece.node, note).access(piece.index);
+    return planner_.read(piece.node, /*is_prepare=*/false, note).access(piece.index);
   }
 
   std::optional<plan::Access> read_pieces(const std::vector<Piece>& pieces, bool is_product) {

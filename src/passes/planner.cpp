@@ -97,7 +97,7 @@ void Planner::promise(Write write, bool is_prepare) {
   pending_[{!is_prepare, placement(node, is_prepare).group, !at_home, node}].push_back(std::move(write));
 }
 
-std::vector<Storage> Planner::storages_of(NodeId node) {
+std::vector<Storage> Planner::storages_of(NodeId node, bool is_prepare) {
   if (graph[node].op == Op::Constant && !given_.contains(node)) {
     const TensorType& type = graph[node].type;
     given_[node] = {add_buffer(false, ir::bytes_of(type.dtype, type.elements()), graph[node].name), type.dtype,
@@ -107,7 +107,6 @@ std::vector<Storage> Planner::storages_of(NodeId node) {
   }
   std::vector<Storage> storages;
   if (const auto given = given_.find(node); given != given_.end()) storages.push_back(given->second);
-  const bool is_prepare = traits[node].is_constant;
   for (const bool is_after_group : {false, true}) {
     const auto slot = pending_.find({!is_prepare, placement(node, is_prepare).group, is_after_group, node});
     if (slot == pending_.end()) continue;
@@ -116,25 +115,26 @@ std::vector<Storage> Planner::storages_of(NodeId node) {
   return storages;
 }
 
-Storage Planner::allocate(NodeId id, View view, int64_t elements, const std::string& note) {
+Storage Planner::allocate(NodeId id, bool is_prepare, View view, int64_t elements, const std::string& note) {
   const ir::Node& node = graph[id];
-  const bool is_prepare = traits[id].is_constant;
   const plan::BufferId buffer = add_buffer(is_prepare, ir::bytes_of(node.type.dtype, elements), node.name);
   Storage storage{buffer, node.type.dtype, std::move(view)};
   promise({id, storage, note}, is_prepare);
   return storage;
 }
 
-Storage Planner::read(NodeId node, const std::string& note) {
-  const std::vector<Storage> storages = storages_of(node);
+Storage Planner::read(NodeId node, bool is_prepare, const std::string& note) {
+  is_prepare = is_prepare || traits[node].is_constant;
+  const std::vector<Storage> storages = storages_of(node, is_prepare);
   if (!storages.empty()) return storages.front();
-  return allocate(node, View::dense(graph[node].type.shape), graph[node].type.elements(), note);
+  return allocate(node, is_prepare, View::dense(graph[node].type.shape), graph[node].type.elements(), note);
 }
 
 plan::Access Planner::read_operand(NodeId node, const Index& index, const Point& extent, const std::string& note) {
   const TensorType& type = graph[node].type;
+  const bool is_prepare = traits[node].is_constant;
   std::optional<plan::Access> usable;
-  for (const Storage& storage : storages_of(node)) {
+  for (const Storage& storage : storages_of(node, is_prepare)) {
     const auto access = storage.access(index);
     if (access && (given_.contains(node) || suits_product(*access))) return *access;
     if (!usable) usable = access;
@@ -144,13 +144,12 @@ plan::Access Planner::read_operand(NodeId node, const Index& index, const Point&
   const int64_t row = padded_row(type.dtype, size[Column]);
   if (auto view = arranged(type.elements(), index, size, {size[Row] * row, row, 1})) {
     const Storage storage{0, type.dtype, *view};
-    const bool is_prepare = traits[node].is_constant;
     const bool is_free = !placement(node, is_prepare).has_home() || can_write_at_home(node, is_prepare, storage);
     if (is_free && storage.access(index)) {
-      return *allocate(node, *std::move(view), size[Batch] * size[Row] * row, note).access(index);
+      return *allocate(node, is_prepare, *std::move(view), size[Batch] * size[Row] * row, note).access(index);
     }
   }
-  return usable ? *usable : *allocate(node, View::dense(type.shape), type.elements(), note).access(index);
+  return usable ? *usable : *allocate(node, is_prepare, View::dense(type.shape), type.elements(), note).access(index);
 }
 
 // A map also takes work that could run at any time and has as many elements as it has points, such as the residual

@@ -52,8 +52,8 @@ class Planner {
   void add_step(plan::Step step, bool is_prepare, const std::set<NodeId>& computed);
   plan::Plan finish();
 
-  /// Where the step being made finds an instruction.
-  Storage read(NodeId node, const std::string& note = "");
+  /// Where the step being made finds an instruction. A constant one is prepared, whoever reads it.
+  Storage read(NodeId node, bool is_prepare, const std::string& note);
   /// The same for an operand of a product. If it has yet to be computed, it is laid out for that product.
   plan::Access read_operand(NodeId node, const Index& index, const Point& extent, const std::string& note);
   plan::BufferId add_buffer(bool is_prepare, int64_t bytes, std::string name);
@@ -73,8 +73,8 @@ class Planner {
 
   bool can_write_at_home(NodeId node, bool is_prepare, const Storage& storage) const;
   void promise(Write write, bool is_prepare);
-  std::vector<Storage> storages_of(NodeId node);
-  Storage allocate(NodeId node, View view, int64_t elements, const std::string& note);
+  std::vector<Storage> storages_of(NodeId node, bool is_prepare);
+  Storage allocate(NodeId node, bool is_prepare, View view, int64_t elements, const std::string& note);
   void add_guests(Task& task, const Slot& host);
 
   plan::Plan plan_;

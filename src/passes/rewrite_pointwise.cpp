@@ -70,7 +70,7 @@ bool Rewriter::is_neutral(Op op, NodeId id) const {
 }
 
 bool Rewriter::is_non_negative(NodeId id) const {
-  const ir::Node& node = graph[id];
+  const ir::Node& node = graph[graph[id].op == Op::Reshape ? graph[id].operands[0] : id];
   const auto is_floor = [&](NodeId bound) {
     const auto value = constant_of(bound);
     return value && !std::signbit(ir::to_double(*value));

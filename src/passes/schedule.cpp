@@ -16,7 +16,6 @@ using ir::Op;
 // Each part repeats the body of a map.
 constexpr int64_t kMaxParts = 64;
 constexpr int64_t kMinBlock = 16;
-constexpr int64_t kMinColumns = 32;
 
 // Constants first. Then by the products that lie before, so that a product comes after every reduction that could
 // feed its epilogue.

@@ -9,6 +9,8 @@
 namespace fusemm::passes {
 
 inline constexpr int kNoGroup = -1;
+/// A map that is free to choose its rows makes them at least this long.
+inline constexpr int64_t kMinColumns = 32;
 
 /// A step that a product or a reduction calls for. Groups run in order.
 struct Group {
