@@ -142,9 +142,9 @@ bool Contest::find_expected_outputs() {
 std::vector<int> Contest::trust_order() const {
   std::vector<int> order(contenders_.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](int index) {
+  std::ranges::sort(order, {}, [&](int index) {
     const plan::Candidate& candidate = contenders_[index].candidate;
-    return std::pair(static_cast<bool>(candidate.source), !candidate.kernel.starts_with("portable"));
+    return std::tuple(static_cast<bool>(candidate.source), !candidate.kernel.starts_with("portable"), index);
   });
   return order;
 }
@@ -155,7 +155,7 @@ std::vector<int> Contest::finalists() const {
   for (int index = 0; index < contenders_.size(); ++index) {
     if (report_.candidates[index].failure.empty()) fastest.push_back(index);
   }
-  std::ranges::stable_sort(fastest, {}, [&](int index) { return report_.candidates[index].us; });
+  std::ranges::sort(fastest, {}, [&](int index) { return std::pair(report_.candidates[index].us, index); });
   if (fastest.size() > kFinalists) fastest.resize(kFinalists);
   std::erase(fastest, report_.untuned);
   fastest.insert(fastest.begin(), report_.untuned);

@@ -18,7 +18,7 @@ std::vector<int> worth_listing(const TuningReport::Step& step) {
   for (int i = 0; i < step.candidates.size(); ++i) {
     if (step.candidates[i].failure.empty()) timed.push_back(i);
   }
-  std::ranges::stable_sort(timed, {}, [&](int i) { return std::pair(step.winner != i, step.candidates[i].us); });
+  std::ranges::sort(timed, {}, [&](int i) { return std::tuple(step.winner != i, step.candidates[i].us, i); });
   std::vector<int> listed;
   for (const int i : timed) {
     const auto has_same_backend = [&](int j) { return step.candidates[j].backend == step.candidates[i].backend; };
