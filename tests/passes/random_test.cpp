@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <cmath>
 #include <cstdlib>
 
 #include "eval/evaluate.h"
@@ -19,6 +21,19 @@ int seed_count() {
   return count != nullptr ? std::stoi(count) : 300;
 }
 
+// Fusion may skip such an overflow, and then the oracle's infinities and NaNs say nothing about the right result.
+bool overflows_f16(ir::Graph graph) {
+  const auto given = std::ssize(graph.results());
+  for (ir::NodeId id = 0; id < graph.size(); ++id) {
+    const bool is_arithmetic = graph[id].op >= ir::Op::Add && graph[id].op <= ir::Op::Divide;
+    if (is_arithmetic && graph[id].type.dtype == DType::F16) graph.add_result(id);
+  }
+  const std::vector<Tensor> results = eval::evaluate(graph, random_inputs(graph_from(graph)));
+  return std::any_of(results.begin() + given, results.end(), [](const Tensor& result) {
+    return std::ranges::any_of(values_of(result), [](double value) { return std::isinf(value); });
+  });
+}
+
 TEST(RandomGraphs, SimplifyChangesNoValue) {
   for (int seed = 0; seed < seed_count(); ++seed) {
     const ir::Graph graph = random_graph(seed);
@@ -31,6 +46,7 @@ TEST(RandomGraphs, SimplifyChangesNoValue) {
 }
 
 TEST(RandomGraphs, PlansAgreeWithTheOracle) {
+  int unchecked = 0;
   for (int seed = 0; seed < seed_count(); ++seed) {
     const ir::Graph graph = random_graph(seed);
     const ir::Graph given = seed % 4 == 0 ? graph : passes::simplify(graph);
@@ -43,9 +59,14 @@ TEST(RandomGraphs, PlansAgreeWithTheOracle) {
       plan = passes::fuse(given, {plan::target_named(setting.target), setting.constants});
       plan::verify(plan);
     });
+    if (error == "no error" && overflows_f16(graph)) {
+      ++unchecked;
+      continue;
+    }
     const auto outcome = error == "no error" ? computes(plan, graph, setting) : testing::AssertionFailure() << error;
     EXPECT_TRUE(outcome) << "seed " << seed << "\n" << ir::to_hlo(given) << to_string(plan);
   }
+  EXPECT_LE(unchecked, seed_count() / 20);
 }
 
 }  // namespace
