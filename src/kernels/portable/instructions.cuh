@@ -8,6 +8,17 @@ namespace fusemm::device::portable {
 /// An f32 that has been rounded to what the tensor cores read of it.
 struct tf32 : f32 {};
 
+/// Hides how a value came about. What is added to it then becomes an instruction's offset, and not another register.
+template <class V>
+DEVICE V opaque(V value) {
+  if constexpr (sizeof(V) == 8) {
+    asm("" : "+l"(value));
+  } else {
+    asm("" : "+r"(value));
+  }
+  return value;
+}
+
 DEVICE float round_to_tf32(float value) {
   uint32 bits;
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));

@@ -2,7 +2,7 @@
 //
 // The generated struct C (backends/native/portable/source.cpp) provides:
 //   A, B                                  the operands (loader.cuh)
-//   Stored, Slice                         the format in shared memory, and what multiplies it (warp.cuh)
+//   Stored, Warp                          the format in shared memory, and what multiplies it (warp.cuh)
 //   Depth                                 an integer type that holds any position along the depth
 //   kRows, kColumns, kDepth               the tile and its step
 //   kRowWarps, kColumnWarps, kDepthWarps  how the warps divide a step
@@ -63,10 +63,10 @@ DEVICE void multiply(const Arguments& p, const Schedule& schedule) {
   constexpr int kWarpRows = C::kRows / C::kRowWarps, kWarpColumns = C::kColumns / C::kColumnWarps;
   using Stored = typename C::Stored;
   using Depth = typename C::Depth;
-  using Slice = typename C::template Slice<Stored, kWarpRows, kWarpColumns>;
   using StageA = Stage<Stored, C::kRows, C::kDepth, C::A::kTransposed>;
   using StageB = Stage<Stored, C::kColumns, C::kDepth, C::B::kTransposed>;
-  constexpr int kSlices = C::kDepth / Slice::kDepth / C::kDepthWarps;
+  using Warp = typename C::template Warp<StageA, StageB, kWarpRows, kWarpColumns>;
+  constexpr int kSlices = C::kDepth / Warp::kDepth / C::kDepthWarps;
   static_assert(kSlices % C::kParts == 0 && (C::kParts == 1 || C::kSets == 1));
 
   struct Stages {
@@ -86,15 +86,12 @@ DEVICE void multiply(const Arguments& p, const Schedule& schedule) {
 
   allow_next_kernel();
   const Tile tile = tile_of_block<C::kRows, C::kColumns>(schedule);
-  const int warp = warp_index();
-  const int group = C::kDepthWarps == 1 ? 0 : warp / kGroupWarps;
-  typename Slice::Total sums{warp % C::kRowWarps * kWarpRows, warp % kGroupWarps / C::kRowWarps * kWarpColumns};
+  const int member = warp_index() % kGroupWarps;
+  const int group = C::kDepthWarps == 1 ? 0 : warp_index() / kGroupWarps;
+  Warp warp(member % C::kRowWarps * kWarpRows, member / C::kRowWarps * kWarpColumns, group * kSlices * Warp::kDepth);
   Loader<typename C::A, StageA, Arguments, Depth, kThreads, C::kParts, C::kSets> a(p, tile.batch, tile.row, p.rows);
   Loader<typename C::B, StageB, Arguments, Depth, kThreads, C::kParts, C::kSets> b(p, tile.batch, tile.column,
                                                                                    p.columns);
-  const auto read_slice = [&](const Stages& from, int slice) {
-    return Slice(sums, from.a, from.b, (group * kSlices + slice) * Slice::kDepth);
-  };
   // Past the last inner step it fetches that one again, which costs less than a branch in the loop.
   const auto fetch = [&](int set, int step, int part) {
     const Depth depth = Depth{schedule.first_inner_step + least(step, schedule.inner_steps - 1)} * C::kDepth;
@@ -105,6 +102,7 @@ DEVICE void multiply(const Arguments& p, const Schedule& schedule) {
   const auto advance = [&](int set, int step, int part) {
     a.deliver(set, part, shared.stages[step & 1].a);
     b.deliver(set, part, shared.stages[step & 1].b);
+    __syncwarp();  // Keeps ptxas from starting the loads early, in registers that it does not have.
     fetch(set, step + (part + 1) / C::kParts * C::kSets, (part + 1) % C::kParts);
   };
   wait_for_previous_kernel();
@@ -125,9 +123,9 @@ DEVICE void multiply(const Arguments& p, const Schedule& schedule) {
     for (int turn = 1; turn <= C::kSets; ++turn) {
       UNROLL
       for (int i = 0; i < kSlices; ++i) {
-        const Slice slice = read_slice(shared.stages[step & 1], i);
+        const auto slice = warp.read(shared.stages[step & 1].a, shared.stages[step & 1].b, i);
         if (i % (kSlices / C::kParts) == 0) advance(turn % C::kSets, step + 1, i / (kSlices / C::kParts));
-        slice.add_to(sums);
+        warp.add(slice);
       }
       __syncthreads();
       if (++step == schedule.inner_steps) break;
@@ -141,13 +139,13 @@ DEVICE void multiply(const Arguments& p, const Schedule& schedule) {
     b.move_edge(depth, schedule.depth, shared.stages[0].b);
     __syncthreads();
     ROLLED
-    for (int i = 0; i < kSlices; ++i) read_slice(shared.stages[0], i).add_to(sums);
+    for (int i = 0; i < kSlices; ++i) warp.add(warp.read(shared.stages[0].a, shared.stages[0].b, i));
     __syncthreads();
   }
 
-  if constexpr (C::kDepthWarps > 1) add_groups<C::kDepthWarps, 32 * kGroupWarps>(sums, group, shared.partial);
+  if constexpr (C::kDepthWarps > 1) add_groups<C::kDepthWarps, 32 * kGroupWarps>(warp.sums, group, shared.partial);
   EpilogueRunner<E> epilogue(p);
-  if (group == 0) epilogue.run(tile, shared.vectors, sums);
+  if (group == 0) epilogue.run(tile, shared.vectors, warp.sums);
   epilogue.finish(kThreads);
 }
 

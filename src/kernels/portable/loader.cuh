@@ -17,8 +17,14 @@ template <class O, class Stage, class Arguments, class Depth, int Threads, int P
 class Loader {
  public:
   DEVICE Loader(const Arguments& p, int batch, int first_row, int rows) : p_(p), corner_{batch, first_row, rows, 0} {
+    // Lanes lie along a line. Runs that take several stores go to as many lines in turn, which spreads their banks.
+    constexpr int kTurns = O::kWidth / Stage::kChunk;
+    const Spot spot = spot_at(threadIdx.x / (kTurns * kRunsInLine) * kTurns + threadIdx.x % kTurns,
+                              threadIdx.x / kTurns % kRunsInLine * O::kWidth);
+    origin_ = opaque(Stage::offset(spot.row, spot.depth));
+    first_run_ = {batch, opaque(first_row + spot.row), rows, opaque(spot.depth)};
     // A thread's runs lie whole vectors apart, so one shift serves them all.
-    if constexpr (O::Data::kRealigned) shift_ = Runs<typename O::Data>::shift_of(p, place(start_of(0), 0));
+    if constexpr (O::Data::kRealigned) shift_ = opaque(Runs<typename O::Data>::shift_of(p, first_run_));
   }
 
   /// Starts the loads of one part of the step at `depth`. Nothing is guarded: this is only for inner steps.
@@ -26,7 +32,7 @@ class Loader {
     UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
       if (part * kSlots + slot >= kRuns) continue;
-      const Place<Depth> first = place(start_of(part * kSlots + slot), depth);
+      const Place<Depth> first = moved(first_run_, spot_at((part * kSlots + slot) * kLinesAtOnce, 0), depth);
       held_[set][slot].data.fetch(p_, first);
       held_[set][slot].scale.fetch(p_, first);
       held_[set][slot].zero.fetch(p_, first);
@@ -42,8 +48,8 @@ class Loader {
       if constexpr (O::Data::kRealigned) held_[set][slot].data.realign(shift_);
       UNROLL
       for (int point = 0; point < O::kWidth; point += Stage::kChunk) {
-        const Spot spot = start_of(part * kSlots + slot, point);
-        stage.template at<Words<16>>(spot.row, spot.depth) = chunk(held_[set][slot], point);
+        const Spot spot = spot_at((part * kSlots + slot) * kLinesAtOnce, point);
+        stage.template at<Words<16>>(origin_, spot.row, spot.depth) = chunk(held_[set][slot], point);
       }
     }
   }
@@ -61,7 +67,7 @@ class Loader {
       Value values[kInFlight];
       UNROLL
       for (int i = 0; i < kInFlight; ++i) {
-        Place<Depth> at = place(spot_of(i), depth);
+        Place<Depth> at = moved(corner_, spot_of(i), depth);
         const bool exists = at.depth < end;
         at.depth = least(at.depth, end - 1);
         const Value value = dequantize(Sources<Element>{{p_, at}, {p_, at}, {p_, at}, {p_, at}}, 0);
@@ -69,7 +75,7 @@ class Loader {
       }
       UNROLL
       for (int i = 0; i < kInFlight; ++i) {
-        stage.template at<typename Stored::Bits>(spot_of(i).row, spot_of(i).depth) = Stored::encode(values[i]);
+        stage.template at<typename Stored::Bits>(0, spot_of(i).row, spot_of(i).depth) = Stored::encode(values[i]);
       }
     }
   }
@@ -104,15 +110,8 @@ class Loader {
 
   static DEVICE Spot spot_at(int line, int along) { return O::kTransposed ? Spot{along, line} : Spot{line, along}; }
 
-  /// Lanes lie along a line. Runs that take several stores go to as many lines in turn, which spreads their banks.
-  static DEVICE Spot start_of(int run, int point = 0) {
-    constexpr int kTurns = O::kWidth / Stage::kChunk;
-    const int line = threadIdx.x / (kTurns * kRunsInLine) * kTurns + threadIdx.x % kTurns;
-    return spot_at(line + run * kLinesAtOnce, static_cast<int>(threadIdx.x / kTurns % kRunsInLine) * O::kWidth + point);
-  }
-
-  DEVICE Place<Depth> place(Spot spot, Depth depth) const {
-    return {corner_.batch, corner_.row + spot.row, corner_.rows, depth + spot.depth};
+  static DEVICE Place<Depth> moved(Place<Depth> from, Spot by, Depth depth) {
+    return {from.batch, from.row + by.row, from.rows, from.depth + depth + by.depth};
   }
 
   template <class Held>
@@ -155,7 +154,8 @@ class Loader {
   }
 
   const Arguments& p_;
-  Place<Depth> corner_;
+  Place<Depth> corner_, first_run_;
+  int origin_;  ///< The first run's offset in a stage.
   uint32 shift_ = 0;
   Sources<Runs> held_[Sets][kSlots];
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/memory.cuh"
+#include "kernels/portable/instructions.cuh"
 
 namespace fusemm::device::portable {
 
@@ -82,8 +83,7 @@ struct Fetched {
     UNROLL
     for (int i = 0; i < kLoads; ++i) {
       if constexpr (S::kRealigned) {
-        const char* start = locate<S>(p, first).byte;
-        take(i, start - misalignment(start) + i * kLoadBits / 8);
+        take(i, aligned_down(locate<S>(p, first).byte) + i * kLoadBits / 8);
       } else {
         Place<Depth> at = first;
         at.row += Transposed ? i * kLoadPoints : 0;
@@ -99,7 +99,7 @@ struct Fetched {
   template <class Arguments, class Depth>
   static DEVICE uint32 shift_of(const Arguments& p, Place<Depth> first) {
     const Location location = locate<S>(p, first);
-    return 8 * misalignment(location.byte) + location.bit;
+    return 8 * (location.byte - aligned_down(location.byte)) + location.bit;
   }
 
   /// Registers cannot be indexed, so whole words move by one select for each bit of their distance.
@@ -131,7 +131,11 @@ struct Fetched {
   }
 
  private:
-  static DEVICE uint32 misalignment(const char* address) { return reinterpret_cast<uint64>(address) % (kLoadBits / 8); }
+  static DEVICE const char* aligned_down(const char* address) {
+    address = reinterpret_cast<const char*>(reinterpret_cast<uint64>(address) & -uint64{kLoadBits / 8});
+    __builtin_assume(__isGlobal(address));
+    return address;
+  }
 
   DEVICE void take(int i, const char* address) {
     const auto loaded = *reinterpret_cast<const Words<greatest(kLoadBits / 8, 1)>*>(address);

@@ -15,7 +15,7 @@ struct Stage {
   static constexpr int kLength = Transposed ? Rows : Depth;
   static constexpr int kElementBytes = T::kBits / 8;
   static constexpr int kChunk = 16 / kElementBytes;  ///< The elements of one 16-byte access.
-  static constexpr int kPitch = kLength * kElementBytes + (Transposed && kElementBytes >= 4 ? 32 : 16);
+  static constexpr int kPitch = kLength * kElementBytes | (Transposed && kElementBytes >= 4 ? 32 : 16);
 
   alignas(16) char bytes[kLines * kPitch];
 
@@ -23,14 +23,15 @@ struct Stage {
     return Transposed ? depth * kPitch + row * kElementBytes : row * kPitch + depth * kElementBytes;
   }
 
+  /// The item so many rows and so much depth from the offset `origin`.
   template <class Item>
-  DEVICE Item& at(int row, int depth) {
-    return *reinterpret_cast<Item*>(bytes + offset(row, depth));
+  DEVICE Item& at(int origin, int row, int depth) {
+    return *reinterpret_cast<Item*>(bytes + origin + offset(row, depth));
   }
 
   template <class Item>
-  DEVICE const Item& at(int row, int depth) const {
-    return *reinterpret_cast<const Item*>(bytes + offset(row, depth));
+  DEVICE const Item& at(int origin, int row, int depth) const {
+    return *reinterpret_cast<const Item*>(bytes + origin + offset(row, depth));
   }
 };
 

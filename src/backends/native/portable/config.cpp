@@ -154,17 +154,19 @@ int OperandConfig::registers() const {
 int64_t Config::stage_bytes() const {
   const int bytes = arithmetic.bytes();
   const auto stage = [&](const OperandConfig& operand, int rows) {
-    return operand.transposed ? depth * (rows * bytes + (bytes >= 4 ? 32 : 16)) : rows * (depth * bytes + 16);
+    return operand.transposed ? depth * (rows * bytes | (bytes >= 4 ? 32 : 16)) : rows * (depth * bytes | 16);
   };
   const int partial_sums = (tile.depth_warps - 1) * tile.rows * tile.columns * arithmetic.sum_bytes();
   return std::max(2 * (stage(a, tile.rows) + stage(b, tile.columns)), partial_sums);
 }
 
-std::vector<Config> configurations(const plan::Matmul& matmul, std::span<const plan::Buffer> buffers) {
-  constexpr int kMostRegisters = 232, kRegistersInFlight = 72;
+std::vector<Config> configurations(const plan::Matmul& matmul, const plan::Request& request) {
+  constexpr int kRegistersInFlight = 72;
+  // Of 255. For Hopper ptxas gets by with the fewest beside those that are counted.
+  const int most_registers = request.target.is_hopper() ? 232 : 216;
   const Arithmetic arithmetic = arithmetic_of(matmul);
-  const OperandPlanner a(matmul.a, matmul.m, buffers);
-  const OperandPlanner b(matmul.b, matmul.n, buffers);
+  const OperandPlanner a(matmul.a, matmul.m, request.buffers);
+  const OperandPlanner b(matmul.b, matmul.n, request.buffers);
   std::vector<Config> configs;
   for (const TileShape& tile : kTileShapes) {
     const int least_depth = arithmetic.slice_depth() * tile.depth_warps;
@@ -175,12 +177,12 @@ std::vector<Config> configurations(const plan::Matmul& matmul, std::span<const p
                   .depth = depth,
                   .a = a.choose(tile.rows, depth, arithmetic),
                   .b = b.choose(tile.columns, depth, arithmetic)};
-    while (registers_of(config) > kMostRegisters && config.parts < slices) config.parts *= 2;
+    if (registers_of(config) > most_registers) config.parts = std::min(slices, 2);
     // A small tile's step is over sooner than a load.
     const int step_registers = config.a.runs * config.a.registers() + config.b.runs * config.b.registers();
     if (tile.depth_warps > 1 && config.parts == 1) config.sets = std::clamp(kRegistersInFlight / step_registers, 1, 3);
     // The smallest tile is the last resort, even if it spills.
-    if (registers_of(config) <= kMostRegisters || &tile == &kTileShapes.back()) configs.push_back(config);
+    if (registers_of(config) <= most_registers || &tile == &kTileShapes.back()) configs.push_back(config);
   }
   return configs;
 }

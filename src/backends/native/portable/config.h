@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "plan/plan.h"
+#include "plan/backend.h"
 
 namespace fusemm::native::portable {
 
@@ -54,7 +54,7 @@ struct Config {
   Arithmetic arithmetic;
   TileShape tile;
   int depth = 0;  ///< Of a step.
-  int parts = 1;  ///< A step that does not fit in registers passes through them in parts.
+  int parts = 1;  ///< A step that does not fit in registers passes through them in halves.
   int sets = 1;   ///< How many steps are in flight, where several fit.
   OperandConfig a, b;
 
@@ -63,7 +63,7 @@ struct Config {
 };
 
 /// One for each tile shape whose registers a thread can hold. There is always at least one.
-std::vector<Config> configurations(const plan::Matmul& matmul, std::span<const plan::Buffer> buffers);
+std::vector<Config> configurations(const plan::Matmul& matmul, const plan::Request& request);
 
 /// As kernels/portable/kernel.cuh declares it.
 struct Schedule {

@@ -68,7 +68,7 @@ plan::Offer offer_portable(const plan::Matmul& matmul, const plan::Request& requ
   plan::Offer offer;
   double best_us = HUGE_VAL;
   double best_bucket_us = HUGE_VAL;
-  for (const Config& config : portable::configurations(matmul, request.buffers)) {
+  for (const Config& config : portable::configurations(matmul, request)) {
     const Schedule schedule = portable::schedule_of(config, matmul, request.buffers);
     const double blocks = 1.0 * matmul.batch * schedule.row_tiles * schedule.column_tiles;
     const int64_t shared_bytes = writer->shared_bytes(config);

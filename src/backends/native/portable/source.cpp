@@ -80,8 +80,10 @@ plan::KernelSource SourceWriter::source(const Config& config) const {
   const bool is_tf32 = arithmetic.tensor_cores && arithmetic.stored == DType::F32;
   std::string members = operand_struct("A", config.a) + operand_struct("B", config.b);
   members += format("using Stored = {};\n", is_tf32 ? "tf32" : format_name(arithmetic.stored));
-  members += format("template <class T, int Rows, int Columns>\nusing Slice = {}Slice<T, Rows, Columns>;\n",
-                    arithmetic.tensor_cores ? "Tensor" : "Scalar");
+  members += format(
+      "template <class StageA, class StageB, int Rows, int Columns>\n"
+      "using Warp = {}Warp<StageA, StageB, Rows, Columns>;\n",
+      arithmetic.tensor_cores ? "Tensor" : "Scalar");
   members += format("using Depth = {};\n", is_deep_ ? "int64" : "int");
   members +=
       format("static constexpr int kRows = {}, kColumns = {}, kDepth = {};\n", tile.rows, tile.columns, config.depth);
