@@ -29,6 +29,13 @@ DEVICE uint32 in_block(uint32 address, int rank) {
   return address;
 }
 
+/// The block's dynamic shared memory. The shuffle keeps the address in a register; the compiler would otherwise read it
+/// from a slow special register inside the loops.
+DEVICE char* shared_memory() {
+  extern __shared__ __align__(1024) char memory[];
+  return static_cast<char*>(__cvta_shared_to_generic(__shfl_sync(kAllLanes, shared_address(memory), 0)));
+}
+
 /// True in one lane of a converged warp.
 DEVICE bool is_elected() {
   uint32 elected;
@@ -40,7 +47,13 @@ DEVICE bool is_elected() {
 DEVICE void publish_barriers(int cluster_size) {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   __syncthreads();
-  if (cluster_size > 1) asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+  if (cluster_size > 1)
+    asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+/// Arrives at a barrier anywhere in the cluster.
+DEVICE void arrive_at(uint32 address) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory");
 }
 
 class Barrier {
@@ -53,9 +66,7 @@ class Barrier {
 
   DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
 
-  DEVICE void arrive_in(int rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address(), rank)) : "memory");
-  }
+  DEVICE void arrive_in(int rank) { arrive_at(in_block(address(), rank)); }
 
   /// The phase then also waits for `bytes` of asynchronous writes.
   DEVICE void arrive_expecting(int bytes) {

@@ -24,7 +24,7 @@ struct DenseFeed {
 
   static DEVICE void prepare(const Maps& maps) { prefetch_map(maps.data); }
 
-  /// Calls `copy(offset in the stage, map, corner, is_shared)` for each box of this block's part.
+  /// Calls `copy(offset in the stage, map, corner)` for each box of this block's part.
   template <class Copy>
   static DEVICE void for_each_box(const Maps& maps, const Sharing& sharing, int batch, int row, int step, Copy copy) {
     const int first_line = sharing.first_line;
@@ -34,10 +34,10 @@ struct DenseFeed {
       if constexpr (RowsInner) {
         UNROLL
         for (int block = 0; block < Rows; block += kBlockRows) {
-          copy((slab * Rows + block + first_line) * kLine, maps.data, {row + block, depth + first_line, batch}, true);
+          copy((slab * Rows + block + first_line) * kLine, maps.data, {row + block, depth + first_line, batch});
         }
       } else {
-        copy((slab * Rows + first_line) * kLine, maps.data, {depth, row + first_line, batch}, true);
+        copy((slab * Rows + first_line) * kLine, maps.data, {depth, row + first_line, batch});
       }
     }
   }
@@ -46,7 +46,7 @@ struct DenseFeed {
   static DEVICE uint64 descriptor(uint32 stage, int row, int mma) {
     constexpr int kAdvance = RowsInner ? 16 * kLine : 32;
     const int offset = (mma / kMmasPerSlab * Rows + row) * kLine + mma % kMmasPerSlab * kAdvance;
-    return matrix_descriptor((stage & 0x3ffff) / 16 + offset / 16, RowsInner ? kBlockRows * kLine : 0);
+    return matrix_descriptor(stage, RowsInner ? kBlockRows * kLine : 0) + uint32(offset) / 16;
   }
 };
 

@@ -57,12 +57,15 @@ class Exchange {
 
   /// Called by every consumer thread. Returns when this block has all the sums that it owns.
   DEVICE void share(const Sums<C>& sums, int warp) const {
-    if (lane_index() < split_) barriers_.drained.arrive_in(rank_of(lane_index()));
-    barriers_.drained.wait(0);
+    if (place_.schedule.exchange_offset == 0) {
+      if (lane_index() < split_) barriers_.drained.arrive_in(rank_of(lane_index()));
+      barriers_.drained.wait(0);
+    }
 
     // Packed weights have their rows g and g + 8 in adjacent columns.
     constexpr int kSecondColumn = C::Left::kInRegisters ? 1 : 8;
-    const int column = warp / 4 * C::kBlocks * kBlockRows + warp % 4 * 16 + lane_index() / 4 * (kSecondColumn == 1 ? 2 : 1);
+    const int column =
+        warp / 4 * C::kBlocks * kBlockRows + warp % 4 * 16 + lane_index() / 4 * (kSecondColumn == 1 ? 2 : 1);
     char* place = memory_ + place_.part * sender_bytes_ + lane_index() % 4 * kLineBytes + column * 8;
     int owner = 0;
     UNROLL
@@ -89,7 +92,8 @@ class Exchange {
   DEVICE Patch patch(uint32 index) const {
     const int slot = index / (C::kLeft / 64) / 2;
     const int pair = index / (C::kLeft / 64) % 2 * 2 + lane_index() / 16;
-    Patch patch{(slot * split_ + place_.part) * 8 + pair * 2, static_cast<int>(index % (C::kLeft / 64) * 64) + lane_index() % 16 * 4};
+    Patch patch{(slot * split_ + place_.part) * 8 + pair * 2,
+                static_cast<int>(index % (C::kLeft / 64) * 64) + lane_index() % 16 * 4};
     const char* from = memory_ + slot * kOctetBytes + pair * kLineBytes + patch.first_column * 8;
     patch.values = *reinterpret_cast<const typename Patch::Values*>(from);
     ROLLED

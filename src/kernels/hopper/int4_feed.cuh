@@ -37,11 +37,11 @@ struct Int4Feed {
     template <class Copy>
     static DEVICE void copy_box(const TensorMap& map, int batch, int row, int step, Copy copy) {
       const int group = V::kGroup == 0 ? 0 : uint32(step * Depth) / greatest(V::kGroup, 1);
-      if (V::kPresent) copy(Start, map, {V::Type::kBits == 4 ? row / 2 : row, group, batch}, false);
+      if (V::kPresent) copy(Start, map, {V::Type::kBits == 4 ? row / 2 : row, group, batch});
     }
 
     /// The values of rows `row` and `row + 1` at a depth within the stage.
-    static DEVICE Run<typename V::Type, 2> pair(const char* stage, int row, int depth) {
+    static DEVICE Run<typename V::Type, 2> pair(const char* stage, uint32 row, int depth) {
       const int offset = Start + depth / kSpan * kGroupBytes + row / 2 * (V::Type::kBits / 4);
       return *reinterpret_cast<const Run<typename V::Type, 2>*>(stage + offset);
     }
@@ -63,10 +63,10 @@ struct Int4Feed {
   }
 
   /// The tile is small beside the activations', so no two blocks share it. Batches lie one after the other along the
-  /// depth, and `units` counts the units before this one.
+  /// depth.
   template <class Copy>
   static DEVICE void for_each_box(const Maps& maps, const Sharing&, int batch, int row, int step, Copy copy) {
-    copy(0, maps.codes, {0, row / kBlockRows, batch * W::kUnitsPerBatch + step * (Depth / kUnitDepth)}, false);
+    copy(0, maps.codes, {0, row / kBlockRows, batch * W::kUnitsPerBatch + step * (Depth / kUnitDepth)});
     Scale::copy_box(maps.scale, batch, row, step, copy);
     Zero::copy_box(maps.zero, batch, row, step, copy);
     Offset::copy_box(maps.offset, batch, row, step, copy);

@@ -24,10 +24,11 @@ class Int4Mainloop {
   static constexpr int kMmaDepth = kWordsPerMma * Feed::kWordDepth;
   /// The depth over which the tensor cores sum before a promotion. FP8 sums must not run past 128 terms.
   static constexpr int kRunDepth = least(Scale::kSpan, kWordsPerMma == 2 ? 128 : C::kDepth);
-  static constexpr int kBatchDepth = least(least(4 / C::kBlocks * kMmaDepth, C::kDepth / 2), C::kPromoted ? kRunDepth : C::kDepth);
+  static constexpr int kBatchDepth =
+      least(least(C::kMmasInFlight / C::kBlocks * kMmaDepth, C::kDepth / 2), C::kPromoted ? kRunDepth : C::kDepth);
   static constexpr int kBatchMmas = kBatchDepth / kMmaDepth;
-  /// A zero point that may have a fraction cannot join the decoder's exact arithmetic.
-  static constexpr bool kWholeZero = !Zero::kPresent || (kSame<typename Zero::Type::Value, int> && Zero::Type::kBits <= 8);
+  /// Only 4-bit zero points are sure to be small and whole enough for the decoder. Others are subtracted after it.
+  static constexpr bool kWholeZero = !Zero::kPresent || Zero::Type::kBits == 4;
   static constexpr bool kScalesWeights = !C::kPromoted && (Scale::kPresent || Offset::kPresent);
 
   using Fragments = uint32[C::kBlocks][kBatchMmas][4];
@@ -93,10 +94,11 @@ class Int4Mainloop {
       for (int w = 0; w < kBatchDepth / Feed::kWordDepth; ++w) {
         const int depth = first_depth + w * Feed::kWordDepth;
         read_group(block, depth);
-        if (depth % Feed::kUnitDepth == 0) {
-          codes_[block] = Feed::codes(ring_.left_tile(), first_block_ + block, depth / Feed::kUnitDepth);
-        }
-        const uint32 word = codes_[block].word[depth % Feed::kUnitDepth / Feed::kWordDepth];
+        // Codes are read a unit ahead, which hides the latency of shared memory.
+        const int unit = depth / Feed::kUnitDepth;
+        if (depth == 0) read_codes(block, 0);
+        if (depth % Feed::kUnitDepth == 0 && depth + Feed::kUnitDepth < C::kDepth) read_codes(block, unit + 1);
+        const uint32 word = codes_[block][unit % 2].word[depth % Feed::kUnitDepth / Feed::kWordDepth];
         UNROLL
         for (int r = 0; r < Decoder::kRegistersPerWord; ++r) {
           const Row& row = rows_[block][r % 2];
@@ -109,15 +111,19 @@ class Int4Mainloop {
     }
   }
 
+  DEVICE void read_codes(int block, int unit) {
+    codes_[block][unit % 2] = Feed::codes(ring_.left_tile(), first_block_ + block, unit);
+  }
+
   /// Takes up whichever group values change at this depth.
   DEVICE void read_group(int block, int depth) {
     UNROLL
     for (int i = 0; i < 2; ++i) {
       Row& row = rows_[block][i];
       if (depth % Zero::kSpan == 0) {
-        const float zero = value_of<Zero>(block, i, depth, 0);
-        row.decoder.set_zero(i, Feed::Weights::kConstantZero + (kWholeZero ? zero : 0));
-        if constexpr (!kWholeZero) row.minus_zero = twice<Half>(-zero * Decoder::kGain);
+        const auto zero = value_of<Zero>(block, i, depth, 0);
+        row.decoder.set_zero(i, Feed::Weights::kConstantZero + (kWholeZero ? static_cast<int>(zero) : 0));
+        if constexpr (!kWholeZero) row.minus_zero = twice<Half>(zero * -Decoder::kGain);
       }
       if constexpr (kScalesWeights) {
         if (depth % Scale::kSpan == 0) row.scale = twice<Half>(value_of<Scale>(block, i, depth, 1) / Decoder::kGain);
@@ -127,9 +133,12 @@ class Int4Mainloop {
   }
 
   template <class Section>
-  DEVICE float value_of(int block, int i, int depth, float otherwise) const {
-    if constexpr (!Section::kPresent) return otherwise;
-    return static_cast<float>(Section::pair(ring_.left_tile(), row_ + block * kBlockRows, depth)[i]);
+  DEVICE auto value_of(int block, int i, int depth, float otherwise) const {
+    if constexpr (Section::kPresent) {
+      return Section::pair(ring_.left_tile(), row_ + block * kBlockRows, depth)[i];
+    } else {
+      return otherwise;
+    }
   }
 
   DEVICE void read_run_scales(int depth) {
@@ -173,7 +182,7 @@ class Int4Mainloop {
   Sums<C> partial_;
   float run_scales_[C::kBlocks][2];
   Row rows_[C::kBlocks][2];
-  Words<16> codes_[C::kBlocks];
+  Words<16> codes_[C::kBlocks][2];
 };
 
 }  // namespace fusemm::device

@@ -45,7 +45,8 @@ struct Placement {
     const Schedule& s = schedule;
     const Division batch = divide(job, s.jobs_per_batch);
     const Division band = divide(batch.remainder, s.jobs_per_band);
-    const Division within = band.quotient < s.whole_bands ? divide(band.remainder, s.band) : divide(band.remainder, s.last_band);
+    const Division within =
+        band.quotient < s.whole_bands ? divide(band.remainder, s.band) : divide(band.remainder, s.last_band);
     const int left_tile = (band.quotient * s.band.value + within.remainder) * s.team_left.value + left;
     const int first_step = divide(part * s.steps, s.split).quotient;
     return {batch.quotient, left_tile * C::kLeft, (within.quotient * s.team_right + right) * C::kRight, first_step,
@@ -57,7 +58,7 @@ struct Placement {
 
  private:
   static DEVICE Sharing sharing(const Source& source, int index, int first_rank) {
-    return {index * source.part_lines, static_cast<uint16>(source.sharers == 1 ? 0 : source.sharers << first_rank)};
+    return {index * source.part_lines, static_cast<uint16>(source.sharers <= 1 ? 0 : source.sharers << first_rank)};
   }
 };
 
@@ -83,7 +84,11 @@ class Ring {
       : barriers_(barriers),
         memory_(memory),
         stages_(place.schedule.stages),
-        teammate_(lane_index() < place.team() ? place.part * place.team() + lane_index() : -1) {}
+        releases_(lane_index() < place.team()),
+        teammate_empty_(
+            in_block(barriers.empty[0].address(), place.part * place.team() + (releases_ ? lane_index() : 0))) {
+    pin(teammate_empty_);  // Or it is worked out again for every stage.
+  }
 
   DEVICE int stage() const { return stage_; }
   DEVICE char* left_tile() const { return memory_ + stage_ * kStageBytes + C::Right::kBytes; }
@@ -96,7 +101,7 @@ class Ring {
 
   /// Called by a whole warp that is done with a stage.
   DEVICE void release(int stage) const {
-    if (teammate_ >= 0) barriers_.empty[stage].arrive_in(teammate_);
+    if (releases_) arrive_at(teammate_empty_ + stage * sizeof(Barrier));
   }
 
   DEVICE void advance() {
@@ -110,7 +115,8 @@ class Ring {
   RingBarriers& barriers_;
   char* memory_;
   int stages_;
-  int teammate_;
+  bool releases_;  ///< Lane i tells teammate i.
+  uint32 teammate_empty_;
   int stage_ = 0;
   uint32 phase_ = 0;
 };
@@ -121,39 +127,37 @@ struct OperandMaps {
   typename C::Right::Maps right;
 };
 
+/// One operand as the loader sees it.
+template <class Feed>
+struct Supply {
+  const typename Feed::Maps& maps;
+  const Source& source;
+  Sharing sharing;
+
+  DEVICE void load(uint32 tile, Barrier& full, int batch, int row, int step) const {
+    Feed::for_each_box(maps, sharing, batch * source.batch_step, row, step,
+                       [&](int offset, const TensorMap& map, Corner corner) {
+                         load_box(tile + offset, map, corner, full, source.cache_policy, sharing);
+                       });
+  }
+
+  DEVICE void prefetch(int batch, int row, int step) const {
+    Feed::for_each_box(
+        maps, sharing, batch * source.batch_step, row, step,
+        [&](int, const TensorMap& map, Corner corner) { prefetch_box(map, corner, source.cache_policy); });
+  }
+};
+
 /// The loader's whole life, in one thread: it feeds the ring with every job of this block.
 template <class C>
 DEVICE void load_operands(const OperandMaps<C>& maps, const Placement<C>& place, Ring<C> ring) {
   const Schedule& s = place.schedule;
-  const Sharing left_sharing = place.left_sharing();
-  const Sharing right_sharing = place.right_sharing();
+  const Supply<typename C::Left> left{maps.left, s.left, place.left_sharing()};
+  const Supply<typename C::Right> right{maps.right, s.right, place.right_sharing()};
   Work work = place.work(cluster_index());
-
-  const auto load = [&](const Ring<C>& to, int step, bool left, bool right) {
-    const auto into = [&](uint32 tile, const Source& source, const Sharing& sharing) {
-      return [&, tile](int offset, const TensorMap& map, Corner corner, bool is_shared) {
-        load_box(tile + offset, map, corner, to.full(), source.cache_policy, is_shared ? sharing : Sharing{});
-      };
-    };
-    if (left) {
-      C::Left::for_each_box(maps.left, left_sharing, work.batch * s.left.batch_step, work.left, work.first_step + step,
-                            into(to.left(), s.left, left_sharing));
-    }
-    if (right) {
-      C::Right::for_each_box(maps.right, right_sharing, work.batch * s.right.batch_step, work.right,
-                             work.first_step + step, into(to.right(), s.right, right_sharing));
-    }
-  };
-  const auto prefetch = [&](int step) {
-    const auto fetch = [](int, const TensorMap& map, Corner corner, bool) { prefetch_box(map, corner); };
-    if (s.left.immutable) {
-      C::Left::for_each_box(maps.left, left_sharing, work.batch * s.left.batch_step, work.left, work.first_step + step,
-                            fetch);
-    }
-    if (s.right.immutable) {
-      C::Right::for_each_box(maps.right, right_sharing, work.batch * s.right.batch_step, work.right,
-                             work.first_step + step, fetch);
-    }
+  const auto load = [&](const Ring<C>& into, int step, bool load_left, bool load_right) {
+    if (load_left) left.load(into.left(), into.full(), work.batch, work.left, work.first_step + step);
+    if (load_right) right.load(into.right(), into.full(), work.batch, work.right, work.first_step + step);
   };
 
   // Weights fill the ring while the kernel before still runs. Activations join them once it has finished.
@@ -163,23 +167,23 @@ DEVICE void load_operands(const OperandMaps<C>& maps, const Placement<C>& place,
   for (int step = 0; step < head; ++step, early.advance()) {
     early.full().arrive_expecting(s.stage_bytes);
     load(early, step, s.left.immutable, s.right.immutable);
-    if (s.knob[2]) __nanosleep(s.knob[2]);
   }
   ROLLED
-  for (int step = head; step < least(head + s.knob[0], work.steps); ++step) prefetch(step);
+  for (int step = head; step < least(head + s.prefetch_steps, work.steps); ++step) {
+    left.prefetch(work.batch, work.left, work.first_step + step);
+  }
   wait_for_previous_kernel();
   ROLLED
   for (int step = 0; step < head; ++step, ring.advance()) load(ring, step, !s.left.immutable, !s.right.immutable);
-  ROLLED
-  for (int step = head + s.knob[0]; step < least(head + s.knob[1], work.steps); ++step) prefetch(step);
+  if (work.steps - head < s.handover_steps) allow_next_kernel();
 
   int step = head;
   ROLLED
-  for (uint32 job = cluster_index(); job < place.schedule.jobs; job += cluster_count(), step = 0) {
+  for (uint32 job = cluster_index(); job < s.jobs; job += cluster_count(), step = 0) {
     ROLLED
     for (work = place.work(job); step < work.steps; ++step, ring.advance()) {
-      if (s.knob[1] && step + s.knob[1] < work.steps) prefetch(step + s.knob[1]);
       ring.wait_until_empty();
+      if (work.steps - step == s.handover_steps) allow_next_kernel();
       ring.full().arrive_expecting(s.stage_bytes);
       load(ring, step, true, true);
     }

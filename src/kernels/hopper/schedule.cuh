@@ -17,9 +17,9 @@ struct Divisor {
 
 struct Source {
   unsigned long long cache_policy;
-  int batch_step;  ///< 0 where all batches read the same matrix.
-  int immutable;   ///< Whether it may be read while the kernel before still runs.
-  int part_lines;  ///< The lines of a slab that one block fetches for all those that share it.
+  int batch_step;    ///< 0 where all batches read the same matrix.
+  int immutable;     ///< Whether it may be read while the kernel before still runs.
+  int part_lines;    ///< The lines of a slab that one block fetches for all those that share it.
   unsigned sharers;  ///< Their ranks, a bit each, counted from the first.
 };
 
@@ -36,7 +36,13 @@ struct Schedule {
   /// in L2. Each batch has `whole_bands` of height `band`, and perhaps a lower one.
   unsigned jobs, whole_bands;
   Divisor jobs_per_batch, jobs_per_band, band, last_band;
-  int knob[4];
+  /// Where `streamed` gathers partial sums, counted from the ring's start. At 0 they must wait until it is drained.
+  int exchange_offset;
+  /// Stages of weights, beyond the ring, that are fetched into L2 while the kernel before still runs.
+  int prefetch_steps;
+  /// The next kernel may start when this many stages are left to fetch; 0 is at once. Then its first loads fill the
+  /// pause between the two, and it finds one free place on every SM, not two on some.
+  int handover_steps;
 };
 
 }  // namespace fusemm::device

@@ -45,7 +45,8 @@ class Staging {
     constexpr uint32 kStart = start_of(N);
     const uint32 byte = column * C::staged_element_bytes(N);
     const uint32 swizzle = row * kLine / 128 % (kLine / 16) * 16;
-    *reinterpret_cast<Results*>(buffer_ + kStart + (byte / kLine * kRows + row) * kLine + (byte % kLine ^ swizzle)) = results;
+    *reinterpret_cast<Results*>(buffer_ + kStart + (byte / kLine * kRows + row) * kLine + (byte % kLine ^ swizzle)) =
+        results;
   }
 
   /// Sends the slice to its place in the results.

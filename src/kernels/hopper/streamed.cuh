@@ -22,14 +22,14 @@ DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, c
   };
   static_assert(sizeof(Shared) <= C::kHeaderBytes && Ring<C>::kStageBytes == C::kStageBytes);
 
-  extern __shared__ __align__(1024) char memory[];
+  char* const memory = shared_memory();
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   char* const ring_memory = memory + C::kHeaderBytes;
   const Placement<C> place(schedule);
   Ring<C> ring(shared.ring, ring_memory, place);
   const int warp = warp_index();
 
-  allow_next_kernel();
+  if (schedule.handover_steps == 0) allow_next_kernel();
   if (warp == 0) shared.ring.init(schedule.stages, place.team() * kConsumerWarps);
   if (threadIdx.x == 32) {
     shared.exchange.init(place.split(), kConsumerWarps);
@@ -56,13 +56,15 @@ DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, c
     Sums<C> sums;
     multiply(sums, ring, warp / 4, work.steps);
 
-    const Exchange<C> exchange(shared.exchange, ring_memory, place, least(C::kRight, arguments.rows - tile.row));
+    const Exchange<C> exchange(shared.exchange, ring_memory + schedule.exchange_offset, place,
+                               least(C::kRight, arguments.rows - tile.row));
     exchange.share(sums, warp);
 
     shared.vectors_ready.wait(0);
     EpilogueRunner<E> epilogue(arguments);
     ROLLED
-    for (int i = warp; i < exchange.patches(); i += kConsumerWarps) epilogue.run(tile, shared.vectors, exchange.patch(i));
+    for (int i = warp; i < exchange.patches(); i += kConsumerWarps)
+      epilogue.run(tile, shared.vectors, exchange.patch(i));
     epilogue.finish(32 * kConsumerWarps);
   }
 }

@@ -49,7 +49,7 @@ DEVICE void tiled(const OperandMaps<C>& operands, const ResultMaps<C>& results, 
   };
   static_assert(sizeof(Shared) <= C::kHeaderBytes && Ring<C>::kStageBytes == C::kStageBytes);
 
-  extern __shared__ __align__(1024) char memory[];
+  char* const memory = shared_memory();
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   char* const staging_memory = memory + C::kHeaderBytes;
   const Placement<C> place(schedule);
@@ -88,10 +88,6 @@ DEVICE void tiled(const OperandMaps<C>& operands, const ResultMaps<C>& results, 
     Staging<C> staging(staging_memory, results, warpgroup);
     EpilogueRunner<E> epilogue(arguments);
     wait_for_previous_kernel();
-    if (schedule.knob[3] && warpgroup == 1) {
-      ring.wait_until_full();
-      for (const int start = clock(); clock() - start < schedule.knob[3];) {}
-    }
     for (uint32 job = cluster_index(); job < place.schedule.jobs; job += cluster_count(), parity ^= 1) {
       const Tile tile = tile_of(place.work(job));
       Sums<C> sums;

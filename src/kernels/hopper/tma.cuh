@@ -19,7 +19,7 @@ DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensorma
 /// The blocks of a cluster that want the same tile. Each fetches one part of it, for all.
 struct Sharing {
   int first_line;  ///< Of this block's part.
-  uint16 ranks;  ///< A bit for each, or 0 if it is alone.
+  uint16 ranks;    ///< A bit for each, or 0 if it is alone.
 };
 
 DEVICE void load_box(uint32 destination, const TensorMap& map, Corner corner, Barrier& barrier, uint64 policy) {
@@ -40,9 +40,9 @@ DEVICE void load_box(uint32 destination, const TensorMap& map, Corner corner, Ba
       : "memory");
 }
 
-DEVICE void prefetch_box(const TensorMap& map, Corner corner) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(corner.x),
-               "r"(corner.y), "r"(corner.z)
+DEVICE void prefetch_box(const TensorMap& map, Corner corner, uint64 policy) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(&map),
+               "r"(corner.x), "r"(corner.y), "r"(corner.z), "l"(policy)
                : "memory");
 }
 

@@ -42,8 +42,11 @@ DEVICE void clear(T (&values)[Count]) {
 
 /// Describes an operand in shared memory: lines of 128 bytes, swizzled, in groups of eight. `across` is the distance
 /// from one block of 64 rows to the next, and matters only if rows are the contiguous dimension.
-DEVICE uint64 matrix_descriptor(uint32 address_in_16ths, uint32 across) {
-  return uint64{0x40000040} << 32 | (address_in_16ths + (across >> 4 << 16));
+/// Adding 1 to a descriptor moves it on by 16 bytes.
+DEVICE uint64 matrix_descriptor(uint32 address, uint32 across) {
+  uint64 descriptor;
+  asm("mov.b64 %0, {%1, 0x40000040};" : "=l"(descriptor) : "r"((address & 0x3ffff) / 16 | across / 16 << 16));
+  return descriptor;
 }
 
 // A warpgroup that needs few registers hands them to those that need many.

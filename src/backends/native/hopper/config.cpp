@@ -34,11 +34,8 @@ bool suits_operands(const Problem& problem, const Config& config, bool transpose
   if (config.depth * problem.token_bytes() % kLineBytes != 0) return false;
   if (problem.accumulator == DType::S32 && config.right > 32 && config.right % 16 != 0) return false;
   if (const Int4* weights = problem.int4()) {
-    const auto nests = [&](const std::optional<GroupValues>& values) {
-      return !values || values->group % config.depth == 0 || config.depth % values->group == 0;
-    };
-    return config.left() <= 256 && divides(problem.tokens, config.right, config.cluster_left) && nests(weights->scale) &&
-           nests(weights->zero) && nests(weights->offset);
+    return config.left() <= 256 && weights->suits_depth(config.depth) &&
+           divides(problem.tokens, config.right, config.cluster_left);
   }
   const Dense& weights = std::get<Dense>(problem.weights);
   return divides(transposed ? weights : problem.tokens, config.left(), config.cluster_right) &&
@@ -46,16 +43,19 @@ bool suits_operands(const Problem& problem, const Config& config, bool transpose
 }
 
 bool assign_registers(const Problem& problem, const Variant& variant, Layout& layout) {
-  constexpr int kAddressing = 30, kDecoding = 42, kProducer = 40, kMost = 232;
+  constexpr int kAddressing = 30, kProducer = 40, kMost = 232;
   const int sums = variant.blocks * variant.right / 2;
   const bool is_int4 = problem.int4() != nullptr;
   const int at_entry = kRegistersPerSm / (variant.residents * variant.threads()) / 8 * 8;
   const int raised = std::min(kMost, (at_entry * (variant.consumers + 1) - kProducer) / variant.consumers / 8 * 8);
   const auto needed = [&] {
     const int partial = is_int4 ? sums : layout.chunk / 2;
-    return sums + (layout.promoted ? partial : 0) + (is_int4 ? kDecoding + kAddressing / 2 : kAddressing);
+    return sums + (layout.promoted ? partial : 0) +
+           (is_int4 ? 8 * layout.mmas_in_flight + 10 + kAddressing / 2 : kAddressing);
   };
   layout.chunk = variant.right;
+  // A warpgroup with no other beside it must hide the latency itself.
+  layout.mmas_in_flight = variant.consumers == 1 && problem.token_bytes() == 2 ? 8 : 4;
   if (layout.promoted && !is_int4 && needed() > raised && variant.right % 16 == 0) layout.chunk /= 2;
   if (raised > at_entry && (is_int4 || needed() + kAddressing > at_entry)) {
     layout.producer_registers = kProducer;
@@ -107,34 +107,61 @@ bool assign_shared_memory(const Problem& problem, const Config& config, Layout& 
   if (fixed >= budget) return false;
   if (config.kind == Kind::Tiled) fixed += assign_staging(problem, config, budget - fixed, layout);
   layout.stages = std::min(device::kMostStages, (budget - fixed) / layout.stage_bytes);
-  if (config.stages > 0) layout.stages = std::min(layout.stages, config.stages);
 
   int64_t ring = int64_t{layout.stages} * layout.stage_bytes;
-  if (config.kind == Kind::Streamed) {  // The ring's memory then takes the partial sums (kernels/hopper/exchange.cuh).
-    ring = std::max(ring, round_up(config.right / 8, config.split) * 4 * (config.left() * 8 + 32));
+  if (config.kind == Kind::Streamed) {
+    // Partial sums (kernels/hopper/exchange.cuh) take the ring's memory, unless there is room after it.
+    const int64_t exchange = round_up(config.right / 8, config.split) * 4 * (config.left() * 8 + 32);
+    if (fixed + ring + exchange <= budget) layout.exchange_offset = static_cast<int>(ring);
+    ring = std::max(ring, layout.exchange_offset + exchange);
   }
   layout.shared_bytes = fixed + static_cast<int>(ring);
   return layout.stages >= 2 && layout.shared_bytes <= budget;
 }
 
+/// How `streamed` keeps the memory busy while one kernel ends and the next begins.
+void plan_overlap(const Problem& problem, const Config& config, Layout& layout) {
+  constexpr int kHandoverBytes = 64 << 10, kMostHandoverSteps = 6;
+  constexpr double kPrefetchShare = 0.14, kMostPrefetchBytes = 8 << 20;
+  if (config.kind != Kind::Streamed || !problem.overlap) return;
+  if (config.residents > 1) {
+    layout.handover_steps =
+        std::clamp(kHandoverBytes / layout.weight_bytes, 1, std::min(layout.stages, kMostHandoverSteps));
+  }
+  const int64_t blocks = layout.jobs * config.cluster_size();
+  const bool immutable = std::visit([](const auto& weights) { return weights.immutable; }, problem.weights);
+  if (immutable && layout.right_count == 1 && blocks <= int64_t{config.residents} * problem.target.sm_count) {
+    const double by_share = kPrefetchShare * static_cast<double>(layout.steps) / config.split;
+    const double by_bytes = kMostPrefetchBytes / static_cast<double>(blocks * layout.weight_bytes);
+    layout.prefetch_steps = static_cast<int>(std::min(by_share, by_bytes));
+  }
+}
+
 }  // namespace
+
+bool is_transposed(const Problem& problem, const Variant& variant) {
+  return variant.kind == Kind::Streamed || problem.int4() != nullptr;
+}
 
 int groups_per_stage(const GroupValues& values, const Variant& variant) {
   return values.group == 0 ? 1 : static_cast<int>(ceil_div(variant.depth, values.group));
 }
 
 std::optional<Layout> lay_out(const Problem& problem, const Config& config) {
-  Layout layout{.transposed = config.kind == Kind::Streamed || problem.int4() != nullptr,
-                .promoted = is_promoted(problem, config)};
+  Layout layout{.transposed = is_transposed(problem, config), .promoted = is_promoted(problem, config)};
   layout.left_rows = layout.transposed ? problem.n : problem.m;
   layout.right_rows = layout.transposed ? problem.m : problem.n;
   layout.left_count = ceil_div(layout.left_rows, int64_t{config.left()} * config.cluster_left);
   layout.right_count = ceil_div(layout.right_rows, int64_t{config.right} * config.cluster_right);
   layout.steps = ceil_div(problem.k, config.depth);
+  layout.jobs = problem.batch * layout.left_count * layout.right_count;
+  const int weight_bits = problem.int4() != nullptr ? 4 : 8 * problem.token_bytes();
+  layout.weight_bytes = (layout.transposed ? config.left() : config.right) * config.depth * weight_bits / 8;
   const bool shaped = config.cluster_size() <= kMostClusterBlocks && config.split <= layout.steps &&
                       (config.kind == Kind::Streamed || (config.split == 1 && config.right % 16 == 0));
   if (shaped && suits_operands(problem, config, layout.transposed) && assign_registers(problem, config, layout) &&
       assign_shared_memory(problem, config, layout)) {
+    plan_overlap(problem, config, layout);
     return layout;
   }
   return std::nullopt;
@@ -144,9 +171,10 @@ std::string name_of(const Config& config, const Layout& layout) {
   const auto m_by_n = [&](int left, int right) {
     return layout.transposed ? format("{}x{}", right, left) : format("{}x{}", left, right);
   };
-  std::string name = format("{} {}x{} warpgroups={} residents={} cluster={}", config.kind == Kind::Tiled ? "tiled" : "streamed",
-                            m_by_n(config.left(), config.right), config.depth, config.consumers, config.residents,
-                            m_by_n(config.cluster_left, config.cluster_right));
+  std::string name =
+      format("{} {}x{} warpgroups={} residents={} cluster={}", config.kind == Kind::Tiled ? "tiled" : "streamed",
+             m_by_n(config.left(), config.right), config.depth, config.consumers, config.residents,
+             m_by_n(config.cluster_left, config.cluster_right));
   name += config.kind == Kind::Tiled ? format(" swizzle={}", config.band) : format(" split={}", config.split);
   return name + format(" stages={}", layout.stages);
 }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -20,7 +19,7 @@ struct Variant {
   int depth = 128;    ///< Elements of K in a stage.
   int residents = 1;  ///< Blocks that fit on an SM together.
 
-  int left() const { return 64 * consumers * blocks; }
+  int left() const { return 64 * blocks * consumers; }
   int threads() const { return 128 * (consumers + 1); }
   bool operator==(const Variant&) const = default;
 };
@@ -28,9 +27,7 @@ struct Variant {
 /// A variant with the choices that are made at launch.
 struct Config : Variant {
   int cluster_left = 1, cluster_right = 1, split = 1;
-  int band = 8;
-  int stages = 0;  ///< 0 is as many as fit.
-  std::array<int, 4> knob{};
+  int band = 16;  ///< In left tiles (kernels/hopper/schedule.cuh).
 
   int cluster_size() const { return cluster_left * cluster_right * split; }
 };
@@ -40,15 +37,22 @@ struct Layout {
   bool transposed = false;  ///< The weights are on the left.
   bool promoted = false;    ///< Partial sums are added to f32 ones outside the tensor cores.
   int chunk = 0;            ///< The right rows of one instruction.
+  int mmas_in_flight = 0;   ///< How many instructions of 4-bit weights are decoded and issued together.
   int producer_registers = 0, consumer_registers = 0;  ///< 0 where both keep what they start with.
   int slice = 0, staging_buffers = 0;                  ///< Of `tiled` (kernels/hopper/staging.cuh).
-  int header_bytes = 0, stage_bytes = 0, stages = 0, shared_bytes = 0;
+  int header_bytes = 0, stage_bytes = 0, stages = 0, exchange_offset = 0, shared_bytes = 0;
+  int weight_bytes = 0;  ///< Of one stage.
+  int prefetch_steps = 0, handover_steps = 0;
   int64_t left_rows = 0, right_rows = 0;
   int64_t left_count = 0, right_count = 0, steps = 0;  ///< Clusters each way, and stages along K.
+  int64_t jobs = 0;                                    ///< Clusters of tiles in all.
 };
 
 /// Nothing if the kernel cannot be built so, or would run out of registers or shared memory.
 std::optional<Layout> lay_out(const Problem& problem, const Config& config);
+
+/// Whether the weights are on the left. Only that side can come from registers, and only the right can be narrow.
+bool is_transposed(const Problem& problem, const Variant& variant);
 
 /// The groups that one stage spans.
 int groups_per_stage(const GroupValues& values, const Variant& variant);

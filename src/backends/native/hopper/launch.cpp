@@ -31,7 +31,9 @@ struct Box {
 /// Boxes of `lines` x `length` elements. The copy engine sees two 4-bit elements as one byte.
 Box box_of(const Lines& data, int64_t length, int64_t lines, bool swizzled) {
   const auto bytes = [&](int64_t elements) { return ir::bytes_of(data.dtype, elements); };
-  const auto stride = [&](int64_t elements) { return static_cast<std::uint64_t>(std::max<int64_t>(bytes(elements), 16)); };
+  const auto stride = [&](int64_t elements) {
+    return static_cast<std::uint64_t>(std::max<int64_t>(bytes(elements), 16));
+  };
   const int64_t size = bytes(1);
   Box box{data.buffer, bytes(data.base)};
   box.shape.element_bytes = static_cast<int>(size);
@@ -65,7 +67,8 @@ Feed dense_feed(const Dense& operand, int rows, int depth, int sharers, int spac
   if (!operand.rows_inner && sharers == 1) lines = std::min(lines, operand.data.lines);
   const Box box = box_of(operand.data, slab_depth, lines, /*swizzled=*/true);
   const int boxes = sharers * (depth / slab_depth) * (operand.rows_inner ? rows / 64 : 1);
-  device::Source source{kEvictNormal, operand.data.batches > 1 ? 1 : 0, operand.immutable ? 1 : 0, static_cast<int>(lines)};
+  device::Source source{kEvictNormal, operand.data.batches > 1 ? 1 : 0, operand.immutable ? 1 : 0,
+                        static_cast<int>(lines)};
   for (int i = 0; i < sharers; ++i) source.sharers |= 1U << (i * spacing);
   return {{box}, boxes * box.bytes(), source};
 }
@@ -74,13 +77,20 @@ Feed int4_feed(const Int4& weights, const Variant& variant) {
   // A unit is a line of 256 eight-byte words, the longest that a box can have.
   constexpr int64_t kUnitWords = 256;
   const plan::FragmentOrder& order = weights.order;
-  const Lines units{weights.codes.buffer, DType::F64, weights.codes.base / 16, kUnitWords, order.row_units(),
-                    order.batch * order.depth_units(), kUnitWords, kUnitWords * order.row_units()};
+  const Lines units{weights.codes.buffer,
+                    DType::F64,
+                    weights.codes.base / 16,
+                    kUnitWords,
+                    order.row_units(),
+                    order.batch * order.depth_units(),
+                    kUnitWords,
+                    kUnitWords * order.row_units()};
   Feed feed{.boxes = {box_of(units, kUnitWords, variant.left() / order.kUnitRows, /*swizzled=*/false)},
             .source = {kEvictNormal, order.batch > 1 ? 1 : 0, weights.immutable ? 1 : 0}};
   feed.boxes[0].shape.box[2] = variant.depth / order.kUnitDepth;
   for (const auto* values : {&weights.scale, &weights.zero, &weights.offset}) {
-    feed.boxes.push_back(*values ? box_of((*values)->data, variant.left(), groups_per_stage(**values, variant), false) : Box{});
+    feed.boxes.push_back(*values ? box_of((*values)->data, variant.left(), groups_per_stage(**values, variant), false)
+                                 : Box{});
   }
   for (const Box& box : feed.boxes) feed.stage_bytes += box.bytes();
   return feed;
@@ -116,11 +126,10 @@ class Launch {
     shape_.cluster = config.cluster_size();
     shape_.shared_bytes = layout.shared_bytes;
     shape_.overlap = problem.overlap;
-    int64_t clusters = problem.batch * layout.left_count * layout.right_count;
-    shape_.grid[0] = clusters * shape_.cluster;
+    shape_.grid[0] = layout.jobs * shape_.cluster;
     const int resident = kernel_.resident_clusters(shape_);
     if (resident == 0) fail("the device cannot run a cluster of {} blocks", shape_.cluster);
-    if (tiled_) shape_.grid[0] = std::min<int64_t>(clusters, resident) * shape_.cluster;
+    if (tiled_) shape_.grid[0] = std::min<int64_t>(layout.jobs, resident) * shape_.cluster;
   }
 
   void operator()(const plan::Bindings& bindings) const {
@@ -165,13 +174,15 @@ class Launch {
                  .team = divisor(int64_t{config.cluster_left} * config.cluster_right),
                  .team_left = divisor(config.cluster_left),
                  .team_right = config.cluster_right,
-                 .jobs = static_cast<unsigned>(problem.batch * jobs_per_batch),
+                 .jobs = static_cast<unsigned>(layout.jobs),
                  .whole_bands = static_cast<unsigned>(layout.left_count / band),
                  .jobs_per_batch = divisor(jobs_per_batch),
                  .jobs_per_band = divisor(std::min(band, layout.left_count) * layout.right_count),
                  .band = divisor(band),
-                 .last_band = divisor(std::max<int64_t>(1, layout.left_count % band))};
-    std::ranges::copy(config.knob, schedule_.knob);
+                 .last_band = divisor(std::max<int64_t>(1, layout.left_count % band)),
+                 .exchange_offset = layout.exchange_offset,
+                 .prefetch_steps = layout.prefetch_steps,
+                 .handover_steps = layout.handover_steps};
   }
 
   cuda::Kernel kernel_;

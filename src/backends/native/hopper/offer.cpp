@@ -1,30 +1,26 @@
 #include <memory>
 
 #include "backends/native/hopper/launch.h"
+#include "backends/native/hopper/search.h"
 #include "backends/native/hopper/source.h"
 #include "backends/native/kernels.h"
 
 namespace fusemm::native {
 
-using namespace hopper;
-
 plan::Offer offer_hopper(const plan::Matmul& matmul, const plan::Request& request) {
-  auto described = describe(matmul, request);
-  if (auto* refusal = std::get_if<std::string>(&described)) return plan::Offer::refuse(*refusal);
-  const auto problem = std::make_shared<const Problem>(std::get<Problem>(std::move(described)));
-  const int depth = 128 / problem->token_bytes();
-  const Config streamed{{Kind::Streamed, 2, 1, matmul.m <= 16 ? 16 : 64, depth, 1}};
-  const Config tiled{{Kind::Tiled, 2, 1, 128, depth, 1}};
+  auto described = hopper::describe(matmul, request);
+  if (const auto* refusal = std::get_if<std::string>(&described)) return plan::Offer::refuse(*refusal);
+  const auto problem = std::make_shared<const hopper::Problem>(std::get<hopper::Problem>(std::move(described)));
   plan::Offer offer;
-  for (const Config& config : {matmul.m <= 64 ? streamed : tiled, matmul.m <= 64 ? tiled : streamed}) {
-    const auto layout = lay_out(*problem, config);
-    if (!layout) continue;
-    offer.candidates.push_back({.kernel = name_of(config, *layout),
-                                .estimated_us = plan::floor_of(request.step, request.target).us() + 1,
+  for (const hopper::Option& option : hopper::ranked_options(*problem)) {
+    offer.candidates.push_back({.kernel = name_of(option.config, option.layout),
+                                .estimated_us = option.us,
                                 .state_bytes = problem->direct_epilogue.code.state_bytes,
-                                .source = [=] { return generate(*problem, config, *layout); },
-                                .load = [=] { return load(*problem, config, *layout); }});
+                                .source = [=] { return generate(*problem, option.config, option.layout); },
+                                .load = [=] { return load(*problem, option.config, option.layout); }});
   }
+  if (offer.candidates.empty())
+    offer.refusal = "no tile of the tuned kernels has room for these groups and this epilogue";
   return offer;
 }
 

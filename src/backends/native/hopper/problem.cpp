@@ -43,8 +43,9 @@ class Reader {
     }
     require(aligned(access.base) && buffers_[access.buffer].alignment % kCopyAlignment == 0,
             format("{} does not start at a multiple of {} bytes", what, kCopyAlignment));
-    return {access.buffer, access.dtype, access.base, extent[inner], extent[outer], batch_stride > 0 ? extent[Batch] : 1,
-            line_stride, batch_stride};
+    return {access.buffer, access.dtype,  access.base,
+            extent[inner], extent[outer], batch_stride > 0 ? extent[Batch] : 1,
+            line_stride,   batch_stride};
   }
 
   Dense dense(const plan::Operand& operand, int64_t rows, std::string_view what) {
@@ -72,7 +73,9 @@ class Reader {
     // The decoders are exact while the whole zero point is a small integer, and code - zero is within 16 for FP8.
     const double zero = operand.constant_zero;
     const double least = operand.data.dtype == DType::S4 ? -8 : 0;
-    const bool in_range = operand.zero ? std::abs(zero) <= 1 : zero >= least - 1 && zero <= least + 16;
+    const bool in_range = zero >= (operand.zero ? 0 : least) && zero <= (operand.zero ? 1 : least + 16);
+    require(!operand.zero || operand.zero->dtype != DType::S4 || least < 0,
+            "the codes are unsigned and their zero point is not");
     require(zero == std::round(zero) && in_range, format("the zero point {} is not one of the 4-bit codes", zero));
     weights.constant_zero = in_range ? static_cast<int>(zero) : 0;
     if (fp8_activations) {
@@ -143,6 +146,12 @@ double bytes_per_element(const plan::Expression& epilogue) {
 }
 
 }  // namespace
+
+bool Int4::suits_depth(int depth) const {
+  return std::ranges::all_of(std::array{&scale, &zero, &offset}, [&](const std::optional<GroupValues>* values) {
+    return !*values || (*values)->group % depth == 0 || depth % (*values)->group == 0;
+  });
+}
 
 std::variant<Problem, std::string> describe(const plan::Matmul& matmul, const plan::Request& request) {
   Reader reader(matmul, request.buffers);

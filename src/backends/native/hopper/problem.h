@@ -38,6 +38,9 @@ struct Int4 {
   std::optional<GroupValues> scale, zero, offset;
   int constant_zero = 0;
   bool immutable = false;
+
+  /// Whether every group nests with a stage of this depth.
+  bool suits_depth(int depth) const;
 };
 
 /// An epilogue's text with the arguments that it reads.

@@ -64,11 +64,17 @@ std::string dense_feed(const Dense& operand, std::string_view rows) {
   return format("DenseFeed<{}, kDepth, {}, {}>", rows, bits_of(operand.data.dtype) / 8, operand.rows_inner);
 }
 
+std::string decoder(const Int4& weights, DType activation) {
+  const bool is_signed = weights.codes.dtype == DType::S4;
+  if (ir::is_half(activation)) return format("HalfDecoder<{}, {}>", format_name(activation), is_signed);
+  if (is_signed && !weights.zero && weights.constant_zero == 0) return "SymmetricFp8Decoder";
+  return format("Fp8Decoder<{}>", is_signed);
+}
+
 std::string int4_feed(const Int4& weights, DType activation) {
   const auto values = [](const std::optional<GroupValues>& each) {
     return each ? format("GroupValues<{}, {}>", format_name(each->data.dtype), each->group) : "NoValues";
   };
-  const bool is_signed = weights.codes.dtype == DType::S4;
   const std::string_view type = format_name(activation);
   return format(
       "struct Weights {{\n"
@@ -77,8 +83,7 @@ std::string int4_feed(const Int4& weights, DType activation) {
       "}};\n"
       "using Activation = {};\nusing Decoder = {};\nusing Left = Int4Feed<kLeft, kDepth, Weights>;\n",
       values(weights.scale), values(weights.zero), values(weights.offset), weights.constant_zero,
-      weights.order.batch > 1 ? weights.order.depth_units() : 0, type,
-      ir::is_fp8(activation) ? format("Fp8Decoder<{}>", is_signed) : format("HalfDecoder<{}, {}>", type, is_signed));
+      weights.order.batch > 1 ? weights.order.depth_units() : 0, type, decoder(weights, activation));
 }
 
 std::string staging(const Problem& problem, const Layout& layout) {
@@ -101,6 +106,7 @@ std::string configuration(const Problem& problem, const Variant& variant, const 
       variant.consumers, variant.blocks, variant.left(), variant.right, layout.chunk, variant.depth,
       layout.producer_registers, layout.consumer_registers, layout.header_bytes, layout.stage_bytes, layout.transposed,
       layout.promoted);
+  if (problem.int4() != nullptr) text += format("static constexpr int kMmasInFlight = {};\n", layout.mmas_in_flight);
   if (variant.kind == Kind::Tiled) text += staging(problem, layout);
   const Sides sides = sides_of(problem, layout);
   text += sides.left != nullptr ? format("using Left = {};\n", dense_feed(*sides.left, "kLeft"))

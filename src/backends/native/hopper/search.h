@@ -1,0 +1,21 @@
+#pragma once
+
+#include <vector>
+
+#include "backends/native/hopper/config.h"
+
+namespace fusemm::native::hopper {
+
+struct Option {
+  Config config;
+  Layout layout;
+  double us = 0;
+};
+
+/// Every configuration worth trying, quickest first by the cost model.
+std::vector<Option> options_for(const Problem& problem);
+
+/// The same, but led by the best one that needs no other kernel than the rest of M's bucket does.
+std::vector<Option> ranked_options(const Problem& problem);
+
+}  // namespace fusemm::native::hopper
