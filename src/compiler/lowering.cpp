@@ -77,9 +77,11 @@ void apply_records(Lowering& lowering) {
 Lowering lower(const ir::Graph& graph, const Options& options, Platform platform) {
   check_constants(graph, options.constants);
   Lowering lowering{.platform = std::move(platform), .graph = passes::simplify(graph)};
-  lowering.plan = passes::fuse(
-      lowering.graph,
-      {.target = lowering.platform.target, .constants = options.constants, .precision = options.precision});
+  lowering.plan =
+      passes::fuse(lowering.graph, {.target = lowering.platform.target,
+                                    .constants = options.constants,
+                                    .precision = options.precision,
+                                    .plain_weights = options.backend == "cudnn" || options.backend == "cublaslt"});
   plan::verify(lowering.plan);
   if (options.strict) check_strict(lowering.plan);
 

@@ -19,6 +19,8 @@ struct FuseOptions {
   std::vector<int> constants;
   /// Replaces the precision of every product of FP8 operands.
   std::optional<Precision> precision;
+  /// Packs 4-bit weights K-major like all others, which is the only layout that the vendors' libraries read.
+  bool plain_weights = false;
 };
 
 /// Turns any graph, best a simplified one, into steps.

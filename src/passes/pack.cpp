@@ -4,7 +4,7 @@
 #include <map>
 #include <utility>
 
-#include "passes/builder.h"
+#include "passes/layouts.h"
 #include "passes/steps.h"
 #include "support/text.h"
 
@@ -36,49 +36,22 @@ void for_each_access(plan::Step& step, Visit visit) {
   for (plan::Store& store : expression.stores) visit(store.access);
 }
 
-// A map that copies each point of `extent` from one access to another. Batches become rows.
-plan::Map copying(const Access& from, const Access& to, const Point& extent) {
-  plan::Map map{extent[Batch] * extent[Row], extent[Column]};
-  const Frame point = frame_of(map.extent());
-  const auto [batch, row] = divide(point[Row], extent[Row]);
-  const Frame frame{batch, row, point[Column]};
-  Builder builder;
-  const Index source = substitute(to_index(from, extent), frame, builder.namer());
-  builder.store(builder.load(from.buffer, from.dtype, source),
-                to_access(to.buffer, to.dtype, substitute(to_index(to, extent), frame)));
-  map.body = builder.finish();
-  return map;
-}
-
-// The extent without the axes along which an access only repeats.
-Point distinct_extent(const Access& access, Point extent) {
-  for (const Axis axis : plan::kAxes) {
-    if ((access.axes() & bit(axis)) == 0) extent[axis] = 1;
-  }
-  return extent;
-}
-
-// Rows that are contiguous along the depth and start at multiples of 16 bytes.
-Index k_major(DType dtype, const Point& extent) {
-  const auto [batch, row, depth] = frame_of(extent);
-  return (batch * extent[Row] + row) * padded_row(dtype, extent[Column]) + depth;
-}
-
 class Packer {
  public:
   Packer(plan::Plan& plan, const FuseOptions& options)
-      : plan_(plan), target_(options.target), constants_(options.constants.begin(), options.constants.end()) {}
+      : plan_(plan), options_(options), constants_(options.constants.begin(), options.constants.end()) {}
 
   void run() {
     std::vector<plan::Step> steps = std::exchange(plan_.steps, {});
     for (plan::Step& step : steps) {
       if (auto* matmul = std::get_if<plan::Matmul>(&step.work); matmul != nullptr && matmul->k > 0) {
         arrange(*matmul, matmul->a, matmul->m);
-        arrange(*matmul, matmul->b, matmul->n);
+        if (!pack_fragments(*matmul)) arrange(*matmul, matmul->b, matmul->n);
       }
       plan_.steps.push_back(std::move(step));
     }
     copy_other_constants();
+    release_intermediates();
     order_buffers();
   }
 
@@ -90,27 +63,55 @@ class Packer {
   };
 
   bool is_constant(BufferId buffer) const { return constants_.contains(buffer); }
+  bool is_weight(BufferId buffer) const { return is_constant(buffer) || plan_.buffers[buffer].role == Role::Packed; }
 
   void arrange(const plan::Matmul& matmul, plan::Operand& operand, int64_t rows) {
-    const Point extent{matmul.batch, rows, matmul.k};
-    if (is_constant(operand.data.buffer) || plan_.buffers[operand.data.buffer].role == Role::Packed) {
-      pack_weight(operand, extent);
-    } else if (needs_transposing(matmul, operand.data)) {
-      operand.data = copy_k_major(operand.data, extent, Role::Temporary);
-    }
+    Access& data = operand.data;
+    const Point extent = distinct_extent(data, {matmul.batch, rows, matmul.k});
+    const Arrangement arrangement = k_major(data.dtype, extent);
+    const bool packs = is_weight(data.buffer);
+    if (packs ? lies_in(data, arrangement) : !needs_transposing(matmul, data)) return;
+    const auto make = [&](const Access& to) { return copying(data, to, extent); };
+    data = copy(data, extent, arrangement, packs, make,
+                packs ? "is packed K-major."
+                      : "is transposed on every run, as the tensor cores read 8-bit operands K-major. Store it that "
+                        "way, or make it a constant.");
   }
 
-  // The layout of a constant operand is decided here. Whatever of it stays on a parameter is then copied as it lies.
-  void pack_weight(plan::Operand& operand, const Point& extent) {
-    const Access& data = operand.data;
-    const bool is_ready =
-        !is_constant(data.buffer) && to_index(data, extent) == k_major(data.dtype, distinct_extent(data, extent));
-    if (!is_ready) operand.data = copy_k_major(data, extent, Role::Packed);
+  bool pack_fragments(plan::Matmul& matmul) {
+    plan::Operand& weights = matmul.b;
+    if (!options_.target.is_hopper() || options_.plain_weights || !is_weight(weights.data.buffer)) return false;
+    const std::optional<plan::FragmentOrder> order = fragment_order_for(matmul);
+    if (!order) return false;
+    const Point extent{order->batch, order->rows, order->depth};
+    const auto move = [&](Access& from, const Arrangement& arrangement, std::string_view note) {
+      if (lies_in(from, arrangement)) return;
+      const bool packs = is_weight(from.buffer) || plan_.buffers[from.buffer].is_immutable();
+      const auto make = [&](const Access& to) { return filling(from, to.buffer, arrangement, extent); };
+      from = copy(from, extent, arrangement, packs, make,
+                  packs ? note : "is rearranged on every run, to suit the packed 4-bit codes. Make it a constant too.");
+    };
+    move(weights.data, arrangement_of(*order), "is packed in the order of the tensor cores' registers.");
+    for (auto* values : {&weights.scale, &weights.zero, &weights.offset}) {
+      if (*values) move(**values, by_groups(**values, *order), "is packed group by group.");
+    }
+    return true;
+  }
+
+  // Whether a run step can use the data where it is.
+  bool lies_in(const Access& data, const Arrangement& arrangement) const {
+    const plan::Buffer& buffer = plan_.buffers[data.buffer];
+    return !is_constant(data.buffer) && data.base == 0 && data.terms == arrangement.terms &&
+           buffer.alignment % 16 == 0 && buffer.bytes >= bytes_of(data.dtype, arrangement);
+  }
+
+  static int64_t bytes_of(DType dtype, const Arrangement& arrangement) {
+    return ir::bytes_of(dtype, arrangement.lines * arrangement.line_length);
   }
 
   // Hopper's 8-bit tensor cores read only K-major operands.
   bool needs_transposing(const plan::Matmul& matmul, const Access& data) const {
-    if (!target_.is_hopper() || matmul.k % 16 != 0 || data.stride(Column) == 1) return false;
+    if (!options_.target.is_hopper() || matmul.k % 16 != 0 || data.stride(Column) == 1) return false;
     if (matmul.compute == DType::E4M3) return ir::is_fp8(data.dtype);
     const double size = static_cast<double>(matmul.batch * matmul.m * matmul.n) * static_cast<double>(matmul.k);
     return matmul.compute == DType::S8 && size > kLargeProduct;
@@ -122,25 +123,18 @@ class Packer {
     return static_cast<BufferId>(plan_.buffers.size()) - 1;
   }
 
-  Access copy_k_major(const Access& from, Point extent, Role role) {
-    extent = distinct_extent(from, extent);
+  // Adds the step that `make` gives for a new buffer, unless the same copy has been made before.
+  Access copy(const Access& from, const Point& extent, const Arrangement& arrangement, bool is_prepare,
+              const std::function<plan::Map(const Access&)>& make, std::string_view note) {
     std::vector<Copy>& copies = copies_[from.buffer];
     for (const Copy& copy : copies) {
-      if (copy.from == from && copy.extent == extent) return copy.to;
+      if (copy.from == from && copy.extent == extent && copy.to.terms == arrangement.terms) return copy.to;
     }
-    const int64_t elements = extent[Batch] * extent[Row] * padded_row(from.dtype, extent[Column]);
-    const BufferId buffer = add_buffer(role, ir::bytes_of(from.dtype, elements), from.buffer);
-    Access to = to_access(buffer, from.dtype, k_major(from.dtype, extent));
-    const std::string& name = plan_.buffers[buffer].name;
-    if (role == Role::Packed) {
-      plan_.prepare.push_back({copying(from, to, extent), {}, {format("{} is packed K-major.", name)}});
-    } else {
-      plan_.steps.push_back({copying(from, to, extent),
-                             {},
-                             {format("{} is transposed on every run, as the tensor cores read 8-bit operands K-major. "
-                                     "Store it that way, or make it a constant.",
-                                     name)}});
-    }
+    const BufferId buffer =
+        add_buffer(is_prepare ? Role::Packed : Role::Temporary, bytes_of(from.dtype, arrangement), from.buffer);
+    Access to{buffer, from.dtype, 0, arrangement.terms};
+    (is_prepare ? plan_.prepare : plan_.steps)
+        .push_back({make(to), {}, {format("{} {}", plan_.buffers[buffer].name, note)}});
     copies.push_back({from, extent, to});
     return to;
   }
@@ -167,6 +161,17 @@ class Packer {
     }
   }
 
+  // What only later prepare steps read need not outlive them.
+  void release_intermediates() {
+    std::vector<bool> is_used(plan_.buffers.size());
+    for (plan::Step& step : plan_.steps) {
+      for_each_access(step, [&](const Access& access) { is_used[access.buffer] = true; });
+    }
+    for (std::size_t id = 0; id < is_used.size(); ++id) {
+      if (plan_.buffers[id].role == Role::Packed && !is_used[id]) plan_.buffers[id].role = Role::Temporary;
+    }
+  }
+
   // By first use, so that the prepare steps name the same buffers whatever the run steps need.
   void order_buffers() {
     std::vector<plan::Buffer> old = std::exchange(plan_.buffers, {});
@@ -189,7 +194,7 @@ class Packer {
   }
 
   plan::Plan& plan_;
-  const plan::Target& target_;
+  const FuseOptions& options_;
   std::set<BufferId> constants_;  // A parameter's index is also its buffer's.
   std::map<BufferId, std::vector<Copy>> copies_;
 };

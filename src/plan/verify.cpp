@@ -38,7 +38,8 @@ void verify_terms(const std::vector<Term>& terms, const Point& extent) {
   const Term* before = nullptr;
   for (const Term& term : terms) {
     require(term.axis <= Column && term.stride != 0 && term.divisor >= 1 && term.modulus >= 0, "a term is malformed");
-    require(extent[term.axis] != 1, "an axis of size 1 has a term");
+    // A fragment order has the same terms for every size.
+    require(extent[term.axis] != 1 || term.modulus != 0 || term.divisor != 1, "an axis of size 1 has a term");
     if (before != nullptr) {
       require(std::tie(before->axis, before->divisor) <= std::tie(term.axis, term.divisor), "terms are out of order");
       require(before->axis != term.axis || before->divisor * before->modulus != term.divisor ||
