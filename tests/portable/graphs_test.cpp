@@ -54,7 +54,11 @@ void add_layouts(std::vector<Case>& cases) {
   add("a row stride of 129 bytes", E4M3, 128, {{129, 1}}, {{1, 129}}, {});
   add("base pointers off by one element", BF16, 256, {{}, 2}, {{}, 2}, {{}, 2});
   add("no unit stride", F16, 150, {{300, 2}}, {{3, 271}}, {{1, 71}});
-  add("broadcast rows", F32, 100, {{0, 1}}, {}, {});
+
+  Graph repeated;
+  const Value row = broadcast_to(repeated.parameter({F32, {1, 100}}), {70, 100});
+  repeated.output(dense(row, repeated.parameter({F32, {90, 100}})));
+  cases.push_back(on_portable("broadcast rows", repeated, "portable 64x64"));
 }
 
 void add_quantized(std::vector<Case>& cases, const char* kernel) {
