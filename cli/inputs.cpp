@@ -5,6 +5,7 @@
 
 #include "cli/terminal.h"
 #include "fusemm/files.h"
+#include "ir/memory.h"
 #include "support/text.h"
 
 namespace fusemm::cli {
@@ -30,6 +31,7 @@ void transform(Tensor& tensor, double (*function)(double)) {
 
 std::vector<Tensor> random_inputs(const Graph& graph) {
   const std::vector<TensorType> types = graph.parameter_types();
+  const std::vector<Layout> layouts = graph.parameter_layouts();
   std::int64_t largest = 0;
   for (const TensorType& type : types) largest = std::max(largest, type.elements());
   std::vector<Tensor> inputs;
@@ -37,6 +39,7 @@ std::vector<Tensor> random_inputs(const Graph& graph) {
     Tensor& tensor = inputs.emplace_back(Tensor::random(type, inputs.size()));
     if (may_be_scale(type, largest)) transform(tensor, [](double x) { return 1 + std::tanh(x) / 2; });
     if (may_be_length(type)) transform(tensor, [](double x) { return 1 + std::abs(x); });
+    tensor = ir::as_stored(std::move(tensor), layouts[inputs.size() - 1]);
   }
   return inputs;
 }

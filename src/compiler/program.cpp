@@ -10,6 +10,7 @@
 #include "compiler/schedule.h"
 #include "compiler/units.h"
 #include "cuda/device.h"
+#include "ir/layout.h"
 #include "ir/memory.h"
 #include "ir/public.h"
 #include "support/text.h"
@@ -102,7 +103,12 @@ void check_block(std::string_view name, const void* pointer, std::size_t given, 
 std::vector<std::byte> BufferSpec::encode(const Tensor& tensor) const {
   if (tensor.type() != type)
     fail("the tensor is {}, and the buffer holds {}", to_string(tensor.type()), to_string(type));
-  return ir::to_memory(tensor, layout);
+  std::vector<std::byte> memory = ir::to_memory(tensor, layout);
+  if (ir::may_overlap(type.shape, layout.strides) && decode(memory) != tensor) {
+    fail("the strides [{}] put different elements of a {} tensor in the same place", join(layout.strides, ","),
+         to_string(type));
+  }
+  return memory;
 }
 
 Tensor BufferSpec::decode(std::span<const std::byte> buffer) const {

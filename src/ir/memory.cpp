@@ -113,6 +113,11 @@ std::vector<std::byte> to_memory(const Tensor& tensor, const Layout& layout) {
   return memory;
 }
 
+Tensor as_stored(Tensor tensor, const Layout& layout) {
+  if (layout.strides.empty() || !may_overlap(tensor.type().shape, layout.strides)) return tensor;
+  return from_memory(tensor.type(), layout, to_memory(tensor, layout));
+}
+
 void write_memory(const Tensor& tensor, const Layout& layout, std::span<std::byte> memory) {
   const TensorType& type = tensor.type();
   const Window dense = Window::row_major(type.shape);

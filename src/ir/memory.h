@@ -19,6 +19,9 @@ std::vector<std::byte> to_memory(const Tensor& tensor, const Layout& layout = {}
 void write_memory(const Tensor& tensor, const Layout& layout, std::span<std::byte> memory);
 Tensor from_memory(const TensorType& type, const Layout& layout, std::span<const std::byte> memory);
 
+/// The tensor as memory gives it back: elements that the layout puts in one place become equal.
+Tensor as_stored(Tensor tensor, const Layout& layout);
+
 /// Where the elements of some shape lie in an array. In elements; strides may be zero, and a source's negative.
 struct Window {
   std::vector<int64_t> strides;

@@ -278,6 +278,16 @@ TEST(Compile, RefusesBadOptions) {
   EXPECT_THAT(compiling({.device = Device::Cpu, .backend = "native"}), FailsWith("does not run on the CPU"));
 }
 
+TEST(Run, ABroadcastLayoutTakesOnlyTensorsThatFitIt) {
+  Graph graph;
+  graph.output(graph.parameter({DType::F32, {2, 2}}, {.strides = {0, 1}}) * 2);
+  const Program program = compile(graph, {.device = Device::Cpu});
+  const auto matrix = [](std::vector<double> values) { return std::vector{Tensor({DType::F32, {2, 2}}, values)}; };
+  EXPECT_EQ(program.run(matrix({1, 2, 1, 2})), matrix({2, 4, 2, 4}));
+  EXPECT_THAT([&] { program.run(matrix({1, 2, 3, 4})); },
+              testing::ThrowsMessage<Error>(testing::HasSubstr("in the same place")));
+}
+
 TEST(Compile, WithoutAGpuOnlyAutoFallsBack) {
   if (!cuda::unavailable_reason()) GTEST_SKIP() << "there is a GPU";
   const Graph graph = dense_layer(4, 8, 8);

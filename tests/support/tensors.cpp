@@ -4,6 +4,7 @@
 #include <random>
 
 #include "eval/elements.h"
+#include "ir/memory.h"
 
 namespace fusemm::test {
 
@@ -28,8 +29,10 @@ Tensor uniform(const TensorType& type, std::uint64_t seed, double low, double hi
 
 std::vector<Tensor> random_inputs(const Graph& graph, std::uint64_t seed) {
   std::vector<Tensor> inputs;
-  for (const TensorType& type : graph.parameter_types())
-    inputs.push_back(Tensor::random(type, (seed << 16) + inputs.size()));
+  const std::vector<Layout> layouts = graph.parameter_layouts();
+  for (const TensorType& type : graph.parameter_types()) {
+    inputs.push_back(ir::as_stored(Tensor::random(type, (seed << 16) + inputs.size()), layouts[inputs.size()]));
+  }
   return inputs;
 }
 
