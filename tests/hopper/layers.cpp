@@ -1,0 +1,136 @@
+#include "tests/hopper/layers.h"
+
+#include <algorithm>
+
+#include "backends/native/kernels.h"
+#include "cuda/device.h"
+#include "ir/public.h"
+#include "passes/fuse.h"
+#include "support/text.h"
+
+namespace fusemm::hopper_test {
+namespace {
+
+using enum DType;
+
+bool is_batched(const Layer& layer) { return std::max(layer.a_batch, layer.b_batch) > 1; }
+
+Shape shape_of(const Layer& layer, int64_t batch, int64_t rows, int64_t columns) {
+  return is_batched(layer) ? Shape{batch, rows, columns} : Shape{rows, columns};
+}
+
+Layout layout_of(const Layer& layer, int64_t batch, int64_t rows, bool rows_inner, bool batch_inside) {
+  const int64_t length = round_up(rows_inner ? rows : layer.k, 16) + layer.padding;
+  const int64_t pitch = batch_inside ? batch * length : length;
+  const int64_t batch_stride = batch_inside ? length : pitch * (rows_inner ? layer.k : rows);
+  return {shape_of(layer, batch_stride, rows_inner ? 1 : pitch, rows_inner ? pitch : 1)};
+}
+
+Value dequantized(const Layer& layer, Graph& graph, const Value& codes) {
+  const Groups& groups = layer.groups;
+  const DType half = ir::is_half(layer.a) ? layer.a : BF16;
+  const int64_t size = groups.size == 0 ? layer.k : groups.size;
+  const Shape shape = shape_of(layer, layer.b_batch, layer.n, ceil_div(layer.k, size));
+  const DequantizeOptions options{.block = {1, size}, .result_type = half};
+  const Value scale = graph.parameter({groups.scale.value_or(half), shape});
+  const Value weights = groups.zero ? dequantize(codes, scale, graph.parameter({*groups.zero, shape}), options)
+                        : groups.constant_zero != 0 ? dequantize(codes, scale, groups.constant_zero, options)
+                                                    : dequantize(codes, scale, options);
+  if (!groups.offset) return weights;
+  const Value offset = reshape(graph.parameter({half, shape}), {-1, 1});
+  const Value repeated = reshape(broadcast_to(offset, {offset.shape()[0], size}),
+                                 shape_of(layer, layer.b_batch, layer.n, shape.back() * size));
+  return weights + slice(repeated, Shape(shape.size(), 0), weights.shape());
+}
+
+Value with_scales(Graph& graph, const Value& sums) {
+  const Value by_row = convert(sums, F32) * parameter_along(graph, sums, {-2});
+  return by_row * parameter_along(graph, sums, {-1});
+}
+
+}  // namespace
+
+Layer Layer::sized(int64_t rows, int64_t columns, int64_t depth) const {
+  Layer layer = *this;
+  layer.m = rows;
+  layer.n = columns;
+  layer.k = depth;
+  return layer;
+}
+
+Layer Layer::with(Epilogue other) const {
+  Layer layer = *this;
+  layer.epilogue = std::move(other);
+  return layer;
+}
+
+std::string Layer::description() const {
+  return format("{}{}{}[{},{},{}]{} by {}[{},{},{}]{}", name, name.empty() ? "" : ", ", name_of(a), a_batch, m, k,
+                a_rows_inner ? " along M" : "", name_of(b), b_batch, n, k, b_rows_inner ? " along N" : "");
+}
+
+Graph Layer::graph() const {
+  Graph graph;
+  const Value tokens =
+      graph.parameter({a, shape_of(*this, a_batch, m, k)}, layout_of(*this, a_batch, m, a_rows_inner, batch_inside));
+  Value weights =
+      graph.parameter({b, shape_of(*this, b_batch, n, k)}, layout_of(*this, b_batch, n, b_rows_inner, false));
+  if (ir::is_int4(b)) weights = dequantized(*this, graph, weights);
+  const MatmulOptions options{.transpose_b = true, .result_type = a == S8 ? S32 : F32, .precision = precision};
+  const Value sums = is_batched(*this) ? batch_matmul(tokens, weights, options) : matmul(tokens, weights, options);
+  if (epilogue) {
+    epilogue(graph, sums);
+  } else {
+    graph.output(sums);
+  }
+  return graph;
+}
+
+Options Layer::options() const {
+  Options options{.backend = "native", .overlap = overlap, .use_tuning_records = false};
+  const int weights = ir::is_int4(b) ? 2 + (groups.zero ? 1 : 0) + (groups.offset ? 1 : 0) : 1;
+  for (int i = 1; constant && i <= weights; ++i) options.constants.push_back(i);
+  return options;
+}
+
+plan::Target target() {
+  static const plan::Target target = [] {
+    const bool has_hopper = !cuda::unavailable_reason() && cuda::current_target().is_hopper();
+    return has_hopper ? cuda::current_target() : plan::target_named("sm_90");
+  }();
+  return target;
+}
+
+plan::Offer offer_for(const Layer& layer, const plan::Target& target) {
+  const Graph graph = layer.graph();
+  const plan::Plan plan =
+      passes::fuse(passes::simplify(ir_of(graph)), {.target = target, .constants = layer.options().constants});
+  for (const plan::Step& step : plan.steps) {
+    if (const auto* matmul = std::get_if<plan::Matmul>(&step.work)) {
+      return native::offer_hopper(*matmul, {step, plan.buffers, target, layer.overlap});
+    }
+  }
+  fail("{} has no product", layer.description());
+}
+
+Value parameter_along(Graph& graph, const Value& like, const Axes& axes, DType dtype) {
+  Shape shape(like.rank(), 1);
+  for (const int64_t axis : axes) {
+    const int64_t position = (axis + like.rank()) % like.rank();
+    shape[position] = like.shape()[position];
+  }
+  return convert(graph.parameter({dtype, shape}), F32);
+}
+
+void scaled(Graph& graph, const Value& sums) { graph.output(convert(with_scales(graph, sums), BF16)); }
+
+void heavy(Graph& graph, const Value& sums) {
+  const Value product = with_scales(graph, sums);
+  const Value activated = gelu_tanh(product + parameter_along(graph, sums, {-1}, BF16));
+  const Value y = activated + convert(graph.parameter({BF16, sums.shape()}), F32);
+  graph.output(convert(y, BF16));
+  graph.output(quantize(y, graph.scalar(F32, 0.25), E4M3));
+  graph.output(amax(y));
+}
+
+}  // namespace fusemm::hopper_test
