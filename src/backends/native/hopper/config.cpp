@@ -116,7 +116,7 @@ bool assign_shared_memory(const Problem& problem, const Config& config, Layout& 
     ring = std::max(ring, layout.exchange_offset + exchange);
   }
   layout.shared_bytes = fixed + static_cast<int>(ring);
-  return layout.stages >= 2 && layout.shared_bytes <= budget;
+  return layout.stages >= 3 && layout.shared_bytes <= budget;
 }
 
 /// How `streamed` keeps the memory busy while one kernel ends and the next begins.

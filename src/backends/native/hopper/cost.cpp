@@ -31,11 +31,12 @@ class Estimate {
     const double busy =
         soft_max({rounds * steps_ * tensor_step() + traffic * machine_.power_per_l2_byte,
                   rounds * steps_ * (layout_.weight_bytes + token_bytes_) / machine_.sm_bytes_per_ns,
-                  waves * steps_ * warpgroup_step(), waves * steps_ * machine_.load_latency / layout_.stages});
+                  rounds * steps_ * layout_.weight_bytes / weight_readers() / machine_.sm_weight_bytes_per_ns,
+waves * steps_ * warpgroup_step(), waves * steps_ * machine_.load_latency / (layout_.stages - 1)});
     // Unless the next kernel's blocks wait beside ours, they start only when these have gone.
     const bool waits_beside = problem_.overlap && together < config_.residents;
     const double starts = (waits_beside ? 0 : machine_.cold_start) * (config_.kind == Kind::Streamed ? waves : 1);
-    const double ends = machine_.launch + starts + waves * tile_end() + (together > 1 ? machine_.crowding : 0);
+    const double ends = machine_.launch + (config_.cluster_size() > 1 ? machine_.cluster_overhead : 0) + starts + waves * tile_end() + (together > 1 ? machine_.crowding : 0);
     return soft_max({busy + ends, memory_time(), traffic / machine_.l2_bytes_per_ns});
   }
 
@@ -45,6 +46,9 @@ class Estimate {
     for (const double limit : limits) sum += std::pow(limit, machine_.softness);
     return std::pow(sum, 1 / machine_.softness);
   }
+
+  /// The blocks that read each weight; it comes from the card's memory for only one of them.
+  double weight_readers() const { return std::ceil(static_cast<double>(problem_.m) / tokens_); }
 
   double mmas_per_warpgroup() const { return config_.blocks * config_.depth * problem_.token_bytes() / 32.0; }
 
@@ -74,7 +78,7 @@ class Estimate {
     const double elements = tokens_ * (layout_.transposed ? config_.left() : config_.right);
     if (config_.kind == Kind::Tiled)
       return machine_.tile_overhead + elements * problem_.result_bytes * machine_.staged_per_byte;
-    return elements * machine_.exchange_per_element + (config_.split > 1 ? machine_.split_overhead : 0);
+    return elements * machine_.exchange_per_element + (config_.split - 1) * machine_.per_split;
   }
 
   double l2_bytes() const {
@@ -91,9 +95,10 @@ class Estimate {
     const bool is_int4 = problem_.int4() != nullptr;
     const double weights = size(problem_.n, problem_.k) * (is_int4 ? 0.52 : problem_.token_bytes());
     const double penalty = is_int4 ? 0 : machine_.short_run_penalty * 128 / (config_.depth * problem_.token_bytes());
+    const bool shared_by_all = (layout_.transposed ? layout_.right_count : layout_.left_count) == 1;
     const double rest =
         size(problem_.m, problem_.k) * problem_.token_bytes() + size(problem_.m, problem_.n) * problem_.result_bytes;
-    return (weights * (1 + penalty) + rest) / problem_.target.bytes_per_us * 1e3 +
+    return (weights * (1 + penalty + (shared_by_all ? 0 : machine_.reread_penalty)) + rest) / problem_.target.bytes_per_us * 1e3 +
            (layout_.prefetch_steps > 0 ? 0 : machine_.memory_pause);
   }
 

@@ -17,13 +17,15 @@ struct Machine {
   double stage_latency = 60, mma_latency = 4, promotion_latency = 60;
   // Memory.
   double sm_bytes_per_ns = 75;
+  double sm_weight_bytes_per_ns = 45;
   double l2_bytes_per_ns = 6500;
   double load_latency = 900;
   double short_run_penalty = 0.03;  ///< Of reading weights 128 bytes at a time.
+  double reread_penalty = 0.15;     ///< Of several clusters asking for the same weights at about the same time.
   double power_per_l2_byte = 2e-5;  ///< Traffic takes power, which a busy card then lacks for its clock.
   // Ends of a tile, and of the kernel.
   double staged_per_byte = 0.012, tile_overhead = 100;
-  double exchange_per_element = 0.1, split_overhead = 400;
+  double exchange_per_element = 0.1, cluster_overhead = 300, per_split = 100;
   double launch = 2000, cold_start = 1200, memory_pause = 600, crowding = 500;
   double softness = 6;  ///< Limits that are close add up somewhat: they combine as a norm of this order.
 };
