@@ -2,6 +2,9 @@
 
 #include <gmock/gmock.h>
 
+#include <algorithm>
+#include <cctype>
+
 #include "backends/cudnn/descriptor.h"
 #include "backends/cudnn/launch.h"
 #include "cuda/library.h"
@@ -40,8 +43,8 @@ Graph quantized(DType codes, bool is_left, const std::function<Value(Graph&, con
   return graph;
 }
 
-Graph grouped(DType dtype, bool is_left, int64_t groups) {
-  return quantized(S4, is_left,
+Graph grouped(DType dtype, bool is_left, int64_t groups, DType codes = S4) {
+  return quantized(codes, is_left,
                    [&](Graph& g, const Value& w) { return dequantize(w, g.parameter({dtype, {kN, groups}})); });
 }
 
@@ -66,6 +69,8 @@ struct Example {
   std::string name;
   Graph graph;
   std::string expected;  ///< A part of the nodes' names, or of the refusal.
+
+  friend std::ostream& operator<<(std::ostream& out, const Example& example) { return out << example.name; }
 };
 
 std::vector<Example> accepted() {
@@ -75,7 +80,21 @@ std::vector<Example> accepted() {
       {"int4 on the right", graph_of({.a = F16, .b = S4, .sum = F16}), "convert matmul"},
       {"f16 groups on the left", grouped(F16, true, 2), "dequantize matmul"},
       {"bf16 groups on the right", grouped(BF16, false, 4), "dequantize matmul"},
-      {"zero points per row", with_zero_points(1), "subtract matmul multiply"},
+      {"int4 scaled per row", grouped(BF16, false, 1), "convert matmul multiply"},
+      {"groups of 32", grouped(F16, false, 8), "dequantize matmul"},
+      {"int8 groups", grouped(BF16, false, 2, S8), "dequantize matmul"},
+      {"transposed scales", quantized(S4, false, [](Graph& g, const Value& w) {
+         return dequantize(w, transpose(g.parameter({F16, {2, kN}})));
+       }), "dequantize matmul"},
+      {"int8 weight", graph_of({.b = S8}), "convert matmul"},
+      {"uint8 weight", graph_of({.b = U8, .transpose_b = false}), "convert matmul"},
+      {"FP8 weight", graph_of({.b = E4M3}), "convert matmul"},
+      {"int4 with odd sizes", graph_of({.b = S4, .m = 17, .n = 35, .k = 96}), "convert matmul"},
+      {"plain", graph_of(kBf16), "matmul"},
+      {"vectors with odd sizes", graph_of({.m = 17, .n = 35, .a_batch = 3}, [](Graph& g, Value x) {
+         const Value scaled = x * input(g, F32, {17, 1});
+         return scaled + input(g, BF16, {35});
+       }), "multiply add"},
       {"requantize", graph_of(kFp8, requantize), "reduce"},
       {"fast FP8", graph_of({.a = E5M2, .b = E4M3, .precision = Precision::Fast}), "fast_matmul"},
       {"scaled int8", graph_of({.a = S8, .b = S8}, [](Graph& g, Value x) { return x * input(g, F32, {kM, 1}); }),
@@ -141,6 +160,9 @@ TEST(Cudnn, RefusesWhatItWouldComputeDifferently) {
       {"f64", graph_of({.a = F64, .b = F64, .sum = F64}), "no f64"},
       {"int4 as [K,N]", graph_of({.b = S4, .transpose_b = false}), "contiguous along the depth"},
       {"zero points per group", with_zero_points(2), "no zero point"},
+      {"zero points per row", with_zero_points(1), "no zero point"},
+      {"u4", graph_of({.b = U4}), "no u4"},
+      {"groups of 16", grouped(BF16, false, 16), "whole groups"},
       {"no clamp", graph_of(kFp8, [](Graph&, Value x) { return convert(x, E4M3); }), "must clamp"},
       {"truncation", graph_of(kBf16, [](Graph&, Value x) { return convert(x, S8); }), "convert f32 to s8"},
       {"unknown operation", graph_of(kBf16, [](Graph&, Value x) { return cbrt(x); }), "'cbrt'"},
@@ -176,11 +198,20 @@ class GpuCudnn : public ::testing::Test {
   }
 };
 
-TEST_F(GpuCudnn, MatchesTheOracle) {
-  std::vector<Case> cases;
-  for (const Example& example : accepted()) cases.push_back(forced_case("cudnn", example.name, example.graph));
-  expect_all_match_oracle(cases);
+// A fault spoils the rest of its process, so each example is a test that --gtest_filter can run alone.
+class GpuCudnnExample : public GpuCudnn, public ::testing::WithParamInterface<Example> {};
+
+TEST_P(GpuCudnnExample, MatchesTheOracle) {
+  expect_all_match_oracle({forced_case("cudnn", GetParam().name, GetParam().graph)});
 }
+
+std::string test_name(const ::testing::TestParamInfo<Example>& info) {
+  std::string name = info.param.name;
+  std::ranges::replace_if(name, [](unsigned char letter) { return std::isalnum(letter) == 0; }, '_');
+  return name;
+}
+
+INSTANTIATE_TEST_SUITE_P(, GpuCudnnExample, ::testing::ValuesIn(accepted()), test_name);
 
 TEST_F(GpuCudnn, RunsInAGraphAndOnAnyThread) { expect_runs_anywhere("cudnn", graph_of(kFp8, requantize)); }
 

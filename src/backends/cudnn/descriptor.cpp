@@ -29,7 +29,6 @@ cudnnDataType_t type_of(DType dtype) {
   switch (dtype) {
     case DType::Pred: return CUDNN_DATA_BOOLEAN;
     case DType::S4: return CUDNN_DATA_INT4;
-    case DType::U4: return CUDNN_DATA_UINT4;
     case DType::S8: return CUDNN_DATA_INT8;
     case DType::U8: return CUDNN_DATA_UINT8;
     case DType::S32: return CUDNN_DATA_INT32;

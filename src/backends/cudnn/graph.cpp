@@ -21,6 +21,7 @@ using plan::Value;
 using plan::ValueId;
 
 constexpr std::size_t kMostNodes = 50;  // cuDNN's limit for a graph.
+constexpr int64_t kGroupUnit = 32;
 
 constexpr std::array kFloatOps{Op::Abs,      Op::Negate,  Op::Floor,   Op::Ceil,     Op::Exp,      Op::Log,
                                Op::Logistic, Op::Tanh,    Op::Erf,     Op::Sqrt,     Op::Rsqrt,    Op::Sin,
@@ -150,45 +151,37 @@ class Builder {
     if (is_int4 && inner_ != Column)
       fail("cuDNN needs a 4-bit operand contiguous along the depth; store the weight as [N,K]");
     if (ir::is_fp8(operand.data.dtype) && request_.target.capability < 89) fail("cuDNN's FP8 needs sm_89 or later");
+    // cuDNN 9.19 builds a plan that subtracts a vector from u4 codes, and its kernel faults on an H100.
+    // Either may be the cause, so both are refused, with all other pointwise arithmetic on an operand.
+    if (operand.zero || operand.offset || operand.constant_zero != 0)
+      fail("cuDNN is given no zero point or offset, since its kernel for one has faulted");
+    if (operand.data.dtype == DType::U4) fail("cuDNN is given no u4 operand, since its kernel for one has faulted");
 
-    TensorId value = add(in_memory(operand.data, extent, inner_, role));
-    const auto is_grouped = [](const std::optional<Access>& access) {
-      return access && std::max(access->block(Row), access->block(Column)) > 1;
-    };
-    if (is_grouped(operand.scale) || is_grouped(operand.zero) || is_grouped(operand.offset)) {
-      if (operand.zero || operand.offset || operand.constant_zero != 0)
-        fail("cuDNN has no zero point or offset for groups");
-      return dequantize(value, *operand.scale, extent, dtype);
-    }
-    const auto apply = [&](Op op, const std::optional<Access>& access, const char* part) {
-      if (access) value = pointwise(op, DType::F32, {value, add(in_memory(*access, extent, inner_, part))});
-    };
-    apply(Op::Subtract, operand.zero, "a zero point");
-    if (operand.constant_zero != 0)
-      value = pointwise(Op::Subtract, DType::F32, {value, add_constant(operand.constant_zero)});
-    apply(Op::Multiply, operand.scale, "a scale");
-    apply(Op::Add, operand.offset, "an offset");
-    if (at(value).is_virtual()) at(value).dtype = dtype;
-    return at(value).dtype == dtype ? value : pointwise(Op::Convert, dtype, {value});
+    const TensorId data = add(in_memory(operand.data, extent, inner_, role));
+    if (operand.scale) return dequantize(data, *operand.scale, extent, dtype);
+    return operand.data.dtype == dtype ? data : pointwise(Op::Convert, dtype, {data});
   }
 
   TensorId dequantize(TensorId data, Access scale, const Point& extent, DType dtype) {
-    Point block{1, extent[Row], extent[Column]};
-    Point blocks{extent[Batch], 1, 1};
-    for (plan::Term& term : scale.terms) {
-      if (term.axis == Batch) continue;
-      if (term.modulus != 0 || blocks[term.axis] != 1) fail("the scales of an operand do not form a grid of blocks");
-      block[term.axis] = std::exchange(term.divisor, 1);
-      blocks[term.axis] = ceil_div(extent[term.axis], block[term.axis]);
+    const int64_t group = scale.block(Column);
+    if (group == 0 || group % kGroupUnit != 0 || extent[Column] % group != 0 ||
+        (extent[Row] > 1 && scale.block(Row) != 1)) {
+      fail("cuDNN scales an operand only for each row, in whole groups of a multiple of {} along the depth",
+           kGroupUnit);
     }
-    const Axis inner = plan::either_matrix_of(scale, blocks, request_.buffers, "the table of scales").inner;
-    const TensorId scales = add(in_memory(scale, blocks, inner, "the table of scales"));
+    for (plan::Term& term : scale.terms) {
+      if (term.axis == Column && (term.modulus != 0 || std::exchange(term.divisor, 1) != group))
+        fail("the scales of an operand do not form a grid of groups");
+    }
+    const Point groups{extent[Batch], extent[Row], extent[Column] / group};
+    const Axis inner = plan::either_matrix_of(scale, groups, request_.buffers, "the table of scales").inner;
+    const TensorId scales = add(in_memory(scale, groups, inner, "the table of scales"));
     if (at(scales).extent[Batch] != at(data).extent[Batch])
       fail("cuDNN needs an operand and its scales to have one batch size");
     return add_node({.kind = Node::Kind::Dequantize,
                      .inputs = {data, scales},
                      .output = add_virtual(dtype, at(data).extent),
-                     .block = {static_cast<std::int32_t>(block[Row]), static_cast<std::int32_t>(block[Column])}});
+                     .block = {1, static_cast<std::int32_t>(group)}});
   }
 
   void transpose_from(std::size_t first_tensor, std::size_t first_node) {
