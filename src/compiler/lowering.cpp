@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "backends/cublaslt/backend.h"
 #include "compiler/units.h"
 #include "fusemm/tune.h"
 #include "passes/fuse.h"
+#include "passes/hoist.h"
 #include "plan/verify.h"
 #include "support/text.h"
 
@@ -82,6 +84,7 @@ Lowering lower(const ir::Graph& graph, const Options& options, Platform platform
                                     .constants = options.constants,
                                     .precision = options.precision,
                                     .plain_weights = options.backend == "cudnn" || options.backend == "cublaslt"});
+  if (options.backend == "cublaslt") passes::hoist_scalars(lowering.plan, lowering.platform.target, cublaslt::offer);
   plan::verify(lowering.plan);
   if (options.strict) check_strict(lowering.plan);
 

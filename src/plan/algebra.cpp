@@ -23,6 +23,12 @@ bool narrows(const Expression& expression, const Value& value) {
                              [&](ValueId id) { return !is_widening(expression.values[id].dtype, value.dtype); });
 }
 
+bool is_rounded_load(const Expression& expression, const Value& value) {
+  if (!is_op(value, Op::Convert) || !ir::is_half(value.dtype)) return false;
+  const Value& source = expression.values[without_widening(expression, value.operands[0])];
+  return source.kind == Value::Kind::Load && ir::is_float(source.dtype);
+}
+
 Polynomial scaled(Polynomial polynomial, double factor) {
   for (Monomial& term : polynomial) term.coefficient *= factor;
   return polynomial;
@@ -130,6 +136,8 @@ Polynomial expand(const Expression& expression, ValueId id, DType arithmetic, st
       // It stays a factor.
     } else if (const ValueId narrow = without_widening(expression, next); narrow != next) {
       polynomial = known[narrow];
+    } else if (is_rounded_load(expression, value)) {
+      polynomial = known[value.operands[0]];
     } else if (value.kind == Value::Kind::Constant) {
       polynomial = {{.coefficient = ir::to_double(value.constant)}};
     } else if (value.dtype == arithmetic) {

@@ -6,7 +6,7 @@
 
 #include "plan/expression.h"
 
-// Reads an expression for what it computes, however that was spelled. Nothing here looks through a rounding.
+// Reads an expression for what it computes, however that was spelled. Only `expand` looks through a rounding.
 namespace fusemm::plan {
 
 /// The value under any conversions that lose nothing.
@@ -46,6 +46,7 @@ using Polynomial = std::vector<Monomial>;
 
 /// Multiplies out the additions, subtractions, multiplications and divisions by constants that are done in
 /// `arithmetic`. Every other value is a factor; so are `variable`, and any value that would grow large.
+/// A load that is rounded to a 16-bit float stands for the load itself.
 Polynomial expand(const Expression& expression, ValueId id, DType arithmetic, std::optional<ValueId> variable = {});
 
 }  // namespace fusemm::plan

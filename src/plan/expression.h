@@ -12,7 +12,8 @@ namespace fusemm::plan {
 using ValueId = int;
 
 /// One scalar of an expression, as a function of the point. It is always rounded or wrapped to its `dtype`:
-/// where fusion skips a rounding it says so by giving the value a wider type, and back ends have no say.
+/// where fusion skips a rounding it says so by giving the value a wider type. A back end that cannot round a
+/// loaded value to a 16-bit float may use it as it is, and has no other say.
 struct Value {
   enum class Kind : std::uint8_t {
     Constant,     ///< `constant`.

@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include "fusemm/program.h"
 #include "tests/support/gpu.h"
 #include "tests/support/vendor.h"
 
@@ -56,6 +57,7 @@ const std::vector<Example> kAccepted{
      [](Graph& g, Value x) { return bf16(scaled(g, x)); }, "TN scales"},
     {"regrouped factors", kFp8,
      [](Graph& g, Value x) { return bf16(-(input(g, F32) * 3 * input(g, F32)) * (x / 7)); }, "TN scales"},
+    {"rounded scale", kFp8, [](Graph& g, Value x) { return x * convert(bf16(input(g, F32)), F32); }, "TN scales"},
     {"row scales", kFp8, [](Graph& g, Value x) { return bf16(row_scaled(g, x)); }, "TN row_scales"},
     {"row scales and bias", kFp8, [](Graph& g, Value x) { return bf16(biased(g, row_scaled(g, x))); }, "row_scales bias"},
     {"row scales of one token", {.a = E4M3, .b = E4M3, .m = 1},
@@ -86,12 +88,28 @@ const std::vector<Example> kAccepted{
      "s8*s8->s32 TN"},
 };
 
+/// These take a map step first.
+const std::vector<Example> kHoisted{
+    {"division", kFp8, [](Graph& g, Value x) { return bf16(x / input(g, F32)); }, "TN scales"},
+    {"16-bit scale", kFp8, [](Graph& g, Value x) { return x * input(g, BF16); }, "TN scales"},
+    {"three scales", kFp8, [](Graph& g, Value x) { return scaled(g, x) * input(g, F32); }, "TN scales"},
+    {"one scale used both ways", kFp8, [](Graph& g, Value x) {
+       const Value scale = input(g, F16);
+       return e4m3(biased(g, x * scale) / scale);
+     }, "TN scales bias result_scale"},
+    {"divided requantization", kFastFp8, [](Graph& g, Value x) {
+       const Value activated = relu(biased(g, x / (input(g, F32) * input(g, BF16))));
+       g.output(amax(activated));
+       return e4m3(activated / convert(bf16(input(g, F32)), F32));
+     }, "fast scales bias relu amax result_scale"},
+};
+
 const std::vector<Example> kRefused{
-    {"division", kFp8, [](Graph& g, Value x) { return x / input(g, F32); }, "pass the reciprocal"},
-    {"16-bit scale", kFp8, [](Graph& g, Value x) { return x * input(g, BF16); }, "scales as f32, not bf16"},
-    {"rounded scale", kFp8, [](Graph& g, Value x) { return x * convert(bf16(input(g, F32)), F32); }, "use it unrounded"},
+    {"division by a vector", kFp8, [](Graph& g, Value x) { return x / input(g, F32, {kN}); }, "pass the reciprocal"},
+    {"16-bit row scales", kFp8, [](Graph& g, Value x) { return x * input(g, BF16, {kN}); }, "scales as f32, not bf16"},
+    {"int8 as [K,N]", {.a = S8, .b = S8, .sum = S32, .m = 20, .n = 36, .k = 52, .transpose_b = false}, {},
+     "contiguous along the depth"},
     {"ReLU of a coarser type", kBf16, [](Graph&, Value x) { return convert(relu(bf16(x)), F32); }, "computes in bf16"},
-    {"three scales", kFp8, [](Graph& g, Value x) { return scaled(g, x) * input(g, F32); }, "has 3 scales"},
     {"scalar beside a vector", kFp8,
      [](Graph& g, Value x) { return x * input(g, F32) * input(g, F32, {kN}); }, "no mixture"},
     {"scale of unknown sign after ReLU", kFp8, [](Graph& g, Value x) { return relu(x) * input(g, F32); }, "'maximum'"},
@@ -144,6 +162,7 @@ std::vector<Product> dense_products() {
                         .transpose_a = order / 2 == 1,
                         .transpose_b = order % 2 == 1};
         if (operand == S8) std::tie(product.m, product.n, product.k) = std::tuple{20, 36, 52};
+        if (sum == S32 && order != 1) std::tie(product.m, product.n, product.k) = std::tuple{32, 96, 64};
         products.push_back(product);
       }
     }
@@ -158,6 +177,16 @@ std::string offer_of(const Example& example) {
 TEST(CublasLt, MatchesItsMenuHoweverItIsSpelled) {
   for (const Example& example : kAccepted) {
     EXPECT_THAT(offer_of(example), ::testing::EndsWith(std::string(example.expected) + " heuristic=0")) << example.name;
+  }
+}
+
+TEST(CublasLt, GetsItsScalesComputedWhenItIsForced) {
+  for (const Example& example : kHoisted) {
+    const Graph graph = graph_of(example.product, example.epilogue);
+    const Explanation forced = explain(graph, {.target = "sm_90", .backend = "cublaslt", .use_tuning_records = false});
+    ASSERT_EQ(forced.steps.size(), 2) << example.name;
+    EXPECT_THAT(forced.steps[1].kernel, HasSubstr(example.expected)) << example.name;
+    EXPECT_EQ(explain(graph, {.target = "sm_90", .use_tuning_records = false}).steps.size(), 1) << example.name;
   }
 }
 
@@ -210,8 +239,10 @@ TEST(GpuCublasLt, RunsItsMenu) {
   SKIP_WITHOUT_GPU();
   if (!cuda::current_target().is_hopper()) GTEST_SKIP() << "the menu is Hopper's";
   std::vector<Case> cases;
-  for (const Example& example : kAccepted)
-    cases.push_back(forced_case("cublaslt", example.name, graph_of(example.product, example.epilogue)));
+  for (const auto& examples : {kAccepted, kHoisted}) {
+    for (const Example& example : examples)
+      cases.push_back(forced_case("cublaslt", example.name, graph_of(example.product, example.epilogue)));
+  }
   expect_all_match_oracle(cases);
 }
 

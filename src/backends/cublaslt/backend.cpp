@@ -1,7 +1,5 @@
 #include "backends/cublaslt/backend.h"
 
-#include <algorithm>
-
 #include "backends/cublaslt/launch.h"
 #include "cuda/library.h"
 #include "plan/library_call.h"
@@ -14,10 +12,8 @@ constexpr int kHeuristics = 4;
 
 plan::Slowdown slowdown_of(const Call& call) {
   // These two miss the kernels that were written for the card. The factors are guesses, where the rest were fitted.
-  const bool is_misaligned = std::min({call.a.alignment(), call.b.alignment(), call.d.alignment()}) < 16;
-  const bool is_transposed_int8 = call.a.dtype == DType::S8 && (!call.transposes_a() || call.transposes_b());
-  if (is_transposed_int8) return {.memory = 2, .compute = 16};
-  if (is_misaligned) return {.memory = 2, .compute = 6};
+  if (call.a.dtype == DType::S8 && !call.is_depth_major()) return {.memory = 2, .compute = 16};
+  if (call.alignment() < 16) return {.memory = 2, .compute = 6};
   if (bits_of(call.a.dtype) == 8) return {.compute = call.is_fp8() && call.precision == Precision::Fast ? 1.31 : 1.41};
   return {};
 }

@@ -35,6 +35,9 @@ struct Call {
   /// An operand's Column axis is the depth.
   bool transposes_a() const { return a.inner == plan::Column; }
   bool transposes_b() const { return b.inner == plan::Row; }
+  bool is_depth_major() const { return transposes_a() && !transposes_b(); }
+  /// The least of A's, B's and D's.
+  int64_t alignment() const;
   /// C has a type even where it is not read.
   DType c_dtype() const;
 };

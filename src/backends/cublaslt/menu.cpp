@@ -236,7 +236,7 @@ class Matcher {
     if (value.kind == Value::Kind::Reduce) fail("cuBLASLt cannot compute with a reduction of its result");
     if (value.kind != Value::Kind::Pointwise) fail("cuBLASLt cannot compute with indices");
     if (value.op == Op::Convert && is_load(operand(id, 0))) {
-      fail("the graph rounds a scale or a bias from {} to {}, which cuBLASLt cannot; use it unrounded",
+      fail("the graph converts a scale or a bias from {} to {}, which cuBLASLt cannot",
            name_of(at(operand(id, 0)).dtype), name_of(value.dtype));
     }
     if (value.op == Op::Convert || value.dtype != arithmetic_) {

@@ -1,0 +1,121 @@
+#include "passes/hoist.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "plan/algebra.h"
+
+namespace fusemm::passes {
+namespace {
+
+using ir::Op;
+using plan::Expression;
+using plan::Value;
+using plan::ValueId;
+
+ValueId append(Expression& expression, Value value) {
+  expression.values.push_back(std::move(value));
+  return static_cast<ValueId>(expression.values.size()) - 1;
+}
+
+Expression without_unused(const Expression& expression) {
+  std::vector<bool> is_used(expression.values.size());
+  for (const plan::Store& store : expression.stores) is_used[store.value] = true;
+  for (std::size_t id = is_used.size(); id-- > 0;) {
+    if (!is_used[id]) continue;
+    for (const ValueId operand : expression.values[id].operands) is_used[operand] = true;
+  }
+  Expression kept{.stores = expression.stores};
+  std::vector<ValueId> renamed;
+  for (Value value : expression.values) {
+    for (ValueId& operand : value.operands) operand = renamed[operand];
+    renamed.push_back(is_used[renamed.size()] ? append(kept, std::move(value)) : -1);
+  }
+  for (plan::Store& store : kept.stores) store.value = renamed[store.value];
+  return kept;
+}
+
+/// For each value, whether it is the same everywhere and known before the product is.
+std::vector<bool> scalars_of(const Expression& expression) {
+  const std::vector<plan::Axes> variation = expression.variation();
+  std::vector<bool> is_scalar;
+  for (const Value& value : expression.values) {
+    is_scalar.push_back(variation[is_scalar.size()] == 0 && value.kind != Value::Kind::Reduce &&
+                        std::ranges::all_of(value.operands, [&](ValueId id) -> bool { return is_scalar[id]; }));
+  }
+  return is_scalar;
+}
+
+class Hoister {
+ public:
+  Hoister(const Expression& epilogue, std::vector<plan::Buffer>& buffers)
+      : original_(epilogue), is_scalar_(scalars_of(epilogue)), buffers_(buffers), scalars_{.values = epilogue.values} {}
+
+  /// The body of the map, which stores nothing if there is no scale, and what is left of the epilogue.
+  std::pair<Expression, Expression> split() && {
+    for (ValueId id = 0; id < std::ssize(original_.values); ++id) renamed_.push_back(append(rest_, rewritten(id)));
+    rest_.stores = original_.stores;
+    for (plan::Store& store : rest_.stores) store.value = renamed_[store.value];
+    return {without_unused(scalars_), without_unused(rest_)};
+  }
+
+ private:
+  Value rewritten(ValueId id) {
+    Value value = original_.values[id];
+    const bool divides = plan::is_op(value, Op::Divide);
+    const bool scales = (divides || plan::is_op(value, Op::Multiply)) && value.dtype == DType::F32 && !is_scalar_[id];
+    for (std::size_t side = 0; side < value.operands.size(); ++side) {
+      ValueId& operand = value.operands[side];
+      if (scales && (!divides || side == 1) && is_scalar_[operand] && !plan::constant_of(original_, operand)) {
+        operand = factor(operand, divides);
+        value.op = Op::Multiply;
+      } else {
+        operand = renamed_[operand];
+      }
+    }
+    return value;
+  }
+
+  /// Has the map store a scalar or its reciprocal, and loads that in the epilogue.
+  ValueId factor(ValueId scalar, bool is_inverted) {
+    const auto [known, is_new] = factors_.try_emplace({scalar, is_inverted});
+    if (!is_new) return known->second;
+    if (is_inverted) {
+      const ValueId one = append(scalars_, {.constant = 1.0});
+      scalar = append(scalars_, {.kind = Value::Kind::Pointwise, .op = Op::Divide, .operands = {one, scalar}});
+    }
+    const plan::Access place{.buffer = static_cast<plan::BufferId>(buffers_.size())};
+    buffers_.push_back({.bytes = sizeof(float), .name = "scale" + std::to_string(scalars_.stores.size())});
+    scalars_.stores.push_back({.value = scalar, .access = place});
+    return known->second = append(rest_, {.kind = Value::Kind::Load, .access = place});
+  }
+
+  const Expression& original_;
+  const std::vector<bool> is_scalar_;
+  std::vector<plan::Buffer>& buffers_;
+  Expression scalars_, rest_;
+  std::vector<ValueId> renamed_;  ///< From the original's ids to those of `rest_`.
+  std::map<std::pair<ValueId, bool>, ValueId> factors_;
+};
+
+}  // namespace
+
+void hoist_scalars(plan::Plan& plan, const plan::Target& target,
+                   const std::function<plan::Offer(const plan::Request&)>& offer) {
+  for (plan::Step& step : std::exchange(plan.steps, {})) {
+    auto* matmul = std::get_if<plan::Matmul>(&step.work);
+    if (matmul != nullptr && offer({step, plan.buffers, target}).candidates.empty()) {
+      auto [scalars, rest] = Hoister(matmul->epilogue, plan.buffers).split();
+      matmul->epilogue = std::move(rest);
+      if (!scalars.stores.empty()) {
+        plan.steps.push_back({.work = plan::Map{.body = std::move(scalars)},
+                              .notes = {"The next step's back end only multiplies by f32 scales, so they are computed "
+                                        "first. Pass them in that form to save this step."}});
+      }
+    }
+    plan.steps.push_back(std::move(step));
+  }
+}
+
+}  // namespace fusemm::passes
