@@ -25,6 +25,10 @@ target_link_libraries(bench_test PRIVATE fusemm_bench)
 target_compile_definitions(cli_test PRIVATE FUSEMM_COMMAND="$<TARGET_FILE:fusemm_cli>")
 add_dependencies(cli_test fusemm_cli)
 
+add_executable(int4_linear ${PROJECT_SOURCE_DIR}/examples/int4_linear.cpp)
+target_link_libraries(int4_linear PRIVATE fusemm)
+add_test(NAME int4_linear COMMAND int4_linear)
+
 add_test(NAME package
          COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR}
                  -DGENERATOR=${CMAKE_GENERATOR} -DCOMPILER=${CMAKE_CXX_COMPILER} -P ${CMAKE_CURRENT_SOURCE_DIR}/package.cmake)

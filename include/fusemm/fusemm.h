@@ -10,6 +10,7 @@
 #include "fusemm/ops.h"
 #include "fusemm/options.h"
 #include "fusemm/program.h"
+#include "fusemm/quantized.h"
 #include "fusemm/tensor.h"
 #include "fusemm/tune.h"
 #include "fusemm/types.h"

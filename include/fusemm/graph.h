@@ -172,6 +172,8 @@ Value concatenate(const std::vector<Value>& parts, std::int64_t axis);
 /// `starts` are scalar integers, one for each dimension, and are clamped so that the window fits.
 Value dynamic_slice(const Value& x, const std::vector<Value>& starts, const Shape& sizes);
 Value dynamic_update_slice(const Value& x, const Value& update, const std::vector<Value>& starts);
+/// As in NumPy: the dimensions of `indices` take the place of `axis`. An index out of range is clamped, so -1 means 0.
+Value take(const Value& x, const Value& indices, std::int64_t axis);
 
 // Contractions.
 

@@ -70,6 +70,9 @@ class Program {
   /// Prepares the constants. `inputs` has a pointer for each parameter; those of the others may be null.
   /// It allocates, and waits for `stream`, so the constants may be freed once it returns.
   PackedWeights pack(std::span<const void* const> inputs, void* stream = nullptr) const;
+  /// The inverse of `pack` for one constant parameter. Throws unless packing kept all of it, in whatever order.
+  /// Every bit comes back, but for those of a NaN. It compiles, allocates, and waits for `stream`.
+  Tensor unpack(const PackedWeights& weights, int parameter, void* stream = nullptr) const;
   /// Whether `run` would take these weights.
   bool accepts(const PackedWeights& weights) const;
 

@@ -95,6 +95,13 @@ Lowering lower(const ir::Graph& graph, const Options& options, Platform platform
   return lowering;
 }
 
+Lowering lower(plan::Plan plan, Platform platform) {
+  Lowering lowering{.platform = std::move(platform), .plan = std::move(plan)};
+  plan::verify(lowering.plan);
+  lowering.steps = add_jobs(lowering, lowering.plan.steps, "", /*overlap=*/false);
+  return lowering;
+}
+
 void require_contender(const Job& job, const Platform& platform) {
   if (!job.choice.contenders().empty()) return;
   std::vector<std::string> reasons;

@@ -38,6 +38,9 @@ struct Lowering {
 /// Simplifies, fuses, and collects the back ends' offers. Throws if a step has no taker.
 Lowering lower(const ir::Graph& graph, const Options& options, Platform platform);
 
+/// The same for the run steps of a plan that comes from no graph.
+Lowering lower(plan::Plan plan, Platform platform);
+
 /// Throws, with every back end's reason, if nothing is left that can run the job.
 void require_contender(const Job& job, const Platform& platform);
 

@@ -13,6 +13,7 @@
 #include "ir/layout.h"
 #include "ir/memory.h"
 #include "ir/public.h"
+#include "passes/fuse.h"
 #include "support/text.h"
 
 namespace fusemm {
@@ -34,6 +35,8 @@ struct Program::Impl {
   Memory literals;
   std::size_t packed_bytes = 0;
   std::string fingerprint;
+  compiler::Platform platform;
+  plan::Plan packing;  // Without the run steps.
 };
 
 struct Workspace::Impl {
@@ -103,12 +106,17 @@ void check_block(std::string_view name, const void* pointer, std::size_t given, 
 std::vector<std::byte> BufferSpec::encode(const Tensor& tensor) const {
   if (tensor.type() != type)
     fail("the tensor is {}, and the buffer holds {}", to_string(tensor.type()), to_string(type));
+<<<<<<< HEAD
   std::vector<std::byte> memory = ir::to_memory(tensor, layout);
   if (ir::may_overlap(type.shape, layout.strides) && decode(memory) != tensor) {
     fail("the strides [{}] put different elements of a {} tensor in the same place", join(layout.strides, ","),
          to_string(type));
   }
   return memory;
+=======
+  ir::check_codes(tensor, "the tensor");
+  return ir::to_memory(tensor, layout);
+>>>>>>> acfab11 (wip)
 }
 
 Tensor BufferSpec::decode(std::span<const std::byte> buffer) const {
@@ -130,7 +138,9 @@ Program compile(const Graph& graph, const Options& options) {
                      .steps = {lowering, lowering.steps, launchers, layout},
                      .literals = upload_literals(lowering.plan, layout, lowering.platform.device()),
                      .packed_bytes = static_cast<std::size_t>(layout.packed_bytes),
-                     .fingerprint = compiler::packing_fingerprint(lowering)};
+                     .fingerprint = compiler::packing_fingerprint(lowering),
+                     .platform = lowering.platform,
+                     .packing = {lowering.plan.buffers, lowering.plan.prepare}};
   for (const int index : options.constants) impl.parameters[index].constant = true;
   return Program(std::make_shared<const Program::Impl>(std::move(impl)));
 }
@@ -161,6 +171,39 @@ PackedWeights Program::pack(std::span<const void* const> inputs, void* stream) c
   PackedWeights weights;
   weights.impl_ = std::make_shared<const PackedWeights::Impl>(PackedWeights::Impl{impl_->fingerprint, packed});
   return weights;
+}
+
+Tensor Program::unpack(const PackedWeights& weights, int parameter, void* stream) const {
+  if (parameter < 0 || parameter >= std::ssize(parameters()) || !parameters()[parameter].constant) {
+    fail("unpack: parameter {} is not one of the program's constants", parameter);
+  }
+  if (!accepts(weights)) fail("unpack: the weights are not those that this program packs");
+  const BufferSpec& spec = parameters()[parameter];
+  if (spec.bytes == 0) return Tensor(spec.type);
+  const auto refuse = [&](std::string_view cause) {
+    fail("unpack: parameter {} ({}) cannot be restored: {}", parameter, to_string(spec.type), cause);
+  };
+  std::optional<plan::Plan> inverse = passes::unpacking(impl_->packing, parameter);
+  if (!inverse) refuse("packing keeps only what is computed from it");
+
+  compiler::Lowering lowering = compiler::lower(*std::move(inverse), impl_->platform);
+  const std::vector<plan::Launcher> launchers = compiler::load_leaders(lowering);
+  const compiler::Schedule schedule(lowering, lowering.steps, launchers, compiler::StaticLayout(lowering.plan));
+  const auto restore_over = [&](std::byte filler) {
+    const Memory result = compiler::filled_memory(device(), spec.bytes, filler, spec.layout.alignment);
+    const Memory workspace = compiler::filled_memory(device(), schedule.workspace_bytes(), filler);
+    schedule.enqueue({.outputs = std::array<void*, 1>{result.data()},
+                      .workspace = workspace.data(),
+                      .packed = weights.impl_->memory.data(),
+                      .literals = impl_->literals.data(),
+                      .stream = stream});
+    compiler::synchronize(device(), stream);
+    return spec.decode(result.read());
+  };
+  // Which elements were kept may depend on the values of indices, so only running can tell.
+  Tensor tensor = restore_over(std::byte{0});
+  if (tensor != restore_over(compiler::kPoison)) refuse("the program uses only a part of it");
+  return tensor;
 }
 
 bool Program::accepts(const PackedWeights& weights) const {
@@ -196,7 +239,8 @@ std::vector<Tensor> Program::run(std::span<const Tensor> inputs) const {
     if (inputs[i].type() != spec.type) {
       fail("run: parameter {} is {}, but its tensor is {}", i, to_string(spec.type), to_string(inputs[i].type()));
     }
-    input_memory.emplace_back(device(), spec.bytes, spec.layout.alignment).write(spec.encode(inputs[i]));
+    ir::check_codes(inputs[i], format("run: parameter {}", i));
+    input_memory.emplace_back(device(), spec.bytes, spec.layout.alignment).write(ir::to_memory(inputs[i], spec.layout));
     input_pointers.push_back(input_memory.back().data());
   }
   std::vector<Memory> output_memory;

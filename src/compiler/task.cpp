@@ -76,8 +76,8 @@ class IdentityWriter {
     write(kind, dtype, op, operands, constant, access, axes);
   }
   void add(const plan::Store& store) {
-    const auto& [value, access, axes] = store;
-    write(value, access, axes);
+    const auto& [value, access, axes, shift] = store;
+    write(value, access, axes, shift);
   }
   void add(const plan::Expression& expression) {
     const auto& [values, stores] = expression;

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "eval/operations.h"
+#include "ir/memory.h"
 #include "ir/public.h"
 #include "support/text.h"
 
@@ -18,6 +19,7 @@ void eval::check_inputs(const ir::Graph& graph, std::span<const Tensor> inputs) 
     if (inputs[i].type() != expected) {
       fail("evaluate: input {} is {}, but its parameter is {}", i, to_string(inputs[i].type()), to_string(expected));
     }
+    ir::check_codes(inputs[i], format("evaluate: input {}", i));
   }
 }
 

@@ -24,7 +24,7 @@ void copy(const Shape& shape, const Tensor& source, const Window& from, Tensor& 
   ir::copy_window(source.type().dtype, shape, source.bytes().data(), from, destination.bytes().data(), to);
 }
 
-Tensor gather(const Shape& shape, const Tensor& source, const Window& from) {
+Tensor copy_of(const Shape& shape, const Tensor& source, const Window& from) {
   Tensor result({source.type().dtype, shape});
   copy(shape, source, from, result, whole(result));
   return result;
@@ -34,19 +34,19 @@ Tensor broadcast(const Shape& shape, const Tensor& source, const Dims& dimension
   const Window dense = whole(source);
   Window from{Dims(shape.size(), 0)};
   for (std::size_t i = 0; i < dimensions.size(); ++i) from.strides[dimensions[i]] = dense.strides[i];
-  return gather(shape, source, from);
+  return copy_of(shape, source, from);
 }
 
 Tensor slice(const Shape& shape, const Tensor& source, const ir::SliceAttributes& slice) {
   Window from = whole(source);
   for (std::size_t i = 0; i < shape.size(); ++i) narrow(from, i, slice.start[i], shape[i] > 1 ? slice.step[i] : 1);
-  return gather(shape, source, from);
+  return copy_of(shape, source, from);
 }
 
 Tensor reverse(const Shape& shape, const Tensor& source, const Dims& dimensions) {
   Window from = whole(source);
   for (const int64_t i : dimensions) narrow(from, i, shape[i] - 1, -1);
-  return gather(shape, source, from);
+  return copy_of(shape, source, from);
 }
 
 Tensor pad(const Shape& shape, const Tensor& source, const Tensor& filler, const ir::PadAttributes& pad) {
@@ -93,10 +93,24 @@ Tensor dynamic_update_slice(Tensor result, const Tensor& update, Operands starts
   return result;
 }
 
+Tensor gather(const TensorType& type, const Tensor& source, const Tensor& indices, int64_t dimension) {
+  Tensor result(type);
+  if (type.elements() == 0) return result;
+  const int64_t size = source.type().shape[dimension];
+  const int64_t count = indices.type().elements();
+  const int64_t inner = whole(source).strides[dimension];
+  for (int64_t i = 0; i < count; ++i) {
+    const auto index = static_cast<int64_t>(std::clamp(indices.at(i), 0.0, static_cast<double>(size - 1)));
+    copy({type.elements() / (count * inner), inner}, source, {{size * inner, 1}, index * inner}, result,
+         {{count * inner, 1}, i * inner});
+  }
+  return result;
+}
+
 }  // namespace
 
 Tensor transposed(const Tensor& tensor, const Dims& permutation) {
-  return gather(ir::pick(tensor.type().shape, permutation), tensor, {ir::pick(whole(tensor).strides, permutation)});
+  return copy_of(ir::pick(tensor.type().shape, permutation), tensor, {ir::pick(whole(tensor).strides, permutation)});
 }
 
 Tensor move_data(const ir::Node& node, Operands operands) {
@@ -105,14 +119,15 @@ Tensor move_data(const ir::Node& node, Operands operands) {
   const auto dimensions = [&] { return node.get<ir::DimensionAttributes>().dimensions; };
   switch (node.op) {
     case ir::Op::Broadcast: return broadcast(shape, first, dimensions());
-    case ir::Op::Reshape: return gather(shape, first, Window::row_major(shape));
+    case ir::Op::Reshape: return copy_of(shape, first, Window::row_major(shape));
     case ir::Op::Transpose: return transposed(first, dimensions());
     case ir::Op::Slice: return slice(shape, first, node.get<ir::SliceAttributes>());
     case ir::Op::Reverse: return reverse(shape, first, dimensions());
     case ir::Op::Pad: return pad(shape, first, *operands[1], node.get<ir::PadAttributes>());
     case ir::Op::Concatenate: return concatenate(node.type, operands, dimensions()[0]);
-    case ir::Op::DynamicSlice: return gather(shape, first, dynamic_window(first, shape, operands.subspan(1)));
+    case ir::Op::DynamicSlice: return copy_of(shape, first, dynamic_window(first, shape, operands.subspan(1)));
     case ir::Op::DynamicUpdateSlice: return dynamic_update_slice(first, *operands[1], operands.subspan(2));
+    case ir::Op::Gather: return gather(node.type, first, *operands[1], dimensions()[0]);
     default: fail("evaluate: {} moves no data", ir::name_of(node.op));
   }
 }

@@ -119,6 +119,10 @@ Value dynamic_update_slice(const Value& x, const Value& update, const std::vecto
   return ir::emit(Op::DynamicUpdateSlice, followed_by({x, update}, starts));
 }
 
+Value take(const Value& x, const Value& indices, int64_t axis) {
+  return ir::emit(Op::Gather, {x, indices}, ir::DimensionAttributes{from_start({axis}, x.rank())});
+}
+
 Value ir::reduce(Op combiner, const Value& x, const Value& initial, const Axes& axes, bool keep_axes) {
   const Dims dimensions = from_start(axes, x.rank());
   Value reduced = emit(Op::Reduce, {x, initial}, ReduceAttributes{dimensions, combiner});

@@ -26,7 +26,7 @@ struct ConstantAttributes {
   bool operator==(const ConstantAttributes& other) const { return *value == *other.value; }
 };
 
-/// Of broadcast, transpose and reverse; the one dimension of iota and concatenate.
+/// Of broadcast, transpose and reverse; the one dimension of iota, concatenate and gather.
 struct DimensionAttributes {
   Dims dimensions;
   bool operator==(const DimensionAttributes&) const = default;
@@ -62,6 +62,7 @@ using Attributes = std::variant<std::monostate, ParameterAttributes, ConstantAtt
 
 /// One instruction. The operands of a pointwise one all have its shape: every broadcast is explicit.
 /// The dynamic slices take one scalar integer operand for each dimension, after their tensors.
+/// A gather takes a tensor and indices into one of its dimensions, as `take` does.
 struct Node {
   Op op = Op::Parameter;
   TensorType type;

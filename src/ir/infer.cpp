@@ -53,6 +53,7 @@ class Inference {
       case Op::Concatenate: return concatenate();
       case Op::DynamicSlice: return dynamic_slice();
       case Op::DynamicUpdateSlice: return dynamic_update_slice();
+      case Op::Gather: return gather();
       case Op::Dot: return dot();
       case Op::Reduce: return reduce();
       default: return pointwise();
@@ -247,6 +248,17 @@ class Inference {
     expect_window(operand(1).shape);
     if (operand(1).dtype != operand(0).dtype) refuse("the update differs in element type");
     return operand(0);
+  }
+
+  TensorType gather() const {
+    const auto& attributes = expect<DimensionAttributes>(2);
+    const int64_t dimension = one_dimension(attributes, rank(0));
+    if (!is_integer(operand(1).dtype)) refuse("the indices must be integers");
+    TensorType type = operand(0);
+    if (type.shape[dimension] == 0 && operand(1).elements() > 0) refuse("dimension {} is empty", dimension);
+    const Shape& picked = operand(1).shape;
+    type.shape.insert(type.shape.erase(type.shape.begin() + dimension), picked.begin(), picked.end());
+    return type;
   }
 
   void expect_pairs(std::string_view role, const Dims& lhs, const Dims& rhs) const {

@@ -76,7 +76,27 @@ void pack_nibbles(std::span<const std::byte> nibbles, std::span<std::byte> packe
   });
 }
 
+Dims position_of(int64_t index, const Shape& shape) {
+  Dims position(shape.size());
+  for (int64_t i = std::ssize(shape) - 1; i >= 0; index /= shape[i--]) position[i] = index % shape[i];
+  return position;
+}
+
 }  // namespace
+
+void check_codes(const Tensor& tensor, std::string_view name) {
+  const TensorType& type = tensor.type();
+  if (!is_int4(type.dtype)) return;
+  const int lowest = type.dtype == DType::S4 ? -8 : 0;
+  const std::span<const std::byte> codes = tensor.bytes();
+  const auto stray = std::ranges::find_if(
+      codes, [&](std::byte code) { return static_cast<std::uint8_t>(std::to_integer<int>(code) - lowest) > 15; });
+  if (stray == codes.end()) return;
+  const int64_t index = stray - codes.begin();
+  fail("{} holds {} at [{}], outside the range of {}, {} to {}; expected {} with one code to a byte", name,
+       tensor.at(index), join(position_of(index, type.shape), ","), name_of(type.dtype), lowest, lowest + 15,
+       to_string(type));
+}
 
 Window Window::row_major(const Shape& shape) { return {row_major_strides(shape)}; }
 

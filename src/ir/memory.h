@@ -10,6 +10,9 @@
 // Between logical tensors and device-format memory, which has strides and holds 4-bit elements two to a byte.
 namespace fusemm::ir {
 
+/// Refuses a 4-bit tensor with a byte that is no code. `name` starts the message.
+void check_codes(const Tensor& tensor, std::string_view name);
+
 /// The bytes from a buffer's address to the end of its last element.
 int64_t memory_bytes(const TensorType& type, const Layout& layout);
 

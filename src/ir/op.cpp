@@ -18,7 +18,7 @@ constexpr auto kNames = std::to_array<std::string_view>({
     "compare", "compare", "compare", "compare", "compare", "compare",
     "select", "clamp",
     "broadcast", "reshape", "transpose", "slice", "reverse", "pad", "concatenate", "dynamic-slice",
-    "dynamic-update-slice",
+    "dynamic-update-slice", "gather",
     "dot", "reduce",
 });
 // clang-format on

@@ -73,6 +73,7 @@ enum class Op : std::uint8_t {
   Concatenate,
   DynamicSlice,
   DynamicUpdateSlice,
+  Gather,
   // Contractions.
   Dot,
   Reduce,
@@ -80,7 +81,7 @@ enum class Op : std::uint8_t {
 
 constexpr bool is_pointwise(Op op) { return op >= Op::Convert && op <= Op::Clamp; }
 constexpr bool is_comparison(Op op) { return op >= Op::Equal && op <= Op::GreaterEqual; }
-constexpr bool is_data_movement(Op op) { return op >= Op::Broadcast && op <= Op::DynamicUpdateSlice; }
+constexpr bool is_data_movement(Op op) { return op >= Op::Broadcast && op <= Op::Gather; }
 
 constexpr bool is_combiner(Op op) {
   return op == Op::Add || op == Op::Multiply || (op >= Op::Maximum && op <= Op::Xor);

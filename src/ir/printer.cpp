@@ -124,11 +124,24 @@ class Printer {
       case Op::Slice: return slice_text(node.get<SliceAttributes>());
       case Op::Pad: return pad_text(node.get<PadAttributes>());
       case Op::DynamicSlice: return ", dynamic_slice_sizes=" + list(node.type.shape);
+      case Op::Gather: return gather_text(node);
       case Op::Dot: return dot_text(node.get<DotAttributes>());
       case Op::Reduce:
         return format(", dimensions={}, to_apply={}", list(node.get<ReduceAttributes>().dimensions), region(node));
       default: return "";
     }
+  }
+
+  std::string gather_text(const Node& gather) const {
+    const int64_t axis = gather.get<DimensionAttributes>().dimensions[0];
+    const int64_t index_rank = std::ssize(graph_[gather.operands[1]].type.shape);
+    Dims offsets = all_dimensions(std::ssize(gather.type.shape));
+    offsets.erase(offsets.begin() + axis, offsets.begin() + axis + index_rank);
+    Shape sizes = graph_[gather.operands[0]].type.shape;
+    sizes[axis] = 1;
+    return format(
+        ", offset_dims={0}, collapsed_slice_dims={1}, start_index_map={1}, index_vector_dim={2}, slice_sizes={3}",
+        list(offsets), list({axis}), index_rank, list(sizes));
   }
 
   std::string region(const Node& reduce) {

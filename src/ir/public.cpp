@@ -1,4 +1,5 @@
 #include "ir/public.h"
+#include "ir/memory.h"
 
 #include <span>
 
@@ -76,7 +77,10 @@ void Graph::output(const Value& value, Layout layout) {
   state_->edit().add_result(ir::node_of(value), std::move(layout));
 }
 
-Value Graph::constant(Tensor tensor) { return ir::emit(*this, constant_node(std::move(tensor))); }
+Value Graph::constant(Tensor tensor) {
+  ir::check_codes(tensor, "constant: the tensor");
+  return ir::emit(*this, constant_node(std::move(tensor)));
+}
 
 Value Graph::scalar(DType dtype, double number) { return constant(scalar_tensor(dtype, number)); }
 

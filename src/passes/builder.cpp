@@ -87,6 +87,10 @@ void Builder::store(ValueId value, plan::Access access, plan::Axes axes) {
   expression_.stores.push_back({value, std::move(access), axes});
 }
 
+void Builder::scatter(ValueId value, plan::Access access, ValueId shift) {
+  expression_.stores.push_back({.value = value, .access = std::move(access), .shift = shift});
+}
+
 ValueId Builder::compute(const Index& index) {
   std::optional<ValueId> sum;
   const auto accumulate = [&](ValueId term) { sum = sum ? apply(Op::Add, {*sum, term}) : term; };
@@ -119,7 +123,8 @@ Namer Builder::namer() {
 plan::Expression Builder::finish() const {
   const std::vector<Value>& values = expression_.values;
   std::vector<bool> live(values.size());
-  for (const plan::Store& store : expression_.stores) live[store.value] = true;
+  for (const plan::Store& store : expression_.stores)
+    live[store.value] = live[store.shift.value_or(store.value)] = true;
   for (std::size_t id = values.size(); id-- > 0;) {
     for (const ValueId operand : values[id].operands) live[operand] = live[operand] || live[id];
   }
@@ -130,7 +135,7 @@ plan::Expression Builder::finish() const {
     renamed[id] = static_cast<ValueId>(kept.values.size());
     for (ValueId& operand : kept.values.emplace_back(values[id]).operands) operand = renamed[operand];
   }
-  for (plan::Store& store : kept.stores) store.value = renamed[store.value];
+  kept.rename_stored(renamed);
   return kept;
 }
 

@@ -23,6 +23,8 @@ class Builder {
   ValueId apply(ir::Op op, DType result, std::vector<ValueId> operands);
   ValueId load(plan::BufferId buffer, DType dtype, const Index& offset);
   void store(ValueId value, plan::Access access, plan::Axes axes = plan::kAllAxes);
+  /// Stores `shift` elements further on.
+  void scatter(ValueId value, plan::Access access, ValueId shift);
 
   /// An index as an S64 value, and back.
   ValueId compute(const Index& index);

@@ -27,4 +27,8 @@ struct FuseOptions {
 /// The plan's buffers start with one for each parameter, then one for each result, both in order.
 plan::Plan fuse(const ir::Graph& graph, const FuseOptions& options);
 
+/// The plan that gets a constant parameter back from the packed buffers, as its only result. It writes just the
+/// elements that the prepare steps kept, and is empty if they kept none.
+std::optional<plan::Plan> unpacking(const plan::Plan& plan, int parameter);
+
 }  // namespace fusemm::passes

@@ -100,6 +100,7 @@ ValueId Lowering::compute(NodeId id, const Index& index) {
     case Op::Concatenate: return concatenate(node, index);
     case Op::DynamicSlice: return dynamic_slice(node, index);
     case Op::DynamicUpdateSlice: return dynamic_update_slice(node, index);
+    case Op::Gather: return gather(node, index);
     case Op::Dot: return builder.cast(product, working_type(id));
     case Op::Reduce: return reduce(id, index);
     default: return pointwise(id, index);

@@ -47,11 +47,12 @@ class Lowering {
   class Guard;
   ValueId choose(ValueId condition, ValueId yes, ValueId no);
   Index coordinate(const Shape& shape, int64_t dimension, const Index& index) const;
-  Index start(NodeId scalar, int64_t last);
+  Index clamped(NodeId integers, const Index& index, int64_t last);
   ValueId pad(const ir::Node& node, const Index& index);
   ValueId concatenate(const ir::Node& node, const Index& index);
   ValueId dynamic_slice(const ir::Node& node, const Index& index);
   ValueId dynamic_update_slice(const ir::Node& node, const Index& index);
+  ValueId gather(const ir::Node& node, const Index& index);
 
   Planner& planner_;
   const ir::Graph& graph_;

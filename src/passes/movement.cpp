@@ -46,12 +46,12 @@ Index Lowering::coordinate(const Shape& shape, int64_t dimension, const Index& i
   return project(shape, {dimension}, index, namer_);
 }
 
-Index Lowering::start(NodeId scalar, int64_t last) {
+Index Lowering::clamped(NodeId integers, const Index& index, int64_t last) {
   if (last == 0) return 0;
-  const ValueId wanted = builder.cast(value(scalar, 0), DType::S64);
-  const ValueId clamped = builder.apply(Op::Clamp, {builder.compute(0), wanted, builder.compute(last)});
-  if (builder[clamped].kind == plan::Value::Kind::Constant) return std::get<int64_t>(builder[clamped].constant);
-  return Builder::variable(clamped, last + 1);
+  const ValueId wanted = builder.cast(value(integers, index), DType::S64);
+  const ValueId held = builder.apply(Op::Clamp, {builder.compute(0), wanted, builder.compute(last)});
+  if (builder[held].kind == plan::Value::Kind::Constant) return std::get<int64_t>(builder[held].constant);
+  return Builder::variable(held, last + 1);
 }
 
 ValueId Lowering::pad(const ir::Node& node, const Index& index) {
@@ -100,7 +100,7 @@ ValueId Lowering::dynamic_slice(const ir::Node& node, const Index& index) {
   const Dims strides = ir::row_major_strides(shape);
   Index source = View{node.type.shape, strides}.offset(index, namer_);
   for (std::size_t i = 0; i < shape.size(); ++i) {
-    source = source + start(node.operands[1 + i], shape[i] - node.type.shape[i]) * strides[i];
+    source = source + clamped(node.operands[1 + i], 0, shape[i] - node.type.shape[i]) * strides[i];
   }
   return value(node.operands[0], source);
 }
@@ -111,12 +111,22 @@ ValueId Lowering::dynamic_update_slice(const ir::Node& node, const Index& index)
   Guard guard(builder);
   Index source;
   for (int64_t i = 0; i < std::ssize(update.shape); ++i) {
-    const Index first = start(node.operands[2 + i], node.type.shape[i] - update.shape[i]);
+    const Index first = clamped(node.operands[2 + i], 0, node.type.shape[i] - update.shape[i]);
     source = source * update.shape[i] + guard.within(coordinate(node.type.shape, i, index) - first, update.shape[i]);
   }
   if (!guard.is_possible()) return value(node.operands[0], index);
   const ValueId inside = value(node.operands[1], source);
   return guard.is_certain() ? inside : choose(guard.condition(), inside, value(node.operands[0], index));
+}
+
+ValueId Lowering::gather(const ir::Node& node, const Index& index) {
+  const Shape& shape = graph_[node.operands[0]].type.shape;
+  const int64_t dimension = node.get<ir::DimensionAttributes>().dimensions[0];
+  const int64_t inner = ir::row_major_strides(shape)[dimension];
+  const int64_t count = graph_[node.operands[1]].type.elements();
+  const Shape flat{node.type.elements() / (count * inner), count, inner};
+  const Index picked = clamped(node.operands[1], coordinate(flat, 1, index), shape[dimension] - 1);
+  return value(node.operands[0], View{flat, {shape[dimension] * inner, 0, 1}}.offset(index, namer_) + picked * inner);
 }
 
 }  // namespace fusemm::passes

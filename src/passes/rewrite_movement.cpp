@@ -23,7 +23,7 @@ bool changes_nothing(const ir::Node& node, const TensorType& operand) {
       const auto& pad = node.get<ir::PadAttributes>();
       return std::ranges::all_of(pad.low, is_zero) && std::ranges::all_of(pad.high, is_zero);
     }
-    default: return node.op != Op::DynamicUpdateSlice;
+    default: return node.op != Op::DynamicUpdateSlice && node.op != Op::Gather;
   }
 }
 
@@ -53,6 +53,7 @@ Rewriter::Rewrite Rewriter::rewrite_movement(const ir::Node& node) {
     case Op::Pad:
     case Op::Concatenate: return convert_after_moving(node);
     case Op::DynamicSlice: return slice_before_computing(node);
+    case Op::Gather: return convert_after_gathering(node);
     default: return std::nullopt;
   }
 }
@@ -94,6 +95,13 @@ Rewriter::Rewrite Rewriter::convert_after_moving(const ir::Node& node) {
     }
   }
   return derive(first, Op::Convert, {derive(node, node.op, std::move(operands), {}, node.attributes)}, node.type);
+}
+
+Rewriter::Rewrite Rewriter::convert_after_gathering(const ir::Node& node) {
+  const ir::Node source = graph[node.operands[0]];
+  if (!is_exact_conversion(graph, source)) return std::nullopt;
+  const NodeId narrow = derive(node, Op::Gather, {source.operands[0], node.operands[1]}, {}, node.attributes);
+  return derive(source, Op::Convert, {narrow}, node.type);
 }
 
 // A dynamic slice of a dequantized tensor, such as one layer of a stack, is taken from the data and the scales.

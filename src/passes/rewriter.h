@@ -44,6 +44,7 @@ class Rewriter {
   Rewrite rewrite_movement(const ir::Node& node);
   Rewrite rewrite_broadcast(const ir::Node& node);
   Rewrite convert_after_moving(const ir::Node& node);
+  Rewrite convert_after_gathering(const ir::Node& node);
   Rewrite slice_before_computing(const ir::Node& node);
 
   std::map<std::vector<int64_t>, std::vector<ir::NodeId>> known_;

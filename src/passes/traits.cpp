@@ -71,7 +71,10 @@ class Analysis {
     const bool from_weight = reduces ? traits_[node.operands[0]].is_weight : any_operand(id, &Traits::is_weight);
     traits.varies = any_operand(id, &Traits::varies) || node.op == Op::Dot || (reduces && !from_weight);
     traits.is_constant = !traits.varies && any_operand(id, &Traits::is_constant);
-    traits.is_weight = traits.is_constant && from_weight && (reduces || keeps_size(node.op));
+    const bool has_fixed_size = node.op == Op::Gather
+                                    ? traits_[node.operands[0]].is_weight && traits_[node.operands[1]].is_weight
+                                    : reduces || keeps_size(node.op);
+    traits.is_weight = traits.is_constant && from_weight && has_fixed_size;
     traits.is_dequantized = traits.is_weight && !reduces && bits_of(node.type.dtype) > 8 &&
                             any_operand(id, [&](NodeId operand, const Traits& source) {
                               const DType dtype = graph_[operand].type.dtype;

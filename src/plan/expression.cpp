@@ -21,4 +21,11 @@ std::vector<Axes> Expression::variation() const {
   return varies;
 }
 
+void Expression::rename_stored(const std::vector<ValueId>& renamed) {
+  for (Store& store : stores) {
+    store.value = renamed[store.value];
+    if (store.shift) store.shift = renamed[*store.shift];
+  }
+}
+
 }  // namespace fusemm::plan

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "ir/op.h"
@@ -41,6 +42,8 @@ struct Store {
   ValueId value = 0;
   Access access;
   Axes axes = kAllAxes;
+  /// An S64 that moves the element. Only in a map without reductions; points with equal values may then share one.
+  std::optional<ValueId> shift;
 
   bool operator==(const Store&) const = default;
 };
@@ -57,6 +60,8 @@ struct Expression {
 
   /// For each value, the axes along which it may vary.
   std::vector<Axes> variation() const;
+  /// Makes the stores follow their values to new ids.
+  void rename_stored(const std::vector<ValueId>& renamed);
 
   bool operator==(const Expression&) const = default;
 };

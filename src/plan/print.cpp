@@ -137,7 +137,8 @@ class Printer {
     for (const Store& store : expression_.stores) {
       Formula formula = formulas_[store.value];
       if (expression_.values[store.value].dtype != store.access.dtype) formula = converted(formula, store.access.dtype);
-      lines.push_back(format("{} = {}", space_.text_of(store.access), formula.text));
+      const std::string shift = store.shift ? formulas_[*store.shift].text : "";
+      lines.push_back(format("{} = {}", space_.text_of(store.access, shift), formula.text));
     }
     return lines;
   }

@@ -162,8 +162,9 @@ class StepVerifier {
 
     std::vector<bool> used(values.size());
     for (std::size_t i = 0; i < expression.stores.size(); ++i) {
-      within("store", i, [&] { store(expression.stores[i]); });
-      used[expression.stores[i].value] = true;
+      const Store& each = expression.stores[i];
+      within("store", i, [&] { store(values, each); });
+      used[each.value] = used[each.shift.value_or(each.value)] = true;
     }
     for (std::size_t id = values.size(); id-- > 0;) {
       if (!used[id]) fail("value {}: it reaches no store", id);
@@ -229,14 +230,21 @@ class StepVerifier {
     ancestries_.push_back(ancestry);
   }
 
-  void store(const Store& store) {
+  void store(const std::vector<Value>& values, const Store& store) {
     require(store.value >= 0 && store.value < std::ssize(variation_), "its value does not exist");
     require(store.axes <= kAllAxes && (significant(variation_[store.value]) & ~store.axes) == 0,
             "its value varies along an axis that it does not span");
     const std::optional<Axes>& kept = ancestries_[store.value].kept;
     require(!kept || kept == significant(store.axes), "it spans other axes than its grid maximum keeps");
     const Point extent = restricted(extent_, store.axes);
-    access(store.access, extent, writes);
+    access(store.access, extent, writes, !store.shift);
+    if (store.shift) {
+      require(*store.shift >= 0 && *store.shift < std::ssize(values) && values[*store.shift].dtype == DType::S64,
+              "its shift is not an s64");
+      return require(
+          !accumulator_ && store.axes == kAllAxes && std::ranges::count(values, Kind::Reduce, &Value::kind) == 0,
+          "only the points of a map without reductions may be shifted");
+    }
     require(is_empty(extent) || !collides(store.access, extent), "two points write the same element");
   }
 

@@ -75,6 +75,48 @@ Value lower_broadcast(const Instruction& broadcast, const std::vector<Value>& op
   return broadcast_in_dim(operands[0], declared_tensor(broadcast).shape, dimensions);
 }
 
+// Without the dimension that lists the parts of one index. StableHLO leaves out an attribute that is 0.
+Value single_indices(const Instruction& gather, const Value& indices) {
+  const int64_t vector = gather.lists.contains("index_vector_dim") ? gather.integer("index_vector_dim") : 0;
+  if (vector == indices.rank()) return indices;
+  if (vector < 0 || vector > indices.rank() || indices.shape()[vector] != 1) {
+    fail("index_vector_dim {} is not a dimension of size 1 of the indices, {}", vector, to_string(indices.type()));
+  }
+  return reshape(indices, ir::pick(indices.shape(), ir::other_dimensions(indices.rank(), {vector})));
+}
+
+Value lower_gather(const Instruction& gather, const std::vector<Value>& operands) {
+  expect_operands(gather, 2);
+  const Value& x = operands[0];
+  const Dims indexed = gather.list_or("start_index_map", {});
+  const Dims& sizes = gather.list("slice_sizes");
+  if (std::ssize(sizes) != x.rank())
+    fail("slice_sizes must have one entry for each dimension of {}", to_string(x.type()));
+  if (indexed.size() != 1 || indexed[0] < 0 || indexed[0] >= x.rank() || sizes[indexed[0]] != 1 ||
+      !gather.list_or("operand_batching_dims", {}).empty()) {
+    fail(
+        "gather is supported only along one dimension, one position for each index and without batching dimensions, "
+        "as in x[:, indices] or take(x, indices, axis)");
+  }
+  const int64_t axis = indexed[0];
+  Shape limit = sizes;
+  limit[axis] = x.shape()[axis];
+  const Value indices = single_indices(gather, operands[1]);
+  const Value taken = take(slice(x, Dims(x.rank(), 0), limit), indices, axis);
+
+  // With the indices' dimensions first, and then those of a slice.
+  Dims order = ir::all_dimensions(taken.rank());
+  std::rotate(order.begin(), order.begin() + axis, order.begin() + axis + indices.rank());
+  const Shape window = ir::pick(sizes, ir::other_dimensions(x.rank(), gather.list_or("collapsed_slice_dims", {})));
+  const Value slices = reshape(transpose(taken, order), ir::concatenated(indices.shape(), window));
+  const Dims offsets = gather.list_or("offset_dims", {});
+  const Dims places = ir::concatenated(ir::other_dimensions(slices.rank(), offsets), offsets);
+  if (offsets.size() != window.size() || std::ssize(places) != slices.rank()) {
+    fail("offset_dims must name {} different dimensions of the result", window.size());
+  }
+  return transpose(slices, ir::inverse_permutation(places));
+}
+
 Value lower_native(Op op, const Instruction& instruction, const std::vector<Value>& operands) {
   const auto list = [&](std::string_view key) { return instruction.list_or(key, {}); };
   switch (op) {
@@ -90,6 +132,7 @@ Value lower_native(Op op, const Instruction& instruction, const std::vector<Valu
     case Op::Slice: return ir::emit(op, operands, ir::SliceAttributes{list("start"), list("limit"), list("step")});
     case Op::Pad: return ir::emit(op, operands, ir::PadAttributes{list("low"), list("high"), list("interior")});
     case Op::DynamicSlice: return ir::emit(op, operands, {}, {.shape = instruction.list("dynamic_slice_sizes")});
+    case Op::Gather: return lower_gather(instruction, operands);
     case Op::Dot: return lower_dot(instruction, operands);
     default: return ir::emit(op, operands);
   }

@@ -8,6 +8,7 @@
 #include "fusemm/files.h"
 #include "ir/dtype.h"
 #include "ir/layout.h"
+#include "ir/memory.h"
 #include "readers/scanner.h"
 #include "support/files.h"
 
@@ -133,12 +134,6 @@ std::map<std::string, Tensor> decode(std::string_view file) {
   return tensors;
 }
 
-ir::Dims position_of(int64_t index, const Shape& shape) {
-  ir::Dims position(shape.size());
-  for (int64_t i = std::ssize(shape) - 1; i >= 0; index /= shape[i--]) position[i] = index % shape[i];
-  return position;
-}
-
 }  // namespace
 
 std::map<std::string, Tensor> load_tensors(const std::string& path) {
@@ -185,7 +180,10 @@ void save_tensors(const std::string& path, const std::map<std::string, Tensor>& 
 }
 
 Tensor fit_tensor(Tensor tensor, const TensorType& expected, std::string_view name) {
-  if (tensor.type() == expected) return tensor;
+  if (tensor.type() == expected) {
+    ir::check_codes(tensor, name);
+    return tensor;
+  }
   if (tensor.type() != TensorType{ir::host_type(expected.dtype), expected.shape}) {
     const bool right_element =
         tensor.type().dtype == expected.dtype || tensor.type().dtype == ir::host_type(expected.dtype);
@@ -193,17 +191,9 @@ Tensor fit_tensor(Tensor tensor, const TensorType& expected, std::string_view na
          to_string(tensor.type()), to_string(expected),
          ir::is_int4(expected.dtype) ? format(", stored one to a byte as {}", stored_name(expected.dtype)) : "");
   }
-  const int lowest = expected.dtype == DType::S4 ? -8 : 0;
-  const std::span<const std::byte> codes = tensor.bytes();
-  const auto stray = std::ranges::find_if(
-      codes, [&](std::byte code) { return static_cast<std::uint8_t>(std::to_integer<int>(code) - lowest) > 15; });
-  if (stray != codes.end()) {
-    const int64_t index = stray - codes.begin();
-    fail("{} holds {} at [{}], outside the range of {}, {} to {}", name, tensor.at(index),
-         join(position_of(index, expected.shape), ","), name_of(expected.dtype), lowest, lowest + 15);
-  }
   Tensor narrowed(expected);
-  std::ranges::copy(codes, narrowed.bytes().begin());
+  std::ranges::copy(tensor.bytes(), narrowed.bytes().begin());
+  ir::check_codes(narrowed, name);
   return narrowed;
 }
 

@@ -387,6 +387,8 @@ class StableHloParser {
   static void match_hlo(std::string_view operation, Instruction& parsed) {
     if (operation == "iota" && parsed.lists.contains("dimensions")) {
       parsed.lists["iota_dimension"] = parsed.lists["dimensions"];
+    } else if (operation == "dynamic_slice" && parsed.lists.contains("slice_sizes")) {
+      parsed.lists["dynamic_slice_sizes"] = parsed.lists["slice_sizes"];
     } else if (operation == "dot" && !parsed.operands.empty() && parsed.operands[0].type &&
                parsed.operands[0].type->tensor) {
       parsed.lists["lhs_contracting_dims"] = {std::ssize(parsed.operands[0].type->tensor->shape) - 1};

@@ -25,7 +25,10 @@ const Names kListAttributes = {
     {"start_indices", "start"}, {"limit_indices", "limit"}, {"strides", "step"},
     {"low", "low"}, {"high", "high"}, {"interior", "interior"},
     {"edge_padding_low", "low"}, {"edge_padding_high", "high"}, {"interior_padding", "interior"},
-    {"sizes", "dynamic_slice_sizes"}, {"slice_sizes", "dynamic_slice_sizes"},
+    {"sizes", "slice_sizes"}, {"slice_sizes", "slice_sizes"},
+    {"offset_dims", "offset_dims"}, {"collapsed_slice_dims", "collapsed_slice_dims"},
+    {"start_index_map", "start_index_map"}, {"index_vector_dim", "index_vector_dim"},
+    {"operand_batching_dims", "operand_batching_dims"},
     {"lhs_batching_dimensions", "lhs_batch_dims"}, {"lhs_contracting_dimensions", "lhs_contracting_dims"},
     {"rhs_batching_dimensions", "rhs_batch_dims"}, {"rhs_contracting_dimensions", "rhs_contracting_dims"},
     {"window_dimensions", "size"}, {"window_strides", "stride"}, {"padding", "padding"},
@@ -159,7 +162,7 @@ void read_mlir_attribute(Scanner& scanner, std::string_view key, Instruction& ta
     read_pair(scanner, target.lists["lhs_contracting_dims"], target.lists["rhs_contracting_dims"]);
   } else if (key == "precision" || key == "precision_config") {
     target.words["operand_precision"] = scanner.skip_group();
-  } else if (key == "dot_dimension_numbers" || key == "algorithm") {
+  } else if (key == "dot_dimension_numbers" || key == "dimension_numbers" || key == "algorithm") {
     if (scanner.accept("#")) scanner.word("a kind of attribute");
     read_mlir_dictionary(scanner, target, depth + 1);
     if (key == "algorithm") target.words["algorithm"] = algorithm_name(target);

@@ -1,4 +1,4 @@
-#include "tests/passes/harness.h"
+#include "tests/support/fusion.h"
 
 namespace fusemm::test {
 namespace {

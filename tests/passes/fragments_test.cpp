@@ -1,6 +1,6 @@
 #include "plan/fragment_order.h"
 #include "support/text.h"
-#include "tests/passes/harness.h"
+#include "tests/support/fusion.h"
 
 namespace fusemm::test {
 namespace {

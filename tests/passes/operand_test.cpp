@@ -1,5 +1,5 @@
 #include "support/text.h"
-#include "tests/passes/harness.h"
+#include "tests/support/fusion.h"
 
 namespace fusemm::test {
 namespace {

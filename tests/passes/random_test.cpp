@@ -7,9 +7,9 @@
 #include "ir/public.h"
 #include "plan/print.h"
 #include "plan/verify.h"
-#include "tests/passes/harness.h"
 #include "tests/passes/random_graph.h"
 #include "tests/support/expected.h"
+#include "tests/support/fusion.h"
 #include "tests/support/tensors.h"
 
 namespace fusemm::test {

@@ -203,7 +203,7 @@ Bounds pointwise_bounds(const ir::Node& node, const Tensor& value, ExpectedOpera
 }
 
 Bounds movement_bounds(const ir::Node& node, ExpectedOperands operands) {
-  if (node.op == Op::DynamicSlice) return monotonic_bounds(node, operands, 1);
+  if (node.op == Op::DynamicSlice || node.op == Op::Gather) return monotonic_bounds(node, operands, 1);
   return monotonic_bounds(node, operands, node.op == Op::DynamicUpdateSlice ? 2 : operands.size());
 }
 

@@ -153,7 +153,12 @@ void Interpreter::store(const plan::Store& store, const Point& first, int64_t co
   const std::span<Lane> lanes = std::span(converted_).first(count);
   std::ranges::copy(lanes_of(store.value, count), lanes.begin());
   ir::convert_lanes(lanes, value_of(store.value).dtype, store.access.dtype);
-  launch_.memory.store(store.access, first, lanes);
+  if (!store.shift) return launch_.memory.store(store.access, first, lanes);
+  const std::span<const Lane> shifts = lanes_of(*store.shift, count);
+  for (int64_t i = 0; i < count; ++i) {
+    const Point point{first[plan::Batch], first[plan::Row], first[Column] + i};
+    launch_.memory.store(store.access, point, lanes.subspan(i, 1), shifts[i].whole);
+  }
 }
 
 }  // namespace fusemm::cpu

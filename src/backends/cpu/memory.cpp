@@ -45,9 +45,11 @@ void Memory::load(const plan::Access& access, plan::Point first, DType dtype, st
   if (dtype != access.dtype) ir::convert_lanes(lanes, access.dtype, dtype);
 }
 
-void Memory::store(const plan::Access& access, plan::Point first, std::span<const ir::Lane> lanes) const {
+void Memory::store(const plan::Access& access, plan::Point first, std::span<const ir::Lane> lanes,
+                   int64_t shift) const {
   auto* memory = static_cast<std::byte*>(buffers_[access.buffer]);
   for_each_piece(access, first, lanes, [&](int64_t offset, int64_t stride, std::span<const ir::Lane> piece) {
+    offset += shift;
     if (!ir::is_int4(access.dtype)) return ir::write_lanes(memory, access.dtype, offset, stride, piece);
     for (int64_t i = 0; i < std::ssize(piece); ++i) store_nibble(memory, access.dtype, offset + i * stride, piece[i]);
   });

@@ -16,7 +16,7 @@ class Memory {
   void load(const plan::Access& access, plan::Point first, DType dtype, std::span<ir::Lane> lanes,
             int64_t shift = 0) const;
   /// Other threads may write other elements meanwhile, even in the same byte.
-  void store(const plan::Access& access, plan::Point first, std::span<const ir::Lane> lanes) const;
+  void store(const plan::Access& access, plan::Point first, std::span<const ir::Lane> lanes, int64_t shift = 0) const;
 
  private:
   std::span<void* const> buffers_;

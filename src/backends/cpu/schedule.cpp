@@ -16,7 +16,7 @@ constexpr int kLate = std::numeric_limits<int>::max();
 
 std::vector<ValueId> values_for(const plan::Expression& expression, const Sweep& sweep) {
   std::vector<bool> needed(expression.values.size());
-  for (const plan::Store& store : sweep.stores) needed[store.value] = true;
+  for (const plan::Store& store : sweep.stores) needed[store.value] = needed[store.shift.value_or(store.value)] = true;
   for (const ValueId id : sweep.reductions) needed[expression.values[id].operands[0]] = true;
   std::vector<ValueId> values;
   for (auto id = static_cast<ValueId>(needed.size()); id-- > 0;) {

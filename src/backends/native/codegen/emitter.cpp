@@ -91,7 +91,7 @@ plan::Expression with_reciprocals(const plan::Expression& expression) {
     }
     moved.push_back(append(std::move(value)));
   }
-  for (plan::Store& store : result.stores) store.value = moved[store.value];
+  result.rename_stored(moved);
   return result;
 }
 

@@ -41,6 +41,8 @@ struct Sink {
   std::string value;  ///< At the point (i, j).
   std::string cell;   ///< The Cell's name.
   std::string use;    ///< The statement that takes the full cell.
+  /// Of a shifted store. It has no cell, and `use` takes each point.
+  std::optional<ValueId> shift;
 };
 
 /// One pass over a thread's points along `axes`.
@@ -125,6 +127,7 @@ class Generator {
     std::vector<ValueId> roots;
     for (const plan::Store& store : emitter_.expression().stores) {
       if (!maxima_.is_late(store.value)) roots.push_back(store.value);
+      if (store.shift) roots.push_back(*store.shift);
     }
     for (const ValueId id : maxima_.values()) roots.push_back(emitter_[id].operands[0]);
     return emitter_.needed_by(roots, [](ValueId) { return false; });
@@ -207,6 +210,13 @@ class Generator {
       type = "int";
     }
     const std::string buffer = emitter_.arguments().pointer(store.access.buffer);
+    if (store.shift) {
+      // Points beyond the edge repeat real ones, so they need no guard.
+      return {.source = output.source,
+              .use = format("store<{}>({}, {} + {}, {});\n", output.format, buffer, emitter_.offset(store.access),
+                            Emitter::name(*store.shift), output.value),
+              .shift = store.shift};
+    }
     return {output.source, type, output.value, cell,
             format("if ({}) {{\n  {}.store<{}, {}>(rows, columns, {}, {});\n}}\n", owns(store.axes, cell), cell,
                    output.format, piece(store.access, store.axes, /*shares=*/false), buffer, offset(store.access))};
@@ -244,7 +254,10 @@ class Generator {
 
   std::string write(const Pass& pass) {
     std::vector<ValueId> roots;
-    for (const Sink& sink : pass.sinks) roots.push_back(sink.source);
+    for (const Sink& sink : pass.sinks) {
+      roots.push_back(sink.source);
+      if (sink.shift) roots.push_back(*sink.shift);
+    }
     const std::string text = pass.before + cells(pass, roots) + pass.after;
     if (tiling_.reach != Reach::Sweep) return text;
 
@@ -266,6 +279,10 @@ class Generator {
     point += emitter_.statements(roots, [&](ValueId id) { return supplied(id); });
     std::string uses;
     for (const Sink& sink : pass.sinks) {
+      if (sink.shift) {
+        point += sink.use;
+        continue;
+      }
       cell += format("Cell<{}, {}, {}> {}{{top, left}};\n", sink.type, rows.run, columns.run, sink.cell);
       point += format("{}.at[point] = {};\n", sink.cell, sink.value);
       uses += sink.use;

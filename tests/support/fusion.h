@@ -14,6 +14,7 @@ struct Setting {
   std::vector<int> constants;
   std::string target = "sm_90";
   std::optional<Precision> precision;
+  std::vector<Tensor> inputs;  ///< Random if there are none.
 };
 
 /// Reads the instructions of an HLO entry computation. They may apply add_T, max_T and min_T for f32, bf16 and s32.
@@ -24,6 +25,9 @@ plan::Plan plan_of(const ir::Graph& graph, const Setting& setting = {});
 
 /// Runs a plan on the CPU, with garbage in all that it has not written and in the constants once they are prepared.
 testing::AssertionResult computes(const plan::Plan& plan, const ir::Graph& graph, const Setting& setting = {});
+
+/// Whether the plans from `unpacking` give back every constant, on the CPU.
+testing::AssertionResult unpacks(const plan::Plan& plan, const ir::Graph& graph, const Setting& setting);
 
 /// The plan as text that starts on a new line. Fails the test if its values are wrong.
 std::string fused(std::string_view instructions, const Setting& setting = {});
