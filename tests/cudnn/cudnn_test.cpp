@@ -1,4 +1,4 @@
-#ifndef FUSEMM_CPU_ONLY
+#if !defined(FUSEMM_CPU_ONLY) && !defined(FUSEMM_NO_CUDNN)
 
 #include <gmock/gmock.h>
 
