@@ -22,12 +22,14 @@ void for_each_access(plan::Map& map, const Visit& visit) {
 
 template <class Visit>
 void for_each_access(plan::Matmul& matmul, const Visit& visit) {
-  for (plan::Operand* operand : {&matmul.a, &matmul.b}) {
+  for (plan::Operand* operand : {&matmul.a, &matmul.b, matmul.second_b ? &*matmul.second_b : nullptr}) {
+    if (operand == nullptr) continue;
     visit(operand->data);
     for (auto* part : {&operand->scale, &operand->zero, &operand->offset}) {
       if (*part) visit(**part);
     }
   }
+  if (matmul.groups) visit(matmul.groups->counts);
   for_each_access(matmul.epilogue, visit);
 }
 
@@ -72,12 +74,12 @@ class IdentityWriter {
     write(buffer, dtype, base, terms);
   }
   void add(const plan::Value& value) {
-    const auto& [kind, dtype, op, operands, constant, access, axes] = value;
-    write(kind, dtype, op, operands, constant, access, axes);
+    const auto& [kind, dtype, op, operands, constant, access, axes, accumulator, block] = value;
+    write(kind, dtype, op, operands, constant, access, axes, accumulator, block);
   }
   void add(const plan::Store& store) {
-    const auto& [value, access, axes, shift] = store;
-    write(value, access, axes, shift);
+    const auto& [value, access, axes, shift, block] = store;
+    write(value, access, axes, shift, block);
   }
   void add(const plan::Expression& expression) {
     const auto& [values, stores] = expression;
@@ -88,8 +90,12 @@ class IdentityWriter {
     write(data, scale, zero, offset, constant_zero);
   }
   void add(const plan::Matmul& matmul) {
-    const auto& [batch, m, n, k, a, b, compute, accumulator, precision, epilogue] = matmul;
-    write(batch, m, n, k, a, b, compute, accumulator, precision, epilogue);
+    const auto& [batch, m, n, k, a, b, compute, accumulator, precision, epilogue, second_b, groups] = matmul;
+    write(batch, m, n, k, a, b, compute, accumulator, precision, epilogue, second_b, groups);
+  }
+  void add(const plan::Groups& groups) {
+    const auto& [counts, masked] = groups;
+    write(counts, masked);
   }
   void add(const plan::Map& map) {
     const auto& [rows, columns, body] = map;

@@ -12,7 +12,7 @@ std::vector<Axes> Expression::variation() const {
       case Value::Kind::Accumulator: axes = kAllAxes; break;
       case Value::Kind::Coordinate: axes = value.axes; break;
       case Value::Kind::Load: axes |= value.access.axes(); break;
-      case Value::Kind::Reduce: axes = kAllAxes & ~value.axes; break;
+      case Value::Kind::Reduce: axes = value.block != 0 ? kAllAxes : kAllAxes & ~value.axes; break;
       case Value::Kind::Constant:
       case Value::Kind::Pointwise: break;
     }

@@ -32,6 +32,8 @@ struct Value {
   ir::Scalar constant;
   Access access;
   Axes axes = 0;
+  int accumulator = 0;  ///< Which of a product's two.
+  int64_t block = 0;    ///< Unless 0, a reduction spans only each aligned run of this many columns.
 
   bool operator==(const Value&) const = default;
 };
@@ -44,13 +46,17 @@ struct Store {
   Axes axes = kAllAxes;
   /// An S64 that moves the element. Only in a map without reductions; points with equal values may then share one.
   std::optional<ValueId> shift;
+  int64_t block = 0;  ///< Unless 0, only the first of each aligned run of this many columns writes.
 
   bool operator==(const Store&) const = default;
 };
 
 /// A product's epilogue or the body of a map. Operands come before their users, and every value reaches a store.
 ///
-/// Reductions are of two sorts.
+/// Reductions are of three sorts.
+/// - A *block reduction* has a `block`, which divides the columns, and is over exactly Column. Any later value may use
+///   it, and it varies along every axis. In a product it is a Maximum over F32 with a block of 128, of a value that
+///   uses no other reduction.
 /// - A *row reduction* is a map's reduction over exactly Column. Any later value may use it.
 /// - Every other one is a *grid maximum*: Maximum over F32, known only once all blocks are done. Its users, and their
 ///   stores, span exactly the axes that it keeps, and use no accumulator and no row reduction.

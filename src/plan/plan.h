@@ -46,6 +46,17 @@ struct Operand {
   bool operator==(const Operand&) const = default;
 };
 
+/// Deals a product's rows out to its batches, the experts, by counts that only the device knows. Rows that no expert
+/// has are neither used nor written. A count is clamped to at least 0 and to the rows that are left.
+struct Groups {
+  Access counts;  ///< S32, over Batch.
+  /// Masked: batch b has its first counts[b] rows of m. Otherwise the batches share the m rows, taking them in turn;
+  /// then `a`, and whatever else varies with the row, has no Batch term.
+  bool masked = false;
+
+  bool operator==(const Groups&) const = default;
+};
+
 /// accumulator[batch, row, column] = sum over k of a[batch, row, k] * b[batch, column, k], then the epilogue.
 /// batch, m and n are at least 1; k may be 0.
 struct Matmul {
@@ -58,6 +69,10 @@ struct Matmul {
   DType accumulator = DType::F32;  ///< F32, F64 or S32.
   Precision precision = Precision::Precise;
   Expression epilogue;
+  /// A second `b`, such as up beside gate, whose sums are accumulator 1. It differs from `b` only in its accesses'
+  /// buffers and bases.
+  std::optional<Operand> second_b;
+  std::optional<Groups> groups;  ///< The epilogue then has no grid maximum, and every store spans the rows.
 
   Point extent() const { return {batch, m, n}; }
   bool operator==(const Matmul&) const = default;
