@@ -106,17 +106,13 @@ void check_block(std::string_view name, const void* pointer, std::size_t given, 
 std::vector<std::byte> BufferSpec::encode(const Tensor& tensor) const {
   if (tensor.type() != type)
     fail("the tensor is {}, and the buffer holds {}", to_string(tensor.type()), to_string(type));
-<<<<<<< HEAD
+  ir::check_codes(tensor, "the tensor");
   std::vector<std::byte> memory = ir::to_memory(tensor, layout);
   if (ir::may_overlap(type.shape, layout.strides) && decode(memory) != tensor) {
     fail("the strides [{}] put different elements of a {} tensor in the same place", join(layout.strides, ","),
          to_string(type));
   }
   return memory;
-=======
-  ir::check_codes(tensor, "the tensor");
-  return ir::to_memory(tensor, layout);
->>>>>>> acfab11 (wip)
 }
 
 Tensor BufferSpec::decode(std::span<const std::byte> buffer) const {
