@@ -3,6 +3,8 @@
 // The generated struct E (backends/native/codegen/epilogue.h) provides:
 //   Arguments                     the buffers' addresses and strides, and `state`, `rows` and `columns`
 //   Row, Column, row(), column()  the values that are the same along a row, or along a column
+//   kParts                        the products whose sums it takes: 2 for gate and up
+//   kBlockMaxima, measure()       the maxima over 128 columns, and what a span gives to each
 //   apply()                       the rest, for a span of adjacent columns
 //   kMaxima, keeps(), slot()      the grid maxima, the axes that each keeps, and where it gathers
 //   finish()                      what follows from the maxima
@@ -45,11 +47,15 @@ struct Span {
       if (row_exists && first_column + i < end) store_run<T, kStep>(buffer, offset(first_column + i), values + i);
     }
   }
+
+  /// The `end` for a store that only the first of every `block` columns does.
+  DEVICE int end_for_block(int block) const { return first_column % block == 0 ? least(first_column + 1, columns) : 0; }
 };
 
 /// Where a tile of the result lies.
 struct Tile {
   int batch, row, column;
+  int row_end;  ///< Rows from here on do not exist, or are another group's.
 };
 
 /// A tile's row and column values, in shared memory. They are worked out while the product runs.
@@ -63,7 +69,7 @@ struct TileVectors {
     ROLLED
     for (int i = thread; i < greatest(Rows, Columns); i += threads) {
       // Both loads are in flight before either result is needed.
-      const auto row = E::row(arguments, tile.batch, least(tile.row + least(i, Rows - 1), arguments.rows - 1));
+      const auto row = E::row(arguments, tile.batch, least(tile.row + least(i, Rows - 1), tile.row_end - 1));
       const auto column =
           E::column(arguments, tile.batch, least(tile.column + least(i, Columns - 1), arguments.columns - 1));
       if (i < Rows) rows[i] = row;
@@ -85,7 +91,8 @@ class EpilogueRunner {
   ///   kRows, kSpans, kWidth    it has kRows rows, each with kSpans spans of kWidth columns
   ///   kRowLanes, kColumnLanes  the bits in which lanes that hold the same rows, or the same columns, differ
   ///   row(i), column(j)        positions within the tile
-  ///   sum(i, j, w)             an accumulator
+  ///   sum(i, j, w)             an accumulator; with two parts, also second_sum(i, j, w)
+  /// With block maxima, the lanes that hold a row must together hold one whole block of it.
   /// `stage(Index<n>, row, column, run)` takes the results of the n-th store that goes through shared memory.
   template <class Patch, class Vectors, class Stage>
   DEVICE void run(Tile tile, const Vectors& vectors, const Patch& patch, Stage stage) {
@@ -100,6 +107,11 @@ class EpilogueRunner {
     for (int j = 0; j < Patch::kSpans; ++j) {
       columns[j] = *reinterpret_cast<const Columns<kWidth>*>(&vectors.columns[patch.column(j)]);
     }
+    float blocks[Patch::kRows][kBlockSlots];
+    if constexpr (E::kBlockMaxima > 0) {
+      UNROLL
+      for (int i = 0; i < Patch::kRows; ++i) measure_row(blocks[i], tile, patch, i, rows[i], columns);
+    }
 
     UNROLL
     for (int j = 0; j < Patch::kSpans; ++j) {
@@ -107,14 +119,9 @@ class EpilogueRunner {
       Maxima<kWidth> along_columns;
       UNROLL
       for (int i = 0; i < Patch::kRows; ++i) {
-        const int row = tile.row + patch.row(i);
-        const Span<kWidth> span{tile.batch, least(row, arguments_.rows - 1), first_column, arguments_.columns,
-                                row < arguments_.rows};
-        typename E::Accumulator sums[kWidth];
-        UNROLL
-        for (int w = 0; w < kWidth; ++w) sums[w] = patch.sum(i, j, w);
+        const Span<kWidth> span = span_of(tile, patch, i, j);
         Maxima<kWidth> found;
-        E::apply(arguments_, span, rows[i], columns[j].at, sums, found.of,
+        E::apply(arguments_, span, rows[i], columns[j].at, SpanSums<Patch>(patch, i, j).of, blocks[i], found.of,
                  [&](auto store, auto run) { stage(store, patch.row(i), patch.column(j), run); });
         gather(found, span, along_rows, i, along_columns);
       }
@@ -141,6 +148,7 @@ class EpilogueRunner {
 
  private:
   static constexpr int kSlots = greatest(E::kMaxima, 1);
+  static constexpr int kBlockSlots = greatest(E::kBlockMaxima, 1);
 
   template <int Width>
   struct alignas(least<int>(16, (Width * sizeof(typename E::Column)) & -(Width * sizeof(typename E::Column)))) Columns {
@@ -156,6 +164,40 @@ class EpilogueRunner {
       for (int i = 0; i < kSlots * Count; ++i) of[i / Count][i % Count] = negative_infinity();
     }
   };
+
+  template <class Patch>
+  struct SpanSums {
+    typename E::Accumulator of[E::kParts][Patch::kWidth];
+
+    DEVICE SpanSums(const Patch& patch, int i, int j) {
+      UNROLL
+      for (int w = 0; w < Patch::kWidth; ++w) {
+        of[0][w] = patch.sum(i, j, w);
+        if constexpr (E::kParts == 2) of[1][w] = patch.second_sum(i, j, w);
+      }
+    }
+  };
+
+  template <class Patch>
+  DEVICE Span<Patch::kWidth> span_of(Tile tile, const Patch& patch, int i, int j) const {
+    const int row = tile.row + patch.row(i);
+    return {tile.batch, least(row, tile.row_end - 1), tile.column + patch.column(j), arguments_.columns,
+            row < tile.row_end};
+  }
+
+  /// A first pass over row `i`, for its block maxima. The compiler keeps what the second pass would work out again.
+  template <class Patch>
+  DEVICE void measure_row(float (&blocks)[kBlockSlots], Tile tile, const Patch& patch, int i,
+                          const typename E::Row& row, const Columns<Patch::kWidth>* columns) const {
+    UNROLL
+    for (float& block : blocks) block = negative_infinity();
+    UNROLL
+    for (int j = 0; j < Patch::kSpans; ++j) {
+      E::measure(arguments_, span_of(tile, patch, i, j), row, columns[j].at, SpanSums<Patch>(patch, i, j).of, blocks);
+    }
+    UNROLL
+    for (float& block : blocks) block = maximum_across<Patch::kRowLanes>(block);
+  }
 
   template <int Width, int Rows>
   DEVICE void gather(const Maxima<Width>& found, const Span<Width>& span, Maxima<Rows>& along_rows, int i,

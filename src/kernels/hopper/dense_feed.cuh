@@ -9,9 +9,11 @@ namespace fusemm::device {
 
 /// A stage holds `Rows` x `Depth` elements as slabs that are 128 bytes deep. Only 16-bit operands can be `RowsInner`,
 /// that is, contiguous along their rows and not their depth.
-template <int Rows, int Depth, int ElementBytes, bool RowsInner>
+/// With two `Parts`, gate and up, each is half of the rows.
+template <int Rows, int Depth, int ElementBytes, bool RowsInner, int Parts>
 struct DenseFeed {
   static constexpr bool kInRegisters = false;
+  static constexpr int kParts = Parts, kPartRows = Rows / Parts;
   static constexpr int kLine = 128;
   static constexpr int kSlabDepth = kLine / ElementBytes;
   static constexpr int kSlabs = Depth / kSlabDepth;
@@ -19,25 +21,29 @@ struct DenseFeed {
   static constexpr int kBytes = kSlabs * Rows * kLine;
 
   struct Maps {
-    TensorMap data;
+    TensorMap data[Parts];
   };
 
-  static DEVICE void prepare(const Maps& maps) { prefetch_map(maps.data); }
+  static DEVICE void prepare(const Maps& maps) {
+    UNROLL
+    for (const TensorMap& map : maps.data) prefetch_map(map);
+  }
 
-  /// Calls `copy(offset in the stage, map, corner)` for each box of this block's part.
+  /// Calls `copy(offset in the stage, map, corner)` for each box of this block's share.
   template <class Copy>
   static DEVICE void for_each_box(const Maps& maps, const Sharing& sharing, int batch, int row, int step, Copy copy) {
     const int first_line = sharing.first_line;
     UNROLL
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      const int depth = step * Depth + slab * kSlabDepth;
+    for (int i = 0; i < kSlabs * Parts; ++i) {
+      const int depth = step * Depth + i / Parts * kSlabDepth;
+      const TensorMap& map = maps.data[i % Parts];
       if constexpr (RowsInner) {
         UNROLL
-        for (int block = 0; block < Rows; block += kBlockRows) {
-          copy((slab * Rows + block + first_line) * kLine, maps.data, {row + block, depth + first_line, batch});
+        for (int block = 0; block < kPartRows; block += kBlockRows) {
+          copy((i * kPartRows + block + first_line) * kLine, map, {row + block, depth + first_line, batch});
         }
       } else {
-        copy((slab * Rows + first_line) * kLine, maps.data, {depth, row + first_line, batch});
+        copy((i * kPartRows + first_line) * kLine, map, {depth, row + first_line, batch});
       }
     }
   }

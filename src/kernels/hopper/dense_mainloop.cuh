@@ -1,14 +1,17 @@
 // A consumer warpgroup's pass along the depth, with both operands in shared memory.
 #pragma once
 
+#include "kernels/hopper/block_scales.cuh"
 #include "kernels/hopper/pipeline.cuh"
 
 namespace fusemm::device {
 
 /// A warpgroup's results: `kBlocks` blocks of 64 left rows, by all the right rows in instructions of `kChunk`.
+/// The warpgroups take blocks in turn, so that with gate and up on the left each has the same rows of both.
 template <class C>
 struct Sums {
   static constexpr int kChunks = C::kRight / C::kChunk;
+  static constexpr int kBlockPitch = C::kConsumers * kBlockRows;
   using Chunk = typename C::Accumulator[C::kChunk / 2];
 
   Chunk chunks[C::kBlocks][kChunks];
@@ -43,7 +46,8 @@ DEVICE void multiply_chained(Sums<C>& sums, Ring<C>& ring, int first_row, int st
     for (int slab = 0; slab < C::Right::kSlabs; ++slab) {
       UNROLL
       for (int block = 0; block < C::kBlocks; ++block) {
-        issue_slab(sums.chunks[block][0], ring, first_row + block * kBlockRows, 0, slab, step > 0 || slab > 0);
+        issue_slab(sums.chunks[block][0], ring, first_row + block * Sums<C>::kBlockPitch, 0, slab,
+                   step > 0 || slab > 0);
       }
     }
     commit_mmas();
@@ -56,39 +60,69 @@ DEVICE void multiply_chained(Sums<C>& sums, Ring<C>& ring, int first_row, int st
   ring.release(previous);
 }
 
+/// Multiplies a stage, and adds each slab of it to the sums apart. While one warpgroup adds, the other has the tensor
+/// cores. `scales` is the stage's first line of block scales.
+template <class Factors, class C>
+DEVICE void promote_stage(Sums<C>& sums, Ring<C>& ring, int first_row, const float* scales) {
+  constexpr int kChunks = Sums<C>::kChunks;
+  constexpr int kPieces = C::Right::kSlabs * C::kBlocks * kChunks;
+  constexpr int kTogether = kPieces * C::kChunk <= 64 ? kPieces : 1;  // Small pieces share one wait.
+  typename Sums<C>::Chunk partial[kTogether];
+  Factors factors[kTogether];
+  ring.wait_until_full();
+  UNROLL
+  for (int first = 0; first < kPieces; first += kTogether) {
+    const auto for_each_piece = [&](auto visit) {
+      UNROLL
+      for (int i = 0; i < kTogether; ++i) {
+        const int piece = first + i;
+        visit(i, piece / kChunks / C::kBlocks, piece / kChunks % C::kBlocks, piece % kChunks);
+      }
+    };
+    const auto read_factors = [&](int i, int slab, int block, int chunk) {
+      factors[i].read(scales, slab, first_row + block * Sums<C>::kBlockPitch, chunk * C::kChunk);
+    };
+    pin(partial);
+    begin_mmas();
+    for_each_piece([&](int i, int slab, int block, int chunk) {
+      issue_slab(partial[i], ring, first_row + block * Sums<C>::kBlockPitch, chunk * C::kChunk, slab, false);
+    });
+    commit_mmas();
+    if (Factors::kFew) for_each_piece(read_factors);
+    wait_for_mmas<0>();
+    pin(partial);
+    if (first + kTogether == kPieces) ring.release(ring.stage());
+    if (!Factors::kFew) for_each_piece(read_factors);
+    for_each_piece([&](int i, int, int block, int chunk) {
+      UNROLL
+      for (int n = 0; n < C::kChunk / 2; ++n) sums.chunks[block][chunk][n] += factors[i].scaled(partial[i][n], n);
+    });
+  }
+  ring.advance();
+}
+
 /// The tensor cores keep only 14 bits of an FP8 sum, so each slab of 128 terms is added to f32 sums apart.
-/// While one warpgroup adds, the other has the tensor cores.
 template <class C>
 DEVICE void multiply_promoted(Sums<C>& sums, Ring<C>& ring, int first_row, int steps) {
-  constexpr int kChunks = Sums<C>::kChunks;
-  constexpr int kParts = C::Right::kSlabs * C::kBlocks * kChunks;
-  constexpr int kTogether = kParts * C::kChunk <= 64 ? kParts : 1;  // Small parts share one wait.
-  typename Sums<C>::Chunk partial[kTogether];
   clear(sums.chunks);
   ROLLED
-  for (int step = 0; step < steps; ++step, ring.advance()) {
-    ring.wait_until_full();
-    UNROLL
-    for (int first = 0; first < kParts; first += kTogether) {
-      pin(partial);
-      begin_mmas();
-      UNROLL
-      for (int part = first; part < first + kTogether; ++part) {
-        issue_slab(partial[part - first], ring, first_row + part / kChunks % C::kBlocks * kBlockRows,
-                   part % kChunks * C::kChunk, part / kChunks / C::kBlocks, false);
-      }
-      commit_mmas();
-      wait_for_mmas<0>();
-      pin(partial);
-      if (first + kTogether == kParts) ring.release(ring.stage());
-      UNROLL
-      for (int part = first; part < first + kTogether; ++part) {
-        UNROLL
-        for (int i = 0; i < C::kChunk / 2; ++i) {
-          sums.chunks[part / kChunks % C::kBlocks][part % kChunks][i] += partial[part - first][i];
-        }
-      }
+  for (int step = 0; step < steps; ++step) promote_stage<NoFactors>(sums, ring, first_row, nullptr);
+}
+
+/// The same, with each slab multiplied by its scales.
+template <class C>
+DEVICE void multiply_scaled(Sums<C>& sums, Ring<C>& ring, BlockScales<C>& scales, int first_row, int steps) {
+  using Pages = ScalePages<C>;
+  constexpr int kStepFloats = Pages::kSlabsPerStep * Pages::kLine;
+  clear(sums.chunks);
+  ROLLED
+  for (; steps > 0; steps -= Pages::kSteps) {
+    const float* lines = scales.acquire();
+    ROLLED
+    for (int left = least(steps, Pages::kSteps); left > 0; --left, lines += kStepFloats) {
+      promote_stage<BlockFactors<C>>(sums, ring, first_row, lines);
     }
+    scales.release();
   }
 }
 

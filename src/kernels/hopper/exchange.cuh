@@ -18,10 +18,10 @@ struct ExchangeBarriers {
   }
 };
 
-/// Two tokens by four columns, as a patch for the epilogue. Half a warp spans 64 columns.
-template <class Accumulator>
+/// Two tokens by spans of four columns, as a patch for the epilogue. Half a warp takes 64 columns with each span.
+template <class Accumulator, int Parts, int Spans>
 struct PairPatch {
-  static constexpr int kRows = 2, kSpans = 1, kWidth = 4;
+  static constexpr int kRows = 2, kSpans = Spans, kWidth = 4;
   static constexpr int kRowLanes = 0b01111, kColumnLanes = 0b10000;
 
   struct alignas(16) Values {
@@ -29,24 +29,27 @@ struct PairPatch {
   };
 
   int first_row, first_column;
-  Values values;
+  Values values[Parts][Spans];
 
   DEVICE int row(int i) const { return first_row + i; }
-  DEVICE int column(int) const { return first_column; }
-  DEVICE Accumulator sum(int i, int, int w) const { return values.of[w][i]; }
+  DEVICE int column(int j) const { return first_column + j * 64; }
+  DEVICE Accumulator sum(int i, int j, int w) const { return values[0][j].of[w][i]; }
+  DEVICE Accumulator second_sum(int i, int j, int w) const { return values[1][j].of[w][i]; }
 };
 
-template <class C>
+/// A patch has `Spans` times 64 columns.
+template <class C, int Spans>
 class Exchange {
   using Accumulator = typename C::Accumulator;
-  using Patch = PairPatch<Accumulator>;
+  using Patch = PairPatch<Accumulator, C::Left::kParts, Spans>;
+  static constexpr int kPatchesAcross = C::Left::kPartRows / (64 * Spans);
   /// A line has both sums of a pair of tokens for each column. The padding spreads an octet's lines over the banks.
   static constexpr int kLineBytes = C::kLeft * 8 + 32;
   static constexpr int kOctetBytes = 4 * kLineBytes;
 
  public:
   /// `tokens` counts those of the tile that exist.
-  DEVICE Exchange(ExchangeBarriers& barriers, char* memory, const Placement<C>& place, int tokens)
+  DEVICE Exchange(ExchangeBarriers& barriers, char* memory, const Placement& place, int tokens)
       : barriers_(barriers),
         memory_(memory),
         place_(place),
@@ -64,8 +67,7 @@ class Exchange {
 
     // Packed weights have their rows g and g + 8 in adjacent columns.
     constexpr int kSecondColumn = C::Left::kInRegisters ? 1 : 8;
-    const int column =
-        warp / 4 * C::kBlocks * kBlockRows + warp % 4 * 16 + lane_index() / 4 * (kSecondColumn == 1 ? 2 : 1);
+    const int column = warp * 16 + lane_index() / 4 * (kSecondColumn == 1 ? 2 : 1);
     char* place = memory_ + place_.part * sender_bytes_ + lane_index() % 4 * kLineBytes + column * 8;
     int owner = 0;
     UNROLL
@@ -73,8 +75,8 @@ class Exchange {
       if (octet >= octets_) break;
       UNROLL
       for (int i = 0; i < 2 * C::kBlocks; ++i) {
-        deliver(owner, place + (i / 2 * kBlockRows + i % 2 * kSecondColumn) * 8, sums.at(i / 2, 4 * octet + i % 2 * 2),
-                sums.at(i / 2, 4 * octet + i % 2 * 2 + 1));
+        deliver(owner, place + (i / 2 * Sums<C>::kBlockPitch + i % 2 * kSecondColumn) * 8,
+                sums.at(i / 2, 4 * octet + i % 2 * 2), sums.at(i / 2, 4 * octet + i % 2 * 2 + 1));
       }
       if (++owner == split_) {
         owner = 0;
@@ -87,25 +89,33 @@ class Exchange {
   }
 
   /// The owned sums come in this many patches for each thread of one warp.
-  DEVICE int patches() const { return owned_ * 2 * (C::kLeft / 64); }
+  DEVICE int patches() const { return owned_ * 2 * kPatchesAcross; }
 
   DEVICE Patch patch(uint32 index) const {
-    const int slot = index / (C::kLeft / 64) / 2;
-    const int pair = index / (C::kLeft / 64) % 2 * 2 + lane_index() / 16;
+    const int slot = index / kPatchesAcross / 2;
+    const int pair = index / kPatchesAcross % 2 * 2 + lane_index() / 16;
     Patch patch{(slot * split_ + place_.part) * 8 + pair * 2,
-                static_cast<int>(index % (C::kLeft / 64) * 64) + lane_index() % 16 * 4};
-    const char* from = memory_ + slot * kOctetBytes + pair * kLineBytes + patch.first_column * 8;
-    patch.values = *reinterpret_cast<const typename Patch::Values*>(from);
-    ROLLED
-    for (int sender = 1; sender < split_; ++sender) {
-      const auto more = *reinterpret_cast<const typename Patch::Values*>(from + sender * sender_bytes_);
-      UNROLL
-      for (int i = 0; i < 8; ++i) patch.values.of[i / 2][i % 2] += more.of[i / 2][i % 2];
+                static_cast<int>(index % kPatchesAcross * 64 * Spans) + lane_index() % 16 * 4};
+    UNROLL
+    for (int i = 0; i < C::Left::kParts * Spans; ++i) {
+      const int column = i / Spans * C::Left::kPartRows + patch.column(i % Spans);
+      patch.values[i / Spans][i % Spans] = total(memory_ + slot * kOctetBytes + pair * kLineBytes + column * 8);
     }
     return patch;
   }
 
  private:
+  DEVICE auto total(const char* first_senders) const {
+    auto values = *reinterpret_cast<const typename Patch::Values*>(first_senders);
+    ROLLED
+    for (int sender = 1; sender < split_; ++sender) {
+      const auto more = *reinterpret_cast<const typename Patch::Values*>(first_senders + sender * sender_bytes_);
+      UNROLL
+      for (int i = 0; i < 8; ++i) values.of[i / 2][i % 2] += more.of[i / 2][i % 2];
+    }
+    return values;
+  }
+
   DEVICE int rank_of(int part) const { return cluster_rank() + (part - place_.part) * place_.team(); }
 
   DEVICE void deliver(int owner, char* place, Accumulator first, Accumulator second) const {
@@ -120,7 +130,7 @@ class Exchange {
 
   ExchangeBarriers& barriers_;
   char* const memory_;
-  const Placement<C>& place_;
+  const Placement& place_;
   const int split_;
   const int octets_;
   const int owned_;

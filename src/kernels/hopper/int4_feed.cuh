@@ -19,15 +19,17 @@ struct NoValues : GroupValues<f32, 0> {
 };
 
 /// W gives the weights' format: kSigned, kConstantZero, and Scale, Zero and Offset, each GroupValues or NoValues.
-template <int Rows, int Depth, class W>
+/// A stage holds `Parts` of `Rows` rows each, one after the other: with two, gate and up.
+template <int Rows, int Depth, class W, int Parts>
 struct Int4Feed {
   using Weights = W;
   static constexpr bool kInRegisters = true;
+  static constexpr int kParts = Parts, kPartRows = Rows;
   /// Codes come in units of 64 rows x 64 deep, where each thread of a warpgroup has four words of 16 deep each.
   static constexpr int kUnitDepth = 64, kUnitBytes = 2048, kWordDepth = 16;
   static constexpr int kBlocks = Rows / kBlockRows;
 
-  /// Where a stage keeps one sort of GroupValues.
+  /// Where a part keeps one sort of GroupValues.
   template <class V, int Start>
   struct Section : V {
     static constexpr int kSpan = V::kGroup == 0 ? Depth : least(V::kGroup, Depth);  ///< Constant over this depth.
@@ -41,40 +43,52 @@ struct Int4Feed {
     }
 
     /// The values of rows `row` and `row + 1` at a depth within the stage.
-    static DEVICE Run<typename V::Type, 2> pair(const char* stage, uint32 row, int depth) {
+    static DEVICE Run<typename V::Type, 2> pair(const char* part, uint32 row, int depth) {
       const int offset = Start + depth / kSpan * kGroupBytes + row / 2 * (V::Type::kBits / 4);
-      return *reinterpret_cast<const Run<typename V::Type, 2>*>(stage + offset);
+      return *reinterpret_cast<const Run<typename V::Type, 2>*>(part + offset);
     }
   };
   using Scale = Section<typename W::Scale, Depth / kUnitDepth * kBlocks * kUnitBytes>;
   using Zero = Section<typename W::Zero, Scale::kEnd>;
   using Offset = Section<typename W::Offset, Zero::kEnd>;
-  static constexpr int kBytes = Offset::kEnd;
+  static constexpr int kPartBytes = Offset::kEnd, kBytes = Parts * kPartBytes;
 
   struct Maps {
-    TensorMap codes, scale, zero, offset;
+    struct {
+      TensorMap codes, scale, zero, offset;
+    } parts[Parts];
   };
 
   static DEVICE void prepare(const Maps& maps) {
-    prefetch_map(maps.codes);
-    if (Scale::kPresent) prefetch_map(maps.scale);
-    if (Zero::kPresent) prefetch_map(maps.zero);
-    if (Offset::kPresent) prefetch_map(maps.offset);
+    UNROLL
+    for (const auto& part : maps.parts) {
+      prefetch_map(part.codes);
+      if (Scale::kPresent) prefetch_map(part.scale);
+      if (Zero::kPresent) prefetch_map(part.zero);
+      if (Offset::kPresent) prefetch_map(part.offset);
+    }
   }
 
   /// The tile is small beside the activations', so no two blocks share it. Batches lie one after the other along the
   /// depth.
   template <class Copy>
   static DEVICE void for_each_box(const Maps& maps, const Sharing&, int batch, int row, int step, Copy copy) {
-    copy(0, maps.codes, {0, row / kBlockRows, batch * W::kUnitsPerBatch + step * (Depth / kUnitDepth)});
-    Scale::copy_box(maps.scale, batch, row, step, copy);
-    Zero::copy_box(maps.zero, batch, row, step, copy);
-    Offset::copy_box(maps.offset, batch, row, step, copy);
+    UNROLL
+    for (int i = 0; i < Parts; ++i) {
+      const auto& part = maps.parts[i];
+      const auto into_part = [&](int offset, const TensorMap& map, Corner at) {
+        copy(i * kPartBytes + offset, map, at);
+      };
+      into_part(0, part.codes, {0, row / kBlockRows, batch * W::kUnitsPerBatch + step * (Depth / kUnitDepth)});
+      Scale::copy_box(part.scale, batch, row, step, into_part);
+      Zero::copy_box(part.zero, batch, row, step, into_part);
+      Offset::copy_box(part.offset, batch, row, step, into_part);
+    }
   }
 
   /// This thread's words of one unit.
-  static DEVICE Words<16> codes(const char* stage, int block, int unit) {
-    return reinterpret_cast<const Words<16>*>(stage + (unit * kBlocks + block) * kUnitBytes)[threadIdx.x % kWarpgroup];
+  static DEVICE Words<16> codes(const char* part, int block, int unit) {
+    return reinterpret_cast<const Words<16>*>(part + (unit * kBlocks + block) * kUnitBytes)[threadIdx.x % kWarpgroup];
   }
 };
 

@@ -19,6 +19,7 @@ class Int4Mainloop {
   using Offset = typename Feed::Offset;
   using Decoder = typename C::Decoder;
   using Half = typename C::Activation;
+  static_assert(C::kBlocks == Feed::kParts, "a warpgroup has one block of each part");
 
   static constexpr int kWordsPerMma = 4 / Decoder::kRegistersPerWord;
   static constexpr int kMmaDepth = kWordsPerMma * Feed::kWordDepth;
@@ -111,8 +112,10 @@ class Int4Mainloop {
     }
   }
 
+  DEVICE const char* part(int block) const { return ring_.left_tile() + block * Feed::kPartBytes; }
+
   DEVICE void read_codes(int block, int unit) {
-    codes_[block][unit % 2] = Feed::codes(ring_.left_tile(), first_block_ + block, unit);
+    codes_[block][unit % 2] = Feed::codes(part(block), first_block_, unit);
   }
 
   /// Takes up whichever group values change at this depth.
@@ -135,7 +138,7 @@ class Int4Mainloop {
   template <class Section>
   DEVICE auto value_of(int block, int i, int depth, float otherwise) const {
     if constexpr (Section::kPresent) {
-      return Section::pair(ring_.left_tile(), row_ + block * kBlockRows, depth)[i];
+      return Section::pair(part(block), row_, depth)[i];
     } else {
       return otherwise;
     }
@@ -178,7 +181,7 @@ class Int4Mainloop {
   Sums<C>& sums_;
   Ring<C>& ring_;
   const int first_block_;
-  const int row_;  ///< This thread's first, within the tile. Its second is the next.
+  const int row_;  ///< This thread's first, within a part. Its second is the next.
   Sums<C> partial_;
   float run_scales_[C::kBlocks][2];
   Row rows_[C::kBlocks][2];

@@ -7,10 +7,14 @@ namespace fusemm::device {
 
 /// Consumes `steps` stages into one warpgroup's sums, by the loop that suits the operands.
 template <class C>
-DEVICE void multiply(Sums<C>& sums, Ring<C>& ring, int warpgroup, int steps) {
-  const int first_row = warpgroup * C::kBlocks * kBlockRows;
-  if constexpr (C::Left::kInRegisters) {
+DEVICE void multiply(Sums<C>& sums, Ring<C>& ring, typename C::Scales& scales, int warpgroup, int steps) {
+  const int first_row = warpgroup * kBlockRows;
+  if (C::kGroups > 0 && steps == 0) {
+    clear(sums.chunks);
+  } else if constexpr (C::Left::kInRegisters) {
     Int4Mainloop<C>::run(sums, ring, first_row, steps);
+  } else if constexpr (!kSame<typename C::Scales, NoBlockScales>) {
+    multiply_scaled(sums, ring, scales, first_row, steps);
   } else if constexpr (C::kPromoted) {
     multiply_promoted(sums, ring, first_row, steps);
   } else {

@@ -1,66 +1,10 @@
 // The ring of stages between the loader and the consumers, and the loader itself.
-//
-// C is the generated configuration (backends/native/hopper/source.cpp).
 #pragma once
 
 #include "kernels/hopper/dense_feed.cuh"
+#include "kernels/hopper/placement.cuh"
 
 namespace fusemm::device {
-
-/// One tile and one range of the depth.
-struct Work {
-  int batch;
-  int left, right;  ///< The first rows.
-  int first_step, steps;
-};
-
-struct Division {
-  int quotient, remainder;
-};
-
-DEVICE Division divide(uint32 number, const Divisor& by) {
-  const uint32 quotient = (__umulhi(number, by.multiplier) + number) >> by.shift;
-  return {static_cast<int>(quotient), static_cast<int>(number - quotient * by.value)};
-}
-
-/// A block's place in its cluster, and the order in which clusters take tiles.
-template <class C>
-struct Placement {
-  const Schedule& schedule;
-  int part;  ///< Which team.
-  int left, right;
-
-  DEVICE explicit Placement(const Schedule& s) : schedule(s) {
-    const Division team = divide(cluster_rank(), s.team);
-    const Division within = divide(team.remainder, s.team_left);
-    part = team.quotient;
-    left = within.remainder;
-    right = within.quotient;
-  }
-
-  DEVICE int team() const { return schedule.team.value; }
-  DEVICE int split() const { return schedule.split.value; }
-
-  DEVICE Work work(uint32 job) const {
-    const Schedule& s = schedule;
-    const Division batch = divide(job, s.jobs_per_batch);
-    const Division band = divide(batch.remainder, s.jobs_per_band);
-    const Division within =
-        band.quotient < s.whole_bands ? divide(band.remainder, s.band) : divide(band.remainder, s.last_band);
-    const int left_tile = (band.quotient * s.band.value + within.remainder) * s.team_left.value + left;
-    const int first_step = divide(part * s.steps, s.split).quotient;
-    return {batch.quotient, left_tile * C::kLeft, (within.quotient * s.team_right + right) * C::kRight, first_step,
-            divide((part + 1) * s.steps, s.split).quotient - first_step};
-  }
-
-  DEVICE Sharing left_sharing() const { return sharing(schedule.left, right, part * team() + left); }
-  DEVICE Sharing right_sharing() const { return sharing(schedule.right, left, cluster_rank() - left); }
-
- private:
-  static DEVICE Sharing sharing(const Source& source, int index, int first_rank) {
-    return {index * source.part_lines, static_cast<uint16>(source.sharers <= 1 ? 0 : source.sharers << first_rank)};
-  }
-};
 
 struct RingBarriers {
   Barrier full[kMostStages];
@@ -80,7 +24,7 @@ class Ring {
  public:
   static constexpr int kStageBytes = ceil_div(C::Right::kBytes + C::Left::kBytes, 1024) * 1024;
 
-  DEVICE Ring(RingBarriers& barriers, char* memory, const Placement<C>& place)
+  DEVICE Ring(RingBarriers& barriers, char* memory, const Placement& place)
       : barriers_(barriers),
         memory_(memory),
         stages_(place.schedule.stages),
@@ -140,37 +84,29 @@ struct Supply {
                          load_box(tile + offset, map, corner, full, source.cache_policy, sharing);
                        });
   }
-
-  DEVICE void prefetch(int batch, int row, int step) const {
-    Feed::for_each_box(
-        maps, sharing, batch * source.batch_step, row, step,
-        [&](int, const TensorMap& map, Corner corner) { prefetch_box(map, corner, source.cache_policy); });
-  }
 };
 
 /// The loader's whole life, in one thread: it feeds the ring with every job of this block.
 template <class C>
-DEVICE void load_operands(const OperandMaps<C>& maps, const Placement<C>& place, Ring<C> ring) {
+DEVICE void load_operands(const OperandMaps<C>& maps, const typename C::Jobs& jobs, Ring<C> ring) {
+  const Placement& place = jobs.place;
   const Schedule& s = place.schedule;
   const Supply<typename C::Left> left{maps.left, s.left, place.left_sharing()};
   const Supply<typename C::Right> right{maps.right, s.right, place.right_sharing()};
-  Work work = place.work(cluster_index());
+  Work work = C::kGroups > 0 ? Work{} : jobs.work(cluster_index());
   const auto load = [&](const Ring<C>& into, int step, bool load_left, bool load_right) {
     if (load_left) left.load(into.left(), into.full(), work.batch, work.left, work.first_step + step);
     if (load_right) right.load(into.right(), into.full(), work.batch, work.right, work.first_step + step);
   };
 
   // Weights fill the ring while the kernel before still runs. Activations join them once it has finished.
+  // With groups, that kernel decides which weights.
   const int head = least(s.stages, work.steps);
   Ring<C> early = ring;
   ROLLED
   for (int step = 0; step < head; ++step, early.advance()) {
     early.full().arrive_expecting(s.stage_bytes);
     load(early, step, s.left.immutable, s.right.immutable);
-  }
-  ROLLED
-  for (int step = head; step < least(head + s.prefetch_steps, work.steps); ++step) {
-    left.prefetch(work.batch, work.left, work.first_step + step);
   }
   wait_for_previous_kernel();
   ROLLED
@@ -179,9 +115,9 @@ DEVICE void load_operands(const OperandMaps<C>& maps, const Placement<C>& place,
 
   int step = head;
   ROLLED
-  for (uint32 job = cluster_index(); job < s.jobs; job += cluster_count(), step = 0) {
+  for (uint32 job = cluster_index(); job < jobs.count(); job += cluster_count(), step = 0) {
     ROLLED
-    for (work = place.work(job); step < work.steps; ++step, ring.advance()) {
+    for (work = jobs.work(job); step < work.steps; ++step, ring.advance()) {
       ring.wait_until_empty();
       if (work.steps - step == s.handover_steps) allow_next_kernel();
       ring.full().arrive_expecting(s.stage_bytes);

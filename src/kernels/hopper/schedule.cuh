@@ -7,7 +7,7 @@
 namespace fusemm::device {
 
 inline constexpr int kMostStages = 24;
-inline constexpr int kBarrierBytes = 8 * (2 * kMostStages + 4);
+inline constexpr int kBarrierBytes = 8 * (2 * kMostStages + 12);  ///< And the other small things in the header.
 
 /// Divides numbers below 2^31 by a multiplication. A real division is forty dependent instructions, and a block has a
 /// dozen of them to do before its first load.
@@ -28,6 +28,8 @@ struct Schedule {
   int stages;
   int stage_bytes;  ///< What arrives for one stage.
   int steps;        ///< Stages along the whole depth.
+  int scale_slabs;  ///< The same in slabs of 128.
+  int tokens;
   /// A cluster is `split` teams, each with a part of the depth. A team has a block for each of some tiles,
   /// `team_left` by `team_right`, and fetches what they have in common once.
   Divisor split, team, team_left;
@@ -36,10 +38,11 @@ struct Schedule {
   /// in L2. Each batch has `whole_bands` of height `band`, and perhaps a lower one.
   unsigned jobs, whole_bands;
   Divisor jobs_per_batch, jobs_per_band, band, last_band;
+  /// For groups: the tokens that a cluster takes, and the clusters that span the weights.
+  Divisor cluster_tokens;
+  unsigned weight_clusters;
   /// Where `streamed` gathers partial sums, counted from the ring's start. At 0 they must wait until it is drained.
   int exchange_offset;
-  /// Stages of weights, beyond the ring, that are fetched into L2 while the kernel before still runs.
-  int prefetch_steps;
   /// The next kernel may start when this many stages are left to fetch; 0 is at once. Then its first loads fill the
   /// pause between the two, and it finds one free place on every SM, not two on some.
   int handover_steps;

@@ -13,20 +13,23 @@ namespace fusemm::device {
 template <class C, class E>
 DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, const typename E::Arguments& arguments) {
   constexpr int kConsumerWarps = C::kConsumers * 4;
-  constexpr int kVectorThreads = kWarpgroup - 32;
   struct Shared {
     RingBarriers ring;
     ExchangeBarriers exchange;
     Barrier vectors_ready;
-    TileVectors<E, C::kRight, C::kLeft> vectors;
+    typename C::Scales::Pages scales;
+    TileVectors<E, C::kRight, C::Left::kPartRows> vectors;
   };
   static_assert(sizeof(Shared) <= C::kHeaderBytes && Ring<C>::kStageBytes == C::kStageBytes);
 
   char* const memory = shared_memory();
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   char* const ring_memory = memory + C::kHeaderBytes;
-  const Placement<C> place(schedule);
+  const Placement place(schedule);
+  const typename C::Jobs::Table no_table;
+  const typename C::Jobs jobs{place, no_table};
   Ring<C> ring(shared.ring, ring_memory, place);
+  typename C::Scales scales(shared.scales);
   const int warp = warp_index();
 
   if (schedule.handover_steps == 0) allow_next_kernel();
@@ -34,30 +37,33 @@ DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, c
   if (threadIdx.x == 32) {
     shared.exchange.init(place.split(), kConsumerWarps);
     shared.vectors_ready.init(kVectorThreads);
+    shared.scales.init();
     C::Left::prepare(operands.left);
     C::Right::prepare(operands.right);
   }
-  const Work work = place.work(cluster_index());
-  const Tile tile{work.batch, work.right, work.left};
+  const Work work = jobs.work(cluster_index());
+  const Tile tile = work.tile<C>();
   publish_barriers(place.team() * place.split());
 
   if (warp >= kConsumerWarps) {
     shrink_registers<C::kProducerRegisters>();
     if (warp == kConsumerWarps) {
-      if (is_elected()) load_operands(operands, place, ring);
+      if (is_elected()) load_operands(operands, jobs, ring);
     } else {
+      const int thread = threadIdx.x - 32 * (kConsumerWarps + 1);
+      scales.supply(arguments, schedule, work, thread);
       wait_for_previous_kernel();
-      shared.vectors.fill(arguments, tile, threadIdx.x - 32 * (kConsumerWarps + 1), kVectorThreads);
+      shared.vectors.fill(arguments, tile, thread, kVectorThreads);
       shared.vectors_ready.arrive();
     }
   } else {
     grow_registers<C::kConsumerRegisters>();
     wait_for_previous_kernel();
     Sums<C> sums;
-    multiply(sums, ring, warp / 4, work.steps);
+    multiply(sums, ring, scales, warp / 4, work.steps);
 
-    const Exchange<C> exchange(shared.exchange, ring_memory + schedule.exchange_offset, place,
-                               least(C::kRight, arguments.rows - tile.row));
+    const Exchange<C, E::kBlockMaxima == 0 ? 1 : 2> exchange(shared.exchange, ring_memory + schedule.exchange_offset,
+                                                             place, least(C::kRight, arguments.rows - tile.row));
     exchange.share(sums, warp);
 
     shared.vectors_ready.wait(0);

@@ -40,12 +40,6 @@ DEVICE void load_box(uint32 destination, const TensorMap& map, Corner corner, Ba
       : "memory");
 }
 
-DEVICE void prefetch_box(const TensorMap& map, Corner corner, uint64 policy) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(&map),
-               "r"(corner.x), "r"(corner.y), "r"(corner.z), "l"(policy)
-               : "memory");
-}
-
 /// Lets the copy engine see this thread's writes to shared memory.
 DEVICE void fence_for_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

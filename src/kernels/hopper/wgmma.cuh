@@ -11,6 +11,8 @@ namespace fusemm::device {
 
 inline constexpr int kWarpgroup = 128;
 inline constexpr int kBlockRows = 64;  ///< The left rows of one instruction.
+/// The threads beside the loader's warp, which bring in scales and the epilogue's vectors.
+inline constexpr int kVectorThreads = kWarpgroup - 32;
 
 DEVICE void begin_mmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_mmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

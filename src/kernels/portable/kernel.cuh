@@ -26,7 +26,7 @@ struct Schedule {
 
 /// Blocks go down a band of rows before they go across, so that those that run together share operands in L2.
 template <int Rows, int Columns>
-DEVICE Tile tile_of_block(const Schedule& schedule) {
+DEVICE Tile tile_of_block(const Schedule& schedule, int rows) {
   constexpr uint32 kBand = 2048 / greatest(Rows, 64);
   const uint32 tiles = schedule.row_tiles * schedule.column_tiles;
   const uint32 index = blockIdx.x % tiles;
@@ -34,7 +34,7 @@ DEVICE Tile tile_of_block(const Schedule& schedule) {
   const uint32 height = least(kBand, schedule.row_tiles - band);
   const uint32 within = index - band * schedule.column_tiles;
   return {static_cast<int>(blockIdx.x / tiles), static_cast<int>(band + within % height) * Rows,
-          static_cast<int>(within / height) * Columns};
+          static_cast<int>(within / height) * Columns, rows};
 }
 
 /// Adds the sums of the later groups of `Threads` threads to those of the first, always in the same order.
@@ -85,7 +85,7 @@ DEVICE void multiply(const Arguments& p, const Schedule& schedule) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
 
   allow_next_kernel();
-  const Tile tile = tile_of_block<C::kRows, C::kColumns>(schedule);
+  const Tile tile = tile_of_block<C::kRows, C::kColumns>(schedule, p.rows);
   const int member = warp_index() % kGroupWarps;
   const int group = C::kDepthWarps == 1 ? 0 : warp_index() / kGroupWarps;
   Warp warp(member % C::kRowWarps * kWarpRows, member / C::kRowWarps * kWarpColumns, group * kSlices * Warp::kDepth);

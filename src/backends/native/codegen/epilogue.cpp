@@ -15,8 +15,8 @@ using Kind = plan::Value::Kind;
 /// Splits the expression into what is done for each row, for each column and for each element.
 class Generator {
  public:
-  Generator(Emitter& emitter, const std::vector<int>& staged)
-      : emitter_(emitter), staged_(staged), maxima_(emitter, /*has_row_reductions=*/false) {
+  Generator(Emitter& emitter, const plan::Matmul& matmul, const std::vector<int>& staged)
+      : emitter_(emitter), matmul_(matmul), staged_(staged), maxima_(emitter, /*has_row_reductions=*/false) {
     for (const plan::Store& store : emitter.expression().stores) {
       if (!maxima_.is_late(store.value)) roots_.push_back(emitter.output(store).source);
     }
@@ -26,18 +26,23 @@ class Generator {
         (varies(id, plan::Column) ? column_values_ : row_values_).push_back(id);
       } else if (emitter[id].kind == Kind::Load && emitter[id].operands.empty()) {
         matrices_.push_back(id);
+      } else if (emitter[id].kind == Kind::Reduce) {
+        block_maxima_.push_back(id);
       }
     }
   }
 
-  EpilogueCode generate(DType accumulator) {
-    std::string text = format("using Accumulator = {};\n", register_type(accumulator));
-    text += format("static constexpr int kEvenColumns = {};\n", std::gcd(emitter_.extent()[plan::Column], 4));
+  EpilogueCode generate() {
+    std::string text = format("using Accumulator = {};\n", register_type(matmul_.accumulator));
+    text += format("static constexpr int kEvenColumns = {}, kParts = {}, kBlockMaxima = {};\n",
+                   std::gcd(emitter_.extent()[plan::Column], 4), matmul_.second_b ? 2 : 1, block_maxima_.size());
     text += vector("Row", "row", row_values_);
     text += vector("Column", "column", column_values_);
+    if (!block_maxima_.empty()) text += measure();
     text += apply();
     text += maxima_.members(emitter_);
-    return {text, bytes_of(row_values_), bytes_of(column_values_), maxima_.state_bytes()};
+    return {text, bytes_of(row_values_), bytes_of(column_values_), maxima_.state_bytes(),
+            static_cast<int>(block_maxima_.size())};
   }
 
  private:
@@ -67,7 +72,9 @@ class Generator {
 
   std::string supplied(ValueId id) const {
     const plan::Value& value = emitter_[id];
-    if (value.kind == Kind::Accumulator) return "sums[i]";
+    if (value.kind == Kind::Accumulator) return format("sums[{}][i]", value.accumulator);
+    if (value.kind == Kind::Reduce)
+      return format("blocks[{}]", std::ranges::find(block_maxima_, id) - block_maxima_.begin());
     if (is_hoisted(id))
       return format("{}.{}", varies(id, plan::Column) ? "columns[i]" : "row_values", Emitter::name(id));
     if (std::ranges::find(matrices_, id) == matrices_.end()) return "";
@@ -92,19 +99,50 @@ class Generator {
     }
     const auto spans = [&](plan::Axis axis) { return (store.axes & plan::bit(axis)) != 0; };
     std::string guard;
-    if (!spans(plan::Batch)) guard += "if (batch == 0) ";
+    if (!spans(plan::Batch) && !matmul_.groups) guard += "if (batch == 0) ";
     if (!spans(plan::Row)) guard += "if (row == 0) ";
     const std::string buffer = emitter_.arguments().pointer(store.access.buffer);
+    const bool by_block = store.block != 0;
+    const std::string end = by_block              ? format("span.end_for_block({})", store.block)
+                            : spans(plan::Column) ? "p.columns"
+                                                  : "1";
     return format("{}span.template store<{}, {}>(out{}, {}, {}, {});\n", guard, type,
-                  emitter_.vector_width(store.access), index, buffer, spans(plan::Column) ? "p.columns" : "1",
+                  by_block ? 1 : emitter_.vector_width(store.access), index, buffer, end,
                   offset_by_column(store.access));
   }
 
-  std::string apply() {
-    std::string before = "const int batch = span.batch, row = span.row;\n";
+  std::string statements(std::span<const ValueId> roots) {
+    return emitter_.statements(roots, [&](ValueId id) { return supplied(id); });
+  }
+
+  /// A function that goes over a span: `before`, then `each` for column `i`, then `after`.
+  std::string span_function(std::string_view name, std::string_view parameters, std::string before,
+                            const std::string& each, const std::string& after) {
+    before += "const int batch = span.batch, row = span.row;\n";
     for (const ValueId id : matrices_) before += load(id);
-    std::string each = "const int column = span.column(i);\n";
-    each += emitter_.statements(roots_, [&](ValueId id) { return supplied(id); });
+    return format(
+        "template <int Width>\n"
+        "static DEVICE void {}(\n"
+        "    const Arguments& p, const Span<Width>& span, const Row& row_values, const Column* columns,\n"
+        "    const Accumulator (*sums)[Width], {}) {{\n"
+        "{}  UNROLL\n  for (int i = 0; i < Width; ++i) {{\n    const int column = span.column(i);\n{}  }}\n{}}}\n",
+        name, parameters, indent(before), indent(each, 2), indent(after));
+  }
+
+  std::string measure() {
+    std::vector<ValueId> operands;
+    std::string raises;
+    for (const ValueId id : block_maxima_) {
+      raises += format("blocks[{0}] = maximum(blocks[{0}], {1});\n", operands.size(),
+                       Emitter::name(emitter_[id].operands[0]));
+      operands.push_back(emitter_[id].operands[0]);
+    }
+    return span_function("measure", "float* blocks", "", statements(operands) + raises, "");
+  }
+
+  std::string apply() {
+    std::string before;
+    std::string each = statements(roots_);
     std::string after;
     const std::vector<plan::Store>& stores = emitter_.expression().stores;
     for (int index = 0; index < std::ssize(stores); ++index) {
@@ -117,26 +155,21 @@ class Generator {
     for (std::size_t n = 0; n < maxima_.values().size(); ++n) {
       each += format("maxima[{}][i] = {};\n", n, Emitter::name(emitter_[maxima_.values()[n]].operands[0]));
     }
-    return format(
-        "template <int Width, class Stage>\n"
-        "static DEVICE void apply(const Arguments& p, const Span<Width>& span, const Row& row_values,\n"
-        "                         const Column* columns, const Accumulator* sums, float (*maxima)[Width],\n"
-        "                         Stage stage) {{\n"
-        "{}  UNROLL\n  for (int i = 0; i < Width; ++i) {{\n{}  }}\n{}}}\n",
-        indent(before), indent(each, 2), indent(after));
+    return span_function("apply", "const float* blocks, float (*maxima)[Width], auto stage", before, each, after);
   }
 
   Emitter& emitter_;
+  const plan::Matmul& matmul_;
   const std::vector<int>& staged_;
   GridMaxima maxima_;
   std::vector<ValueId> roots_;
-  std::vector<ValueId> row_values_, column_values_, matrices_;
+  std::vector<ValueId> row_values_, column_values_, matrices_, block_maxima_;
 };
 
 }  // namespace
 
-EpilogueCode generate_epilogue(Emitter& emitter, DType accumulator, const std::vector<int>& staged) {
-  return Generator(emitter, staged).generate(accumulator);
+EpilogueCode generate_epilogue(Emitter& emitter, const plan::Matmul& matmul, const std::vector<int>& staged) {
+  return Generator(emitter, matmul, staged).generate();
 }
 
 std::string matmul_source(std::string_view header, const ArgumentList& arguments, const EpilogueCode& epilogue,

@@ -12,10 +12,11 @@ struct EpilogueCode {
   std::string text;  ///< The members of the struct but for `Arguments`, which must be declared before it.
   int64_t row_bytes = 0, column_bytes = 0;  ///< Bounds on sizeof(Row) and sizeof(Column).
   int64_t state_bytes = 0;
+  int block_maxima = 0;
 };
 
 /// `staged` lists the stores, by position, whose results the kernel collects in shared memory instead.
-EpilogueCode generate_epilogue(Emitter& emitter, DType accumulator, const std::vector<int>& staged = {});
+EpilogueCode generate_epilogue(Emitter& emitter, const plan::Matmul& matmul, const std::vector<int>& staged = {});
 
 /// A whole source file: the header's include, `struct Arguments`, `struct Epilogue`, then `rest`.
 std::string matmul_source(std::string_view header, const ArgumentList& arguments, const EpilogueCode& epilogue,

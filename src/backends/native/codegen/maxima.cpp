@@ -25,8 +25,8 @@ plan::Axes significant(plan::Axes axes, const plan::Point& extent) {
 GridMaxima::GridMaxima(const Emitter& emitter, bool has_row_reductions) {
   for (const plan::Value& value : emitter.expression().values) {
     const auto id = static_cast<ValueId>(late_.size());
-    const bool is_maximum =
-        value.kind == plan::Value::Kind::Reduce && !(has_row_reductions && value.axes == plan::bit(plan::Column));
+    const bool is_local = value.block != 0 || (has_row_reductions && value.axes == plan::bit(plan::Column));
+    const bool is_maximum = value.kind == plan::Value::Kind::Reduce && !is_local;
     late_.push_back(is_maximum ||
                     std::ranges::any_of(value.operands, [&](ValueId operand) { return is_late(operand); }));
     if (!is_maximum) continue;

@@ -1,8 +1,9 @@
 #include "backends/native/hopper/config.h"
 
 #include <algorithm>
+#include <bit>
+#include <numeric>
 
-#include "kernels/hopper/schedule.cuh"
 #include "support/text.h"
 
 namespace fusemm::native::hopper {
@@ -13,13 +14,14 @@ constexpr int kReservedSharedBytes = 1024;  // The system's, in every block.
 constexpr int kTileAlignment = 1024;
 constexpr int kMostClusterBlocks = 8;
 constexpr int kLineBytes = 128;
+constexpr int kBlockColumns = 128;
 
 int aligned(int64_t bytes) { return static_cast<int>(round_up(bytes, kTileAlignment)); }
 
 /// Scaling sums costs less than scaling weights while the tokens are few, and is the only exact way for FP8.
 bool is_promoted(const Problem& problem, const Variant& variant) {
   const Int4* weights = problem.int4();
-  if (weights == nullptr) return problem.precise;
+  if (weights == nullptr) return problem.precise || problem.has_block_scales();
   if (problem.token_bytes() == 1) return true;
   return weights->scale && !weights->offset && variant.right <= 32 && weights->scale->group >= 2 * variant.right;
 }
@@ -30,16 +32,37 @@ bool divides(const Dense& operand, int rows, int sharers) {
   return rows % (8 * sharers) == 0 && rows / sharers <= 256;
 }
 
-bool suits_operands(const Problem& problem, const Config& config, bool transposed) {
+bool suits_operands(const Problem& problem, const Config& config, const Layout& layout) {
   if (config.depth * problem.token_bytes() % kLineBytes != 0) return false;
   if (problem.accumulator == DType::S32 && config.right > 32 && config.right % 16 != 0) return false;
-  if (const Int4* weights = problem.int4()) {
-    return config.left() <= 256 && weights->suits_depth(config.depth) &&
-           divides(problem.tokens, config.right, config.cluster_left);
-  }
-  const Dense& weights = std::get<Dense>(problem.weights);
-  return divides(transposed ? weights : problem.tokens, config.left(), config.cluster_right) &&
-         divides(transposed ? problem.tokens : weights, config.right, config.cluster_left);
+  if (!divides(problem.tokens, config.tokens(), config.token_sharers())) return false;
+  if (const Int4* weights = problem.int4()) return layout.columns <= 256 && weights->suits_depth(config.depth);
+  return divides(*problem.dense(), layout.columns, config.weight_sharers());
+}
+
+/// A thread must hold gate and up of the same columns, and a warp must hold a whole block for its maximum.
+bool suits_epilogue(const Problem& problem, const Variant& variant, const Layout& layout) {
+  if (variant.transposed ? variant.blocks != problem.part_count() : layout.columns % 16 != 0) return false;
+  return !problem.has_block_maxima() ||
+         (layout.columns % kBlockColumns == 0 && (variant.kind == Kind::Streamed || !variant.transposed));
+}
+
+/// Returns the bytes of the two pages.
+int assign_scales(const Problem& problem, const Variant& variant, Layout& layout) {
+  constexpr int kPageFloats = 1100;
+  if (!problem.has_block_scales()) return 0;
+  const auto granule = [](int64_t block, int rows) {
+    const auto common = static_cast<int>(std::gcd(block, rows));
+    return common % 8 == 0 ? common : 1;
+  };
+  // A group's tiles may start at any row.
+  const bool anywhere = problem.groups && problem.token_scales.rows != 0;
+  layout.token_granule = anywhere ? 1 : granule(problem.token_scales.rows, variant.tokens());
+  layout.weight_granule = granule(problem.weight_scales.rows, layout.columns);
+  const auto line = static_cast<int>(
+      round_up(variant.tokens() / layout.token_granule + variant.weight_rows() / layout.weight_granule, 4) | 4);
+  layout.page_slabs = std::clamp<int>(std::bit_floor<unsigned>(kPageFloats / line), 8, 32);
+  return 2 * layout.page_slabs * line * 4;
 }
 
 bool assign_registers(const Problem& problem, const Variant& variant, Layout& layout) {
@@ -50,8 +73,10 @@ bool assign_registers(const Problem& problem, const Variant& variant, Layout& la
   const int raised = std::min(kMost, (at_entry * (variant.consumers + 1) - kProducer) / variant.consumers / 8 * 8);
   const auto needed = [&] {
     const int partial = is_int4 ? sums : layout.chunk / 2;
-    return sums + (layout.promoted ? partial : 0) +
-           (is_int4 ? 8 * layout.mmas_in_flight + 10 + kAddressing / 2 : kAddressing);
+    const int granule = variant.transposed ? layout.token_granule : layout.weight_granule;
+    const int factors = granule == 0 ? 0 : 4 + (granule == 1 ? std::min(layout.chunk / 4, 16) : layout.chunk / granule);
+    return sums + (layout.promoted ? partial : 0) + factors +
+           (is_int4 ? 8 * layout.mmas_in_flight + 10 * variant.blocks + kAddressing / 2 : kAddressing);
   };
   layout.chunk = variant.right;
   // A warpgroup with no other beside it must hide the latency itself.
@@ -69,13 +94,20 @@ int stage_bytes(const Problem& problem, const Variant& variant) {
   const int row_bytes = variant.depth * problem.token_bytes();
   const Int4* weights = problem.int4();
   if (weights == nullptr) return (variant.left() + variant.right) * row_bytes;
-  int64_t bytes = int64_t{variant.right} * row_bytes + variant.left() * variant.depth / 2;
+  const int rows = variant.left() / problem.part_count();
+  int64_t part = rows * variant.depth / 2;
   for (const auto* values : {&weights->scale, &weights->zero, &weights->offset}) {
     if (!*values) continue;
-    const int64_t elements = int64_t{variant.left()} * groups_per_stage(**values, variant);
-    bytes += round_up(ir::bytes_of((*values)->data.dtype, elements), kLineBytes);
+    const int64_t elements = int64_t{rows} * groups_per_stage(**values, variant);
+    part += round_up(ir::bytes_of((*values)->data.dtype, elements), kLineBytes);
   }
-  return aligned(bytes);
+  return aligned(int64_t{variant.right} * row_bytes + problem.part_count() * part);
+}
+
+/// Slices cost their width, and a fixed time for which 16 rows could have been done.
+int slice_for(int rows) {
+  const auto cost = [&](int slice) { return slice > rows ? INT64_MAX : ceil_div(rows, slice) * (slice + 16); };
+  return std::ranges::min({64, 32, 16}, {}, cost);
 }
 
 /// Gives `tiled` the staging buffers that fit beside a ring of healthy depth. Returns their bytes.
@@ -85,28 +117,30 @@ int assign_staging(const Problem& problem, const Variant& variant, int room, Lay
   const auto bytes_per_buffer = [&] { return variant.consumers * 64 * layout.slice * element_bytes; };
   const int healthy_stages = std::min(room / layout.stage_bytes, std::max(4, 160 * 1024 / layout.stage_bytes));
   int spare = room - healthy_stages * layout.stage_bytes;
-  layout.slice = 64;
-  while (variant.right % layout.slice != 0) layout.slice /= 2;
+  const int rows = variant.transposed ? variant.right : layout.columns;
+  layout.slice = problem.has_block_maxima() ? kBlockColumns : slice_for(rows);
   if (layout.slice == 64 && 2 * bytes_per_buffer() > spare) layout.slice = 32;
   while (spare < bytes_per_buffer()) spare += layout.stage_bytes;
-  const int slices = variant.blocks * variant.right / layout.slice;
+  const int slices = (variant.transposed ? 1 : variant.blocks) * static_cast<int>(ceil_div(rows, layout.slice));
   layout.staging_buffers = element_bytes == 0 ? 1 : std::min(slices, spare / bytes_per_buffer());
   return layout.staging_buffers * bytes_per_buffer();
 }
 
-bool assign_shared_memory(const Problem& problem, const Config& config, Layout& layout) {
+int header_bytes(const Problem& problem, const Variant& variant, const Layout& layout, int scale_bytes) {
   const EpilogueCode& epilogue = problem.direct_epilogue.code;
-  const int rows = layout.transposed ? config.right : config.left();
-  const int columns = layout.transposed ? config.left() : config.right;
-  layout.header_bytes =
-      aligned(device::kBarrierBytes + round_up(rows * epilogue.row_bytes, 16) + columns * epilogue.column_bytes);
+  const int64_t group_table = problem.groups ? 8 * (problem.batch + 2) : 0;
+  return aligned(device::kBarrierBytes + group_table + scale_bytes +
+                 round_up(variant.tokens() * epilogue.row_bytes, 16) + layout.columns * epilogue.column_bytes);
+}
+
+bool assign_shared_memory(const Problem& problem, const Config& config, Layout& layout) {
   layout.stage_bytes = stage_bytes(problem, config);
   const auto per_sm = static_cast<int>(problem.target.shared_bytes) + kReservedSharedBytes;
   const int budget = per_sm / config.residents - kReservedSharedBytes;
   int fixed = layout.header_bytes;
   if (fixed >= budget) return false;
   if (config.kind == Kind::Tiled) fixed += assign_staging(problem, config, budget - fixed, layout);
-  layout.stages = std::min(device::kMostStages, (budget - fixed) / layout.stage_bytes);
+  layout.stages = std::min(config.most_stages, (budget - fixed) / layout.stage_bytes);
 
   int64_t ring = int64_t{layout.stages} * layout.stage_bytes;
   if (config.kind == Kind::Streamed) {
@@ -119,64 +153,44 @@ bool assign_shared_memory(const Problem& problem, const Config& config, Layout& 
   return layout.stages >= 3 && layout.shared_bytes <= budget;
 }
 
-/// How `streamed` keeps the memory busy while one kernel ends and the next begins.
-void plan_overlap(const Problem& problem, const Config& config, Layout& layout) {
+/// When `streamed` lets the next kernel start, so that the memory stays busy while this one ends.
+int handover_steps(const Problem& problem, const Config& config, const Layout& layout) {
   constexpr int kHandoverBytes = 64 << 10, kMostHandoverSteps = 6;
-  constexpr double kPrefetchShare = 0.14, kMostPrefetchBytes = 8 << 20;
-  if (config.kind != Kind::Streamed || !problem.overlap) return;
-  if (config.residents > 1) {
-    layout.handover_steps =
-        std::clamp(kHandoverBytes / layout.weight_bytes, 1, std::min(layout.stages, kMostHandoverSteps));
-  }
-  const int64_t blocks = layout.jobs * config.cluster_size();
-  const bool immutable = std::visit([](const auto& weights) { return weights.immutable; }, problem.weights);
-  if (immutable && layout.right_count == 1 && blocks <= int64_t{config.residents} * problem.target.sm_count) {
-    const double by_share = kPrefetchShare * static_cast<double>(layout.steps) / config.split;
-    const double by_bytes = kMostPrefetchBytes / static_cast<double>(blocks * layout.weight_bytes);
-    layout.prefetch_steps = static_cast<int>(std::min(by_share, by_bytes));
-  }
+  if (config.kind != Kind::Streamed || !problem.overlap || config.residents == 1) return 0;
+  return std::clamp(kHandoverBytes / layout.weight_bytes, 1, std::min(layout.stages, kMostHandoverSteps));
 }
 
 }  // namespace
-
-bool is_transposed(const Problem& problem, const Variant& variant) {
-  return variant.kind == Kind::Streamed || problem.int4() != nullptr;
-}
 
 int groups_per_stage(const GroupValues& values, const Variant& variant) {
   return values.group == 0 ? 1 : static_cast<int>(ceil_div(variant.depth, values.group));
 }
 
 std::optional<Layout> lay_out(const Problem& problem, const Config& config) {
-  Layout layout{.transposed = is_transposed(problem, config), .promoted = is_promoted(problem, config)};
-  layout.left_rows = layout.transposed ? problem.n : problem.m;
-  layout.right_rows = layout.transposed ? problem.m : problem.n;
-  layout.left_count = ceil_div(layout.left_rows, int64_t{config.left()} * config.cluster_left);
-  layout.right_count = ceil_div(layout.right_rows, int64_t{config.right} * config.cluster_right);
+  Layout layout{.columns = config.weight_rows() / problem.part_count(), .promoted = is_promoted(problem, config)};
+  layout.token_clusters = ceil_div(problem.m, int64_t{config.tokens()} * config.weight_sharers());
+  layout.weight_clusters = ceil_div(problem.n, int64_t{layout.columns} * config.token_sharers());
   layout.steps = ceil_div(problem.k, config.depth);
-  layout.jobs = problem.batch * layout.left_count * layout.right_count;
-  const int weight_bits = problem.int4() != nullptr ? 4 : 8 * problem.token_bytes();
-  layout.weight_bytes = (layout.transposed ? config.left() : config.right) * config.depth * weight_bits / 8;
+  layout.weight_bytes =
+      config.weight_rows() * config.depth * (problem.int4() != nullptr ? 4 : 8 * problem.token_bytes()) / 8;
   const bool shaped = config.cluster_size() <= kMostClusterBlocks && config.split <= layout.steps &&
-                      (config.kind == Kind::Streamed || (config.split == 1 && config.right % 16 == 0));
-  if (shaped && suits_operands(problem, config, layout.transposed) && assign_registers(problem, config, layout) &&
-      assign_shared_memory(problem, config, layout)) {
-    plan_overlap(problem, config, layout);
-    return layout;
-  }
-  return std::nullopt;
+                      (config.kind == Kind::Streamed ? !problem.groups : config.split == 1 && config.right % 16 == 0);
+  if (!shaped || !suits_epilogue(problem, config, layout) || !suits_operands(problem, config, layout))
+    return std::nullopt;
+  layout.header_bytes = header_bytes(problem, config, layout, assign_scales(problem, config, layout));
+  if (!assign_registers(problem, config, layout) || !assign_shared_memory(problem, config, layout)) return std::nullopt;
+  layout.handover_steps = handover_steps(problem, config, layout);
+  return layout;
 }
 
 std::string name_of(const Config& config, const Layout& layout) {
-  const auto m_by_n = [&](int left, int right) {
-    return layout.transposed ? format("{}x{}", right, left) : format("{}x{}", left, right);
-  };
-  std::string name =
-      format("{} {}x{} warpgroups={} residents={} cluster={}", config.kind == Kind::Tiled ? "tiled" : "streamed",
-             m_by_n(config.left(), config.right), config.depth, config.consumers, config.residents,
-             m_by_n(config.cluster_left, config.cluster_right));
-  name += config.kind == Kind::Tiled ? format(" swizzle={}", config.band) : format(" split={}", config.split);
-  return name + format(" stages={}", layout.stages);
+  const bool tiled = config.kind == Kind::Tiled;
+  return format(
+      "{} {}x{}x{} warpgroups={} {} cluster={}x{} {} stages={}", tiled ? "tiled" : "streamed", config.tokens(),
+      config.weight_rows(), config.depth, config.consumers,
+      tiled ? format("transpose={}", config.transposed ? "on" : "off") : format("residents={}", config.residents),
+      config.weight_sharers(), config.token_sharers(),
+      tiled ? format("swizzle={}", config.band) : format("split={}", config.split), layout.stages);
 }
 
 }  // namespace fusemm::native::hopper

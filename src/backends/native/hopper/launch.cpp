@@ -6,7 +6,6 @@
 #include "backends/native/hopper/source.h"
 #include "cuda/kernel.h"
 #include "cuda/tensor_map.h"
-#include "kernels/hopper/schedule.cuh"
 #include "support/text.h"
 
 namespace fusemm::native::hopper {
@@ -15,7 +14,7 @@ namespace {
 constexpr unsigned long long kEvictNormal = 0x1000000000000000;
 constexpr unsigned long long kEvictFirst = 0x12F0000000000000;
 constexpr int kLineBytes = 128;
-constexpr std::size_t kMostMaps = 8;
+constexpr std::size_t kMostMaps = 9;
 
 /// A tensor map but for the buffer's address.
 struct Box {
@@ -73,7 +72,7 @@ Feed dense_feed(const Dense& operand, int rows, int depth, int sharers, int spac
   return {{box}, boxes * box.bytes(), source};
 }
 
-Feed int4_feed(const Int4& weights, const Variant& variant) {
+Feed int4_feed(const Int4& weights, int rows, const Variant& variant) {
   // A unit is a line of 256 eight-byte words, the longest that a box can have.
   constexpr int64_t kUnitWords = 256;
   const plan::FragmentOrder& order = weights.order;
@@ -85,20 +84,84 @@ Feed int4_feed(const Int4& weights, const Variant& variant) {
                     order.batch * order.depth_units(),
                     kUnitWords,
                     kUnitWords * order.row_units()};
-  Feed feed{.boxes = {box_of(units, kUnitWords, variant.left() / order.kUnitRows, /*swizzled=*/false)},
+  Feed feed{.boxes = {box_of(units, kUnitWords, rows / order.kUnitRows, /*swizzled=*/false)},
             .source = {kEvictNormal, order.batch > 1 ? 1 : 0, weights.immutable ? 1 : 0}};
   feed.boxes[0].shape.box[2] = variant.depth / order.kUnitDepth;
   for (const auto* values : {&weights.scale, &weights.zero, &weights.offset}) {
-    feed.boxes.push_back(*values ? box_of((*values)->data, variant.left(), groups_per_stage(**values, variant), false)
-                                 : Box{});
+    feed.boxes.push_back(*values ? box_of((*values)->data, rows, groups_per_stage(**values, variant), false) : Box{});
   }
   for (const Box& box : feed.boxes) feed.stage_bytes += box.bytes();
   return feed;
 }
 
-std::vector<Box> result_boxes(const Problem& problem, const Layout& layout) {
-  const int rows = layout.transposed ? layout.slice : 64;
-  const int columns = layout.transposed ? 64 : layout.slice;
+/// Blocks that share a left tile are a column of the cluster apart.
+Feed dense_feed(const Dense& operand, int rows, const Config& config, bool on_left) {
+  return on_left ? dense_feed(operand, rows, config.depth, config.cluster_right, config.cluster_left)
+                 : dense_feed(operand, rows, config.depth, config.cluster_left, 1);
+}
+
+Feed weight_feed(const Problem& problem, const Config& config, const Layout& layout) {
+  Feed whole;
+  bool immutable = true;
+  for (const Weights& part : problem.parts) {
+    const Feed feed = problem.int4() != nullptr
+                          ? int4_feed(std::get<Int4>(part), layout.columns, config)
+                          : dense_feed(std::get<Dense>(part), layout.columns, config, config.transposed);
+    whole.boxes.insert(whole.boxes.end(), feed.boxes.begin(), feed.boxes.end());
+    whole.stage_bytes += feed.stage_bytes;
+    whole.source = feed.source;
+    immutable &= feed.source.immutable != 0;
+  }
+  whole.source.immutable = immutable ? 1 : 0;
+  // Weights that pass by only once should not push out what is read again.
+  const bool batches_share = problem.batch > 1 && whole.source.batch_step == 0;
+  const bool shares_rows = problem.groups && !problem.groups->masked;
+  if (layout.token_clusters <= (shares_rows ? problem.batch : 1) && !batches_share)
+    whole.source.cache_policy = kEvictFirst;
+  return whole;
+}
+
+/// With groups, as many as any counts can make.
+int64_t job_count(const Problem& problem, const Layout& layout) {
+  const bool shares_rows = problem.groups && !problem.groups->masked;
+  return layout.weight_clusters *
+         (shares_rows ? problem.batch + layout.token_clusters : problem.batch * layout.token_clusters);
+}
+
+device::Schedule schedule_of(const Problem& problem, const Config& config, const Layout& layout, const Feed& left,
+                             const Feed& right) {
+  // The clusters along the side that bands go down, and along the other.
+  const bool down_weights = config.transposed && !problem.groups;
+  const int64_t down = down_weights ? layout.weight_clusters : layout.token_clusters;
+  const int64_t across = down_weights ? layout.token_clusters : layout.weight_clusters;
+  const int64_t band =
+      std::clamp<int64_t>(config.band / (down_weights ? config.token_sharers() : config.weight_sharers()), 1, down);
+  return {.left = left.source,
+          .right = right.source,
+          .stages = layout.stages,
+          .stage_bytes = static_cast<int>(left.stage_bytes + right.stage_bytes),
+          .steps = static_cast<int>(layout.steps),
+          .scale_slabs = static_cast<int>(ceil_div(problem.k, kLineBytes)),
+          .tokens = static_cast<int>(problem.m),
+          .split = divisor(config.split),
+          .team = divisor(int64_t{config.cluster_left} * config.cluster_right),
+          .team_left = divisor(config.cluster_left),
+          .team_right = config.cluster_right,
+          .jobs = static_cast<unsigned>(job_count(problem, layout)),
+          .whole_bands = static_cast<unsigned>(down / band),
+          .jobs_per_batch = divisor(down * across),
+          .jobs_per_band = divisor(band * across),
+          .band = divisor(band),
+          .last_band = divisor(std::max<int64_t>(1, down % band)),
+          .cluster_tokens = divisor(int64_t{config.tokens()} * config.weight_sharers()),
+          .weight_clusters = static_cast<unsigned>(layout.weight_clusters),
+          .exchange_offset = layout.exchange_offset,
+          .handover_steps = layout.handover_steps};
+}
+
+std::vector<Box> result_boxes(const Problem& problem, const Variant& variant, const Layout& layout) {
+  const int rows = variant.transposed ? layout.slice : 64;
+  const int columns = variant.transposed ? 64 : layout.slice;
   std::vector<Box> boxes;
   for (const Lines& result : problem.staged) {
     boxes.push_back(box_of(result, std::min(columns, 8 * kLineBytes / bits_of(result.dtype)), rows, /*swizzled=*/true));
@@ -120,16 +183,21 @@ class Launch {
       : kernel_(cuda::compile(generate(problem, config, layout), problem.target)),
         tiled_(config.kind == Kind::Tiled),
         arguments_((tiled_ ? problem.staged_epilogue : problem.direct_epilogue).arguments) {
-    plan_feeds(problem, config, layout);
-    if (tiled_) results_ = result_boxes(problem, layout);
+    Feed left = dense_feed(problem.tokens, config.tokens(), config, !config.transposed);
+    Feed right = weight_feed(problem, config, layout);
+    if (config.transposed) std::swap(left, right);
+    operands_ = left.boxes;
+    operands_.insert(operands_.end(), right.boxes.begin(), right.boxes.end());
+    schedule_ = schedule_of(problem, config, layout, left, right);
+    if (tiled_) results_ = result_boxes(problem, config, layout);
     shape_.threads = config.threads();
     shape_.cluster = config.cluster_size();
     shape_.shared_bytes = layout.shared_bytes;
     shape_.overlap = problem.overlap;
-    shape_.grid[0] = layout.jobs * shape_.cluster;
+    shape_.grid[0] = schedule_.jobs * shape_.cluster;
     const int resident = kernel_.resident_clusters(shape_);
     if (resident == 0) fail("the device cannot run a cluster of {} blocks", shape_.cluster);
-    if (tiled_) shape_.grid[0] = std::min<int64_t>(layout.jobs, resident) * shape_.cluster;
+    if (tiled_) shape_.grid[0] = std::min<int64_t>(schedule_.jobs, resident) * shape_.cluster;
   }
 
   void operator()(const plan::Bindings& bindings) const {
@@ -146,45 +214,6 @@ class Launch {
   }
 
  private:
-  void plan_feeds(const Problem& problem, const Config& config, const Layout& layout) {
-    const auto feed = [&](const Dense& operand, bool on_left) {
-      return on_left ? dense_feed(operand, config.left(), config.depth, config.cluster_right, config.cluster_left)
-                     : dense_feed(operand, config.right, config.depth, config.cluster_left, 1);
-    };
-    const Feed tokens = feed(problem.tokens, !layout.transposed);
-    Feed weights = problem.int4() != nullptr ? int4_feed(*problem.int4(), config)
-                                             : feed(std::get<Dense>(problem.weights), layout.transposed);
-    // Weights that pass by only once should not push out what is read again.
-    const bool batches_share = problem.batch > 1 && weights.source.batch_step == 0;
-    if ((layout.transposed ? layout.right_count : layout.left_count) == 1 && !batches_share) {
-      weights.source.cache_policy = kEvictFirst;
-    }
-    const Feed& left = layout.transposed ? weights : tokens;
-    const Feed& right = layout.transposed ? tokens : weights;
-    operands_ = left.boxes;
-    operands_.insert(operands_.end(), right.boxes.begin(), right.boxes.end());
-    const int64_t band = std::max(1, config.band / config.cluster_left);
-    const int64_t jobs_per_batch = layout.left_count * layout.right_count;
-    schedule_ = {.left = left.source,
-                 .right = right.source,
-                 .stages = layout.stages,
-                 .stage_bytes = static_cast<int>(left.stage_bytes + right.stage_bytes),
-                 .steps = static_cast<int>(layout.steps),
-                 .split = divisor(config.split),
-                 .team = divisor(int64_t{config.cluster_left} * config.cluster_right),
-                 .team_left = divisor(config.cluster_left),
-                 .team_right = config.cluster_right,
-                 .jobs = static_cast<unsigned>(layout.jobs),
-                 .whole_bands = static_cast<unsigned>(layout.left_count / band),
-                 .jobs_per_batch = divisor(jobs_per_batch),
-                 .jobs_per_band = divisor(std::min(band, layout.left_count) * layout.right_count),
-                 .band = divisor(band),
-                 .last_band = divisor(std::max<int64_t>(1, layout.left_count % band)),
-                 .exchange_offset = layout.exchange_offset,
-                 .prefetch_steps = layout.prefetch_steps,
-                 .handover_steps = layout.handover_steps};
-  }
-
   cuda::Kernel kernel_;
   bool tiled_;
   ArgumentList arguments_;

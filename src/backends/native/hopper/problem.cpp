@@ -16,6 +16,8 @@ using plan::Row;
 constexpr int64_t kCopyAlignment = 16;
 constexpr int64_t kLargestExtent = int64_t{1} << 30;
 constexpr int kMostStagedBytes = 8;
+constexpr int64_t kMostGroups = 1024;
+constexpr int64_t kScaleDepth = 128;
 
 /// Reads the parts of a product, and keeps the first reason against it.
 class Reader {
@@ -49,7 +51,14 @@ class Reader {
   }
 
   Dense dense(const plan::Operand& operand, int64_t rows, std::string_view what) {
-    require(operand.is_plain(), format("{} has scales that vary along K, or a zero point", what));
+    require(!operand.zero && !operand.offset && operand.constant_zero == 0, format("{} has a zero point", what));
+    if (const std::optional<plan::Access>& scale = operand.scale) {
+      const bool both_fp8 = ir::is_fp8(matmul_.a.data.dtype) && ir::is_fp8(matmul_.b.data.dtype);
+      require(both_fp8 && scale->block(Column) % kScaleDepth == 0,
+              format("{} has scales that vary along K, other than FP8's in blocks of {}", what, kScaleDepth));
+      require(ir::is_half(scale->dtype) || scale->dtype == DType::F32,
+              format("{} has {} scales", what, name_of(scale->dtype)));
+    }
     const bool rows_inner = ir::is_half(operand.data.dtype) && operand.data.stride(Row) == 1 && matmul_.k > 1;
     return {lines(operand.data, rows_inner ? Row : Column, {matmul_.batch, rows, matmul_.k}, what), rows_inner,
             is_immutable(operand.data)};
@@ -110,10 +119,45 @@ bool has_instruction(const plan::Matmul& matmul) {
   return matmul.compute == DType::S8 && matmul.accumulator == DType::S32;
 }
 
+bool fits_coordinates(const plan::Matmul& matmul) {
+  const bool shares_rows = matmul.groups && !matmul.groups->masked;
+  const int64_t row_tiles = shares_rows ? matmul.batch + ceil_div(matmul.m, 8) : matmul.batch * ceil_div(matmul.m, 8);
+  return std::max({matmul.m, matmul.n, matmul.k}) <= kLargestExtent &&
+         row_tiles * ceil_div(matmul.n, 64) <= kLargestExtent / 8;
+}
+
+std::string address_of(Emitter& emitter, const plan::Access& access) {
+  const std::string buffer = emitter.arguments().pointer(access.buffer);
+  return format("{} + byte_offset<{}>({})", buffer, format_name(access.dtype), emitter.offset(access));
+}
+
+BlockScales block_scales(Emitter& emitter, const plan::Operand& operand, const std::optional<plan::Operand>& second,
+                         std::span<const plan::Buffer> buffers) {
+  if (!operand.scale || ir::is_int4(operand.data.dtype)) return {};
+  const plan::Access& scale = *operand.scale;
+  const auto steps_by_one = [](const plan::Term& term) { return term.axis == Row && term.stride == 1; };
+  BlockScales scales{address_of(emitter, scale), scale.dtype, scale.block(Row),
+                     std::ranges::any_of(scale.terms, steps_by_one), buffers[scale.buffer].is_immutable()};
+  if (second) {
+    scales.address = format("part == 0 ? {} : {}", scales.address, address_of(emitter, *second->scale));
+    scales.immutable &= buffers[second->scale->buffer].is_immutable();
+  }
+  return scales;
+}
+
+Groups groups_of(Emitter& emitter, const plan::Groups& groups, const std::vector<int>& staged) {
+  Groups result{groups.masked, format("load<s32>({}, 0)", address_of(emitter, groups.counts))};
+  for (const int store : staged) {
+    result.staged_addresses.push_back(address_of(emitter, emitter.expression().stores[store].access));
+  }
+  return result;
+}
+
 /// Finds the stores that the copy engine can do, as many as a slice has room for.
 std::vector<int> choose_staged(const Emitter& emitter, const plan::Matmul& matmul, const plan::Request& request,
                                std::vector<Lines>& results) {
   const GridMaxima maxima(emitter, /*has_row_reductions=*/false);
+  const int64_t batches = matmul.groups && !matmul.groups->masked ? 1 : matmul.batch;
   std::vector<int> staged;
   int bytes = 0;
   for (int i = 0; i < std::ssize(emitter.expression().stores); ++i) {
@@ -121,7 +165,8 @@ std::vector<int> choose_staged(const Emitter& emitter, const plan::Matmul& matmu
     const int size = bits_of(store.access.dtype) / 8;
     Reader reader(matmul, request.buffers);
     const Lines lines = reader.lines(store.access, Column, matmul.extent(), "a result");
-    if (!reader.refusal().empty() || maxima.is_late(store.value) || lines.batches != matmul.batch) continue;
+    if (!reader.refusal().empty() || maxima.is_late(store.value) || store.block != 0 || lines.batches != batches)
+      continue;
     if (size == 0 || matmul.n * size % kCopyAlignment != 0 || bytes + size > kMostStagedBytes) continue;
     bytes += size;
     staged.push_back(i);
@@ -130,15 +175,15 @@ std::vector<int> choose_staged(const Emitter& emitter, const plan::Matmul& matmu
   return staged;
 }
 
-BoundEpilogue bind_epilogue(Emitter emitter, DType accumulator, const std::vector<int>& staged) {
-  EpilogueCode code = generate_epilogue(emitter, accumulator, staged);
+BoundEpilogue bind_epilogue(Emitter emitter, const plan::Matmul& matmul, const std::vector<int>& staged) {
+  EpilogueCode code = generate_epilogue(emitter, matmul, staged);
   return {std::move(code), emitter.arguments()};
 }
 
 double bytes_per_element(const plan::Expression& epilogue) {
   double bits = 0;
   const auto add = [&](const plan::Access& access) {
-    if (access.block(Column) != 0 && access.block(Row) != 0) bits += bits_of(access.dtype);
+    if (access.block(Column) == 1 && access.block(Row) != 0) bits += bits_of(access.dtype);
   };
   for (const plan::Value& value : epilogue.values) add(value.access);
   for (const plan::Store& store : epilogue.stores) add(store.access);
@@ -159,33 +204,36 @@ std::variant<Problem, std::string> describe(const plan::Matmul& matmul, const pl
   reader.require(has_instruction(matmul), format("the tuned kernels do not multiply {} by {}",
                                                  name_of(matmul.a.data.dtype), name_of(matmul.b.data.dtype)));
   reader.require(matmul.k > 0, "the product has no depth");
-  reader.require(std::max({matmul.m, matmul.n, matmul.k}) <= kLargestExtent &&
-                     matmul.batch * ceil_div(matmul.m, 8) * ceil_div(matmul.n, 64) <= kLargestExtent / 8,
-                 "the product is too large for 32-bit tile coordinates");
+  reader.require(!matmul.groups || matmul.batch <= kMostGroups, format("there are more than {} groups", kMostGroups));
+  reader.require(fits_coordinates(matmul), "the product is too large for 32-bit tile coordinates");
   if (!reader.refusal().empty()) return reader.refusal();
 
   const Dense tokens = reader.dense(matmul.a, matmul.m, "the first operand");
-  std::variant<Dense, Int4> weights;
-  if (ir::is_int4(matmul.b.data.dtype)) {
-    weights = reader.int4(matmul.b, ir::is_fp8(tokens.data.dtype));
-  } else {
-    weights = reader.dense(matmul.b, matmul.n, "the second operand");
-  }
+  const auto weights = [&](const plan::Operand& operand) -> Weights {
+    if (ir::is_int4(operand.data.dtype)) return reader.int4(operand, ir::is_fp8(tokens.data.dtype));
+    return reader.dense(operand, matmul.n, "the second operand");
+  };
+  std::vector<Weights> parts{weights(matmul.b)};
+  if (matmul.second_b) parts.push_back(weights(*matmul.second_b));
   if (!reader.refusal().empty()) return reader.refusal();
 
-  const Emitter emitter(matmul.epilogue, matmul.extent(), request.buffers);
+  Emitter emitter(matmul.epilogue, matmul.extent(), request.buffers);
   std::vector<Lines> results;
   const std::vector<int> staged = choose_staged(emitter, matmul, request, results);
+  // The fields are worked out in order, so the epilogues' arguments include those of the scales and groups.
   return Problem{.batch = matmul.batch,
                  .m = matmul.m,
                  .n = matmul.n,
                  .k = matmul.k,
                  .tokens = tokens,
-                 .weights = weights,
+                 .parts = parts,
+                 .token_scales = block_scales(emitter, matmul.a, {}, request.buffers),
+                 .weight_scales = block_scales(emitter, matmul.b, matmul.second_b, request.buffers),
+                 .groups = matmul.groups ? std::optional(groups_of(emitter, *matmul.groups, staged)) : std::nullopt,
                  .accumulator = matmul.accumulator,
                  .precise = ir::is_fp8(tokens.data.dtype) && matmul.precision != Precision::Fast,
-                 .direct_epilogue = bind_epilogue(emitter, matmul.accumulator, {}),
-                 .staged_epilogue = bind_epilogue(emitter, matmul.accumulator, staged),
+                 .direct_epilogue = bind_epilogue(emitter, matmul, {}),
+                 .staged_epilogue = bind_epilogue(emitter, matmul, staged),
                  .staged = results,
                  .result_bytes = bytes_per_element(matmul.epilogue),
                  .target = request.target,

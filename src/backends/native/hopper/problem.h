@@ -43,6 +43,24 @@ struct Int4 {
   bool suits_depth(int depth) const;
 };
 
+using Weights = std::variant<Dense, Int4>;
+
+/// An FP8 operand's scales that vary along the depth (kernels/hopper/block_scales.cuh).
+struct BlockScales {
+  std::string address;  ///< Text, in terms of `p`, `part`, `batch`, `row` and `column`. Empty if there are none.
+  DType dtype = DType::F32;
+  int64_t rows = 0;  ///< That share a scale; 0 is all.
+  bool rows_adjacent = false;
+  bool immutable = true;
+};
+
+/// Token counts on the device (kernels/hopper/groups.cuh).
+struct Groups {
+  bool masked = false;
+  std::string count;                          ///< Text, in terms of `p` and `batch`.
+  std::vector<std::string> staged_addresses;  ///< The same, with `row` and `column`.
+};
+
 /// An epilogue's text with the arguments that it reads.
 struct BoundEpilogue {
   EpilogueCode code;
@@ -53,7 +71,9 @@ struct BoundEpilogue {
 struct Problem {
   int64_t batch = 1, m = 1, n = 1, k = 1;
   Dense tokens;
-  std::variant<Dense, Int4> weights;
+  std::vector<Weights> parts;  ///< The weights: one matrix, or gate and up.
+  BlockScales token_scales, weight_scales;
+  std::optional<Groups> groups;
   DType accumulator = DType::F32;
   bool precise = false;  ///< FP8 sums must move into f32 every 128 terms.
   /// `streamed` writes every result directly; `tiled` sends the `staged` ones through shared memory.
@@ -63,7 +83,11 @@ struct Problem {
   plan::Target target;
   bool overlap = true;
 
-  const Int4* int4() const { return std::get_if<Int4>(&weights); }
+  const Int4* int4() const { return std::get_if<Int4>(&parts.front()); }
+  const Dense* dense() const { return std::get_if<Dense>(&parts.front()); }
+  int part_count() const { return static_cast<int>(parts.size()); }
+  bool has_block_scales() const { return !token_scales.address.empty() || !weight_scales.address.empty(); }
+  bool has_block_maxima() const { return direct_epilogue.code.block_maxima > 0; }
   int token_bytes() const { return bits_of(tokens.data.dtype) / 8; }
 };
 

@@ -15,6 +15,11 @@ std::vector<int> token_tiles(int64_t bucket) {
   return {64, 128};
 }
 
+/// With the weights on the left, a warpgroup has a block of each part.
+Variant transposed(const Problem& problem, Kind kind, int consumers, int tokens, int depth, int residents = 1) {
+  return {kind, consumers, problem.part_count(), tokens, depth, residents, true};
+}
+
 std::vector<Variant> dense_variants(const Problem& problem, int64_t bucket) {
   const int line = kLineBytes / problem.token_bytes();
   std::vector<Variant> variants;
@@ -22,16 +27,26 @@ std::vector<Variant> dense_variants(const Problem& problem, int64_t bucket) {
   for (const int tokens : token_tiles(bucket)) {
     for (const int residents : {1, 2}) {
       const int lines = (tokens <= 32 ? 4 : 2) / residents;
-      variants.push_back({Kind::Streamed, 1, 1, tokens, lines * line, residents});
-      variants.push_back({Kind::Streamed, 2, 1, tokens, std::max(1, lines / 2) * line, residents});
+      for (const int consumers : {1, 2}) {
+        const int depth = std::max(1, lines / std::min(2, consumers * problem.part_count())) * line;
+        variants.push_back(transposed(problem, Kind::Streamed, consumers, tokens, depth, residents));
+      }
     }
   }
-  const int consumers = bucket <= 64 ? 1 : 2;
-  for (const int columns : {32, 48, 64, 96, 128, 160, 192, 224, 256}) {
-    variants.push_back({Kind::Tiled, consumers, 1, columns, (columns <= 64 ? 2 : 1) * line});
+  for (const int consumers : {1, 2}) {
+    for (int columns = 32; columns <= 256; columns += 16) {
+      // Below 128 tokens, or with experts that have fewer, a second warpgroup would be idle.
+      const bool single = bucket <= 64 || columns == 64 || (problem.groups && columns % 128 == 0);
+      if (consumers == 1 ? !single : bucket <= 64) continue;
+      variants.push_back({Kind::Tiled, consumers, 1, columns, (consumers * 64 + columns <= 192 ? 2 : 1) * line});
+    }
   }
-  if (bucket >= 128) variants.push_back({Kind::Tiled, 1, 1, 64, 2 * line});
   if (bucket >= 256) variants.push_back({Kind::Tiled, 2, 2, 128, line});
+  for (const int tokens : {16, 32, 64, 128, 192, 256}) {
+    if (tokens > std::max<int64_t>(bucket, 16) || (tokens < std::min<int64_t>(bucket, 64) && !problem.groups)) continue;
+    variants.push_back(
+        transposed(problem, Kind::Tiled, 2, tokens, (tokens * problem.part_count() <= 64 ? 2 : 1) * line));
+  }
   return variants;
 }
 
@@ -46,40 +61,78 @@ std::vector<Variant> int4_variants(const Problem& problem, int64_t bucket) {
       if (!usual && problem.int4()->suits_depth(256)) continue;
       for (const int consumers : {1, 2, 3}) {
         if (consumers < 3 && token_bytes <= 16 << 10)
-          variants.push_back({Kind::Streamed, consumers, 1, tokens, depth, 2});
-        if (tokens >= 32) variants.push_back({Kind::Streamed, consumers, 1, tokens, depth, 1});
+          variants.push_back(transposed(problem, Kind::Streamed, consumers, tokens, depth, 2));
+        if (tokens >= 32 || problem.part_count() > 1)
+          variants.push_back(transposed(problem, Kind::Streamed, consumers, tokens, depth));
       }
     }
   }
-  for (const int tokens : {64, 96, 128, 160, 192, 256}) {
-    if (tokens > std::max<int64_t>(bucket, 64)) break;
+  for (const int tokens : {16, 32, 64, 96, 128, 160, 192, 256}) {
+    if (tokens > std::max<int64_t>(bucket, 64) || (tokens < 64 && !problem.groups)) continue;
     for (const int consumers : {2, 3}) {
-      for (const int lines : {1, 2}) {
-        const bool usual = lines * line >= 128 || tokens >= 160;
-        if (usual && lines * tokens <= 384) variants.push_back({Kind::Tiled, consumers, 1, tokens, lines * line});
+      for (const int depth : {line, 2 * line, 4 * line}) {
+        const int lines = depth / line;
+        const bool usual =
+            tokens < 64 ? depth == 256 : lines < 4 && (depth >= 128 || tokens >= 160) && lines * tokens <= 384;
+        if (usual) variants.push_back(transposed(problem, Kind::Tiled, consumers, tokens, depth));
       }
     }
   }
   return variants;
 }
 
+/// The swizzle limit that rereads least; among equals, the one whose waves are closest to square.
+int best_band(const Problem& problem, Config config, const Layout& layout) {
+  return std::ranges::min({16, 8, 32, 4, 2}, {}, [&](int band) {
+    config.band = band;
+    return reread_bytes(problem, config, layout);
+  });
+}
+
 std::vector<Config> configs_of(const Problem& problem, const Variant& variant) {
-  const bool transposed = is_transposed(problem, variant);
-  const int64_t left_tiles = ceil_div(transposed ? problem.n : problem.m, variant.left());
-  const int64_t right_tiles = ceil_div(transposed ? problem.m : problem.n, variant.right);
-  const bool shares_left = right_tiles > 1 && problem.int4() == nullptr;
+  const int64_t token_tiles = ceil_div(problem.m, variant.tokens());
+  const int64_t weight_tiles = ceil_div(problem.n * problem.part_count(), variant.weight_rows());
+  const auto cluster = [&](int along_tokens, int along_weights) {
+    return variant.transposed ? Config{variant, along_weights, along_tokens}
+                              : Config{variant, along_tokens, along_weights};
+  };
   std::vector<Config> configs{{variant}};
-  if (shares_left) configs.push_back({variant, 1, 2});
+  if (token_tiles > 1 && problem.int4() == nullptr) configs.push_back(cluster(2, 1));
   if (variant.kind == Kind::Tiled) {
-    if (left_tiles > 1) configs.push_back({variant, 2, 1});
+    if (weight_tiles > 1) configs.push_back(cluster(1, 2));
     return configs;
   }
   for (const int split : {2, 3, 4, 6, 8}) {
-    const int64_t blocks = problem.batch * left_tiles * right_tiles * split;
+    const int64_t blocks = problem.batch * token_tiles * weight_tiles * split;
     if (blocks <= int64_t{3} * problem.target.sm_count) configs.push_back({variant, 1, 1, split});
   }
   return configs;
 }
+
+std::optional<Option> option_of(const Problem& problem, const Config& config) {
+  const std::optional<Layout> layout = lay_out(problem, config);
+  if (!layout) return std::nullopt;
+  return Option{config, *layout, estimate_us(problem, config, *layout)};
+}
+
+/// The same kernel with other swizzle limits and with fewer stages, for the tuner to try.
+std::vector<Option> neighbours_of(const Problem& problem, const Option& option) {
+  std::vector<Config> configs;
+  for (const int band : {1, 4, 8, 16, 32}) {
+    if (option.config.kind != Kind::Tiled || option.layout.token_clusters == 1 || band == option.config.band) continue;
+    configs.emplace_back(option.config).band = band;
+  }
+  for (int stages = option.layout.stages * 3 / 4; stages >= 3; stages = stages * 2 / 3) {
+    configs.emplace_back(option.config).most_stages = stages;
+  }
+  std::vector<Option> neighbours;
+  for (const Config& config : configs) {
+    if (const std::optional<Option> neighbour = option_of(problem, config)) neighbours.push_back(*neighbour);
+  }
+  return neighbours;
+}
+
+void sort(std::span<Option> options) { std::ranges::stable_sort(options, {}, &Option::us); }
 
 }  // namespace
 
@@ -88,12 +141,14 @@ std::vector<Option> options_for(const Problem& problem) {
   std::vector<Option> options;
   for (const Variant& variant :
        problem.int4() != nullptr ? int4_variants(problem, bucket) : dense_variants(problem, bucket)) {
-    for (const Config& config : configs_of(problem, variant)) {
-      if (const auto layout = lay_out(problem, config))
-        options.push_back({config, *layout, estimate_us(problem, config, *layout)});
+    for (Config config : configs_of(problem, variant)) {
+      const std::optional<Layout> layout = lay_out(problem, config);
+      if (!layout) continue;
+      if (config.kind == Kind::Tiled) config.band = best_band(problem, config, *layout);
+      options.push_back({config, *layout, estimate_us(problem, config, *layout)});
     }
   }
-  std::ranges::stable_sort(options, {}, &Option::us);
+  sort(options);
   return options;
 }
 
@@ -105,6 +160,8 @@ std::vector<Option> ranked_options(const Problem& problem) {
   const Variant shared = options_for(largest).front().config;
   const auto best = std::ranges::find_if(options, [&](const Option& option) { return shared == option.config; });
   if (best != options.end()) std::rotate(options.begin(), best, best + 1);
+  std::ranges::copy(neighbours_of(problem, options.front()), std::back_inserter(options));
+  sort(std::span(options).subspan(1));
   return options;
 }
 

@@ -11,9 +11,8 @@ struct Sides {
   const Dense* right;
 };
 
-Sides sides_of(const Problem& problem, const Layout& layout) {
-  const Dense* weights = std::get_if<Dense>(&problem.weights);
-  return layout.transposed ? Sides{weights, &problem.tokens} : Sides{&problem.tokens, weights};
+Sides sides_of(const Problem& problem, const Variant& variant) {
+  return variant.transposed ? Sides{problem.dense(), &problem.tokens} : Sides{&problem.tokens, problem.dense()};
 }
 
 std::string instruction_types(const Sides& sides, DType accumulator) {
@@ -60,8 +59,9 @@ std::string mma(const Problem& problem, const Sides& sides, int chunk) {
       from_registers ? R"("r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]))" : R"("l"(left))");
 }
 
-std::string dense_feed(const Dense& operand, std::string_view rows) {
-  return format("DenseFeed<{}, kDepth, {}, {}>", rows, bits_of(operand.data.dtype) / 8, operand.rows_inner);
+std::string dense_feed(const Problem& problem, const Dense& operand, std::string_view rows) {
+  return format("DenseFeed<{}, kDepth, {}, {}, {}>", rows, bits_of(operand.data.dtype) / 8, operand.rows_inner,
+                &operand == &problem.tokens ? 1 : problem.part_count());
 }
 
 std::string decoder(const Int4& weights, DType activation) {
@@ -81,7 +81,8 @@ std::string int4_feed(const Int4& weights, DType activation) {
       "  using Scale = {};\n  using Zero = {};\n  using Offset = {};\n"
       "  static constexpr int kConstantZero = {}, kUnitsPerBatch = {};\n"
       "}};\n"
-      "using Activation = {};\nusing Decoder = {};\nusing Left = Int4Feed<kLeft, kDepth, Weights>;\n",
+      "using Activation = {};\nusing Decoder = {};\nusing Left = Int4Feed<kLeft / kBlocks, kDepth, Weights, "
+      "kBlocks>;\n",
       values(weights.scale), values(weights.zero), values(weights.offset), weights.constant_zero,
       weights.order.batch > 1 ? weights.order.depth_units() : 0, type, decoder(weights, activation));
 }
@@ -97,6 +98,42 @@ std::string staging(const Problem& problem, const Layout& layout) {
       layout.slice, layout.staging_buffers, problem.staged.size(), sizes);
 }
 
+std::string scale_source(std::string_view side, const BlockScales& scales, int granule) {
+  return format(
+      "struct {}Scales {{\n"
+      "  using Type = {};\n"
+      "  static constexpr int kGranule = {};\n"
+      "  static constexpr bool kPresent = {}, kRowsAdjacent = {}, kImmutable = {};\n"
+      "  static DEVICE const char* address(const Arguments& p, int part, int batch, int row, int column) {{\n"
+      "    return {};\n  }}\n}};\n",
+      side, format_name(scales.dtype), granule, !scales.address.empty(), scales.rows_adjacent, scales.immutable,
+      scales.address.empty() ? "nullptr" : scales.address);
+}
+
+std::string scales(const Problem& problem, const Variant& variant, const Layout& layout) {
+  if (!problem.has_block_scales()) return "using Scales = NoBlockScales;\n";
+  return scale_source(variant.transposed ? "Right" : "Left", problem.token_scales, layout.token_granule) +
+         scale_source(variant.transposed ? "Left" : "Right", problem.weight_scales, layout.weight_granule) +
+         format("static constexpr int kPageSlabs = {};\nusing Scales = BlockScales<Config>;\n", layout.page_slabs);
+}
+
+std::string jobs(const Problem& problem) {
+  const std::optional<Groups>& groups = problem.groups;
+  const std::string sizes = format("static constexpr int kGroups = {};\nstatic constexpr bool kMasked = {};\n",
+                                   groups ? problem.batch : 0, groups && groups->masked);
+  if (!groups) return sizes + "using Jobs = EvenJobs<Config>;\n";
+  std::string addresses;
+  for (std::size_t n = 0; n < groups->staged_addresses.size(); ++n) {
+    addresses += format("  if (n == {}) return {};\n", n, groups->staged_addresses[n]);
+  }
+  return format(
+      "{}using Jobs = GroupedJobs<Config>;\n"
+      "static DEVICE int count(const Arguments& p, int batch) {{ return {}; }}\n"
+      "static DEVICE char* staged_address(const Arguments& p, int n, int batch, int row, int column) {{\n"
+      "{}  return nullptr;\n}}\n",
+      sizes, groups->count, addresses);
+}
+
 std::string configuration(const Problem& problem, const Variant& variant, const Layout& layout) {
   std::string text = format(
       "static constexpr int kConsumers = {}, kBlocks = {}, kLeft = {}, kRight = {}, kChunk = {}, kDepth = {};\n"
@@ -104,14 +141,15 @@ std::string configuration(const Problem& problem, const Variant& variant, const 
       "static constexpr int kHeaderBytes = {}, kStageBytes = {};\n"
       "static constexpr bool kTransposed = {}, kPromoted = {};\n",
       variant.consumers, variant.blocks, variant.left(), variant.right, layout.chunk, variant.depth,
-      layout.producer_registers, layout.consumer_registers, layout.header_bytes, layout.stage_bytes, layout.transposed,
+      layout.producer_registers, layout.consumer_registers, layout.header_bytes, layout.stage_bytes, variant.transposed,
       layout.promoted);
   if (problem.int4() != nullptr) text += format("static constexpr int kMmasInFlight = {};\n", layout.mmas_in_flight);
   if (variant.kind == Kind::Tiled) text += staging(problem, layout);
-  const Sides sides = sides_of(problem, layout);
-  text += sides.left != nullptr ? format("using Left = {};\n", dense_feed(*sides.left, "kLeft"))
+  text += scales(problem, variant, layout) + jobs(problem);
+  const Sides sides = sides_of(problem, variant);
+  text += sides.left != nullptr ? format("using Left = {};\n", dense_feed(problem, *sides.left, "kLeft"))
                                 : int4_feed(*problem.int4(), problem.tokens.data.dtype);
-  text += format("using Right = {};\nusing Accumulator = {};\n", dense_feed(*sides.right, "kRight"),
+  text += format("using Right = {};\nusing Accumulator = {};\n", dense_feed(problem, *sides.right, "kRight"),
                  register_type(problem.accumulator));
   return format("struct Config {{\n{}}};\n", indent(text + mma(problem, sides, layout.chunk)));
 }

@@ -64,7 +64,7 @@ std::string operand_struct(std::string_view side, const OperandConfig& operand) 
 SourceWriter::SourceWriter(const plan::Matmul& matmul, std::span<const plan::Buffer> buffers)
     : arguments_(matmul.extent()), is_deep_(matmul.k > INT32_MAX) {
   Emitter emitter(matmul.epilogue, matmul.extent(), buffers);
-  epilogue_ = generate_epilogue(emitter, matmul.accumulator);
+  epilogue_ = generate_epilogue(emitter, matmul);
   addresses_ = addresses(emitter, "A", matmul.a);
   addresses_ += addresses(emitter, "B", matmul.b);
   arguments_ = emitter.arguments();
