@@ -1,0 +1,136 @@
+#include <bit>
+#include <cmath>
+#include <iostream>
+#include <map>
+#include <random>
+#include <regex>
+#include <sstream>
+
+#include "backends/native/hopper/cost.h"
+#include "bench/calibration/products.h"
+#include "support/files.h"
+#include "support/text.h"
+
+namespace fusemm::bench {
+namespace {
+
+using native::hopper::Machine;
+using native::hopper::Option;
+using Constants = std::array<double, sizeof(Machine) / sizeof(double)>;
+
+struct Timed {
+  const Option* option;
+  double us;
+};
+
+struct Observed {
+  const Product* product;
+  std::vector<Timed> options;
+  double best_us = INFINITY;
+};
+
+std::vector<Observed> read_times(const std::vector<Product>& products, const std::string& path) {
+  std::istringstream file(read_file(path));
+  std::map<std::string, double> times;
+  for (std::string line; std::getline(file, line);) {
+    times[line.substr(0, line.rfind(','))] = std::atof(line.substr(line.rfind(',') + 1).c_str());
+  }
+  std::vector<Observed> all;
+  for (const Product& product : products) {
+    Observed observed{&product};
+    for (const Option& option : product.options) {
+      const auto found = times.find(product.name + "," + name_of(option.config, option.layout));
+      if (found == times.end()) continue;
+      observed.options.push_back({&option, found->second});
+      observed.best_us = std::min(observed.best_us, found->second);
+    }
+    if (!observed.options.empty()) all.push_back(observed);
+  }
+  return all;
+}
+
+/// Mostly the time lost by choosing as the model says, smoothed over near ties; then the error of the estimates.
+double loss_of(const std::vector<Observed>& all, const Constants& constants) {
+  constexpr double kSharpness = 120, kErrorWeight = 1.5, kStiffness = 2e-5;
+  const auto machine = std::bit_cast<Machine>(constants);
+  double loss = 0;
+  for (const auto& [product, options, best_us] : all) {
+    double weights = 1e-300, lost = 0, error = 0;
+    for (const auto& [option, us] : options) {
+      const double estimate =
+          std::log(estimate_us(product->problem, option->config, option->layout, machine) / best_us);
+      const double actual = std::log(us / best_us);
+      const double weight = std::exp(-kSharpness * std::clamp(estimate, -4.0, 4.0));
+      weights += weight;
+      lost += weight * actual;
+      error += (estimate - actual) * (estimate - actual);
+    }
+    loss +=
+        (lost / weights + kErrorWeight * error / static_cast<double>(options.size())) / static_cast<double>(all.size());
+  }
+  // A constant that the times say nothing about stays where it is.
+  const auto start = std::bit_cast<Constants>(Machine{});
+  for (std::size_t i = 0; i < start.size(); ++i) loss += kStiffness * std::pow(std::log(constants[i] / start[i]), 2);
+  return loss;
+}
+
+/// How much slower than the best of those timed the choice is, family by family, under the constants as compiled.
+void report(const std::vector<Observed>& all) {
+  std::map<std::string, std::pair<double, int>> families;
+  for (const auto& [product, options, best_us] : all) {
+    const auto& [option, us] = options.front();
+    const bool is_choice = option == product->options.data();
+    if (!is_choice || us > 1.05 * best_us) {
+      std::cout << format("{}: {} is {}\n", product->name,
+                          name_of(product->options[0].config, product->options[0].layout),
+                          is_choice ? format("{:.2f} times the best", us / best_us) : "not timed");
+    }
+    if (!is_choice) continue;
+    auto& [logs, count] = families[product->name.substr(0, product->name.find(','))];
+    logs += std::log(us / best_us);
+    ++count;
+  }
+  for (const auto& [family, sum] : families) {
+    std::cout << format("{}: {:.3f} times the best over {} products\n", family, std::exp(sum.first / sum.second),
+                        sum.second);
+  }
+}
+
+void write_constants(const std::string& header, const Constants& constants) {
+  std::string rest = read_file(header), text;
+  const std::regex initializer(" = [0-9][-0-9.e+]*");
+  for (const double constant : constants) {
+    std::smatch match;
+    if (!std::regex_search(rest, match, initializer)) fail("{} does not have {} constants", header, constants.size());
+    text += format("{} = {:g}", match.prefix().str(), std::stod(format("{:.3g}", constant)));
+    rest = match.suffix();
+  }
+  write_file_atomically(header, text + rest);
+}
+
+}  // namespace
+
+void fit_machine(const std::vector<Product>& products, const std::string& times, const std::string& header,
+                 int rounds) {
+  const std::vector<Observed> all = read_times(products, times);
+  if (rounds == 0) return report(all);
+  auto best = std::bit_cast<Constants>(Machine{});
+  double least = loss_of(all, best);
+  std::cout << format("loss {:.4f}\n", least);
+  std::mt19937 random;
+  std::normal_distribution<double> normal;
+  for (int round = 0; round < rounds; ++round) {
+    Constants trial = best;
+    const double reach = 0.5 * std::pow(0.5, random() % 5);
+    for (int changes = 1 + round % 3; changes > 0; --changes)
+      trial[random() % trial.size()] *= std::exp(reach * normal(random));
+    if (const double loss = loss_of(all, trial); loss < least) {
+      least = loss;
+      best = trial;
+    }
+  }
+  std::cout << format("loss {:.4f}\n", least);
+  write_constants(header, best);
+}
+
+}  // namespace fusemm::bench

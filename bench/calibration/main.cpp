@@ -1,0 +1,33 @@
+// Calibrates the Hopper kernels' cost model (docs/kernels.md).
+
+#include <future>
+#include <iostream>
+
+#include "bench/calibration/products.h"
+#include "cuda/device.h"
+#include "support/text.h"
+
+int main(int count, char** words) try {
+  using namespace fusemm::bench;
+  const std::vector<std::string> arguments(words + 1, words + count);
+  const std::string command = arguments.empty() ? "" : arguments[0];
+  if (command == "fit" && arguments.size() == 5) {
+    fit_machine(products_of(arguments[1]), arguments[2], arguments[3], std::stoi(arguments[4]));
+  } else if ((command == "compile" || command == "time") && arguments.size() == 4) {
+    std::vector<Product> products = products_of(arguments[1]);
+    shortlist(products, std::stoi(arguments[2]), std::stod(arguments[3]));
+    std::future<void> compiled = std::async(std::launch::async, [&] { compile_options(products); });
+    if (command == "time") {
+      if (!fusemm::cuda::current_target().is_hopper()) fusemm::fail("the GPU is not sm_90");
+      time_options(products);
+    }
+    compiled.get();
+  } else {
+    fusemm::fail(
+        "usage: calibrate compile|time SUITE MOST_OPTIONS SLACK\n"
+        "       calibrate fit SUITE TIMES COST_HEADER ROUNDS    (0 rounds only report)");
+  }
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}

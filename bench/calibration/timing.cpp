@@ -1,0 +1,97 @@
+#include "cuda/timing.h"
+
+#include <iostream>
+#include <map>
+
+#include "backends/native/hopper/launch.h"
+#include "bench/calibration/products.h"
+#include "cuda/device.h"
+#include "support/text.h"
+
+namespace fusemm::bench {
+namespace {
+
+constexpr int64_t kPoolBytes = int64_t{1} << 31;
+constexpr int64_t kRingBytes = 200'000'000;
+constexpr int kLeastLaunches = 8, kRepeats = 3;
+
+/// Device memory that repeats a stretch of random numbers. The card's speed depends on the bits that it multiplies.
+cuda::DeviceBuffer random_pool(DType dtype) {
+  constexpr int64_t kStretch = 1 << 22;
+  const bool is_nibbles = ir::is_int4(dtype);
+  const Tensor stretch = Tensor::random({is_nibbles ? DType::U8 : dtype, {kStretch}}, 1, ir::is_fp8(dtype) ? 100 : 1);
+  cuda::DeviceBuffer pool(kPoolBytes);
+  cuda::upload(pool.data(), stretch.bytes());
+  for (auto filled = std::ssize(stretch.bytes()); filled < kPoolBytes; filled *= 2) {
+    cuda::copy(pool.data() + filled, pool.data(), filled);
+  }
+  return pool;
+}
+
+/// Gives a product's buffers places in pools that all products share.
+class Stage {
+ public:
+  /// The addresses for each launch of one turn over copies of the weights.
+  std::vector<std::vector<void*>> addresses(const Product& product) {
+    const std::vector<plan::Buffer>& buffers = product.task.buffers;
+    const plan::Matmul& matmul = *product.task.matmul();
+    std::vector<DType> types(buffers.size(), DType::F32);
+    for (const plan::Value& value : matmul.epilogue.values) {
+      if (value.kind == plan::Value::Kind::Load) types[value.access.buffer] = value.access.dtype;
+    }
+    for (const plan::Operand& operand : {matmul.a, matmul.b, matmul.second_b.value_or(matmul.b)}) {
+      types[operand.data.buffer] = operand.data.dtype;
+      if (operand.scale) types[operand.scale->buffer] = operand.scale->dtype;
+    }
+    for (const plan::Store& store : matmul.epilogue.stores) types[store.access.buffer] = kWritten;
+
+    std::map<DType, int64_t> used;
+    std::vector<std::vector<void*>> turn;
+    std::vector<void*> launch(buffers.size());
+    for (int64_t weights = 0; weights < kRingBytes; turn.push_back(launch)) {
+      for (std::size_t i = 0; i < buffers.size(); ++i) {
+        if (!turn.empty() && !buffers[i].is_immutable()) continue;
+        if (!pools_.contains(types[i])) pools_[types[i]] = random_pool(types[i]);
+        launch[i] = pools_[types[i]].data() + used[types[i]];
+        used[types[i]] += round_up(buffers[i].bytes, 1024);
+        if (used[types[i]] > kPoolBytes) fail("{} is too large", product.name);
+        if (buffers[i].is_immutable()) weights += buffers[i].bytes;
+      }
+    }
+    if (matmul.groups) {
+      const std::vector<std::int32_t> counts(matmul.batch, static_cast<std::int32_t>(matmul.m / matmul.batch));
+      cuda::upload(counts_.data(), std::as_bytes(std::span(counts)));
+      for (std::vector<void*>& each : turn) each[matmul.groups->counts.buffer] = counts_.data();
+    }
+    return turn;
+  }
+
+ private:
+  static constexpr DType kWritten = DType::S32;  ///< No family reads that pool.
+
+  std::map<DType, cuda::DeviceBuffer> pools_;
+  cuda::DeviceBuffer counts_{4096};
+};
+
+}  // namespace
+
+void time_options(const std::vector<Product>& products) {
+  Stage stage;
+  const cuda::DeviceBuffer state(1 << 20);
+  cuda::fill(state.data(), std::byte{0}, state.size());
+  for (const Product& product : products) {
+    const std::vector<std::vector<void*>> turn = stage.addresses(product);
+    for (const auto& [config, layout, estimate] : product.options) {
+      const plan::Launcher launcher = load(product.problem, config, layout);
+      const auto launch = [&](int i, void* stream) {
+        launcher({turn[i % turn.size()], nullptr, state.data(), stream});
+      };
+      const int launches = static_cast<int>(round_up(estimate > 200 ? 2 : kLeastLaunches, std::ssize(turn)));
+      std::cout << format("{},{},{:.2f}\n", product.name, name_of(config, layout),
+                          cuda::time_launches(launch, launches, kRepeats));
+    }
+    std::cout.flush();
+  }
+}
+
+}  // namespace fusemm::bench
