@@ -49,9 +49,10 @@ double largest_jump(const plan::Expression& expression, plan::BufferId buffer) {
     jumps.push_back(jump);
   }
   double largest = 0;
-  for (const auto& [value, access, axes] : expression.stores) {
-    if (access.buffer != buffer) continue;
-    largest = std::max({largest, jumps[value], jump_of(expression.values[value].dtype, access.dtype)});
+  for (const plan::Store& store : expression.stores) {
+    if (store.access.buffer != buffer) continue;
+    largest =
+        std::max({largest, jumps[store.value], jump_of(expression.values[store.value].dtype, store.access.dtype)});
   }
   return largest;
 }
