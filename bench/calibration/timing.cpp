@@ -86,7 +86,8 @@ void time_options(const std::vector<Product>& products) {
       const auto launch = [&](int i, void* stream) {
         launcher({turn[i % turn.size()], nullptr, state.data(), stream});
       };
-      const int launches = static_cast<int>(round_up(estimate > 200 ? 2 : kLeastLaunches, std::ssize(turn)));
+      const int launches =
+          static_cast<int>(round_up(estimate > 500 ? kLeastLaunches / 2 : kLeastLaunches, std::ssize(turn)));
       std::cout << format("{},{},{:.2f}\n", product.name, name_of(config, layout),
                           cuda::time_launches(launch, launches, kRepeats));
     }

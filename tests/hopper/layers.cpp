@@ -30,7 +30,7 @@ Value dequantized(const Layer& layer, Graph& graph, const Value& codes) {
   const Groups& groups = layer.groups;
   const DType half = ir::is_half(layer.a) ? layer.a : BF16;
   const int64_t size = groups.size == 0 ? layer.k : groups.size;
-  const Shape shape = shape_of(layer, layer.b_batch, layer.n, ceil_div(layer.k, size));
+  const Shape shape = shape_of(layer, layer.b_batch, codes.shape().end()[-2], ceil_div(layer.k, size));
   const DequantizeOptions options{.block = {1, size}, .result_type = half};
   const Value scale = graph.parameter({groups.scale.value_or(half), shape});
   const Value weights = groups.zero ? dequantize(codes, scale, graph.parameter({*groups.zero, shape}), options)
@@ -39,8 +39,31 @@ Value dequantized(const Layer& layer, Graph& graph, const Value& codes) {
   if (!groups.offset) return weights;
   const Value offset = reshape(graph.parameter({half, shape}), {-1, 1});
   const Value repeated = reshape(broadcast_to(offset, {offset.shape()[0], size}),
-                                 shape_of(layer, layer.b_batch, layer.n, shape.back() * size));
+                                 shape_of(layer, layer.b_batch, shape.end()[-2], shape.back() * size));
   return weights + slice(repeated, Shape(shape.size(), 0), weights.shape());
+}
+
+Value block_scaled(const Layer& layer, Graph& graph, const Value& codes, const std::optional<Blocks>& blocks) {
+  if (!blocks) return codes;
+  const int64_t rows = ceil_div(codes.shape().end()[-2], blocks->rows), columns = ceil_div(layer.k, blocks->depth);
+  const Layout layout{blocks->rows_inner ? shape_of(layer, rows * columns, 1, rows) : Shape{}};
+  const Value scale = graph.parameter({blocks->dtype, shape_of(layer, codes.shape()[0], rows, columns)}, layout);
+  return dequantize(codes, scale, {.block = {blocks->rows, blocks->depth}, .result_type = F32});
+}
+
+Value weights_of(const Layer& layer, Graph& graph, int64_t rows) {
+  const Value codes = graph.parameter({layer.b, shape_of(layer, layer.b_batch, rows, layer.k)},
+                                      layout_of(layer, layer.b_batch, rows, layer.b_rows_inner, false));
+  return ir::is_int4(layer.b) ? dequantized(layer, graph, codes) : block_scaled(layer, graph, codes, layer.b_blocks);
+}
+
+/// Gate or up, out of the sums of both.
+Value part_of(const Value& both, int64_t part, bool interleaved) {
+  Shape start(both.rank(), 0), end = both.shape(), strides(both.rank(), 1);
+  start.back() = interleaved ? part : part * end.back() / 2;
+  if (interleaved) strides.back() = 2;
+  if (!interleaved && part == 0) end.back() /= 2;
+  return slice(both, start, end, strides);
 }
 
 Value with_scales(Graph& graph, const Value& sums) {
@@ -73,11 +96,20 @@ Graph Layer::graph() const {
   Graph graph;
   const Value tokens =
       graph.parameter({a, shape_of(*this, a_batch, m, k)}, layout_of(*this, a_batch, m, a_rows_inner, batch_inside));
-  Value weights =
-      graph.parameter({b, shape_of(*this, b_batch, n, k)}, layout_of(*this, b_batch, n, b_rows_inner, false));
-  if (ir::is_int4(b)) weights = dequantized(*this, graph, weights);
+  const bool doubled = gating == Gating::Halves || gating == Gating::Interleaved;
+  std::vector weights{weights_of(*this, graph, doubled ? 2 * n : n)};
+  if (gating == Gating::TwoWeights) weights.push_back(weights_of(*this, graph, n));
+  const Value x = block_scaled(*this, graph, tokens, a_blocks);
   const MatmulOptions options{.transpose_b = true, .result_type = a == S8 ? S32 : F32, .precision = precision};
-  const Value sums = is_batched(*this) ? batch_matmul(tokens, weights, options) : matmul(tokens, weights, options);
+  const auto product = [&](const Value& w) {
+    return is_batched(*this) ? batch_matmul(x, w, options) : matmul(x, w, options);
+  };
+  Value sums = product(weights[0]);
+  if (gating != Gating::None) {
+    const Value gate = doubled ? part_of(sums, 0, gating == Gating::Interleaved) : sums;
+    const Value up = doubled ? part_of(sums, 1, gating == Gating::Interleaved) : product(weights[1]);
+    sums = silu(gate) * up;
+  }
   if (epilogue) {
     epilogue(graph, sums);
   } else {
@@ -88,8 +120,8 @@ Graph Layer::graph() const {
 
 Options Layer::options() const {
   Options options{.backend = "native", .overlap = overlap, .use_tuning_records = false};
-  const int weights = ir::is_int4(b) ? 2 + (groups.zero ? 1 : 0) + (groups.offset ? 1 : 0) : 1;
-  for (int i = 1; constant && i <= weights; ++i) options.constants.push_back(i);
+  const int parts = ir::is_int4(b) ? 2 + (groups.zero ? 1 : 0) + (groups.offset ? 1 : 0) : 1 + (b_blocks ? 1 : 0);
+  for (int i = 1; constant && i <= parts * (gating == Gating::TwoWeights ? 2 : 1); ++i) options.constants.push_back(i);
   return options;
 }
 
@@ -123,6 +155,13 @@ Value parameter_along(Graph& graph, const Value& like, const Axes& axes, DType d
 }
 
 void scaled(Graph& graph, const Value& sums) { graph.output(convert(with_scales(graph, sums), BF16)); }
+
+void requantized(Graph& graph, const Value& sums) {
+  const Value blocks = reshape(sums, {-1, sums.shape().back() / 128, 128});
+  const Value scale = maximum(amax(blocks, {2}, /*keep_axes=*/true), 1e-4) / 448;
+  graph.output(reshape(convert(clamp(blocks / scale, -448, 448), E4M3), sums.shape()));
+  graph.output(scale);
+}
 
 void heavy(Graph& graph, const Value& sums) {
   const Value product = with_scales(graph, sums);

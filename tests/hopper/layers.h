@@ -21,6 +21,16 @@ struct Groups {
   bool offset = false;
 };
 
+/// An FP8 operand's scales, one for each block of `rows` by `depth`.
+struct Blocks {
+  int64_t rows = 1, depth = 128;
+  DType dtype = DType::F32;
+  bool rows_inner = false;
+};
+
+/// Where gate and up come from. The sums that the epilogue gets are silu(gate) * up.
+enum class Gating : std::uint8_t { None, Halves, Interleaved, TwoWeights };
+
 /// Adds the outputs, and any further parameters, to a graph that has the product's sums.
 using Epilogue = std::function<void(Graph&, const Value&)>;
 
@@ -35,6 +45,8 @@ struct Layer {
   bool batch_inside = false;                        ///< The tokens' batches lie within a line, as heads do.
   Precision precision = Precision::Precise;
   Groups groups;
+  std::optional<Blocks> a_blocks, b_blocks;
+  Gating gating = Gating::None;
   bool constant = true;
   bool overlap = true;
   Epilogue epilogue;                                ///< By default the sums are the output.
@@ -59,6 +71,8 @@ Value parameter_along(Graph& graph, const Value& like, const Axes& axes, DType d
 
 /// Scales for rows and columns, and a bf16 result.
 void scaled(Graph& graph, const Value& sums);
+/// The result in e4m3, with a scale for each 128 columns.
+void requantized(Graph& graph, const Value& sums);
 /// Scales, bias, GELU and a residual; then the result in bf16 and in e4m3, and its largest magnitude.
 void heavy(Graph& graph, const Value& sums);
 

@@ -16,9 +16,10 @@ using testing::HasSubstr;
 using testing::Not;
 
 std::vector<Layer> formats() {
-  return {
-      {.name = "precise"},  {.name = "fast", .precision = Precision::Fast}, {.a = BF16, .b = BF16}, {.a = S8, .b = S8},
-      {.a = BF16, .b = S4}, {.a = F16, .b = U4, .groups = {.zero = U4}},    {.a = E4M3, .b = S4}};
+  return {{.name = "precise"},    {.name = "fast", .precision = Precision::Fast},
+          {.a = BF16, .b = BF16}, {.a = S8, .b = S8},
+          {.a = BF16, .b = S4},   {.a = F16, .b = U4, .groups = {.zero = U4}},
+          {.a = E4M3, .b = S4},   {.name = "block scales", .a_blocks = Blocks{}, .b_blocks = Blocks{.rows = 128}}};
 }
 
 std::string refusal_of(const Layer& layer, std::string_view target = "sm_90") {
@@ -116,9 +117,9 @@ TEST(HopperCompilation, FirstChoicesKeepWithinTheirRegisters) {
   // Formats, token counts and epilogues take turns, in cycles of different lengths.
   parallel_for(3 * std::ssize(kCounts), 1, [&](int64_t i, int64_t) {
     const Layer layer =
-        layers[i % layers.size()].sized(kCounts.at(i % kCounts.size()), 6144, 4096).with(i % 2 == 0 ? heavy : scaled);
+        layers[i % layers.size()].sized(kCounts.at(i % kCounts.size()), 6144, 4096).with(i % 3 == 0 ? heavy : scaled);
     const plan::Candidate first = offer_for(layer).candidates.at(0);
-    SCOPED_TRACE(format("{}, {}, {}", layer.description(), i % 2 == 0 ? "heavy" : "scaled", first.kernel));
+    SCOPED_TRACE(format("{}, {}, {}", layer.description(), i % 3 == 0 ? "heavy" : "scaled", first.kernel));
     const plan::KernelSource source = first.source();
     const std::string log = cuda::compile(source, target())->log;
     EXPECT_THAT(log, HasSubstr(" 0 bytes stack frame, 0 bytes spill stores"));

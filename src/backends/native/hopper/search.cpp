@@ -36,7 +36,8 @@ std::vector<Variant> dense_variants(const Problem& problem, int64_t bucket) {
   for (const int consumers : {1, 2}) {
     for (int columns = 32; columns <= 256; columns += 16) {
       // Below 128 tokens, or with experts that have fewer, a second warpgroup would be idle.
-      const bool single = bucket <= 64 || columns == 64 || (problem.groups && columns % 128 == 0);
+      const bool single = (bucket <= 64 && (columns <= 64 || columns % 32 == 0)) || columns == 64 ||
+                          (problem.groups && columns % 128 == 0);
       if (consumers == 1 ? !single : bucket <= 64) continue;
       variants.push_back({Kind::Tiled, consumers, 1, columns, (consumers * 64 + columns <= 192 ? 2 : 1) * line});
     }
