@@ -30,8 +30,8 @@ std::string_view manner_of(const plan::Matmul& matmul) {
 }
 
 std::string operands_text(const plan::Matmul& matmul) {
-  return format("{} times {}, summed in {}{}", operand_text(matmul.a), operand_text(matmul.b),
-                name_of(matmul.accumulator), manner_of(matmul));
+  return format("{} times {}{}, summed in {}{}", operand_text(matmul.a), matmul.second_b ? "each of two " : "",
+                operand_text(matmul.b), name_of(matmul.accumulator), manner_of(matmul));
 }
 
 /// The part that all of a job's calls share.

@@ -41,6 +41,34 @@ void check_strict(const plan::Plan& plan) {
        first->notes.empty() ? "" : ": ", join(first->notes, " "));
 }
 
+std::string reasons_against(const Choice& choice, const Platform& platform) {
+  std::vector<std::string> reasons;
+  for (const auto& [backend, reason] : choice.declined()) {
+    const bool was_asked = std::ranges::find(platform.backends, backend, &Backend::name)->exclusion != reason;
+    if (was_asked) reasons.push_back(format("{}: {}", backend, reason));
+  }
+  return join(reasons, ". ");
+}
+
+plan::Plan fuse_for(const Platform& platform, const ir::Graph& graph, const Options& options) {
+  std::unordered_map<std::string, std::string> refusals;
+  const auto refusal = [&](const plan::Step& step, const plan::Plan& plan) {
+    std::vector<plan::BufferId> buffers;
+    const Task task = isolate(step, plan, buffers);
+    const auto [known, is_new] = refusals.try_emplace(task.identity());
+    if (is_new) {
+      const Choice choice(task, platform.target, platform.backends, options.kernel, options.overlap);
+      if (choice.contenders().empty()) known->second = reasons_against(choice, platform);
+    }
+    return known->second;
+  };
+  return passes::fuse(graph, {.target = platform.target,
+                              .constants = options.constants,
+                              .precision = options.precision,
+                              .plain_weights = options.backend == "cudnn" || options.backend == "cublaslt",
+                              .refusal = refusal});
+}
+
 std::vector<Call> add_jobs(Lowering& lowering, const std::vector<plan::Step>& steps, std::string_view kernel_prefix,
                            bool overlap) {
   const Platform& platform = lowering.platform;
@@ -79,11 +107,7 @@ void apply_records(Lowering& lowering) {
 Lowering lower(const ir::Graph& graph, const Options& options, Platform platform) {
   check_constants(graph, options.constants);
   Lowering lowering{.platform = std::move(platform), .graph = passes::simplify(graph)};
-  lowering.plan =
-      passes::fuse(lowering.graph, {.target = lowering.platform.target,
-                                    .constants = options.constants,
-                                    .precision = options.precision,
-                                    .plain_weights = options.backend == "cudnn" || options.backend == "cublaslt"});
+  lowering.plan = fuse_for(lowering.platform, lowering.graph, options);
   if (options.backend == "cublaslt") passes::hoist_scalars(lowering.plan, lowering.platform.target, cublaslt::offer);
   plan::verify(lowering.plan);
   if (options.strict) check_strict(lowering.plan);
@@ -103,13 +127,8 @@ Lowering lower(plan::Plan plan, Platform platform) {
 }
 
 void require_contender(const Job& job, const Platform& platform) {
-  if (!job.choice.contenders().empty()) return;
-  std::vector<std::string> reasons;
-  for (const auto& [backend, reason] : job.choice.declined()) {
-    const bool was_asked = std::ranges::find(platform.backends, backend, &Backend::name)->exclusion != reason;
-    if (was_asked) reasons.push_back(format("{}: {}", backend, reason));
-  }
-  fail("cannot run {}. {}", job.description, join(reasons, ". "));
+  if (job.choice.contenders().empty())
+    fail("cannot run {}. {}", job.description, reasons_against(job.choice, platform));
 }
 
 }  // namespace fusemm::compiler

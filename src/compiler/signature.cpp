@@ -74,10 +74,13 @@ std::string expression_text(const Task& task) {
     } else if (value.kind == plan::Value::Kind::Pointwise && value.op != ir::Op::Convert) {
       operations.emplace(ir::name_of(value.op));
     } else if (value.kind == plan::Value::Kind::Reduce) {
-      reductions.insert(format("{}/{}", ir::name_of(value.op), (value.axes & plan::bit(Column)) != 0 ? "n" : "m"));
+      reductions.insert(format("{}/{}{}", ir::name_of(value.op), (value.axes & plan::bit(Column)) != 0 ? "n" : "m",
+                               value.block == 0 ? "" : std::to_string(value.block)));
     }
   }
-  for (const plan::Store& store : task.expression().stores) stores.insert(view_text(store.access, task));
+  for (const plan::Store& store : task.expression().stores) {
+    stores.insert(store.block == 0 ? view_text(store.access, task) : format("{}/block", name_of(store.access.dtype)));
+  }
 
   const auto field = [](std::string_view name, const auto& items) {
     return items.empty() ? "" : format(" {}={}", name, join(items, ","));
@@ -90,9 +93,10 @@ std::string expression_text(const Task& task) {
 std::string signature_of(const Task& task) {
   const plan::Matmul* matmul = task.matmul();
   if (matmul == nullptr) return format("map n={}{}", task.extent()[Column], expression_text(task));
-  return format("matmul batch={} n={} k={}{}{} compute={} sum={}/{}{}", matmul->batch, matmul->n, matmul->k,
-                operand_text('a', matmul->a, task), operand_text('b', matmul->b, task), name_of(matmul->compute),
-                name_of(matmul->accumulator), precision_text(matmul->precision), expression_text(task));
+  return format("matmul batch={} n={} k={}{}{}{} compute={} sum={}/{}{}", matmul->batch, matmul->n, matmul->k,
+                operand_text('a', matmul->a, task), operand_text('b', matmul->b, task),
+                matmul->second_b ? " gated=yes" : "", name_of(matmul->compute), name_of(matmul->accumulator),
+                precision_text(matmul->precision), expression_text(task));
 }
 
 }  // namespace fusemm::compiler

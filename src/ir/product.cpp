@@ -48,13 +48,13 @@ void add_patch(const Number* a, const Number* b, int64_t depth, Lane* sums) {
 }
 
 template <class Number>
-void add_products(const Product& product, const Tile& tile) {
+void add_products(const Product& product, const Product::Reader& read_b, const Tile& tile) {
   Panel<Number> a(tile.rows, std::min(product.k, kDepth));
   Panel<Number> b(tile.columns, std::min(product.k, kDepth));
   for (int64_t k = 0; k < product.k; k += kDepth) {
     const int64_t depth = std::min(kDepth, product.k - k);
     a.load(product.a, tile.batch, tile.row, k, depth);
-    b.load(product.b, tile.batch, tile.column, k, depth);
+    b.load(read_b, tile.batch, tile.column, k, depth);
     for (int64_t i = 0; i < tile.rows; i += kPatch) {
       for (int64_t j = 0; j < tile.columns; j += kPatch) {
         add_patch(a.group_at(i), b.group_at(j), depth, &tile.sums_of_row(i)[j]);
@@ -74,12 +74,14 @@ void multiply(const Product& product, const std::function<void(const Tile&)>& fi
               .column = index % across * Tile::kSize};
     tile.rows = std::min(Tile::kSize, product.m - tile.row);
     tile.columns = std::min(Tile::kSize, product.n - tile.column);
-    std::vector<Lane> sums(round_up(tile.rows, kPatch) * Tile::kSize);
+    const int64_t size = round_up(tile.rows, kPatch) * Tile::kSize;
+    std::vector<Lane> sums(product.second_b ? 2 * size : size);
+    const auto add = is_float(product.wide) ? add_products<double> : add_products<std::uint64_t>;
     tile.sums = sums.data();
-    if (is_float(product.wide)) {
-      add_products<double>(product, tile);
-    } else {
-      add_products<std::uint64_t>(product, tile);
+    add(product, product.b, tile);
+    if (product.second_b) {
+      tile.second_sums = &sums[size];
+      add(product, product.second_b, tile.second());
     }
     finish(tile);
   });

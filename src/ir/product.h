@@ -17,6 +17,7 @@ struct Product {
   int64_t batch = 1, m = 1, n = 1, k = 0;
   DType wide = DType::F64;  ///< What is multiplied and summed: F64 or S64.
   Reader a, b;
+  Reader second_b;  ///< If there is one, every tile has its sums as well.
 };
 
 /// A finished rectangle of sums.
@@ -26,9 +27,12 @@ struct Tile {
   int64_t batch = 0, row = 0, column = 0;
   int64_t rows = 0, columns = 0;
   Lane* sums = nullptr;
+  Lane* second_sums = nullptr;
 
   /// `i` counts from the tile's first row.
   std::span<Lane> sums_of_row(int64_t i) const { return {sums + i * kSize, static_cast<std::size_t>(columns)}; }
+  /// The same rectangle, for `second_b`.
+  Tile second() const { return {batch, row, column, rows, columns, second_sums}; }
 };
 
 /// Hands over every tile, from all cores. Each sum adds its terms in the order of k.

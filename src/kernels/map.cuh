@@ -2,7 +2,7 @@
 //
 // A block works on a tile of rows and columns. Along each axis a thread has some runs of adjacent points; a run of
 // rows by a run of columns is a cell. The thread fetches all its cells, then computes and stores them one by one.
-// Runs divide the extents. Those beyond the edge repeat the last one, and are neither stored nor summed.
+// Runs divide the extents. Those beyond the edge repeat the last ones, and are neither stored nor summed.
 #pragma once
 
 #include "kernels/maxima.cuh"
@@ -11,8 +11,8 @@
 namespace fusemm::device {
 
 /// A thread's points along one axis. The axis is shared by `Lanes` lanes that are `LaneStep` apart, in each of `Warps`
-/// warps that are `WarpStep` apart.
-template <class Integer, int RunLength, int Runs, int Lanes, int LaneStep, int Warps, int WarpStep>
+/// warps that are `WarpStep` apart. Beyond the edge the last `Period` points repeat: a run, or a block that is reduced.
+template <class Integer, int RunLength, int Runs, int Lanes, int LaneStep, int Warps, int WarpStep, int Period>
 class Spread {
  public:
   static constexpr int kRun = RunLength, kPoints = RunLength * Runs;
@@ -28,7 +28,9 @@ class Spread {
 
   DEVICE bool has_origin() const { return first_ == 0; }
   DEVICE bool has(int point) const { return run_start(point) < extent_; }
-  DEVICE Integer operator[](int point) const { return least(run_start(point), extent_ - kRun) + point % kRun; }
+  DEVICE Integer operator[](int point) const {
+    return least<Unsigned>(run_start(point), extent_ - Period + thread() % (Period / kRun) * kRun) + point % kRun;
+  }
 
  private:
   static constexpr int kTile = kThreads * kPoints;
@@ -89,6 +91,14 @@ struct Cell {
       for (int e = 0; e < Piece::kElements; ++e) values[e] = at[n + e * (Piece::kRows > 1 ? Width : 1)];
       store_run<T, Piece::kElements>(buffer, offset(rows[i + n / Width], columns[j + n % Width]), values);
     }
+  }
+
+  /// Stores only where a block of columns starts. A cell lies within one block.
+  template <class T, int Block, class Rows, class Columns, class Offset>
+  DEVICE void store_by_block(const Rows& rows, const Columns& columns, char* buffer, Offset offset) const {
+    if (as_unsigned(columns[j]) % Block != 0) return;
+    UNROLL
+    for (int n = 0; n < Height; ++n) device::store<T>(buffer, offset(rows[i + n], columns[j]), at[n * Width]);
   }
 };
 
@@ -155,6 +165,32 @@ class RowTotals {
 
  private:
   V totals_[Count * Rows::kPoints];
+};
+
+/// A reduction of each block of columns. Neighbouring lanes of one warp hold a block, each with one run of it.
+template <class V, int Block, class Rows, class Columns>
+class BlockTotals {
+ public:
+  /// Called by the whole warp.
+  template <class Combine>
+  DEVICE void add(const Cell<V, Rows::kRun, Columns::kRun>& cell, Combine combine) {
+    UNROLL
+    for (int i = 0; i < Rows::kRun; ++i) {
+      V total = cell.at[i * Columns::kRun];
+      UNROLL
+      for (int j = 1; j < Columns::kRun; ++j) total = combine(total, cell.at[i * Columns::kRun + j]);
+      UNROLL
+      for (int step = 1; step < Block / Columns::kRun; step *= 2) {
+        total = combine(total, __shfl_xor_sync(kAllLanes, total, step));
+      }
+      totals_[cell.i + i][cell.j / Columns::kRun] = total;
+    }
+  }
+
+  DEVICE V at(int i, int j) const { return totals_[i][j / Columns::kRun]; }
+
+ private:
+  V totals_[Rows::kPoints][Columns::kPoints / Columns::kRun];
 };
 
 /// A thread's part in a grid maximum. Points beyond the edge repeat real ones, so they need no mask.

@@ -21,6 +21,8 @@ std::vector<int64_t> key_of(const Value& value) {
                            static_cast<int64_t>(value.op),
                            std::visit([](auto number) { return std::bit_cast<int64_t>(number); }, value.constant),
                            value.axes,
+                           value.accumulator,
+                           value.block,
                            value.access.buffer,
                            value.access.base,
                            std::ssize(value.operands)};
@@ -81,10 +83,10 @@ ValueId Builder::load(plan::BufferId buffer, DType dtype, const Index& offset) {
   return add(std::move(value));
 }
 
-void Builder::store(ValueId value, plan::Access access, plan::Axes axes) {
+void Builder::store(ValueId value, plan::Access access, plan::Axes axes, int64_t block) {
   const Value& stored = (*this)[value];
   if (is_conversion(stored) && stored.dtype == access.dtype) value = stored.operands[0];
-  expression_.stores.push_back({value, std::move(access), axes});
+  expression_.stores.push_back({.value = value, .access = std::move(access), .axes = axes, .block = block});
 }
 
 void Builder::scatter(ValueId value, plan::Access access, ValueId shift) {

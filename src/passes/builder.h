@@ -22,7 +22,7 @@ class Builder {
   ValueId apply(ir::Op op, std::vector<ValueId> operands);
   ValueId apply(ir::Op op, DType result, std::vector<ValueId> operands);
   ValueId load(plan::BufferId buffer, DType dtype, const Index& offset);
-  void store(ValueId value, plan::Access access, plan::Axes axes = plan::kAllAxes);
+  void store(ValueId value, plan::Access access, plan::Axes axes = plan::kAllAxes, int64_t block = 0);
   /// Stores `shift` elements further on.
   void scatter(ValueId value, plan::Access access, ValueId shift);
 

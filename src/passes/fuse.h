@@ -1,6 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "ir/graph.h"
@@ -21,6 +23,8 @@ struct FuseOptions {
   std::optional<Precision> precision;
   /// Packs 4-bit weights K-major like all others, which is the only layout that the vendors' libraries read.
   bool plain_weights = false;
+  /// Why no back end takes a product; empty if one does. If it is gated or reduces blocks, it is then fused with less.
+  std::function<std::string(const plan::Step&, const plan::Plan&)> refusal;
 };
 
 /// Turns any graph, best a simplified one, into steps.

@@ -13,9 +13,9 @@ using plan::Access;
 
 std::vector<plan::Term> terms_of(const Index& offset) { return to_access(0, DType::U8, offset).terms; }
 
-bool has_tuned_types(const plan::Matmul& matmul) {
+bool has_tuned_types(const plan::Matmul& matmul, const plan::Operand& weights) {
   const DType a = matmul.a.data.dtype;
-  return ir::is_int4(matmul.b.data.dtype) && matmul.a.is_plain() &&
+  return ir::is_int4(weights.data.dtype) && matmul.a.is_plain() &&
          (ir::is_fp8(a) ? matmul.compute == DType::E4M3 : ir::is_half(a) && matmul.compute == a);
 }
 
@@ -56,8 +56,7 @@ Arrangement k_major(DType dtype, const Point& extent) {
   return {terms_of((batch * extent[Row] + row) * length + depth), extent[Batch] * extent[Row], length};
 }
 
-std::optional<plan::FragmentOrder> fragment_order_for(const plan::Matmul& matmul) {
-  const plan::Operand& weights = matmul.b;
+std::optional<plan::FragmentOrder> fragment_order_for(const plan::Matmul& matmul, const plan::Operand& weights) {
   const bool is_fp8 = ir::is_fp8(matmul.a.data.dtype);
   const auto [batch, rows, depth] = distinct_extent(weights.data, {matmul.batch, matmul.n, matmul.k});
   const auto suits = [&](const std::optional<Access>& values) {
@@ -65,7 +64,7 @@ std::optional<plan::FragmentOrder> fragment_order_for(const plan::Matmul& matmul
     const int64_t group = values->block(Column);
     return (group == 32 || group % 64 == 0) && bits_of(values->dtype) <= 32 && (batch > 1 || values->block(Batch) == 0);
   };
-  if (!has_tuned_types(matmul) || !has_tuned_zero(weights, is_fp8) || rows != matmul.n || depth != matmul.k ||
+  if (!has_tuned_types(matmul, weights) || !has_tuned_zero(weights, is_fp8) || rows != matmul.n || depth != matmul.k ||
       !suits(weights.scale) || !suits(weights.zero) || !suits(weights.offset)) {
     return std::nullopt;
   }

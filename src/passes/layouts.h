@@ -21,9 +21,9 @@ Point distinct_extent(const plan::Access& access, Point extent);
 /// Rows that are contiguous along the depth and start at multiples of 16 bytes.
 Arrangement k_major(DType dtype, const Point& extent);
 
-/// The order for the 4-bit `b` of a product that the tuned kernels can take. It does not depend on M or on where `a`
-/// is.
-std::optional<plan::FragmentOrder> fragment_order_for(const plan::Matmul& matmul);
+/// The order for a product's 4-bit weights, if the tuned kernels can take them. It does not depend on M or on where
+/// `a` is.
+std::optional<plan::FragmentOrder> fragment_order_for(const plan::Matmul& matmul, const plan::Operand& weights);
 Arrangement arrangement_of(const plan::FragmentOrder& order);
 /// For a scale, zero point or offset of those codes: [batch][group][row], with each group at a multiple of 16 bytes.
 Arrangement by_groups(const plan::Access& values, const plan::FragmentOrder& order);

@@ -58,10 +58,11 @@ ValueId Lowering::value(NodeId node, const Index& index) {
   return result;
 }
 
-void Lowering::store(const Write& write, const Index& index, plan::Axes axes) {
+void Lowering::store(const Write& write, const Index& index, plan::Axes axes, int64_t block) {
   const NodeId node = skip_reshapes(write.node);
   const bool is_made_here = !is_prepared(node) && !planner_.placement(node, is_prepare_).has_home();
-  builder.store(is_made_here ? compute(node, index) : value(node, index), write.storage.access(index).value(), axes);
+  builder.store(is_made_here ? compute(node, index) : value(node, index), write.storage.access(index).value(), axes,
+                block);
 }
 
 void Lowering::store_at_home(const Write& write) {
@@ -69,7 +70,7 @@ void Lowering::store_at_home(const Write& write) {
   const Index index = substitute(placement.home, frame);
   switch (placement.level) {
     case Level::Point: return store(write, index);
-    case Level::Block:
+    case Level::Block: return store(write, index, plan::kAllAxes, planner_.schedule.groups[group_].block);
     case Level::Row: return store(write, index, plan::kAllAxes & ~bit(Column));
     case Level::Grid: return store(write, index, index.axes());
   }
@@ -101,7 +102,7 @@ ValueId Lowering::compute(NodeId id, const Index& index) {
     case Op::DynamicSlice: return dynamic_slice(node, index);
     case Op::DynamicUpdateSlice: return dynamic_update_slice(node, index);
     case Op::Gather: return gather(node, index);
-    case Op::Dot: return builder.cast(product, working_type(id));
+    case Op::Dot: return builder.cast(products.at(id), working_type(id));
     case Op::Reduce: return reduce(id, index);
     default: return pointwise(id, index);
   }
@@ -139,29 +140,22 @@ ValueId Lowering::reduce_in_group(NodeId id, const Index& index, DType dtype) {
   const Placement& placement = planner_.schedule.placements[id];
   const Group& group = planner_.schedule.groups[group_];
   const Op combiner = graph_[id].get<ir::ReduceAttributes>().combiner;
-  const bool is_grid = placement.level == Level::Grid;
-  const auto element = [&] {
-    const Index source = substitute(placement.source, frame, namer_);
-    return builder.cast(value(graph_[id].operands[0], source), is_grid ? DType::F32 : dtype);
-  };
-  ValueId operand = 0;
-  if (group.parts() == 1 || placement.level == Level::Block) {
-    operand = element();
-  } else {
-    const Frame current = frame;
-    for (int64_t part = 0; part < group.parts(); ++part) {
-      frame = group.part(part);
-      operand = part == 0 ? element() : builder.apply(combiner, {operand, element()});
-    }
-    frame = current;
+  // Epilogues and grids know only the maximum over F32.
+  const bool is_maximum = placement.level == Level::Grid || !products.empty();
+  const Index source = substitute(placement.source, frame, namer_);
+  const ValueId operand = builder.cast(value(graph_[id].operands[0], source), is_maximum ? DType::F32 : dtype);
+  plan::Value total{.kind = Kind::Reduce, .dtype = dtype, .op = combiner, .operands = {operand}, .axes = bit(Column)};
+  if (placement.level == Level::Grid) total.axes = plan::kAllAxes & ~index.axes();
+  if (placement.level == Level::Block) {
+    total.axes = frame[group.block_axis].axes();
+    total.block = group.block;
   }
-  if (!is_grid) {
-    return builder.add(
-        {.kind = Kind::Reduce, .dtype = dtype, .op = combiner, .operands = {operand}, .axes = bit(Column)});
-  }
+  if (!is_maximum) return builder.add(std::move(total));
   const auto mirror = [&](ValueId x) { return combiner == Op::Minimum ? builder.apply(Op::Negate, {x}) : x; };
-  const plan::Axes axes = plan::kAllAxes & ~index.axes();
-  return mirror(builder.add({.kind = Kind::Reduce, .op = Op::Maximum, .operands = {mirror(operand)}, .axes = axes}));
+  total.dtype = DType::F32;
+  total.op = Op::Maximum;
+  total.operands = {mirror(operand)};
+  return mirror(builder.add(std::move(total)));
 }
 
 }  // namespace fusemm::passes

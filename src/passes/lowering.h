@@ -20,13 +20,13 @@ class Lowering {
   Builder builder;
   /// What the group's axes are in terms of the step's.
   Frame frame;
-  /// In an epilogue: the product, with the factors that left its operands.
-  ValueId product = 0;
+  /// In an epilogue: each product, with the factors that left its operands.
+  std::map<NodeId, ValueId> products;
   std::set<NodeId> computed;
 
   /// An element of an instruction. A 16-bit float may come as an F32 that has not been rounded.
   ValueId value(NodeId node, const Index& index);
-  void store(const Write& write, const Index& index, plan::Axes axes = plan::kAllAxes);
+  void store(const Write& write, const Index& index, plan::Axes axes = plan::kAllAxes, int64_t block = 0);
   /// Stores an instruction that has its home in this step's group.
   void store_at_home(const Write& write);
   const Namer& namer() const { return namer_; }

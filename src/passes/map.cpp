@@ -56,18 +56,15 @@ Draft plain_map(Planner& planner, const Task& task) {
 Draft reducing_map(Planner& planner, const Task& task) {
   const Group& group = planner.schedule.groups[task.group];
   Lowering lowering(planner, task.is_prepare, task.group);
-  for (int64_t part = 0; part < group.parts(); ++part) {
-    lowering.frame = group.part(part);
-    for (const Write& write : task.writes) {
-      const Placement& placement = planner.placement(planner.traits[write.node].origin, task.is_prepare);
-      if (!placement.has_home()) {
-        lowering.store(write, substitute(planner.schedule.placements[group.anchor].source, lowering.frame));
-      } else if (part == 0 || placement.level == Level::Point || placement.level == Level::Block) {
-        lowering.store_at_home(write);
-      }
+  lowering.frame = frame_of(group.extent);
+  for (const Write& write : task.writes) {
+    if (planner.placement(planner.traits[write.node].origin, task.is_prepare).has_home()) {
+      lowering.store_at_home(write);
+    } else {
+      lowering.store(write, planner.schedule.placements[group.anchor].source);
     }
   }
-  return {{group.extent[Row], group.block, lowering.builder.finish()}, std::move(lowering.computed)};
+  return {{group.extent[Row], group.extent[Column], lowering.builder.finish()}, std::move(lowering.computed)};
 }
 
 std::string why_apart(const Planner& planner, const Task& task) {
@@ -81,6 +78,10 @@ std::string why_apart(const Planner& planner, const Task& task) {
   if (placement.has_home())
     return format("{} is copied: its layout does not line up with the step of {}.", name, anchor);
   if (planner.traits[placement.obstacle].is_deep) return "";
+  if (const Restraint& restraint = restraint_of(planner.restraints, planner.schedule.groups[placement.group].anchor);
+      !restraint.why_single.empty()) {
+    return format("{} stays outside {}, whose step says why.", name, anchor);
+  }
   const ir::Node& obstacle = planner.graph[placement.obstacle];
   std::string_view reason = "it does not take each element exactly once";
   if (ir::is_pointwise(obstacle.op)) reason = "it combines elements from different places";

@@ -70,7 +70,9 @@ class Product {
         walker_(planner),
         sides_{read_side(planner, walker_, dot_, 0), read_side(planner, walker_, dot_, 1)},
         extent_(group_.extent),
-        frame_(frame_of(extent_)) {}
+        frame_(frame_of(extent_)) {
+    if (group_.twin) second_ = read_side(planner, walker_, planner.graph[*group_.twin], 1 - group_.shared_side);
+  }
 
   void add() {
     if (!split_batch(0)) split_batch(1);
@@ -86,15 +88,21 @@ class Product {
                         sides_[0].extent[Column],
                         sides_[swaps ? 1 : 0].operand,
                         sides_[swaps ? 0 : 1].operand};
+    if (second_) matmul.second_b = second_->operand;
     choose_types(matmul, planner_, dot_);
 
     Lowering lowering(planner_, false, task_.group);
     lowering.frame = frame_;
-    lowering.product = scaled_accumulator(lowering, matmul.accumulator);
+    lowering.products[group_.anchor] = scaled_accumulator(lowering, matmul.accumulator, 0);
+    if (second_) lowering.products[*group_.twin] = scaled_accumulator(lowering, matmul.accumulator, 1);
     for (const Write& write : task_.writes) lowering.store_at_home(write);
     matmul.epilogue = combine_scales(lowering.builder.finish());
     lowering.computed.merge(walker_.passed);
-    planner_.add_step({.work = std::move(matmul)}, false, lowering.computed);
+    planner_.add_step({.work = std::move(matmul), .notes = notes()}, false, lowering.computed);
+    // Last to first, as if the two products were apart: weights are then packed alike in either case.
+    if (second_) {
+      for (const Table& table : second_->tables) add_table_step(planner_, table, planner_.graph[*group_.twin]);
+    }
     for (const Side& side : sides_) {
       for (const Table& table : side.tables) add_table_step(planner_, table, dot_);
     }
@@ -102,6 +110,13 @@ class Product {
 
  private:
   static Axis axis_of(int side) { return side == 0 ? Row : Column; }
+
+  std::vector<std::string> notes() const {
+    const Restraint& restraint = restraint_of(planner_.restraints, group_.anchor);
+    std::vector<std::string> notes{restraint.why_single, restraint.why_no_blocks, restraint.why_bare};
+    std::erase(notes, "");
+    return notes;
+  }
 
   const Placement& placement_of(const Write& write) const {
     return planner_.schedule.placements[planner_.traits[write.node].origin];
@@ -112,6 +127,9 @@ class Product {
 
   // Rows that lie in memory as several runs become a batch of those runs.
   bool split_batch(int which) {
+    if ((second_ && which != group_.shared_side) || (group_.block != 0 && axis_of(which) == group_.block_axis)) {
+      return false;
+    }
     const Side& side = sides_[which];
     std::vector<plan::Term> terms = side.operand.data.terms;
     std::erase_if(terms, [](const plan::Term& term) { return term.axis != Row; });
@@ -145,12 +163,14 @@ class Product {
     return true;
   }
 
-  // The weight should be b. Failing that, the largest store should be contiguous along Column.
+  // The weight should be b. Failing that, blocks and the largest store should lie along Column.
   bool should_swap() const {
+    if (second_) return group_.shared_side == 1;
     const auto weight = [](const Side& side) {
       return std::pair(ir::is_int4(side.operand.data.dtype), side.is_constant);
     };
     if (weight(sides_[0]) != weight(sides_[1])) return weight(sides_[0]) > weight(sides_[1]);
+    if (group_.block != 0 && group_.block_axis == Column) return false;
     const Write& main = *std::ranges::max_element(task_.writes, {}, [&](const Write& write) {
       return product_of(write.storage.view.shape) * bits_of(write.storage.dtype);
     });
@@ -160,12 +180,14 @@ class Product {
                                [](const plan::Term& term) { return term.axis == Row && term.stride == 1; });
   }
 
-  ValueId scaled_accumulator(Lowering& lowering, DType accumulator) const {
+  ValueId scaled_accumulator(Lowering& lowering, DType accumulator, int number) const {
     Builder& builder = lowering.builder;
-    ValueId product = builder.add({.kind = plan::Value::Kind::Accumulator, .dtype = accumulator});
+    ValueId product =
+        builder.add({.kind = plan::Value::Kind::Accumulator, .dtype = accumulator, .accumulator = number});
     const DType dtype = std::max(accumulator, DType::F32);
     for (const int which : {0, 1}) {
-      for (const Piece& factor : sides_[which].factors) {
+      const Side& side = number == 1 && which != group_.shared_side ? *second_ : sides_[which];
+      for (const Piece& factor : side.factors) {
         const ValueId scale = lower_piece(lowering, factor, {frame_[Batch], frame_[axis_of(which)], 0}, dtype);
         product = builder.apply(factor.is_inverse ? Op::Divide : Op::Multiply, {builder.cast(product, dtype), scale});
       }
@@ -179,6 +201,7 @@ class Product {
   const ir::Node& dot_;
   Walker walker_;
   std::array<Side, 2> sides_;
+  std::optional<Side> second_;  // The twin's own side.
   Point extent_;
   Frame frame_;
 };

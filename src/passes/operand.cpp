@@ -19,15 +19,12 @@ class SideReader {
   Side read(int which) {
     const NodeId node = dot_.operands[which];
     const TensorType& type = graph_[node].type;
-    const auto dimensions = operand_dimensions(graph_, dot_, which);
-    for (const Axis axis : plan::kAxes) side_.extent[axis] = product_of(ir::pick(type.shape, dimensions[axis]));
+    const auto [extent, index] = operand_space(type.shape, operand_dimensions(graph_, dot_, which));
+    side_.extent = extent;
     if (side_.extent[Column] == 0) {
       side_.operand.data = {planner_.add_buffer(false, 0, graph_[node].name), type.dtype};
       return side_;
     }
-    Index index;
-    for (const Axis axis : plan::kAxes)
-      index = index + embed(type.shape, dimensions[axis], frame_of(side_.extent)[axis]);
     const Dequantization parts = take_apart(walker_, {node, index}, side_.extent);
     side_.operand = {.data = parts.nibbles ? read_nibbles(*parts.nibbles) : read_data(parts.data),
                      .scale = read_pieces(parts.scales, true),

@@ -22,7 +22,8 @@ template <class Visit>
 void for_each_access(plan::Step& step, Visit visit) {
   auto* matmul = std::get_if<plan::Matmul>(&step.work);
   if (matmul != nullptr) {
-    for (plan::Operand* operand : {&matmul->a, &matmul->b}) {
+    for (plan::Operand* operand : {&matmul->a, &matmul->b, matmul->second_b ? &*matmul->second_b : nullptr}) {
+      if (operand == nullptr) continue;
       visit(operand->data);
       for (auto* access : {&operand->scale, &operand->zero, &operand->offset}) {
         if (*access) visit(**access);
@@ -46,7 +47,8 @@ class Packer {
     for (plan::Step& step : steps) {
       if (auto* matmul = std::get_if<plan::Matmul>(&step.work); matmul != nullptr && matmul->k > 0) {
         arrange(*matmul, matmul->a, matmul->m);
-        if (!pack_fragments(*matmul)) arrange(*matmul, matmul->b, matmul->n);
+        arrange_weights(*matmul, matmul->b);
+        if (matmul->second_b) arrange_weights(*matmul, *matmul->second_b);
       }
       plan_.steps.push_back(std::move(step));
     }
@@ -78,10 +80,13 @@ class Packer {
                         "way, or make it a constant.");
   }
 
-  bool pack_fragments(plan::Matmul& matmul) {
-    plan::Operand& weights = matmul.b;
+  void arrange_weights(const plan::Matmul& matmul, plan::Operand& weights) {
+    if (!pack_fragments(matmul, weights)) arrange(matmul, weights, matmul.n);
+  }
+
+  bool pack_fragments(const plan::Matmul& matmul, plan::Operand& weights) {
     if (!options_.target.is_hopper() || options_.plain_weights || !is_weight(weights.data.buffer)) return false;
-    const std::optional<plan::FragmentOrder> order = fragment_order_for(matmul);
+    const std::optional<plan::FragmentOrder> order = fragment_order_for(matmul, weights);
     if (!order) return false;
     const Point extent{order->batch, order->rows, order->depth};
     const auto move = [&](Access& from, const Arrangement& arrangement, std::string_view note) {
@@ -98,11 +103,11 @@ class Packer {
     return true;
   }
 
-  // Whether a run step can use the data where it is.
+  // Whether a run step can use the data where it is. A part of a buffer is copied, so that the whole can go.
   bool lies_in(const Access& data, const Arrangement& arrangement) const {
     const plan::Buffer& buffer = plan_.buffers[data.buffer];
     return !is_constant(data.buffer) && data.base == 0 && data.terms == arrangement.terms &&
-           buffer.alignment % 16 == 0 && buffer.bytes >= bytes_of(data.dtype, arrangement);
+           buffer.alignment % 16 == 0 && buffer.bytes == bytes_of(data.dtype, arrangement);
   }
 
   static int64_t bytes_of(DType dtype, const Arrangement& arrangement) {

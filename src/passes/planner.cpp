@@ -50,11 +50,12 @@ std::optional<plan::Access> Storage::access(const Index& index) const {
   return to_access(buffer, dtype, offset);
 }
 
-Planner::Planner(const ir::Graph& program, const FuseOptions& settings)
+Planner::Planner(const ir::Graph& program, const FuseOptions& settings, const Restraints& limits)
     : graph(program),
       options(settings),
+      restraints(limits),
       traits(analyze(program, settings.constants)),
-      schedule(passes::schedule(program, traits)) {
+      schedule(passes::schedule(program, traits, limits)) {
   const auto declare = [&](Role role, int index, NodeId id, const Layout& layout) {
     const ir::Node& node = graph[id];
     plan_.buffers.push_back({role, index, ir::span_bytes(node.type, layout), layout.alignment, node.name});
@@ -83,12 +84,7 @@ plan::BufferId Planner::add_buffer(bool is_prepare, int64_t bytes, std::string n
 
 bool Planner::can_write_at_home(NodeId node, bool is_prepare, const Storage& storage) const {
   const Placement& place = placement(node, is_prepare);
-  if (!place.has_home()) return false;
-  const Group& group = schedule.groups[place.group];
-  for (int64_t part = 0; part < group.parts(); ++part) {
-    if (!storage.access(substitute(place.home, group.part(part)))) return false;
-  }
-  return true;
+  return place.has_home() && storage.access(place.home);
 }
 
 void Planner::promise(Write write, bool is_prepare) {
@@ -160,10 +156,7 @@ void Planner::add_guests(Task& task, const Slot& host) {
   const int64_t points = group ? group->extent[Row] * group->extent[Column] : graph[host.node].type.elements();
   const auto fits = [&](const Write& write) {
     if (group == nullptr) return ir::is_row_major(write.storage.view.shape, write.storage.view.strides);
-    for (int64_t part = 0; part < group->parts(); ++part) {
-      if (!write.storage.access(substitute(schedule.placements[group->anchor].source, group->part(part)))) return false;
-    }
-    return true;
+    return write.storage.access(schedule.placements[group->anchor].source).has_value();
   };
   auto slot = pending_.end();
   for (int seen = 0; seen < kGuestsConsidered && slot != pending_.begin(); ++seen) {

@@ -39,10 +39,11 @@ struct Task {
 /// and those promises become the tasks of earlier steps. So nothing is computed or stored unless it is needed.
 class Planner {
  public:
-  Planner(const ir::Graph& program, const FuseOptions& settings);
+  Planner(const ir::Graph& program, const FuseOptions& settings, const Restraints& limits);
 
   const ir::Graph& graph;
   const FuseOptions& options;
+  const Restraints& restraints;
   const std::vector<Traits> traits;
   const Schedule schedule;
 

@@ -22,21 +22,21 @@ struct Chain {
   std::vector<Factor> factors;
 };
 
-Chain find_chain(const plan::Expression& epilogue) {
+Chain find_chain(const plan::Expression& epilogue, int accumulator) {
   const std::vector<Value>& values = epilogue.values;
   const std::vector<plan::Axes> variation = epilogue.variation();
   std::vector<int> uses(values.size());
   std::vector<ValueId> user(values.size(), -1);
   for (const plan::Store& store : epilogue.stores) ++uses[store.value];
-  Chain chain;
+  Chain chain{-1, -1};
   for (ValueId id = 0; id < std::ssize(values); ++id) {
-    if (values[id].kind == Kind::Accumulator) chain.first = chain.last = id;
+    if (values[id].kind == Kind::Accumulator && values[id].accumulator == accumulator) chain.first = chain.last = id;
     for (const ValueId operand : values[id].operands) {
       ++uses[operand];
       user[operand] = id;
     }
   }
-  if (values[chain.first].kind != Kind::Accumulator) return chain;
+  if (chain.first < 0) return chain;
   for (; uses[chain.last] == 1 && user[chain.last] >= 0; chain.last = user[chain.last]) {
     const Value& next = values[user[chain.last]];
     if (next.kind != Kind::Pointwise || next.dtype < DType::F32) break;
@@ -67,10 +67,8 @@ ValueId scale_once(Builder& builder, ValueId value, std::vector<Factor> factors)
   return builder.apply(only_divides ? Op::Divide : Op::Multiply, {value, scale});
 }
 
-}  // namespace
-
-plan::Expression combine_scales(const plan::Expression& epilogue) {
-  const Chain chain = find_chain(epilogue);
+plan::Expression combine_scales_of(const plan::Expression& epilogue, int accumulator) {
+  const Chain chain = find_chain(epilogue, accumulator);
   if (chain.factors.size() < 2) return epilogue;
   Builder builder;
   std::vector<ValueId> renamed;
@@ -88,8 +86,16 @@ plan::Expression combine_scales(const plan::Expression& epilogue) {
     }
     renamed.push_back(scale_once(builder, scale_once(builder, renamed[chain.first], of_rows), of_columns));
   }
-  for (const plan::Store& store : epilogue.stores) builder.store(renamed[store.value], store.access, store.axes);
+  for (const plan::Store& store : epilogue.stores) {
+    builder.store(renamed[store.value], store.access, store.axes, store.block);
+  }
   return builder.finish();
+}
+
+}  // namespace
+
+plan::Expression combine_scales(const plan::Expression& epilogue) {
+  return combine_scales_of(combine_scales_of(epilogue, 0), 1);
 }
 
 }  // namespace fusemm::passes

@@ -1,21 +1,20 @@
 #include "passes/schedule.h"
 
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <numeric>
 #include <tuple>
 
 #include "ir/layout.h"
+#include "passes/gating.h"
+#include "plan/features.h"
 #include "support/text.h"
 
 namespace fusemm::passes {
 namespace {
 
 using ir::Op;
-
-// Each part repeats the body of a map.
-constexpr int64_t kMaxParts = 64;
-constexpr int64_t kMinBlock = 16;
 
 // Constants first. Then by the products that lie before, so that a product comes after every reduction that could
 // feed its epilogue.
@@ -32,17 +31,14 @@ std::vector<NodeId> visiting_order(const ir::Graph& graph, const std::vector<Tra
   return order;
 }
 
-bool fits_parts(const Group& group, const Index& home) {
-  for (int64_t part = 0; part < group.parts(); ++part) {
-    if (!substitute(home, group.part(part)).is_known()) return false;
-  }
-  return true;
-}
-
 class Scheduler {
  public:
-  Scheduler(const ir::Graph& graph, const std::vector<Traits>& traits)
-      : graph_(graph), traits_(traits), placements_(graph.size()) {}
+  Scheduler(const ir::Graph& graph, const std::vector<Traits>& traits, const Restraints& restraints)
+      : graph_(graph),
+        traits_(traits),
+        restraints_(restraints),
+        twins_(find_twins(graph, traits, restraints)),
+        placements_(graph.size()) {}
 
   Schedule run() {
     for (const NodeId id : visiting_order(graph_, traits_)) {
@@ -57,25 +53,26 @@ class Scheduler {
     return traits_[operand].varies == traits_[user].varies ? placements_[operand].group : kNoGroup;
   }
   bool is_product(int group) const { return graph_[groups_[group].anchor].op == Op::Dot; }
-  bool is_in_hand(NodeId id) const { return placements_[id].has_home() && !traits_[id].is_deep; }
+  const Restraint& restraint(int group) const { return restraint_of(restraints_, groups_[group].anchor); }
+  bool is_in_hand(NodeId id) const {
+    return placements_[id].has_home() && !traits_[id].is_deep && restraint(placements_[id].group).why_bare.empty();
+  }
 
   void place(NodeId id) {
     const ir::Node& node = graph_[id];
     Placement& placement = placements_[id];
     for (const NodeId operand : node.operands) placement.group = std::max(placement.group, group_before(id, operand));
     if (node.op == Op::Dot) {
-      start_product(id);
+      if (!join_twin(id)) start_product(id);
     } else if (is_contraction(graph_, node)) {
       if (!join_producer(id)) start_reduction(id);
     } else if (placement.group != kNoGroup) {
       follow(id);
     }
-    if (placement.has_home()) members_[placement.group].push_back(id);
   }
 
   int add_group(NodeId anchor, Point extent, std::string note) {
-    groups_.push_back({anchor, extent, extent[Column], std::move(note)});
-    members_.emplace_back();
+    groups_.push_back({anchor, extent, std::move(note)});
     return static_cast<int>(groups_.size()) - 1;
   }
 
@@ -87,6 +84,17 @@ class Scheduler {
     const Point extent{size(0, Batch), size(0, Row), size(1, Row)};
     const auto [batch, row, column] = frame_of(extent);
     placements_[id] = {add_group(id, extent, ""), (batch * extent[Row] + row) * extent[Column] + column};
+  }
+
+  bool join_twin(NodeId id) {
+    const auto twin = twins_.find(id);
+    if (twin == twins_.end()) return false;
+    const Placement& first = placements_[twin->second.product];
+    if (!first.has_home() || first.group <= placements_[id].group) return false;
+    groups_[first.group].twin = id;
+    groups_[first.group].shared_side = twin->second.shared_side;
+    placements_[id] = first;
+    return true;
   }
 
   // Whether a reduce is better off in a map that can go on to use it than as a grid maximum.
@@ -101,29 +109,38 @@ class Scheduler {
     if (from == Level::Grid || !kept.is_known() || !reduced.is_known()) return std::nullopt;
     const bool is_aligned = (kept.axes() & reduced.axes()) == 0;
     if (is_product(index)) {
-      const bool fits = is_aligned && fits_grid_maximum(graph_[id]) && (kept.is_constant() || !is_used_in_place(id));
+      if (!fits_grid_maximum(graph_[id])) return std::nullopt;
+      if ((!is_aligned || is_used_in_place(id)) && take_blocks(index, id, kept)) return Level::Block;
+      const bool keeps_blocks = from == Level::Block && (kept.axes() & bit(groups_[index].block_axis)) != 0;
+      const bool fits = is_aligned && !keeps_blocks && (kept.is_constant() || !is_used_in_place(id));
       return fits ? std::optional(Level::Grid) : std::nullopt;
     }
     if (from == Level::Point && reduced.axes() == bit(Column)) {
       if (is_aligned) return Level::Row;
-      if (split_rows(index, reduced)) return Level::Block;
+      if (take_blocks(index, id, kept)) return Level::Block;
     }
     return kept.is_constant() && fits_grid_maximum(graph_[id]) ? std::optional(Level::Grid) : std::nullopt;
   }
 
-  bool split_rows(int index, const Index& reduced) {
-    Group group = groups_[index];
-    const int64_t block = reduced.most() + 1;
-    if (reduced != divide(frame_of(group.extent)[Column], block).remainder) return false;
-    if (group.parts() > 1) return group.block == block;
-    group.block = block;
-    if (block < kMinBlock || group.extent[Column] % block != 0 || group.parts() > kMaxParts) return false;
-    const auto fits = [&](NodeId member) {
-      return fits_parts(group, placements_[member].home) && fits_parts(group, placements_[member].source);
-    };
-    if (!std::ranges::all_of(members_[index], fits)) return false;
-    groups_[index].block = block;
-    return true;
+  bool can_reduce_blocks(int index, const Placement& operand, int64_t block) const {
+    if (operand.level != Level::Point) return false;
+    if (!is_product(index)) return std::has_single_bit<std::uint64_t>(block) && block <= plan::kLargestMapBlock;
+    return block == plan::kEpilogueBlock && !operand.follows_block && restraint(index).why_no_blocks.empty();
+  }
+
+  // A result that stays the same over as many points as it combines is the reduction of just those.
+  bool take_blocks(int index, NodeId id, const Index& kept) {
+    Group& group = groups_[index];
+    const int64_t block = reduced_count(graph_, graph_[id]);
+    if (!can_reduce_blocks(index, placements_[graph_[id].operands[0]], block)) return false;
+    for (const Axis axis : {Column, Row}) {
+      if (group.extent[axis] % block != 0 || kept.blocks()[axis] % block != 0) continue;
+      if (group.block != 0 && (group.block != block || group.block_axis != axis)) return false;
+      group.block = block;
+      group.block_axis = axis;
+      return true;
+    }
+    return false;
   }
 
   bool join_producer(NodeId id) {
@@ -137,8 +154,9 @@ class Scheduler {
     const Index& source = placements_[operand].home;
     const Index kept = project(shape, ir::other_dimensions(std::ssize(shape), dimensions), source);
     const auto level = level_within(group, id, kept, project(shape, dimensions, source));
-    if (!level || !fits_parts(groups_[group], kept)) return false;
+    if (!level) return false;
     placements_[id] = {group, kept, *level, source};
+    placements_[id].follows_block = level == Level::Block;
     return true;
   }
 
@@ -146,12 +164,17 @@ class Scheduler {
     const int group = placements_[id].group;
     if (group == kNoGroup || !is_product(group)) return "";
     const std::string& product = graph_[groups_[group].anchor].name;
+    if (!restraint(group).why_no_blocks.empty() || !restraint(group).why_bare.empty()) {
+      return format("{} stays outside {}, whose step says why.", graph_[id].name, product);
+    }
     if (is_used_in_place(id)) {
       return format("{} is applied to the elements that it reduces, so it waits for all of {}.", graph_[id].name,
                     product);
     }
-    return format("{} stays outside {}: an epilogue reduces only by maximum or minimum, over whole rows or columns.",
-                  graph_[id].name, product);
+    return format(
+        "{} stays outside {}: an epilogue reduces only by maximum or minimum, over whole rows, whole "
+        "columns or blocks of 128 columns.",
+        graph_[id].name, product);
   }
 
   void start_reduction(NodeId id) {
@@ -186,8 +209,9 @@ class Scheduler {
     const bool fills =
         (level == Level::Row && copies == group.extent[Column]) || (level == Level::Block && copies == group.block);
     if (!fills) return Index::unknown();
+    const Axis axis = level == Level::Block ? group.block_axis : Column;
     level = Level::Point;
-    return first + embed(node.type.shape, added, divide(frame_of(group.extent)[Column], copies).remainder);
+    return first + embed(node.type.shape, added, divide(frame_of(group.extent)[axis], copies).remainder);
   }
 
   Index home_after(NodeId id, const Placement& operand, Level& level) const {
@@ -217,10 +241,10 @@ class Scheduler {
       }
       if (first != nullptr && (first->home != next.home || first->level != next.level)) return;
       first = &next;
+      placement.follows_block = placement.follows_block || next.follows_block;
     }
     placement.level = first->level;
-    const Index home = home_after(id, *first, placement.level);
-    if (home == first->home || fits_parts(groups_[placement.group], home)) placement.home = home;
+    placement.home = home_after(id, *first, placement.level);
   }
 
   bool is_transparent(const ir::Node& node) const { return is_view(node.op) || is_exact_conversion(graph_, node); }
@@ -261,21 +285,18 @@ class Scheduler {
 
   const ir::Graph& graph_;
   const std::vector<Traits>& traits_;
+  const Restraints& restraints_;
+  const std::map<NodeId, Twin> twins_;
   std::vector<Placement> placements_;
   std::vector<Group> groups_;
-  std::vector<std::vector<NodeId>> members_;
   std::map<std::tuple<bool, Point, Index>, int> siblings_;
 };
 
 }  // namespace
 
-Frame Group::part(int64_t index) const {
-  Frame frame = frame_of({extent[Batch], extent[Row], block});
-  frame[Column] = frame[Column] + index * block;
-  return frame;
+Schedule schedule(const ir::Graph& graph, const std::vector<Traits>& traits, const Restraints& restraints) {
+  return Scheduler(graph, traits, restraints).run();
 }
-
-Schedule schedule(const ir::Graph& graph, const std::vector<Traits>& traits) { return Scheduler(graph, traits).run(); }
 
 std::array<Dims, 3> operand_dimensions(const ir::Graph& graph, const ir::Node& dot, int side) {
   const auto& attributes = dot.get<ir::DotAttributes>();
@@ -286,6 +307,15 @@ std::array<Dims, 3> operand_dimensions(const ir::Graph& graph, const ir::Node& d
   Dims order = ir::all_dimensions(std::ssize(depth));
   std::ranges::sort(order, {}, [&](int64_t i) { return attributes.lhs_contracting[i]; });
   return {batch, ir::other_dimensions(rank, ir::concatenated(batch, depth)), ir::pick(depth, order)};
+}
+
+OperandSpace operand_space(const Shape& shape, const std::array<Dims, 3>& dimensions) {
+  OperandSpace space;
+  for (const Axis axis : plan::kAxes) space.extent[axis] = product_of(ir::pick(shape, dimensions[axis]));
+  if (product_of(shape) == 0) return space;
+  for (const Axis axis : plan::kAxes)
+    space.index = space.index + embed(shape, dimensions[axis], frame_of(space.extent)[axis]);
+  return space;
 }
 
 }  // namespace fusemm::passes

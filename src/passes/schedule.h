@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "passes/index.h"
+#include "passes/restraint.h"
 #include "passes/traits.h"
 
 namespace fusemm::passes {
@@ -16,14 +17,13 @@ inline constexpr int64_t kMinColumns = 32;
 struct Group {
   NodeId anchor = 0;
   Point extent{};
-  /// A map that reduces both whole rows and blocks of them loops over one block, and its body covers every block in
-  /// turn. This is the length of a block, or else of a row.
-  int64_t block = 0;
   std::string note;
-
-  int64_t parts() const { return extent[Column] / block; }
-  /// The group's axes within one part.
-  Frame part(int64_t index) const;
+  /// The length of the blocks that it reduces, if it does, and the axis that they lie along.
+  int64_t block = 0;
+  Axis block_axis = Column;
+  /// A second product, which has the anchor's operand on one side.
+  std::optional<NodeId> twin;
+  int shared_side = 0;
 };
 
 /// What a value is one of: for each point, for each block of a row, for each row, or a grid maximum.
@@ -42,6 +42,8 @@ struct Placement {
   NodeId obstacle = 0;
   /// Whether later steps read it from memory. If not, they make it again from what they read anyway.
   bool is_handed_over = false;
+  /// Whether it depends on a reduction of blocks in its group.
+  bool follows_block = false;
 
   bool has_home() const { return home.is_known(); }
 };
@@ -53,9 +55,16 @@ struct Schedule {
 
 /// Follows each product and reduction forward for as long as every element stays at one point of its step. An
 /// instruction joins only the last group that it depends on, so there can be no cycle.
-Schedule schedule(const ir::Graph& graph, const std::vector<Traits>& traits);
+Schedule schedule(const ir::Graph& graph, const std::vector<Traits>& traits, const Restraints& restraints);
 
 /// The dimensions of one operand of a product, by the axis that they make up.
 std::array<Dims, 3> operand_dimensions(const ir::Graph& graph, const ir::Node& dot, int side);
+
+/// An operand over (batch, row, depth). An empty one has no index.
+struct OperandSpace {
+  Point extent{};
+  Index index;
+};
+OperandSpace operand_space(const Shape& shape, const std::array<Dims, 3>& dimensions);
 
 }  // namespace fusemm::passes

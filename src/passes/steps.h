@@ -11,7 +11,8 @@ void add_map(Planner& planner, const Task& task);
 /// The distinct notes of a task's writes.
 std::vector<std::string> notes_of(const Task& task);
 
-/// Multiplies the accumulator once by all that is the same along a row, and once by all that is the same down a column.
+/// Multiplies each accumulator once by all that is the same along a row, and once by all that is the same down a
+/// column.
 plan::Expression combine_scales(const plan::Expression& epilogue);
 
 /// Rewrites what no single step does well: sums of S64, and long reductions with few results.

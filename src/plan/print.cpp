@@ -149,14 +149,15 @@ class Printer {
   Formula formula_of(const Value& value) const {
     switch (value.kind) {
       case Kind::Constant: return {constant_text(value)};
-      case Kind::Accumulator: return {"acc"};
+      case Kind::Accumulator: return {value.accumulator == 0 ? "acc" : "acc2"};
       case Kind::Coordinate: return {std::string(1, space_.letters[std::countr_zero(value.axes)])};
       case Kind::Load: {
         const Formula element{space_.text_of(value.access, value.operands.empty() ? "" : operand(value, 0).text)};
         return value.dtype == value.access.dtype ? element : converted(element, value.dtype);
       }
       case Kind::Reduce:
-        return {format("{}_{}({})", function_name(value.op), letters_of(value.axes), operand(value, 0).text)};
+        return {format("{}_{}{}({})", function_name(value.op), letters_of(value.axes),
+                       value.block == 0 ? "" : std::to_string(value.block), operand(value, 0).text)};
       case Kind::Pointwise: break;
     }
     if (value.op == Op::Convert) return converted(operand(value, 0), value.dtype);
@@ -209,12 +210,14 @@ std::string operand_text(const Operand& operand, const Space& space) {
 
 std::string heading(const Matmul& matmul, std::span<const Buffer> buffers) {
   constexpr std::array<std::string_view, 3> kPrecisions{"fast", "precise", "highest"};
-  return format("matmul {}m={} n={} k={}, {} into {}, {}\n  lhs = {}\n  rhs = {}\n",
+  const Space weights{{matmul.batch, matmul.n, matmul.k}, "bnk", buffers};
+  const std::string second = matmul.second_b ? format("  rhs2 = {}\n", operand_text(*matmul.second_b, weights)) : "";
+  return format("matmul {}m={} n={} k={}, {} into {}, {}\n  lhs = {}\n  rhs = {}\n{}",
                 matmul.batch > 1 ? format("b={} ", matmul.batch) : "", matmul.m, matmul.n, matmul.k,
                 short_name(matmul.compute), short_name(matmul.accumulator),
                 kPrecisions.at(static_cast<std::size_t>(matmul.precision)),
                 operand_text(matmul.a, {{matmul.batch, matmul.m, matmul.k}, "bmk", buffers}),
-                operand_text(matmul.b, {{matmul.batch, matmul.n, matmul.k}, "bnk", buffers}));
+                operand_text(matmul.b, weights), second);
 }
 
 std::string heading(const Map& map, std::span<const Buffer> /*buffers*/) {

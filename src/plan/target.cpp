@@ -96,8 +96,10 @@ Floor floor_of(const Step& step, const Target& target) {
   if (const auto* matmul = std::get_if<Matmul>(&step.work)) {
     traffic.add(matmul->a, {matmul->batch, matmul->m, matmul->k});
     traffic.add(matmul->b, {matmul->batch, matmul->n, matmul->k});
+    if (matmul->second_b) traffic.add(*matmul->second_b, {matmul->batch, matmul->n, matmul->k});
     traffic.add(matmul->epilogue, matmul->extent());
     floor.flops = 2.0 * matmul->batch * matmul->m * matmul->n * matmul->k;
+    if (matmul->second_b) floor.flops *= 2;
     flops_per_us *= relative_rate(*matmul, target);
   } else {
     const Map& map = std::get<Map>(step.work);

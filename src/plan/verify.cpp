@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "ir/lanes.h"
+#include "plan/features.h"
 #include "plan/footprint.h"
 #include "support/text.h"
 
@@ -100,7 +101,8 @@ void verify_types(const Matmul& matmul) {
 
 // What a value is computed from, up to the nearest grid maxima.
 struct Ancestry {
-  bool early = false;        // An accumulator or a row reduction.
+  bool early = false;        // An accumulator, or a reduction of a row or a block.
+  bool has_block = false;    // A block reduction.
   std::optional<Axes> kept;  // The axes that those maxima keep, if there are any.
 };
 
@@ -113,6 +115,11 @@ class StepVerifier {
     verify_types(matmul);
     within("operand", 0, [&] { operand(matmul.a, {matmul.batch, matmul.m, matmul.k}); });
     within("operand", 1, [&] { operand(matmul.b, {matmul.batch, matmul.n, matmul.k}); });
+    if (matmul.second_b) {
+      within("operand", 2, [&] { operand(*matmul.second_b, {matmul.batch, matmul.n, matmul.k}); });
+      require(are_alike(matmul.b, *matmul.second_b), "its second b differs from b in more than buffers and bases");
+    }
+    accumulators_ = matmul.second_b ? 2 : 1;
     accumulator_ = matmul.accumulator;
     expression(matmul.epilogue, matmul.extent());
   }
@@ -178,9 +185,13 @@ class StepVerifier {
       require(operand >= 0 && operand < id, "an operand does not come first");
     const bool is_leaf = value.kind != Kind::Load && value.kind != Kind::Pointwise && value.kind != Kind::Reduce;
     require(!is_leaf || value.operands.empty(), "its kind takes no operands");
+    require(value.block == 0 || value.kind == Kind::Reduce, "only a reduction has a block");
     switch (value.kind) {
       case Kind::Constant: return verify_constant(value);
-      case Kind::Accumulator: return require(value.dtype == accumulator_, "the step has no accumulator of its type");
+      case Kind::Accumulator:
+        require(value.dtype == accumulator_, "the step has no accumulator of its type");
+        return require(value.accumulator >= 0 && value.accumulator < accumulators_,
+                       "the step has no accumulator of its number");
       case Kind::Coordinate:
         return require(value.dtype == DType::S64 && value.axes <= kAllAxes && std::has_single_bit(value.axes),
                        "a coordinate is an s64 along one axis");
@@ -195,12 +206,18 @@ class StepVerifier {
 
   bool is_row_reduction(const Value& value) const { return !accumulator_ && value.axes == bit(Column); }
 
+  bool divides_columns(int64_t block) const { return block > 0 && extent_[Column] % block == 0; }
+
   void reduction(const Value& value, const std::vector<Value>& values) const {
     require(value.operands.size() == 1 && value.axes != 0 && value.axes <= kAllAxes,
             "a reduction takes one operand and at least one axis");
     require(is_usable_as(values[value.operands[0]].dtype, value.dtype), "its type does not fit its operand");
     require(is_row_reduction(value) || (value.op == Op::Maximum && value.dtype == DType::F32),
             "only a map's row reduction may be other than an f32 maximum");
+    if (value.block != 0) {
+      require(value.axes == bit(Column) && divides_columns(value.block), "its block does not divide the columns");
+      require(!accumulator_ || value.block == kEpilogueBlock, "a product reduces only blocks of 128");
+    }
     // Throws if the operation cannot combine the type.
     ir::fold_lanes(value.op, value.dtype, ir::to_lane(ir::identity_of(value.op, value.dtype)), {});
   }
@@ -218,13 +235,17 @@ class StepVerifier {
     for (const ValueId id : value.operands) {
       const Ancestry& operand = ancestries_[id];
       ancestry.early |= operand.early;
+      ancestry.has_block |= operand.has_block;
       if (!operand.kept) continue;
       require(value.kind != Kind::Reduce, "it reduces what depends on a grid maximum");
       require(significant(varies) == operand.kept, "it spans other axes than its grid maximum keeps");
       ancestry.kept = operand.kept;
     }
     require(!ancestry.early || !ancestry.kept, "it uses a grid maximum with an accumulator or a row reduction");
-    if (value.kind == Kind::Reduce) {
+    if (value.block != 0) {
+      require(!accumulator_ || !ancestry.has_block, "a product's block maximum uses another");
+      ancestry = {.early = true, .has_block = true};
+    } else if (value.kind == Kind::Reduce) {
       ancestry = is_row_reduction(value) ? Ancestry{.early = true} : Ancestry{.kept = significant(varies)};
     }
     ancestries_.push_back(ancestry);
@@ -236,7 +257,7 @@ class StepVerifier {
             "its value varies along an axis that it does not span");
     const std::optional<Axes>& kept = ancestries_[store.value].kept;
     require(!kept || kept == significant(store.axes), "it spans other axes than its grid maximum keeps");
-    const Point extent = restricted(extent_, store.axes);
+    Point extent = restricted(extent_, store.axes);
     access(store.access, extent, writes, !store.shift);
     if (store.shift) {
       require(*store.shift >= 0 && *store.shift < std::ssize(values) && values[*store.shift].dtype == DType::S64,
@@ -245,11 +266,19 @@ class StepVerifier {
           !accumulator_ && store.axes == kAllAxes && std::ranges::count(values, Kind::Reduce, &Value::kind) == 0,
           "only the points of a map without reductions may be shifted");
     }
-    require(is_empty(extent) || !collides(store.access, extent), "two points write the same element");
+    std::optional<Access> written = store.access;
+    if (store.block != 0) {
+      require(divides_columns(store.block) && (store.axes & bit(Column)) != 0, "its block does not divide the columns");
+      written = by_blocks(store.access, store.block);
+      require(written.has_value(), "its element changes within a block");
+      extent[Column] /= store.block;
+    }
+    require(is_empty(extent) || !collides(*written, extent), "two points write the same element");
   }
 
   std::span<const Buffer> buffers_;
   std::optional<DType> accumulator_;
+  int accumulators_ = 0;
   Point extent_{};
   std::vector<Axes> variation_;
   std::vector<Ancestry> ancestries_;

@@ -5,6 +5,7 @@
 
 #include "backends/cpu/interpreter.h"
 #include "ir/product.h"
+#include "plan/features.h"
 #include "plan/footprint.h"
 #include "support/parallel.h"
 
@@ -72,13 +73,15 @@ void run_work(const plan::Matmul& matmul, Memory memory) {
                             matmul.k,
                             wide,
                             reader_of(matmul.a, wide, memory),
-                            reader_of(matmul.b, wide, memory)};
+                            reader_of(matmul.b, wide, memory),
+                            matmul.second_b ? reader_of(*matmul.second_b, wide, memory) : nullptr};
   ir::multiply(product, [&](const ir::Tile& tile) {
     Interpreter interpreter(launch);
     for (int64_t i = 0; i < tile.rows; ++i) {
-      const std::span<Lane> sums = tile.sums_of_row(i);
-      ir::convert_lanes(sums, wide, matmul.accumulator);
-      interpreter.run(launch.schedule.early, {tile.batch, tile.row + i, tile.column}, tile.columns, sums.data());
+      Sums sums{tile.sums_of_row(i)};
+      if (matmul.second_b) sums[1] = tile.second().sums_of_row(i);
+      for (const std::span<Lane> each : sums) ir::convert_lanes(each, wide, matmul.accumulator);
+      interpreter.run(launch.schedule.early, {tile.batch, tile.row + i, tile.column}, tile.columns, sums);
     }
   });
   run_late_sweeps(launch);
@@ -86,7 +89,8 @@ void run_work(const plan::Matmul& matmul, Memory memory) {
 
 void run_work(const plan::Map& map, Memory memory) {
   Launch launch(map.body, map.extent(), true, memory);
-  run_sweeps(launch, launch.schedule.early, map.extent(), !launch.schedule.row_reductions.empty());
+  const bool whole_rows = !launch.schedule.row_reductions.empty() || plan::reduced_block(map.body) != 0;
+  run_sweeps(launch, launch.schedule.early, map.extent(), whole_rows);
   run_late_sweeps(launch);
 }
 

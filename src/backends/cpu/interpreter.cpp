@@ -7,6 +7,8 @@
 #include <cmath>
 #include <limits>
 
+#include "plan/features.h"
+
 namespace fusemm::cpu {
 namespace {
 
@@ -17,6 +19,10 @@ using plan::Value;
 using plan::ValueId;
 
 constexpr int64_t kChunkSize = 128;
+
+int64_t chunk_size(const plan::Expression& expression) {
+  return round_up(kChunkSize, std::max<int64_t>(plan::reduced_block(expression), 1));
+}
 
 void raise_atomically(float& place, std::span<const Lane> lanes) {
   const std::atomic_ref<float> maximum(place);
@@ -70,12 +76,12 @@ Launch::Launch(const plan::Expression& expression, const Point& extent, bool is_
 
 Interpreter::Interpreter(Launch& launch)
     : launch_(launch),
-      width_(std::clamp<int64_t>(launch.extent[Column], 1, kChunkSize)),
+      width_(std::clamp<int64_t>(launch.extent[Column], 1, chunk_size(launch.expression))),
       lanes_(launch.expression.values.size() * width_),
       converted_(width_),
       row_totals_(launch.expression.values.size()) {}
 
-void Interpreter::run(std::span<const Sweep> sweeps, const Point& first, int64_t columns, const Lane* sums) {
+void Interpreter::run(std::span<const Sweep> sweeps, const Point& first, int64_t columns, const Sums& sums) {
   for (const ValueId id : launch_.schedule.row_reductions) {
     row_totals_[id] = ir::to_lane(ir::identity_of(value_of(id).op, value_of(id).dtype));
   }
@@ -84,13 +90,15 @@ void Interpreter::run(std::span<const Sweep> sweeps, const Point& first, int64_t
     if (!std::ranges::all_of(plan::kAxes, [&](plan::Axis axis) { return spans(axis) || first[axis] == 0; })) continue;
     const int64_t length = spans(Column) ? columns : 1;
     for (int64_t done = 0; done < length; done += width_) {
+      Sums rest = sums;
+      for (std::span<Lane>& each : rest) each = each.subspan(each.empty() ? 0 : done);
       run_chunk(sweep, {first[plan::Batch], first[plan::Row], first[Column] + done}, std::min(width_, length - done),
-                sums == nullptr ? nullptr : sums + done);
+                rest);
     }
   }
 }
 
-void Interpreter::run_chunk(const Sweep& sweep, const Point& first, int64_t count, const Lane* sums) {
+void Interpreter::run_chunk(const Sweep& sweep, const Point& first, int64_t count, const Sums& sums) {
   for (const ValueId id : sweep.values) {
     const std::span<Lane> lanes = lanes_of(id, count);
     if (varies_in_row(id)) {
@@ -104,11 +112,11 @@ void Interpreter::run_chunk(const Sweep& sweep, const Point& first, int64_t coun
   for (const plan::Store& each : sweep.stores) store(each, first, count);
 }
 
-void Interpreter::compute(ValueId id, const Point& first, std::span<Lane> out, const Lane* sums) {
+void Interpreter::compute(ValueId id, const Point& first, std::span<Lane> out, const Sums& sums) {
   const Value& value = value_of(id);
   switch (value.kind) {
     case Value::Kind::Constant: out[0] = ir::to_lane(ir::convert(value.constant, value.dtype)); break;
-    case Value::Kind::Accumulator: std::copy_n(sums, out.size(), out.begin()); break;
+    case Value::Kind::Accumulator: std::copy_n(sums.at(value.accumulator).begin(), out.size(), out.begin()); break;
     case Value::Kind::Coordinate:
       for (int64_t i = 0; i < std::ssize(out); ++i) out[i].whole = first[std::countr_zero(value.axes)] + i;
       break;
@@ -120,7 +128,9 @@ void Interpreter::compute(ValueId id, const Point& first, std::span<Lane> out, c
       break;
     }
     case Value::Kind::Reduce:
-      if (const auto found = launch_.maxima.find(id); found != launch_.maxima.end()) {
+      if (value.block != 0) {
+        reduce_blocks(value, out);
+      } else if (const auto found = launch_.maxima.find(id); found != launch_.maxima.end()) {
         found->second.read(first, out);
       } else {
         out[0] = row_totals_[id];
@@ -149,15 +159,26 @@ void Interpreter::reduce(ValueId id, const Point& first, int64_t count) {
   }
 }
 
+void Interpreter::reduce_blocks(const Value& value, std::span<Lane> out) {
+  const std::span<const Lane> lanes = lanes_of(value.operands[0], std::ssize(out));
+  const Lane identity = ir::to_lane(ir::identity_of(value.op, value.dtype));
+  for (int64_t i = 0; i < std::ssize(out); i += value.block) {
+    std::ranges::fill(out.subspan(i, value.block),
+                      ir::fold_lanes(value.op, value.dtype, identity, lanes.subspan(i, value.block)));
+  }
+  ir::convert_lanes(out, value.dtype, value.dtype);
+}
+
 void Interpreter::store(const plan::Store& store, const Point& first, int64_t count) {
   const std::span<Lane> lanes = std::span(converted_).first(count);
   std::ranges::copy(lanes_of(store.value, count), lanes.begin());
   ir::convert_lanes(lanes, value_of(store.value).dtype, store.access.dtype);
-  if (!store.shift) return launch_.memory.store(store.access, first, lanes);
-  const std::span<const Lane> shifts = lanes_of(*store.shift, count);
+  if (!store.shift && store.block == 0) return launch_.memory.store(store.access, first, lanes);
   for (int64_t i = 0; i < count; ++i) {
     const Point point{first[plan::Batch], first[plan::Row], first[Column] + i};
-    launch_.memory.store(store.access, point, lanes.subspan(i, 1), shifts[i].whole);
+    if (store.block != 0 && point[Column] % store.block != 0) continue;
+    const int64_t shift = store.shift ? lanes_of(*store.shift, count)[i].whole : 0;
+    launch_.memory.store(store.access, point, lanes.subspan(i, 1), shift);
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <map>
 #include <span>
 #include <vector>
@@ -26,6 +27,9 @@ class GridMaximum {
   std::vector<float> maxima_;
 };
 
+/// A product's accumulators, along a row.
+using Sums = std::array<std::span<ir::Lane>, 2>;
+
 /// What the threads of one launch share.
 struct Launch {
   Launch(const plan::Expression& expression, const plan::Point& extent, bool is_map, Memory memory);
@@ -43,15 +47,16 @@ class Interpreter {
  public:
   explicit Interpreter(Launch& launch);
 
-  /// Runs the sweeps over `columns` points from `first` on, which must be a whole row if there are row reductions.
-  /// `sums` holds a product's accumulator at those points.
-  void run(std::span<const Sweep> sweeps, const plan::Point& first, int64_t columns, const ir::Lane* sums = nullptr);
+  /// Runs the sweeps over `columns` points from `first` on, which must be a whole row if there are row reductions,
+  /// and whole blocks. `sums` are those at these points.
+  void run(std::span<const Sweep> sweeps, const plan::Point& first, int64_t columns, const Sums& sums = {});
 
  private:
-  void run_chunk(const Sweep& sweep, const plan::Point& first, int64_t count, const ir::Lane* sums);
-  void compute(plan::ValueId id, const plan::Point& first, std::span<ir::Lane> out, const ir::Lane* sums);
+  void run_chunk(const Sweep& sweep, const plan::Point& first, int64_t count, const Sums& sums);
+  void compute(plan::ValueId id, const plan::Point& first, std::span<ir::Lane> out, const Sums& sums);
   void load(const plan::Value& value, plan::Point first, std::span<ir::Lane> out);
   void reduce(plan::ValueId id, const plan::Point& first, int64_t count);
+  void reduce_blocks(const plan::Value& value, std::span<ir::Lane> out);
   void store(const plan::Store& store, const plan::Point& first, int64_t count);
 
   const plan::Value& value_of(plan::ValueId id) const { return launch_.expression.values[id]; }

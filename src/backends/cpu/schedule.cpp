@@ -14,6 +14,9 @@ using plan::ValueId;
 // A value's stage is the number of sweeps of its row that must come first, or this if it needs a grid maximum.
 constexpr int kLate = std::numeric_limits<int>::max();
 
+// A block lies within one chunk of columns, so it is reduced as soon as it is computed.
+bool takes_a_sweep(const Value& value) { return value.kind == Value::Kind::Reduce && value.block == 0; }
+
 std::vector<ValueId> values_for(const plan::Expression& expression, const Sweep& sweep) {
   std::vector<bool> needed(expression.values.size());
   for (const plan::Store& store : sweep.stores) needed[store.value] = needed[store.shift.value_or(store.value)] = true;
@@ -22,7 +25,7 @@ std::vector<ValueId> values_for(const plan::Expression& expression, const Sweep&
   for (auto id = static_cast<ValueId>(needed.size()); id-- > 0;) {
     if (!needed[id]) continue;
     values.push_back(id);
-    if (expression.values[id].kind == Value::Kind::Reduce) continue;
+    if (takes_a_sweep(expression.values[id])) continue;
     for (const ValueId operand : expression.values[id].operands) needed[operand] = true;
   }
   std::ranges::reverse(values);
@@ -38,7 +41,7 @@ Schedule::Schedule(const plan::Expression& expression, bool has_row_reductions) 
     const auto id = static_cast<ValueId>(stages.size());
     int stage = 0;
     for (const ValueId operand : value.operands) stage = std::max(stage, stages[operand]);
-    if (value.kind == Value::Kind::Reduce) {
+    if (takes_a_sweep(value)) {
       sweeps[{stage, plan::kAllAxes}].reductions.push_back(id);
       const bool of_row = has_row_reductions && value.axes == plan::bit(plan::Column);
       (of_row ? row_reductions : grid_maxima).push_back(id);

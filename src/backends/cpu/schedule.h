@@ -9,7 +9,7 @@ namespace fusemm::cpu {
 /// One walk over the points of `axes`. Values that several sweeps need are computed again, not kept.
 struct Sweep {
   plan::Axes axes = plan::kAllAxes;
-  std::vector<plan::ValueId> values;      ///< In order. Any reduction among them is already finished.
+  std::vector<plan::ValueId> values;      ///< In order. Any reduction but a block's is already finished.
   std::vector<plan::ValueId> reductions;  ///< Those that take in their operand here.
   std::vector<plan::Store> stores;
 };

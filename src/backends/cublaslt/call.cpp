@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "cuda/library.h"
+#include "plan/features.h"
 #include "support/text.h"
 
 namespace fusemm::cublaslt {
@@ -31,6 +32,7 @@ bool is_supported(DType a, DType b, DType accumulator, DType result) {
 }
 
 void check_product(const plan::Matmul& matmul, const plan::Target& target) {
+  if (const auto reason = plan::beyond_plain_epilogue(matmul, "cuBLASLt")) throw Error(*reason);
   if (!matmul.a.is_plain() || !matmul.b.is_plain()) {
     fail(
         "an operand has a zero point, or scales that vary along the depth; this back end takes scales per tensor or "

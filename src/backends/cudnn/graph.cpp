@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "plan/algebra.h"
+#include "plan/features.h"
 #include "support/text.h"
 
 namespace fusemm::cudnn {
@@ -325,6 +326,7 @@ Graph make_graph(const plan::Request& request) {
   const auto* matmul = std::get_if<plan::Matmul>(&request.step.work);
   if (matmul == nullptr) fail("the cuDNN back end runs only products");
   if (request.target.is_cpu()) fail("cuDNN needs a GPU");
+  if (const auto reason = plan::beyond_plain_epilogue(*matmul, "cuDNN")) throw Error(*reason);
   if (matmul->k == 0) fail("the sum is empty");
   if (std::max({matmul->batch, matmul->m, matmul->n, matmul->k}) > std::numeric_limits<int>::max())
     fail("a dimension needs more than 31 bits");

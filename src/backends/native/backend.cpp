@@ -26,7 +26,7 @@ plan::Offer offer(const plan::Request& request) {
     candidate.caveat = tuned.refusal;
     tuned.candidates.push_back(std::move(candidate));
   }
-  tuned.refusal = tuned.candidates.empty() ? portable.refusal : "";
+  tuned.refusal = tuned.candidates.empty() ? tuned.refusal + "; " + portable.refusal : "";
   return tuned;
 }
 

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <map>
 
+#include "plan/features.h"
 #include "support/text.h"
 
 namespace fusemm::native {
@@ -68,10 +69,11 @@ DType common_type(const plan::Expression& expression, const Value& value) {
   return common;
 }
 
-/// Turns x / s into x * (1 / s) where s is the same along a row or a column, and so is inverted once for all of it.
+/// Turns x / s into x * (1 / s) where s is the same along a row, a column or a block, and so is inverted once for it.
 plan::Expression with_reciprocals(const plan::Expression& expression) {
   const std::vector<plan::Axes> variation = expression.variation();
   const std::vector<Accuracy> accuracy = accuracy_of(expression);
+  const std::vector<bool> blockwise = plan::blockwise_values(expression);
   plan::Expression result{.stores = expression.stores};
   const auto append = [&](Value value) {
     result.values.push_back(std::move(value));
@@ -82,7 +84,8 @@ plan::Expression with_reciprocals(const plan::Expression& expression) {
     const std::size_t id = moved.size();
     const bool inverts = is_operation(value, Op::Divide) && value.dtype == DType::F32 &&
                          accuracy[id] != Accuracy::Exact && (variation[id] & plan::bit(plan::Column)) != 0 &&
-                         variation[value.operands[1]] != variation[id];
+                         !blockwise[id] &&
+                         (variation[value.operands[1]] != variation[id] || blockwise[value.operands[1]]);
     for (ValueId& operand : value.operands) operand = moved[operand];
     if (inverts) {
       const ValueId one = append({.kind = Kind::Constant, .constant = 1.0});

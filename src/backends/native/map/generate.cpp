@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <set>
 
 #include "backends/native/codegen/maxima.h"
 #include "support/text.h"
@@ -34,7 +35,7 @@ std::string converted(const std::string& value, DType from, DType to) {
   return pointwise(ir::Op::Convert, to, from, {&value, 1}, Accuracy::Exact);
 }
 
-/// Takes a value a cell at a time: a store, a row reduction or a grid maximum.
+/// Takes a value a cell at a time: a store, a reduction or a grid maximum.
 struct Sink {
   ValueId source = 0;
   std::string_view type;
@@ -82,8 +83,8 @@ class Generator {
  private:
   plan::KernelSource source(std::string_view definitions, std::string_view body) const {
     const auto spread = [](const Spread& own, int lane_step, int warp_step) {
-      return format("Spread<Coordinate, {}, {}, {}, {}, {}, {}>", own.run, own.runs, own.lanes, lane_step, own.warps,
-                    warp_step);
+      return format("Spread<Coordinate, {}, {}, {}, {}, {}, {}, {}>", own.run, own.runs, own.lanes, lane_step,
+                    own.warps, warp_step, std::max(own.run, own.block));
     };
     return {"map", format("#include \"kernels/map.cuh\"\n\nusing namespace fusemm::device;\n\n{}\n"
                           "using Coordinate = decltype(Arguments::rows);\nusing Rows = {};\nusing Columns = {};\n\n{}"
@@ -149,6 +150,35 @@ class Generator {
     return phases;
   }
 
+  std::string combiner(ValueId reduction) const {
+    const DType wide = combining_type(emitter_[reduction].dtype);
+    const std::array<std::string, 2> operands{"a", "b"};
+    return format("const auto combine{0} = []({1} a, {1} b) -> {1} {{ return {2}; }};\n", reduction,
+                  register_type(wide), pointwise(emitter_[reduction].op, wide, wide, operands, Accuracy::Full));
+  }
+
+  Sink part_of(ValueId reduction, std::string use) const {
+    const DType wide = combining_type(emitter_[reduction].dtype);
+    const ValueId source = emitter_[reduction].operands[0];
+    return {source, register_type(wide), coerce(Emitter::name(source), emitter_[source].dtype, wide),
+            format("part{}", reduction), std::move(use)};
+  }
+
+  /// The block reductions among `values` that are not in scope yet.
+  std::string reduce_blocks(const std::vector<ValueId>& values) {
+    std::string text;
+    for (const ValueId id : values) {
+      const plan::Value& value = emitter_[id];
+      if (value.block == 0 || !blocks_in_scope_.insert(id).second) continue;
+      const DType wide = combining_type(value.dtype);
+      text += combiner(id);
+      text += format("BlockTotals<{}, {}, Rows, Columns> totals{};\n", register_type(wide), value.block, id);
+      text += cells({.sinks = {part_of(id, format("totals{0}.add(part{0}, combine{0});\n", id))}}, value.operands);
+      totals_[id] = converted(format("totals{}.at(i, j)", id), wide, value.dtype);
+    }
+    return text;
+  }
+
   /// Reductions with one combiner and one type go together, so that the threads meet just once for them all.
   std::string reduce(const std::vector<ValueId>& phase) {
     std::map<std::pair<ir::Op, DType>, std::vector<ValueId>> alike;
@@ -160,17 +190,13 @@ class Generator {
       const auto [op, dtype] = sort;
       const DType wide = combining_type(dtype);
       const std::string_view type = register_type(wide);
-      const std::array<std::string, 2> operands{"a", "b"};
       const ValueId first = members[0];
-      before += format("const auto combine{0} = []({1} a, {1} b) -> {1} {{ return {2}; }};\n", first, type,
-                       pointwise(op, wide, wide, operands, Accuracy::Full));
+      before += combiner(first);
       before += format("RowTotals<{}, {}, Rows, Columns> totals{}({});\n", type, members.size(), first,
                        literal(ir::identity_of(op, dtype), wide));
       for (std::size_t n = 0; n < members.size(); ++n) {
-        const ValueId source = emitter_[members[n]].operands[0];
-        const std::string cell = format("part{}", members[n]);
-        pass.sinks.push_back({source, type, coerce(Emitter::name(source), emitter_[source].dtype, wide), cell,
-                              format("totals{0}.add({1}, {2}, columns, combine{0});\n", first, n, cell)});
+        pass.sinks.push_back(
+            part_of(members[n], format("totals{0}.add({1}, part{2}, columns, combine{0});\n", first, n, members[n])));
         totals_[members[n]] = converted(format("totals{}.at({}, i)", first, n), wide, dtype);
       }
       after += format("totals{0}.finish(combine{0});\n", first);
@@ -217,9 +243,12 @@ class Generator {
                             Emitter::name(*store.shift), output.value),
               .shift = store.shift};
     }
+    const std::string method =
+        store.block != 0 ? format("store_by_block<{}, {}>", output.format, store.block)
+                         : format("store<{}, {}>", output.format, piece(store.access, store.axes, /*shares=*/false));
     return {output.source, type, output.value, cell,
-            format("if ({}) {{\n  {}.store<{}, {}>(rows, columns, {}, {});\n}}\n", owns(store.axes, cell), cell,
-                   output.format, piece(store.access, store.axes, /*shares=*/false), buffer, offset(store.access))};
+            format("if ({}) {{\n  {}.{}(rows, columns, {}, {});\n}}\n", owns(store.axes, cell), cell, method, buffer,
+                   offset(store.access))};
   }
 
   /// Whether a narrow float goes from memory to memory unchanged, and so need not be decoded.
@@ -258,11 +287,14 @@ class Generator {
       roots.push_back(sink.source);
       if (sink.shift) roots.push_back(*sink.shift);
     }
-    const std::string text = pass.before + cells(pass, roots) + pass.after;
+    const std::vector<ValueId> needed =
+        emitter_.needed_by(roots, [&](ValueId id) { return is_row_reduction(emitter_[id]); });
+    std::string text = reduce_blocks(needed);
+    text += pass.before + cells(pass, roots) + pass.after;
     if (tiling_.reach != Reach::Sweep) return text;
 
-    const auto is_reduction = [&](ValueId id) { return emitter_[id].kind == Kind::Reduce; };
-    const std::string loaded = fetches(emitter_.needed_by(roots, is_reduction)) + text;
+    blocks_in_scope_.clear();
+    const std::string loaded = fetches(needed) + text;
     if (!spans(pass.axes, Column)) return format("{{\n{}}}\n", indent(loaded));
     return "_Pragma(\"unroll 1\")\n" + block("for (Columns::Unsigned n = 0; n < Columns::tiles(p.columns); ++n)",
                                              "const Columns columns(n, p.columns);\n" + loaded);
@@ -335,7 +367,8 @@ class Generator {
   Emitter& emitter_;
   const MapTiling& tiling_;
   GridMaxima maxima_;
-  std::map<ValueId, std::string> totals_;  // The text of each row reduction that is done.
+  std::map<ValueId, std::string> totals_;  // The text of each reduction that is done.
+  std::set<ValueId> blocks_in_scope_;
 };
 
 }  // namespace

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 
+#include "plan/features.h"
 #include "support/text.h"
 
 namespace fusemm::native {
@@ -50,6 +52,7 @@ struct Needs {
   int held_bits = 0;          ///< Of registers, for the loads of one point.
   int result_bits = 0;        ///< The same for its results, which wait for the rest of their cell.
   int length = 0;             ///< The instructions of one point.
+  int64_t least_block = 0;    ///< Of the block reductions; 0 if there is none.
   bool reduces_rows = false, has_maxima = false, has_column_maxima = false;
 
   /// As many as neither spill nor take long to compile.
@@ -71,6 +74,8 @@ Needs needs_of(const Emitter& emitter) {
     if (varies_by_column || value.kind == Kind::Reduce) needs.length += length_of(value);
     if (is_row_reduction(value)) {
       needs.reduces_rows = true;
+    } else if (value.block != 0) {
+      needs.least_block = std::gcd(needs.least_block, value.block);
     } else if (value.kind == Kind::Reduce) {
       needs.has_maxima = true;
       needs.has_column_maxima |= varies_by_column;
@@ -84,7 +89,8 @@ Needs needs_of(const Emitter& emitter) {
   }
   for (const plan::Store& store : emitter.expression().stores) {
     note(store.access);
-    if ((store.axes & plan::bit(plan::Column)) == 0) continue;
+    needs.least_block = std::gcd(needs.least_block, store.block);
+    if ((store.axes & plan::bit(plan::Column)) == 0 || store.block != 0) continue;
     needs.length += 1;
     needs.result_bits += std::max(bits_of(store.access.dtype), 16);
   }
@@ -113,8 +119,9 @@ class Chooser {
     columns.run = run_along(emitter, needs_, plan::Column);
     if (needs_.reduces_rows) rows.run = std::min(rows.run, 8);  // Each row has its own totals.
     while (cell() > needs_.largest_cell()) (rows.run > columns.run ? rows.run : columns.run) /= 2;
+    if (needs_.least_block != 0) fit_blocks(std::max(plan::reduced_block(emitter.expression()), needs_.least_block));
     row_length_ = ceil_div(emitter.extent()[plan::Column], columns.run);
-    most_cells_ = needs_.most_points() / cell();
+    most_cells_ = std::max(needs_.most_points() / cell(), 1);
     // Enough loads in flight to cover the memory's latency, and no more, so that few rows still use many threads.
     cells_ = std::min(cell() >= 32 ? 1 : std::clamp(16 / cell(), 2, 8), most_cells_);
   }
@@ -132,15 +139,30 @@ class Chooser {
   int cell() const { return tiling_.rows.run * tiling_.columns.run; }
   bool crosses() const { return std::ranges::any_of(needs_.dense, lies_along_rows); }
 
+  /// Makes the runs long enough for a warp to hold the largest block, and no longer than the least.
+  void fit_blocks(int64_t largest) {
+    if (!std::has_single_bit<std::uint64_t>(largest) || largest > plan::kLargestMapBlock ||
+        largest > kWarp * needs_.least_block) {
+      fail("a map reduces blocks that are powers of two, up to {} and within a factor of {}", plan::kLargestMapBlock,
+           kWarp);
+    }
+    Spread& columns = tiling_.columns;
+    columns.block = static_cast<int>(largest);
+    columns.run = at_most(std::max(columns.run, columns.block / kWarp), static_cast<int>(needs_.least_block));
+    tiling_.rows.run = at_most(needs_.largest_cell() / columns.run, tiling_.rows.run);
+  }
+
+  int block_lanes() const { return std::max(tiling_.columns.block / tiling_.columns.run, 1); }
+
   /// With accesses along both axes a warp is 4 x 8 cells, and the transposition happens within each cell.
   int most_column_lanes() const {
     if (!crosses()) return kWarp;
-    return tiling_.rows.run < 4 && std::ranges::all_of(needs_.dense, lies_along_rows) ? 2 : 8;
+    return std::max(tiling_.rows.run < 4 && std::ranges::all_of(needs_.dense, lies_along_rows) ? 2 : 8, block_lanes());
   }
 
   /// Gives the columns `across` threads, and the rows what is left of a block of about `block`.
   void deal_threads(int across, int block) {
-    tiling_.columns.lanes = power_above(across, most_column_lanes());
+    tiling_.columns.lanes = power_above(std::max(across, block_lanes()), most_column_lanes());
     tiling_.columns.warps = static_cast<int>(ceil_div(across, tiling_.columns.lanes));
     tiling_.rows.lanes = kWarp / tiling_.columns.lanes;
     tiling_.rows.warps = std::max(block / kWarp / tiling_.columns.warps, 1);
@@ -153,7 +175,8 @@ class Chooser {
     const int narrow = crosses() ? most_column_lanes() : std::max(32 / tiling_.columns.run, 8);
     const int across = power_above(row_length_, tall ? narrow : block);
     deal_threads(across, block);
-    tiling_.columns.runs = needs_.has_column_maxima ? 1 : power_above(ceil_div(row_length_, across), cells_);
+    tiling_.columns.runs =
+        needs_.has_column_maxima ? 1 : power_above(ceil_div(row_length_, tiling_.columns.threads()), cells_);
     tiling_.rows.runs = cells_ / tiling_.columns.runs;
     if (crosses()) tiling_.least_blocks = 1;  // Left alone, ptxas spills large cells for the sake of occupancy.
   }
@@ -190,7 +213,7 @@ std::string MapTiling::name() const {
 }
 
 bool is_row_reduction(const plan::Value& value) {
-  return value.kind == Kind::Reduce && value.axes == plan::bit(plan::Column);
+  return value.kind == Kind::Reduce && value.axes == plan::bit(plan::Column) && value.block == 0;
 }
 
 MapTiling choose_tiling(const Emitter& emitter) { return Chooser(emitter).choose(); }

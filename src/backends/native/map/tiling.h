@@ -12,6 +12,7 @@ struct Spread {
   int runs = 1;   ///< For each thread.
   int lanes = 1;  ///< Of one warp.
   int warps = 1;
+  int block = 1;  ///< Of the block reductions. It is a multiple of the run, and the lanes of a warp hold it.
 
   int points() const { return run * runs; }
   int threads() const { return lanes * warps; }

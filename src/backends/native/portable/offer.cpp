@@ -5,6 +5,7 @@
 #include "backends/native/kernels.h"
 #include "backends/native/portable/source.h"
 #include "cuda/kernel.h"
+#include "plan/features.h"
 #include "support/text.h"
 
 namespace fusemm::native {
@@ -59,6 +60,7 @@ plan::Offer offer_portable(const plan::Matmul& matmul, const plan::Request& requ
   constexpr int64_t kMostDepth = int64_t{1} << 33;  // Steps are counted in 32 bits.
   const plan::Target& target = request.target;
   if (target.capability < 80) return plan::Offer::refuse(format("it needs sm_80 or later, not {}", target.name()));
+  if (auto reason = plan::beyond_plain_epilogue(matmul, "the portable kernel")) return plan::Offer::refuse(*reason);
   if (std::max({matmul.batch, matmul.m, matmul.n}) > INT32_MAX || matmul.k > kMostDepth) {
     return plan::Offer::refuse(format("batch, M and N must be at most {} and K at most {}, but are {}, {}, {} and {}",
                                       INT32_MAX, kMostDepth, matmul.batch, matmul.m, matmul.n, matmul.k));

@@ -1,0 +1,52 @@
+#include "plan/features.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "support/text.h"
+
+namespace fusemm::plan {
+namespace {
+
+Operand without_addresses(Operand operand) {
+  operand.data.base = operand.data.buffer = 0;
+  for (auto* part : {&operand.scale, &operand.zero, &operand.offset}) {
+    if (*part) (*part)->base = (*part)->buffer = 0;
+  }
+  return operand;
+}
+
+}  // namespace
+
+int64_t reduced_block(const Expression& expression) {
+  int64_t block = 0;
+  for (const Value& value : expression.values) {
+    if (value.block != 0) block = std::lcm(std::max<int64_t>(block, 1), value.block);
+  }
+  return block;
+}
+
+std::vector<bool> blockwise_values(const Expression& expression) {
+  const std::vector<Axes> variation = expression.variation();
+  std::vector<bool> blockwise;
+  const auto is_blockwise = [&](ValueId id) -> bool { return blockwise[id]; };
+  const auto is_steady = [&](ValueId id) { return blockwise[id] || (variation[id] & bit(Column)) == 0; };
+  for (const Value& value : expression.values) {
+    blockwise.push_back(value.block != 0 ||
+                        (value.kind == Value::Kind::Pointwise && std::ranges::any_of(value.operands, is_blockwise) &&
+                         std::ranges::all_of(value.operands, is_steady)));
+  }
+  return blockwise;
+}
+
+bool are_alike(const Operand& first, const Operand& second) {
+  return without_addresses(first) == without_addresses(second);
+}
+
+std::optional<std::string> beyond_plain_epilogue(const Matmul& matmul, std::string_view backend) {
+  if (matmul.second_b) return format("{} computes one product at a time, and a gated step has two", backend);
+  if (reduced_block(matmul.epilogue) != 0) return format("{} takes no maximum over blocks of its result", backend);
+  return std::nullopt;
+}
+
+}  // namespace fusemm::plan
