@@ -25,9 +25,11 @@ target_link_libraries(bench_test PRIVATE fusemm_bench)
 target_compile_definitions(cli_test PRIVATE FUSEMM_COMMAND="$<TARGET_FILE:fusemm_cli>")
 add_dependencies(cli_test fusemm_cli)
 
-add_executable(int4_linear ${PROJECT_SOURCE_DIR}/examples/int4_linear.cpp)
-target_link_libraries(int4_linear PRIVATE fusemm)
-add_test(NAME int4_linear COMMAND int4_linear)
+foreach(example IN ITEMS fp8_mlp int4_linear)
+  add_executable(${example} ${PROJECT_SOURCE_DIR}/examples/${example}.cpp)
+  target_link_libraries(${example} PRIVATE fusemm)
+  add_test(NAME ${example} COMMAND ${example})
+endforeach()
 
 add_test(NAME package
          COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR}

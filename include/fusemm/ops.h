@@ -19,6 +19,13 @@ Value gelu_tanh(const Value& x);
 Value silu(const Value& x);
 Value activate(const Value& x, Activation activation);
 
+struct GluOptions {
+  bool interleaved = false;  ///< Gate and up are the even and the odd columns, not the first and the second half.
+};
+
+/// activation(gate) * up, from x[..., 2 I] to [..., I]. With Silu it is SwiGLU, and with Gelu GeGLU.
+Value glu(const Value& x, Activation activation, const GluOptions& options = {});
+
 // The operands of a product may differ in element type. Unless one is named, the result has that of the wider operand;
 // but two integers give S32, and FP8 gives BF16.
 
@@ -60,6 +67,23 @@ struct QuantizeOptions {
 
 /// x / scale, clamped to the finite range of `dtype` and rounded to the nearest, ties to even. No scale may be 0.
 Value quantize(const Value& x, const Value& scale, DType dtype, const QuantizeOptions& options = {});
+
+/// A tensor whose value is codes * scale.
+struct QuantizedValue {
+  Value codes;
+  Value scale;
+  Shape block;  ///< As in QuantizeOptions.
+};
+
+struct DynamicQuantizeOptions {
+  /// What shares a scale, in the last dimensions: {1, 128}, {128, 128}, or {1, 0} for rows, as 0 means all of a
+  /// dimension. Last blocks may be partial. Without a block the whole tensor has one scale, a scalar.
+  Shape block;
+};
+
+/// Quantizes to E4M3, E5M2, S8 or S4, with the F32 scale that takes each block's largest magnitude to the largest code.
+/// No scale is less than the least normal F32, so a block of zeros gives zeros.
+QuantizedValue quantize_dynamic(const Value& x, DType dtype, const DynamicQuantizeOptions& options = {});
 
 struct DequantizeOptions {
   Shape block;                       ///< The size of a block in the last dimensions, such as {1, 128}.

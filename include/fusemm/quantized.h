@@ -11,7 +11,7 @@ namespace fusemm {
 
 /// A weight [N, K] whose value is (codes - zero) * scale + offset.
 struct QuantizedWeights {
-  Value codes;                  ///< [N, K], usually S4 or U4.
+  Value codes;                  ///< [N, K], usually S4, U4 or E4M3.
   Value scale;                  ///< [N, groups]
   std::optional<Value> zero;    ///< [N, groups], or a scalar.
   std::optional<Value> offset;  ///< [N, groups], or a scalar.
@@ -19,6 +19,8 @@ struct QuantizedWeights {
   std::int64_t group_size = 0;
   /// [K] integers: the columns of `codes` in the order in which they make up the groups. See `activation_order`.
   std::optional<Value> order;
+  /// The rows that share a group's scale, zero point and offset, which then have ceil(N / group_rows) rows themselves.
+  std::int64_t group_rows = 1;
 };
 
 struct LinearOptions {
@@ -33,6 +35,8 @@ struct LinearOptions {
 /// activation(x[..., K] times the transpose of the weight, plus bias), of shape [..., N].
 /// Name every part of the weights in Options::constants, so that they are packed for the tuned kernels.
 Value linear(const Value& x, const QuantizedWeights& weights, const LinearOptions& options = {});
+/// The same for quantized tokens. The result is BF16 by default.
+Value linear(const QuantizedValue& x, const QuantizedWeights& weights, const LinearOptions& options = {});
 
 /// From GPTQ's g_idx, which names the group of each column, to the S32 tensor for QuantizedWeights::order.
 /// Every group but the last must have `group_size` columns.

@@ -11,10 +11,17 @@
 namespace fusemm {
 namespace {
 
+// Empty where the scale's shape has to tell it.
+Shape block_of(const QuantizedWeights& weights) {
+  if (weights.group_size != 0) return {weights.group_rows, weights.group_size};
+  if (weights.group_rows == 1) return {};
+  const int64_t groups = weights.scale.rank() == 2 ? weights.scale.shape()[1] : 1;
+  return {weights.group_rows, std::max<int64_t>(weights.codes.shape()[1] / std::max<int64_t>(groups, 1), 1)};
+}
+
 // In F32, and with its columns in the order of the groups.
 Value dequantized(const QuantizedWeights& weights) {
-  const ir::Grouping grouping{"linear", weights.codes.type(),
-                              weights.group_size == 0 ? Shape{} : Shape{1, weights.group_size}};
+  const ir::Grouping grouping{"linear", weights.codes.type(), block_of(weights)};
   grouping.check_scale(weights.scale);
   Value value = convert(weights.order ? take(weights.codes, *weights.order, 1) : weights.codes, DType::F32);
   if (weights.zero) value = value - grouping.spread(*weights.zero, "zero point", DType::F32);
@@ -63,6 +70,14 @@ Value linear(const Value& x, const QuantizedWeights& weights, const LinearOption
                 .activation = options.activation,
                 .result_type = options.result_type.value_or(ir::is_fp8(x.dtype()) ? DType::BF16 : x.dtype()),
                 .precision = options.precision});
+}
+
+Value linear(const QuantizedValue& x, const QuantizedWeights& weights, const LinearOptions& options) {
+  const ir::Grouping grouping{"linear", x.codes.type(), x.block};
+  grouping.check_scale(x.scale);
+  LinearOptions typed = options;
+  typed.result_type = options.result_type.value_or(DType::BF16);
+  return linear(convert(x.codes, DType::F32) * grouping.spread(x.scale, "tokens' scale", DType::F32), weights, typed);
 }
 
 Tensor activation_order(const Tensor& group_indices, int64_t group_size) {

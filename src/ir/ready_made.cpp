@@ -83,6 +83,23 @@ Value activate(const Value& x, Activation activation) {
   fail("activate: unknown activation {}", static_cast<int>(activation));
 }
 
+Value glu(const Value& x, Activation activation, const GluOptions& options) {
+  if (x.rank() < 1 || x.shape().back() % 2 != 0) {
+    fail("glu({}): expected a shape [...,2I], with gate and up along its last dimension", to_string(x.type()));
+  }
+  const Value wide = widened("glu", x);
+  const int64_t width = x.shape().back() / 2;
+  const auto half = [&](int64_t which) {
+    Shape start(x.rank(), 0), limit = x.shape(), step(x.rank(), 1);
+    start.back() = which * (options.interleaved ? std::min<int64_t>(width, 1) : width);
+    limit.back() = options.interleaved ? 2 * width : (which + 1) * width;
+    step.back() = options.interleaved ? 2 : 1;
+    return slice(wide, start, limit, step);
+  };
+  const Value gate = activate(half(0), activation);
+  return convert(gate * half(1), x.dtype());
+}
+
 Value dense(const Value& x, const Value& weight, const DenseOptions& options) {
   if (x.rank() < 1 || weight.rank() != 2 || x.shape().back() != weight.shape()[1]) {
     refuse_product("dense", x, weight, "x must be [...,K] and the weight [N,K], with the same K");

@@ -61,7 +61,8 @@ TEST(Programs, FuseForHopper) {
       each.options.target = "sm_90";
       const Explanation explanation = explain(each.graph, each.options);
       EXPECT_LE(std::ssize(explanation.steps), *each.most_steps) << each.name << "\n" << explanation.text();
-      EXPECT_EQ(std::ranges::count(explanation.steps, "matmul", &Explanation::Step::kind), 1) << each.name;
+      const int products = each.name.starts_with("mlp") ? 2 : 1;
+      EXPECT_EQ(std::ranges::count(explanation.steps, "matmul", &Explanation::Step::kind), products) << each.name;
     }
   }
 }

@@ -2,7 +2,7 @@
 
 #include "plan/print.h"
 #include "plan/verify.h"
-#include "tests/passes/harness.h"
+#include "tests/support/fusion.h"
 
 namespace fusemm::test {
 namespace {

@@ -61,18 +61,12 @@ TEST(Map, NormAndBlockQuantizationAreOneStep) {
     q = f8e4m3fn[4,2,32] convert(unit)
     y = tuple(q, s))")),
             R"(
-map m=4 n=32
-  t0 = x[m*64,n] + r[m*64,n]
-  t1 = x[m*64,n,+32] + r[m*64,n,+32]
-  t2 = rsqrt(sum_n(t0 * t0 + t1 * t1))
-  t3 = t0 * t2
-  t4 = max_n(abs(t3))
-  t5 = t1 * t2
-  t6 = max_n(abs(t5))
-  out1[m*2] = t4
-  out0[m*64,n] = e4m3(t3 / t4)
-  out1[m*2,+1] = t6
-  out0[m*64,n,+32] = e4m3(t5 / t6)
+map m=4 n=64
+  t0 = x[m,n] + r[m,n]
+  t1 = t0 * rsqrt(sum_n(t0 * t0))
+  t2 = max_n32(abs(t1))
+  out1[m,n/32] = t2
+  out0[m,n] = e4m3(t1 / t2)
 )");
 }
 

@@ -208,6 +208,63 @@ class Generator {
         one_in(4) ? add(Op::Reverse, {pool_.back()}, {}, ir::DimensionAttributes{{1}}) : pool_.back(), {rows, 3, 16}));
   }
 
+  // One of two alternating runs of the last dimension.
+  NodeId half_of(NodeId x, int64_t run, int64_t half) {
+    Shape shape = type(x).shape;
+    const int64_t length = shape.back();
+    const Shape runs{type(x).elements() / (2 * run), 2, run};
+    ir::SliceAttributes window{{0, half, 0}, {runs[0], half + 1, run}, {1, 1, 1}};
+    shape.back() /= 2;
+    if ((run != 1 && 2 * run != length) || one_in(3)) return reshape(add(Op::Slice, {reshape(x, runs)}, {}, window), shape);
+    window = {Dims(shape.size(), 0), type(x).shape, Dims(shape.size(), 1)};
+    window.start.back() = half * run;
+    (run == 1 ? window.step.back() : window.limit.back()) = run == 1 ? 2 : (half + 1) * run;
+    return add(Op::Slice, {x}, {}, window);
+  }
+
+  // x[..., K] times a weight [N, K], on either side of the product.
+  NodeId layer(NodeId x, NodeId weight, bool is_flipped) {
+    const Dims depth{rank(x) - 1};
+    if (!is_flipped) return add(Op::Dot, {x, weight}, {F32}, ir::DotAttributes{{}, depth, {}, {1}});
+    Dims order = ir::all_dimensions(rank(x));
+    std::ranges::rotate(order, order.begin() + 1);
+    const NodeId flipped = add(Op::Dot, {weight, x}, {F32}, ir::DotAttributes{{}, {1}, {}, depth});
+    return add(Op::Transpose, {flipped}, {}, ir::DimensionAttributes{order});
+  }
+
+  // Gate and up from one weight or from two, with enough columns for blocks of 128 now and then.
+  NodeId gated(NodeId x) {
+    if (rank(x) == 0 || type(x).elements() == 0 || type(x).elements() > 64) x = source({any_type(), {1 + below(3), 8}});
+    if (one_in(2)) x = dequantize(x);
+    const int64_t width = pick<int64_t>({1, 4, 6, 16, 128, 128, 256});
+    const bool is_flipped = one_in(4);
+    const bool is_one_weight = !one_in(3);
+    const TensorType codes{any_type(), {is_one_weight ? 2 * width : width, type(x).shape.back()}};
+    const auto projection = [&](bool is_scaled) {
+      const NodeId y = layer(x, is_scaled ? dequantize(source(codes)) : source(codes), is_flipped);
+      return one_in(2) ? y : arithmetic(y, pick<Op>({Op::Add, Op::Multiply}), repeated(type(y)));
+    };
+    const bool is_scaled = one_in(2);
+    const NodeId first = projection(is_scaled);
+    if (one_in(8)) pool_.push_back(first);
+    const int64_t run = pick<int64_t>({width, width, 1, width % 2 == 0 ? 2 : 1});
+    const int64_t gate_half = below(2);
+    const NodeId gate = is_one_weight ? half_of(first, run, gate_half) : first;
+    const NodeId up = is_one_weight ? half_of(first, run, 1 - gate_half) : projection(is_scaled);
+    if (one_in(4)) pool_.push_back(up);
+    const NodeId y = arithmetic(add(Op::Tanh, {gate}), pick<Op>({Op::Multiply, Op::Multiply, Op::Subtract}), up);
+    return width % 128 == 0 && !one_in(4) ? requantized(y) : y;
+  }
+
+  NodeId requantized(NodeId x) {
+    const Shape blocks{type(x).elements() / type(x).shape.back(), type(x).shape.back() / 128, 128};
+    const NodeId y = reshape(x, blocks);
+    if (one_in(3)) return reduction(one_in(2) ? y : reduction(y));
+    const NodeId top = add(Op::Reduce, {add(Op::Abs, {y}), filled({F32}, 0)}, {}, ir::ReduceAttributes{{2}, Op::Maximum});
+    pool_.push_back(add(Op::Add, {top, filled(type(top), 0.125)}));
+    return reshape(convert(add(Op::Divide, {y, broadcast(pool_.back(), blocks, {0, 1})}), E4M3), type(x).shape);
+  }
+
   NodeId regrouped(NodeId x) {
     Shape shape;
     int64_t rest = type(x).elements();
@@ -278,6 +335,7 @@ class Generator {
   NodeId grow(NodeId x) {
     if (rank(x) > 4) return regrouped(x);
     if (one_in(30)) return blockwise(x);
+    if (one_in(20)) return gated(x);
     const auto way =
         pick<NodeId (Generator::*)(NodeId)>({&Generator::product, &Generator::reduction, &Generator::moved,
                                              &Generator::moved, &Generator::pointwise, &Generator::pointwise});

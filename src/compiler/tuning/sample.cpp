@@ -42,7 +42,7 @@ std::vector<bool> decided_outputs(const Task& task, plan::Axes cut) {
   const plan::Expression& expression = task.expression();
   std::vector<bool> needs_more;
   for (const plan::Value& value : expression.values) {
-    needs_more.push_back((value.kind == plan::Value::Kind::Reduce && (value.axes & cut) != 0) ||
+    needs_more.push_back((value.kind == plan::Value::Kind::Reduce && value.block == 0 && (value.axes & cut) != 0) ||
                          std::ranges::any_of(value.operands, [&](plan::ValueId id) -> bool { return needs_more[id]; }));
   }
   std::vector<bool> decided(task.buffers.size());
