@@ -73,7 +73,8 @@ QuantizedValue quantize_blocks(const Value& x, DType dtype, const Shape& block) 
 Value quantize(const Value& x, const Value& scale, DType dtype, const QuantizeOptions& options) {
   const ir::Grouping grouping{"quantize", x.type(), options.block};
   grouping.check_scale(scale);
-  if (!finite_range(dtype)) grouping.refuse(format("codes are integers or floats of 4 or 8 bits, not {}", name_of(dtype)));
+  if (!finite_range(dtype))
+    grouping.refuse(format("codes are integers or floats of 4 or 8 bits, not {}", name_of(dtype)));
   const Value wide = convert(x, std::max({DType::F32, x.dtype(), scale.dtype()}));
   return to_codes(wide / grouping.spread(scale, "scale", wide.dtype()), dtype);
 }

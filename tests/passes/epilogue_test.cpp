@@ -222,19 +222,20 @@ TEST(Epilogue, MaximaOfBlocksStayOutside) {
             "matmul map");
 }
 
-TEST(Epilogue, TwoProductsMeetInTheLater) {
+TEST(Epilogue, UnrelatedProductsMeetInTheLater) {
   EXPECT_EQ(steps(after_product(R"(
     v = f8e4m3fn[24,32] parameter(2)
-    up = f32[8,24] dot(x, v), lhs_contracting_dims={1}, rhs_contracting_dims={1}
+    z = f8e4m3fn[8,32] parameter(3)
+    up = f32[8,24] dot(z, v), lhs_contracting_dims={1}, rhs_contracting_dims={1}
     gate = tanh(d)
     y = multiply(gate, up))")),
             "matmul matmul");
 }
 
-TEST(Epilogue, HalvesOfOneProductMeetInAMap) {
+TEST(Epilogue, OverlappingSlicesOfOneProductMeetInAMap) {
   EXPECT_EQ(steps(after_product(R"(
     gate = slice(d), slice={[0:8], [0:12]}
-    up = slice(d), slice={[0:8], [12:24]}
+    up = slice(d), slice={[0:8], [6:18]}
     y = multiply(gate, up))")),
             "matmul map");
 }

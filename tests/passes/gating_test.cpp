@@ -273,10 +273,11 @@ TEST(Blocks, ScalesAreReadWhereTheyLie) {
         const int64_t blocks = ceil_div(k, 128);
         const Value codes = graph.parameter({E4M3, {m, k}});
         const Layout padded{.strides = {1, round_up(m, 4)}};
-        const QuantizedValue x{codes, graph.parameter({dtype, {m, blocks}}, tokens_turned ? padded : Layout{}), {1, 128}};
+        const QuantizedValue x{
+            codes, graph.parameter({dtype, {m, blocks}}, tokens_turned ? padded : Layout{}), {1, 128}};
         const Value w = graph.parameter({E4M3, {n, k}});
-        const Value scale = weights_turned ? transpose(graph.parameter({dtype, {blocks, 2}}))
-                                           : graph.parameter({dtype, {2, blocks}});
+        const Value scale =
+            weights_turned ? transpose(graph.parameter({dtype, {blocks, 2}})) : graph.parameter({dtype, {2, blocks}});
         graph.output(linear(x, {.codes = w, .scale = scale, .group_size = 128, .group_rows = 128}));
         const plan::Plan plan = checked_plan(graph);
         ASSERT_EQ(outline(plan), "matmul") << to_string(plan);

@@ -215,7 +215,8 @@ class Generator {
     const Shape runs{type(x).elements() / (2 * run), 2, run};
     ir::SliceAttributes window{{0, half, 0}, {runs[0], half + 1, run}, {1, 1, 1}};
     shape.back() /= 2;
-    if ((run != 1 && 2 * run != length) || one_in(3)) return reshape(add(Op::Slice, {reshape(x, runs)}, {}, window), shape);
+    if ((run != 1 && 2 * run != length) || one_in(3))
+      return reshape(add(Op::Slice, {reshape(x, runs)}, {}, window), shape);
     window = {Dims(shape.size(), 0), type(x).shape, Dims(shape.size(), 1)};
     window.start.back() = half * run;
     (run == 1 ? window.step.back() : window.limit.back()) = run == 1 ? 2 : (half + 1) * run;
@@ -260,7 +261,8 @@ class Generator {
     const Shape blocks{type(x).elements() / type(x).shape.back(), type(x).shape.back() / 128, 128};
     const NodeId y = reshape(x, blocks);
     if (one_in(3)) return reduction(one_in(2) ? y : reduction(y));
-    const NodeId top = add(Op::Reduce, {add(Op::Abs, {y}), filled({F32}, 0)}, {}, ir::ReduceAttributes{{2}, Op::Maximum});
+    const NodeId top =
+        add(Op::Reduce, {add(Op::Abs, {y}), filled({F32}, 0)}, {}, ir::ReduceAttributes{{2}, Op::Maximum});
     pool_.push_back(add(Op::Add, {top, filled(type(top), 0.125)}));
     return reshape(convert(add(Op::Divide, {y, broadcast(pool_.back(), blocks, {0, 1})}), E4M3), type(x).shape);
   }
