@@ -19,6 +19,8 @@ constexpr int kMostStagedBytes = 8;
 constexpr int64_t kMostGroups = 1024;
 constexpr int64_t kScaleDepth = 128;
 
+bool shares_rows(const plan::Matmul& matmul) { return matmul.groups && !matmul.groups->masked; }
+
 /// Reads the parts of a product, and keeps the first reason against it.
 class Reader {
  public:
@@ -120,8 +122,8 @@ bool has_instruction(const plan::Matmul& matmul) {
 }
 
 bool fits_coordinates(const plan::Matmul& matmul) {
-  const bool shares_rows = matmul.groups && !matmul.groups->masked;
-  const int64_t row_tiles = shares_rows ? matmul.batch + ceil_div(matmul.m, 8) : matmul.batch * ceil_div(matmul.m, 8);
+  const int64_t row_tiles =
+      shares_rows(matmul) ? matmul.batch + ceil_div(matmul.m, 8) : matmul.batch * ceil_div(matmul.m, 8);
   return std::max({matmul.m, matmul.n, matmul.k}) <= kLargestExtent &&
          row_tiles * ceil_div(matmul.n, 64) <= kLargestExtent / 8;
 }
@@ -157,7 +159,7 @@ Groups groups_of(Emitter& emitter, const plan::Groups& groups, const std::vector
 std::vector<int> choose_staged(const Emitter& emitter, const plan::Matmul& matmul, const plan::Request& request,
                                std::vector<Lines>& results) {
   const GridMaxima maxima(emitter, /*has_row_reductions=*/false);
-  const int64_t batches = matmul.groups && !matmul.groups->masked ? 1 : matmul.batch;
+  const int64_t batches = shares_rows(matmul) ? 1 : matmul.batch;
   std::vector<int> staged;
   int bytes = 0;
   for (int i = 0; i < std::ssize(emitter.expression().stores); ++i) {
@@ -209,6 +211,8 @@ std::variant<Problem, std::string> describe(const plan::Matmul& matmul, const pl
   if (!reader.refusal().empty()) return reader.refusal();
 
   const Dense tokens = reader.dense(matmul.a, matmul.m, "the first operand");
+  // Along its lines a box must start at a multiple of 16 bytes, and a group starts anywhere.
+  reader.require(!tokens.rows_inner || !shares_rows(matmul), "the experts' rows are not contiguous along K");
   const auto weights = [&](const plan::Operand& operand) -> Weights {
     if (ir::is_int4(operand.data.dtype)) return reader.int4(operand, ir::is_fp8(tokens.data.dtype));
     return reader.dense(operand, matmul.n, "the second operand");
