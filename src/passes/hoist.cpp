@@ -4,7 +4,10 @@
 #include <map>
 #include <utility>
 
+#include "passes/layouts.h"
 #include "plan/algebra.h"
+#include "plan/footprint.h"
+#include "plan/scale_table.h"
 
 namespace fusemm::passes {
 namespace {
@@ -99,6 +102,21 @@ class Hoister {
   std::map<std::pair<ValueId, bool>, ValueId> factors_;
 };
 
+/// Adds a step that copies block scales into a table, unless they lie in one.
+void tabulate(plan::Access& scale, const plan::ScaleTable& table, const Point& extent, plan::Plan& plan) {
+  if (table.holds(scale, plan.buffers)) return;
+  const plan::Access place{.buffer = static_cast<plan::BufferId>(plan.buffers.size()), .terms = table.terms};
+  plan.buffers.push_back({.bytes = ir::bytes_of(DType::F32, table.elements), .name = plan.buffers[scale.buffer].name});
+  const auto by_blocks = [&](const plan::Access& access) {
+    return plan::by_blocks(plan::by_blocks(access, Row, table.block_rows).value(), Column, table.kBlock).value();
+  };
+  const Point counts{1, ceil_div(extent[Row], table.block_rows), ceil_div(extent[Column], table.kBlock)};
+  plan.steps.push_back({.work = copying(by_blocks(scale), by_blocks(place), counts),
+                        .notes = {"The next product's back end reads block scales as f32 in one layout, so they are "
+                                  "copied first. Pass them in that form to save this step."}});
+  scale = place;
+}
+
 }  // namespace
 
 void hoist_scalars(plan::Plan& plan, const plan::Target& target,
@@ -106,6 +124,10 @@ void hoist_scalars(plan::Plan& plan, const plan::Target& target,
   for (plan::Step& step : std::exchange(plan.steps, {})) {
     auto* matmul = std::get_if<plan::Matmul>(&step.work);
     if (matmul != nullptr && offer({step, plan.buffers, target}).candidates.empty()) {
+      if (const auto tables = plan::scale_tables_for(*matmul)) {
+        tabulate(*matmul->a.scale, (*tables)[0], {1, matmul->m, matmul->k}, plan);
+        tabulate(*matmul->b.scale, (*tables)[1], {1, matmul->n, matmul->k}, plan);
+      }
       auto [scalars, rest] = Hoister(matmul->epilogue, plan.buffers).split();
       matmul->epilogue = std::move(rest);
       if (!scalars.stores.empty()) {

@@ -85,9 +85,9 @@ Point restricted(Point extent, Axes axes) {
   return extent;
 }
 
-std::optional<Access> by_blocks(Access access, int64_t block) {
-  if (access.block(Column) % block != 0) return std::nullopt;
-  for (Term& term : access.terms) term.divisor /= term.axis == Column ? block : 1;
+std::optional<Access> by_blocks(Access access, Axis axis, int64_t block) {
+  if (access.block(axis) % block != 0) return std::nullopt;
+  for (Term& term : access.terms) term.divisor /= term.axis == axis ? block : 1;
   return access;
 }
 

@@ -25,7 +25,7 @@ bool collides(const Access& access, const Point& extent);
 /// `extent` with a size of 1 outside `axes`.
 Point restricted(Point extent, Axes axes);
 
-/// The access as a function of the number of a block of columns, if it is the same all over each block.
-std::optional<Access> by_blocks(Access access, int64_t block);
+/// The access as a function of the number of a block along one axis, if it is the same all over each block.
+std::optional<Access> by_blocks(Access access, Axis axis, int64_t block);
 
 }  // namespace fusemm::plan

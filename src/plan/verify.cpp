@@ -269,7 +269,7 @@ class StepVerifier {
     std::optional<Access> written = store.access;
     if (store.block != 0) {
       require(divides_columns(store.block) && (store.axes & bit(Column)) != 0, "its block does not divide the columns");
-      written = by_blocks(store.access, store.block);
+      written = by_blocks(store.access, Column, store.block);
       require(written.has_value(), "its element changes within a block");
       extent[Column] /= store.block;
     }

@@ -3,6 +3,8 @@
 #include <gmock/gmock.h>
 
 #include "fusemm/program.h"
+#include "fusemm/quantized.h"
+#include "support/integers.h"
 #include "tests/support/gpu.h"
 #include "tests/support/vendor.h"
 
@@ -170,6 +172,42 @@ std::vector<Product> dense_products() {
   return products;
 }
 
+/// An FP8 layer with 1x128 scales for its tokens.
+struct BlockLayer {
+  int64_t m = 48, n = 256, k = 512;
+  int64_t group_rows = 128;
+  DType scale_type = F32;
+  bool suits_layout = true;  ///< Whether 1x128 scales have K outermost.
+  bool has_bias = false;
+  Activation activation = Activation::None;
+
+  Graph graph() const {
+    Graph graph;
+    const auto scale = [&](int64_t rows, int64_t block_rows) {
+      const Layout layout = suits_layout && block_rows == 1 ? Layout{.strides = {1, rows}} : Layout{};
+      return graph.parameter({scale_type, {ceil_div(rows, block_rows), ceil_div(k, 128)}}, layout);
+    };
+    const QuantizedValue x{graph.parameter({E4M3, {m, k}}), scale(m, 1), {1, 128}};
+    const QuantizedWeights weights{.codes = graph.parameter({E4M3, {n, k}}),
+                                   .scale = scale(n, group_rows),
+                                   .group_size = 128,
+                                   .group_rows = group_rows};
+    LinearOptions options{.activation = activation};
+    if (has_bias) options.bias = graph.parameter({BF16, {n}});
+    graph.output(linear(x, weights, options));
+    return graph;
+  }
+};
+
+/// Each with the number of steps that it takes when cuBLASLt is forced.
+const std::vector<std::pair<BlockLayer, int>> kBlockLayers{
+    {{}, 1},
+    {{.group_rows = 1}, 1},
+    {{.m = 132, .n = 208, .k = 464, .has_bias = true}, 1},
+    {{.m = 4, .n = 128, .k = 384}, 2},
+    {{.scale_type = BF16, .suits_layout = false}, 3},
+};
+
 std::string offer_of(const Example& example) {
   return test::offer_of("cublaslt", graph_of(example.product, example.epilogue));
 }
@@ -192,6 +230,23 @@ TEST(CublasLt, GetsItsScalesComputedWhenItIsForced) {
 
 TEST(CublasLt, RefusesTheRestWithAReason) {
   for (const Example& example : kRefused) EXPECT_THAT(offer_of(example), HasSubstr(example.expected)) << example.name;
+}
+
+TEST(CublasLt, TakesBlockScalesAndGetsThemCopiedIfNeedBe) {
+  for (const auto& [layer, steps] : kBlockLayers) {
+    const Explanation forced = explain(layer.graph(), {.target = "sm_90", .backend = "cublaslt"});
+    EXPECT_EQ(forced.steps.size(), steps) << forced.text();
+    EXPECT_THAT(forced.steps.back().kernel, HasSubstr("->bf16 TN block_scales"));
+  }
+}
+
+TEST(CublasLt, SaysWhichBlockScalesItCannotTake) {
+  EXPECT_THAT(test::offer_of("cublaslt", BlockLayer{.m = 3}.graph()), HasSubstr("multiples of 4"));
+  EXPECT_THAT(test::offer_of("cublaslt", BlockLayer{.activation = Activation::Relu}.graph()),
+              HasSubstr("no activation"));
+  EXPECT_THAT(test::offer_of("cublaslt", BlockLayer{}.graph(), "sm_89"), HasSubstr("only on sm_90"));
+  EXPECT_THAT(explain(BlockLayer{.suits_layout = false}.graph(), {.target = "sm_90"}).json(),
+              HasSubstr("as [K/128,rows]"));
 }
 
 TEST(CublasLt, TakesEveryDenseProduct) {
@@ -242,6 +297,16 @@ TEST(GpuCublasLt, RunsItsMenu) {
   for (const auto& examples : {kAccepted, kHoisted}) {
     for (const Example& example : examples)
       cases.push_back(forced_case("cublaslt", example.name, graph_of(example.product, example.epilogue)));
+  }
+  expect_all_match_oracle(cases);
+}
+
+TEST(GpuCublasLt, RunsBlockScales) {
+  SKIP_WITHOUT_GPU();
+  if (!cuda::current_target().is_hopper()) GTEST_SKIP() << "blocks of 128 are Hopper's";
+  std::vector<Case> cases;
+  for (const auto& [layer, steps] : kBlockLayers) {
+    cases.push_back(forced_case("cublaslt", "layer " + std::to_string(cases.size()), layer.graph()));
   }
   expect_all_match_oracle(cases);
 }

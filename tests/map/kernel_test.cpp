@@ -42,8 +42,9 @@ TEST(MapKernel, SamplesAreValidPlans) {
 }
 
 TEST(MapKernel, TextIsTheSameForEveryRowCount) {
-  for (const char* name : {"one_column", "short_rows", "gated_silu", "stores_of_every_rank", "quantize_blocks",
-                           "normalize_7168", "softmax_swept", "cast_with_maximum", "column_maxima"}) {
+  for (const char* name :
+       {"one_column", "short_rows", "gated_silu", "stores_of_every_rank", "quantize_blocks", "normalize_7168",
+        "normalize_into_blocks", "softmax_swept", "cast_with_maximum", "column_maxima"}) {
     const Sample& sample = sample_named(name);
     const std::string text = text_of(sample.build(2));
     for (const int64_t rows : {3, 16, 1000, 16384}) EXPECT_EQ(text_of(sample.build(rows)), text) << name << rows;

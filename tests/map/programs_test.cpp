@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include "fusemm/evaluate.h"
+#include "fusemm/ops.h"
 #include "fusemm/program.h"
 #include "support/text.h"
 #include "tests/support/gpu.h"
@@ -33,11 +34,6 @@ class Cases {
 Outputs quantize(const Value& x) {
   const Value scale = reduce_max(abs(x), {-1}, true) / 448;
   return {convert(clamp(x / scale, -448, 448), E4M3), scale};
-}
-
-Value softmax(const Value& x) {
-  const Value weights = exp(x - reduce_max(x, {-1}, true));
-  return weights / reduce_sum(weights, {-1}, true);
 }
 
 TEST(GpuMapPrograms, MoveData) {
@@ -98,6 +94,14 @@ TEST(GpuMapPrograms, NormalizeAndQuantize) {
     const Value x = convert(narrow, F32);
     return quantize(reshape(x * rsqrt(reduce_sum(x * x, {1}, true) / 4096 + 1e-6), {5, -1, 128}));
   });
+  for (const Shape& block : {Shape{}, {1, 128}, {128, 128}}) {
+    for (const Shape& shape : {Shape{256, 384}, {3, 200}}) {
+      cases.add(format("blocks of [{}]", join(block)), {BF16, shape}, [&](Graph&, const Value& x) {
+        const QuantizedValue quantized = quantize_dynamic(x, E4M3, {.block = block});
+        return Outputs{quantized.codes, quantized.scale};
+      });
+    }
+  }
   cases.add("int8", {F16, {10, 2050}}, [](Graph&, const Value& narrow) {
     const Value x = convert(narrow, F32);
     return Outputs{convert(round_even(x / (reduce_max(abs(x), {1}, true) / 127)), S8)};

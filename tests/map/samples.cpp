@@ -52,6 +52,17 @@ void MapBuilder::store(ValueId value, DType dtype, const Terms& terms, int64_t b
   map_.body.stores.push_back({value, access(plan::Buffer::Role::Result, dtype, terms, base), axes});
 }
 
+ValueId MapBuilder::reduce_blocks(Op op, ValueId value, int64_t block) {
+  const ValueId total = reduce(op, value);
+  map_.body.values[total].block = block;
+  return total;
+}
+
+void MapBuilder::store_blocks(ValueId value, int64_t block, bool is_row_major) {
+  store(value, F32, {{Row, is_row_major ? columns() / block : 1}, {Column, is_row_major ? 1 : rows(), block}});
+  map_.body.stores.back().block = block;
+}
+
 plan::Access MapBuilder::access(plan::Buffer::Role role, DType dtype, Terms terms, int64_t base) {
   std::erase_if(terms, [&](const plan::Term& term) { return map_.extent()[term.axis] <= 1 || term.stride == 0; });
   int64_t last = base;
@@ -138,22 +149,27 @@ void softmax(MapBuilder& m) {
   m.store(m.apply(Op::Divide, {weight, m.reduce(Op::Add, weight)}), BF16, m.row_major());
 }
 
-void quantize_rows(MapBuilder& m, ValueId x) {
-  const ValueId scale = m.apply(Op::Divide, {m.reduce(Op::Maximum, m.apply(Op::Abs, {x})), m.constant(448)});
+// By rows if `block` is 0.
+void quantize_rows(MapBuilder& m, ValueId x, int64_t block = 0) {
+  const ValueId largest = m.reduce_blocks(Op::Maximum, m.apply(Op::Abs, {x}), block);
+  const ValueId scale = m.apply(Op::Divide, {largest, m.constant(448)});
   const ValueId scaled = m.apply(Op::Divide, {x, scale});
   m.store(m.convert(m.apply(Op::Clamp, {m.constant(-448), scaled, m.constant(448)}), E4M3), E4M3, m.row_major());
-  m.store(scale, F32, m.by_row());
+  block == 0 ? m.store(scale, F32, m.by_row()) : m.store_blocks(scale, block, /*is_row_major=*/true);
 }
 
 void quantize(MapBuilder& m) { quantize_rows(m, m.load_float(BF16, m.row_major())); }
 
-void normalize_and_quantize(MapBuilder& m) {
+ValueId normalized(MapBuilder& m) {
   const ValueId x = m.load_float(BF16, m.row_major());
   const ValueId squares = m.reduce(Op::Add, m.apply(Op::Multiply, {x, x}));
   const ValueId mean = m.apply(Op::Divide, {squares, m.constant(static_cast<double>(m.columns()))});
   const ValueId normal = m.apply(Op::Multiply, {x, m.apply(Op::Rsqrt, {mean})});
-  quantize_rows(m, m.apply(Op::Multiply, {normal, m.load_float(BF16, m.by_column())}));
+  return m.apply(Op::Multiply, {normal, m.load_float(BF16, m.by_column())});
 }
+
+void normalize_and_quantize(MapBuilder& m) { quantize_rows(m, normalized(m)); }
+void normalize_into_blocks(MapBuilder& m) { quantize_rows(m, normalized(m), 128); }
 
 void whole_maximum_of(MapBuilder& m, ValueId x) {
   const ValueId amax = m.reduce(Op::Maximum, m.apply(Op::Abs, {x}), plan::bit(Row) | plan::bit(Column));
@@ -184,6 +200,13 @@ void all_reductions(MapBuilder& m) {
   whole_maximum_of(m, centred);
 }
 
+void transposed_blocks_and_maximum(MapBuilder& m) {
+  const ValueId x = m.load(F32, m.column_major());
+  const ValueId least = m.reduce_blocks(Op::Minimum, x, 64);
+  m.store_blocks(least, 64, /*is_row_major=*/false);
+  m.store(m.reduce(Op::Maximum, least, plan::bit(Row) | plan::bit(Column)), F32, {});
+}
+
 }  // namespace
 
 const std::vector<Sample>& samples() {
@@ -211,6 +234,10 @@ const std::vector<Sample>& samples() {
       {"quantize_28672", 3, 28672, quantize},
       {"normalize_7168", 3, 7168, normalize_and_quantize},
       {"normalize_16384", 2, 16384, normalize_and_quantize},
+      {"normalize_into_blocks", 3, 7040, normalize_into_blocks},
+      {"normalize_into_few_blocks", 21, 384, normalize_into_blocks},
+      {"normalize_into_swept_blocks", 2, 40064, normalize_into_blocks},
+      {"transposed_blocks_and_maximum", 20, 192, transposed_blocks_and_maximum},
       {"softmax_ragged", 9, 1001, softmax},
       {"softmax_32768", 2, 32768, softmax},
       {"softmax_swept", 3, 50264, softmax},

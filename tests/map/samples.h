@@ -34,6 +34,9 @@ class MapBuilder {
   plan::ValueId reduce(ir::Op op, plan::ValueId value, plan::Axes axes = plan::bit(plan::Column));
   /// To a new buffer, over the axes that the value's reductions and `terms` leave.
   void store(plan::ValueId value, DType dtype, const Terms& terms, int64_t base = 0);
+  plan::ValueId reduce_blocks(ir::Op op, plan::ValueId value, int64_t block);
+  /// One F32 for each block, row-major or column-major.
+  void store_blocks(plan::ValueId value, int64_t block, bool is_row_major);
   /// Makes `load` read further on by `distance`, which is from 0 to `most`.
   plan::ValueId moved_load(DType dtype, const Terms& terms, plan::ValueId distance, int64_t most);
 

@@ -5,6 +5,7 @@
 
 #include "cuda/library.h"
 #include "plan/features.h"
+#include "plan/scale_table.h"
 #include "support/text.h"
 
 namespace fusemm::cublaslt {
@@ -33,10 +34,10 @@ bool is_supported(DType a, DType b, DType accumulator, DType result) {
 
 void check_product(const plan::Matmul& matmul, const plan::Target& target) {
   if (const auto reason = plan::beyond_plain_epilogue(matmul, "cuBLASLt")) throw Error(*reason);
-  if (!matmul.a.is_plain() || !matmul.b.is_plain()) {
+  if ((!matmul.a.is_plain() || !matmul.b.is_plain()) && !plan::scale_tables_for(matmul)) {
     fail(
-        "an operand has a zero point, or scales that vary along the depth; this back end takes scales per tensor or "
-        "row");
+        "cuBLASLt takes no zero point, and scales that vary along the depth only for two FP8 operands that both have "
+        "them, in blocks of 128 and without a batch");
   }
   if (matmul.k == 0) fail("the sum is empty");
   if (std::max({matmul.batch, matmul.m, matmul.n, matmul.k}) > std::numeric_limits<int>::max())
@@ -73,7 +74,7 @@ class CallBuilder {
 
   Call build() && {
     check_layouts();
-    add_scales();
+    matmul_.a.scale ? add_block_scales() : add_scales();
     add_result_scale();
     for (const Menu::Addend& addend : menu_.addends) add(addend);
     check_epilogue();
@@ -134,15 +135,15 @@ class CallBuilder {
     if (menu_.scales.empty()) return;
     if (!call_.is_fp8()) fail("cuBLASLt takes scales from memory only for FP8 operands");
     if (menu_.scales.size() > 2) fail("the product has {} scales, and cuBLASLt takes two", menu_.scales.size());
-    call_.has_vector_scales = std::ranges::any_of(menu_.scales, [](const Access& scale) { return scale.axes() != 0; });
+    const bool has_vectors = std::ranges::any_of(menu_.scales, [](const Access& scale) { return scale.axes() != 0; });
     for (const Access& scale : menu_.scales) {
-      if (call_.has_vector_scales) {
+      if (has_vectors) {
         vector_slot(scale) = scale_of(scale);
       } else {
         (call_.a_scale ? call_.b_scale : call_.a_scale) = scale_of(scale);
       }
     }
-    if (call_.has_vector_scales) complete_vector_scales();
+    if (has_vectors) complete_vector_scales();
   }
 
   std::optional<Scale>& vector_slot(const Access& scale) {
@@ -157,6 +158,34 @@ class CallBuilder {
     if (ir::is_fp8(call_.d.dtype)) fail("cuBLASLt has no FP8 result with row scales");
     if (!call_.a_scale) call_.a_scale = Scale{.count = call_.d.line_length};
     if (!call_.b_scale) call_.b_scale = Scale{.count = call_.d.lines};
+    call_.a_scale->mode = call_.b_scale->mode = ScaleMode::Row;
+  }
+
+  Scale block_scale_along(Axis axis) const {
+    const bool is_left = axis == plan::Row;
+    const plan::ScaleTable table = plan::scale_tables_for(matmul_).value().at(is_left ? 0 : 1);
+    const Access& access = (is_left ? matmul_.a : matmul_.b).scale.value();
+    Scale scale = scale_of(access);
+    scale.mode = table.block_rows == 1 ? ScaleMode::Block1x128 : ScaleMode::Block128x128;
+    if (!table.holds(access, request_.buffers)) {
+      fail("cuBLASLt needs the {} operand's scales to lie in memory as {}", is_left ? "left" : "right",
+           table.block_rows == 1 ? "[K/128,rows], without padding"
+                                 : "[rows/128,K/128], with K/128 padded to a multiple of 4");
+    }
+    return scale;
+  }
+
+  void add_block_scales() {
+    if (!request_.target.is_hopper()) fail("cuBLASLt has scales for blocks of 128 only on sm_90");
+    if (matmul_.m % 4 != 0 || matmul_.n % 4 != 0)
+      fail("with block scales, cuBLASLt needs M and N to be multiples of 4");
+    if (ir::is_fp8(call_.d.dtype)) fail("cuBLASLt has no FP8 result with block scales");
+    if (!menu_.scales.empty() || menu_.activation != Activation::None) {
+      fail("with block scales, cuBLASLt takes no other scale and no activation");
+    }
+    call_.a_scale = block_scale_along(inner_);
+    call_.b_scale = block_scale_along(across(inner_));
+    call_.precision = Precision::Precise;  // Each block's sum is scaled in f32 anyway.
   }
 
   void add_result_scale() {
@@ -248,7 +277,8 @@ std::string describe(const Call& call) {
   const auto mention = [&](bool present, const char* word) { text += present ? format(" {}", word) : ""; };
   mention(call.is_fp8() && call.precision == Precision::Fast, "fast");
   mention(call.a.dtype == DType::F32 && call.precision != Precision::Highest, "tf32");
-  mention(call.a_scale.has_value(), call.has_vector_scales ? "row_scales" : "scales");
+  constexpr std::array kScaleWords{"scales", "row_scales", "block_scales", "block_scales"};
+  if (call.a_scale) mention(true, kScaleWords.at(static_cast<std::size_t>(call.a_scale->mode)));
   mention(call.c.has_value(), "residual");
   mention(call.bias.has_value(), "bias");
   mention(call.activation != Activation::None, call.activation == Activation::Relu ? "relu" : "gelu");

@@ -8,11 +8,15 @@
 
 namespace fusemm::cublaslt {
 
+/// What one factor covers.
+enum class ScaleMode : std::uint8_t { Tensor, Row, Block1x128, Block128x128 };
+
 /// f32 factors in device memory: the caller's, or else `count` copies of a constant that the back end holds.
 struct Scale {
   std::optional<plan::Address> address;
   float constant = 1;
   int64_t count = 1;
+  ScaleMode mode = ScaleMode::Tensor;
 };
 
 /// The arguments of one cublasLtMatmul, in cuBLAS's names. Its matrices are column-major, so its m runs along the
@@ -25,7 +29,6 @@ struct Call {
 
   double alpha = 1, beta = 0;
   std::optional<Scale> a_scale, b_scale, d_scale;
-  bool has_vector_scales = false;
   std::optional<plan::Address> bias;
   DType bias_dtype = DType::BF16;
   Activation activation = Activation::None;

@@ -85,6 +85,16 @@ cublasLtEpilogue_t epilogue_of(const Call& call) {
   }
 }
 
+cublasLtMatmulMatrixScale_t mode_of(const Scale& scale) {
+  switch (scale.mode) {
+    case ScaleMode::Row: return CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
+    case ScaleMode::Block1x128: return CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F;
+    case ScaleMode::Block128x128: return CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
+    case ScaleMode::Tensor: break;
+  }
+  return CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F;
+}
+
 Owned<cublasLtMatrixLayout_t> make_layout(const plan::Matrix& matrix, DType dtype, int64_t batch) {
   cublasLtMatrixLayout_t raw = nullptr;
   check(api().cublasLtMatrixLayoutCreate(&raw, type_of(dtype), matrix.line_length, matrix.lines, matrix.line_stride),
@@ -169,9 +179,9 @@ class LoadedCall {
     if (call_.bias) put(CUBLASLT_MATMUL_DESC_BIAS_POINTER, locate(*call_.bias));
     if (call_.bias && call_.is_fp8()) put(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, type_of(call_.bias_dtype));
     if (call_.amax) put(CUBLASLT_MATMUL_DESC_AMAX_D_POINTER, locate(*call_.amax));
-    if (call_.has_vector_scales) {
-      put(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
-      put(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+    if (call_.a_scale && call_.a_scale->mode != ScaleMode::Tensor) {
+      put(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, mode_of(*call_.a_scale));
+      put(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, mode_of(call_.b_scale.value()));
     }
     put_scale(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, call_.a_scale, a_constant_);
     put_scale(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, call_.b_scale, b_constant_);
