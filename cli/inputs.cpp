@@ -5,7 +5,9 @@
 
 #include "cli/terminal.h"
 #include "fusemm/files.h"
+#include "ir/groups.h"
 #include "ir/memory.h"
+#include "ir/public.h"
 #include "support/text.h"
 
 namespace fusemm::cli {
@@ -27,6 +29,24 @@ void transform(Tensor& tensor, double (*function)(double)) {
   for (std::int64_t i = 0; i < tensor.type().elements(); ++i) tensor.set(i, function(tensor.at(i)));
 }
 
+/// Gives likely counts to each parameter that is, but for its type and shape, the counts of a grouped product.
+void choose_counts(const ir::Graph& graph, std::vector<Tensor>& inputs) {
+  for (ir::NodeId id = 0; id < graph.size(); ++id) {
+    const ir::Node& dot = graph[id];
+    if (dot.op != ir::Op::Dot || dot.get<ir::DotAttributes>().grouped == ir::Grouped::No) continue;
+    const ir::Node* source = &graph[dot.operands[2]];
+    while (source->op == ir::Op::Convert || source->op == ir::Op::Reshape || source->op == ir::Op::Clamp) {
+      source = &graph[source->operands[source->op == ir::Op::Clamp ? 1 : 0]];
+    }
+    if (source->op != ir::Op::Parameter) continue;
+    const bool masked = dot.get<ir::DotAttributes>().grouped == ir::Grouped::Masked;
+    const std::vector<std::int64_t> counts =
+        ir::sample_counts(source->type.elements(), dot.type.shape[masked ? 1 : 0], masked);
+    inputs[source->get<ir::ParameterAttributes>().index] = {source->type,
+                                                            std::vector<double>(counts.begin(), counts.end())};
+  }
+}
+
 }  // namespace
 
 std::vector<Tensor> random_inputs(const Graph& graph) {
@@ -39,8 +59,9 @@ std::vector<Tensor> random_inputs(const Graph& graph) {
     Tensor& tensor = inputs.emplace_back(Tensor::random(type, inputs.size()));
     if (may_be_scale(type, largest)) transform(tensor, [](double x) { return 1 + std::tanh(x) / 2; });
     if (may_be_length(type)) transform(tensor, [](double x) { return 1 + std::abs(x); });
-    tensor = ir::as_stored(std::move(tensor), layouts[inputs.size() - 1]);
   }
+  choose_counts(ir_of(graph), inputs);
+  for (std::size_t i = 0; i < inputs.size(); ++i) inputs[i] = ir::as_stored(std::move(inputs[i]), layouts[i]);
   return inputs;
 }
 

@@ -4,9 +4,11 @@
 #include "cli/commands.h"
 #include "cli/inputs.h"
 #include "cli/terminal.h"
+#include "eval/unspecified.h"
 #include "fusemm/evaluate.h"
 #include "fusemm/files.h"
 #include "fusemm/program.h"
+#include "ir/public.h"
 #include "support/text.h"
 
 namespace fusemm::cli {
@@ -69,7 +71,11 @@ void run_command(const Arguments& arguments) {
 
   const bool quiet = arguments.output == "/dev/stdout";
   if (!quiet) print_summary(program, outputs, random);
-  if (arguments.check) check(outputs, evaluate(graph, inputs), quiet);
+  if (arguments.check) {
+    std::vector<Tensor> specified = outputs;
+    eval::overwrite_unspecified(ir_of(graph), inputs, specified);
+    check(specified, evaluate(graph, inputs), quiet);
+  }
   if (arguments.output.empty()) return;
   std::map<std::string, Tensor> named;
   for (std::size_t i = 0; i < outputs.size(); ++i) named.emplace(format("out{}", i), std::move(outputs[i]));

@@ -4,6 +4,7 @@
 
 #include "fusemm/error.h"
 #include "fusemm/evaluate.h"
+#include "fusemm/experts.h"
 #include "fusemm/explain.h"
 #include "fusemm/files.h"
 #include "fusemm/graph.h"

@@ -29,9 +29,15 @@ std::string_view manner_of(const plan::Matmul& matmul) {
   return matmul.compute == DType::F32 && matmul.precision != Precision::Highest ? " (tf32 allowed)" : "";
 }
 
+std::string_view groups_text(const plan::Matmul& matmul) {
+  if (!matmul.groups) return "";
+  return matmul.groups->masked ? "; each batch is an expert, with its rows masked by a count"
+                               : "; each batch is an expert, and counts deal the rows out to them";
+}
+
 std::string operands_text(const plan::Matmul& matmul) {
-  return format("{} times {}{}, summed in {}{}", operand_text(matmul.a), matmul.second_b ? "each of two " : "",
-                operand_text(matmul.b), name_of(matmul.accumulator), manner_of(matmul));
+  return format("{} times {}{}, summed in {}{}{}", operand_text(matmul.a), matmul.second_b ? "each of two " : "",
+                operand_text(matmul.b), name_of(matmul.accumulator), manner_of(matmul), groups_text(matmul));
 }
 
 /// The part that all of a job's calls share.

@@ -53,6 +53,11 @@ std::string operand_text(char name, const plan::Operand& operand, const Task& ta
   return text;
 }
 
+std::string_view groups_text(const plan::Matmul& matmul) {
+  if (!matmul.groups) return "";
+  return matmul.groups->masked ? "/masked" : "/contiguous";
+}
+
 std::string_view precision_text(Precision precision) {
   switch (precision) {
     case Precision::Fast: return "fast";
@@ -93,8 +98,8 @@ std::string expression_text(const Task& task) {
 std::string signature_of(const Task& task) {
   const plan::Matmul* matmul = task.matmul();
   if (matmul == nullptr) return format("map n={}{}", task.extent()[Column], expression_text(task));
-  return format("matmul batch={} n={} k={}{}{}{} compute={} sum={}/{}{}", matmul->batch, matmul->n, matmul->k,
-                operand_text('a', matmul->a, task), operand_text('b', matmul->b, task),
+  return format("matmul batch={}{} n={} k={}{}{}{} compute={} sum={}/{}{}", matmul->batch, groups_text(*matmul),
+                matmul->n, matmul->k, operand_text('a', matmul->a, task), operand_text('b', matmul->b, task),
                 matmul->second_b ? " gated=yes" : "", name_of(matmul->compute), name_of(matmul->accumulator),
                 precision_text(matmul->precision), expression_text(task));
 }

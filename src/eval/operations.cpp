@@ -53,34 +53,47 @@ struct Factor {
   Factor(const Tensor& tensor, const Dims& batch, const Dims& contracting)
       : free(ir::other_dimensions(std::ssize(tensor.type().shape), ir::concatenated(batch, contracting))),
         rows(size_of(tensor, free)),
+        batch_step(batch.empty() ? 0 : rows),
         depth(size_of(tensor, contracting)),
         elements(tensor, ir::concatenated(ir::concatenated(batch, free), contracting)) {}
 
   ir::Product::Reader reader(DType wide) const {
     return [this, wide](int64_t batch, int64_t row, int64_t k, std::span<Lane> lanes) {
-      read_as(wide, elements.get(), (batch * rows + row) * depth + k, lanes);
+      read_as(wide, elements.get(), (batch * batch_step + row) * depth + k, lanes);
     };
   }
 
   Dims free;
-  int64_t rows, depth;
+  int64_t rows, batch_step, depth;
   Arranged elements;
 };
 
-Tensor dot(const ir::Node& node, const Tensor& lhs, const Tensor& rhs) {
+// Masked rows, of which nothing is promised, are 0.
+Tensor dot(const ir::Node& node, Operands operands) {
   const auto& dot = node.get<ir::DotAttributes>();
-  const Factor a(lhs, dot.lhs_batch, dot.lhs_contracting);
-  const Factor b(rhs, dot.rhs_batch, dot.rhs_contracting);
+  const Factor a(*operands[0], dot.lhs_batch, dot.lhs_contracting);
+  const Factor b(*operands[1], dot.rhs_batch, dot.rhs_contracting);
   const DType wide = ir::is_float(node.type.dtype) ? DType::F64 : DType::S64;
-  const ir::Product product{size_of(lhs, dot.lhs_batch), a.rows, b.rows, a.depth, wide, a.reader(wide), b.reader(wide)};
+  ir::Product product{
+      size_of(*operands[1], dot.rhs_batch), a.rows, b.rows, a.depth, wide, a.reader(wide), b.reader(wide)};
+  if (dot.grouped != ir::Grouped::No)
+    product.ranges = deal_rows(*operands[2], a.rows, dot.grouped == ir::Grouped::Masked);
   Tensor result(node.type);
   ir::multiply(product, [&](const ir::Tile& tile) {
     for (int64_t i = 0; i < tile.rows; ++i) {
       ir::convert_lanes(tile.sums_of_row(i), wide, node.type.dtype);
-      write(result, (tile.batch * product.m + tile.row + i) * product.n + tile.column, tile.sums_of_row(i));
+      write(result, (tile.batch * a.batch_step + tile.row + i) * product.n + tile.column, tile.sums_of_row(i));
     }
   });
   return result;
+}
+
+Tensor row_groups(const TensorType& type, const Tensor& counts) {
+  Tensor groups(type);
+  for (const ir::RowRange& range : deal_rows(counts, type.elements(), false)) {
+    for (int64_t row = range.begin; row < range.end; ++row) groups.set(row, static_cast<double>(range.batch));
+  }
+  return groups;
 }
 
 Tensor reduce(const ir::Node& node, const Tensor& tensor, const Tensor& initial) {
@@ -107,12 +120,19 @@ Tensor reduce(const ir::Node& node, const Tensor& tensor, const Tensor& initial)
 
 }  // namespace
 
+std::vector<ir::RowRange> deal_rows(const Tensor& counts, int64_t rows, bool masked) {
+  std::vector<int64_t> numbers;
+  for (int64_t i = 0; i < counts.type().elements(); ++i) numbers.push_back(static_cast<int64_t>(counts.at(i)));
+  return ir::deal_rows(numbers, rows, masked);
+}
+
 Tensor evaluate_node(const ir::Node& node, Operands operands) {
   if (node.type.elements() == 0) return Tensor(node.type);
   switch (node.op) {
     case ir::Op::Constant: return *node.get<ir::ConstantAttributes>().value;
     case ir::Op::Iota: return iota(node);
-    case ir::Op::Dot: return dot(node, *operands[0], *operands[1]);
+    case ir::Op::Dot: return dot(node, operands);
+    case ir::Op::RowGroups: return row_groups(node.type, *operands[0]);
     case ir::Op::Reduce: return reduce(node, *operands[0], *operands[1]);
     default: return ir::is_pointwise(node.op) ? pointwise(node, operands) : move_data(node, operands);
   }

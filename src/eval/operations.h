@@ -3,6 +3,7 @@
 #include <span>
 
 #include "ir/graph.h"
+#include "ir/groups.h"
 
 namespace fusemm::eval {
 
@@ -13,6 +14,9 @@ Tensor evaluate_node(const ir::Node& node, Operands operands);
 
 /// The same for a node that only moves data.
 Tensor move_data(const ir::Node& node, Operands operands);
+
+/// As ir::deal_rows.
+std::vector<ir::RowRange> deal_rows(const Tensor& counts, int64_t rows, bool masked);
 
 /// Dimension i of the result is dimension permutation[i] of `tensor`.
 Tensor transposed(const Tensor& tensor, const ir::Dims& permutation);

@@ -43,10 +43,18 @@ struct PadAttributes {
   bool operator==(const PadAttributes&) const = default;
 };
 
-/// The result's dimensions are the batch ones, then the left operand's free ones, then the right's.
+/// How a product's third operand, a vector of counts, deals its rows out to the right operand's one batch dimension.
+enum class Grouped : std::uint8_t {
+  No,
+  Contiguous,  ///< The left operand has no batch dimension. The groups take its rows in turn; those left over sum to 0.
+  Masked,      ///< Each batch has its first rows. The others' results are unspecified.
+};
+
+/// The result's dimensions are the left operand's batch ones, then its free ones, then the right's free ones.
 struct DotAttributes {
   Dims lhs_batch, lhs_contracting, rhs_batch, rhs_contracting;
   Precision precision = Precision::Precise;
+  Grouped grouped = Grouped::No;
   bool operator==(const DotAttributes&) const = default;
 };
 
@@ -63,6 +71,7 @@ using Attributes = std::variant<std::monostate, ParameterAttributes, ConstantAtt
 /// One instruction. The operands of a pointwise one all have its shape: every broadcast is explicit.
 /// The dynamic slices take one scalar integer operand for each dimension, after their tensors.
 /// A gather takes a tensor and indices into one of its dimensions, as `take` does.
+/// Row-groups takes counts. Within fusion it has a second operand, which spells out the same numbers.
 struct Node {
   Op op = Op::Parameter;
   TensorType type;

@@ -56,6 +56,7 @@ class Inference {
       case Op::Gather: return gather();
       case Op::Dot: return dot();
       case Op::Reduce: return reduce();
+      case Op::RowGroups: return row_groups();
       default: return pointwise();
     }
   }
@@ -267,13 +268,35 @@ class Inference {
     if (left != right) refuse("the {} dimensions have sizes [{}] and [{}]", role, join(left, ","), join(right, ","));
   }
 
+  void expect_groups(const DotAttributes& dot) const {
+    const bool is_masked = dot.grouped == Grouped::Masked;
+    if (dot.rhs_batch.size() != 1 || dot.lhs_batch.size() != (is_masked ? 1 : 0) ||
+        rank(0) != std::ssize(dot.lhs_batch) + std::ssize(dot.lhs_contracting) + 1) {
+      refuse("a grouped product has one dimension of groups and one of rows");
+    }
+    const TensorType counts{DType::S32, pick(operand(1).shape, dot.rhs_batch)};
+    if (operand(2) != counts) refuse("the counts must be {}, one for each group", to_string(counts));
+    if (!is_masked && counts.shape[0] == 0) refuse("there must be at least one group");
+    if (node_.type.dtype == DType::S64) refuse("a grouped product cannot give s64");
+  }
+
+  TensorType row_groups() const {
+    expect(count() == 2 ? 2 : 1);
+    if (operand(0).dtype != DType::S32 || rank(0) != 1 || operand(0).shape[0] == 0) {
+      refuse("the counts must be s32[G], with at least one group");
+    }
+    return {DType::S32, {declared().elements()}};
+  }
+
   TensorType dot() const {
-    const auto& dot = expect<DotAttributes>(2);
+    const auto* given = std::get_if<DotAttributes>(&node_.attributes);
+    const auto& dot = expect<DotAttributes>(given != nullptr && given->grouped != Grouped::No ? 3 : 2);
     const Dims lhs_paired = concatenated(dot.lhs_batch, dot.lhs_contracting);
     const Dims rhs_paired = concatenated(dot.rhs_batch, dot.rhs_contracting);
     expect_dimensions(lhs_paired, rank(0));
     expect_dimensions(rhs_paired, rank(1));
-    expect_pairs("batch", dot.lhs_batch, dot.rhs_batch);
+    if (dot.grouped != Grouped::No) expect_groups(dot);
+    if (dot.grouped != Grouped::Contiguous) expect_pairs("batch", dot.lhs_batch, dot.rhs_batch);
     expect_pairs("contracting", dot.lhs_contracting, dot.rhs_contracting);
     if (!is_float(node_.type.dtype) && (is_float(operand(0).dtype) || is_float(operand(1).dtype))) {
       refuse("a product of floats cannot give {}", name_of(node_.type.dtype));

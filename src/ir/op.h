@@ -77,6 +77,8 @@ enum class Op : std::uint8_t {
   // Contractions.
   Dot,
   Reduce,
+  // For each row of a contiguous grouped product, its group.
+  RowGroups,
 };
 
 constexpr bool is_pointwise(Op op) { return op >= Op::Convert && op <= Op::Clamp; }

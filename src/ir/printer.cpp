@@ -67,8 +67,18 @@ std::string dot_text(const DotAttributes& dot) {
     text += format(", lhs_batch_dims={}, rhs_batch_dims={}", list(dot.lhs_batch), list(dot.rhs_batch));
   text += format(", lhs_contracting_dims={}, rhs_contracting_dims={}", list(dot.lhs_contracting),
                  list(dot.rhs_contracting));
+  if (dot.grouped == Grouped::Contiguous) {
+    const Dims rows = other_dimensions(std::ssize(dot.lhs_contracting) + 1, dot.lhs_contracting);
+    text += format(", lhs_ragged_dims={}, rhs_group_dims={}", list(rows), list(dot.rhs_batch));
+  }
   if (dot.precision == Precision::Fast) return text;
   return text + format(", operand_precision={{{0},{0}}}", dot.precision == Precision::Highest ? "highest" : "high");
+}
+
+std::string_view opcode_of(const Node& node) {
+  const Grouped grouped = node.op == Op::Dot ? node.get<DotAttributes>().grouped : Grouped::No;
+  if (grouped == Grouped::No) return name_of(node.op);
+  return grouped == Grouped::Masked ? "masked-dot" : "ragged-dot";
 }
 
 class Printer {
@@ -94,7 +104,7 @@ class Printer {
   }
 
   std::string instruction(const Node& node) {
-    return format("{} = {} {}({}){}", unique_name(node.name), to_string(node.type), name_of(node.op), arguments(node),
+    return format("{} = {} {}({}){}", unique_name(node.name), to_string(node.type), opcode_of(node), arguments(node),
                   attributes(node));
   }
 

@@ -63,26 +63,34 @@ void add_products(const Product& product, const Product::Reader& read_b, const T
   }
 }
 
+// The rows of each line of tiles.
+std::vector<RowRange> bands_of(const Product& product) {
+  std::vector<RowRange> bands;
+  for (RowRange rest :
+       product.ranges ? *product.ranges : deal_rows(std::vector(product.batch, product.m), product.m, true)) {
+    for (; rest.begin < rest.end; rest.begin += Tile::kSize) {
+      bands.emplace_back(rest).end = std::min(rest.begin + Tile::kSize, rest.end);
+    }
+  }
+  return bands;
+}
+
 }  // namespace
 
 void multiply(const Product& product, const std::function<void(const Tile&)>& finish) {
-  const int64_t down = ceil_div(product.m, Tile::kSize);
+  const std::vector<RowRange> bands = bands_of(product);
   const int64_t across = ceil_div(product.n, Tile::kSize);
-  parallel_for(product.batch * down * across, 1, [&](int64_t index, int64_t /*end*/) {
-    Tile tile{.batch = index / across / down,
-              .row = index / across % down * Tile::kSize,
-              .column = index % across * Tile::kSize};
-    tile.rows = std::min(Tile::kSize, product.m - tile.row);
+  parallel_for(std::ssize(bands) * across, 1, [&](int64_t index, int64_t /*end*/) {
+    const RowRange& band = bands[index / across];
+    Tile tile{band.batch, band.begin, index % across * Tile::kSize, band.end - band.begin};
     tile.columns = std::min(Tile::kSize, product.n - tile.column);
     const int64_t size = round_up(tile.rows, kPatch) * Tile::kSize;
     std::vector<Lane> sums(product.second_b ? 2 * size : size);
     const auto add = is_float(product.wide) ? add_products<double> : add_products<std::uint64_t>;
     tile.sums = sums.data();
-    add(product, product.b, tile);
-    if (product.second_b) {
-      tile.second_sums = &sums[size];
-      add(product, product.second_b, tile.second());
-    }
+    if (product.second_b) tile.second_sums = &sums[size];
+    if (!band.is_spare) add(product, product.b, tile);
+    if (!band.is_spare && product.second_b) add(product, product.second_b, tile.second());
     finish(tile);
   });
 }

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <span>
 
+#include "ir/groups.h"
 #include "ir/lanes.h"
 
 // Sums of products on the host, for the oracle and the CPU back end.
@@ -17,7 +19,8 @@ struct Product {
   int64_t batch = 1, m = 1, n = 1, k = 0;
   DType wide = DType::F64;  ///< What is multiplied and summed: F64 or S64.
   Reader a, b;
-  Reader second_b;  ///< If there is one, every tile has its sums as well.
+  Reader second_b;                              ///< If there is one, every tile has its sums as well.
+  std::optional<std::vector<RowRange>> ranges;  ///< Of a grouped product: the only rows to compute.
 };
 
 /// A finished rectangle of sums.

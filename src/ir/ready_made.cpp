@@ -1,10 +1,11 @@
-// Of fusemm/ops.h: activations, products and norms.
+// Of fusemm/ops.h: activations, products and norms. Of fusemm/experts.h: the products.
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <numbers>
 
-#include "fusemm/ops.h"
+#include "fusemm/experts.h"
 #include "ir/infer.h"
 #include "ir/layout.h"
 #include "ir/public.h"
@@ -49,6 +50,27 @@ Value multiply_matrices(const Value& a, const Value& b, const MatmulOptions& opt
                       .rhs_contracting = {options.transpose_b ? -1 : -2},
                       .result_type = product_type(a, b, options.result_type),
                       .precision = options.precision});
+}
+
+// A product, its bias and its activation. `spread` makes the bias broadcast against the product.
+Value layer(std::string_view caller, const std::vector<Value>& operands, ir::DotAttributes dot,
+            const DenseOptions& options, const std::function<Value(const Value&)>& spread) {
+  const Value& weight = operands[1];
+  const auto refuse = [&](std::string_view cause) { refuse_product(caller, operands[0], weight, cause); };
+  const DType result = product_type(operands[0], weight, options.result_type);
+  const std::optional<Value>& bias = options.bias;
+  if (const Shape channels(weight.shape().begin(), weight.shape().end() - 1); bias && bias->shape() != channels) {
+    refuse(format("the bias is {}, but must have shape [{}]", to_string(bias->type()), join(channels, ",")));
+  }
+  if (bias && ir::is_float(bias->dtype()) && !ir::is_float(result)) {
+    refuse(format("a bias of {} needs a float result type, not {}", name_of(bias->dtype()), name_of(result)));
+  }
+  const bool has_epilogue = bias || options.activation != Activation::None;
+  const DType sum_type = has_epilogue ? std::max(result, ir::is_float(result) ? DType::F32 : DType::S32) : result;
+  dot.precision = options.precision;
+  Value y = ir::emit(ir::Op::Dot, operands, dot, {sum_type, {}});
+  if (bias) y = y + convert(spread(*bias), sum_type);
+  return convert(activate(y, options.activation), result);
 }
 
 }  // namespace
@@ -104,23 +126,41 @@ Value dense(const Value& x, const Value& weight, const DenseOptions& options) {
   if (x.rank() < 1 || weight.rank() != 2 || x.shape().back() != weight.shape()[1]) {
     refuse_product("dense", x, weight, "x must be [...,K] and the weight [N,K], with the same K");
   }
-  const DType result = product_type(x, weight, options.result_type);
-  const std::optional<Value>& bias = options.bias;
-  if (bias && bias->shape() != Shape{weight.shape()[0]}) {
-    refuse_product("dense", x, weight,
-                   format("the bias is {}, but must have shape [{}]", to_string(bias->type()), weight.shape()[0]));
+  const ir::DotAttributes dot{.lhs_contracting = {x.rank() - 1}, .rhs_contracting = {1}};
+  return layer("dense", {x, weight}, dot, options, std::identity());
+}
+
+Value grouped_dense(const Value& x, const Value& weights, const Value& counts, const DenseOptions& options) {
+  if (x.rank() != 2 || weights.rank() != 3 || x.shape()[1] != weights.shape()[2]) {
+    refuse_product("grouped_dense", x, weights, "x must be [M,K] and the weights [G,N,K], with the same K");
   }
-  if (bias && ir::is_float(bias->dtype()) && !ir::is_float(result)) {
-    refuse_product("dense", x, weight,
-                   format("a bias of {} needs a float result type, not {}", name_of(bias->dtype()), name_of(result)));
+  const ir::DotAttributes dot{
+      .lhs_contracting = {1}, .rhs_batch = {0}, .rhs_contracting = {2}, .grouped = ir::Grouped::Contiguous};
+  return layer("grouped_dense", {x, weights, ir::narrowed_counts(counts)}, dot, options,
+               [&](const Value& bias) { return take(bias, expert_of_rows(counts, x.shape()[0]), 0); });
+}
+
+Value masked_dense(const Value& x, const Value& weights, const Value& counts, const DenseOptions& options) {
+  if (x.rank() != 3 || weights.rank() != 3 || x.shape()[0] != weights.shape()[0] ||
+      x.shape()[2] != weights.shape()[2]) {
+    refuse_product("masked_dense", x, weights, "x must be [G,M,K] and the weights [G,N,K], with the same G and K");
   }
-  const bool has_epilogue = bias || options.activation != Activation::None;
-  const DType sum_type = has_epilogue ? std::max(result, ir::is_float(result) ? DType::F32 : DType::S32) : result;
-  Value y = dot_general(
-      x, weight,
-      {.lhs_contracting = {-1}, .rhs_contracting = {1}, .result_type = sum_type, .precision = options.precision});
-  if (bias) y = y + convert(*bias, sum_type);
-  return convert(activate(y, options.activation), result);
+  const ir::DotAttributes dot{.lhs_batch = {0},
+                              .lhs_contracting = {2},
+                              .rhs_batch = {0},
+                              .rhs_contracting = {2},
+                              .grouped = ir::Grouped::Masked};
+  return layer("masked_dense", {x, weights, ir::narrowed_counts(counts)}, dot, options,
+               [](const Value& bias) { return reshape(bias, {bias.shape()[0], 1, bias.shape()[1]}); });
+}
+
+Value expert_of_rows(const Value& counts, int64_t rows) {
+  return ir::emit(ir::Op::RowGroups, {ir::narrowed_counts(counts)}, {}, {DType::S32, {rows}});
+}
+
+Value ir::narrowed_counts(const Value& counts) {
+  if (!is_integer(counts.dtype())) fail("the counts of rows are {}, but must be integers", to_string(counts.type()));
+  return convert(counts.dtype() == DType::S64 ? clamp(counts, 0, INT32_MAX) : counts, DType::S32);
 }
 
 Value matmul(const Value& a, const Value& b, const MatmulOptions& options) {

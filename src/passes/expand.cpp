@@ -29,6 +29,7 @@ class Expander {
       ir::Node node = source[id];
       for (NodeId& operand : node.operands) operand = renamed[operand];
       name_ = node.name;
+      if (node.op == Op::RowGroups) node.operands.push_back(spell_row_groups(node));
       const bool is_wide_sum = node.op == Op::Dot && node.type.dtype == DType::S64;
       renamed.push_back(is_wide_sum ? multiply_and_reduce(node) : add_or_split(std::move(node)));
     }
@@ -84,6 +85,30 @@ class Expander {
     x = add(Op::Reduce, {x, identity}, {}, ir::ReduceAttributes{{2}, combiner});
     x = add(Op::Reduce, {x, add(Op::Convert, {node.operands[1]}, {dtype})}, {}, ir::ReduceAttributes{{1}, combiner});
     return add(Op::Reshape, {add(Op::Convert, {x}, {node.type.dtype})}, node.type);
+  }
+
+  // For any step but the product's own: a row's group is the number of groups that end at or before it.
+  NodeId spell_row_groups(const ir::Node& node) {
+    const int64_t groups = graph_[node.operands[0]].type.elements();
+    const auto spread = [&](NodeId x, int64_t rows, const Dims& dimensions) {
+      return add(Op::Broadcast, {x}, {DType::S64, {rows, groups}}, ir::DimensionAttributes{dimensions});
+    };
+    const auto iota = [&](int64_t rows, int64_t axis) {
+      return add(Op::Iota, {}, {DType::S64, {rows, groups}}, ir::DimensionAttributes{{axis}});
+    };
+    const auto whole = [&](int64_t number) { return graph_.add(scalar_constant(DType::S64, number)); };
+    const auto sum_where = [&](NodeId condition, NodeId terms) {
+      const NodeId kept = add(Op::Multiply, {add(Op::Convert, {condition}, {DType::S64}), terms});
+      return add(Op::Reduce, {kept, whole(0)}, {}, ir::ReduceAttributes{{1}, Op::Add});
+    };
+    const NodeId given = spread(add(Op::Convert, {node.operands[0]}, {DType::S64}), groups, {1});
+    const NodeId counts = add(Op::Maximum, {given, spread(whole(0), groups, {})});
+    const NodeId ends = sum_where(add(Op::LessEqual, {iota(groups, 1), iota(groups, 0)}), counts);
+
+    const int64_t rows = node.type.elements();
+    const NodeId has_ended = add(Op::LessEqual, {spread(ends, rows, {1}), iota(rows, 0)});
+    const NodeId is_not_last = add(Op::Less, {iota(rows, 1), spread(whole(groups - 1), rows, {})});
+    return add(Op::Convert, {sum_where(has_ended, add(Op::Convert, {is_not_last}, {DType::S64}))}, {DType::S32});
   }
 
   NodeId multiply_and_reduce(const ir::Node& dot) {

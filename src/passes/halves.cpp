@@ -175,7 +175,8 @@ class Halver {
         continue;
       }
       const Cut own{rows[free], cut.run};
-      if (!reads_as_well(dot, side, own)) return false;
+      const bool cuts_groups = side == 0 && grouping_of(dot) != ir::Grouped::No;
+      if (cuts_groups || !reads_as_well(dot, side, own)) return false;
       for (const int half : {0, 1}) {
         ir::Node node = renamed(id);
         node.operands[side] = half_of(dot.operands[side], own, half);

@@ -104,6 +104,9 @@ ValueId Lowering::compute(NodeId id, const Index& index) {
     case Op::Gather: return gather(node, index);
     case Op::Dot: return builder.cast(products.at(id), working_type(id));
     case Op::Reduce: return reduce(id, index);
+    case Op::RowGroups:
+      return is_own_batch(id, index) ? builder.cast(builder.compute(frame[Batch]), DType::S32)
+                                     : value(node.operands[1], index);
     default: return pointwise(id, index);
   }
 }

@@ -85,6 +85,10 @@ std::string why_apart(const Planner& planner, const Task& task) {
   const ir::Node& obstacle = planner.graph[placement.obstacle];
   std::string_view reason = "it does not take each element exactly once";
   if (ir::is_pointwise(obstacle.op)) reason = "it combines elements from different places";
+  if (obstacle.op == Op::Select &&
+      grouping_of(planner.graph[planner.schedule.groups[placement.group].anchor]) == ir::Grouped::Masked) {
+    reason = "it has values for the masked rows too";
+  }
   if (obstacle.op == Op::Transpose || obstacle.op == Op::Reverse) reason = "it cuts across rows";
   if (obstacle.op == Op::Broadcast) reason = "it spreads a value that is known only when that step is over";
   return format("{} stays outside the step of {}: {}.", obstacle.name, anchor, reason);

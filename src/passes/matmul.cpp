@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "passes/groups.h"
 #include "passes/operand.h"
 #include "passes/steps.h"
 
@@ -75,8 +76,9 @@ class Product {
   }
 
   void add() {
-    if (!split_batch(0)) split_batch(1);
-    const bool swaps = should_swap();
+    const std::optional<plan::Groups> groups = read_groups(planner_, walker_, dot_);
+    if (!groups && !split_batch(0)) split_batch(1);
+    const bool swaps = !groups && should_swap();
     if (swaps) {
       std::swap(extent_[Row], extent_[Column]);
       const auto [batch, row, column] = frame_of(extent_);
@@ -89,6 +91,7 @@ class Product {
                         sides_[swaps ? 1 : 0].operand,
                         sides_[swaps ? 0 : 1].operand};
     if (second_) matmul.second_b = second_->operand;
+    matmul.groups = groups;
     choose_types(matmul, planner_, dot_);
 
     Lowering lowering(planner_, false, task_.group);
@@ -182,8 +185,9 @@ class Product {
 
   ValueId scaled_accumulator(Lowering& lowering, DType accumulator, int number) const {
     Builder& builder = lowering.builder;
-    ValueId product =
+    const ValueId sum =
         builder.add({.kind = plan::Value::Kind::Accumulator, .dtype = accumulator, .accumulator = number});
+    ValueId product = sum;
     const DType dtype = std::max(accumulator, DType::F32);
     for (const int which : {0, 1}) {
       const Side& side = number == 1 && which != group_.shared_side ? *second_ : sides_[which];
@@ -192,7 +196,10 @@ class Product {
         product = builder.apply(factor.is_inverse ? Op::Divide : Op::Multiply, {builder.cast(product, dtype), scale});
       }
     }
-    return product;
+    if (product == sum || grouping_of(dot_) != ir::Grouped::Contiguous) return product;
+    // Rows past the last group stay 0, whatever their scales hold.
+    const ValueId is_zero = builder.apply(Op::Equal, {sum, builder.constant(accumulator, 0.0)});
+    return builder.apply(Op::Select, {is_zero, builder.constant(dtype, 0.0), product});
   }
 
   Planner& planner_;

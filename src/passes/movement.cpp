@@ -48,6 +48,10 @@ Index Lowering::coordinate(const Shape& shape, int64_t dimension, const Index& i
 
 Index Lowering::clamped(NodeId integers, const Index& index, int64_t last) {
   if (last == 0) return 0;
+  if (is_own_batch(integers, index)) {
+    computed.insert(skip_reshapes(integers));
+    return builder.clamp(frame[Batch], last + 1);
+  }
   const ValueId wanted = builder.cast(value(integers, index), DType::S64);
   const ValueId held = builder.apply(Op::Clamp, {builder.compute(0), wanted, builder.compute(last)});
   if (builder[held].kind == plan::Value::Kind::Constant) return std::get<int64_t>(builder[held].constant);

@@ -29,6 +29,7 @@ void for_each_access(plan::Step& step, Visit visit) {
         if (*access) visit(**access);
       }
     }
+    if (matmul->groups) visit(matmul->groups->counts);
   }
   plan::Expression& expression = matmul != nullptr ? matmul->epilogue : std::get<plan::Map>(step.work).body;
   for (plan::Value& value : expression.values) {

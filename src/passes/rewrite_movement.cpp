@@ -128,7 +128,14 @@ Rewriter::Rewrite Rewriter::slice_before_computing(const ir::Node& node) {
 NodeId Rewriter::add_sliced_product(const ir::Node& slice) {
   ir::Node dot = graph[slice.operands[0]];
   const auto& window = slice.get<ir::SliceAttributes>();
-  const std::array dimensions{operand_dimensions(graph, dot, 0), operand_dimensions(graph, dot, 1)};
+  std::array dimensions{operand_dimensions(graph, dot, 0), operand_dimensions(graph, dot, 1)};
+  if (grouping_of(dot) != ir::Grouped::No) {
+    // The counts are about all the groups and rows, so only columns can go.
+    for (std::size_t i = 0; i <= dimensions[0][Batch].size(); ++i) {
+      if (slice.type.shape[i] != dot.type.shape[i]) return add(slice);
+    }
+    if (grouping_of(dot) == ir::Grouped::Contiguous) dimensions[1][Batch].clear();
+  }
   for (const int side : {0, 1}) {
     const Shape shape = graph[dot.operands[side]].type.shape;
     ir::SliceAttributes part{Dims(shape.size(), 0), shape, Dims(shape.size(), 1)};

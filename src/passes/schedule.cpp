@@ -53,6 +53,7 @@ class Scheduler {
     return traits_[operand].varies == traits_[user].varies ? placements_[operand].group : kNoGroup;
   }
   bool is_product(int group) const { return graph_[groups_[group].anchor].op == Op::Dot; }
+  ir::Grouped grouping_in(int group) const { return grouping_of(graph_[groups_[group].anchor]); }
   const Restraint& restraint(int group) const { return restraint_of(restraints_, groups_[group].anchor); }
   bool is_in_hand(NodeId id) const {
     return placements_[id].has_home() && !traits_[id].is_deep && restraint(placements_[id].group).why_bare.empty();
@@ -81,8 +82,9 @@ class Scheduler {
       const Shape& shape = graph_[graph_[id].operands[side]].type.shape;
       return product_of(ir::pick(shape, operand_dimensions(graph_, graph_[id], side)[axis]));
     };
-    const Point extent{size(0, Batch), size(0, Row), size(1, Row)};
-    const auto [batch, row, column] = frame_of(extent);
+    const Point extent{size(1, Batch), size(0, Row), size(1, Row)};
+    // Contiguous groups share their rows, so the batch is no part of an element's position.
+    const auto [batch, row, column] = frame_of({size(0, Batch), extent[Row], extent[Column]});
     placements_[id] = {add_group(id, extent, ""), (batch * extent[Row] + row) * extent[Column] + column};
   }
 
@@ -111,6 +113,7 @@ class Scheduler {
     if (is_product(index)) {
       if (!fits_grid_maximum(graph_[id])) return std::nullopt;
       if ((!is_aligned || is_used_in_place(id)) && take_blocks(index, id, kept)) return Level::Block;
+      if (grouping_in(index) != ir::Grouped::No) return std::nullopt;
       const bool keeps_blocks = from == Level::Block && (kept.axes() & bit(groups_[index].block_axis)) != 0;
       const bool fits = is_aligned && !keeps_blocks && (kept.is_constant() || !is_used_in_place(id));
       return fits ? std::optional(Level::Grid) : std::nullopt;
@@ -166,6 +169,10 @@ class Scheduler {
     const std::string& product = graph_[groups_[group].anchor].name;
     if (!restraint(group).why_no_blocks.empty() || !restraint(group).why_bare.empty()) {
       return format("{} stays outside {}, whose step says why.", graph_[id].name, product);
+    }
+    if (grouping_in(group) != ir::Grouped::No) {
+      return format("{} stays outside {}: a grouped product's epilogue takes only maxima over blocks of 128 columns.",
+                    graph_[id].name, product);
     }
     if (is_used_in_place(id)) {
       return format("{} is applied to the elements that it reduces, so it waits for all of {}.", graph_[id].name,
@@ -228,9 +235,18 @@ class Scheduler {
     }
   }
 
+  // Whether the instruction can have a value in rows that its group's step does not write.
+  bool fills_masked_rows(NodeId id) const {
+    const int group = placements_[id].group;
+    if (graph_[id].op != Op::Select || grouping_in(group) != ir::Grouped::Masked) return false;
+    const auto is_inside = [&](int which) { return group_before(id, graph_[id].operands[which]) == group; };
+    return !is_inside(0) && !(is_inside(1) && is_inside(2));
+  }
+
   void follow(NodeId id) {
     Placement& placement = placements_[id];
     placement.obstacle = id;
+    if (fills_masked_rows(id)) return;
     const Placement* first = nullptr;
     for (const NodeId operand : graph_[id].operands) {
       if (group_before(id, operand) != placement.group) continue;

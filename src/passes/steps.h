@@ -15,7 +15,7 @@ std::vector<std::string> notes_of(const Task& task);
 /// column.
 plan::Expression combine_scales(const plan::Expression& epilogue);
 
-/// Rewrites what no single step does well: sums of S64, and long reductions with few results.
+/// Rewrites what no single step does well: sums of S64, long reductions with few results, and row-groups.
 ir::Graph expand(const ir::Graph& graph);
 
 /// Moves run steps off the constant parameters, gives operands the layouts that the target's kernels need, and puts

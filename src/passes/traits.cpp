@@ -155,6 +155,10 @@ bool is_contraction(const ir::Graph& graph, const ir::Node& node) {
   return node.op == Op::Dot || (node.op == Op::Reduce && reduced_count(graph, node) > 1);
 }
 
+ir::Grouped grouping_of(const ir::Node& node) {
+  return node.op == Op::Dot ? node.get<ir::DotAttributes>().grouped : ir::Grouped::No;
+}
+
 bool fits_grid_maximum(const ir::Node& reduce) {
   const Op combiner = reduce.get<ir::ReduceAttributes>().combiner;
   return (combiner == Op::Maximum || combiner == Op::Minimum) && holds(DType::F32, reduce.type.dtype);

@@ -46,6 +46,9 @@ int64_t reduced_count(const ir::Graph& graph, const ir::Node& reduce);
 /// Whether the instruction is a product or combines several elements, so that only one step can compute it.
 bool is_contraction(const ir::Graph& graph, const ir::Node& node);
 
+/// Grouped::No for all but a grouped product.
+ir::Grouped grouping_of(const ir::Node& node);
+
 /// Whether a reduce can be had exactly from a maximum over F32.
 bool fits_grid_maximum(const ir::Node& reduce);
 

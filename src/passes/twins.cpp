@@ -13,7 +13,12 @@ std::optional<int> shared_side(const ir::Graph& graph, const std::vector<Traits>
                                const ir::Node& second) {
   const auto precision = [](const ir::Node& dot) { return dot.get<ir::DotAttributes>().precision; };
   if (first.type != second.type || precision(first) != precision(second)) return std::nullopt;
+  const bool is_grouped = grouping_of(first) != ir::Grouped::No;
+  if (grouping_of(first) != grouping_of(second) || (is_grouped && first.operands[2] != second.operands[2])) {
+    return std::nullopt;
+  }
   for (const int side : {0, 1}) {
+    if (is_grouped && side == 1) break;  // The counts are about the rows of a.
     const NodeId shared = first.operands[side];
     const NodeId own = first.operands[1 - side];
     const NodeId other = second.operands[1 - side];

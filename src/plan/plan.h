@@ -46,12 +46,13 @@ struct Operand {
   bool operator==(const Operand&) const = default;
 };
 
-/// Deals a product's rows out to its batches, the experts, by counts that only the device knows. Rows that no expert
-/// has are neither used nor written. A count is clamped to at least 0 and to the rows that are left.
+/// Deals a product's rows out to its batches, the experts, by counts that only the device knows. A count is clamped to
+/// at least 0 and to the rows that are left. The rows of `a` that no expert has may hold anything.
 struct Groups {
   Access counts;  ///< S32, over Batch.
-  /// Masked: batch b has its first counts[b] rows of m. Otherwise the batches share the m rows, taking them in turn;
-  /// then `a`, and whatever else varies with the row, has no Batch term.
+  /// Masked: batch b has its first counts[b] rows of m, and the others are not written.
+  /// Otherwise the batches share the m rows, taking them in turn, so `a` and the stores have no Batch term. Rows past
+  /// the last group have the sum 0, and go through the epilogue with the last batch's coordinate.
   bool masked = false;
 
   bool operator==(const Groups&) const = default;

@@ -208,6 +208,12 @@ std::string operand_text(const Operand& operand, const Space& space) {
   return text;
 }
 
+std::string groups_text(const Matmul& matmul, std::span<const Buffer> buffers) {
+  if (!matmul.groups) return "";
+  return format("  rows = {}, {}\n", Space{matmul.extent(), "bmn", buffers}.text_of(matmul.groups->counts),
+                matmul.groups->masked ? "masked" : "contiguous");
+}
+
 std::string heading(const Matmul& matmul, std::span<const Buffer> buffers) {
   constexpr std::array<std::string_view, 3> kPrecisions{"fast", "precise", "highest"};
   const Space weights{{matmul.batch, matmul.n, matmul.k}, "bnk", buffers};
@@ -239,6 +245,7 @@ std::vector<std::string> formulas_of(const Step& step, std::span<const Buffer> b
 
 std::string to_string(const Step& step, std::span<const Buffer> buffers) {
   std::string text = std::visit([&](const auto& work) { return heading(work, buffers); }, step.work);
+  if (const auto* matmul = std::get_if<Matmul>(&step.work)) text += groups_text(*matmul, buffers);
   for (const std::string& line : formulas_of(step, buffers)) text += format("  {}\n", line);
   return text;
 }

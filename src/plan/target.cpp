@@ -94,11 +94,14 @@ Floor floor_of(const Step& step, const Target& target) {
   Traffic traffic;
   double flops_per_us = target.half_flops_per_us;
   if (const auto* matmul = std::get_if<Matmul>(&step.work)) {
+    // The counts are unknown, so every row and every expert that could have one counts.
+    const bool shares_rows = matmul->groups && !matmul->groups->masked;
+    const int64_t batches = shares_rows ? std::min(matmul->batch, matmul->m) : matmul->batch;
     traffic.add(matmul->a, {matmul->batch, matmul->m, matmul->k});
-    traffic.add(matmul->b, {matmul->batch, matmul->n, matmul->k});
-    if (matmul->second_b) traffic.add(*matmul->second_b, {matmul->batch, matmul->n, matmul->k});
+    traffic.add(matmul->b, {batches, matmul->n, matmul->k});
+    if (matmul->second_b) traffic.add(*matmul->second_b, {batches, matmul->n, matmul->k});
     traffic.add(matmul->epilogue, matmul->extent());
-    floor.flops = 2.0 * matmul->batch * matmul->m * matmul->n * matmul->k;
+    floor.flops = 2.0 * (shares_rows ? 1 : batches) * matmul->m * matmul->n * matmul->k;
     if (matmul->second_b) floor.flops *= 2;
     flops_per_us *= relative_rate(*matmul, target);
   } else {

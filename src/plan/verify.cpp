@@ -121,6 +121,7 @@ class StepVerifier {
     }
     accumulators_ = matmul.second_b ? 2 : 1;
     accumulator_ = matmul.accumulator;
+    if (matmul.groups) groups(matmul);
     expression(matmul.epilogue, matmul.extent());
   }
 
@@ -157,6 +158,27 @@ class StepVerifier {
     }
     require(!operand.scale || operand.offset || extent[Column] <= 1 || (operand.scale->axes() & bit(Column)) != 0,
             "a scale that is constant along the depth belongs in the epilogue");
+  }
+
+  void groups(const Matmul& matmul) {
+    const Access& counts = matmul.groups->counts;
+    require(counts.dtype == DType::S32 && (counts.axes() & ~bit(Batch)) == 0,
+            "its counts are not s32 over the batches");
+    access(counts, {matmul.batch, 1, 1}, reads);
+    shares_rows_ = !matmul.groups->masked;
+    const auto has_batches = [](const std::optional<Access>& part) { return part && (part->axes() & bit(Batch)) != 0; };
+    const Operand& a = matmul.a;
+    require(
+        !shares_rows_ || !(has_batches(a.data) || has_batches(a.scale) || has_batches(a.zero) || has_batches(a.offset)),
+        "its groups share their rows, but operand 0 varies with the batch");
+    for (const Value& value : matmul.epilogue.values) {
+      require(value.kind != Kind::Reduce || value.block != 0, "it has groups and a grid maximum");
+    }
+    for (const Store& store : matmul.epilogue.stores) {
+      require(store.axes == kAllAxes, "it has groups and a store that does not span every axis");
+      require(!shares_rows_ || !has_batches(store.access),
+              "its groups share their rows, but a store varies with the batch");
+    }
   }
 
   void expression(const Expression& expression, const Point& extent) {
@@ -257,7 +279,7 @@ class StepVerifier {
             "its value varies along an axis that it does not span");
     const std::optional<Axes>& kept = ancestries_[store.value].kept;
     require(!kept || kept == significant(store.axes), "it spans other axes than its grid maximum keeps");
-    Point extent = restricted(extent_, store.axes);
+    Point extent = restricted(extent_, shares_rows_ ? store.axes & ~bit(Batch) : store.axes);
     access(store.access, extent, writes, !store.shift);
     if (store.shift) {
       require(*store.shift >= 0 && *store.shift < std::ssize(values) && values[*store.shift].dtype == DType::S64,
@@ -279,6 +301,7 @@ class StepVerifier {
   std::span<const Buffer> buffers_;
   std::optional<DType> accumulator_;
   int accumulators_ = 0;
+  bool shares_rows_ = false;  // Only one batch has each row.
   Point extent_{};
   std::vector<Axes> variation_;
   std::vector<Ancestry> ancestries_;

@@ -34,19 +34,36 @@ Precision precision_of(const Instruction& dot) {
   return operands.find("high") != std::string::npos ? Precision::Precise : Precision::Fast;
 }
 
-Value lower_dot(const Instruction& dot, const std::vector<Value>& operands) {
-  expect_operands(dot, 2);
-  const ir::DotAttributes attributes{
+// XLA also lets the depth or a batch be ragged, and lets the groups differ from batch to batch.
+void make_ragged(const Instruction& dot, const std::vector<Value>& operands, ir::DotAttributes& attributes) {
+  const Dims rows = ir::other_dimensions(operands[0].rank(), attributes.lhs_contracting);
+  if (rows.size() != 1 || dot.list_or("lhs_ragged_dims", {}) != rows || !attributes.rhs_batch.empty()) {
+    fail(
+        "ragged-dot is supported only with ragged rows and without batch dimensions, as in lhs[M,K], rhs[G,K,N] and "
+        "group_sizes[G]");
+  }
+  attributes.rhs_batch = dot.list_or("rhs_group_dims", {});
+  attributes.grouped = ir::Grouped::Contiguous;
+}
+
+Value lower_dot(const Instruction& dot, std::vector<Value> operands) {
+  expect_operands(dot, dot.opcode == "dot" ? 2 : 3);
+  ir::DotAttributes attributes{
       .lhs_batch = dot.list_or("lhs_batch_dims", {}),
       .lhs_contracting = dot.list_or("lhs_contracting_dims", {}),
       .rhs_batch = dot.list_or("rhs_batch_dims", {}),
       .rhs_contracting = dot.list_or("rhs_contracting_dims", {}),
       .precision = precision_of(dot),
   };
+  if (dot.opcode == "ragged-dot") make_ragged(dot, operands, attributes);
+  if (dot.opcode == "masked-dot") attributes.grouped = ir::Grouped::Masked;
+  if (operands.size() == 3) operands[2] = ir::narrowed_counts(operands[2]);
   const DType dtype =
       dot.type ? declared_tensor(dot).dtype : ir::default_dot_type(operands[0].dtype(), operands[1].dtype());
   return ir::emit(Op::Dot, operands, attributes, {dtype, {}});
 }
+
+bool is_grouped_dot(std::string_view opcode) { return opcode == "ragged-dot" || opcode == "masked-dot"; }
 
 Value lower_compare(const Instruction& compare, std::vector<Value> operands) {
   expect_operands(compare, 2);
@@ -134,6 +151,9 @@ Value lower_native(Op op, const Instruction& instruction, const std::vector<Valu
     case Op::DynamicSlice: return ir::emit(op, operands, {}, {.shape = instruction.list("dynamic_slice_sizes")});
     case Op::Gather: return lower_gather(instruction, operands);
     case Op::Dot: return lower_dot(instruction, operands);
+    case Op::RowGroups:
+      expect_operands(instruction, 1);
+      return ir::emit(op, operands, {}, declared_tensor(instruction));
     default: return ir::emit(op, operands);
   }
 }
@@ -180,7 +200,8 @@ void expect_operands(const Instruction& instruction, std::size_t count) {
 }
 
 bool is_tensor_operation(std::string_view opcode) {
-  return ir::op_named(opcode) || expansion_of(opcode) != nullptr || opcode == "compare" || opcode == "reduce-precision";
+  return ir::op_named(opcode) || is_grouped_dot(opcode) || expansion_of(opcode) != nullptr || opcode == "compare" ||
+         opcode == "reduce-precision";
 }
 
 Value lower_operation(Graph& graph, const Instruction& instruction, const std::vector<Value>& operands) {
@@ -191,6 +212,7 @@ Value lower_operation(Graph& graph, const Instruction& instruction, const std::v
     return ir::emit(graph, {.op = Op::Iota, .type = declared_tensor(instruction), .attributes = along});
   }
   if (op) return lower_native(*op, instruction, operands);
+  if (is_grouped_dot(instruction.opcode)) return lower_dot(instruction, operands);
   if (instruction.opcode == "compare") return lower_compare(instruction, operands);
   expect_operands(instruction, 1);
   if (const Expansion expand = expansion_of(instruction.opcode)) return expand(operands[0]);

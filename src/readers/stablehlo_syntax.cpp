@@ -31,6 +31,7 @@ const Names kListAttributes = {
     {"operand_batching_dims", "operand_batching_dims"},
     {"lhs_batching_dimensions", "lhs_batch_dims"}, {"lhs_contracting_dimensions", "lhs_contracting_dims"},
     {"rhs_batching_dimensions", "rhs_batch_dims"}, {"rhs_contracting_dimensions", "rhs_contracting_dims"},
+    {"lhs_ragged_dimensions", "lhs_ragged_dims"}, {"rhs_group_dimensions", "rhs_group_dims"},
     {"window_dimensions", "size"}, {"window_strides", "stride"}, {"padding", "padding"},
     {"base_dilations", "lhs_dilate"}, {"window_dilations", "rhs_dilate"},
     {"exponent_bits", "exponent_bits"}, {"mantissa_bits", "mantissa_bits"},
@@ -162,7 +163,8 @@ void read_mlir_attribute(Scanner& scanner, std::string_view key, Instruction& ta
     read_pair(scanner, target.lists["lhs_contracting_dims"], target.lists["rhs_contracting_dims"]);
   } else if (key == "precision" || key == "precision_config") {
     target.words["operand_precision"] = scanner.skip_group();
-  } else if (key == "dot_dimension_numbers" || key == "dimension_numbers" || key == "algorithm") {
+  } else if (key == "dot_dimension_numbers" || key == "ragged_dot_dimension_numbers" || key == "dimension_numbers" ||
+             key == "algorithm") {
     if (scanner.accept("#")) scanner.word("a kind of attribute");
     read_mlir_dictionary(scanner, target, depth + 1);
     if (key == "algorithm") target.words["algorithm"] = algorithm_name(target);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/cpu/backend.h"
+#include "eval/unspecified.h"
 #include "ir/memory.h"
 #include "ir/public.h"
 #include "plan/print.h"
@@ -84,6 +85,7 @@ testing::AssertionResult computes(const plan::Plan& plan, const ir::Graph& graph
     outputs.push_back(
         ir::from_memory(graph[node].type, layout, prepared.memory[prepared.inputs.size() + outputs.size()]));
   }
+  eval::overwrite_unspecified(graph, prepared.inputs, outputs);
   return matches(outputs, expected_results(graph_from(graph), prepared.inputs, Device::Cpu));
 }
 

@@ -233,7 +233,9 @@ Bounds reduce_bounds(const ir::Node& node, const Tensor& value, ExpectedOperands
 }
 
 Bounds dot_bounds(const ir::Node& node, const Tensor& value, ExpectedOperands operands, DotSlack slack) {
-  const auto dot = [&](const Tensor& a, const Tensor& b) { return evaluate_as(DType::F64, node, {&a, &b}); };
+  const auto dot = [&](const Tensor& a, const Tensor& b) {
+    return evaluate_as(DType::F64, node, {&a, &b, operands.size() > 2 ? &operands[2]->value : nullptr});
+  };
   const Tensor a_squared = squared(operands[0]->value);
   const Tensor b_squared = squared(operands[1]->value);
   const Tensor norm_squared = dot(a_squared, b_squared);

@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <mutex>
 
+#include "eval/unspecified.h"
 #include "fusemm/evaluate.h"
 #include "fusemm/program.h"
 #include "ir/dtype.h"
 #include "ir/layout.h"
 #include "ir/memory.h"
+#include "ir/public.h"
 #include "support/parallel.h"
 #include "support/text.h"
 #include "tests/support/expected.h"
@@ -138,7 +140,8 @@ std::string steps_of(const Explanation& explanation) {
 void check(const Case& each, const Program& program, Turns& turns) {
   const std::vector<Tensor> inputs = each.inputs.empty() ? random_inputs(each.graph) : each.inputs;
   const std::vector<Expected> expected = expected_results(each.graph, inputs, program.device(), each.options.precision);
-  const auto [first, second] = turns.run_twice(each, program, inputs);
+  auto [first, second] = turns.run_twice(each, program, inputs);
+  for (auto* outputs : {&first, &second}) eval::overwrite_unspecified(ir_of(each.graph), inputs, *outputs);
   if (const auto result = matches(first, expected); !result) fail("{}", result.message());
   for (std::size_t i = 0; i < first.size(); ++i) {
     if (first[i] != second[i]) fail("a second run changed out{}: {}", i, to_string(compare(second[i], first[i])));

@@ -64,6 +64,17 @@ ir::Product::Reader reader_of(const plan::Operand& operand, DType wide, Memory m
   };
 }
 
+std::optional<std::vector<ir::RowRange>> ranges_of(const plan::Matmul& matmul, Memory memory) {
+  if (!matmul.groups) return std::nullopt;
+  std::vector<int64_t> counts;
+  for (int64_t batch = 0; batch < matmul.batch; ++batch) {
+    Lane count{};
+    memory.load(matmul.groups->counts, {batch, 0, 0}, DType::S64, {&count, 1});
+    counts.push_back(count.whole);
+  }
+  return ir::deal_rows(counts, matmul.m, matmul.groups->masked);
+}
+
 void run_work(const plan::Matmul& matmul, Memory memory) {
   Launch launch(matmul.epilogue, matmul.extent(), false, memory);
   const DType wide = ir::is_float(matmul.accumulator) ? DType::F64 : DType::S64;
@@ -74,7 +85,8 @@ void run_work(const plan::Matmul& matmul, Memory memory) {
                             wide,
                             reader_of(matmul.a, wide, memory),
                             reader_of(matmul.b, wide, memory),
-                            matmul.second_b ? reader_of(*matmul.second_b, wide, memory) : nullptr};
+                            matmul.second_b ? reader_of(*matmul.second_b, wide, memory) : nullptr,
+                            ranges_of(matmul, memory)};
   ir::multiply(product, [&](const ir::Tile& tile) {
     Interpreter interpreter(launch);
     for (int64_t i = 0; i < tile.rows; ++i) {

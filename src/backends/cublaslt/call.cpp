@@ -253,6 +253,7 @@ Call make_call(const plan::Request& request) {
   const auto* matmul = std::get_if<plan::Matmul>(&request.step.work);
   if (matmul == nullptr) fail("cuBLASLt runs only products");
   if (request.target.is_cpu()) fail("cuBLASLt needs a GPU");
+  if (matmul->groups) fail("cuBLASLt is not given grouped products, whose row counts only the device knows");
   check_product(*matmul, request.target);
   const Menu menu = match_menu(*matmul);
   check_types(*matmul, menu.result.dtype);

@@ -327,6 +327,7 @@ Graph make_graph(const plan::Request& request) {
   if (matmul == nullptr) fail("the cuDNN back end runs only products");
   if (request.target.is_cpu()) fail("cuDNN needs a GPU");
   if (const auto reason = plan::beyond_plain_epilogue(*matmul, "cuDNN")) throw Error(*reason);
+  if (matmul->groups) fail("cuDNN is not given grouped products, whose row counts only the device knows");
   if (matmul->k == 0) fail("the sum is empty");
   if (std::max({matmul->batch, matmul->m, matmul->n, matmul->k}) > std::numeric_limits<int>::max())
     fail("a dimension needs more than 31 bits");

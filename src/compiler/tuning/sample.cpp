@@ -15,17 +15,25 @@ using plan::Row;
 constexpr double kBudget = 1 << 24;  // In scalar operations, of which a core does some hundred million a second.
 constexpr double kProductsPerOperation = 16;
 
+bool shares_rows(const Task& task) {
+  return task.matmul() != nullptr && task.matmul()->groups && !task.matmul()->groups->masked;
+}
+
 double cost_of(const Task& task, const plan::Point& extent) {
   const auto k = static_cast<double>(task.depth());
   const double per_point = k / kProductsPerOperation + static_cast<double>(task.expression().values.size());
   const auto [batch, m, n] = extent;
-  return static_cast<double>(batch) * (static_cast<double>(m * n) * per_point + static_cast<double>(m + n) * k);
+  const double rows = static_cast<double>(m) * static_cast<double>(shares_rows(task) ? 1 : batch);
+  const auto columns = static_cast<double>(n);
+  return rows * (columns * per_point + k) + std::min(rows, static_cast<double>(batch)) * columns * k;
 }
 
 plan::Point corner_of(const Task& task) {
   plan::Point extent = task.extent();
   // A map keeps its rows whole, for their reductions. An axis keeps 2, since one of size 1 may have no terms.
-  const plan::Point least{2, 2, task.matmul() != nullptr ? 128 : std::max<int64_t>(extent[Column], 1)};
+  // Without its last groups, a product would take their rows for spare ones.
+  const plan::Point least{shares_rows(task) ? extent[Batch] : 2, 2,
+                          task.matmul() != nullptr ? 128 : std::max<int64_t>(extent[Column], 1)};
   while (cost_of(task, extent) > kBudget) {
     std::optional<plan::Axis> longest;
     for (const plan::Axis axis : plan::kAxes) {

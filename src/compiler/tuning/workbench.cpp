@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ir/groups.h"
 #include "ir/memory.h"
+#include "ir/scalar.h"
 
 namespace fusemm::compiler {
 namespace {
@@ -39,6 +41,16 @@ void fill_at_random(const Memory& memory, const TensorType& type, int seed) {
   }
 }
 
+// Random counts, or routing by random indices, would leave most experts or most rows without work.
+void write_sample_counts(const plan::Matmul& matmul, const Memory& memory) {
+  const auto& [access, masked] = *matmul.groups;
+  std::vector<std::byte> bytes = memory.read();
+  for (int64_t batch = 0; const int64_t count : ir::sample_counts(matmul.batch, matmul.m, masked)) {
+    ir::write_element(bytes.data(), access.dtype, access.offset({batch++, 0, 0}), count);
+  }
+  memory.write(bytes);
+}
+
 }  // namespace
 
 Workbench::Workbench(const Lowering& lowering)
@@ -67,6 +79,10 @@ std::vector<Memory> Workbench::buffers_of(const Call& call) {
   for (const plan::BufferId id : call.buffers) {
     if (buffers_[id].size() == 0) buffers_[id] = make_buffer(lowering_.plan.buffers[id]);
     buffers.push_back(buffers_[id]);
+  }
+  if (const plan::Matmul* matmul = lowering_.jobs[call.job].task.matmul(); matmul != nullptr && matmul->groups) {
+    const plan::BufferId counts = matmul->groups->counts.buffer;
+    if (!lowering_.plan.buffers[call.buffers[counts]].literal) write_sample_counts(*matmul, buffers[counts]);
   }
   return buffers;
 }

@@ -2,6 +2,7 @@
 //
 // The generated struct C (backends/native/portable/source.cpp) provides:
 //   A, B                                  the operands (loader.cuh)
+//   Groups                                how the rows are dealt out to the batches (groups.cuh)
 //   Stored, Warp                          the format in shared memory, and what multiplies it (warp.cuh)
 //   Depth                                 an integer type that holds any position along the depth
 //   kRows, kColumns, kDepth               the tile and its step
@@ -11,6 +12,7 @@
 #pragma once
 
 #include "kernels/epilogue.cuh"
+#include "kernels/portable/groups.cuh"
 #include "kernels/portable/loader.cuh"
 #include "kernels/portable/warp.cuh"
 
@@ -20,21 +22,22 @@ namespace fusemm::device::portable {
 /// leave its buffer.
 struct Schedule {
   int64 depth;
-  int row_tiles, column_tiles;
+  int batches, row_tiles, column_tiles;
   int first_inner_step, inner_steps, edge_steps;
 };
 
 /// Blocks go down a band of rows before they go across, so that those that run together share operands in L2.
-template <int Rows, int Columns>
-DEVICE Tile tile_of_block(const Schedule& schedule, int rows) {
+/// The row and the column count tiles.
+template <int Rows>
+DEVICE Tile place_of_block(const Schedule& schedule) {
   constexpr uint32 kBand = 2048 / greatest(Rows, 64);
   const uint32 tiles = schedule.row_tiles * schedule.column_tiles;
   const uint32 index = blockIdx.x % tiles;
   const uint32 band = index / schedule.column_tiles / kBand * kBand;
   const uint32 height = least(kBand, schedule.row_tiles - band);
   const uint32 within = index - band * schedule.column_tiles;
-  return {static_cast<int>(blockIdx.x / tiles), static_cast<int>(band + within % height) * Rows,
-          static_cast<int>(within / height) * Columns, rows};
+  return {static_cast<int>(blockIdx.x / tiles), static_cast<int>(band + within % height),
+          static_cast<int>(within / height)};
 }
 
 /// Adds the sums of the later groups of `Threads` threads to those of the first, always in the same order.
@@ -85,7 +88,12 @@ DEVICE void multiply(const Arguments& p, const Schedule& schedule) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
 
   allow_next_kernel();
-  const Tile tile = tile_of_block<C::kRows, C::kColumns>(schedule, p.rows);
+  const Tile place = place_of_block<C::kRows>(schedule);
+  const Share share = C::Groups::template share_of<C::kRows>(p, schedule.batches, place.batch, place.row);
+  if (share.is_empty()) return;
+  const Tile tile{share.batch, share.row, place.column * C::kColumns, share.end};
+  const int inner_steps = share.is_spare ? 0 : schedule.inner_steps;
+  const int edge_steps = share.is_spare ? 0 : schedule.edge_steps;
   const int member = warp_index() % kGroupWarps;
   const int group = C::kDepthWarps == 1 ? 0 : warp_index() / kGroupWarps;
   Warp warp(member % C::kRowWarps * kWarpRows, member / C::kRowWarps * kWarpColumns, group * kSlices * Warp::kDepth);
@@ -107,7 +115,7 @@ DEVICE void multiply(const Arguments& p, const Schedule& schedule) {
   };
   wait_for_previous_kernel();
 
-  if (schedule.inner_steps > 0) {
+  if (inner_steps > 0) {
     UNROLL
     for (int set = 0; set < C::kSets; ++set) fetch(set, set, 0);
     UNROLL
@@ -118,7 +126,7 @@ DEVICE void multiply(const Arguments& p, const Schedule& schedule) {
 
   // While one stage is multiplied the next step goes into the other, and a part's loads are always in flight.
   ROLLED
-  for (int step = 0; step < schedule.inner_steps;) {
+  for (int step = 0; step < inner_steps;) {
     UNROLL
     for (int turn = 1; turn <= C::kSets; ++turn) {
       UNROLL
@@ -133,7 +141,7 @@ DEVICE void multiply(const Arguments& p, const Schedule& schedule) {
   }
 
   ROLLED
-  for (int edge = 0; edge < schedule.edge_steps; ++edge) {
+  for (int edge = 0; edge < edge_steps; ++edge) {
     const Depth depth = Depth{edge < schedule.first_inner_step ? edge : edge + schedule.inner_steps} * C::kDepth;
     a.move_edge(depth, schedule.depth, shared.stages[0].a);
     b.move_edge(depth, schedule.depth, shared.stages[0].b);

@@ -50,12 +50,15 @@ int64_t least_stride(const Access& access, Axis axis) {
 /// Chooses how an operand of `rows` rows is read.
 class OperandPlanner {
  public:
-  OperandPlanner(const plan::Operand& operand, int64_t rows, std::span<const plan::Buffer> buffers)
+  /// Runs can lie along the rows only if tiles start at aligned ones.
+  OperandPlanner(const plan::Operand& operand, int64_t rows, std::span<const plan::Buffer> buffers,
+                 bool has_aligned_tiles)
       : operand_(operand),
         rows_(rows),
         buffers_(buffers),
-        axis_(least_stride(operand.data, plan::Row) < least_stride(operand.data, plan::Column) ? plan::Row
-                                                                                               : plan::Column) {}
+        axis_(has_aligned_tiles && least_stride(operand.data, plan::Row) < least_stride(operand.data, plan::Column)
+                  ? plan::Row
+                  : plan::Column) {}
 
   /// A run is at least one 16-byte store. Narrow data makes it longer, up to one 16-byte load, if registers allow.
   OperandConfig choose(int tile_rows, int depth, const Arithmetic& arithmetic) const {
@@ -165,8 +168,8 @@ std::vector<Config> configurations(const plan::Matmul& matmul, const plan::Reque
   // Of 255. For Hopper ptxas gets by with the fewest beside those that are counted.
   const int most_registers = request.target.is_hopper() ? 232 : 216;
   const Arithmetic arithmetic = arithmetic_of(matmul);
-  const OperandPlanner a(matmul.a, matmul.m, request.buffers);
-  const OperandPlanner b(matmul.b, matmul.n, request.buffers);
+  const OperandPlanner a(matmul.a, matmul.m, request.buffers, !shares_rows(matmul));
+  const OperandPlanner b(matmul.b, matmul.n, request.buffers, true);
   std::vector<Config> configs;
   for (const TileShape& tile : kTileShapes) {
     const int least_depth = arithmetic.slice_depth() * tile.depth_warps;
@@ -201,8 +204,11 @@ Schedule schedule_of(const Config& config, const plan::Matmul& matmul, std::span
   allow_for(config.a, matmul.a.data);
   allow_for(config.b, matmul.b.data);
   const int64_t inner = std::max<int64_t>((matmul.k - margin) / config.depth - first, 0);
+  // Each group may end in a partial tile, and so may the spare rows.
+  const int64_t more_tiles = shares_rows(matmul) ? matmul.batch : 0;
   return {.depth = matmul.k,
-          .row_tiles = static_cast<int>(ceil_div(matmul.m, config.tile.rows)),
+          .batches = static_cast<int>(matmul.batch),
+          .row_tiles = static_cast<int>(std::min(ceil_div(matmul.m, config.tile.rows) + more_tiles, matmul.m)),
           .column_tiles = static_cast<int>(ceil_div(matmul.n, config.tile.columns)),
           .first_inner_step = static_cast<int>(first),
           .inner_steps = static_cast<int>(inner),

@@ -65,10 +65,13 @@ struct Config {
 /// One for each tile shape whose registers a thread can hold. There is always at least one.
 std::vector<Config> configurations(const plan::Matmul& matmul, const plan::Request& request);
 
+/// Whether the batches take the rows in turn. The row tiles of a Schedule are then those of them all, at the most.
+inline bool shares_rows(const plan::Matmul& matmul) { return matmul.groups && !matmul.groups->masked; }
+
 /// As kernels/portable/kernel.cuh declares it.
 struct Schedule {
   int64_t depth = 0;
-  int row_tiles = 0, column_tiles = 0;
+  int batches = 0, row_tiles = 0, column_tiles = 0;
   int first_inner_step = 0, inner_steps = 0, edge_steps = 0;
 };
 

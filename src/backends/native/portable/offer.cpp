@@ -13,6 +13,7 @@ namespace {
 
 using portable::Config;
 using portable::Schedule;
+using portable::shares_rows;
 using portable::SourceWriter;
 
 /// The largest tile's rate. It is on the low side, so that a vendor's library wins the products that it accepts.
@@ -27,7 +28,9 @@ double estimate_us(const Config& config, const Schedule& schedule, const plan::M
                    const plan::Target& target) {
   constexpr double kLaunchUs = 3, kBlockUs = 1.5, kLatencyUs = 0.7, kLoadUs = 0.02, kEdgeSlowness = 3;
   const portable::TileShape& tile = config.tile;
-  const double blocks = 1.0 * matmul.batch * ceil_div(m, tile.rows) * schedule.column_tiles;
+  const int64_t batches = shares_rows(matmul) ? std::min(matmul.batch, m) : matmul.batch;
+  const int64_t rows = shares_rows(matmul) ? m / batches : m;
+  const double blocks = 1.0 * batches * ceil_div(rows, tile.rows) * schedule.column_tiles;
   const double products_us =
       2.0 * tile.rows * tile.columns * config.depth / (tile.efficiency * flops_per_us(config.arithmetic, target));
   const double loads_us = kLoadUs * (config.a.runs * config.a.loads() + config.b.runs * config.b.loads());
@@ -72,9 +75,10 @@ plan::Offer offer_portable(const plan::Matmul& matmul, const plan::Request& requ
   double best_bucket_us = HUGE_VAL;
   for (const Config& config : portable::configurations(matmul, request)) {
     const Schedule schedule = portable::schedule_of(config, matmul, request.buffers);
-    const double blocks = 1.0 * matmul.batch * schedule.row_tiles * schedule.column_tiles;
+    const double blocks = 1.0 * (shares_rows(matmul) ? 1 : matmul.batch) * schedule.row_tiles * schedule.column_tiles;
     const int64_t shared_bytes = writer->shared_bytes(config);
-    if (blocks > INT32_MAX) {
+    const bool overflows = shares_rows(matmul) && (schedule.row_tiles + matmul.batch) * config.tile.rows > INT32_MAX;
+    if (blocks > INT32_MAX || overflows) {
       offer.refusal = "the result has more tiles than one launch can have; split the batch";
     } else if (shared_bytes > target.shared_bytes) {
       offer.refusal = format("the epilogue's row and column values need {} bytes of shared memory, and a block has {}",

@@ -67,6 +67,10 @@ SourceWriter::SourceWriter(const plan::Matmul& matmul, std::span<const plan::Buf
   epilogue_ = generate_epilogue(emitter, matmul);
   addresses_ = addresses(emitter, "A", matmul.a);
   addresses_ += addresses(emitter, "B", matmul.b);
+  if (matmul.groups) {
+    addresses_ += address(emitter, "Counts", matmul.groups->counts);
+    groups_ = matmul.groups->masked ? "Masked<Counts>" : "Contiguous<Counts>";
+  }
   arguments_ = emitter.arguments();
 }
 
@@ -79,6 +83,7 @@ plan::KernelSource SourceWriter::source(const Config& config) const {
   const TileShape& tile = config.tile;
   const bool is_tf32 = arithmetic.tensor_cores && arithmetic.stored == DType::F32;
   std::string members = operand_struct("A", config.a) + operand_struct("B", config.b);
+  members += format("using Groups = {};\n", groups_);
   members += format("using Stored = {};\n", is_tf32 ? "tf32" : format_name(arithmetic.stored));
   members += format(
       "template <class StageA, class StageB, int Rows, int Columns>\n"

@@ -22,7 +22,8 @@ class SourceWriter {
   ArgumentList arguments_;
   EpilogueCode epilogue_;
   std::string addresses_;
-  bool is_deep_;  ///< Whether a position along the depth needs 64 bits.
+  std::string groups_ = "Ungrouped";  ///< A type of kernels/portable/groups.cuh.
+  bool is_deep_;                      ///< Whether a position along the depth needs 64 bits.
 };
 
 }  // namespace fusemm::native::portable
