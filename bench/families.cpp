@@ -4,6 +4,8 @@
 #include <array>
 #include <cmath>
 
+#include "fusemm/experts.h"
+
 namespace fusemm::bench {
 namespace {
 
@@ -20,7 +22,7 @@ constexpr int64_t kGroup = 128;
 double deviation_of(DType dtype) { return dtype == E4M3 ? kFp8Deviation : 1; }
 
 Input activations(DType dtype, const Size& size) {
-  return {.name = "x", .type = {dtype, {size.m, size.k}}, .rows = Rows::Tokens, .deviation = deviation_of(dtype)};
+  return {.name = "x", .type = {dtype, {size.rows(), size.k}}, .rows = Rows::Tokens, .deviation = deviation_of(dtype)};
 }
 
 Input weights(DType dtype, const Size& size) {
@@ -80,6 +82,55 @@ std::vector<Input> w4a8_inputs(const Size& size) {
   return {activations(E4M3, size), weights(S4, size), group_scales(BF16, size), token_scales(size)};
 }
 
+Input weight_block_scales(const char* name, const Size& size, double mean) {
+  Input input = scales(name, {F32, {ceil_div(size.n, kGroup), ceil_div(size.k, kGroup)}}, Rows::Channels, mean);
+  input.constant = true;
+  input.block = kGroup;
+  return input;
+}
+
+std::vector<Input> fp8_block_inputs(const Size& size) {
+  return {activations(E4M3, size), weights(E4M3, size),
+          scales("sx", {F32, {size.rows(), ceil_div(size.k, kGroup)}}, Rows::Tokens, 1 / kFp8Deviation),
+          weight_block_scales("sw", size, fp8_weight_scale(size))};
+}
+
+/// n is the width of the model and k that between the products. Every column of the result needs all of the first.
+std::vector<Input> mlp_inputs(const Size& size) {
+  const Size first{size.m, 2 * size.k, size.n};
+  std::vector<Input> inputs{activations(BF16, first), weights(E4M3, first),
+                            weight_block_scales("s1", first, fp8_weight_scale(first)), weights(E4M3, size),
+                            weight_block_scales("s2", size, fp8_weight_scale(size))};
+  inputs[1].name = "w1";
+  inputs[1].rows = inputs[2].rows = Rows::None;
+  return inputs;
+}
+
+std::vector<double> even_counts(const Size& size) { return std::vector(size.groups, static_cast<double>(size.m)); }
+
+/// Of every eight experts, one is hot, two have a sixth of its rows each, and five have none.
+std::vector<double> uneven_counts(const Size& size) {
+  constexpr std::array kShares{0, 1, 0, 0, 6, 0, 1, 0};
+  std::vector<double> counts(size.groups);
+  for (std::size_t i = 0; i < counts.size(); ++i) counts[i] = kShares[i % kShares.size()] * static_cast<double>(size.m);
+  // Where the experts are no multiple of eight, the last one takes what is left, or gives up what is too much.
+  auto left = static_cast<double>(size.rows());
+  for (double& count : counts) left -= count = std::min(count, left);
+  counts.back() += left;
+  return counts;
+}
+
+/// The inputs of a dense family with a set of weights for each expert, and then the counts.
+template <auto kDense, auto kCounts = even_counts>
+std::vector<Input> grouped_inputs(const Size& size) {
+  std::vector<Input> inputs = kDense(size);
+  for (Input& input : inputs) {
+    if (input.rows == Rows::Channels) input.type.shape.insert(input.type.shape.begin(), size.groups);
+  }
+  inputs.push_back({.name = "counts", .type = {S32, {size.groups}}, .counts = kCounts(size)});
+  return inputs;
+}
+
 // Graphs.
 
 DType rounded(DType dtype, Purpose purpose) { return purpose == Purpose::Timing ? dtype : F32; }
@@ -121,6 +172,63 @@ std::vector<Value> w4a8(Values in, Purpose purpose) {
   return {convert(product(convert(in[0], F32) * in[3], w, F32), rounded(BF16, purpose))};
 }
 
+/// In f32. A sample of the weights has a row of scales for each of its rows, as activations do.
+Value by_blocks(const Value& codes, const Value& scale) {
+  const int64_t row = codes.rank() - 2;
+  return dequantize(codes, scale, {.block = {scale.shape()[row] == codes.shape()[row] ? 1 : kGroup, kGroup}});
+}
+
+std::vector<Value> fp8_block(Values in, Purpose purpose) {
+  return {product(by_blocks(in[0], in[2]), by_blocks(in[1], in[3]), rounded(BF16, purpose))};
+}
+
+/// Through E4M3 and back, with a scale for each 1x128 block.
+Value requantized(const Value& x) {
+  const int64_t m = x.shape()[0], k = x.shape()[1];
+  const Value blocks = reshape(pad(convert(x, F32), 0, {0, 0}, {0, round_up(k, kGroup) - k}), {m, -1, kGroup});
+  const Value scale = maximum(reduce_max(abs(blocks), {2}), 1e-4) / kLargestE4M3;
+  const Value codes = convert(clamp(blocks / reshape(scale, {m, -1, 1}), -kLargestE4M3, kLargestE4M3), E4M3);
+  return by_blocks(slice(reshape(codes, {m, -1}), {0, 0}, {m, k}), scale);
+}
+
+/// x times block-scaled weights, with the scales applied to copies of x. That spares the oracle all weights in f32.
+Value product_of_few_rows(const Value& x, const Value& w, const Value& scale) {
+  const int64_t m = x.shape()[0], n = w.shape()[0], k = w.shape()[1], blocks = scale.shape()[0];
+  const Value copies =
+      dequantize(broadcast_to(x, {blocks, m, k}), reshape(scale, {blocks, 1, -1}), {.block = {kGroup}});
+  const Value slabs = reshape(pad(w, 0, {0, 0}, {blocks * kGroup - n, 0}), {blocks, kGroup, k});
+  const Value sums = transpose(batch_matmul(copies, slabs, {.transpose_b = true}), {1, 0, 2});
+  return slice(reshape(sums, {m, -1}), {0, 0}, {m, n});
+}
+
+std::vector<Value> mlp_fp8_block(Values in, Purpose purpose) {
+  const Value x = requantized(in[0]);
+  const Value both =
+      purpose == Purpose::Timing ? product(x, by_blocks(in[1], in[2]), F32) : product_of_few_rows(x, in[1], in[2]);
+  const int64_t m = both.shape()[0], inner = both.shape()[1] / 2;
+  const Value hidden = silu(slice(both, {0, 0}, {m, inner})) * slice(both, {0, inner}, {m, 2 * inner});
+  return {product(requantized(hidden), by_blocks(in[3], in[4]), rounded(BF16, purpose))};
+}
+
+std::vector<Value> bf16_grouped(Values in, Purpose purpose) {
+  return {grouped_dense(in[0], in[1], in[2], {.result_type = rounded(BF16, purpose)})};
+}
+
+std::vector<Value> w4a16_grouped(Values in, Purpose purpose) {
+  const DType dtype = rounded(BF16, purpose);
+  const Value w = dequantize(in[1], in[2], {.block = {1, kGroup}, .result_type = dtype});
+  return {grouped_dense(in[0], w, in[3], {.result_type = dtype})};
+}
+
+std::vector<Value> fp8_block_grouped(Values in, Purpose purpose) {
+  return {
+      grouped_dense(by_blocks(in[0], in[2]), by_blocks(in[1], in[3]), in[4], {.result_type = rounded(BF16, purpose)})};
+}
+
+constexpr Family grouped(std::string_view name, decltype(Family::inputs) inputs, decltype(Family::outputs) outputs) {
+  return {.name = name, .inputs = inputs, .outputs = outputs, .form = Form::GxMxNxK, .sibling = "fp8_block_grouped"};
+}
+
 constexpr std::array kFamilies{
     Family{"bf16", bf16_inputs, plain},
     Family{"fp8_tensor", fp8_tensor_inputs, scaled<Precision::Precise>},
@@ -128,18 +236,26 @@ constexpr std::array kFamilies{
     Family{"fp8_row", fp8_row_inputs, scaled<Precision::Precise>},
     Family{"fp8_relu_requant", requantize_inputs, relu_requantize, 7e-2},
     Family{"w4a16", w4a16_inputs<BF16>, w4a16},
-    Family{"w4a16_f16", w4a16_inputs<F16>, w4a16},
-    Family{"w4a16_zero", w4a16_zero_inputs, w4a16},
+    Family{.name = "w4a16_f16", .inputs = w4a16_inputs<F16>, .outputs = w4a16, .sibling = "w4a16"},
+    Family{.name = "w4a16_zero", .inputs = w4a16_zero_inputs, .outputs = w4a16, .sibling = "w4a16"},
     Family{"w4a8", w4a8_inputs, w4a8},
+    Family{"fp8_block", fp8_block_inputs, fp8_block},
+    Family{"mlp_fp8_block", mlp_inputs, mlp_fp8_block, 3e-2},
+    grouped("fp8_block_grouped", grouped_inputs<fp8_block_inputs>, fp8_block_grouped),
+    grouped("fp8_block_uneven", grouped_inputs<fp8_block_inputs, uneven_counts>, fp8_block_grouped),
+    grouped("w4a16_grouped", grouped_inputs<w4a16_inputs<BF16>>, w4a16_grouped),
+    grouped("bf16_grouped", grouped_inputs<bf16_inputs>, bf16_grouped),
 };
 
 }  // namespace
 
-Graph Family::graph(const Size& size, Purpose purpose) const {
+Graph Family::graph(const Size& size, Purpose purpose) const { return graph_of(inputs(size), purpose); }
+
+Graph Family::graph_of(std::span<const Input> parameters, Purpose purpose) const {
   Graph graph;
-  std::vector<Value> parameters;
-  for (const Input& input : inputs(size)) parameters.push_back(graph.parameter(input.type).named(input.name));
-  for (const Value& output : outputs(parameters, purpose)) graph.output(output);
+  std::vector<Value> values;
+  for (const Input& input : parameters) values.push_back(graph.parameter(input.type).named(input.name));
+  for (const Value& output : outputs(values, purpose)) graph.output(output);
   return graph;
 }
 

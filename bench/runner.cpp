@@ -10,7 +10,9 @@
 
 #include "bench/sample.h"
 #include "bench/timing.h"
+#include "eval/unspecified.h"
 #include "fusemm/evaluate.h"
+#include "ir/public.h"
 #include "support/text.h"
 
 namespace fusemm::bench {
@@ -121,11 +123,11 @@ class InputStore {
     Buffer device;
   };
 
-  Entry& find(const Input& input, const BufferSpec& spec, Device device) {
+  Entry& find(const Input& input, Device device) {
     const auto found = std::ranges::find(entries_, input, &Entry::input);
     if (found != entries_.end()) return *found;
     const auto host = std::make_shared<const Tensor>(generate(input));
-    return entries_.emplace_back(Entry{input, host, Buffer::holding(device, spec.encode(*host))});
+    return entries_.emplace_back(Entry{input, host, upload(input, *host, device)});
   }
 
   void drop_all_but(Rows kept) {
@@ -182,7 +184,7 @@ class CaseRunner {
     const auto addresses = [&](const Program& program) {
       std::vector<const void*> all;
       for (std::size_t i = 0; i < inputs.size(); ++i) {
-        InputStore::Entry& entry = store_.find(inputs[i], program.parameters()[i], program.device());
+        InputStore::Entry& entry = store_.find(inputs[i], program.device());
         tensors[i] = entry.host;
         all.push_back(entry.device.data());
       }
@@ -211,7 +213,7 @@ class CaseRunner {
  private:
   void forget_what_differs_from(const Case& item) {
     const bool same_k = item.size.k == last_.size.k;
-    const bool same_weight_shape = same_k && item.size.n == last_.size.n;
+    const bool same_weight_shape = same_k && item.size.n == last_.size.n && item.size.groups == last_.size.groups;
     if (!same_k) store_ = {};
     if (!same_weight_shape) store_.drop_all_but(Rows::Tokens);
     if (!same_weight_shape || item.family != last_.family) weights_ = {};
@@ -295,9 +297,11 @@ void run_job(const Job& job, std::span<const Tensor> inputs, const Listener& lis
   listener.progress({"running the oracle", 0, 1});
   const std::vector<Tensor> expected = evaluate(job.graph, inputs);
   for (auto& [result, specs, outputs] : all) {
+    std::vector<Tensor> got;
+    for (std::size_t i = 0; i < outputs.size(); ++i) got.push_back(specs[i].decode(outputs[i].read()));
+    eval::overwrite_unspecified(ir_of(job.graph), inputs, got);
     for (std::size_t i = 0; i < outputs.size(); ++i) {
-      const Comparison comparison = compare(specs[i].decode(outputs[i].read()), expected[i]);
-      judge(result, format("out{}", i), comparison, default_tolerance(specs[i].type.dtype));
+      judge(result, format("out{}", i), compare(got[i], expected[i]), default_tolerance(specs[i].type.dtype));
     }
     listener.result(result);
   }

@@ -1,9 +1,12 @@
 #include "bench/sample.h"
 
 #include <algorithm>
+#include <numeric>
 #include <random>
 
 #include "fusemm/evaluate.h"
+#include "ir/memory.h"
+#include "support/parallel.h"
 
 namespace fusemm::bench {
 namespace {
@@ -67,10 +70,38 @@ Tensor take_rows(const Tensor& tensor, std::span<const int64_t> rows) {
   return taken;
 }
 
+/// The same bytes in another shape.
+Tensor reshaped(const Tensor& tensor, const Shape& shape) {
+  Tensor result({tensor.type().dtype, shape});
+  std::ranges::copy(tensor.bytes(), result.bytes().begin());
+  return result;
+}
+
+/// The expert of each sampled row.
+std::vector<int64_t> experts_of(const Sample& sample, std::vector<double> counts) {
+  std::partial_sum(counts.begin(), counts.end(), counts.begin());
+  std::vector<int64_t> experts;
+  for (const int64_t row : sample.rows) experts.push_back(std::ranges::upper_bound(counts, row) - counts.begin());
+  return experts;
+}
+
+/// In a sample each row is a group of its own, with the sampled channels of its expert.
+Tensor sample_of(const Input& input, const Tensor& data, const Sample& sample, const std::vector<double>& counts) {
+  const int64_t rows = std::ssize(sample.rows);
+  if (!input.counts.empty()) return {{input.type.dtype, {rows}}, std::vector(rows, 1.0)};
+  if (input.rows != Rows::Channels) return input.rows == Rows::Tokens ? take_rows(data, sample.rows) : data;
+  std::vector<int64_t> channels;
+  for (const int64_t expert : input.has_experts() ? experts_of(sample, counts) : std::vector<int64_t>{0}) {
+    for (const int64_t column : sample.columns) channels.push_back(expert + column / input.block);
+  }
+  const Tensor taken = take_rows(data, channels);
+  return input.has_experts() ? reshaped(taken, {rows, std::ssize(sample.columns), input.type.shape[2]}) : taken;
+}
+
 }  // namespace
 
 Sample spread_sample(const Size& size) {
-  return {spread(size.m, kRows), spread(size.n, size.m < 8 ? kColumnsOfFewRows : kColumns)};
+  return {spread(size.rows(), kRows), spread(size.n, size.rows() < 8 ? kColumnsOfFewRows : kColumns)};
 }
 
 Observation observe(const Size& size, std::span<const BufferSpec> specs, std::span<const Buffer> outputs) {
@@ -83,25 +114,46 @@ Observation observe(const Size& size, std::span<const BufferSpec> specs, std::sp
 }
 
 std::vector<Tensor> reference(const Case& item, std::span<const SharedTensor> inputs, const Sample& sample) {
-  const std::vector<Input> specs = item.family->inputs(item.size);
+  std::vector<Input> specs = item.family->inputs(item.size);
   std::vector<Tensor> sampled;
   for (std::size_t i = 0; i < specs.size(); ++i) {
-    const Rows rows = specs[i].rows;
-    sampled.push_back(rows == Rows::None ? *inputs[i]
-                                         : take_rows(*inputs[i], rows == Rows::Tokens ? sample.rows : sample.columns));
+    specs[i].type = sampled.emplace_back(sample_of(specs[i], *inputs[i], sample, specs.back().counts)).type();
   }
-  const Size size{std::ssize(sample.rows), std::ssize(sample.columns), item.size.k};
-  return evaluate(item.family->graph(size, Purpose::Reference), sampled);
+  return evaluate(item.family->graph_of(specs, Purpose::Reference), sampled);
 }
 
 Tensor generate(const Input& input) {
+  if (!input.counts.empty()) return {input.type, input.counts};
+  TensorType type = input.type;
+  if (input.has_experts()) type.shape = {type.shape[0] - 1 + type.shape[1], type.shape[2]};
   std::uint64_t seed = 0;
   for (const char letter : input.name) seed = seed * 131 + letter;
-  if (input.mean == 0) return Tensor::random(input.type, seed, input.deviation);
-  const Tensor noise = Tensor::random({DType::F32, input.type.shape}, seed);
-  std::vector<double> values(input.type.elements());
-  for (int64_t i = 0; i < std::ssize(values); ++i) values[i] = input.mean + input.deviation * noise.at(i);
-  return {input.type, values};
+  if (input.mean == 0) return Tensor::random(type, seed, input.deviation);
+  const Tensor noise = Tensor::random({DType::F32, type.shape}, seed);
+  Tensor tensor(type);
+  parallel_for(type.elements(), 1 << 16, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) tensor.set(i, input.mean + input.deviation * noise.at(i));
+  });
+  return tensor;
+}
+
+Buffer upload(const Input& input, const Tensor& data, Device device) {
+  const int bits = bits_of(input.type.dtype);
+  const std::vector<std::byte> nibbles = bits == 4 ? ir::to_memory(data) : std::vector<std::byte>();
+  const std::span<const std::byte> bytes = bits == 4 ? nibbles : data.bytes();
+  if (!input.has_experts()) return Buffer::holding(device, bytes);
+
+  const int64_t experts = input.type.shape[0], rows = input.type.shape[1], row_bits = input.type.shape[2] * bits;
+  if (row_bits % 8 != 0) {
+    std::vector<int64_t> all(experts * rows);
+    for (int64_t i = 0; i < std::ssize(all); ++i) all[i] = i / rows + i % rows;
+    return Buffer::holding(device, ir::to_memory(take_rows(data, all)));
+  }
+  Buffer buffer = Buffer::poisoned(device, experts * rows * row_bits / 8);
+  for (int64_t expert = 0; expert < experts; ++expert) {
+    buffer.write(expert * rows * row_bits / 8, bytes.subspan(expert * row_bits / 8, rows * row_bits / 8));
+  }
+  return buffer;
 }
 
 }  // namespace fusemm::bench

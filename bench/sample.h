@@ -33,7 +33,11 @@ Observation observe(const Size& size, std::span<const BufferSpec> specs, std::sp
 /// What the oracle makes of the sampled rows of the inputs, in f32.
 std::vector<Tensor> reference(const Case& item, std::span<const SharedTensor> inputs, const Sample& sample);
 
-/// Reproducible data of the input's distribution.
+/// Reproducible data of the input's distribution. Experts overlap in it, each starting one row after the one before,
+/// so that gigabytes of weights take the host no longer than one expert's.
 Tensor generate(const Input& input);
+
+/// The whole input, from what `generate` gave.
+Buffer upload(const Input& input, const Tensor& data, Device device);
 
 }  // namespace fusemm::bench

@@ -24,17 +24,22 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
   return parts;
 }
 
-Size parse_size(std::string_view text, std::string_view place) {
+Form form_of(std::string_view text) { return split(text, 'x').size() == 4 ? Form::GxMxNxK : Form::MxNxK; }
+
+Size parse_size(std::string_view text, Form form, std::string_view place) {
   std::vector<int64_t> sizes;
+  if (form == Form::MxNxK) sizes.push_back(1);
   for (const std::string_view part : split(text, 'x')) {
     int size = 0;
     const bool whole = std::from_chars(part.begin(), part.end(), size).ptr == part.end();
     sizes.push_back(whole ? size : 0);
   }
-  if (sizes.size() != 3 || std::ranges::min(sizes) < 1) {
-    fail("{}: '{}' is not MxNxK with three positive sizes, such as 16x4096x4096", place, text);
+  if (sizes.size() != 4 || std::ranges::min(sizes) < 1) {
+    fail("{}: '{}' is not {}", place, text,
+         form == Form::MxNxK ? "MxNxK with three positive sizes, such as 16x4096x4096"
+                             : "GxMxNxK with four positive sizes, such as 32x4x4096x7168");
   }
-  return {sizes[0], sizes[1], sizes[2]};
+  return {sizes[1], sizes[2], sizes[3], sizes[0]};
 }
 
 template <class T>
@@ -60,7 +65,7 @@ Suite read_suite(const std::string& path) {
     const std::vector<std::string_view> cells = split(lines[i], ',');
     if (cells.size() <= std::max(family_column, case_column)) fail("{}: the row lacks its family or its case", place);
     if (const Family* family = family_named(cells[family_column])) {
-      suite.cases.push_back({family, parse_size(cells[case_column], place)});
+      suite.cases.push_back({family, parse_size(cells[case_column], family->form, place)});
     } else {
       add_once(suite.skipped, std::string(cells[family_column]));
     }
@@ -89,18 +94,27 @@ std::vector<const Family*> select_families(const Selection& selection, const Sui
 
 std::vector<Size> select_sizes(const Selection& selection, const Suite& listed, const Family* family) {
   std::vector<Size> sizes;
-  for (const std::string& text : selection.sizes) sizes.push_back(parse_size(text, "--case"));
-  if (!sizes.empty()) return sizes;
-  const bool is_listed = std::ranges::count(listed.cases, family, &Case::family) > 0;
-  for (const Case& item : listed.cases) {
-    if (item.family == family || !is_listed) sizes.push_back(item.size);
+  const auto suits = [&](const std::string& text) { return form_of(text) == family->form; };
+  // A family that is named must not go without a word.
+  const bool insists = !selection.families.empty() && std::ranges::none_of(selection.sizes, suits);
+  for (const std::string& text : selection.sizes) {
+    if (insists || suits(text)) sizes.push_back(parse_size(text, family->form, "--case"));
+  }
+  if (!selection.sizes.empty()) return sizes;
+  for (const std::string_view lender : {family->name, family->sibling, std::string_view()}) {
+    for (const Case& item : listed.cases) {
+      if (lender.empty() ? item.family->form == family->form : item.family->name == lender) sizes.push_back(item.size);
+    }
+    if (!sizes.empty()) break;
   }
   return sizes;
 }
 
 }  // namespace
 
-std::string Case::name() const { return format("{}x{}x{}", size.m, size.n, size.k); }
+std::string Case::name() const {
+  return format("{}{}x{}x{}", family->form == Form::MxNxK ? "" : format("{}x", size.groups), size.m, size.n, size.k);
+}
 
 Suite select_cases(const Selection& selection) {
   const Suite listed = selection.suite.empty() ? Suite{} : read_suite(selection.suite);
@@ -111,7 +125,8 @@ Suite select_cases(const Selection& selection) {
   }
   if (suite.cases.empty()) fail("{} has no case of a family that is built", selection.suite);
 
-  std::ranges::sort(suite.cases, {}, [](const Case& c) { return std::tuple(c.size.k, c.size.n, c.family, c.size.m); });
+  std::ranges::sort(suite.cases, {},
+                    [](const Case& c) { return std::tuple(c.size.k, c.size.n, c.family, c.size.groups, c.size.m); });
   suite.cases.erase(std::unique(suite.cases.begin(), suite.cases.end()), suite.cases.end());
   return suite;
 }

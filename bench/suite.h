@@ -12,7 +12,7 @@ struct Case {
   const Family* family = nullptr;
   Size size;
 
-  /// "MxNxK".
+  /// "MxNxK" or "GxMxNxK".
   std::string name() const;
   bool operator==(const Case&) const = default;
 };
@@ -20,7 +20,7 @@ struct Case {
 struct Selection {
   std::string suite;                  ///< The path of a CSV file with the columns `family` and `case`. May be empty.
   std::vector<std::string> families;  ///< By default those of the suite; without a suite, all.
-  std::vector<std::string> sizes;     ///< "MxNxK". They replace the suite's.
+  std::vector<std::string> sizes;     ///< They replace the suite's. Each goes to the families of its form.
 };
 
 struct Suite {
@@ -30,7 +30,7 @@ struct Suite {
   std::vector<std::string> skipped;
 };
 
-/// A family that is named but has no case in the file gets every size in it.
+/// A family that is named but has no case in the file gets its sibling's, or else every size of its form.
 Suite select_cases(const Selection& selection);
 
 }  // namespace fusemm::bench

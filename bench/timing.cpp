@@ -32,24 +32,29 @@ double time_on_host(const std::function<void(int, void*)>& run) {
 }  // namespace
 
 Buffer Buffer::poisoned(Device device, std::size_t bytes) {
-  if (device == Device::Cpu || bytes == 0) return holding(Device::Cpu, std::vector(bytes, kPoison));
   Buffer buffer;
-  buffer.on_gpu_ = true;
-  buffer.gpu_ = cuda::DeviceBuffer(bytes);
-  cuda::fill(buffer.data(), kPoison, bytes);
+  buffer.on_gpu_ = device != Device::Cpu && bytes > 0;
+  if (buffer.on_gpu_) {
+    buffer.gpu_ = cuda::DeviceBuffer(bytes);
+    cuda::fill(buffer.data(), kPoison, bytes);
+  } else {
+    buffer.host_.assign(bytes, kPoison);
+  }
   return buffer;
 }
 
-Buffer Buffer::holding(Device device, std::vector<std::byte> bytes) {
-  Buffer buffer;
-  buffer.on_gpu_ = device != Device::Cpu && !bytes.empty();
-  if (buffer.on_gpu_) {
-    buffer.gpu_ = cuda::DeviceBuffer(bytes.size());
-    cuda::upload(buffer.data(), bytes);
-  } else {
-    buffer.host_ = std::move(bytes);
-  }
+Buffer Buffer::holding(Device device, std::span<const std::byte> bytes) {
+  Buffer buffer = poisoned(device, bytes.size());
+  buffer.write(0, bytes);
   return buffer;
+}
+
+void Buffer::write(std::size_t offset, std::span<const std::byte> bytes) {
+  if (on_gpu_) {
+    cuda::upload(data() + offset, bytes);
+  } else {
+    std::ranges::copy(bytes, data() + offset);
+  }
 }
 
 void Buffer::read(std::size_t offset, std::span<std::byte> into) const {

@@ -14,9 +14,10 @@ class Buffer {
  public:
   /// Every bit is set, which is NaN in each float type.
   static Buffer poisoned(Device device, std::size_t bytes);
-  static Buffer holding(Device device, std::vector<std::byte> bytes);
+  static Buffer holding(Device device, std::span<const std::byte> bytes);
 
   std::byte* data() { return on_gpu_ ? gpu_.data() : host_.data(); }
+  void write(std::size_t offset, std::span<const std::byte> bytes);
   void read(std::size_t offset, std::span<std::byte> into) const;
   std::vector<std::byte> read() const;
 

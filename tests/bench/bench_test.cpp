@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "bench/runner.h"
 #include "bench/sample.h"
@@ -34,14 +35,15 @@ void expect_only_rounding(const Result& result) {
 
 TEST(Suite, TheRecordedOneHasItsCasesAndNamesWhatIsNotBuilt) {
   const Suite suite = select_cases({.suite = "bench/suite.csv"});
-  EXPECT_EQ(suite.cases.size(), 148);
+  EXPECT_EQ(suite.cases.size(), 148 + 30 + 8 + 3);
   EXPECT_THAT(suite.skipped, Contains("decode_fp8"));
   EXPECT_TRUE(std::ranges::is_sorted(suite.cases, {}, [](const Case& c) { return std::pair(c.size.k, c.size.n); }));
 }
 
-TEST(Suite, AFamilyWithoutCasesGetsEverySize) {
-  const Suite suite = select_cases({.suite = "bench/suite.csv", .families = {"w4a16_zero", "fp8_relu_requant"}});
-  EXPECT_EQ(suite.cases.size(), 24 + 4);
+TEST(Suite, AFamilyWithoutCasesGetsItsSiblings) {
+  const Suite suite =
+      select_cases({.suite = "bench/suite.csv", .families = {"w4a16_zero", "fp8_relu_requant", "bf16_grouped"}});
+  EXPECT_EQ(suite.cases.size(), 24 + 4 + 8);
   EXPECT_THAT(suite.skipped, IsEmpty());
 }
 
@@ -49,6 +51,22 @@ TEST(Suite, GivenSizesReplaceTheFiles) {
   const Suite suite = select_cases({"bench/suite.csv", {"bf16"}, {"3x5x7", "3x5x7", "1x8192x8192"}});
   ASSERT_EQ(suite.cases.size(), 2);
   EXPECT_EQ(suite.cases[0].name(), "3x5x7");
+}
+
+TEST(Suite, GroupedFamiliesTakeFourSizes) {
+  const Suite suite = select_cases({"", {"bf16", "bf16_grouped"}, {"3x5x7", "2x3x5x9"}});
+  ASSERT_EQ(suite.cases.size(), 2);
+  EXPECT_EQ(suite.cases[1].name(), "2x3x5x9");
+  EXPECT_EQ(suite.cases[1].size, (Size{3, 5, 9, 2}));
+  EXPECT_THROW(select_cases({"", {"bf16_grouped"}, {"3x5x7"}}), Error);
+}
+
+TEST(Families, UnevenLoadsUseAllRowsAndThreeExpertsOfEight) {
+  for (const int64_t groups : {1, 5, 13, 32}) {
+    const std::vector<double> counts = family_named("fp8_block_uneven")->inputs({4, 8, 8, groups}).back().counts;
+    EXPECT_EQ(std::accumulate(counts.begin(), counts.end(), 0.0), 4 * groups);
+    EXPECT_TRUE(groups % 8 != 0 || std::ranges::count(counts, 0) == groups / 8 * 5) << groups;
+  }
 }
 
 TEST(Sample, IsSpreadAndHasTheEdges) {
@@ -81,8 +99,9 @@ TEST(Sample, GivesTheAmaxOfTheWhole) {
 
 TEST(Families, EachIsOneMatmulStep) {
   for (const Family& family : families()) {
+    if (family.name == "mlp_fp8_block") continue;
     SCOPED_TRACE(family.name);
-    const Job job = job_of({&family, {16, 4096, 4096}}, {.target = "cpu"});
+    const Job job = job_of({&family, {16, 4096, 4096, family.form == Form::MxNxK ? 1 : 8}}, {.target = "cpu"});
     const Explanation explanation = explain(job.graph, job.options);
     ASSERT_EQ(explanation.steps.size(), 1);
     EXPECT_EQ(explanation.steps[0].kind, "matmul");
@@ -90,7 +109,8 @@ TEST(Families, EachIsOneMatmulStep) {
 }
 
 TEST(Families, EachAgreesWithItsReferenceOnTheCpu) {
-  const std::vector<Result> results = results_of({.sizes = {"1x400x256", "33x150x256", "9x77x200"}}, Device::Cpu);
+  const std::vector<Result> results = results_of(
+      {.sizes = {"1x400x256", "33x150x256", "9x77x200", "9x1x400x256", "3x33x150x256", "5x9x77x201"}}, Device::Cpu);
   EXPECT_EQ(results.size(), 3 * families().size());
   std::ranges::for_each(results, expect_only_rounding);
 }
