@@ -24,4 +24,38 @@ Value masked_dense(const Value& x, const Value& weights, const Value& counts, co
 /// `take(per_expert, expert_of_rows(counts, M), 0)` costs nothing in the epilogue of a product with the same counts.
 Value expert_of_rows(const Value& counts, std::int64_t rows);
 
+/// The T * k choices of T tokens as rows of a `grouped_dense`, sorted by expert and then by token and choice. All S32.
+struct Routing {
+  Value counts;  ///< [G]
+  Value tokens;  ///< [T * k]: the token of each row, for `take`.
+  Value rows;    ///< [T, k]: the row of each choice, or -1 if it is dropped.
+};
+
+/// Sorts on the device. indices[T, k] names each token's experts, and one outside [0, experts) drops that choice.
+Routing route(const Value& indices, std::int64_t experts);
+
+/// From y[T * k, N] to [T, N]: each token's rows times its weights[T, k], added in the order of its choices.
+/// Nothing that a dropped choice holds, in its row or its weight, reaches the result.
+Value combine(const Value& y, const Routing& routing, const Value& weights);
+
+/// Floats, or what `dequantize` gives. Gate and up may be slices of one tensor.
+struct ExpertWeights {
+  Value gate;  ///< [G, I, H]
+  Value up;    ///< [G, I, H]
+  Value down;  ///< [G, H, I]
+};
+
+struct ExpertLayerOptions {
+  Activation activation = Activation::Silu;
+  /// Such as E4M3. The rows of both products then go through `quantize_dynamic`; otherwise they have the type of x.
+  std::optional<DType> quantize_to;
+  std::int64_t block = 128;  ///< The columns that share a scale. 0 means whole rows.
+  Precision precision = Precision::Precise;
+};
+
+/// For each token of x[T, H], the sum over its choices of weight * down(activation(gate(x)) * up(x)), in the type of x.
+/// `indices` and `weights` are [T, k], as for `route` and `combine`.
+Value expert_layer(const Value& x, const Value& indices, const Value& weights, const ExpertWeights& experts,
+                   const ExpertLayerOptions& options = {});
+
 }  // namespace fusemm

@@ -135,6 +135,10 @@ Graph& edit(fusemm::Graph& graph) { return GraphAccess::state(graph)->edit(); }
 
 Value emit(fusemm::Graph& graph, Node node) { return GraphAccess::add(GraphAccess::state(graph), std::move(node)); }
 
+Value emit_beside(const Value& sibling, Node node) {
+  return GraphAccess::add(GraphAccess::state(sibling), std::move(node));
+}
+
 Value emit(Op op, const std::vector<Value>& operands, Attributes attributes, TensorType type) {
   if (operands.empty()) fail("{} has no operands", name_of(op));
   const auto& state = GraphAccess::state(operands[0]);
@@ -152,7 +156,7 @@ Value value_like(const Value& model, const ValueOrNumber& given) {
 }
 
 Value constant_beside(const Value& sibling, Tensor tensor) {
-  return GraphAccess::add(GraphAccess::state(sibling), constant_node(std::move(tensor)));
+  return emit_beside(sibling, constant_node(std::move(tensor)));
 }
 
 }  // namespace ir

@@ -22,6 +22,8 @@ Graph& edit(fusemm::Graph& graph);
 
 /// Appends a node exactly as given. Its type is inferred, as by infer_type.
 Value emit(fusemm::Graph& graph, Node node);
+/// The same, in the graph of `sibling`.
+Value emit_beside(const Value& sibling, Node node);
 /// The same, in the graph of the operands, of which there must be at least one.
 Value emit(Op op, const std::vector<Value>& operands, Attributes attributes = {}, TensorType type = {});
 
