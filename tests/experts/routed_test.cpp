@@ -164,6 +164,20 @@ TEST(ExpertLayer, BadShapesAreNamed) {
   EXPECT_THAT(test::error_of([&] { route(indices, 0); }), HasSubstr("experts, not 0"));
 }
 
+#ifndef FUSEMM_CPU_ONLY
+TEST(ExpertLayer, NearbyTokenCountsShareKernelsThatGatherWholeVectors) {
+  const auto sources = [](int64_t tokens) {
+    const test::Case made = layer_of(Format::Bf16, {tokens, 2, 4}, {.target = "sm_90"});
+    std::vector<std::string> texts;
+    for (const CompiledKernel& kernel : precompile(made.graph, made.options)) texts.push_back(kernel.source);
+    return texts;
+  };
+  const std::vector<std::string> first = sources(19);
+  EXPECT_TRUE(first == sources(27));
+  EXPECT_THAT(first, testing::Contains(HasSubstr("Piece<1, 8, Along::Columns>, Rows, Columns> in")));
+}
+#endif
+
 TEST(GpuRouting, IsAStableSort) {
   SKIP_WITHOUT_GPU();
   for (const Sizes& sizes : {Sizes{3, 8, 256}, {250, 8, 7}, {8192, 8, 256}}) expect_stable_sort(sizes, Device::Cuda);

@@ -98,6 +98,21 @@ plan::Expression with_reciprocals(const plan::Expression& expression) {
   return result;
 }
 
+/// The constants that only limit an index, as in a gather or a pad. They may follow from M, so they are arguments.
+std::vector<bool> find_bounds(const plan::Expression& expression) {
+  constexpr int kMostBounds = 32;
+  std::vector<bool> is_bound;
+  for (const Value& value : expression.values) {
+    const auto* number = std::get_if<int64_t>(&value.constant);
+    is_bound.push_back(value.kind == Kind::Constant && value.dtype == DType::S64 && number != nullptr && *number > 0 &&
+                       *number <= INT32_MAX);
+    if (value.kind == Kind::Pointwise && (value.op == Op::Clamp || ir::is_comparison(value.op))) continue;
+    for (const ValueId operand : value.operands) is_bound[operand] = false;
+  }
+  if (std::ranges::count(is_bound, true) > kMostBounds) is_bound.assign(is_bound.size(), false);
+  return is_bound;
+}
+
 }  // namespace
 
 Emitter::Emitter(const plan::Expression& expression, const plan::Point& extent, std::span<const plan::Buffer> buffers)
@@ -106,6 +121,7 @@ Emitter::Emitter(const plan::Expression& expression, const plan::Point& extent, 
       buffers_(buffers),
       variation_(expression_.variation()),
       accuracy_(accuracy_of(expression_)),
+      is_bound_(find_bounds(expression_)),
       arguments_(extent) {
   round_shared_products(expression_, accuracy_);
 }
@@ -141,7 +157,9 @@ std::string Emitter::statements(std::span<const ValueId> roots, const Supplier& 
 std::string Emitter::formula(ValueId id) {
   const Value& value = (*this)[id];
   switch (value.kind) {
-    case Kind::Constant: return literal(value.constant, value.dtype);
+    case Kind::Constant:
+      if (!is_bound_[id]) return literal(value.constant, value.dtype);
+      return format("int({})", arguments_.number(std::get<int64_t>(value.constant)));
     case Kind::Coordinate: return std::string(coordinate_name(plan::kAxes.at(std::countr_zero(value.axes))));
     case Kind::Load: {
       const std::string buffer = arguments_.pointer(value.access.buffer);

@@ -62,6 +62,7 @@ class Emitter {
   std::span<const plan::Buffer> buffers_;
   std::vector<plan::Axes> variation_;
   std::vector<Accuracy> accuracy_;
+  std::vector<bool> is_bound_;
   ArgumentList arguments_;
   std::vector<std::pair<plan::Access, std::string>> offsets_;
 };

@@ -331,23 +331,36 @@ class Generator {
     return value.kind == Kind::Reduce ? totals_.at(id) : "";
   }
 
-  /// Loads that a run-time offset moves are left to the emitter, one element at a time.
-  bool is_fetched(ValueId id) const { return emitter_[id].kind == Kind::Load && emitter_[id].operands.empty(); }
+  /// Loads that a run-time offset moves are left to the emitter, one element at a time, unless they take whole runs.
+  bool is_fetched(ValueId id) const {
+    return emitter_[id].kind == Kind::Load && (emitter_[id].operands.empty() || gathered_run(id) > 1);
+  }
+  int gathered_run(ValueId load) const { return std::min(gathered_width(emitter_, load), tiling_.columns.run); }
 
   std::string fetches(const std::vector<ValueId>& values) {
     std::string text;
     for (const ValueId id : values) {
       if (!is_fetched(id)) continue;
       const Access& access = emitter_[id].access;
+      const std::vector<ValueId>& shift = emitter_[id].operands;
       const std::string buffer = emitter_.arguments().pointer(access.buffer);
-      text += format("const Fetched<{}, {}, Rows, Columns> in{}(\n    rows, columns, {}, {});\n",
-                     format_name(access.dtype), piece(access, kPlane, /*shares=*/true), id, buffer, offset(access));
+      const std::string shape = shift.empty() ? piece(access, kPlane, /*shares=*/true)
+                                              : format("Piece<1, {}, Along::Columns>", gathered_run(id));
+      text +=
+          format("const Fetched<{}, {}, Rows, Columns> in{}(\n    rows, columns, {}, {});\n", format_name(access.dtype),
+                 shape, id, buffer, shift.empty() ? offset(access) : shifted_offset(access, shift[0]));
     }
     return text;
   }
 
   std::string offset(const Access& access) {
     return format("[&](Coordinate row, Coordinate column) {{ return {}; }}", emitter_.offset(access));
+  }
+
+  std::string shifted_offset(const Access& access, ValueId shift) {
+    const std::string statements = emitter_.statements({&shift, 1});
+    return format("[&](Coordinate row, Coordinate column) {{\n{}  return {} + {};\n}}", indent(statements),
+                  emitter_.offset(access), Emitter::name(shift));
   }
 
   /// The Piece that one instruction moves. If it `shares`, that includes the points that have the same element.

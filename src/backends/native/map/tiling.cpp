@@ -46,6 +46,16 @@ int length_of(const plan::Value& value) {
   return (value.op >= Op::Exp && value.op <= Op::Cbrt) || value.op == Op::Divide ? 16 * wide : 1;
 }
 
+/// A power of two up to `most` that divides an integer value everywhere.
+int64_t known_factor(const Emitter& emitter, plan::ValueId id, int64_t most) {
+  const plan::Value& value = emitter[id];
+  if (value.kind == Kind::Constant) return std::gcd(std::get<int64_t>(value.constant) % most, most);
+  if (value.kind != Kind::Pointwise || (value.op != Op::Add && value.op != Op::Multiply)) return 1;
+  const int64_t left = known_factor(emitter, value.operands[0], most);
+  const int64_t right = known_factor(emitter, value.operands[1], most);
+  return value.op == Op::Add ? std::min(left, right) : std::min(left * right, most);
+}
+
 /// What the choice depends on.
 struct Needs {
   std::vector<Access> dense;  ///< The accesses that have an element for every point.
@@ -83,7 +93,7 @@ Needs needs_of(const Emitter& emitter) {
     } else if (value.kind == Kind::Load && varies_by_column) {
       note(value.access);
       const plan::Axis axis = lies_along_rows(value.access) ? plan::Row : plan::Column;
-      const int width = value.operands.empty() ? emitter.vector_width(value.access, axis) : 1;
+      const int width = value.operands.empty() ? emitter.vector_width(value.access, axis) : gathered_width(emitter, id);
       needs.held_bits += value.access.block(plan::Column) >= 16 ? 4 : std::max(bits_of(value.access.dtype), 32 / width);
     }
   }
@@ -214,6 +224,16 @@ std::string MapTiling::name() const {
 
 bool is_row_reduction(const plan::Value& value) {
   return value.kind == Kind::Reduce && value.axes == plan::bit(plan::Column) && value.block == 0;
+}
+
+int gathered_width(const Emitter& emitter, plan::ValueId load) {
+  const plan::ValueId shift = emitter[load].operands[0];
+  const auto is_reduction = [&](plan::ValueId id) { return emitter[id].kind == Kind::Reduce; };
+  if ((emitter.variation(shift) & plan::bit(plan::Column)) != 0 ||
+      std::ranges::any_of(emitter.needed_by({&shift, 1}, is_reduction), is_reduction)) {
+    return 1;
+  }
+  return static_cast<int>(known_factor(emitter, shift, emitter.vector_width(emitter[load].access)));
 }
 
 MapTiling choose_tiling(const Emitter& emitter) { return Chooser(emitter).choose(); }
