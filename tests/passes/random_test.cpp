@@ -56,7 +56,9 @@ TEST(RandomGraphs, PlansAgreeWithTheOracle) {
     }
     plan::Plan plan;
     const std::string error = error_of([&] {
-      plan = passes::fuse(given, {plan::target_named(setting.target), setting.constants});
+      passes::FuseOptions options{plan::target_named(setting.target), setting.constants};
+      if (seed % 7 == 0) options.refusal = [](const plan::Step&, const plan::Plan&) { return "it is asked to"; };
+      plan = passes::fuse(given, options);
       plan::verify(plan);
     });
     if (error == "no error" && overflows_f16(graph)) {
