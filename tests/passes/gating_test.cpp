@@ -5,6 +5,7 @@
 #include "plan/features.h"
 #include "plan/fragment_order.h"
 #include "plan/print.h"
+#include "plan/verify.h"
 #include "support/text.h"
 #include "tests/support/fusion.h"
 #include "tests/support/gpu.h"
@@ -262,6 +263,23 @@ TEST(Blocks, AnMlpIsThreeStepsWithOnePacking) {
     EXPECT_EQ(packed_bytes(plan), 3 * 256 * 256 + 3 * 4 * 4);
   }
   EXPECT_EQ(outline(mlp({3, 200}, 128, /*interleaved=*/true), setting), "map gated+blocks matmul");
+}
+
+TEST(Blocks, TheVerifierKnowsTheirRules) {
+  const plan::Plan valid = plan_of(ir_of(mlp({3, 256}, 256)));
+  const auto complaint = [&](const std::function<void(plan::Matmul&)>& spoil) {
+    plan::Plan plan = valid;
+    spoil(std::get<plan::Matmul>(plan.steps[1].work));
+    return error_of([&] { plan::verify(plan); });
+  };
+  const auto block_in = [](auto& items) -> int64_t& {
+    return std::ranges::find_if(items, [](const auto& item) { return item.block != 0; })->block;
+  };
+  EXPECT_THAT(complaint([](plan::Matmul& m) { m.second_b.reset(); }), HasSubstr("no accumulator of its number"));
+  EXPECT_THAT(complaint([](plan::Matmul& m) { m.second_b->scale.reset(); }), HasSubstr("differs from b"));
+  EXPECT_THAT(complaint([&](plan::Matmul& m) { block_in(m.epilogue.values) = 64; }), HasSubstr("only blocks of 128"));
+  EXPECT_THAT(complaint([&](plan::Matmul& m) { block_in(m.epilogue.stores) = 64; }), HasSubstr("the same element"));
+  EXPECT_THAT(complaint([&](plan::Matmul& m) { block_in(m.epilogue.stores) = 256; }), HasSubstr("within a block"));
 }
 
 TEST(Blocks, ScalesAreReadWhereTheyLie) {
