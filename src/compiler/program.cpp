@@ -236,7 +236,7 @@ std::vector<Tensor> Program::run(std::span<const Tensor> inputs) const {
       fail("run: parameter {} is {}, but its tensor is {}", i, to_string(spec.type), to_string(inputs[i].type()));
     }
     ir::check_codes(inputs[i], format("run: parameter {}", i));
-    input_memory.emplace_back(device(), spec.bytes, spec.layout.alignment).write(ir::to_memory(inputs[i], spec.layout));
+    input_memory.emplace_back(device(), spec.bytes, spec.layout.alignment).write(spec.encode(inputs[i]));
     input_pointers.push_back(input_memory.back().data());
   }
   std::vector<Memory> output_memory;

@@ -73,7 +73,7 @@ class Analysis {
     traits.is_constant = !traits.varies && any_operand(id, &Traits::is_constant);
     const bool has_fixed_size = node.op == Op::Gather
                                     ? traits_[node.operands[0]].is_weight && traits_[node.operands[1]].is_weight
-                                    : reduces || keeps_size(node.op);
+                                    : reduces || keeps_size(node.op) || node.op == Op::Pad;
     traits.is_weight = traits.is_constant && from_weight && has_fixed_size;
     traits.is_dequantized = traits.is_weight && !reduces && bits_of(node.type.dtype) > 8 &&
                             any_operand(id, [&](NodeId operand, const Traits& source) {
