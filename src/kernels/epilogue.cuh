@@ -25,6 +25,7 @@ struct Span {
   int first_column;
   int columns;
   bool row_exists;
+  bool is_first;  ///< Among the spans that the thread has of this row. No other can start a block.
 
   DEVICE int column(int i) const { return least(first_column + i, columns - 1); }
 
@@ -49,7 +50,9 @@ struct Span {
   }
 
   /// The `end` for a store that only the first of every `block` columns does.
-  DEVICE int end_for_block(int block) const { return first_column % block == 0 ? least(first_column + 1, columns) : 0; }
+  DEVICE int end_for_block(int block) const {
+    return is_first && first_column % block == 0 ? least(first_column + 1, columns) : 0;
+  }
 };
 
 /// Where a tile of the result lies.
@@ -181,8 +184,8 @@ class EpilogueRunner {
   template <class Patch>
   DEVICE Span<Patch::kWidth> span_of(Tile tile, const Patch& patch, int i, int j) const {
     const int row = tile.row + patch.row(i);
-    return {tile.batch, least(row, tile.row_end - 1), tile.column + patch.column(j), arguments_.columns,
-            row < tile.row_end};
+    return {tile.batch,         least(row, tile.row_end - 1), tile.column + patch.column(j),
+            arguments_.columns, row < tile.row_end,           j == 0};
   }
 
   /// A first pass over row `i`, for its block maxima. The compiler keeps what the second pass would work out again.

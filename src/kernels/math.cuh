@@ -125,7 +125,12 @@ DEVICE float quick_divide(float a, float b) {
 
 DEVICE float coarse_exp(float x) { return __expf(x); }
 
-DEVICE float coarse_logistic(float x) { return __fdividef(1.F, 1.F + __expf(-x)); }
+/// Subnormals cannot matter beside the 1, and without them it is four instructions.
+DEVICE float coarse_logistic(float x) {
+  float value = x * -1.44269504F;
+  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 0f3F800000; rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
 
 /// The hardware's tanh has only 11 bits, which GELU's 1 + tanh would cancel.
 DEVICE float coarse_tanh(float x) {

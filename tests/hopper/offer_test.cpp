@@ -99,7 +99,7 @@ TEST(HopperOffer, RefusesFourBitWeightsThatItCannotDecode) {
   EXPECT_THAT(refusal(BF16, U4, {.size = 48}), HasSubstr("groups of 48"));
   EXPECT_THAT(refusal(BF16, U4, {.zero = S4}), HasSubstr("codes are unsigned and their zero point is not"));
   EXPECT_THAT(refusal(BF16, U4, {.constant_zero = 17}), HasSubstr("zero point 17"));
-  EXPECT_THAT(refusal(E4M3, U4, {.zero = BF16}), HasSubstr("only a 4-bit zero point"));
+  EXPECT_THAT(refusal(E4M3, U4, {.zero = U8}), HasSubstr("only a 4-bit zero point"));
   EXPECT_THAT(refusal(E4M3, S4, {.size = 192}), HasSubstr("no tile"));
 }
 

@@ -30,6 +30,9 @@ bool is_discontinuous(const Value& value) {
 
 std::vector<Accuracy> accuracy_of(const plan::Expression& expression) {
   std::vector<Accuracy> needs(expression.values.size(), Accuracy::Coarse);
+  const bool has_float_sums = std::ranges::any_of(expression.values, [](const Value& value) {
+    return value.kind == Kind::Accumulator && value.dtype == DType::F32;
+  });
   const auto demand = [&](ValueId id, Accuracy accuracy) { needs[id] = std::max(needs[id], accuracy); };
   for (const plan::Store& store : expression.stores) {
     if (!is_short_float(store.access.dtype)) {
@@ -39,6 +42,8 @@ std::vector<Accuracy> accuracy_of(const plan::Expression& expression) {
   for (auto id = static_cast<ValueId>(needs.size()) - 1; id >= 0; --id) {
     const Value& value = expression.values[id];
     if (needs[id] == Accuracy::Full && is_short_float(value.dtype)) needs[id] = Accuracy::Coarse;
+    // The f32 scale of a requantized block would otherwise slow every element, for digits that the sums do not have.
+    if (needs[id] == Accuracy::Full && value.block != 0 && has_float_sums) needs[id] = Accuracy::Coarse;
     for (const ValueId operand : value.operands) demand(operand, is_discontinuous(value) ? Accuracy::Exact : needs[id]);
   }
   return needs;
@@ -69,8 +74,25 @@ DType common_type(const plan::Expression& expression, const Value& value) {
   return common;
 }
 
+/// The x of an f32 1 / (1 + exp(-x)), which is how JAX spells the logistic function.
+std::optional<ValueId> logistic_argument(const plan::Expression& expression, const Value& value) {
+  const auto operand = [&](const Value& of, int i) -> const Value& { return expression.values[of.operands[i]]; };
+  const auto is_one = [](const Value& each) {
+    return each.kind == Kind::Constant && ir::to_double(each.constant) == 1;
+  };
+  const auto is = [](const Value& each, Op op) { return is_operation(each, op) && each.dtype == DType::F32; };
+  if (!is(value, Op::Divide) || !is_one(operand(value, 0)) || !is(operand(value, 1), Op::Add)) return std::nullopt;
+  const Value& sum = operand(value, 1);
+  const int other = is_one(operand(sum, 0)) ? 1 : 0;
+  const Value& power = operand(sum, other);
+  if (!is_one(operand(sum, 1 - other)) || !is(power, Op::Exp) || !is(operand(power, 0), Op::Negate))
+    return std::nullopt;
+  return operand(power, 0).operands[0];
+}
+
 /// Turns x / s into x * (1 / s) where s is the same along a row, a column or a block, and so is inverted once for it.
-plan::Expression with_reciprocals(const plan::Expression& expression) {
+/// Also gathers a coarse logistic function into one operation.
+plan::Expression with_fewer_divisions(const plan::Expression& expression) {
   const std::vector<plan::Axes> variation = expression.variation();
   const std::vector<Accuracy> accuracy = accuracy_of(expression);
   const std::vector<bool> blockwise = plan::blockwise_values(expression);
@@ -82,6 +104,9 @@ plan::Expression with_reciprocals(const plan::Expression& expression) {
   std::vector<ValueId> moved;
   for (Value value : expression.values) {
     const std::size_t id = moved.size();
+    if (const auto x = logistic_argument(expression, value); x && accuracy[id] == Accuracy::Coarse) {
+      value = {.kind = Kind::Pointwise, .op = Op::Logistic, .operands = {*x}};
+    }
     const bool inverts = is_operation(value, Op::Divide) && value.dtype == DType::F32 &&
                          accuracy[id] != Accuracy::Exact && (variation[id] & plan::bit(plan::Column)) != 0 &&
                          !blockwise[id] &&
@@ -116,7 +141,7 @@ std::vector<bool> find_bounds(const plan::Expression& expression) {
 }  // namespace
 
 Emitter::Emitter(const plan::Expression& expression, const plan::Point& extent, std::span<const plan::Buffer> buffers)
-    : expression_(with_reciprocals(expression)),
+    : expression_(with_fewer_divisions(expression)),
       extent_(extent),
       buffers_(buffers),
       variation_(expression_.variation()),

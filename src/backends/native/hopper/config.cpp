@@ -76,7 +76,7 @@ bool assign_registers(const Problem& problem, const Variant& variant, Layout& la
     const int granule = variant.transposed ? layout.token_granule : layout.weight_granule;
     const int factors = granule == 0 ? 0 : 4 + (granule == 1 ? std::min(layout.chunk / 4, 16) : layout.chunk / granule);
     return sums + (layout.promoted ? partial : 0) + factors +
-           (is_int4 ? 8 * layout.mmas_in_flight + 10 * variant.blocks + kAddressing / 2 : kAddressing);
+           (is_int4 ? 8 * layout.mmas_in_flight + 10 + 32 * (variant.blocks - 1) + kAddressing / 2 : kAddressing);
   };
   layout.chunk = variant.right;
   // A warpgroup with no other beside it must hide the latency itself.

@@ -67,6 +67,7 @@ class Reader {
   }
 
   Int4 int4(const plan::Operand& operand, bool fp8_activations) {
+    require_decodable(operand, fp8_activations);
     const int64_t batch = operand.data.block(Batch) == 0 ? 1 : matmul_.batch;
     Int4 weights{.codes = operand.data, .order = {batch, matmul_.n, matmul_.k, fp8_activations}};
     require(operand.data.terms == weights.order.terms(), "4-bit weights are packed only when they are constant");
@@ -80,7 +81,22 @@ class Reader {
     weights.scale = read(operand.scale, "the weights' scale");
     weights.zero = read(operand.zero, "the weights' zero point");
     weights.offset = read(operand.offset, "the weights' offset");
+    weights.constant_zero = refusal_.empty() ? static_cast<int>(operand.constant_zero) : 0;
+    return weights;
+  }
 
+ private:
+  bool is_immutable(const plan::Access& access) const { return buffers_[access.buffer].is_immutable(); }
+
+  /// Comes before the layout, since weights that fail here are not packed in fragment order either.
+  void require_decodable(const plan::Operand& operand, bool fp8_activations) {
+    for (const std::optional<plan::Access>& values : {operand.scale, operand.zero, operand.offset}) {
+      if (!values) continue;
+      const int64_t group = values->block(Column);
+      require(group == 32 || group % 64 == 0,
+              format("the weights have groups of {}, not 32 or a multiple of 64", group));
+      require(bits_of(values->dtype) <= 32, format("the weights' groups have {} values", name_of(values->dtype)));
+    }
     // The decoders are exact while the whole zero point is a small integer, and code - zero is within 16 for FP8.
     const double zero = operand.constant_zero;
     const double least = operand.data.dtype == DType::S4 ? -8 : 0;
@@ -88,21 +104,15 @@ class Reader {
     require(!operand.zero || operand.zero->dtype != DType::S4 || least < 0,
             "the codes are unsigned and their zero point is not");
     require(zero == std::round(zero) && in_range, format("the zero point {} is not one of the 4-bit codes", zero));
-    weights.constant_zero = in_range ? static_cast<int>(zero) : 0;
     if (fp8_activations) {
       require(!operand.offset && (!operand.zero || operand.zero->dtype == operand.data.dtype),
               "with FP8 activations the weights can have only a 4-bit zero point, and no offset");
+      require(matmul_.compute == DType::E4M3, "the weights less their zero point are not exact in FP8");
     }
-    return weights;
   }
-
- private:
-  bool is_immutable(const plan::Access& access) const { return buffers_[access.buffer].is_immutable(); }
 
   GroupValues group_values(plan::Access access, std::string_view what) {
     const int64_t group = access.block(Column);
-    require(group == 32 || group % 64 == 0, format("{} has groups of {}, not 32 or a multiple of 64", what, group));
-    require(bits_of(access.dtype) <= 32, format("{} is {}", what, name_of(access.dtype)));
     for (plan::Term& term : access.terms) {
       if (term.axis == Column) term.divisor /= group;
     }
@@ -116,7 +126,7 @@ class Reader {
 
 bool has_instruction(const plan::Matmul& matmul) {
   const DType a = matmul.a.data.dtype, b = matmul.b.data.dtype;
-  if (ir::is_fp8(a)) return matmul.compute == DType::E4M3 && (ir::is_fp8(b) || ir::is_int4(b));
+  if (ir::is_fp8(a)) return ir::is_int4(b) || (matmul.compute == DType::E4M3 && ir::is_fp8(b));
   if (ir::is_half(a)) return matmul.compute == a && (b == a || ir::is_int4(b));
   return matmul.compute == DType::S8 && matmul.accumulator == DType::S32;
 }
