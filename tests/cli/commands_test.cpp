@@ -70,6 +70,20 @@ TEST_F(Usage, WrongArgumentsAreNamed) {
 
 TEST_F(Usage, AFullDiskIsAFailure) { EXPECT_THAT(fails("info >/dev/full"), HasSubstr("cannot write")); }
 
+TEST_F(RunCommand, DrawsLikelyCountsAndChecksNoMaskedRow) {
+  write("masked.hlo", module(R"(x = f32[4,16,8] parameter(0)
+    w = f32[4,8,8] parameter(1)
+    counts = s64[4] parameter(2)
+    y = f32[4,16,8] masked-dot(x, w, counts), lhs_batch_dims={0}, rhs_batch_dims={0}, lhs_contracting_dims={2},
+        rhs_contracting_dims={1}
+    z = f32[4,16,8] exponential(y)
+    ROOT both = (f32[4,16,8], s64[4]) tuple(z, counts))"));
+  succeeds("run masked.hlo --check --output out.safetensors");
+  const Tensor counts = load_tensors(path("out.safetensors")).at("out1");
+  for (int i = 0; i < 4; ++i) EXPECT_NEAR(counts.at(i), 14, 2);
+  EXPECT_LT(counts.at(0) + counts.at(1) + counts.at(2) + counts.at(3), 4 * 16) << "no row is masked";
+}
+
 TEST_F(RunCommand, TheMainJobAgreesWithTheOracle) {
   const std::string out = succeeds("run --constant 1 job.hlo --check --strict");
   EXPECT_THAT(out, Mentions("on the CPU in 1 step", "f8e4m3fn[128,2048]", "out1  relative error"));

@@ -5,6 +5,7 @@
 #include "compiler/explain.h"
 #include "compiler/tuning/sample.h"
 #include "cuda/stream.h"
+#include "fusemm/experts.h"
 #include "ir/public.h"
 #include "support/files.h"
 #include "support/text.h"
@@ -126,6 +127,22 @@ TEST_F(Tuning, SampleLeavesAnAmaxOfTheWholeToTheTrustedCandidate) {
   const TuningReport report = tuned(fp8_layer(1024, 2048, 16), {{"one", one}}, {.constants = {1}});
   EXPECT_THAT(failures_of(report.steps.at(0)), ElementsAre(""));
   EXPECT_THAT(report.warnings, IsEmpty());
+}
+
+TEST_F(Tuning, GroupedProductsGetCountsThatUseTheirRows) {
+  const auto graph_of = [](bool masked, int64_t m) {
+    Graph graph;
+    const Value x = graph.parameter({DType::BF16, masked ? Shape{4, m, 512} : Shape{m, 512}});
+    const Value w = graph.parameter({DType::BF16, {4, 1024, 512}});
+    graph.output((masked ? masked_dense : grouped_dense)(x, w, -graph.parameter({DType::S32, {4}}), {}));
+    return graph;
+  };
+  const plan::Backend one = [](const plan::Request& r) -> plan::Offer { return {{timed(r, "right", 5)}}; };
+  for (const Graph& graph : {graph_of(true, 9), graph_of(true, 100), graph_of(false, 9), graph_of(false, 400)}) {
+    const TuningReport report = tuned(graph, {{"one", one}});
+    EXPECT_THAT(failures_of(report.steps.at(1)), ElementsAre(""));
+    EXPECT_THAT(report.warnings, IsEmpty());
+  }
 }
 
 TEST_F(Tuning, LaterStepsRunOnWhatEarlierOnesLeave) {

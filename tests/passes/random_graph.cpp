@@ -257,6 +257,40 @@ class Generator {
     return width % 128 == 0 && !one_in(4) ? requantized(y) : y;
   }
 
+  // One or two products with the same counts, any of which may be negative or too many.
+  NodeId grouped(NodeId x) {
+    const bool is_masked = one_in(3);
+    const int64_t rank_wanted = is_masked ? 3 : 2;
+    if (rank(x) != rank_wanted) x = something({any_type(), is_masked ? Shape{3, any_size(), 8} : Shape{any_size(), 8}});
+    const int64_t groups = is_masked ? type(x).shape[0] : 1 + below(4);
+    const NodeId counts = convert(something({S4, {groups}}), S32);
+    const Dims places = shuffled({0, 1, 2});
+    const Shape weight =
+        ir::pick({groups, pick<int64_t>({2, 6, 256}), type(x).shape.back()}, ir::inverse_permutation(places));
+    const ir::DotAttributes dot{.lhs_batch = is_masked ? Dims{0} : Dims{},
+                                .lhs_contracting = {rank_wanted - 1},
+                                .rhs_batch = {places[0]},
+                                .rhs_contracting = {places[2]},
+                                .grouped = is_masked ? ir::Grouped::Masked : ir::Grouped::Contiguous};
+    if (one_in(2)) x = dequantize(x);
+    const DType codes = any_type();
+    const auto product = [&](bool is_scaled) {
+      const NodeId w = source({codes, weight});
+      return add(Op::Dot, {x, is_scaled ? dequantize(w) : w, counts}, {F32}, dot);
+    };
+    NodeId y = product(one_in(2));
+    const Shape shape = type(y).shape;
+    if (!is_masked && one_in(2)) {
+      const NodeId owners = add(Op::RowGroups, {counts}, {S32, {shape[0]}});
+      y = arithmetic(y, Op::Add,
+                     add(Op::Gather, {source({F32, {groups, shape[1]}}), owners}, {}, ir::DimensionAttributes{{0}}));
+    }
+    if (type(y).elements() == 0 || one_in(3)) return y;
+    y = one_in(2) ? arithmetic(y, Op::Multiply, product(false))
+                  : arithmetic(half_of(y, shape.back() / 2, 0), Op::Multiply, half_of(y, shape.back() / 2, 1));
+    return type(y).shape.back() % 128 == 0 ? requantized(y) : y;
+  }
+
   NodeId requantized(NodeId x) {
     const Shape blocks{type(x).elements() / type(x).shape.back(), type(x).shape.back() / 128, 128};
     const NodeId y = reshape(x, blocks);
@@ -335,6 +369,7 @@ class Generator {
   }
 
   NodeId grow(NodeId x) {
+    if (one_in(16)) return grouped(x);
     if (rank(x) > 4) return regrouped(x);
     if (one_in(30)) return blockwise(x);
     if (one_in(20)) return gated(x);
