@@ -77,7 +77,8 @@ TEST_F(Files, ReportsInconsistentFiles) {
 TEST_F(Files, FittingNamesWhatIsWrong) {
   const Tensor codes = tensor_of({DType::S8, {2, 2}}, {-8, 7, -9, 0});
   const auto error = [&](const TensorType& type) { return error_of([&] { fit_tensor(codes, type, "arg1"); }); };
-  EXPECT_EQ(error({DType::S4, {2, 2}}), "arg1 holds -9 at [1,0], outside the range of s4, -8 to 7");
+  EXPECT_EQ(error({DType::S4, {2, 2}}),
+            "arg1 holds -9 at [1,0], outside the range of s4, -8 to 7; expected s4[2,2] with one code to a byte");
   EXPECT_EQ(error({DType::S8, {4}}), "arg1 has the wrong shape: it is s8[2,2], but the program expects s8[4]");
   EXPECT_THAT(error({DType::U4, {2, 2}}), testing::AllOf(HasSubstr("wrong element type"), HasSubstr("as U8")));
 }

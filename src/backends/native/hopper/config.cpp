@@ -75,14 +75,14 @@ bool assign_registers(const Problem& problem, const Variant& variant, Layout& la
     const int partial = is_int4 ? sums : layout.chunk / 2;
     const int granule = variant.transposed ? layout.token_granule : layout.weight_granule;
     const int factors = granule == 0 ? 0 : 4 + (granule == 1 ? std::min(layout.chunk / 4, 16) : layout.chunk / granule);
-    return sums + (layout.promoted ? partial : 0) + factors +
-           (is_int4 ? 8 * layout.mmas_in_flight + 10 + 32 * (variant.blocks - 1) + kAddressing / 2 : kAddressing);
+    const int decoding = 8 * layout.mmas_in_flight + 25 + 32 * (variant.blocks - 1) + (problem.matrices > 1 ? 16 : 0);
+    return sums + (layout.promoted ? partial : 0) + factors + (is_int4 ? decoding : kAddressing);
   };
   layout.chunk = variant.right;
   // A warpgroup with no other beside it must hide the latency itself.
   layout.mmas_in_flight = variant.consumers == 1 && problem.token_bytes() == 2 ? 8 : 4;
   if (layout.promoted && !is_int4 && needed() > raised && variant.right % 16 == 0) layout.chunk /= 2;
-  if (raised > at_entry && (is_int4 || needed() + kAddressing > at_entry)) {
+  if (raised > at_entry && (is_int4 || variant.kind == Kind::Tiled || needed() + kAddressing > at_entry)) {
     layout.producer_registers = kProducer;
     layout.consumer_registers = raised;
   }
@@ -105,8 +105,10 @@ int stage_bytes(const Problem& problem, const Variant& variant) {
 }
 
 /// Slices cost their width, and a fixed time for which 16 rows could have been done.
-int slice_for(int rows) {
-  const auto cost = [&](int slice) { return slice > rows ? INT64_MAX : ceil_div(rows, slice) * (slice + 16); };
+int slice_for(const Problem& problem, const Variant& variant, int rows) {
+  // Each matrix takes registers for a slice of it, and transposed also an address for every fourth row.
+  const int widest = std::min(rows, problem.matrices <= 1 ? 64 : variant.transposed ? 16 : 32);
+  const auto cost = [&](int slice) { return slice > widest ? INT64_MAX : ceil_div(rows, slice) * (slice + 16); };
   return std::ranges::min({64, 32, 16}, {}, cost);
 }
 
@@ -118,7 +120,7 @@ int assign_staging(const Problem& problem, const Variant& variant, int room, Lay
   const int healthy_stages = std::min(room / layout.stage_bytes, std::max(4, 160 * 1024 / layout.stage_bytes));
   int spare = room - healthy_stages * layout.stage_bytes;
   const int rows = variant.transposed ? variant.right : layout.columns;
-  layout.slice = problem.has_block_maxima() ? kBlockColumns : slice_for(rows);
+  layout.slice = problem.has_block_maxima() ? kBlockColumns : slice_for(problem, variant, rows);
   if (layout.slice == 64 && 2 * bytes_per_buffer() > spare) layout.slice = 32;
   while (spare < bytes_per_buffer()) spare += layout.stage_bytes;
   const int slices = (variant.transposed ? 1 : variant.blocks) * static_cast<int>(ceil_div(rows, layout.slice));

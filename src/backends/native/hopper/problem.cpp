@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "backends/native/codegen/maxima.h"
 #include "support/text.h"
@@ -192,14 +193,15 @@ BoundEpilogue bind_epilogue(Emitter emitter, const plan::Matmul& matmul, const s
   return {std::move(code), emitter.arguments()};
 }
 
-double bytes_per_element(const plan::Expression& epilogue) {
-  double bits = 0;
+/// The bytes of an element of each whole matrix that the epilogue reads or writes.
+std::vector<double> matrix_bytes(const plan::Expression& epilogue) {
+  std::vector<double> bytes;
   const auto add = [&](const plan::Access& access) {
-    if (access.block(Column) == 1 && access.block(Row) != 0) bits += bits_of(access.dtype);
+    if (access.block(Column) == 1 && access.block(Row) != 0) bytes.push_back(bits_of(access.dtype) / 8.0);
   };
   for (const plan::Value& value : epilogue.values) add(value.access);
   for (const plan::Store& store : epilogue.stores) add(store.access);
-  return bits / 8;
+  return bytes;
 }
 
 }  // namespace
@@ -234,6 +236,7 @@ std::variant<Problem, std::string> describe(const plan::Matmul& matmul, const pl
   Emitter emitter(matmul.epilogue, matmul.extent(), request.buffers);
   std::vector<Lines> results;
   const std::vector<int> staged = choose_staged(emitter, matmul, request, results);
+  const std::vector<double> matrices = matrix_bytes(matmul.epilogue);
   // The fields are worked out in order, so the epilogues' arguments include those of the scales and groups.
   return Problem{.batch = matmul.batch,
                  .m = matmul.m,
@@ -249,7 +252,8 @@ std::variant<Problem, std::string> describe(const plan::Matmul& matmul, const pl
                  .direct_epilogue = bind_epilogue(emitter, matmul, {}),
                  .staged_epilogue = bind_epilogue(emitter, matmul, staged),
                  .staged = results,
-                 .result_bytes = bytes_per_element(matmul.epilogue),
+                 .matrices = static_cast<int>(matrices.size()),
+                 .result_bytes = std::reduce(matrices.begin(), matrices.end()),
                  .target = request.target,
                  .overlap = request.overlap};
 }

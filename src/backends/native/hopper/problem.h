@@ -79,7 +79,8 @@ struct Problem {
   /// `streamed` writes every result directly; `tiled` sends the `staged` ones through shared memory.
   BoundEpilogue direct_epilogue, staged_epilogue;
   std::vector<Lines> staged;
-  double result_bytes = 0;  ///< What the epilogue reads and writes for each element.
+  int matrices = 0;         ///< That the epilogue reads and writes.
+  double result_bytes = 0;  ///< Theirs, for each element.
   plan::Target target;
   bool overlap = true;
 
