@@ -51,10 +51,11 @@ std::vector<Observed> read_times(const std::vector<Product>& products, const std
 
 /// Mostly the time lost by choosing as the model says, smoothed over near ties; then the error of the estimates.
 double loss_of(const std::vector<Observed>& all, const Constants& constants) {
-  constexpr double kSharpness = 120, kErrorWeight = 1.5, kStiffness = 2e-5;
+  constexpr double kSharpness = 120, kErrorWeight = 1, kStiffness = 1e-4;
   const auto machine = std::bit_cast<Machine>(constants);
   double loss = 0;
   for (const auto& [product, options, best_us] : all) {
+    if (product->problem.groups) continue;  // Only the even load was timed, and the model weighs a skewed one too.
     double weights = 1e-300, lost = 0, error = 0;
     for (const auto& [option, us] : options) {
       const double estimate =

@@ -21,6 +21,11 @@ Choice::Choice(const Task& task, const plan::Target& target, std::span<const Bac
       refusals_.push_back({backend.name, backend.exclusion});
     }
   }
+  const auto is_hazardous = [](const Contender& each) { return !each.candidate.hazard.empty(); };
+  const auto first = std::ranges::find_if(contenders_, is_hazardous);
+  if (first == contenders_.end() || std::ranges::all_of(contenders_, is_hazardous)) return;
+  refusals_.push_back({first->backend, first->candidate.hazard + ", so it runs this only when it is asked for"});
+  std::erase_if(contenders_, is_hazardous);
 }
 
 void Choice::ask(const Backend& backend, const plan::Request& request, std::string_view kernel_prefix) {

@@ -66,6 +66,7 @@ plan::Plan fuse_for(const Platform& platform, const ir::Graph& graph, const Opti
                               .constants = options.constants,
                               .precision = options.precision,
                               .plain_weights = options.backend == "cudnn" || options.backend == "cublaslt",
+                              .transposes_int8 = options.backend == "cublaslt",
                               .refusal = refusal});
 }
 
@@ -82,7 +83,11 @@ std::vector<Call> add_jobs(Lowering& lowering, const std::vector<plan::Step>& st
     Choice choice(task, platform.target, platform.backends, kernel_prefix, overlap);
     std::string description = description_of(steps[i], task);
     lowering.jobs.push_back({std::move(task), std::move(choice), std::move(description)});
-    require_contender(lowering.jobs.back(), platform);
+    const Job& job = lowering.jobs.back();
+    require_contender(job, platform);
+    if (const std::string& hazard = job.choice.leader().candidate.hazard; !hazard.empty()) {
+      lowering.warnings.push_back(format("{} may be wrong: {}", job.description, hazard));
+    }
   }
   return calls;
 }

@@ -23,6 +23,8 @@ struct FuseOptions {
   std::optional<Precision> precision;
   /// Packs 4-bit weights K-major like all others, which is the only layout that the vendors' libraries read.
   bool plain_weights = false;
+  /// Transposes operands into K-major for every product of s8 with an s32 result, however small.
+  bool transposes_int8 = false;
   /// Why no back end takes a product; empty if one does. If it is gated or reduces blocks, it is then fused with less.
   std::function<std::string(const plan::Step&, const plan::Plan&)> refusal;
 };

@@ -117,7 +117,11 @@ class Packer {
 
   // Hopper's 8-bit tensor cores read only K-major operands.
   bool needs_transposing(const plan::Matmul& matmul, const Access& data) const {
-    if (!options_.target.is_hopper() || matmul.k % 16 != 0 || data.stride(Column) == 1) return false;
+    if (data.stride(Column) == 1 || matmul.k <= 1) return false;
+    const auto is_s32 = [](const plan::Store& store) { return store.access.dtype == DType::S32; };
+    if (options_.transposes_int8 && matmul.compute == DType::S8 && std::ranges::any_of(matmul.epilogue.stores, is_s32))
+      return true;
+    if (!options_.target.is_hopper() || matmul.k % 16 != 0) return false;
     if (matmul.compute == DType::E4M3) return ir::is_fp8(data.dtype);
     const double size = static_cast<double>(matmul.batch * matmul.m * matmul.n) * static_cast<double>(matmul.k);
     return matmul.compute == DType::S8 && size > kLargeProduct;

@@ -36,6 +36,8 @@ struct Candidate {
   int64_t state_bytes = 0;
   /// Why a faster kernel of the same back end could not be used, if that is so.
   std::string caveat;
+  /// How it goes wrong on some inputs, if it does. It then runs only where its back end is asked for, with a warning.
+  std::string hazard;
   /// Set for generated kernels. Needs no GPU.
   std::function<KernelSource()> source;
   /// Compiles and loads on the current device. Throws an Error if a vendor's library turns the step down after all.

@@ -109,8 +109,6 @@ const std::vector<Example> kHoisted{
 const std::vector<Example> kRefused{
     {"division by a vector", kFp8, [](Graph& g, Value x) { return x / input(g, F32, {kN}); }, "pass the reciprocal"},
     {"16-bit row scales", kFp8, [](Graph& g, Value x) { return x * input(g, BF16, {kN}); }, "scales as f32, not bf16"},
-    {"int8 as [K,N]", {.a = S8, .b = S8, .sum = S32, .m = 20, .n = 36, .k = 52, .transpose_b = false}, {},
-     "contiguous along the depth"},
     {"ReLU of a coarser type", kBf16, [](Graph&, Value x) { return convert(relu(bf16(x)), F32); }, "computes in bf16"},
     {"scalar beside a vector", kFp8,
      [](Graph& g, Value x) { return x * input(g, F32) * input(g, F32, {kN}); }, "no mixture"},
@@ -164,7 +162,6 @@ std::vector<Product> dense_products() {
                         .transpose_a = order / 2 == 1,
                         .transpose_b = order % 2 == 1};
         if (operand == S8) std::tie(product.m, product.n, product.k) = std::tuple{20, 36, 52};
-        if (sum == S32 && order != 1) std::tie(product.m, product.n, product.k) = std::tuple{32, 96, 64};
         products.push_back(product);
       }
     }
@@ -251,7 +248,11 @@ TEST(CublasLt, SaysWhichBlockScalesItCannotTake) {
 
 TEST(CublasLt, TakesEveryDenseProduct) {
   for (const Product& product : dense_products()) {
-    EXPECT_THAT(test::offer_of("cublaslt", graph_of(product)), StartsWith("cublasLtMatmul")) << product.name();
+    const auto steps = explain(graph_of(product), {.target = "sm_90", .backend = "cublaslt"}).steps;
+    EXPECT_THAT(steps.back().kernel, StartsWith("cublasLtMatmul")) << product.name();
+    // For an s32 result, an operand that is not contiguous along K is transposed first.
+    EXPECT_EQ(steps.size(), 1 + (product.sum == S32 ? product.transpose_a + !product.transpose_b : 0))
+        << product.name();
   }
 }
 

@@ -8,9 +8,11 @@
 #include "backends/cudnn/descriptor.h"
 #include "backends/cudnn/launch.h"
 #include "cuda/library.h"
+#include "fusemm/explain.h"
 #include "ir/public.h"
 #include "passes/fuse.h"
 #include "tests/support/gpu.h"
+#include "tests/support/tensors.h"
 #include "tests/support/vendor.h"
 
 namespace fusemm::test {
@@ -107,6 +109,8 @@ std::vector<Example> accepted() {
          return select(x > 0, input(g, BF16, {kN}) - x, 2 / (1 - x));
        }), "select"},
       {"amax per row", graph_of(kBf16, [](Graph& g, Value x) { g.output(amax(x, {1})); return x; }), "reduce"},
+      {"amax per column", graph_of(kBf16, [](Graph& g, Value x) { g.output(amax(x, {0})); return convert(x, BF16); }),
+       "reduce"},
       {"column-major result", graph_of({.result_layout = {.strides = {1, kM}}},
                                        [](Graph& g, Value x) { return x + input(g, BF16, {kN}); }), "matmul add"},
       {"one token", graph_of({.m = 1}, [](Graph& g, Value x) { return relu(x + input(g, BF16, {kN})); }), "add maximum"},
@@ -181,6 +185,16 @@ TEST(Cudnn, OffersOnlyWhereTheLibraryIs) {
   EXPECT_THAT(offer_of("cudnn", Graph::parse(kBatchedInt4)), HasSubstr(expected));
 }
 
+TEST(Cudnn, TakesGroupScalesOnlyWhenAskedAndWarns) {
+  if (const auto reason = cuda::failure_of(cudnn::check_available)) GTEST_SKIP() << *reason;
+  const Graph graph = grouped(F16, false, 2);
+  EXPECT_THAT(explain(graph, {.target = "sm_90", .backend = "cudnn"}).warnings,
+              ::testing::ElementsAre(HasSubstr("drops the sign")));
+  const Explanation automatic = explain(graph, {.target = "sm_90", .cudnn_fusion_level = 2});
+  EXPECT_EQ(automatic.steps.back().backend, "native");
+  EXPECT_THAT(automatic.steps.back().declined.back().reason, HasSubstr("drops the sign"));
+}
+
 #ifdef FUSEMM_HAS_CUDNN
 TEST(Cudnn, TheLibraryAcceptsEveryOperationsDescriptor) {
   if (const auto reason = cuda::failure_of(cudnn::check_available)) GTEST_SKIP() << *reason;
@@ -202,7 +216,12 @@ class GpuCudnn : public ::testing::Test {
 class GpuCudnnExample : public GpuCudnn, public ::testing::WithParamInterface<Example> {};
 
 TEST_P(GpuCudnnExample, MatchesTheOracle) {
-  expect_all_match_oracle({forced_case("cudnn", GetParam().name, GetParam().graph)});
+  Case each = forced_case("cudnn", GetParam().name, GetParam().graph);
+  if (GetParam().expected.starts_with("dequantize")) {
+    each.inputs = random_inputs(each.graph);
+    each.inputs[1] = uniform(each.inputs[1].type(), 1, 0.1, 2);  // It drops the scales' signs, and warns of that.
+  }
+  expect_all_match_oracle({each});
 }
 
 std::string test_name(const ::testing::TestParamInfo<Example>& info) {

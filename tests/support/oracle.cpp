@@ -1,6 +1,7 @@
 #include "tests/support/oracle.h"
 
 #include <algorithm>
+#include <map>
 #include <mutex>
 
 #include "eval/unspecified.h"
@@ -137,9 +138,19 @@ std::string steps_of(const Explanation& explanation) {
   return text;
 }
 
-void check(const Case& each, const Program& program, Turns& turns) {
-  const std::vector<Tensor> inputs = each.inputs.empty() ? random_inputs(each.graph) : each.inputs;
-  const std::vector<Expected> expected = expected_results(each.graph, inputs, program.device(), each.options.precision);
+struct Reference {
+  std::once_flag computed;
+  std::vector<Tensor> inputs;
+  std::vector<Expected> expected;
+};
+
+void check(const Case& each, const Program& program, Reference& reference, Turns& turns) {
+  auto& inputs = reference.inputs;
+  auto& expected = reference.expected;
+  std::call_once(reference.computed, [&] {
+    inputs = each.inputs.empty() ? random_inputs(each.graph) : each.inputs;
+    expected = expected_results(each.graph, inputs, program.device(), each.options.precision);
+  });
   auto [first, second] = turns.run_twice(each, program, inputs);
   for (auto* outputs : {&first, &second}) eval::overwrite_unspecified(ir_of(each.graph), inputs, *outputs);
   if (const auto result = matches(first, expected); !result) fail("{}", result.message());
@@ -151,14 +162,14 @@ void check(const Case& each, const Program& program, Turns& turns) {
 }
 
 // Empty if the case holds.
-std::string complaint_about(const Case& each, Turns& turns) {
+std::string complaint_about(const Case& each, Reference& reference, Turns& turns) {
   std::string steps;
   try {
     Options options = each.options;
     options.use_tuning_records = false;
     const Program program = compile(each.graph, options);
     steps = steps_of(program.explanation());
-    check(each, program, turns);
+    check(each, program, reference, turns);
     return "";
   } catch (const Error& error) {
     return format("{}{}{}{}", each.name, each.name.empty() ? "" : ": ", error.what(), steps);
@@ -175,8 +186,12 @@ void expect_all_match_oracle(const std::vector<Case>& cases) {
   EXPECT_FALSE(cases.empty());
   Turns turns;
   std::vector<std::string> complaints(cases.size());
-  parallel_for(std::ssize(cases), 1,
-               [&](int64_t i, int64_t /*end*/) { complaints[i] = complaint_about(cases[i], turns); });
+  std::map<std::string, Reference> shared;
+  for (const Case& each : cases) shared[each.twin];
+  parallel_for(std::ssize(cases), 1, [&](int64_t i, int64_t /*end*/) {
+    Reference own;
+    complaints[i] = complaint_about(cases[i], cases[i].twin.empty() ? own : shared.at(cases[i].twin), turns);
+  });
   for (const std::string& complaint : complaints) {
     if (!complaint.empty()) ADD_FAILURE() << complaint;
   }

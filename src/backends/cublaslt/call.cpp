@@ -109,15 +109,11 @@ class CallBuilder {
     for (const Matrix& operand : {call_.a, call_.b})
       check_matrix(operand, call_.is_fp8() ? 16 : int8_alignment, "an operand");
     check_matrix(call_.d, call_.is_fp8() ? 16 : 1, "the result");
-    if (call_.d.dtype == DType::S32 && !call_.is_depth_major() && !has_whole_tiles()) {
+    if (call_.d.dtype == DType::S32 && !call_.is_depth_major()) {
       fail(
-          "for an s32 result, cuBLASLt needs both operands contiguous along the depth, or else sizes that are "
-          "multiples of 32 and rows aligned to 16 bytes; store the weight as [N,K] or make it constant");
+          "for an s32 result, cuBLASLt needs both operands contiguous along the depth; store the weight as [N,K] or "
+          "make it constant");
     }
-  }
-
-  bool has_whole_tiles() const {
-    return matmul_.m % 32 == 0 && matmul_.n % 32 == 0 && matmul_.k % 32 == 0 && call_.alignment() >= 16;
   }
 
   plan::Address aligned_address(const Access& access, const char* role) const {

@@ -12,10 +12,14 @@ namespace {
 
 constexpr int kHeuristics = 2;  // Each costs the tuner a compilation.
 
+bool has_groups(const Graph& graph) {
+  return std::ranges::count(graph.nodes, Node::Kind::Dequantize, &Node::kind) != 0;
+}
+
 /// From int4 weights of 8192x8192 on an H100, with 16 and 4096 tokens.
 plan::Slowdown slowdown_of(const Graph& graph) {
-  const bool has_groups = std::ranges::count(graph.nodes, Node::Kind::Dequantize, &Node::kind) != 0;
-  return has_groups ? plan::Slowdown{.memory = 2.9, .compute = 5.9} : plan::Slowdown{.memory = 2, .compute = 1.6};
+  return has_groups(graph) ? plan::Slowdown{.memory = 2.9, .compute = 5.9}
+                           : plan::Slowdown{.memory = 2, .compute = 1.6};
 }
 
 }  // namespace
@@ -32,6 +36,7 @@ plan::Offer offer(const plan::Request& request) {
     offer.candidates.push_back({.kernel = format("cudnn_graph {} heuristic={}", describe(graph), rank),
                                 .estimated_us = us * (1 + 0.5 * rank),
                                 .scratch_bytes = scratch_bytes,
+                                .hazard = has_groups(graph) ? "cuDNN drops the sign of a group's scale" : "",
                                 .load = [=] { return load(graph, rank, scratch_bytes); }});
   }
   return offer;

@@ -294,6 +294,9 @@ class Builder {
     const bool rounds_alike = at(source).dtype == DType::F32 || at(source).dtype == result.dtype;
     if (is_only_use && rounds_alike && at(source).is_virtual()) {
       at(source) = result;
+    } else if (at(source).dtype == DType::F32 && result.dtype == DType::F32) {
+      // cuDNN drops a conversion that changes nothing, and its store with it.
+      add_node({.op = Op::Multiply, .inputs = {source, add_constant(1)}, .output = add(result)});
     } else {
       add_node({.op = Op::Convert, .inputs = {source}, .output = add(result)});
     }

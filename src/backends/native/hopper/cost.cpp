@@ -70,26 +70,35 @@ class Estimate {
     const double rounds = std::ceil(blocks_ / sms_);
     const double together = std::min<double>(rounds, config_.residents);
     const double waves = std::ceil(rounds / together);
+    // The next kernel's blocks take whatever places are free, and fill their rings with weights while they wait.
+    const double free_places = problem_.target.sm_count * config_.residents - blocks_;
+    const double early = problem_.overlap ? std::clamp(free_places / blocks_, 0.0, 1.0) : 0;
+    const double preloaded_steps = early * std::min<double>(steps_, layout_.stages);
     const double power = traffic * machine_.power_per_l2_byte + reread_bytes_ * machine_.power_per_reread_byte;
     const double busy =
         soft_max({rounds * steps_ * tensor_step() + power,
                   rounds * steps_ * (layout_.weight_bytes + token_bytes_) / machine_.sm_bytes_per_ns,
                   rounds * steps_ * layout_.weight_bytes / weight_readers() / machine_.sm_weight_bytes_per_ns,
-                  waves * steps_ * warpgroup_step(), waves * steps_ * machine_.load_latency / (layout_.stages - 1)});
-    // Unless the next kernel's blocks wait beside ours, they start only when these have gone.
-    const bool waits_beside = problem_.overlap && together < config_.residents;
-    const double starts = (waits_beside ? 0 : machine_.cold_start) * (config_.kind == Kind::Streamed ? waves : 1);
+                  waves * steps_ * warpgroup_step(),
+                  (waves * steps_ - preloaded_steps) * machine_.load_latency / (layout_.stages - 1)});
+    const double starts = (early < 1               ? machine_.cold_start
+                           : config_.residents > 1 ? machine_.shared_start
+                                                   : 0) *
+                          (config_.kind == Kind::Streamed ? waves : 1);
     const double ends = machine_.launch + (config_.cluster_size() > 1 ? machine_.cluster_overhead : 0) + starts +
                         waves * tile_end() + (together > 1 ? machine_.crowding : 0);
-    const double pause = waits_beside ? machine_.memory_pause : machine_.cold_memory_pause;
-    return soft_max({busy + ends, memory_time() + pause, traffic / machine_.l2_bytes_per_ns});
+    const double preloaded_bytes = blocks_ * preloaded_steps * layout_.weight_bytes;
+    const double pause = machine_.memory_pause * std::exp(-preloaded_bytes / machine_.bridging_bytes);
+    return soft_max({busy + ends, memory_time() + pause}, machine_.outer_softness);
   }
 
  private:
-  double soft_max(std::initializer_list<double> limits) const {
+  double soft_max(std::initializer_list<double> limits) const { return soft_max(limits, machine_.softness); }
+
+  static double soft_max(std::initializer_list<double> limits, double order) {
     double sum = 0;
-    for (const double limit : limits) sum += std::pow(limit, machine_.softness);
-    return std::pow(sum, 1 / machine_.softness);
+    for (const double limit : limits) sum += std::pow(limit, order);
+    return std::pow(sum, 1 / order);
   }
 
   /// The blocks that read each weight; it comes from the card's memory for only one of them.

@@ -1,6 +1,8 @@
 #include "backends/native/hopper/search.h"
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 
 #include "backends/native/hopper/cost.h"
 
@@ -133,32 +135,53 @@ std::vector<Option> neighbours_of(const Problem& problem, const Option& option) 
   return neighbours;
 }
 
-void sort(std::span<Option> options) { std::ranges::stable_sort(options, {}, &Option::us); }
-
-}  // namespace
-
-std::vector<Option> options_for(const Problem& problem) {
+std::vector<Variant> variants_of(const Problem& problem) {
   const int64_t bucket = plan::bucket_of(problem.m);
+  return problem.int4() != nullptr ? int4_variants(problem, bucket) : dense_variants(problem, bucket);
+}
+
+std::vector<Option> options_of(const Problem& problem, const Variant& variant) {
   std::vector<Option> options;
-  for (const Variant& variant :
-       problem.int4() != nullptr ? int4_variants(problem, bucket) : dense_variants(problem, bucket)) {
-    for (Config config : configs_of(problem, variant)) {
-      const std::optional<Layout> layout = lay_out(problem, config);
-      if (!layout) continue;
-      if (config.kind == Kind::Tiled) config.band = best_band(problem, config, *layout);
-      options.push_back({config, *layout, estimate_us(problem, config, *layout)});
-    }
+  for (Config config : configs_of(problem, variant)) {
+    const std::optional<Layout> layout = lay_out(problem, config);
+    if (!layout) continue;
+    if (config.kind == Kind::Tiled) config.band = best_band(problem, config, *layout);
+    options.push_back({config, *layout, estimate_us(problem, config, *layout)});
   }
-  sort(options);
   return options;
 }
 
+void sort(std::span<Option> options) { std::ranges::stable_sort(options, {}, &Option::us); }
+
+/// The variant that loses least over some token counts of M's bucket. Its top counts most, as servers pad to it.
+Variant variant_for_bucket(Problem problem) {
+  constexpr std::array<std::pair<int64_t, double>, 3> kEighthsAndWeights{{{8, 0.7}, {6, 0.15}, {5, 0.15}}};
+  const int64_t bucket = plan::bucket_of(problem.m);
+  const auto loss = [&](const Variant& variant) {
+    double total = 0;
+    for (const auto& [eighths, weight] : kEighthsAndWeights) {
+      problem.m = bucket * eighths / 8;
+      double least = INFINITY;
+      for (const Option& option : options_of(problem, variant)) least = std::min(least, option.us);
+      total += weight * std::log(least);
+    }
+    return total;
+  };
+  const std::vector<Variant> variants = variants_of(problem);
+  std::vector<double> losses;
+  std::ranges::transform(variants, std::back_inserter(losses), loss);
+  return variants[std::ranges::min_element(losses) - losses.begin()];
+}
+
+}  // namespace
+
 std::vector<Option> ranked_options(const Problem& problem) {
-  std::vector<Option> options = options_for(problem);
+  std::vector<Option> options;
+  for (const Variant& variant : variants_of(problem))
+    std::ranges::copy(options_of(problem, variant), std::back_inserter(options));
   if (options.empty()) return options;
-  Problem largest = problem;
-  largest.m = plan::bucket_of(problem.m);
-  const Variant shared = options_for(largest).front().config;
+  sort(options);
+  const Variant shared = variant_for_bucket(problem);
   const auto best = std::ranges::find_if(options, [&](const Option& option) { return shared == option.config; });
   if (best != options.end()) std::rotate(options.begin(), best, best + 1);
   std::ranges::copy(neighbours_of(problem, options.front()), std::back_inserter(options));

@@ -12,10 +12,8 @@ struct Option {
   double us = 0;
 };
 
-/// Every configuration worth trying, quickest first by the cost model.
-std::vector<Option> options_for(const Problem& problem);
-
-/// The same, but led by the best one that needs no other kernel than the rest of M's bucket does.
+/// Every configuration worth trying. First is the best one that needs no other kernel than the rest of M's bucket
+/// does; the others follow, quickest first by the cost model.
 std::vector<Option> ranked_options(const Problem& problem);
 
 }  // namespace fusemm::native::hopper
