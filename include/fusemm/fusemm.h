@@ -2,6 +2,7 @@
 
 // The whole public API.
 
+#include "fusemm/attention.h"
 #include "fusemm/error.h"
 #include "fusemm/evaluate.h"
 #include "fusemm/experts.h"

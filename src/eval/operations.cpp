@@ -133,6 +133,8 @@ Tensor evaluate_node(const ir::Node& node, Operands operands) {
     case ir::Op::Iota: return iota(node);
     case ir::Op::Dot: return dot(node, operands);
     case ir::Op::RowGroups: return row_groups(node.type, *operands[0]);
+    case ir::Op::Attention: return attend(node, operands).output;
+    case ir::Op::AttentionLogSumExp: return attend(node, operands).log_sum_exp;
     case ir::Op::Reduce: return reduce(node, *operands[0], *operands[1]);
     default: return ir::is_pointwise(node.op) ? pointwise(node, operands) : move_data(node, operands);
   }

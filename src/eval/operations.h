@@ -15,6 +15,13 @@ Tensor evaluate_node(const ir::Node& node, Operands operands);
 /// The same for a node that only moves data.
 Tensor move_data(const ir::Node& node, Operands operands);
 
+struct Attended {
+  Tensor output;       ///< In the node's type. All zeros unless it is Op::Attention.
+  Tensor log_sum_exp;  ///< F32, or F64 if the node is.
+};
+/// Both results of a node of decode attention.
+Attended attend(const ir::Node& node, Operands operands);
+
 /// As ir::deal_rows.
 std::vector<ir::RowRange> deal_rows(const Tensor& counts, int64_t rows, bool masked);
 

@@ -39,6 +39,8 @@ void include(Tensor& mask, const Tensor& more) {
 // The operands before the first that only steers the operation, as indices and counts do.
 std::size_t data_operands(const ir::Node& node) {
   switch (node.op) {
+    case Op::Attention:
+    case Op::AttentionLogSumExp:
     case Op::RowGroups: return 0;
     case Op::DynamicSlice:
     case Op::Gather: return 1;

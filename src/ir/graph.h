@@ -65,8 +65,18 @@ struct ReduceAttributes {
   bool operator==(const ReduceAttributes&) const = default;
 };
 
+/// ir/attention.h describes the operands.
+struct AttentionAttributes {
+  double scale = 1;
+  double soft_cap = 0;  ///< 0 means none.
+  int64_t window = 0;   ///< 0 means none.
+  bool has_lengths = false, has_page_table = false;
+  int64_t score_factors = 0;
+  bool operator==(const AttentionAttributes&) const = default;
+};
+
 using Attributes = std::variant<std::monostate, ParameterAttributes, ConstantAttributes, DimensionAttributes,
-                                SliceAttributes, PadAttributes, DotAttributes, ReduceAttributes>;
+                                SliceAttributes, PadAttributes, DotAttributes, ReduceAttributes, AttentionAttributes>;
 
 /// One instruction. The operands of a pointwise one all have its shape: every broadcast is explicit.
 /// The dynamic slices take one scalar integer operand for each dimension, after their tensors.

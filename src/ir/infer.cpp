@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bitset>
 
+#include "ir/attention.h"
 #include "ir/layout.h"
 #include "support/text.h"
 
@@ -57,6 +58,8 @@ class Inference {
       case Op::Dot: return dot();
       case Op::Reduce: return reduce();
       case Op::RowGroups: return row_groups();
+      case Op::Attention:
+      case Op::AttentionLogSumExp: return attention();
       default: return pointwise();
     }
   }
@@ -314,6 +317,16 @@ class Inference {
       refuse("cannot combine by {}", name_of(combiner));
     }
     return {operand(0).dtype, pick(operand(0).shape, other_dimensions(rank(0), dimensions))};
+  }
+
+  TensorType attention() const {
+    const bool has_heads = node_.op == Op::Attention;
+    const DType dtype = has_heads ? node_.type.dtype : DType::F32;
+    std::vector<TensorType> types;
+    for (std::size_t i = 0; i < count(); ++i) types.push_back(operand(i));
+    const std::string cause = attention_refusal(expect<AttentionAttributes>(count()), types, dtype);
+    if (!cause.empty()) refuse("{}", cause);
+    return {dtype, pick(operand(0).shape, all_dimensions(has_heads ? 4 : 3))};
   }
 
   const Graph& graph_;

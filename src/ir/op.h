@@ -79,11 +79,15 @@ enum class Op : std::uint8_t {
   Reduce,
   // For each row of a contiguous grouped product, its group.
   RowGroups,
+  // The two results of decode attention. Where their operands and attributes agree, one step gives both.
+  Attention,
+  AttentionLogSumExp,
 };
 
 constexpr bool is_pointwise(Op op) { return op >= Op::Convert && op <= Op::Clamp; }
 constexpr bool is_comparison(Op op) { return op >= Op::Equal && op <= Op::GreaterEqual; }
 constexpr bool is_data_movement(Op op) { return op >= Op::Broadcast && op <= Op::Gather; }
+constexpr bool is_attention(Op op) { return op == Op::Attention || op == Op::AttentionLogSumExp; }
 
 constexpr bool is_combiner(Op op) {
   return op == Op::Add || op == Op::Multiply || (op >= Op::Maximum && op <= Op::Xor);

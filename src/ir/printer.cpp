@@ -75,6 +75,16 @@ std::string dot_text(const DotAttributes& dot) {
   return text + format(", operand_precision={{{0},{0}}}", dot.precision == Precision::Highest ? "highest" : "high");
 }
 
+std::string attention_text(const AttentionAttributes& attention) {
+  std::string text = format(", score_scale=\"{}\"", attention.scale);
+  if (attention.soft_cap != 0) text += format(", soft_cap=\"{}\"", attention.soft_cap);
+  if (attention.window != 0) text += format(", sliding_window={}", attention.window);
+  if (attention.has_lengths) text += ", has_lengths=true";
+  if (attention.has_page_table) text += ", has_page_table=true";
+  if (attention.score_factors != 0) text += format(", score_factors={}", attention.score_factors);
+  return text;
+}
+
 std::string_view opcode_of(const Node& node) {
   const Grouped grouped = node.op == Op::Dot ? node.get<DotAttributes>().grouped : Grouped::No;
   if (grouped == Grouped::No) return name_of(node.op);
@@ -125,6 +135,7 @@ class Printer {
 
   std::string attributes(const Node& node) {
     if (is_comparison(node.op)) return format(", direction={}", direction_of(node.op));
+    if (is_attention(node.op)) return attention_text(node.get<AttentionAttributes>());
     switch (node.op) {
       case Op::Iota: return format(", iota_dimension={}", node.get<DimensionAttributes>().dimensions[0]);
       case Op::Broadcast:

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <charconv>
 
 #include "ir/infer.h"
 #include "ir/layout.h"
@@ -134,6 +135,29 @@ Value lower_gather(const Instruction& gather, const std::vector<Value>& operands
   return transpose(slices, ir::inverse_permutation(places));
 }
 
+Value lower_attention(Op op, const Instruction& attention, const std::vector<Value>& operands) {
+  const auto real = [&](std::string_view key) {
+    const std::string& text = attention.word(key);
+    double number = 0;
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+    if (error != std::errc() || end != text.data() + text.size()) fail("{} is {}, not a number", key, quote(text));
+    return number;
+  };
+  const auto whole = [&](std::string_view key) { return attention.lists.contains(key) ? attention.integer(key) : 0; };
+  const auto flag = [&](std::string_view key) {
+    const std::string text = attention.word_or_empty(key);
+    if (!text.empty() && text != "true" && text != "false") fail("{} is {}, not true or false", key, quote(text));
+    return text == "true";
+  };
+  const ir::AttentionAttributes attributes{.scale = real("score_scale"),
+                                           .soft_cap = attention.words.contains("soft_cap") ? real("soft_cap") : 0,
+                                           .window = whole("sliding_window"),
+                                           .has_lengths = flag("has_lengths"),
+                                           .has_page_table = flag("has_page_table"),
+                                           .score_factors = whole("score_factors")};
+  return ir::emit(op, operands, attributes, declared_tensor(attention));
+}
+
 Value lower_native(Op op, const Instruction& instruction, const std::vector<Value>& operands) {
   const auto list = [&](std::string_view key) { return instruction.list_or(key, {}); };
   switch (op) {
@@ -151,6 +175,8 @@ Value lower_native(Op op, const Instruction& instruction, const std::vector<Valu
     case Op::DynamicSlice: return ir::emit(op, operands, {}, {.shape = instruction.list("dynamic_slice_sizes")});
     case Op::Gather: return lower_gather(instruction, operands);
     case Op::Dot: return lower_dot(instruction, operands);
+    case Op::Attention:
+    case Op::AttentionLogSumExp: return lower_attention(op, instruction, operands);
     case Op::RowGroups:
       expect_operands(instruction, 1);
       return ir::emit(op, operands, {}, declared_tensor(instruction));

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "fusemm/graph.h"
+
+// Attention for decoding: the last few tokens of each of B requests, against that request's keys and values in a cache.
+
+namespace fusemm {
+
+/// The order of a cache's dimensions. A page has S keys. A contiguous cache has one page, or slot, for each request.
+enum class CacheLayout : std::uint8_t {
+  NHD,  ///< [pages, S, Hkv, D]
+  HND,  ///< [pages, Hkv, S, D]
+};
+
+/// Lengths, slots and page tables are integers on the device, and may change from run to run. Each entry is clamped to
+/// what the cache has.
+struct AttentionOptions {
+  /// [B]: how many keys each request has, those of its query tokens included. By default as many as it has room for.
+  std::optional<Value> lengths;
+  /// [B]: each request's slot. Without this or a page table, the cache has B slots, and request b has slot b.
+  std::optional<Value> slots;
+  /// [B, N]: each request's pages, in order. S must then be a multiple of 16, up to 256.
+  std::optional<Value> page_table;
+  CacheLayout layout = CacheLayout::NHD;
+
+  /// Multiplies the scores. By default 1 / sqrt(D).
+  std::optional<double> scale;
+  /// What the query, the keys and the values are multiplied by: floats of shape [], [Hkv] or [B, Hkv].
+  std::optional<Value> query_scale;
+  std::optional<Value> key_scale;
+  std::optional<Value> value_scale;
+
+  /// Unless 0, a token sees only this many keys, its own being the last.
+  std::int64_t window = 0;
+  /// Unless 0, a scaled score s becomes soft_cap * tanh(s / soft_cap).
+  double soft_cap = 0;
+  /// BF16, F16 or F32. By default the 16-bit type of the query or the cache, or BF16 if both are E4M3.
+  std::optional<DType> result_type;
+};
+
+/// softmax(scale * query . keys) . values, in the shape of the query.
+///
+/// The query is [B, H, D], or [B, T, H, D] with T from 1 to 8. D is 64, 128 or 256. H is 1 to 128 times Hkv, and query
+/// head h uses KV head h / (H / Hkv). The query and the cache are BF16, F16 or E4M3, but not one BF16 and one F16.
+///
+/// The T tokens are their request's last, and each sees the keys up to its own. A token that sees none gives zeros.
+/// What a cache holds where no token of a request looks has no effect on that request, even if it is NaN.
+Value decode_attention(const Value& query, const Value& keys, const Value& values,
+                       const AttentionOptions& options = {});
+
+struct AttentionResult {
+  Value output;
+  /// F32, in the shape of the query without D: log(sum(exp(scores))), or -inf for a token that sees no key.
+  Value log_sum_exp;
+};
+
+/// The same, with what it takes to merge results over parts of a cache. Both come from one kernel.
+AttentionResult decode_attention_with_log_sum_exp(const Value& query, const Value& keys, const Value& values,
+                                                  const AttentionOptions& options = {});
+
+}  // namespace fusemm
