@@ -89,7 +89,7 @@ class Barrier {
 
   DEVICE bool is_complete(uint32 parity) {
     uint32 complete;
-    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                  : "=r"(complete)
                  : "r"(address()), "r"(parity)
                  : "memory");

@@ -49,10 +49,10 @@ struct DenseFeed {
   }
 
   /// The operand of the stage's `mma`-th instruction along the depth, from `row` on.
-  static DEVICE uint64 descriptor(uint32 stage, int row, int mma) {
+  static DEVICE uint64 descriptor(uint32 origin, int row, int mma) {
     constexpr int kAdvance = RowsInner ? 16 * kLine : 32;
-    const int offset = (mma / kMmasPerSlab * Rows + row) * kLine + mma % kMmasPerSlab * kAdvance;
-    return matrix_descriptor(stage, RowsInner ? kBlockRows * kLine : 0) + uint32(offset) / 16;
+    const int offset = mma / kMmasPerSlab * Rows * kLine + mma % kMmasPerSlab * kAdvance;
+    return matrix_descriptor(origin + row * (kLine / 16), RowsInner ? kBlockRows * kLine : 0) + uint32(offset) / 16;
   }
 };
 

@@ -27,8 +27,8 @@ DEVICE void issue_slab(typename Sums<C>::Chunk& into, const Ring<C>& ring, int l
   UNROLL
   for (int i = 0; i < C::Right::kMmasPerSlab; ++i) {
     const int mma = slab * C::Right::kMmasPerSlab + i;
-    C::Mma::issue(into, C::Left::descriptor(ring.left(), left_row, mma),
-                  C::Right::descriptor(ring.right(), right_row, mma), accumulate || i > 0);
+    C::Mma::issue(into, C::Left::descriptor(ring.left_origin(), left_row, mma),
+                  C::Right::descriptor(ring.right_origin(), right_row, mma), accumulate || i > 0);
   }
 }
 
@@ -61,52 +61,81 @@ DEVICE void multiply_chained(Sums<C>& sums, Ring<C>& ring, int first_row, int st
 }
 
 /// Multiplies a stage, and adds each slab of it to the sums apart. While one warpgroup adds, the other has the tensor
-/// cores. `scales` is the stage's first line of block scales.
+/// cores. `scales` is the stage's first line of block scales. Returns whether the next stage has arrived.
 template <class Factors, class C>
-DEVICE void promote_stage(Sums<C>& sums, Ring<C>& ring, int first_row, const float* scales) {
+DEVICE bool promote_stage(Sums<C>& sums, Ring<C>& ring, int first_row, const float* scales) {
   constexpr int kChunks = Sums<C>::kChunks;
   constexpr int kPieces = C::Right::kSlabs * C::kBlocks * kChunks;
-  constexpr int kTogether = kPieces * C::kChunk <= 64 ? kPieces : 1;  // Small pieces share one wait.
+  // Small pieces are issued together. A lone warpgroup also adds one piece while the tensor cores do the next.
+  constexpr bool kStaggered = C::kConsumers == 1 && kPieces == 2 && C::kChunk == 64;
+  constexpr int kTogether = kStaggered || kPieces * C::kChunk <= 64 ? kPieces : 1;
   typename Sums<C>::Chunk partial[kTogether];
   Factors factors[kTogether];
-  ring.wait_until_full();
+  const auto for_pieces = [&](int first, int count, auto visit) {
+    UNROLL
+    for (int piece = first; piece < first + count; ++piece) {
+      visit(piece % kTogether, piece / kChunks / C::kBlocks, piece / kChunks % C::kBlocks, piece % kChunks);
+    }
+  };
+  const auto issue = [&](int i, int slab, int block, int chunk) {
+    issue_slab(partial[i], ring, first_row + block * Sums<C>::kBlockPitch, chunk * C::kChunk, slab, false);
+    if (kStaggered || i + 1 == kTogether) commit_mmas();
+  };
+  const auto read_factors = [&](int i, int slab, int block, int chunk) {
+    factors[i].read(scales, slab, first_row + block * Sums<C>::kBlockPitch, chunk * C::kChunk);
+  };
+  const auto add = [&](int i, int, int block, int chunk) {
+    UNROLL
+    for (int n = 0; n < C::kChunk / 2; ++n) sums.chunks[block][chunk][n] += factors[i].scaled(partial[i][n], n);
+  };
+
+  const int stage = ring.stage();
+  bool next_is_full = false;
   UNROLL
   for (int first = 0; first < kPieces; first += kTogether) {
-    const auto for_each_piece = [&](auto visit) {
-      UNROLL
-      for (int i = 0; i < kTogether; ++i) {
-        const int piece = first + i;
-        visit(i, piece / kChunks / C::kBlocks, piece / kChunks % C::kBlocks, piece % kChunks);
-      }
-    };
-    const auto read_factors = [&](int i, int slab, int block, int chunk) {
-      factors[i].read(scales, slab, first_row + block * Sums<C>::kBlockPitch, chunk * C::kChunk);
-    };
+    const bool is_last = first + kTogether == kPieces;
     pin(partial);
     begin_mmas();
-    for_each_piece([&](int i, int slab, int block, int chunk) {
-      issue_slab(partial[i], ring, first_row + block * Sums<C>::kBlockPitch, chunk * C::kChunk, slab, false);
-    });
-    commit_mmas();
-    if (Factors::kFew) for_each_piece(read_factors);
+    for_pieces(first, kTogether, issue);
+    // The tensor cores idle for every cycle from the wait to the next issue, so all that can is done before.
+    if (Factors::kFew) for_pieces(first, kTogether, read_factors);
+    if (is_last) {
+      ring.advance();
+      next_is_full = ring.is_full();
+    }
+    if constexpr (kStaggered) {
+      wait_for_mmas<1>();
+      pin(partial[0]);
+      for_pieces(0, 1, add);
+      pin(sums.chunks);
+    }
     wait_for_mmas<0>();
     pin(partial);
-    if (first + kTogether == kPieces) ring.release(ring.stage());
-    if (!Factors::kFew) for_each_piece(read_factors);
-    for_each_piece([&](int i, int, int block, int chunk) {
-      UNROLL
-      for (int n = 0; n < C::kChunk / 2; ++n) sums.chunks[block][chunk][n] += factors[i].scaled(partial[i][n], n);
-    });
+    if (is_last) ring.release(stage);
+    if (!Factors::kFew) for_pieces(first, kTogether, read_factors);
+    for_pieces(first + kStaggered, kTogether - kStaggered, add);
   }
-  ring.advance();
+  return next_is_full;
+}
+
+/// While stages arrive in time, one branch is all that lies between two of them.
+template <class Factors, int FloatsPerStep, class C>
+DEVICE void promote_stages(Sums<C>& sums, Ring<C>& ring, int first_row, int steps, const float* scales) {
+  ROLLED
+  do {
+    ring.wait_until_full();
+    ROLLED
+    for (bool goes_on = true; goes_on; scales += FloatsPerStep) {
+      goes_on = promote_stage<Factors>(sums, ring, first_row, scales) & (--steps > 0);
+    }
+  } while (steps > 0);
 }
 
 /// The tensor cores keep only 14 bits of an FP8 sum, so each slab of 128 terms is added to f32 sums apart.
 template <class C>
 DEVICE void multiply_promoted(Sums<C>& sums, Ring<C>& ring, int first_row, int steps) {
   clear(sums.chunks);
-  ROLLED
-  for (int step = 0; step < steps; ++step) promote_stage<NoFactors>(sums, ring, first_row, nullptr);
+  promote_stages<NoFactors, 0>(sums, ring, first_row, steps, nullptr);
 }
 
 /// The same, with each slab multiplied by its scales.
@@ -117,11 +146,7 @@ DEVICE void multiply_scaled(Sums<C>& sums, Ring<C>& ring, BlockScales<C>& scales
   clear(sums.chunks);
   ROLLED
   for (; steps > 0; steps -= Pages::kSteps) {
-    const float* lines = scales.acquire();
-    ROLLED
-    for (int left = least(steps, Pages::kSteps); left > 0; --left, lines += kStepFloats) {
-      promote_stage<BlockFactors<C>>(sums, ring, first_row, lines);
-    }
+    promote_stages<BlockFactors<C>, kStepFloats>(sums, ring, first_row, least(steps, Pages::kSteps), scales.acquire());
     scales.release();
   }
 }

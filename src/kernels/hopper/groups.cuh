@@ -81,7 +81,8 @@ struct GroupedJobs {
             C::kTransposed ? first_row + place.first_right<C>(tokens) : place.first_right<C>(weights),
             0,
             steps(job),
-            first_row + count};
+            first_row + count,
+            height > 1};
   }
 
  private:

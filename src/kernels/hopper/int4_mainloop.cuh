@@ -69,7 +69,7 @@ class Int4Mainloop {
         begin_mmas();
         UNROLL
         for (int i = 0; i < kBatchMmas; ++i) {
-          const uint64 right = C::Right::descriptor(ring_.right(), 0, depth / kMmaDepth + i);
+          const uint64 right = C::Right::descriptor(ring_.right_origin(), 0, depth / kMmaDepth + i);
           UNROLL
           for (int block = 0; block < C::kBlocks; ++block) {
             C::Mma::issue(target.chunks[block][0], batch[block][i], right, !starts_run || i > 0);

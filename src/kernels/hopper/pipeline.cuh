@@ -38,9 +38,12 @@ class Ring {
   DEVICE char* left_tile() const { return memory_ + stage_ * kStageBytes + C::Right::kBytes; }
   DEVICE uint32 left() const { return right() + C::Right::kBytes; }
   DEVICE uint32 right() const { return shared_address(memory_) + stage_ * kStageBytes; }
+  DEVICE uint32 left_origin() const { return origin_ + C::Right::kBytes / 16; }
+  DEVICE uint32 right_origin() const { return origin_; }
   DEVICE Barrier& full() const { return barriers_.full[stage_]; }
 
   DEVICE void wait_until_full() const { full().wait(phase_); }
+  DEVICE bool is_full() const { return full().is_complete(phase_); }
   DEVICE void wait_until_empty() const { barriers_.empty[stage_].wait(phase_ ^ 1); }
 
   /// Called by a whole warp that is done with a stage.
@@ -49,8 +52,10 @@ class Ring {
   }
 
   DEVICE void advance() {
+    origin_ += kStageBytes / 16;
     if (++stage_ == stages_) {
       stage_ = 0;
+      origin_ = origin_of(shared_address(memory_));
       phase_ ^= 1;
     }
   }
@@ -63,6 +68,7 @@ class Ring {
   uint32 teammate_empty_;
   int stage_ = 0;
   uint32 phase_ = 0;
+  uint32 origin_ = origin_of(shared_address(memory_));
 };
 
 template <class C>
@@ -78,10 +84,11 @@ struct Supply {
   const Source& source;
   Sharing sharing;
 
-  DEVICE void load(uint32 tile, Barrier& full, int batch, int row, int step) const {
-    Feed::for_each_box(maps, sharing, batch * source.batch_step, row, step,
+  DEVICE void load(uint32 tile, Barrier& full, const Work& work, int row, int step) const {
+    const uint64 policy = work.rereads_weights ? kEvictNormal : source.cache_policy;
+    Feed::for_each_box(maps, sharing, work.batch * source.batch_step, row, work.first_step + step,
                        [&](int offset, const TensorMap& map, Corner corner) {
-                         load_box(tile + offset, map, corner, full, source.cache_policy, sharing);
+                         load_box(tile + offset, map, corner, full, policy, sharing);
                        });
   }
 };
@@ -95,8 +102,8 @@ DEVICE void load_operands(const OperandMaps<C>& maps, const typename C::Jobs& jo
   const Supply<typename C::Right> right{maps.right, s.right, place.right_sharing()};
   Work work = C::kGroups > 0 ? Work{} : jobs.work(cluster_index());
   const auto load = [&](const Ring<C>& into, int step, bool load_left, bool load_right) {
-    if (load_left) left.load(into.left(), into.full(), work.batch, work.left, work.first_step + step);
-    if (load_right) right.load(into.right(), into.full(), work.batch, work.right, work.first_step + step);
+    if (load_left) left.load(into.left(), into.full(), work, work.left, step);
+    if (load_right) right.load(into.right(), into.full(), work, work.right, step);
   };
 
   // Weights fill the ring while the kernel before still runs. Activations join them once it has finished.

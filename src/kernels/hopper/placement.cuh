@@ -13,6 +13,7 @@ struct Work {
   int left, right;  ///< The first rows.
   int first_step, steps;
   int token_end;
+  bool rereads_weights;  ///< Set for an expert with several tiles of tokens, which only the device can tell.
 
   template <class C>
   DEVICE Tile tile() const {

@@ -9,6 +9,10 @@ namespace fusemm::device {
 inline constexpr int kMostStages = 24;
 inline constexpr int kBarrierBytes = 8 * (2 * kMostStages + 12);  ///< And the other small things in the header.
 
+// Policies for L2.
+inline constexpr unsigned long long kEvictNormal = 0x1000000000000000;
+inline constexpr unsigned long long kEvictFirst = 0x12F0000000000000;
+
 /// Divides numbers below 2^31 by a multiplication. A real division is forty dependent instructions, and a block has a
 /// dozen of them to do before its first load.
 struct Divisor {

@@ -42,12 +42,15 @@ DEVICE void clear(T (&values)[Count]) {
   for (T& value : values) clear(value);
 }
 
+/// A shared address as descriptors hold it, in units of 16 bytes.
+DEVICE uint32 origin_of(uint32 address) { return (address & 0x3ffff) / 16; }
+
 /// Describes an operand in shared memory: lines of 128 bytes, swizzled, in groups of eight. `across` is the distance
 /// from one block of 64 rows to the next, and matters only if rows are the contiguous dimension.
 /// Adding 1 to a descriptor moves it on by 16 bytes.
-DEVICE uint64 matrix_descriptor(uint32 address, uint32 across) {
+DEVICE uint64 matrix_descriptor(uint32 origin, uint32 across) {
   uint64 descriptor;
-  asm("mov.b64 %0, {%1, 0x40000040};" : "=l"(descriptor) : "r"((address & 0x3ffff) / 16 | across / 16 << 16));
+  asm("mov.b64 %0, {%1, 0x40000040};" : "=l"(descriptor) : "r"(origin + (across / 16 << 16)));
   return descriptor;
 }
 

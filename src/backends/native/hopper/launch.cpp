@@ -11,8 +11,9 @@
 namespace fusemm::native::hopper {
 namespace {
 
-constexpr unsigned long long kEvictNormal = 0x1000000000000000;
-constexpr unsigned long long kEvictFirst = 0x12F0000000000000;
+using device::kEvictFirst;
+using device::kEvictNormal;
+
 constexpr int kLineBytes = 128;
 constexpr std::size_t kMostMaps = 9;
 
@@ -115,9 +116,7 @@ Feed weight_feed(const Problem& problem, const Config& config, const Layout& lay
   whole.source.immutable = immutable ? 1 : 0;
   // Weights that pass by only once should not push out what is read again.
   const bool batches_share = problem.batch > 1 && whole.source.batch_step == 0;
-  const bool shares_rows = problem.groups && !problem.groups->masked;
-  if (layout.token_clusters <= (shares_rows ? problem.batch : 1) && !batches_share)
-    whole.source.cache_policy = kEvictFirst;
+  if ((problem.groups || layout.token_clusters == 1) && !batches_share) whole.source.cache_policy = kEvictFirst;
   return whole;
 }
 
