@@ -46,6 +46,27 @@ DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }
 /// The shuffle tells the compiler that the result is uniform, so that what derives from it stays in uniform registers.
 DEVICE int warp_index() { return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / 32), 0); }
 
+/// The sum of the values of the lanes below ours, or `most` if that is less.
+DEVICE uint32 sum_below(uint32 value, uint32 most) {
+  UNROLL
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const uint32 other = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value = least(value + other, most);
+  }
+  const uint32 below = __shfl_up_sync(kAllLanes, value, 1);
+  return lane_index() == 0 ? 0 : below;
+}
+
+/// The sum over the lanes whose numbers differ from ours only in the bits of `Lanes`.
+template <int Lanes>
+DEVICE float sum_across(float value) {
+  UNROLL
+  for (int bit = 1; bit < 32; bit *= 2) {
+    if (Lanes & bit) value += __shfl_xor_sync(kAllLanes, value, bit);
+  }
+  return value;
+}
+
 /// Barrier `id` among `threads` threads. Number 0 is __syncthreads'.
 DEVICE void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 

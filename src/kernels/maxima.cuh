@@ -32,16 +32,16 @@ DEVICE float maximum_across(float value) {
   return value;
 }
 
-/// Called by the block's first `threads` threads once they have raised their maxima. True for all of them in the one
-/// block that finishes last.
-DEVICE bool is_last_block(uint32* state, int threads) {
+/// Called by the first `threads` threads of each of `blocks` blocks. True for all of them in the block that comes last,
+/// which then sees what the others wrote. The counter is zero before and after.
+DEVICE bool is_last_to_arrive(uint32* counter, uint32 blocks, int threads) {
   constexpr int kBarrier = 15;
   sync_threads(kBarrier, threads);
   uint32 last = 0;
   if (threadIdx.x == 0) {
-    const uint32 others = gridDim.x * gridDim.y * gridDim.z - 1;
+    const uint32 others = blocks - 1;
     uint32 before;  // `inc` wraps to zero after `others`.
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(state), "r"(others) : "memory");
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(others) : "memory");
     last = before == others;
   }
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
@@ -49,6 +49,10 @@ DEVICE bool is_last_block(uint32* state, int threads) {
                : "n"(kBarrier), "r"(threads)
                : "memory");
   return last != 0;
+}
+
+DEVICE bool is_last_block(uint32* state, int threads) {
+  return is_last_to_arrive(state, gridDim.x * gridDim.y * gridDim.z, threads);
 }
 
 }  // namespace fusemm::device

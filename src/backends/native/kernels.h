@@ -1,5 +1,6 @@
 #pragma once
 
+#include "plan/attention.h"
 #include "plan/backend.h"
 
 namespace fusemm::native {
@@ -9,6 +10,7 @@ namespace fusemm::native {
 /// `tiled` and `streamed`.
 plan::Offer offer_hopper(const plan::Matmul& matmul, const plan::Request& request);
 plan::Offer offer_portable(const plan::Matmul& matmul, const plan::Request& request);
+plan::Offer offer_attention(const plan::Attention& attention, const plan::Request& request);
 plan::Offer offer_map(const plan::Map& map, const plan::Request& request);
 
 }  // namespace fusemm::native

@@ -6,17 +6,6 @@
 
 namespace fusemm::device {
 
-/// The sum of the values of the lanes below ours, or `most` if that is less.
-DEVICE uint32 sum_below(uint32 value, uint32 most) {
-  UNROLL
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const uint32 other = __shfl_up_sync(kAllLanes, value, distance);
-    if (lane_index() >= distance) value = least(value + other, most);
-  }
-  const uint32 below = __shfl_up_sync(kAllLanes, value, 1);
-  return lane_index() == 0 ? 0 : below;
-}
-
 template <class C>
 struct GroupedJobs {
   /// Where groups share the rows, those that are left over make one more, whose tiles have no steps.

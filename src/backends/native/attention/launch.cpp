@@ -1,0 +1,107 @@
+#include "backends/native/attention/launch.h"
+
+#include <algorithm>
+
+#include "backends/native/codegen/scalars.h"
+#include "cuda/kernel.h"
+#include "kernels/attention/problem.cuh"
+#include "support/text.h"
+
+namespace fusemm::native::attention {
+namespace {
+
+using device::attention::Float;
+using device::attention::kUnitKeys;
+using device::attention::Problem;
+using device::attention::View;
+
+/// `steps` are the points one along each of the view's dimensions.
+View view_of(const plan::Access& access, const plan::Bindings& bindings, std::initializer_list<plan::Point> steps) {
+  const int64_t size = bits_of(access.dtype) / 8, origin = access.offset({});
+  View view{.data = static_cast<char*>(bindings.buffers[access.buffer]) + origin * size,
+            .type = access.dtype == DType::BF16  ? Float::BF16
+                    : access.dtype == DType::F16 ? Float::F16
+                                                 : Float::F32};
+  std::ranges::transform(steps, view.strides,
+                         [&](const plan::Point& step) { return (access.offset(step) - origin) * size; });
+  return view;
+}
+
+void bind(Problem& problem, const plan::Attention& a, const plan::Bindings& bindings) {
+  constexpr plan::Point kBatch{1, 0, 0}, kRow{0, 1, 0}, kColumn{0, 0, 1};
+  const auto by_heads = [&](const plan::Access& access, int64_t heads) {
+    return view_of(access, bindings, {kBatch, {0, heads, 0}, kRow, kColumn});
+  };
+  const auto factor = [&](const plan::Access& access) { return view_of(access, bindings, {kBatch, kRow}); };
+  problem.query = by_heads(a.query, a.heads());
+  problem.result = by_heads(a.result, a.heads());
+  if (a.log_sum_exp) problem.log_sum_exp = by_heads(*a.log_sum_exp, a.heads());
+  problem.keys = by_heads(a.keys, a.kv_heads);
+  problem.values = by_heads(a.values, a.kv_heads);
+  if (a.lengths) problem.lengths = view_of(*a.lengths, bindings, {kBatch});
+  if (a.page_table) problem.page_table = view_of(*a.page_table, bindings, {kBatch, kColumn});
+  std::ranges::transform(a.score_factors, problem.score_factors, factor);
+  std::ranges::transform(a.value_factors, problem.value_factors, factor);
+  problem.records = static_cast<float*>(bindings.scratch);
+  problem.arrivals = static_cast<unsigned*>(bindings.state);
+}
+
+/// All but the addresses.
+Problem problem_of(const plan::Attention& a, const Config& config) {
+  constexpr int64_t kSegmentBytes = 32 << 10;  // What an SM could read while it starts and ends a segment.
+  const int64_t count = sequences(a, config);
+  const auto narrow = [](int64_t value) { return static_cast<int>(value); };
+  return {.requests = narrow(a.requests),
+          .tokens = narrow(a.tokens),
+          .kv_heads = narrow(a.kv_heads),
+          .group = narrow(a.group),
+          .row_tiles = narrow(row_tiles(a, config)),
+          .pages = narrow(a.pages),
+          .page_size = narrow(a.page_size),
+          .capacity = narrow(a.capacity()),
+          .window = narrow(a.window == 0 ? a.capacity() : std::min(a.window, a.capacity())),
+          .scale = static_cast<float>(a.scale),
+          .soft_cap = static_cast<float>(a.soft_cap),
+          .overhead = narrow(2 * count > config.blocks ? kSegmentBytes / (kUnitKeys * key_bytes(a)) : 0),
+          .granule = narrow(std::max<int64_t>(1, config.blocks / count)),
+          .least_share = 8};
+}
+
+}  // namespace
+
+plan::KernelSource generate(const plan::Attention& attention, const Config& config) {
+  const DType cache = attention.keys.dtype;
+  return {"fusemm_attention",
+          format("#include \"kernels/attention/kernel.cuh\"\n\n"
+                 "using namespace fusemm::device;\n\n"
+                 "struct Config {{\n"
+                 "  using Query = {};\n  using Cache = {};\n  using Half = {};\n  using Orientation = attention::{};\n"
+                 "  static constexpr int kWarps = {}, kRows = {}, kKeys = {}, kStages = {}, kHeadSize = {};\n"
+                 "  static constexpr bool kCapped = {};\n"
+                 "}};\n\n"
+                 "extern \"C\" __global__ void __launch_bounds__({}, {}) fusemm_attention(\n"
+                 "    const __grid_constant__ attention::Problem problem) {{\n"
+                 "  attention::run<Config>(problem);\n"
+                 "}}\n",
+                 format_name(attention.query.dtype), format_name(cache),
+                 format_name(ir::is_fp8(cache) ? DType::F16 : cache),
+                 config.keys_on_m ? format("KeysOnM<{}>", config.rows()) : "QueriesOnM", config.m / 16, config.rows(),
+                 config.keys(), config.stages, attention.head_size, attention.soft_cap != 0, config.threads(),
+                 residents_by_registers(attention, config))};
+}
+
+plan::Launcher load(const plan::Attention& attention, const Config& config, const plan::Target& target, bool overlap) {
+  const cuda::Kernel kernel(cuda::compile(generate(attention, config), target));
+  const cuda::LaunchShape shape{.grid = {static_cast<unsigned>(config.blocks), 1, 1},
+                                .threads = static_cast<unsigned>(config.threads()),
+                                .shared_bytes = static_cast<unsigned>(shared_bytes(attention, config)),
+                                .overlap = overlap && target.capability >= 90};
+  return [=, unbound = problem_of(attention, config)](const plan::Bindings& bindings) {
+    Problem problem = unbound;
+    bind(problem, attention, bindings);
+    std::array<void*, 1> arguments{&problem};
+    kernel.launch(shape, arguments.data(), bindings.stream);
+  };
+}
+
+}  // namespace fusemm::native::attention

@@ -1,0 +1,61 @@
+// Decode attention, on sm_80 and later. The query heads that share a KV head form one tile of rows, so the cache is
+// read once. The time is that of reading it, which mma.sync keeps up with; unlike wgmma it lets each warp go its own
+// way.
+//
+// The generated struct C (backends/native/attention/offer.cpp) provides:
+//   Query, Cache, Half     the formats in memory, and the one that is multiplied
+//   Orientation            KeysOnM or QueriesOnM, with 16 of the M tile for each of kWarps warps
+//   kRows, kKeys, kStages  the rows of a tile, the keys of a step, and the steps in the ring
+//   kHeadSize, kCapped
+#pragma once
+
+#include "kernels/attention/merge.cuh"
+
+namespace fusemm::device::attention {
+
+/// Leaves the warps' records in `memory`.
+template <class C>
+DEVICE void attend(const Problem& p, const Segment& segment, char* memory) {
+  constexpr bool kShared = C::Orientation::kWarpsShareKeys;
+  const auto sync_readers = [] { kShared ? __syncthreads() : __syncwarp(); };
+  const int warp = warp_index();
+  const int first_row = kShared ? 16 * warp : 0, first_line = kShared ? 0 : 16 * warp;
+  const bool has_rows = Row(p, segment, C::kRows, first_row).exists;
+
+  CacheRing<C> ring(p, segment, memory, warp);
+  ROLLED
+  for (int step = 0; step < C::kStages; ++step) ring.fetch(step, step);
+  RunningSoftmax<C> softmax(p, segment, first_row);
+  int stage = 0;
+  ROLLED
+  for (int step = 0, key = segment.first_key; key < segment.end; ++step, key += C::kKeys) {
+    ring.wait();
+    sync_readers();
+    if (has_rows && key + first_line < segment.end) softmax.add(ring, stage, first_line, key + first_line);
+    sync_readers();
+    ring.fetch(step + C::kStages, stage);
+    stage = stage + 1 == C::kStages ? 0 : stage + 1;
+  }
+  __syncthreads();
+  softmax.write(Merge<C>::records_of(reinterpret_cast<float*>(memory), warp));
+}
+
+template <class C>
+DEVICE void run(const Problem& p) {
+  extern __shared__ __align__(128) char memory[];
+  // The cache is the caller's, so nothing can be read early. Letting the next kernel in only now has it find one free
+  // place on each SM.
+  wait_for_previous_kernel();
+  allow_next_kernel();
+  ROLLED
+  for (Segments segments(p); !segments.is_done();) {
+    const Segment segment = segments.next();
+    const Merge<C> merge(p, segment);
+    attend<C>(p, segment, memory);
+    __syncthreads();
+    merge.run(reinterpret_cast<const float*>(memory));
+    __syncthreads();
+  }
+}
+
+}  // namespace fusemm::device::attention

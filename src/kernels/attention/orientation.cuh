@@ -1,0 +1,71 @@
+// The two ways to put query rows and the cache on the tensor cores, which multiply 16 by 8.
+//
+// Both products have the rows on one side and 16 *outer* elements of the cache on the other: keys for the scores, and
+// dimensions for the result. A warp has `kOctets` times 8 rows, and its sums are float[kOctets][4]. An orientation says
+// which row and which outer element sum (i, e) belongs to; the softmax and the merge follow from that alone.
+#pragma once
+
+#include "kernels/attention/cache.cuh"
+
+namespace fusemm::device::attention {
+
+/// Eight rows by 16 inner elements. Lane 4 g + q has inner 2 q and 2 q + 1 of each half, for row g.
+struct Octet {
+  uint32 halves[2];
+};
+
+/// For few rows, which would leave M empty. Warps have the same rows and different keys.
+template <int Rows>
+struct KeysOnM {
+  static constexpr bool kWarpsShareKeys = false;
+  static constexpr int kOctets = Rows / 8;
+  static constexpr int kSlots = 2 * kOctets;  ///< The rows that a thread has.
+  static constexpr int kRowLanes = 0b11100;   ///< The bits in which lanes with the same rows differ.
+
+  static DEVICE constexpr int slot(int i, int e) { return 2 * i + e % 2; }
+  static DEVICE int row(int slot) { return slot / 2 * 8 + lane_index() % 4 * 2 + slot % 2; }
+  static DEVICE int outer(int, int e) { return lane_index() / 4 + e / 2 * 8; }
+
+  template <class T>
+  static DEVICE void multiply(float (&sums)[kOctets][4], const Fragment& cache, const Octet (&rows)[kOctets]) {
+    UNROLL
+    for (int i = 0; i < kOctets; ++i) portable::mma<T>(sums[i], cache.quarters, rows[i].halves);
+  }
+
+  /// Turns the first product's sums into the second's operand.
+  template <class T>
+  static DEVICE uint32 operand(const float (&sums)[kOctets][4], int octet, int half) {
+    uint32 word = T::encode_pair(sums[octet][2 * half], sums[octet][2 * half + 1]);
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+    return word;
+  }
+};
+
+/// For many rows. Warps have the same keys and different rows.
+struct QueriesOnM {
+  static constexpr bool kWarpsShareKeys = true;
+  static constexpr int kOctets = 2;
+  static constexpr int kSlots = 2;
+  static constexpr int kRowLanes = 0b00011;
+
+  static DEVICE constexpr int slot(int, int e) { return e / 2; }
+  static DEVICE int row(int slot) { return slot * 8 + lane_index() / 4; }
+  static DEVICE int outer(int i, int e) { return i * 8 + lane_index() % 4 * 2 + e % 2; }
+
+  template <class T>
+  static DEVICE void multiply(float (&sums)[2][4], const Fragment& cache, const Octet (&rows)[2]) {
+    const uint32 left[4]{rows[0].halves[0], rows[1].halves[0], rows[0].halves[1], rows[1].halves[1]};
+    UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const uint32 right[2]{cache.quarters[i], cache.quarters[i + 2]};
+      portable::mma<T>(sums[i], left, right);
+    }
+  }
+
+  template <class T>
+  static DEVICE uint32 operand(const float (&sums)[2][4], int octet, int half) {
+    return T::encode_pair(sums[half][2 * octet], sums[half][2 * octet + 1]);
+  }
+};
+
+}  // namespace fusemm::device::attention

@@ -1,0 +1,189 @@
+// One warp's running softmax: its rows against the keys that it has seen so far. Scores are kept in base 2.
+#pragma once
+
+#include "kernels/attention/orientation.cuh"
+#include "kernels/maxima.cuh"
+
+namespace fusemm::device::attention {
+
+inline constexpr float kLog2E = 1.44269504F;
+/// Finite, so that a row without keys has weights of 0 and not NaN.
+inline constexpr float kNoScore = -3.4028234e38F;
+/// The greatest score weighs 2 to this power, which keeps small weights out of f16's subnormals.
+inline constexpr float kTopExponent = 12;
+
+DEVICE float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+template <class C>
+class RunningSoftmax {
+  using O = typename C::Orientation;
+  using Half = typename C::Half;
+  using Ring = CacheRing<C>;
+  using Sums = float[O::kOctets][4];
+  static constexpr int kDimensionBlocks = C::kHeadSize / 16;
+  static constexpr int kKeyBlocks = O::kWarpsShareKeys ? C::kKeys / 16 : 1;
+
+ public:
+  /// `first_row` is the warp's, within the tile.
+  DEVICE RunningSoftmax(const Problem& p, const Segment& segment, int first_row) : soft_cap_(p.soft_cap) {
+    const float scale = p.scale * product_of(p.score_factors, segment) * (C::kCapped ? 1 / p.soft_cap : kLog2E);
+    float undo[O::kOctets];
+    UNROLL
+    for (int i = 0; i < O::kOctets; ++i) {
+      undo[i] = read_query(p, segment, Row(p, segment, C::kRows, first_row + 8 * i + lane_index() / 4), i);
+    }
+    UNROLL
+    for (int slot = 0; slot < O::kSlots; ++slot) {
+      const Row row(p, segment, C::kRows, first_row + O::row(slot));
+      const int end = segment.length - (p.tokens - 1 - row.token);
+      const int begin = greatest(end - p.window, 0);
+      const float factor = scale * __shfl_sync(kAllLanes, undo[slot * O::kOctets / O::kSlots], O::row(slot) % 8 * 4);
+      rows_[slot] = {begin, static_cast<uint32>(greatest(least(end, segment.end) - begin, 0)), factor, kNoScore, 0};
+    }
+  }
+
+  /// Takes in the keys from `first_line` of a stage, the first of which is `first_key`.
+  DEVICE void add(const Ring& ring, int stage, int first_line, int first_key) {
+    Sums scores[kKeyBlocks]{};
+    for_each_fragment(
+        [&](int keys, int index, Fragment(&fragments)[Ring::kFragments]) {
+          ring.read_keys(fragments, stage, first_line + 16 * keys, index);
+        },
+        [&](int keys, int dimensions, const Fragment& fragment) {
+          O::template multiply<Half>(scores[keys], fragment, query_[dimensions]);
+        });
+
+    raise_tops(scores, first_key);
+    for_each_score(scores, [&](float& score, RowState& row, int) {
+      score = power_of_two(score - row.top + kTopExponent);
+      row.total += score;
+    });
+    Octet weights[kKeyBlocks][O::kOctets];
+    UNROLL
+    for (int i = 0; i < kKeyBlocks * O::kOctets * 2; ++i) {
+      const int keys = i / 2 / O::kOctets, octet = i / 2 % O::kOctets;
+      weights[keys][octet].halves[i % 2] = O::template operand<Half>(scores[keys], octet, i % 2);
+    }
+
+    for_each_fragment(
+        [&](int keys, int index, Fragment(&fragments)[Ring::kFragments]) {
+          ring.read_values(fragments, stage, first_line + 16 * keys, index);
+        },
+        [&](int keys, int dimensions, const Fragment& fragment) {
+          O::template multiply<Half>(sums_[dimensions], fragment, weights[keys]);
+        });
+  }
+
+  /// Writes a record for each of the warp's rows.
+  DEVICE void write(float* records) const {
+    constexpr int kPitch = C::kHeadSize + kRecordExtra;
+    UNROLL
+    for (int n = 0; n < kDimensionBlocks * O::kOctets * 4; ++n) {
+      const int block = n / 4 / O::kOctets, i = n / 4 % O::kOctets, e = n % 4;
+      records[O::row(O::slot(i, e)) * kPitch + 16 * block + Ring::value_dimension(O::outer(i, e))] = sums_[block][i][e];
+    }
+    UNROLL
+    for (int slot = 0; slot < O::kSlots; ++slot) {
+      const float2 tail{rows_[slot].top, sum_across<O::kRowLanes>(rows_[slot].total)};
+      if ((lane_index() & O::kRowLanes) == 0)
+        *reinterpret_cast<float2*>(records + O::row(slot) * kPitch + C::kHeadSize) = tail;
+    }
+  }
+
+ private:
+  struct RowState {
+    int begin;
+    uint32 visible;  ///< Keys from `begin` on.
+    float factor;
+    float top;
+    float total;  ///< Of this thread's keys alone.
+  };
+
+  /// Returns what the scores must be multiplied by. f16 lacks bf16's range, so such a row is first brought into it.
+  DEVICE float read_query(const Problem& p, const Segment& segment, const Row& row, int octet) {
+    using Query = typename C::Query;
+    constexpr bool kRescales = kSame<Query, bf16> && kSame<Half, f16>;
+    const char* line = address_in(p.query, segment.request, row.token, row.head);
+    float largest = 0;
+    UNROLL
+    for (int i = 0; i < 2 * kDimensionBlocks; ++i) {
+      const int64 dimension = i / 2 * 16 + Ring::key_dimension(i % 2);
+      const float first = load<Query>(line + dimension * p.query.strides[3], 0);
+      const float second = load<Query>(line + (dimension + 1) * p.query.strides[3], 0);
+      query_[i / 2][octet].halves[i % 2] =
+          kRescales ? bf16::encode_pair(first, second) : Half::encode_pair(first, second);
+      largest = fmaxf(largest, fmaxf(fabsf(first), fabsf(second)));
+    }
+    if (!kRescales) return 1;
+    const int shift = greatest(__float_as_int(maximum_across<0b11>(largest)) >> 23, 15) - 127 - 14;
+    const float gain = __int_as_float((127 - shift) << 23);
+    UNROLL
+    for (int i = 0; i < 2 * kDimensionBlocks; ++i) {
+      uint32& word = query_[i / 2][octet].halves[i % 2];
+      word = f16::encode_pair(bf16::decode(word) * gain, bf16::decode(word >> 16) * gain);
+    }
+    return __int_as_float((127 + shift) << 23);
+  }
+
+  static DEVICE void for_each_fragment(auto read, auto use) {
+    UNROLL
+    for (int index = 0; index < kDimensionBlocks / Ring::kFragments; ++index) {
+      UNROLL
+      for (int keys = 0; keys < kKeyBlocks; ++keys) {
+        Fragment fragments[Ring::kFragments];
+        read(keys, index, fragments);
+        UNROLL
+        for (int i = 0; i < Ring::kFragments; ++i) use(keys, index * Ring::kFragments + i, fragments[i]);
+      }
+    }
+  }
+
+  /// Calls `visit(sum, its row, its outer position)`.
+  template <int Blocks>
+  DEVICE void for_each_score(Sums (&sums)[Blocks], auto visit) {
+    UNROLL
+    for (int n = 0; n < Blocks * O::kOctets * 4; ++n) {
+      const int block = n / 4 / O::kOctets, i = n / 4 % O::kOctets, e = n % 4;
+      visit(sums[block][i][e], rows_[O::slot(i, e)], 16 * block + O::outer(i, e));
+    }
+  }
+
+  /// Scales and masks the scores. A new greatest one soon becomes rare, and without one nothing else is done.
+  DEVICE void raise_tops(Sums (&scores)[kKeyBlocks], int first_key) {
+    float tops[O::kSlots];
+    UNROLL
+    for (int slot = 0; slot < O::kSlots; ++slot) tops[slot] = rows_[slot].top;
+    bool rises = false;
+    for_each_score(scores, [&](float& score, RowState& row, int key) {
+      score *= row.factor;
+      if (C::kCapped) score = coarse_tanh(score) * (soft_cap_ * kLog2E);
+      if (static_cast<uint32>(first_key + key - row.begin) >= row.visible) score = negative_infinity();
+      row.top = fmaxf(row.top, score);
+    });
+    UNROLL
+    for (int slot = 0; slot < O::kSlots; ++slot) rises |= rows_[slot].top > tops[slot];
+    if (!__any_sync(kAllLanes, rises)) return;
+
+    float fading[O::kSlots];
+    UNROLL
+    for (int slot = 0; slot < O::kSlots; ++slot) {
+      rows_[slot].top = maximum_across<O::kRowLanes>(rows_[slot].top);
+      fading[slot] = power_of_two(tops[slot] - rows_[slot].top);
+      rows_[slot].total *= fading[slot];
+    }
+    UNROLL
+    for (int n = 0; n < kDimensionBlocks * O::kOctets * 4; ++n) {
+      sums_[n / 4 / O::kOctets][n / 4 % O::kOctets][n % 4] *= fading[O::slot(n / 4 % O::kOctets, n % 4)];
+    }
+  }
+
+  const float soft_cap_;
+  RowState rows_[O::kSlots];
+  Octet query_[kDimensionBlocks][O::kOctets];
+  Sums sums_[kDimensionBlocks]{};
+};
+
+}  // namespace fusemm::device::attention
