@@ -14,10 +14,10 @@ namespace {
 constexpr int64_t kReservedSharedBytes = 1024;  // The system's, in every block.
 constexpr int kMostStages = 8;
 
-/// The queries and the sums of 4,096 elements take 192 registers.
+/// More would not leave their queries and sums room in a warp's registers.
 int rows_beside_keys(const plan::Attention& attention) {
   const auto rows = static_cast<int64_t>(std::bit_ceil<std::uint64_t>(attention.tokens * attention.group));
-  return static_cast<int>(std::clamp<int64_t>(rows, 8, std::min<int64_t>(32, 4096 / attention.head_size)));
+  return static_cast<int>(std::clamp<int64_t>(rows, 8, attention.head_size == 64 ? 32 : 16));
 }
 
 int64_t room_for(int residents, const plan::Target& target) {
