@@ -13,7 +13,7 @@
 
 namespace fusemm::device::attention {
 
-/// Leaves the warps' records in `memory`.
+/// The ring and then the warps' records take the same `memory`.
 template <class C>
 DEVICE void attend(const Problem& p, const Segment& segment, char* memory) {
   constexpr bool kShared = C::Orientation::kWarpsShareKeys;
@@ -26,6 +26,7 @@ DEVICE void attend(const Problem& p, const Segment& segment, char* memory) {
   ROLLED
   for (int step = 0; step < C::kStages; ++step) ring.fetch(step, step);
   RunningSoftmax<C> softmax(p, segment, first_row);
+  const Merge<C> merge(p, segment);
   int stage = 0;
   ROLLED
   for (int step = 0, key = segment.first_key; key < segment.end; ++step, key += C::kKeys) {
@@ -38,6 +39,9 @@ DEVICE void attend(const Problem& p, const Segment& segment, char* memory) {
   }
   __syncthreads();
   softmax.write(Merge<C>::records_of(reinterpret_cast<float*>(memory), warp));
+  __syncthreads();
+  merge.run(reinterpret_cast<const float*>(memory));
+  __syncthreads();
 }
 
 template <class C>
@@ -48,14 +52,7 @@ DEVICE void run(const Problem& p) {
   wait_for_previous_kernel();
   allow_next_kernel();
   ROLLED
-  for (Segments segments(p); !segments.is_done();) {
-    const Segment segment = segments.next();
-    const Merge<C> merge(p, segment);
-    attend<C>(p, segment, memory);
-    __syncthreads();
-    merge.run(reinterpret_cast<const float*>(memory));
-    __syncthreads();
-  }
+  for (Segments segments(p); !segments.is_done();) attend<C>(p, segments.next(), memory);
 }
 
 }  // namespace fusemm::device::attention
