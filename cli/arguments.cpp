@@ -48,13 +48,14 @@ CLI::Option* add_program(CLI::App& command, Arguments& a) {
       ->allow_extra_args(false)
       ->needs(program);
   add_text(command, "--backend", "NAME", options.backend, "Use native, cublaslt or cudnn for every matmul, or fail");
-  add_text(command, "--kernel", "PREFIX", options.kernel, "Use a kernel such as 'portable' for every matmul, or fail");
+  add_text(command, "--kernel", "PREFIX", options.kernel,
+           "Use a kernel such as 'portable' or 'attention keys=64', or fail");
   add_choice<std::optional<Precision>, Precision>(command, "--accumulate", options.precision,
                                                   {{"precise", Precision::Precise}, {"fast", Precision::Fast}},
                                                   "How FP8 products are summed. Default: as the program says");
   add_choice(command, "--cudnn-fusion-level", options.cudnn_fusion_level, {{"0", 0}, {"1", 1}, {"2", 2}},
              "Where cuDNN may be chosen: nowhere (default), from Blackwell on, from Ampere on");
-  command.add_flag("--strict", options.strict, "Fail if any work is left outside the matmul steps");
+  command.add_flag("--strict", options.strict, "Fail if any work is left outside the matmul and attention steps");
   command.add_flag_callback(
       "--no-overlap", [&options] { options.overlap = false; }, "Start no kernel before the one ahead of it ends");
   return program;

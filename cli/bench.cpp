@@ -97,7 +97,7 @@ class TuningComparison {
   void finish() const {
     if (steps_ > 0) {
       print(format("The untuned choice takes {:.3f}x the time of the tuned one (geometric mean of {}).",
-                   std::exp(log_ratios_ / steps_), counted(steps_, "matmul")));
+                   std::exp(log_ratios_ / steps_), counted(steps_, "step")));
     }
     fail_if_any(failures_);
   }

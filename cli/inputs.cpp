@@ -5,6 +5,8 @@
 
 #include "cli/terminal.h"
 #include "fusemm/files.h"
+#include "ir/attend.h"
+#include "ir/attention.h"
 #include "ir/groups.h"
 #include "ir/memory.h"
 #include "ir/public.h"
@@ -29,23 +31,50 @@ void transform(Tensor& tensor, double (*function)(double)) {
   for (std::int64_t i = 0; i < tensor.type().elements(); ++i) tensor.set(i, function(tensor.at(i)));
 }
 
-/// Gives likely counts to each parameter that is, but for its type and shape, the counts of a grouped product.
-void choose_counts(const ir::Graph& graph, std::vector<Tensor>& inputs) {
-  for (ir::NodeId id = 0; id < graph.size(); ++id) {
-    const ir::Node& dot = graph[id];
-    if (dot.op != ir::Op::Dot || dot.get<ir::DotAttributes>().grouped == ir::Grouped::No) continue;
-    const ir::Node* source = &graph[dot.operands[2]];
-    while (source->op == ir::Op::Convert || source->op == ir::Op::Reshape || source->op == ir::Op::Clamp) {
-      source = &graph[source->operands[source->op == ir::Op::Clamp ? 1 : 0]];
+/// Gives likely values to the parameters that say where a step's work lies: counts, lengths and pages.
+class Steering {
+ public:
+  Steering(const ir::Graph& graph, std::vector<Tensor>& inputs) : graph_(graph), inputs_(inputs) {}
+
+  void choose() const {
+    for (ir::NodeId id = 0; id < graph_.size(); ++id) {
+      if (graph_[id].op == ir::Op::Dot) choose_counts(graph_[id]);
+      if (ir::is_attention(graph_[id].op)) choose_lengths_and_pages(graph_[id]);
     }
-    if (source->op != ir::Op::Parameter) continue;
-    const bool masked = dot.get<ir::DotAttributes>().grouped == ir::Grouped::Masked;
-    const std::vector<std::int64_t> counts =
-        ir::sample_counts(source->type.elements(), dot.type.shape[masked ? 1 : 0], masked);
-    inputs[source->get<ir::ParameterAttributes>().index] = {source->type,
-                                                            std::vector<double>(counts.begin(), counts.end())};
   }
-}
+
+ private:
+  void choose_counts(const ir::Node& dot) const {
+    const ir::Grouped grouped = dot.get<ir::DotAttributes>().grouped;
+    if (grouped == ir::Grouped::No) return;
+    const bool masked = grouped == ir::Grouped::Masked;
+    give(dot.operands[2], [&](int64_t n) { return ir::sample_counts(n, dot.type.shape[masked ? 1 : 0], masked); });
+  }
+
+  void choose_lengths_and_pages(const ir::Node& attention) const {
+    const auto operands =
+        ir::AttentionOperands<ir::NodeId>::of(attention.get<ir::AttentionAttributes>(), attention.operands);
+    const Shape& cache = graph_[operands.keys].type.shape;
+    const int64_t capacity = cache[1] * (operands.page_table ? graph_[*operands.page_table].type.shape[1] : 1);
+    if (operands.lengths) give(*operands.lengths, [&](int64_t n) { return ir::sample_lengths(n, capacity); });
+    if (operands.page_table) give(*operands.page_table, [&](int64_t n) { return ir::sample_pages(n, cache[0]); });
+  }
+
+  /// Does nothing unless the instruction is, but for its type and shape, a parameter.
+  void give(ir::NodeId id, const std::function<std::vector<int64_t>(int64_t elements)>& sample) const {
+    const ir::Node* source = &graph_[id];
+    while (source->op == ir::Op::Convert || source->op == ir::Op::Reshape || source->op == ir::Op::Clamp) {
+      source = &graph_[source->operands[source->op == ir::Op::Clamp ? 1 : 0]];
+    }
+    if (source->op != ir::Op::Parameter) return;
+    const std::vector<int64_t> numbers = sample(source->type.elements());
+    inputs_[source->get<ir::ParameterAttributes>().index] = {source->type,
+                                                             std::vector<double>(numbers.begin(), numbers.end())};
+  }
+
+  const ir::Graph& graph_;
+  std::vector<Tensor>& inputs_;
+};
 
 }  // namespace
 
@@ -60,7 +89,7 @@ std::vector<Tensor> random_inputs(const Graph& graph) {
     if (may_be_scale(type, largest)) transform(tensor, [](double x) { return 1 + std::tanh(x) / 2; });
     if (may_be_length(type)) transform(tensor, [](double x) { return 1 + std::abs(x); });
   }
-  choose_counts(ir_of(graph), inputs);
+  Steering(ir_of(graph), inputs).choose();
   for (std::size_t i = 0; i < inputs.size(); ++i) inputs[i] = ir::as_stored(std::move(inputs[i]), layouts[i]);
   return inputs;
 }

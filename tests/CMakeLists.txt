@@ -25,7 +25,7 @@ target_link_libraries(bench_test PRIVATE fusemm_bench)
 target_compile_definitions(cli_test PRIVATE FUSEMM_COMMAND="$<TARGET_FILE:fusemm_cli>")
 add_dependencies(cli_test fusemm_cli)
 
-foreach(example IN ITEMS fp8_mlp expert_layer int4_linear)
+foreach(example IN ITEMS fp8_mlp expert_layer int4_linear paged_attention)
   add_executable(${example} ${PROJECT_SOURCE_DIR}/examples/${example}.cpp)
   target_link_libraries(${example} PRIVATE fusemm)
   add_test(NAME ${example} COMMAND ${example})

@@ -19,7 +19,7 @@ struct Explanation {
 
   /// One kernel launch or one library call.
   struct Step {
-    std::string kind;  ///< "matmul" or "map".
+    std::string kind;  ///< "matmul", "attention" or "map".
     std::string backend;
     std::string kernel;              ///< Its name, then its configuration.
     std::vector<std::string> fused;  ///< Names of the graph's instructions that it computes.
@@ -27,9 +27,10 @@ struct Explanation {
     std::vector<std::string> notes;  ///< What stayed outside it, or why it exists.
     std::string caveat;              ///< Why a faster kernel of its back end could not be used, if that is so.
 
-    std::int64_t batch = 1, m = 1, n = 1, k = 0;  ///< A map has m rows and n columns.
-    std::string operands;                         ///< A matmul's types, scales and accumulation.
-    std::vector<std::string> formulas;            ///< The epilogue, or the map's body.
+    /// A map has m rows and n columns. Attention has m requests, each with room for n keys of `batch` heads of size k.
+    std::int64_t batch = 1, m = 1, n = 1, k = 0;
+    std::string operands;               ///< A matmul's types, scales and accumulation; attention's query and cache.
+    std::vector<std::string> formulas;  ///< The epilogue, the map's body, or attention's scores and results.
 
     double bytes = 0, flops = 0;
     double floor_us = 0;      ///< The least time that the card's limits allow. 0 on the CPU.

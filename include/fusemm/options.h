@@ -27,12 +27,13 @@ struct Options {
   /// "native", "cublaslt", "cudnn" or "cpu": use it for every matmul, or fail with its reason.
   std::string backend;
   /// The start of a kernel's text, such as "portable" or "tiled 128x256": use such a kernel for every matmul, or fail.
+  /// One that starts with "attention" is for the attention steps instead.
   std::string kernel;
   /// Overrides how every FP8 product is summed. Other products keep the graph's precision.
   std::optional<Precision> precision;
   /// Where cuDNN may be chosen: 0 nowhere, 1 on Blackwell and later, 2 on Ampere and later. `backend` overrides it.
   int cudnn_fusion_level = 0;
-  /// Fail if any work of a run is left outside the matmul steps.
+  /// Fail if any work of a run is left outside the matmul and attention steps.
   bool strict = false;
   /// Let a kernel start while the one before it ends.
   bool overlap = true;

@@ -10,8 +10,9 @@ namespace fusemm::compiler {
 Choice::Choice(const Task& task, const plan::Target& target, std::span<const Backend> backends,
                std::string_view kernel_prefix, bool overlap) {
   const plan::Request request{task.step, task.buffers, target, overlap};
+  if (kernel_prefix.starts_with("attention") != (task.attention() != nullptr)) kernel_prefix = "";
   if (task.matmul() == nullptr) {
-    ask(backends.front(), request, "");
+    ask(backends.front(), request, task.attention() != nullptr ? kernel_prefix : "");
     return;
   }
   for (const Backend& backend : backends) {

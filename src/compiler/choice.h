@@ -25,8 +25,8 @@ struct Contender {
 /// The ways to run one task, and which of them leads.
 class Choice {
  public:
-  /// Maps go to the first back end. Matmuls go to all that are not excluded, and only to kernels whose text starts
-  /// with `kernel_prefix`.
+  /// Maps and attention go to the first back end, and matmuls to all that are not excluded. Only kernels whose text
+  /// starts with `kernel_prefix` compete: for attention if it starts with that word, and otherwise for matmuls.
   Choice(const Task& task, const plan::Target& target, std::span<const Backend> backends,
          std::string_view kernel_prefix, bool overlap);
 

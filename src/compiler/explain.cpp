@@ -2,6 +2,7 @@
 
 #include "compiler/placement.h"
 #include "compiler/schedule.h"
+#include "compiler/units.h"
 #include "ir/public.h"
 #include "plan/print.h"
 #include "support/text.h"
@@ -40,6 +41,16 @@ std::string operands_text(const plan::Matmul& matmul) {
                 operand_text(matmul.b), name_of(matmul.accumulator), manner_of(matmul), groups_text(matmul));
 }
 
+std::string operands_text(const plan::Attention& attention) {
+  const std::string cache =
+      attention.pages_per_request == 1 ? "a contiguous cache" : format("a cache in pages of {}", attention.page_size);
+  return format("{} of {} in {}, against {} in {}", count_text(attention.tokens, "token"),
+                count_text(attention.heads(), "head"), name_of(attention.query.dtype), cache,
+                name_of(attention.keys.dtype));
+}
+
+std::string operands_text(const plan::Map& /*map*/) { return ""; }
+
 /// The part that all of a job's calls share.
 Explanation::Step describe(const Job& job, const plan::Target& target) {
   const auto& [backend, candidate] = job.choice.leader();
@@ -55,7 +66,7 @@ Explanation::Step describe(const Job& job, const plan::Target& target) {
           .m = m,
           .n = n,
           .k = job.task.depth(),
-          .operands = job.task.matmul() != nullptr ? operands_text(*job.task.matmul()) : "",
+          .operands = std::visit([](const auto& work) { return operands_text(work); }, job.task.step.work),
           .bytes = floor.bytes,
           .flops = floor.flops,
           .floor_us = floor.us(),

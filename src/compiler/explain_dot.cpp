@@ -57,7 +57,8 @@ class Drawing {
     std::string text;
     for (const int i : std::exchange(undrawn_[name], {})) {
       const Explanation::Instruction& instruction = instructions_[i];
-      const std::string_view look = instruction.operation == "dot" ? ", penwidth=2"
+      const bool is_heavy = instruction.operation == "dot" || instruction.operation == "decode-attention";
+      const std::string_view look = is_heavy                       ? ", penwidth=2"
                                     : instruction.operands.empty() ? ", fillcolor=\"#f1f3f4\""
                                                                    : "";
       text += format("{}n{} [label=\"{}\\n{} {}\"{}];\n", indent, i, escaped(name), escaped(instruction.operation),

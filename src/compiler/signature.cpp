@@ -1,6 +1,7 @@
 #include "compiler/signature.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 #include <set>
 
@@ -93,9 +94,19 @@ std::string expression_text(const Task& task) {
   return field("loads", loads) + field("ops", operations) + field("reductions", reductions) + field("stores", stores);
 }
 
+// Caches of about the same length share a record, however many pages the pool has.
+std::string attention_text(const plan::Attention& attention) {
+  return format(
+      "attention tokens={} kv_heads={} group={} head_size={} keys={} page={} query={} cache={}{}", attention.tokens,
+      attention.kv_heads, attention.group, attention.head_size, std::bit_ceil<std::uint64_t>(attention.reach()),
+      attention.pages_per_request == 1 ? "none" : std::to_string(attention.page_size), name_of(attention.query.dtype),
+      name_of(attention.keys.dtype), attention.soft_cap == 0 ? "" : " capped=yes");
+}
+
 }  // namespace
 
 std::string signature_of(const Task& task) {
+  if (task.attention() != nullptr) return attention_text(*task.attention());
   const plan::Matmul* matmul = task.matmul();
   if (matmul == nullptr) return format("map n={}{}", task.extent()[Column], expression_text(task));
   return format("matmul batch={}{} n={} k={}{}{}{} compute={} sum={}/{}{}", matmul->batch, groups_text(*matmul),

@@ -4,34 +4,10 @@
 #include <type_traits>
 #include <unordered_map>
 
+#include "plan/visit.h"
+
 namespace fusemm::compiler {
 namespace {
-
-template <class Visit>
-void for_each_access(plan::Expression& expression, const Visit& visit) {
-  for (plan::Value& value : expression.values) {
-    if (value.kind == plan::Value::Kind::Load) visit(value.access);
-  }
-  for (plan::Store& store : expression.stores) visit(store.access);
-}
-
-template <class Visit>
-void for_each_access(plan::Map& map, const Visit& visit) {
-  for_each_access(map.body, visit);
-}
-
-template <class Visit>
-void for_each_access(plan::Matmul& matmul, const Visit& visit) {
-  for (plan::Operand* operand : {&matmul.a, &matmul.b, matmul.second_b ? &*matmul.second_b : nullptr}) {
-    if (operand == nullptr) continue;
-    visit(operand->data);
-    for (auto* part : {&operand->scale, &operand->zero, &operand->offset}) {
-      if (*part) visit(**part);
-    }
-  }
-  if (matmul.groups) visit(matmul.groups->counts);
-  for_each_access(matmul.epilogue, visit);
-}
 
 // Structured bindings make a field that is added to the plan, and forgotten here, fail to compile.
 class IdentityWriter {
@@ -97,6 +73,13 @@ class IdentityWriter {
     const auto& [counts, masked] = groups;
     write(counts, masked);
   }
+  void add(const plan::Attention& attention) {
+    const auto& [requests, tokens, kv_heads, group, head_size, pages, page_size, pages_per_request, query, keys, values,
+                 lengths, page_table, score_factors, scale, soft_cap, window, value_factors, result, log_sum_exp] =
+        attention;
+    write(requests, tokens, kv_heads, group, head_size, pages, page_size, pages_per_request, query, keys, values,
+          lengths, page_table, score_factors, scale, soft_cap, window, value_factors, result, log_sum_exp);
+  }
   void add(const plan::Map& map) {
     const auto& [rows, columns, body] = map;
     write(rows, columns, body);
@@ -107,6 +90,27 @@ class IdentityWriter {
 
 const plan::Expression& Task::expression() const {
   return matmul() != nullptr ? matmul()->epilogue : std::get<plan::Map>(step.work).body;
+}
+
+std::vector<plan::Access> Task::outputs() const {
+  std::vector<plan::Access> outputs;
+  if (attention() == nullptr) {
+    for (const plan::Store& store : expression().stores) outputs.push_back(store.access);
+  } else {
+    outputs.push_back(attention()->result);
+    if (attention()->log_sum_exp) outputs.push_back(*attention()->log_sum_exp);
+  }
+  return outputs;
+}
+
+int64_t Task::depth() const {
+  if (attention() != nullptr) return attention()->head_size;
+  return matmul() != nullptr ? matmul()->k : 0;
+}
+
+std::string Task::kind() const {
+  if (attention() != nullptr) return "attention";
+  return matmul() != nullptr ? "matmul" : "map";
 }
 
 plan::Point Task::extent() const {
@@ -132,7 +136,7 @@ Task isolate(const plan::Step& step, const plan::Plan& plan, std::vector<plan::B
     }
     access.buffer = entry->second;
   };
-  std::visit([&](auto& work) { for_each_access(work, renumber); }, task.step.work);
+  plan::for_each_access(task.step, renumber);
   return task;
 }
 

@@ -14,11 +14,14 @@ struct Task {
   std::vector<plan::Buffer> buffers;
 
   const plan::Matmul* matmul() const { return std::get_if<plan::Matmul>(&step.work); }
-  /// The epilogue, or the map's body.
+  const plan::Attention* attention() const { return std::get_if<plan::Attention>(&step.work); }
+  /// The epilogue, or the map's body. Attention has none.
   const plan::Expression& expression() const;
+  /// Where it writes.
+  std::vector<plan::Access> outputs() const;
   plan::Point extent() const;
-  int64_t depth() const { return matmul() != nullptr ? matmul()->k : 0; }
-  std::string kind() const { return matmul() != nullptr ? "matmul" : "map"; }
+  int64_t depth() const;
+  std::string kind() const;
 
   /// Bytes that are equal exactly when two tasks are. Never stored.
   std::string identity() const;

@@ -165,15 +165,18 @@ class Parser {
 
 }  // namespace
 
+std::optional<Piece> Walker::source(const Piece& piece) const {
+  const ir::Node& node = graph[piece.node];
+  if (traits[piece.node].is_deep || (!is_view(node.op) && !is_exact_conversion(graph, node))) return std::nullopt;
+  Index index = is_view(node.op) ? source_of(graph, piece.node, piece.index) : piece.index;
+  if (!index.is_known()) return std::nullopt;
+  return Piece{node.operands[0], std::move(index), piece.is_inverse};
+}
+
 Piece Walker::peel(Piece piece) {
-  while (!traits[piece.node].is_deep) {
-    const ir::Node& node = graph[piece.node];
-    if (!is_view(node.op) && !is_exact_conversion(graph, node)) break;
-    Index source = is_view(node.op) ? source_of(graph, piece.node, piece.index) : piece.index;
-    if (!source.is_known()) break;
+  while (std::optional<Piece> next = source(piece)) {
     passed.insert(piece.node);
-    piece.node = node.operands[0];
-    piece.index = std::move(source);
+    piece = *std::move(next);
   }
   return piece;
 }

@@ -41,7 +41,9 @@ class Walker {
   const std::vector<Traits>& traits;
   std::set<NodeId> passed;
 
-  /// Goes through views and exact conversions.
+  /// What a view or an exact conversion is made from, if the piece is one.
+  std::optional<Piece> source(const Piece& piece) const;
+  /// Goes through all views and exact conversions.
   Piece peel(Piece piece);
   /// Goes to an operand of a pointwise instruction, and peels it.
   Piece operand(const Piece& piece, int which);

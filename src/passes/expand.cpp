@@ -1,7 +1,10 @@
 #include <algorithm>
+#include <limits>
 
+#include "ir/attention.h"
 #include "ir/infer.h"
 #include "ir/layout.h"
+#include "passes/attention_results.h"
 #include "passes/numbers.h"
 #include "passes/steps.h"
 
@@ -24,14 +27,18 @@ class Expander {
  public:
   ir::Graph run(const ir::Graph& source) {
     graph_.name = source.name;
+    const std::map<NodeId, DType> absorbed = absorbed_conversions(source);
     std::vector<NodeId> renamed;
     for (NodeId id = 0; id < source.size(); ++id) {
       ir::Node node = source[id];
       for (NodeId& operand : node.operands) operand = renamed[operand];
       name_ = node.name;
       if (node.op == Op::RowGroups) node.operands.push_back(spell_row_groups(node));
-      const bool is_wide_sum = node.op == Op::Dot && node.type.dtype == DType::S64;
-      renamed.push_back(is_wide_sum ? multiply_and_reduce(node) : add_or_split(std::move(node)));
+      if (const auto found = absorbed.find(id); found != absorbed.end()) {
+        node.type.dtype = found->second;
+        if (node.op == Op::Convert) node.op = Op::Reshape;
+      }
+      renamed.push_back(add_expanded(std::move(node)));
     }
     for (const ir::Result& result : source.results()) graph_.add_result(renamed[result.node], result.layout);
     return std::move(graph_);
@@ -40,6 +47,21 @@ class Expander {
  private:
   NodeId add(Op op, std::vector<NodeId> operands, TensorType type = {}, ir::Attributes attributes = {}) {
     return ir::add_inferred(graph_, {op, std::move(type), std::move(operands), std::move(attributes), name_});
+  }
+
+  NodeId add_expanded(ir::Node node) {
+    if (node.op == Op::Dot && node.type.dtype == DType::S64) return multiply_and_reduce(node);
+    if (!ir::is_attention(node.op) || has_room_for_keys(node)) return add_or_split(std::move(node));
+    const double over_no_keys = node.op == Op::Attention ? 0 : -std::numeric_limits<double>::infinity();
+    return add(Op::Broadcast, {graph_.add(scalar_constant(node.type.dtype, over_no_keys))}, node.type,
+               ir::DimensionAttributes{});
+  }
+
+  bool has_room_for_keys(const ir::Node& attention) const {
+    const auto operands =
+        ir::AttentionOperands<NodeId>::of(attention.get<ir::AttentionAttributes>(), attention.operands);
+    const auto is_empty = [&](NodeId id) { return graph_[id].type.elements() == 0; };
+    return !is_empty(operands.keys) && !(operands.page_table && is_empty(*operands.page_table));
   }
 
   NodeId add_or_split(ir::Node node) {

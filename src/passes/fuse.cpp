@@ -23,11 +23,14 @@ Attempt attempt(const Halved& halved, const FuseOptions& options, const Restrain
   Planner planner(halved.graph, options, restraints);
   Attempt result;
   while (const auto task = planner.next_task()) {
-    if (task->group == kNoGroup || halved.graph[planner.schedule.groups[task->group].anchor].op != ir::Op::Dot) {
+    const Group* group = task->group == kNoGroup ? nullptr : &planner.schedule.groups[task->group];
+    if (group == nullptr || !has_own_kernel(halved.graph[group->anchor].op)) {
       add_map(planner, *task);
+    } else if (ir::is_attention(halved.graph[group->anchor].op)) {
+      add_attention(planner, *task);
     } else {
       add_matmul(planner, *task);
-      result.products.push_back(planner.schedule.groups[task->group]);
+      result.products.push_back(*group);
     }
   }
   std::ranges::reverse(result.products);

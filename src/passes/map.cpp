@@ -77,6 +77,9 @@ std::string why_apart(const Planner& planner, const Task& task) {
   const std::string& anchor = planner.graph[planner.schedule.groups[placement.group].anchor].name;
   if (placement.has_home())
     return format("{} is copied: its layout does not line up with the step of {}.", name, anchor);
+  if (ir::is_attention(planner.graph[placement.obstacle].op)) {
+    return format("{} stays outside the step of {}: attention only converts its result and lays it out.", name, anchor);
+  }
   if (planner.traits[placement.obstacle].is_deep) return "";
   if (const Restraint& restraint = restraint_of(planner.restraints, planner.schedule.groups[placement.group].anchor);
       !restraint.why_single.empty()) {

@@ -6,6 +6,7 @@
 
 #include "passes/layouts.h"
 #include "passes/steps.h"
+#include "plan/visit.h"
 #include "support/text.h"
 
 namespace fusemm::passes {
@@ -17,26 +18,6 @@ using Role = plan::Buffer::Role;
 
 // The multiply-adds above which transposing int8 for the tuned kernels repays its step.
 constexpr double kLargeProduct = 1 << 28;
-
-template <class Visit>
-void for_each_access(plan::Step& step, Visit visit) {
-  auto* matmul = std::get_if<plan::Matmul>(&step.work);
-  if (matmul != nullptr) {
-    for (plan::Operand* operand : {&matmul->a, &matmul->b, matmul->second_b ? &*matmul->second_b : nullptr}) {
-      if (operand == nullptr) continue;
-      visit(operand->data);
-      for (auto* access : {&operand->scale, &operand->zero, &operand->offset}) {
-        if (*access) visit(**access);
-      }
-    }
-    if (matmul->groups) visit(matmul->groups->counts);
-  }
-  plan::Expression& expression = matmul != nullptr ? matmul->epilogue : std::get<plan::Map>(step.work).body;
-  for (plan::Value& value : expression.values) {
-    if (value.kind == plan::Value::Kind::Load) visit(value.access);
-  }
-  for (plan::Store& store : expression.stores) visit(store.access);
-}
 
 class Packer {
  public:

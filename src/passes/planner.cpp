@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/layout.h"
+#include "passes/attention_results.h"
 #include "support/text.h"
 
 namespace fusemm::passes {
@@ -67,7 +68,9 @@ Planner::Planner(const ir::Graph& program, const FuseOptions& settings, const Re
   }
   for (int index = 0; const auto& [id, layout] : graph.results()) {
     const Storage storage = declare(Role::Result, index++, id, layout);
-    if (graph[id].type.elements() > 0) promise({id, storage}, false);
+    if (graph[id].type.elements() == 0) continue;
+    const std::optional<Write> direct = as_attention_write(*this, {id, storage});
+    promise(direct && can_write_at_home(direct->node, false, direct->storage) ? *direct : Write{id, storage}, false);
   }
 }
 
@@ -84,6 +87,9 @@ plan::BufferId Planner::add_buffer(bool is_prepare, int64_t bytes, std::string n
 
 bool Planner::can_write_at_home(NodeId node, bool is_prepare, const Storage& storage) const {
   const Placement& place = placement(node, is_prepare);
+  if (ir::is_attention(graph[node].op)) {  // Its kernel writes each result to one place.
+    return !pending_.contains({true, place.group, false, node}) && attention_view(graph[node], storage, place.home);
+  }
   return place.has_home() && storage.access(place.home);
 }
 
@@ -148,11 +154,24 @@ plan::Access Planner::read_operand(NodeId node, const Index& index, const Point&
   return usable ? *usable : *allocate(node, is_prepare, View::dense(type.shape), type.elements(), note).access(index);
 }
 
+std::optional<plan::Access> Planner::find(NodeId node, const Index& index, const Suits& suits) {
+  for (const Storage& storage : storages_of(node, traits[node].is_constant)) {
+    std::optional<plan::Access> access = storage.access(index);
+    if (access && suits(*access, plan_.buffers[storage.buffer].alignment)) return access;
+  }
+  return std::nullopt;
+}
+
+Storage Planner::write_out(NodeId node, const std::string& note) {
+  const TensorType& type = graph[node].type;
+  return allocate(node, traits[node].is_constant, View::dense(type.shape), type.elements(), note);
+}
+
 // A map also takes work that could run at any time and has as many elements as it has points, such as the residual
 // sum that a norm starts from.
 void Planner::add_guests(Task& task, const Slot& host) {
   const Group* group = task.group == kNoGroup ? nullptr : &schedule.groups[task.group];
-  if (group != nullptr && graph[group->anchor].op == Op::Dot) return;
+  if (group != nullptr && has_own_kernel(graph[group->anchor].op)) return;
   const int64_t points = group ? group->extent[Row] * group->extent[Column] : graph[host.node].type.elements();
   const auto fits = [&](const Write& write) {
     if (group == nullptr) return ir::is_row_major(write.storage.view.shape, write.storage.view.strides);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <set>
 #include <string>
@@ -25,6 +26,7 @@ struct Write {
   NodeId node = 0;
   Storage storage;
   std::string note;
+  std::vector<NodeId> through;  ///< The views of `node` that the storage's strides stand for.
 };
 
 /// The writes that one step makes.
@@ -57,6 +59,12 @@ class Planner {
   Storage read(NodeId node, bool is_prepare, const std::string& note);
   /// The same for an operand of a product. If it has yet to be computed, it is laid out for that product.
   plan::Access read_operand(NodeId node, const Index& index, const Point& extent, const std::string& note);
+  /// Whether a reader can use an access to a buffer with this alignment.
+  using Suits = std::function<bool(const plan::Access&, int64_t alignment)>;
+  /// A suitable place that an instruction has, or has been promised.
+  std::optional<plan::Access> find(NodeId node, const Index& index, const Suits& suits);
+  /// Promises it a new, dense one.
+  Storage write_out(NodeId node, const std::string& note);
   plan::BufferId add_buffer(bool is_prepare, int64_t bytes, std::string name);
 
   /// The instruction's placement as a run step or a prepare step sees it: prepare groups are over before a run starts.

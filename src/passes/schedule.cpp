@@ -22,12 +22,13 @@ std::vector<NodeId> visiting_order(const ir::Graph& graph, const std::vector<Tra
   std::vector<int> stage(graph.size());
   for (NodeId id = 0; id < graph.size(); ++id) {
     for (const NodeId operand : graph[id].operands) stage[id] = std::max(stage[id], stage[operand]);
-    if (graph[id].op == Op::Dot) ++stage[id];
+    if (has_own_kernel(graph[id].op)) ++stage[id];
   }
   std::vector<NodeId> order(graph.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, {},
-                    [&](NodeId id) { return std::tuple(traits[id].varies, stage[id], graph[id].op != Op::Dot, id); });
+  std::ranges::sort(order, {}, [&](NodeId id) {
+    return std::tuple(traits[id].varies, stage[id], !has_own_kernel(graph[id].op), id);
+  });
   return order;
 }
 
@@ -56,7 +57,8 @@ class Scheduler {
   ir::Grouped grouping_in(int group) const { return grouping_of(graph_[groups_[group].anchor]); }
   const Restraint& restraint(int group) const { return restraint_of(restraints_, groups_[group].anchor); }
   bool is_in_hand(NodeId id) const {
-    return placements_[id].has_home() && !traits_[id].is_deep && restraint(placements_[id].group).why_bare.empty();
+    return placements_[id].has_home() && !traits_[id].is_deep && !ir::is_attention(graph_[id].op) &&
+           restraint(placements_[id].group).why_bare.empty();
   }
 
   void place(NodeId id) {
@@ -65,6 +67,8 @@ class Scheduler {
     for (const NodeId operand : node.operands) placement.group = std::max(placement.group, group_before(id, operand));
     if (node.op == Op::Dot) {
       if (!join_twin(id)) start_product(id);
+    } else if (ir::is_attention(node.op)) {
+      place_attention(id);
     } else if (is_contraction(graph_, node)) {
       if (!join_producer(id)) start_reduction(id);
     } else if (placement.group != kNoGroup) {
@@ -86,6 +90,24 @@ class Scheduler {
     // Contiguous groups share their rows, so the batch is no part of an element's position.
     const auto [batch, row, column] = frame_of({size(0, Batch), extent[Row], extent[Column]});
     placements_[id] = {add_group(id, extent, ""), (batch * extent[Row] + row) * extent[Column] + column};
+  }
+
+  // A result and its log-sum-exp share a step, which nothing else joins.
+  void place_attention(NodeId id) {
+    const ir::Node& node = graph_[id];
+    const Dims columns = node.op == Op::Attention ? Dims{3} : Dims{};
+    const auto [extent, home] = operand_space(node.type.shape, {{{0}, {1, 2}, columns}});
+    std::vector<int>& unpaired = unpaired_attention_[node.operands];
+    const auto partner = std::ranges::find_if(unpaired, [&](int group) {
+      const ir::Node& anchor = graph_[groups_[group].anchor];
+      return anchor.op != node.op && anchor.attributes == node.attributes;
+    });
+    if (partner == unpaired.end()) {
+      placements_[id] = {unpaired.emplace_back(add_group(id, extent, "")), home};
+    } else {
+      placements_[id] = {*partner, home};
+      unpaired.erase(partner);
+    }
   }
 
   bool join_twin(NodeId id) {
@@ -306,6 +328,7 @@ class Scheduler {
   std::vector<Placement> placements_;
   std::vector<Group> groups_;
   std::map<std::tuple<bool, Point, Index>, int> siblings_;
+  std::map<std::vector<NodeId>, std::vector<int>> unpaired_attention_;  // Groups, by their operands.
 };
 
 }  // namespace

@@ -6,6 +6,7 @@ namespace fusemm::passes {
 
 /// Each adds the step for one task, after any small steps that feed it.
 void add_matmul(Planner& planner, const Task& task);
+void add_attention(Planner& planner, const Task& task);
 void add_map(Planner& planner, const Task& task);
 
 /// The distinct notes of a task's writes.
@@ -15,7 +16,8 @@ std::vector<std::string> notes_of(const Task& task);
 /// column.
 plan::Expression combine_scales(const plan::Expression& epilogue);
 
-/// Rewrites what no single step does well: sums of S64, long reductions with few results, and row-groups.
+/// Rewrites what no single step does well: sums of S64, long reductions with few results, row-groups, and attention
+/// over an empty cache. Gives attention the type that its result is converted to.
 ir::Graph expand(const ir::Graph& graph);
 
 /// Moves run steps off the constant parameters, gives operands the layouts that the target's kernels need, and puts

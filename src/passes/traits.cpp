@@ -69,7 +69,7 @@ class Analysis {
     Traits& traits = traits_[id];
     const bool reduces = node.op == Op::Reduce;
     const bool from_weight = reduces ? traits_[node.operands[0]].is_weight : any_operand(id, &Traits::is_weight);
-    traits.varies = any_operand(id, &Traits::varies) || node.op == Op::Dot || (reduces && !from_weight);
+    traits.varies = any_operand(id, &Traits::varies) || has_own_kernel(node.op) || (reduces && !from_weight);
     traits.is_constant = !traits.varies && any_operand(id, &Traits::is_constant);
     const bool has_fixed_size = node.op == Op::Gather
                                     ? traits_[node.operands[0]].is_weight && traits_[node.operands[1]].is_weight
@@ -85,7 +85,7 @@ class Analysis {
 
   void find_depth(NodeId id) {
     const ir::Node& node = graph_[id];
-    if (node.op == Op::Dot) return;
+    if (has_own_kernel(node.op)) return;
     const int own = node.op == Op::Reshape ? 0 : 1;
     for (const NodeId operand : node.operands) {
       depth_[id] = std::max(depth_[id], depth_[operand] + own);
@@ -100,7 +100,7 @@ class Analysis {
 
   void mark_operands(NodeId id) {
     const ir::Node& node = graph_[id];
-    if (node.op == Op::Dot) return;
+    if (has_own_kernel(node.op)) return;
     const bool inspects = ir::is_comparison(node.op) || node.op == Op::Bitcast || node.op == Op::IsFinite;
     const int64_t spread = std::max(traits_[id].spreads_to, expands(graph_, node) ? node.type.elements() : 0);
     for (const NodeId operand : node.operands) {
@@ -152,7 +152,7 @@ int64_t reduced_count(const ir::Graph& graph, const ir::Node& reduce) {
 }
 
 bool is_contraction(const ir::Graph& graph, const ir::Node& node) {
-  return node.op == Op::Dot || (node.op == Op::Reduce && reduced_count(graph, node) > 1);
+  return has_own_kernel(node.op) || (node.op == Op::Reduce && reduced_count(graph, node) > 1);
 }
 
 ir::Grouped grouping_of(const ir::Node& node) {

@@ -43,7 +43,10 @@ bool is_exact_conversion(const ir::Graph& graph, const ir::Node& node);
 /// How many elements of its operand a reduce combines into each of its own.
 int64_t reduced_count(const ir::Graph& graph, const ir::Node& reduce);
 
-/// Whether the instruction is a product or combines several elements, so that only one step can compute it.
+/// Whether no map can compute the operation.
+constexpr bool has_own_kernel(ir::Op op) { return op == ir::Op::Dot || ir::is_attention(op); }
+
+/// Whether the instruction has its own kernel or combines several elements, so that only one step can compute it.
 bool is_contraction(const ir::Graph& graph, const ir::Node& node);
 
 /// Grouped::No for all but a grouped product.

@@ -9,9 +9,9 @@ namespace fusemm::plan {
 
 /// Decode attention: each request's few query tokens against its keys in a cache.
 ///
-/// A request's length, clamped to [0, capacity()], counts its query tokens, which are its last. So token t sees the keys
-/// below length - (tokens - 1 - t), and with a window only the last `window` of those. No other element of the cache has
-/// any effect on the request. A token that sees no key gives zeros, and a log-sum-exp of -inf.
+/// A request's length, clamped to [0, capacity()], counts its query tokens, which are its last. So token t sees the
+/// keys below length - (tokens - 1 - t), and with a window only the last `window` of those. No other element of the
+/// cache has any effect on the request. A token that sees no key gives zeros, and a log-sum-exp of -inf.
 ///
 /// Every access has one stride for each of the dimensions named beside it. Query head h uses KV head h / group.
 struct Attention {
@@ -38,7 +38,25 @@ struct Attention {
 
   int64_t heads() const { return kv_heads * group; }
   int64_t capacity() const { return page_size * pages_per_request; }
+  /// The most keys that one request reads.
+  int64_t reach() const { return window == 0 || window > capacity() - tokens ? capacity() : window + tokens - 1; }
+  Point query_extent() const { return {requests, tokens * heads(), head_size}; }
+  Point cache_extent() const { return {pages, page_size * kv_heads, head_size}; }
+  /// As explanations and tuning records count: the requests are its M.
+  Point extent() const { return {kv_heads, requests, capacity()}; }
   bool operator==(const Attention&) const = default;
 };
+
+/// In elements, of an access over (request or page, token or key * heads + head, dimension).
+struct HeadStrides {
+  int64_t batch = 0, token = 0, head = 0, dimension = 0;
+};
+
+/// Empty unless each of the four dimensions has one stride.
+std::optional<HeadStrides> head_strides(const Access& access, int64_t heads);
+
+/// What keys and values must be: contiguous along the dimension, at an address and with strides that are multiples of
+/// 16 bytes, none negative.
+bool is_aligned_cache(const Access& access, int64_t kv_heads, int64_t alignment);
 
 }  // namespace fusemm::plan

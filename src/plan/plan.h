@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "fusemm/tensor.h"
+#include "plan/attention.h"
 #include "plan/expression.h"
 
 namespace fusemm::plan {
@@ -90,7 +91,7 @@ struct Map {
 
 /// One kernel launch or one library call.
 struct Step {
-  std::variant<Matmul, Map> work;
+  std::variant<Matmul, Map, Attention> work;
   std::vector<std::string> fused;  ///< Names of the graph's instructions that it computes.
   std::vector<std::string> notes;  ///< For `explain`: what stayed outside it, or why it exists, in a sentence each.
 };

@@ -230,6 +230,41 @@ std::string heading(const Map& map, std::span<const Buffer> /*buffers*/) {
   return format("map m={} n={}\n", map.rows, map.columns);
 }
 
+std::string heading(const Attention& attention, std::span<const Buffer> buffers) {
+  const auto typed = [&](const Access& access, const Space& space) {
+    return format("{} {}", short_name(access.dtype), space.text_of(access));
+  };
+  const Space cache{attention.cache_extent(), "pkd", buffers};
+  std::string text = format(
+      "attention requests={} tokens={} kv_heads={} group={} head_size={} keys={}\n  query = {}\n  keys = {}\n"
+      "  values = {}\n",
+      attention.requests, attention.tokens, attention.kv_heads, attention.group, attention.head_size,
+      attention.capacity(), typed(attention.query, {attention.query_extent(), "bqd", buffers}),
+      typed(attention.keys, cache), typed(attention.values, cache));
+  const Space table{{attention.requests, 1, attention.pages_per_request}, "b_i", buffers};
+  if (attention.lengths) text += format("  lengths = {}\n", table.text_of(*attention.lengths));
+  if (attention.page_table) text += format("  pages = {}\n", table.text_of(*attention.page_table));
+  return text;
+}
+
+std::vector<std::string> formulas_of(const Attention& attention, std::span<const Buffer> buffers) {
+  const auto times = [&](const std::vector<Access>& factors) {
+    const Space space{{attention.requests, attention.kv_heads, 1}, "bh_", buffers};
+    std::string text;
+    for (const Access& factor : factors) text += " * " + space.text_of(factor);
+    return text;
+  };
+  const Space space{attention.query_extent(), "bqd", buffers};
+  std::vector<std::string> lines{
+      format("scores = query . keys * {}{}", static_cast<float>(attention.scale), times(attention.score_factors))};
+  if (attention.soft_cap != 0) lines.push_back(format("scores = {0} * tanh(scores / {0})", attention.soft_cap));
+  if (attention.window != 0) lines.push_back(format("scores = the last {} of scores", attention.window));
+  lines.push_back(format("{} = {}(softmax(scores) . values{})", space.text_of(attention.result),
+                         short_name(attention.result.dtype), times(attention.value_factors)));
+  if (attention.log_sum_exp) lines.push_back(space.text_of(*attention.log_sum_exp) + " = log(sum(exp(scores)))");
+  return lines;
+}
+
 }  // namespace
 
 std::vector<std::string> formulas_of(const Expression& expression, const Point& extent,
@@ -239,6 +274,7 @@ std::vector<std::string> formulas_of(const Expression& expression, const Point& 
 
 std::vector<std::string> formulas_of(const Step& step, std::span<const Buffer> buffers) {
   if (const auto* map = std::get_if<Map>(&step.work)) return formulas_of(map->body, map->extent(), buffers);
+  if (const auto* attention = std::get_if<Attention>(&step.work)) return formulas_of(*attention, buffers);
   const auto& matmul = std::get<Matmul>(step.work);
   return formulas_of(matmul.epilogue, matmul.extent(), buffers);
 }

@@ -104,11 +104,19 @@ Floor floor_of(const Step& step, const Target& target) {
     floor.flops = 2.0 * (shares_rows ? 1 : batches) * matmul->m * matmul->n * matmul->k;
     if (matmul->second_b) floor.flops *= 2;
     flops_per_us *= relative_rate(*matmul, target);
+  } else if (const auto* attention = std::get_if<Attention>(&step.work)) {
+    // The lengths are unknown, so each request counts with all that it could see, as far as the cache holds that much.
+    const int64_t keys = std::min(attention->requests * attention->reach(), attention->pages * attention->page_size);
+    const int64_t elements = keys * attention->kv_heads * attention->head_size;
+    floor.bytes = 2.0 * ir::bytes_of(attention->keys.dtype, elements);
+    traffic.add(attention->query, attention->query_extent());
+    traffic.add(attention->result, attention->query_extent());
+    floor.flops = 4.0 * elements * attention->tokens * attention->group;
   } else {
     const Map& map = std::get<Map>(step.work);
     traffic.add(map.body, map.extent());
   }
-  floor.bytes = traffic.bytes();
+  floor.bytes += traffic.bytes();
   if (target.bytes_per_us > 0) floor.memory_us = floor.bytes / target.bytes_per_us;
   if (flops_per_us > 0) floor.compute_us = floor.flops / flops_per_us;
   return floor;

@@ -6,6 +6,7 @@
 #include <set>
 #include <tuple>
 
+#include "ir/attention.h"
 #include "ir/lanes.h"
 #include "plan/features.h"
 #include "plan/footprint.h"
@@ -99,6 +100,34 @@ void verify_types(const Matmul& matmul) {
   }
 }
 
+void verify_sizes(const Attention& attention) {
+  require(std::min({attention.requests, attention.tokens, attention.kv_heads, attention.group, attention.head_size,
+                    attention.pages, attention.page_size, attention.pages_per_request}) >= 1,
+          "a size is out of range");
+  require(attention.page_table || (attention.pages_per_request == 1 && attention.pages >= attention.requests),
+          "its requests cannot find their pages without a table");
+  require(attention.pages_per_request == 1 || attention.page_size % ir::kPageUnit == 0,
+          "its page size is not a multiple of 16");
+  require(attention.window >= 0 && attention.soft_cap >= 0, "its window or soft cap is negative");
+}
+
+void verify_types(const Attention& attention) {
+  const auto is_absent_or = [](const std::optional<Access>& access, DType dtype) {
+    return !access || access->dtype == dtype;
+  };
+  const auto are_floats = [](const std::vector<Access>& factors) {
+    return std::ranges::all_of(factors, ir::is_half_or_single, &Access::dtype);
+  };
+  require(attention.keys.dtype == attention.values.dtype && ir::can_attend(attention.query.dtype, attention.keys.dtype),
+          "the types of its query and cache do not fit");
+  require(is_absent_or(attention.lengths, DType::S32) && is_absent_or(attention.page_table, DType::S32),
+          "its lengths or pages are not s32");
+  require(are_floats(attention.score_factors) && are_floats(attention.value_factors),
+          "a factor is not a float of 16 or 32 bits");
+  require(ir::is_half_or_single(attention.result.dtype) && is_absent_or(attention.log_sum_exp, DType::F32),
+          "a result has the wrong type");
+}
+
 // What a value is computed from, up to the nearest grid maxima.
 struct Ancestry {
   bool early = false;        // An accumulator, or a reduction of a row or a block.
@@ -129,6 +158,32 @@ class StepVerifier {
     const bool reduces = std::ranges::count(map.body.values, Kind::Reduce, &Value::kind) > 0;
     require(map.rows >= 1 && map.columns >= (reduces ? 0 : 1), "a size is out of range");
     expression(map.body, map.extent());
+  }
+
+  void operator()(const Attention& attention) {
+    verify_sizes(attention);
+    verify_types(attention);
+    const auto heads = [&](const Access& each, const Point& extent, int64_t count, std::set<BufferId>& touched) {
+      access(each, extent, touched);
+      require(head_strides(each, count).has_value(), "an access lacks a stride for one of its dimensions");
+      require(&touched == &reads || !collides(each, extent), "two points write the same element");
+    };
+    const Point queries = attention.query_extent();
+    heads(attention.query, queries, attention.heads(), reads);
+    for (const Access* cache : {&attention.keys, &attention.values}) {
+      access(*cache, attention.cache_extent(), reads);
+      require(is_aligned_cache(*cache, attention.kv_heads, buffers_[cache->buffer].alignment),
+              "its cache is not made of aligned, contiguous heads");
+    }
+    if (attention.lengths) heads(*attention.lengths, {attention.requests, 1, 1}, 1, reads);
+    if (attention.page_table)
+      heads(*attention.page_table, {attention.requests, 1, attention.pages_per_request}, 1, reads);
+    for (const auto* factors : {&attention.score_factors, &attention.value_factors}) {
+      for (const Access& factor : *factors) heads(factor, {attention.requests, attention.kv_heads, 1}, 1, reads);
+    }
+    heads(attention.result, queries, attention.heads(), writes);
+    if (attention.log_sum_exp)
+      heads(*attention.log_sum_exp, restricted(queries, ~bit(Column)), attention.heads(), writes);
   }
 
   std::set<BufferId> reads, writes;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "backends/cpu/attention.h"
 #include "backends/cpu/interpreter.h"
 #include "ir/product.h"
 #include "plan/features.h"

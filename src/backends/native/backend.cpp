@@ -18,6 +18,7 @@ plan::Offer offer(const plan::Request& request) {
     rank(maps);
     return maps;
   }
+  if (std::holds_alternative<plan::Attention>(request.step.work)) return plan::Offer::refuse("it has no such kernel");
   const auto& matmul = std::get<plan::Matmul>(request.step.work);
   plan::Offer tuned = offer_hopper(matmul, request);
   plan::Offer portable = offer_portable(matmul, request);

@@ -17,8 +17,9 @@ constexpr double kLeastReplayUs = 300;  // Hides the cost of launching the graph
 constexpr int kFinalists = 4;
 constexpr int kMostReferencesTried = 3;
 
-/// The buffers that in a model come from memory and not from L2: those that are packed, or else B's.
+/// The buffers that in a model come from memory and not from L2: a cache, those that are packed, or else B's.
 std::set<plan::BufferId> weights_of(const Task& task) {
+  if (const plan::Attention* attention = task.attention()) return {attention->keys.buffer, attention->values.buffer};
   std::set<plan::BufferId> weights;
   const plan::Matmul* matmul = task.matmul();
   if (matmul == nullptr) return weights;
@@ -59,8 +60,8 @@ Contest::Contest(const Job& job, const Platform& platform, std::vector<Memory> b
       report_(blank_report(job, platform.target)),
       launchers_(contenders_.size()),
       buffers_(std::move(buffers)) {
-  for (const plan::Store& store : job.task.expression().stores) {
-    const plan::BufferId id = store.access.buffer;
+  for (const plan::Access& output : job.task.outputs()) {
+    const plan::BufferId id = output.buffer;
     if (std::ranges::count(outputs_, id, &OutputCheck::buffer) > 0) continue;
     buffers_[id] = outputs_.emplace_back(job.task, id, device_).actual();
   }

@@ -16,6 +16,7 @@ enum Sum : std::uint8_t { SquaredError, SquaredNorm, Lost, kSums };
 
 /// How far two right sums may lie apart, relative to their typical size.
 double noise_of(const Task& task) {
+  if (task.attention() != nullptr) return 5e-3;  // Its probabilities are rounded to 16 bits.
   const plan::Matmul* matmul = task.matmul();
   if (matmul == nullptr || matmul->accumulator != DType::F32) return 1e-4;
   if (matmul->compute == DType::F32 && matmul->precision == Precision::Highest) return 1e-4;
@@ -59,15 +60,16 @@ double largest_jump(const plan::Expression& expression, plan::BufferId buffer) {
 
 // A fraction noise / jump of the elements jump. Among few elements, that fraction may be far higher by chance.
 double tolerance_for(const Task& task, plan::BufferId buffer, DType dtype) {
-  const double jump = largest_jump(task.expression(), buffer);
+  const double jump =
+      task.attention() != nullptr ? jump_of(DType::F32, dtype) : largest_jump(task.expression(), buffer);
   const double noise = std::max(noise_of(task), std::min(jump, 0x1p-8));
   const int64_t elements = std::clamp<int64_t>(task.buffers[buffer].bytes * 8 / bits_of(dtype), 1, kChunk);
   return noise + std::sqrt(noise * jump) + jump * std::min(1.0, 4 / std::sqrt(static_cast<double>(elements)));
 }
 
 DType stored_type(const Task& task, plan::BufferId buffer) {
-  const auto buffer_of = [](const plan::Store& store) { return store.access.buffer; };
-  const DType dtype = std::ranges::find(task.expression().stores, buffer, buffer_of)->access.dtype;
+  const std::vector<plan::Access> outputs = task.outputs();
+  const DType dtype = std::ranges::find(outputs, buffer, &plan::Access::buffer)->dtype;
   return dtype == DType::Pred ? DType::U8 : dtype;
 }
 

@@ -28,8 +28,14 @@ double cost_of(const Task& task, const plan::Point& extent) {
   return rows * (columns * per_point + k) + std::min(rows, static_cast<double>(batch)) * columns * k;
 }
 
+int64_t affordable_requests(const plan::Attention& attention) {
+  const double products = 2.0 * attention.tokens * attention.heads() * attention.reach() * attention.head_size;
+  return std::clamp<int64_t>(static_cast<int64_t>(kBudget * kProductsPerOperation / products), 1, attention.requests);
+}
+
 plan::Point corner_of(const Task& task) {
   plan::Point extent = task.extent();
+  if (task.attention() != nullptr) return {extent[Batch], affordable_requests(*task.attention()), extent[Column]};
   // A map keeps its rows whole, for their reductions. An axis keeps 2, since one of size 1 may have no terms.
   // Without its last groups, a product would take their rows for spare ones.
   const plan::Point least{shares_rows(task) ? extent[Batch] : 2, 2,
@@ -47,14 +53,15 @@ plan::Point corner_of(const Task& task) {
 
 /// For each buffer, whether it is an output that the corner alone gets right.
 std::vector<bool> decided_outputs(const Task& task, plan::Axes cut) {
+  std::vector<bool> decided(task.buffers.size());
+  for (const plan::Access& output : task.outputs()) decided[output.buffer] = true;
+  if (task.attention() != nullptr) return decided;
   const plan::Expression& expression = task.expression();
   std::vector<bool> needs_more;
   for (const plan::Value& value : expression.values) {
     needs_more.push_back((value.kind == plan::Value::Kind::Reduce && value.block == 0 && (value.axes & cut) != 0) ||
                          std::ranges::any_of(value.operands, [&](plan::ValueId id) -> bool { return needs_more[id]; }));
   }
-  std::vector<bool> decided(task.buffers.size());
-  for (const plan::Store& store : expression.stores) decided[store.access.buffer] = true;
   for (const plan::Store& store : expression.stores) {
     if (needs_more[store.value]) decided[store.access.buffer] = false;
   }
@@ -72,6 +79,8 @@ Sample::Sample(const Task& task) : corner_(task) {
     matmul->batch = extent[Batch];
     matmul->m = extent[Row];
     matmul->n = extent[Column];
+  } else if (auto* attention = std::get_if<plan::Attention>(&corner_.step.work)) {
+    attention->requests = extent[Row];
   } else {
     std::get<plan::Map>(corner_.step.work).rows = extent[Row];
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ir/attend.h"
 #include "ir/groups.h"
 #include "ir/memory.h"
 #include "ir/scalar.h"
@@ -32,24 +33,59 @@ Tensor random_period(const TensorType& type, int64_t bytes, int seed) {
   return tensor;
 }
 
-void fill_at_random(const Memory& memory, const TensorType& type, int seed) {
-  if (memory.size() == 0) return;
-  const std::vector<std::byte> period = ir::to_memory(random_period(type, std::ssize(memory), seed));
+void fill_periodically(const Memory& memory, const Tensor& tensor) {
+  const std::vector<std::byte> period = ir::to_memory(tensor);
   memory.write(period);
   for (std::size_t filled = period.size(); filled < memory.size(); filled *= 2) {
     memory.copy_from(memory.data(), std::min(filled, memory.size() - filled), filled);
   }
 }
 
-// Random counts, or routing by random indices, would leave most experts or most rows without work.
-void write_sample_counts(const plan::Matmul& matmul, const Memory& memory) {
-  const auto& [access, masked] = *matmul.groups;
-  std::vector<std::byte> bytes = memory.read();
-  for (int64_t batch = 0; const int64_t count : ir::sample_counts(matmul.batch, matmul.m, masked)) {
-    ir::write_element(bytes.data(), access.dtype, access.offset({batch++, 0, 0}), count);
+// Replaces random inputs that would make a step's work unlike that in a model. Literals stay as the graph has them.
+class Staging {
+ public:
+  Staging(const Task& task, std::span<const Memory> buffers) : task_(task), buffers_(buffers) {}
+
+  // Random counts, or routing by random indices, would leave most experts or most rows without work.
+  void arrange(const plan::Matmul& matmul) const {
+    if (matmul.groups)
+      write(matmul.groups->counts, 1, ir::sample_counts(matmul.batch, matmul.m, matmul.groups->masked));
   }
-  memory.write(bytes);
-}
+
+  void arrange(const plan::Attention& attention) const {
+    // With small queries and keys all keys would weigh the same, and a wrong score would not show.
+    for (const plan::Access* heads : {&attention.query, &attention.keys}) {
+      if (is_literal(*heads)) continue;
+      const Memory& memory = buffers_[heads->buffer];
+      const int64_t elements = std::min(kRandomPeriod, std::ssize(memory) * 8 / bits_of(heads->dtype));
+      fill_periodically(memory, Tensor::random({heads->dtype, {elements}}, heads->buffer));
+    }
+    const int64_t width = attention.pages_per_request;
+    if (attention.page_table)
+      write(*attention.page_table, width, ir::sample_pages(attention.requests * width, attention.pages));
+    if (attention.lengths) write(*attention.lengths, 1, ir::sample_lengths(attention.requests, attention.capacity()));
+  }
+
+  void arrange(const plan::Map& /*map*/) const {}
+
+ private:
+  bool is_literal(const plan::Access& access) const {
+    return task_.buffers[access.buffer].role == plan::Buffer::Role::Literal;
+  }
+
+  // `width` numbers for each batch.
+  void write(const plan::Access& access, int64_t width, const std::vector<int64_t>& numbers) const {
+    if (is_literal(access)) return;
+    std::vector<std::byte> bytes = buffers_[access.buffer].read();
+    for (int64_t i = 0; i < std::ssize(numbers); ++i) {
+      ir::write_element(bytes.data(), access.dtype, access.offset({i / width, 0, i % width}), numbers[i]);
+    }
+    buffers_[access.buffer].write(bytes);
+  }
+
+  const Task& task_;
+  std::span<const Memory> buffers_;
+};
 
 }  // namespace
 
@@ -65,7 +101,8 @@ Workbench::Workbench(const Lowering& lowering)
 Memory Workbench::make_buffer(const plan::Buffer& buffer) const {
   Memory memory(lowering_.platform.device(), buffer.bytes, buffer.alignment);
   if (buffer.role == plan::Buffer::Role::Parameter) {
-    fill_at_random(memory, lowering_.graph[lowering_.graph.parameters()[buffer.index]].type, buffer.index);
+    const TensorType& type = lowering_.graph[lowering_.graph.parameters()[buffer.index]].type;
+    if (buffer.bytes > 0) fill_periodically(memory, random_period(type, buffer.bytes, buffer.index));
   } else if (buffer.role == plan::Buffer::Role::Literal) {
     memory.write(ir::to_memory(*buffer.literal));
   } else {
@@ -80,10 +117,8 @@ std::vector<Memory> Workbench::buffers_of(const Call& call) {
     if (buffers_[id].size() == 0) buffers_[id] = make_buffer(lowering_.plan.buffers[id]);
     buffers.push_back(buffers_[id]);
   }
-  if (const plan::Matmul* matmul = lowering_.jobs[call.job].task.matmul(); matmul != nullptr && matmul->groups) {
-    const plan::BufferId counts = matmul->groups->counts.buffer;
-    if (!lowering_.plan.buffers[call.buffers[counts]].literal) write_sample_counts(*matmul, buffers[counts]);
-  }
+  const Task& task = lowering_.jobs[call.job].task;
+  std::visit([&](const auto& work) { Staging(task, buffers).arrange(work); }, task.step.work);
   return buffers;
 }
 

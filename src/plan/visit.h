@@ -1,0 +1,52 @@
+#pragma once
+
+#include "plan/plan.h"
+
+// Each calls `visit(Access&)` for all that a step reads, and then for all that it writes.
+namespace fusemm::plan {
+
+template <class Visit>
+void for_each_access(Expression& expression, const Visit& visit) {
+  for (Value& value : expression.values) {
+    if (value.kind == Value::Kind::Load) visit(value.access);
+  }
+  for (Store& store : expression.stores) visit(store.access);
+}
+
+template <class Visit>
+void for_each_access(Map& map, const Visit& visit) {
+  for_each_access(map.body, visit);
+}
+
+template <class Visit>
+void for_each_access(Matmul& matmul, const Visit& visit) {
+  for (Operand* operand : {&matmul.a, &matmul.b, matmul.second_b ? &*matmul.second_b : nullptr}) {
+    if (operand == nullptr) continue;
+    visit(operand->data);
+    for (auto* part : {&operand->scale, &operand->zero, &operand->offset}) {
+      if (*part) visit(**part);
+    }
+  }
+  if (matmul.groups) visit(matmul.groups->counts);
+  for_each_access(matmul.epilogue, visit);
+}
+
+template <class Visit>
+void for_each_access(Attention& attention, const Visit& visit) {
+  for (Access* access : {&attention.query, &attention.keys, &attention.values}) visit(*access);
+  for (auto* indices : {&attention.lengths, &attention.page_table}) {
+    if (*indices) visit(**indices);
+  }
+  for (auto* factors : {&attention.score_factors, &attention.value_factors}) {
+    for (Access& factor : *factors) visit(factor);
+  }
+  visit(attention.result);
+  if (attention.log_sum_exp) visit(*attention.log_sum_exp);
+}
+
+template <class Visit>
+void for_each_access(Step& step, const Visit& visit) {
+  std::visit([&](auto& work) { for_each_access(work, visit); }, step.work);
+}
+
+}  // namespace fusemm::plan
