@@ -52,6 +52,7 @@ class Propagation {
   }
 
   Expected expected_of(const ir::Node& node, ExpectedOperands operands) const {
+    if (ir::is_attention(node.op)) return expected_attention(node, operands, on_gpu_);
     std::vector<const Tensor*> values;
     for (const Expected* operand : operands) values.push_back(&operand->value);
     Expected expected{eval::evaluate_node(node, values)};
@@ -71,7 +72,8 @@ class Propagation {
 
  private:
   Sources sources_of(const ir::Node& node) const {
-    if (node.operands.empty() || node.op == Op::Dot || node.op == Op::Reduce || bits_of(node.type.dtype) <= 8) {
+    const bool is_sum = node.op == Op::Dot || node.op == Op::Reduce || ir::is_attention(node.op);
+    if (node.operands.empty() || is_sum || bits_of(node.type.dtype) <= 8) {
       return Sources::of(node.type);
     }
     Sources sources;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/cpu/backend.h"
+#include "compiler/task.h"
 #include "eval/unspecified.h"
 #include "ir/memory.h"
 #include "ir/public.h"
@@ -111,8 +112,7 @@ std::string fused(std::string_view instructions, const Setting& setting) {
 std::string steps(std::string_view instructions, const Setting& setting) {
   const plan::Plan plan = checked_plan(instructions, setting);
   std::vector<std::string> kinds(plan.prepare.size(), "prepare");
-  for (const plan::Step& step : plan.steps)
-    kinds.emplace_back(std::holds_alternative<plan::Map>(step.work) ? "map" : "matmul");
+  for (const plan::Step& step : plan.steps) kinds.push_back(compiler::Task{step}.kind());
   return join(kinds, " ");
 }
 

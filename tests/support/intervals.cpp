@@ -1,11 +1,13 @@
 #include "tests/support/intervals.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <deque>
 
 #include "eval/elements.h"
 #include "eval/operations.h"
+#include "ir/attention.h"
 
 namespace fusemm::test {
 namespace {
@@ -192,7 +194,117 @@ Tensor squared(const Tensor& tensor) {
   return zip(DType::F64, [](double x) { return x * x; }, tensor);
 }
 
+// Each element at one end of its interval, picked by a hash of its position.
+Tensor shaken(const Expected& expected) {
+  Tensor tensor = expected.bounds->low;
+  for (int64_t i = 0; i < tensor.type().elements(); ++i) {
+    if (std::popcount(i * 0x9e3779b97f4a7c15U) % 2 == 1) tensor.set(i, expected.bounds->high.at(i));
+  }
+  return tensor;
+}
+
+// For each element, the largest in its row.
+Tensor row_maxima(Tensor tensor, int64_t length) {
+  for (int64_t first = 0; first < tensor.type().elements(); first += length) {
+    double largest = 0;
+    for (int64_t i = first; i < first + length; ++i) largest = std::max(largest, tensor.at(i));
+    for (int64_t i = first; i < first + length; ++i) tensor.set(i, largest);
+  }
+  return tensor;
+}
+
+// The errors of decode attention, all in F64.
+class AttentionErrors {
+ public:
+  AttentionErrors(const ir::Node& node, ExpectedOperands operands) : node_(node), operands_(operands) {
+    node_.type.dtype = DType::F64;
+    for (const Expected* operand : operands) values_.push_back(&operand->value);
+    exact_ = eval::attend(node_, values_);
+  }
+
+  const Tensor& center() const { return has_heads() ? exact_.output : exact_.log_sum_exp; }
+
+  Tensor radius(bool on_gpu) const {
+    const double cap = attributes().soft_cap;
+    // Scores are f32, and those that matter are about as large as their log-sum-exp.
+    const Tensor score_error = zip(
+        DType::F64, [&](double sum) { return std::isfinite(sum) ? 0x1p-20 * (16 + std::abs(sum) + cap) : 0; },
+        exact_.log_sum_exp);
+    const Tensor own = has_heads() ? result_radius(score_error, on_gpu) : score_error;
+    const auto has_bounds = [](const Expected* operand) { return operand->bounds.has_value(); };
+    return std::ranges::any_of(operands_, has_bounds) ? zip(DType::F64, std::plus<>(), own, inherited_radius()) : own;
+  }
+
+ private:
+  bool has_heads() const { return node_.op == Op::Attention; }
+  const ir::AttentionAttributes& attributes() const { return node_.get<ir::AttentionAttributes>(); }
+
+  // With doubled scores the weights are the squares of the probabilities, so this gives the terms' Euclidean norm.
+  eval::Attended with_squared_terms() const {
+    ir::Node doubled = node_;
+    auto& settings = std::get<ir::AttentionAttributes>(doubled.attributes);
+    settings.scale *= 2;
+    settings.soft_cap *= 2;
+    auto operands = ir::AttentionOperands<const Tensor*>::of(settings, values_);
+    const Tensor squares = zip(DType::F32, [](double x) { return x * x; }, *operands.values);
+    operands.values = &squares;
+    for (const Tensor* factor : std::vector(operands.value_factors)) operands.value_factors.push_back(factor);
+    return eval::attend(doubled, operands.list(settings));
+  }
+
+  // Each probability errs on its own, by its rounding and by its score.
+  Tensor result_radius(const Tensor& score_error, bool on_gpu) const {
+    const auto given = ir::AttentionOperands<const Tensor*>::of(attributes(), values_);
+    const double rounding = !on_gpu ? 0 : given.keys->type().dtype == DType::BF16 ? 0x1p-8 : 0x1p-11;
+    const int64_t pages = given.page_table ? (*given.page_table)->type().shape[1] : 1;
+    const auto keys = static_cast<double>(given.keys->type().shape[1] * pages);
+    const int64_t size = node_.type.shape.back();
+    const eval::Attended squares = with_squared_terms();
+    const Tensor largest = row_maxima(squares.output, size);
+    Tensor radius(center().type());
+    for (int64_t row = 0; row < score_error.type().elements(); ++row) {
+      if (!std::isfinite(exact_.log_sum_exp.at(row))) continue;
+      const double weight = std::exp(squares.log_sum_exp.at(row) / 2 - exact_.log_sum_exp.at(row));
+      const double error = 3 * (rounding + score_error.at(row));
+      // Sums are truncated, and small probabilities are subnormal in f16.
+      const double floor = 0x1p-22 * std::sqrt(keys * largest.at(row * size)) * weight;
+      for (int64_t i = row * size; i < (row + 1) * size; ++i) {
+        const double sum = std::abs(center().at(i));
+        radius.set(i, error * weight * (std::sqrt(squares.output.at(i)) + sum) + floor + 0x1p-27 * (64 + keys) * sum);
+      }
+    }
+    return radius;
+  }
+
+  // How far operands at the ends of their intervals move a head, with room for other ends.
+  Tensor inherited_radius() const {
+    std::deque<Tensor> copies;
+    std::vector<const Tensor*> moved;
+    for (const Expected* operand : operands_) {
+      const bool moves = operand->bounds && ir::is_float(operand->value.type().dtype);
+      moved.push_back(moves ? &copies.emplace_back(shaken(*operand)) : &operand->value);
+    }
+    const auto distance = [](double x, double y) { return std::isfinite(x) ? 4 * std::abs(x - y) : 0; };
+    const Shape& shape = node_.type.shape;
+    return row_maxima(zip(DType::F64, distance, center(), eval::evaluate_node(node_, moved)),
+                      has_heads() ? shape.back() : node_.type.elements());
+  }
+
+  ir::Node node_;
+  ExpectedOperands operands_;
+  std::vector<const Tensor*> values_;
+  eval::Attended exact_;
+};
+
 }  // namespace
+
+Expected expected_attention(const ir::Node& node, ExpectedOperands operands, bool on_gpu) {
+  if (node.type.elements() == 0) return {Tensor(node.type)};
+  const AttentionErrors errors(node, operands);
+  Expected expected{widened(errors.center(), node.type.dtype)};
+  expected.bounds = around(expected.value, errors.center(), errors.radius(on_gpu));
+  return expected;
+}
 
 Bounds pointwise_bounds(const ir::Node& node, const Tensor& value, ExpectedOperands operands, Slack slack) {
   return collect(value, [&](int64_t first, int64_t count) {

@@ -31,4 +31,7 @@ struct DotSlack {
 /// Terms err independently, so their errors add in quadrature. The worst case would be too wide to find anything.
 Bounds dot_bounds(const ir::Node& node, const Tensor& value, ExpectedOperands operands, DotSlack slack);
 
+/// Both for the result and for the log-sum-exp. On a GPU the probabilities are rounded to 16 bits.
+Expected expected_attention(const ir::Node& node, ExpectedOperands operands, bool on_gpu);
+
 }  // namespace fusemm::test

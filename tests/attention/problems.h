@@ -1,0 +1,53 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "fusemm/attention.h"
+#include "support/integers.h"
+#include "tests/support/oracle.h"
+
+namespace fusemm::attention_test {
+
+using enum DType;
+
+/// The parameters of a problem's graph. Its pages or slots, if it has them, and then its scales come last.
+enum Parameter : std::uint8_t { Query, Keys, Values, Lengths, Pages };
+
+struct Problem {
+  DType query = BF16, cache = BF16;
+  int64_t head_size = 128, kv_heads = 2, group = 8, tokens = 1;
+  std::vector<double> lengths;  ///< They need not be in range.
+  int64_t capacity = 0;         ///< By default the longest, in whole pages.
+  int64_t page_size = 0;        ///< 0 for a contiguous cache.
+  int64_t pages = 0;            ///< Or slots. By default those that are used, and some more.
+  bool has_slots = false;
+  bool has_wild_pages = false;  ///< Even entries that are used are out of range.
+  CacheLayout layout = CacheLayout::NHD;
+  int64_t window = 0;
+  double soft_cap = 0;
+  std::optional<int> scale_rank;  ///< Of the query's, the keys' and the values' scales, if there are any.
+  double query_size = 1;          ///< Multiplies the query, and divides the scores.
+  bool has_log_sum_exp = false;
+  std::optional<DType> result;
+};
+
+/// The cache holds NaN wherever no token looks, and the entries of the page table that nothing uses are out of range.
+test::Case case_of(const Problem& problem);
+
+/// The graph alone, with `problem.pages` pages.
+Graph graph_of(const Problem& problem);
+
+// Together they have every feature. They share types, head sizes and row counts where they can, to need few kernels.
+std::vector<Problem> types_and_head_sizes();
+std::vector<Problem> head_ratios_and_tokens();
+std::vector<Problem> pages_and_slots();
+std::vector<Problem> windows_and_caps();
+std::vector<Problem> ragged_lengths();
+std::vector<Problem> hostile_inputs();
+
+/// Graphs around attention, each with the number of steps that it should take.
+std::vector<test::Case> views_and_neighbours();
+
+}  // namespace fusemm::attention_test
