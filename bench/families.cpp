@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "bench/attention.h"
 #include "fusemm/experts.h"
 
 namespace fusemm::bench {
@@ -12,7 +13,6 @@ namespace {
 using enum DType;
 using Values = std::span<const Value>;
 
-constexpr double kFp8Deviation = 100;
 constexpr double kInt4Deviation = 4.6;
 constexpr double kLargestE4M3 = 448;
 constexpr int64_t kGroup = 128;
@@ -127,7 +127,7 @@ std::vector<Input> grouped_inputs(const Size& size) {
   for (Input& input : inputs) {
     if (input.rows == Rows::Channels) input.type.shape.insert(input.type.shape.begin(), size.groups);
   }
-  inputs.push_back({.name = "counts", .type = {S32, {size.groups}}, .counts = kCounts(size)});
+  inputs.push_back({.name = "counts", .type = {S32, {size.groups}}, .values = kCounts(size)});
   return inputs;
 }
 
@@ -229,6 +229,17 @@ constexpr Family grouped(std::string_view name, decltype(Family::inputs) inputs,
   return {.name = name, .inputs = inputs, .outputs = outputs, .form = Form::GxMxNxK, .sibling = "fp8_block_grouped"};
 }
 
+template <DType kCache, CacheLayout kLayout = CacheLayout::HND, Lengths kLengths = Lengths::Equal>
+constexpr Family decode(std::string_view name) {
+  return {.name = name,
+          .inputs = [](const Size& size) { return attention_inputs(size, kCache, kLayout, kLengths); },
+          .outputs = [](Values in, Purpose) { return std::vector{attention_output(in, kLayout)}; },
+          .form = Form::Attention,
+          .sibling = "decode_bf16",
+          .reference = [](const Size& size, std::span<const SharedTensor> inputs,
+                          const Sample& sample) { return attention_reference(size, inputs, sample, kLayout); }};
+}
+
 constexpr std::array kFamilies{
     Family{"bf16", bf16_inputs, plain},
     Family{"fp8_tensor", fp8_tensor_inputs, scaled<Precision::Precise>},
@@ -245,6 +256,10 @@ constexpr std::array kFamilies{
     grouped("fp8_block_uneven", grouped_inputs<fp8_block_inputs, uneven_counts>, fp8_block_grouped),
     grouped("w4a16_grouped", grouped_inputs<w4a16_inputs<BF16>>, w4a16_grouped),
     grouped("bf16_grouped", grouped_inputs<bf16_inputs>, bf16_grouped),
+    decode<BF16>("decode_bf16"),
+    decode<E4M3>("decode_fp8"),
+    decode<BF16, CacheLayout::NHD>("decode_bf16_nhd"),
+    decode<BF16, CacheLayout::HND, Lengths::Ragged>("decode_bf16_ragged"),
 };
 
 }  // namespace

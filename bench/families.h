@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -11,12 +12,15 @@
 namespace fusemm::bench {
 
 /// Activations are [m, k], weights [n, k] and the result [m, n]. With groups, m is the mean of the rows of one.
+/// In attention a group is a request, with m query heads of size n, and k keys.
 struct Size {
-  int64_t m = 1, n = 1, k = 1, groups = 1;
+  int64_t m = 1, n = 1, k = 1, groups = 1, kv_heads = 1;
 
   int64_t rows() const { return groups * m; }
   auto operator<=>(const Size&) const = default;
 };
+
+inline constexpr double kFp8Deviation = 100;
 
 /// What an input's rows run over, which tells how to sample it.
 enum class Rows : std::uint8_t { None, Tokens, Channels };
@@ -30,18 +34,28 @@ struct Input {
   double deviation = 1;
   bool constant = false;
   int64_t block = 1;           ///< How many channels share a row.
-  std::vector<double> counts;  ///< Only in the input that deals the rows out to the groups, whose data this is.
+  std::vector<double> values;  ///< Its data, where that is not random: counts of rows, lengths or a page table.
 
   /// Whether it is [groups, rows, depth].
   bool has_experts() const { return type.shape.size() == 3; }
+  /// Whether it holds the pages of keys or values.
+  bool is_cache() const { return type.shape.size() == 4; }
   bool operator==(const Input&) const = default;
+};
+
+using SharedTensor = std::shared_ptr<const Tensor>;
+
+/// The rows and columns of a result that are checked, in rising order.
+struct Sample {
+  std::vector<int64_t> rows, columns;
+  bool operator==(const Sample&) const = default;
 };
 
 /// The timed graph rounds as a model's would. The reference keeps every value in f32, but for the operands of products.
 enum class Purpose : std::uint8_t { Timing, Reference };
 
 /// How a family's cases are written.
-enum class Form : std::uint8_t { MxNxK, GxMxNxK };
+enum class Form : std::uint8_t { MxNxK, GxMxNxK, Attention };
 
 /// A computation at any size. Its outputs are the [rows, n] result, and then its amax if that result is E4M3.
 struct Family {
@@ -51,6 +65,8 @@ struct Family {
   double tolerance = 1e-2;  ///< A result with a larger relative error is wrong.
   Form form = Form::MxNxK;
   std::string_view sibling;  ///< The family whose cases it borrows from a suite that has none of its own.
+  /// The sampled result, where the oracle cannot compute it from rows of the inputs.
+  Tensor (*reference)(const Size& size, std::span<const SharedTensor> inputs, const Sample& sample) = nullptr;
 
   Graph graph(const Size& size, Purpose purpose = Purpose::Timing) const;
   Graph graph_of(std::span<const Input> parameters, Purpose purpose) const;

@@ -50,8 +50,7 @@ struct Measured {
   std::vector<Buffer> outputs;
 };
 
-/// The addresses of a program's inputs.
-using InputSource = std::function<std::vector<const void*>(const Program&)>;
+using InputSource = std::function<InputRing(const Program&)>;
 
 /// Times one job on every back end, and reports those that decline or fail.
 class Stopwatch {
@@ -123,11 +122,11 @@ class InputStore {
     Buffer device;
   };
 
-  Entry& find(const Input& input, Device device) {
+  Entry& find(const Input& input, Device device, int64_t copies) {
     const auto found = std::ranges::find(entries_, input, &Entry::input);
     if (found != entries_.end()) return *found;
     const auto host = std::make_shared<const Tensor>(generate(input));
-    return entries_.emplace_back(Entry{input, host, upload(input, *host, device)});
+    return entries_.emplace_back(Entry{input, host, upload(input, *host, device, copies)});
   }
 
   void drop_all_but(Rows kept) {
@@ -182,13 +181,18 @@ class CaseRunner {
     const std::vector<Input> inputs = item.family->inputs(item.size);
     std::vector<SharedTensor> tensors(inputs.size());
     const auto addresses = [&](const Program& program) {
-      std::vector<const void*> all;
+      const auto cache_bytes = [&](std::size_t i) { return inputs[i].is_cache() ? program.parameters()[i].bytes : 0; };
+      int64_t rotated = 0;
+      for (std::size_t i = 0; i < inputs.size(); ++i) rotated += cache_bytes(i);
+      InputRing ring(copies_needed(program.device(), rotated));
       for (std::size_t i = 0; i < inputs.size(); ++i) {
-        InputStore::Entry& entry = store_.find(inputs[i], program.device());
+        InputStore::Entry& entry = store_.find(inputs[i], program.device(), std::ssize(ring));
         tensors[i] = entry.host;
-        all.push_back(entry.device.data());
+        for (int64_t copy = 0; copy < std::ssize(ring); ++copy) {
+          ring[copy].push_back(entry.device.data() + copy * cache_bytes(i));
+        }
       }
-      return all;
+      return ring;
     };
     std::vector<Unchecked> unchecked;
     for (const Measured& measured : stopwatch_.measure(job_of(item, options_), addresses, weights_)) {
@@ -215,7 +219,7 @@ class CaseRunner {
     const bool same_k = item.size.k == last_.size.k;
     const bool same_weight_shape = same_k && item.size.n == last_.size.n && item.size.groups == last_.size.groups;
     if (!same_k) store_ = {};
-    if (!same_weight_shape) store_.drop_all_but(Rows::Tokens);
+    if (!same_weight_shape || item.size.kv_heads != last_.size.kv_heads) store_.drop_all_but(Rows::Tokens);
     if (!same_weight_shape || item.family != last_.family) weights_ = {};
     last_ = item;
   }
@@ -287,7 +291,7 @@ void run_job(const Job& job, std::span<const Tensor> inputs, const Listener& lis
       }
       all.push_back(buffers[i].data());
     }
-    return all;
+    return InputRing{all};
   };
   listener.progress({"timing", 0, 1});
   WeightRing weights;

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "fusemm/evaluate.h"
+#include "ir/dtype.h"
 #include "ir/memory.h"
 #include "support/parallel.h"
 
@@ -15,6 +16,7 @@ constexpr int64_t kRows = 24;
 constexpr int64_t kColumns = 128;
 constexpr int64_t kColumnsOfFewRows = 384;  // Fewer elements would make the error itself a noisy figure.
 constexpr int kMostPeaks = 128;
+constexpr int64_t kDistinctPages = 127;  // A prime, so that no error of a stride finds an equal page.
 
 /// One position from each of `count` equal stretches, so that no stride hides a fault.
 std::vector<int64_t> spread(int64_t extent, int64_t count) {
@@ -88,7 +90,7 @@ std::vector<int64_t> experts_of(const Sample& sample, std::vector<double> counts
 /// In a sample each row is a group of its own, with the sampled channels of its expert.
 Tensor sample_of(const Input& input, const Tensor& data, const Sample& sample, const std::vector<double>& counts) {
   const int64_t rows = std::ssize(sample.rows);
-  if (!input.counts.empty()) return {{input.type.dtype, {rows}}, std::vector(rows, 1.0)};
+  if (!input.values.empty()) return {{input.type.dtype, {rows}}, std::vector(rows, 1.0)};
   if (input.rows != Rows::Channels) return input.rows == Rows::Tokens ? take_rows(data, sample.rows) : data;
   std::vector<int64_t> channels;
   for (const int64_t expert : input.has_experts() ? experts_of(sample, counts) : std::vector<int64_t>{0}) {
@@ -108,24 +110,26 @@ Observation observe(const Size& size, std::span<const BufferSpec> specs, std::sp
   Observation seen{.sample = spread_sample(size)};
   const bool has_amax = outputs.size() > 1;
   if (has_amax) add_peaks(seen.sample, outputs[0].read(), size.n);
-  seen.outputs.push_back(read_sample(outputs[0], specs[0].type, seen.sample));
+  seen.outputs.push_back(read_sample(outputs[0], {specs[0].type.dtype, {size.rows(), size.n}}, seen.sample));
   if (has_amax) seen.outputs.push_back(specs[1].decode(outputs[1].read()));
   return seen;
 }
 
 std::vector<Tensor> reference(const Case& item, std::span<const SharedTensor> inputs, const Sample& sample) {
+  if (item.family->reference != nullptr) return {item.family->reference(item.size, inputs, sample)};
   std::vector<Input> specs = item.family->inputs(item.size);
   std::vector<Tensor> sampled;
   for (std::size_t i = 0; i < specs.size(); ++i) {
-    specs[i].type = sampled.emplace_back(sample_of(specs[i], *inputs[i], sample, specs.back().counts)).type();
+    specs[i].type = sampled.emplace_back(sample_of(specs[i], *inputs[i], sample, specs.back().values)).type();
   }
   return evaluate(item.family->graph_of(specs, Purpose::Reference), sampled);
 }
 
 Tensor generate(const Input& input) {
-  if (!input.counts.empty()) return {input.type, input.counts};
+  if (!input.values.empty()) return {input.type, input.values};
   TensorType type = input.type;
   if (input.has_experts()) type.shape = {type.shape[0] - 1 + type.shape[1], type.shape[2]};
+  if (input.is_cache()) type.shape[0] = std::min(type.shape[0], kDistinctPages);
   std::uint64_t seed = 0;
   for (const char letter : input.name) seed = seed * 131 + letter;
   if (input.mean == 0) return Tensor::random(type, seed, input.deviation);
@@ -137,7 +141,15 @@ Tensor generate(const Input& input) {
   return tensor;
 }
 
-Buffer upload(const Input& input, const Tensor& data, Device device) {
+Buffer upload(const Input& input, const Tensor& data, Device device, int64_t copies) {
+  if (input.is_cache()) {
+    const int64_t bytes = ir::bytes_of(input.type.dtype, input.type.elements());
+    Buffer buffer = Buffer::poisoned(device, copies * bytes);
+    buffer.write(0, data.bytes());
+    buffer.repeat(data.bytes().size(), bytes);
+    buffer.repeat(bytes, copies * bytes);
+    return buffer;
+  }
   const int bits = bits_of(input.type.dtype);
   const std::vector<std::byte> nibbles = bits == 4 ? ir::to_memory(data) : std::vector<std::byte>();
   const std::span<const std::byte> bytes = bits == 4 ? nibbles : data.bytes();

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <memory>
 #include <span>
 #include <vector>
 
@@ -8,14 +7,6 @@
 #include "bench/timing.h"
 
 namespace fusemm::bench {
-
-using SharedTensor = std::shared_ptr<const Tensor>;
-
-/// The rows and columns of a result that are checked, in rising order.
-struct Sample {
-  std::vector<int64_t> rows, columns;
-  bool operator==(const Sample&) const = default;
-};
 
 /// A few thousand elements from all over the result, with its first and last row and column.
 Sample spread_sample(const Size& size);
@@ -34,10 +25,11 @@ Observation observe(const Size& size, std::span<const BufferSpec> specs, std::sp
 std::vector<Tensor> reference(const Case& item, std::span<const SharedTensor> inputs, const Sample& sample);
 
 /// Reproducible data of the input's distribution. Experts overlap in it, each starting one row after the one before,
-/// so that gigabytes of weights take the host no longer than one expert's.
+/// so that gigabytes of weights take the host no longer than one expert's. A cache has only its first pages,
+/// which the others repeat.
 Tensor generate(const Input& input);
 
-/// The whole input, from what `generate` gave.
-Buffer upload(const Input& input, const Tensor& data, Device device);
+/// The whole input, from what `generate` gave. A cache comes `copies` times, back to back.
+Buffer upload(const Input& input, const Tensor& data, Device device, int64_t copies);
 
 }  // namespace fusemm::bench

@@ -24,22 +24,32 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
   return parts;
 }
 
-Form form_of(std::string_view text) { return split(text, 'x').size() == 4 ? Form::GxMxNxK : Form::MxNxK; }
+Form form_of(std::string_view text) {
+  const std::size_t count = split(text, 'x').size();
+  return count == 5 ? Form::Attention : count == 4 ? Form::GxMxNxK : Form::MxNxK;
+}
+
+std::string_view description_of(Form form) {
+  switch (form) {
+    case Form::MxNxK: return "MxNxK with three positive sizes, such as 16x4096x4096";
+    case Form::GxMxNxK: return "GxMxNxK with four positive sizes, such as 32x4x4096x7168";
+    default: return "requests x query heads x KV heads x head size x length, all positive, such as 16x32x8x128x4096";
+  }
+}
 
 Size parse_size(std::string_view text, Form form, std::string_view place) {
   std::vector<int64_t> sizes;
-  if (form == Form::MxNxK) sizes.push_back(1);
   for (const std::string_view part : split(text, 'x')) {
     int size = 0;
     const bool whole = std::from_chars(part.begin(), part.end(), size).ptr == part.end();
     sizes.push_back(whole ? size : 0);
   }
-  if (sizes.size() != 4 || std::ranges::min(sizes) < 1) {
-    fail("{}: '{}' is not {}", place, text,
-         form == Form::MxNxK ? "MxNxK with three positive sizes, such as 16x4096x4096"
-                             : "GxMxNxK with four positive sizes, such as 32x4x4096x7168");
+  if (std::ranges::min(sizes) >= 1) {
+    if (form == Form::MxNxK && sizes.size() == 3) return {sizes[0], sizes[1], sizes[2]};
+    if (form == Form::GxMxNxK && sizes.size() == 4) return {sizes[1], sizes[2], sizes[3], sizes[0]};
+    if (form == Form::Attention && sizes.size() == 5) return {sizes[1], sizes[3], sizes[4], sizes[0], sizes[2]};
   }
-  return {sizes[1], sizes[2], sizes[3], sizes[0]};
+  fail("{}: '{}' is not {}", place, text, description_of(form));
 }
 
 template <class T>
@@ -113,6 +123,7 @@ std::vector<Size> select_sizes(const Selection& selection, const Suite& listed, 
 }  // namespace
 
 std::string Case::name() const {
+  if (family->form == Form::Attention) return join(Shape{size.groups, size.m, size.kv_heads, size.n, size.k}, "x");
   return format("{}{}x{}x{}", family->form == Form::MxNxK ? "" : format("{}x", size.groups), size.m, size.n, size.k);
 }
 
@@ -125,8 +136,9 @@ Suite select_cases(const Selection& selection) {
   }
   if (suite.cases.empty()) fail("{} has no case of a family that is built", selection.suite);
 
-  std::ranges::sort(suite.cases, {},
-                    [](const Case& c) { return std::tuple(c.size.k, c.size.n, c.family, c.size.groups, c.size.m); });
+  std::ranges::sort(suite.cases, {}, [](const Case& c) {
+    return std::tuple(c.size.k, c.size.n, c.family, c.size.groups, c.size.kv_heads, c.size.m);
+  });
   suite.cases.erase(std::unique(suite.cases.begin(), suite.cases.end()), suite.cases.end());
   return suite;
 }

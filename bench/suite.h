@@ -12,7 +12,7 @@ struct Case {
   const Family* family = nullptr;
   Size size;
 
-  /// "MxNxK" or "GxMxNxK".
+  /// Its sizes, as its family's form has them.
   std::string name() const;
   bool operator==(const Case&) const = default;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <numeric>
 
 #include "cuda/timing.h"
 #include "support/integers.h"
@@ -13,10 +14,6 @@ constexpr std::byte kPoison{0xff};
 constexpr int64_t kRingBytes = 200'000'000;
 constexpr int64_t kMostCopies = 1024;  // Bounds the graph for weights under 200 kB.
 constexpr int64_t kLeastLaunches = 8;
-
-int64_t copies_needed(const Program& program, int64_t bytes) {
-  return program.device() == Device::Cpu || bytes == 0 ? 1 : std::min(ceil_div(kRingBytes, bytes), kMostCopies);
-}
 
 double time_on_host(const std::function<void(int, void*)>& run) {
   std::vector<double> samples(3);
@@ -57,6 +54,17 @@ void Buffer::write(std::size_t offset, std::span<const std::byte> bytes) {
   }
 }
 
+void Buffer::repeat(std::size_t period, std::size_t end) {
+  for (std::size_t filled = period; filled < end; filled *= 2) {
+    const std::size_t bytes = std::min(filled, end - filled);
+    if (on_gpu_) {
+      cuda::copy(data() + filled, data(), bytes);
+    } else {
+      std::copy_n(data(), bytes, data() + filled);
+    }
+  }
+}
+
 void Buffer::read(std::size_t offset, std::span<std::byte> into) const {
   if (on_gpu_) {
     cuda::download(into, gpu_.data() + offset);
@@ -71,18 +79,22 @@ std::vector<std::byte> Buffer::read() const {
   return bytes;
 }
 
+int64_t copies_needed(Device device, int64_t bytes) {
+  return device == Device::Cpu || bytes == 0 ? 1 : std::min(ceil_div(kRingBytes, bytes), kMostCopies);
+}
+
 std::span<const PackedWeights> WeightRing::copies_for(const Program& program, std::span<const void* const> inputs) {
   for (const std::vector<PackedWeights>& ring : rings_) {
     if (program.accepts(ring.front())) return ring;
   }
   std::vector<PackedWeights> ring{program.pack(inputs)};
-  const int64_t copies = copies_needed(program, ring.front().bytes());
+  const int64_t copies = copies_needed(program.device(), ring.front().bytes());
   while (std::ssize(ring) < copies) ring.push_back(program.pack(inputs));
   return rings_.emplace_back(std::move(ring));
 }
 
-Timing time_program(const Program& program, std::span<const void* const> inputs, WeightRing& weights) {
-  const std::span<const PackedWeights> copies = weights.copies_for(program, inputs);
+Timing time_program(const Program& program, const InputRing& inputs, WeightRing& weights) {
+  const std::span<const PackedWeights> copies = weights.copies_for(program, inputs.front());
   const Workspace workspace(program);
   Timing timing;
   std::vector<void*> outputs;
@@ -90,10 +102,10 @@ Timing time_program(const Program& program, std::span<const void* const> inputs,
     outputs.push_back(timing.outputs.emplace_back(Buffer::poisoned(program.device(), result.bytes)).data());
   }
   const auto run = [&](int launch, void* stream) {
-    program.run(inputs, outputs, workspace.context(stream, copies[launch % copies.size()]));
+    program.run(inputs[launch % inputs.size()], outputs, workspace.context(stream, copies[launch % copies.size()]));
   };
   // Whole turns of the ring, so that a replay does not start on the copy that the one before ended on.
-  const int launches = static_cast<int>(round_up(kLeastLaunches, std::ssize(copies)));
+  const int launches = static_cast<int>(round_up(kLeastLaunches, std::lcm(std::ssize(copies), std::ssize(inputs))));
   timing.us = program.device() == Device::Cpu ? time_on_host(run) : cuda::time_launches(run, launches);
   return timing;
 }

@@ -18,6 +18,8 @@ class Buffer {
 
   std::byte* data() { return on_gpu_ ? gpu_.data() : host_.data(); }
   void write(std::size_t offset, std::span<const std::byte> bytes);
+  /// Repeats the first `period` bytes up to `end`.
+  void repeat(std::size_t period, std::size_t end);
   void read(std::size_t offset, std::span<std::byte> into) const;
   std::vector<std::byte> read() const;
 
@@ -27,7 +29,10 @@ class Buffer {
   std::vector<std::byte> host_;
 };
 
-/// Packed copies of one set of weights: enough that none is still in L2 when its turn comes again.
+/// Enough copies of so many bytes that none is still in L2 when its turn comes again.
+int64_t copies_needed(Device device, int64_t bytes);
+
+/// Packed copies of one set of weights.
 class WeightRing {
  public:
   /// Packs unless an earlier program's copies will do.
@@ -42,7 +47,10 @@ struct Timing {
   std::vector<Buffer> outputs;  ///< As the last launch left them.
 };
 
-/// Times back-to-back runs that rotate over the weights. The outputs are poisoned first.
-Timing time_program(const Program& program, std::span<const void* const> inputs, WeightRing& weights);
+/// The addresses of a program's inputs, once for each copy of its caches.
+using InputRing = std::vector<std::vector<const void*>>;
+
+/// Times back-to-back runs that rotate over the inputs and the weights. The outputs are poisoned first.
+Timing time_program(const Program& program, const InputRing& inputs, WeightRing& weights);
 
 }  // namespace fusemm::bench

@@ -91,7 +91,9 @@ void add_bench(CLI::App& command, Arguments& a) {
   CLI::Option* program = add_program(command, a);
   add_text(command, "--suite", "CSV", a.suite, "Cases to time, in the columns family and case")->excludes(program);
   command.add_option("--family", a.families, "Only these families")->type_name("NAME")->excludes(program);
-  command.add_option("--case", a.cases, "These sizes, not the suite's")->type_name("[Gx]MxNxK")->excludes(program);
+  command.add_option("--case", a.cases, "These sizes, such as MxNxK, not the suite's")
+      ->type_name("SIZES")
+      ->excludes(program);
   add_text(command, "--csv", "FILE", a.csv, "Write the rows here too");
   add_device(command, a, "Default: the GPU. The CPU is for trying a suite out");
   CLI::Option* tune = command.add_flag("--tune", a.tune, "Compare the cost model's choice with the tuner's");

@@ -50,7 +50,7 @@ void fail_if_any(const std::vector<std::string>& failures) {
 
 /// Times each back end by way of `measure`, printing and saving the rows as they come.
 void compare_backends(const std::string& path, const std::function<void(const bench::Listener&)>& measure) {
-  constexpr const char* kRow = "{:<17} {:<17} {:<9} {:>10} {:>8} {:>9}  {}";
+  constexpr const char* kRow = "{:<18} {:<17} {:<9} {:>10} {:>8} {:>9}  {}";
   CsvFile csv(path, "family,case,backend,us,relative_error");
   std::vector<std::string> failures;
   bool has_heading = false;
@@ -121,7 +121,7 @@ class TuningComparison {
     const TuningReport::Candidate& tuned = step.candidates[*step.winner];
     log_ratios_ += std::log(untuned.us / tuned.us);
     ++steps_;
-    print(format("{:<17} {:<17} {:.3f}x  untuned {:.2f} us ({}), tuned {:.2f} us ({})", job.family, job.name,
+    print(format("{:<18} {:<17} {:.3f}x  untuned {:.2f} us ({}), tuned {:.2f} us ({})", job.family, job.name,
                  untuned.us / tuned.us, untuned.us, untuned.kernel, tuned.us, tuned.kernel));
   }
 

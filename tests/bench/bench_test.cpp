@@ -13,7 +13,6 @@
 namespace fusemm::bench {
 namespace {
 
-using testing::Contains;
 using testing::IsEmpty;
 
 std::vector<Result> results_of(const Selection& selection, Device device) {
@@ -33,10 +32,10 @@ void expect_only_rounding(const Result& result) {
   EXPECT_LT(result.relative_error, result.family == "fp8_relu_requant" ? 4e-2 : 5e-3);
 }
 
-TEST(Suite, TheRecordedOneHasItsCasesAndNamesWhatIsNotBuilt) {
+TEST(Suite, TheRecordedOneHasItsCases) {
   const Suite suite = select_cases({.suite = "bench/suite.csv"});
-  EXPECT_EQ(suite.cases.size(), 148 + 30 + 8 + 3);
-  EXPECT_THAT(suite.skipped, Contains("decode_fp8"));
+  EXPECT_EQ(suite.cases.size(), 148 + 30 + 8 + 3 + 20);
+  EXPECT_THAT(suite.skipped, IsEmpty());
   EXPECT_TRUE(std::ranges::is_sorted(suite.cases, {}, [](const Case& c) { return std::pair(c.size.k, c.size.n); }));
 }
 
@@ -63,10 +62,28 @@ TEST(Suite, GroupedFamiliesTakeFourSizes) {
 
 TEST(Families, UnevenLoadsUseAllRowsAndThreeExpertsOfEight) {
   for (const int64_t groups : {1, 5, 13, 32}) {
-    const std::vector<double> counts = family_named("fp8_block_uneven")->inputs({4, 8, 8, groups}).back().counts;
+    const std::vector<double> counts = family_named("fp8_block_uneven")->inputs({4, 8, 8, groups}).back().values;
     EXPECT_EQ(std::accumulate(counts.begin(), counts.end(), 0.0), 4 * groups);
     EXPECT_TRUE(groups % 8 != 0 || std::ranges::count(counts, 0) == groups / 8 * 5) << groups;
   }
+}
+
+TEST(Families, RaggedLengthsKeepTheirMeanAndNoPageIsShared) {
+  const Case item = select_cases({"", {"decode_bf16_ragged"}, {"9x8x2x64x1000"}}).cases.at(0);
+  EXPECT_EQ(item.name(), "9x8x2x64x1000");
+  const std::vector<Input> inputs = item.family->inputs(item.size);
+  const std::vector<double>& lengths = inputs[3].values;
+  EXPECT_EQ(std::accumulate(lengths.begin(), lengths.end(), 0.0), 9 * 1000);
+  EXPECT_GT(std::ranges::max(lengths), 10 * std::ranges::min(lengths));
+  std::vector<double> used;
+  for (int64_t request = 0; request < 9; ++request) {
+    const auto row = inputs[4].values.begin() + request * inputs[4].type.shape[1];
+    used.insert(used.end(), row, row + ceil_div(static_cast<int64_t>(lengths[request]), 64));
+  }
+  std::vector<double> all(inputs[1].type.shape[0]);
+  std::iota(all.begin(), all.end(), 0);
+  EXPECT_NE(used, all);
+  EXPECT_THAT(used, testing::UnorderedElementsAreArray(all));
 }
 
 TEST(Sample, IsSpreadAndHasTheEdges) {
@@ -97,20 +114,24 @@ TEST(Sample, GivesTheAmaxOfTheWhole) {
   EXPECT_LT(whole[1].at(0) * inputs[5].at(0), 448) << "nothing should be clamped";
 }
 
-TEST(Families, EachIsOneMatmulStep) {
+TEST(Families, EachIsOneStep) {
   for (const Family& family : families()) {
     if (family.name == "mlp_fp8_block") continue;
     SCOPED_TRACE(family.name);
-    const Job job = job_of({&family, {16, 4096, 4096, family.form == Form::MxNxK ? 1 : 8}}, {.target = "cpu"});
+    const bool is_attention = family.form == Form::Attention;
+    const Size size{16, is_attention ? 128 : 4096, 4096, family.form == Form::MxNxK ? 1 : 8, is_attention ? 2 : 1};
+    const Job job = job_of({&family, size}, {.target = "cpu"});
     const Explanation explanation = explain(job.graph, job.options);
     ASSERT_EQ(explanation.steps.size(), 1);
-    EXPECT_EQ(explanation.steps[0].kind, "matmul");
+    EXPECT_EQ(explanation.steps[0].kind, is_attention ? "attention" : "matmul");
   }
 }
 
 TEST(Families, EachAgreesWithItsReferenceOnTheCpu) {
-  const std::vector<Result> results = results_of(
-      {.sizes = {"1x400x256", "33x150x256", "9x77x200", "9x1x400x256", "3x33x150x256", "5x9x77x201"}}, Device::Cpu);
+  const std::vector<Result> results =
+      results_of({.sizes = {"1x400x256", "33x150x256", "9x77x200", "9x1x400x256", "3x33x150x256", "5x9x77x201",
+                            "1x8x2x64x70", "3x6x3x128x33", "5x2x1x64x1700"}},
+                 Device::Cpu);
   EXPECT_EQ(results.size(), 3 * families().size());
   std::ranges::for_each(results, expect_only_rounding);
 }

@@ -194,8 +194,8 @@ TEST_F(CompileCommand, FillsTheCacheAndDumps) {
 }
 
 TEST_F(BenchCommand, WritesARowForEachCase) {
-  write("s.csv", "case,family\r\n2x16x32,bf16\r\n\r\n1x2x3x4,decode_fp8\r\n3x8x130,w4a8\r\n");
-  EXPECT_THAT(succeeds("bench --suite s.csv --device cpu --csv rows"), HasSubstr("not built: decode_fp8"));
+  write("s.csv", "case,family\r\n2x16x32,bf16\r\n\r\n1x2x3x4,prefill\r\n3x8x130,w4a8\r\n");
+  EXPECT_THAT(succeeds("bench --suite s.csv --device cpu --csv rows"), HasSubstr("not built: prefill"));
   EXPECT_THAT(read("rows"), testing::MatchesRegex("family,case,backend,us,relative_error\n"
                                                   "bf16,2x16x32,cpu,[0-9.]+,[0-9.]+e-03\n"
                                                   "w4a8,3x8x130,cpu,[0-9.]+,[0-9.]+e-03\n"));
@@ -217,7 +217,8 @@ TEST_F(BenchCommand, BadSelectionsAreNamed) {
   EXPECT_THAT(fails("bench --suite s.csv"), Mentions("s.csv:2", "1x2"));
   EXPECT_THAT(fails("bench --suite job.hlo"), Mentions("job.hlo:1", "family"));
   EXPECT_THAT(fails("bench --case 1x0x8"), HasSubstr("1x0x8"));
-  EXPECT_THAT(fails("bench --case 1x8x8 --family decode_fp8"), Mentions("decode_fp8", "w4a16"));
+  EXPECT_THAT(fails("bench --case 1x8x8 --family prefill"), Mentions("prefill", "w4a16"));
+  EXPECT_THAT(fails("bench --case 1x8x8 --family decode_fp8"), Mentions("1x8x8", "KV heads"));
 }
 
 TEST_F(GpuCommands, RunTuneAndBenchTheMainJob) {
