@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "passes/gating.h"
+#include "passes/recognize/recognize.h"
 #include "passes/steps.h"
 #include "plan/features.h"
 #include "support/text.h"
@@ -103,7 +104,7 @@ plan::Plan fuse(const ir::Graph& graph, const FuseOptions& options) {
       fail("there is no parameter {} to make constant: {} has {}", index, graph.name, graph.parameters().size());
     }
   }
-  const ir::Graph expanded = expand(graph);
+  const ir::Graph expanded = expand(recognize_attention(graph));
   for (Restraints restraints;;) {
     const Halved halved = halve_products(expanded, options, restraints);
     Attempt next = attempt(halved, options, restraints);

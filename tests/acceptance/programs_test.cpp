@@ -62,7 +62,8 @@ TEST(Programs, FuseForHopper) {
       const Explanation explanation = explain(each.graph, each.options);
       EXPECT_LE(std::ssize(explanation.steps), *each.most_steps) << each.name << "\n" << explanation.text();
       const int products = each.name.starts_with("mlp") ? 2 : 1;
-      EXPECT_EQ(std::ranges::count(explanation.steps, "matmul", &Explanation::Step::kind), products) << each.name;
+      const char* kind = each.name.starts_with("decode") ? "attention" : "matmul";
+      EXPECT_EQ(std::ranges::count(explanation.steps, kind, &Explanation::Step::kind), products) << each.name;
     }
   }
 }

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "passes/recognize/mask.h"
+
+namespace fusemm::passes {
+
+/// Attention as a graph spells it out. Which part of a line is the request, the token or the head is still open.
+struct Spelling {
+  Point extent{};  ///< How many lines, keys and dimensions there are.
+  NodeId first_product = 0, second_product = 0;
+  Place query, keys, values;
+  Place result;  ///< The last instruction that belongs to it.
+  Mask mask;
+  double soft_cap = 0;
+  Factors score_factors, value_factors;
+};
+
+/// For each instruction that has exactly one use, its user; for the others, -1.
+std::vector<NodeId> only_users(const ir::Graph& graph);
+
+/// The attention whose second product this is, with the softmax as the operand on `side`.
+std::optional<Spelling> spelling_at(const ir::Graph& graph, const std::vector<NodeId>& users, NodeId product, int side);
+
+}  // namespace fusemm::passes

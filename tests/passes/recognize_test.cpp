@@ -1,0 +1,256 @@
+#include "passes/recognize/recognize.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+
+#include "fusemm/evaluate.h"
+#include "ir/printer.h"
+#include "ir/public.h"
+#include "tests/support/fusion.h"
+#include "tests/support/tensors.h"
+
+namespace fusemm::passes {
+namespace {
+
+using enum DType;
+using Change = std::function<Value(const Value&)>;
+
+constexpr int64_t kRequests = 3, kKeys = 48;
+
+Value same(const Value& x) { return x; }
+Value sum_of(const Value& x) { return reduce_sum(x, {x.rank() - 1}, true); }
+Value max_of(const Value& x) { return reduce_max(x, {x.rank() - 1}, true); }
+Value exponentials(const Value& x) { return exp(x - max_of(x)); }
+Value normalized(const Value& x) { return x / sum_of(x); }
+
+// One spelling of attention, each part of which a test may replace. Scores are [request, KV head, token, group, key].
+struct Layer {
+  int64_t tokens = 1, kv_heads = 2, group = 3, size = 64;
+  DType cache = BF16;
+
+  Graph graph;
+  std::vector<Tensor> inputs;
+  Value input(const TensorType& type, double low, double high) {
+    inputs.push_back(test::uniform(type, inputs.size(), low, high));
+    return graph.parameter(type);
+  }
+  Value new_cache(const Shape& shape) { return input({cache, shape}, -2, 2); }
+  Value new_scale(const Shape& shape = {}) { return input({F32, shape}, 0.5, 1.5); }
+
+  Value q = input({BF16, {kRequests, tokens, kv_heads, group, size}}, -2, 2);
+  Value k = new_cache({kRequests, kKeys, kv_heads, size});
+  Value v = new_cache(k.shape());
+  Value length = reshape(input({S32, {kRequests}}, 9, kKeys - 1), {-1, 1, 1, 1, 1});
+  Value key = graph.iota({S32, {kKeys}}, 0);
+  Value token = graph.iota({S32, {tokens, 1, 1}}, 0);
+  Value position = length - static_cast<double>(tokens) + token;
+  Value visible = key <= position;
+
+  Change scale = [](const Value& s) { return s * 0.125; };
+  Change mask = [this](const Value& s) { return select(visible, s, -INFINITY); };
+  Change softmax = [](const Value& s) { return normalized(exponentials(s)); };
+  Change finish = same;
+
+  Value scores() const { return dot_general(q, convert(k, q.dtype()), {{0, 2}, {0, 2}, {4}, {3}, F32}); }
+  Value weigh(const Value& p) const {
+    return dot_general(convert(p, q.dtype()), convert(v, q.dtype()), {{0, 1}, {0, 2}, {4}, {1}, F32});
+  }
+  Value result() const {
+    return transpose(convert(finish(weigh(softmax(mask(scale(scores()))))), BF16), {0, 2, 1, 3, 4});
+  }
+
+  // The kinds of the steps. Fails the test unless they compute what the spelling does.
+  std::string steps() { return steps_for(result()); }
+  std::string steps_for(const Value& output) {
+    graph.output(output);
+    const plan::Plan plan = test::plan_of(ir_of(graph));
+    EXPECT_TRUE(test::computes(plan, ir_of(graph), {.inputs = inputs}));
+    // The bounds of a softmax are wide, so the norm must agree too.
+    const Graph rewritten = Graph::parse(ir::to_hlo(recognize_attention(simplify(ir_of(graph)))));
+    const Comparison comparison = compare(evaluate(rewritten, inputs).back(), evaluate(graph, inputs).back());
+    EXPECT_TRUE(comparison.within(1e-2)) << to_string(comparison);
+    std::string kinds;
+    for (const plan::Step& step : plan.steps) {
+      const bool is_map = std::holds_alternative<plan::Map>(step.work);
+      kinds += is_map ? " map" : std::holds_alternative<plan::Matmul>(step.work) ? " matmul" : " attention";
+    }
+    return kinds.substr(1);
+  }
+};
+
+using Edits = std::vector<std::pair<const char*, std::function<void(Layer&)>>>;
+
+void expect_each(const Edits& edits, const testing::Matcher<std::string>& steps, int64_t tokens = 1,
+                 DType cache = BF16) {
+  for (const auto& [name, edit] : edits) {
+    SCOPED_TRACE(name);
+    Layer layer{.tokens = tokens, .cache = cache};
+    edit(layer);
+    EXPECT_THAT(layer.steps(), steps);
+  }
+}
+
+const auto kStays = testing::Not(testing::HasSubstr("attention"));
+
+TEST(Recognize, AnyHeadsAndTokens) {
+  EXPECT_EQ(Layer{}.steps(), "attention");
+  EXPECT_EQ((Layer{.kv_heads = 1, .size = 128}.steps()), "attention");
+  EXPECT_EQ((Layer{.group = 1, .size = 256}.steps()), "attention");
+  EXPECT_EQ((Layer{.tokens = 8, .cache = E4M3}.steps()), "attention");
+  EXPECT_THAT(Layer{.size = 32}.steps(), kStays);
+  EXPECT_THAT(Layer{.tokens = 9}.steps(), kStays);
+  EXPECT_THAT(Layer{.cache = F32}.steps(), kStays);
+  EXPECT_THAT(Layer{.cache = S8}.steps(), kStays);
+}
+
+TEST(Recognize, AnyOrderOfOperandsAndDimensions) {
+  Layer l{.tokens = 2};
+  const Value k = l.new_cache({kRequests, 2, kKeys, 64}), v = l.new_cache({2, kKeys, kRequests, 64});
+  const Value scores = transpose(dot_general(k, l.q, {{1, 0}, {2, 0}, {3}, {4}, F32}), {1, 0, 3, 4, 2});
+  const Value p = transpose(convert(l.softmax(l.mask(l.scale(scores))), BF16), {4, 3, 0, 2, 1});
+  EXPECT_EQ(l.steps_for(transpose(dot_general(v, p, {{2, 0}, {2, 4}, {1}, {0}}), {0, 4, 1, 3, 2})), "attention");
+}
+
+TEST(Recognize, RepeatedHeads) {
+  Layer l;
+  const auto repeated = [](const Value& x) {
+    return reshape(broadcast_in_dim(x, {kRequests, kKeys, 2, 3, 64}, {0, 1, 2, 4}), {kRequests, kKeys, 6, 64});
+  };
+  l.q = reshape(l.q, {kRequests, 1, 6, 1, 64});
+  l.k = repeated(l.k);
+  l.v = repeated(l.v);
+  EXPECT_EQ(l.steps(), "attention");
+  const plan::Plan plan = test::plan_of(ir_of(l.graph));
+  EXPECT_EQ(std::get<plan::Attention>(plan.steps[0].work).kv_heads, 2);
+}
+
+TEST(Recognize, Masks) {
+  const auto bias = [](Layer& l) { return select(l.visible, full_like(convert(l.visible, F32), 0), -1e9); };
+  expect_each(
+      {{"none", [](Layer& l) { l.mask = same; }},
+       {"mirrored", [](Layer& l) { l.visible = l.position + 1 > l.key; }},
+       {"negated", [](Layer& l) { l.visible = ~(l.key - l.position >= 1); }},
+       {"wide", [](Layer& l) { l.visible = convert(l.key, S64) <= convert(l.position, S64); }},
+       {"twice", [](Layer& l) { l.visible = (l.key < l.length) & l.visible & (l.key >= 0); }},
+       {"static", [](Layer& l) { l.visible = l.key < l.token + 30; }},
+       {"window", [](Layer& l) { l.visible = ~((l.key > l.position) | (l.position - l.key >= 5)); }},
+       {"window from 0", [](Layer& l) { l.visible = l.visible & (l.key >= maximum(l.position - 20, 0)); }},
+       {"hidden", [](Layer& l) { l.mask = [&](const Value& s) { return select(l.key > l.position, -1e30, s); }; }},
+       {"added", [&](Layer& l) { l.mask = [&](const Value& s) { return bias(l) + s; }; }},
+       {"arithmetic",
+        [](Layer& l) { l.mask = [&](const Value& s) { return s - (1 - convert(l.visible, F32)) * 1e4; }; }},
+       {"before the scale", [](Layer& l) { std::swap(l.mask, l.scale); }},
+       {"of the exponentials",
+        [](Layer& l) {
+          l.mask = same;
+          l.softmax = [&](const Value& s) { return normalized(exponentials(s) * convert(l.visible, F32)); };
+        }}},
+      "attention", 3);
+  expect_each({{"lengths to compute", [](Layer& l) { l.visible = l.key <= l.length; }}}, "map attention");
+}
+
+TEST(Recognize, OtherMasksStay) {
+  expect_each(
+      {{"the keys after", [](Layer& l) { l.visible = l.key >= l.position; }},
+       {"left padding", [](Layer& l) { l.visible = l.visible & (l.key >= 2); }},
+       {"a sink", [](Layer& l) { l.visible = l.visible & ((l.key > l.position - 4) | (l.key < 1)); }},
+       {"every other key", [](Layer& l) { l.visible = l.visible & equal(l.key % 2, 0); }},
+       {"two keys to a token", [](Layer& l) { l.visible = l.key < l.length - 2 * l.token; }},
+       {"a growing window", [](Layer& l) { l.visible = l.visible & (l.key >= l.length - 6); }},
+       {"positions that wrap", [](Layer& l) { l.visible = convert(l.key * 4, S8) <= convert(l.position, S8); }},
+       {"a length to a token", [](Layer& l) { l.visible = l.key < l.input({S32, {3, 1, 1}}, 1, kKeys); }},
+       {"past the cache", [](Layer& l) { l.visible = l.key < l.token + (kKeys - 1); }},
+       {"a mild penalty", [](Layer& l) { l.mask = [&](const Value& s) { return select(l.visible, s, -3); }; }},
+       {"a bias", [](Layer& l) { l.scale = [&](const Value& s) { return s * 0.125 + l.new_scale({kKeys}); }; }},
+       {"under the cap", [](Layer& l) { l.softmax = [](const Value& s) { return normalized(exp(2 * tanh(s))); }; }},
+       {"only after the sum",
+        [](Layer& l) {
+          l.mask = same;
+          l.softmax = [&](const Value& s) { return select(l.visible, normalized(exponentials(s)), 0); };
+        }}},
+      kStays, 3);
+}
+
+TEST(Recognize, Scales) {
+  const auto scaled = [](const Value& x, const Value& scale) { return convert(x, BF16) * convert(scale, BF16); };
+  expect_each(
+      {{"of the query", [](Layer& l) { l.q = l.q / 8, l.scale = same; }},
+       {"negative", [](Layer& l) { l.scale = [](const Value& s) { return -s / 7; }; }},
+       {"of the caches", [&](Layer& l) { l.k = scaled(l.k, l.new_scale()), l.v = scaled(l.v, l.new_scale({2, 1})); }},
+       {"of the products",
+        [](Layer& l) {
+          l.scale = [&](const Value& s) { return s * (l.new_scale({kRequests, 2, 1, 1, 1}) * 0.125); };
+          l.finish = [&](const Value& y) { return l.new_scale() * y * 0.5; };
+        }},
+       {"soft cap", [](Layer& l) { l.scale = [](const Value& s) { return -2 * tanh(s / 16); }; }}},
+      "attention", 1, E4M3);
+  expect_each({{"of each query head", [&](Layer& l) { l.q = scaled(l.q, l.new_scale({3, 1})); }}}, "map attention");
+  expect_each(
+      {{"of each dimension", [](Layer& l) { l.finish = [&](const Value& y) { return y * l.new_scale({64}); }; }}},
+      "attention map");
+  expect_each({{"of each key", [&](Layer& l) { l.k = scaled(l.k, l.new_scale({kKeys, 1, 1})); }},
+               {"of each row of scores",
+                [](Layer& l) { l.scale = [&](const Value& s) { return s / 8 * l.new_scale({3, 1}); }; }}},
+              kStays, 1, E4M3);
+}
+
+TEST(Recognize, Softmaxes) {
+  const auto with = [](const Change& softmax) { return [=](Layer& l) { l.softmax = softmax; }; };
+  expect_each({{"no maximum", with([](const Value& s) { return normalized(exp(s)); })},
+               {"in 16 bits", with([](const Value& s) { return normalized(exponentials(convert(s, BF16))); })},
+               {"reciprocal", with([](const Value& s) { return 1 / sum_of(exponentials(s)) * exponentials(s); })},
+               {"logarithm", with([](const Value& s) { return exp(s - (max_of(s) + log(sum_of(exponentials(s))))); })},
+               {"after the product",
+                [](Layer& l) {
+                  l.softmax = exponentials;
+                  l.finish = [&](const Value& y) { return y / sum_of(exponentials(l.mask(l.scale(l.scores())))); };
+                }}},
+              "attention");
+  expect_each(
+      {{"no sum", with(exponentials)},
+       {"one more in the sum", with([](const Value& s) { return exponentials(s) / (1 + sum_of(exponentials(s))); })},
+       {"two shifts", with([](const Value& s) { return exponentials(s) / sum_of(exp(s)); })},
+       {"two temperatures", with([](const Value& s) { return exp(s) / sum_of(exp(s / 2)); })},
+       {"over the heads too", with([](const Value& s) { return exp(s) / reduce_sum(exp(s), {3, 4}, true); })},
+       {"of another head", with([](const Value& s) { return exp(s) / reverse(sum_of(exp(s)), {3}); })},
+       {"rounded to 8 bits", with([](const Value& s) { return convert(normalized(exponentials(s)), E4M3); })}},
+      kStays);
+}
+
+TEST(Recognize, WhatNeedsTheScoresOrAllOfF32Stays) {
+  expect_each({{"probabilities", [](Layer& l) { l.graph.output(l.softmax(l.mask(l.scale(l.scores())))); }},
+               {"scores", [](Layer& l) { l.graph.output(max_of(l.scores())); }}},
+              kStays);
+  Layer l;
+  l.q = convert(l.q, F32);
+  EXPECT_THAT(l.steps_for(l.weigh(l.softmax(l.mask(l.scale(l.scores()))))), kStays);
+}
+
+TEST(Recognize, GatheredCaches) {
+  // Some entries are out of range. `order` puts the dimensions of the gathered pages in NHD order.
+  const auto gather = [](Layer& l, const Shape& pool, const Shape& table, int64_t axis, const Axes& order,
+                         bool is_shared = true) {
+    const auto new_table = [&] { return l.input({S32, table}, -1, static_cast<double>(pool[axis])); };
+    const auto read = [&](const Value& pages) {
+      return reshape(transpose(take(l.new_cache(pool), pages, axis), order), {kRequests, kKeys, 2, 64});
+    };
+    const Value pages = new_table();
+    l.k = read(pages);
+    l.v = read(is_shared ? pages : new_table());
+  };
+  expect_each({{"slots", [&](Layer& l) { gather(l, {5, kKeys, 2, 64}, {kRequests}, 0, {0, 1, 2, 3}); }},
+               {"NHD", [&](Layer& l) { gather(l, {11, 16, 2, 64}, {kRequests, 3}, 0, {0, 1, 2, 3, 4}); }},
+               {"HND", [&](Layer& l) { gather(l, {11, 2, 16, 64}, {kRequests, 3}, 0, {0, 1, 3, 2, 4}); }},
+               {"heads first", [&](Layer& l) { gather(l, {2, 11, 16, 64}, {3, kRequests}, 1, {2, 1, 3, 0, 4}); }}},
+              "attention", 2, E4M3);
+  const auto is_copied = testing::EndsWith("map attention");
+  expect_each(
+      {{"small pages", [&](Layer& l) { gather(l, {11, 8, 2, 64}, {kRequests, 6}, 0, {0, 1, 2, 3, 4}); }},
+       {"interleaved", [&](Layer& l) { gather(l, {11, 16, 2, 64}, {kRequests, 3}, 0, {0, 2, 1, 3, 4}); }},
+       {"two tables", [&](Layer& l) { gather(l, {11, 16, 2, 64}, {kRequests, 3}, 0, {0, 1, 2, 3, 4}, false); }}},
+      is_copied);
+}
+
+}  // namespace
+}  // namespace fusemm::passes
