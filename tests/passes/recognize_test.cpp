@@ -128,8 +128,7 @@ TEST(Recognize, RepeatedHeads) {
 TEST(Recognize, Masks) {
   const auto bias = [](Layer& l) { return select(l.visible, full_like(convert(l.visible, F32), 0), -1e9); };
   expect_each(
-      {{"none", [](Layer& l) { l.mask = same; }},
-       {"mirrored", [](Layer& l) { l.visible = l.position + 1 > l.key; }},
+      {{"mirrored", [](Layer& l) { l.visible = l.position + 1 > l.key; }},
        {"negated", [](Layer& l) { l.visible = ~(l.key - l.position >= 1); }},
        {"wide", [](Layer& l) { l.visible = convert(l.key, S64) <= convert(l.position, S64); }},
        {"twice", [](Layer& l) { l.visible = (l.key < l.length) & l.visible & (l.key >= 0); }},
@@ -147,6 +146,9 @@ TEST(Recognize, Masks) {
           l.softmax = [&](const Value& s) { return normalized(exponentials(s) * convert(l.visible, F32)); };
         }}},
       "attention", 3);
+  const Edits unmasked{{"none", [](Layer& l) { l.mask = same; }}};
+  expect_each(unmasked, "attention");
+  expect_each(unmasked, "map attention map", 3);  // Tokens that see the same keys become heads.
   expect_each({{"lengths to compute", [](Layer& l) { l.visible = l.key <= l.length; }}}, "map attention");
 }
 
