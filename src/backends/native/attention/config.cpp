@@ -94,8 +94,7 @@ double estimate_us(const plan::Attention& attention, const Config& config, const
   // For 16 keys by 128 dimensions: what one warp takes by itself, and what it takes of its SM.
   constexpr double kWarpUs = 0.25, kWideningUs = 0.1, kSmUs = 0.03, kOctetUs = 0.015;
   const auto count = static_cast<double>(sequences(attention, config));
-  const auto keys = static_cast<double>(attention.window == 0 ? attention.capacity()
-                                                              : std::min(attention.window, attention.capacity()));
+  const auto keys = static_cast<double>(attention.reach());
   const double together = std::ceil(1.0 * config.blocks / target.sm_count);
   const double memory_us = count * keys * static_cast<double>(key_bytes(attention)) / target.bytes_per_us;
 

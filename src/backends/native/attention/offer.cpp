@@ -11,12 +11,6 @@ namespace {
 
 bool is_float(const plan::Access& access) { return access.dtype == DType::F32 || ir::is_half(access.dtype); }
 
-bool is_copyable(const plan::Attention& a, const plan::Access& cache, std::span<const plan::Buffer> buffers) {
-  const int run = 128 / bits_of(cache.dtype);
-  return a.head_size % run == 0 && cache.vector_width(plan::Column, buffers[cache.buffer].alignment, run) == run &&
-         cache.stride(plan::Column) == 1;
-}
-
 std::string refusal_of(const plan::Attention& a, const plan::Request& request) {
   constexpr int64_t kMostKeys = 1 << 29;
   constexpr double kMostUnits = 1 << 30;
@@ -28,9 +22,6 @@ std::string refusal_of(const plan::Attention& a, const plan::Request& request) {
   const bool suits_cache = query == DType::E4M3 || query == cache || (cache == DType::E4M3 && ir::is_half(query));
   if (!suits_cache || !(ir::is_half(cache) || cache == DType::E4M3)) {
     return format("the kernel takes no {} query with a {} cache", name_of(query), name_of(cache));
-  }
-  if (!is_copyable(a, a.keys, request.buffers) || !is_copyable(a, a.values, request.buffers)) {
-    return "the caches must be contiguous along a head, with addresses and strides that are multiples of 16 bytes";
   }
   for (const auto* factors : {&a.score_factors, &a.value_factors}) {
     if (factors->size() > device::attention::kMostFactors || !std::ranges::all_of(*factors, is_float)) {
