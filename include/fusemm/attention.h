@@ -15,8 +15,8 @@ enum class CacheLayout : std::uint8_t {
   HND,  ///< [pages, Hkv, S, D]
 };
 
-/// Lengths, slots and page tables are integers on the device, and may change from run to run. Each entry is clamped to
-/// what the cache has.
+/// Lengths, slots and page tables are integers on the device, and may change from run to run. Slots and pages are
+/// clamped to those that the cache has, and keys beyond a request's room are not seen.
 struct AttentionOptions {
   /// [B]: how many keys each request has, those of its query tokens included. By default as many as it has room for.
   std::optional<Value> lengths;

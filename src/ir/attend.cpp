@@ -74,14 +74,15 @@ class Attender {
     const int64_t capacity = a_.pages == 0 ? 0 : a_.page_size * a_.pages_per_request;
     std::vector<Task> tasks;
     for (int64_t request = 0; request < a_.requests; ++request) {
-      const int64_t length = a_.length ? std::clamp<int64_t>(a_.length(request), 0, capacity) : capacity;
+      const int64_t length = a_.length ? std::max<int64_t>(a_.length(request), 0) : capacity;
+      const int64_t end = std::min(length, capacity);
       for (int64_t kv_head = 0; kv_head < a_.kv_heads; ++kv_head) {
         firsts.push_back(tasks.size());
-        int64_t begin = first_seen(length, 0);
+        int64_t begin = std::min(first_seen(length, 0), end);
         do {
-          tasks.push_back({request, kv_head, length, begin, std::min(begin + kKeysPerTask, length)});
+          tasks.push_back({request, kv_head, length, begin, std::min(begin + kKeysPerTask, end)});
           begin += kKeysPerTask;
-        } while (begin < length);
+        } while (begin < end);
       }
     }
     return tasks;

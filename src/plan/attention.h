@@ -9,9 +9,10 @@ namespace fusemm::plan {
 
 /// Decode attention: each request's few query tokens against its keys in a cache.
 ///
-/// A request's length, clamped to [0, capacity()], counts its query tokens, which are its last. So token t sees the
-/// keys below length - (tokens - 1 - t), and with a window only the last `window` of those. No other element of the
-/// cache has any effect on the request. A token that sees no key gives zeros, and a log-sum-exp of -inf.
+/// A request's length counts its query tokens, which are its last. So token t sees the
+/// keys below length - (tokens - 1 - t), and with a window only the last `window` of those. Keys from capacity() on do
+/// not exist. No other element of the cache has any effect on the request. A token that sees no key gives zeros, and a
+/// log-sum-exp of -inf.
 ///
 /// Every access has one stride for each of the dimensions named beside it. Query head h uses KV head h / group.
 struct Attention {

@@ -46,7 +46,7 @@ Graph plain_spelling(const Problem& problem, const std::vector<TensorType>& type
   if (problem.soft_cap != 0) scores = tanh(scores / problem.soft_cap) * problem.soft_cap;
 
   const Value key = graph.iota(scores.type(), 4);
-  const Value length = reshape(clamp(in[Lengths], 0, static_cast<double>(scores.shape()[4])), {requests, 1, 1, 1, 1});
+  const Value length = reshape(maximum(in[Lengths], 0), {requests, 1, 1, 1, 1});
   const Value own_key = length - static_cast<double>(problem.tokens) + graph.iota(scores.type(), 2);
   Value is_seen = key <= own_key;
   if (problem.window != 0) is_seen = is_seen & (own_key - key < static_cast<double>(problem.window));

@@ -50,7 +50,7 @@ class Segments {
                           static_cast<int>(sequence % p_.row_tiles),
                           length,
                           greatest(first_key, oldest_key(length)),
-                          least<int>(origin + (stop - start) * kUnitKeys, length),
+                          least<int>(origin + (stop - start) * kUnitKeys, end_key(length)),
                           first_key,
                           static_cast<int>(start / share_),
                           static_cast<int>((start + units - 1) / share_ - start / share_ + 1)};
@@ -64,15 +64,17 @@ class Segments {
 
  private:
   DEVICE int length_of(int request) const {
-    return p_.lengths.data == nullptr ? p_.capacity
-                                      : clamped(load<s32>(address_in(p_.lengths, request), 0), p_.capacity);
+    return p_.lengths.data == nullptr ? p_.capacity : greatest(load<s32>(address_in(p_.lengths, request), 0), 0);
   }
 
-  DEVICE int oldest_key(int length) const { return greatest(length - (p_.tokens - 1) - p_.window, 0); }
+  DEVICE int end_key(int length) const { return least(length, p_.capacity); }
+  DEVICE int oldest_key(int length) const {
+    return clamped(greatest(length - (p_.tokens - 1), 0) - p_.window, p_.capacity);
+  }
 
   /// At least 1, since some block must write the zeros of an empty sequence.
   DEVICE uint32 units_of(int length) const {
-    const uint32 units = ceil_div(length, kUnitKeys) - oldest_key(length) / kUnitKeys + p_.overhead;
+    const uint32 units = ceil_div(end_key(length), kUnitKeys) - oldest_key(length) / kUnitKeys + p_.overhead;
     return ceil_div<uint32>(greatest(units, 1U), p_.granule) * p_.granule;
   }
 

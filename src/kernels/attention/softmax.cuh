@@ -38,7 +38,7 @@ class RunningSoftmax {
     UNROLL
     for (int slot = 0; slot < O::kSlots; ++slot) {
       const Row row(p, segment, C::kRows, first_row + O::row(slot));
-      const int end = segment.length - (p.tokens - 1 - row.token);
+      const int end = greatest(segment.length - (p.tokens - 1 - row.token), 0);
       const int begin = greatest(end - p.window, 0);
       const float factor = scale * __shfl_sync(kAllLanes, undo[slot * O::kOctets / O::kSlots], O::row(slot) % 8 * 4);
       rows_[slot] = {begin, static_cast<uint32>(greatest(least(end, segment.end) - begin, 0)), factor, kNoScore, 0};

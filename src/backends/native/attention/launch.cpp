@@ -59,7 +59,7 @@ Problem problem_of(const plan::Attention& a, const Config& config) {
           .pages = narrow(a.pages),
           .page_size = narrow(a.page_size),
           .capacity = narrow(a.capacity()),
-          .window = narrow(a.window == 0 ? a.capacity() : std::min(a.window, a.capacity())),
+          .window = narrow(a.window == 0 ? INT32_MAX : std::min<int64_t>(a.window, INT32_MAX)),
           .scale = static_cast<float>(a.scale),
           .soft_cap = static_cast<float>(a.soft_cap),
           .overhead = narrow(2 * count > config.blocks ? kSegmentBytes / (kUnitKeys * key_bytes(a)) : 0),
