@@ -97,14 +97,13 @@ class CacheRing {
     constexpr int kLinesAtOnce = 32 / kChunks;
     const int index = lane_index() % kChunks, own = lane_index() / kChunks;
     const char* from = first_line + own * stride + index * 16;
-    uint64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     UNROLL
     for (int line = 0; line < kWarpKeys; line += kLinesAtOnce, from += kLinesAtOnce * stride) {
       const int key = first_key + line + own;
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
+      // No cache policy: with one, ptxas 13.0 writes an illegal instruction here.
+      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
                        shared_address(chunk(tile, warp_ * kWarpKeys + line + own, index))),
-                   "l"(from), "r"(key >= segment_.begin && key < segment_.end ? 16 : 0), "l"(policy)
+                   "l"(from), "r"(key >= segment_.begin && key < segment_.end ? 16 : 0)
                    : "memory");
     }
   }
