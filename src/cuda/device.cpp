@@ -68,7 +68,9 @@ std::optional<std::string> unavailable_reason() {
   return failure_of([] {
     CUdevice device = 0;
     // Asking must not make a context, which takes time and memory.
-    if (driver().cuCtxGetDevice(&device) != CUDA_SUCCESS) check(driver().cuDeviceGet(&device, 0), "opening GPU 0");
+    CUcontext context = nullptr;
+    check(driver().cuCtxGetCurrent(&context), "finding the CUDA context");
+    check(context != nullptr ? driver().cuCtxGetDevice(&device) : driver().cuDeviceGet(&device, 0), "opening the GPU");
     check_capability(device);
   });
 }

@@ -86,11 +86,11 @@ class CacheRing {
 
   /// Each lane does so for another step.
   DEVICE void look_up_pages(int step) {
-    const uint32 key = least(first_key(step), p_.capacity - 1);
-    slot_ = key % p_.page_size;
+    const Division place = divide(least(first_key(step), p_.capacity - 1), p_.page_size);
+    slot_ = place.remainder;
     page_ = segment_.request;
     if (p_.page_table.data == nullptr) return;
-    page_ = clamped(load<s32>(address_in(p_.page_table, segment_.request, key / p_.page_size), 0), p_.pages - 1);
+    page_ = clamped(load<s32>(address_in(p_.page_table, segment_.request, place.quotient), 0), p_.pages - 1);
   }
 
   DEVICE void copy(const char* first_line, int64 stride, int first_key, int tile) const {

@@ -2,11 +2,12 @@
 // read once. The time is that of reading it, which mma.sync keeps up with; unlike wgmma it lets each warp go its own
 // way.
 //
-// The generated struct C (backends/native/attention/offer.cpp) provides:
-//   Query, Cache, Half     the formats in memory, and the one that is multiplied
+// The generated struct C (backends/native/attention/launch.cpp) provides:
+//   Query, Cache, Result   the formats in memory
+//   Half                   the one that is multiplied
 //   Orientation            KeysOnM or QueriesOnM, with 16 of the M tile for each of kWarps warps
 //   kRows, kKeys, kStages  the rows of a tile, the keys of a step, and the steps in the ring
-//   kHeadSize, kCapped
+//   kHeadSize, kCapped, kQueryInPairs, kResultInFours
 #pragma once
 
 #include "kernels/attention/merge.cuh"
@@ -44,9 +45,20 @@ DEVICE void attend(const Problem& p, const Segment& segment, char* memory) {
   __syncthreads();
 }
 
+/// The first read of each line of the arguments misses its cache. Here that costs nothing.
+DEVICE void warm_up(const Problem& p) {
+  int bits = 0;
+  UNROLL
+  for (int i = 0; i < sizeof(Problem) / 4; i += 16) bits |= reinterpret_cast<const int*>(&p)[i];
+  if ((bits | p.blocks.value) == 0) __trap();
+}
+
 template <class C>
 DEVICE void run(const Problem& p) {
   extern __shared__ __align__(128) char memory[];
+#ifndef COLD
+  warm_up(p);
+#endif
   // The cache is the caller's, so nothing can be read early. Letting the next kernel in only now has it find one free
   // place on each SM.
   wait_for_previous_kernel();

@@ -8,116 +8,144 @@ namespace fusemm::device::attention {
 
 /// Four dimensions of a record.
 struct Part {
-  float4 sums;
-  float2 tail;  ///< The greatest score and the total weight.
+  float4 sums{};
+  float2 tail{kNoScore, 0};  ///< The greatest score and the total weight.
 
-  DEVICE void add(const Part& other, float weight) {
-    sums = {sums.x + other.sums.x * weight, sums.y + other.sums.y * weight, sums.z + other.sums.z * weight,
-            sums.w + other.sums.w * weight};
-    tail.y += other.tail.y * weight;
+  DEVICE void add(float4 more, float weight) {
+    sums = {sums.x + more.x * weight, sums.y + more.y * weight, sums.z + more.z * weight, sums.w + more.w * weight};
+  }
+
+  /// Takes in `Count` parts. Every `Count` adjacent lanes have the same row, and lane i of them brings part i's tail.
+  template <int Count>
+  DEVICE void absorb(const float4 (&other_sums)[Count], float2 other_tail) {
+    const float top = fmaxf(tail.x, maximum_across<Count - 1>(other_tail.x));
+    const float fading = power_of_two(tail.x - top), weight = power_of_two(other_tail.x - top);
+    Part next{{}, {top, tail.y * fading + sum_across<Count - 1>(other_tail.y * weight)}};
+    next.add(sums, fading);
+    UNROLL
+    for (int i = 0; i < Count; ++i)
+      next.add(other_sums[i], Count == 1 ? weight : __shfl_sync(kAllLanes, weight, i, Count));
+    *this = next;
   }
 };
 
-/// `read(i)` gives part i. `Batch` of them are in flight together.
-template <int Batch>
-DEVICE Part joined(int count, auto read) {
-  Part whole{{}, {kNoScore, 0}};
-  ROLLED
-  for (int first = 0; first < count; first += Batch) {
-    Part parts[Batch];
-    Part next{{}, {whole.tail.x, 0}};
-    UNROLL
-    for (int i = 0; i < Batch; ++i) {
-      parts[i] = read(least(first + i, count - 1));
-      next.tail.x = fmaxf(next.tail.x, parts[i].tail.x);
-    }
-    next.add(whole, power_of_two(whole.tail.x - next.tail.x));
-    UNROLL
-    for (int i = 0; i < Batch; ++i) {
-      if (first + i < count) next.add(parts[i], power_of_two(parts[i].tail.x - next.tail.x));
-    }
-    whole = next;
-  }
-  return whole;
-}
-
+/// Each thread has the same four dimensions of every kRowsAtOnce-th row.
 template <class C>
 class Merge {
   static constexpr int kPitch = C::kHeadSize + kRecordExtra;
   static constexpr int kTileFloats = C::kRows * kPitch;
   static constexpr int kThreads = 32 * C::kWarps;
-
- public:
+  static constexpr int kRowsAtOnce = kThreads / (C::kHeadSize / 4);
   static constexpr int kWarpTiles = C::Orientation::kWarpsShareKeys ? 1 : C::kWarps;
 
+ public:
   /// Where a warp's records go, in the block's shared memory.
   static DEVICE float* records_of(float* memory, int warp) {
     return memory + warp * (kWarpTiles == 1 ? 16 * kPitch : kTileFloats);
   }
 
   DEVICE Merge(const Problem& p, const Segment& segment)
-      : p_(p), segment_(segment), value_factor_(product_of(p.value_factors, segment)) {}
+      : p_(p),
+        segment_(segment),
+        first_block_(segment.start / segment.share),
+        blocks_((segment.start + segment.units - 1) / segment.share - first_block_ + 1),
+        value_factor_(product_of(p.value_factors, segment)) {}
 
   /// Called by all threads, once the warps' records are in `memory`.
   DEVICE void run(const float* memory) const {
-    for_each_part([&](int row, int dimension) {
-      const Part part = joined<kWarpTiles>(kWarpTiles, [&](int warp) {
-        const float* record = memory + warp * kTileFloats + row * kPitch;
-        return Part{*reinterpret_cast<const float4*>(record + dimension),
-                    *reinterpret_cast<const float2*>(record + C::kHeadSize)};
-      });
-      if (segment_.blocks == 1) return finish(part, row, dimension);
-      float* record = tile_of(blockIdx.x) + row * kPitch;
-      *reinterpret_cast<float4*>(record + dimension) = part.sums;
-      if (dimension == 0) *reinterpret_cast<float2*>(record + C::kHeadSize) = part.tail;
-    });
+    ROLLED
+    for (int top = 0; top < rows(); top += kRowsAtOnce) {
+      const int row = top + first_row();
+      const float* record = memory + least(row, C::kRows - 1) * kPitch;
+      float4 sums[kWarpTiles];
+      UNROLL
+      for (int warp = 0; warp < kWarpTiles; ++warp) {
+        sums[warp] = *reinterpret_cast<const float4*>(record + warp * kTileFloats + dimension());
+      }
+      Part whole;
+      whole.absorb(sums,
+                   *reinterpret_cast<const float2*>(record + threadIdx.x % kWarpTiles * kTileFloats + C::kHeadSize));
+      if (row < rows()) blocks_ == 1 ? finish(whole, row) : publish(whole, row);
+    }
     // Only one sequence that starts in a block can go on beyond it, so that block's counter is the sequence's.
-    if (segment_.blocks == 1 || !is_last_to_arrive(p_.arrivals + segment_.first_block, segment_.blocks, kThreads))
-      return;
-    for_each_part([&](int row, int dimension) {
-      const Part part = joined<16>(segment_.blocks, [&](int i) {
-        const float* record = tile_of(segment_.first_block + i) + row * kPitch;
-        return Part{__ldcg(reinterpret_cast<const float4*>(record + dimension)),
-                    __ldcg(reinterpret_cast<const float2*>(record + C::kHeadSize))};
-      });
-      finish(part, row, dimension);
-    });
+    if (blocks_ > 1 && is_last_to_arrive(p_.arrivals + first_block_, blocks_, kThreads)) join_blocks();
   }
 
  private:
-  DEVICE void for_each_part(auto visit) const {
-    constexpr uint32 kParts = C::kHeadSize / 4;
-    const uint32 rows = least(C::kRows, p_.tokens * p_.group - segment_.row_tile * C::kRows);
+  static DEVICE int first_row() { return threadIdx.x / (C::kHeadSize / 4); }
+  static DEVICE int dimension() { return threadIdx.x % (C::kHeadSize / 4) * 4; }
+  DEVICE int rows() const { return least<int>(C::kRows, p_.tokens * p_.group.value - segment_.row_tile * C::kRows); }
+
+  /// A sequence's tiles are adjacent, and end before those of the next, which starts no earlier than this one ends.
+  DEVICE float* record_of(int block, int row) const {
+    return p_.records + (first_block_ + block) * kTileFloats + row * kPitch;
+  }
+
+  DEVICE void publish(const Part& part, int row) const {
+    float* record = record_of(blockIdx.x, row);
+    *reinterpret_cast<float4*>(record + dimension()) = part.sums;
+    if (dimension() == 0) *reinterpret_cast<float2*>(record + C::kHeadSize) = part.tail;
+  }
+
+  /// Its time is that of its trips to L2, so each trip takes as many parts as the registers hold.
+  DEVICE void join_blocks() const {
+    constexpr int kPartsInFlight = C::kWarps == 4 || C::kRows > 8 ? 32 : 16;
+    constexpr int kRowsInFlight = least(ceil_div(C::kRows, kRowsAtOnce), 4);
+    constexpr int kBlocksInFlight = least(kPartsInFlight / kRowsInFlight, 16);
     ROLLED
-    for (uint32 i = threadIdx.x; i < rows * kParts; i += kThreads) visit(i / kParts, i % kParts * 4);
+    for (int top = 0; top < rows(); top += kRowsInFlight * kRowsAtOnce) {
+      const int row = top + first_row();
+      Part wholes[kRowsInFlight];
+      ROLLED
+      for (int block = 0; block < blocks_; block += kBlocksInFlight) {
+        float4 sums[kRowsInFlight][kBlocksInFlight]{};
+        float2 tails[kRowsInFlight];
+        UNROLL
+        for (int r = 0; r < kRowsInFlight; ++r) {
+          const float* record = record_of(first_block_ + block, row) + r * kRowsAtOnce * kPitch;
+          const int count = row + r * kRowsAtOnce < rows() ? blocks_ - block : 0;
+          const int own = threadIdx.x % kBlocksInFlight;
+          tails[r] = own < count ? __ldcg(reinterpret_cast<const float2*>(record + own * kTileFloats + C::kHeadSize))
+                                 : Part{}.tail;
+          UNROLL
+          for (int b = 0; b < kBlocksInFlight; ++b) {
+            if (b < count) sums[r][b] = __ldcg(reinterpret_cast<const float4*>(record + b * kTileFloats + dimension()));
+          }
+        }
+        UNROLL
+        for (int r = 0; r < kRowsInFlight; ++r) wholes[r].absorb(sums[r], tails[r]);
+      }
+      UNROLL
+      for (int r = 0; r < kRowsInFlight; ++r) {
+        if (row + r * kRowsAtOnce < rows()) finish(wholes[r], row + r * kRowsAtOnce);
+      }
+    }
   }
 
-  /// A block has one tile for a sequence that goes on from the block before, and one for a sequence that it starts.
-  DEVICE float* tile_of(int block) const {
-    return p_.records + (2 * block + (block == segment_.first_block)) * kTileFloats;
-  }
-
-  DEVICE void finish(const Part& part, int index, int dimension) const {
+  DEVICE void finish(const Part& part, int index) const {
+    using Result = typename C::Result;
     const Row row(p_, segment_, C::kRows, index);
     const float total = part.tail.y;
-    const float sums[4]{part.sums.x, part.sums.y, part.sums.z, part.sums.w};
     const float factor = quick_divide(value_factor_, total);
+    float values[4]{part.sums.x, part.sums.y, part.sums.z, part.sums.w};
     UNROLL
-    for (int i = 0; i < 4; ++i) {
-      char* const to = address_in(p_.result, segment_.request, row.token, row.head, dimension + i);
-      const float value = total == 0 ? 0 : sums[i] * factor;
-      if (p_.result.type == Float::F32) store<f32>(to, 0, value);
-      if (p_.result.type == Float::BF16) store<bf16>(to, 0, value);
-      if (p_.result.type == Float::F16) store<f16>(to, 0, value);
+    for (float& value : values) value = total == 0 ? 0 : value * factor;
+    char* const line = address_in(p_.result, segment_.request, row.token, row.head);
+    if constexpr (C::kResultInFours) {
+      store_run<Result, 4>(line, dimension(), values);
+    } else {
+      UNROLL
+      for (int i = 0; i < 4; ++i) store<Result>(line + (dimension() + i) * p_.result.strides[3], 0, values[i]);
     }
-    if (dimension == 0 && p_.log_sum_exp.data != nullptr) {
+    if (p_.log_sum_exp.data != nullptr && dimension() == 0) {
       store<f32>(address_in(p_.log_sum_exp, segment_.request, row.token, row.head), 0,
-                 (part.tail.x + (log2f(total) - kTopExponent)) * (1 / kLog2E));
+                 (part.tail.x + (__log2f(total) - kTopExponent)) * (1 / kLog2E));
     }
   }
 
   const Problem& p_;
   const Segment& segment_;
+  const int first_block_, blocks_;  ///< Those that share the sequence.
   const float value_factor_;
 };
 

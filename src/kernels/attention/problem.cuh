@@ -1,6 +1,8 @@
 // What the host tells the attention kernel at launch. Plain C++: the host includes this too.
 #pragma once
 
+#include "kernels/divisor.cuh"
+
 namespace fusemm::device::attention {
 
 /// Keys are dealt out in units of this many. A page is a whole number of them.
@@ -15,7 +17,7 @@ enum class Float : int { F32, BF16, F16 };
 struct View {
   char* data;            ///< Null if there is no such tensor.
   long long strides[4];  ///< In bytes.
-  Float type;            ///< Of those that are read or written too seldom to specialize the kernel.
+  Float type;            ///< Of a factor, which is read too seldom to specialize the kernel.
 };
 
 struct Problem {
@@ -26,14 +28,18 @@ struct Problem {
   float* records;                                                 ///< Two tiles of them for each block.
   unsigned* arrivals;                                             ///< One counter for each block.
 
-  int requests, tokens, kv_heads, group;
-  int row_tiles;  ///< A KV head's rows are its query heads for each token in turn.
-  int pages, page_size, capacity, window;
-  float scale, soft_cap;
+  int requests, tokens, kv_heads;
+  Divisor group;
+  Divisor row_tiles;  ///< A KV head's rows are its query heads for each token in turn.
+  Divisor page_size;
+  int pages, capacity, window;
+  int table_bytes;        ///< If the page table is small enough to be fetched whole, beside the lengths. Otherwise 0.
+  float scale, soft_cap;  ///< A score in base 2 is product * scale, or with a cap, soft_cap * tanh of that.
 
-  /// A sequence counts as its keys' units plus `overhead`, rounded up to `granule`. A block takes at least
-  /// `least_share`.
-  int overhead, granule, least_share;
+  /// A sequence counts as its keys' units plus `overhead`, rounded up to `granule`. Each of `blocks` takes an equal
+  /// share, but at least `least_share`.
+  int overhead, least_share;
+  Divisor granule, blocks;
 };
 
 }  // namespace fusemm::device::attention

@@ -29,12 +29,14 @@ class RunningSoftmax {
  public:
   /// `first_row` is the warp's, within the tile.
   DEVICE RunningSoftmax(const Problem& p, const Segment& segment, int first_row) : soft_cap_(p.soft_cap) {
-    const float scale = p.scale * product_of(p.score_factors, segment) * (C::kCapped ? 1 / p.soft_cap : kLog2E);
-    float undo[O::kOctets];
     UNROLL
     for (int i = 0; i < O::kOctets; ++i) {
-      undo[i] = read_query(p, segment, Row(p, segment, C::kRows, first_row + 8 * i + lane_index() / 4), i);
+      read_query(p, segment, Row(p, segment, C::kRows, first_row + 8 * i + lane_index() / 4), i);
     }
+    const float scale = p.scale * product_of(p.score_factors, segment);
+    float undo[O::kOctets];
+    UNROLL
+    for (int i = 0; i < O::kOctets; ++i) undo[i] = convert_query(i);
     UNROLL
     for (int slot = 0; slot < O::kSlots; ++slot) {
       const Row row(p, segment, C::kRows, first_row + O::row(slot));
@@ -102,28 +104,39 @@ class RunningSoftmax {
     float total;  ///< Of this thread's keys alone.
   };
 
-  /// Returns what the scores must be multiplied by. f16 lacks bf16's range, so such a row is first brought into it.
-  DEVICE float read_query(const Problem& p, const Segment& segment, const Row& row, int octet) {
-    using Query = typename C::Query;
-    constexpr bool kRescales = kSame<Query, bf16> && kSame<Half, f16>;
+  /// As it lies in memory, so that nothing here waits for a load.
+  DEVICE void read_query(const Problem& p, const Segment& segment, const Row& row, int octet) {
+    using Bits = typename C::Query::Bits;
     const char* line = address_in(p.query, segment.request, row.token, row.head);
-    float largest = 0;
     UNROLL
     for (int i = 0; i < 2 * kDimensionBlocks; ++i) {
-      const int64 dimension = i / 2 * 16 + Ring::key_dimension(i % 2);
-      const float first = load<Query>(line + dimension * p.query.strides[3], 0);
-      const float second = load<Query>(line + (dimension + 1) * p.query.strides[3], 0);
-      query_[i / 2][octet].halves[i % 2] =
-          kRescales ? bf16::encode_pair(first, second) : Half::encode_pair(first, second);
-      largest = fmaxf(largest, fmaxf(fabsf(first), fabsf(second)));
+      const int dimension = i / 2 * 16 + Ring::key_dimension(i % 2);
+      const auto element = [&](int n) {
+        return *reinterpret_cast<const Bits*>(line + (dimension + n) * p.query.strides[3]);
+      };
+      query_[i / 2][octet].halves[i % 2] = C::kQueryInPairs ? Run<typename C::Query, 2>::load(line, dimension).word[0]
+                                                            : element(0) | element(1) << C::Query::kBits;
     }
-    if (!kRescales) return 1;
-    const int shift = greatest(__float_as_int(maximum_across<0b11>(largest)) >> 23, 15) - 127 - 14;
+  }
+
+  /// Returns what the scores must be multiplied by. f16 lacks bf16's range, so such a row is first brought into it.
+  DEVICE float convert_query(int octet) {
+    using Query = typename C::Query;
+    if constexpr (kSame<Query, Half>) return 1;
+    int shift = 0;
+    if constexpr (kSame<Query, bf16>) {
+      uint32 exponents = 0;
+      UNROLL
+      for (int i = 0; i < 2 * kDimensionBlocks; ++i)
+        exponents = __vmaxu2(exponents, query_[i / 2][octet].halves[i % 2] & 0x7f807f80);
+      const float largest = maximum_across<0b11>(fmaxf(bf16::decode(exponents), bf16::decode(exponents >> 16)));
+      shift = greatest(__float_as_int(largest) >> 23, 15) - 127 - 14;
+    }
     const float gain = __int_as_float((127 - shift) << 23);
     UNROLL
     for (int i = 0; i < 2 * kDimensionBlocks; ++i) {
       uint32& word = query_[i / 2][octet].halves[i % 2];
-      word = f16::encode_pair(bf16::decode(word) * gain, bf16::decode(word >> 16) * gain);
+      word = Half::encode_pair(Query::decode(word) * gain, Query::decode(word >> Query::kBits) * gain);
     }
     return __int_as_float((127 + shift) << 23);
   }
@@ -159,7 +172,7 @@ class RunningSoftmax {
     bool rises = false;
     for_each_score(scores, [&](float& score, RowState& row, int key) {
       score *= row.factor;
-      if (C::kCapped) score = coarse_tanh(score) * (soft_cap_ * kLog2E);
+      if (C::kCapped) score = coarse_tanh(score) * soft_cap_;
       if (static_cast<uint32>(first_key + key - row.begin) >= row.visible) score = negative_infinity();
       row.top = fmaxf(row.top, score);
     });

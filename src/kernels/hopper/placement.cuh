@@ -21,15 +21,6 @@ struct Work {
   }
 };
 
-struct Division {
-  int quotient, remainder;
-};
-
-DEVICE Division divide(uint32 number, const Divisor& by) {
-  const uint32 quotient = (__umulhi(number, by.multiplier) + number) >> by.shift;
-  return {static_cast<int>(quotient), static_cast<int>(number - quotient * by.value)};
-}
-
 /// A block's place in its cluster.
 struct Placement {
   const Schedule& schedule;

@@ -4,6 +4,8 @@
 // kernel's choice, so the shared code speaks only of left and right.
 #pragma once
 
+#include "kernels/divisor.cuh"
+
 namespace fusemm::device {
 
 inline constexpr int kMostStages = 24;
@@ -12,12 +14,6 @@ inline constexpr int kBarrierBytes = 8 * (2 * kMostStages + 12);  ///< And the o
 // Policies for L2.
 inline constexpr unsigned long long kEvictNormal = 0x1000000000000000;
 inline constexpr unsigned long long kEvictFirst = 0x12F0000000000000;
-
-/// Divides numbers below 2^31 by a multiplication. A real division is forty dependent instructions, and a block has a
-/// dozen of them to do before its first load.
-struct Divisor {
-  unsigned value, multiplier, shift;
-};
 
 struct Source {
   unsigned long long cache_policy;

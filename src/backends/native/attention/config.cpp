@@ -34,8 +34,9 @@ std::set<int> grids_for(const plan::Attention& attention, const Config& config, 
   std::set<int> grids;
   for (const int places : {target.sm_count, (fits_twice(attention, config, target) ? 2 : 1) * target.sm_count}) {
     grids.insert(places);
-    if (count > places) grids.insert(static_cast<int>(ceil_div(count, ceil_div(count, places))));
-    for (int64_t parts = places / count; parts >= 1; parts = parts > 16 ? parts / 2 : 0) {
+    const int64_t even = count > places ? ceil_div(count, ceil_div(count, places)) : places / count * count;
+    if (places == target.sm_count || 10 * even >= 9 * places) grids.insert(static_cast<int>(even));
+    for (int64_t parts = places / count / 2; parts >= 2 && places == target.sm_count; parts /= 2) {
       grids.insert(static_cast<int>(count * parts));
     }
   }
@@ -66,7 +67,7 @@ int64_t shared_bytes(const plan::Attention& attention, const Config& config) {
 }
 
 int residents_by_registers(const plan::Attention& attention, const Config& config) {
-  const bool is_light = config.keys_on_m && config.rows() * attention.head_size <= 1024;
+  const bool is_light = config.keys_on_m && config.rows() == 8 && attention.head_size <= 128;
   return config.m == 64 || is_light ? 2 : 1;
 }
 

@@ -1,6 +1,7 @@
 #include "backends/native/attention/launch.h"
 
 #include <algorithm>
+#include <numbers>
 
 #include "backends/native/codegen/scalars.h"
 #include "cuda/kernel.h"
@@ -10,6 +11,7 @@
 namespace fusemm::native::attention {
 namespace {
 
+using device::divisor;
 using device::attention::Float;
 using device::attention::kUnitKeys;
 using device::attention::Problem;
@@ -46,6 +48,14 @@ void bind(Problem& problem, const plan::Attention& a, const plan::Bindings& bind
   problem.arrivals = static_cast<unsigned*>(bindings.state);
 }
 
+int small_table_bytes(const plan::Attention& a) {
+  constexpr int64_t kMostBytes = 4096;
+  if (!a.page_table) return 0;
+  const int64_t span =
+      a.page_table->offset({a.requests - 1, 0, a.pages_per_request - 1}) - a.page_table->offset({}) + 1;
+  return span > 0 && 4 * span <= kMostBytes ? static_cast<int>(4 * span) : 0;
+}
+
 /// All but the addresses.
 Problem problem_of(const plan::Attention& a, const Config& config) {
   constexpr int64_t kSegmentBytes = 32 << 10;  // What an SM could read while it starts and ends a segment.
@@ -54,48 +64,53 @@ Problem problem_of(const plan::Attention& a, const Config& config) {
   return {.requests = narrow(a.requests),
           .tokens = narrow(a.tokens),
           .kv_heads = narrow(a.kv_heads),
-          .group = narrow(a.group),
-          .row_tiles = narrow(row_tiles(a, config)),
+          .group = divisor(a.group),
+          .row_tiles = divisor(row_tiles(a, config)),
+          .page_size = divisor(a.page_size),
           .pages = narrow(a.pages),
-          .page_size = narrow(a.page_size),
           .capacity = narrow(a.capacity()),
           .window = narrow(a.window == 0 ? INT32_MAX : std::min<int64_t>(a.window, INT32_MAX)),
-          .scale = static_cast<float>(a.scale),
-          .soft_cap = static_cast<float>(a.soft_cap),
+          .table_bytes = small_table_bytes(a),
+          .scale = static_cast<float>(a.scale * (a.soft_cap == 0 ? std::numbers::log2e : 1 / a.soft_cap)),
+          .soft_cap = static_cast<float>(a.soft_cap * std::numbers::log2e),
           .overhead = narrow(2 * count > config.blocks ? kSegmentBytes / (kUnitKeys * key_bytes(a)) : 0),
-          .granule = narrow(std::max<int64_t>(1, config.blocks / count)),
-          .least_share = 8};
+          .least_share = 8,
+          .granule = divisor(std::max<int64_t>(1, config.blocks / count)),
+          .blocks = divisor(config.blocks)};
 }
 
 }  // namespace
 
-plan::KernelSource generate(const plan::Attention& attention, const Config& config) {
+plan::KernelSource generate(const Task& task, const Config& config) {
+  const plan::Attention& attention = task.attention;
   const DType cache = attention.keys.dtype;
   return {"fusemm_attention",
           format("#include \"kernels/attention/kernel.cuh\"\n\n"
                  "using namespace fusemm::device;\n\n"
                  "struct Config {{\n"
-                 "  using Query = {};\n  using Cache = {};\n  using Half = {};\n  using Orientation = attention::{};\n"
+                 "  using Query = {};\n  using Cache = {};\n  using Half = {};\n  using Result = {};\n  using "
+                 "Orientation = attention::{};\n"
                  "  static constexpr int kWarps = {}, kRows = {}, kKeys = {}, kStages = {}, kHeadSize = {};\n"
-                 "  static constexpr bool kCapped = {};\n"
+                 "  static constexpr bool kCapped = {}, kQueryInPairs = {}, kResultInFours = {};\n"
                  "}};\n\n"
                  "extern \"C\" __global__ void __launch_bounds__({}, {}) fusemm_attention(\n"
                  "    const __grid_constant__ attention::Problem problem) {{\n"
                  "  attention::run<Config>(problem);\n"
                  "}}\n",
                  format_name(attention.query.dtype), format_name(cache),
-                 format_name(ir::is_fp8(cache) ? DType::F16 : cache),
+                 format_name(ir::is_fp8(cache) ? DType::F16 : cache), format_name(attention.result.dtype),
                  config.keys_on_m ? format("KeysOnM<{}>", config.rows()) : "QueriesOnM", config.m / 16, config.rows(),
-                 config.keys(), config.stages, attention.head_size, attention.soft_cap != 0, config.threads(),
-                 residents_by_registers(attention, config))};
+                 config.keys(), config.stages, attention.head_size, attention.soft_cap != 0, task.query_in_pairs,
+                 task.result_in_fours, config.threads(), residents_by_registers(attention, config))};
 }
 
-plan::Launcher load(const plan::Attention& attention, const Config& config, const plan::Target& target, bool overlap) {
-  const cuda::Kernel kernel(cuda::compile(generate(attention, config), target));
+plan::Launcher load(const Task& task, const Config& config) {
+  const plan::Attention& attention = task.attention;
+  const cuda::Kernel kernel(cuda::compile(generate(task, config), task.target));
   const cuda::LaunchShape shape{.grid = {static_cast<unsigned>(config.blocks), 1, 1},
                                 .threads = static_cast<unsigned>(config.threads()),
                                 .shared_bytes = static_cast<unsigned>(shared_bytes(attention, config)),
-                                .overlap = overlap && target.capability >= 90};
+                                .overlap = task.overlap && task.target.capability >= 90};
   return [=, unbound = problem_of(attention, config)](const plan::Bindings& bindings) {
     Problem problem = unbound;
     bind(problem, attention, bindings);

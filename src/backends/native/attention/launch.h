@@ -5,8 +5,16 @@
 
 namespace fusemm::native::attention {
 
-plan::KernelSource generate(const plan::Attention& attention, const Config& config);
+/// A step, with what the kernel needs of its request.
+struct Task {
+  plan::Attention attention;
+  bool query_in_pairs = false, result_in_fours = false;  ///< Whether such runs are adjacent and aligned.
+  plan::Target target;
+  bool overlap = true;
+};
 
-plan::Launcher load(const plan::Attention& attention, const Config& config, const plan::Target& target, bool overlap);
+plan::KernelSource generate(const Task& task, const Config& config);
+
+plan::Launcher load(const Task& task, const Config& config);
 
 }  // namespace fusemm::native::attention

@@ -43,17 +43,20 @@ std::string refusal_of(const plan::Attention& a, const plan::Request& request) {
 
 plan::Offer offer_attention(const plan::Attention& step, const plan::Request& request) {
   if (std::string refusal = refusal_of(step, request); !refusal.empty()) return plan::Offer::refuse(refusal);
-  const auto shared = std::make_shared<const plan::Attention>(step);
+  const auto has_runs = [&](const plan::Access& access, int run) {
+    return access.stride(plan::Column) == 1 &&
+           access.vector_width(plan::Column, request.buffers[access.buffer].alignment, run) == run;
+  };
+  const auto task = std::make_shared<const attention::Task>(
+      attention::Task{step, has_runs(step.query, 2), has_runs(step.result, 4), request.target, request.overlap});
   plan::Offer offer;
   for (const attention::Config& config : attention::configurations(step, request.target)) {
-    offer.candidates.push_back(
-        {.kernel = name_of(config),
-         .estimated_us = estimate_us(step, config, request.target),
-         .scratch_bytes = 2 * tile_bytes(step, config) * config.blocks,
-         .state_bytes = int64_t{4} * config.blocks,
-         .source = [=] { return generate(*shared, config); },
-         .load = [=, target = request.target,
-                  overlap = request.overlap] { return load(*shared, config, target, overlap); }});
+    offer.candidates.push_back({.kernel = name_of(config),
+                                .estimated_us = estimate_us(step, config, request.target),
+                                .scratch_bytes = 2 * tile_bytes(step, config) * config.blocks,
+                                .state_bytes = int64_t{4} * config.blocks,
+                                .source = [=] { return generate(*task, config); },
+                                .load = [=] { return load(*task, config); }});
   }
   if (offer.candidates.empty()) offer.refusal = "no tile fits in the card's shared memory";
   return offer;

@@ -17,11 +17,11 @@ struct Load {
   double batch, m;
 };
 
-/// All experts alike, or an eighth of them with every token. A masked buffer is taken to be half full.
+/// All experts alike, or a quarter of them with every token. A masked buffer is taken to be half full.
 Load load_of(const Problem& problem, bool skewed) {
   const auto batch = static_cast<double>(problem.batch), m = static_cast<double>(problem.m);
   if (!problem.groups) return {batch, m};
-  const double busy = skewed ? std::ceil(batch / 8) : batch;
+  const double busy = skewed ? std::ceil(batch / 4) : batch;
   if (problem.groups->masked) return {busy, std::ceil(skewed ? m : m / 2)};
   return {std::min(busy, m), std::ceil(m / busy)};
 }
@@ -139,7 +139,9 @@ class Estimate {
       return tokens_ * config_.left() * machine_.exchange_per_element + (config_.split - 1) * machine_.per_split;
     }
     const double scattering = config_.transposed && problem_.int4() == nullptr ? machine_.scattered_per_element : 0;
-    return machine_.tile_overhead +
+    const int64_t slices =
+        ceil_div(config_.transposed ? config_.right : config_.blocks * layout_.columns, layout_.slice);
+    return machine_.tile_overhead + static_cast<double>(slices) * machine_.per_slice +
            tokens_ * layout_.columns * (problem_.result_bytes * machine_.staged_per_byte + scattering);
   }
 

@@ -7,31 +7,31 @@ namespace fusemm::native::hopper {
 /// The model's constants, fitted to an H100 over many shapes (docs/kernels.md). Times are in nanoseconds.
 struct Machine {
   // Tensor cores, for one instruction: by its right rows, by the shared memory that it reads, and a promotion.
-  double mma_per_row = 0.174;
-  double mma_per_read_byte = 0.00596;
-  double promotion_per_row = 0.0187;
-  double scaling_per_row = 0.0162, fine_scaling_per_row = 0.297;  ///< More, with a scale for each granule or each row.
+  double mma_per_row = 0.17;
+  double mma_per_read_byte = 0.00578;
+  double promotion_per_row = 0.0173;
+  double scaling_per_row = 0.0176, fine_scaling_per_row = 0.305;  ///< More, with a scale for each granule or each row.
   // Decoding 4-bit weights, for one word in each thread of a warpgroup.
-  double half_word = 12.3, half_word_per_token = 0.19;
-  double fp8_word = 11.8, fp8_word_per_token = 0.112;
+  double half_word = 12.2, half_word_per_token = 0.185;
+  double fp8_word = 11.7, fp8_word_per_token = 0.109;
   // What one warpgroup cannot hide by itself, for each stage and for each of its instructions.
-  double stage_latency = 34.1, mma_latency = 3.54, promotion_latency = 29.4;
+  double stage_latency = 35.1, mma_latency = 3.97, promotion_latency = 24.3;
   // Memory.
-  double sm_bytes_per_ns = 299;
-  double sm_weight_bytes_per_ns = 84.1;
-  double load_latency = 874;
-  double short_run_penalty = 0.127;     ///< Of reading weights 128 bytes at a time.
-  double reread_penalty = 0.238;        ///< Of several clusters asking for the same weights at about the same time.
-  double power_per_l2_byte = 9.33e-06;  ///< Traffic takes power, which a busy card then lacks for its clock.
-  double power_per_reread_byte = 7.01e-05;
+  double sm_bytes_per_ns = 343;
+  double sm_weight_bytes_per_ns = 83.9;
+  double load_latency = 871;
+  double short_run_penalty = 0.118;     ///< Of reading weights 128 bytes at a time.
+  double reread_penalty = 0.244;        ///< Of several clusters asking for the same weights at about the same time.
+  double power_per_l2_byte = 1.09e-05;  ///< Traffic takes power, which a busy card then lacks for its clock.
+  double power_per_reread_byte = 9.4e-05;
   // Ends of a tile, and of the kernel.
-  double staged_per_byte = 0.016, scattered_per_element = 0.0498, tile_overhead = 263;
-  double exchange_per_element = 0.344, cluster_overhead = 400, per_split = 199;
-  double launch = 527, cold_start = 1130, shared_start = 99.5, crowding = 688;
+  double staged_per_byte = 0.0162, scattered_per_element = 0.0569, per_slice = 28.4, tile_overhead = 319;
+  double exchange_per_element = 0.352, cluster_overhead = 410, per_split = 205;
+  double launch = 489, cold_start = 1110, shared_start = 87.3, crowding = 678;
   /// The memory idles between two kernels, unless the second has about this much to preload.
-  double memory_pause = 135, bridging_bytes = 4.32e+07;
+  double memory_pause = 105, bridging_bytes = 5.91e+07;
   /// Limits that are close add up somewhat: they combine as norms of these orders, within an SM and over the card.
-  double softness = 3.77, outer_softness = 3.68;
+  double softness = 3.71, outer_softness = 3.67;
 };
 
 /// The bytes that the order of tiles has the card's memory deliver more than once.

@@ -1,7 +1,6 @@
 #include "backends/native/hopper/launch.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "backends/native/hopper/source.h"
 #include "cuda/kernel.h"
@@ -11,6 +10,7 @@
 namespace fusemm::native::hopper {
 namespace {
 
+using device::divisor;
 using device::kEvictFirst;
 using device::kEvictNormal;
 
@@ -44,12 +44,6 @@ Box box_of(const Lines& data, int64_t length, int64_t lines, bool swizzled) {
   box.shape.swizzle_bytes = swizzled && bytes(length) > 16 ? static_cast<int>(bytes(length)) : 0;
   box.shape.promotion_bytes = 256;
   return box;
-}
-
-device::Divisor divisor(int64_t value) {
-  const auto by = static_cast<std::uint64_t>(value);
-  const unsigned shift = std::bit_width(by - 1);
-  return {static_cast<unsigned>(by), static_cast<unsigned>((((std::uint64_t{1} << shift) - by) << 32) / by + 1), shift};
 }
 
 /// One operand's maps, in the order of its feed's `Maps`.
