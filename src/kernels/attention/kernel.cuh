@@ -50,15 +50,13 @@ DEVICE void warm_up(const Problem& p) {
   int bits = 0;
   UNROLL
   for (int i = 0; i < sizeof(Problem) / 4; i += 16) bits |= reinterpret_cast<const int*>(&p)[i];
-  if ((bits | p.blocks.value) == 0) __trap();
+  if ((bits | p.blocks.value) == 0) __trap();  // Never, but it keeps the reads.
 }
 
 template <class C>
 DEVICE void run(const Problem& p) {
   extern __shared__ __align__(128) char memory[];
-#ifndef COLD
   warm_up(p);
-#endif
   // The cache is the caller's, so nothing can be read early. Letting the next kernel in only now has it find one free
   // place on each SM.
   wait_for_previous_kernel();

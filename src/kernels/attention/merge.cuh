@@ -23,8 +23,7 @@ struct Part {
     Part next{{}, {top, tail.y * fading + sum_across<Count - 1>(other_tail.y * weight)}};
     next.add(sums, fading);
     UNROLL
-    for (int i = 0; i < Count; ++i)
-      next.add(other_sums[i], Count == 1 ? weight : __shfl_sync(kAllLanes, weight, i, Count));
+    for (int i = 0; i < Count; ++i) next.add(other_sums[i], __shfl_sync(kAllLanes, weight, i, Count));
     *this = next;
   }
 };
@@ -36,6 +35,7 @@ class Merge {
   static constexpr int kTileFloats = C::kRows * kPitch;
   static constexpr int kThreads = 32 * C::kWarps;
   static constexpr int kRowsAtOnce = kThreads / (C::kHeadSize / 4);
+  static constexpr int kRowsInFlight = least(ceil_div(C::kRows, kRowsAtOnce), 4);
   static constexpr int kWarpTiles = C::Orientation::kWarpsShareKeys ? 1 : C::kWarps;
 
  public:
@@ -53,22 +53,10 @@ class Merge {
 
   /// Called by all threads, once the warps' records are in `memory`.
   DEVICE void run(const float* memory) const {
-    ROLLED
-    for (int top = 0; top < rows(); top += kRowsAtOnce) {
-      const int row = top + first_row();
-      const float* record = memory + least(row, C::kRows - 1) * kPitch;
-      float4 sums[kWarpTiles];
-      UNROLL
-      for (int warp = 0; warp < kWarpTiles; ++warp) {
-        sums[warp] = *reinterpret_cast<const float4*>(record + warp * kTileFloats + dimension());
-      }
-      Part whole;
-      whole.absorb(sums,
-                   *reinterpret_cast<const float2*>(record + threadIdx.x % kWarpTiles * kTileFloats + C::kHeadSize));
-      if (row < rows()) blocks_ == 1 ? finish(whole, row) : publish(whole, row);
-    }
+    if (blocks_ == 1) return join_warps(memory, [&](const Part& part, int row) { finish(part, row); });
+    join_warps(memory, [&](const Part& part, int row) { publish(part, row); });
     // Only one sequence that starts in a block can go on beyond it, so that block's counter is the sequence's.
-    if (blocks_ > 1 && is_last_to_arrive(p_.arrivals + first_block_, blocks_, kThreads)) join_blocks();
+    if (is_last_to_arrive(p_.arrivals + first_block_, blocks_, kThreads)) join_blocks();
   }
 
  private:
@@ -87,10 +75,36 @@ class Merge {
     if (dimension() == 0) *reinterpret_cast<float2*>(record + C::kHeadSize) = part.tail;
   }
 
+  DEVICE void join_warps(const float* memory, auto take) const {
+    ROLLED
+    for (int top = 0; top < rows(); top += kRowsInFlight * kRowsAtOnce) {
+      Part wholes[kRowsInFlight];
+      UNROLL
+      for (int r = 0; r < kRowsInFlight; ++r) {
+        const float* record = memory + least(top + r * kRowsAtOnce + first_row(), C::kRows - 1) * kPitch;
+        float4 sums[kWarpTiles];
+        UNROLL
+        for (int warp = 0; warp < kWarpTiles; ++warp) {
+          sums[warp] = *reinterpret_cast<const float4*>(record + warp * kTileFloats + dimension());
+        }
+        const auto tail =
+            *reinterpret_cast<const float2*>(record + threadIdx.x % kWarpTiles * kTileFloats + C::kHeadSize);
+        kWarpTiles == 1 ? void(wholes[r] = {sums[0], tail}) : wholes[r].absorb(sums, tail);
+      }
+      for_each_row(wholes, top, take);
+    }
+  }
+
+  DEVICE void for_each_row(const Part (&parts)[kRowsInFlight], int top, auto take) const {
+    UNROLL
+    for (int r = 0; r < kRowsInFlight; ++r) {
+      if (const int row = top + r * kRowsAtOnce + first_row(); row < rows()) take(parts[r], row);
+    }
+  }
+
   /// Its time is that of its trips to L2, so each trip takes as many parts as the registers hold.
   DEVICE void join_blocks() const {
     constexpr int kPartsInFlight = C::kWarps == 4 || C::kRows > 8 ? 32 : 16;
-    constexpr int kRowsInFlight = least(ceil_div(C::kRows, kRowsAtOnce), 4);
     constexpr int kBlocksInFlight = least(kPartsInFlight / kRowsInFlight, 16);
     ROLLED
     for (int top = 0; top < rows(); top += kRowsInFlight * kRowsAtOnce) {
@@ -115,10 +129,7 @@ class Merge {
         UNROLL
         for (int r = 0; r < kRowsInFlight; ++r) wholes[r].absorb(sums[r], tails[r]);
       }
-      UNROLL
-      for (int r = 0; r < kRowsInFlight; ++r) {
-        if (row + r * kRowsAtOnce < rows()) finish(wholes[r], row + r * kRowsAtOnce);
-      }
+      for_each_row(wholes, top, [&](const Part& part, int index) { finish(part, index); });
     }
   }
 

@@ -87,19 +87,6 @@ class Barrier {
 #endif
   }
 
-  /// For long waits: the warp sleeps where it would poll, which leaves more power to the clock.
-  DEVICE void wait_asleep(uint32 parity) {
-#if defined(FUSEMM_WATCHDOG) || defined(POLL)
-    wait(parity);
-#else
-    asm volatile(
-        "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 1000000; @!p bra again; }" ::"r"(
-            address()),
-        "r"(parity)
-        : "memory");
-#endif
-  }
-
   DEVICE bool is_complete(uint32 parity) {
     uint32 complete;
     asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"

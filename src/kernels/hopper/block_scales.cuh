@@ -51,7 +51,7 @@ class BlockScales {
     const int right_end = C::kTransposed ? work.token_end : arguments.columns;
     ROLLED
     for (int first = work.first_step * Pages::kSlabsPerStep; first < end; first += C::kPageSlabs, ++turn_) {
-      pages_.empty[page()].wait_asleep(parity() ^ 1);
+      pages_.empty[page()].wait(parity() ^ 1);
       const Slabs slabs{work.batch, first, least(end - first, C::kPageSlabs), schedule.scale_slabs - first, thread};
       // On the first page, what is constant need not wait for the kernel before.
       ROLLED

@@ -110,7 +110,7 @@ DEVICE void tiled(const OperandMaps<C>& operands, const ResultMaps<C>& results, 
         const Work work = jobs.work(job);
         scales.supply(arguments, schedule, work, thread);
         wait_for_previous_kernel();
-        shared.vectors_used.wait_asleep(parity ^ 1);
+        shared.vectors_used.wait(parity ^ 1);
         if (thread == 0) shared.tile = work.tile<C>();
         shared.vectors.fill(arguments, work.tile<C>(), thread, kVectorThreads);
         shared.vectors_ready.arrive();

@@ -91,31 +91,33 @@ std::vector<Config> configurations(const plan::Attention& attention, const plan:
 }
 
 double estimate_us(const plan::Attention& attention, const Config& config, const plan::Target& target) {
-  constexpr double kStartUs = 2, kColdStartUs = 1, kSegmentUs = 1.5, kMergeUs = 1.2, kBatchUs = 0.6;
+  // From an H100. A round is four dimensions of a row for each thread.
+  constexpr double kStartUs = 3.5, kColdStartUs = 0.7, kSegmentUs = 1.5, kRoundUs = 0.15;
+  constexpr double kMergeUs = 1.2, kMergeRoundUs = 0.45, kPartUs = 0.08;
   // For 16 keys by 128 dimensions: what one warp takes by itself, and what it takes of its SM.
-  constexpr double kWarpUs = 0.25, kWideningUs = 0.1, kSmUs = 0.03, kOctetUs = 0.015;
+  constexpr double kWarpUs = 0.28, kSmUs = 0.04, kOctetUs = 0.012, kWidening = 1.45;
+  constexpr double kRereadShare = 0.5;  // Other tiles of rows find some of the keys in L2.
   const auto count = static_cast<double>(sequences(attention, config));
-  const auto keys = static_cast<double>(attention.reach());
-  const double together = std::ceil(1.0 * config.blocks / target.sm_count);
-  const double memory_us = count * keys * static_cast<double>(key_bytes(attention)) / target.bytes_per_us;
+  const auto tiles = static_cast<double>(row_tiles(attention, config));
+  const double keys = count * static_cast<double>(attention.reach());
+  const double memory_us =
+      keys / tiles * (1 + kRereadShare * (tiles - 1)) * static_cast<double>(key_bytes(attention)) / target.bytes_per_us;
 
-  const double units = count * keys / 16 / config.blocks * static_cast<double>(attention.head_size) / 128;
-  const double widening = bits_of(attention.keys.dtype) == 8 ? 1 : 0;
+  const double width = static_cast<double>(attention.head_size) / 128;
+  const double units = keys / 16 / config.blocks * width * (ir::is_fp8(attention.keys.dtype) ? kWidening : 1);
   const double rows = std::min<double>(config.rows(), static_cast<double>(attention.tokens * attention.group));
-  const double octets = config.keys_on_m ? config.rows() / 8 : 2;
-  const double readers = config.keys_on_m ? 1 : std::ceil(rows / 16);
-  const double warp_us = config.keys_on_m
-                             ? units / (config.m / 16) * (kWarpUs + widening * kWideningUs + octets * 4 * kOctetUs)
-                             : units * (kWarpUs + widening * kWideningUs) / 2;
-  const double sm_us = together * units * readers * (kSmUs * (1 + widening) + octets * kOctetUs);
+  const double together = std::ceil(1.0 * config.blocks / target.sm_count);
+  const double warp_us = units * kWarpUs / (config.keys_on_m ? config.m / 16.0 : 1);
+  const double sm_us =
+      together * units *
+      (config.keys_on_m ? kSmUs + config.rows() / 8.0 * kOctetUs : std::ceil(rows / 16) * (kSmUs + 2 * kOctetUs));
 
-  const bool is_aligned =
-      std::fmod(std::max<double>(count, config.blocks), std::min<double>(count, config.blocks)) == 0;
-  const double segments = std::ceil(count / config.blocks) + (is_aligned ? 0 : 1);
-  const double parts = std::ceil(config.blocks / count) + (is_aligned ? 0 : 1);
-  const double rounds = std::ceil(rows * static_cast<double>(attention.head_size) / 4 / config.threads());
-  const double merge_us = parts == 1 ? 0 : kMergeUs + rounds * std::ceil(parts / 16) * kBatchUs;
-  const double busy_us = std::max(warp_us, sm_us) + segments * kSegmentUs;
+  const bool is_even = std::fmod(std::max<double>(count, config.blocks), std::min<double>(count, config.blocks)) == 0;
+  const double segments = std::ceil(count / config.blocks) + (is_even ? 0 : 1);
+  const double parts = std::ceil(config.blocks / count) + (is_even ? 0 : 1);
+  const double rounds = std::ceil(rows * width * 32 / config.threads());
+  const double busy_us = std::max(warp_us, sm_us) + segments * (kSegmentUs + rounds * kRoundUs);
+  const double merge_us = parts == 1 ? 0 : kMergeUs + rounds * (kMergeRoundUs + parts * kPartUs);
   const bool waits_beside = together == 1 && fits_twice(attention, config, target);
   return kStartUs + (waits_beside ? 0 : kColdStartUs) + std::pow(std::pow(memory_us, 4) + std::pow(busy_us, 4), 0.25) +
          merge_us;
