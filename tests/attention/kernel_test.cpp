@@ -1,7 +1,8 @@
-// Every sort of attention kernel, on the GPU.
+// Every sort of attention kernel: compiled for each card, and run on the GPU.
 
 #include <gmock/gmock.h>
 
+#include "cuda/info.h"
 #include "cuda/stream.h"
 #include "fusemm/program.h"
 #include "fusemm/tune.h"
@@ -192,6 +193,21 @@ TEST(GpuAttention, CachesPastFourGibibytes) {
       EXPECT_TRUE(test::matches(runner.results_of([&] { runner.enqueue(inputs, nullptr); }), expected))
           << kernel << ": " << small.name;
     }
+  }
+}
+
+TEST(Attention, CompilesForEveryCardWithoutSpills) {
+  if (const auto nvrtc = cuda::library_info().at(1); !nvrtc.problem.empty()) GTEST_SKIP() << nvrtc.problem;
+  const std::vector<std::tuple<const char*, DType, const char*>> forms{{"sm_80", E4M3, "attention keys=64"},
+                                                                       {"sm_89", BF16, "attention queries=64"},
+                                                                       {"sm_90", E4M3, "attention keys=128"},
+                                                                       {"sm_90", BF16, "attention queries=128"},
+                                                                       {"sm_120", BF16, "attention keys=64"}};
+  for (const auto& [target, cache, kernel] : forms) {
+    const Graph graph = graph_of({.cache = cache, .lengths = {4096}, .page_size = 64});
+    const std::vector<CompiledKernel> kernels = precompile(graph, {.target = target, .kernel = kernel});
+    ASSERT_EQ(kernels.size(), 1) << target;
+    EXPECT_THAT(kernels[0].log, testing::HasSubstr(" 0 bytes spill stores")) << target << ", " << kernel;
   }
 }
 
