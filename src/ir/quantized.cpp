@@ -23,10 +23,19 @@ Shape block_of(const QuantizedWeights& weights) {
 Value dequantized(const QuantizedWeights& weights) {
   const ir::Grouping grouping{"linear", weights.codes.type(), block_of(weights)};
   grouping.check_scale(weights.scale);
+  const auto spread = [&](const Value& factor, std::string_view role) {
+    // Left to its shape, a checkpoint's [groups, N] would pass for blocks of rows.
+    const int64_t rows = weights.codes.shape()[0];
+    if (grouping.given_block.empty() && factor.type().elements() != 1 && factor.shape()[0] != rows) {
+      grouping.refuse(format("the {} is {}, but must have shape [{},groups] unless group_rows is set", role,
+                             to_string(factor.type()), rows));
+    }
+    return grouping.spread(factor, role, DType::F32);
+  };
   Value value = convert(weights.order ? take(weights.codes, *weights.order, 1) : weights.codes, DType::F32);
-  if (weights.zero) value = value - grouping.spread(*weights.zero, "zero point", DType::F32);
-  value = value * grouping.spread(weights.scale, "scale", DType::F32);
-  return weights.offset ? value + grouping.spread(*weights.offset, "offset", DType::F32) : value;
+  if (weights.zero) value = value - spread(*weights.zero, "zero point");
+  value = value * spread(weights.scale, "scale");
+  return weights.offset ? value + spread(*weights.offset, "offset") : value;
 }
 
 Value scaled_tokens(const Value& x, const Value& scale) {
@@ -38,6 +47,17 @@ Value scaled_tokens(const Value& x, const Value& scale) {
   }
   const Value wide = convert(x, std::max(x.dtype(), DType::F32));
   return wide * convert(scale.rank() == 0 ? scale : reshape(scale, column), wide.dtype());
+}
+
+bool has_one_scale_per_token(const QuantizedValue& x) {
+  if (x.codes.rank() == 0 || x.codes.shape().back() == 0) return false;
+  return x.scale.rank() < x.codes.rank() || x.scale.shape().back() == 1;
+}
+
+Value first_column(const Value& x) {
+  Shape limit = x.shape();
+  limit.back() = 1;
+  return slice(x, Shape(x.rank(), 0), limit);
 }
 
 // The step between codes as it is stored. Where it is 0, any other serves as well and can be divided by.
@@ -77,7 +97,13 @@ Value linear(const QuantizedValue& x, const QuantizedWeights& weights, const Lin
   grouping.check_scale(x.scale);
   LinearOptions typed = options;
   typed.result_type = options.result_type.value_or(DType::BF16);
-  return linear(convert(x.codes, DType::F32) * grouping.spread(x.scale, "tokens' scale", DType::F32), weights, typed);
+  const Value codes = convert(x.codes, DType::F32);
+  const Value scale = grouping.spread(x.scale, "tokens' scale", DType::F32);
+  if (!weights.order || options.token_scale || !has_one_scale_per_token(x))
+    return linear(codes * scale, weights, typed);
+  // Only the codes are then reordered, so the product still sees their narrow type.
+  typed.token_scale = first_column(scale);
+  return linear(codes, weights, typed);
 }
 
 Tensor activation_order(const Tensor& group_indices, int64_t group_size) {

@@ -101,6 +101,41 @@ TEST(Linear, ScalesThatFitNoGroupingAreToldTheShapeExpected) {
   EXPECT_THAT(error_of([&] { linear(x, weights); }), HasSubstr("need shape [64,58]"));
 }
 
+TEST(Linear, ATransposedScaleOrZeroPointIsRefused) {
+  Graph graph;
+  const Value x = graph.parameter({BF16, {4, 512}});
+  QuantizedWeights weights{.codes = graph.parameter({U4, {256, 512}}), .scale = graph.parameter({BF16, {4, 256}})};
+  EXPECT_THAT(error_of([&] { linear(x, weights); }), HasSubstr("scale is bf16[4,256], but must have shape [256,"));
+  weights.scale = transpose(weights.scale, {1, 0});
+  weights.zero = graph.parameter({U4, {1, 256}});
+  EXPECT_THAT(error_of([&] { linear(x, weights); }), HasSubstr("zero point is u4[1,256], but must have shape [256,"));
+}
+
+TEST(Linear, QuantizedTokensStayQuantizedUnderAnOrder) {
+  Graph graph;
+  const QuantizedValue x{graph.parameter({E4M3, {3, 256}}), graph.parameter({F32, {3, 1}})};
+  Tensor groups({S32, {256}});
+  for (int64_t k = 0; k < 256; ++k) groups.set(k, static_cast<double>(k % 2));
+  const QuantizedWeights weights{.codes = graph.parameter({S4, {8, 256}}),
+                                 .scale = graph.parameter({BF16, {8, 2}}),
+                                 .order = graph.constant(activation_order(groups, 128))};
+  graph.output(linear(x, weights));
+  const Explanation explanation = explain(graph, {.target = "sm_90", .constants = {2, 3}});
+  EXPECT_THAT(explanation.steps.back().kernel, StartsWith("streamed")) << explanation.text();
+
+  Graph spelled;
+  const Value codes = spelled.parameter(x.codes.type());
+  const Value tokens = dequantize(codes, spelled.parameter(x.scale.type()));
+  spelled.output(linear(tokens,
+                        {.codes = spelled.parameter(weights.codes.type()),
+                         .scale = spelled.parameter(weights.scale.type()),
+                         .order = spelled.constant(activation_order(groups, 128))},
+                        {.result_type = BF16}));
+  std::vector<Tensor> inputs;
+  for (const TensorType& type : graph.parameter_types()) inputs.push_back(Tensor::random(type, inputs.size()));
+  EXPECT_EQ(evaluate(graph, inputs), evaluate(spelled, inputs));
+}
+
 TEST(Linear, ACodeOutOfRangeIsNamed) {
   Case each = case_of({.n = 8});
   each.inputs[1].bytes()[515] = std::byte{8};
