@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <chrono>
 #include <numeric>
-#include <thread>
 
 #include "cuda/timing.h"
 #include "support/integers.h"
@@ -15,7 +14,6 @@ constexpr std::byte kPoison{0xff};
 constexpr int64_t kRingBytes = 200'000'000;
 constexpr int64_t kMostCopies = 1024;  // Bounds the graph for weights under 200 kB.
 constexpr int64_t kLeastLaunches = 8;
-constexpr int kSamples = 9;
 
 double time_on_host(const std::function<void(int, void*)>& run) {
   std::vector<double> samples(3);
@@ -108,13 +106,7 @@ Timing time_program(const Program& program, const InputRing& inputs, WeightRing&
   };
   // Whole turns of the ring, so that a replay does not start on the copy that the one before ended on.
   const int launches = static_cast<int>(round_up(kLeastLaunches, std::lcm(std::ssize(copies), std::ssize(inputs))));
-  if (program.device() == Device::Cpu) {
-    timing.us = time_on_host(run);
-    return timing;
-  }
-  timing.us = cuda::time_launches(run, launches, kSamples);
-  // The card's power limit remembers for longer than the pause between samples, and no case should pay for the last.
-  std::this_thread::sleep_for(std::chrono::duration<double, std::micro>(2 * kSamples * launches * timing.us));
+  timing.us = program.device() == Device::Cpu ? time_on_host(run) : cuda::time_launches(run, launches);
   return timing;
 }
 

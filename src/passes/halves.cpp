@@ -198,7 +198,7 @@ class Halver {
       const auto dimensions = operand_dimensions(source_, dot, side);
       const auto [extent, index] = operand_space(part, dimensions);
       Walker walker(*planner_);
-      const Index place = locate(index);
+      const Index& place = locate(index);
       if (!place.is_known()) return kMinusOne;
       const Dequantization parts = take_apart(walker, {operand, place}, extent);
       return parts.nibbles ? parts.nibbles->word.node : parts.data.node;

@@ -17,11 +17,11 @@ struct Load {
   double batch, m;
 };
 
-/// All experts alike, or a quarter of them with every token. A masked buffer is taken to be half full.
+/// All experts alike, or an eighth of them with every token. A masked buffer is taken to be half full.
 Load load_of(const Problem& problem, bool skewed) {
   const auto batch = static_cast<double>(problem.batch), m = static_cast<double>(problem.m);
   if (!problem.groups) return {batch, m};
-  const double busy = skewed ? std::ceil(batch / 4) : batch;
+  const double busy = skewed ? std::ceil(batch / 8) : batch;
   if (problem.groups->masked) return {busy, std::ceil(skewed ? m : m / 2)};
   return {std::min(busy, m), std::ceil(m / busy)};
 }
