@@ -118,9 +118,7 @@ void expect_dense_result(const Sizes& sizes, const Options& options) {
     const Tensor got = program.run(routed.inputs)[0];
     const Comparison comparison =
         compare(got, evaluate(layer_of(kind, sizes, options, densely).graph, routed.inputs)[0]);
-    // The tensor cores' sums differ in their last bits, which moves some of the inner FP8 codes by one.
-    const bool moves_codes = kind == Format::Fp8Block && options.device == Device::Cuda;
-    EXPECT_TRUE(comparison.within(moves_codes ? 3e-2 : default_tolerance(BF16))) << to_string(comparison);
+    EXPECT_TRUE(comparison.within(default_tolerance(BF16))) << to_string(comparison);
     EXPECT_TRUE(got == program.run(routed.inputs)[0]) << "a second run gave other bits";
   }
 }
