@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iostream>
 #include <numeric>
 #include <random>
+#include <set>
 
 #include "fusemm/fusemm.h"
 #include "support/text.h"
 #include "tests/experts/products.h"
+#include "tests/support/expected.h"
 #include "tests/support/gpu.h"
 #include "tests/support/tensors.h"
 
@@ -67,60 +70,189 @@ Value expert_of(const Value& weights, int64_t expert) {
   return reshape(slice(weights, {expert, 0, 0}, {expert + 1, shape[1], shape[2]}), {shape[1], shape[2]});
 }
 
-// Every expert on every token, with no routing and no grouped product.
-Value densely(const Value& x, const Value& indices, const Value& weights, const ExpertWeights& experts,
-              const ExpertLayerOptions& options) {
-  const auto times = [&](const Value& rows, const Value& weight) {
-    if (!options.quantize_to) return dense(convert(rows, BF16), weight, {.result_type = F32});
-    const QuantizedValue quantized = quantize_dynamic(rows, E4M3, {.block = {1, 128}});
-    return dense(dequantize(quantized.codes, quantized.scale), weight);
-  };
-  Value sum = full_like(convert(x, F32), 0);
-  for (int64_t e = 0; e < experts.gate.shape()[0]; ++e) {
-    const Value hidden = silu(times(x, expert_of(experts.gate, e))) * times(x, expert_of(experts.up, e));
-    const Value share = reduce_sum(select(equal(indices, static_cast<double>(e)), weights, 0), {1}, true);
-    sum = sum + share * times(hidden, expert_of(experts.down, e));
+QuantizedValue quantized(const Value& rows) { return quantize_dynamic(rows, E4M3, {.block = {1, 128}}); }
+Value dequantized(const QuantizedValue& rows) { return dequantize(rows.codes, rows.scale); }
+
+Tensor shares_of(const Tensor& indices, int64_t experts) {
+  Tensor shares = test::uniform({F32, indices.type().shape}, 1, 0.1, 1);
+  for (int64_t i = 0; i < indices.type().elements(); ++i) {
+    if (indices.at(i) < 0 || indices.at(i) >= static_cast<double>(experts)) shares.set(i, NAN);
   }
-  return convert(sum, BF16);
+  return shares;
 }
 
-// Int4 has gate and up in one tensor. The weights of dropped choices are NaN.
-test::Case layer_of(Format format, const Sizes& sizes, const Options& options,
-                    decltype(&densely) build = expert_layer) {
+// Int4 has gate and up in one tensor.
+ExpertWeights experts_of(Layer& layer, Format format, const Sizes& sizes) {
   const auto [tokens, choices, experts, model, inner] = sizes;
-  Layer layer{{.options = options}};
-  const Tensor chosen = indices_of(sizes);
-  Tensor shares = test::uniform({F32, {tokens, choices}}, 1, 0.1, 1);
-  for (int64_t i = 0; i < tokens * choices; ++i) {
-    if (chosen.at(i) < 0 || chosen.at(i) >= static_cast<double>(experts)) shares.set(i, NAN);
-  }
-  const Value x = layer.input(Tensor::random({BF16, {tokens, model}}, 2));
-  const Value indices = layer.input(chosen);
-  const Value weights = layer.input(shares);
   const bool is_joined = format == Format::Int4;
   const Value first = layer.weights(format, {experts, is_joined ? 2 * inner : inner, model});
-  const ExpertWeights all{
-      .gate = slice(first, {0, 0, 0}, {experts, inner, model}),
-      .up = is_joined ? slice(first, {0, inner, 0}, first.shape()) : layer.weights(format, first.shape()),
-      .down = layer.weights(format, {experts, model, inner})};
-  layer.made.graph.output(build(x, indices, weights, all,
-                                {.quantize_to = format == Format::Fp8Block ? std::optional(E4M3) : std::nullopt}));
-  return layer.made;
+  return {.gate = slice(first, {0, 0, 0}, {experts, inner, model}),
+          .up = is_joined ? slice(first, {0, inner, 0}, first.shape()) : layer.weights(format, first.shape()),
+          .down = layer.weights(format, {experts, model, inner})};
 }
+
+// The operands of a layer, and ways to compute with them. The weights of dropped choices are NaN.
+class Routed {
+ public:
+  Routed(Format format, const Sizes& sizes, const Options& options = {})
+      : layer_{{.options = options}},
+        sizes_(sizes),
+        is_fp8_(format == Format::Fp8Block),
+        x_(layer_.input(Tensor::random({BF16, {sizes.tokens, sizes.model}}, 2))),
+        indices_(layer_.input(indices_of(sizes))),
+        shares_(layer_.input(shares_of(indices_of(sizes), sizes.experts))),
+        experts_(experts_of(layer_, format, sizes)) {}
+
+  test::Case fused() {
+    return giving(
+        {expert_layer(x_, indices_, shares_, experts_, {.quantize_to = is_fp8_ ? std::optional(E4M3) : std::nullopt})});
+  }
+
+  // Every expert on every token, with no routing and no grouped product.
+  test::Case densely() {
+    const auto operand = [&](const Value& rows) {
+      return is_fp8_ ? dequantized(quantized(rows)) : convert(rows, BF16);
+    };
+    Value sum = full_like(convert(x_, F32), 0);
+    for (int64_t e = 0; e < sizes_.experts; ++e) {
+      const Value share = reduce_sum(select(chooses(e), shares_, 0), {1}, true);
+      sum = sum + share * times(operand(hidden(operand(x_), e)), experts_.down, e);
+    }
+    return giving({convert(sum, BF16)});
+  }
+
+  // What `fused` does for FP8. It gives the tokens' codes and scales, those of each choice's SwiGLU, and the result.
+  test::Case in_stages() {
+    const Routing routing = route(indices_, sizes_.experts);
+    const auto product = [&](const Value& rows, const Value& weights, DType result) {
+      return grouped_dense(rows, weights, routing.counts, {.result_type = result});
+    };
+    const QuantizedValue tokens = quantized(x_);
+    const Value sorted = dequantized({take(tokens.codes, routing.tokens, 0), take(tokens.scale, routing.tokens, 0)});
+    const QuantizedValue inner =
+        quantized(silu(product(sorted, experts_.gate, F32)) * product(sorted, experts_.up, F32));
+    // Dropped choices sort last, and their rows are zero.
+    const Value rows = reshape(select(routing.rows < 0, static_cast<double>(slots() - 1), routing.rows), {-1});
+    return giving({tokens.codes, tokens.scale, take(inner.codes, rows, 0), take(inner.scale, rows, 0),
+                   combine(product(dequantized(inner), experts_.down, BF16), routing, shares_)});
+  }
+
+  // Those three stages densely, each from the codes and scales of the one before.
+
+  test::Case tokens_stage() {
+    const QuantizedValue tokens = quantized(x_);
+    return giving({tokens.codes, tokens.scale});
+  }
+
+  test::Case inner_stage(const Tensor& codes, const Tensor& scales) {
+    const Value tokens = dequantized({layer_.input(codes), layer_.input(scales)});
+    Value chosen = layer_.input(Tensor({F32, {sizes_.tokens, sizes_.choices, sizes_.inner}}));
+    for (int64_t e = 0; e < sizes_.experts; ++e) {
+      chosen = select(reshape(chooses(e), {sizes_.tokens, -1, 1}), reshape(hidden(tokens, e), {sizes_.tokens, 1, -1}),
+                      chosen);
+    }
+    const QuantizedValue inner = quantized(reshape(chosen, {slots(), -1}));
+    return giving({inner.codes, inner.scale});
+  }
+
+  test::Case last_stage(const Tensor& codes, const Tensor& scales) {
+    const Value inner = dequantized({layer_.input(codes), layer_.input(scales)});
+    Value sum = full_like(convert(x_, F32), 0);
+    for (int64_t e = 0; e < sizes_.experts; ++e) {
+      const Value rows = convert(times(inner, experts_.down, e), BF16);
+      const Value terms = reshape(select(chooses(e), shares_, 0), {-1, 1}) * convert(rows, F32);
+      sum = sum + reduce_sum(reshape(terms, {sizes_.tokens, sizes_.choices, -1}), {1});
+    }
+    return giving({convert(sum, BF16)});
+  }
+
+ private:
+  static Value times(const Value& rows, const Value& weights, int64_t expert) {
+    return dense(rows, expert_of(weights, expert), {.result_type = F32});
+  }
+
+  int64_t slots() const { return sizes_.tokens * sizes_.choices; }
+  Value chooses(int64_t expert) const { return equal(indices_, static_cast<double>(expert)); }
+  Value hidden(const Value& rows, int64_t expert) const {
+    return silu(times(rows, experts_.gate, expert)) * times(rows, experts_.up, expert);
+  }
+
+  test::Case giving(const std::vector<Value>& results) {
+    for (const Value& result : results) layer_.made.graph.output(result);
+    return layer_.made;
+  }
+
+  Layer layer_;
+  Sizes sizes_;
+  bool is_fp8_;
+  Value x_, indices_, shares_;
+  ExpertWeights experts_;
+};
 
 constexpr std::array kLayerFormats{Format::Fp8Block, Format::Int4, Format::Bf16};
 
-void expect_dense_result(const Sizes& sizes, const Options& options) {
-  for (const Format kind : kLayerFormats) {
+std::vector<Tensor> results_of(const test::Case& each) { return compile(each.graph, each.options).run(each.inputs); }
+std::vector<Tensor> oracle_of(const test::Case& each) { return evaluate(each.graph, each.inputs); }
+
+void expect_dense_result(const Sizes& sizes, const Options& options, std::span<const Format> kinds = kLayerFormats) {
+  for (const Format kind : kinds) {
     SCOPED_TRACE(format("{}, {} tokens, {}", name_of(kind), sizes.tokens, options.kernel));
-    const test::Case routed = layer_of(kind, sizes, options);
+    const test::Case routed = Routed(kind, sizes, options).fused();
     const Program program = compile(routed.graph, routed.options);
     const Tensor got = program.run(routed.inputs)[0];
-    const Comparison comparison =
-        compare(got, evaluate(layer_of(kind, sizes, options, densely).graph, routed.inputs)[0]);
+    const Comparison comparison = compare(got, oracle_of(Routed(kind, sizes).densely())[0]);
     EXPECT_TRUE(comparison.within(default_tolerance(BF16))) << to_string(comparison);
     EXPECT_TRUE(got == program.run(routed.inputs)[0]) << "a second run gave other bits";
   }
+}
+
+// How many FP8 codes differ, by how many steps, and in how many rows.
+std::string differences(const Tensor& got, const Tensor& want) {
+  const auto rank = [](std::byte code) {
+    return static_cast<int>(code & std::byte{0x7f}) * (code > std::byte{0x7f} ? -1 : 1);
+  };
+  std::array<int64_t, 3> by_steps{};
+  std::set<int64_t> rows;
+  double widest = 0;
+  for (int64_t i = 0; i < got.type().elements(); ++i) {
+    const int steps = std::abs(rank(got.bytes()[i]) - rank(want.bytes()[i]));
+    ++by_steps.at(std::min(steps, 2));
+    if (steps > 0) rows.insert(i / got.type().shape[1]);
+    if (steps > 1) widest = std::max(widest, std::abs(got.at(i) - want.at(i)));
+  }
+  return format("{} equal, {} one step off, {} further (by at most {} in 448), in {} of {} rows", by_steps[0],
+                by_steps[1], by_steps[2], widest, rows.size(), got.type().shape[0]);
+}
+
+// A value on a rounding boundary may take either code, as bf16 tokens often do when a reciprocal replaces the division.
+// That step of 6 to 12% moves the token's whole SwiGLU, and with it many inner codes. So each stage is held to the
+// oracle's result for the codes that it was really given.
+void expect_exact_stages(const Sizes& sizes, const Options& options) {
+  SCOPED_TRACE(format("{} tokens, {}", sizes.tokens, options.kernel));
+  const auto layer = [&] { return Routed(Format::Fp8Block, sizes, options); };
+  const std::vector<Tensor> got = results_of(layer().in_stages());
+  const Tensor& result = got[4];
+  const Tensor fused = results_of(layer().fused())[0];
+  EXPECT_TRUE(fused == result) << "the layer is not its stages: " << to_string(compare(fused, result));
+
+  const auto expect_stage = [&](const test::Case& stage, std::size_t first) {
+    std::vector<test::Expected> expected = test::expected_results(stage.graph, stage.inputs, options.device);
+    EXPECT_TRUE(test::matches(std::span(got).subspan(first, expected.size()), expected)) << "from result " << first;
+    return std::move(expected[0].value);
+  };
+  const Tensor tokens = expect_stage(layer().tokens_stage(), 0);
+  const Tensor inner = expect_stage(layer().inner_stage(got[0], got[1]), 2);
+  const Comparison last = compare(result, expect_stage(layer().last_stage(got[2], got[3]), 4));
+  EXPECT_TRUE(last.within(default_tolerance(BF16))) << to_string(last);
+
+  const std::vector<Tensor> oracle = oracle_of(layer().in_stages());
+  const Comparison whole = compare(result, oracle[4]);
+  EXPECT_LE(whole.relative_error, default_tolerance(BF16));
+  std::cout << format(
+      "{} tokens {}\n  token codes: {}\n  inner codes, given the tokens': {}\n  inner codes, end to end: {}\n"
+      "  result, given the inner codes: {}\n  result, end to end: {}\n",
+      sizes.tokens, options.kernel, differences(got[0], tokens), differences(got[2], inner),
+      differences(got[2], oracle[2]), to_string(last), to_string(whole));
 }
 
 TEST(Routing, IsAStableSort) {
@@ -133,9 +265,11 @@ TEST(ExpertLayer, EqualsEveryExpertRunDensely) {
   for (const int64_t tokens : {1, 19}) expect_dense_result({tokens, 3, 5}, {.device = Device::Cpu});
 }
 
+TEST(ExpertLayer, EachFp8StageMatchesTheOracle) { expect_exact_stages({19, 3, 5}, {.device = Device::Cpu}); }
+
 TEST(ExpertLayer, TakesFewStepsForFewTokens) {
   for (const Format kind : kLayerFormats) {
-    const test::Case made = layer_of(kind, {4, 2, 40}, {.target = "sm_90"});
+    const test::Case made = Routed(kind, {4, 2, 40}, {.target = "sm_90"}).fused();
     const Explanation explanation = explain(made.graph, made.options);
     EXPECT_EQ(explanation.steps.size(), kind == Format::Fp8Block ? 8 : 6) << explanation.text();
     EXPECT_EQ(std::ranges::count(explanation.steps, "matmul", &Explanation::Step::kind), 2);
@@ -167,7 +301,7 @@ TEST(ExpertLayer, BadShapesAreNamed) {
 #ifndef FUSEMM_CPU_ONLY
 TEST(ExpertLayer, NearbyTokenCountsShareKernelsThatGatherWholeVectors) {
   const auto sources = [](int64_t tokens) {
-    const test::Case made = layer_of(Format::Bf16, {tokens, 2, 4}, {.target = "sm_90"});
+    const test::Case made = Routed(Format::Bf16, {tokens, 2, 4}, {.target = "sm_90"}).fused();
     std::vector<std::string> texts;
     for (const CompiledKernel& kernel : precompile(made.graph, made.options)) texts.push_back(kernel.source);
     return texts;
@@ -186,8 +320,14 @@ TEST(GpuRouting, IsAStableSort) {
 TEST(GpuExpertLayer, EqualsEveryExpertRunDensely) {
   SKIP_WITHOUT_GPU();
   expect_dense_result({3, 3, 5}, {.device = Device::Cuda});
-  expect_dense_result({700, 3, 5}, {.device = Device::Cuda});
+  expect_dense_result({700, 3, 5}, {.device = Device::Cuda}, std::array{Format::Int4, Format::Bf16});
   expect_dense_result({19, 3, 5}, {.device = Device::Cuda, .kernel = "portable"});
+}
+
+TEST(GpuExpertLayer, EachFp8StageMatchesTheOracle) {
+  SKIP_WITHOUT_GPU();
+  expect_exact_stages({700, 3, 5}, {.device = Device::Cuda});
+  expect_exact_stages({700, 3, 5}, {.device = Device::Cuda, .kernel = "portable"});
 }
 
 }  // namespace

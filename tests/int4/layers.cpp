@@ -49,6 +49,20 @@ Case batched_case(int64_t m) {
   return each;
 }
 
+// FP8 tokens with their own scales, as a quantizer gives them, under a GPTQ order.
+Case quantized_tokens_case(int64_t m) {
+  Case each{.name = format("{} FP8 tokens ordered", m), .options = {.constants = {2, 3, 4, 5}}, .most_steps = 2};
+  Graph& graph = each.graph;
+  const QuantizedValue x{graph.parameter({E4M3, {m, 384}}), graph.parameter({F32, {m, 1}})};
+  graph.output(linear(x, {.codes = graph.parameter({U4, {72, 384}}),
+                          .scale = graph.parameter({F16, {72, 3}}),
+                          .zero = graph.parameter({U4, {72, 3}}),
+                          .order = graph.parameter({S32, {384}})}));
+  each.inputs = random_inputs(graph);
+  each.inputs.back() = shuffled_order(384, 128);
+  return each;
+}
+
 }  // namespace
 
 Case case_of(const Layer& layer) {
@@ -109,6 +123,7 @@ std::vector<Case> tuned_cases() {
     }
     cases.push_back(words_case(m));
     cases.push_back(batched_case(m));
+    cases.push_back(quantized_tokens_case(m));
   }
   return cases;
 }
