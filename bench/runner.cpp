@@ -10,7 +10,7 @@
 
 #include "bench/sample.h"
 #include "bench/timing.h"
-#include "eval/unspecified.h"
+#include "eval/check.h"
 #include "fusemm/evaluate.h"
 #include "ir/public.h"
 #include "support/text.h"
@@ -138,9 +138,10 @@ class InputStore {
 };
 
 /// A wrong result has no error figure, so that nobody takes its time for a good one.
-void judge(Result& result, std::string_view output, const Comparison& comparison, double tolerance) {
+void judge(Result& result, std::string_view output, const eval::Verdict& verdict) {
+  const Comparison& comparison = verdict.comparison;
   result.relative_error = std::max(result.relative_error, comparison.relative_error);
-  if (comparison.within(tolerance)) return;
+  if (verdict.holds()) return;
   result.relative_error = NAN;
   if (result.failure.empty()) result.failure = format("{} is wrong: {}", output, to_string(comparison));
 }
@@ -163,9 +164,9 @@ std::vector<Result> check_case(const Case& item, const std::vector<SharedTensor>
   for (const auto& [timed, seen] : all) {
     if (expected.sample != seen.sample) expected = {seen.sample, reference(item, inputs, seen.sample)};
     Result& result = results.emplace_back(timed);
-    judge(result, "the result", compare(widened(seen.outputs[0]), expected.outputs[0]), item.family->tolerance);
+    judge(result, "the result", {compare(widened(seen.outputs[0]), expected.outputs[0]), item.family->tolerance});
     if (seen.outputs.size() > 1)
-      judge(result, "the amax", compare(seen.outputs[1], expected.outputs[1]), kAmaxTolerance);
+      judge(result, "the amax", {compare(seen.outputs[1], expected.outputs[1]), kAmaxTolerance});
   }
   return results;
 }
@@ -299,14 +300,12 @@ void run_job(const Job& job, std::span<const Tensor> inputs, const Listener& lis
   if (all.empty()) return;
 
   listener.progress({"running the oracle", 0, 1});
-  const std::vector<Tensor> expected = evaluate(job.graph, inputs);
+  eval::Checker checker(ir_of(job.graph), inputs);
   for (auto& [result, specs, outputs] : all) {
     std::vector<Tensor> got;
     for (std::size_t i = 0; i < outputs.size(); ++i) got.push_back(specs[i].decode(outputs[i].read()));
-    eval::overwrite_unspecified(ir_of(job.graph), inputs, got);
-    for (std::size_t i = 0; i < outputs.size(); ++i) {
-      judge(result, format("out{}", i), compare(got[i], expected[i]), default_tolerance(specs[i].type.dtype));
-    }
+    const std::vector<eval::Verdict> verdicts = checker.judge(std::move(got));
+    for (std::size_t i = 0; i < verdicts.size(); ++i) judge(result, format("out{}", i), verdicts[i]);
     listener.result(result);
   }
 }

@@ -4,7 +4,7 @@
 #include "cli/commands.h"
 #include "cli/inputs.h"
 #include "cli/terminal.h"
-#include "eval/unspecified.h"
+#include "eval/check.h"
 #include "fusemm/evaluate.h"
 #include "fusemm/files.h"
 #include "fusemm/program.h"
@@ -43,18 +43,22 @@ void print_summary(const Program& program, std::span<const Tensor> outputs, bool
   }
 }
 
-void check(std::span<const Tensor> outputs, std::span<const Tensor> expected, bool quiet) {
+std::string_view outcome_of(const eval::Verdict& verdict) {
+  if (verdict.is_excused) return "ok, as the program's own roundings to 16 bits make that much difference";
+  return verdict.holds() ? "ok" : "WRONG";
+}
+
+void report(std::span<const eval::Verdict> verdicts, bool quiet) {
   std::string failure;
   if (!quiet) print("Against the oracle");
-  for (std::size_t i = 0; i < outputs.size(); ++i) {
-    const Comparison comparison = compare(outputs[i], expected[i]);
-    const double tolerance = default_tolerance(outputs[i].type().dtype);
-    const bool holds = comparison.within(tolerance);
+  for (std::size_t i = 0; i < verdicts.size(); ++i) {
+    const eval::Verdict& verdict = verdicts[i];
     if (!quiet) {
-      print(format("  out{}  relative error {:.1e}, tolerance {:g}: {}", i, comparison.relative_error, tolerance,
-                   holds ? "ok" : "WRONG"));
+      print(format("  out{}  relative error {:.1e}, tolerance {:g}: {}", i, verdict.comparison.relative_error,
+                   verdict.tolerance, outcome_of(verdict)));
     }
-    if (!holds && failure.empty()) failure = format("out{} differs from the oracle: {}", i, to_string(comparison));
+    if (verdict.holds() || !failure.empty()) continue;
+    failure = format("out{} differs from the oracle: {}", i, to_string(verdict.comparison));
   }
   if (!failure.empty()) throw Error(failure);
 }
@@ -71,11 +75,7 @@ void run_command(const Arguments& arguments) {
 
   const bool quiet = arguments.output == "/dev/stdout";
   if (!quiet) print_summary(program, outputs, random);
-  if (arguments.check) {
-    std::vector<Tensor> specified = outputs;
-    eval::overwrite_unspecified(ir_of(graph), inputs, specified);
-    check(specified, evaluate(graph, inputs), quiet);
-  }
+  if (arguments.check) report(eval::Checker(ir_of(graph), inputs).judge(outputs), quiet);
   if (arguments.output.empty()) return;
   std::map<std::string, Tensor> named;
   for (std::size_t i = 0; i < outputs.size(); ++i) named.emplace(format("out{}", i), std::move(outputs[i]));
