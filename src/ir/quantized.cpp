@@ -61,8 +61,11 @@ Value first_column(const Value& x) {
 }
 
 // The step between codes as it is stored. Where it is 0, any other serves as well and can be divided by.
+// One that F16 cannot hold stops at the largest that it can, so the weights beyond it take the last code.
 Value stored_scale(const Value& step, DType dtype) {
-  const Value rounded = convert(step, dtype);
+  constexpr double kLargestF16 = 65504;
+  const Value held = dtype == DType::F16 ? select(is_finite(step), minimum(step, kLargestF16), step) : step;
+  const Value rounded = convert(held, dtype);
   return select(equal(rounded, 0), 1, rounded);
 }
 
@@ -164,7 +167,8 @@ QuantizedWeights quantize_weights(const Value& weight, const WeightQuantizeOptio
   }
   const Value low = minimum(reduce_min(grouped, {2}, true), 0);
   const Value high = maximum(reduce_max(grouped, {2}, true), 0);
-  const Value scale = stored_scale((high - low) / 15, scale_type);
+  // Halved, since the range of finite weights need not be finite.
+  const Value scale = stored_scale((high * 0.5 - low * 0.5) / 7.5, scale_type);
   const Value zero = clamp(steps_in(-low, scale), 0, 15);
   return {.codes = ungrouped(convert(clamp(steps_in(grouped, scale) + zero, 0, 15), DType::U4)),
           .scale = reshape(scale, {rows, groups}),

@@ -80,6 +80,26 @@ TEST(Quantizer, UsesTheWholeRange) {
   EXPECT_THAT(codes(false), testing::ElementsAre(0, 15, 7, 9));
 }
 
+TEST(Quantizer, FiniteWeightsGetFiniteScales) {
+  const auto parts = [](const std::vector<double>& weight, const WeightQuantizeOptions& options) {
+    const Tensor input = tensor_of({F32, {1, 4}}, weight);
+    Graph graph;
+    const QuantizedWeights weights = quantize_weights(graph.parameter(input.type()), options);
+    graph.output(weights.codes);
+    graph.output(weights.scale);
+    const std::vector<Tensor> got = compile(graph, {.device = Device::Cpu}).run({&input, 1});
+    return std::pair(values_of(got[0]), got[1].at(0));
+  };
+  using testing::ElementsAre;
+  using testing::Pair;
+  EXPECT_THAT(parts({1e6, -1e9, 131008, 0}, {.scale_type = F16}), Pair(ElementsAre(7, -7, 2, 0), 65504));
+  EXPECT_THAT(parts({1e7, -65504, 131008, 0}, {.symmetric = false, .scale_type = F16}),
+              Pair(ElementsAre(15, 0, 3, 1), 65504));
+  EXPECT_THAT(parts({9 * 0x1.8p124, -6 * 0x1.8p124, 0, 0x1.8p124}, {.symmetric = false}),
+              Pair(ElementsAre(15, 0, 6, 7), 0x1.8p124));
+  EXPECT_TRUE(std::isinf(parts({INFINITY, 1, 2, 3}, {.scale_type = F16}).second));
+}
+
 TEST(Quantizer, WholeGroupsTakeOneStep) {
   for (const bool symmetric : {true, false}) {
     EXPECT_EQ(explain(quantizer(256, {.symmetric = symmetric}), {.target = "sm_90"}).steps.size(), 1);
