@@ -101,6 +101,15 @@ void check_block(std::string_view name, const void* pointer, std::size_t given, 
   }
 }
 
+bool is_read(const std::vector<plan::Step>& prepare, plan::BufferId buffer) {
+  const auto loads_it = [&](const plan::Value& value) {
+    return value.kind == plan::Value::Kind::Load && value.access.buffer == buffer;
+  };
+  return std::ranges::any_of(prepare, [&](const plan::Step& step) {
+    return std::ranges::any_of(std::get<plan::Map>(step.work).body.values, loads_it);
+  });
+}
+
 }  // namespace
 
 std::vector<std::byte> BufferSpec::encode(const Tensor& tensor) const {
@@ -180,6 +189,11 @@ Tensor Program::unpack(const PackedWeights& weights, int parameter, void* stream
     fail("unpack: parameter {} ({}) cannot be restored: {}", parameter, to_string(spec.type), cause);
   };
   std::optional<plan::Plan> inverse = passes::unpacking(impl_->packing, parameter);
+  if (!inverse && !is_read(impl_->packing.prepare, parameter)) {
+    refuse(
+        "this program does not pack it, as no element of a result depends on it; use one that does, such as the "
+        "same layer with at least one token");
+  }
   if (!inverse) refuse("packing keeps only what is computed from it");
 
   compiler::Lowering lowering = compiler::lower(*std::move(inverse), impl_->platform);

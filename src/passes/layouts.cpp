@@ -62,7 +62,7 @@ std::optional<plan::FragmentOrder> fragment_order_for(const plan::Matmul& matmul
   const auto suits = [&](const std::optional<Access>& values) {
     if (!values) return true;
     const int64_t group = values->block(Column);
-    return (group == 32 || group % 64 == 0) && bits_of(values->dtype) <= 32 && (batch > 1 || values->block(Batch) == 0);
+    return (group == 32 || group % 64 == 0) && values->dtype != DType::F64 && (batch > 1 || values->block(Batch) == 0);
   };
   if (!has_tuned_types(matmul, weights) || !has_tuned_zero(weights, is_fp8) || rows != matmul.n || depth != matmul.k ||
       !suits(weights.scale) || !suits(weights.zero) || !suits(weights.offset)) {

@@ -25,10 +25,11 @@ class SideReader {
       side_.operand.data = {planner_.add_buffer(false, 0, graph_[node].name), type.dtype};
       return side_;
     }
-    const Dequantization parts = take_apart(walker_, {node, index}, side_.extent);
+    Dequantization parts = take_apart(walker_, {node, index}, side_.extent);
+    const std::optional<plan::Access> biased_zero = read_biased_zero(parts);
     side_.operand = {.data = parts.nibbles ? read_nibbles(*parts.nibbles) : read_data(parts.data),
                      .scale = read_pieces(parts.scales, true),
-                     .zero = read_pieces(parts.zeros, false),
+                     .zero = biased_zero ? biased_zero : read_pieces(parts.zeros, false),
                      .offset = read_pieces(parts.offsets, false),
                      .constant_zero = parts.constant_zero};
     side_.factors = parts.factors;
@@ -49,15 +50,42 @@ class SideReader {
     return to_access(words.buffer, nibbles.dtype, offset);
   }
 
-  std::optional<plan::Access> read_in_place(Piece piece) {
+  // GPTQ files hold each zero point less one, and the kernels can add that back themselves.
+  std::optional<plan::Access> read_biased_zero(Dequantization& parts) {
+    if (parts.zeros.size() != 1 || parts.zeros[0].is_inverse || parts.constant_zero != 0) return std::nullopt;
+    Walker trial(planner_);
+    const auto is_wide = [&](const Piece& piece, Op op) {
+      const DType dtype = graph_[piece.node].type.dtype;
+      return graph_[piece.node].op == op && bits_of(dtype) >= (ir::is_float(dtype) ? 16 : 8);
+    };
+    const Piece sum = is_wide(parts.zeros[0], Op::Convert) ? trial.operand(parts.zeros[0], 0) : parts.zeros[0];
+    if (!is_wide(sum, Op::Add)) return std::nullopt;
+    for (const int which : {0, 1}) {
+      if (trial.uniform(trial.operand(sum, which)) != 1) continue;
+      const auto nibbles = match_nibbles(trial, trial.operand(sum, 1 - which));
+      if (!nibbles || nibbles->zero != 0 || nibbles->dtype != DType::U4) continue;
+      walker_.passed.merge(trial.passed);
+      parts.constant_zero = 1;
+      return read_nibbles(*nibbles);
+    }
+    return std::nullopt;
+  }
+
+  // A product converts what it reads. Reading a parameter in its own type spares a step, and a packed one can then be
+  // unpacked. That skips at most a rounding to 16 bits.
+  Piece before_conversion(const Piece& piece, bool is_scale) {
+    const DType to = graph_[piece.node].type.dtype;
+    if (graph_[piece.node].op != Op::Convert || !(ir::is_half(to) || to == DType::F32)) return piece;
+    const Piece source = Walker(planner_).operand(piece, 0);
+    const DType from = graph_[source.node].type.dtype;
+    const bool is_readable = ir::is_float(from) ? holds(DType::F32, from) : !is_scale && dot_.type.dtype != DType::F64;
+    return graph_[source.node].op == Op::Parameter && is_readable ? walker_.operand(piece, 0) : piece;
+  }
+
+  std::optional<plan::Access> read_in_place(Piece piece, bool is_scale) {
     if (const auto nibbles = match_nibbles(walker_, piece); nibbles && nibbles->zero == 0)
       return read_nibbles(*nibbles);
-    // Skipping a scale's own rounding to 16 bits spares a step.
-    const ir::Node& node = graph_[piece.node];
-    if (node.op == Op::Convert && ir::is_half(node.type.dtype) && !planner_.traits[piece.node].is_constant) {
-      const Piece source = walker_.operand(piece, 0);
-      if (graph_[source.node].op == Op::Parameter && graph_[source.node].type.dtype == DType::F32) piece = source;
-    }
+    piece = before_conversion(piece, is_scale);
     const bool is_given = graph_[piece.node].op == Op::Constant;
     if (planner_.traits[piece.node].is_broadcast && !is_given) return std::nullopt;
     const std::string note =
@@ -68,7 +96,7 @@ class SideReader {
   std::optional<plan::Access> read_pieces(const std::vector<Piece>& pieces, bool is_product) {
     if (pieces.empty()) return std::nullopt;
     if (pieces.size() == 1 && !pieces[0].is_inverse && pieces[0].node != kMinusOne) {
-      if (auto access = read_in_place(pieces[0])) return access;
+      if (auto access = read_in_place(pieces[0], is_product)) return access;
     }
     Table table{pieces, is_product};
     DType dtype = DType::S32;

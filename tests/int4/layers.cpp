@@ -105,6 +105,7 @@ std::vector<Case> tuned_cases() {
       {.codes = U4, .zero = U4, .epilogue = true},
       {.codes = U4, .zero = U8},
       {.codes = U4, .zero = S32},
+      {.group = 32, .codes = U4, .zero = S64},
       {.x = F16, .codes = U4, .scale = F16, .zero = F16},
       {.x = E4M3, .scale = F32, .epilogue = true},
       {.x = E4M3, .codes = U4, .zero = U4},

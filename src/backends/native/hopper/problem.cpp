@@ -96,7 +96,7 @@ class Reader {
       const int64_t group = values->block(Column);
       require(group == 32 || group % 64 == 0,
               format("the weights have groups of {}, not 32 or a multiple of 64", group));
-      require(bits_of(values->dtype) <= 32, format("the weights' groups have {} values", name_of(values->dtype)));
+      require(values->dtype != DType::F64, format("the weights' groups have {} values", name_of(values->dtype)));
     }
     // The decoders are exact while the whole zero point is a small integer, and code - zero is within 16 for FP8.
     const double zero = operand.constant_zero;

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "tests/support/oracle.h"
+
+namespace fusemm::test {
+
+/// Quantized layers with constants of every type and arrangement. Their sizes need no padding.
+std::vector<Case> layers_of_every_constant();
+
+}  // namespace fusemm::test
