@@ -3,6 +3,7 @@ project(fusemm VERSION 0.1.0 LANGUAGES CXX)
 
 option(FUSEMM_CLI "Build the fusemm command" ${PROJECT_IS_TOP_LEVEL})
 option(FUSEMM_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(FUSEMM_FUZZ "Offer the target `fuzzers`, which needs Clang" OFF)
 option(FUSEMM_CUDA "Build the GPU back ends if CUDA's headers are found" ON)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -53,3 +54,4 @@ if(FUSEMM_TESTS)
   enable_testing()
   add_subdirectory(tests)
 endif()
+add_subdirectory(fuzz EXCLUDE_FROM_ALL)

@@ -9,10 +9,10 @@
 #include <mutex>
 #include <nlohmann/json.hpp>
 
-#include "compiler/signature.h"
 #include "fusemm/tune.h"
 #include "support/environment.h"
 #include "support/files.h"
+#include "support/json.h"
 #include "support/text.h"
 
 namespace fusemm {
@@ -24,24 +24,9 @@ using Json = nlohmann::ordered_json;
 
 constexpr int kVersion = 1;
 constexpr std::size_t kLargestFile = 16 << 20;  // About 40,000 records.
-constexpr int kDeepestNesting = 16;
-
-// Each level costs the parser far more memory than its one byte.
-bool nests_too_deeply(std::string_view text) {
-  int depth = 0;
-  bool in_string = false;
-  for (std::size_t i = 0; i < text.size() && depth <= kDeepestNesting; ++i) {
-    const char c = text[i];
-    if (c == '\\') ++i;
-    if (c == '"') in_string = !in_string;
-    if (!in_string && (c == '[' || c == '{')) ++depth;
-    if (!in_string && (c == ']' || c == '}')) --depth;
-  }
-  return depth > kDeepestNesting;
-}
 
 Records parse(const std::string& text, const std::string& path) {
-  if (nests_too_deeply(text)) fail("the tuning file {} is damaged: it nests too deeply", path);
+  if (measure_json(text).depth > kMaxJsonNesting) fail("the tuning file {} is damaged: it nests too deeply", path);
   Records records;
   try {
     const auto file = nlohmann::json::parse(text);
@@ -103,10 +88,6 @@ void make_folders(const fs::path& folder) {
 }
 
 }  // namespace
-
-RecordKey record_key(const Task& task, const plan::Target& target) {
-  return {target.card, signature_of(task), plan::bucket_of(task.extent()[plan::Row])};
-}
 
 std::shared_ptr<const Records> read_records(const std::string& path) {
   struct stat status{};

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <set>
 
+#include "compiler/records.h"
 #include "support/text.h"
 
 // A step of one row has no terms along Row. So that it shares its signature with the other token counts, nothing here
@@ -113,6 +114,10 @@ std::string signature_of(const Task& task) {
                 matmul->n, matmul->k, operand_text('a', matmul->a, task), operand_text('b', matmul->b, task),
                 matmul->second_b ? " gated=yes" : "", name_of(matmul->compute), name_of(matmul->accumulator),
                 precision_text(matmul->precision), expression_text(task));
+}
+
+RecordKey record_key(const Task& task, const plan::Target& target) {
+  return {target.card, signature_of(task), plan::bucket_of(task.extent()[Row])};
 }
 
 }  // namespace fusemm::compiler

@@ -5,14 +5,12 @@
 namespace fusemm::readers {
 
 Bundle::Bundle(std::vector<Bundle> elements) : elements_(std::make_shared<std::vector<Bundle>>(std::move(elements))) {
-  // Tuples of tuples can double in size with every line of text.
-  constexpr int64_t kMaxElements = 100'000;
   for (const Bundle& element : *elements_) {
     depth_ = std::max(depth_, element.depth_ + 1);
     size_ += element.size_;
   }
   if (depth_ > kMaxNesting) fail("this tuple is nested more than {} deep", kMaxNesting);
-  if (size_ - 1 > kMaxElements) fail("this tuple has more than {} elements in all", kMaxElements);
+  if (size_ - 1 > kMaxTupleElements) fail("this tuple has more than {} elements in all", kMaxTupleElements);
 }
 
 const Value& Bundle::value() const {

@@ -57,7 +57,7 @@ class HloParser {
   }
 
   void header() {
-    module_.name = name("the module's name");
+    module_.name = shown_name(name("the module's name"));
     while (scanner_.accept(",")) {
       const std::string_view attribute = key();
       if (attribute == "entry_computation_layout") {
@@ -105,7 +105,7 @@ class HloParser {
   }
 
   Type type(int depth = 0) {
-    scanner_.check_depth(depth);
+    scanner_.enter(depth);
     if (scanner_.sees("(")) {
       Type tuple;
       scanner_.list("(", ")", [&] { tuple.elements.push_back(type(depth + 1)); });
@@ -152,7 +152,7 @@ class HloParser {
   }
 
   Computation computation(Position start, int depth) {
-    scanner_.check_depth(depth);
+    scanner_.enter(depth);
     Computation parsed{start};
     if (scanner_.sees("(")) parsed.signature = signature(true);
     scanner_.expect("{");
@@ -165,7 +165,7 @@ class HloParser {
       const Position position = scanner_.position();
       const std::string_view defined = name(index == 0 ? "an instruction" : "an instruction or '}'");
       if (scope.contains(defined)) scanner_.fail_at(position, format("{} is defined twice", quote(defined)));
-      parsed.instructions.push_back(instruction({position, std::string(defined)}, scope, depth));
+      parsed.instructions.push_back(instruction({position, shown_name(defined)}, scope, depth));
       scope[defined] = index;
       parsed.root = root.value_or(index);
     } while (!scanner_.accept("}"));

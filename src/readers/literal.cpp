@@ -55,8 +55,8 @@ class NestedLists {
       : scanner_(scanner), open_(open), close_(close) {}
 
   Tensor read(const TensorType& type) {
-    // A short text must not make us allocate a huge tensor.
-    if (type.elements() > static_cast<int64_t>(scanner_.remaining())) {
+    // A short text must not make us allocate a huge tensor. Each element takes a digit and a comma or a bracket.
+    if (2 * type.elements() - 1 > static_cast<int64_t>(scanner_.remaining())) {
       scanner_.fail(format("the text ends before the {} elements of {}", type.elements(), to_string(type)));
     }
     Tensor tensor(type);

@@ -12,8 +12,6 @@
 namespace fusemm::readers {
 namespace {
 
-constexpr int64_t kMaxInlinedSize = 4'000'000;
-
 constexpr auto kStructuralOpcodes = std::to_array<std::string_view>(
     {"call", "fusion", "tuple", "get-tuple-element", "copy", "opt-barrier", "custom-call", "bitcast", "reduce-window"});
 
@@ -50,7 +48,7 @@ class CallCheck {
       if (!known->second) fail("this call is recursive");
       return *known->second;
     }
-    Extent extent;
+    Extent extent{.size = computation.signature ? size_of(*computation.signature) : 0};
     for (const Instruction& instruction : computation.instructions) {
       located(module_, instruction.position, instruction.name, [&] { add(instruction, depth, extent); });
     }
@@ -65,8 +63,24 @@ class CallCheck {
     return size;
   }
 
+  static int64_t size_of(const Signature& signature) {
+    int64_t size = tuple_size(signature.result);
+    for (const Type& parameter : signature.parameters) size += tuple_size(parameter);
+    return size;
+  }
+
+  // All that is looked at again in each inlined copy. Attributes of any real length add nothing.
+  static int64_t size_of(const Instruction& instruction) {
+    constexpr int64_t kListEntriesPerUnit = 64, kBytesPerUnit = 1024;
+    int64_t size = 1 + (instruction.type ? tuple_size(*instruction.type) : 0);
+    for (const Operand& operand : instruction.operands) size += 1 + (operand.type ? tuple_size(*operand.type) : 0);
+    for (const auto& [key, list] : instruction.lists) size += std::ssize(list) / kListEntriesPerUnit;
+    for (const auto& [key, word] : instruction.words) size += std::ssize(word) / kBytesPerUnit;
+    return size;
+  }
+
   void add(const Instruction& instruction, int depth, Extent& extent) {
-    extent.size += 1 + std::ssize(instruction.operands) + (instruction.type ? tuple_size(*instruction.type) : 0);
+    extent.size += size_of(instruction);
     if (instruction.words.contains("callee")) {
       const Extent inner = depth < kMaxNesting ? measure(callee_of(module_, instruction), depth + 1) : Extent{};
       extent.size += inner.size;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <map>
 #include <memory>
 #include <optional>
@@ -57,7 +58,7 @@ struct Signature {
 struct Computation {
   Position position = 0;
   std::optional<Signature> signature;
-  std::vector<Instruction> instructions;
+  std::deque<Instruction> instructions;
   int root = 0;
 };
 

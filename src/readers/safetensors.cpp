@@ -11,6 +11,7 @@
 #include "ir/memory.h"
 #include "readers/scanner.h"
 #include "support/files.h"
+#include "support/json.h"
 
 namespace fusemm {
 namespace {
@@ -20,6 +21,7 @@ using readers::quote;
 
 constexpr std::size_t kLengthBytes = sizeof(std::uint64_t);
 constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;
+constexpr int64_t kMaxHeaderValues = 4'000'000;  // About 500,000 tensors.
 constexpr const char* kMetadata = "__metadata__";
 
 using TypeName = std::pair<DType, std::string_view>;
@@ -80,18 +82,22 @@ Entry read_entry(const std::string& name, const json& description) try {
   fail("tensor {}: {}", quote(name), error.what());
 }
 
-std::string_view header_of(std::string_view file) {
-  if (file.size() < kLengthBytes) fail("the file is truncated: {} bytes are too few for safetensors", file.size());
+std::string read_header_text(FileReader& file, std::string_view start) {
+  if (start.size() < kLengthBytes) fail("the file is truncated: {} bytes are too few for safetensors", start.size());
   std::uint64_t length = 0;
-  std::memcpy(&length, file.data(), kLengthBytes);
+  std::memcpy(&length, start.data(), kLengthBytes);
   if (length > kMaxHeaderBytes) fail("this is not a safetensors file: it does not start with the length of a header");
-  if (length > file.size() - kLengthBytes) {
-    fail("the file is truncated: its header takes {} bytes, but {} are there", length, file.size() - kLengthBytes);
+  std::string text = file.read(length);
+  if (text.size() < length) {
+    fail("the file is truncated: its header takes {} bytes, but {} are there", length, text.size());
   }
-  return file.substr(kLengthBytes, length);
+  return text;
 }
 
-std::vector<Entry> read_header(std::string_view text) {
+std::vector<Entry> parse_header(std::string_view text) {
+  const JsonExtent extent = measure_json(text);
+  if (extent.depth > kMaxJsonNesting) fail("the safetensors header is nested more than {} deep", kMaxJsonNesting);
+  if (extent.values > kMaxHeaderValues) fail("the safetensors header has more than {} values", kMaxHeaderValues);
   const json header = json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!header.is_object()) fail("the safetensors header is not a JSON object");
   std::vector<Entry> entries;
@@ -102,44 +108,49 @@ std::vector<Entry> read_header(std::string_view text) {
   return entries;
 }
 
-// The tensors must cover the data exactly, which also bounds what a file can make us allocate.
-void check_coverage(const std::vector<Entry>& entries, int64_t size) {
+void check_end(const Entry& entry, int64_t size) {
+  if (entry.end <= size) return;
+  fail("the file is truncated: tensor {} ends at byte {} of the data, but there are {}", quote(entry.name), entry.end,
+       size);
+}
+
+// The tensors must cover the data exactly. Where its size is known, a bad file is refused before any data is read.
+void check_coverage(const std::vector<Entry>& entries, std::optional<int64_t> size) {
   int64_t covered = 0;
   for (const Entry& entry : entries) {
-    if (entry.end > size) {
-      fail("the file is truncated: tensor {} ends at byte {} of the data, but there are {}", quote(entry.name),
-           entry.end, size);
-    }
+    if (size) check_end(entry, *size);
     if (entry.begin != covered) {
       fail("tensor {} starts at byte {} of the data, but those before it end at {}", quote(entry.name), entry.begin,
            covered);
     }
     covered = entry.end;
   }
-  if (covered != size) fail("the last {} bytes belong to no tensor", size - covered);
+  if (size && covered != *size) fail("the last {} bytes belong to no tensor", *size - covered);
 }
 
-std::map<std::string, Tensor> decode(std::string_view file) {
-  const std::string_view header = header_of(file);
-  const auto data = std::as_bytes(std::span(file.substr(kLengthBytes + header.size())));
-  const std::vector<Entry> entries = read_header(header);
-  check_coverage(entries, std::ssize(data));
-  std::map<std::string, Tensor> tensors;
-  for (const Entry& entry : entries) {
-    const std::span<std::byte> bytes = tensors.emplace(entry.name, entry.type).first->second.bytes();
-    std::ranges::copy(data.subspan(entry.begin, bytes.size()), bytes.begin());
-    if (entry.type.dtype == DType::Pred)
-      std::ranges::replace_if(bytes, [](std::byte b) { return b != std::byte{0}; }, std::byte{1});
-  }
-  return tensors;
+// The data comes first, so that a header alone cannot make us allocate.
+Tensor read_tensor(FileReader& file, const Entry& entry) {
+  const std::string data = file.read(entry.end - entry.begin);
+  check_end(entry, entry.begin + std::ssize(data));
+  Tensor tensor(entry.type);
+  std::ranges::copy(std::as_bytes(std::span(data)), tensor.bytes().begin());
+  if (entry.type.dtype == DType::Pred)
+    std::ranges::replace_if(tensor.bytes(), [](std::byte b) { return b != std::byte{0}; }, std::byte{1});
+  return tensor;
 }
 
 }  // namespace
 
 std::map<std::string, Tensor> load_tensors(const std::string& path) {
-  const std::string file = read_file(path);
+  FileReader file(path);
+  const std::string start = file.read(kLengthBytes);
   try {
-    return decode(file);
+    const std::vector<Entry> entries = parse_header(read_header_text(file, start));
+    check_coverage(entries, file.remaining());
+    std::map<std::string, Tensor> tensors;
+    for (const Entry& entry : entries) tensors.emplace(entry.name, read_tensor(file, entry));
+    if (!file.read(1).empty()) fail("the last bytes belong to no tensor");
+    return tensors;
   } catch (const Error& error) {
     fail("{}: {}", path, error.what());
   }

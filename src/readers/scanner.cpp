@@ -20,7 +20,9 @@ void Source::fail_at(Position position, std::string_view message) const {
   const auto line = std::ranges::count(before, '\n') + 1;
   const auto starts_character = [](char c) { return (c & 0xC0) != 0x80; };  // In UTF-8.
   const auto column = std::ranges::count_if(before.substr(before.rfind('\n') + 1), starts_character) + 1;
-  throw SourceError(format("{}:{}:{}: {}", file_name.empty() ? "<text>" : file_name, line, column, message));
+  constexpr std::size_t kLongest = 2000;  // A message may list all of a huge tuple.
+  throw SourceError(format("{}:{}:{}: {}{}", label(), line, column, message.substr(0, kLongest),
+                           message.size() > kLongest ? "..." : ""));
 }
 
 std::string quote(std::string_view text) {
@@ -31,6 +33,8 @@ std::string quote(std::string_view text) {
   }
   return format("'{}{}'", shown, text.size() > kLongest ? "..." : "");
 }
+
+std::string shown_name(std::string_view name) { return std::string(name.substr(0, kMaxNameBytes)); }
 
 Position Scanner::position() {
   const std::string_view text = source_.text;
@@ -54,6 +58,10 @@ std::string_view Scanner::take(std::size_t length) {
   const std::string_view taken = source_.text.substr(next_, length);
   next_ += length;
   return taken;
+}
+
+void Scanner::count_token() {
+  if (++tokens_ > kMaxTokens) fail(format("the program has more than {} names, numbers and types", kMaxTokens));
 }
 
 char Scanner::peek() { return at_end() ? '\0' : source_.text[next_]; }
@@ -87,10 +95,15 @@ bool Scanner::accept_word(std::string_view word) { return peek_word() == word &&
 std::string_view Scanner::word(std::string_view what) {
   const std::size_t length = peek_word().size();
   if (length == 0) fail_expected(what);
+  count_token();
   return take(length);
 }
 
-std::string_view Scanner::word_or_string(std::string_view what) { return peek() == '"' ? string() : word(what); }
+std::string_view Scanner::word_or_string(std::string_view what) {
+  if (peek() != '"') return word(what);
+  count_token();
+  return string();
+}
 
 std::string_view Scanner::string() {
   if (peek() != '"') fail_expected("a string");
@@ -108,6 +121,7 @@ int64_t Scanner::integer() {
   const auto [end, error] = std::from_chars(rest.data(), rest.data() + rest.size(), value);
   if (error == std::errc::result_out_of_range) fail(format("{} is too large", quote(peek_word())));
   if (error != std::errc{}) fail_expected("an integer");
+  count_token();
   take(end - rest.data());
   return value;
 }
@@ -138,6 +152,7 @@ std::string_view Scanner::skip_group() {
     } else if (accept("->") || accept("<=")) {
       continue;
     } else if (is_one_of(c, openers)) {
+      check_depth(std::ssize(awaited));
       awaited += closers[openers.find(take(1))];
     } else if (at_end() || is_one_of(c, closers)) {
       expect(awaited.substr(awaited.size() - 1));
@@ -172,7 +187,12 @@ void Scanner::fail_expected(std::string_view what) {
   fail(format("expected {}, found {}", what, quote(found)));
 }
 
-void Scanner::check_depth(int depth) {
+void Scanner::enter(int depth) {
+  count_token();
+  check_depth(depth);
+}
+
+void Scanner::check_depth(int64_t depth) {
   if (depth > kMaxNesting) fail(format("this is nested more than {} deep", kMaxNesting));
 }
 

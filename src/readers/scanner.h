@@ -5,15 +5,13 @@
 #include <string_view>
 
 #include "ir/graph.h"
+#include "readers/limits.h"
 #include "support/text.h"
 
 namespace fusemm::readers {
 
 /// A byte offset into a program's text.
 using Position = std::size_t;
-
-/// How deep tuples, regions and calls may nest. It bounds every recursion in the readers.
-constexpr int kMaxNesting = 256;
 
 /// An Error that already says where.
 class SourceError : public Error {
@@ -25,12 +23,16 @@ struct Source {
   std::string_view text;
   std::string_view file_name;
 
+  std::string_view label() const { return file_name.empty() ? "<text>" : file_name; }
   /// Throws "file:line:column: message".
   [[noreturn]] void fail_at(Position position, std::string_view message) const;
 };
 
 /// Text from a program, made safe and short enough for a message, in quotes.
 std::string quote(std::string_view text);
+
+/// The part of a name that is kept for showing.
+std::string shown_name(std::string_view name);
 
 /// The lexer of both formats. The parser says which token it wants, because neither format splits into tokens without
 /// context: 16x32xf32, 0_3x0_15. Every call first skips spaces and comments. A copy is a way to look ahead.
@@ -81,15 +83,19 @@ class Scanner {
   [[noreturn]] void fail(std::string_view message) { fail_at(position(), message); }
   [[noreturn]] void fail_at(Position position, std::string_view message) const { source_.fail_at(position, message); }
   [[noreturn]] void fail_expected(std::string_view what);
-  void check_depth(int depth);
+  /// Comes before each type, region or dictionary, which lies inside `depth` others.
+  void enter(int depth);
 
   const Source& source() const { return source_; }
 
  private:
   std::string_view take(std::size_t length);
+  void count_token();
+  void check_depth(int64_t depth);
 
   Source source_;
   Position next_;
+  int64_t tokens_ = 0;
 };
 
 }  // namespace fusemm::readers

@@ -36,14 +36,20 @@ std::string hlo_opcode(std::string_view operation) {
 // HLO's way to say several results, or none.
 Type one_or_tuple(std::vector<Type> types) { return types.size() == 1 ? types[0] : Type{.elements = std::move(types)}; }
 
+// What a name stands for: instructions that follow one another, which are %name#0, %name#1 and so on.
+struct Results {
+  int first = 0;
+  int64_t count = 1;
+};
+
 // A function or a region while it is being read.
 struct Body {
   Computation computation;
-  std::string
-      prefix;  // Every function numbers its values from 0, so names outside the entry start with the function's.
+  // Every function numbers its values from 0, so names outside the entry start with the function's.
+  std::string prefix;
   int depth = 0;
   int parameters = 0;
-  std::unordered_map<std::string, int> scope;
+  std::unordered_map<std::string_view, Results> scope;
 
   int add(Instruction instruction) {
     computation.instructions.push_back(std::move(instruction));
@@ -51,7 +57,7 @@ struct Body {
   }
 
   int add_parameter(Position position, std::string_view name, std::optional<Type> type) {
-    return add({position, prefix + std::string(name), "parameter", std::move(type), {}, {{"index", {parameters++}}}});
+    return add({position, prefix + shown_name(name), "parameter", std::move(type), {}, {{"index", {parameters++}}}});
   }
 };
 
@@ -63,7 +69,7 @@ class StableHloParser {
     skip_aliases();
     const bool has_module = scanner_.accept_word("module");
     if (has_module) {
-      if (scanner_.accept("@")) module_.name = scanner_.word_or_string("the module's name");
+      if (scanner_.accept("@")) module_.name = shown_name(scanner_.word_or_string("the module's name"));
       if (scanner_.accept_word("attributes")) scanner_.skip_group();
       scanner_.expect("{");
     }
@@ -120,7 +126,7 @@ class StableHloParser {
     scanner_.expect("@");
     const std::string name(scanner_.word_or_string("the function's name"));
     if (name == "main" || (!is_private && module_.entry.empty())) module_.entry = name;
-    if (name != module_.entry) body.prefix = name + ".";
+    if (name != module_.entry) body.prefix = shown_name(name) + ".";
 
     Signature signature{scanner_.position()};
     scanner_.list("(", ")", [&] { signature.parameters.push_back(parameter(body)); });
@@ -161,18 +167,18 @@ class StableHloParser {
     scanner_.expect(":");
     Type type = type_with_layout();
     skip_location();
-    bind(body, start, std::string(name), body.add_parameter(start, name, type));
+    bind(body, start, name, {body.add_parameter(start, name, type)});
     return type;
   }
 
-  void bind(Body& body, Position position, const std::string& name, int instruction) const {
-    if (!body.scope.emplace(name, instruction).second)
-      scanner_.fail_at(position, format("{} is defined twice", quote("%" + name)));
+  void bind(Body& body, Position position, std::string_view name, Results results) const {
+    if (!body.scope.emplace(name, results).second)
+      scanner_.fail_at(position, format("{} is defined twice", quote(format("%{}", name))));
   }
 
   // From after the opening brace to after the closing one.
   Computation operations(Body body) {
-    scanner_.check_depth(body.depth);
+    scanner_.enter(body.depth);
     while (scanner_.sees("%") || without_dialect(Scanner(scanner_).word_or_string("an operation")) != "return") {
       operation(body);
     }
@@ -200,7 +206,7 @@ class StableHloParser {
     check_opcode(module_.source, opcode_position, parsed.opcode, spelling);
     const std::string_view name = defined.empty() ? operation : defined[0].name;
     const bool is_numbered = name.find_first_not_of("0123456789") == std::string_view::npos;
-    parsed.name = body.prefix + (is_numbered ? format("{}.{}", operation, name) : std::string(name));
+    parsed.name = body.prefix + shown_name(is_numbered ? format("{}.{}", operation, name) : name);
 
     std::optional<Scanner> literal = arguments(body, parsed);
     std::vector<Type> types = result_types(parsed);
@@ -234,13 +240,10 @@ class StableHloParser {
     for (const auto& [position, name, count] : defined) {
       if (count < 1 || count > static_cast<int64_t>(results) - index)
         scanner_.fail_at(position, format("the operation has {} results", results));
+      bind(body, position, name, {results == 1 ? instruction : body.computation.root + 1, count});
       for (int64_t i = 0; i < count; ++i, ++index) {
-        const int value =
-            results == 1
-                ? instruction
-                : body.add(
-                      {position, std::string(name), "get-tuple-element", {}, {{instruction}}, {{"index", {index}}}});
-        bind(body, position, i == 0 ? std::string(name) : format("{}#{}", name, i), value);
+        if (results > 1)
+          body.add({position, shown_name(name), "get-tuple-element", {}, {{instruction}}, {{"index", {index}}}});
       }
     }
   }
@@ -248,26 +251,31 @@ class StableHloParser {
   Operand operand(const Body& body) {
     const Position start = scanner_.position();
     scanner_.expect("%");
-    std::string name(scanner_.word("a name"));
-    if (const int64_t result = scanner_.accept("#") ? scanner_.integer() : 0; result != 0)
-      name += format("#{}", result);
+    const std::string_view name = scanner_.word("a name");
+    const int64_t result = scanner_.accept("#") ? scanner_.integer() : 0;
     const auto found = body.scope.find(name);
     if (scanner_.at_end()) scanner_.fail_expected("':'");
-    if (found == body.scope.end())
-      scanner_.fail_at(start, format("{} is not defined before this use", quote("%" + name)));
-    return {found->second};
+    if (found == body.scope.end() || result < 0 || result >= found->second.count) {
+      const std::string spelling = result == 0 ? format("%{}", name) : format("%{}#{}", name, result);
+      scanner_.fail_at(start, format("{} is not defined before this use", quote(spelling)));
+    }
+    return {found->second.first + static_cast<int>(result)};
   }
 
   // All up to the colon before the types. Every operation has a syntax of its own, but from few parts, so one loop
   // takes them all, and the generic form too. Returns the place of a constant's literal.
   std::optional<Scanner> arguments(const Body& body, Instruction& parsed) {
     std::optional<Scanner> literal;
+    // The text pairs each tensor of a reduction with its initial value; HLO lists all the tensors first.
+    std::vector<Operand> initial_values;
     while (!scanner_.accept(":")) {
       if (scanner_.accept(",") || scanner_.accept(")")) continue;
       if (scanner_.accept("(")) {
         if (scanner_.accept("{")) region(body, parsed);
       } else if (scanner_.sees("%")) {
         parsed.operands.push_back(operand(body));
+      } else if (accept_init()) {
+        initial_values.push_back(operand(body));
       } else if (scanner_.accept("@")) {
         parsed.words[parsed.opcode == "call" ? "callee" : "custom_call_target"] = scanner_.word_or_string("a name");
       } else if (scanner_.sees("[") && parsed.opcode == "slice") {
@@ -288,7 +296,14 @@ class StableHloParser {
         keyword(body, parsed);
       }
     }
+    parsed.operands.insert(parsed.operands.end(), initial_values.begin(), initial_values.end());
     return literal;
+  }
+
+  bool accept_init() {
+    if (!scanner_.accept_word("init")) return false;
+    scanner_.expect(":");
+    return true;
   }
 
   void keyword(const Body& body, Instruction& parsed) {
@@ -297,12 +312,6 @@ class StableHloParser {
     const std::string_view word = scanner_.word(kWanted);
     if (scanner_.accept("=")) {
       read_mlir_attribute(scanner_, word, parsed);
-    } else if (word == "init") {
-      scanner_.expect(":");
-      // The text pairs each tensor with its initial value; HLO lists all the tensors first.
-      std::vector<Operand>& operands = parsed.operands;
-      if (!operands.empty())
-        std::rotate(operands.begin() + std::ssize(operands) / 2, operands.end() - 1, operands.end());
     } else if (word == "applies") {
       short_reducer(body, parsed);
     } else if (parsed.opcode == "compare") {

@@ -121,7 +121,7 @@ std::string algorithm_name(const Instruction& dot) {
 }  // namespace
 
 Type read_mlir_type(Scanner& scanner, int depth) {
-  scanner.check_depth(depth);
+  scanner.enter(depth);
   const Position start = scanner.position();
   if (scanner.accept_word("tuple")) {
     Type tuple;
@@ -182,7 +182,7 @@ void read_mlir_attribute(Scanner& scanner, std::string_view key, Instruction& ta
 }
 
 void read_mlir_dictionary(Scanner& scanner, Instruction& target, int depth) {
-  scanner.check_depth(depth);
+  scanner.enter(depth);
   const bool has_angles = scanner.sees("<");
   scanner.list(has_angles ? "<" : "{", has_angles ? ">" : "}", [&] {
     const std::string_view key = scanner.word_or_string("an attribute");

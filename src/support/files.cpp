@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cerrno>
@@ -75,20 +76,32 @@ int create_beside(const fs::path& target, fs::path& created) {
 
 }  // namespace
 
-std::string read_file(const std::string& path) {
-  const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  struct stat status{};
-  if (!file.is_open() || ::fstat(file.get(), &status) != 0) fail_to("read", path);
+FileReader::FileReader(const std::string& path) : path_(path), descriptor_(::open(path.c_str(), O_RDONLY | O_CLOEXEC)) {
+  if (descriptor_ < 0) fail_to("read", path);
+}
 
+FileReader::~FileReader() { ::close(descriptor_); }
+
+std::optional<std::size_t> FileReader::remaining() const {
+  struct stat status{};
+  if (::fstat(descriptor_, &status) != 0 || !S_ISREG(status.st_mode)) return std::nullopt;
+  return std::max<off_t>(status.st_size - ::lseek(descriptor_, 0, SEEK_CUR), 0);
+}
+
+std::string FileReader::read(std::size_t most) {
   std::string contents;
-  if (S_ISREG(status.st_mode)) contents.reserve(status.st_size);
+  contents.reserve(std::min(most, remaining().value_or(0)));
   std::array<char, 1 << 16> buffer;
-  while (const ssize_t count = ::read(file.get(), buffer.data(), buffer.size())) {
-    if (count < 0 && errno != EINTR) fail_to("read", path);
+  while (contents.size() < most) {
+    const ssize_t count = ::read(descriptor_, buffer.data(), std::min(buffer.size(), most - contents.size()));
+    if (count == 0) break;
+    if (count < 0 && errno != EINTR) fail_to("read", path_);
     if (count > 0) contents.append(buffer.data(), count);
   }
   return contents;
 }
+
+std::string read_file(const std::string& path) { return FileReader(path).read(SIZE_MAX); }
 
 void write_file_atomically(const std::string& path, std::string_view bytes) {
   write_file_atomically(path, std::span(&bytes, 1));

@@ -1,12 +1,32 @@
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 
 namespace fusemm {
 
-/// Everything in a file or a pipe. Throws an Error naming the path and the cause.
+/// Reads a file or a pipe from its start. Throws an Error naming the path and the cause.
+class FileReader {
+ public:
+  explicit FileReader(const std::string& path);
+  FileReader(const FileReader&) = delete;
+  FileReader& operator=(const FileReader&) = delete;
+  ~FileReader();
+
+  /// The bytes still to come. Nothing for a pipe or a device, which cannot tell.
+  std::optional<std::size_t> remaining() const;
+  /// Fewer bytes only at the end. It takes memory as they arrive, so `most` need not be trusted.
+  std::string read(std::size_t most);
+
+ private:
+  std::string path_;
+  int descriptor_;
+};
+
+/// Everything in a file or a pipe.
 std::string read_file(const std::string& path);
 
 /// The file appears whole or not at all, and a link to it stays a link. A device, a pipe or an open descriptor such as

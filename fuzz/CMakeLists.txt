@@ -1,0 +1,30 @@
+# Without FUSEMM_FUZZ this target is never built. It puts the files in compile_commands.json, for the linter.
+file(GLOB harnesses CONFIGURE_DEPENDS *.cpp)
+if(NOT FUSEMM_FUZZ)
+  add_library(fuzz_harnesses OBJECT ${harnesses})
+  target_link_libraries(fuzz_harnesses PRIVATE fusemm)
+  return()
+endif()
+
+if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  message(FATAL_ERROR "FUSEMM_FUZZ needs Clang; configure with -DCMAKE_CXX_COMPILER=clang++")
+endif()
+
+# The readers again, with sanitizers, and only what they call.
+set(source ${PROJECT_SOURCE_DIR}/src)
+file(GLOB reader_sources CONFIGURE_DEPENDS ${source}/support/*.cpp ${source}/ir/*.cpp ${source}/readers/*.cpp)
+add_library(fuzzed_readers STATIC ${reader_sources} ${source}/compiler/records.cpp)
+target_include_directories(fuzzed_readers PUBLIC ${PROJECT_SOURCE_DIR}/include ${source})
+target_include_directories(fuzzed_readers SYSTEM PUBLIC ${dependency_includes})
+target_compile_definitions(fuzzed_readers PUBLIC _GLIBCXX_ASSERTIONS)
+target_compile_options(fuzzed_readers PUBLIC -O1 -gline-tables-only -Wno-deprecated-declarations
+                       -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
+target_link_options(fuzzed_readers PUBLIC -fsanitize=fuzzer,address,undefined)
+
+add_custom_target(fuzzers)
+foreach(harness IN LISTS harnesses)
+  cmake_path(GET harness STEM format)
+  add_executable(${format}_fuzzer ${harness})
+  target_link_libraries(${format}_fuzzer PRIVATE fuzzed_readers)
+  add_dependencies(fuzzers ${format}_fuzzer)
+endforeach()
