@@ -94,5 +94,17 @@ TEST(GuardedBuffer, IsJustAsAlignedAsAskedAndSeesAStrayWrite) {
   }
 }
 
+TEST(Bounds, AnUncertainIntegerThatWrapsMayBeAnyAndACertainOneOnlyItself) {
+  Graph graph;
+  const Value x = graph.parameter({F32, {2}});
+  const Value whole = convert(x * 3, S32);  // Give or take 140, and exactly 0.
+  graph.output(convert(whole + 300, S8));
+  const std::vector<Expected> expected = expected_results(graph, std::array{tensor_of(x.type(), {1e8, 0})});
+  for (int code = -128; code < 128; ++code) {
+    EXPECT_TRUE(matches(tensor_of({S8, {2}}, {1.0 * code, 44}), expected[0])) << code;
+  }
+  EXPECT_FALSE(matches(tensor_of({S8, {2}}, {0, 45}), expected[0]));
+}
+
 }  // namespace
 }  // namespace fusemm::test

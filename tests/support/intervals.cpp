@@ -8,6 +8,7 @@
 #include "eval/elements.h"
 #include "eval/operations.h"
 #include "ir/attention.h"
+#include "ir/scalar.h"
 
 namespace fusemm::test {
 namespace {
@@ -94,20 +95,33 @@ class Hull {
 
   // Takes in the rounded ends and the oracle's value, and writes the chunk.
   void finish(const Tensor& value, int64_t first, Bounds& bounds) {
+    Chunk own;
+    eval::read_as(DType::F64, value, first, std::span(own).first(count_));
+    if (ir::is_integer(value.type().dtype)) wrap(value.type().dtype, own);
     for (Chunk end : {low_, high_}) {
       const std::span<Lane> lanes = std::span(end).first(count_);
       ir::convert_lanes(lanes, DType::F64, value.type().dtype);
       ir::convert_lanes(lanes, value.type().dtype, DType::F64);
       include(lanes);
     }
-    Chunk own;
-    eval::read_as(DType::F64, value, first, std::span(own).first(count_));
     include(own);
     eval::write(bounds.low, first, std::span(low_).first(count_));
     eval::write(bounds.high, first, std::span(high_).first(count_));
   }
 
  private:
+  // Integers wrap, so an interval that leaves the type's range may land anywhere in it. A point lands on `own`.
+  void wrap(DType dtype, const Chunk& own) {
+    const double least = ir::to_double(ir::convert(-HUGE_VAL, dtype)),
+                 most = ir::to_double(ir::convert(HUGE_VAL, dtype));
+    for (std::size_t i = 0; i < count_; ++i) {
+      if (low_[i].real >= least && high_[i].real <= most) continue;
+      const bool is_point = low_[i].real == high_[i].real;
+      low_[i].real = is_point ? own[i].real : least;
+      high_[i].real = is_point ? own[i].real : most;
+    }
+  }
+
   std::size_t count_;
   Chunk low_{}, high_{};
 };
@@ -138,32 +152,41 @@ Bounds around(const Tensor& value, const Tensor& center, const Tensor& radius) {
   });
 }
 
+bool may_wrap(Op op, DType operand, DType result) {
+  const bool is_arithmetic = op == Op::Add || op == Op::Subtract || op == Op::Multiply || op == Op::Negate;
+  return ir::is_integer(operand) && ir::is_integer(result) && (is_arithmetic || op == Op::Abs || op == Op::Convert);
+}
+
 // Over short intervals an operation is monotonic in each operand, so it is extreme at a corner, unless 0 is special.
 Hull pointwise_hull(const ir::Node& node, ExpectedOperands operands, int64_t first, int64_t count) {
   std::array<std::array<Chunk, 2>, 3> ends;
   unsigned uncertain = 0;
+  // Corners that have wrapped would hide what lies between them, so those are worked out as reals.
+  const bool wraps = may_wrap(node.op, operands.back()->value.type().dtype, node.type.dtype);
   for (std::size_t t = 0; t < operands.size(); ++t) {
     const DType dtype = operands[t]->value.type().dtype;
     if (operands[t]->bounds) uncertain |= 1U << t;
     for (unsigned high = 0; high <= (uncertain >> t); ++high) {
       const Tensor& end = end_of(*operands[t], high != 0);
-      eval::read_as(ir::is_float(dtype) ? DType::F64 : dtype, end, first, std::span(ends[t][high]).first(count));
+      eval::read_as(wraps || ir::is_float(dtype) ? DType::F64 : dtype, end, first,
+                    std::span(ends[t][high]).first(count));
     }
   }
-  const DType result = may_stay_wide(node.type.dtype) && node.op != Op::Bitcast ? DType::F64 : node.type.dtype;
+  const DType result =
+      wraps || (may_stay_wide(node.type.dtype) && node.op != Op::Bitcast) ? DType::F64 : node.type.dtype;
   Chunk out;
   const auto corner = [&](unsigned highs) {
     const std::span<Lane> lanes = std::span(out).first(count);
     const std::array<const Lane*, 3> in{ends[0][highs & 1].data(), ends[1][highs >> 1 & 1].data(),
                                         ends[2][highs >> 2].data()};
-    ir::apply_lanes(node.op, result, operands.back()->value.type().dtype, in, lanes);
+    ir::apply_lanes(node.op, result, wraps ? DType::F64 : operands.back()->value.type().dtype, in, lanes);
     ir::convert_lanes(lanes, result, DType::F64);
     return lanes;
   };
   Hull hull(corner(0));
   for (unsigned highs = uncertain; highs != 0; highs = (highs - 1) & uncertain) hull.include(corner(highs));
 
-  if (!operands.back()->bounds || !ir::is_float(node.type.dtype)) return hull;
+  if (!operands.back()->bounds || !(wraps || ir::is_float(node.type.dtype))) return hull;
   const auto& [low, high] = ends[operands.size() - 1];
   for (int64_t i = 0; i < count && (node.op == Op::Abs || node.op == Op::Divide); ++i) {
     if (low[i].real < 0 && high[i].real > 0) node.op == Op::Abs ? hull.include(i, 0) : hull.release(i);
