@@ -1,13 +1,11 @@
-#include <algorithm>
-#include <cmath>
-#include <cstdlib>
-
 #include "eval/evaluate.h"
 #include "ir/printer.h"
 #include "ir/public.h"
 #include "plan/print.h"
 #include "plan/verify.h"
 #include "tests/passes/random_graph.h"
+#include "tests/passes/random_layer.h"
+#include "tests/passes/seeds.h"
 #include "tests/support/expected.h"
 #include "tests/support/fusion.h"
 #include "tests/support/tensors.h"
@@ -15,27 +13,10 @@
 namespace fusemm::test {
 namespace {
 
-// FUSEMM_TEST_SEEDS asks for a longer search.
-int seed_count() {
-  const char* count = std::getenv("FUSEMM_TEST_SEEDS");
-  return count != nullptr ? std::stoi(count) : 300;
-}
-
-// Fusion may skip such an overflow, and then the oracle's infinities and NaNs say nothing about the right result.
-bool overflows_f16(ir::Graph graph) {
-  const auto given = std::ssize(graph.results());
-  for (ir::NodeId id = 0; id < graph.size(); ++id) {
-    const bool is_arithmetic = graph[id].op >= ir::Op::Add && graph[id].op <= ir::Op::Divide;
-    if (is_arithmetic && graph[id].type.dtype == DType::F16) graph.add_result(id);
-  }
-  const std::vector<Tensor> results = eval::evaluate(graph, random_inputs(graph_from(graph)));
-  return std::any_of(results.begin() + given, results.end(), [](const Tensor& result) {
-    return std::ranges::any_of(values_of(result), [](double value) { return std::isinf(value); });
-  });
-}
+constexpr int kSeeds = 300;
 
 TEST(RandomGraphs, SimplifyChangesNoValue) {
-  for (int seed = 0; seed < seed_count(); ++seed) {
+  for (const int seed : seeds(kSeeds)) {
     const ir::Graph graph = random_graph(seed);
     const std::vector<Tensor> inputs = random_inputs(graph_from(graph));
     std::vector<Expected> exact;
@@ -47,7 +28,7 @@ TEST(RandomGraphs, SimplifyChangesNoValue) {
 
 TEST(RandomGraphs, PlansAgreeWithTheOracle) {
   int unchecked = 0;
-  for (int seed = 0; seed < seed_count(); ++seed) {
+  for (const int seed : seeds(kSeeds)) {
     const ir::Graph graph = random_graph(seed);
     const ir::Graph given = seed % 4 == 0 ? graph : passes::simplify(graph);
     Setting setting{.target = seed % 5 == 0 ? "cpu" : "sm_90"};
@@ -68,7 +49,16 @@ TEST(RandomGraphs, PlansAgreeWithTheOracle) {
     const auto outcome = error == "no error" ? computes(plan, graph, setting) : testing::AssertionFailure() << error;
     EXPECT_TRUE(outcome) << "seed " << seed << "\n" << ir::to_hlo(given) << to_string(plan);
   }
-  EXPECT_LE(unchecked, seed_count() / 20);
+  EXPECT_LE(unchecked, seeds(kSeeds).size() / 20);
+}
+
+TEST(RandomLayers, PlansAgreeWithTheOracle) {
+  for (const int seed : seeds(40)) {
+    const RandomLayer layer = random_layer(seed);
+    const Setting setting{.constants = layer.constants};
+    const plan::Plan plan = plan_of(ir_of(layer.graph), setting);
+    EXPECT_TRUE(computes(plan, ir_of(layer.graph), setting)) << "seed " << seed << "\n" << to_string(layer.graph);
+  }
 }
 
 }  // namespace

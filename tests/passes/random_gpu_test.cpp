@@ -1,0 +1,124 @@
+// Random graphs on every back end. scripts/stress.sh shares a long range of seeds out among processes, and sums up the
+// line that is printed for each.
+
+#include <algorithm>
+#include <iostream>
+#include <set>
+
+#include "compiler/lowering.h"
+#include "fusemm/program.h"
+#include "ir/public.h"
+#include "support/text.h"
+#include "tests/passes/random_graph.h"
+#include "tests/passes/random_layer.h"
+#include "tests/passes/seeds.h"
+#include "tests/support/gpu.h"
+#include "tests/support/oracle.h"
+#include "tests/support/tensors.h"
+
+namespace fusemm::test {
+namespace {
+
+/// Nothing if a step has no taker, or one that warns of its own result.
+std::optional<compiler::Lowering> lowering_of(const Case& each) {
+  try {
+    compiler::Lowering lowering =
+        compiler::lower(ir_of(each.graph), each.options, compiler::platform_to_plan_for(each.options));
+    return lowering.warnings.empty() ? std::optional(std::move(lowering)) : std::nullopt;
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+const compiler::Job* first_product(const compiler::Lowering& lowering) {
+  const auto found = std::ranges::find_if(lowering.jobs, [](const auto& job) { return job.task.matmul() != nullptr; });
+  return found == lowering.jobs.end() ? nullptr : &*found;
+}
+
+/// Any of the kernels on offer, so that the cost model has no say in what is tested.
+Case with_any_kernel(const Case& native, int seed) {
+  const std::optional<compiler::Lowering> lowering = lowering_of(native);
+  const compiler::Job* product = lowering ? first_product(*lowering) : nullptr;
+  if (product == nullptr) return native;
+  const std::string_view kind = std::array{"tiled", "streamed", "tiled", "streamed", "portable"}[seed % 5];
+  std::vector<std::string> kernels;
+  for (const compiler::Contender& each : product->choice.contenders()) {
+    if (each.candidate.kernel.starts_with(kind)) kernels.push_back(each.candidate.kernel);
+  }
+  if (kernels.empty()) return native;
+  Case forced = native;
+  forced.options.kernel = kernels[seed / 10 % kernels.size()];
+  return lowering_of(forced) ? forced : native;
+}
+
+/// Even seeds are layers, and odd ones any graph. The native back end comes first, then the others that offer a kernel.
+std::vector<Case> cases_of(int seed, const std::string& target) {
+  const RandomLayer layer = seed % 2 == 0 ? random_layer(seed) : RandomLayer{graph_from(random_graph(seed))};
+  Case each{
+      .name = format("seed {}", seed),
+      .graph = layer.graph,
+      .options = {.target = target, .constants = layer.constants, .backend = "native", .use_tuning_records = false}};
+  std::vector cases{with_any_kernel(each, seed)};
+  for (const char* backend : {"cublaslt", "cudnn"}) {
+    each.options.backend = backend;
+    if (const auto lowering = lowering_of(each); lowering && first_product(*lowering) != nullptr) cases.push_back(each);
+  }
+  return cases;
+}
+
+/// Such as "map", "cudnn", "tiled" and "tiled+int4".
+void add_coverage(const Case& each, std::set<std::string>& covered) {
+  const compiler::Lowering lowering = lowering_of(each).value();
+  for (const compiler::Call& step : lowering.steps) {
+    const compiler::Job& job = lowering.jobs[step.job];
+    const auto& [backend, candidate] = job.choice.leader();
+    const std::string kind = backend == "native" ? candidate.kernel.substr(0, candidate.kernel.find(' ')) : backend;
+    covered.insert(kind);
+    const plan::Matmul* matmul = job.task.matmul();
+    if (matmul == nullptr || (kind != "tiled" && kind != "streamed")) continue;
+    if (ir::is_int4(matmul->b.data.dtype)) covered.insert(kind + "+int4");
+    if (ir::is_fp8(matmul->b.data.dtype) && matmul->b.scale) covered.insert(kind + "+blocks");
+    if (matmul->groups) covered.insert(kind + "+groups");
+    if (matmul->second_b) covered.insert(kind + "+gated");
+  }
+}
+
+TEST(RandomGraphs, ReachEveryKernel) {
+  std::set<std::string> covered;
+  for (int seed = 0; seed < 150; ++seed) {
+    for (const Case& each : cases_of(seed, "sm_90")) add_coverage(each, covered);
+  }
+  for (const char* kernel : {"map", "portable", "tiled+int4", "tiled+blocks", "tiled+groups", "tiled+gated",
+                             "streamed+int4", "streamed+blocks", "streamed+gated"}) {
+    EXPECT_TRUE(covered.contains(kernel)) << kernel;
+  }
+}
+
+TEST(GpuRandomGraphs, EveryBackEndAgreesWithTheOracle) {
+  SKIP_WITHOUT_GPU();
+  const testing::TestResult& result = *testing::UnitTest::GetInstance()->current_test_info()->result();
+  for (const int seed : seeds(16)) {
+    std::vector<Case> cases = cases_of(seed, "");
+    if (overflows_f16(ir_of(cases[0].graph))) {
+      std::cout << format("seed {} skipped", seed) << std::endl;
+      continue;
+    }
+    // A library may turn down at loading what its documented rules allow.
+    std::erase_if(cases, [](const Case& each) {
+      return each.options.backend != "native" && error_of([&] { compile(each.graph, each.options); }) != "no error";
+    });
+    std::set<std::string> covered;
+    for (Case& each : cases) {
+      each.twin = each.name;
+      add_coverage(each, covered);
+    }
+    const int failures = result.total_part_count();
+    expect_all_match_oracle(cases);
+    const bool holds = result.total_part_count() == failures;
+    std::cout << format("seed {} {} {}", seed, holds ? "passed" : "failed", join(covered, " ")) << std::endl;
+    ASSERT_EQ(error_of([] { cuda::synchronize(nullptr); }), "no error") << "the GPU faulted at seed " << seed;
+  }
+}
+
+}  // namespace
+}  // namespace fusemm::test

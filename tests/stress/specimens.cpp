@@ -1,0 +1,118 @@
+#include "tests/stress/specimens.h"
+
+#include "fusemm/explain.h"
+#include "tests/attention/problems.h"
+#include "tests/experts/products.h"
+
+namespace fusemm::stress_test {
+namespace {
+
+using enum DType;
+using experts_test::Format;
+using hopper_test::Layer;
+
+Specimen product(const std::string& kernel, const std::string& name, const Layer& layer) {
+  return {kernel + "_" + name, [=](Size size) {
+            const bool is_streamed = kernel == "streamed";
+            if (size == Size::Tiny) return case_of(layer.sized(is_streamed ? 5 : 150, 256, 1024), kernel);
+            return case_of(is_streamed ? layer.sized(13, 4096, 4096) : layer.sized(1000, 4352, 512), kernel);
+          }};
+}
+
+Specimen grouped(const std::string& kernel, const std::string& name, const experts_test::Product& kind) {
+  return {kernel + "_" + name, [=](Size size) {
+            experts_test::Product product = kind;
+            const bool is_tiny = size == Size::Tiny;
+            product.counts = is_tiny ? std::vector<double>{70, 0, 9} : std::vector<double>{300, 0, 1, 129, 40};
+            product.m = is_tiny ? 90 : 500;
+            product.n = is_tiny ? 128 : 2048;
+            product.k = 512;
+            return experts_test::case_of(product, {.backend = "native", .kernel = kernel});
+          }};
+}
+
+Specimen attention(const std::string& name, const std::string& kernel, const attention_test::Problem& kind) {
+  return {"attention_" + name, [=](Size size) {
+            attention_test::Problem problem = kind;
+            problem.lengths = {size == Size::Tiny ? 600.0 : 9000.0, 0, 37, 130};
+            test::Case made = attention_test::case_of(problem);
+            made.options.kernel = kernel;
+            return made;
+          }};
+}
+
+// The maximum crosses blocks, so it goes through the state buffer.
+test::Case whole_maximum(Size size) {
+  test::Case made;
+  const Value x = made.graph.parameter({BF16, {size == Size::Tiny ? 70 : 2000, 1024}});
+  const QuantizedValue quantized = quantize_dynamic(x, E4M3);
+  made.graph.output(quantized.codes);
+  made.graph.output(quantized.scale);
+  return made;
+}
+
+std::vector<std::pair<std::string, Layer>> hopper_layers() {
+  Layer gated = block_layer().with(hopper_test::requantized);
+  gated.gating = hopper_test::Gating::Halves;
+  return {{"bf16", bf16_layer()},
+          {"fp8_amax", fp8_layer().with(hopper_test::heavy)},
+          {"int8", {.a = S8, .b = S8, .epilogue = hopper_test::scaled}},
+          {"blocks", block_layer()},
+          {"gated", gated},
+          {"int4", int4_layer()},
+          {"int4_fp8", {.b = S4, .epilogue = hopper_test::scaled}}};
+}
+
+void to_bf16(Graph& graph, const Value& sums) { graph.output(convert(sums, BF16)); }
+
+}  // namespace
+
+Layer bf16_layer() { return {.a = BF16, .b = BF16, .epilogue = to_bf16}; }
+Layer fp8_layer() { return {.epilogue = hopper_test::scaled}; }
+Layer block_layer() { return {.a_blocks = {{.rows = 1}}, .b_blocks = {{.rows = 128}}, .epilogue = to_bf16}; }
+Layer int4_layer() { return {.a = BF16, .b = U4, .groups = {.zero = U4}, .epilogue = to_bf16}; }
+
+test::Case case_of(const Layer& layer, const std::string& kernel) {
+  test::Case made{.name = layer.description(), .graph = layer.graph(), .options = layer.options()};
+  made.options.kernel = kernel;
+  return made;
+}
+
+test::Case normalization(int64_t rows, int64_t columns) {
+  test::Case made;
+  const Value x = rms_norm(convert(made.graph.parameter({BF16, {rows, columns}}), F32));
+  const QuantizedValue quantized = quantize_dynamic(x, E4M3, {.block = {1, 128}});
+  made.graph.output(quantized.codes);
+  made.graph.output(quantized.scale);
+  return made;
+}
+
+std::vector<Specimen> specimens() {
+  constexpr auto kRequantized = experts_test::Epilogue::GatedRequantized;
+  std::vector<Specimen> all{
+      product("portable", "fp8_amax", fp8_layer().with(hopper_test::heavy)),
+      product("portable", "int4", int4_layer()),
+      grouped("portable", "experts", {.format = Format::Bf16}),
+      grouped("tiled", "experts", {.format = Format::Fp8Block, .epilogue = kRequantized}),
+      grouped("tiled", "masked_int4", {.format = Format::Int4, .masked = true}),
+      attention("keys", "attention keys", {.cache = E4M3, .page_size = 16}),
+      attention("queries", "attention queries", {.tokens = 4}),
+      {"map_rows", [](Size size) { return normalization(size == Size::Tiny ? 9 : 2000, 2048); }},
+      {"map_whole", whole_maximum},
+  };
+  for (const auto& [name, layer] : hopper_layers()) {
+    for (const char* kernel : {"tiled", "streamed"}) all.push_back(product(kernel, name, layer));
+  }
+  return all;
+}
+
+std::vector<std::string> kernels_of(const test::Case& each) {
+  Options options = each.options;
+  options.target = "sm_90";
+  options.use_tuning_records = false;
+  std::vector<std::string> kernels;
+  for (const Explanation::Step& step : explain(each.graph, options).steps) kernels.push_back(step.kernel);
+  return kernels;
+}
+
+}  // namespace fusemm::stress_test
