@@ -21,10 +21,10 @@ Frame frame_over(const Digits& digits) {
   return frame;
 }
 
-std::optional<Arrangement> arrange(const Index& index, int64_t elements, const Digits& digits) {
+std::optional<Rearrangement> arrange(const Index& index, int64_t elements, const Digits& digits) {
   const Index position = substitute(index, frame_over(digits));
   if (!position.is_known() || position.base() != 0) return std::nullopt;
-  Arrangement arrangement;
+  Rearrangement arrangement;
 
   Digits in_memory = position.digits();
   std::ranges::sort(in_memory, std::greater(), &Digit::stride);

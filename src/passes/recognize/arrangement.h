@@ -15,7 +15,7 @@ int64_t count_of(const Digits& digits);
 Frame frame_over(const Digits& digits);
 
 /// A reshape to `pieces`, a transpose by `order`, and a broadcast to `spread` that puts them at `places`.
-struct Arrangement {
+struct Rearrangement {
   Shape pieces;
   Dims order;
   Shape spread;
@@ -24,6 +24,6 @@ struct Arrangement {
 
 /// How to get, at each point of `digits`, the element `index` of a tensor with so many `elements`. That must reach
 /// every one of them, which also proves that an index within bounds depends on no other digit.
-std::optional<Arrangement> arrange(const Index& index, int64_t elements, const Digits& digits);
+std::optional<Rearrangement> arrange(const Index& index, int64_t elements, const Digits& digits);
 
 }  // namespace fusemm::passes
