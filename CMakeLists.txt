@@ -17,6 +17,12 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 
+# A compiler cache saves more than precompiled headers do, and they would defeat it.
+if(CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_DISABLE_PRECOMPILE_HEADERS ON)
+endif()
+set(common_headers <algorithm> <array> <cmath> <functional> <map> <memory> <optional> <set> <span> <string> <variant> <vector>)
+
 include(cmake/dependencies.cmake)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare)
 
@@ -39,6 +45,7 @@ endif()
 add_library(fusemm STATIC ${sources} embedded_kernels.cpp)
 add_library(fusemm::fusemm ALIAS fusemm)
 target_compile_features(fusemm INTERFACE cxx_std_20)
+target_precompile_headers(fusemm PRIVATE ${common_headers})
 target_link_libraries(fusemm PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 # The targets of this tree also see src/ and the dependencies. The installed package shows include/ alone.
 target_include_directories(fusemm PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include;${PROJECT_SOURCE_DIR}/src>")

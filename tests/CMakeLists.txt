@@ -18,6 +18,12 @@ foreach(folder IN LISTS folders)
   add_executable(${folder}_test ${sources})
   target_compile_options(${folder}_test PRIVATE -O0)  # Tests compile three times as fast; the library does the work.
   target_link_libraries(${folder}_test PRIVATE test_support)
+  if(NOT header_owner)
+    set(header_owner ${folder}_test)
+    target_precompile_headers(${header_owner} PRIVATE ${common_headers} <gmock/gmock.h>)
+  else()
+    target_precompile_headers(${folder}_test REUSE_FROM ${header_owner})
+  endif()
   add_test(NAME ${folder} COMMAND ${folder}_test WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endforeach()
 
