@@ -12,8 +12,7 @@ matching() { printf '%s\n' "${files[@]}" | { grep -E "$1" || true; }; }
 status=0
 matching '\.(h|cpp|cuh)$' | xargs -r clang-format-19 --dry-run --Werror || status=1
 # Headers are checked through the files that include them.
-matching '\.cpp$' | xargs -r -n 1 -P "${JOBS:-$(nproc)}" clang-tidy-19 --quiet -p "$build" 2>&1 |
-  sed '/^[0-9]* warnings\? generated\.$/d' || status=1
+matching '\.cpp$' | xargs -r python3 scripts/tidy.py "$build" || status=1
 matching '\.py$' | xargs -r .venv/bin/ruff check --quiet || status=1
 matching '\.py$' | xargs -r .venv/bin/ruff format --quiet --diff || status=1
 matching '\.py$' | sed '\,\(^\|/\)tests/,d' | xargs -r .venv/bin/mypy --no-error-summary || status=1
