@@ -70,6 +70,14 @@ class Program {
   /// Prepares the constants. `inputs` has a pointer for each parameter; those of the others may be null.
   /// It allocates, and waits for `stream`, so the constants may be freed once it returns.
   PackedWeights pack(std::span<const void* const> inputs, void* stream = nullptr) const;
+  /// The same, into `packed_bytes()` of the caller's memory, aligned to 256 bytes on a GPU and to 16 on the CPU.
+  /// The handle does not own it.
+  PackedWeights pack_into(std::span<const void* const> inputs, void* memory, void* stream = nullptr) const;
+  /// A handle to the caller's memory, which holds what `pack_into` wrote for a program with the same `packing()`.
+  PackedWeights adopt(const void* memory) const;
+  std::size_t packed_bytes() const;
+  /// A digest of the packed form. Programs with the same one accept each other's weights. It may change in any release.
+  const std::string& packing() const;
   /// The inverse of `pack` for one constant parameter. Throws unless packing kept all of it, in whatever order.
   /// Every bit comes back, but for those of a NaN. It compiles, allocates, and waits for `stream`.
   Tensor unpack(const PackedWeights& weights, int parameter, void* stream = nullptr) const;

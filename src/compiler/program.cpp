@@ -22,7 +22,9 @@ using compiler::Memory;
 
 struct PackedWeights::Impl {
   std::string fingerprint;
-  Memory memory;
+  std::byte* data = nullptr;
+  std::size_t bytes = 0;
+  Memory owned;  // Empty if the memory is the caller's.
 };
 
 struct Program::Impl {
@@ -129,7 +131,7 @@ Tensor BufferSpec::decode(std::span<const std::byte> buffer) const {
   return ir::from_memory(type, layout, buffer);
 }
 
-std::size_t PackedWeights::bytes() const { return impl_ ? impl_->memory.size() : 0; }
+std::size_t PackedWeights::bytes() const { return impl_ ? impl_->bytes : 0; }
 
 Program compile(const Graph& graph, const Options& options) {
   compiler::Lowering lowering = compiler::lower(ir_of(graph), options, compiler::platform_to_run_on(options));
@@ -157,24 +159,54 @@ std::size_t Program::workspace_bytes() const { return impl_->steps.workspace_byt
 std::size_t Program::state_bytes() const { return impl_->steps.state_bytes(); }
 const Explanation& Program::explanation() const { return impl_->explanation; }
 
+std::size_t Program::packed_bytes() const { return impl_->packed_bytes; }
+const std::string& Program::packing() const { return impl_->fingerprint; }
+
 PackedWeights Program::pack(std::span<const void* const> inputs, void* stream) const {
+  const Memory memory(device(), packed_bytes());
+  PackedWeights weights = pack_into(inputs, memory.data(), stream);
+  if (weights.impl_)
+    weights.impl_ =
+        std::make_shared<PackedWeights::Impl>(PackedWeights::Impl{packing(), memory.data(), memory.size(), memory});
+  return weights;
+}
+
+PackedWeights Program::pack_into(std::span<const void* const> inputs, void* memory, void* stream) const {
   check_buffers("pack", "parameter", inputs, parameters(), /*constants=*/true);
-  if (impl_->packed_bytes == 0) return {};
+  if (packed_bytes() == 0) return {};
   if (device() == Device::Cuda && cuda::is_capturing(stream)) {
     fail("pack: the stream is being captured; pack the weights before the capture begins");
   }
-  const Memory packed = compiler::filled_memory(device(), impl_->packed_bytes, {});
+  PackedWeights weights = adopt(memory);
+  std::byte* const packed = weights.impl_->data;
+  // An allocator that follows the stream may hand out memory that earlier work still uses.
+  compiler::synchronize(device(), stream);
+  if (device() == Device::Cuda) {
+    cuda::fill(packed, {}, packed_bytes());
+  } else {
+    std::fill_n(packed, packed_bytes(), std::byte{});
+  }
   const Memory workspace(device(), impl_->prepare.workspace_bytes());
   const Memory state = compiler::filled_memory(device(), impl_->prepare.state_bytes(), {});
   impl_->prepare.enqueue({.inputs = inputs,
                           .workspace = workspace.data(),
-                          .packed = packed.data(),
+                          .packed = packed,
                           .literals = impl_->literals.data(),
                           .state = state.data(),
                           .stream = stream});
   compiler::synchronize(device(), stream);
+  return weights;
+}
+
+PackedWeights Program::adopt(const void* memory) const {
+  if (packed_bytes() == 0) return {};
+  if (memory == nullptr) fail("the memory for {} bytes of packed weights is null", packed_bytes());
+  if (const int64_t needed = device() == Device::Cuda ? compiler::kAlignment : 16; alignment_of(memory) < needed) {
+    fail("the address of packed weights must be a multiple of {}", needed);
+  }
   PackedWeights weights;
-  weights.impl_ = std::make_shared<const PackedWeights::Impl>(PackedWeights::Impl{impl_->fingerprint, packed});
+  weights.impl_ = std::make_shared<PackedWeights::Impl>(
+      PackedWeights::Impl{packing(), static_cast<std::byte*>(const_cast<void*>(memory)), packed_bytes()});
   return weights;
 }
 
@@ -204,7 +236,7 @@ Tensor Program::unpack(const PackedWeights& weights, int parameter, void* stream
     const Memory workspace = compiler::filled_memory(device(), schedule.workspace_bytes(), filler);
     schedule.enqueue({.outputs = std::array<void*, 1>{result.data()},
                       .workspace = workspace.data(),
-                      .packed = weights.impl_->memory.data(),
+                      .packed = weights.impl_->data,
                       .literals = impl_->literals.data(),
                       .stream = stream});
     compiler::synchronize(device(), stream);
@@ -234,7 +266,7 @@ void Program::run(std::span<const void* const> inputs, std::span<void* const> ou
   impl_->steps.enqueue({.inputs = inputs,
                         .outputs = outputs,
                         .workspace = static_cast<std::byte*>(context.workspace),
-                        .packed = weights == nullptr ? nullptr : weights->memory.data(),
+                        .packed = weights == nullptr ? nullptr : weights->data,
                         .literals = impl_->literals.data(),
                         .state = context.state,
                         .stream = context.stream});

@@ -7,7 +7,9 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <mutex>
 
+#include "cuda/packages.h"
 #include "support/environment.h"
 #include "support/text.h"
 
@@ -36,24 +38,49 @@ std::vector<fs::path> python_prefixes() {
 }
 
 void add_python_packages(const fs::path& prefix, std::vector<std::string>& folders) {
-  const std::vector<std::string> packages{format("cu{}", kCudaMajor), "cublas", "cuda_nvrtc", "cudnn"};
   std::error_code error;
   for (fs::directory_iterator entry(prefix / "lib", error), end; !error && entry != end; entry.increment(error)) {
     if (!entry->path().filename().string().starts_with("python3")) continue;
     for (const char* site : {"site-packages", "dist-packages"}) {
-      for (const std::string& package : packages) {
-        const fs::path folder = entry->path() / site / "nvidia" / package / "lib";
-        if (access(folder.c_str(), X_OK) == 0) folders.push_back(folder);
-      }
+      std::ranges::copy(package_folders(entry->path() / site / "nvidia"), std::back_inserter(folders));
     }
   }
 }
 
+struct HostFolders {
+  std::mutex mutex;
+  std::vector<std::string> folders;
+};
+
+HostFolders& host_folders() {
+  static HostFolders& host = *new HostFolders;
+  return host;
+}
+
 }  // namespace
+
+std::vector<std::string> package_folders(const std::string& nvidia) {
+  std::vector<std::string> folders;
+  for (const std::string& package :
+       std::vector<std::string>{format("cu{}", kCudaMajor), "cublas", "cuda_nvrtc", "cudnn"}) {
+    const fs::path folder = fs::path(nvidia) / package / "lib";
+    if (access(folder.c_str(), X_OK) == 0) folders.push_back(folder);
+  }
+  return folders;
+}
+
+void prefer_library_folders(std::vector<std::string> folders) {
+  const std::scoped_lock lock(host_folders().mutex);
+  host_folders().folders = std::move(folders);
+}
 
 std::vector<std::string> library_folders() {
   std::vector<std::string> folders = environment_list("FUSEMM_LIBRARY_PATH", ":");
   folders.emplace_back();
+  {
+    const std::scoped_lock lock(host_folders().mutex);
+    std::ranges::copy(host_folders().folders, std::back_inserter(folders));
+  }
   for (const auto& toolkit : {environment("CUDA_HOME"), environment("CUDA_PATH"), {"/usr/local/cuda"}}) {
     if (toolkit) folders.insert(folders.end(), {*toolkit + "/lib64", *toolkit + "/lib"});
   }

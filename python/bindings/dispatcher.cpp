@@ -1,0 +1,129 @@
+// The warm path of an operator: from its arguments to a launch, without returning to Python.
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <list>
+#include <optional>
+#include <unordered_map>
+
+#include "bindings.h"
+#include "cuda/device.h"
+#include "launch.h"
+#include "tensors.h"
+
+namespace fusemm::python {
+namespace {
+
+using namespace nb::literals;
+
+/// How to run one program on the arguments of a call. Tensors go by their position among the call's tensors.
+struct Call {
+  Program program;
+  std::vector<std::optional<int>> inputs;  ///< For each parameter. Constants have none.
+  std::optional<int> packed;
+  std::vector<nb::object> make_results;
+  nb::object make_workspace;  ///< None if the framework need not give one.
+  std::optional<int> cuda_device;
+  Context context{program.device()};
+};
+
+/// Keeps the calls that were used last. The GIL guards it.
+class Dispatcher {
+ public:
+  Dispatcher(Framework framework, nb::object prepare, std::size_t capacity)
+      : framework_(std::move(framework)), prepare_(std::move(prepare)), capacity_(capacity) {}
+
+  nb::object operator()(const nb::args& arguments) {
+    Signature signature;
+    signature.key.reserve(1024);
+    signature.addresses.reserve(arguments.size());
+    for (const nb::handle argument : arguments) framework_.add(argument, signature);
+
+    if (const auto found = by_key_.find(signature.key); found != by_key_.end()) {
+      recent_.splice(recent_.begin(), recent_, found->second);
+      // Another thread may drop the entry while this one runs.
+      const std::shared_ptr<const Call> call = found->second->call;
+      return run(*call, signature.addresses);
+    }
+    nb::object prepared = prepare_(*arguments);
+    if (!nb::isinstance<Call>(prepared)) return prepared;
+    if (!signature.is_complete)
+      throw nb::type_error("a tensor among the arguments has no memory that DLPack can describe");
+    const auto call = std::make_shared<const Call>(nb::cast<const Call&>(prepared));
+    remember(signature, call);
+    return run(*call, signature.addresses);
+  }
+
+  std::size_t size() const { return recent_.size(); }
+
+ private:
+  struct Entry {
+    std::string key;
+    std::vector<nb::object> identities;  // So that no other object takes an address that is part of the key.
+    std::shared_ptr<const Call> call;
+  };
+
+  void remember(const Signature& signature, const std::shared_ptr<const Call>& call) {
+    // Dropping a program frees device memory, which is not for the middle of a capture.
+    const bool may_drop = recent_.size() >= capacity_ &&
+                          !(call->cuda_device && cuda::is_capturing(framework_.current_stream(*call->cuda_device)));
+    if (by_key_.contains(signature.key)) return;
+    Entry& entry = recent_.emplace_front(Entry{.key = signature.key, .call = call});
+    for (const nb::handle object : signature.identities) entry.identities.push_back(nb::borrow(object));
+    by_key_.emplace(entry.key, recent_.begin());
+    std::list<Entry> dropped;
+    while (may_drop && recent_.size() > capacity_) {
+      by_key_.erase(recent_.back().key);
+      dropped.splice(dropped.end(), recent_, std::prev(recent_.end()));
+    }
+  }
+
+  nb::object run(const Call& call, const std::vector<void*>& addresses) const {
+    const auto address_at = [&](std::optional<int> position) { return position ? addresses.at(*position) : nullptr; };
+    std::vector<void*> inputs(call.inputs.size());
+    std::ranges::transform(call.inputs, inputs.begin(), address_at);
+    nb::list results;
+    std::vector<void*> outputs;
+    for (const nb::object& make : call.make_results) {
+      const nb::object result = make();
+      outputs.push_back(framework_.address_of(result));
+      results.append(result);
+    }
+    const nb::object workspace = call.make_workspace.is_none() ? nb::object() : call.make_workspace();
+    void* const workspace_address = workspace.is_valid() ? framework_.address_of(workspace) : nullptr;
+    void* const stream = call.cuda_device ? framework_.current_stream(*call.cuda_device) : nullptr;
+    {
+      const nb::gil_scoped_release released;
+      call.context.launch(call.program, inputs, outputs, address_at(call.packed), workspace_address, stream);
+    }
+    return results;
+  }
+
+  Framework framework_;
+  nb::object prepare_;
+  std::size_t capacity_;
+  std::list<Entry> recent_;  // The latest first.
+  std::unordered_map<std::string_view, std::list<Entry>::iterator> by_key_;
+};
+
+}  // namespace
+
+void bind_dispatcher(nb::module_& module) {
+  nb::class_<Framework>(module, "Framework")
+      .def(nb::init<nb::handle, nb::handle, nb::object, nb::object>(), "tensor_type"_a, "exchange_api"_a.none(),
+           "describe"_a, "stream_of"_a)
+      .def("are_plain", &Framework::are_plain);
+  nb::class_<Call>(module, "Call")
+      .def(nb::init<Program, std::vector<std::optional<int>>, std::optional<int>, std::vector<nb::object>, nb::object,
+                    std::optional<int>>(),
+           "program"_a, "inputs"_a, "packed"_a.none(), "make_results"_a, "make_workspace"_a.none(),
+           "cuda_device"_a.none());
+  nb::class_<Dispatcher>(module, "Dispatcher")
+      .def(nb::init<Framework, nb::object, std::size_t>(), "framework"_a, "prepare"_a, "capacity"_a)
+      .def("__call__", &Dispatcher::operator())
+      .def("__len__", &Dispatcher::size);
+}
+
+}  // namespace fusemm::python

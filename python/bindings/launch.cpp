@@ -1,0 +1,57 @@
+#include "launch.h"
+
+#ifndef FUSEMM_CPU_ONLY
+#include "cuda/device.h"
+#include "cuda/driver.h"
+#include "states.h"
+#endif
+
+namespace fusemm::python {
+
+Program compile_beside_captures(const Graph& graph, const Options& options) {
+#ifndef FUSEMM_CPU_ONLY
+  if (options.device != Device::Cpu && !cuda::unavailable_reason()) {
+    // Literals go up on the default stream, which would wait for such a capture and so end it.
+    if (cuda::is_capturing(nullptr)) {
+      throw Error("cannot compile while a blocking stream is being captured; make this call once before the capture");
+    }
+    const cuda::RelaxedCapture relaxed;
+    return compile(graph, options);
+  }
+#endif
+  return compile(graph, options);
+}
+
+void launch(const Program& program, std::span<const void* const> inputs, std::span<void* const> outputs,
+            const void* packed, [[maybe_unused]] void* workspace, [[maybe_unused]] void* stream) {
+#ifndef FUSEMM_CPU_ONLY
+  if (program.device() == Device::Cuda) {
+    return program.run(inputs, outputs,
+                       {.stream = stream,
+                        .weights = program.adopt(packed),
+                        .workspace = workspace,
+                        .workspace_bytes = program.workspace_bytes(),
+                        .state = state_for(program, stream),
+                        .state_bytes = program.state_bytes()});
+  }
+#endif
+  const Workspace own(program);
+  program.run(inputs, outputs, own.context(nullptr, program.adopt(packed)));
+}
+
+Context::Context([[maybe_unused]] Device device) {
+#ifndef FUSEMM_CPU_ONLY
+  if (device == Device::Cuda) context_ = cuda::current_context();
+#endif
+}
+
+void Context::launch(const Program& program, std::span<const void* const> inputs, std::span<void* const> outputs,
+                     const void* packed, void* workspace, void* stream) const {
+#ifndef FUSEMM_CPU_ONLY
+  std::optional<cuda::ContextScope> scope;
+  if (context_ != nullptr) scope.emplace(static_cast<CUcontext>(context_));
+#endif
+  python::launch(program, inputs, outputs, packed, workspace, stream);
+}
+
+}  // namespace fusemm::python

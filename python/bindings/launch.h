@@ -1,0 +1,31 @@
+#pragma once
+
+#include <span>
+
+#include "fusemm/program.h"
+
+// Running programs on a framework's streams, any of which may be under capture. Nothing here needs the GIL.
+
+namespace fusemm::python {
+
+/// As `compile`, but it leaves a stream capture that is under way intact, or throws.
+Program compile_beside_captures(const Graph& graph, const Options& options);
+
+/// Enqueues one run, in the calling thread's CUDA context. Each stream has a state of its own, and so has each
+/// captured graph, which also keeps `program` alive. On the CPU, `workspace` is not used.
+void launch(const Program& program, std::span<const void* const> inputs, std::span<void* const> outputs,
+            const void* packed, void* workspace, void* stream);
+
+/// Makes the context that was current at construction current again, for the length of one launch.
+class Context {
+ public:
+  explicit Context(Device device);
+
+  void launch(const Program& program, std::span<const void* const> inputs, std::span<void* const> outputs,
+              const void* packed, void* workspace, void* stream) const;
+
+ private:
+  void* context_ = nullptr;
+};
+
+}  // namespace fusemm::python

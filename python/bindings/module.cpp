@@ -1,0 +1,36 @@
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "cuda/packages.h"
+#include "fusemm/error.h"
+
+namespace fusemm::python {
+namespace {
+
+std::vector<std::string> use_nvidia_packages([[maybe_unused]] const std::vector<std::string>& packages) {
+  std::vector<std::string> folders;
+#ifndef FUSEMM_CPU_ONLY
+  for (const std::string& package : packages) {
+    for (std::string& folder : cuda::package_folders(package)) folders.push_back(std::move(folder));
+  }
+  cuda::prefer_library_folders(folders);
+#endif
+  return folders;
+}
+
+}  // namespace
+
+NB_MODULE(_core, module) {
+  // Frameworks keep their operators, and so our programs, until the process ends.
+  nb::set_leak_warnings(false);
+  nb::exception<Error>(module, "Error", PyExc_RuntimeError).attr("__module__") = "fusemm";
+  module.attr("version") = FUSEMM_VERSION;
+  module.def("use_nvidia_packages", use_nvidia_packages);
+  bind_graph(module);
+  bind_layers(module);
+  bind_program(module);
+  bind_dispatcher(module);
+}
+
+}  // namespace fusemm::python

@@ -1,0 +1,131 @@
+// Of fusemm/program.h and explain.h. Addresses and streams cross as integers.
+
+#include "fusemm/program.h"
+
+#include "bindings.h"
+#include "casters.h"
+#include "compiler/fingerprint.h"
+#include "cuda/info.h"
+#include "cuda/jit.h"
+#include "ir/public.h"
+#include "launch.h"
+
+namespace fusemm::python {
+namespace {
+
+using namespace nb::literals;
+using Address = std::uintptr_t;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+void* pointer(Address address) { return reinterpret_cast<void*>(address); }
+
+std::vector<void*> pointers(const std::vector<Address>& addresses) {
+  std::vector<void*> all;
+  std::ranges::transform(addresses, std::back_inserter(all), pointer);
+  return all;
+}
+
+std::vector<std::size_t> sizes_of(const std::vector<BufferSpec>& specs) {
+  std::vector<std::size_t> sizes;
+  std::ranges::transform(specs, std::back_inserter(sizes), &BufferSpec::bytes);
+  return sizes;
+}
+
+void make_options(Options* options, Device device, const std::string& target, const std::vector<int>& constants,
+                  const std::string& backend, const std::string& kernel, std::optional<Precision> precision,
+                  bool strict, bool use_tuning_records) {
+  new (options) Options{.device = device,
+                        .target = target,
+                        .constants = constants,
+                        .backend = backend,
+                        .kernel = kernel,
+                        .precision = precision,
+                        .strict = strict,
+                        .use_tuning_records = use_tuning_records};
+}
+
+nb::bytearray unpack(const Program& program, Address packed, int parameter, Address stream) {
+  const Tensor tensor = [&] {
+    const nb::gil_scoped_release released;
+    return program.unpack(program.adopt(pointer(packed)), parameter, pointer(stream));
+  }();
+  return nb::bytearray(tensor.bytes().data(), tensor.bytes().size());
+}
+
+std::int64_t precompile_all(const std::vector<Graph>& graphs, const Options& options, nb::handle progress) {
+  const auto report = [&](const Progress& status) {
+    const nb::gil_scoped_acquire acquired;
+    if (!progress.is_none()) progress(status.activity, status.done, status.total);
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  };
+  const nb::gil_scoped_release released;
+  const std::int64_t before = cuda::compilation_count();
+  precompile(graphs, options, report);
+  return cuda::compilation_count() - before;
+}
+
+compiler::Lowering lower_for(const Graph& graph, const Options& options) {
+  return compiler::lower(ir_of(graph), options, compiler::platform_to_plan_for(options));
+}
+
+/// Program::packing, without compiling and so for any target.
+std::string packing_of(const Graph& graph, const Options& options) {
+  return compiler::packing_fingerprint(lower_for(graph, options));
+}
+
+/// Tells the generated kernels of a graph apart, without compiling them.
+std::vector<std::size_t> kernels_of(const Graph& graph, const Options& options) {
+  std::vector<std::size_t> hashes;
+  const compiler::Lowering lowering = lower_for(graph, options);
+  for (const compiler::Job& job : lowering.jobs) {
+    const plan::Candidate& candidate = job.choice.leader().candidate;
+    if (candidate.source) hashes.push_back(std::hash<std::string>()(candidate.source().text));
+  }
+  return hashes;
+}
+
+}  // namespace
+
+void bind_program(nb::module_& module) {
+  nb::class_<Options>(module, "Options")
+      .def("__init__", make_options, nb::kw_only(), "device"_a = "auto", "target"_a = "",
+           "constants"_a = std::vector<int>(), "backend"_a = "", "kernel"_a = "", "precision"_a = nb::none(),
+           "strict"_a = false, "use_tuning_records"_a = true);
+
+  nb::class_<Explanation>(module, "Explanation")
+      .def("text", &Explanation::text)
+      .def("json", &Explanation::json)
+      .def("dot", &Explanation::dot)
+      .def_ro("warnings", &Explanation::warnings);
+
+  nb::class_<Program>(module, "Program")
+      .def_prop_ro("parameter_bytes", [](const Program& program) { return sizes_of(program.parameters()); })
+      .def_prop_ro("result_bytes", [](const Program& program) { return sizes_of(program.results()); })
+      .def_prop_ro("workspace_bytes", &Program::workspace_bytes)
+      .def_prop_ro("packed_bytes", &Program::packed_bytes)
+      .def_prop_ro("packing", &Program::packing)
+      .def_prop_ro("explanation", &Program::explanation)
+      .def(
+          "pack",
+          [](const Program& program, const std::vector<Address>& inputs, Address packed, Address stream) {
+            program.pack_into(pointers(inputs), pointer(packed), pointer(stream));
+          },
+          WithoutGil())
+      .def("unpack", unpack)
+      .def(
+          "run",
+          [](const Program& program, const std::vector<Address>& inputs, const std::vector<Address>& outputs,
+             Address packed, Address workspace, Address stream) {
+            launch(program, pointers(inputs), pointers(outputs), pointer(packed), pointer(workspace), pointer(stream));
+          },
+          WithoutGil());
+
+  module.def("explain", explain, WithoutGil());
+  module.def("packing_of", packing_of, WithoutGil());
+  module.def("kernels_of", kernels_of, WithoutGil());
+  module.def("compile", compile_beside_captures, WithoutGil());
+  module.def("precompile", precompile_all, "graphs"_a, "options"_a, "progress"_a = nb::none());
+  module.def("compilation_count", cuda::compilation_count);
+}
+
+}  // namespace fusemm::python

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <nanobind/ndarray.h>
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "bindings.h"
+
+namespace fusemm::python {
+
+/// The arguments of one call: all that its program depends on, and where its tensors lie.
+struct Signature {
+  std::string key;
+  std::vector<void*> addresses;
+  std::vector<nb::handle> identities;  ///< The objects that `key` knows only by their address.
+  bool is_complete = true;             ///< False if DLPack cannot describe one of the tensors.
+};
+
+/// Reads a framework's tensors without copying them or linking to the framework. It goes through DLPack's C exchange
+/// API where the tensor type has that, and else through two Python functions.
+class Framework {
+ public:
+  /// `describe(tensor)` gives (address, what else tells it apart), and `stream_of(device)` the current stream.
+  Framework(nb::handle tensor_type, nb::handle exchange_api, nb::object describe, nb::object stream_of);
+
+  /// Adds tensors, numbers, strings and sequences of these by what they hold, and anything else by identity.
+  void add(nb::handle argument, Signature& signature) const;
+  /// Whether each tensor among `arguments` has one of `types`, and is nothing but its elements.
+  bool are_plain(const nb::tuple& arguments, const nb::tuple& types, bool records_gradients) const;
+  void* address_of(nb::handle tensor) const;
+  void* current_stream(int cuda_device) const;
+
+ private:
+  struct ExchangeApi;
+
+  bool is_tensor(nb::handle object) const;
+  void add_tensor(nb::handle tensor, Signature& signature) const;
+
+  nb::object tensor_type_;
+  const ExchangeApi* api_ = nullptr;
+  nb::object describe_, stream_of_;
+  nb::str requires_grad_{"requires_grad"}, is_neg_{"is_neg"};
+};
+
+}  // namespace fusemm::python

@@ -1,0 +1,10 @@
+"""Low-precision matrix products, fused with what surrounds them. Import `fusemm.torch` or `fusemm.jax`."""
+
+from . import _core, _libraries
+from ._core import Error
+from ._settings import options
+
+__all__ = ["Error", "options"]
+__version__: str = _core.version
+
+_libraries.find()

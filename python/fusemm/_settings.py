@@ -1,0 +1,63 @@
+"""How programs are compiled, for the length of a `with` block."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from . import _core
+
+
+@dataclass(frozen=True)
+class Settings:
+    strict: bool = False
+    backend: str = ""
+    kernel: str = ""
+    use_tuning_records: bool = True
+
+    def core(self, **more: Any) -> _core.Options:
+        return _core.Options(**{**asdict(self), **more})
+
+
+@functools.cache
+def _interned(settings: Settings) -> Settings:
+    """Warm calls tell settings apart by identity, so equal ones must be one object."""
+    return settings
+
+
+_DEFAULT = _interned(Settings())
+_current = ContextVar("fusemm.options", default=_DEFAULT)
+current = _current.get
+
+
+@contextmanager
+def options(
+    *,
+    strict: bool | None = None,
+    backend: str | None = None,
+    kernel: str | None = None,
+    use_tuning_records: bool | None = None,
+) -> Iterator[None]:
+    """Sets how this thread's calls are compiled inside a `with` block. What is left out keeps its value.
+
+    Args:
+        strict: Raise `Error` if a product or attention leaves any work to a kernel of its own.
+        backend: "native", "cublaslt" or "cudnn": use it for every product, or raise its reason. "" lets all compete.
+        kernel: The start of a kernel's name, such as "portable": use such a kernel, or raise.
+        use_tuning_records: Prefer what `fusemm tune` recorded to the cost model.
+    """
+    values = asdict(current())
+    given = {"strict": strict, "backend": backend, "kernel": kernel, "use_tuning_records": use_tuning_records}
+    for name, value in given.items():
+        if value is None:
+            continue
+        if not isinstance(value, type(values[name])):
+            raise TypeError(f"options: {name} must be a {type(values[name]).__name__}, not {type(value).__name__}")
+        values[name] = value
+    token = _current.set(_interned(Settings(**values)))
+    try:
+        yield
+    finally:
+        _current.reset(token)

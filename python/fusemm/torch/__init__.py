@@ -1,0 +1,26 @@
+"""fusemm's operators for PyTorch. They run eagerly, under `torch.compile` and in CUDA graphs, for inference only."""
+
+from ._attention import decode_attention
+from ._experts import expert_layer
+from ._packed import PackedWeight
+from ._packing import pack
+from ._products import batch_matmul, grouped_linear, linear
+from ._quantized import Quantization, Quantized
+from ._quantizers import quantize, quantize_int4, rms_norm
+from ._warm_up import warm_up
+
+__all__ = [
+    "PackedWeight",
+    "Quantization",
+    "Quantized",
+    "batch_matmul",
+    "decode_attention",
+    "expert_layer",
+    "grouped_linear",
+    "linear",
+    "pack",
+    "quantize",
+    "quantize_int4",
+    "rms_norm",
+    "warm_up",
+]

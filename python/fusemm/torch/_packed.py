@@ -1,0 +1,48 @@
+"""Weights in the form that the kernels read."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from . import _format
+from ._quantized import Quantized, register_pytree
+
+
+@dataclass(eq=False)
+class PackedWeight:
+    """What `pack` returns: one copy of a weight, for every token count and epilogue.
+
+    Both fields are private to one release and one kind of device, so save what `unpack` returns instead. A module may
+    keep `data` as a buffer and make the pair again on each call. Do not write to it.
+    """
+
+    data: Tensor
+    format: str
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(_format.shape_of(self.format))
+
+    @property
+    def gate(self) -> str | None:
+        return _format.gate_of(self.format)
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    def unpack(self) -> Tensor | Quantized:
+        """What was packed, bit for bit but for NaNs, on the same device."""
+        from ._packing import unpack
+
+        return unpack(self)
+
+    def to(self, device: torch.device | str | int) -> "PackedWeight":
+        """Packs the weight anew for another device."""
+        from ._packing import move
+
+        return move(self, torch.empty(0, device=device).device)
+
+
+register_pytree(PackedWeight, ("data",))

@@ -1,0 +1,119 @@
+"""Operands in every format, and what plain PyTorch makes of them in float64."""
+
+import dataclasses
+
+import torch
+import torch.nn.functional as F
+
+import fusemm.torch as ft
+
+E4M3 = torch.float8_e4m3fn
+ROWS, BLOCKS, TILES = (ft.Quantization(block=block) for block in [(1, 0), (1, 128), (128, 128)])
+# Of the relative error in the Euclidean norm. One rounding to bfloat16 alone gives up to 0.4%.
+TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 1.5e-3, torch.float32: 1e-3}
+ACTIVATIONS = {
+    None: lambda y: y,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda y: F.gelu(y, approximate="tanh"),
+    "silu": F.silu,
+}
+
+
+def randn(*shape, device="cpu", dtype=torch.bfloat16):
+    return torch.randn(shape).to(device, dtype)
+
+
+def same(x):
+    return x
+
+
+def _with_order(weight):
+    order = torch.randperm(weight.shape[-1]).to(weight.device, torch.int32)
+    quantized = ft.quantize_int4(weight[..., order], group_size=64, symmetric=False)
+    return dataclasses.replace(quantized, codes=quantized.codes[..., order.argsort()], order=order)
+
+
+def _with_offset(weight):
+    quantized = ft.quantize_int4(weight, group_size=32)
+    return dataclasses.replace(quantized, offset=quantized.scale / 2)
+
+
+def _with_one_zero(weight):
+    quantized = ft.quantize_int4(weight)
+    eight = torch.tensor(8, dtype=torch.uint8, device=weight.device)
+    return dataclasses.replace(quantized, codes=(quantized.codes + 8).to(torch.uint8), zero=eight)
+
+
+def _with_bf16_scales(weight):
+    quantized = ft.quantize(weight, TILES)
+    return dataclasses.replace(quantized, scale=quantized.scale.bfloat16())
+
+
+def _static(x):
+    return ft.quantize(x, ft.Quantization(scale=torch.tensor(0.02, device=x.device)))
+
+
+def _quantizer(quantization):
+    return lambda x: ft.quantize(x, quantization)
+
+
+_INT8_ROWS = _quantizer(ft.Quantization(torch.int8, block=(1, 0)))
+
+# name: (how x is made from bfloat16, how the weight is)
+FORMATS = {
+    "bf16": (same, same),
+    "f16": (torch.Tensor.half, torch.Tensor.half),
+    "fp8": (ft.quantize, ft.quantize),
+    "fp8-static": (_static, _quantizer(ROWS)),
+    "fp8-rows": (_quantizer(ROWS), _quantizer(ROWS)),
+    "fp8-blocks": (_quantizer(BLOCKS), _quantizer(TILES)),
+    "fp8-blocks-bf16-scales": (_quantizer(BLOCKS), _with_bf16_scales),
+    "fp8-weight-only": (same, _quantizer(ROWS)),
+    "int8": (_INT8_ROWS, _INT8_ROWS),
+    "int4": (same, ft.quantize_int4),
+    "int4-f16-zero": (torch.Tensor.half, lambda w: ft.quantize_int4(w.half(), group_size=64, symmetric=False)),
+    "int4-one-zero": (same, _with_one_zero),
+    "int4-order": (same, _with_order),
+    "int4-offset": (same, _with_offset),
+    "int4-fp8": (_quantizer(ROWS), ft.quantize_int4),
+    "int4-fp8-order": (_quantizer(ROWS), _with_order),
+}
+
+
+def operands(name, x_shape, weight_shape, device="cpu"):
+    make_x, make_weight = FORMATS[name]
+    return make_x(randn(*x_shape, device=device)), make_weight(randn(*weight_shape, device=device) / 16)
+
+
+def dtype_of(x):
+    return x.codes.dtype if isinstance(x, ft.Quantized) else x.dtype
+
+
+def exact(x):
+    return x.dequantize(torch.float64) if isinstance(x, ft.Quantized) else x.double()
+
+
+def finish(y, activation=None, gate=None):
+    if gate is None:
+        return ACTIVATIONS[activation](y)
+    first, second = y.chunk(2, -1) if gate == "halves" else (y[..., 0::2], y[..., 1::2])
+    return ACTIVATIONS[activation](first) * second
+
+
+def assert_close(got, want, tolerance=None):
+    assert got.shape == want.shape
+    error = ((exact(got) - want).norm() / want.norm()).item()
+    assert error <= (tolerance or TOLERANCE[got.dtype])
+
+
+def assert_same_bits(got, want):
+    if isinstance(want, ft.Quantized):
+        assert (got.block, got.bits) == (want.block, want.bits)
+        for part in "codes", "scale", "zero", "offset", "order":
+            assert_same_bits(getattr(got, part), getattr(want, part))
+    elif want is None:
+        assert got is None
+    else:
+        assert (got.dtype, got.shape, got.device) == (want.dtype, want.shape, want.device)
+        assert torch.equal(*(t.flatten().contiguous().view(torch.uint8) for t in (got, want)))
