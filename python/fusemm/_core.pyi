@@ -147,6 +147,7 @@ class Options:
         kernel: str = "",
         precision: str | None = None,
         strict: bool = False,
+        overlap: bool = True,
         use_tuning_records: bool = True,
     ) -> None: ...
 

@@ -15,6 +15,7 @@ class Settings:
     strict: bool = False
     backend: str = ""
     kernel: str = ""
+    overlap: bool = True
     use_tuning_records: bool = True
 
     def core(self, **more: Any) -> _core.Options:
@@ -38,6 +39,7 @@ def options(
     strict: bool | None = None,
     backend: str | None = None,
     kernel: str | None = None,
+    overlap: bool | None = None,
     use_tuning_records: bool | None = None,
 ) -> Iterator[None]:
     """Sets how this thread's calls are compiled inside a `with` block. What is left out keeps its value.
@@ -46,11 +48,11 @@ def options(
         strict: Raise `Error` if a product or attention leaves any work to a kernel of its own.
         backend: "native", "cublaslt" or "cudnn": use it for every product, or raise its reason. "" lets all compete.
         kernel: The start of a kernel's name, such as "portable": use such a kernel, or raise.
+        overlap: Let a kernel start, and read its packed weights, while the one before it ends.
         use_tuning_records: Prefer what `fusemm tune` recorded to the cost model.
     """
     values = asdict(current())
-    given = {"strict": strict, "backend": backend, "kernel": kernel, "use_tuning_records": use_tuning_records}
-    for name, value in given.items():
+    for name, value in zip(values, (strict, backend, kernel, overlap, use_tuning_records), strict=True):
         if value is None:
             continue
         if not isinstance(value, type(values[name])):

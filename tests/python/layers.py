@@ -46,16 +46,16 @@ def _with_one_zero(weight):
 
 
 def _with_bf16_scales(weight):
-    quantized = ft.quantize(weight, TILES)
+    quantized = ft.quantize_tensor(weight, TILES)
     return dataclasses.replace(quantized, scale=quantized.scale.bfloat16())
 
 
 def _static(x):
-    return ft.quantize(x, ft.Quantization(scale=torch.tensor(0.02, device=x.device)))
+    return ft.quantize_tensor(x, ft.Quantization(scale=torch.tensor(0.02, device=x.device)))
 
 
 def _quantizer(quantization):
-    return lambda x: ft.quantize(x, quantization)
+    return lambda x: ft.quantize_tensor(x, quantization)
 
 
 _INT8_ROWS = _quantizer(ft.Quantization(torch.int8, block=(1, 0)))
@@ -64,7 +64,7 @@ _INT8_ROWS = _quantizer(ft.Quantization(torch.int8, block=(1, 0)))
 FORMATS = {
     "bf16": (same, same),
     "f16": (torch.Tensor.half, torch.Tensor.half),
-    "fp8": (ft.quantize, ft.quantize),
+    "fp8": (ft.quantize_tensor, ft.quantize_tensor),
     "fp8-static": (_static, _quantizer(ROWS)),
     "fp8-rows": (_quantizer(ROWS), _quantizer(ROWS)),
     "fp8-blocks": (_quantizer(BLOCKS), _quantizer(TILES)),

@@ -113,8 +113,8 @@ def test_batch_matmul(batches, device):
 
 
 def test_batch_matmul_of_fp8(device):
-    a = ft.quantize(randn(2, 5, 128, device=device), ROWS)
-    b = ft.quantize(randn(2, 128, 48, device=device), ft.Quantization(block=(0, 1)))
+    a = ft.quantize_tensor(randn(2, 5, 128, device=device), ROWS)
+    b = ft.quantize_tensor(randn(2, 128, 48, device=device), ft.Quantization(block=(0, 1)))
     assert_close(ft.batch_matmul(a, b), exact(a) @ exact(b))
 
 
@@ -158,7 +158,7 @@ def test_strict_mode_raises_for_what_stays_unfused(device):
     x, weight = operands("fp8-blocks", (4, 128), (256, 128), device)
     loose = ft.linear(x, weight, quantize=TILES)
     with fusemm.options(strict=True):
-        ft.quantize(randn(4, 128, device=device), BLOCKS)
+        ft.quantize_tensor(randn(4, 128, device=device), BLOCKS)
         ft.linear(x, weight, activation="relu")
         with pytest.raises(fusemm.Error, match="strict"):
             ft.linear(x, weight, quantize=TILES)

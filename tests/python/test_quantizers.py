@@ -9,7 +9,7 @@ import fusemm.torch as ft
 @pytest.mark.parametrize("block, counts", [(None, ()), ((1, 0), (2, 5, 1)), ((1, 128), (2, 5, 2)), ((4, 0), (2, 2, 1))])
 def test_dynamic_scales_take_each_block_to_the_largest_code(dtype, largest, block, counts, device):
     x = randn(2, 5, 200, device=device)
-    got = ft.quantize(x, ft.Quantization(dtype, block=block))
+    got = ft.quantize_tensor(x, ft.Quantization(dtype, block=block))
     assert (got.codes.dtype, got.scale.shape) == (dtype, counts)
     rows, columns = (size or None for size in block or (0, 0))
     first = x[0, :rows, :columns] if block else x
@@ -19,7 +19,7 @@ def test_dynamic_scales_take_each_block_to_the_largest_code(dtype, largest, bloc
 
 def test_a_static_scale_rounds_as_pytorch_does(device):
     x, scale = randn(7, 96, device=device), torch.tensor(2.0**-8, device=device)
-    got = ft.quantize(x, ft.Quantization(scale=scale))
+    got = ft.quantize_tensor(x, ft.Quantization(scale=scale))
     assert_same_bits(got.codes, (x.float() / scale).clamp(-448, 448).to(E4M3))
 
 

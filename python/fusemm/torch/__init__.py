@@ -6,7 +6,7 @@ from ._packed import PackedWeight
 from ._packing import pack
 from ._products import batch_matmul, grouped_linear, linear
 from ._quantized import Quantization, Quantized
-from ._quantizers import quantize, quantize_int4, rms_norm
+from ._quantizers import quantize_int4, quantize_tensor, rms_norm
 from ._warm_up import warm_up
 
 __all__ = [
@@ -19,8 +19,8 @@ __all__ = [
     "grouped_linear",
     "linear",
     "pack",
-    "quantize",
     "quantize_int4",
+    "quantize_tensor",
     "rms_norm",
     "warm_up",
 ]

@@ -82,12 +82,12 @@ class QuantizeInt4(Arguments):
         return [_core.reshape(_core.convert(part, DTYPES[dtype]), shape) for part, (shape, dtype) in pairs]
 
 
-_quantize = operator("quantize", Quantize)
+_quantize = operator("quantize_tensor", Quantize)
 _rms_norm = operator("rms_norm", RmsNorm)
 _quantize_int4 = operator("quantize_int4", QuantizeInt4)
 
 
-def quantize(x: Tensor, quantization: Quantization | None = None) -> Quantized:
+def quantize_tensor(x: Tensor, quantization: Quantization | None = None) -> Quantized:
     """Quantizes activations or a weight to 8 bits. By default to E4M3, with one dynamic scale."""
     quantization = Quantization() if quantization is None else quantization
     quantized = output_of(_quantize(x, *flat_output(None, quantization)), quantization)

@@ -73,9 +73,10 @@ class Trace:
     def optional(self, tensor: Tensor | None, name: str) -> Value | None:
         return None if tensor is None else self.input(tensor, name)
 
-    def constant(self, dtype: str, shape: Sequence[int], name: str) -> Value:
+    def constant(self, dtype: str, shape: Sequence[int], name: str, strides: Sequence[int] = ()) -> Value:
+        """A parameter that is part of `packed`."""
         self.inputs.append(None)
-        return self.graph.parameter(dtype, shape).named(name)
+        return self.graph.parameter(dtype, shape, strides).named(name)
 
     def options(self, **more: Any) -> _core.Options:
         constants = [index for index, tensor in enumerate(self.inputs) if tensor is None]
