@@ -19,6 +19,7 @@ from itertools import chain
 from pathlib import Path
 
 MOST_SOURCES = 32  # In one unit. More save little, and take gigabytes.
+ENTRY_POINTS = {"main", "LLVMFuzzerTestOneInput"}  # A unit can have only one of each.
 CLANG_TIDY = ["clang-tidy-19", "--quiet", "--config-file=.clang-tidy"]
 # Not precompiled headers: clang cannot read GCC's, and they would hide a missing include.
 FLAG = re.compile(r"-([DIOUWf]|isystem|std=)")
@@ -50,7 +51,7 @@ class Source:
         public = COMMENT_OR_STRING.sub("", PRIVATE_BLOCK.sub("", text))
         declared = set(DECLARATION.findall(private))
         needs = set(UNQUALIFIED_NAME.findall(public)) | set(UNQUALIFIED_NAME.findall(private)) - declared
-        leaks = (declared if has_public_code(text) else set()) | needs & {"main"}
+        leaks = (declared if has_public_code(text) else set()) | needs & ENTRY_POINTS
         namespace = re.search(r"^namespace ([\w:]+) \{", text, re.MULTILINE)
         scope = f"{namespace[1]}::" if namespace else ""
         return Source(path, flags, text, scope, leaks, needs, set(ALIAS.findall(private)))
@@ -120,7 +121,8 @@ def suspects_in(unit: list[Source]) -> list[Source]:
     with tempfile.NamedTemporaryFile("w", suffix=".cpp") as file:
         file.write(pasted(unit))
         file.flush()
-        found = complaints(file.name, dict.fromkeys(flag for source in unit for flag in source.flags))
+        flags = chain(*([*source.flags, f"-iquote{Path(source.path).parent}"] for source in unit))
+        found = complaints(file.name, dict.fromkeys(flags))
     if not found:
         return []
     first = re.search(r"error: (.*)", found)
