@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "ir/attention.h"
 #include "ir/infer.h"
@@ -51,10 +52,23 @@ class Expander {
 
   NodeId add_expanded(ir::Node node) {
     if (node.op == Op::Dot && node.type.dtype == DType::S64) return multiply_and_reduce(node);
+    if (node.op == Op::Concatenate) return concatenate_in_stages(std::move(node));
     if (!ir::is_attention(node.op) || has_room_for_keys(node)) return add_or_split(std::move(node));
     const double over_no_keys = node.op == Op::Attention ? 0 : -std::numeric_limits<double>::infinity();
     return add(Op::Broadcast, {graph_.add(scalar_constant(node.type.dtype, over_no_keys))}, node.type,
                ir::DimensionAttributes{});
+  }
+
+  // One kernel has room for only so many addresses, and takes long to compile well before that.
+  NodeId concatenate_in_stages(ir::Node node) {
+    while (std::ssize(node.operands) > kMostConcatenated) {
+      const std::vector<NodeId> parts = std::exchange(node.operands, {});
+      for (auto first = parts.begin(); first != parts.end();) {
+        const auto end = first + std::min(kMostConcatenated, parts.end() - first);
+        node.operands.push_back(add(Op::Concatenate, {std::exchange(first, end), end}, {}, node.attributes));
+      }
+    }
+    return graph_.add(std::move(node));
   }
 
   bool has_room_for_keys(const ir::Node& attention) const {

@@ -92,7 +92,7 @@ class Analysis {
       cost_[id] = std::min(cost_[id] + cost_[operand], kCheap);
     }
     cost_[id] = is_contraction(graph_, node) ? 1 : cost_[id] + own;
-    if (depth_[id] >= kMaxDepth) {
+    if (depth_[id] >= kMaxDepth || std::ssize(node.operands) >= kMostConcatenated) {
       traits_[id].is_deep = true;
       depth_[id] = cost_[id] = 0;
     }

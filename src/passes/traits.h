@@ -9,6 +9,9 @@
 
 namespace fusemm::passes {
 
+/// The operands of a concatenation after `expand`. One with this many is written out.
+constexpr int64_t kMostConcatenated = 300;
+
 /// What the graph alone says about an instruction.
 struct Traits {
   /// The instruction itself, or what it is a reshape of. The two have the same indices, so they are kept as one.
