@@ -1,6 +1,6 @@
 # Without FUSEMM_FUZZ this target is never built. It puts the files in compile_commands.json, for the linter.
-file(GLOB harnesses CONFIGURE_DEPENDS *.cpp)
 if(NOT FUSEMM_FUZZ)
+  file(GLOB harnesses CONFIGURE_DEPENDS *.cpp)
   add_library(fuzz_harnesses OBJECT ${harnesses})
   target_link_libraries(fuzz_harnesses PRIVATE fusemm)
   return()
@@ -20,11 +20,11 @@ target_compile_definitions(fuzzed_readers PUBLIC _GLIBCXX_ASSERTIONS)
 target_compile_options(fuzzed_readers PUBLIC -O1 -gline-tables-only -Wno-deprecated-declarations
                        -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
 target_link_options(fuzzed_readers PUBLIC -fsanitize=fuzzer,address,undefined)
+set_source_files_properties(mutator.cpp PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)  # It is not under test.
 
 add_custom_target(fuzzers)
-foreach(harness IN LISTS harnesses)
-  cmake_path(GET harness STEM format)
-  add_executable(${format}_fuzzer ${harness})
+foreach(format IN ITEMS hlo stablehlo safetensors tuning)
+  add_executable(${format}_fuzzer ${format}.cpp mutator.cpp)
   target_link_libraries(${format}_fuzzer PRIVATE fuzzed_readers)
   add_dependencies(fuzzers ${format}_fuzzer)
 endforeach()

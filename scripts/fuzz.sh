@@ -30,13 +30,16 @@ case $format in
   *) echo "fuzz.sh: there is no format '$format'" >&2; exit 1 ;;
 esac
 
+# The words that the readers know.
+grep -ohE '"[A-Za-z0-9_.<>=-]{2,}"' src/readers/*.cpp src/ir/{op,dtype}.cpp src/compiler/records.cpp | sort -u >"$folder/words"
+
 cmake -S . -B build-fuzz -G Ninja --log-level=NOTICE -DFUSEMM_FUZZ=ON -DCMAKE_CXX_COMPILER=clang++-19 >/dev/null
 cmake --build build-fuzz --target "${format}_fuzzer"
 
 # libFuzzer's own limit is in wall time, which says little on a busy machine.
 ulimit -S -t "$seconds"
 status=0
-build-fuzz/fuzz/"$format"_fuzzer "$corpus" -max_len=8192 -timeout=600 -rss_limit_mb=2048 -artifact_prefix="$folder/" ||
-  status=$?
+build-fuzz/fuzz/"$format"_fuzzer "$corpus" -dict="$folder/words" -max_len=8192 -len_control=0 -timeout=600 -rss_limit_mb=2048 \
+  -artifact_prefix="$folder/" || status=$?
 [ $status = $((128 + $(kill -l XCPU))) ] || exit 1
 echo "$format: clean for $seconds s of CPU time"
