@@ -4,8 +4,10 @@
 #include <unordered_map>
 
 #include "backends/cublaslt/backend.h"
+#include "compiler/page.h"
 #include "compiler/units.h"
 #include "fusemm/tune.h"
+#include "ir/layout.h"
 #include "passes/fuse.h"
 #include "passes/hoist.h"
 #include "plan/verify.h"
@@ -27,6 +29,22 @@ void check_constants(const ir::Graph& graph, const std::vector<int>& constants) 
            count_text(std::ssize(graph.parameters()), "parameter"));
     }
   }
+}
+
+// More than any card has, and so little that no sum of sizes overflows.
+void check_bytes(std::string_view name, int64_t bytes) {
+  constexpr int64_t kMaxStoredBytes = int64_t{1} << 40;
+  if (bytes > kMaxStoredBytes)
+    fail("{} takes {} bytes of memory; the limit for a tensor is 1 TiB", printable(name), bytes);
+}
+
+// Before fusion, whose own arithmetic on sizes needs some room.
+void check_interface(const ir::Graph& graph) {
+  const auto check = [](const ir::Node& node, const Layout& layout) {
+    check_bytes(format("{} ({})", node.name, to_string(node.type)), ir::span_bytes(node.type, layout));
+  };
+  for (const ir::NodeId id : graph.parameters()) check(graph[id], graph[id].get<ir::ParameterAttributes>().layout);
+  for (const auto& [id, layout] : graph.results()) check(graph[id], layout);
 }
 
 void check_strict(const plan::Plan& plan) {
@@ -111,8 +129,10 @@ void apply_records(Lowering& lowering) {
 
 Lowering lower(const ir::Graph& graph, const Options& options, Platform platform) {
   check_constants(graph, options.constants);
+  check_interface(graph);
   Lowering lowering{.platform = std::move(platform), .graph = passes::simplify(graph)};
   lowering.plan = fuse_for(lowering.platform, lowering.graph, options);
+  for (const plan::Buffer& buffer : lowering.plan.buffers) check_bytes(buffer.name, buffer.bytes);
   if (options.backend == "cublaslt") passes::hoist_scalars(lowering.plan, lowering.platform.target, cublaslt::offer);
   plan::verify(lowering.plan);
   if (options.strict) check_strict(lowering.plan);

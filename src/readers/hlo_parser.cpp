@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <array>
-#include <unordered_map>
 
 #include "readers/literal.h"
 #include "readers/module.h"
@@ -43,7 +42,7 @@ class HloParser {
   }
 
  private:
-  using Scope = std::unordered_map<std::string_view, int>;
+  using Scope = std::map<std::string_view, int>;
 
   std::string_view name(std::string_view what) {
     scanner_.accept("%");
@@ -165,8 +164,7 @@ class HloParser {
       const Position position = scanner_.position();
       const std::string_view defined = name(index == 0 ? "an instruction" : "an instruction or '}'");
       if (scope.contains(defined)) scanner_.fail_at(position, format("{} is defined twice", quote(defined)));
-      parsed.instructions.push_back(instruction({position, shown_name(defined)}, scope, depth));
-      scope[defined] = index;
+      scope.emplace(defined, module_.append(parsed, instruction({position, shown_name(defined)}, scope, depth)));
       parsed.root = root.value_or(index);
     } while (!scanner_.accept("}"));
     while (depth == 0 && scanner_.accept(",")) {

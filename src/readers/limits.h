@@ -7,8 +7,10 @@
 namespace fusemm::readers {
 
 constexpr std::size_t kMaxTextBytes = std::size_t{512} << 20;
-/// Names, numbers and types, outside literals and skipped attributes. It bounds the parsers' memory and time.
-constexpr int64_t kMaxTokens = 3'000'000;
+/// As they are written. This and the next bound the parsers' memory and time.
+constexpr int64_t kMaxInstructions = 400'000;
+/// Names, numbers and types, outside literals and skipped attributes.
+constexpr int64_t kMaxTokens = 4'000'000;
 /// How deep tuples, regions and calls may nest. It bounds every recursion in the readers.
 constexpr int kMaxNesting = 256;
 /// Tuples of tuples can double in size with every line of text.

@@ -34,6 +34,14 @@ ir::Dims Instruction::list_or(std::string_view key, ir::Dims otherwise) const {
 
 std::string Instruction::word_or_empty(std::string_view key) const { return words.contains(key) ? word(key) : ""; }
 
+int Module::append(Computation& computation, Instruction instruction) {
+  if (++instruction_count > kMaxInstructions) {
+    source.fail_at(instruction.position, format("the program has more than {} instructions", kMaxInstructions));
+  }
+  computation.instructions.push_back(std::move(instruction));
+  return static_cast<int>(computation.instructions.size()) - 1;
+}
+
 void Module::add(const std::string& computation_name, Computation computation) {
   if (computations.contains(computation_name)) {
     source.fail_at(computation.position, format("{} is defined twice", quote(computation_name)));

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <deque>
 #include <map>
 #include <memory>
 #include <optional>
@@ -58,7 +57,7 @@ struct Signature {
 struct Computation {
   Position position = 0;
   std::optional<Signature> signature;
-  std::deque<Instruction> instructions;
+  std::vector<Instruction> instructions;
   int root = 0;
 };
 
@@ -72,6 +71,10 @@ struct Module {
   /// What HLO's layouts cannot say, by "arg0" or "out0". Empty strides leave the layout's in place.
   std::map<std::string, Layout> explicit_layouts;
 
+  int64_t instruction_count = 0;
+
+  /// Appends an instruction to a computation that is being read, and returns its index.
+  int append(Computation& computation, Instruction instruction);
   /// Refuses a second computation of the same name.
   void add(const std::string& computation_name, Computation computation);
   /// Gives a computation that has no name one that no program can spell.

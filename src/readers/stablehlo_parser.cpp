@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <unordered_map>
 
 #include "readers/literal.h"
 #include "readers/module.h"
@@ -44,17 +43,15 @@ struct Results {
 
 // A function or a region while it is being read.
 struct Body {
+  Module& module;
   Computation computation;
   // Every function numbers its values from 0, so names outside the entry start with the function's.
   std::string prefix;
   int depth = 0;
   int parameters = 0;
-  std::unordered_map<std::string_view, Results> scope;
+  std::map<std::string_view, Results> scope;
 
-  int add(Instruction instruction) {
-    computation.instructions.push_back(std::move(instruction));
-    return computation.root = static_cast<int>(computation.instructions.size()) - 1;
-  }
+  int add(Instruction instruction) { return computation.root = module.append(computation, std::move(instruction)); }
 
   int add_parameter(Position position, std::string_view name, std::optional<Type> type) {
     return add({position, prefix + shown_name(name), "parameter", std::move(type), {}, {{"index", {parameters++}}}});
@@ -122,7 +119,7 @@ class StableHloParser {
   void function() {
     const bool is_private = scanner_.accept_word("private");
     scanner_.accept_word("public");
-    Body body{{scanner_.position()}};
+    Body body{module_, {scanner_.position()}};
     scanner_.expect("@");
     const std::string name(scanner_.word_or_string("the function's name"));
     if (name == "main" || (!is_private && module_.entry.empty())) module_.entry = name;
@@ -355,7 +352,7 @@ class StableHloParser {
     return types;
   }
 
-  Body inner_body(const Body& outer) { return {{scanner_.position()}, outer.prefix, outer.depth + 1}; }
+  Body inner_body(const Body& outer) { return {module_, {scanner_.position()}, outer.prefix, outer.depth + 1}; }
 
   // ({ ^bb0(%a: type, %b: type): ... })
   void region(const Body& outer, Instruction& parsed) {
