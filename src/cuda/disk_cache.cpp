@@ -1,10 +1,14 @@
 #include "cuda/disk_cache.h"
 
+#include <grp.h>
+#include <pwd.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <charconv>
+#include <chrono>
 #include <filesystem>
 #include <vector>
 
@@ -21,6 +25,9 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kExtension = ".kernel";
 constexpr int kDefaultLimitMegabytes = 256;
+constexpr std::size_t kLargestEntry = 64 << 20;
+// A file that has been unfinished for this long has lost its writer.
+constexpr std::chrono::minutes kLongestWrite{10};
 
 // An entry is a header of fixed length, then the kernel's name, a zero byte, the log, a zero byte and the cubin.
 // The checksum covers the key too, so that an entry under the wrong name counts as damaged.
@@ -44,13 +51,33 @@ std::optional<Cubin> decode(const std::string& key, const std::string& file) {
                .from_cache = true};
 }
 
+// Systems with a umask of 002 give each user a group of the same name, with no other member.
+bool is_private_group(gid_t id) {
+  std::array<char, 4096> user_text, group_text;
+  passwd user{}, *has_user = nullptr;
+  group entry{}, *has_group = nullptr;
+  getpwuid_r(geteuid(), &user, user_text.data(), user_text.size(), &has_user);
+  getgrgid_r(id, &entry, group_text.data(), group_text.size(), &has_group);
+  if (has_user == nullptr || has_group == nullptr) return false;
+  const std::string_view name = user.pw_name;
+  for (char** member = entry.gr_mem; *member != nullptr; ++member) {
+    if (*member != name) return false;
+  }
+  return user.pw_gid == id && entry.gr_name == name;
+}
+
 /// An entry is code that we will run, so only this user and root may be able to change it.
-bool others_can_write(const std::string& path) {
+bool others_can_write(const struct stat& status) {
+  return (status.st_uid != geteuid() && status.st_uid != 0) || (status.st_mode & S_IWOTH) != 0 ||
+         ((status.st_mode & S_IWGRP) != 0 && !is_private_group(status.st_gid));
+}
+
+// It judges the file that it has opened, since the path may lead to another by then.
+std::string read_trusted(const std::string& path) {
+  FileReader file(path);
   struct stat status{};
-  if (stat(path.c_str(), &status) != 0) return false;
-  // With a umask of 002, a user's own files are writable by their private group.
-  const bool foreign_group = (status.st_mode & S_IWGRP) != 0 && status.st_gid != getegid();
-  return (status.st_uid != geteuid() && status.st_uid != 0) || (status.st_mode & S_IWOTH) != 0 || foreign_group;
+  if (fstat(file.descriptor(), &status) != 0 || others_can_write(status)) fail("other users can write to {}", path);
+  return file.read(kLargestEntry);
 }
 
 void make_private_folders(const fs::path& folder) {
@@ -77,7 +104,8 @@ DiskCache DiskCache::from_environment() {
 std::optional<std::string> DiskCache::problem() const {
   if (root_.empty()) return "there is no home folder; set FUSEMM_CACHE_DIR";
   for (const std::string& folder : {root_, folder_}) {
-    if (others_can_write(folder)) return format("other users can write to {}", folder);
+    if (struct stat status{}; stat(folder.c_str(), &status) == 0 && others_can_write(status))
+      return format("other users can write to {}", folder);
   }
   return std::nullopt;
 }
@@ -85,9 +113,9 @@ std::optional<std::string> DiskCache::problem() const {
 std::optional<Cubin> DiskCache::find(const std::string& key) const {
   const std::string path = path_of(key);
   std::error_code ignored;
-  if (problem() || !fs::is_regular_file(path, ignored) || others_can_write(path)) return std::nullopt;
+  if (problem() || !fs::is_regular_file(path, ignored)) return std::nullopt;
   std::string file;
-  if (failure_of([&] { file = read_file(path); })) return std::nullopt;
+  if (failure_of([&] { file = read_trusted(path); })) return std::nullopt;
   fs::last_write_time(path, fs::file_time_type::clock::now(), ignored);  // Marks it as used, for trim().
   return decode(key, file);
 }
@@ -95,9 +123,8 @@ std::optional<Cubin> DiskCache::find(const std::string& key) const {
 void DiskCache::store(const std::string& key, const Cubin& cubin) const {
   if (problem()) return;
   make_private_folders(folder_);
-  const std::string path = path_of(key);
-  if (failure_of([&] { write_file_atomically(path, encode(key, cubin)); })) return;
-  chmod(path.c_str(), S_IRUSR | S_IWUSR | S_IRGRP | S_IROTH);  // Whatever the umask, find() must trust it.
+  constexpr mode_t kPermissions = S_IRUSR | S_IWUSR | S_IRGRP | S_IROTH;  // Whatever the umask, find() must trust it.
+  failure_of([&] { write_file_atomically(path_of(key), encode(key, cubin), kPermissions); });
   trim();
 }
 
@@ -114,8 +141,11 @@ void DiskCache::trim() const {
   for (fs::directory_iterator file(folder_, error), end; !error && file != end; file.increment(error)) {
     std::error_code vanished;
     const auto bytes = static_cast<int64_t>(file->file_size(vanished));
-    if (!vanished && file->path().extension() == kExtension)
-      entries.push_back({file->last_write_time(vanished), bytes, file->path()});
+    const fs::file_time_type used = file->last_write_time(vanished);
+    if (vanished || bytes < 0) continue;
+    if (file->path().extension() == kExtension) entries.push_back({used, bytes, file->path()});
+    if (is_unfinished_file(file->path().filename().native()) && used + kLongestWrite < fs::file_time_type::clock::now())
+      fs::remove(file->path(), vanished);
   }
   std::ranges::sort(entries, std::greater(), &Entry::used);
   int64_t total = 0;

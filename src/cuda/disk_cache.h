@@ -17,7 +17,8 @@ class DiskCache {
 
   /// Nothing if the entry is missing, damaged, of another version or not to be trusted.
   std::optional<Cubin> find(const std::string& key) const;
-  /// Then deletes the entries that were used longest ago, until the rest are within the limit.
+  /// Then deletes the entries that were used longest ago, until the rest are within the limit, and what killed
+  /// writers have left.
   void store(const std::string& key, const Cubin& cubin) const;
 
   /// Why the folder is not used, if it is not.

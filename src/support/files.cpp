@@ -1,6 +1,7 @@
 #include "support/files.h"
 
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -18,6 +19,8 @@ namespace fusemm {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr std::string_view kUnfinishedPrefix = ".fusemm-", kUnfinishedSuffix = ".tmp";
 
 class Descriptor {
  public:
@@ -65,11 +68,19 @@ std::optional<fs::path> replaceable_file(fs::path path) {
   return std::nullopt;
 }
 
-int create_beside(const fs::path& target, fs::path& created) {
+// Writing past `ulimit -f` would kill the process.
+bool exceeds_size_limit(std::span<const std::string_view> pieces) {
+  std::size_t bytes = 0;
+  for (const std::string_view piece : pieces) bytes += piece.size();
+  rlimit limit{};
+  return ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && bytes > limit.rlim_cur;
+}
+
+int create_beside(const fs::path& target, mode_t permissions, fs::path& created) {
   static std::atomic<unsigned> counter;
   while (true) {
-    created = target.parent_path() / format(".fusemm-{}-{}.tmp", ::getpid(), counter++);
-    const int number = ::open(created.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    created = target.parent_path() / format("{}{}-{}{}", kUnfinishedPrefix, ::getpid(), counter++, kUnfinishedSuffix);
+    const int number = ::open(created.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, permissions);
     if (number >= 0 || errno != EEXIST) return number;
   }
 }
@@ -103,11 +114,12 @@ std::string FileReader::read(std::size_t most) {
 
 std::string read_file(const std::string& path) { return FileReader(path).read(SIZE_MAX); }
 
-void write_file_atomically(const std::string& path, std::string_view bytes) {
-  write_file_atomically(path, std::span(&bytes, 1));
+void write_file_atomically(const std::string& path, std::string_view bytes, std::optional<unsigned> permissions) {
+  write_file_atomically(path, std::span(&bytes, 1), permissions);
 }
 
-void write_file_atomically(const std::string& path, std::span<const std::string_view> pieces) {
+void write_file_atomically(const std::string& path, std::span<const std::string_view> pieces,
+                           std::optional<unsigned> permissions) {
   const std::optional<fs::path> target = replaceable_file(path);
   if (!target) {
     const Descriptor device(::open(path.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC));
@@ -115,15 +127,21 @@ void write_file_atomically(const std::string& path, std::span<const std::string_
     return;
   }
 
+  if (exceeds_size_limit(pieces)) fail_to("write", path, EFBIG);
+  if (struct stat old{}; !permissions && ::stat(target->c_str(), &old) == 0) permissions = old.st_mode & ACCESSPERMS;
   fs::path temporary;
-  const Descriptor file(create_beside(*target, temporary));
+  const Descriptor file(create_beside(*target, permissions.value_or(DEFFILEMODE), temporary));
   if (!file.is_open()) fail_to("write", path);
-  if (struct stat old{}; ::stat(target->c_str(), &old) == 0) ::fchmod(file.get(), old.st_mode & ACCESSPERMS);
+  if (permissions) ::fchmod(file.get(), *permissions);
   if (!write_all(file, pieces) || ::fsync(file.get()) != 0 || ::rename(temporary.c_str(), target->c_str()) != 0) {
     const int code = errno;
     ::unlink(temporary.c_str());
     fail_to("write", path, code);
   }
+}
+
+bool is_unfinished_file(std::string_view name) {
+  return name.starts_with(kUnfinishedPrefix) && name.ends_with(kUnfinishedSuffix);
 }
 
 }  // namespace fusemm

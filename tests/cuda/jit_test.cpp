@@ -1,9 +1,13 @@
 #include "cuda/jit.h"
 
 #include <gmock/gmock.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 
+#include <algorithm>
 #include <chrono>
+#include <csignal>
 #include <filesystem>
 #include <future>
 
@@ -67,6 +71,21 @@ TEST(LibraryInfo, GivesAVersionOrAReason) {
 }
 
 #ifndef FUSEMM_CPU_ONLY
+
+/// Starts a process that exits with 0 if `work` returns true.
+pid_t start_process(const std::function<bool()>& work) {
+  const pid_t child = fork();
+  if (child < 0) fail("cannot fork");
+  if (child > 0) return child;
+  bool holds = false;
+  failure_of([&] { holds = work(); });
+  _exit(holds ? 0 : 1);
+}
+
+bool succeeds(pid_t child) {
+  int status = 0;
+  return waitpid(child, &status, 0) == child && status == 0;
+}
 
 class InFolder : public ::testing::Test {
  protected:
@@ -158,6 +177,68 @@ TEST_F(Disk, DistrustsWhatOthersCanWrite) {
   }
 }
 
+TEST_F(Disk, DistrustsASharedGroupAndAnotherOwner) {
+  if (geteuid() != 0) GTEST_SKIP() << "only root can give a file away";
+  constexpr uid_t kNobody = 65534;
+  cache.store("key", cubin);
+  for (const fs::path& path : {fs::path(folder), entries().at(0)}) {
+    fs::permissions(path, fs::perms::group_write, fs::perm_options::add);
+    EXPECT_TRUE(cache.find("key")) << path << " is in the user's own group";
+    ASSERT_EQ(chown(path.c_str(), 0, kNobody), 0);
+    EXPECT_TRUE(succeeds(start_process([&] { return setegid(kNobody) == 0 && !cache.find("key"); }))) << path;
+    ASSERT_EQ(chown(path.c_str(), kNobody, 0), 0);
+    EXPECT_FALSE(cache.find("key")) << path;
+    ASSERT_EQ(chown(path.c_str(), 0, 0), 0);
+  }
+}
+
+TEST_F(Disk, AWriterThatIsKilledLeavesNothingWrongAndNothingForLong) {
+  const auto unfinished = [&] {
+    std::vector<fs::path> paths = entries();
+    std::erase_if(paths, [](const fs::path& path) { return !is_unfinished_file(path.filename().native()); });
+    return paths;
+  };
+  cache.store("key", cubin);
+  const pid_t writer = start_process([&] {
+    for (int i = 0; i < 1'000'000; ++i) cache.store("key", cubin);
+    return false;
+  });
+  int status = 0;
+  do {
+    kill(writer, SIGCONT);
+    usleep(200);
+    kill(writer, SIGSTOP);
+    ASSERT_TRUE(waitpid(writer, &status, WUNTRACED) == writer && WIFSTOPPED(status));
+  } while (unfinished().empty());
+  kill(writer, SIGKILL);
+  EXPECT_FALSE(succeeds(writer));
+  EXPECT_EQ(cache.find("key").value().code, cubin.code);
+
+  cache.store("key", cubin);
+  ASSERT_EQ(unfinished().size(), 1) << "for all that others know, it is still being written";
+  fs::last_write_time(unfinished()[0], fs::file_time_type::clock::now() - std::chrono::hours(1));
+  cache.store("key", cubin);
+  EXPECT_THAT(entries(), ::testing::ElementsAre(folder + "/kernels/key.kernel"));
+}
+
+TEST_F(Disk, ProcessesThatEvictEachOthersEntriesNeverReadAWrongOne) {
+  const DiskCache small(folder, 4000);
+  std::vector<pid_t> children(8);
+  for (int child = 0; child < 8; ++child) {
+    children[child] = start_process([&] {
+      for (int i = child; i < child + 20; ++i) {
+        const std::string key = std::to_string(i % 7);
+        const std::optional<Cubin> found = small.find(key);
+        if (found && found->code != key + cubin.code) return false;
+        if (!found) small.store(key, {.entry = "entry", .code = key + cubin.code});
+      }
+      return true;
+    });
+  }
+  for (const pid_t child : children) EXPECT_TRUE(succeeds(child));
+  EXPECT_THAT(entries().size(), ::testing::AllOf(::testing::Gt(0), ::testing::Le(3)));
+}
+
 TEST_F(Disk, DropsWhatWasUsedLongestAgo) {
   const DiskCache small(folder, 2500);
   small.store("first", cubin);
@@ -207,6 +288,42 @@ TEST_F(Jit, AnotherProcessFindsItOnDisk) {
   EXPECT_EXIT(_exit(compile(source(), hopper)->from_cache ? 1 : 0), ::testing::ExitedWithCode(0), "");
   EXPECT_TRUE(compile(source(), hopper)->from_cache);
   EXPECT_EQ(compilations(), 0);
+}
+
+TEST_F(Jit, EightProcessesShareAColdCache) {
+  std::vector<pid_t> children(8);
+  for (int child = 0; child < 8; ++child) {
+    children[child] = start_process([&] {
+      write_file_atomically(format("{}/{}", folder, child), compile(source(format("{}", child % 2)), hopper)->code);
+      return true;
+    });
+  }
+  for (const pid_t child : children) EXPECT_TRUE(succeeds(child));
+  for (int child = 0; child < 8; ++child) {
+    EXPECT_EQ(read_file(format("{}/{}", folder, child)), compile(source(format("{}", child % 2)), hopper)->code);
+  }
+  EXPECT_EQ(compilations(), 0);
+  EXPECT_EQ(entries().size(), 2);
+}
+
+TEST_F(Jit, AReadOnlyCacheIsStillRead) {
+  EXPECT_TRUE(succeeds(start_process([&] { return !compile(source(), hopper)->from_cache; })));
+  const std::string kernels = folder + "/kernels";
+  for (const std::string& path : {folder, kernels}) chmod(path.c_str(), 0555);
+  EXPECT_TRUE(succeeds(start_process([&] {
+    if (geteuid() == 0 && seteuid(65534) != 0) return false;  // Nothing is read-only to root.
+    return compile(source(), hopper)->from_cache && compile(source("2"), hopper)->code.starts_with("\177ELF");
+  })));
+  EXPECT_EQ(entries().size(), 1);
+  for (const std::string& path : {folder, kernels}) chmod(path.c_str(), 0700);
+}
+
+TEST_F(Jit, WorksWithoutRoomForTheEntry) {
+  EXPECT_TRUE(succeeds(start_process([&] {
+    const rlimit room{100, 100};
+    return setrlimit(RLIMIT_FSIZE, &room) == 0 && compile(source(), hopper)->code.starts_with("\177ELF");
+  })));
+  EXPECT_TRUE(entries().empty());
 }
 
 TEST_F(Jit, ReplacesATruncatedEntry) {
