@@ -34,7 +34,11 @@ std::string quote(std::string_view text) {
   return format("'{}{}'", shown, text.size() > kLongest ? "..." : "");
 }
 
-std::string shown_name(std::string_view name) { return std::string(name.substr(0, kMaxNameBytes)); }
+std::string shown_name(std::string_view name) {
+  std::string shown(name.substr(0, kMaxNameBytes));
+  std::ranges::replace_if(shown, [](unsigned char c) { return c < ' ' || c == 0x7f; }, '?');
+  return shown;
+}
 
 Position Scanner::position() {
   const std::string_view text = source_.text;

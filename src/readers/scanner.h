@@ -31,7 +31,7 @@ struct Source {
 /// Text from a program, made safe and short enough for a message, in quotes.
 std::string quote(std::string_view text);
 
-/// The part of a name that is kept for showing.
+/// A name as it is kept for showing: short, and without control characters.
 std::string shown_name(std::string_view name);
 
 /// The lexer of both formats. The parser says which token it wants, because neither format splits into tokens without

@@ -21,8 +21,8 @@ void CommandTest::TearDown() { std::filesystem::remove_all(folder_); }
 
 Outcome CommandTest::fusemm(const std::string& words) const {
   const std::string line =
-      format("cd '{0}' && FUSEMM_CACHE_DIR='{0}/cache' FUSEMM_TUNING_FILE= {1} '{2}' >out 2>err {3}", folder_,
-             environment_, FUSEMM_COMMAND, words);
+      format("{4} && cd '{0}' && FUSEMM_CACHE_DIR='{0}/cache' FUSEMM_TUNING_FILE= {1} '{2}' >out 2>err {3}", folder_,
+             environment_, FUSEMM_COMMAND, words, prelude_);
   const int status = std::system(line.c_str());
   return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, read("out"), read("err")};
 }

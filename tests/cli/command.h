@@ -29,6 +29,8 @@ class CommandTest : public testing::Test {
   std::string read(const std::string& name) const;
   bool exists(const std::string& name) const;
 
+  /// What the shell runs before the command, such as `ulimit`.
+  std::string prelude_ = "true";
   /// By default the command sees no GPU, so that it behaves alike on every machine.
   std::string environment_ = "CUDA_VISIBLE_DEVICES=-1";
 

@@ -1,6 +1,10 @@
 #include "fusemm/explain.h"
 
+#include "compiler/lowering.h"
 #include "cuda/jit.h"
+#include "fusemm/attention.h"
+#include "fusemm/ops.h"
+#include "ir/public.h"
 #include "tests/compiler/fixtures.h"
 
 namespace fusemm::compiler {
@@ -68,6 +72,30 @@ TEST(Explanation, NamesNeverBecomeMarkup) {
   EXPECT_THAT(explanation.dot(), HasSubstr("label=\"a\\\"];&lt;b&gt;\\\\N?[2J ? \xc3\xa9\\n"));
   EXPECT_THAT(explanation.text(), Not(HasSubstr("\x1b")));
   EXPECT_THAT(explanation.json(), AllOf(HasSubstr("\\u001b"), Not(HasSubstr("\xff"))));
+}
+
+TEST(Explanation, NamesNeverReachAKernel) {
+  // The entry point also names the files of `fusemm compile --dump`.
+  const auto sources_with = [](const std::string& name) {
+    Graph graph;
+    const Value x = graph.parameter({DType::BF16, {8, 64}}).named(name);
+    const Value y = dense(x, graph.parameter({DType::BF16, {64, 64}}).named(name)).named(name);
+    graph.output(softmax(y).named(name));
+    const Value cache = graph.parameter({DType::BF16, {1, 32, 1, 64}}).named(name);
+    graph.output(decode_attention(reshape(x, {1, 8, 64}), cache, cache).named(name));
+    ir::edit(graph).name = name;
+    const Options options{.target = "sm_90", .constants = {1}, .backend = "native"};
+    std::vector<std::string> sources;
+    for (const Job& job : lower(ir_of(graph), options, platform_to_plan_for(options)).jobs) {
+      for (const Contender& each : job.choice.contenders()) {
+        sources.push_back(each.candidate.source().entry + each.candidate.source().text);
+      }
+    }
+    return sources;
+  };
+  const std::vector<std::string> plain = sources_with("plain");
+  EXPECT_GT(plain.size(), 3);
+  EXPECT_TRUE(sources_with("../*/\"\n#error {}") == plain);
 }
 
 TEST(Explanation, DotClustersInstructionsByStep) {

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <array>
 #include <filesystem>
 
 #include "support/files.h"
@@ -72,6 +73,23 @@ TEST_F(Files, ReportsInconsistentFiles) {
   EXPECT_THAT(load_error(file_of("{", "")), HasSubstr("not a JSON object"));
   EXPECT_THAT(load_error("HloModule m"), HasSubstr("not a safetensors file"));
   EXPECT_THAT(error_of([&] { load_tensors(folder_); }), HasSubstr("cannot read " + folder_.string()));
+}
+
+TEST_F(Files, APipeIsCheckedAsAFileIs) {
+  const auto error = [](const std::string& size, const std::string& data) {
+    const std::string file =
+        file_of(format(R"({{"x":{{"dtype":"U8","shape":[{0}],"data_offsets":[0,{0}]}}}})", size), data);
+    std::array<int, 2> ends{};
+    EXPECT_EQ(::pipe(ends.data()), 0);
+    EXPECT_EQ(::write(ends[1], file.data(), file.size()), file.size());
+    ::close(ends[1]);
+    std::string message = error_of([&] { load_tensors(format("/dev/fd/{}", ends[0])); });
+    ::close(ends[0]);
+    return message;
+  };
+  EXPECT_EQ(error("2", "ab"), "no error");
+  EXPECT_THAT(error("2", "abc"), HasSubstr("the last bytes belong to no tensor"));
+  EXPECT_THAT(error("1000000000000000", "ab"), HasSubstr("the file is truncated"));
 }
 
 TEST_F(Files, FittingNamesWhatIsWrong) {
