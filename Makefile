@@ -2,6 +2,7 @@
 BUILD ?= build
 FUSEMM := $(BUILD)/fusemm
 MAIN_JOB := examples/fp8_relu_amax.hlo --constant 1
+configure = scripts/setup.sh $(1) && cmake -S . -B $(BUILD) -G Ninja --log-level=NOTICE $(CMAKE_ARGS)
 
 .PHONY: cli configure run test lint bench clean
 
@@ -9,20 +10,20 @@ cli: configure
 	cmake --build $(BUILD) --target fusemm_cli
 
 configure:
-	@scripts/setup.sh
-	@cmake -S . -B $(BUILD) -G Ninja --log-level=NOTICE $(CMAKE_ARGS)
+	@$(call configure)
 
 run: cli
 	$(FUSEMM) explain $(MAIN_JOB)
 	$(FUSEMM) run $(MAIN_JOB) --check
 
-test: configure
+test:
+	@$(call configure,test)
 	cmake --build $(BUILD)
 	@scripts/test.sh $(BUILD)
 
 # `make lint FILES="src/a.cpp src/a.h"` checks only those.
-lint: configure
-	@scripts/setup.sh lint
+lint:
+	@$(call configure,lint)
 	@scripts/lint.sh $(BUILD) $(FILES)
 
 bench: cli

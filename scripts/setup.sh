@@ -1,20 +1,13 @@
 #!/usr/bin/env bash
-# setup.sh [lint]: installs what the build (or the linters) lack on Debian or Ubuntu, and nothing that is present.
+# setup.sh [test|lint]: installs what the build, the tests or the linters lack on Debian or Ubuntu.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-
-cuda_wheels=(
-  "nvidia-cuda-runtime==13.0.*" "nvidia-cuda-crt==13.0.*" "nvidia-cuda-cccl==13.0.*" "nvidia-cuda-nvrtc==13.0.*"
-  "nvidia-cublas==13.1.*" "nvidia-cudnn-cu13==9.19.*"
-)
-lint_wheels=("ruff==0.17.*" "mypy==2.5.*")
 
 has() { command -v "$1" >/dev/null; }
 
 has_header() {
   local folder
-  for folder in /usr/include /usr/local/include "${CUDA_HOME:-/usr/local/cuda}/include" \
-    .venv/lib/*/site-packages/nvidia/*/include; do
+  for folder in /usr/include /usr/local/include "${CUDA_HOME:-/usr/local/cuda}/include"; do
     [ -e "$folder/$1" ] && return
   done
   return 1
@@ -39,13 +32,18 @@ require() {
   }
 }
 
-pip_install() {
+# Installs dependency groups of pyproject.toml. uv takes a fraction of pip's time for PyTorch.
+install_groups() {
   if [ ! -x .venv/bin/pip ]; then
     python3 -c 'import ensurepip' 2>/dev/null || require python3-venv || return 1
     python3 -m venv .venv || return 1
   fi
-  echo "Installing $* into .venv"
-  .venv/bin/pip install -q --disable-pip-version-check "$@"
+  [ -x .venv/bin/uv ] || .venv/bin/pip install -q --disable-pip-version-check uv || return 1
+  # uv does not read pip's settings.
+  local index=${PIP_INDEX_URL:-$(.venv/bin/pip config get global.index-url 2>/dev/null)}
+  [ -z "$index" ] || export UV_INDEX_URL=${UV_INDEX_URL:-$index}
+  echo "Installing the Python packages for $* into .venv"
+  .venv/bin/uv pip install -q --system-certs --python .venv/bin/python "${@/#/--group=}"
 }
 
 set_up_build() {
@@ -63,16 +61,28 @@ set_up_build() {
 
   # A GPU with only its driver: NVIDIA's Python packages hold the headers and libraries.
   if ! has_header nvrtc.h && nvidia-smi -L >/dev/null 2>&1; then
-    pip_install "${cuda_wheels[@]}" || echo "setup: there is a GPU but no CUDA toolkit; the build will be CPU-only" >&2
+    install_groups cuda || echo "setup: there is a GPU but no CUDA toolkit; the build will be CPU-only" >&2
   fi
 }
+
+# PyTorch brings some of CUDA's headers. Without a toolkit the build would find those, and so needs the rest.
+set_up_python() {
+  local groups=("$1")
+  has_header nvrtc.h || groups+=(cuda)
+  python3 -c 'import os, sysconfig; exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' ||
+    require python3-dev
+  install_groups "${groups[@]}"
+}
+
+set_up_test() { set_up_python test; }
 
 set_up_lint() {
   local tools=()
   has clang-format-19 || tools+=(clang-format-19)
   has clang-tidy-19 || tools+=(clang-tidy-19)
   require "${tools[@]}"
-  [ -x .venv/bin/ruff ] && [ -x .venv/bin/mypy ] || pip_install "${lint_wheels[@]}"
+  set_up_python lint
 }
 
-"set_up_${1:-build}"
+set_up_build
+[ "${1:-build}" = build ] || "set_up_$1"

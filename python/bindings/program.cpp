@@ -2,10 +2,13 @@
 
 #include "fusemm/program.h"
 
+#include <map>
+#include <set>
+
 #include "bindings.h"
 #include "casters.h"
 #include "compiler/fingerprint.h"
-#include "cuda/info.h"
+#include "compiler/kernels.h"
 #include "cuda/jit.h"
 #include "ir/public.h"
 #include "launch.h"
@@ -53,18 +56,6 @@ nb::bytearray unpack(const Program& program, Address packed, int parameter, Addr
   return nb::bytearray(tensor.bytes().data(), tensor.bytes().size());
 }
 
-std::int64_t precompile_all(const std::vector<Graph>& graphs, const Options& options, nb::handle progress) {
-  const auto report = [&](const Progress& status) {
-    const nb::gil_scoped_acquire acquired;
-    if (!progress.is_none()) progress(status.activity, status.done, status.total);
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-  };
-  const nb::gil_scoped_release released;
-  const std::int64_t before = cuda::compilation_count();
-  precompile(graphs, options, report);
-  return cuda::compilation_count() - before;
-}
-
 compiler::Lowering lower_for(const Graph& graph, const Options& options) {
   return compiler::lower(ir_of(graph), options, compiler::platform_to_plan_for(options));
 }
@@ -74,16 +65,45 @@ std::string packing_of(const Graph& graph, const Options& options) {
   return compiler::packing_fingerprint(lower_for(graph, options));
 }
 
-/// Tells the generated kernels of a graph apart, without compiling them.
-std::vector<std::size_t> kernels_of(const Graph& graph, const Options& options) {
-  std::vector<std::size_t> hashes;
-  const compiler::Lowering lowering = lower_for(graph, options);
-  for (const compiler::Job& job : lowering.jobs) {
-    const plan::Candidate& candidate = job.choice.leader().candidate;
-    if (candidate.source) hashes.push_back(std::hash<std::string>()(candidate.source().text));
+/// Gathers the distinct generated kernels of many graphs, to compile them all at once. For one thread at a time.
+class KernelSet {
+ public:
+  /// Returns a number for each of the graph's kernels. Where a library leads, it counts the kernel that would have run
+  /// instead, since that may lead at the next token count.
+  std::vector<std::size_t> add(const Graph& graph, const Options& options) {
+    const compiler::Lowering lowering = lower_for(graph, options);
+    Batch& batch = batches_[lowering.platform.target.name()];
+    batch.target = lowering.platform.target;
+    std::vector<std::size_t> hashes;
+    for (const compiler::Job& job : lowering.jobs) {
+      const compiler::Choice& choice = job.choice;
+      const plan::Candidate& candidate = (choice.is_tuned() ? choice.leader() : choice.contenders().front()).candidate;
+      if (!candidate.source) continue;
+      hashes.push_back(std::hash<std::string>()(candidate.source().text));
+      if (batch.hashes.insert(hashes.back()).second) batch.kernels.add(candidate);
+    }
+    return hashes;
   }
-  return hashes;
-}
+
+  /// A kernel that does not compile is left for the call that needs it, which falls back or says why.
+  void compile(nb::handle progress) {
+    const auto report = [&](const Progress& status) {
+      const nb::gil_scoped_acquire acquired;
+      progress(status.done, status.total);
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    };
+    const nb::gil_scoped_release released;
+    for (auto& [name, batch] : std::exchange(batches_, {})) std::move(batch.kernels).compile(batch.target, report);
+  }
+
+ private:
+  struct Batch {
+    plan::Target target;
+    std::set<std::size_t> hashes;
+    compiler::KernelBatch kernels;
+  };
+  std::map<std::string, Batch> batches_;  // By architecture.
+};
 
 }  // namespace
 
@@ -121,11 +141,14 @@ void bind_program(nb::module_& module) {
           },
           WithoutGil());
 
+  nb::class_<KernelSet>(module, "KernelSet")
+      .def(nb::init<>())
+      .def("add", &KernelSet::add, WithoutGil())
+      .def("compile", &KernelSet::compile);
+
   module.def("explain", explain, WithoutGil());
   module.def("packing_of", packing_of, WithoutGil());
-  module.def("kernels_of", kernels_of, WithoutGil());
   module.def("compile", compile_beside_captures, WithoutGil());
-  module.def("precompile", precompile_all, "graphs"_a, "options"_a, "progress"_a = nb::none());
   module.def("compilation_count", cuda::compilation_count);
 }
 

@@ -2,10 +2,9 @@
 
 import dataclasses
 
+import fusemm.torch as ft
 import torch
 import torch.nn.functional as F
-
-import fusemm.torch as ft
 
 E4M3 = torch.float8_e4m3fn
 ROWS, BLOCKS, TILES = (ft.Quantization(block=block) for block in [(1, 0), (1, 128), (128, 128)])

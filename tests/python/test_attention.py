@@ -1,7 +1,6 @@
+import fusemm.torch as ft
 import torch
 from layers import E4M3, assert_close, exact, randn
-
-import fusemm.torch as ft
 
 
 def attend(query, keys, values, lengths, scale, window=None):

@@ -1,13 +1,12 @@
 import dataclasses
 import itertools
 
+import fusemm.torch as ft
 import pytest
 import torch
-from layers import BLOCKS, E4M3, FORMATS, ROWS, assert_close, assert_same_bits, dtype_of, exact, operands, randn
-
-import fusemm.torch as ft
 from fusemm import _core
 from fusemm.torch import _format, _packing, _runtime
+from layers import BLOCKS, FORMATS, assert_close, assert_same_bits, dtype_of, exact, operands, randn
 
 
 @pytest.mark.parametrize("shape, gate", [((256, 256), None), ((256, 256), "halves"), ((2, 256, 128), "interleaved")])

@@ -1,3 +1,5 @@
+import fusemm
+import fusemm.torch as ft
 import pytest
 import torch
 from layers import (
@@ -14,9 +16,6 @@ from layers import (
     operands,
     randn,
 )
-
-import fusemm
-import fusemm.torch as ft
 
 # E4M3 keeps 4 significant bits, so that rounding to it costs 2 to 3%.
 E4M3_TOLERANCE = 0.035

@@ -1,8 +1,7 @@
+import fusemm.torch as ft
 import pytest
 import torch
 from layers import BLOCKS, E4M3, ROWS, assert_close, assert_same_bits, exact, randn
-
-import fusemm.torch as ft
 
 
 @pytest.mark.parametrize("dtype, largest", [(E4M3, 448), (torch.float8_e5m2, 57344), (torch.int8, 127)])

@@ -51,7 +51,8 @@ def parse(text: str) -> Format:
     try:
         version, gate, block, input_dtype, digest, *rest = text.split(";")
         parts = tuple(Part(name, dtype, _sizes(shape)) for name, dtype, shape in (part.split(":") for part in rest))
-        if version == _VERSION and parts and parts[0].name == "codes":
+        names = [part.name for part in parts]
+        if version == _VERSION and names[:1] == ["codes"] and names == [name for name in PARTS if name in names]:
             return Format(parts, _sizes(block) or None, gate or None, input_dtype, digest)
     except ValueError:
         pass

@@ -73,6 +73,8 @@ def flat_operand(operand: Tensor | Quantized | PackedWeight) -> Flat:
     if isinstance(operand, PackedWeight):
         return operand.data, None, None, None, None, None, operand.format
     if isinstance(operand, Quantized):
+        if operand.scale is None:
+            raise TypeError("Quantized.scale must be a tensor, not None")
         return operand.codes, operand.scale, operand.zero, operand.offset, operand.order, operand.block, None
     return operand, None, None, None, None, None, None
 
@@ -146,6 +148,8 @@ def flat_output(out_dtype: torch.dtype | None, quantize: Quantization | None) ->
         return out_dtype, None, None, None
     if not isinstance(quantize, Quantization):
         raise TypeError(f"quantize must be a Quantization, not {type(quantize).__name__}")
+    if quantize.dtype is None:
+        raise TypeError("quantize.dtype must be a torch.dtype, not None")
     return out_dtype, quantize.dtype, quantize.block, quantize.scale
 
 

@@ -123,6 +123,9 @@ class Signature:
                 continue
             if not kind.accepts(value):
                 raise TypeError(f"{name} must be {kind.noun}, not {type(value).__name__}")
+            numbers = value if isinstance(value, tuple | list) else [value]
+            if any(type(number) is int and abs(number) >= 2**62 for number in numbers):
+                raise ValueError(f"{name} is too large")
             if isinstance(value, Tensor):
                 _check_tensor(name, value, self.parameters[0].name, flat[0])
 

@@ -60,14 +60,17 @@ class Trace:
         self.settings = _settings.current()
         self.graph = _core.Graph()
         self.inputs: list[Tensor | None] = []  # For each parameter. Constants have none.
+        self._layouts: list[object] = []
         self.packed: Tensor | None = None
         self.check_packing: Callable[[str, int], None] = lambda digest, size: None
         self.has_product = True  # Without one there is nothing to fuse into, and so nothing to be strict about.
 
     def input(self, tensor: Tensor, name: str = "") -> Value:
-        self.inputs.append(tensor)
         address = (tensor.data_ptr() if type(tensor) is Tensor else 0) | _FULL_ALIGNMENT
-        value = self.graph.parameter(DTYPES[tensor.dtype], tensor.shape, _strides_of(tensor), address & -address)
+        layout = _strides_of(tensor), address & -address
+        self.inputs.append(tensor)
+        self._layouts.append(layout)
+        value = self.graph.parameter(DTYPES[tensor.dtype], tensor.shape, *layout)
         return value.named(name) if name else value
 
     def optional(self, tensor: Tensor | None, name: str) -> Value | None:
@@ -76,12 +79,17 @@ class Trace:
     def constant(self, dtype: str, shape: Sequence[int], name: str, strides: Sequence[int] = ()) -> Value:
         """A parameter that is part of `packed`."""
         self.inputs.append(None)
+        self._layouts.append(strides)
         return self.graph.parameter(dtype, shape, strides).named(name)
 
     def options(self, **more: Any) -> _core.Options:
         constants = [index for index, tensor in enumerate(self.inputs) if tensor is None]
         relaxed = {} if self.has_product else {"strict": False}
         return self.settings.core(**{"device": self.device.type, "constants": constants, **relaxed, **more})
+
+    def identity(self) -> str:
+        """Equal for traces that give the same program."""
+        return f"{self.device} {self.settings} {self._layouts} {self.graph}"
 
     def compile(self) -> _core.Program:
         with on_device(self.device):
@@ -168,6 +176,9 @@ def dispatcher(build: Build, check: Callable[..., object] = lambda *arguments: N
         check(*arguments)
         trace, tensors = _trace(build, arguments)
         if (recorded := _recorded.get()) is not None:
+            if trace.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                raise _core.Error("operators that only record cannot be captured: the CUDA graph would give zeros")
+            trace.packed = None
             trace.inputs = [None if tensor is None else tensor.to("meta") for tensor in trace.inputs]
             recorded.append(trace)
         elif trace.device.type != "meta":
