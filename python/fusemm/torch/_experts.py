@@ -1,6 +1,7 @@
 """The routed expert layer: the steps of the C++ `expert_layer`, with a packed weight of its own for each product."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -108,8 +109,7 @@ def expert_layer(
         gate = "halves"
     *parts, counts, rows = _route(x, indices, gate_up.shape[0], *flat_output(None, quantize))
     tokens = output_of(parts, quantize)
-    hidden = grouped_linear(
-        tokens, gate_up, counts, gate_up_bias, activation=activation, gate=gate, quantize=quantize, precision=precision
-    )
+    options: dict[str, Any] = {"activation": activation, "gate": gate, "quantize": quantize, "precision": precision}
+    hidden = grouped_linear(tokens, gate_up, counts, gate_up_bias, **options)
     y = grouped_linear(hidden, down, counts, down_bias, out_dtype=x.dtype, precision=precision)
     return _combine(y, rows, weights)[0]

@@ -25,6 +25,11 @@ def block_sizes(block: Sequence[int] | None, shape: Sequence[int]) -> list[int]:
     return [size or max(extent, 1) for size, extent in pairs][::-1]
 
 
+def block_count(extent: int, size: int) -> int:
+    """`extent` may be symbolic."""
+    return (extent + size - 1) // size if size else torch.sym_min(extent, 1)  # type: ignore[no-untyped-call]
+
+
 @dataclass
 class Parts:
     """An operand in a graph."""
@@ -183,8 +188,7 @@ class Output:
             return []
         counts = list(shape)
         for axis in range(-min(len(shape), 2), 0):
-            size = self.block[axis]
-            counts[axis] = (shape[axis] + size - 1) // size if size else torch.sym_min(shape[axis], 1)
+            counts[axis] = block_count(shape[axis], self.block[axis])
         return counts
 
     def build(self, trace: Trace, y: Value, default: torch.dtype) -> list[Value]:

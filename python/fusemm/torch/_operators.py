@@ -1,20 +1,20 @@
 """Registers operators with PyTorch, and goes round its dispatcher when that has nothing to do."""
 
 import dataclasses
-import functools
 import typing
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack  # type: ignore[attr-defined]
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
 
 from .. import _core
 from .._core import Value
 from ._runtime import DTYPES, FRAMEWORK, Trace, dispatcher
 
-LIBRARY = torch.library.Library("fusemm", "FRAGMENT")  # type: ignore[no-untyped-call]
+LIBRARY: Any = torch.library.Library("fusemm", "FRAGMENT")  # type: ignore[no-untyped-call]
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -143,16 +143,28 @@ torch.library.register_fake(
 )
 
 
-def _note_inputs(ctx: Any, inputs: Sequence[object], output: object) -> None:
-    ctx.types = [(value.shape, value.dtype) if isinstance(value, Tensor) else None for value in inputs]
+class _InferenceOnly(torch.autograd.Function):
+    """Its refusal is an operator, since `torch.compile` traces a backward pass whether or not one will run."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[..., list[Tensor]], caller: str, *flat: object) -> tuple[Tensor, ...]:
+        ctx.caller = caller
+        ctx.types = [(value.shape, value.dtype) if isinstance(value, Tensor) else None for value in flat]
+        with torch._C._AutoDispatchBelowAutograd():
+            return tuple(run(*flat))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        refusals = (
+            torch.ops.fusemm._refuse_backward(gradients[0], *kind, ctx.caller) if is_needed else None
+            for kind, is_needed in zip(ctx.types, ctx.needs_input_grad[2:], strict=True)
+        )
+        return None, None, *refusals
 
 
-def _backward(caller: str, ctx: Any, gradients: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
-    """The refusal is an operator, since `torch.compile` traces a backward pass whether or not one will run."""
-    return tuple(
-        torch.ops.fusemm._refuse_backward(gradients[0], *kind, caller) if is_needed else None
-        for kind, is_needed in zip(ctx.types, ctx.needs_input_grad, strict=False)
-    )
+def _needs_no_dispatcher(flat: tuple[object, ...]) -> bool:
+    is_watched = _len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing()
+    return not is_watched and FRAMEWORK.are_plain(flat, _PLAIN_TYPES, torch.is_grad_enabled())
 
 
 def operator(name: str, group: type[Arguments], caller: str = "") -> Callable[..., list[Tensor]]:
@@ -163,18 +175,15 @@ def operator(name: str, group: type[Arguments], caller: str = "") -> Callable[..
     def fake(*flat: Any) -> list[Tensor]:
         return [flat[0].new_empty(shape, dtype=dtype) for shape, dtype in signature.results(*flat)]
 
-    LIBRARY.define(f"{name}({', '.join(map(_Parameter.declaration, signature.parameters))}) -> Tensor[]", tags=_TAGS)
-    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fusemm::{name}", fake, lib=LIBRARY)
-    backward = functools.partial(_backward, signature.caller)
-    torch.library.register_autograd(f"fusemm::{name}", backward, setup_context=_note_inputs, lib=LIBRARY)
-    registered: Callable[..., list[Tensor]] = getattr(torch.ops.fusemm, name).default
+    def enter_autograd(*flat: object) -> list[Tensor]:
+        if _needs_no_dispatcher(flat):
+            return run(*flat)
+        return list(_InferenceOnly.apply(registered, signature.caller, *flat))  # type: ignore[no-untyped-call]
 
     def call(*flat: object) -> list[Tensor]:
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             return registered(*flat)
-        is_watched = _len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing()
-        if not is_watched and FRAMEWORK.are_plain(flat, _PLAIN_TYPES, torch.is_grad_enabled()):
+        if _needs_no_dispatcher(flat):
             return run(*flat)
         try:
             return registered(*flat)
@@ -182,4 +191,9 @@ def operator(name: str, group: type[Arguments], caller: str = "") -> Callable[..
             signature.results(*flat)  # What the schema refuses gets the same error as in a plain call.
             raise
 
+    LIBRARY.define(f"{name}({', '.join(map(_Parameter.declaration, signature.parameters))}) -> Tensor[]", tags=_TAGS)
+    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    LIBRARY.impl(name, enter_autograd, "Autograd")
+    torch.library.register_fake(f"fusemm::{name}", fake, lib=LIBRARY)
+    registered: Callable[..., list[Tensor]] = getattr(torch.ops.fusemm, name).default
     return call

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _core
 from .._core import Value
 from ._checks import FLOATS, expect_dtype, expect_shape
-from ._operands import Output, flat_output, output_of
+from ._operands import Output, block_count, flat_output, output_of
 from ._operators import Arguments, Result, operator
 from ._quantized import Quantization, Quantized
 from ._runtime import DTYPES, Trace
@@ -66,8 +66,7 @@ class QuantizeInt4(Arguments):
         if self.group_size < 0:
             raise ValueError(f"group_size is {self.group_size}, but must be positive, or 0 for whole rows")
         *rows, depth = self.weight.shape
-        size = self.group_size
-        groups = [*rows, (depth + size - 1) // size if size else torch.sym_min(depth, 1)]
+        groups = [*rows, block_count(depth, self.group_size)]
         codes = Result(self.weight.shape, torch.int8 if self.symmetric else torch.uint8)
         scale = Result(groups, self.scale_dtype or self.weight.dtype)
         return [codes, scale] if self.symmetric else [codes, scale, Result(groups, torch.uint8)]

@@ -149,7 +149,9 @@ def _trace(build: Build, arguments: Sequence[object]) -> tuple[Trace, list[Tenso
 
 def _call_of(trace: Trace, tensors: list[Tensor]) -> _core.Call:
     def allocator(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
-        return functools.partial(torch.empty, tuple(shape), dtype=dtype, device=trace.device)
+        # PyTorch parses separate sizes twice as fast as a tuple of them.
+        sizes: Any = shape or [()]
+        return functools.partial(torch.empty, *sizes, dtype=dtype, device=trace.device)
 
     program = trace.compile()
     is_cuda = trace.device.type == "cuda"
