@@ -76,11 +76,11 @@ void prefer_library_folders(std::vector<std::string> folders) {
 
 std::vector<std::string> library_folders() {
   std::vector<std::string> folders = environment_list("FUSEMM_LIBRARY_PATH", ":");
-  folders.emplace_back();
   {
     const std::scoped_lock lock(host_folders().mutex);
     std::ranges::copy(host_folders().folders, std::back_inserter(folders));
   }
+  folders.emplace_back();
   for (const auto& toolkit : {environment("CUDA_HOME"), environment("CUDA_PATH"), {"/usr/local/cuda"}}) {
     if (toolkit) folders.insert(folders.end(), {*toolkit + "/lib64", *toolkit + "/lib"});
   }

@@ -133,6 +133,27 @@ TEST_P(Running, OnePackingServesEveryTokenCount) {
   }
 }
 
+TEST_P(Running, PackedWeightsMayLieInTheCallersMemory) {
+  const Graph graph = fp8_layer(5, 128, 256);
+  const Program packer = build(fp8_layer(200, 128, 256), {1});
+  const Program program = build(graph, {1});
+  EXPECT_EQ(program.packing(), packer.packing());
+  EXPECT_NE(program.packing(), build(graph, {1, 2}).packing());
+
+  const std::vector<Tensor> inputs = random_inputs(graph);
+  Buffers buffers(program, inputs);
+  const Memory memory = filled_memory(GetParam(), packer.packed_bytes(), kPoison);
+  EXPECT_EQ(packer.pack_into(buffers.inputs, memory.data()).bytes(), memory.size());
+  buffers.free_input(1);
+  const Workspace workspace(program);
+  program.run(buffers.inputs, buffers.outputs, workspace.context(nullptr, program.adopt(memory.data())));
+  synchronize(GetParam(), nullptr);
+  expect_right(graph, inputs, buffers.results());
+
+  EXPECT_THAT([&] { program.adopt(memory.data() + 8); }, FailsWith("must be a multiple of"));
+  EXPECT_THAT([&] { program.adopt(nullptr); }, FailsWith("is null"));
+}
+
 TEST_P(Running, TwoThreadsOnTwoStreams) {
   const Graph graph = fp8_layer(5, 128, 256);
   const Program program = build(graph, {1});
