@@ -2,6 +2,7 @@
 
 from ._attention import decode_attention
 from ._experts import expert_layer
+from ._models import ColumnParallelLinear, QuantizedLinear, RowParallelLinear, from_pretrained, parallelize, quantize
 from ._packed import PackedWeight
 from ._packing import pack
 from ._products import batch_matmul, grouped_linear, linear
@@ -10,15 +11,21 @@ from ._quantizers import quantize_int4, quantize_tensor, rms_norm
 from ._warm_up import warm_up
 
 __all__ = [
+    "ColumnParallelLinear",
     "PackedWeight",
     "Quantization",
     "Quantized",
+    "QuantizedLinear",
+    "RowParallelLinear",
     "batch_matmul",
     "decode_attention",
     "expert_layer",
+    "from_pretrained",
     "grouped_linear",
     "linear",
     "pack",
+    "parallelize",
+    "quantize",
     "quantize_int4",
     "quantize_tensor",
     "rms_norm",

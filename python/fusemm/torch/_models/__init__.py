@@ -1,0 +1,42 @@
+"""Whole models. transformers and safetensors are imported only by the calls that need them."""
+
+import os
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from .layers import QuantizedLinear
+from .parallel import ColumnParallelLinear, RowParallelLinear, parallelize
+from .schemes import check_scheme, quantize
+
+__all__ = ["ColumnParallelLinear", "QuantizedLinear", "RowParallelLinear", "from_pretrained", "parallelize", "quantize"]
+
+
+def from_pretrained(
+    name: str | os.PathLike[str],
+    *,
+    scheme: str | None = None,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    mesh: DeviceMesh | None = None,
+    revision: str | None = None,
+    progress: bool = True,
+) -> Any:
+    """Loads a causal language model from a folder or the hub, as a transformers model that runs on fusemm.
+
+    A quantized checkpoint keeps its codes and scales. Any other is rounded to `scheme`, by default "fp8". `device` is
+    the GPU if there is one, and `dtype`, that of activations, is the checkpoint's if it has 16 bits and else bfloat16.
+    With `mesh`, each block is split as by `parallelize` before the next is read.
+    """
+    if scheme is not None:
+        check_scheme(scheme)
+    if dtype not in (None, torch.bfloat16, torch.float16, torch.float32):
+        raise TypeError(f"dtype is {dtype}, but must be bfloat16, float16 or float32")
+    target = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    try:
+        from .files import Checkpoint
+        from .load import load
+    except ImportError as error:
+        raise ImportError(f'from_pretrained needs transformers 5, as in "fusemm[models]": {error}') from error
+    return load(Checkpoint(name, revision), scheme, target, dtype, mesh, progress)

@@ -1,0 +1,205 @@
+"""The modules that stand in for linear layers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._packed import PackedWeight
+from .._packing import pack
+from .._products import linear
+from .._quantized import Quantization, Quantized
+from .._quantizers import quantize_tensor
+from . import saved
+from .tensors import LayerTensors
+from .weights import Weights, can_concatenate, concatenate, unsigned_codes
+
+
+class Product(nn.Module):
+    """The packed rows of one or more layers that have the same input. The layers save and load it."""
+
+    packed: Tensor
+    bias: Tensor | None
+    expert_order: Tensor | None
+    input_scale: Tensor | None
+
+    def __init__(self, parts: Sequence[Weights], dtype: torch.dtype, *, is_gated: bool = False) -> None:
+        super().__init__()
+        self.dtype = dtype
+        self.is_gated = is_gated
+        self.edges = tuple(accumulate((part.rows for part in parts), initial=0))
+        self.has_bias = tuple(part.bias is not None for part in parts)
+        self._unclaimed: dict[int, tuple[Tensor, Tensor]] = {}
+        self._pack(concatenate(parts))
+
+    def forward(self, x: Tensor | Quantized, **epilogue: Any) -> Any:
+        if epilogue.get("quantize") is None and epilogue.get("out_dtype") is None:
+            epilogue["out_dtype"] = self.dtype
+        x = self.rounded(x) if isinstance(x, Tensor) else x
+        return linear(x, self.weight(), self.bias, **epilogue)
+
+    def result_of(self, part: int, x: Tensor) -> Tensor:
+        """One part's columns. The first to ask computes them all, and the others claim theirs if they bring its x."""
+        source, y = self._unclaimed.pop(part, (None, x))
+        if source is not x:
+            y = self.forward(x)
+            for other in range(len(self.has_bias)):
+                if other != part:
+                    self._unclaimed[other] = x, y
+        return y[..., self.edges[part] : self.edges[part + 1]].contiguous()
+
+    def weight(self) -> PackedWeight:
+        return PackedWeight(self.packed, self._format)
+
+    def input_quantization(self) -> Quantization | None:
+        if self.input_scale is not None:
+            return Quantization(scale=self.input_scale)
+        return None if self.input_block is None else Quantization(block=(1, self.input_block))
+
+    def rounded(self, x: Tensor) -> Tensor | Quantized:
+        quantization = self.input_quantization()
+        return x.to(self.dtype) if quantization is None else quantize_tensor(x, quantization)
+
+    def parts(self) -> list[Weights]:
+        whole = self._unpack()
+        parts = [whole.take_rows(range(*edges)) for edges in zip(self.edges, self.edges[1:], strict=False)]
+        return [part if has else replace(part, bias=None) for part, has in zip(parts, self.has_bias, strict=True)]
+
+    def replace_part(self, index: int, weights: Weights) -> bool:
+        """False, with nothing changed, if these weights cannot share a product with the other parts."""
+        parts = [weights] if len(self.has_bias) == 1 else self.parts()
+        parts[index] = weights
+        if not can_concatenate(parts):
+            return False
+        self._pack(concatenate(parts))
+        return True
+
+    def _pack(self, weights: Weights) -> None:
+        # A grouped product takes no order, as each expert has its own. Its caller permutes the rows of x.
+        is_grouped = weights.codes.ndim == 3
+        keeps_input = weights.input_block is None and weights.input_scale is None
+        packed = pack(
+            (weights.in_group_order() if is_grouped else weights).quantized(),
+            input_dtype=self.dtype if keeps_input else torch.float8_e4m3fn,
+            gate="halves" if self.is_gated else None,
+        )
+        self._format, self.shape = packed.format, tuple(weights.codes.shape)
+        self.block, self.input_block = weights.block, weights.input_block
+        buffers = {
+            "packed": packed.data,
+            "bias": None if weights.bias is None else weights.bias.to(self.dtype, copy=True),
+            "expert_order": weights.order if is_grouped else None,
+            "input_scale": weights.input_scale,
+        }
+        for name, tensor in buffers.items():
+            self.register_buffer(name, tensor, persistent=False)
+
+    def _unpack(self) -> Weights:
+        stored = self.weight().unpack()
+        assert isinstance(stored, Quantized)
+        codes, order = unsigned_codes(stored), stored.order
+        if self.expert_order is not None:
+            order = self.expert_order
+            codes = codes.gather(-1, order.argsort().unsqueeze(-2).expand_as(codes))
+        return Weights(
+            codes, stored.scale, self.block, stored.zero, order, self.bias, self.input_block, self.input_scale
+        )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Product":
+        """The packed layout depends on the device and on the type of x, so `to`, `cuda` and `half` pack anew."""
+        target = fn(torch.empty(0, dtype=self.dtype, device=self.packed.device))
+        if (target.dtype, target.device) != (self.dtype, self.packed.device):
+            weights = self._unpack().to(target.device)
+            self.dtype = target.dtype
+            self._pack(weights)
+        return self
+
+
+class _StateDict:
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        self._tensors = tensors
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._tensors
+
+    def __getitem__(self, key: str) -> Tensor:
+        return self._tensors[key]
+
+    def describe(self, key: str) -> str:
+        return key
+
+
+class Part(nn.Module):
+    """One layer's rows of a product. It stands under that layer's name, so that merging leaves no trace in keys."""
+
+    def __init__(self, product: Product, index: int = 0) -> None:
+        super().__init__()
+        self.product, self.index = product, index
+        self.in_features = product.shape[-1]
+        self.out_features = product.edges[index + 1] - product.edges[index]
+
+    @property
+    def weight(self) -> Tensor:
+        """The dequantized [out_features, in_features]. It is a copy, computed on each access."""
+        return self._weights().dequantize(self.product.dtype)
+
+    @property
+    def bias(self) -> Tensor | None:
+        if self.product.bias is None or not self.product.has_bias[self.index]:
+            return None
+        return self.product.bias.narrow(-1, self.product.edges[self.index], self.out_features)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, block={self.product.block}"
+
+    def _weights(self) -> Weights:
+        return self.product.parts()[self.index]
+
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: tensor for name, tensor in saved.write(self._weights()).items()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Tensor],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        layer = LayerTensors(_StateDict(state_dict), prefix, self.product.packed.device)
+        known = [prefix + name for name in saved.NAMES if name != "bias" or self.bias is not None]
+        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in known]
+        required = ["format", "codes", "scale"] + ([] if self.bias is None else ["bias"])
+        if missing := [prefix + name for name in required if name not in layer]:
+            missing_keys += missing
+            return
+        try:
+            weights = saved.read(layer, (*self.product.shape[:-2], self.out_features, self.product.shape[-1]))
+        except ValueError as error:
+            error_msgs.append(str(error))
+            return
+        if not self.product.replace_part(self.index, replace(weights, bias=None) if self.bias is None else weights):
+            error_msgs.append(
+                f"{prefix}codes has another scheme than the layers that it is merged with here. "
+                "Use save_pretrained and fusemm.torch.from_pretrained, which build the model to suit its weights"
+            )
+
+
+class QuantizedLinear(Part):
+    """What `quantize` and `from_pretrained` put in the place of a linear layer."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.product.result_of(self.index, x)
+
+
+def linear_layers(parts: Sequence[Weights], dtype: torch.dtype) -> list[QuantizedLinear]:
+    """Layers with one input. They share a product if their formats allow it."""
+    if not can_concatenate(parts):
+        return [QuantizedLinear(Product([part], dtype)) for part in parts]
+    product = Product(parts, dtype)
+    return [QuantizedLinear(product, index) for index in range(len(parts))]

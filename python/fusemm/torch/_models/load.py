@@ -1,0 +1,198 @@
+"""From a checkpoint to a transformers model that runs on fusemm."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
+
+from . import parallel, recognize, saved
+from .convert import Source, convert
+from .files import Checkpoint
+from .formats import Reader, Saved, reader_for
+from .layers import Part
+from .schemes import Quantizer, is_finite
+from .tensors import FLOATS, LayerTensors
+from .weights import Weights, can_concatenate, can_stack, concatenate, stack
+
+_EXPERT_LAYERS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+_SCALES = ("weight_scale", "weight_scale_inv", "scales")
+
+
+class _CheckpointSource:
+    def __init__(self, checkpoint: Checkpoint, reader: Reader, device: torch.device) -> None:
+        self._checkpoint, self._reader, self._device = checkpoint, reader, device
+
+    def linear(self, name: str, module: nn.Module) -> Weights | None:
+        if not self._is_quantized(name):
+            return None
+        rows, columns = recognize.weight_of(module).shape
+        layer = self._layer(name)
+        # AutoGPTQ writes a bias even where the model has none. It is part of what that tool computes.
+        has_bias = module._parameters.get("bias") is not None or (
+            "bias" in layer and layer.read("bias", FLOATS, None).any()
+        )
+        return replace(self._read(name, rows, columns), bias=layer.read("bias", FLOATS, (rows,)) if has_bias else None)
+
+    def experts(self, name: str, module: nn.Module) -> tuple[Weights, Weights] | None:
+        gate_up_shape, down_shape = (tuple(module.get_parameter(key).shape) for key in ("gate_up_proj", "down_proj"))
+        if isinstance(self._reader, Saved) and self._is_quantized(f"{name}.down_proj"):
+            gate_up = saved.read(self._layer(f"{name}.gate_up_proj"), gate_up_shape)
+            return gate_up, saved.read(self._layer(f"{name}.down_proj"), down_shape)
+
+        keys = next((keys for keys in _EXPERT_LAYERS if self._is_quantized(f"{name}.0.{keys[2]}")), None)
+        if keys is None:
+            return None
+        count, hidden, inner = down_shape
+
+        def read_all(*layers: str, rows: int, columns: int) -> Weights:
+            experts: list[Weights] = []
+            for expert in range(count):
+                parts = [self._read(f"{name}.{expert}.{layer}", rows, columns) for layer in layers]
+                if parts[0].input_scale is not None:
+                    # The experts' fixed scales differ, but a token is rounded once for them all: it gets its own.
+                    parts = [replace(part, input_scale=None, input_block=0) for part in parts]
+                if not can_concatenate(parts) or not can_stack([*experts[:1], joined := concatenate(parts)]):
+                    raise self._layer(f"{name}.{expert}.{layers[-1]}").error(
+                        self._reader.codes[0], "has another scheme or order than the rest of its grouped product"
+                    )
+                experts.append(joined)
+            return stack(experts)
+
+        return read_all(*keys[:2], rows=inner, columns=hidden), read_all(keys[2], rows=hidden, columns=inner)
+
+    def _layer(self, name: str) -> LayerTensors:
+        return LayerTensors(self._checkpoint, f"{name}.", self._device)
+
+    def _is_quantized(self, name: str) -> bool:
+        """Any trace counts, so that a layer that lacks a tensor is reported, and not taken for an unquantized one."""
+        layer = self._layer(name)
+        if "weight" in layer and self._checkpoint[f"{name}.weight"].element_size() == 1:
+            return True
+        return any(key in layer for key in (*_SCALES, *self._reader.codes) if key != "weight")
+
+    def _read(self, name: str, rows: int, columns: int) -> Weights:
+        present = [key for key in (*self._reader.codes, *_SCALES) if key in self._layer(name)]
+        stored_name = self._checkpoint.stored_key(f"{name}.{present[0]}").rpartition(".")[0] if present else name
+        return self._reader.read(self._layer(name), stored_name, rows, columns)
+
+
+def _skeleton(config: Any, dtype: torch.dtype) -> Any:
+    """Parameters take no memory. Buffers such as the rotary frequencies, which no checkpoint holds, are real."""
+    thread = threading.get_ident()
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+        if parameter is None or parameter.is_meta or threading.get_ident() != thread:
+            return None
+        return nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+
+
+def _renaming(model: Any) -> Callable[[str], str]:
+    """From the checkpoint's keys to those of transformers' present classes."""
+    renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+    children = {name for name, _ in model.named_children()}
+
+    def rename(key: str) -> str:
+        for renaming in renamings:
+            key = renaming.rename_source_key(key)[0]
+        return key if key.partition(".")[0] in children else f"{model.base_model_prefix}.{key}"
+
+    return rename
+
+
+def _read_unquantized(tensors: LayerTensors, key: str, like: torch.Tensor) -> torch.Tensor:
+    experts, _, projection = key.rpartition(".")
+    for gate, up, down in _EXPERT_LAYERS:
+        if key not in tensors and like.ndim == 3 and f"{experts}.0.{down}.weight" in tensors:
+            layers = (down,) if projection == "down_proj" else (gate, up)
+            names = [f"{experts}.{expert}.{layer}.weight" for expert in range(len(like)) for layer in layers]
+            shape = like.shape[1] // len(layers), like.shape[2]
+            return torch.stack([tensors.read(name, FLOATS, shape) for name in names]).view(like.shape)
+    return tensors.read(key, FLOATS if like.is_floating_point() else [like.dtype], tuple(like.shape))
+
+
+def _read_finite(tensors: LayerTensors, key: str, like: torch.Tensor) -> torch.Tensor:
+    tensor = _read_unquantized(tensors, key, like).to(like.dtype)
+    if not is_finite(tensor):
+        raise tensors.error(key, f"holds NaN, or is infinite as {like.dtype}")
+    return tensor
+
+
+def _load_unquantized(model: Any, checkpoint: Checkpoint, device: torch.device) -> None:
+    """Fills in all that `convert` left. Each tensor changes its type on the host, to spare the device's memory."""
+    tensors = LayerTensors(checkpoint, "", torch.device("cpu"))
+    exact = [*(model._keep_in_fp32_modules_strict or ())]
+    exact += model._keep_in_fp32_modules or () if model.dtype == torch.float16 else ()
+    places: dict[torch.Tensor, list[tuple[nn.Module, str, str]]] = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for name, tensor in (module._parameters | module._buffers).items():
+            if tensor is not None and name not in module._non_persistent_buffers_set:
+                places.setdefault(tensor, []).append((module, name, f"{prefix}.{name}".lstrip(".")))
+
+    for like, tied in places.items():
+        key = next((key for _, _, key in tied if key in checkpoint), tied[0][2])
+        dtype = torch.float32 if like.is_floating_point() and any(part in key for part in exact) else like.dtype
+        value = _read_unquantized(tensors, key, like).to(dtype).to(device, copy=True)
+        value = nn.Parameter(value, requires_grad=False) if isinstance(like, nn.Parameter) else value
+        for module, name, _ in tied:
+            setattr(module, name, value)
+
+
+def _check_depth(model: Any, checkpoint: Checkpoint) -> None:
+    """A config with too few layers would load, and give nonsense. DeepSeek appends layers that only draft tokens."""
+    config = model.config.get_text_config()
+    depth = getattr(config, "num_hidden_layers", None)
+    if depth is None or checkpoint.config.values.get("num_nextn_predict_layers"):
+        return
+    for name, module in model.get_decoder().named_children():
+        if isinstance(module, nn.ModuleList) and len(module) == depth:
+            path = next(path for path, other in model.named_modules() if other is module)
+            if key := checkpoint.first_key(f"{path}.{depth}."):
+                raise ValueError(
+                    f"{checkpoint.describe(key)} is beyond the config's {depth} {name} (num_hidden_layers)"
+                )
+
+
+def load(
+    checkpoint: Checkpoint,
+    scheme: str | None,
+    target: torch.device,
+    dtype: torch.dtype | None,
+    mesh: DeviceMesh | None,
+    progress: bool,
+) -> Any:
+    quantization = checkpoint.quantization()
+    reader = None if quantization is None else reader_for(quantization)
+    if quantization is not None and scheme is not None:
+        raise quantization.error("quant_method", f"scheme={scheme!r} is for checkpoints that are not quantized")
+
+    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    config.name_or_path = checkpoint.name
+    model = _skeleton(config, dtype or (torch.float16 if config.dtype == torch.float16 else torch.bfloat16))
+    if not isinstance(reader, Saved):
+        checkpoint.rename(_renaming(model))
+    _check_depth(model, checkpoint)
+    after = None if mesh is None else parallel.Splitter(model, mesh).split
+
+    source: Source
+    if reader is None:
+        source = Quantizer(model, scheme or "fp8", (), partial(_read_finite, LayerTensors(checkpoint, "", target)))
+    else:
+        source = _CheckpointSource(checkpoint, reader, target)
+    convert(model, source, progress=progress, after=after)
+    if quantization is not None and not any(isinstance(module, Part) for module in model.modules()):
+        raise quantization.error("quant_method", "no layer's tensors are in that format")
+    _load_unquantized(model, checkpoint, target)
+    if (checkpoint.folder / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint.folder)
+    return model.to(target)

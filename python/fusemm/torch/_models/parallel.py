@@ -1,0 +1,215 @@
+"""Tensor parallelism: each rank of a mesh keeps a part of the quantized weights, and torch.distributed adds up."""
+
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from .layers import Product, QuantizedLinear, linear_layers
+from .mlp import FusedExperts, FusedMlp
+from .weights import Weights, ceil_div, concatenate, stack
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_ALIGNMENT = 64
+"""Columns, where no groups call for more: the tuned kernels need aligned rows."""
+_ATTENTION_PLAN = {"q_proj": "colwise", "k_proj": "colwise", "v_proj": "colwise", "o_proj": "rowwise"}
+
+
+class _Ranks:
+    def __init__(self, mesh: DeviceMesh) -> None:
+        if not isinstance(mesh, DeviceMesh):
+            raise TypeError(f"mesh must be a DeviceMesh, not {type(mesh).__name__}")
+        if mesh.ndim != 1:
+            raise ValueError(f'mesh has {mesh.ndim} dimensions, but must have one: pick it, as in mesh["tp"]')
+        self.group, self.count, self.rank = mesh.get_group(), mesh.size(), mesh.get_local_rank()
+
+    def chunk(self, size: int) -> range:
+        """As `torch.chunk` and DTensor's `Shard` cut."""
+        step = ceil_div(size, self.count)
+        if step * (self.count - 1) >= size:
+            raise ValueError(f"layer has {size} features, which leave the last of mesh's {self.count} ranks none")
+        return range(step * self.rank, min(step * (self.rank + 1), size))
+
+    def whole_groups(self, size: int, group: int) -> range:
+        """Shares that may differ by a group, so that no rank computes a part of one twice."""
+        group = group or _ALIGNMENT
+        groups = ceil_div(size, group)
+        if groups < self.count:
+            return self.chunk(size)
+        first, last = (groups * rank // self.count for rank in (self.rank, self.rank + 1))
+        return range(first * group, min(last * group, size))
+
+    def sum(self, partial: Tensor, dtype: torch.dtype) -> Tensor:
+        total = partial.float()
+        dist.all_reduce(total, group=self.group)
+        return total.to(dtype)
+
+    def gather(self, chunk: Tensor, size: int) -> Tensor:
+        """Joins the ranks' chunks of the last dimension."""
+        padded = nn.functional.pad(chunk, (0, ceil_div(size, self.count) - chunk.shape[-1])).unsqueeze(0).contiguous()
+        chunks = padded.new_empty(self.count, *padded.shape[1:])
+        dist.all_gather_into_tensor(chunks, padded, group=self.group)
+        return chunks.movedim(0, -2).flatten(-2)[..., :size]
+
+    def summand(self, weights: Weights, columns: range) -> Weights:
+        """These columns. Only the first rank keeps the bias, so the sum has it once."""
+        part = weights.take_columns(columns)
+        return part if self.rank == 0 else replace(part, bias=None)
+
+
+def _weights_of(layer: QuantizedLinear) -> Weights:
+    if type(layer) is not QuantizedLinear:
+        raise TypeError(
+            f"layer must be a QuantizedLinear, as quantize(layer, scheme) gives, not {type(layer).__name__}"
+        )
+    return layer._weights()
+
+
+class ColumnParallelLinear(QuantizedLinear):
+    """Each rank computes its `torch.chunk` of the layer's outputs. With `gather_output`, each gets them all."""
+
+    def __init__(self, layer: QuantizedLinear, mesh: DeviceMesh, *, gather_output: bool = False) -> None:
+        weights, ranks = _weights_of(layer), _Ranks(mesh)
+        super().__init__(Product([weights.take_rows(ranks.chunk(weights.rows))], layer.product.dtype))
+        self._ranks, self._gathered_size = ranks, weights.rows if gather_output else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = super().forward(x)
+        return y if self._gathered_size is None else self._ranks.gather(y, self._gathered_size)
+
+
+class RowParallelLinear(QuantizedLinear):
+    """Each rank takes its `torch.chunk` of the inputs, or with `split_input` them all, and gets the whole sum."""
+
+    _columns: Tensor | None
+
+    def __init__(self, layer: QuantizedLinear, mesh: DeviceMesh, *, split_input: bool = False) -> None:
+        weights, ranks = _weights_of(layer), _Ranks(mesh)
+        share = ranks.chunk(weights.columns)
+        super().__init__(Product([ranks.summand(weights, share)], layer.product.dtype))
+        self.in_features, self._filling = len(share), self.in_features - len(share)
+        self._ranks, self._share, self._size, self._split_input = ranks, share, weights.columns, split_input
+        # Under activation order a group's columns lie anywhere, so a rank that keeps whole groups needs all of x.
+        columns = None if weights.order is None else weights.order[share.start : share.stop].clone()
+        self.register_buffer("_columns", columns, persistent=False)
+
+    @property
+    def weight(self) -> Tensor:
+        return super().weight[:, self._filling :]
+
+    def forward(self, x: Tensor) -> Tensor:
+        expected = self._size if self._split_input else self.in_features
+        if x.shape[-1] != expected:
+            raise ValueError(
+                f"x has {x.shape[-1]} features, but must have {expected} with split_input={self._split_input}"
+            )
+        if self._columns is not None:
+            x = (x if self._split_input else self._ranks.gather(x, self._size)).index_select(-1, self._columns)
+        elif self._split_input:
+            x = x.narrow(-1, self._share.start, self.in_features)
+        if self._filling:
+            x = nn.functional.pad(x, (self._filling, 0))
+        return self._ranks.sum(self.product.forward(x, out_dtype=torch.float32), self.product.dtype)
+
+
+def _hidden_rows(inner: Weights, down: Weights, share: range) -> Weights:
+    """The rows of gate, up or both that feed this share of down's columns, in down's activation order."""
+    share, parts = down.from_group_start(share), []
+    for start in range(0, inner.rows, down.columns):
+        rows = range(start + share.start, start + share.stop)
+        parts.append(inner.take_rows(rows if down.order is None else down.order[share.start : share.stop] + start))
+    return concatenate(parts)
+
+
+class _ParallelMlp(FusedMlp):
+    """The activation sees whole sums: only down's are partial."""
+
+    def __init__(self, mlp: FusedMlp, ranks: _Ranks) -> None:
+        inner, (down,) = (product.parts() for product in mlp.products())
+        share = ranks.whole_groups(down.columns, down.block[1])
+        parts = [_hidden_rows(part, down, share) for part in inner]
+        super().__init__(mlp.form, parts, ranks.summand(down, share), mlp.products()[1].dtype)
+        self._ranks = ranks
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return self._ranks.sum(self._run(hidden_states, torch.float32), self.products()[1].dtype)
+
+
+class _ParallelExperts(FusedExperts):
+    """Each rank has a share of every expert, so the routing leaves no rank idle."""
+
+    def __init__(self, experts: FusedExperts, ranks: _Ranks) -> None:
+        gate_up, down = experts.gate_up_proj._weights(), experts.down_proj._weights()
+        share = ranks.whole_groups(down.columns, down.block[1])
+        pairs = zip(gate_up.experts(), down.experts(), strict=True)
+        hidden = stack([_hidden_rows(own_gate_up, own_down, share) for own_gate_up, own_down in pairs])
+        super().__init__(hidden, ranks.summand(down, share), experts.activation, experts.down_proj.product.dtype)
+        self._ranks = ranks
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return self._ranks.sum(super().forward(hidden_states, top_k_index, top_k_weights), hidden_states.dtype)
+
+
+class Splitter:
+    def __init__(self, model: nn.Module, mesh: DeviceMesh) -> None:
+        self._model, self._mesh, self._ranks = model, mesh, _Ranks(mesh)
+
+    def split(self, name: str) -> None:
+        module = self._model.get_submodule(name)
+        if type(module) is FusedMlp:
+            self._model.set_submodule(name, _ParallelMlp(module, self._ranks).eval())
+        elif type(module) is FusedExperts:
+            self._model.set_submodule(name, _ParallelExperts(module, self._ranks).eval())
+        elif self._splits_by_heads(name, module):
+            self._split_attention(module)
+
+    def _splits_by_heads(self, name: str, module: Any) -> bool:
+        """Whether the model's own plan says so: its code may count on all heads, as in a norm over them."""
+        plan = getattr(getattr(module, "config", None), "base_model_tp_plan", None) or {}
+        for key, style in _ATTENTION_PLAN.items():
+            styles = [style for pattern, style in plan.items() if fnmatchcase(f".{name}.{key}", f"*.{pattern}")]
+            if styles != [style] or type(getattr(module, key, None)) is not QuantizedLinear:
+                return False
+        if not hasattr(module, "head_dim") or not hasattr(module, "num_key_value_groups"):
+            return False
+        heads, kv_heads = module.o_proj.in_features // module.head_dim, module.k_proj.out_features // module.head_dim
+        return (
+            all(tensor.shape == (module.head_dim,) for tensor in module.parameters())
+            and len([child for child in module.children() if isinstance(child, QuantizedLinear)])
+            == len(_ATTENTION_PLAN)
+            and heads % self._ranks.count == 0
+            and (kv_heads % self._ranks.count == 0 or self._ranks.count % kv_heads == 0)
+        )
+
+    def _split_attention(self, module: Any) -> None:
+        """With more ranks than KV heads, neighbours hold the same one."""
+        ranks = self._ranks
+        kv_shares = min(ranks.count, module.k_proj.out_features // module.head_dim)
+
+        def share(layer: QuantizedLinear, shares: int) -> Weights:
+            size, index = layer.out_features // shares, ranks.rank * shares // ranks.count
+            return layer._weights().take_rows(range(index * size, (index + 1) * size))
+
+        parts = [share(module.q_proj, ranks.count), share(module.k_proj, kv_shares), share(module.v_proj, kv_shares)]
+        module.q_proj, module.k_proj, module.v_proj = linear_layers(parts, module.q_proj.product.dtype)
+        module.o_proj = RowParallelLinear(module.o_proj, self._mesh)
+        module.num_key_value_groups = module.num_key_value_groups * kv_shares // ranks.count
+
+
+def parallelize(model: Model, mesh: DeviceMesh) -> Model:
+    """Splits a quantized model's MLPs, experts and attention heads over a mesh of one dimension, in place.
+
+    Every rank calls it with the same model, then runs the same inputs and gets the same outputs. What cannot be split
+    stays whole on each rank.
+    """
+    splitter = Splitter(model, mesh)
+    for name in [name for name, _ in model.named_modules()]:
+        splitter.split(name)
+    if not any(isinstance(module, _ParallelMlp | _ParallelExperts | RowParallelLinear) for module in model.modules()):
+        raise ValueError("model has no quantized MLP, experts or attention to split: call quantize first")
+    return model

@@ -1,0 +1,119 @@
+"""Rounds a model's own weights to the nearest codes."""
+
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .._quantized import Quantization
+from .._quantizers import quantize_int4, quantize_tensor
+from . import recognize
+from .convert import convert
+from .layers import Part
+from .weights import Weights, concatenate
+
+_SCHEMES = ("int4", "fp8", "fp8-block")
+_GROUP = 128
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def check_scheme(scheme: object) -> None:
+    if scheme not in _SCHEMES:
+        raise ValueError(f"scheme is {scheme!r}, but must be one of {', '.join(map(repr, _SCHEMES))}")
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """With no temporary of the tensor's size."""
+    return bool(torch.stack(tensor.aminmax()).isfinite().all())
+
+
+def _sensitive_layers(model: nn.Module) -> list[nn.Module]:
+    """The output head, which is often tied to the embedding, and the routers beside experts."""
+    head = getattr(model, "get_output_embeddings", None)
+    layers = [] if head is None else [head()]
+    for module in model.modules():
+        if any(name == "experts" for name, _ in module.named_children()):
+            layers += recognize.linears_in(module).values()
+    return layers
+
+
+def _chosen_names(model: nn.Module, skip: Iterable[str]) -> list[str]:
+    modules, kept = dict(model.named_modules(remove_duplicate=False)), set(_sensitive_layers(model))
+    for pattern in [skip] if isinstance(skip, str) else skip:
+        matches = [module for name, module in modules.items() if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
+        if not matches:
+            raise ValueError(f"skip holds {pattern!r}, which matches no module of the model")
+        kept.update(matches)
+    names = [
+        name
+        for name, module in modules.items()
+        if name and module not in kept and (recognize.is_linear(module) or recognize.holds_experts(module))
+    ]
+    if not names:
+        is_done = any(isinstance(module, Part) for module in modules.values())
+        raise ValueError("model is quantized already" if is_done else "model has no linear layer to quantize")
+    return names
+
+
+class Quantizer:
+    def __init__(
+        self, model: nn.Module, scheme: str, skip: Iterable[str], values: Callable[[str, Tensor], Tensor]
+    ) -> None:
+        """`values` gives a parameter's values, from its key and the parameter itself."""
+        check_scheme(scheme)
+        self.names = _chosen_names(model, skip)
+        self._scheme, self._values = scheme, values
+
+    def linear(self, name: str, module: nn.Module) -> Weights | None:
+        if name not in self.names:
+            return None
+        bias = None if module._parameters.get("bias") is None else self._parameter(name, module, "bias")
+        return self._round(recognize.weight_of(module, self._parameter(name, module, "weight")), bias)
+
+    def experts(self, name: str, module: nn.Module) -> tuple[Weights, Weights] | None:
+        if name not in self.names:
+            return None
+        gate_up = concatenate([self._round(half) for half in self._parameter(name, module, "gate_up_proj").chunk(2, 1)])
+        return gate_up, self._round(self._parameter(name, module, "down_proj"))
+
+    def _parameter(self, name: str, module: nn.Module, key: str) -> Tensor:
+        return self._values(f"{name}.{key}", module.get_parameter(key).detach())
+
+    def _round(self, weight: Tensor, bias: Tensor | None = None) -> Weights:
+        if self._scheme == "int4":
+            int4 = quantize_int4(weight, group_size=_GROUP, symmetric=False)
+            return Weights(int4.codes, int4.scale, (1, _GROUP), zero=int4.zero, bias=bias)
+        block = (_GROUP, _GROUP) if self._scheme == "fp8-block" else (1, 0)
+        fp8 = quantize_tensor(weight, Quantization(block=block))
+        return Weights(fp8.codes, fp8.scale, block, bias=bias, input_block=block[1])
+
+
+def _check_parameter(key: str, tensor: Tensor) -> None:
+    if tensor.is_meta:
+        raise ValueError(f"model's {key} is on the meta device, and has no values to quantize")
+    if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        raise TypeError(f"model's {key} is {tensor.dtype}, but must be bfloat16, float16 or float32")
+    if tensor.numel() == 0 or not is_finite(tensor.detach()):
+        raise ValueError(f"model's {key} is empty, or holds NaN or infinity")
+
+
+def quantize(model: Model, scheme: str, *, skip: Iterable[str] = (), progress: bool = True) -> Model:
+    """Rounds a model's linear layers and experts to "int4", "fp8" or "fp8-block", in place, and returns the model.
+
+    The output head, routers, and modules with a name that matches a pattern in `skip` stay as they are. A lone linear
+    layer cannot change in place: it gives a new `QuantizedLinear`.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if recognize.is_linear(model):
+        return quantize(nn.Sequential(model), scheme, skip=skip, progress=False)[0]  # type: ignore[return-value]
+    quantizer = Quantizer(model, scheme, skip, lambda _, parameter: parameter)
+    # Before anything is replaced, so that a refusal leaves the model whole.
+    for name in quantizer.names:
+        for key, parameter in model.get_submodule(name).named_parameters(name):
+            _check_parameter(key, parameter)
+    convert(model, quantizer, progress=progress)
+    return model

@@ -1,0 +1,124 @@
+"""Writes checkpoints from the formats' descriptions, with random codes. test_checkpoint_tools.py uses real tools."""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from safetensors.torch import load_file, save_file
+
+
+@dataclass
+class Format:
+    config: dict
+    layer: object
+    """From (rows, columns) to a layer's tensors and the weight that they mean."""
+
+
+def words(fields, order=range(8)):
+    """Eight 4-bit fields of the last dimension to each word, as unsigned int64."""
+    fields = torch.nn.functional.pad(fields.long(), (0, -fields.shape[-1] % 8)).unflatten(-1, (-1, 8))
+    return sum(fields[..., column] << 4 * place for place, column in enumerate(order))
+
+
+def int4_layer(rows, columns, group, symmetric, shuffled):
+    groups = torch.arange(columns) // group
+    count = groups.max() + 1
+    if shuffled:  # Layers with one input have one order.
+        groups = groups[torch.randperm(columns, generator=torch.Generator().manual_seed(columns))]
+    codes = torch.randint(16, (rows, columns))
+    zero = torch.full((rows, count), 8) if symmetric else torch.randint(16, (rows, count))
+    scale = (torch.rand(rows, count) * 0.02 + 0.005).half()
+    return codes, zero, scale, groups.int(), (codes - zero[:, groups]) * scale[:, groups].float()
+
+
+def gptq(version=1, group=32, symmetric=False, shuffled=False):
+    def layer(rows, columns):
+        codes, zero, scale, groups, weight = int4_layer(rows, columns, max(group, 0) or columns, symmetric, shuffled)
+        zeros = words(zero.T) - (0x11111111 if version == 1 else 0)
+        return {"qweight": words(codes).T.int(), "qzeros": zeros.int(), "scales": scale.T, "g_idx": groups}, weight
+
+    config = {"quant_method": "gptq", "bits": 4, "group_size": group, "sym": symmetric, "desc_act": shuffled}
+    return Format(config | {"checkpoint_format": "gptq" if version == 1 else "gptq_v2"}, layer)
+
+
+def awq():
+    def layer(rows, columns):
+        codes, zero, scale, _, weight = int4_layer(rows, columns, 32, False, False)
+        pack = partial(words, order=[0, 2, 4, 6, 1, 3, 5, 7])
+        return {"qweight": pack(codes.T).int(), "qzeros": pack(zero.T).int(), "scales": scale.T}, weight
+
+    return Format({"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "GEMM"}, layer)
+
+
+def compressed(form, weights, inputs=None):
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+    return {"quant_method": "compressed-tensors", "format": form, "config_groups": {"group_0": group}}
+
+
+def compressed_int4(symmetric=True, shuffled=False):
+    def layer(rows, columns):
+        codes, zero, scale, groups, weight = int4_layer(rows, columns, 32, symmetric, shuffled)
+        tensors = {
+            "weight_packed": words(codes).int(),
+            "weight_scale": scale,
+            "weight_shape": torch.tensor(codes.shape),
+        }
+        tensors |= {} if symmetric else {"weight_zero_point": words(zero.T).T.int()}
+        return tensors | ({"weight_g_idx": groups} if shuffled else {}), weight
+
+    weights = {"num_bits": 4, "type": "int", "symmetric": symmetric, "strategy": "group", "group_size": 32}
+    return Format(compressed("pack-quantized", weights | {"actorder": "group" if shuffled else None}), layer)
+
+
+def fp8_layer(rows, columns, block, scale_name="weight_scale", static=False):
+    height, width = block[0] or rows, block[1] or columns
+    codes = (torch.randn(rows, columns) * 100).clamp(-448, 448).to(torch.float8_e4m3fn)
+    scale = torch.rand(-(-rows // height), -(-columns // width)) * 0.001 + 0.0005
+    weight = codes.float() * scale[torch.arange(rows) // height][:, torch.arange(columns) // width]
+    tensors = {"weight": codes, scale_name: scale if any(block) else scale.flatten()}
+    return tensors | ({"input_scale": torch.tensor([0.03])} if static else {}), weight
+
+
+def compressed_fp8(strategy, inputs):
+    block = {"tensor": (0, 0), "channel": (1, 0), "block": (128, 128)}[strategy]
+    weights = {"num_bits": 8, "type": "float", "strategy": strategy, "block_structure": [128, 128]}
+    activations = {"num_bits": 8, "type": "float", "strategy": inputs, "dynamic": inputs != "tensor", "group_size": 128}
+    config = compressed("float-quantized", weights, activations if inputs else None)
+    return Format(config, partial(fp8_layer, block=block, static=inputs == "tensor"))
+
+
+def block_fp8():
+    config = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    return Format(config, partial(fp8_layer, block=(128, 128), scale_name="weight_scale_inv"))
+
+
+def tensor_fp8():
+    return Format({"quant_method": "fp8", "activation_scheme": "static"}, partial(fp8_layer, block=(0, 0), static=True))
+
+
+def write(model, form, folder, *, shards=1, pattern=r"(_proj|\.w[123]|dense\w*|query_key_value)\.weight$"):
+    """Gives an unquantized folder with the same weights."""
+    plain = folder / "plain"
+    model.save_pretrained(plain)
+    weights, tensors = load_file(plain / "model.safetensors"), {}
+    torch.manual_seed(2)
+    for key, weight in weights.items():
+        if re.search(pattern, key):
+            parts, weights[key] = form.layer(*weight.shape)
+            tensors |= {key.removesuffix("weight") + name: part.contiguous() for name, part in parts.items()}
+        else:
+            tensors[key] = weight
+    save_file({key: weight.clone() for key, weight in weights.items()}, plain / "model.safetensors", {"format": "pt"})
+
+    config = json.loads((plain / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": form.config}))
+    if shards == 1:
+        save_file(tensors, folder / "model.safetensors")
+    else:  # Dealt out in turn, so that a layer's tensors lie in several files.
+        files = {key: f"model-{number % shards}.safetensors" for number, key in enumerate(tensors)}
+        for file in set(files.values()):
+            save_file({key: tensor for key, tensor in tensors.items() if files[key] == file}, folder / file)
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    return plain

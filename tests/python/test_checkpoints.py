@@ -1,0 +1,179 @@
+import json
+
+import checkpoint_writers as writers
+import pytest
+import torch
+from fusemm.torch import from_pretrained
+from safetensors.torch import load_file, save_file
+from tiny_models import error, plain_twin, products, tiny_model, tokens, transformers
+
+FORMATS = {
+    "gptq-v1": writers.gptq(),
+    "gptq-v1-symmetric": writers.gptq(symmetric=True),
+    "gptq-v2-ordered": writers.gptq(version=2, group=64, shuffled=True),
+    "gptq-rows": writers.gptq(group=-1),
+    "awq": writers.awq(),
+    "compressed-int4": writers.compressed_int4(),
+    "compressed-int4-ordered": writers.compressed_int4(symmetric=False, shuffled=True),
+    "compressed-fp8-tensor": writers.compressed_fp8("tensor", "tensor"),
+    "compressed-fp8-channel": writers.compressed_fp8("channel", "token"),
+    "compressed-fp8-weights-only": writers.compressed_fp8("channel", None),
+    "compressed-fp8-block": writers.compressed_fp8("block", "group"),
+    "fp8-block": writers.block_fp8(),
+    "fp8-tensor": writers.tensor_fp8(),
+}
+Q = "model.layers.0.self_attn.q_proj."
+DOWN = "model.layers.0.mlp.down_proj."
+
+
+def load_both(folder, architecture, form, device, dtype, **options):
+    plain = writers.write(tiny_model(architecture), FORMATS[form], folder, **options)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32).to(device)
+    return from_pretrained(folder, device=device, dtype=dtype), plain
+
+
+def assert_same_weights(model, plain):
+    for (key, got), expected in zip(plain_twin(plain, model).named_parameters(), plain.parameters(), strict=True):
+        assert torch.equal(got, expected), key
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_format_loads_without_loss_and_computes_what_it_means(form, tmp_path, device):
+    model, plain = load_both(tmp_path, "qwen2", form, device, torch.float16, shards=3)
+    assert len(products(model)) == 4
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert_same_weights(model, plain)
+    tolerance = 0.06 if "fp8" in form else 0.01
+    assert error(model(tokens(device)).logits, plain_twin(plain, model)(tokens(device)).logits) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("architecture", "form"),
+    [
+        ("mixtral", "gptq-v2-ordered"),
+        ("mixtral", "fp8-tensor"),
+        ("qwen2_moe", "awq"),
+        ("qwen3_moe", "fp8-block"),
+        ("phi3", "fp8-block"),
+        ("gpt_neox", "gptq-v1"),
+    ],
+)
+def test_other_architectures_load_and_save(architecture, form, tmp_path, device):
+    model, plain = load_both(tmp_path, architecture, form, device, torch.float16)
+    assert_same_weights(model, plain)
+    logits = model(tokens(device)).logits
+    assert error(logits, plain_twin(plain, model)(tokens(device)).logits) < (0.1 if "fp8" in form else 0.01)
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(from_pretrained(tmp_path / "saved", device=device)(tokens(device)).logits, logits)
+
+
+def test_layers_that_the_checkpoint_leaves_unquantized_stay_so(tmp_path):
+    model, plain = load_both(tmp_path, "mixtral", "awq", "cpu", torch.float32, pattern=r"[qk]_proj\.weight")
+    assert type(model.model.layers[0].self_attn.v_proj) is torch.nn.Linear
+    assert error(model(tokens()).logits, plain(tokens()).logits) < 1e-4
+
+
+def edit_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    for path, value in changes.items():
+        *parents, key = path.split("__")
+        section = config if path in config else config["quantization_config"]
+        for parent in parents:
+            section = section[parent]
+        section[key] = value
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def edit_tensor(folder, key, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    if change is None:
+        del tensors[key]
+    else:
+        tensors[key] = change(tensors[key])
+    save_file(tensors, folder / "model.safetensors")
+
+
+def test_settings_may_lie_in_their_own_file_and_differ_by_layer(tmp_path):
+    narrow, wide = writers.gptq(group=32), writers.gptq(group=64)
+    form = writers.Format(wide.config, lambda rows, columns: (narrow if columns == 160 else wide).layer(rows, columns))
+    plain = transformers.AutoModelForCausalLM.from_pretrained(writers.write(tiny_model(), form, tmp_path))
+    edit_config(tmp_path, quantization_config=None)
+    settings = {"bits": 4, "group_size": 64, "dynamic": {r"+:.*\.down_proj": {"group_size": 32}}}
+    (tmp_path / "quantize_config.json").write_text(json.dumps(settings), encoding="utf-8-sig")
+    assert_same_weights(from_pretrained(tmp_path, device="cpu"), plain)
+
+
+@pytest.mark.parametrize(
+    ("form", "changes", "message"),
+    [
+        ("gptq-v1", {"bits": 3}, r"config\.json: quantization_config\.bits is 3, but fusemm supports only 4"),
+        ("gptq-v1", {"quant_method": "hqq"}, r'config\.json: quantization_config\.quant_method is "hqq"'),
+        ("gptq-v1", {"checkpoint_format": "marlin"}, r'config\.json: .*checkpoint_format is "marlin"'),
+        ("gptq-v1", {"group_size": "32"}, r'config\.json: .*group_size is "32"'),
+        ("gptq-v1", {"group_size": 64}, r"model\.safetensors: .*q_proj\.qzeros has the shape \[2, 8\].*group_size 64"),
+        ("gptq-v1", {"sym": True}, r"model\.safetensors: .*q_proj\.qzeros holds zero points other than 8"),
+        ("gptq-v1-symmetric", {"checkpoint_format": "gptq_v2"}, r"qzeros .*checkpoint_format gptq_v2"),
+        ("gptq-v1", {"intermediate_size": 128}, r"model\.safetensors: .*gate_proj\.qweight has the shape \[8, 160\]"),
+        ("gptq-v1", {"num_hidden_layers": 2}, r"model\.safetensors: the tensor model\.layers\.1\..* is missing"),
+        ("gptq-v1", {"num_hidden_layers": 0}, r"model\.safetensors: .*layers\.0\..*num_hidden_layers"),
+        ("gptq-v1", {"quant_method": "awq", "version": "gemm"}, r"model\.safetensors: .*q_proj\.qweight has the shape"),
+        ("gptq-v1", {"quantization_config": None}, r"model\.safetensors: .*q_proj\.weight is missing"),
+        ("awq", {"version": "gemv"}, r'config\.json: quantization_config\.version is "gemv"'),
+        ("fp8-block", {"weight_block_size": [32, 32]}, r"q_proj\.weight_scale_inv has the shape .*weight_block_size"),
+        ("fp8-block", {"quantization_config": None}, r"model\.safetensors: .*q_proj\.weight is torch\.float8_e4m3fn"),
+        ("compressed-int4", {"config_groups__group_0__weights__num_bits": 8}, r"group_0\.weights\.num_bits is 8"),
+        ("compressed-int4", {"format": "nvfp4-pack-quantized"}, r"config\.json: quantization_config\.format is"),
+        ("compressed-int4-ordered", {"config_groups__group_0__weights__symmetric": True}, "weight_zero_point holds"),
+        ("compressed-fp8-channel", {"config_groups__group_0__weights__strategy": "tensor"}, "strategy tensor"),
+    ],
+)
+def test_a_bad_config_is_named(form, changes, message, tmp_path):
+    writers.write(tiny_model(), FORMATS[form], tmp_path)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(ValueError, match=message):
+        from_pretrained(tmp_path, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("form", "key", "change", "problem"),
+    [
+        ("gptq-v1", Q + "qweight", None, "is missing"),
+        ("gptq-v1", DOWN + "scales", None, "is missing"),
+        ("gptq-v1", "model.norm.weight", None, "is missing"),
+        ("gptq-v1", Q + "scales", lambda scales: scales / 0, "holds NaN or infinity"),
+        ("gptq-v1", Q + "g_idx", torch.zeros_like, "does not give each group 32 columns"),
+        ("gptq-v2-ordered", Q + "g_idx", None, "is missing"),
+        ("fp8-block", Q + "weight_scale_inv", None, "is missing"),
+        ("fp8-block", Q + "weight", lambda codes: codes.bfloat16(), "is torch.bfloat16"),
+        ("compressed-fp8-tensor", Q + "input_scale", None, "is missing"),
+        ("compressed-int4", Q + "weight_shape", lambda shape: shape - 1, r"is \[63, 63\]"),
+    ],
+)
+def test_a_bad_tensor_is_named(form, key, change, problem, tmp_path):
+    writers.write(tiny_model(), FORMATS[form], tmp_path)
+    edit_tensor(tmp_path, key, change)
+    with pytest.raises(ValueError, match=f"model.safetensors: the tensor {key} {problem}"):
+        from_pretrained(tmp_path, device="cpu")
+
+
+def test_bad_files_are_named(tmp_path):
+    writers.write(tiny_model(), FORMATS["awq"], tmp_path, shards=2)
+    with pytest.raises(ValueError, match="scheme='int4' is for checkpoints that are not quantized"):
+        from_pretrained(tmp_path, scheme="int4")
+
+    shard = tmp_path / "model-1.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-9])
+    with pytest.raises(ValueError, match=r"model-1\.safetensors is not a whole safetensors file"):
+        from_pretrained(tmp_path)
+    shard.unlink()
+    with pytest.raises(FileNotFoundError, match=r"model-1\.safetensors is missing, but .* holds the tensor model\."):
+        from_pretrained(tmp_path)
+
+    for file in tmp_path.glob("model*"):
+        file.unlink()
+    torch.save({}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(FileNotFoundError, match=r"model\.safetensors is missing.*never pickles"):
+        from_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text("{")
+    with pytest.raises(ValueError, match=r"config\.json is not valid JSON"):
+        from_pretrained(tmp_path)

@@ -1,0 +1,182 @@
+import copy
+
+import pytest
+import torch
+from fusemm.torch import QuantizedLinear, from_pretrained, quantize
+from fusemm.torch._models import attention, layers
+from tiny_models import ARCHITECTURES, error, plain_twin, products, saved_weight, tiny_model, tokens, transformers
+from torch import nn
+
+SCHEMES = ["int4", "fp8", "fp8-block"]
+# A layer has four products if q, k, v and gate, up are merged. OPT projects its embeddings, and Qwen2 shares an expert.
+PRODUCTS = {"opt": 6, "qwen2_moe": 6}
+
+
+def quantized_and_twin(original, scheme):
+    model = quantize(copy.deepcopy(original), scheme)
+    return model, plain_twin(original, model)
+
+
+def count_calls(monkeypatch, module, name):
+    calls, operator = [], getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *args, **options: calls.append(options) or operator(*args, **options))
+    return calls
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_an_architecture_is_merged_and_computes_the_same(architecture, device, tmp_path):
+    original = tiny_model(architecture, torch.float16).to(device)
+    model, twin = quantized_and_twin(original, "int4")
+    assert len(products(model)) == PRODUCTS.get(architecture, 4)
+    assert type(model.get_output_embeddings()) is nn.Linear
+    logits = model(tokens(device)).logits
+    assert error(logits, twin(tokens(device)).logits) < 0.01
+
+    original.save_pretrained(tmp_path)
+    assert torch.equal(from_pretrained(tmp_path, scheme="int4", device=device)(tokens(device)).logits, logits)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
+def test_a_scheme_stays_near_the_weights_and_its_state_reloads(architecture, scheme, device):
+    original = tiny_model(architecture, torch.bfloat16).to(device)
+    model, twin = quantized_and_twin(original, scheme)
+    for (key, got), expected in zip(twin.named_parameters(), original.parameters(), strict=True):
+        assert error(got, expected) < (0.11 if scheme == "int4" else 0.03), key
+    logits = model(tokens(device)).logits
+    assert error(logits, twin(tokens(device)).logits) < (0.03 if scheme == "int4" else 0.1)
+
+    other = quantize(tiny_model(architecture, torch.bfloat16, seed=5).to(device), scheme)
+    other.load_state_dict(model.state_dict())
+    assert torch.equal(other(tokens(device)).logits, logits)
+
+
+def test_a_decoder_layer_runs_four_products(monkeypatch):
+    model, calls = quantize(tiny_model(), "fp8-block"), count_calls(monkeypatch, layers, "linear")
+    model(tokens())
+    assert [(call.get("activation"), call.get("quantize") is not None) for call in calls] == [
+        (None, False),
+        (None, False),
+        ("silu", True),
+        (None, False),
+    ]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("padding", [0, 2])
+def test_generate_follows_plain_pytorch(architecture, cache, padding, device, monkeypatch):
+    original = tiny_model(architecture, torch.float16, head_dim=64, num_hidden_layers=2).to(device)
+    model, twin = quantized_and_twin(original, "int4")
+    prompt, calls = tokens(device), count_calls(monkeypatch, attention, "decode_attention")
+    mask = torch.ones_like(prompt)
+    mask[0, :padding] = 0
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
+    got = model.generate(prompt, attention_mask=mask, cache_implementation=cache, do_sample=False, **options)
+
+    def same_tokens(request, ids):
+        return [got.sequences[request, len(ids)].item()]
+
+    expected = twin.generate(prompt, attention_mask=mask, prefix_allowed_tokens_fn=same_tokens, **options)
+    assert error(torch.stack(got.logits), torch.stack(expected.logits)) < 0.01
+    if not padding:
+        assert len(calls) == (6 if cache == "static" else 0)
+
+
+def test_a_decoding_step_compiles_as_one_graph(device):
+    model = quantize(tiny_model(dtype=torch.bfloat16, head_dim=64).to(device), "fp8")
+    compiled = torch.compile(model.forward, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+    logits = []
+    for step in (model, compiled):
+        cache = transformers.StaticCache(model.config, 8)
+        model(tokens(device), past_key_values=cache)
+        logits.append(torch.cat([step(tokens(device, length=1), past_key_values=cache).logits for _ in range(2)]))
+    assert error(logits[1], logits[0]) < (0.06 if device == "cuda" else 1e-6)
+
+
+def test_generate_replays_a_cuda_graph_for_a_static_cache(gpu):
+    model = quantize(tiny_model(dtype=torch.float16, head_dim=64, num_hidden_layers=2).to(gpu), "int4")
+    options = {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+    got, expected = (model.generate(tokens(gpu), cache_implementation=c, **options) for c in ("static", "dynamic"))
+    assert hasattr(model, "_compiled_call")
+    assert error(torch.stack(got.logits), torch.stack(expected.logits)) < 0.01
+
+
+class Mlp(nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.c, self.b, self.a = nn.Linear(48, 32), nn.Linear(32, 48, bias=False), nn.Linear(32, 48)
+        self.formula = formula
+
+    def forward(self, x):
+        return self.formula(self, x)
+
+
+@pytest.mark.parametrize(
+    ("formula", "count"),
+    [
+        (lambda m, x: m.c(m.b(x) * nn.functional.gelu(m.a(x))), 2),
+        (lambda m, x: m.c((y := m.a(x)) * y.sigmoid() * m.b(x)), 2),
+        (lambda m, x: m.c(nn.functional.silu(m.a(x).clamp(max=7)) * m.b(x)), 3),
+        (lambda m, x: m.c(nn.functional.silu(m.a(x)) * m.b(x)) * 0.5, 3),
+        (lambda m, x: m.c(nn.functional.silu(m.a(x)) * m.b(x + 1)), 3),
+        (lambda m, x: m.c(nn.functional.silu(m.a(x)) * (x @ m.b.weight.T)), 3),
+    ],
+)
+def test_an_mlp_is_fused_by_what_it_computes(formula, count):
+    model, twin = quantized_and_twin(nn.Sequential(Mlp(formula)), "int4")
+    x = torch.randn(3, 32) * 10
+    assert len(products(model)) == count
+    assert error(model(x), twin(x)) < 1e-5
+
+
+def test_merged_layers_may_get_different_inputs():
+    original = nn.ModuleDict({name: nn.Linear(32, 16) for name in ("q_proj", "k_proj", "v_proj")})
+    model, twin = quantized_and_twin(original, "int4")
+    assert len(products(model)) == 1
+    x, other = torch.randn(2, 3, 32)
+    for name, given in [("q_proj", x), ("k_proj", other), ("v_proj", other), ("v_proj", x), ("q_proj", other)]:
+        assert error(model[name](given), twin[name](given)) < 1e-5
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_lone_layer_of_odd_size_moves_and_changes_type(scheme, device):
+    layer = quantize(nn.Linear(131, 7), scheme)
+    state, x = layer.state_dict(prefix="layer."), torch.randn(2, 3, 131)
+    assert isinstance(layer, QuantizedLinear)
+    assert torch.equal(layer.weight, saved_weight(state, "layer", 131))
+    moved = copy.deepcopy(layer).to(device, torch.float16)
+    assert all(torch.equal(moved.state_dict()[key].cpu(), state[f"layer.{key}"]) for key in ("codes", "scale"))
+    y = moved(x.to(device, torch.float16))
+    assert y.dtype == torch.float16 and error(y, layer(x)) < 0.02
+
+
+def test_skip_leaves_layers_alone():
+    model = quantize(tiny_model(), "fp8", skip=["mlp", "layers.*.k_proj"])
+    kept = [name.rpartition(".")[2] for name, module in model.named_modules() if type(module) is nn.Linear]
+    assert kept == ["k_proj", "gate_proj", "up_proj", "down_proj", "lm_head"]
+
+
+def test_a_refusal_leaves_the_model_whole():
+    model = tiny_model()
+    with pytest.raises(ValueError, match="scheme is 'int8', but must be one of 'int4', 'fp8', 'fp8-block'"):
+        quantize(model, "int8")
+    with pytest.raises(ValueError, match="skip holds 'attn'"):
+        quantize(model, "int4", skip=["attn"])
+    model.model.layers[0].mlp.down_proj.weight[3, 3] = torch.nan
+    with pytest.raises(ValueError, match=r"model\.layers\.0\.mlp\.down_proj\.weight .*NaN"):
+        quantize(model, "int4")
+    assert not products(model)
+    with pytest.raises(ValueError, match="quantized already"):
+        quantize(quantize(tiny_model(), "int4"), "fp8")
+
+
+def test_a_bad_state_is_named():
+    model, key = quantize(tiny_model(), "int4"), "model.layers.0.self_attn.k_proj"
+    state = model.state_dict()
+    with pytest.raises(RuntimeError, match=f"{key}.format has the version 2"):
+        model.load_state_dict(state | {f"{key}.format": torch.tensor([2, 0])})
+    with pytest.raises(RuntimeError, match=f"Missing key.*{key}.scale"):
+        model.load_state_dict({name: tensor for name, tensor in state.items() if name != f"{key}.scale"})
+    with pytest.raises(RuntimeError, match=f"{key}.codes has another scheme"):
+        model.load_state_dict(quantize(tiny_model(), "fp8").state_dict())

@@ -1,0 +1,102 @@
+"""Each test starts its ranks once, as processes on loopback, and they go through all the checks."""
+
+import copy
+import os
+from datetime import timedelta
+
+import checkpoint_writers as writers
+import pytest
+import torch
+import torch.distributed as dist
+from fusemm.torch import ColumnParallelLinear, RowParallelLinear, from_pretrained, parallelize, quantize
+from tiny_models import error, products, tiny_model, tokens
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+
+CHECKPOINTS = {
+    "ordered": ("qwen2", writers.gptq(shuffled=True)),
+    "ordered-experts": ("mixtral", writers.gptq(shuffled=True)),
+    "static-fp8": ("llama", writers.compressed_fp8("block", "tensor")),
+}
+
+
+def check_layers(mesh, device, dtype, tolerance):
+    """Neither 300 nor 202 divides into whole groups, and 202 not into four equal parts."""
+    rank, count = mesh.get_local_rank(), mesh.size()
+    for scheme in ("int4", "fp8", "fp8-block"):
+        torch.manual_seed(0)
+        linear = nn.Linear(300, 202, device=device, dtype=dtype)
+        nn.init.normal_(linear.bias)
+        layer, x = quantize(linear, scheme), torch.randn(2, 3, 300).to(device, dtype)
+        y = layer(x)
+
+        column = ColumnParallelLinear(layer, mesh)
+        assert torch.equal(column.weight, layer.weight.chunk(count)[rank])
+        assert error(column(x), y.chunk(count, dim=-1)[rank]) < tolerance
+        assert error(ColumnParallelLinear(layer, mesh, gather_output=True)(x), y) < tolerance
+
+        row = RowParallelLinear(layer, mesh)
+        assert torch.equal(row.weight, layer.weight.chunk(count, dim=1)[rank])
+        # Each rank finds the scales of its own part of x. Powers of two survive FP8 under any such scale.
+        x = (2.0 ** torch.randint(-3, 3, x.shape)).to(x)
+        assert error(row(x.chunk(count, dim=-1)[rank]), layer(x)) < tolerance
+        assert error(RowParallelLinear(layer, mesh, split_input=True)(x), layer(x)) < tolerance
+        with pytest.raises(ValueError, match="x has 7 features"):
+            row(x[..., :7])
+
+
+def check_same_model(split, whole, mesh, device, tolerance, attention_is_split=True):
+    assert error(split(tokens(device)).logits, whole(tokens(device)).logits) < tolerance
+    assert sum(isinstance(module, RowParallelLinear) for module in split.modules()) == attention_is_split
+    # The first rank's share starts with a group, so nothing widens it.
+    if mesh.size() > 1 and mesh.get_local_rank() == 0:
+        smaller = [a.shape != b.shape for a, b in zip(products(split), products(whole), strict=True)]
+        assert sum(smaller) == (4 if attention_is_split else 2)
+
+
+def check_models(mesh, device, dtype, tolerance, folder):
+    # OLMo 2 takes a norm over all heads, and GPT-2 and Phi-3 cut q, k and v out of one layer.
+    for architecture in ("llama", "qwen3_moe", "olmo2", "gpt2", "phi3"):
+        whole = quantize(tiny_model(architecture, dtype).to(device), "int4")
+        split = parallelize(copy.deepcopy(whole), mesh)
+        check_same_model(split, whole, mesh, device, tolerance, architecture in ("llama", "qwen3_moe"))
+    for name in CHECKPOINTS:
+        whole, split = (from_pretrained(folder / name, device=device, dtype=dtype, mesh=m) for m in (None, mesh))
+        check_same_model(split, whole, mesh, device, tolerance * (5 if "fp8" in name else 1))
+    if device == "cpu":
+        options = {"max_new_tokens": 3, "do_sample": False, "cache_implementation": "static"}
+        assert torch.equal(split.generate(tokens(), **options), whole.generate(tokens(), **options))
+
+
+def run_rank(rank, count, device, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+    backend, store = "nccl" if device == "cuda" else "gloo", (folder / "store").as_uri()
+    dist.init_process_group(backend, store, timedelta(seconds=120), world_size=count, rank=rank)
+    mesh = init_device_mesh(device, (count,))
+    dtype, tolerance = (torch.float16, 1e-2) if device == "cuda" else (torch.float32, 1e-5)
+    check_layers(mesh, device, dtype, tolerance)
+    check_models(mesh, device, dtype, tolerance, folder)
+    dist.destroy_process_group()
+
+
+def run_ranks(count, device, folder):
+    for name, (architecture, form) in CHECKPOINTS.items():
+        writers.write(tiny_model(architecture), form, folder / name)
+    # The server imports these once for all ranks.
+    classes = [f"transformers.models.{name}.modeling_{name}" for name in ("llama", "gpt2")]
+    torch.multiprocessing.set_forkserver_preload(["fusemm.torch._models.load", "torch._dynamo", *classes])
+    method = "spawn" if device == "cuda" else "forkserver"
+    torch.multiprocessing.start_processes(run_rank, (count, device, folder), count, start_method=method)
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_ranks_over_gloo_compute_what_one_process_does(count, tmp_path):
+    run_ranks(count, "cpu", tmp_path)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_ranks_over_nccl_compute_what_one_process_does(tmp_path):
+    run_ranks(min(torch.cuda.device_count(), 2), "cuda", tmp_path)
