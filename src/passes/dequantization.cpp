@@ -17,7 +17,9 @@ bool is_wide_float(DType dtype) { return ir::is_float(dtype) && bits_of(dtype) >
 // From the outside in, an operand is factors, terms, factors and terms around its data.
 class Parser {
  public:
-  Parser(Walker& walker, const Point& extent) : walker_(walker), graph_(walker.graph), extent_(extent) {}
+  /// With `stops_at_narrowing`, what a conversion to a shorter integer gives is the data.
+  Parser(Walker& walker, const Point& extent, bool stops_at_narrowing)
+      : walker_(walker), graph_(walker.graph), extent_(extent), stops_at_narrowing_(stops_at_narrowing) {}
 
   std::optional<Dequantization> parse(Piece piece) {
     while (const auto inner = step(piece)) piece = *inner;
@@ -94,6 +96,7 @@ class Parser {
     std::optional<Piece> inner;
     if (node.op == Op::Convert) {
       const DType from = graph_[node.operands[0]].type.dtype;
+      if (stops_at_narrowing_ && ir::is_integer(dtype) && bits_of(dtype) < bits_of(from)) return std::nullopt;
       if (ir::is_integer(from) || ir::is_half(dtype)) inner = walker_.operand(piece, 0);
     } else if (node.op == Op::Negate) {
       if (is_float && negate()) inner = walker_.operand(piece, 0);
@@ -158,6 +161,7 @@ class Parser {
   Walker& walker_;
   const ir::Graph& graph_;
   Point extent_;
+  bool stops_at_narrowing_;
   std::array<std::vector<Piece>, 4> layers_;
   std::size_t layer_ = 0;
   std::vector<DType> types_;
@@ -214,9 +218,12 @@ Point count_blocks(const Point& extent, const Point& blocks) {
 
 Dequantization take_apart(Walker& walker, const Piece& operand, const Point& extent) {
   const Piece peeled = walker.peel(operand);
-  std::set<NodeId> passed = walker.passed;
-  if (auto parts = Parser(walker, extent).parse(peeled)) return *std::move(parts);
-  walker.passed = std::move(passed);
+  const std::set<NodeId> passed = walker.passed;
+  // Behind a narrowing there may be codes to read where they lie. If not, or if it may wrap, it makes the codes.
+  for (const bool stops_at_narrowing : {false, true}) {
+    if (auto parts = Parser(walker, extent, stops_at_narrowing).parse(peeled)) return *std::move(parts);
+    walker.passed = passed;
+  }
   return {.data = peeled};
 }
 

@@ -138,6 +138,25 @@ matmul m=8 n=24 k=32, bf16 into f32, fast
 )");
 }
 
+TEST(Operand, NarrowingThatCanWrapMakesTheCodes) {
+  EXPECT_EQ(times(R"(
+    q = s32[24,32] parameter(1)
+    codes = s8[24,32] convert(q)
+    wide = bf16[24,32] convert(codes)
+    s = bf16[24,4] parameter(2)
+    s3 = bf16[24,4,8] broadcast(s), dimensions={0,1}
+    ss = bf16[24,32] reshape(s3)
+    w = multiply(wide, ss))"),
+            R"(
+map m=24 n=32
+  codes[m,n] = s8(q[m,n])
+matmul m=8 n=24 k=32, bf16 into f32, fast
+  lhs = bf16 x[m,k]
+  rhs = s8 codes[n,k] * bf16 s[n,k/8]
+  out0[m,n] = acc
+)");
+}
+
 TEST(Operand, OffsetKeepsTheScaleInTheOperand) {
   EXPECT_EQ(times(R"(
     q = u4[24,32] parameter(1)
