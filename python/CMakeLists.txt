@@ -28,6 +28,16 @@ set_target_properties(fusemm_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_
 # These are slow to optimize, and only run while a program is made.
 set_source_files_properties(bindings/graph.cpp bindings/layers.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
+# The handlers for JAX need one C header, from any jaxlib. Nothing is linked, so the wheel also serves without JAX.
+execute_process(COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u; print(*u.find_spec('jaxlib').submodule_search_locations)"
+                OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+if(jaxlib AND EXISTS ${jaxlib}/include/xla/ffi/api/c_api.h)
+  set_source_files_properties(bindings/xla.cpp PROPERTIES COMPILE_DEFINITIONS FUSEMM_XLA
+                                                          COMPILE_OPTIONS -isystem${jaxlib}/include)
+else()
+  message(NOTICE "fusemm: jaxlib was not found, so fusemm.jax is left out")
+endif()
+
 if(SKBUILD)
   install(TARGETS fusemm_python DESTINATION fusemm COMPONENT python)
   install(TARGETS fusemm_cli DESTINATION fusemm/bin COMPONENT python)

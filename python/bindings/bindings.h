@@ -12,5 +12,6 @@ void bind_graph(nb::module_& module);
 void bind_layers(nb::module_& module);
 void bind_program(nb::module_& module);
 void bind_dispatcher(nb::module_& module);
+void bind_xla(nb::module_& module);
 
 }  // namespace fusemm::python

@@ -31,6 +31,7 @@ NB_MODULE(_core, module) {
   bind_layers(module);
   bind_program(module);
   bind_dispatcher(module);
+  bind_xla(module);
 }
 
 }  // namespace fusemm::python

@@ -1,5 +1,6 @@
 """fusemm's operators for PyTorch. They run eagerly, under `torch.compile` and in CUDA graphs, for inference only."""
 
+from .. import _dynamo
 from ._attention import decode_attention
 from ._experts import expert_layer
 from ._models import ColumnParallelLinear, QuantizedLinear, RowParallelLinear, from_pretrained, parallelize, quantize
@@ -31,3 +32,5 @@ __all__ = [
     "rms_norm",
     "warm_up",
 ]
+
+_dynamo.register()

@@ -63,6 +63,7 @@ class Trace:
         self._layouts: list[object] = []
         self.packed: Tensor | None = None
         self.check_packing: Callable[[str, int], None] = lambda digest, size: None
+        self.precision: str | None = None  # For all FP8 products, whatever the graph says.
         self.has_product = True  # Without one there is nothing to fuse into, and so nothing to be strict about.
 
     def input(self, tensor: Tensor, name: str = "") -> Value:
@@ -85,7 +86,8 @@ class Trace:
     def options(self, **more: Any) -> _core.Options:
         constants = [index for index, tensor in enumerate(self.inputs) if tensor is None]
         relaxed = {} if self.has_product else {"strict": False}
-        return self.settings.core(**{"device": self.device.type, "constants": constants, **relaxed, **more})
+        own = {"device": self.device.type, "constants": constants, "precision": self.precision}
+        return self.settings.core(**{**own, **relaxed, **more})
 
     def identity(self) -> str:
         """Equal for traces that give the same program."""
@@ -126,6 +128,10 @@ def recording() -> Iterator[list[Trace]]:
         yield traces
     finally:
         _recorded.reset(token)
+
+
+def is_recording() -> bool:
+    return _recorded.get() is not None
 
 
 def _distinct(argument: Any, tensors: list[Tensor]) -> Any:

@@ -1,0 +1,82 @@
+"""fusemm.explain."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import _core
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """What a function becomes. Print it, or read its fields.
+
+    Attributes:
+        steps: The kernel launches of each call, as in `fusemm explain --json`.
+        prepare: The one-time work on weights, likewise.
+        outside: The operations that PyTorch keeps, each with its reason.
+    """
+
+    steps: list[dict[str, Any]]
+    prepare: list[dict[str, Any]]
+    outside: list[str]
+    _text: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def _leaves(value: object) -> Iterator[object]:
+    if isinstance(value, Mapping | list | tuple):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(part)
+    else:
+        yield value
+
+
+def _is_for_torch(function: object, args: Sequence[object]) -> bool:
+    torch, ours = sys.modules.get("torch"), sys.modules.get("fusemm.torch")
+    kinds = (*([torch.Tensor, torch.nn.Module] if torch else []), *([ours.Quantized] if ours else []))
+    return any(isinstance(leaf, kinds) for leaf in _leaves([function, args]))
+
+
+def explain(function: Callable[..., Any], /, *args: Any, target: str | None = None) -> Explanation:
+    """Tells what fusemm makes of `function(*args)`: its kernels, what each one fused, and what stays outside.
+
+    It compiles no kernel. The arguments say which framework is meant.
+
+    Args:
+        function: A PyTorch module or function, which is called once, with zeros for the results of fusemm's kernels.
+            Or a JAX function, which is only traced; give the result of `fusemm.jax.jit` to mark its constants.
+        args: Tensors or arrays. For JAX, `jax.ShapeDtypeStruct` will do.
+        target: An architecture such as "sm_90", which needs no GPU. By default the device of the arguments.
+    """
+    if not callable(function):
+        raise TypeError(f"function must be callable, not {type(function).__name__}")
+    outside: list[str] = []
+    if _is_for_torch(function, args):
+        from .torch._compile.explain import explain as explain_torch
+
+        plans, outside = explain_torch(function, args, target or "")
+    elif "jax" in sys.modules:
+        from .jax import Function, jit
+
+        plans = [(function if isinstance(function, Function) else jit(function))._explain(args, target or "")]
+    else:
+        raise TypeError("args must hold PyTorch tensors or JAX arrays")
+    return _combine(plans, outside)
+
+
+def _combine(plans: Sequence[_core.Explanation], outside: list[str]) -> Explanation:
+    data = [json.loads(plan.json()) for plan in plans]
+    parts = [plan.text().rstrip() for plan in plans]
+    if outside:
+        parts.append("\n  ".join(["Outside fusemm:", *outside]))
+    return Explanation(
+        [step for plan in data for step in plan["steps"]],
+        [step for plan in data for step in plan["prepare"]],
+        outside,
+        "\n\n".join(parts) or "Nothing is computed.",
+    )

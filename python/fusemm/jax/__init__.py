@@ -1,0 +1,6 @@
+"""Runs JAX functions as fusemm's kernels. docs/jax.md is the manual."""
+
+from ._function import Function, jit
+from ._packed import Packed
+
+__all__ = ["Function", "Packed", "jit"]

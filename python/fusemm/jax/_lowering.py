@@ -1,0 +1,81 @@
+"""From a Python function to StableHLO with a flat list of parameters."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from .. import _core
+
+# Captured arrays up to this size are written into the program, where fusion can read them: masks, shifts and the like.
+_LARGEST_LITERAL = 64
+
+
+def type_of(value: Any) -> jax.ShapeDtypeStruct:
+    """A value's type, without its sharding."""
+    kind = value if isinstance(value, jax.ShapeDtypeStruct) else jax.typeof(value)
+    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A function for one set of argument types. Its parameters are the arguments' leaves, then what it captured."""
+
+    name: str
+    text: str
+    values: list[Any]
+    constants: tuple[int, ...]
+    results: list[jax.ShapeDtypeStruct]
+    result_tree: Any
+
+    def graph(self) -> _core.Graph:
+        return _core.Graph.parse(self.text, self.name)
+
+    def constant_values(self) -> list[Any]:
+        return [self.values[index] for index in self.constants]
+
+    def variable_values(self) -> list[Any]:
+        constants = set(self.constants)
+        return [value for index, value in enumerate(self.values) if index not in constants]
+
+
+def lower(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], constants: Sequence[int]
+) -> Lowered:
+    """`constants` are positions in `args`. Captured arrays are constants too, unless an outer function traces them."""
+    name = getattr(function, "__name__", type(function).__name__)
+    arg_types, kwarg_types = jax.tree.map(type_of, (tuple(args), kwargs))
+    closed, results = jax.make_jaxpr(function, return_shape=True)(*arg_types, **kwarg_types)
+
+    leaves = jax.tree.leaves((tuple(args), kwargs))
+    is_constant = [position in constants for position, arg in enumerate(args) for _ in jax.tree.leaves(arg)]
+    is_constant += [False] * (len(leaves) - len(is_constant))
+    captured = {
+        index: value
+        for index, value in enumerate(closed.consts)
+        if isinstance(value, jax.core.Tracer) or np.size(value) > _LARGEST_LITERAL
+    }
+    is_constant += [not isinstance(value, jax.core.Tracer) for value in captured.values()]
+
+    def flat(inputs: list[Any], given: dict[int, Any]) -> Any:
+        consts = [given.get(index, value) for index, value in enumerate(closed.consts)]
+        return jax.core.eval_jaxpr(closed.jaxpr, consts, *inputs)
+
+    flat.__name__ = name
+    # A tracer keeps its type: under shard_map that says along which axes it varies.
+    given = {
+        index: value if isinstance(value, jax.core.Tracer) else type_of(value) for index, value in captured.items()
+    }
+    traced = jax.jit(flat, keep_unused=True).trace(jax.tree.leaves((arg_types, kwarg_types)), given)
+    # For the CPU, JAX would spell out ragged_dot as a masked dense product.
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    return Lowered(
+        name=name,
+        text=text,
+        values=[*leaves, *captured.values()],
+        constants=tuple(index for index, constant in enumerate(is_constant) if constant),
+        results=[jax.ShapeDtypeStruct(result.shape, result.dtype) for result in jax.tree.leaves(results)],
+        result_tree=jax.tree.structure(results),
+    )

@@ -1,0 +1,48 @@
+"""Packed weights, as a pytree."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+
+
+@dataclass(frozen=True)
+class Format:
+    """What a packed array stands for."""
+
+    positions: tuple[int, ...]
+    tree: Any
+    types: tuple[jax.ShapeDtypeStruct, ...]
+    packing: str
+    # Whether it has been part of a stack, as for lax.scan. XLA then copies it out just before each call.
+    stacked: bool = False
+
+    def restore(self, others: list[Any]) -> list[Any]:
+        """All arguments, with their types in the place of the constant ones."""
+        args = list(others)
+        for position, constant in zip(self.positions, self.tree.unflatten(self.types), strict=True):
+            args.insert(position, constant)
+        return args
+
+
+@jax.tree_util.register_pytree_node_class
+class Packed:
+    """The constant arguments of a function, as its kernels read them. `Function.pack` makes one.
+
+    It is a pytree with one leaf, an array of bytes in a private layout. So it can be an argument of `jax.jit`, be split
+    by `shard_map` as it was joined, and be stacked for `lax.scan`.
+    """
+
+    def __init__(self, _data: Any, _format: Format) -> None:
+        self._data = _data
+        self._format = replace(_format, stacked=True) if len(getattr(_data, "shape", ())) > 1 else _format
+
+    def tree_flatten(self) -> tuple[tuple[Any], Format]:
+        return (self._data,), self._format
+
+    @classmethod
+    def tree_unflatten(cls, description: Format, leaves: tuple[Any]) -> "Packed":
+        return cls(leaves[0], description)
+
+    def __repr__(self) -> str:
+        return f"Packed({', '.join(f'{kind.dtype}{list(kind.shape)}' for kind in self._format.types)})"

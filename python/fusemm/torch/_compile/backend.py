@@ -1,0 +1,120 @@
+"""torch.compile(model, backend="fusemm")."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.utils import make_boxed_func
+from torch._inductor import list_mode_options
+from torch._inductor.decomposition import select_decomp_table
+from torch.fx import GraphModule, Node
+
+from ... import _core, _settings
+from . import weights
+from .nodes import aten, is_tensor, source_of
+from .operator import Choices
+from .rewrite import rewrite
+
+Compiled = Callable[..., Any]
+
+_OUTSIDE_SHOWN = 10
+# Padding a product, or folding weights into the graph, would hide its operands from us.
+_INDUCTOR_OPTIONS = {"shape_padding": False, "freezing": False}
+
+
+class Splitter:
+    """Rewrites the ATen graphs that AOTAutograd makes of one Dynamo graph, and notes what stays outside."""
+
+    def __init__(self, choices: Choices, target: str = "") -> None:
+        self._choices = choices
+        self._target = target
+        self.outside: list[str] = []
+
+    def __call__(self, module: GraphModule, inputs: Sequence[Any], static: Sequence[int], is_inference: bool) -> None:
+        placeholders = module.graph.find_nodes(op="placeholder")
+        written = {
+            source_of(node.args[0]) for node in module.graph.find_nodes(op="call_function", target=aten.copy_.default)
+        }
+        constants: set[Node] = {
+            placeholders[index]
+            for index in (static if self._choices.pack else ())
+            if is_tensor(placeholders[index]) and (is_inference or not inputs[index].requires_grad)
+        }
+        self.outside += rewrite(module, constants - written, self._choices, self._target)
+
+
+def _decompositions() -> dict[Any, Any]:
+    """Inductor's, but for those that turn small products into sums."""
+    kept = aten.mm, aten.bmm, aten.addmm, aten.baddbmm
+    return {op: rule for op, rule in select_decomp_table().items() if getattr(op, "overloadpacket", op) not in kept}
+
+
+def compile_over_inductor(module: GraphModule, inputs: Sequence[Any], split: Splitter, options: dict[str, Any]) -> Any:
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner  # It takes seconds.
+
+    def inner(module: GraphModule, inputs: Sequence[Any], **facts: Any) -> Any:
+        if not facts.get("is_backward"):
+            split(module, inputs, facts.get("static_input_idxs", ()), facts.get("is_inference", False))
+        return compile_fx_inner(module, inputs, **facts)
+
+    # That cache would not tell this back end from Inductor. Inductor's own, which sees the rewritten graph, stays on.
+    with torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+        return compile_fx(module, inputs, inner, {**_INDUCTOR_OPTIONS, **options}, _decompositions())
+
+
+def compile_over_eager(module: GraphModule, inputs: Sequence[Any], split: Splitter) -> Any:
+    def forward(module: GraphModule, inputs: Sequence[Any], is_inference: bool) -> Any:
+        metadata: Any = torch._guards.TracingContext.get().fw_metadata
+        tokens = len(metadata.tokens)
+        split(module, inputs, [tokens + index for index in metadata.static_input_indices], is_inference)
+        return make_boxed_func(module.forward)
+
+    return aot_autograd(
+        fw_compiler=functools.partial(forward, is_inference=False),
+        inference_compiler=functools.partial(forward, is_inference=True),
+        bw_compiler=lambda module, inputs: make_boxed_func(module.forward),
+        decompositions=_decompositions(),
+        keep_inference_input_mutations=True,
+    )(module, inputs)
+
+
+def _choices_from(options: dict[str, Any]) -> Choices:
+    choices = Choices(**{field.name: options.pop(field.name) for field in fields(Choices) if field.name in options})
+    if not isinstance(choices.strict, bool) or not isinstance(choices.pack, bool):
+        raise TypeError("the options strict and pack must be True or False")
+    if choices.precision not in (None, "fast", "precise"):
+        raise ValueError(f"the option precision must be 'fast' or 'precise', not {choices.precision!r}")
+    return choices
+
+
+def _strict_error(outside: list[str]) -> _core.Error:
+    more = [f"and {len(outside) - _OUTSIDE_SHOWN} more"] * (len(outside) > _OUTSIDE_SHOWN)
+    return _core.Error("\n  ".join(["strict: work stays outside fusemm's kernels:", *outside[:_OUTSIDE_SHOWN], *more]))
+
+
+def compile_graph(module: GraphModule, inputs: Sequence[Any], mode: str | None, options: Mapping[str, Any]) -> Compiled:
+    rest = {**(list_mode_options(mode) if mode else {}), **options}
+    choices = _choices_from(rest)
+    fallback = rest.pop("fallback", "inductor")
+    split = Splitter(choices)
+    if fallback == "inductor":
+        compiled = compile_over_inductor(module, inputs, split, rest)
+    elif fallback != "eager":
+        raise ValueError(f"the option fallback must be 'inductor' or 'eager', not {fallback!r}")
+    elif rest:
+        raise ValueError(f"without Inductor, the options {', '.join(rest)} mean nothing")
+    else:
+        compiled = compile_over_eager(module, inputs, split)
+    replays = rest.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs)
+
+    def run(*arguments: Any) -> Any:
+        if split.outside and (choices.strict or _settings.current().strict):
+            raise _strict_error(split.outside)
+        if replays and not weights.follow_for_replay(arguments):
+            raise _core.Error("new weights need other kernels than the CUDA graph has; call torch.compiler.reset()")
+        return compiled(*arguments)
+
+    return run

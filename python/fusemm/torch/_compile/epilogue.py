@@ -1,0 +1,126 @@
+"""What joins a product from after it, and where that ends."""
+
+from collections.abc import Callable, Iterator
+
+from torch.fx import Node
+
+from .nodes import (
+    aten,
+    dtype_of,
+    elements,
+    is_extremum,
+    is_pointwise,
+    is_product,
+    is_slice,
+    is_view,
+    is_widening,
+    operation,
+    tensor_inputs,
+)
+from .support import is_supported
+
+Limit = Callable[[Node, set[Node]], bool]
+"""Whether a node is kept out, given the members that come from a maximum or a minimum."""
+
+_INDUCTOR_FUSES = (aten.sum, aten.mean, aten.var_mean, aten.var, aten.amax, aten.amin, aten.cat, aten.clone)
+
+
+def _spreads_extremum(node: Node, reduced: set[Node]) -> bool:
+    return any(source in reduced and elements(source) < elements(node) for source in tensor_inputs(node))
+
+
+# From the most that a kernel might take to the least.
+LIMITS: list[Limit] = [
+    lambda node, reduced: False,
+    _spreads_extremum,
+    lambda node, reduced: is_slice(node) or _spreads_extremum(node, reduced),
+    lambda node, reduced: is_extremum(node),
+    lambda node, reduced: is_slice(node) or is_extremum(node),
+    lambda node, reduced: True,
+]
+
+
+def _following(node: Node) -> Iterator[Node]:
+    while node.op != "output":
+        yield node
+        node = node.next
+
+
+def grow(products: list[Node], reserved: set[Node], limit: Limit) -> list[Node] | None:
+    """The products and all that can follow them in one call, in order. None if one product needs another's result."""
+    members: dict[Node, None] = {}
+    later: set[Node] = set()  # Outside, and after a member. Taking a user of these would make a cycle.
+    reduced: set[Node] = set()
+    pending = set(products)
+    for node in _following(min(products)):
+        if not pending:
+            break
+        pending.discard(node)
+        inputs = node.all_input_nodes
+        waits, follows = any(source in later for source in inputs), any(source in members for source in inputs)
+        if node in products and (waits or follows):
+            return None
+        if node in products or (follows and not waits and _can_follow(node, reserved) and not limit(node, reduced)):
+            members[node] = None
+            pending.update(user for user in node.users if user.op != "output")
+            if is_extremum(node) or any(source in reduced and elements(source) >= elements(node) for source in inputs):
+                reduced.add(node)
+        elif waits or follows:
+            later.add(node)
+    return list(members)
+
+
+def _can_follow(node: Node, reserved: set[Node]) -> bool:
+    if node in reserved or is_product(node):
+        return False
+    return (is_pointwise(node) or is_view(node) or is_extremum(node)) and is_supported(node)
+
+
+def _is_stored(node: Node, members: set[Node]) -> bool:
+    """Whether something outside needs the value in memory, so that Inductor could not compute it on the way."""
+    for user in node.users.keys() - members:
+        if _is_stored(user, members) if is_view(user) else not _inductor_fuses(user):
+            return True
+    return False
+
+
+def _inductor_fuses(node: Node) -> bool:
+    return is_pointwise(node) or operation(node) in _INDUCTOR_FUSES
+
+
+def results_of(members: list[Node]) -> list[Node]:
+    """The members that a call returns. Views of them stay outside, where they cost nothing and keep their aliasing."""
+    inside = set(members)
+    results = []
+    for node in reversed(members):
+        if node.users.keys() <= inside:
+            continue
+        if is_view(node) or (is_widening(node) and not _is_stored(node, inside)):
+            inside.remove(node)
+        else:
+            results.append(node)
+    return results[::-1]
+
+
+def _bytes_written(members: list[Node]) -> int:
+    return sum(elements(node) * dtype_of(node).itemsize for node in results_of(members))
+
+
+def _without(members: list[Node], first: Node) -> list[Node]:
+    dropped = {first}
+    for node in members:
+        if not dropped.isdisjoint(node.all_input_nodes):
+            dropped.add(node)
+    return [node for node in members if node not in dropped]
+
+
+def trim(members: list[Node]) -> list[Node]:
+    """Hands back a tail that runs into a kernel of Inductor's, if less is then written: the square of an RMS norm."""
+    for node in reversed(members):
+        if is_product(node) or node not in members:
+            continue
+        rest, inside = _without(members, node), set(members)
+        is_loose = not any(_is_stored(dropped, inside) for dropped in inside.difference(rest))
+        if is_loose and _bytes_written(rest) < _bytes_written(members):
+            members = rest
+    return members

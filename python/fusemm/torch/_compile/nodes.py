@@ -1,0 +1,125 @@
+"""Small questions about the nodes of an ATen graph."""
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+aten = torch.ops.aten
+prims = torch.ops.prims
+
+WIDE_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+_VIEWS = {
+    *(aten.view, aten._unsafe_view, aten.reshape, aten.unsqueeze, aten.squeeze, aten.permute, aten.expand),
+    *(aten.slice, aten.select, aten.alias, aten.detach),
+}
+_PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten._int_mm, aten._scaled_mm, aten._scaled_mm_v2}
+_GUESSED_SIZE = 16  # For a size that depends on data.
+
+
+def operation(node: Node) -> Any:
+    """The operator, whatever its overload."""
+    return getattr(node.target, "overloadpacket", node.target) if node.op == "call_function" else None
+
+
+def is_tensor(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def dtype_of(node: Node) -> torch.dtype:
+    dtype: torch.dtype = node.meta["val"].dtype
+    return dtype
+
+
+def tensor_inputs(node: Node) -> list[Node]:
+    return [source for source in node.all_input_nodes if is_tensor(source)]
+
+
+def has_symbols(node: Node) -> bool:
+    """Whether an argument is a number that is known only at run time."""
+    return not all(map(is_tensor, node.all_input_nodes))
+
+
+def example(size: int | torch.SymInt) -> int:
+    """A size as it was in the call being compiled. Unlike int(), this adds no guard."""
+    if isinstance(size, int):
+        return size
+    if size.node.hint is not None:
+        return int(size.node.hint)
+    expression = size.node.shape_env.size_hint(size.node.expr, allow_none=True) or size.node.expr
+    return int(expression.subs(dict.fromkeys(expression.free_symbols, _GUESSED_SIZE)))
+
+
+def example_shape(node: Node) -> list[int]:
+    return [example(size) for size in node.meta["val"].shape]
+
+
+def elements(node: Node) -> int:
+    return math.prod(example_shape(node))
+
+
+def is_product(node: Node) -> bool:
+    return operation(node) in _PRODUCTS
+
+
+def is_view(node: Node) -> bool:
+    return operation(node) in _VIEWS
+
+
+def is_slice(node: Node) -> bool:
+    return operation(node) in (aten.slice, aten.select)
+
+
+def is_extremum(node: Node) -> bool:
+    return operation(node) in (aten.amax, aten.amin) or node.target in (aten.max.default, aten.min.default)
+
+
+def is_conversion(node: Node) -> bool:
+    return operation(node) in (prims.convert_element_type, aten._to_copy)
+
+
+def is_widening(node: Node) -> bool:
+    """From f16 or bf16 to a longer float."""
+    if not is_conversion(node):
+        return False
+    source, result = dtype_of(tensor_inputs(node)[0]), dtype_of(node)
+    return source in WIDE_FLOATS and result in WIDE_FLOATS and source.itemsize < result.itemsize
+
+
+def is_pointwise(node: Node) -> bool:
+    return is_conversion(node) or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def source_of(node: Node) -> Node:
+    """What a node is a view, a copy or a repetition of."""
+    while is_view(node) or operation(node) in (aten.clone, aten.repeat):
+        node = tensor_inputs(node)[0]
+    return node
+
+
+def take_tuples_apart(graph: Graph) -> None:
+    """Rewrites `split`, and `max` or `min` along a dimension, as operations with one result."""
+    for node in graph.find_nodes(op="call_function", target=operator.getitem):
+        whole, position = node.args
+        single = _single_result(whole, position) if isinstance(whole, Node) and isinstance(position, int) else None
+        if single is not None:
+            node.target, node.args = single
+
+
+def _single_result(whole: Node, position: int) -> tuple[Any, tuple[Any, ...]] | None:
+    if whole.kwargs:
+        return None
+    if whole.target in (aten.split.Tensor, aten.split_with_sizes.default):
+        axis: Any = whole.args[2] if len(whole.args) > 2 else 0
+        sizes = [part.shape[axis] for part in whole.meta["val"][: position + 1]]
+        if all(isinstance(size, int) for size in sizes):
+            return aten.slice.Tensor, (whole.args[0], axis, sum(sizes[:-1]), sum(sizes))
+    if whole.target in (aten.max.dim, aten.min.dim) and all(
+        user.args[1:] == (0,) for user in whole.users if user.users
+    ):
+        extremum = aten.amax.default if whole.target == aten.max.dim else aten.amin.default
+        return (extremum, (whole.args[0], [whole.args[1]], *whole.args[2:])) if position == 0 else None
+    return None

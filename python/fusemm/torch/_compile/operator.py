@@ -1,0 +1,115 @@
+"""fusemm::_region, the operator that runs a region."""
+
+import functools
+import warnings
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import _core, _settings
+from ..._core import Value
+from .. import _runtime
+from .._runtime import DTYPES, Trace
+from .region import Region
+from .weights import Narrow, packings_of
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The options of torch.compile that are fusemm's."""
+
+    strict: bool = False
+    pack: bool = True
+    precision: str | None = None
+
+
+@dataclass(eq=False)
+class _Entry:
+    region: Region
+    choices: Choices
+    digests: dict[Hashable, str] = field(default_factory=dict)  # Of the packing that each kind of call needs.
+
+
+_ENTRIES: dict[str, _Entry] = {}
+_MOST_DIGESTS = 1 << 16
+
+
+def register(region: Region, choices: Choices) -> str:
+    """The name by which a graph calls the region. It is the same in every process, as Inductor's caches need."""
+    key = "-".join([region.key, *["strict"] * choices.strict, *filter(None, [choices.precision])])
+    _ENTRIES.setdefault(key, _Entry(region, choices))
+    return key
+
+
+def _build(
+    trace: Trace,
+    entry: _Entry,
+    inputs: Sequence[Tensor],
+    sizes: Sequence[int],
+    weights: Sequence[tuple[str, Sequence[int]]],
+    narrow: Narrow,
+    packed: Tensor | None,
+) -> list[Value]:
+    if entry.choices.strict:
+        trace.settings = replace(trace.settings, strict=True)
+    trace.precision = entry.choices.precision
+    trace.packed = packed
+    tensors = [*(trace.constant(dtype, shape, "weight") for dtype, shape in weights), *map(trace.input, inputs)]
+    return entry.region.build(trace.graph, [*tensors, *sizes], dict(narrow))
+
+
+_dispatch = _runtime.dispatcher(_build)
+
+
+@functools.cache
+def _warn_of_inference_tensors() -> None:
+    warnings.warn(
+        "fusemm does not pack weights that were made in inference mode, since PyTorch does not count their changes; "
+        "make or load the model outside torch.inference_mode() for the fastest kernels",
+        stacklevel=2,
+    )
+
+
+def _run(key: str, inputs: list[Tensor], weights: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    entry = _ENTRIES[key]
+    if any(weight.is_inference() for weight in weights):
+        _warn_of_inference_tensors()
+        inputs, weights = weights + inputs, []
+    if not weights:
+        return _dispatch(entry, inputs, sizes, (), (), None)
+    types = tuple((DTYPES[weight.dtype], tuple(weight.shape)) for weight in weights)
+    packings = packings_of(weights)
+    narrow = packings.narrow(entry.region, weights)
+    arguments = entry, inputs, sizes, types, narrow
+    if _runtime.is_recording():
+        return _dispatch(*arguments, weights[0])
+
+    layouts = [(tensor.shape, tensor.stride(), tensor.data_ptr() % 16) for tensor in inputs]
+    kind = _settings.current(), packings.device, types, narrow, *sizes, *layouts
+    packed = packings.find(entry.digests.get(kind, ""))
+    if packed is None:
+        trace = Trace(packings.device)
+        for result in _build(trace, *arguments, None):
+            trace.graph.output(result)
+        if len(entry.digests) >= _MOST_DIGESTS:
+            entry.digests.clear()
+        with _runtime.on_device(packings.device):
+            entry.digests[kind] = _core.packing_of(trace.graph, trace.options())
+        packed = packings.find(entry.digests[kind])
+        if packed is None:
+            packed = packings.add(trace.compile(), weights)
+    return _dispatch(*arguments, packed)
+
+
+def _infer(key: str, inputs: list[Tensor], weights: list[Tensor], sizes: list[Any]) -> list[Tensor]:
+    return _ENTRIES[key].region.infer([*weights, *inputs, *sizes])
+
+
+_LIBRARY = torch.library.Library("fusemm", "FRAGMENT")
+_LIBRARY.define("_region(str key, Tensor[] inputs, Tensor[] weights, SymInt[] sizes) -> Tensor[]")
+_LIBRARY.impl("_region", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("fusemm::_region", _infer, lib=_LIBRARY)
+OPERATOR = torch.ops.fusemm._region.default

@@ -1,0 +1,134 @@
+"""A part of an ATen graph, copied out of it so that it can become a fusemm graph for any shapes."""
+
+import hashlib
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+from ... import _core
+from ..._core import Value
+from .nodes import aten, dtype_of, example, example_shape, is_tensor
+from .shape_rules import literal
+from .translation import name_of, translate
+
+# The copy may meet other strides than the original, and takes its literals as ordinary tensors.
+_SUBSTITUTES: dict[Any, Any] = {
+    aten.view.default: aten.reshape.default,
+    aten._unsafe_view.default: aten.reshape.default,
+    aten.lift_fresh_copy.default: aten.clone.default,
+}
+
+
+def memory_order(node: Node) -> list[int]:
+    """A result's dimensions, from the outermost in memory. Later views count on it."""
+    strides = [example(stride) for stride in node.meta["val"].stride()]
+    long = [axis for axis, size in enumerate(example_shape(node)) if size > 1]
+    by_stride = iter(sorted(long, key=lambda axis: -strides[axis]))
+    return [next(by_stride) if axis in long else axis for axis in range(len(strides))]
+
+
+class Region:
+    """It takes weights, other tensors and sizes, and gives dense results in their `memory_order`.
+
+    Equal layers give equal keys, and so share their programs.
+    """
+
+    def __init__(self, nodes: list[Node], results: list[Node], constants: set[Node], keeps_f32: bool) -> None:
+        nodes = _needed(nodes, results)
+        sources = [source for node in nodes for source in node.all_input_nodes]
+        outside = [source for source in dict.fromkeys(sources) if source not in set(nodes)]
+        self.inputs = [source for source in outside if is_tensor(source) and source not in constants]
+        self.weights = [source for source in outside if source in constants]
+        self.sizes = [source for source in outside if not is_tensor(source)]
+        self.orders = [memory_order(result) for result in results]
+        self.keeps_f32 = keeps_f32
+        self.graph = _copy([*self.weights, *self.inputs, *self.sizes], nodes, results)
+        self.parameters = list(self.graph.find_nodes(op="placeholder"))
+        types = [dtype_of(node) for node in self.graph.nodes if is_tensor(node)]
+        identity = str(self.graph), types, len(self.inputs), len(self.weights), self.orders, keeps_f32
+        self.key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+
+    def weight_nodes(self) -> list[Node]:
+        return self.parameters[: len(self.weights)]
+
+    def build(self, graph: _core.Graph, arguments: Sequence[Value | int], narrow: Mapping[str, str]) -> list[Value]:
+        """`narrow` gives, by the name of a node, a 4-bit type that holds all its values."""
+        given = dict(zip(self.parameters, arguments, strict=True))
+        values: dict[Node, Any] = {}
+        *nodes, output = self.graph.nodes
+        for node in nodes:
+            value = given[node] if node in given else translate(node, values.__getitem__, graph, self.keeps_f32)
+            if isinstance(value, Value):
+                value = value.named(node.meta["name"])
+                if node.name in narrow:
+                    value = _core.convert(_core.convert(value, narrow[node.name]), value.dtype)
+            values[node] = value
+        results = zip(map_arg(output.args[0], values.__getitem__), self.orders, strict=True)
+        return [result if order == sorted(order) else _core.transpose(result, order) for result, order in results]
+
+    def example_graph(self) -> tuple[_core.Graph, list[int]]:
+        """For the shapes of the call being compiled, with the positions of its constants."""
+        graph = _core.Graph()
+        arguments: list[Value | int] = [
+            graph.parameter(name_of(dtype_of(node)), example_shape(node))
+            if is_tensor(node)
+            else example(node.meta["val"])
+            for node in self.parameters
+        ]
+        for result in self.build(graph, arguments, {}):
+            graph.output(result)
+        return graph, list(range(len(self.weights)))
+
+    def infer(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
+        """The results for fake tensors."""
+        results = evaluate(self.graph.output_node().args[0], dict(zip(self.parameters, arguments, strict=True)))
+        pairs = zip(results, self.orders, strict=True)
+        return [result.new_empty([result.shape[axis] for axis in order]) for result, order in pairs]
+
+
+def evaluate(argument: Any, known: dict[Node, Any]) -> Any:
+    """Runs the nodes in `argument` in PyTorch, and adds to `known`."""
+
+    def value_of(node: Node) -> Any:
+        if node not in known:
+            function: Any = node.target
+            known[node] = function(*evaluate(node.args, known), **evaluate(node.kwargs, known))
+        return known[node]
+
+    return map_arg(argument, value_of)
+
+
+def _needed(nodes: list[Node], results: list[Node]) -> list[Node]:
+    needed = set(results)
+    for node in reversed(nodes):
+        if node in needed:
+            needed.update(node.all_input_nodes)
+    return [node for node in nodes if node in needed]
+
+
+def _copy(parameters: list[Node], nodes: list[Node], results: list[Node]) -> Graph:
+    graph = Graph()
+    copies = {node: graph.placeholder(f"arg{index}") for index, node in enumerate(parameters)}
+    for node in nodes:
+        if node.op == "get_attr":
+            copies[node] = graph.call_function(literal, _spelled_out(node))
+        else:
+            args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+            target: Any = _SUBSTITUTES.get(node.target, node.target)
+            copies[node] = graph.call_function(target, args, kwargs)
+    for node, copy in copies.items():
+        copy.meta = {"val": node.meta["val"], "name": node.name}
+    graph.output([copies[result] for result in results])
+    return graph
+
+
+def _spelled_out(node: Node) -> tuple[Any, ...]:
+    module: GraphModule = node.graph.owning_module
+    tensor = operator.attrgetter(str(node.target))(module)
+    with unset_fake_temporarily():
+        return tensor.flatten().tolist(), list(tensor.shape), tensor.dtype, tensor.device

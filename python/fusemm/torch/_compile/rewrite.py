@@ -1,0 +1,170 @@
+"""Puts a call of fusemm in the place of each product of an ATen graph, and of what surrounds it."""
+
+import json
+import operator
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from ... import _core
+from .._runtime import on_device
+from . import epilogue
+from .nodes import aten, is_product, is_tensor, is_view, take_tuples_apart, tensor_inputs
+from .operator import OPERATOR, Choices, register
+from .prologue import Prologues, operands_of
+from .region import Region
+from .support import is_supported, refusal_of
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """One way to draw a region around some products."""
+
+    members: list[Node]
+    results: list[Node]
+    region: Region
+
+
+def rewrite(module: GraphModule, weights: set[Node], choices: Choices, target: str = "") -> list[str]:
+    """Returns the work that stays outside, with reasons. `target` is the card to plan for, if not the tensors' own."""
+    _Rewriter(module.graph, weights, choices, target).run()
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    return [
+        f"{node.name} ({node.target}): {refusal_of(node) or 'the kernel of no product takes it'}"
+        for node in module.graph.nodes
+        if _is_work(node)
+    ]
+
+
+def _is_work(node: Node) -> bool:
+    if node.op != "call_function" or node.target is operator.getitem or node.target == aten.view.dtype or is_view(node):
+        return False
+    value = node.meta.get("val")
+    gives_tensors = any(
+        isinstance(part, torch.Tensor) for part in (value if isinstance(value, list | tuple) else [value])
+    )
+    return gives_tensors and getattr(node.target, "namespace", "") != "fusemm"
+
+
+class _Rewriter:
+    def __init__(self, graph: Graph, weights: set[Node], choices: Choices, target: str) -> None:
+        take_tuples_apart(graph)
+        graph.eliminate_dead_code()
+        self._graph = graph
+        self._choices = choices
+        self._target = target
+        self._prologues = Prologues(graph.nodes, weights)
+        self._products: list[Node] = [node for node in graph.nodes if is_product(node) and is_supported(node)]
+        # Dequantization belongs to the product after it, not to the epilogue of the one before.
+        self._reserved = {
+            node for product in self._products for node in self._prologues.of_operands(product) if not is_view(node)
+        }
+        self._maps: dict[tuple[str, str], int] = {}
+
+    def run(self) -> None:
+        while self._products:
+            first = self._products.pop(0)
+            twin = self._twin_of(first)
+            products = [first] if twin is None else [first, twin]
+            try:
+                cut = self._best_cut(products)
+            except _core.Error as error:
+                first.meta["fusemm_refusal"] = str(error)
+                continue
+            if twin is not None:
+                self._products.remove(twin)
+            self._replace(cut)
+
+    def _twin_of(self, product: Node) -> Node | None:
+        """A product with an operand in common, whose result meets this one's: up, to a gate."""
+        sources = self._sources(product)
+        for other in self._products:
+            if str(other.meta["val"].shape) != str(product.meta["val"].shape) or sources.isdisjoint(
+                self._sources(other)
+            ):
+                continue
+            mine, its, both = (
+                epilogue.grow(group, self._reserved, epilogue.LIMITS[0])
+                for group in ([product], [other], [product, other])
+            )
+            if both and mine and its and not set(mine).isdisjoint(its):
+                return other
+        return None
+
+    def _sources(self, product: Node) -> set[Node]:
+        if "fusemm_operands" not in product.meta:
+            product.meta["fusemm_operands"] = self._prologues.of_operands(product)
+        prologue = product.meta["fusemm_operands"]
+        return {*operands_of(product), *(source for node in prologue for source in tensor_inputs(node))}
+
+    def _best_cut(self, products: list[Node]) -> _Cut:
+        """The largest that takes no more steps than the bare products, since Inductor may merge a further one."""
+        *limits, barest = epilogue.LIMITS
+        bare = self._cut(products, barest)
+        allowed = self._count_maps(bare.region)
+        for limit in limits:
+            cut = self._cut(products, limit)
+            if self._count_maps(cut.region) <= allowed:
+                return cut
+        return bare
+
+    def _cut(self, products: list[Node], limit: epilogue.Limit) -> _Cut:
+        members = epilogue.trim(epilogue.grow(products, self._reserved, limit) or products)
+        results = epilogue.results_of(members)
+        nodes = sorted({*members, *self._prologues.of_region(products, set(members))})
+        constants = self._prologues.constants_of(products)
+        return _Cut(members, results, Region(nodes, results, constants, _keeps_f32()))
+
+    def _count_maps(self, region: Region) -> int:
+        values = [node.meta["val"] for node in region.parameters]
+        key = region.key, str([value.shape if isinstance(value, torch.Tensor) else value for value in values])
+        if key not in self._maps:
+            device = next(node.meta["val"].device for node in region.graph.nodes if is_tensor(node))
+            graph, constants = region.example_graph()
+            place = {"target": self._target} if self._target else {"device": device.type}
+            with on_device(device):
+                plan = json.loads(_core.explain(graph, _core.Options(constants=constants, **place)).json())
+            self._maps[key] = sum(step["kind"] == "map" for step in plan["steps"])
+        return self._maps[key]
+
+    def _replace(self, cut: _Cut) -> None:
+        region = cut.region
+        with self._graph.inserting_before(cut.members[-1].next):
+            arguments = register(region, self._choices), region.inputs, region.weights, region.sizes
+            call = self._graph.call_function(OPERATOR, arguments)
+            call.meta["val"] = []
+            for position, (old, order) in enumerate(zip(cut.results, region.orders, strict=True)):
+                new = self._graph.call_function(operator.getitem, (call, position))
+                new.meta["val"] = old.meta["val"].new_empty([old.meta["val"].shape[axis] for axis in order])
+                call.meta["val"].append(new.meta["val"])
+                if order != sorted(order):
+                    back = [order.index(axis) for axis in range(len(order))]
+                    value = new.meta["val"].permute(back)
+                    new = self._graph.call_function(aten.permute.default, (new, back))
+                    new.meta["val"] = value
+                old.replace_all_uses_with(new)
+                self._prologues.replaced(old, new)
+        for node in reversed(cut.members):
+            if not node.users:
+                self._graph.erase_node(node)
+        _move_users_after(call, new)
+
+
+def _move_users_after(call: Node, last: Node) -> None:
+    """The call stands where its last member stood, and some users of the earlier ones stood before that."""
+    early: set[Node] = set()
+    pending = list(call.users)
+    while pending:
+        for user in pending.pop().users:
+            if user not in early and user <= last:
+                pending.append(user)
+                if user < call:
+                    early.add(user)
+    for node in sorted(early, reverse=True):
+        last.append(node)
+
+
+def _keeps_f32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision != "tf32")

@@ -1,0 +1,91 @@
+"""From ATen's operations to a fusemm graph. The modules beside this one add the rules."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from ... import _core
+from ..._core import Value
+from .._runtime import DTYPES, TORCH_DTYPES
+from .nodes import dtype_of, operation
+
+Operand = Value | float
+
+
+class Unsupported(Exception):
+    """An operation that stays with Inductor. The message says why."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a rule is applied: the graph to add to, and what PyTorch says of the result."""
+
+    graph: _core.Graph
+    dtype: str
+    keeps_f32: bool  # Whether products of f32 must keep every bit.
+
+    @property
+    def is_float(self) -> bool:
+        return TORCH_DTYPES[self.dtype].is_floating_point
+
+    def cast(self, operand: Operand, dtype: str | None = None) -> Value:
+        """A tensor or a number in the result's type, as PyTorch converts it."""
+        dtype = dtype or self.dtype
+        if not isinstance(operand, Value):
+            return self.graph.scalar(dtype, _as_number(operand, TORCH_DTYPES[dtype]))
+        if operand.dtype == dtype:
+            return operand
+        if dtype == "pred":
+            return _core.binary("not_equal", operand, 0)
+        if dtype == "f8e4m3fn" and _FP8_SATURATES:
+            operand = _core.clamp(self.cast(operand, "f32"), -448, 448)
+        return _core.convert(operand, dtype)
+
+
+# What an overflow gives differs between versions of PyTorch.
+_FP8_SATURATES = not torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float().isnan()
+
+
+def _as_number(number: float, dtype: torch.dtype) -> float:
+    if dtype.is_floating_point:
+        return float(number)
+    if dtype == torch.bool:
+        return float(bool(number))
+    limits = torch.iinfo(dtype)
+    wrapped = (int(number) - limits.min) % (1 << limits.bits) + limits.min
+    if float(wrapped) != wrapped:
+        raise Unsupported(f"{number} is too long a number")
+    return float(wrapped)
+
+
+def name_of(dtype: torch.dtype) -> str:
+    if dtype not in DTYPES:
+        raise Unsupported(f"fusemm lacks the type {dtype}")
+    return DTYPES[dtype]
+
+
+Rule = TypeVar("Rule", bound=Callable[..., Value])
+_RULES: dict[Any, Callable[..., Value]] = {}
+
+
+def rule(*operators: Any) -> Callable[[Rule], Rule]:
+    """Registers a function of a Site and the operator's own arguments, for one overload or for all."""
+
+    def register(function: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(operators, function))
+        return function
+
+    return register
+
+
+def translate(node: Node, value_of: Callable[[Node], Any], graph: _core.Graph, keeps_f32: bool) -> Value:
+    """`value_of` gives a Value for each tensor that the node takes, and an int for each size."""
+    function = _RULES.get(node.target) or _RULES.get(operation(node))
+    if function is None:
+        raise Unsupported("fusemm lacks this operation")
+    site = Site(graph, name_of(dtype_of(node)), keeps_f32)
+    return function(site, *map_arg(node.args, value_of), **map_arg(node.kwargs, value_of))

@@ -1,0 +1,163 @@
+"""Parameters and buffers, packed once, and again when they change."""
+
+import weakref
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ... import _core
+from .._runtime import on_device, stream_of
+from .nodes import aten, dtype_of, is_product, is_tensor, operation, source_of, tensor_inputs
+from .region import Region, evaluate
+
+_RANGES = {"u4": (0, 15), "s4": (-8, 7)}
+_ALIGNMENT = 16
+
+Narrow = tuple[tuple[str, str], ...]
+
+
+def _may_be_codes(region: Region) -> list[Node]:
+    """The integers that follow from the weights alone, and are about to meet a zero point or to become floats."""
+    static = set(region.weight_nodes())
+    found: dict[Node, None] = {}
+    for node in region.graph.nodes:
+        if node.op != "call_function" or is_product(node):
+            continue
+        if all(source in static for source in node.all_input_nodes):
+            static.add(node)
+        inputs = tensor_inputs(node)
+        if dtype_of(node).is_floating_point or (operation(node) in (aten.add, aten.sub) and len(inputs) == 2):
+            found.update(dict.fromkeys(source_of(source) for source in inputs if source in static))
+    return [node for node in found if is_tensor(node) and not dtype_of(node).is_floating_point and _is_data(node)]
+
+
+def _is_data(node: Node) -> bool:
+    return dtype_of(node) != torch.bool and node.meta["val"].dim() > 0
+
+
+def _lasting_bytes(count: int, device: torch.device) -> Tensor:
+    """While Inductor warms a CUDA graph up, what its thread allocates comes from a pool that the graph reuses."""
+    if device.type != "cuda":
+        return torch.empty(count, dtype=torch.uint8, device=device)
+    stream = torch.cuda.current_stream(device)
+
+    def allocate() -> Tensor:
+        with torch.cuda.stream(stream):
+            return torch.empty(count, dtype=torch.uint8, device=device)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(allocate).result()
+
+
+class Packings:
+    """The packed forms of a product's weights, which all its regions share. It lives as long as they do."""
+
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        self.device = weights[0].device
+        key = tuple(map(id, weights))
+        self._weights = [weakref.ref(weight, lambda _: _forget(key)) for weight in weights]
+        self._storages = [weakref.ref(weight.untyped_storage(), lambda _: _forget(key)) for weight in weights]
+        self._stamp = _stamp_of(weights)
+        self._narrow: dict[Region, Narrow] = {}
+        self._by_digest: dict[str, tuple[_core.Program, Tensor]] = {}
+        self._retired: list[Tensor] = []  # Outdated, but a CUDA graph may still read them.
+
+    def narrow(self, region: Region, weights: Sequence[Tensor]) -> Narrow:
+        if region not in self._narrow:
+            self._narrow[region] = self._find_narrow(region, weights)
+        return self._narrow[region]
+
+    def find(self, digest: str) -> Tensor | None:
+        packing = self._by_digest.get(digest)
+        return None if packing is None else packing[1]
+
+    def add(self, program: _core.Program, weights: Sequence[Tensor]) -> Tensor:
+        self._refuse_capture()
+        data = _lasting_bytes(program.packed_bytes, self.device)
+        if program.packed_bytes:
+            self._pack(program, data, weights)
+        self._by_digest[program.packing] = program, data
+        return data
+
+    def follow(self, weights: Sequence[Tensor]) -> None:
+        """Packs again if the weights have changed: into the same memory if it can, which keeps CUDA graphs right."""
+        stamp = _stamp_of(weights)
+        if stamp == self._stamp:
+            return
+        self._refuse_capture()
+        is_alike = [part[2:] for part in stamp] == [part[2:] for part in self._stamp]
+        if not is_alike or any(self._find_narrow(region, weights) != old for region, old in self._narrow.items()):
+            self._retired += [data for _, data in self._by_digest.values() if data.is_cuda]
+            self._by_digest.clear()
+            self._narrow.clear()
+        for program, data in self._by_digest.values():
+            self._pack(program, data, weights)
+        self._stamp = stamp
+
+    def follow_for_replay(self) -> bool:
+        """Whether a CUDA graph that reads these packings is still right."""
+        weights = [weight for reference in self._weights if (weight := reference()) is not None]
+        if len(weights) == len(self._weights) and weights[0].device == self.device:
+            self.follow(weights)
+        return not self._retired
+
+    def _find_narrow(self, region: Region, weights: Sequence[Tensor]) -> Narrow:
+        """PyTorch has no 4-bit tensors, so only the values tell that an int8 holds int4."""
+        known = dict(zip(region.weight_nodes(), weights, strict=True))
+        narrow = []
+        for node in _may_be_codes(region):
+            self._refuse_capture()
+            codes = evaluate(node, known)
+            least, most = map(int, torch.aminmax(codes)) if codes.numel() else (0, 0)
+            narrow += [(node.name, name) for name, (low, high) in _RANGES.items() if low <= least and most <= high][:1]
+        return tuple(narrow)
+
+    def _pack(self, program: _core.Program, data: Tensor, weights: Sequence[Tensor]) -> None:
+        dense = [weight.detach().contiguous() for weight in weights]
+        dense = [weight.clone() if weight.data_ptr() % _ALIGNMENT else weight for weight in dense]
+        addresses = [weight.data_ptr() for weight in dense] + [0] * (len(program.parameter_bytes) - len(dense))
+        with on_device(self.device):
+            program.pack(addresses, data.data_ptr(), stream_of(self.device))
+
+    def _refuse_capture(self) -> None:
+        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise _core.Error("weights cannot be packed during a stream capture; call the model once before it")
+
+
+def _stamp_of(weights: Sequence[Tensor]) -> list[tuple[object, ...]]:
+    return [(weight._version, (weight.data_ptr(), weight.stride()), weight.shape, weight.dtype) for weight in weights]
+
+
+# By the identity of the first weight, and then by those of all.
+_BY_FIRST_WEIGHT: dict[int, dict[tuple[int, ...], Packings]] = {}
+
+
+def _forget(key: tuple[int, ...]) -> None:
+    group = _BY_FIRST_WEIGHT.get(key[0], {})
+    group.pop(key, None)
+    if not group:
+        _BY_FIRST_WEIGHT.pop(key[0], None)
+
+
+def packings_of(weights: Sequence[Tensor]) -> Packings:
+    key = tuple(map(id, weights))
+    packings = _BY_FIRST_WEIGHT.get(key[0], {}).get(key)
+    if packings is None or packings.device != weights[0].device:
+        packings = Packings(weights)
+        _BY_FIRST_WEIGHT.setdefault(key[0], {})[key] = packings
+    else:
+        packings.follow(weights)
+    return packings
+
+
+def follow_for_replay(arguments: Iterable[object]) -> bool:
+    """Replaying a CUDA graph calls no operator, so this looks for changed weights among the graph's arguments."""
+    groups = [group for argument in arguments if (group := _BY_FIRST_WEIGHT.get(id(argument)))]
+    return all([packings.follow_for_replay() for group in groups for packings in list(group.values())])
+
+
+def forget_all() -> None:
+    _BY_FIRST_WEIGHT.clear()

@@ -1,0 +1,313 @@
+"""torch.compile(backend="fusemm"). Inductor is slow to compile, so most tests put eager PyTorch under it."""
+
+import copy
+import gc
+import re
+
+import fusemm
+import fusemm.torch
+import pytest
+import torch
+import torch.nn.functional as F
+from fusemm import _core
+from fusemm.torch._compile import weights
+from spellings import BF16, E4M3, GROUP, SPELLINGS, K, Layer, N, codes, fp8, half, int4_in_int8, scales
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+# The command line's, for the relative error in norm. Eager PyTorch rounds more often than fusemm.
+TOLERANCE = {torch.float32: 0.01, BF16: 0.02, E4M3: 0.04}
+
+
+@pytest.fixture(autouse=True)
+def _fresh_dynamo():
+    torch.compiler.reset()
+    with torch.no_grad():
+        yield
+
+
+def compiled(model, *, dynamic=None, **options):
+    options = {"fallback": "eager", **options}
+    return torch.compile(model, backend="fusemm", fullgraph=True, dynamic=dynamic, options=options)
+
+
+def placed(spelling, tokens, device):
+    layer, inputs = spelling(tokens)
+    return layer.to(device), [x.to(device) for x in inputs]
+
+
+def assert_near(got, expected):
+    for ours, theirs in zip(tree_leaves(got), tree_leaves(expected), strict=True):
+        assert (ours.dtype, ours.shape, ours.device) == (theirs.dtype, theirs.shape, theirs.device)
+        assert (ours.double() - theirs.double()).norm() <= TOLERANCE[ours.dtype] * theirs.double().norm()
+
+
+@pytest.fixture
+def packs(monkeypatch):
+    """Gets an item for each time that weights are packed."""
+    calls, pack = [], weights.Packings._pack
+    monkeypatch.setattr(weights.Packings, "_pack", lambda *arguments: calls.append(pack(*arguments)))
+    return calls
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_a_spelling_is_one_kernel(spelling, device):
+    layer, inputs = placed(spelling, 24, device)
+    assert_near(compiled(layer, strict=True)(*inputs), layer(*inputs))
+    explanation = fusemm.explain(layer, *inputs, target="sm_90")
+    (step,) = explanation.steps
+    assert explanation.outside == []
+    assert SPELLINGS[spelling] in step["operands"]
+    assert not step["kernel"].startswith("portable")
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns"), [((1, K), (1, K)), ((1, GROUP), (GROUP, GROUP)), ((1, GROUP), (1, GROUP))]
+)
+def test_scaled_mm_takes_each_shape_of_scales(rows, columns, device):
+    x, w = fp8(32, K).to(device), fp8(N, K).to(device)
+    sx = scales(32 // rows[0], K // rows[1], mean=1 / 50).to(device)
+    sw = scales(N // columns[0], K // columns[1], mean=1 / 800).to(device)
+    product = compiled(lambda: torch._scaled_mm(x, w.T, sx, sw.T, out_dtype=BF16), strict=True)
+    a, b = (
+        q.float() * s.repeat_interleave(i, 0).repeat_interleave(j, 1)
+        for q, s, (i, j) in [(x, sx, rows), (w, sw, columns)]
+    )
+    assert_near(product(), (a @ b.T).to(BF16))
+
+
+def test_scaled_mm_with_recipes(device):
+    x, w = fp8(32, K).to(device), fp8(N, K).to(device)
+    sx = scales(K // GROUP, 32, mean=1 / 50).to(device).T
+    sw = scales(N // GROUP, 4, mean=1 / 800).to(device)  # The depth is padded to four blocks.
+    rows, tiles = [F.ScalingType.BlockWise1x128.value], [F.ScalingType.BlockWise128x128.value]
+    scaled_mm = torch.ops.aten._scaled_mm_v2
+    product = compiled(lambda: scaled_mm(x, w.T, [sx], rows, [], [sw.T], tiles, [], None, BF16), strict=True)
+    b = w.float() * sw.repeat_interleave(GROUP, 0).repeat_interleave(GROUP, 1)[:, :K]
+    assert_near(product(), ((x.float() * sx.repeat_interleave(GROUP, 1)) @ b.T).to(BF16))
+
+
+def test_epilogues_mean_what_they_mean_in_pytorch():
+    epilogues = [
+        *(F.leaky_relu, F.hardswish, F.softplus, F.elu, F.mish, torch.sign, torch.trunc, torch.round, torch.cos),
+        lambda y: torch.add(1.5 - y, y**3, alpha=0.25),
+        lambda y: 2 / (y.abs() + 1) ** 1.5 + (y.abs() + 1) ** -0.5,
+        lambda y: y.masked_fill((y > 1) & ~(y >= 3) | y.isnan(), -7.0),
+        lambda y: (y * 9).round().clamp(-128, 127).to(torch.int8) & 0xF3,
+        lambda y: y.floor().int() // 4 + y.ceil().int() % 8,
+        lambda y: y.floor().bool(),
+        lambda y: (y * 200).to(E4M3).view(torch.uint8),
+        lambda y: y.view(torch.int32) >> 23,
+        lambda y: y.T.amin(0, keepdim=True),
+        lambda y: y[:, 0::2] * y[:, 1::2],
+        lambda y: y.T + torch.arange(3, 11, 2),
+    ]
+    x, w = torch.randint(-8, 9, (4, 16)) / 8, torch.randint(-8, 9, (16, 8)) / 4  # Their sums are exact.
+
+    def model(x, w):
+        return [epilogue(x @ w) for epilogue in epilogues]
+
+    torch.testing.assert_close(compiled(model, strict=True)(x, w), model(x, w))
+
+
+def test_weights_may_be_moved_about():
+    def forward(self, x):
+        w = F.pad(self.w[1:, self.order].flip(0), (0, 2, 1, 0), value=0.5).repeat(2, 1)
+        return x @ torch.cat([w, self.w[2].repeat(2)[None, :10]]).T
+
+    layer, x = Layer(forward, w=torch.randn(6, 8), order=torch.randperm(8) - 4), torch.randn(3, 10)
+    torch.testing.assert_close(compiled(layer, strict=True)(x), layer(x))
+
+
+def test_a_number_is_not_rounded_to_bf16():
+    x, w = codes(-8, 7, 16, 16).to(BF16), torch.eye(16, dtype=BF16)
+    assert torch.equal(compiled(lambda: (x @ w) * 1.0039, strict=True)(), x * 1.0039)
+
+
+class Block(nn.Module):
+    """Has a norm, an operation that fusemm lacks, values that two products use, and a buffer that it writes."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.RMSNorm(32)
+        self.qk, self.out = nn.Linear(32, 64), nn.Linear(32, 32)
+        self.gate, self.up, self.down = nn.Linear(32, 48), nn.Linear(32, 48), nn.Linear(48, 32)
+        self.register_buffer("peak", torch.zeros(()))
+
+    def forward(self, x):
+        q, k = self.qk(x).split(32, dim=-1)
+        h = x + self.out(q.cumsum(1) * k.roll(1, -1))
+        normed = self.norm(h)
+        y = h + self.down(F.silu(self.gate(normed)) * self.up(normed))
+        self.peak.copy_(torch.maximum(self.peak, y.abs().amax()))
+        return y
+
+
+def test_the_rest_stays_with_pytorch(device):
+    block, x = Block().to(device, BF16), half(2, 5, 32).to(device)
+    eager = copy.deepcopy(block)
+    assert_near((compiled(block)(x), block.peak), (eager(x), eager.peak))
+
+    explanation = fusemm.explain(block, x, target="sm_90")
+    assert [step["kind"] for step in explanation.steps] == ["matmul"] * 4
+    # The second product adds the residual, and leaves the norm's f32 square to the norm.
+    assert [sum(line.startswith("out") for line in step["formulas"]) for step in explanation.steps] == [1, 1, 1, 2]
+    assert "cumsum (aten.cumsum.default): fusemm lacks this operation" in explanation.outside
+    assert "Outside fusemm:" in str(explanation)
+
+
+def test_a_value_that_leaves_and_comes_back_makes_no_cycle():
+    def model(x, w):
+        y = x @ w
+        early = y.sort().values
+        return early.cos(), y.relu() + early, y.exp()
+
+    x, w = torch.randn(4, 8), torch.randn(8, 8)
+    torch.testing.assert_close(compiled(model)(x, w), model(x, w))
+
+
+def test_results_keep_their_strides_and_aliases():
+    def model(x, w):
+        y = (x @ w).view(2, 3, 8).permute(2, 0, 1).relu()
+        return y, y[1:]
+
+    x, w = torch.randn(6, 8), torch.randn(8, 8)
+    (got, part), (expected, _) = compiled(model, strict=True)(x, w), model(x, w)
+    torch.testing.assert_close(got, expected, check_stride=True)
+    assert part.data_ptr() == got[1:].data_ptr()
+
+
+def test_strict_names_what_stays_outside():
+    x, w = torch.randn(4, 8), torch.randn(8, 8)
+    with pytest.raises(fusemm.Error, match=r"strict.*\n.*aten.sort.*lacks"):
+        compiled(lambda: (x @ w).sort().values, strict=True)()
+    relaxed = compiled(lambda: (x @ w).softmax(-1))
+    torch.testing.assert_close(relaxed(), (x @ w).softmax(-1))
+    with fusemm.options(strict=True), pytest.raises(fusemm.Error, match="aten.sum"):
+        relaxed()
+
+
+def test_types_that_fusemm_lacks_stay_with_pytorch():
+    x = torch.randn(4, 4, dtype=torch.complex64)
+    torch.testing.assert_close(compiled(lambda: x @ x)(), x @ x)
+    assert any("complex64" in line for line in fusemm.explain(lambda x: x @ x, x).outside)
+
+
+@pytest.mark.parametrize("options", [{"precision": "low"}, {"strict": 1}, {"fallback": "tvm"}, {"max_autotune": True}])
+def test_a_wrong_option_is_named(options):
+    with pytest.raises(RuntimeError, match=next(iter(options))):
+        compiled(lambda x: x @ x, **options)(torch.randn(4, 4))
+
+
+def test_token_counts_share_one_graph_and_one_packing(device, packs):
+    layer, (x,) = placed(int4_in_int8, 40, device)
+    ours = compiled(layer, dynamic=True, strict=True)
+    ours(x[:, :7])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for tokens in (3, 16, 33):
+            assert_near(ours(x[:, :tokens]), layer(x[:, :tokens]))
+    for tokens in (1, 0):
+        assert_near(ours(x[:, :tokens]), layer(x[:, :tokens]))
+    assert len(packs) == 1
+
+
+def test_changed_weights_are_packed_again(device, packs):
+    layer, (x,) = placed(int4_in_int8, 4, device)
+    ours = compiled(layer)
+    changes = [
+        lambda: None,
+        lambda: layer.s.mul_(-2),
+        lambda: layer.load_state_dict(int4_in_int8(4)[0].state_dict()),
+        lambda: layer.load_state_dict(int4_in_int8(4)[0].to(device).state_dict(), assign=True),
+        lambda: layer.w[0].fill_(100),  # No longer int4.
+        lambda: setattr(layer.w, "data", -layer.w),
+        lambda: (layer.s.data.neg_(), torch.autograd.graph.increment_version(layer.s)),
+    ]
+    for count, change in enumerate(changes, start=1):
+        change()
+        assert_near([ours(x), ours(x)], [layer(x)] * 2)
+        assert len(packs) == count
+
+
+def test_weights_that_cannot_be_watched_are_not_packed(packs):
+    x = torch.randn(2, 8)
+    layer = nn.Linear(8, 8)
+    ours = compiled(layer, pack=False)
+    ours(x)
+    layer.weight.data.neg_()
+    torch.testing.assert_close(ours(x), layer(x))
+
+    with torch.inference_mode():
+        layer = nn.Linear(8, 8)
+        ours = compiled(layer)
+        with pytest.warns(match="inference mode"):
+            ours(x)
+        layer.weight.neg_()
+        torch.testing.assert_close(ours(x), layer(x))
+    assert packs == []
+
+
+def test_packed_weights_go_with_their_module():
+    layer = nn.Linear(8, 8)
+    compiled(layer)(torch.randn(2, 8))
+    assert len(weights._BY_FIRST_WEIGHT) == 1
+    layer.weight = nn.Parameter(torch.randn(8, 8))
+    gc.collect()
+    assert len(weights._BY_FIRST_WEIGHT) == 0
+
+
+def test_gradients_are_pytorchs():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 4)), torch.randn(3, 8)
+    with torch.enable_grad():
+        got, expected = (torch.autograd.grad(f(x).square().sum(), model.parameters()) for f in (compiled(model), model))
+    torch.testing.assert_close(got, expected)
+
+
+def test_over_inductor(device):
+    layer, (x,) = placed(int4_in_int8, 24, device)
+
+    def model(x):
+        # For the CPU, Inductor calls PyTorch's own sort, and so need not probe and run the C++ compiler.
+        return layer(x).sort().values if device == "cpu" else layer(x).float().cumsum(-1)
+
+    ours = torch.compile(model, backend="fusemm", fullgraph=True, dynamic=True, options={"cpp.vec_isa_ok": False})
+    for tokens in (x, x[:, :5].contiguous()):
+        assert_near(ours(tokens), model(tokens))
+        layer.s.neg_()
+    assert len(weights._BY_FIRST_WEIGHT) == 1
+
+
+def test_inductors_cuda_graphs_see_changed_weights(gpu):
+    layer, (x,) = placed(int4_in_int8, 8, gpu)
+    ours = torch.compile(layer, backend="fusemm", mode="reduce-overhead")
+    for _ in range(2):
+        for _ in range(4):
+            assert_near(ours(x), layer(x))
+        layer.w.copy_(layer.w.flip(0))
+    layer.w.fill_(100)
+    with pytest.raises(fusemm.Error, match=re.escape("torch.compiler.reset()")):
+        ours(x)
+
+
+def test_a_capture_survives_weights_that_are_not_yet_packed(gpu):
+    layer, (x,) = placed(int4_in_int8, 8, gpu)
+    ours, graph = compiled(layer), torch.cuda.CUDAGraph()
+    ours(x)
+    with torch.cuda.graph(graph):
+        y = ours(x)
+        torch.autograd.graph.increment_version(layer.s)
+        with pytest.raises(fusemm.Error, match="capture"):
+            ours(x)
+    x.neg_()
+    graph.replay()
+    assert_near(y, layer(x))
+
+
+def test_no_token_count_compiles_after_warm_up(gpu):
+    layer, (x,) = placed(int4_in_int8, 40, gpu)
+    ours = compiled(layer, dynamic=True)
+    fusemm.torch.warm_up(lambda tokens: ours(x[0, :tokens]), 40, progress=False)
+    before = _core.compilation_count()
+    for tokens in (1, 2, 9, 23, 40):
+        assert_near(ours(x[0, :tokens]), layer(x[0, :tokens]))
+    assert _core.compilation_count() == before

@@ -1,0 +1,212 @@
+import functools
+import gc
+import weakref
+
+import fusemm
+import numpy as np
+import pytest
+from fusemm import _core
+
+jax = pytest.importorskip("jax")
+import fusemm.jax  # noqa: E402
+import jax.numpy as jnp  # noqa: E402
+from fusemm.jax import _ffi  # noqa: E402
+from jax.sharding import Mesh, NamedSharding  # noqa: E402
+from jax.sharding import PartitionSpec as P  # noqa: E402
+
+BF16, E4M3 = jnp.bfloat16, jnp.float8_e4m3fn
+N, K, GROUP = 128, 256, 128
+TOLERANCE = {"float32": 0.01, "bfloat16": 0.02, "float8_e4m3fn": 0.04}  # The command line's.
+random = np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True, params=["cpu", "cuda"])
+def platform(request):
+    if request.param == "cuda" and jax.default_backend() == "cpu":
+        pytest.skip("needs a GPU")
+    with jax.default_device(jax.devices(request.param)[0]):
+        yield request.param
+
+
+def normal(*shape, dtype=BF16, deviation=1.0):
+    return jnp.asarray((random.standard_normal(shape) * deviation).astype(dtype))
+
+
+def int4_weights(n=N):
+    scale = (random.uniform(0.5, 1.5, (n, K // GROUP)) / 70).astype(BF16)
+    return {"codes": jnp.asarray(random.integers(-8, 8, (n, K)).astype(jnp.int4)), "scale": jnp.asarray(scale)}
+
+
+def int4_layer(x, weights):
+    return jax.nn.silu(x @ (weights["codes"].astype(BF16) * jnp.repeat(weights["scale"], GROUP, axis=1)).T)
+
+
+def int4_reference(x, weights):
+    x, codes, scale = (np.asarray(array).astype(np.float32) for array in (x, weights["codes"], weights["scale"]))
+    y = x @ (codes * np.repeat(scale, GROUP, axis=1)).T
+    return (y / (1 + np.exp(-y))).astype(BF16)
+
+
+def assert_near(got, expected):
+    assert jax.tree.structure(got) == jax.tree.structure(expected)
+    for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        tolerance = TOLERANCE[ours.dtype.name]
+        ours, theirs = (np.asarray(array).astype(np.float64) for array in (ours, theirs))
+        assert np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(theirs)
+
+
+@pytest.fixture
+def packs(monkeypatch):
+    """Gets an item for each time that weights are packed."""
+    calls, pack = [], _ffi.Loaded.pack
+
+    def counted(loaded, constants):
+        calls.extend([loaded] if loaded.packed_bytes else [])
+        return pack(loaded, constants)
+
+    monkeypatch.setattr(_ffi.Loaded, "pack", counted)
+    return calls
+
+
+def test_fp8_with_pytrees_and_keywords():
+    def layer(x, w, *, scales):
+        y = jax.nn.relu((x.astype(jnp.float32) * scales[0]) @ (w.astype(jnp.float32) * scales[1]))
+        return {"codes": jnp.clip(y * 64, -448, 448).astype(E4M3), "rest": (None, jnp.abs(y).max())}
+
+    x, w = normal(24, K, dtype=E4M3, deviation=50), normal(K, N, dtype=E4M3, deviation=50)
+    ours = fusemm.jax.jit(layer, constants=1, strict=True)
+    expected = jax.jit(layer)(x, w, scales=(0.02, 0.001))
+    assert_near([ours(x, w, scales=(0.02, 0.001)) for _ in range(2)], [expected] * 2)
+
+
+def test_constants_are_packed_once_for_all_token_counts(packs):
+    ours, weights = fusemm.jax.jit(int4_layer, constants=1), int4_weights()
+    for tokens in (16, 16, 3, 0):
+        x = normal(tokens, K)
+        assert_near(ours(x, weights), int4_reference(x, weights))
+    assert len(packs) == 1
+    x, weights = normal(16, K), int4_weights()
+    assert_near(ours(x, weights), int4_reference(x, weights))
+    assert len(packs) == 2
+
+    codes = weakref.ref(weights.pop("codes"))
+    gc.collect()
+    assert codes() is None
+    assert not ours._packings
+
+
+def test_int4_crosses_in_both_directions():
+    codes = int4_weights()["codes"][:3, :5]
+    got = fusemm.jax.jit(lambda codes: (codes.astype(jnp.int8) + 8).astype(jnp.uint4))(codes)
+    assert got.dtype == jnp.uint4
+    np.testing.assert_array_equal(np.asarray(got).astype(int), np.asarray(codes).astype(int) + 8)
+
+
+def test_inside_jit(packs):
+    ours, x, weights = fusemm.jax.jit(int4_layer, constants=1), normal(16, K), int4_weights()
+    expected = int4_reference(x, weights)
+    model = jax.jit(lambda x, weights: -ours(-x, weights))
+    with pytest.warns(match="pack"):
+        assert_near(-model(-x, weights), expected)
+    assert_near(jax.jit(lambda x: ours(x, weights))(x), expected)
+
+    packed = ours.pack(jax.ShapeDtypeStruct((1, K), BF16), weights)
+    jax.block_until_ready(packed)
+    weights["codes"].delete()
+    assert_near(-model(-x, packed), expected)
+    assert model(x[:0], packed).shape == (0, N)
+    text = model.lower(x, packed).as_text()
+    assert "fusemm_run" in text
+    assert "fusemm_pack" not in text
+    assert len(packs) == 2
+
+
+def test_captured_values():
+    x, weights = normal(16, K), int4_weights()
+    ours = fusemm.jax.jit(lambda x: int4_layer(x, weights), strict=True)
+    assert_near(ours(x), int4_reference(x, weights))
+    assert fusemm.explain(ours, x).prepare
+    traced = jax.jit(lambda x, weights: fusemm.jax.jit(lambda x: int4_layer(x, weights))(x))
+    assert_near(traced(x, weights), int4_reference(x, weights))
+
+
+def test_inside_shard_map(platform):
+    mesh = Mesh(np.array(jax.devices(platform)[:2]), ("columns",))
+    ours, x, weights = fusemm.jax.jit(int4_layer, constants=1), normal(16, K), int4_weights(2 * N)
+    expected = int4_reference(x, weights)
+    split = functools.partial(jax.shard_map, mesh=mesh, in_specs=(P(), P("columns")))
+    shards = jax.device_put(weights, NamedSharding(mesh, P("columns")))
+    packed = jax.jit(split(ours.pack, out_specs=P("columns")))(x, shards)
+    assert_near(jax.jit(split(ours, out_specs=P(None, "columns")))(x, packed), expected)
+    with pytest.raises(ValueError, match="replicat"):
+        jax.jit(split(ours, out_specs=P()))(x, packed)
+
+    by_rows = jax.shard_map(lambda x: ours(x, weights), mesh=mesh, in_specs=P("columns"), out_specs=P("columns"))
+    assert_near(jax.jit(by_rows)(x), expected)
+
+
+def test_inside_scan_and_vmap():
+    ours, x, layers = fusemm.jax.jit(int4_layer, constants=1), normal(2, 8, K), [int4_weights(K) for _ in range(3)]
+    stack = jax.tree.map(lambda *parts: jnp.stack(parts), *(ours.pack(x[0], weights) for weights in layers))
+    got = jax.jit(jax.vmap(lambda x: jax.lax.scan(lambda x, packed: (ours(x, packed), None), x, stack)[0]))(x)
+    assert_near(got, functools.reduce(int4_reference, layers, x))
+
+
+def test_many_calls_with_workspace_and_counters_in_one_executable():
+    def layer(x, w):
+        y = jnp.tanh(x) @ w
+        return y / jnp.abs(y).max()
+
+    ours, w = fusemm.jax.jit(layer), normal(K, K, dtype=jnp.float32)
+    chain = jax.jit(lambda x, w: functools.reduce(lambda x, _: ours(x, w), range(6), x))
+    for _ in range(3):
+        x = normal(40, K, dtype=jnp.float32)
+        np.testing.assert_array_equal(chain(x, w), functools.reduce(lambda x, _: ours(x, w), range(6), x))
+    assert_near(ours(x, w), layer(x, w))
+
+
+def test_ragged_dot_is_a_grouped_product():
+    x, w, counts = normal(12, K), normal(3, K, N, deviation=1 / 16), jnp.array([5, 0, 7])
+    got = fusemm.jax.jit(jax.lax.ragged_dot, constants=1, strict=True)(x, w, counts)
+    assert_near(got, jnp.concatenate([x[:5] @ w[0], x[5:] @ w[2]]))
+
+
+def test_errors_name_their_cause():
+    x, weights = normal(16, K), int4_weights()
+    with pytest.raises(fusemm.Error, match="sort"):
+        fusemm.jax.jit(lambda x: jnp.sort(x @ x.T))(x)
+    with pytest.raises(fusemm.Error, match="strict"):
+        fusemm.jax.jit(lambda x: jax.nn.softmax(x @ x.T), strict=True)(x)
+    with pytest.raises(ValueError, match="cannot be differentiated"):
+        jax.grad(fusemm.jax.jit(lambda x: (x @ x.T).max()))(x)
+    with pytest.raises(TypeError, match="argument 2 is constant"):
+        fusemm.jax.jit(int4_layer, constants=2)(x, weights)
+    with pytest.raises(ValueError, match="precision"):
+        fusemm.jax.jit(int4_layer, precision="low")
+
+    ours = fusemm.jax.jit(int4_layer, constants=1)
+    packed = ours.pack(x, weights)
+    with pytest.raises(ValueError, match="another function"):
+        fusemm.jax.jit(lambda x, weights: x[:, :2] @ weights["scale"].T, constants=1)(x, packed)
+    with pytest.raises(ValueError, match="should hold"):
+        ours(x, jax.tree.map(lambda data: data[:-1], packed))
+
+
+def test_explain_needs_only_types():
+    types = jax.ShapeDtypeStruct((16, K), BF16), jax.eval_shape(int4_weights)
+    explanation = fusemm.explain(fusemm.jax.jit(int4_layer, constants=1), *types, target="sm_90")
+    (step,) = explanation.steps
+    assert step["kernel"].startswith("streamed")
+    assert step["kernel"] in str(explanation)
+    assert fusemm.explain(int4_layer, *types, target="sm_90").prepare == []
+
+
+def test_no_token_count_compiles_after_warm_up():
+    ours, weights = fusemm.jax.jit(int4_layer, constants=1), int4_weights(192)
+    ours.warm_up(lambda tokens: (jax.ShapeDtypeStruct((tokens, K), BF16), weights), [1, 9, 40], progress=False)
+    before = _core.compilation_count()
+    for tokens in (1, 9, 40):
+        x = normal(tokens, K)
+        assert_near(ours(x, weights), int4_reference(x, weights))
+    assert _core.compilation_count() == before
