@@ -1,0 +1,1 @@
+"""Times fusemm beside PyTorch and XLA. bench/README.md has the method."""
