@@ -5,7 +5,6 @@
 #include <random>
 #include <regex>
 #include <sstream>
-#include <utility>
 
 #include "backends/native/hopper/cost.h"
 #include "bench/calibration/products.h"
@@ -17,6 +16,7 @@ namespace {
 
 using native::hopper::Machine;
 using native::hopper::Option;
+using native::hopper::Share;
 using Constants = std::array<double, sizeof(Machine) / sizeof(double)>;
 
 struct Timed {
@@ -26,10 +26,20 @@ struct Timed {
 
 struct Observed {
   const Product* product;
-  native::hopper::Problem problem;  ///< As it was timed: experts with equal counts are a batch.
+  std::vector<Share> load;
   std::vector<Timed> options;
   double best_us = INFINITY;
 };
+
+std::vector<Share> load_of(const Product& product) {
+  std::map<double, double> batches;
+  if (product.counts.empty())
+    batches[static_cast<double>(product.problem.m)] = static_cast<double>(product.problem.batch);
+  for (const double count : product.counts) batches[count] += count > 0 ? 1 : 0;
+  std::vector<Share> load;
+  for (const auto& [m, batch] : batches) load.push_back({batch, m});
+  return load;
+}
 
 std::vector<Observed> read_times(const std::vector<Product>& products, const std::string& path) {
   std::istringstream file(read_file(path));
@@ -39,8 +49,7 @@ std::vector<Observed> read_times(const std::vector<Product>& products, const std
   }
   std::vector<Observed> all;
   for (const Product& product : products) {
-    Observed observed{&product, product.problem};
-    if (std::exchange(observed.problem.groups, {})) observed.problem.m /= observed.problem.batch;
+    Observed observed{&product, load_of(product)};
     for (const Option& option : product.options) {
       const auto found = times.find(product.name + "," + name_of(option.config, option.layout));
       if (found == times.end()) continue;
@@ -57,10 +66,11 @@ double loss_of(const std::vector<Observed>& all, const Constants& constants) {
   constexpr double kSharpness = 120, kErrorWeight = 1, kStiffness = 1e-4;
   const auto machine = std::bit_cast<Machine>(constants);
   double loss = 0;
-  for (const auto& [product, problem, options, best_us] : all) {
+  for (const auto& [product, load, options, best_us] : all) {
     double weights = 1e-300, lost = 0, error = 0;
     for (const auto& [option, us] : options) {
-      const double estimate = std::log(estimate_us(problem, option->config, option->layout, machine) / best_us);
+      const double estimate =
+          std::log(estimate_us(product->problem, option->config, option->layout, load, machine) / best_us);
       const double actual = std::log(us / best_us);
       const double weight = std::exp(-kSharpness * std::clamp(estimate, -4.0, 4.0));
       weights += weight;
@@ -79,7 +89,7 @@ double loss_of(const std::vector<Observed>& all, const Constants& constants) {
 /// How much slower than the best of those timed the choice is, family by family, under the constants as compiled.
 void report(const std::vector<Observed>& all) {
   std::map<std::string, std::pair<double, int>> families;
-  for (const auto& [product, problem, options, best_us] : all) {
+  for (const auto& [product, load, options, best_us] : all) {
     const auto& [option, us] = options.front();
     const bool is_choice = option == product->options.data();
     if (!is_choice || us > 1.05 * best_us) {

@@ -30,6 +30,7 @@ std::vector<Product> products_of(const std::string& suite) {
       if (const auto* refusal = std::get_if<std::string>(&described)) fail("{}: {}", name, *refusal);
       const auto& problem = std::get<hopper::Problem>(described);
       products.push_back({name, task, problem, hopper::ranked_options(problem)});
+      if (problem.groups) products.back().counts = item.family->inputs(item.size).back().values;
     }
   }
   return products;

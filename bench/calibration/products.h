@@ -15,6 +15,7 @@ struct Product {
   compiler::Task task;
   native::hopper::Problem problem;
   std::vector<native::hopper::Option> options;  ///< As they are offered: the untuned choice is first.
+  std::vector<double> counts;                   ///< The rows of each expert.
 };
 
 std::vector<Product> products_of(const std::string& suite);

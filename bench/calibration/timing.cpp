@@ -14,6 +14,7 @@ namespace {
 constexpr int64_t kPoolBytes = int64_t{1} << 31;
 constexpr int64_t kRingBytes = 200'000'000;
 constexpr int kLeastLaunches = 8, kRepeats = 3;
+constexpr double kLongestShortUs = 60;
 
 /// Device memory that repeats a stretch of random numbers. The card's speed depends on the bits that it multiplies.
 cuda::DeviceBuffer random_pool(DType dtype) {
@@ -59,7 +60,7 @@ class Stage {
       }
     }
     if (matmul.groups) {
-      const std::vector<std::int32_t> counts(matmul.batch, static_cast<std::int32_t>(matmul.m / matmul.batch));
+      const std::vector<std::int32_t> counts(product.counts.begin(), product.counts.end());
       cuda::upload(counts_.data(), std::as_bytes(std::span(counts)));
       for (std::vector<void*>& each : turn) each[matmul.groups->counts.buffer] = counts_.data();
     }
@@ -88,8 +89,8 @@ void time_options(const std::vector<Product>& products) {
       };
       const int launches =
           static_cast<int>(round_up(estimate > 500 ? kLeastLaunches / 2 : kLeastLaunches, std::ssize(turn)));
-      std::cout << format("{},{},{:.2f}\n", product.name, name_of(config, layout),
-                          cuda::time_launches(launch, launches, kRepeats));
+      const auto time = estimate > kLongestShortUs ? cuda::time_launches : cuda::time_short_launches;
+      std::cout << format("{},{},{:.2f}\n", product.name, name_of(config, layout), time(launch, launches, kRepeats));
     }
     std::cout.flush();
   }

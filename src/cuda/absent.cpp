@@ -41,6 +41,7 @@ CapturedGraph::CapturedGraph(const std::function<void(void*)>&) { absent(); }
 void CapturedGraph::launch(void*) const { absent(); }
 TensorMap encode_tensor_map(const TensorMapShape&, const void*) { absent(); }
 double time_launches(const std::function<void(int, void*)>&, int, int) { absent(); }
+double time_short_launches(const std::function<void(int, void*)>&, int, int) { absent(); }
 
 }  // namespace fusemm::cuda
 

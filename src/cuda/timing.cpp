@@ -25,7 +25,6 @@ Owned<CUevent> make_event() {
 double time_replay_us(const CapturedGraph& graph, CUstream stream) {
   const Owned<CUevent> start = make_event();
   const Owned<CUevent> stop = make_event();
-  std::this_thread::sleep_for(kRest);
   graph.launch(stream);
   check(driver().cuEventRecord(start.get(), stream), "recording an event");
   graph.launch(stream);
@@ -36,9 +35,8 @@ double time_replay_us(const CapturedGraph& graph, CUstream stream) {
   return 1e3 * milliseconds;
 }
 
-}  // namespace
-
-double time_launches(const std::function<void(int, void*)>& enqueue, int launches, int repeats) {
+double median_us(const std::function<void(int, void*)>& enqueue, int launches, int repeats,
+                 std::chrono::milliseconds rest) {
   if (launches < 1 || repeats < 1) fail("cannot time {} launches {} times", launches, repeats);
   const CapturedGraph graph([&](void* stream) {
     for (int i = 0; i < launches; ++i) enqueue(i, stream);
@@ -46,9 +44,22 @@ double time_launches(const std::function<void(int, void*)>& enqueue, int launche
   synchronize(nullptr);  // The caller may have prepared the operands there.
   const Stream stream;
   std::vector<double> samples(repeats);
-  for (double& sample : samples) sample = time_replay_us(graph, static_cast<CUstream>(stream.get()));
+  for (double& sample : samples) {
+    std::this_thread::sleep_for(rest);
+    sample = time_replay_us(graph, static_cast<CUstream>(stream.get()));
+  }
   std::ranges::sort(samples);
   return samples[samples.size() / 2] / launches;
+}
+
+}  // namespace
+
+double time_launches(const std::function<void(int, void*)>& enqueue, int launches, int repeats) {
+  return median_us(enqueue, launches, repeats, kRest);
+}
+
+double time_short_launches(const std::function<void(int, void*)>& enqueue, int launches, int repeats) {
+  return median_us(enqueue, launches, repeats, {});
 }
 
 }  // namespace fusemm::cuda

@@ -9,7 +9,7 @@ struct Divisor {
   unsigned value, multiplier, shift;
 };
 
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
 struct Division {
   int quotient, remainder;
 };

@@ -80,6 +80,13 @@ class BlockScales {
     ++turn_;
   }
 
+  /// For a consumer that does not read this step's scales.
+  DEVICE void skip(int step) {
+    if (step % Pages::kSteps != 0) return;
+    acquire();
+    release();
+  }
+
  private:
   struct Slabs {
     int batch, first, count;
@@ -178,6 +185,7 @@ struct NoBlockScales {
 
   DEVICE explicit NoBlockScales(Pages&) {}
   DEVICE void supply(const auto&...) {}
+  DEVICE void skip(int) {}
 };
 
 struct NoFactors {

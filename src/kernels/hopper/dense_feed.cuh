@@ -20,23 +20,40 @@ struct DenseFeed {
   static constexpr int kMmasPerSlab = 4;
   static constexpr int kBytes = kSlabs * Rows * kLine;
 
+  /// The copy engine is several times slower at filling a line past the end with zeros than at fetching one, and the
+  /// results of such rows are never used. So the box that crosses the end is a lower one, and those beyond are left
+  /// out.
   struct Maps {
-    TensorMap data[Parts];
+    struct {
+      TensorMap whole, edge;
+    } parts[Parts];
   };
 
   static DEVICE void prepare(const Maps& maps) {
     UNROLL
-    for (const TensorMap& map : maps.data) prefetch_map(map);
+    for (const auto& part : maps.parts) {
+      prefetch_map(part.whole);
+      prefetch_map(part.edge);
+    }
+  }
+
+  /// What is left out of each stage of the tile at `row`.
+  static DEVICE int missing_bytes(const Source& source, int row) {
+    return (kPartRows - least(greatest(source.rows - row, 0), kPartRows)) * (kBytes / kPartRows);
   }
 
   /// Calls `copy(offset in the stage, map, corner)` for each box of this block's share.
   template <class Copy>
-  static DEVICE void for_each_box(const Maps& maps, const Sharing& sharing, int batch, int row, int step, Copy copy) {
+  static DEVICE void for_each_box(const Maps& maps, const Source& source, const Sharing& sharing, int batch, int row,
+                                  int step, Copy copy) {
     const int first_line = sharing.first_line;
+    const int rows_left = source.rows - row - first_line;
+    if (rows_left <= 0) return;
     UNROLL
     for (int i = 0; i < kSlabs * Parts; ++i) {
       const int depth = step * Depth + i / Parts * kSlabDepth;
-      const TensorMap& map = maps.data[i % Parts];
+      const auto& part = maps.parts[i % Parts];
+      const TensorMap& map = rows_left < source.part_lines ? part.edge : part.whole;
       if constexpr (RowsInner) {
         UNROLL
         for (int block = 0; block < kPartRows; block += kBlockRows) {

@@ -69,10 +69,13 @@ struct Int4Feed {
     }
   }
 
+  static DEVICE int missing_bytes(const Source&, int) { return 0; }
+
   /// The tile is small beside the activations', so no two blocks share it. Batches lie one after the other along the
   /// depth.
   template <class Copy>
-  static DEVICE void for_each_box(const Maps& maps, const Sharing&, int batch, int row, int step, Copy copy) {
+  static DEVICE void for_each_box(const Maps& maps, const Source&, const Sharing&, int batch, int row, int step,
+                                  Copy copy) {
     UNROLL
     for (int i = 0; i < Parts; ++i) {
       const auto& part = maps.parts[i];

@@ -9,6 +9,7 @@ namespace fusemm::device {
 struct RingBarriers {
   Barrier full[kMostStages];
   Barrier empty[kMostStages];
+  uint8 busy_warpgroups[kMostStages];
 
   /// Called by one warp.
   DEVICE void init(int stages, int consumer_warps) {
@@ -17,6 +18,10 @@ struct RingBarriers {
     empty[lane_index()].init(consumer_warps);
   }
 };
+
+/// Whether a warpgroup sits out the tiles in which it has no tokens.
+template <class C>
+inline constexpr bool kSparesWarpgroups = C::kGroups > 0 && !C::kTransposed && C::kConsumers > 1;
 
 /// One role's position in the ring. A stage is the right operand's tile, then the left's.
 template <class C>
@@ -41,6 +46,16 @@ class Ring {
   DEVICE uint32 left_origin() const { return origin_ + C::Right::kBytes / 16; }
   DEVICE uint32 right_origin() const { return origin_; }
   DEVICE Barrier& full() const { return barriers_.full[stage_]; }
+
+  /// The loader says, with a job's first stage, how many of the tile's left rows exist.
+  DEVICE void announce_tokens(int tokens) const {
+    barriers_.busy_warpgroups[stage_] = least(ceil_div(greatest(tokens, 0), kBlockRows), C::kConsumers);
+  }
+
+  DEVICE bool has_tokens_for(int warpgroup) const {
+    wait_until_full();
+    return warpgroup < __shfl_sync(kAllLanes, barriers_.busy_warpgroups[stage_], 0);
+  }
 
   DEVICE void wait_until_full() const { full().wait(phase_); }
   DEVICE bool is_full() const { return full().is_complete(phase_); }
@@ -86,10 +101,16 @@ struct Supply {
 
   DEVICE void load(uint32 tile, Barrier& full, const Work& work, int row, int step) const {
     const uint64 policy = work.rereads_weights ? kEvictNormal : source.cache_policy;
-    Feed::for_each_box(maps, sharing, work.batch * source.batch_step, row, work.first_step + step,
+    Feed::for_each_box(maps, source, sharing, work.batch * source.batch_step, row, work.first_step + step,
                        [&](int offset, const TensorMap& map, Corner corner) {
                          load_box(tile + offset, map, corner, full, policy, sharing);
                        });
+  }
+
+  DEVICE void prefetch(const Work& work, int row, int step) const {
+    Feed::for_each_box(
+        maps, source, sharing, work.batch * source.batch_step, row, work.first_step + step,
+        [&](int, const TensorMap& map, Corner corner) { prefetch_box(map, corner, source.cache_policy); });
   }
 };
 
@@ -101,6 +122,9 @@ DEVICE void load_operands(const OperandMaps<C>& maps, const typename C::Jobs& jo
   const Supply<typename C::Left> left{maps.left, s.left, place.left_sharing()};
   const Supply<typename C::Right> right{maps.right, s.right, place.right_sharing()};
   Work work = C::kGroups > 0 ? Work{} : jobs.work(cluster_index());
+  const auto stage_bytes = [&] {
+    return s.stage_bytes - C::Left::missing_bytes(s.left, work.left) - C::Right::missing_bytes(s.right, work.right);
+  };
   const auto load = [&](const Ring<C>& into, int step, bool load_left, bool load_right) {
     if (load_left) left.load(into.left(), into.full(), work, work.left, step);
     if (load_right) right.load(into.right(), into.full(), work, work.right, step);
@@ -112,22 +136,28 @@ DEVICE void load_operands(const OperandMaps<C>& maps, const typename C::Jobs& jo
   Ring<C> early = ring;
   ROLLED
   for (int step = 0; step < head; ++step, early.advance()) {
-    early.full().arrive_expecting(s.stage_bytes);
+    early.full().arrive_expecting(stage_bytes());
     load(early, step, s.left.immutable, s.right.immutable);
   }
   wait_for_previous_kernel();
   ROLLED
   for (int step = 0; step < head; ++step, ring.advance()) load(ring, step, !s.left.immutable, !s.right.immutable);
+  if constexpr (C::kTransposed && C::kGroups == 0) {
+    ROLLED
+    for (int step = head; step < least(head + s.prefetch_steps, work.steps); ++step)
+      left.prefetch(work, work.left, step);
+  }
   if (work.steps - head < s.handover_steps) allow_next_kernel();
 
   int step = head;
   ROLLED
-  for (uint32 job = cluster_index(); job < jobs.count(); job += cluster_count(), step = 0) {
+  for (uint32 job = jobs.first(); job < jobs.count(); job += jobs.stride(), step = 0) {
     ROLLED
     for (work = jobs.work(job); step < work.steps; ++step, ring.advance()) {
       ring.wait_until_empty();
       if (work.steps - step == s.handover_steps) allow_next_kernel();
-      ring.full().arrive_expecting(s.stage_bytes);
+      if (kSparesWarpgroups<C> && step == 0) ring.announce_tokens(work.token_end - work.left);
+      ring.full().arrive_expecting(stage_bytes());
       load(ring, step, true, true);
     }
   }

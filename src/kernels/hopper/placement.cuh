@@ -68,6 +68,9 @@ struct EvenJobs {
   /// Called by one warp, before the barriers are published.
   static DEVICE void build(Table&, const Schedule&, const auto&) {}
 
+  /// A cluster takes the jobs from `first` to `count`, `stride` apart.
+  DEVICE uint32 first() const { return cluster_index(); }
+  DEVICE uint32 stride() const { return cluster_count(); }
   DEVICE uint32 count() const { return place.schedule.jobs; }
   DEVICE int steps(uint32) const { return place.schedule.steps; }
 

@@ -9,11 +9,23 @@
 namespace fusemm::device {
 
 inline constexpr int kMostStages = 24;
-inline constexpr int kBarrierBytes = 8 * (2 * kMostStages + 12);  ///< And the other small things in the header.
+inline constexpr int kBarrierBytes = 8 * (2 * kMostStages + 13);  ///< And the other small things in the header.
+
+inline constexpr int kNoEdge = 0x7fffffff;
 
 // Policies for L2.
 inline constexpr unsigned long long kEvictNormal = 0x1000000000000000;
 inline constexpr unsigned long long kEvictFirst = 0x12F0000000000000;
+
+/// The fewest that do the jobs in as many rounds as all `clusters` would. Full rounds keep the memory evenly busy, and
+/// idle SMs leave their power to the others.
+#ifdef __CUDACC__
+__device__
+#endif
+    constexpr unsigned
+    fewest_clusters(unsigned jobs, unsigned clusters) {
+  return jobs == 0 ? 1 : (jobs - 1) / ((jobs - 1) / clusters + 1) + 1;
+}
 
 struct Source {
   unsigned long long cache_policy;
@@ -21,12 +33,13 @@ struct Source {
   int immutable;     ///< Whether it may be read while the kernel before still runs.
   int part_lines;    ///< The lines of a slab that one block fetches for all those that share it.
   unsigned sharers;  ///< Their ranks, a bit each, counted from the first.
+  int rows;          ///< Where loads stop short. kNoEdge if they must run into the end instead.
 };
 
 struct Schedule {
   Source left, right;
   int stages;
-  int stage_bytes;  ///< What arrives for one stage.
+  int stage_bytes;  ///< What arrives for one stage of a whole tile.
   int steps;        ///< Stages along the whole depth.
   int scale_slabs;  ///< The same in slabs of 128.
   int tokens;
@@ -46,6 +59,9 @@ struct Schedule {
   /// The next kernel may start when this many stages are left to fetch; 0 is at once. Then its first loads fill the
   /// pause between the two, and it finds one free place on every SM, not two on some.
   int handover_steps;
+  /// The stages of weights that are brought into L2 once the kernel before has ended. The ring is full by then, and the
+  /// memory would idle until a stage is free. Any sooner they would hold up that kernel's end.
+  int prefetch_steps;
 };
 
 }  // namespace fusemm::device

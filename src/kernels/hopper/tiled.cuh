@@ -106,7 +106,7 @@ DEVICE void tiled(const OperandMaps<C>& operands, const ResultMaps<C>& results, 
       if (is_elected()) load_operands(operands, jobs, ring);
     } else {
       const int thread = threadIdx.x - kConsumerThreads - 32;
-      for (uint32 job = cluster_index(); job < jobs.count(); job += cluster_count(), parity ^= 1) {
+      for (uint32 job = jobs.first(); job < jobs.count(); job += jobs.stride(), parity ^= 1) {
         const Work work = jobs.work(job);
         scales.supply(arguments, schedule, work, thread);
         wait_for_previous_kernel();
@@ -122,7 +122,7 @@ DEVICE void tiled(const OperandMaps<C>& operands, const ResultMaps<C>& results, 
     Staging<C> staging(staging_memory, results, warpgroup);
     EpilogueRunner<E> epilogue(arguments);
     wait_for_previous_kernel();
-    for (uint32 job = cluster_index(); job < jobs.count(); job += cluster_count(), parity ^= 1) {
+    for (uint32 job = jobs.first(); job < jobs.count(); job += jobs.stride(), parity ^= 1) {
       Sums<C> sums;
       multiply(sums, ring, scales, warpgroup, jobs.steps(job));
       shared.vectors_ready.wait(parity);

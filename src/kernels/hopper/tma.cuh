@@ -40,6 +40,12 @@ DEVICE void load_box(uint32 destination, const TensorMap& map, Corner corner, Ba
       : "memory");
 }
 
+/// Brings a box as far as L2.
+DEVICE void prefetch_box(const TensorMap& map, Corner corner, uint64 policy) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(&map),
+               "r"(corner.x), "r"(corner.y), "r"(corner.z), "l"(policy));
+}
+
 /// Lets the copy engine see this thread's writes to shared memory.
 DEVICE void fence_for_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -130,7 +130,7 @@ int assign_staging(const Problem& problem, const Variant& variant, int room, Lay
 
 int header_bytes(const Problem& problem, const Variant& variant, const Layout& layout, int scale_bytes) {
   const EpilogueCode& epilogue = problem.direct_epilogue.code;
-  const int64_t group_table = problem.groups ? 8 * (problem.batch + 2) : 0;
+  const int64_t group_table = problem.groups ? 12 * (problem.batch + 2) + 32 : 0;
   return aligned(device::kBarrierBytes + group_table + scale_bytes +
                  round_up(variant.tokens() * epilogue.row_bytes, 16) + layout.columns * epilogue.column_bytes);
 }
@@ -162,6 +162,12 @@ int handover_steps(const Problem& problem, const Config& config, const Layout& l
   return std::clamp(kHandoverBytes / layout.weight_bytes, 1, std::min(layout.stages, kMostHandoverSteps));
 }
 
+/// What the memory delivers while the first stage of a ring that was filled early is being multiplied.
+int prefetch_steps(const Config& config, const Layout& layout) {
+  const int bytes = config.tokens() <= 32 ? 32 << 10 : 16 << 10;
+  return layout.handover_steps == 0 || layout.token_clusters > 1 ? 0 : std::max(1, bytes / layout.weight_bytes);
+}
+
 }  // namespace
 
 int groups_per_stage(const GroupValues& values, const Variant& variant) {
@@ -182,6 +188,7 @@ std::optional<Layout> lay_out(const Problem& problem, const Config& config) {
   layout.header_bytes = header_bytes(problem, config, layout, assign_scales(problem, config, layout));
   if (!assign_registers(problem, config, layout) || !assign_shared_memory(problem, config, layout)) return std::nullopt;
   layout.handover_steps = handover_steps(problem, config, layout);
+  layout.prefetch_steps = prefetch_steps(config, layout);
   return layout;
 }
 

@@ -50,7 +50,7 @@ struct Layout {
   int slice = 0, staging_buffers = 0;                  ///< Of `tiled` (kernels/hopper/staging.cuh).
   int header_bytes = 0, stage_bytes = 0, stages = 0, exchange_offset = 0, shared_bytes = 0;
   int weight_bytes = 0;  ///< Of one stage.
-  int handover_steps = 0;
+  int handover_steps = 0, prefetch_steps = 0;
   int token_granule = 0, weight_granule = 0, page_slabs = 0;  ///< Of block scales (kernels/hopper/block_scales.cuh).
   int64_t token_clusters = 0, weight_clusters = 0;            ///< That span one batch.
   int64_t steps = 0;                                          ///< Stages along K.

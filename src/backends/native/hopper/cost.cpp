@@ -12,18 +12,25 @@ constexpr std::array kUsableShare{0.0, 1.0, 1.0, 0.89, 0.91, 0.84, 0.78, 0.8, 0.
 /// What L2 holds while other data stream through it. Each of its halves has a copy.
 constexpr double kKeptBytes = 24e6;
 
-/// `batch` products of `m` tokens each.
-struct Load {
-  double batch, m;
-};
+using Load = std::array<Share, 2>;
 
-/// All experts alike, or an eighth of them with every token. A masked buffer is taken to be half full.
-Load load_of(const Problem& problem, bool skewed) {
+/// A masked buffer is taken to be half full.
+Load even_load(const Problem& problem) {
   const auto batch = static_cast<double>(problem.batch), m = static_cast<double>(problem.m);
-  if (!problem.groups) return {batch, m};
-  const double busy = skewed ? std::ceil(batch / 8) : batch;
-  if (problem.groups->masked) return {busy, std::ceil(skewed ? m : m / 2)};
-  return {std::min(busy, m), std::ceil(m / busy)};
+  if (!problem.groups) return {{{batch, m}}};
+  if (problem.groups->masked) return {{{batch, std::ceil(m / 2)}}};
+  return {{{std::min(batch, m), std::ceil(m / batch)}}};
+}
+
+/// An eighth of the experts have three quarters of the tokens, and most have none.
+Load skewed_load(const Problem& problem) {
+  const double hot = std::ceil(static_cast<double>(problem.batch) / 8);
+  const double cold = std::min(2 * hot, static_cast<double>(problem.batch) - hot);
+  const auto m = static_cast<double>(problem.m);
+  if (problem.groups->masked) return {{{hot, m}, {cold, std::ceil(m / 6)}}};
+  const double cold_tokens = cold == 0 ? 0 : std::floor(m / 4);
+  return {{{std::min(hot, m - cold_tokens), std::ceil((m - cold_tokens) / hot)},
+           {std::min(cold, cold_tokens), std::ceil(cold_tokens / std::max(cold, 1.0))}}};
 }
 
 double weight_row_bytes(const Problem& problem) {
@@ -31,7 +38,8 @@ double weight_row_bytes(const Problem& problem) {
   return static_cast<double>(problem.k) * (problem.int4() != nullptr ? kInt4WithScales : problem.token_bytes());
 }
 
-double reread_bytes(const Problem& problem, const Config& config, const Layout& layout, Load load) {
+double reread_bytes(const Problem& problem, const Config& config, const Layout& layout, Share load) {
+  if (load.batch == 0) return 0;
   struct Side {
     double tiles, tile_bytes;
   };
@@ -48,49 +56,48 @@ double reread_bytes(const Problem& problem, const Config& config, const Layout& 
          ((across_reads - 1) * across.tiles * across.tile_bytes + (down_reads - 1) * down.tiles * down.tile_bytes);
 }
 
+/// What a load comes to with one option.
+struct Totals {
+  double products = 0, tokens = 0, token_tiles = 0, token_clusters = 0;
+  double rereading_products = 0;  ///< Those with several clusters of tokens.
+  double reread_bytes = 0;
+};
+
+Totals totals_of(const Problem& problem, const Config& config, const Layout& layout, std::span<const Share> load) {
+  Totals totals;
+  for (const Share& share : load) {
+    const double clusters = std::ceil(share.m / (config.tokens() * config.weight_sharers()));
+    totals.products += share.batch;
+    totals.tokens += share.batch * share.m;
+    totals.token_tiles += share.batch * std::ceil(share.m / config.tokens());
+    totals.token_clusters += share.batch * clusters;
+    totals.rereading_products += clusters > 1 ? share.batch : 0;
+    totals.reread_bytes += reread_bytes(problem, config, layout, share);
+  }
+  return totals;
+}
+
 class Estimate {
  public:
-  Estimate(const Problem& problem, const Config& config, const Layout& layout, const Machine& machine, Load load)
+  Estimate(const Problem& problem, const Config& config, const Layout& layout, const Machine& machine,
+           const Totals& totals)
       : problem_(problem),
         config_(config),
         layout_(layout),
         machine_(machine),
-        load_(load),
-        token_clusters_(std::ceil(load.m / (config.tokens() * config.weight_sharers()))),
-        blocks_(load.batch * token_clusters_ * static_cast<double>(layout.weight_clusters * config.cluster_size())),
+        totals_(totals),
+        blocks_(totals.token_clusters * static_cast<double>(layout.weight_clusters * config.cluster_size())),
         steps_(static_cast<double>(ceil_div(layout.steps, config.split))),
         sms_(std::floor(problem.target.sm_count * kUsableShare.at(config.cluster_size()))),
-        tokens_(std::min<double>(load.m, config.tokens())),
+        rounds_(std::ceil(blocks_ / sms_)),
+        waves_(std::ceil(rounds_ / config.residents)),
+        early_(problem.overlap ? std::clamp(problem.target.sm_count * config.residents / blocks_ - 1, 0.0, 1.0) : 0),
+        ring_steps_(std::min<double>(steps_, layout.stages)),
         token_bytes_(
             static_cast<double>(std::min<int64_t>(problem.m, config.tokens()) * config.depth * problem.token_bytes())),
-        reread_bytes_(reread_bytes(problem, config, layout, load)) {}
+        tensor_step_(tensor_step()) {}
 
-  double nanoseconds() const {
-    const double traffic = l2_bytes();
-    const double rounds = std::ceil(blocks_ / sms_);
-    const double together = std::min<double>(rounds, config_.residents);
-    const double waves = std::ceil(rounds / together);
-    // The next kernel's blocks take whatever places are free, and fill their rings with weights while they wait.
-    const double free_places = problem_.target.sm_count * config_.residents - blocks_;
-    const double early = problem_.overlap ? std::clamp(free_places / blocks_, 0.0, 1.0) : 0;
-    const double preloaded_steps = early * std::min<double>(steps_, layout_.stages);
-    const double power = traffic * machine_.power_per_l2_byte + reread_bytes_ * machine_.power_per_reread_byte;
-    const double busy =
-        soft_max({rounds * steps_ * tensor_step() + power,
-                  rounds * steps_ * (layout_.weight_bytes + token_bytes_) / machine_.sm_bytes_per_ns,
-                  rounds * steps_ * layout_.weight_bytes / weight_readers() / machine_.sm_weight_bytes_per_ns,
-                  waves * steps_ * warpgroup_step(),
-                  (waves * steps_ - preloaded_steps) * machine_.load_latency / (layout_.stages - 1)});
-    const double starts = (early < 1               ? machine_.cold_start
-                           : config_.residents > 1 ? machine_.shared_start
-                                                   : 0) *
-                          (config_.kind == Kind::Streamed ? waves : 1);
-    const double ends = machine_.launch + (config_.cluster_size() > 1 ? machine_.cluster_overhead : 0) + starts +
-                        waves * tile_end() + (together > 1 ? machine_.crowding : 0);
-    const double preloaded_bytes = blocks_ * preloaded_steps * layout_.weight_bytes;
-    const double pause = machine_.memory_pause * std::exp(-preloaded_bytes / machine_.bridging_bytes);
-    return soft_max({busy + ends, memory_time() + pause}, machine_.outer_softness);
-  }
+  double nanoseconds() const { return soft_max({sm_time() + fixed_time(), memory_time()}, machine_.outer_softness); }
 
  private:
   double soft_max(std::initializer_list<double> limits) const { return soft_max(limits, machine_.softness); }
@@ -101,8 +108,34 @@ class Estimate {
     return std::pow(sum, 1 / order);
   }
 
-  /// The blocks that read each weight; it comes from the card's memory for only one of them.
-  double weight_readers() const { return std::ceil(load_.m / tokens_); }
+  bool is_tiled() const { return config_.kind == Kind::Tiled; }
+
+  /// Of a block's loads of weights, those that come from the card's memory. Other blocks bring the rest into L2.
+  double missed_share() const { return totals_.products / totals_.token_tiles; }
+
+  double preloaded_steps() const { return early_ * ring_steps_; }
+  double prefetched_steps() const { return std::min<double>(layout_.prefetch_steps, steps_ - ring_steps_); }
+  double memory_ns(double bytes) const { return bytes / problem_.target.bytes_per_us * 1e3; }
+
+  double sm_time() const {
+    const double power =
+        l2_bytes() * machine_.power_per_l2_byte + totals_.reread_bytes * machine_.power_per_reread_byte;
+    const double latency = machine_.load_latency + missed_share() * machine_.miss_latency;
+    return soft_max({rounds_ * steps_ * tensor_step_ + power,
+                     rounds_ * steps_ * (layout_.weight_bytes + token_bytes_) / machine_.sm_bytes_per_ns,
+                     waves_ * steps_ * warpgroup_step(),
+                     (waves_ * steps_ - preloaded_steps() - prefetched_steps()) * latency / (layout_.stages - 1)});
+  }
+
+  double fixed_time() const {
+    const bool shares_sms = config_.residents > 1;
+    const double cluster = is_tiled() ? machine_.tiled_cluster : machine_.streamed_cluster;
+    const double cold_start = is_tiled() ? machine_.tiled_cold_start : waves_ * machine_.streamed_cold_start;
+    const double early_start = shares_sms ? machine_.shared_start : 0;
+    const double preloading = shares_sms ? memory_ns(blocks_ * preloaded_steps() * layout_.weight_bytes) : 0;
+    return machine_.launch + (config_.cluster_size() > 1 ? cluster : 0) + (early_ < 1 ? cold_start : early_start) +
+           waves_ * tile_end() + (rounds_ > waves_ ? machine_.crowding : 0) + preloading * machine_.preload_share;
+  }
 
   double mmas_per_warpgroup() const { return config_.blocks * config_.depth * problem_.token_bytes() / 32.0; }
 
@@ -130,19 +163,20 @@ class Estimate {
   /// What one stage takes a warpgroup that has the SM to itself.
   double warpgroup_step() const {
     const double promotions = layout_.promoted ? config_.depth / 128.0 * config_.blocks * config_.right / 128 : 0;
-    return tensor_step() / config_.consumers + machine_.stage_latency + mmas_per_warpgroup() * machine_.mma_latency +
+    return tensor_step_ / config_.consumers + machine_.stage_latency + mmas_per_warpgroup() * machine_.mma_latency +
            promotions * machine_.promotion_latency;
   }
 
   double tile_end() const {
-    if (config_.kind == Kind::Streamed) {
-      return tokens_ * config_.left() * machine_.exchange_per_element + (config_.split - 1) * machine_.per_split;
+    const double tokens = totals_.tokens / totals_.token_tiles;
+    if (!is_tiled()) {
+      return tokens * config_.left() * machine_.exchange_per_element + (config_.split - 1) * machine_.per_split;
     }
     const double scattering = config_.transposed && problem_.int4() == nullptr ? machine_.scattered_per_element : 0;
     const int64_t slices =
         ceil_div(config_.transposed ? config_.right : config_.blocks * layout_.columns, layout_.slice);
     return machine_.tile_overhead + static_cast<double>(slices) * machine_.per_slice +
-           tokens_ * layout_.columns * (problem_.result_bytes * machine_.staged_per_byte + scattering);
+           tokens * layout_.columns * (problem_.result_bytes * machine_.staged_per_byte + scattering);
   }
 
   double l2_bytes() const {
@@ -155,34 +189,45 @@ class Estimate {
     const auto n = static_cast<double>(problem_.n), k = static_cast<double>(problem_.k);
     const double short_runs =
         problem_.int4() != nullptr ? 0 : machine_.short_run_penalty * 128 / (config_.depth * problem_.token_bytes());
-    const double weights = n * problem_.part_count() * weight_row_bytes(problem_) *
-                           (1 + short_runs + (token_clusters_ > 1 ? machine_.reread_penalty : 0));
-    const double rest = load_.m * (k * problem_.token_bytes() + n * problem_.result_bytes);
-    return (load_.batch * (weights + rest) + reread_bytes_) / problem_.target.bytes_per_us * 1e3;
+    const double in_flight =
+        std::min(blocks_, sms_ * config_.residents) * ring_steps_ * layout_.weight_bytes * missed_share();
+    const double reads = totals_.products * (1 + short_runs + machine_.starving_bytes / in_flight) +
+                         totals_.rereading_products * machine_.reread_penalty;
+    const double bytes = reads * n * problem_.part_count() * weight_row_bytes(problem_) + totals_.reread_bytes +
+                         totals_.tokens * (k * problem_.token_bytes() + n * problem_.result_bytes);
+    const double bridge = blocks_ * (preloaded_steps() + prefetched_steps()) * layout_.weight_bytes;
+    return memory_ns(bytes) + machine_.memory_pause * std::exp(-bridge / machine_.bridging_bytes) +
+           machine_.stalled_share * waves_ * tile_end() + machine_.tail_share * steps_ * tensor_step_;
   }
 
   const Problem& problem_;
   const Config& config_;
   const Layout& layout_;
   const Machine& machine_;
-  Load load_;
-  double token_clusters_, blocks_, steps_, sms_;
-  double tokens_;       ///< Those of one tile that exist.
+  Totals totals_;
+  double blocks_, steps_, sms_;
+  double rounds_, waves_;  ///< The blocks of an SM, and the turns in which it takes them.
+  /// The share of the next kernel's blocks that find a free place, and fill their rings with weights while they wait.
+  double early_;
+  double ring_steps_;
   double token_bytes_;  ///< Of one stage.
-  double reread_bytes_;
+  double tensor_step_;
 };
 
 }  // namespace
 
 double reread_bytes(const Problem& problem, const Config& config, const Layout& layout) {
-  return reread_bytes(problem, config, layout, load_of(problem, /*skewed=*/true));
+  return reread_bytes(problem, config, layout, (problem.groups ? skewed_load(problem) : even_load(problem)).front());
 }
 
-double estimate_us(const Problem& problem, const Config& config, const Layout& layout, const Machine& machine) {
-  const auto us = [&](bool skewed) {
-    return Estimate(problem, config, layout, machine, load_of(problem, skewed)).nanoseconds() / 1e3;
-  };
-  return problem.groups ? std::sqrt(us(false) * us(true)) : us(false);
+double estimate_us(const Problem& problem, const Config& config, const Layout& layout, std::span<const Share> load,
+                   const Machine& machine) {
+  return Estimate(problem, config, layout, machine, totals_of(problem, config, layout, load)).nanoseconds() / 1e3;
+}
+
+double estimate_us(const Problem& problem, const Config& config, const Layout& layout) {
+  const double even = estimate_us(problem, config, layout, even_load(problem));
+  return problem.groups ? std::sqrt(even * estimate_us(problem, config, layout, skewed_load(problem))) : even;
 }
 
 }  // namespace fusemm::native::hopper

@@ -15,7 +15,7 @@ using device::kEvictFirst;
 using device::kEvictNormal;
 
 constexpr int kLineBytes = 128;
-constexpr std::size_t kMostMaps = 9;
+constexpr std::size_t kMostMaps = 10;
 
 /// A tensor map but for the buffer's address.
 struct Box {
@@ -53,20 +53,6 @@ struct Feed {
   device::Source source{};
 };
 
-/// `sharers` blocks, `spacing` ranks apart, want the same tile.
-Feed dense_feed(const Dense& operand, int rows, int depth, int sharers, int spacing) {
-  const int slab_depth = 8 * kLineBytes / bits_of(operand.data.dtype);
-  int64_t lines = (operand.rows_inner ? slab_depth : rows) / sharers;
-  // Rows past the end need not be filled with zeros: their results are never used.
-  if (!operand.rows_inner && sharers == 1) lines = std::min(lines, operand.data.lines);
-  const Box box = box_of(operand.data, slab_depth, lines, /*swizzled=*/true);
-  const int boxes = sharers * (depth / slab_depth) * (operand.rows_inner ? rows / 64 : 1);
-  device::Source source{kEvictNormal, operand.data.batches > 1 ? 1 : 0, operand.immutable ? 1 : 0,
-                        static_cast<int>(lines)};
-  for (int i = 0; i < sharers; ++i) source.sharers |= 1U << (i * spacing);
-  return {{box}, boxes * box.bytes(), source};
-}
-
 Feed int4_feed(const Int4& weights, int rows, const Variant& variant) {
   // A unit is a line of 256 eight-byte words, the longest that a box can have.
   constexpr int64_t kUnitWords = 256;
@@ -89,10 +75,24 @@ Feed int4_feed(const Int4& weights, int rows, const Variant& variant) {
   return feed;
 }
 
-/// Blocks that share a left tile are a column of the cluster apart.
-Feed dense_feed(const Dense& operand, int rows, const Config& config, bool on_left) {
-  return on_left ? dense_feed(operand, rows, config.depth, config.cluster_right, config.cluster_left)
-                 : dense_feed(operand, rows, config.depth, config.cluster_left, 1);
+/// Tiles start at multiples of `rows`, unless they start `anywhere`.
+Feed dense_feed(const Dense& operand, int rows, const Config& config, bool on_left, bool anywhere = false) {
+  const int sharers = on_left ? config.cluster_right : config.cluster_left;
+  const int slab_depth = 8 * kLineBytes / bits_of(operand.data.dtype);
+  const bool has_edge = !operand.rows_inner && !anywhere;
+  int64_t lines = (operand.rows_inner ? slab_depth : rows) / sharers;
+  if (anywhere && !operand.rows_inner && sharers == 1) lines = std::min(lines, operand.data.lines);
+  const Box whole = box_of(operand.data, slab_depth, lines, /*swizzled=*/true);
+  const Box edge = box_of(operand.data, slab_depth, (operand.data.lines - 1) % lines + 1, /*swizzled=*/true);
+  const int boxes = sharers * (config.depth / slab_depth) * (operand.rows_inner ? rows / 64 : 1);
+  device::Source source{.cache_policy = kEvictNormal,
+                        .batch_step = operand.data.batches > 1 ? 1 : 0,
+                        .immutable = operand.immutable ? 1 : 0,
+                        .part_lines = static_cast<int>(lines),
+                        .rows = has_edge ? static_cast<int>(operand.data.lines) : device::kNoEdge};
+  // Blocks that share a left tile are a column of the cluster apart.
+  for (int i = 0; i < sharers; ++i) source.sharers |= 1U << (i * (on_left ? config.cluster_left : 1));
+  return {{whole, edge}, boxes * whole.bytes(), source};
 }
 
 Feed weight_feed(const Problem& problem, const Config& config, const Layout& layout) {
@@ -114,11 +114,12 @@ Feed weight_feed(const Problem& problem, const Config& config, const Layout& lay
   return whole;
 }
 
+bool shares_rows(const Problem& problem) { return problem.groups && !problem.groups->masked; }
+
 /// With groups, as many as any counts can make.
 int64_t job_count(const Problem& problem, const Layout& layout) {
-  const bool shares_rows = problem.groups && !problem.groups->masked;
   return layout.weight_clusters *
-         (shares_rows ? problem.batch + layout.token_clusters : problem.batch * layout.token_clusters);
+         (shares_rows(problem) ? problem.batch + layout.token_clusters : problem.batch * layout.token_clusters);
 }
 
 device::Schedule schedule_of(const Problem& problem, const Config& config, const Layout& layout, const Feed& left,
@@ -149,7 +150,8 @@ device::Schedule schedule_of(const Problem& problem, const Config& config, const
           .cluster_tokens = divisor(int64_t{config.tokens()} * config.weight_sharers()),
           .weight_clusters = static_cast<unsigned>(layout.weight_clusters),
           .exchange_offset = layout.exchange_offset,
-          .handover_steps = layout.handover_steps};
+          .handover_steps = layout.handover_steps,
+          .prefetch_steps = layout.prefetch_steps};
 }
 
 std::vector<Box> result_boxes(const Problem& problem, const Variant& variant, const Layout& layout) {
@@ -176,7 +178,7 @@ class Launch {
       : kernel_(cuda::compile(generate(problem, config, layout), problem.target)),
         tiled_(config.kind == Kind::Tiled),
         arguments_((tiled_ ? problem.staged_epilogue : problem.direct_epilogue).arguments) {
-    Feed left = dense_feed(problem.tokens, config.tokens(), config, !config.transposed);
+    Feed left = dense_feed(problem.tokens, config.tokens(), config, !config.transposed, shares_rows(problem));
     Feed right = weight_feed(problem, config, layout);
     if (config.transposed) std::swap(left, right);
     operands_ = left.boxes;
@@ -190,7 +192,10 @@ class Launch {
     shape_.grid[0] = schedule_.jobs * shape_.cluster;
     const int resident = kernel_.resident_clusters(shape_);
     if (resident == 0) fail("the device cannot run a cluster of {} blocks", shape_.cluster);
-    if (tiled_) shape_.grid[0] = std::min<int64_t>(schedule_.jobs, resident) * shape_.cluster;
+    if (!tiled_) return;
+    // With groups, only the device knows how many jobs there are.
+    const unsigned clusters = problem.groups ? resident : device::fewest_clusters(schedule_.jobs, resident);
+    shape_.grid[0] = std::min(schedule_.jobs, clusters) * shape_.cluster;
   }
 
   void operator()(const plan::Bindings& bindings) const {
