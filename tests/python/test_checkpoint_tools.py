@@ -21,7 +21,7 @@ def projections(model):
 
 
 def assert_loads_as(folder, expected):
-    ours = projections(from_pretrained(folder, device="cpu"))
+    ours = projections(from_pretrained(folder, device="cpu", dtype=next(iter(expected.values())).dtype))
     assert ours.keys() == expected.keys()
     for name, weight in expected.items():
         assert ours[name].weight.dtype == weight.dtype and torch.equal(ours[name].weight, weight), name

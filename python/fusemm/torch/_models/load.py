@@ -176,9 +176,13 @@ def load(
     if quantization is not None and scheme is not None:
         raise quantization.error("quant_method", f"scheme={scheme!r} is for checkpoints that are not quantized")
 
-    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    config.name_or_path = checkpoint.name
-    model = _skeleton(config, dtype or (torch.float16 if config.dtype == torch.float16 else torch.bfloat16))
+    try:
+        config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        config.name_or_path = checkpoint.name
+        model = _skeleton(config, dtype or (torch.float16 if config.dtype == torch.float16 else torch.bfloat16))
+    except Exception as error:  # Bad values surface as whatever they break in a model's constructor.
+        cause = " ".join(str(error).split("\nModel type should be")[0].split())
+        raise ValueError(f"{checkpoint.config.file} gives no causal language model in transformers: {cause}") from error
     if not isinstance(reader, Saved):
         checkpoint.rename(_renaming(model))
     _check_depth(model, checkpoint)

@@ -100,7 +100,7 @@ class Weights:
         return range(columns.start // width * width, columns.stop)
 
     def take_columns(self, columns: range) -> "Weights":
-        """Counted in activation order. A group that is cut keeps its scale and its size: weights of 0 fill its start."""
+        """Counted in activation order. A group that is cut keeps its scale and size: zeros fill its start."""
         widened, width = self.from_group_start(columns), self.block[1]
         groups = slice(widened.start // width, ceil_div(widened.stop, width)) if width else slice(None)
         part = self._with_blocks(self.block, lambda values: values[..., groups])
