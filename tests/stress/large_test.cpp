@@ -7,6 +7,7 @@
 
 #include "fusemm/experts.h"
 #include "ir/dtype.h"
+#include "ir/memory.h"
 #include "tests/attention/problems.h"
 #include "tests/hopper/sweep.h"
 #include "tests/stress/rig.h"
@@ -93,7 +94,7 @@ std::vector<Periodic> periodic_cases() {
 }
 
 cuda::DeviceBuffer repeated(const Tensor& tensor, std::size_t bytes) {
-  const Bytes period = BufferSpec{tensor.type()}.encode(tensor);
+  const Bytes period = ir::to_memory(tensor);
   cuda::DeviceBuffer buffer(bytes);
   cuda::upload(buffer.data(), period);
   for (std::size_t filled = period.size(); filled < bytes; filled *= 2) {
