@@ -321,6 +321,17 @@ TEST(GpuCublasLt, RunsEveryDenseProduct) {
   expect_all_match_oracle(cases);
 }
 
+TEST(GpuCublasLt, ScalesAnIntegerSumOnlyOnceItIsWhole) {
+  SKIP_WITHOUT_GPU();
+  const Epilogue scale = [](Graph&, const Value& sum) { return convert(sum, F32) * 1e-5; };
+  std::vector<Case> cases;
+  for (const int64_t k : {512, 8192}) {
+    const Product product{.a = S8, .b = S8, .sum = S32, .m = 9, .n = 358, .k = k};
+    cases.push_back(forced_case("cublaslt", product.name(), graph_of(product, scale)));
+  }
+  expect_all_match_oracle(cases);
+}
+
 TEST(GpuCublasLt, RunsInAGraphAndOnAnyThread) {
   SKIP_WITHOUT_GPU();
   if (cuda::current_target().capability < 89) GTEST_SKIP() << "no FP8";
