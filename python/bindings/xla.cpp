@@ -145,19 +145,18 @@ void run(Call call) {
 }
 
 /// XLA refuses a handler that is newer than itself, so an older XLA hears its own version. A newer one hears the
-/// header's, and judges for itself.
-void describe(XLA_FFI_Metadata& metadata, const XLA_FFI_Api_Version& caller, XLA_FFI_Handler_Traits traits) {
-  metadata.api_version = {.struct_size = XLA_FFI_Api_Version_STRUCT_SIZE,
-                          .major_version = XLA_FFI_API_MAJOR,
-                          .minor_version = std::min(caller.minor_version, XLA_FFI_API_MINOR)};
+/// header's, and judges for itself. Only those of version 0.1 ask without giving their API.
+void describe(XLA_FFI_Metadata& metadata, const XLA_FFI_Api* caller, XLA_FFI_Handler_Traits traits) {
+  const int minor = caller == nullptr ? 1 : std::min(caller->api_version.minor_version, XLA_FFI_API_MINOR);
+  metadata.api_version = {
+      .struct_size = XLA_FFI_Api_Version_STRUCT_SIZE, .major_version = XLA_FFI_API_MAJOR, .minor_version = minor};
   metadata.traits = traits;
 }
 
 template <void (*kWork)(Call), Device kDevice, XLA_FFI_Handler_Traits kTraits = 0>
 XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
   if (frame->extension_start != nullptr && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
-    describe(*reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start)->metadata, frame->api->api_version,
-             kTraits);
+    describe(*reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start)->metadata, frame->api, kTraits);
     return nullptr;
   }
   try {

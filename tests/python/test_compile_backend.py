@@ -247,6 +247,15 @@ def test_weights_that_cannot_be_watched_are_not_packed(packs):
     assert packs == []
 
 
+def test_activations_at_a_fixed_address_are_no_weights(packs):
+    layer, x = nn.Linear(8, 8), torch.randn(2, 8)
+    torch._dynamo.mark_static_address(x)
+    ours = compiled(layer)
+    for _ in range(2):
+        torch.testing.assert_close(ours(x.neg_()), layer(x))
+    assert len(packs) == 1
+
+
 def test_packed_weights_go_with_their_module():
     layer = nn.Linear(8, 8)
     compiled(layer)(torch.randn(2, 8))

@@ -142,6 +142,11 @@ def test_inside_shard_map(platform):
     with pytest.raises(ValueError, match="replicat"):
         jax.jit(split(ours, out_specs=P()))(x, packed)
 
+    with pytest.raises(fusemm.Error, match="psum"):
+        split(fusemm.jax.jit(lambda x, weights: jax.lax.psum(int4_layer(x, weights), "columns")), out_specs=P())(
+            x, shards
+        )
+
     by_rows = jax.shard_map(lambda x: ours(x, weights), mesh=mesh, in_specs=P("columns"), out_specs=P("columns"))
     assert_near(jax.jit(by_rows)(x), expected)
 
@@ -176,6 +181,8 @@ def test_errors_name_their_cause():
     x, weights = normal(16, K), int4_weights()
     with pytest.raises(fusemm.Error, match="sort"):
         fusemm.jax.jit(lambda x: jnp.sort(x @ x.T))(x)
+    with pytest.raises(fusemm.Error, match="debug"):
+        fusemm.jax.jit(jax.jit(lambda x: jax.debug.print("{}", x)))(x)
     with pytest.raises(fusemm.Error, match="strict"):
         fusemm.jax.jit(lambda x: jax.nn.softmax(x @ x.T), strict=True)(x)
     with pytest.raises(ValueError, match="cannot be differentiated"):
@@ -210,3 +217,10 @@ def test_no_token_count_compiles_after_warm_up():
         x = normal(tokens, K)
         assert_near(ours(x, weights), int4_reference(x, weights))
     assert _core.compilation_count() == before
+
+
+@pytest.mark.parametrize(("built_for", "message"), [(None, "without jaxlib"), ((1, 0), "version 1 of XLA's FFI")])
+def test_a_build_that_does_not_fit_says_so(built_for, message, monkeypatch):
+    monkeypatch.setattr(_core, "xla_version", built_for)
+    with pytest.raises(ImportError, match=message):
+        _ffi._check_version()

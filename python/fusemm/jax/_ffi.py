@@ -15,12 +15,15 @@ from .. import _core
 from .._settings import Settings
 from ._lowering import Lowered
 
+_OLDEST_JAX = (0, 6, 2)
 _HOST = -1
 _WORKSPACE_ALIGNMENT = 256
 
 
 def _check_version() -> None:
     """XLA looks at a handler only when a back end starts, and a refusal then would take the back end with it."""
+    if jax.__version_info__ < _OLDEST_JAX:
+        raise ImportError(f"fusemm.jax needs JAX {'.'.join(map(str, _OLDEST_JAX))} or later, not {jax.__version__}")
     if _core.xla_version is None:
         raise ImportError("this fusemm was built without jaxlib's headers; install jaxlib and build it again")
     header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")

@@ -41,6 +41,16 @@ class Lowered:
         return [value for index, value in enumerate(self.values) if index not in constants]
 
 
+def _refuse_effects(jaxpr: Any, name: str) -> None:
+    """Collectives and callbacks fail while they are lowered, before the reader could name them."""
+    for equation in jaxpr.eqns:
+        if equation.effects:
+            for inner in equation.params.values():
+                if hasattr(inner, "eqns"):
+                    _refuse_effects(inner, name)
+            raise _core.Error(f"{name}: unsupported operation '{equation.primitive}'; move it out of the function")
+
+
 def lower(
     function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], constants: Sequence[int]
 ) -> Lowered:
@@ -48,6 +58,7 @@ def lower(
     name = getattr(function, "__name__", type(function).__name__)
     arg_types, kwarg_types = jax.tree.map(type_of, (tuple(args), kwargs))
     closed, results = jax.make_jaxpr(function, return_shape=True)(*arg_types, **kwarg_types)
+    _refuse_effects(closed.jaxpr, name)
 
     leaves = jax.tree.leaves((tuple(args), kwargs))
     is_constant = [position in constants for position, arg in enumerate(args) for _ in jax.tree.leaves(arg)]

@@ -16,7 +16,8 @@ _VIEWS = {
     *(aten.view, aten._unsafe_view, aten.reshape, aten.unsqueeze, aten.squeeze, aten.permute, aten.expand),
     *(aten.slice, aten.select, aten.alias, aten.detach),
 }
-_PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten._int_mm, aten._scaled_mm, aten._scaled_mm_v2}
+SCALED_MM_V2 = [aten._scaled_mm_v2] if hasattr(aten, "_scaled_mm_v2") else []  # Older versions lack it.
+_PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten._int_mm, aten._scaled_mm, *SCALED_MM_V2}
 _GUESSED_SIZE = 16  # For a size that depends on data.
 
 
@@ -49,8 +50,9 @@ def example(size: int | torch.SymInt) -> int:
         return size
     if size.node.hint is not None:
         return int(size.node.hint)
-    expression = size.node.shape_env.size_hint(size.node.expr, allow_none=True) or size.node.expr
-    return int(expression.subs(dict.fromkeys(expression.free_symbols, _GUESSED_SIZE)))
+    shapes, expression = size.node.shape_env, size.node.expr
+    seen = shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else shapes.var_to_val
+    return int(expression.subs({symbol: seen.get(symbol, _GUESSED_SIZE) for symbol in expression.free_symbols}))
 
 
 def example_shape(node: Node) -> list[int]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ... import _core
 from ..._core import Value
-from .nodes import aten
+from .nodes import SCALED_MM_V2, aten
 from .translation import Site, Unsupported, rule
 
 _BLOCK = 128
@@ -106,7 +106,7 @@ def _by_recipe(scale: Value, recipe: int, depth: int) -> Value:
     return _core.transpose(_core.slice(scale, [0, 0], [_blocks(depth), scale.shape[1]]), [1, 0])
 
 
-@rule(aten._scaled_mm_v2.default)
+@rule(*SCALED_MM_V2)
 def _scaled_mm_with_recipes(
     site: Site,
     a: Value,

@@ -84,8 +84,11 @@ class Prologues:
             self._codes.add(new)
 
     def of_operands(self, product: Node) -> set[Node]:
+        return self._behind(operands_of(product))
+
+    def _behind(self, operands: list[Node]) -> set[Node]:
         taken: set[Node] = set()
-        pending = operands_of(product)
+        pending = list(operands)
         while pending:
             node = pending.pop()
             if node not in taken and self._joins_operand(node):
@@ -129,8 +132,12 @@ class Prologues:
 
     def constants_of(self, products: list[Node]) -> set[Node]:
         """The weights worth packing. Biases and single scales may change often, and are read where they lie."""
-        nodes = set().union(*map(self.of_operands, products))
-        sources = {source for node in nodes for source in tensor_inputs(node)}
-        sources.update(operand for product in products for operand in operands_of(product))
+        operands = []
+        for left, right in map(operands_of, products):
+            # If both are buffers, the smaller is likely to hold activations at a fixed address.
+            are_static = left in self._static and right in self._static
+            operands += [max(right, left, key=elements)] if are_static else [left, right]
+        nodes = self._behind(operands)
+        sources = {*operands, *(source for node in nodes for source in tensor_inputs(node))}
         quantizes = any(_is_narrow(node) and not all(map(_is_narrow, tensor_inputs(node))) for node in nodes)
         return {weight for weight in sources & self.weights if quantizes or elements(weight) > 1}

@@ -41,7 +41,8 @@ class Region:
     def __init__(self, nodes: list[Node], results: list[Node], constants: set[Node], keeps_f32: bool) -> None:
         nodes = _needed(nodes, results)
         sources = [source for node in nodes for source in node.all_input_nodes]
-        outside = [source for source in dict.fromkeys(sources) if source not in set(nodes)]
+        inside = set(nodes)
+        outside = [source for source in dict.fromkeys(sources) if source not in inside]
         self.inputs = [source for source in outside if is_tensor(source) and source not in constants]
         self.weights = [source for source in outside if source in constants]
         self.sizes = [source for source in outside if not is_tensor(source)]

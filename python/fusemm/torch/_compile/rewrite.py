@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from ... import _core
 from .._runtime import on_device
 from . import epilogue
-from .nodes import aten, is_product, is_tensor, is_view, take_tuples_apart, tensor_inputs
+from .nodes import aten, example_shape, is_product, is_tensor, is_view, take_tuples_apart, tensor_inputs
 from .operator import OPERATOR, Choices, register
 from .prologue import Prologues, operands_of
 from .region import Region
@@ -57,11 +57,10 @@ class _Rewriter:
         self._target = target
         self._prologues = Prologues(graph.nodes, weights)
         self._products: list[Node] = [node for node in graph.nodes if is_product(node) and is_supported(node)]
+        self._before = {product: self._prologues.of_operands(product) for product in self._products}
         # Dequantization belongs to the product after it, not to the epilogue of the one before.
-        self._reserved = {
-            node for product in self._products for node in self._prologues.of_operands(product) if not is_view(node)
-        }
-        self._maps: dict[tuple[str, str], int] = {}
+        self._reserved = {node for nodes in self._before.values() for node in nodes if not is_view(node)}
+        self._flaws: dict[tuple[str, str], int] = {}
 
     def run(self) -> None:
         while self._products:
@@ -81,9 +80,7 @@ class _Rewriter:
         """A product with an operand in common, whose result meets this one's: up, to a gate."""
         sources = self._sources(product)
         for other in self._products:
-            if str(other.meta["val"].shape) != str(product.meta["val"].shape) or sources.isdisjoint(
-                self._sources(other)
-            ):
+            if sources.isdisjoint(self._sources(other)) or example_shape(other) != example_shape(product):
                 continue
             mine, its, both = (
                 epilogue.grow(group, self._reserved, epilogue.LIMITS[0])
@@ -94,19 +91,17 @@ class _Rewriter:
         return None
 
     def _sources(self, product: Node) -> set[Node]:
-        if "fusemm_operands" not in product.meta:
-            product.meta["fusemm_operands"] = self._prologues.of_operands(product)
-        prologue = product.meta["fusemm_operands"]
+        prologue = self._before[product]
         return {*operands_of(product), *(source for node in prologue for source in tensor_inputs(node))}
 
     def _best_cut(self, products: list[Node]) -> _Cut:
-        """The largest that takes no more steps than the bare products, since Inductor may merge a further one."""
+        """The largest whose plan is as good as that of the bare products."""
         *limits, barest = epilogue.LIMITS
         bare = self._cut(products, barest)
-        allowed = self._count_maps(bare.region)
+        allowed = self._count_flaws(bare.region)
         for limit in limits:
             cut = self._cut(products, limit)
-            if self._count_maps(cut.region) <= allowed:
+            if self._count_flaws(cut.region) <= allowed:
                 return cut
         return bare
 
@@ -117,17 +112,20 @@ class _Rewriter:
         constants = self._prologues.constants_of(products)
         return _Cut(members, results, Region(nodes, results, constants, _keeps_f32()))
 
-    def _count_maps(self, region: Region) -> int:
+    def _count_flaws(self, region: Region) -> int:
+        """Steps that Inductor could merge with what follows, and products that miss the tuned kernels."""
         values = [node.meta["val"] for node in region.parameters]
         key = region.key, str([value.shape if isinstance(value, torch.Tensor) else value for value in values])
-        if key not in self._maps:
+        if key not in self._flaws:
             device = next(node.meta["val"].device for node in region.graph.nodes if is_tensor(node))
             graph, constants = region.example_graph()
             place = {"target": self._target} if self._target else {"device": device.type}
             with on_device(device):
                 plan = json.loads(_core.explain(graph, _core.Options(constants=constants, **place)).json())
-            self._maps[key] = sum(step["kind"] == "map" for step in plan["steps"])
-        return self._maps[key]
+            maps = sum(step["kind"] == "map" for step in plan["steps"])
+            slow = sum(bool(step["caveat"]) for step in plan["steps"])
+            self._flaws[key] = maps if self._choices.strict else maps + slow
+        return self._flaws[key]
 
     def _replace(self, cut: _Cut) -> None:
         region = cut.region
@@ -167,4 +165,5 @@ def _move_users_after(call: Node, last: Node) -> None:
 
 
 def _keeps_f32() -> bool:
-    return bool(torch.backends.cuda.matmul.fp32_precision != "tf32")
+    matmul = torch.backends.cuda.matmul
+    return bool(matmul.fp32_precision != "tf32" if hasattr(matmul, "fp32_precision") else not matmul.allow_tf32)

@@ -14,28 +14,33 @@ from .nodes import aten, dtype_of, is_product, is_tensor, operation, source_of, 
 from .region import Region, evaluate
 
 _RANGES = {"u4": (0, 15), "s4": (-8, 7)}
+_INTEGERS = torch.int8, torch.uint8, torch.int32, torch.int64
 _ALIGNMENT = 16
 
 Narrow = tuple[tuple[str, str], ...]
 
 
-def _may_be_codes(region: Region) -> list[Node]:
-    """The integers that follow from the weights alone, and are about to meet a zero point or to become floats."""
-    static = set(region.weight_nodes())
-    found: dict[Node, None] = {}
+def _from_weights(region: Region) -> set[Node]:
+    """The nodes that follow from weights, and from nothing that a call brings."""
+    from_weights = set(region.weight_nodes())
+    from_call = set(region.parameters) - from_weights
     for node in region.graph.nodes:
-        if node.op != "call_function" or is_product(node):
-            continue
-        if all(source in static for source in node.all_input_nodes):
-            static.add(node)
+        if not from_call.isdisjoint(node.all_input_nodes) or is_product(node):
+            from_call.add(node)
+        elif not from_weights.isdisjoint(node.all_input_nodes):
+            from_weights.add(node)
+    return from_weights
+
+
+def _may_be_codes(region: Region) -> list[Node]:
+    """The integers among those that are about to meet a zero point or to become floats."""
+    from_weights = _from_weights(region)
+    found: dict[Node, None] = {}
+    for node in filter(is_tensor, region.graph.nodes):
         inputs = tensor_inputs(node)
         if dtype_of(node).is_floating_point or (operation(node) in (aten.add, aten.sub) and len(inputs) == 2):
-            found.update(dict.fromkeys(source_of(source) for source in inputs if source in static))
-    return [node for node in found if is_tensor(node) and not dtype_of(node).is_floating_point and _is_data(node)]
-
-
-def _is_data(node: Node) -> bool:
-    return dtype_of(node) != torch.bool and node.meta["val"].dim() > 0
+            found.update(dict.fromkeys(source_of(source) for source in inputs if source in from_weights))
+    return [node for node in found if dtype_of(node) in _INTEGERS]
 
 
 def _lasting_bytes(count: int, device: torch.device) -> Tensor:
