@@ -14,7 +14,7 @@ namespace fusemm::cuda {
 namespace {
 
 // Lets the card leave its power limit, so that every sample starts from the same clocks.
-constexpr std::chrono::milliseconds kRest{4};
+constexpr double kRestUs = 4000;
 
 Owned<CUevent> make_event() {
   CUevent event = nullptr;
@@ -35,8 +35,7 @@ double time_replay_us(const CapturedGraph& graph, CUstream stream) {
   return 1e3 * milliseconds;
 }
 
-double median_us(const std::function<void(int, void*)>& enqueue, int launches, int repeats,
-                 std::chrono::milliseconds rest) {
+double median_us(const std::function<void(int, void*)>& enqueue, int launches, int repeats, bool briefly) {
   if (launches < 1 || repeats < 1) fail("cannot time {} launches {} times", launches, repeats);
   const CapturedGraph graph([&](void* stream) {
     for (int i = 0; i < launches; ++i) enqueue(i, stream);
@@ -44,9 +43,12 @@ double median_us(const std::function<void(int, void*)>& enqueue, int launches, i
   synchronize(nullptr);  // The caller may have prepared the operands there.
   const Stream stream;
   std::vector<double> samples(repeats);
+  double last_us = 0;
   for (double& sample : samples) {
-    std::this_thread::sleep_for(rest);
-    sample = time_replay_us(graph, static_cast<CUstream>(stream.get()));
+    constexpr double kRestPerReplay = 8;
+    const double rest_us = briefly ? std::min(kRestUs, kRestPerReplay * last_us) : kRestUs;
+    std::this_thread::sleep_for(std::chrono::duration<double, std::micro>(rest_us));
+    sample = last_us = time_replay_us(graph, static_cast<CUstream>(stream.get()));
   }
   std::ranges::sort(samples);
   return samples[samples.size() / 2] / launches;
@@ -55,11 +57,11 @@ double median_us(const std::function<void(int, void*)>& enqueue, int launches, i
 }  // namespace
 
 double time_launches(const std::function<void(int, void*)>& enqueue, int launches, int repeats) {
-  return median_us(enqueue, launches, repeats, kRest);
+  return median_us(enqueue, launches, repeats, /*briefly=*/false);
 }
 
 double time_short_launches(const std::function<void(int, void*)>& enqueue, int launches, int repeats) {
-  return median_us(enqueue, launches, repeats, {});
+  return median_us(enqueue, launches, repeats, /*briefly=*/true);
 }
 
 }  // namespace fusemm::cuda
