@@ -77,7 +77,7 @@ def _check(rows: list[Row]) -> Iterator[tuple[bool, str]]:
         for ours, theirs, least in _SPEED_UPS.get(row.family, []):
             if row.backend == ours:
                 ratio = times[row.family, row.case, theirs] / row.us
-                yield ratio >= least, f"{label} is {ratio:.2f}x {theirs}; at least {least}"
+                yield ratio >= least, f"{label} is {ratio:.3f}x {theirs}; at least {least}"
 
 
 def main() -> int:

@@ -47,9 +47,9 @@ class Data:
     ring: list[tuple[Tensor, ...]]
     rest: tuple[Tensor, ...]
 
-    def turns(self, least: int = _LEAST_LAUNCHES) -> list[int]:
+    def turns(self) -> list[int]:
         """Which copy each launch reads. Whole turns, so that a replay does not start where the last one ended."""
-        return list(range(len(self.ring))) * math.ceil(least / len(self.ring))
+        return list(range(len(self.ring))) * math.ceil(_LEAST_LAUNCHES / len(self.ring))
 
 
 def make_data(case: Case, device: str) -> Data:

@@ -1,37 +1,52 @@
-"""The contenders that run in JAX. XLA makes its own CUDA graphs and lends no stream, so these go by the wall clock."""
+"""The contenders that run in JAX, timed by events on XLA's stream."""
 
-import statistics
-import time
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import fusemm.jax
 import jax
 import jax.numpy as jnp
 import torch
 from jax import Array
+from jax.experimental.buffer_callback import buffer_callback
+
+import fusemm.jax
 
 from .cases import GROUP, LARGEST_E4M3, Case, Data
-from .with_torch import REST_SECONDS
+from .timing import time_on_host, time_replays
 
-_REPEATS = 15
-_SHORT_LAUNCHES = 48  # Kernels for few tokens need so many to outlast the host's work on the next call.
-_FEW_TOKENS = 256
+_ALONG_ROWS = (((1,), (1,)), ((), ()))
 
 
-def fp8_relu_requant(x: Array, w: Array, sx: Array, sw: Array, bias: Array, so: Array) -> tuple[Array, Array]:
-    half = jnp.bfloat16
-    y = jax.nn.relu((x.astype(half) * sx.astype(half)) @ (w.astype(half) * sw.astype(half)).T + bias)
-    codes = jnp.clip(y * so.astype(half), -LARGEST_E4M3, LARGEST_E4M3).astype(jnp.float8_e4m3fn)
-    return codes, jnp.abs(y).max().astype(jnp.float32)
+def _scaled_before(dtype: Any, x: Array, w: Array, sx: Array, sw: Array) -> Array:
+    return jax.lax.dot_general(x.astype(dtype) * sx.astype(dtype), w.astype(dtype) * sw.astype(dtype), _ALONG_ROWS)
 
 
-def w4a16(x: Array, codes: Array, scale: Array) -> tuple[Array]:
+def _scaled_after(x: Array, w: Array, sx: Array, sw: Array) -> Array:
+    return jax.lax.dot_general(x, w, _ALONG_ROWS, preferred_element_type=jnp.float32) * (sx * sw)
+
+
+def _fp8_relu_requant(product: Callable[..., Array]) -> Callable[..., tuple[Array, Array]]:
+    def layer(x: Array, w: Array, sx: Array, sw: Array, bias: Array, so: Array) -> tuple[Array, Array]:
+        y = product(x, w, sx, sw)
+        y = jnp.maximum(y + bias.astype(y.dtype), 0)
+        codes = jnp.clip(y * so.astype(y.dtype), -LARGEST_E4M3, LARGEST_E4M3).astype(jnp.float8_e4m3fn)
+        return codes, jnp.abs(y).max().astype(jnp.float32)
+
+    return layer
+
+
+def _w4a16(x: Array, codes: Array, scale: Array) -> tuple[Array]:
     groups = codes.astype(x.dtype).reshape(*scale.shape, GROUP) * scale[..., None]
-    return (x @ groups.reshape(codes.shape).T,)
+    return (jax.lax.dot_general(x, groups.reshape(codes.shape), _ALONG_ROWS),)
 
 
-_LAYERS: dict[str, Callable[..., Any]] = {layer.__name__: layer for layer in (fp8_relu_requant, w4a16)}
+# XLA's time depends on the spelling. Both compilers get the one that suits XLA best.
+_PRODUCTS = [*(functools.partial(_scaled_before, dtype) for dtype in (jnp.bfloat16, jnp.float32)), _scaled_after]
+_SPELLINGS: dict[str, list[Callable[..., Any]]] = {
+    "fp8_relu_requant": [_fp8_relu_requant(product) for product in _PRODUCTS],
+    "w4a16": [_w4a16],
+}
 
 
 def _to_jax(tensor: torch.Tensor) -> Array:
@@ -42,32 +57,36 @@ def _to_jax(tensor: torch.Tensor) -> Array:
     return (array.astype(jnp.int4) if dtype == jnp.int8 else array).block_until_ready()
 
 
-def _time(layer: Callable[..., Any], calls: list[tuple[Any, ...]]) -> tuple[float, Array]:
-    """Two calls of an executable with all the launches, less one, leaves the launches without the host's part."""
+@functools.cache
+def _stream_of_xla() -> torch.cuda.Stream:
+    streams = []
+    number = jnp.zeros(())
+    note = buffer_callback(lambda context, *buffers: streams.append(context.stream), jax.typeof(number))
+    jax.block_until_ready(jax.jit(note)(number))
+    return torch.cuda.ExternalStream(streams[0])
+
+
+def _time(layer: Callable[..., Any], data: Data, calls: list[tuple[Any, ...]]) -> tuple[float, torch.Tensor]:
     # Each launch has arguments of its own, or XLA would merge those that read the same arrays.
     executable = jax.jit(lambda calls: [layer(*arguments) for arguments in calls]).lower(calls).compile()
-
-    def seconds(count: int) -> float:
-        time.sleep(REST_SECONDS)
-        start = time.perf_counter()
-        results = [executable(calls) for _ in range(count)]
-        results[-1][-1][0].block_until_ready()
-        return time.perf_counter() - start
-
-    result = jax.block_until_ready(executable(calls))[0][0]
-    once, twice = zip(*((seconds(1), seconds(2)) for _ in range(_REPEATS)), strict=True)
-    return 1e6 * (statistics.median(twice) - statistics.median(once)) / len(calls), result
+    replay = functools.partial(executable, calls)
+    result = torch.from_dlpack(jax.block_until_ready(replay())[0][0].astype(jnp.float32).block_until_ready())
+    if not data.x.is_cuda:
+        return time_on_host(lambda: jax.block_until_ready(replay())) / len(calls), result
+    with torch.cuda.stream(_stream_of_xla()):
+        return time_replays(replay, hold=True) / len(calls), result
 
 
 def measure(case: Case, data: Data) -> Iterator[tuple[str, float, torch.Tensor]]:
     """Each contender's name, microseconds and first result."""
-    if case.family not in _LAYERS:
+    if case.family not in _SPELLINGS:
         return
-    layer = _LAYERS[case.family]
     x, rest, ring = jax.tree.map(_to_jax, (data.x, data.rest, data.ring))
+    calls = [(x, *ring[turn], *rest) for turn in data.turns()]
+    timings = {layer: _time(layer, data, calls) for layer in _SPELLINGS[case.family]}
+    layer = min(timings, key=lambda layer: timings[layer][0])
+    yield "XLA", *timings[layer]
+
     ours = fusemm.jax.jit(layer, constants=range(1, 1 + len(ring[0])), strict=True)
-    packed = [(ours.pack(x, *weights, *rest),) for weights in ring]
-    turns = data.turns(_SHORT_LAUNCHES) if case.m <= _FEW_TOKENS and data.x.is_cuda else data.turns()
-    for name, function, copies in (("fusemm.jax.jit", ours, packed), ("XLA", layer, ring)):
-        us, result = _time(function, [(x, *copies[turn], *rest) for turn in turns])
-        yield name, us, torch.from_dlpack(result.astype(jnp.float32).block_until_ready())
+    packed = [ours.pack(x, *weights, *rest) for weights in ring]
+    yield "fusemm.jax.jit", *_time(ours, data, [(x, packed[turn], *rest) for turn in data.turns()])

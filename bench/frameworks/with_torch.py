@@ -2,7 +2,6 @@
 
 import functools
 import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,9 +10,8 @@ import torch
 from torch import Tensor
 
 from .cases import E4M3, GROUP, LARGEST_E4M3, Case, Data
+from .timing import REPEATS, time_on_host, time_replays
 
-REST_SECONDS = 0.004
-_REPEATS = 9
 _HOST_CALLS = 500
 
 Launch = Callable[[], Any]
@@ -69,32 +67,14 @@ def _time_graph(launches: Sequence[Launch]) -> float:
     with torch.cuda.graph(graph):
         for launch in launches:
             launch()
-    start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    samples = []
-    for _ in range(_REPEATS):
-        time.sleep(REST_SECONDS)
-        graph.replay()
-        start.record()
-        graph.replay()
-        stop.record()
-        stop.synchronize()
-        samples.append(1e3 * start.elapsed_time(stop))
-    return float(statistics.median(samples)) / len(launches)
-
-
-def _time_host(launches: Sequence[Launch]) -> float:
-    start = time.perf_counter()
-    for launch in launches:
-        launch()
-    return 1e6 * (time.perf_counter() - start) / len(launches)
+    return time_replays(graph.replay) / len(launches)
 
 
 def measure(case: Case, data: Data) -> Iterator[tuple[str, float, Tensor]]:
     """Each contender's name, microseconds and first result."""
     for name, copies in _contenders(case, data):
         result = [launch() for launch in copies][-1]
-        launches = [copies[turn] for turn in data.turns()]
-        us = _time_graph(launches) if data.x.is_cuda else _time_host(launches)
+        us = _time_graph([copies[turn] for turn in data.turns()]) if data.x.is_cuda else time_on_host(copies[0])
         yield name, us, result[0] if isinstance(result, tuple) else result
 
 
@@ -104,9 +84,9 @@ def measure_host(case: Case, data: Data) -> dict[str, float]:
     theirs = functools.partial(torch._scaled_mm, x, weight.T, sx, sw, out_dtype=torch.bfloat16)
     calls = {"fusemm.torch.linear": _operator(case, Data(x, data.ring[:1], data.rest))[0], "torch._scaled_mm": theirs}
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(_REPEATS):
+    for _ in range(REPEATS):
         for name, call in calls.items():
-            samples[name].append(_time_host([call] * (_HOST_CALLS if x.is_cuda else 2)))
+            samples[name].append(time_on_host(call, _HOST_CALLS if x.is_cuda else 1))
             if x.is_cuda:
                 torch.cuda.synchronize()
     return {name: statistics.median(times) for name, times in samples.items()}

@@ -36,6 +36,25 @@ def test_the_manuals_mlp(device):
     assert (got - x - want).norm() < 0.1 * want.norm()  # Four roundings to E4M3.
 
 
+def test_the_manuals_compiled_layer(capsys):
+    names = {}
+    exec(
+        python_blocks("docs/torch_compile.md")[0].replace('"fusemm")', '"fusemm", options={"fallback": "eager"})'),
+        names,
+    )
+    want = names["model"](names["x"]).float()
+    assert (names["y"] - want).norm() < 0.02 * want.norm()
+    assert "bf16 times s4" in capsys.readouterr().out
+
+
+def test_the_manuals_jax_layer(capsys):
+    pytest.importorskip("jax")
+    names = {}
+    exec(python_blocks("docs/jax.md")[0], names)
+    assert (names["y"] == 17).all()
+    assert "bf16 times s4" in capsys.readouterr().out
+
+
 def test_importing_fusemm_imports_no_framework():
     script = "import sys, fusemm; print(*{'torch', 'jax', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
