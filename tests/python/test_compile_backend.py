@@ -146,7 +146,8 @@ class Block(nn.Module):
 def test_the_rest_stays_with_pytorch(device):
     block, x = Block().to(device, BF16), half(2, 5, 32).to(device)
     eager = copy.deepcopy(block)
-    assert_near((compiled(block)(x), block.peak), (eager(x), eager.peak))
+    ours = compiled(block, fallback="inductor" if device == "cuda" else "eager")
+    assert_near((ours(x), block.peak), (eager(x), eager.peak))
 
     explanation = fusemm.explain(block, x, target="sm_90")
     assert [step["kind"] for step in explanation.steps] == ["matmul"] * 4
