@@ -4,13 +4,12 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import fusemm.jax
 import jax
 import jax.numpy as jnp
 import torch
 from jax import Array
 from jax.experimental.buffer_callback import buffer_callback
-
-import fusemm.jax
 
 from .cases import GROUP, LARGEST_E4M3, Case, Data
 from .timing import time_on_host, time_replays
@@ -42,7 +41,11 @@ def _w4a16(x: Array, codes: Array, scale: Array) -> tuple[Array]:
 
 
 # XLA's time depends on the spelling. Both compilers get the one that suits XLA best.
-_PRODUCTS = [*(functools.partial(_scaled_before, dtype) for dtype in (jnp.bfloat16, jnp.float32)), _scaled_after]
+_PRODUCTS: list[Callable[..., Array]] = [
+    functools.partial(_scaled_before, jnp.bfloat16),
+    functools.partial(_scaled_before, jnp.float32),
+    _scaled_after,
+]
 _SPELLINGS: dict[str, list[Callable[..., Any]]] = {
     "fp8_relu_requant": [_fp8_relu_requant(product) for product in _PRODUCTS],
     "w4a16": [_w4a16],
@@ -70,7 +73,9 @@ def _time(layer: Callable[..., Any], data: Data, calls: list[tuple[Any, ...]]) -
     # Each launch has arguments of its own, or XLA would merge those that read the same arrays.
     executable = jax.jit(lambda calls: [layer(*arguments) for arguments in calls]).lower(calls).compile()
     replay = functools.partial(executable, calls)
-    result = torch.from_dlpack(jax.block_until_ready(replay())[0][0].astype(jnp.float32).block_until_ready())
+    result = torch.utils.dlpack.from_dlpack(
+        jax.block_until_ready(replay())[0][0].astype(jnp.float32).block_until_ready()
+    )
     if not data.x.is_cuda:
         return time_on_host(lambda: jax.block_until_ready(replay())) / len(calls), result
     with torch.cuda.stream(_stream_of_xla()):

@@ -82,7 +82,8 @@ def measure_host(case: Case, data: Data) -> dict[str, float]:
     """Microseconds that an eager call keeps the host busy. The case is so small that the GPU keeps up."""
     x, (weight,), (sx, sw) = data.x, data.ring[0], data.rest
     theirs = functools.partial(torch._scaled_mm, x, weight.T, sx, sw, out_dtype=torch.bfloat16)
-    calls = {"fusemm.torch.linear": _operator(case, Data(x, data.ring[:1], data.rest))[0], "torch._scaled_mm": theirs}
+    (ours,) = _operator(case, Data(x, data.ring[:1], data.rest))
+    calls: dict[str, Launch] = {"fusemm.torch.linear": ours, "torch._scaled_mm": theirs}
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(REPEATS):
         for name, call in calls.items():

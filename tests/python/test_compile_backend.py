@@ -290,6 +290,7 @@ def test_over_inductor(device):
 def test_inductors_cuda_graphs_see_changed_weights(gpu):
     layer, (x,) = placed(int4_in_int8, 8, gpu)
     ours = torch.compile(layer, backend="fusemm", mode="reduce-overhead")
+    fusemm.torch.warm_up(lambda tokens: ours(x), [8], progress=False)
     for _ in range(2):
         for _ in range(4):
             assert_near(ours(x), layer(x))

@@ -4,12 +4,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import fusemm
 import pytest
 import torch
-from layers import randn
-
-import fusemm
 from fusemm import _libraries
+from layers import randn
 
 ROOT = Path(__file__).parents[2]
 

@@ -4,15 +4,14 @@ import json
 import subprocess
 import sys
 
+import fusemm
+import fusemm.torch as ft
 import numpy as np
 import pytest
 import torch
 from layers import assert_same_bits, dtype_of, operands, randn
 from safetensors.torch import load_file, save_file
 from spellings import BF16, E4M3, GROUP, Layer, codes, fp8, half, scales
-
-import fusemm
-import fusemm.torch as ft
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy

@@ -27,7 +27,7 @@ def block_sizes(block: Sequence[int] | None, shape: Sequence[int]) -> list[int]:
 
 def block_count(extent: int, size: int) -> int:
     """`extent` may be symbolic."""
-    return (extent + size - 1) // size if size else torch.sym_min(extent, 1)  # type: ignore[no-untyped-call]
+    return (extent + size - 1) // size if size else torch.sym_min(extent, 1)
 
 
 @dataclass

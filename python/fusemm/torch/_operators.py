@@ -14,7 +14,7 @@ from .. import _core
 from .._core import Value
 from ._runtime import DTYPES, FRAMEWORK, Trace, dispatcher
 
-LIBRARY: Any = torch.library.Library("fusemm", "FRAGMENT")  # type: ignore[no-untyped-call]
+LIBRARY: Any = torch.library.Library("fusemm", "FRAGMENT")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
 from typing import Any
 
 import torch
@@ -82,7 +81,10 @@ def compile_over_eager(module: GraphModule, inputs: Sequence[Any], split: Splitt
 
 
 def _choices_from(options: dict[str, Any]) -> Choices:
-    choices = Choices(**{field.name: options.pop(field.name) for field in fields(Choices) if field.name in options})
+    """Takes ours out of the options."""
+    replays = options.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs)
+    ours = {name: options.pop(name) for name in ("strict", "pack", "precision") if name in options}
+    choices = Choices(**ours, replays=replays)
     if not isinstance(choices.strict, bool) or not isinstance(choices.pack, bool):
         raise TypeError("the options strict and pack must be True or False")
     if choices.precision not in (None, "fast", "precise"):
@@ -108,12 +110,11 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any], mode: str | None, 
         raise ValueError(f"without Inductor, the options {', '.join(rest)} mean nothing")
     else:
         compiled = compile_over_eager(module, inputs, split)
-    replays = rest.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs)
 
     def run(*arguments: Any) -> Any:
         if split.outside and (choices.strict or _settings.current().strict):
             raise _strict_error(split.outside)
-        if replays and not weights.follow_for_replay(arguments):
+        if choices.replays and not weights.follow_for_replay(arguments):
             raise _core.Error("new weights need other kernels than the CUDA graph has; call torch.compiler.reset()")
         return compiled(*arguments)
 

@@ -24,6 +24,7 @@ class Choices:
     strict: bool = False
     pack: bool = True
     precision: str | None = None
+    replays: bool = False  # Whether Inductor captures the calls in CUDA graphs.
 
 
 @dataclass(eq=False)
@@ -39,7 +40,7 @@ _MOST_DIGESTS = 1 << 16
 
 def register(region: Region, choices: Choices) -> str:
     """The name by which a graph calls the region. It is the same in every process, as Inductor's caches need."""
-    key = "-".join([region.key, *["strict"] * choices.strict, *filter(None, [choices.precision])])
+    key = f"{region.key} {choices}"
     _ENTRIES.setdefault(key, _Entry(region, choices))
     return key
 
@@ -84,7 +85,8 @@ def _run(key: str, inputs: list[Tensor], weights: list[Tensor], sizes: list[int]
     packings = packings_of(weights)
     narrow = packings.narrow(entry.region, weights)
     arguments = entry, inputs, sizes, types, narrow
-    if _runtime.is_recording():
+    # Inductor captures its second call, so there even a warm-up must pack.
+    if _runtime.is_recording() and not entry.choices.replays:
         return _dispatch(*arguments, weights[0])
 
     layouts = [(tensor.shape, tensor.stride(), tensor.data_ptr() % 16) for tensor in inputs]
