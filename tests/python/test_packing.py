@@ -57,7 +57,9 @@ def test_on_a_gpu_the_packing_depends_on_neither_tokens_nor_epilogue(name, gate,
     x, weight = operands(name, (1, 256), (512, 256))
     packed = ft.pack(weight, input_dtype=dtype_of(x), gate=gate)
     with _runtime.recording() as traces:
-        for m, (bias, quantize) in zip([1, 7, 300, 40], itertools.product([None, randn(512)], [None, BLOCKS]), strict=True):
+        for m, (bias, quantize) in zip(
+            [1, 7, 300, 40], itertools.product([None, randn(512)], [None, BLOCKS]), strict=True
+        ):
             x = FORMATS[name][0](randn(m, 256))
             ft.linear(x, packed, bias, residual=randn(m, 256 if gate else 512) if m == 300 else None, quantize=quantize)
     plain = _packing.layer_of(_format.parse(packed.format), torch.device("cpu"))

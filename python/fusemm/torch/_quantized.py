@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
+from torch.fx._pytree import register_pytree_flatten_spec
 from torch.utils import _pytree
 
 
@@ -103,6 +104,7 @@ def register_pytree(kind: type, tensors: tuple[str, ...]) -> None:
         serialized_type_name=f"fusemm.torch.{kind.__name__}",
         flatten_with_keys_fn=flatten_with_keys,
     )
+    register_pytree_flatten_spec(kind, lambda value, spec: flatten(value)[0])  # Older releases of PyTorch need both.
 
 
 register_pytree(Quantized, ("codes", "scale", "zero", "offset", "order"))
