@@ -14,8 +14,7 @@ from typing import Any
 
 import fusemm.torch
 import torch
-import transformers
-from model import llama_8b
+from model import random_model
 from safetensors.torch import save_file
 
 GROUP = 128
@@ -55,8 +54,7 @@ def main() -> int:
     if not torch.cuda.is_available():
         parser.error("it needs a GPU")
 
-    with torch.device("meta"):
-        shapes: Any = transformers.AutoModelForCausalLM.from_config(llama_8b(args.layers))
+    shapes = random_model(args.layers, "meta")
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(shapes, Path(folder))
         torch.cuda.reset_peak_memory_stats()

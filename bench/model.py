@@ -6,7 +6,6 @@ torch.compile, and the whole step, from a token to the next, is replayed as one 
 """
 
 import argparse
-import copy
 import csv
 import statistics
 import sys
@@ -18,6 +17,7 @@ from typing import Any
 import fusemm.torch
 import torch
 import transformers
+from fusemm.torch._models import attention
 
 VARIANTS = ["bf16", "int4", "fp8", "bf16-attention", "fp8-block"]
 SAMPLES, STEPS = 5, 8
@@ -39,15 +39,17 @@ def llama_8b(layers: int) -> Any:
     )
 
 
-def build(config: Any, variant: str, device: str) -> Any:
+def random_model(layers: int, device: str) -> Any:
     torch.manual_seed(0)
+    factory: Any = transformers.AutoModelForCausalLM
     with torch.device(device):
-        model: Any = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config))
-    if variant == "bf16-attention":
-        # Shows how much of the gain comes from attention alone.
-        from fusemm.torch._models import attention
+        return factory.from_config(llama_8b(layers))
 
-        attention.install(model)
+
+def build(layers: int, variant: str) -> Any:
+    model = random_model(layers, "cuda")
+    if variant == "bf16-attention":
+        attention.install(model)  # Shows how much of the gain comes from attention alone.
     elif variant != "bf16":
         fusemm.torch.quantize(model, variant, progress=False)
     return model.eval()
@@ -142,7 +144,7 @@ def main() -> None:
     baseline: dict[int, float] = {}
     for variant in sorted(args.variant, key=VARIANTS.index):
         torch.compiler.reset()
-        model = build(llama_8b(args.layers), variant, "cuda")
+        model = build(args.layers, variant)
         compile_layers(model)
         for batch in args.batch:
             with torch.no_grad():

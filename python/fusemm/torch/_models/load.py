@@ -87,6 +87,7 @@ class _CheckpointSource:
 def _skeleton(config: Any, dtype: torch.dtype) -> Any:
     """Parameters take no memory. Buffers such as the rotary frequencies, which no checkpoint holds, are real."""
     thread = threading.get_ident()
+    factory: Any = transformers.AutoModelForCausalLM
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
         if parameter is None or parameter.is_meta or threading.get_ident() != thread:
@@ -94,7 +95,7 @@ def _skeleton(config: Any, dtype: torch.dtype) -> Any:
         return nn.Parameter(parameter.to("meta"), requires_grad=False)
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+        return factory.from_config(config, dtype=dtype, trust_remote_code=False)
 
 
 def _renaming(model: Any) -> Callable[[str], str]:
