@@ -66,7 +66,8 @@ def compile_case(case: Case, overlap: bool) -> torch.Tensor:
     """Compiles the one kernel that Humming's heuristics pick; left alone, it would compile those of every M."""
     layer = layer_of(case.family, case.n, case.k)
     tuning = tune.get_heuristics_config(layer, shape_m=case.m) | {"use_pdl": overlap}
-    return kernel.HummingKernel.prepare_kernels(layer.to_str(), DENSE, json.dumps(tuning))
+    kernels: torch.Tensor = kernel.HummingKernel.prepare_kernels(layer.to_str(), DENSE, json.dumps(tuning))
+    return kernels
 
 
 def spread(size: int, count: int) -> torch.Tensor:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -48,7 +48,7 @@ def platform_of(arrays: Iterable[Any]) -> str:
     """Where these arrays are, or else where JAX runs by default: "cpu" or "cuda"."""
     concrete = [array for array in arrays if is_concrete(array)]
     placed = next((array for array in concrete if array.committed), None)
-    device = jax.config.jax_default_device if placed is None else next(iter(placed.devices()))
+    device = cast(Any, jax.config).jax_default_device if placed is None else next(iter(placed.devices()))
     platform = jax.default_backend() if device is None else getattr(device, "platform", device)
     if platform not in ("cpu", "gpu", "cuda"):
         raise ValueError(f"fusemm runs on the CPU and on NVIDIA GPUs, not on {platform}")

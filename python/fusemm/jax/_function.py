@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import jax
 
@@ -189,7 +189,7 @@ def _pack(loaded: Loaded, constants: Sequence[Any]) -> jax.Array:
         raise TypeError("pack needs the values of the constant arguments, not only their types")
     if loaded.packed_bytes == 0 or any(isinstance(constant, jax.core.Tracer) for constant in constants):
         return loaded.pack(constants)
-    device = jax.config.jax_default_device
+    device = cast(Any, jax.config).jax_default_device
     if platform_of(()) != loaded.platform:
         device = jax.local_devices(backend=loaded.platform)[0]
 
