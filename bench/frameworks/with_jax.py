@@ -17,39 +17,19 @@ from .timing import time_on_host, time_replays
 _ALONG_ROWS = (((1,), (1,)), ((), ()))
 
 
-def _scaled_before(dtype: Any, x: Array, w: Array, sx: Array, sw: Array) -> Array:
-    return jax.lax.dot_general(x.astype(dtype) * sx.astype(dtype), w.astype(dtype) * sw.astype(dtype), _ALONG_ROWS)
+def fp8_relu_requant(x: Array, w: Array, sx: Array, sw: Array, bias: Array, so: Array) -> tuple[Array, Array]:
+    """In f32, for which XLA calls cuBLASLt's FP8 product. Spelled in bf16, it may multiply in bf16."""
+    y = jax.lax.dot_general(x.astype(jnp.float32) * sx, w.astype(jnp.float32) * sw, _ALONG_ROWS)
+    y = jnp.maximum(y + bias.astype(jnp.float32), 0)
+    return jnp.clip(y * so, -LARGEST_E4M3, LARGEST_E4M3).astype(jnp.float8_e4m3fn), jnp.abs(y).max()
 
 
-def _scaled_after(x: Array, w: Array, sx: Array, sw: Array) -> Array:
-    return jax.lax.dot_general(x, w, _ALONG_ROWS, preferred_element_type=jnp.float32) * (sx * sw)
-
-
-def _fp8_relu_requant(product: Callable[..., Array]) -> Callable[..., tuple[Array, Array]]:
-    def layer(x: Array, w: Array, sx: Array, sw: Array, bias: Array, so: Array) -> tuple[Array, Array]:
-        y = product(x, w, sx, sw)
-        y = jnp.maximum(y + bias.astype(y.dtype), 0)
-        codes = jnp.clip(y * so.astype(y.dtype), -LARGEST_E4M3, LARGEST_E4M3).astype(jnp.float8_e4m3fn)
-        return codes, jnp.abs(y).max().astype(jnp.float32)
-
-    return layer
-
-
-def _w4a16(x: Array, codes: Array, scale: Array) -> tuple[Array]:
+def w4a16(x: Array, codes: Array, scale: Array) -> tuple[Array]:
     groups = codes.astype(x.dtype).reshape(*scale.shape, GROUP) * scale[..., None]
     return (jax.lax.dot_general(x, groups.reshape(codes.shape), _ALONG_ROWS),)
 
 
-# XLA's time depends on the spelling. Both compilers get the one that suits XLA best.
-_PRODUCTS: list[Callable[..., Array]] = [
-    functools.partial(_scaled_before, jnp.bfloat16),
-    functools.partial(_scaled_before, jnp.float32),
-    _scaled_after,
-]
-_SPELLINGS: dict[str, list[Callable[..., Any]]] = {
-    "fp8_relu_requant": [_fp8_relu_requant(product) for product in _PRODUCTS],
-    "w4a16": [_w4a16],
-}
+_LAYERS: dict[str, Callable[..., Any]] = {layer.__name__: layer for layer in (fp8_relu_requant, w4a16)}
 
 
 def _to_jax(tensor: torch.Tensor) -> Array:
@@ -84,13 +64,11 @@ def _time(layer: Callable[..., Any], data: Data, calls: list[tuple[Any, ...]]) -
 
 def measure(case: Case, data: Data) -> Iterator[tuple[str, float, torch.Tensor]]:
     """Each contender's name, microseconds and first result."""
-    if case.family not in _SPELLINGS:
+    if case.family not in _LAYERS:
         return
     x, rest, ring = jax.tree.map(_to_jax, (data.x, data.rest, data.ring))
-    calls = [(x, *ring[turn], *rest) for turn in data.turns()]
-    timings = {layer: _time(layer, data, calls) for layer in _SPELLINGS[case.family]}
-    layer = min(timings, key=lambda layer: timings[layer][0])
-    yield "XLA", *timings[layer]
+    layer = _LAYERS[case.family]
+    yield "XLA", *_time(layer, data, [(x, *ring[turn], *rest) for turn in data.turns()])
 
     ours = fusemm.jax.jit(layer, constants=range(1, 1 + len(ring[0])), strict=True)
     packed = [ours.pack(x, *weights, *rest) for weights in ring]

@@ -180,7 +180,8 @@ nb::list handlers() {
   add("fusemm_pack", "cpu", handler<pack, Device::Cpu>);
   add("fusemm_pack", "CUDA", handler<pack, Device::Cuda>);
   add("fusemm_run", "cpu", handler<run, Device::Cpu>);
-  add("fusemm_run", "CUDA", handler<run, Device::Cuda, kCapturable>);
+  add("fusemm_run", "CUDA", handler<run, Device::Cuda>);
+  add("fusemm_run_capturable", "CUDA", handler<run, Device::Cuda, kCapturable>);
   return list;
 }
 

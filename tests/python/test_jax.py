@@ -158,7 +158,8 @@ def test_inside_scan_and_vmap():
     assert_near(got, functools.reduce(int4_reference, layers, x))
 
 
-def test_many_calls_with_workspace_and_counters_in_one_executable():
+@pytest.mark.parametrize("overlap", [True, False], ids=["launched", "captured"])
+def test_many_calls_with_workspace_and_counters_in_one_executable(overlap):
     def layer(x, w):
         y = jnp.tanh(x) @ w
         return y / jnp.abs(y).max()
@@ -167,7 +168,9 @@ def test_many_calls_with_workspace_and_counters_in_one_executable():
     chain = jax.jit(lambda x, w: functools.reduce(lambda x, _: ours(x, w), range(6), x))
     for _ in range(3):
         x = normal(40, K, dtype=jnp.float32)
-        np.testing.assert_array_equal(chain(x, w), functools.reduce(lambda x, _: ours(x, w), range(6), x))
+        with fusemm.options(overlap=overlap):
+            got = chain(x, w)
+        np.testing.assert_array_equal(got, functools.reduce(lambda x, _: ours(x, w), range(6), x))
     assert_near(ours(x, w), layer(x, w))
 
 

@@ -68,6 +68,7 @@ class Loaded:
     packing: str
     packed_bytes: int
     workspace_bytes: int
+    overlaps: bool
 
     def pack(self, constants: Sequence[Any]) -> jax.Array:
         if self.packed_bytes == 0:
@@ -77,7 +78,9 @@ class Loaded:
     def run(self, inputs: Sequence[Any], packed: Any, results: Sequence[jax.ShapeDtypeStruct]) -> list[jax.Array]:
         workspace = [_bytes(self.workspace_bytes + _WORKSPACE_ALIGNMENT)] if self.workspace_bytes else []
         operands = [*inputs, packed] if self.packed_bytes else inputs
-        return self._call("fusemm_run", [*results, *workspace], operands)[: len(results)]
+        # XLA captures each foreign call as a CUDA graph of its own, and kernels of two graphs cannot overlap.
+        handler = "fusemm_run_capturable" if self.platform == "cuda" and not self.overlaps else "fusemm_run"
+        return self._call(handler, [*results, *workspace], operands)[: len(results)]
 
     def _call(self, handler: str, results: Sequence[jax.ShapeDtypeStruct], operands: Sequence[Any]) -> list[jax.Array]:
         if not results:
@@ -124,4 +127,4 @@ def _load(
     if any(program.packing != first.packing for program in programs):
         raise _core.Error("the GPUs pack weights differently; show JAX only those of one kind")
     workspace_bytes = 0 if platform == "cpu" else max(program.workspace_bytes for program in programs)
-    return Loaded(key, platform, first.packing, first.packed_bytes, workspace_bytes)
+    return Loaded(key, platform, first.packing, first.packed_bytes, workspace_bytes, settings.overlap)
