@@ -10,11 +10,11 @@ namespace fusemm::device {
 
 struct ExchangeBarriers {
   Barrier drained;   ///< All the tile's blocks are done with their rings, which now take the sums.
-  Barrier received;  ///< Ours are there.
+  Barrier received;  ///< The other blocks' are here.
 
-  DEVICE void init(int split, int consumer_warps) {
-    drained.init(split * consumer_warps);
-    received.init(consumer_warps);
+  DEVICE void init(int split) {
+    drained.init(split);
+    received.init(1);
   }
 };
 
@@ -60,9 +60,11 @@ class Exchange {
 
   /// Called by every consumer thread. Returns when this block has all the sums that it owns.
   DEVICE void share(const Sums<C>& sums, int warp) const {
+    if (threadIdx.x == 0) barriers_.received.arrive_expecting((split_ - 1) * owned_ * C::kLeft * 32);
     if (place_.schedule.exchange_offset == 0) {
-      if (lane_index() < split_) barriers_.drained.arrive_in(rank_of(lane_index()));
-      barriers_.drained.wait(0);
+      sync_consumers();
+      if (threadIdx.x < split_) barriers_.drained.arrive_in(rank_of(threadIdx.x));
+      if (split_ > 1) barriers_.drained.wait(0);
     }
 
     // Packed weights have their rows g and g + 8 in adjacent columns.
@@ -83,9 +85,8 @@ class Exchange {
         place += kOctetBytes;
       }
     }
-    __syncwarp();
-    if (lane_index() == 0) barriers_.received.arrive_expecting(warp == 0 ? (split_ - 1) * owned_ * C::kLeft * 32 : 0);
-    barriers_.received.wait(0);
+    sync_consumers();
+    if (split_ > 1) barriers_.received.wait(0);
   }
 
   /// The owned sums come in this many patches for each thread of one warp.
@@ -105,6 +106,8 @@ class Exchange {
   }
 
  private:
+  static DEVICE void sync_consumers() { sync_threads(1, C::kConsumers * kWarpgroup); }
+
   DEVICE auto total(const char* first_senders) const {
     auto values = *reinterpret_cast<const typename Patch::Values*>(first_senders);
     ROLLED

@@ -35,7 +35,7 @@ DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, c
   if (schedule.handover_steps == 0) allow_next_kernel();
   if (warp == 0) shared.ring.init(schedule.stages, place.team() * kConsumerWarps);
   if (threadIdx.x == 32) {
-    shared.exchange.init(place.split(), kConsumerWarps);
+    shared.exchange.init(place.split());
     shared.vectors_ready.init(kVectorThreads);
     shared.scales.init();
     C::Left::prepare(operands.left);
