@@ -9,8 +9,6 @@ namespace {
 
 /// The share of the SMs that clusters of each size can use: a cluster lies within one group of at most 18.
 constexpr std::array kUsableShare{0.0, 1.0, 1.0, 0.89, 0.91, 0.84, 0.78, 0.8, 0.91};
-/// What L2 holds while other data stream through it. Each of its halves has a copy.
-constexpr double kKeptBytes = 24e6;
 
 using Load = std::array<Share, 2>;
 
@@ -91,7 +89,7 @@ class Estimate {
         sms_(std::floor(problem.target.sm_count * kUsableShare.at(config.cluster_size()))),
         rounds_(std::ceil(blocks_ / sms_)),
         waves_(std::ceil(rounds_ / config.residents)),
-        early_(problem.overlap ? std::clamp(problem.target.sm_count * config.residents / blocks_ - 1, 0.0, 1.0) : 0),
+        early_(problem.overlap ? std::clamp(sms_ * config.residents / blocks_ - 1, 0.0, 1.0) : 0),
         ring_steps_(std::min<double>(steps_, layout.stages)),
         token_bytes_(
             static_cast<double>(std::min<int64_t>(problem.m, config.tokens()) * config.depth * problem.token_bytes())),

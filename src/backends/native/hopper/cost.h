@@ -6,38 +6,41 @@
 
 namespace fusemm::native::hopper {
 
+/// What L2 holds while other data stream through it. Each of its halves has a copy.
+inline constexpr double kKeptBytes = 24e6;
+
 /// The model's constants, fitted to an H100 over many shapes (docs/kernels.md). Times are in nanoseconds.
 struct Machine {
   // Tensor cores, for one instruction: by its right rows, by the shared memory that it reads, and a promotion.
-  double mma_per_row = 0.224;
-  double mma_per_read_byte = 0.00568;
-  double promotion_per_row = 0.0228;
-  double scaling_per_row = 0.0153, fine_scaling_per_row = 0.291;  ///< More, with a scale for each granule or each row.
+  double mma_per_row = 0.225;
+  double mma_per_read_byte = 0.00567;
+  double promotion_per_row = 0.0231;
+  double scaling_per_row = 0.0149, fine_scaling_per_row = 0.286;  ///< More, with a scale for each granule or each row.
   // Decoding 4-bit weights, for one word in each thread of a warpgroup.
-  double half_word = 15.8, half_word_per_token = 0.147;
-  double fp8_word = 14.2, fp8_word_per_token = 0.0919;
+  double half_word = 15.6, half_word_per_token = 0.138;
+  double fp8_word = 14.2, fp8_word_per_token = 0.0853;
   // What one warpgroup cannot hide by itself, for each stage and for each of its instructions.
-  double stage_latency = 44.8, mma_latency = 3.94, promotion_latency = 12.1;
+  double stage_latency = 47, mma_latency = 4.47, promotion_latency = 10.4;
   // Memory.
-  double sm_bytes_per_ns = 151;
-  double load_latency = 735, miss_latency = 357;  ///< From L2, and more from the card's memory.
-  double short_run_penalty = 0.0125;              ///< Of reading weights 128 bytes at a time.
-  double reread_penalty = 0.251;        ///< Of several clusters asking for the same weights at about the same time.
-  double starving_bytes = 441000;       ///< With only so much asked for at a time, the memory has half its speed.
-  double power_per_l2_byte = 1.25e-05;  ///< Traffic takes power, which a busy card then lacks for its clock.
-  double power_per_reread_byte = 8.96e-05;
+  double sm_bytes_per_ns = 169;
+  double load_latency = 724, miss_latency = 361;  ///< From L2, and more from the card's memory.
+  double short_run_penalty = 0.0124;              ///< Of reading weights 128 bytes at a time.
+  double reread_penalty = 0.234;        ///< Of several clusters asking for the same weights at about the same time.
+  double starving_bytes = 556000;       ///< With only so much asked for at a time, the memory has half its speed.
+  double power_per_l2_byte = 1.37e-05;  ///< Traffic takes power, which a busy card then lacks for its clock.
+  double power_per_reread_byte = 9.34e-05;
   /// The memory waits for these shares of each tile's end, and of the last tile's multiplying.
-  double stalled_share = 0.261, tail_share = 0.212;
+  double stalled_share = 0.316, tail_share = 0.188;
   // Ends of a tile, and of the kernel.
-  double staged_per_byte = 0.0235, scattered_per_element = 0.0545, per_slice = 37.2, tile_overhead = 444;
-  double exchange_per_element = 0.257, per_split = 239;
-  double tiled_cluster = 608, streamed_cluster = 289, tiled_cold_start = 946, streamed_cold_start = 2470;
-  double launch = 517, shared_start = 185, crowding = 702;
+  double staged_per_byte = 0.0219, scattered_per_element = 0.054, per_slice = 33.7, tile_overhead = 470;
+  double exchange_per_element = 0.251, per_split = 230;
+  double tiled_cluster = 617, streamed_cluster = 295, tiled_cold_start = 898, streamed_cold_start = 2210;
+  double launch = 545, shared_start = 211, crowding = 729;
   /// The memory idles between two kernels, unless the second has about this much to preload.
-  double memory_pause = 1180, bridging_bytes = 1.05e+07;
-  double preload_share = 0.179;  ///< Of the time of those loads, for which they hold up the kernel before.
+  double memory_pause = 1190, bridging_bytes = 9.01e+06;
+  double preload_share = 0.155;  ///< Of the time of those loads, for which they hold up the kernel before.
   /// Limits that are close add up somewhat: they combine as norms of these orders, within an SM and over the card.
-  double softness = 5.07, outer_softness = 7.96;
+  double softness = 5.27, outer_softness = 8.9;
 };
 
 /// `batch` products of `m` tokens each. A load is a list of these.

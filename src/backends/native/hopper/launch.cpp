@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/native/hopper/cost.h"
 #include "backends/native/hopper/source.h"
 #include "cuda/kernel.h"
 #include "cuda/tensor_map.h"
@@ -95,6 +96,8 @@ Feed dense_feed(const Dense& operand, int rows, const Config& config, bool on_le
   return {{whole, edge}, boxes * whole.bytes(), source};
 }
 
+bool shares_rows(const Problem& problem) { return problem.groups && !problem.groups->masked; }
+
 Feed weight_feed(const Problem& problem, const Config& config, const Layout& layout) {
   Feed whole;
   bool immutable = true;
@@ -108,13 +111,15 @@ Feed weight_feed(const Problem& problem, const Config& config, const Layout& lay
     immutable &= feed.source.immutable != 0;
   }
   whole.source.immutable = immutable ? 1 : 0;
-  // Weights that pass by only once should not push out what is read again.
+  // Weights that pass by only once should not push out what is read again. But results that overflow L2 would then
+  // take all of it, and weights would be dropped between the fetch of a line and that of its neighbour.
   const bool batches_share = problem.batch > 1 && whole.source.batch_step == 0;
-  if ((problem.groups || layout.token_clusters == 1) && !batches_share) whole.source.cache_policy = kEvictFirst;
+  const int64_t results = (shares_rows(problem) ? 1 : problem.batch) * problem.m * problem.n;
+  const bool results_fit = static_cast<double>(results) * problem.result_bytes <= kKeptBytes;
+  if ((problem.groups || layout.token_clusters == 1) && !batches_share && results_fit)
+    whole.source.cache_policy = kEvictFirst;
   return whole;
 }
-
-bool shares_rows(const Problem& problem) { return problem.groups && !problem.groups->masked; }
 
 /// With groups, as many as any counts can make.
 int64_t job_count(const Problem& problem, const Layout& layout) {
