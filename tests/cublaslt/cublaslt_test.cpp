@@ -291,6 +291,19 @@ TEST(CublasLt, TakesDequantizedOperandsAsJaxWritesThem) {
   EXPECT_THAT(test::offer_of("cublaslt", graph), HasSubstr("->bf16 TN fast scales bias"));
 }
 
+TEST(CublasLt, ScalesAnIntegerSumOnlyWhenAskedAndThenWarns) {
+  const auto explained = [](double scale, const std::string& backend) {
+    const Epilogue epilogue = [=](Graph&, const Value& sum) { return convert(sum, F32) * scale; };
+    const Graph graph = graph_of({.a = S8, .b = S8, .sum = S32, .m = 9, .n = 358, .k = 512}, epilogue);
+    return explain(graph, {.target = "sm_90", .backend = backend, .use_tuning_records = false});
+  };
+  EXPECT_THAT(explained(1, "cublaslt").warnings, testing::IsEmpty());
+  EXPECT_THAT(explained(1e-5, "cublaslt").warnings, testing::ElementsAre(HasSubstr("rounds the parts")));
+  const Explanation chosen = explained(1e-5, "");
+  EXPECT_EQ(chosen.steps.at(0).backend, "native");
+  EXPECT_THAT(chosen.json(), HasSubstr("rounds the parts"));
+}
+
 TEST(GpuCublasLt, RunsItsMenu) {
   SKIP_WITHOUT_GPU();
   if (!cuda::current_target().is_hopper()) GTEST_SKIP() << "the menu is Hopper's";
@@ -318,17 +331,6 @@ TEST(GpuCublasLt, RunsEveryDenseProduct) {
   for (const Product& product : dense_products())
     cases.push_back(forced_case("cublaslt", product.name(), graph_of(product)));
   cases.push_back(forced_case("cublaslt", "a sum long enough to split", graph_of({.m = 8, .n = 64, .k = 16384})));
-  expect_all_match_oracle(cases);
-}
-
-TEST(GpuCublasLt, ScalesAnIntegerSumOnlyOnceItIsWhole) {
-  SKIP_WITHOUT_GPU();
-  const Epilogue scale = [](Graph&, const Value& sum) { return convert(sum, F32) * 1e-5; };
-  std::vector<Case> cases;
-  for (const int64_t k : {512, 8192}) {
-    const Product product{.a = S8, .b = S8, .sum = S32, .m = 9, .n = 358, .k = k};
-    cases.push_back(forced_case("cublaslt", product.name(), graph_of(product, scale)));
-  }
   expect_all_match_oracle(cases);
 }
 

@@ -18,6 +18,12 @@ plan::Slowdown slowdown_of(const Call& call) {
   return {};
 }
 
+// For an f32 result the library sums s8 products as floats, in parts, and scales each part.
+std::string hazard_of(const Call& call) {
+  if (call.a.dtype != DType::S8 || (call.alpha == 1 && !call.c)) return "";
+  return "cuBLASLt rounds the parts of an integer sum that it scales or adds to";
+}
+
 }  // namespace
 
 plan::Offer offer(const plan::Request& request) {
@@ -31,6 +37,7 @@ plan::Offer offer(const plan::Request& request) {
     offer.candidates.push_back({.kernel = format("cublasLtMatmul {} heuristic={}", describe(call), rank),
                                 .estimated_us = us * (1 + 0.1 * rank),
                                 .scratch_bytes = scratch_bytes,
+                                .hazard = hazard_of(call),
                                 .load = [=] { return load(call, rank, scratch_bytes); }});
   }
   return offer;

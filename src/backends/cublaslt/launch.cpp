@@ -116,11 +116,8 @@ Owned<cublasLtMatmulPreference_t> make_preference(const Call& call, int64_t scra
   };
   const auto alignment = [](const plan::Matrix& matrix) { return static_cast<std::uint32_t>(matrix.alignment()); };
   prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, scratch_bytes);
-  // The other schemes add a split sum's parts in the result's type, or in place. Even this one adds them as floats
-  // for a float result, and an integer sum must be exact.
-  const bool may_split = call.a.dtype != DType::S8 || call.d.dtype == DType::S32;
-  prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-         may_split ? CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE : CUBLASLT_REDUCTION_SCHEME_NONE);
+  // The other schemes add a split sum's parts in the result's type, or in place.
+  prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(call.a));
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(call.b));
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(call.c.value_or(call.d)));
