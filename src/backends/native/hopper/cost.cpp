@@ -194,8 +194,10 @@ class Estimate {
     const double bytes = reads * n * problem_.part_count() * weight_row_bytes(problem_) + totals_.reread_bytes +
                          totals_.tokens * (k * problem_.token_bytes() + n * problem_.result_bytes);
     const double bridge = blocks_ * (preloaded_steps() + prefetched_steps()) * layout_.weight_bytes;
-    return memory_ns(bytes) + machine_.memory_pause * std::exp(-bridge / machine_.bridging_bytes) +
-           machine_.stalled_share * waves_ * tile_end() + machine_.tail_share * steps_ * tensor_step_;
+    const double time = memory_ns(bytes) + machine_.memory_pause * std::exp(-bridge / machine_.bridging_bytes) +
+                        machine_.stalled_share * waves_ * tile_end() + machine_.tail_share * steps_ * tensor_step_;
+    const double empty_places = is_tiled() || rounds_ == 1 ? 0 : rounds_ * sms_ / blocks_ - 1;
+    return time * (1 + machine_.lopsided_penalty * empty_places);
   }
 
   const Problem& problem_;
