@@ -93,6 +93,43 @@ def edit_tensor(folder, key, change):
     save_file(tensors, folder / "model.safetensors")
 
 
+def add_tensor(folder, key, tensor):
+    tensors = {name: stored.clone() for name, stored in load_file(folder / "model.safetensors").items()}
+    save_file(tensors | {key: tensor}, folder / "model.safetensors", {"format": "pt"})
+
+
+def test_awq_divides_the_activation_by_its_scales(tmp_path, device):
+    plain = writers.write(tiny_model("gpt_neox"), FORMATS["awq"], tmp_path)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32).requires_grad_(False)
+    scales = (torch.rand(160) * 4 + 0.25).half()
+    add_tensor(tmp_path, "gpt_neox.layers.0.mlp.act.scales", scales)
+    plain.gpt_neox.layers[0].mlp.dense_4h_to_h.weight /= scales
+    model = from_pretrained(tmp_path, device=device, dtype=torch.float16)
+    logits = model(tokens(device)).logits
+    assert error(logits, plain(tokens()).logits) < 0.01
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(from_pretrained(tmp_path / "saved", device=device)(tokens(device)).logits, logits)
+
+
+def test_a_head_that_differs_from_the_embedding_is_not_tied(tmp_path):
+    plain = writers.write(tiny_model("qwen2"), FORMATS["awq"], tmp_path)
+    head = torch.randn(96, 64)
+    for folder in plain, tmp_path:
+        add_tensor(folder, "lm_head.weight", head)
+    expected = transformers.AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32)(tokens()).logits
+    assert error(from_pretrained(tmp_path, device="cpu", dtype=torch.float32)(tokens()).logits, expected) < 1e-4
+
+
+def test_tensors_without_a_place_are_named(tmp_path):
+    tiny_model("qwen3", attention_bias=True).save_pretrained(tmp_path)
+    edit_config(tmp_path, attention_bias=False)
+    with pytest.raises(ValueError, match=r"model\.safetensors: the tensor .*k_proj\.bias is not zero"):
+        from_pretrained(tmp_path, device="cpu")
+    edit_config(tmp_path, attention_bias=True, model_type="llama")
+    with pytest.warns(UserWarning, match=r"model\.safetensors: the tensor .*k_norm\.weight has no place.*1 more"):
+        from_pretrained(tmp_path, device="cpu")
+
+
 def test_settings_may_lie_in_their_own_file_and_differ_by_layer(tmp_path):
     narrow, wide = writers.gptq(group=32), writers.gptq(group=64)
     form = writers.Format(wide.config, lambda rows, columns: (narrow if columns == 160 else wide).layer(rows, columns))

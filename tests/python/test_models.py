@@ -83,6 +83,20 @@ def test_generate_follows_plain_pytorch(architecture, cache, padding, device, mo
         assert len(calls) == (6 if cache == "static" else 0)
 
 
+LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
+SPARSE = {"index_topk": 3, "index_n_heads": 2, "index_head_dim": 16, "head_dim": None, "num_key_value_heads": 4}
+
+
+@pytest.mark.parametrize(("architecture", "changes"), [("doge", {}), ("deepseek_v32", LATENT | SPARSE)])
+def test_attention_that_edits_its_mask_gets_the_real_one(architecture, changes):
+    options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    got, expected = (
+        torch.stack(model.generate(tokens(), cache_implementation="static", **options).logits)
+        for model in quantized_and_twin(tiny_model(architecture, **changes), "int4")
+    )
+    assert error(got, expected) < 1e-4
+
+
 def test_a_decoding_step_compiles_as_one_graph(device):
     model = quantize(tiny_model(dtype=torch.bfloat16, head_dim=64).to(device), "fp8")
     compiled = torch.compile(model.forward, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
@@ -137,6 +151,25 @@ def test_merged_layers_may_get_different_inputs():
     x, other = torch.randn(2, 3, 32)
     for name, given in [("q_proj", x), ("k_proj", other), ("v_proj", other), ("v_proj", x), ("q_proj", other)]:
         assert error(model[name](given), twin[name](given)) < 1e-5
+    other.mul_(2)
+    assert error(model["k_proj"](input=other), twin["k_proj"](other)) < 1e-5
+
+
+def test_a_shared_mlp_is_fused_in_each_place_and_its_layers_can_still_be_called():
+    mlp, x = Mlp(lambda m, x: m.c(m.a(x).relu() * m.b(x))), torch.randn(3, 32)
+    model, twin = quantized_and_twin(nn.Sequential(mlp, mlp), "int4")
+    assert model[0] is model[1] and len(products(model)) == 2
+    assert error(model(x), twin(x)) < 1e-5
+    assert error(model[0].a(x), twin[0].a(x)) < 1e-5
+
+
+def test_hooks_stay_and_a_computed_weight_is_left_alone():
+    model, x = nn.Sequential(nn.utils.spectral_norm(nn.Linear(32, 32)), nn.Linear(32, 16)), torch.randn(3, 32)
+    handle = model[1].register_forward_hook(lambda layer, inputs, y: -y)
+    hooked = quantize(model, "int4")(x)
+    assert [type(layer) for layer in model] == [nn.Linear, QuantizedLinear]
+    handle.remove()
+    assert torch.equal(model(x), -hooked)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

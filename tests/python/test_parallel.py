@@ -41,7 +41,7 @@ def check_layers(mesh, device, dtype, tolerance):
         x = (2.0 ** torch.randint(-3, 3, x.shape)).to(x)
         assert error(row(x.chunk(count, dim=-1)[rank]), layer(x)) < tolerance
         assert error(RowParallelLinear(layer, mesh, split_input=True)(x), layer(x)) < tolerance
-        with pytest.raises(ValueError, match="x has 7 features"):
+        with pytest.raises(ValueError, match="input has 7 features"):
             row(x[..., :7])
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _format
-from ._quantized import Quantized, register_pytree
+from ._quantized import Quantized, device_of, register_pytree
 
 
 @dataclass(eq=False)
@@ -42,7 +42,7 @@ class PackedWeight:
         """Packs the weight anew for another device."""
         from ._packing import move
 
-        return move(self, torch.empty(0, device=device).device)
+        return move(self, device_of(device))
 
 
 register_pytree(PackedWeight, ("data",))

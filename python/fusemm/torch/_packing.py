@@ -89,6 +89,11 @@ def _stored(name: str, tensor: Tensor, has_nibbles: bool) -> tuple[Part, Tensor]
     return Part(name, dtype, shape), pairs
 
 
+def _check_order(order: Tensor | None) -> None:
+    if order is not None and (order.sort().values != torch.arange(len(order), device=order.device)).any():
+        raise ValueError("pack: weight.order must hold each column once; for GPTQ it is g_idx.argsort(stable=True)")
+
+
 def pack(
     weight: Tensor | Quantized, *, input_dtype: torch.dtype = torch.bfloat16, gate: Gate | None = None
 ) -> PackedWeight:
@@ -107,9 +112,11 @@ def pack(
     with on_device(device):
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise _core.Error("pack: the stream is being captured; pack the weights before the capture begins")
+        operand = Operand(*flat)
+        _check_order(operand.order)
         named = zip(_format.PARTS, flat, strict=False)
         stored = [_stored(name, tensor, bits == 4) for name, tensor in named if tensor is not None]
-        block = Operand(*flat).block
+        block = operand.block
         packing = Format(tuple(part for part, _ in stored), tuple(block) if block else None, gate, DTYPES[input_dtype])
         program = _program(packing, device, _settings.current())
         data = torch.empty(program.packed_bytes, dtype=torch.uint8, device=device)

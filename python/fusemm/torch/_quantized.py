@@ -9,6 +9,13 @@ from torch.fx._pytree import register_pytree_flatten_spec
 from torch.utils import _pytree
 
 
+def device_of(device: torch.device | str | int) -> torch.device:
+    """With its index. `Tensor.to` would also take a type, and convert the codes."""
+    if not isinstance(device, torch.device | str | int):
+        raise TypeError(f"to: device must be a torch.device, a string or an index, not {type(device).__name__}")
+    return torch.empty(0, device=device).device
+
+
 @dataclass(eq=False)
 class Quantized:
     """A tensor whose value is `(codes - zero) * scale + offset`.
@@ -44,25 +51,35 @@ class Quantized:
         return self.codes.device
 
     def to(self, device: torch.device | str | int) -> "Quantized":
-        return _pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), self)  # type: ignore[no-any-return]
+        target = device_of(device)
+        return _pytree.tree_map_only(Tensor, lambda tensor: tensor.to(target), self)  # type: ignore[no-any-return]
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The value, computed by plain PyTorch in at least float32."""
         value = self.codes.to(torch.promote_types(dtype, torch.float32))
         if self.zero is not None:
-            value = value - self._spread(self.zero)
-        value = value * self._spread(self.scale)
+            value = value - self._spread(self.zero, "zero")
+        value = value * self._spread(self.scale, "scale")
         if self.offset is not None:
-            value = value + self._spread(self.offset)
+            value = value + self._spread(self.offset, "offset")
         return value.to(dtype)
 
-    def _spread(self, factor: Tensor) -> Tensor:
+    def _spread(self, factor: Tensor, name: str) -> Tensor:
+        if not isinstance(factor, Tensor):
+            raise TypeError(f"dequantize: {name} must be a tensor, not {type(factor).__name__}")
         rank = self.codes.dim()
         factor = factor.float().reshape([*factor.shape, *[1] * (rank - factor.dim())])
         for axis in range(-rank, 0):
             size, count = self.shape[axis], factor.shape[axis]
-            if count != 1 and count != size:
-                length = self.block[axis] if self.block is not None and axis >= -2 else size // count
+            if count == 1 or size == 0:
+                continue
+            length = self.block[axis] if self.block is not None and axis >= -2 else size // max(count, 1)
+            if length <= 0 or count != (size + length - 1) // length:
+                raise ValueError(
+                    f"dequantize: {name} has shape {list(factor.shape)}, which does not fit codes of shape "
+                    f"{list(self.shape)} with block={self.block}"
+                )
+            if length > 1:
                 factor = factor.repeat_interleave(length, axis).narrow(axis, 0, size)
         if self.order is not None and factor.shape[-1] != 1:
             factor = factor.index_select(-1, self.order.argsort())

@@ -1,5 +1,8 @@
 """The entry "fusemm" of transformers' attention registry: our kernel for decoding, and SDPA for all else."""
 
+import functools
+import inspect
+import re
 from typing import Any
 
 import torch
@@ -13,14 +16,32 @@ from .._attention import decode_attention
 _NAME = "fusemm"
 _HEAD_SIZES = (64, 128, 256)
 _MOST_HEADS_IN_GROUP = 128
+_NEEDS_SDPA = re.compile(r"""["']sdpa["']|\battention_mask(\[|\.[a-z])""")
 
 
 def install(model: Any) -> None:
     """It computes what SDPA computes, so a model that was given another implementation keeps that one."""
     transformers.AttentionInterface.register(_NAME, _attend)
     transformers.AttentionMaskInterface.register(_NAME, _mask)
-    if model.config._attn_implementation == "sdpa" and model.is_backend_compatible():
+    if model.config._attn_implementation != "sdpa" or not model.is_backend_compatible():
+        return
+    if not any(_needs_sdpa(type(module)) for module in model.modules()):
         model.set_attn_implementation(_NAME)
+
+
+@functools.cache
+def _needs_sdpa(kind: type[nn.Module]) -> bool:
+    """Sparse attention edits the mask, which for us may be a count, and may do so only under the name "sdpa".
+
+    No flag tells of that. Like transformers, when it asks what a class supports, this reads the source.
+    """
+    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+    if code is None or "ALL_ATTENTION_FUNCTIONS" not in code.co_names:
+        return False
+    try:
+        return _NEEDS_SDPA.search(inspect.getsource(kind)) is not None
+    except OSError:
+        return True
 
 
 def _mask(*, batch_size: int, q_length: int, kv_length: int, **options: Any) -> Tensor | None:

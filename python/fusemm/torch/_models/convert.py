@@ -20,6 +20,13 @@ _SAME_INPUT = (
     ("gate_proj", "up_proj"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
 )
+_HOOKS = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+)
 
 
 class Source(Protocol):
@@ -28,6 +35,13 @@ class Source(Protocol):
     def linear(self, name: str, module: nn.Module) -> Weights | None: ...
 
     def experts(self, name: str, module: nn.Module) -> tuple[Weights, Weights] | None: ...
+
+
+def _successor(old: nn.Module, new: nn.Module) -> nn.Module:
+    """It takes over the very tables of hooks, so that their handles still remove them."""
+    for table in _HOOKS:
+        setattr(new, table, getattr(old, table))
+    return new.eval()
 
 
 def _convert_experts(name: str, module: nn.Module, source: Source) -> nn.Module:
@@ -52,8 +66,17 @@ def _convert_linears(name: str, module: nn.Module, source: Source, *, may_merge:
     merged = [keys for keys in _SAME_INPUT if may_merge and all(key in found for key in keys)]
     for keys in merged + [(key,) for key in found if not any(key in keys for keys in merged)]:
         for key, layer in zip(keys, linear_layers([found.pop(key) for key in keys], dtypes[keys[0]]), strict=True):
-            module.add_module(key, layer.eval())
+            module.add_module(key, _successor(linears[key], layer))
     return module
+
+
+def _blocks(model: nn.Module) -> list[list[str]]:
+    """All names of each module that holds weights to convert. Only names, so that a replaced module is freed."""
+    names: dict[nn.Module, list[str]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if recognize.holds_experts(module) or recognize.linears_in(module):
+            names.setdefault(module, []).append(name)
+    return list(names.values())
 
 
 def convert(model: nn.Module, source: Source, *, progress: bool, after: Callable[[str], None] | None = None) -> None:
@@ -61,19 +84,17 @@ def convert(model: nn.Module, source: Source, *, progress: bool, after: Callable
     model.eval().requires_grad_(False)
     # In cross attention, q has another input than k and v.
     has_encoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-    names = [
-        name
-        for name, module in model.named_modules()
-        if recognize.holds_experts(module) or recognize.linears_in(module)
-    ]
-    for name in tqdm(names, desc="Converting", unit="block", leave=False, disable=None if progress else True):
+    for name, *aliases in tqdm(
+        _blocks(model), desc="Converting", unit="block", leave=False, disable=None if progress else True
+    ):
         module = model.get_submodule(name)
         if recognize.holds_experts(module):
             converted = _convert_experts(name, module, source)
         else:
             converted = _convert_linears(name, module, source, may_merge=not has_encoder and "cross" not in name)
         if converted is not module:
-            model.set_submodule(name, converted.eval())
+            for place in name, *aliases:
+                model.set_submodule(place, _successor(module, converted))
         if after:
             after(name)
 

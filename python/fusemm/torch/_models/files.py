@@ -69,6 +69,7 @@ class Checkpoint:
         self.config = Section.of_file(self.folder / "config.json")
         self._listing = self.folder
         self._files: dict[str, tuple[Path, str]] = {}
+        self._read: set[str] = set()
         if (self.folder / _INDEX).exists():
             self._open_shards()
         else:
@@ -79,6 +80,7 @@ class Checkpoint:
 
     def __getitem__(self, key: str) -> Tensor:
         file, stored_key = self._files[key]
+        self._read.add(key)
         with safetensors.safe_open(file, framework="pt") as tensors:
             tensor: Tensor = tensors.get_tensor(stored_key)
         return tensor
@@ -92,6 +94,9 @@ class Checkpoint:
 
     def first_key(self, prefix: str) -> str | None:
         return next((key for key in self._files if key.startswith(prefix)), None)
+
+    def unread_keys(self) -> list[str]:
+        return [key for key in self._files if key not in self._read]
 
     def rename(self, new_key: Callable[[str], str]) -> None:
         self._files = {new_key(key): place for key, place in sorted(self._files.items())}

@@ -18,6 +18,11 @@ from .tensors import LayerTensors
 from .weights import Weights, can_concatenate, concatenate, unsigned_codes
 
 
+def _version_of(x: Tensor) -> int | None:
+    """The count of its changes in place, where PyTorch has one to read."""
+    return None if torch.compiler.is_compiling() or x.is_inference() else x._version
+
+
 class Product(nn.Module):
     """The packed rows of one or more layers that have the same input. The layers save and load it."""
 
@@ -32,7 +37,6 @@ class Product(nn.Module):
         self.is_gated = is_gated
         self.edges = tuple(accumulate((part.rows for part in parts), initial=0))
         self.has_bias = tuple(part.bias is not None for part in parts)
-        self._unclaimed: dict[int, tuple[Tensor, Tensor]] = {}
         self._pack(concatenate(parts))
 
     def forward(self, x: Tensor | Quantized, **epilogue: Any) -> Any:
@@ -43,12 +47,12 @@ class Product(nn.Module):
 
     def result_of(self, part: int, x: Tensor) -> Tensor:
         """One part's columns. The first to ask computes them all, and the others claim theirs if they bring its x."""
-        source, y = self._unclaimed.pop(part, (None, x))
-        if source is not x:
+        source, version, y = self._unclaimed.pop(part, (None, None, x))
+        if source is not x or version != _version_of(x):
             y = self.forward(x)
             for other in range(len(self.has_bias)):
                 if other != part:
-                    self._unclaimed[other] = x, y
+                    self._unclaimed[other] = x, _version_of(x), y
         return y[..., self.edges[part] : self.edges[part + 1]].contiguous()
 
     def weight(self) -> PackedWeight:
@@ -88,6 +92,7 @@ class Product(nn.Module):
         )
         self._format, self.shape = packed.format, tuple(weights.codes.shape)
         self.block, self.input_block = weights.block, weights.input_block
+        self._unclaimed: dict[int, tuple[Tensor, int | None, Tensor]] = {}
         buffers = {
             "packed": packed.data,
             "bias": None if weights.bias is None else weights.bias.to(self.dtype, copy=True),
@@ -152,6 +157,10 @@ class Part(nn.Module):
             return None
         return self.product.bias.narrow(-1, self.product.edges[self.index], self.out_features)
 
+    def forward(self, input: Tensor) -> Tensor:
+        """Slow. It is for a model that reaches into a fused MLP, whose product gives no layer's own result."""
+        return nn.functional.linear(input, self.weight, self.bias)
+
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, block={self.product.block}"
 
@@ -191,10 +200,13 @@ class Part(nn.Module):
 
 
 class QuantizedLinear(Part):
-    """What `quantize` and `from_pretrained` put in the place of a linear layer."""
+    """What `quantize` and `from_pretrained` put in the place of a linear layer.
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.product.result_of(self.index, x)
+    It has the attributes of `nn.Linear`. Its constructor and its other attributes are private.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.product.result_of(self.index, input)
 
 
 def linear_layers(parts: Sequence[Weights], dtype: torch.dtype) -> list[QuantizedLinear]:

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
-from . import parallel, recognize, saved
+from . import leftovers, parallel, recognize, saved
 from .convert import Source, convert
 from .files import Checkpoint
 from .formats import Reader, Saved, reader_for
@@ -140,28 +140,18 @@ def _load_unquantized(model: Any, checkpoint: Checkpoint, device: torch.device) 
             if tensor is not None and name not in module._non_persistent_buffers_set:
                 places.setdefault(tensor, []).append((module, name, f"{prefix}.{name}".lstrip(".")))
 
-    for like, tied in places.items():
-        key = next((key for _, _, key in tied if key in checkpoint), tied[0][2])
+    def read(key: str, like: torch.Tensor) -> torch.Tensor:
         dtype = torch.float32 if like.is_floating_point() and any(part in key for part in exact) else like.dtype
         value = _read_unquantized(tensors, key, like).to(dtype).to(device, copy=True)
-        value = nn.Parameter(value, requires_grad=False) if isinstance(like, nn.Parameter) else value
-        for module, name, _ in tied:
-            setattr(module, name, value)
+        return nn.Parameter(value, requires_grad=False) if isinstance(like, nn.Parameter) else value
 
-
-def _check_depth(model: Any, checkpoint: Checkpoint) -> None:
-    """A config with too few layers would load, and give nonsense. DeepSeek appends layers that only draft tokens."""
-    config = model.config.get_text_config()
-    depth = getattr(config, "num_hidden_layers", None)
-    if depth is None or checkpoint.config.values.get("num_nextn_predict_layers"):
-        return
-    for name, module in model.get_decoder().named_children():
-        if isinstance(module, nn.ModuleList) and len(module) == depth:
-            path = next(path for path, other in model.named_modules() if other is module)
-            if key := checkpoint.first_key(f"{path}.{depth}."):
-                raise ValueError(
-                    f"{checkpoint.describe(key)} is beyond the config's {depth} {name} (num_hidden_layers)"
-                )
+    for like, tied in places.items():
+        first = next((key for _, _, key in tied if key in checkpoint), tied[0][2])
+        value = read(first, like)
+        for module, name, key in tied:
+            # As in transformers, tensors that differ are not tied, whatever the config says.
+            differs = key != first and key in checkpoint and not torch.equal(checkpoint[key], checkpoint[first])
+            setattr(module, name, read(key, like) if differs else value)
 
 
 def load(
@@ -186,7 +176,8 @@ def load(
         raise ValueError(f"{checkpoint.config.file} gives no causal language model in transformers: {cause}") from error
     if not isinstance(reader, Saved):
         checkpoint.rename(_renaming(model))
-    _check_depth(model, checkpoint)
+    leftovers.check_depth(model, checkpoint)
+    leftovers.scale_activations(model, checkpoint)
     after = None if mesh is None else parallel.Splitter(model, mesh).split
 
     source: Source
@@ -198,6 +189,7 @@ def load(
     if quantization is not None and not any(isinstance(module, Part) for module in model.modules()):
         raise quantization.error("quant_method", "no layer's tensors are in that format")
     _load_unquantized(model, checkpoint, target)
+    leftovers.check_unread(model, checkpoint)
     if (checkpoint.folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint.folder)
     return model.to(target)

@@ -78,8 +78,8 @@ class ColumnParallelLinear(QuantizedLinear):
         super().__init__(Product([weights.take_rows(ranks.chunk(weights.rows))], layer.product.dtype))
         self._ranks, self._gathered_size = ranks, weights.rows if gather_output else None
 
-    def forward(self, x: Tensor) -> Tensor:
-        y = super().forward(x)
+    def forward(self, input: Tensor) -> Tensor:
+        y = super().forward(input)
         return y if self._gathered_size is None else self._ranks.gather(y, self._gathered_size)
 
 
@@ -102,11 +102,11 @@ class RowParallelLinear(QuantizedLinear):
     def weight(self) -> Tensor:
         return super().weight[:, self._filling :]
 
-    def forward(self, x: Tensor) -> Tensor:
-        expected = self._size if self._split_input else self.in_features
+    def forward(self, input: Tensor) -> Tensor:
+        x, expected = input, self._size if self._split_input else self.in_features
         if x.shape[-1] != expected:
             raise ValueError(
-                f"x has {x.shape[-1]} features, but must have {expected} with split_input={self._split_input}"
+                f"input has {x.shape[-1]} features, but must have {expected} with split_input={self._split_input}"
             )
         if self._columns is not None:
             x = (x if self._split_input else self._ranks.gather(x, self._size)).index_select(-1, self._columns)

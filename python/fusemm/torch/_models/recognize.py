@@ -47,6 +47,8 @@ def _is_conv1d(module: nn.Module) -> bool:
 
 
 def is_linear(module: nn.Module) -> bool:
+    if "weight" not in module._parameters:  # Pruning and parametrizations compute it.
+        return False
     if type(module) is nn.Linear or _is_conv1d(module):
         return True
     # MultiheadAttention reads its out_proj's weight, and never calls it.
