@@ -6,12 +6,14 @@
 #include <set>
 
 #include "compiler/lowering.h"
+#include "fusemm/ops.h"
 #include "fusemm/program.h"
 #include "ir/public.h"
 #include "support/text.h"
 #include "tests/passes/random_graph.h"
 #include "tests/passes/random_layer.h"
 #include "tests/passes/seeds.h"
+#include "tests/support/expected.h"
 #include "tests/support/gpu.h"
 #include "tests/support/oracle.h"
 #include "tests/support/tensors.h"
@@ -91,6 +93,22 @@ TEST(RandomGraphs, ReachEveryKernel) {
   for (const char* kernel : {"map", "portable", "tiled+int4", "tiled+blocks", "tiled+groups", "tiled+gated",
                              "streamed+int4", "streamed+blocks", "streamed+gated"}) {
     EXPECT_TRUE(covered.contains(kernel)) << kernel;
+  }
+}
+
+// A zero point cannot wait until after the sum, as a scale can, so the operand is rounded on its way in.
+TEST(RandomGraphs, MayRoundFp8ToHalfWithAZeroPointButNotWithAScale) {
+  for (const bool has_zero_point : {true, false}) {
+    Graph graph;
+    const Value x = graph.parameter({DType::BF16, {4, 6}});
+    const Value codes = convert(graph.parameter({DType::E4M3, {8, 6}}), DType::F32);
+    const Value scalar = graph.parameter({DType::F32, {}});
+    const Value weight = has_zero_point ? codes - scalar : codes * scalar;
+    const MatmulOptions options{.transpose_b = true, .result_type = DType::F32};
+    graph.output(matmul(x, weight, options));
+    graph.output(matmul(x, convert(weight, DType::BF16), options));
+    const std::vector<Expected> expected = expected_results(graph, random_inputs(graph));
+    EXPECT_EQ(static_cast<bool>(matches(expected[1].value, expected[0])), has_zero_point);
   }
 }
 

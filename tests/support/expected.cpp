@@ -21,6 +21,7 @@ struct Sources {
   bool integer = false;
   bool floats = false;        // Of 16 bits or more.
   bool float_matrix = false;  // The same, with two or more dimensions: a scale like this may vary along the depth.
+  bool shifted_fp8 = false;   // FP8 with a zero point or an offset, which no scale after the sum can stand for.
 
   static Sources of(const TensorType& type) {
     const bool wide = ir::is_float(type.dtype) && !ir::is_fp8(type.dtype);
@@ -29,11 +30,12 @@ struct Sources {
   }
 
   Sources operator|(const Sources& other) const {
-    return {fp8 || other.fp8, integer || other.integer, floats || other.floats, float_matrix || other.float_matrix};
+    return {fp8 || other.fp8, integer || other.integer, floats || other.floats, float_matrix || other.float_matrix,
+            shifted_fp8 || other.shifted_fp8};
   }
 
   bool is_quantized() const { return fp8 || integer; }
-  bool may_be_dequantized_to_half() const { return (fp8 && float_matrix) || (integer && floats); }
+  bool may_be_dequantized_to_half() const { return (fp8 && float_matrix) || shifted_fp8 || (integer && floats); }
 };
 
 bool rounds_to_short_float(const ir::Node& node) {
@@ -78,6 +80,7 @@ class Propagation {
     }
     Sources sources;
     for (const ir::NodeId operand : node.operands) sources = sources | sources_[operand];
+    sources.shifted_fp8 |= sources.fp8 && (node.op == Op::Add || node.op == Op::Subtract);
     return sources;
   }
 
