@@ -304,6 +304,26 @@ TEST(CublasLt, ScalesAnIntegerSumOnlyWhenAskedAndThenWarns) {
   EXPECT_THAT(chosen.json(), HasSubstr("rounds the parts"));
 }
 
+TEST(CublasLt, WarnsOfAnEpilogueThatMayBeLessExactThanItsResult) {
+  const auto warnings = [](int64_t depth, const Epilogue& epilogue) {
+    const Graph graph = graph_of({.k = depth, .a_layout = {.strides = {384, 1}}}, epilogue);
+    return explain(graph, {.target = "sm_90", .backend = "cublaslt", .use_tuning_records = false}).warnings;
+  };
+  const auto rounds_early = testing::ElementsAre(HasSubstr("round the sum before"));
+  const Epilogue bias = [](Graph& g, const Value& x) { return bf16(biased(g, x)); };
+  const Epilogue gelu = [](Graph&, const Value& x) { return bf16(gelu_tanh(x)); };
+  for (const Epilogue& epilogue : {bias, gelu}) {
+    EXPECT_THAT(warnings(341, epilogue), rounds_early);
+    EXPECT_THAT(warnings(344, epilogue), testing::IsEmpty());
+  }
+  EXPECT_THAT(warnings(344, [&](Graph& g, const Value& x) { return gelu(g, x + input(g, BF16, {kM, kN})); }),
+              rounds_early);
+  EXPECT_THAT(warnings(341, [](Graph&, const Value& x) { return bf16(relu(x)); }), testing::IsEmpty());
+  EXPECT_THAT(warnings(341, [](Graph& g, const Value& x) { return biased(g, x, F32); }), testing::IsEmpty());
+  EXPECT_THAT(warnings(344, [](Graph&, const Value& x) { return gelu_tanh(x); }),
+              testing::ElementsAre(HasSubstr("GELU as exact")));
+}
+
 TEST(GpuCublasLt, RunsItsMenu) {
   SKIP_WITHOUT_GPU();
   if (!cuda::current_target().is_hopper()) GTEST_SKIP() << "the menu is Hopper's";

@@ -167,6 +167,12 @@ TEST(Cudnn, RefusesWhatItWouldComputeDifferently) {
       {"zero points per row", with_zero_points(1), "no zero point"},
       {"u4", graph_of({.b = U4}), "no u4"},
       {"groups of 16", grouped(BF16, false, 16), "whole groups"},
+      {"u8 at a depth of 2", graph_of({.a = F32, .b = U8, .m = 3, .n = 12, .k = 2}), "a multiple of 16 long"},
+      {"FP8 at a depth of 2", graph_of({.a = E4M3, .b = F32, .m = 1, .n = 2, .k = 2}), "a multiple of 16 long"},
+      {"int8 in padded rows", graph_of({.a = S8, .k = 590, .a_layout = {.strides = {592, 1}}}), "a multiple of 16 long"},
+      {"int8 as [K,N] with an odd N", graph_of({.b = S8, .n = 35, .transpose_b = false}), "rows of the right operand"},
+      {"unaligned int8", graph_of({.a = S8, .a_layout = {.strides = {130, 1}}}), "aligned to 16 bytes"},
+      {"int8 after a transposed operand", graph_of({.b = S8, .transpose_a = true}), "left one contiguous"},
       {"no clamp", graph_of(kFp8, [](Graph&, Value x) { return convert(x, E4M3); }), "must clamp"},
       {"truncation", graph_of(kBf16, [](Graph&, Value x) { return convert(x, S8); }), "convert f32 to s8"},
       {"unknown operation", graph_of(kBf16, [](Graph&, Value x) { return cbrt(x); }), "'cbrt'"},
@@ -193,6 +199,23 @@ TEST(Cudnn, TakesGroupScalesOnlyWhenAskedAndWarns) {
   const Explanation automatic = explain(graph, {.target = "sm_90", .cudnn_fusion_level = 2});
   EXPECT_EQ(automatic.steps.back().backend, "native");
   EXPECT_THAT(automatic.steps.back().declined.back().reason, HasSubstr("drops the sign"));
+}
+
+TEST(Cudnn, GivesAFunctionAsF32OnlyWhenAskedAndWarns) {
+  if (const auto reason = cuda::failure_of(cudnn::check_available)) GTEST_SKIP() << *reason;
+  const auto warnings = [](const Epilogue& epilogue) {
+    return explain(graph_of(kBf16, epilogue), {.target = "sm_90", .backend = "cudnn"}).warnings;
+  };
+  const Epilogue wide = [](Graph&, const Value& x) { return tanh(x) + 1; };
+  EXPECT_THAT(warnings(wide), ::testing::ElementsAre(HasSubstr("less exact")));
+  const Explanation automatic = explain(graph_of(kBf16, wide), {.target = "sm_90", .cudnn_fusion_level = 2});
+  EXPECT_THAT(automatic.steps.back().declined.back().reason, HasSubstr("less exact"));
+
+  const Epilogue narrow = [](Graph& g, const Value& x) {
+    g.output(x);
+    return convert(gelu_tanh(x), F16);
+  };
+  EXPECT_THAT(warnings(narrow), ::testing::IsEmpty());
 }
 
 #ifdef FUSEMM_HAS_CUDNN

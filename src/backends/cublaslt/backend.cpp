@@ -1,5 +1,8 @@
 #include "backends/cublaslt/backend.h"
 
+#include <algorithm>
+#include <array>
+
 #include "backends/cublaslt/launch.h"
 #include "cuda/library.h"
 #include "plan/library_call.h"
@@ -18,10 +21,27 @@ plan::Slowdown slowdown_of(const Call& call) {
   return {};
 }
 
-// For an f32 result the library sums s8 products as floats, in parts, and scales each part.
+/// Where no kernel has the epilogue, a second one applies it to the stored result. An H100 did so for a residual, a
+/// bias and GELU at an odd depth. Either the depth or the residual may be the cause, so both count.
+bool may_take_two_passes(const Call& call) {
+  const auto is_ragged = [](const plan::Matrix& matrix) {
+    return matrix.alignment() < 16 || ir::bytes_of(matrix.dtype, matrix.line_length) % 16 != 0;
+  };
+  const bool has_gelu = call.activation == Activation::Gelu;
+  if (has_gelu && call.c) return true;
+  return (has_gelu || call.bias) &&
+         std::ranges::any_of(std::array{call.a, call.b, call.c.value_or(call.d), call.d}, is_ragged);
+}
+
 std::string hazard_of(const Call& call) {
-  if (call.a.dtype != DType::S8 || (call.alpha == 1 && !call.c)) return "";
-  return "cuBLASLt rounds the parts of an integer sum that it scales or adds to";
+  // For an f32 result the library sums s8 products as floats, in parts, and scales each part.
+  if (call.a.dtype == DType::S8 && (call.alpha != 1 || call.c))
+    return "cuBLASLt rounds the parts of an integer sum that it scales or adds to";
+  if (bits_of(call.d.dtype) <= 16 && may_take_two_passes(call))
+    return "cuBLASLt may round the sum before its bias or GELU, if rows are unaligned or GELU follows a residual";
+  if (call.activation == Activation::Gelu && call.d.dtype == DType::F32)
+    return "cuBLASLt does not promise a GELU as exact as an f32 result";
+  return "";
 }
 
 }  // namespace

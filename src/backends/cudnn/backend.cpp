@@ -1,6 +1,7 @@
 #include "backends/cudnn/backend.h"
 
 #include <algorithm>
+#include <array>
 
 #include "backends/cudnn/launch.h"
 #include "cuda/library.h"
@@ -14,6 +15,28 @@ constexpr int kHeuristics = 2;  // Each costs the tuner a compilation.
 
 bool has_groups(const Graph& graph) {
   return std::ranges::count(graph.nodes, Node::Kind::Dequantize, &Node::kind) != 0;
+}
+
+/// Whether a transcendental function reaches an f32 result with no rounding to a shorter float on the way.
+bool needs_exact_functions(const Graph& graph) {
+  using enum ir::Op;
+  constexpr std::array kFunctions{Exp, Log, Logistic, Tanh, Erf, Sin, Cos, Tan, Power};
+  std::vector<bool> reaches_result(graph.tensors.size());
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    const GraphTensor& output = graph.tensors[node->output];
+    const bool is_wide = output.dtype == DType::F32 || output.dtype == DType::Pred;
+    if (!is_wide || (output.is_virtual() && !reaches_result[node->output])) continue;
+    if (std::ranges::count(kFunctions, node->op) != 0) return true;
+    for (const TensorId input : node->inputs) reaches_result[input] = true;
+  }
+  return false;
+}
+
+std::string hazard_of(const Graph& graph) {
+  if (has_groups(graph)) return "cuDNN drops the sign of a group's scale";
+  // Its tanh errs by 1e-5 on an H100, and it promises no more of the others.
+  if (needs_exact_functions(graph)) return "cuDNN's tanh and similar functions are less exact than an f32 result";
+  return "";
 }
 
 /// From int4 weights of 8192x8192 on an H100, with 16 and 4096 tokens.
@@ -36,7 +59,7 @@ plan::Offer offer(const plan::Request& request) {
     offer.candidates.push_back({.kernel = format("cudnn_graph {} heuristic={}", describe(graph), rank),
                                 .estimated_us = us * (1 + 0.5 * rank),
                                 .scratch_bytes = scratch_bytes,
-                                .hazard = has_groups(graph) ? "cuDNN drops the sign of a group's scale" : "",
+                                .hazard = hazard_of(graph),
                                 .load = [=] { return load(graph, rank, scratch_bytes); }});
   }
   return offer;

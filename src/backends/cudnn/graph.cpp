@@ -23,6 +23,7 @@ using plan::ValueId;
 
 constexpr std::size_t kMostNodes = 50;  // cuDNN's limit for a graph.
 constexpr int64_t kGroupUnit = 32;
+constexpr int64_t kMixedUnit = 16;  // In elements for a line's length, and in bytes for its address.
 
 constexpr std::array kFloatOps{Op::Abs,      Op::Negate,  Op::Floor,   Op::Ceil,     Op::Exp,      Op::Log,
                                Op::Logistic, Op::Tanh,    Op::Erf,     Op::Sqrt,     Op::Rsqrt,    Op::Sin,
@@ -87,6 +88,7 @@ class Builder {
     const std::size_t left_tensors = graph_.tensors.size();
     const std::size_t left_nodes = graph_.nodes.size();
     const TensorId b = operand(matmul_.b, matmul_.n, is_fp8 ? matmul_.b.data.dtype : dtype, "the right operand");
+    if (!graph_.nodes.empty()) check_mixed_layouts();
     transpose_from(left_tensors, left_nodes);
     if (std::max(at(a).extent[Batch], at(b).extent[Batch]) != matmul_.batch)
       fail("neither operand varies along the batch");
@@ -161,6 +163,24 @@ class Builder {
     const TensorId data = add(in_memory(operand.data, extent, inner_, role));
     if (operand.scale) return dequantize(data, *operand.scale, extent, dtype);
     return operand.data.dtype == dtype ? data : pointwise(Op::Convert, dtype, {data});
+  }
+
+  /// cuDNN 9.19 builds plans that convert an operand in any layout, but on an H100 some give wrong sums. Those had
+  /// 8-bit lines that end inside a word, and one also had a transposed left operand, which is known to work
+  /// only beside 4 bits.
+  void check_mixed_layouts() const {
+    const auto check = [&](const plan::Operand& operand, int64_t rows, const char* role) {
+      const plan::Matrix matrix =
+          plan::either_matrix_of(operand.data, {matmul_.batch, rows, matmul_.k}, request_.buffers, role);
+      if (matrix.line_length % kMixedUnit != 0 || matrix.alignment() < kMixedUnit) {
+        fail("to convert an operand, cuDNN needs the rows of {} a multiple of {} long and aligned to {} bytes", role,
+             kMixedUnit, kMixedUnit);
+      }
+      return matrix.inner;
+    };
+    if (check(matmul_.a, matmul_.m, "the left operand") != Column && !ir::is_int4(matmul_.b.data.dtype))
+      fail("to convert an operand, cuDNN needs the left one contiguous along the depth, or a 4-bit right one");
+    check(matmul_.b, matmul_.n, "the right operand");
   }
 
   TensorId dequantize(TensorId data, Access scale, const Point& extent, DType dtype) {
