@@ -4,6 +4,7 @@ import checkpoint_writers as writers
 import pytest
 import torch
 from fusemm.torch import from_pretrained
+from fusemm.torch._models import load
 from safetensors.torch import load_file, save_file
 from tiny_models import error, plain_twin, products, tiny_model, tokens, transformers
 
@@ -118,6 +119,12 @@ def test_a_head_that_differs_from_the_embedding_is_not_tied(tmp_path):
         add_tensor(folder, "lm_head.weight", head)
     expected = transformers.AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32)(tokens()).logits
     assert error(from_pretrained(tmp_path, device="cpu", dtype=torch.float32)(tokens()).logits, expected) < 1e-4
+
+
+def test_a_renaming_that_matches_too_much_spares_the_keys_that_fit(tmp_path, monkeypatch):
+    rule = load.WeightRenaming("norm.weight", "kv_norm.weight")
+    monkeypatch.setattr(load, "get_model_conversion_mapping", lambda model: [rule])
+    assert_same_weights(*load_both(tmp_path, "llama", "awq", "cpu", torch.float32))
 
 
 def test_tensors_without_a_place_are_named(tmp_path):

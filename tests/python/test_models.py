@@ -47,7 +47,9 @@ def test_a_scheme_stays_near_the_weights_and_its_state_reloads(architecture, sch
     assert error(logits, twin(tokens(device)).logits) < (0.03 if scheme == "int4" else 0.1)
 
     other = quantize(tiny_model(architecture, torch.bfloat16, seed=5).to(device), scheme)
+    buffers = dict(other.named_buffers())
     other.load_state_dict(model.state_dict())
+    assert all(buffer is buffers[name] for name, buffer in other.named_buffers())  # As CUDA graphs need.
     assert torch.equal(other(tokens(device)).logits, logits)
 
 

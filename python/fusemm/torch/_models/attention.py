@@ -1,6 +1,5 @@
 """The entry "fusemm" of transformers' attention registry: our kernel for decoding, and SDPA for all else."""
 
-import functools
 import inspect
 import re
 from typing import Any
@@ -25,11 +24,10 @@ def install(model: Any) -> None:
     transformers.AttentionMaskInterface.register(_NAME, _mask)
     if model.config._attn_implementation != "sdpa" or not model.is_backend_compatible():
         return
-    if not any(_needs_sdpa(type(module)) for module in model.modules()):
+    if not any(map(_needs_sdpa, {type(module) for module in model.modules()})):
         model.set_attn_implementation(_NAME)
 
 
-@functools.cache
 def _needs_sdpa(kind: type[nn.Module]) -> bool:
     """Sparse attention edits the mask, which for us may be a count, and may do so only under the name "sdpa".
 

@@ -78,8 +78,19 @@ class Product(nn.Module):
         parts[index] = weights
         if not can_concatenate(parts):
             return False
+        before = dict(self.named_buffers())
         self._pack(concatenate(parts))
+        self._move_back_into(before)
         return True
+
+    def _move_back_into(self, buffers: dict[str, Tensor]) -> None:
+        """CUDA graphs hold these addresses, and with PyTorch's own layers they see what `load_state_dict` loads."""
+        for name, old in buffers.items():
+            new = getattr(self, name)
+            if new is not None and (new.shape, new.dtype) == (old.shape, old.dtype) and not old.is_inference():
+                setattr(self, name, old.copy_(new))
+        if self.packed.is_cuda:  # A kernel reads its weights before the work ahead of it has ended.
+            torch.cuda.current_stream(self.packed.device).synchronize()
 
     def _pack(self, weights: Weights) -> None:
         # A grouped product takes no order, as each expert has its own. Its caller permutes the rows of x.
@@ -94,13 +105,13 @@ class Product(nn.Module):
         self.block, self.input_block = weights.block, weights.input_block
         self._unclaimed: dict[int, tuple[Tensor, int | None, Tensor]] = {}
         buffers = {
-            "packed": packed.data,
-            "bias": None if weights.bias is None else weights.bias.to(self.dtype, copy=True),
+            "bias": None if weights.bias is None else weights.bias.to(self.dtype),
             "expert_order": weights.order if is_grouped else None,
             "input_scale": weights.input_scale,
         }
+        self.register_buffer("packed", packed.data, persistent=False)
         for name, tensor in buffers.items():
-            self.register_buffer(name, tensor, persistent=False)
+            self.register_buffer(name, None if tensor is None else tensor.detach().clone(), persistent=False)
 
     def _unpack(self) -> Weights:
         stored = self.weight().unpack()

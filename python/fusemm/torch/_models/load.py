@@ -102,10 +102,14 @@ def _renaming(model: Any) -> Callable[[str], str]:
     """From the checkpoint's keys to those of transformers' present classes."""
     renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
     children = {name for name, _ in model.named_children()}
+    own_keys = set(model.state_dict())
 
-    def rename(key: str) -> str:
+    def rename(stored_key: str) -> str:
+        key = stored_key
         for renaming in renamings:
             key = renaming.rename_source_key(key)[0]
+        if stored_key in own_keys and key not in own_keys:  # A pattern may match more than it is meant for.
+            return stored_key
         return key if key.partition(".")[0] in children else f"{model.base_model_prefix}.{key}"
 
     return rename

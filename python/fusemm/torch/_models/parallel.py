@@ -208,8 +208,10 @@ def parallelize(model: Model, mesh: DeviceMesh) -> Model:
     stays whole on each rank.
     """
     splitter = Splitter(model, mesh)
+    if not any(isinstance(module, Product) for module in model.modules()):
+        raise ValueError("model has no quantized layer to split: call quantize first")
     for name in [name for name, _ in model.named_modules()]:
         splitter.split(name)
     if not any(isinstance(module, _ParallelMlp | _ParallelExperts | RowParallelLinear) for module in model.modules()):
-        raise ValueError("model has no quantized MLP, experts or attention to split: call quantize first")
+        raise ValueError("model has no fused MLP, experts or attention that can be split; split its layers one by one")
     return model
