@@ -27,12 +27,14 @@ Options forcing(const std::string& kernel) {
 }
 
 // This also checks that old outputs do not matter, and that a second run gives the same bits.
-void expect_every_kernel_right(const std::vector<Problem>& problems) {
+void expect_every_kernel_right(const std::vector<Problem>& problems, const std::vector<std::string>& kernels = {}) {
   std::vector<test::Case> cases;
   for (const Problem& problem : problems) {
     test::Case made = case_of(problem);
     made.twin = std::to_string(cases.size());
-    for (const std::string& kernel : kernels_for(problem)) cases.emplace_back(made).options = forcing(kernel);
+    for (const std::string& kernel : kernels.empty() ? kernels_for(problem) : kernels) {
+      cases.emplace_back(made).options = forcing(kernel);
+    }
   }
   test::expect_all_match_oracle(cases);
 }
@@ -115,6 +117,22 @@ TEST(GpuAttention, LongSequences) {
   expect_every_kernel_right(
       {{.kv_heads = 1, .group = 2, .lengths = {131072}, .has_log_sum_exp = true},
        {.cache = E4M3, .kv_heads = 1, .group = 2, .lengths = {5, 131072}, .page_size = 64, .has_log_sum_exp = true}});
+}
+
+// Blocks without keys, blocks without rows, and blocks with several.
+TEST(GpuAttention, OneRequestMergesInClusters) {
+  SKIP_WITHOUT_GPU();
+  std::vector<Problem> problems{
+      {.cache = E4M3, .group = 4, .lengths = {3001}, .page_size = 16, .scale_rank = 1},
+      {.head_size = 64, .kv_heads = 1, .group = 7, .tokens = 5, .lengths = {900}, .window = 333},
+      {.cache = E4M3, .head_size = 256, .group = 1, .lengths = {700}}};
+  for (const double length : {0, 1, 100, 2048}) {
+    problems.push_back({.kv_heads = 4, .lengths = {length}, .capacity = 2048, .has_log_sum_exp = true});
+  }
+  expect_every_kernel_right(
+      problems, {"attention cluster=16 keys=64", "attention cluster=8 keys=128", "attention cluster=8 queries=64"});
+  expect_every_kernel_right({{.kv_heads = 32, .group = 3, .lengths = {500}}},
+                            {"attention cluster=4 keys=64", "attention cluster=2 keys=64"});
 }
 
 TEST(GpuAttention, ViewsAndNeighbours) {
@@ -202,6 +220,7 @@ TEST(Attention, CompilesForEveryCardWithoutSpills) {
                                                                        {"sm_89", BF16, "attention queries=64"},
                                                                        {"sm_90", E4M3, "attention keys=128"},
                                                                        {"sm_90", BF16, "attention queries=128"},
+                                                                       {"sm_90", E4M3, "attention cluster=16 keys=128"},
                                                                        {"sm_120", BF16, "attention keys=64"}};
   for (const auto& [target, cache, kernel] : forms) {
     const Graph graph = graph_of({.cache = cache, .lengths = {4096}, .page_size = 64});

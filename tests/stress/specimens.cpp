@@ -34,7 +34,7 @@ Specimen grouped(const std::string& kernel, const std::string& name, const exper
 Specimen attention(const std::string& name, const std::string& kernel, const attention_test::Problem& kind) {
   return {"attention_" + name, [=](Size size) {
             attention_test::Problem problem = kind;
-            problem.lengths = {size == Size::Tiny ? 600.0 : 9000.0, 0, 37, 130};
+            problem.lengths.insert(problem.lengths.begin(), size == Size::Tiny ? 600 : 9000);
             test::Case made = attention_test::case_of(problem);
             made.options.kernel = kernel;
             return made;
@@ -95,8 +95,9 @@ std::vector<Specimen> specimens() {
       grouped("portable", "experts", {.format = Format::Bf16}),
       grouped("tiled", "experts", {.format = Format::Fp8Block, .epilogue = kRequantized}),
       grouped("tiled", "masked_int4", {.format = Format::Int4, .masked = true}),
-      attention("keys", "attention keys", {.cache = E4M3, .page_size = 16}),
-      attention("queries", "attention queries", {.tokens = 4}),
+      attention("keys", "attention keys", {.cache = E4M3, .lengths = {0, 37, 130}, .page_size = 16}),
+      attention("queries", "attention queries", {.tokens = 4, .lengths = {0, 37, 130}}),
+      attention("cluster", "attention cluster", {.page_size = 64}),
       {"map_rows", [](Size size) { return normalization(size == Size::Tiny ? 9 : 2000, 2048); }},
       {"map_whole", whole_maximum},
   };

@@ -7,6 +7,7 @@
 //   Half                   the one that is multiplied
 //   Orientation            KeysOnM or QueriesOnM, with 16 of the M tile for each of kWarps warps
 //   kRows, kKeys, kStages  the rows of a tile, the keys of a step, and the steps in the ring
+//   kCluster, kInboxBytes  1 and 0, unless each sequence has a cluster of its own
 //   kHeadSize, kCapped, kQueryInPairs, kResultInFours
 #pragma once
 
@@ -16,7 +17,7 @@ namespace fusemm::device::attention {
 
 /// The ring and then the warps' records take the same `memory`.
 template <class C>
-DEVICE void attend(const Problem& p, const Segment& segment, char* memory) {
+DEVICE void attend(const Problem& p, const Segment& segment, char* memory, Inbox<C>& inbox) {
   constexpr bool kShared = C::Orientation::kWarpsShareKeys;
   const auto sync_readers = [] { kShared ? __syncthreads() : __syncwarp(); };
   const int warp = warp_index();
@@ -41,7 +42,7 @@ DEVICE void attend(const Problem& p, const Segment& segment, char* memory) {
   __syncthreads();
   softmax.write(Merge<C>::records_of(reinterpret_cast<float*>(memory), warp));
   __syncthreads();
-  merge.run(reinterpret_cast<const float*>(memory));
+  merge.run(reinterpret_cast<const float*>(memory), inbox);
   __syncthreads();
 }
 
@@ -56,13 +57,16 @@ DEVICE void warm_up(const Problem& p) {
 template <class C>
 DEVICE void run(const Problem& p) {
   extern __shared__ __align__(128) char memory[];
+  static_assert(C::kCluster == 1 || sizeof(Inbox<C>) <= C::kInboxBytes);
+  auto& inbox = *reinterpret_cast<Inbox<C>*>(memory);
+  if constexpr (C::kCluster > 1) inbox.open();
   warm_up(p);
   // The cache is the caller's, so nothing can be read early. Letting the next kernel in only now has it find one free
   // place on each SM.
   wait_for_previous_kernel();
   allow_next_kernel();
   ROLLED
-  for (Segments segments(p); !segments.is_done();) attend<C>(p, segments.next(), memory);
+  for (Segments segments(p); !segments.is_done();) attend<C>(p, segments.next(), memory + C::kInboxBytes, inbox);
 }
 
 }  // namespace fusemm::device::attention

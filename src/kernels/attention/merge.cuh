@@ -2,6 +2,7 @@
 // The order is fixed, whichever block happens to do it.
 #pragma once
 
+#include "kernels/attention/inbox.cuh"
 #include "kernels/attention/softmax.cuh"
 
 namespace fusemm::device::attention {
@@ -52,7 +53,11 @@ class Merge {
         value_factor_(product_of(p.value_factors, segment)) {}
 
   /// Called by all threads, once the warps' records are in `memory`.
-  DEVICE void run(const float* memory) const {
+  DEVICE void run(const float* memory, Inbox<C>& inbox) const {
+    if constexpr (C::kCluster > 1) {
+      join_warps(memory, [&](const Part& part, int row) { inbox.post(row, dimension(), part.sums, part.tail); });
+      return join_cluster(inbox);
+    }
     if (blocks_ == 1) return join_warps(memory, [&](const Part& part, int row) { finish(part, row); });
     join_warps(memory, [&](const Part& part, int row) { publish(part, row); });
     // Only one sequence that starts in a block can go on beyond it, so that block's counter is the sequence's.
@@ -75,23 +80,39 @@ class Merge {
     if (dimension() == 0) *reinterpret_cast<float2*>(record + C::kHeadSize) = part.tail;
   }
 
+  /// `Count` records of one row in shared memory, `stride` floats apart. Called by whole warps.
+  template <int Count>
+  static DEVICE Part joined(const float* records, int stride) {
+    float4 sums[Count];
+    UNROLL
+    for (int i = 0; i < Count; ++i) sums[i] = *reinterpret_cast<const float4*>(records + i * stride + dimension());
+    const auto tail = *reinterpret_cast<const float2*>(records + threadIdx.x % Count * stride + C::kHeadSize);
+    if (Count == 1) return {sums[0], tail};
+    Part whole;
+    whole.absorb(sums, tail);
+    return whole;
+  }
+
   DEVICE void join_warps(const float* memory, auto take) const {
     ROLLED
     for (int top = 0; top < rows(); top += kRowsInFlight * kRowsAtOnce) {
       Part wholes[kRowsInFlight];
       UNROLL
       for (int r = 0; r < kRowsInFlight; ++r) {
-        const float* record = memory + least(top + r * kRowsAtOnce + first_row(), C::kRows - 1) * kPitch;
-        float4 sums[kWarpTiles];
-        UNROLL
-        for (int warp = 0; warp < kWarpTiles; ++warp) {
-          sums[warp] = *reinterpret_cast<const float4*>(record + warp * kTileFloats + dimension());
-        }
-        const auto tail =
-            *reinterpret_cast<const float2*>(record + threadIdx.x % kWarpTiles * kTileFloats + C::kHeadSize);
-        kWarpTiles == 1 ? void(wholes[r] = {sums[0], tail}) : wholes[r].absorb(sums, tail);
+        const int row = least(top + r * kRowsAtOnce + first_row(), C::kRows - 1);
+        wholes[r] = joined<kWarpTiles>(memory + row * kPitch, kTileFloats);
       }
       for_each_row(wholes, top, take);
+    }
+  }
+
+  DEVICE void join_cluster(Inbox<C>& inbox) const {
+    const int own_rows = inbox.collect(rows());
+    ROLLED
+    for (int top = 0; top < own_rows; top += kRowsAtOnce) {
+      const int own = top + first_row();
+      const Part whole = joined<C::kCluster>(inbox.records[least(own, own_rows - 1)][0], kPitch);
+      if (own < own_rows) finish(whole, own * C::kCluster + cluster_rank());
     }
   }
 

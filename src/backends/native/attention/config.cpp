@@ -28,10 +28,29 @@ bool fits_twice(const plan::Attention& attention, const Config& config, const pl
   return residents_by_registers(attention, config) == 2 && shared_bytes(attention, config) <= room_for(2, target);
 }
 
+/// 1, and the two largest that leave no SM two blocks. Several requests may differ in length, and need shares that do.
+std::vector<int> clusters_for(const plan::Attention& attention, const Config& config, const plan::Target& target) {
+  constexpr int kMostGroupsOfSms = 8;  // A cluster lies within one.
+  std::vector<int> sizes{1};
+  if (!target.is_hopper() || attention.requests != 1) return sizes;
+  for (int size = 16; size > 1 && sizes.size() < 3; size /= 2) {
+    if (std::max<int64_t>(sequences(attention, config), kMostGroupsOfSms) * size <= target.sm_count) {
+      sizes.push_back(size);
+    }
+  }
+  return sizes;
+}
+
 /// A grid that is a multiple of the sequences gives no block parts of two, if their lengths are equal.
 std::set<int> grids_for(const plan::Attention& attention, const Config& config, const plan::Target& target) {
   const int64_t count = sequences(attention, config);
   std::set<int> grids;
+  if (config.cluster > 1) {
+    // Clusters leave some SMs over, so a grid that nearly fills the card needs two places on each.
+    const auto blocks = static_cast<int>(count * config.cluster);
+    if (2 * blocks <= target.sm_count || fits_twice(attention, config, target)) grids.insert(blocks);
+    return grids;
+  }
   for (const int places : {target.sm_count, (fits_twice(attention, config, target) ? 2 : 1) * target.sm_count}) {
     grids.insert(places);
     const int64_t even = count > places ? ceil_div(count, ceil_div(count, places)) : places / count * count;
@@ -41,6 +60,19 @@ std::set<int> grids_for(const plan::Attention& attention, const Config& config, 
     }
   }
   return grids;
+}
+
+void add_rings_and_grids(const plan::Attention& attention, Config config, const plan::Target& target,
+                         std::vector<Config>& configs) {
+  const auto stages_beside = [&](int residents) {
+    const int64_t room = room_for(residents, target) - inbox_bytes(attention, config);
+    return static_cast<int>(std::min<int64_t>(kMostStages, room / (key_bytes(attention) * config.keys())));
+  };
+  for (const int stages : std::set{stages_beside(2), stages_beside(1)}) {
+    config.stages = stages;
+    if (stages < 2 || shared_bytes(attention, config) > target.shared_bytes) continue;
+    for (const int blocks : grids_for(attention, config, target)) configs.emplace_back(config).blocks = blocks;
+  }
 }
 
 }  // namespace
@@ -61,8 +93,16 @@ int64_t tile_bytes(const plan::Attention& attention, const Config& config) {
   return 4 * (attention.head_size + device::attention::kRecordExtra) * config.rows();
 }
 
+int64_t inbox_bytes(const plan::Attention& attention, const Config& config) {
+  constexpr int64_t kLineBytes = 128;  // One more holds the barrier.
+  if (config.cluster == 1) return 0;
+  const int64_t records = tile_bytes(attention, config) * ceil_div(config.cluster, config.rows());
+  return (ceil_div(records, kLineBytes) + 1) * kLineBytes;
+}
+
 int64_t shared_bytes(const plan::Attention& attention, const Config& config) {
-  return std::max(key_bytes(attention) * config.keys() * config.stages,
+  return inbox_bytes(attention, config) +
+         std::max(key_bytes(attention) * config.keys() * config.stages,
                   tile_bytes(attention, config) * (config.keys_on_m ? config.m / 16 : 1));
 }
 
@@ -76,14 +116,9 @@ std::vector<Config> configurations(const plan::Attention& attention, const plan:
   for (const bool keys_on_m : {true, false}) {
     for (const int m : {64, 128}) {
       Config config{keys_on_m, m, keys_on_m ? rows_beside_keys(attention) : attention.head_size == 256 ? 32 : 64};
-      const auto stages_beside = [&](int residents) {
-        return static_cast<int>(
-            std::min<int64_t>(kMostStages, room_for(residents, target) / (key_bytes(attention) * config.keys())));
-      };
-      for (const int stages : std::set{stages_beside(2), stages_beside(1)}) {
-        config.stages = stages;
-        if (stages < 2 || shared_bytes(attention, config) > target.shared_bytes) continue;
-        for (const int blocks : grids_for(attention, config, target)) configs.emplace_back(config).blocks = blocks;
+      for (const int cluster : clusters_for(attention, config, target)) {
+        config.cluster = cluster;
+        add_rings_and_grids(attention, config, target, configs);
       }
     }
   }
@@ -93,7 +128,7 @@ std::vector<Config> configurations(const plan::Attention& attention, const plan:
 double estimate_us(const plan::Attention& attention, const Config& config, const plan::Target& target) {
   // From an H100. A round is four dimensions of a row for each thread.
   constexpr double kStartUs = 3.5, kColdStartUs = 0.7, kSegmentUs = 1.5, kRoundUs = 0.15;
-  constexpr double kMergeUs = 1.2, kMergeRoundUs = 0.45, kPartUs = 0.08;
+  constexpr double kMergeUs = 1.2, kMergeRoundUs = 0.45, kPartUs = 0.08, kClusterMergeUs = 0.8;
   // For 16 keys by 128 dimensions: what one warp takes by itself, and what it takes of its SM.
   constexpr double kWarpUs = 0.28, kSmUs = 0.04, kOctetUs = 0.012, kWidening = 1.45;
   constexpr double kRereadShare = 0.5;  // Other tiles of rows find some of the keys in L2.
@@ -117,15 +152,18 @@ double estimate_us(const plan::Attention& attention, const Config& config, const
   const double parts = std::ceil(config.blocks / count) + (is_even ? 0 : 1);
   const double rounds = std::ceil(rows * width * 32 / config.threads());
   const double busy_us = std::max(warp_us, sm_us) + segments * (kSegmentUs + rounds * kRoundUs);
-  const double merge_us = parts == 1 ? 0 : kMergeUs + rounds * (kMergeRoundUs + parts * kPartUs);
+  const double merge_us = config.cluster > 1 ? kClusterMergeUs
+                          : parts == 1       ? 0
+                                             : kMergeUs + rounds * (kMergeRoundUs + parts * kPartUs);
   const bool waits_beside = together == 1 && fits_twice(attention, config, target);
   return kStartUs + (waits_beside ? 0 : kColdStartUs) + std::pow(std::pow(memory_us, 4) + std::pow(busy_us, 4), 0.25) +
          merge_us;
 }
 
 std::string name_of(const Config& config) {
-  return format("attention {}={} {}={} stages={} blocks={}", config.keys_on_m ? "keys" : "queries", config.m,
-                config.keys_on_m ? "rows" : "keys", config.other, config.stages, config.blocks);
+  return format("attention {}{}={} {}={} stages={} blocks={}",
+                config.cluster > 1 ? format("cluster={} ", config.cluster) : "", config.keys_on_m ? "keys" : "queries",
+                config.m, config.keys_on_m ? "rows" : "keys", config.other, config.stages, config.blocks);
 }
 
 }  // namespace fusemm::native::attention

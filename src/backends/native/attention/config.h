@@ -15,6 +15,7 @@ struct Config {
   int other = 8;  ///< The rows of a tile if keys are on M, else the keys of a step.
   int stages = 3;
   int blocks = 1;
+  int cluster = 1;  ///< If more, each sequence has one cluster, whose blocks merge through shared memory.
 
   int rows() const { return keys_on_m ? other : m; }
   int keys() const { return keys_on_m ? m : other; }
@@ -27,6 +28,8 @@ int64_t sequences(const plan::Attention& attention, const Config& config);
 int64_t key_bytes(const plan::Attention& attention);
 /// The records of one tile of rows.
 int64_t tile_bytes(const plan::Attention& attention, const Config& config);
+/// The shared memory in which a block of a cluster gets the others' records.
+int64_t inbox_bytes(const plan::Attention& attention, const Config& config);
 int64_t shared_bytes(const plan::Attention& attention, const Config& config);
 /// The blocks that can share an SM's registers. Eight warps get by on half only with the least tile of rows.
 int residents_by_registers(const plan::Attention& attention, const Config& config);
@@ -37,7 +40,7 @@ std::vector<Config> configurations(const plan::Attention& attention, const plan:
 /// The lengths are on the device, so the caches are taken to be full.
 double estimate_us(const plan::Attention& attention, const Config& config, const plan::Target& target);
 
-/// Such as "attention keys=64 rows=8 stages=3 blocks=128". What is on M comes first.
+/// Such as "attention keys=64 rows=8 stages=3 blocks=128". What is on M comes first, but for "cluster=8".
 std::string name_of(const Config& config);
 
 }  // namespace fusemm::native::attention

@@ -74,7 +74,7 @@ Problem problem_of(const plan::Attention& a, const Config& config) {
           .scale = static_cast<float>(a.scale * (a.soft_cap == 0 ? std::numbers::log2e : 1 / a.soft_cap)),
           .soft_cap = static_cast<float>(a.soft_cap * std::numbers::log2e),
           .overhead = narrow(2 * count > config.blocks ? kSegmentBytes / (kUnitKeys * key_bytes(a)) : 0),
-          .least_share = 8,
+          .least_share = config.cluster > 1 ? 1 : 8,  // Every block of a cluster must have a part.
           .granule = divisor(std::max<int64_t>(1, config.blocks / count)),
           .blocks = divisor(config.blocks)};
 }
@@ -91,6 +91,7 @@ plan::KernelSource generate(const Task& task, const Config& config) {
                  "  using Query = {};\n  using Cache = {};\n  using Half = {};\n  using Result = {};\n  using "
                  "Orientation = attention::{};\n"
                  "  static constexpr int kWarps = {}, kRows = {}, kKeys = {}, kStages = {}, kHeadSize = {};\n"
+                 "  static constexpr int kCluster = {}, kInboxBytes = {};\n"
                  "  static constexpr bool kCapped = {}, kQueryInPairs = {}, kResultInFours = {};\n"
                  "}};\n\n"
                  "extern \"C\" __global__ void __launch_bounds__({}, {}) fusemm_attention(\n"
@@ -100,8 +101,9 @@ plan::KernelSource generate(const Task& task, const Config& config) {
                  format_name(attention.query.dtype), format_name(cache),
                  format_name(ir::is_fp8(cache) ? DType::F16 : cache), format_name(attention.result.dtype),
                  config.keys_on_m ? format("KeysOnM<{}>", config.rows()) : "QueriesOnM", config.m / 16, config.rows(),
-                 config.keys(), config.stages, attention.head_size, attention.soft_cap != 0, task.query_in_pairs,
-                 task.result_in_fours, config.threads(), residents_by_registers(attention, config))};
+                 config.keys(), config.stages, attention.head_size, config.cluster, inbox_bytes(attention, config),
+                 attention.soft_cap != 0, task.query_in_pairs, task.result_in_fours, config.threads(),
+                 residents_by_registers(attention, config))};
 }
 
 plan::Launcher load(const Task& task, const Config& config) {
@@ -109,6 +111,7 @@ plan::Launcher load(const Task& task, const Config& config) {
   const cuda::Kernel kernel(cuda::compile(generate(task, config), task.target));
   const cuda::LaunchShape shape{.grid = {static_cast<unsigned>(config.blocks), 1, 1},
                                 .threads = static_cast<unsigned>(config.threads()),
+                                .cluster = static_cast<unsigned>(config.cluster),
                                 .shared_bytes = static_cast<unsigned>(shared_bytes(attention, config)),
                                 .overlap = task.overlap && task.target.capability >= 90};
   return [=, unbound = problem_of(attention, config)](const plan::Bindings& bindings) {

@@ -51,10 +51,11 @@ plan::Offer offer_attention(const plan::Attention& step, const plan::Request& re
       attention::Task{step, has_runs(step.query, 2), has_runs(step.result, 4), request.target, request.overlap});
   plan::Offer offer;
   for (const attention::Config& config : attention::configurations(step, request.target)) {
+    const int64_t publishers = config.cluster == 1 ? config.blocks : 0;
     offer.candidates.push_back({.kernel = name_of(config),
                                 .estimated_us = estimate_us(step, config, request.target),
-                                .scratch_bytes = 2 * tile_bytes(step, config) * config.blocks,
-                                .state_bytes = int64_t{4} * config.blocks,
+                                .scratch_bytes = 2 * tile_bytes(step, config) * publishers,
+                                .state_bytes = 4 * publishers,
                                 .source = [=] { return generate(*task, config); },
                                 .load = [=] { return load(*task, config); }});
   }

@@ -1,0 +1,43 @@
+// Where the blocks of a cluster bring their parts of one sequence, which spares them three trips to L2. The rows are
+// dealt out among the blocks in turn, and each gets every block's record of its own rows.
+#pragma once
+
+#include "kernels/attention/problem.cuh"
+#include "kernels/hopper/barrier.cuh"
+
+namespace fusemm::device::attention {
+
+template <class C>
+struct Inbox {
+  Barrier arrived;
+  alignas(16) float records[ceil_div(C::kRows, C::kCluster)][C::kCluster][C::kHeadSize + kRecordExtra];
+
+  /// Called by all threads of the cluster.
+  DEVICE void open() {
+    if (threadIdx.x == 0) arrived.init(1);
+    publish_barriers(C::kCluster);
+  }
+
+  /// Sends four dimensions of this block's record to the row's owner. The tail goes with the first.
+  DEVICE void post(int row, int dimension, float4 sums, float2 tail) const {
+    const int owner = row % C::kCluster;
+    const uint32 record = in_block(shared_address(records[row / C::kCluster][cluster_rank()]), owner);
+    const uint32 barrier = in_block(arrived.address(), owner);
+    const auto put = [&](int at, float first, float second) {
+      send(record + 4 * at, __float_as_uint(first), __float_as_uint(second), barrier);
+    };
+    put(dimension, sums.x, sums.y);
+    put(dimension + 2, sums.z, sums.w);
+    if (dimension == 0) put(C::kHeadSize, tail.x, tail.y);
+  }
+
+  /// Returns how many of the `rows` are this block's, once their records are here.
+  DEVICE int collect(int rows) {
+    const int own = ceil_div(rows - cluster_rank(), C::kCluster);
+    if (threadIdx.x == 0) arrived.arrive_expecting(own * C::kCluster * 4 * (C::kHeadSize + 2));
+    arrived.wait(0);
+    return own;
+  }
+};
+
+}  // namespace fusemm::device::attention
