@@ -1,7 +1,6 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
-#include <filesystem>
 
 #include "tests/readers/text.h"
 
@@ -117,12 +116,13 @@ TEST(StableHlo, ErrorsGiveThePlaceAndTheCause) {
 }
 
 TEST(StableHlo, AgreesWithTheHloOfTheSameProgram) {
-  int pairs = 0;
-  for (std::filesystem::path path : std::filesystem::directory_iterator("tests/readers/pairs")) {
-    if (path.extension() != ".mlir") continue;
-    SCOPED_TRACE(path);
-    const Graph stable = Graph::read(path);
-    const Graph hlo = Graph::read(path.replace_extension(".hlo"));
+  for (const std::string name :
+       {"programs/decode_fp8_cache", "programs/dense_gelu_exact", "programs/fp8_block_partial_transposed_scales",
+        "programs/fp8_relu_amax", "programs/int4_packed_in_bytes", "programs/s8_requantize", "readers/pairs/gather",
+        "readers/pairs/int4_activation_order"}) {
+    SCOPED_TRACE(name);
+    const Graph stable = Graph::read("tests/" + name + ".mlir");
+    const Graph hlo = Graph::read("tests/" + name + ".hlo");
     ASSERT_EQ(stable.parameter_types(), hlo.parameter_types());
     ASSERT_EQ(stable.result_types(), hlo.result_types());
     const std::vector<Tensor> inputs = random_inputs(hlo);
@@ -130,9 +130,7 @@ TEST(StableHlo, AgreesWithTheHloOfTheSameProgram) {
     const std::vector<Tensor> want = evaluate(hlo, inputs);
     // Not equal bits: in HLO, erfc is a polynomial.
     for (std::size_t i = 0; i < got.size(); ++i) EXPECT_TRUE(compare(got[i], want[i]).within(1e-6));
-    ++pairs;
   }
-  EXPECT_GT(pairs, 0);
 }
 
 }  // namespace
