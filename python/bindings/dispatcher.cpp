@@ -56,8 +56,6 @@ class Dispatcher {
     return run(*call, signature.addresses);
   }
 
-  std::size_t size() const { return recent_.size(); }
-
  private:
   struct Entry {
     std::string key;
@@ -122,8 +120,7 @@ void bind_dispatcher(nb::module_& module) {
            "cuda_device"_a.none());
   nb::class_<Dispatcher>(module, "Dispatcher")
       .def(nb::init<Framework, nb::object, std::size_t>(), "framework"_a, "prepare"_a, "capacity"_a)
-      .def("__call__", &Dispatcher::operator())
-      .def("__len__", &Dispatcher::size);
+      .def("__call__", &Dispatcher::operator());
 }
 
 }  // namespace fusemm::python

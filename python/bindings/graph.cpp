@@ -61,12 +61,6 @@ std::vector<std::pair<DType, Shape>> pairs_of(const std::vector<TensorType>& typ
   return pairs;
 }
 
-std::vector<Shape> strides_of(const std::vector<Layout>& layouts) {
-  std::vector<Shape> strides;
-  for (const Layout& layout : layouts) strides.push_back(layout.strides);
-  return strides;
-}
-
 Value constant(Graph& graph, DType dtype, const Shape& shape, const nb::bytes& data) {
   Tensor tensor({dtype, shape});
   if (data.size() != tensor.bytes().size()) throw Error("the bytes given are not those of " + to_string(tensor.type()));
@@ -121,10 +115,7 @@ void bind_graph_class(nb::module_& module) {
       .def("constant", constant)
       .def("iota", [](Graph& graph, DType dtype, const Shape& shape,
                       std::int64_t axis) { return graph.iota({dtype, shape}, axis); })
-      .def_prop_ro("parameter_types", [](const Graph& graph) { return pairs_of(graph.parameter_types()); })
-      .def_prop_ro("result_types", [](const Graph& graph) { return pairs_of(graph.result_types()); })
-      .def_prop_ro("parameter_strides", [](const Graph& graph) { return strides_of(graph.parameter_layouts()); })
-      .def_prop_ro("result_strides", [](const Graph& graph) { return strides_of(graph.result_layouts()); });
+      .def_prop_ro("result_types", [](const Graph& graph) { return pairs_of(graph.result_types()); });
 }
 
 void bind_pointwise(nb::module_& module) {

@@ -21,13 +21,6 @@ void bind_quantizers(nb::module_& module) {
     const QuantizedValue quantized = quantize_dynamic(x, dtype, {.block = block});
     return Values{quantized.codes, quantized.scale};
   });
-  module.def(
-      "dequantize",
-      [](const Value& codes, const Value& scale, Maybe zero, const Shape& block, std::optional<DType> result_type) {
-        const DequantizeOptions options{.block = block, .result_type = result_type};
-        return zero ? dequantize(codes, scale, *zero, options) : dequantize(codes, scale, options);
-      },
-      "codes"_a, "scale"_a, "zero"_a = nb::none(), "block"_a = Shape(), "result_type"_a = nb::none());
   module.def("spread", [](const Value& factor, const Value& codes, const Shape& block, const std::string& caller,
                           const std::string& role) {
     return ir::Grouping{caller, codes.type(), block}.spread(factor, role, DType::F32);
@@ -102,7 +95,6 @@ void bind_layers(nb::module_& module) {
         return glu(x, activation, {.interleaved = interleaved});
       },
       "x"_a, "activation"_a, "interleaved"_a = false);
-  module.def("softmax", softmax);
   module.def("rms_norm", rms_norm, "x"_a, "weight"_a.none(), "epsilon"_a);
   bind_quantizers(module);
   bind_products(module);

@@ -116,12 +116,10 @@ void bind_program(nb::module_& module) {
   nb::class_<Explanation>(module, "Explanation")
       .def("text", &Explanation::text)
       .def("json", &Explanation::json)
-      .def("dot", &Explanation::dot)
       .def_ro("warnings", &Explanation::warnings);
 
   nb::class_<Program>(module, "Program")
       .def_prop_ro("parameter_bytes", [](const Program& program) { return sizes_of(program.parameters()); })
-      .def_prop_ro("result_bytes", [](const Program& program) { return sizes_of(program.results()); })
       .def_prop_ro("workspace_bytes", &Program::workspace_bytes)
       .def_prop_ro("packed_bytes", &Program::packed_bytes)
       .def_prop_ro("packing", &Program::packing)
@@ -132,14 +130,7 @@ void bind_program(nb::module_& module) {
             program.pack_into(pointers(inputs), pointer(packed), pointer(stream));
           },
           WithoutGil())
-      .def("unpack", unpack)
-      .def(
-          "run",
-          [](const Program& program, const std::vector<Address>& inputs, const std::vector<Address>& outputs,
-             Address packed, Address workspace, Address stream) {
-            launch(program, pointers(inputs), pointers(outputs), pointer(packed), pointer(workspace), pointer(stream));
-          },
-          WithoutGil());
+      .def("unpack", unpack);
 
   nb::class_<KernelSet>(module, "KernelSet")
       .def(nb::init<>())
