@@ -13,7 +13,6 @@ constexpr int kRegistersPerSm = 65536;
 constexpr int kReservedSharedBytes = 1024;  // The system's, in every block.
 constexpr int kTileAlignment = 1024;
 constexpr int kMostClusterBlocks = 8;
-constexpr int kLineBytes = 128;
 constexpr int kBlockColumns = 128;
 
 int aligned(int64_t bytes) { return static_cast<int>(round_up(bytes, kTileAlignment)); }

@@ -15,7 +15,6 @@ using device::divisor;
 using device::kEvictFirst;
 using device::kEvictNormal;
 
-constexpr int kLineBytes = 128;
 constexpr std::size_t kMostMaps = 10;
 
 /// A tensor map but for the buffer's address.
@@ -140,7 +139,7 @@ device::Schedule schedule_of(const Problem& problem, const Config& config, const
           .stages = layout.stages,
           .stage_bytes = static_cast<int>(left.stage_bytes + right.stage_bytes),
           .steps = static_cast<int>(layout.steps),
-          .scale_slabs = static_cast<int>(ceil_div(problem.k, kLineBytes)),
+          .scale_slabs = static_cast<int>(ceil_div(problem.k, kScaleDepth)),
           .tokens = static_cast<int>(problem.m),
           .split = divisor(config.split),
           .team = divisor(int64_t{config.cluster_left} * config.cluster_right),

@@ -18,7 +18,6 @@ constexpr int64_t kCopyAlignment = 16;
 constexpr int64_t kLargestExtent = int64_t{1} << 30;
 constexpr int kMostStagedBytes = 8;
 constexpr int64_t kMostGroups = 1024;
-constexpr int64_t kScaleDepth = 128;
 
 bool shares_rows(const plan::Matmul& matmul) { return matmul.groups && !matmul.groups->masked; }
 

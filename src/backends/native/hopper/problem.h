@@ -11,6 +11,11 @@
 
 namespace fusemm::native::hopper {
 
+/// The width of a swizzled line of shared memory.
+inline constexpr int kLineBytes = 128;
+/// The elements of K that share a block scale of FP8, at the least.
+inline constexpr int64_t kScaleDepth = 128;
+
 /// A batch of matrices as the copy engine can address them: `lines` of `length` adjacent elements.
 struct Lines {
   plan::BufferId buffer = 0;

@@ -9,8 +9,6 @@
 namespace fusemm::native::hopper {
 namespace {
 
-constexpr int kLineBytes = 128;
-
 /// The widths of token tile that suit a bucket.
 std::vector<int> token_tiles(int64_t bucket) {
   if (bucket <= 64) return {static_cast<int>(bucket)};
