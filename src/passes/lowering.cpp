@@ -1,7 +1,6 @@
 #include "passes/lowering.h"
 
 #include "passes/dequantization.h"
-#include "passes/numbers.h"
 #include "support/text.h"
 
 namespace fusemm::passes {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "ir/layout.h"
 #include "support/text.h"
 
 namespace fusemm::passes {

@@ -4,7 +4,6 @@
 
 #include "ir/layout.h"
 #include "passes/attention_results.h"
-#include "support/text.h"
 
 namespace fusemm::passes {
 namespace {

@@ -8,7 +8,6 @@
 
 #include "backends/cpu/backend.h"
 #include "compiler/explain.h"
-#include "compiler/signature.h"
 #include "fusemm/tune.h"
 #include "ir/public.h"
 #include "passes/fuse.h"
