@@ -322,3 +322,12 @@ def test_no_token_count_compiles_after_warm_up(gpu):
     for tokens in (1, 2, 9, 23, 40):
         assert_near(ours(x[0, :tokens]), layer(x[0, :tokens]))
     assert _core.compilation_count() == before
+
+
+def test_a_tangent_is_an_error_and_is_not_dropped():
+    model, x = compiled(torch.nn.Linear(32, 16)), torch.randn(3, 32)
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(x, torch.ones_like(x))
+        with pytest.raises(RuntimeError, match="takes no forward-mode tangent"):
+            model(dual)
+        assert model(dual.detach()).shape == (3, 16)

@@ -5,6 +5,7 @@ import pytest
 import torch
 from layers import BLOCKS, E4M3, ROWS, assert_same_bits, operands, randn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -112,6 +113,17 @@ def test_only_running_a_backward_pass_is_an_error(is_compiled):
     assert_same_bits(y.detach(), ft.linear(x, weight, bias.detach()))
     with pytest.raises(RuntimeError, match="linear is for inference only"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("records_gradients", [False, True])
+def test_a_tangent_is_an_error_and_is_not_dropped(records_gradients):
+    x, weight = operands("bf16", (3, 32), (16, 32))
+    expected = ft.linear(x, weight)
+    with forward_ad.dual_level(), torch.set_grad_enabled(records_gradients):
+        dual = forward_ad.make_dual(x, torch.ones_like(x))
+        with pytest.raises(RuntimeError, match="linear is for inference only, and takes no tangent"):
+            ft.linear(dual, weight)
+        assert_same_bits(ft.linear(dual.detach(), weight), expected)
 
 
 def test_inference_mode(device):

@@ -3,11 +3,12 @@
 import dataclasses
 import typing
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from .. import _core
@@ -161,10 +162,16 @@ class _InferenceOnly(torch.autograd.Function):
         )
         return None, None, *refusals
 
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> NoReturn:
+        raise RuntimeError(f"fusemm.torch.{ctx.caller} is for inference only, and takes no tangent; detach its inputs")
+
 
 def _needs_no_dispatcher(flat: tuple[object, ...]) -> bool:
     is_watched = _len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing()
-    return not is_watched and FRAMEWORK.are_plain(flat, _PLAIN_TYPES, torch.is_grad_enabled())
+    if is_watched or forward_ad._current_level >= 0:  # A tensor with a tangent looks like any other.
+        return False
+    return FRAMEWORK.are_plain(flat, _PLAIN_TYPES, torch.is_grad_enabled())
 
 
 def operator(name: str, group: type[Arguments], caller: str = "") -> Callable[..., list[Tensor]]:

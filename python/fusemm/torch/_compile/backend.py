@@ -9,6 +9,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._inductor import list_mode_options
 from torch._inductor.decomposition import select_decomp_table
+from torch.autograd import forward_ad
 from torch.fx import GraphModule, Node
 
 from ... import _core, _settings
@@ -97,6 +98,10 @@ def _strict_error(outside: list[str]) -> _core.Error:
     return _core.Error("\n  ".join(["strict: work stays outside fusemm's kernels:", *outside[:_OUTSIDE_SHOWN], *more]))
 
 
+def _has_tangent(argument: object) -> bool:
+    return isinstance(argument, torch.Tensor) and forward_ad.unpack_dual(argument).tangent is not None
+
+
 def compile_graph(module: GraphModule, inputs: Sequence[Any], mode: str | None, options: Mapping[str, Any]) -> Compiled:
     rest = {**(list_mode_options(mode) if mode else {}), **options}
     choices = _choices_from(rest)
@@ -114,6 +119,8 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any], mode: str | None, 
     def run(*arguments: Any) -> Any:
         if split.outside and (choices.strict or _settings.current().strict):
             raise _strict_error(split.outside)
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):
+            raise RuntimeError('the back end "fusemm" takes no forward-mode tangent; detach its inputs')
         if choices.replays and not weights.follow_for_replay(arguments):
             raise _core.Error("new weights need other kernels than the CUDA graph has; call torch.compiler.reset()")
         return compiled(*arguments)
