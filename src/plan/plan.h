@@ -77,6 +77,8 @@ struct Matmul {
   std::optional<Groups> groups;  ///< The epilogue then has no grid maximum, and every store spans the rows.
 
   Point extent() const { return {batch, m, n}; }
+  /// Whether the batches take the rows in turn, so that each row belongs to only one.
+  bool shares_rows() const { return groups && !groups->masked; }
   bool operator==(const Matmul&) const = default;
 };
 

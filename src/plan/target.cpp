@@ -95,7 +95,7 @@ Floor floor_of(const Step& step, const Target& target) {
   double flops_per_us = target.half_flops_per_us;
   if (const auto* matmul = std::get_if<Matmul>(&step.work)) {
     // The counts are unknown, so every row and every expert that could have one counts.
-    const bool shares_rows = matmul->groups && !matmul->groups->masked;
+    const bool shares_rows = matmul->shares_rows();
     const int64_t batches = shares_rows ? std::min(matmul->batch, matmul->m) : matmul->batch;
     traffic.add(matmul->a, {matmul->batch, matmul->m, matmul->k});
     traffic.add(matmul->b, {batches, matmul->n, matmul->k});

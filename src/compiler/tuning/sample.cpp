@@ -15,9 +15,7 @@ using plan::Row;
 constexpr double kBudget = 1 << 24;  // In scalar operations, of which a core does some hundred million a second.
 constexpr double kProductsPerOperation = 16;
 
-bool shares_rows(const Task& task) {
-  return task.matmul() != nullptr && task.matmul()->groups && !task.matmul()->groups->masked;
-}
+bool shares_rows(const Task& task) { return task.matmul() != nullptr && task.matmul()->shares_rows(); }
 
 double cost_of(const Task& task, const plan::Point& extent) {
   const auto k = static_cast<double>(task.depth());

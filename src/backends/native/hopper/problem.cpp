@@ -19,8 +19,6 @@ constexpr int64_t kLargestExtent = int64_t{1} << 30;
 constexpr int kMostStagedBytes = 8;
 constexpr int64_t kMostGroups = 1024;
 
-bool shares_rows(const plan::Matmul& matmul) { return matmul.groups && !matmul.groups->masked; }
-
 /// Reads the parts of a product, and keeps the first reason against it.
 class Reader {
  public:
@@ -133,7 +131,7 @@ bool has_instruction(const plan::Matmul& matmul) {
 
 bool fits_coordinates(const plan::Matmul& matmul) {
   const int64_t row_tiles =
-      shares_rows(matmul) ? matmul.batch + ceil_div(matmul.m, 8) : matmul.batch * ceil_div(matmul.m, 8);
+      matmul.shares_rows() ? matmul.batch + ceil_div(matmul.m, 8) : matmul.batch * ceil_div(matmul.m, 8);
   return std::max({matmul.m, matmul.n, matmul.k}) <= kLargestExtent &&
          row_tiles * ceil_div(matmul.n, 64) <= kLargestExtent / 8;
 }
@@ -169,7 +167,7 @@ Groups groups_of(Emitter& emitter, const plan::Groups& groups, const std::vector
 std::vector<int> choose_staged(const Emitter& emitter, const plan::Matmul& matmul, const plan::Request& request,
                                std::vector<Lines>& results) {
   const GridMaxima maxima(emitter, /*has_row_reductions=*/false);
-  const int64_t batches = shares_rows(matmul) ? 1 : matmul.batch;
+  const int64_t batches = matmul.shares_rows() ? 1 : matmul.batch;
   std::vector<int> staged;
   int bytes = 0;
   for (int i = 0; i < std::ssize(emitter.expression().stores); ++i) {
@@ -223,7 +221,7 @@ std::variant<Problem, std::string> describe(const plan::Matmul& matmul, const pl
 
   const Dense tokens = reader.dense(matmul.a, matmul.m, "the first operand");
   // Along its lines a box must start at a multiple of 16 bytes, and a group starts anywhere.
-  reader.require(!tokens.rows_inner || !shares_rows(matmul), "the experts' rows are not contiguous along K");
+  reader.require(!tokens.rows_inner || !matmul.shares_rows(), "the experts' rows are not contiguous along K");
   const auto weights = [&](const plan::Operand& operand) -> Weights {
     if (ir::is_int4(operand.data.dtype)) return reader.int4(operand, ir::is_fp8(tokens.data.dtype));
     return reader.dense(operand, matmul.n, "the second operand");

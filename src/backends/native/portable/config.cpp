@@ -168,7 +168,7 @@ std::vector<Config> configurations(const plan::Matmul& matmul, const plan::Reque
   // Of 255. For Hopper ptxas gets by with the fewest beside those that are counted.
   const int most_registers = request.target.is_hopper() ? 232 : 216;
   const Arithmetic arithmetic = arithmetic_of(matmul);
-  const OperandPlanner a(matmul.a, matmul.m, request.buffers, !shares_rows(matmul));
+  const OperandPlanner a(matmul.a, matmul.m, request.buffers, !matmul.shares_rows());
   const OperandPlanner b(matmul.b, matmul.n, request.buffers, true);
   std::vector<Config> configs;
   for (const TileShape& tile : kTileShapes) {
@@ -205,7 +205,7 @@ Schedule schedule_of(const Config& config, const plan::Matmul& matmul, std::span
   allow_for(config.b, matmul.b.data);
   const int64_t inner = std::max<int64_t>((matmul.k - margin) / config.depth - first, 0);
   // Each group may end in a partial tile, and so may the spare rows.
-  const int64_t more_tiles = shares_rows(matmul) ? matmul.batch : 0;
+  const int64_t more_tiles = matmul.shares_rows() ? matmul.batch : 0;
   return {.depth = matmul.k,
           .batches = static_cast<int>(matmul.batch),
           .row_tiles = static_cast<int>(std::min(ceil_div(matmul.m, config.tile.rows) + more_tiles, matmul.m)),

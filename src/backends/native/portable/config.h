@@ -65,10 +65,8 @@ struct Config {
 /// One for each tile shape whose registers a thread can hold. There is always at least one.
 std::vector<Config> configurations(const plan::Matmul& matmul, const plan::Request& request);
 
-/// Whether the batches take the rows in turn. The row tiles of a Schedule are then those of them all, at the most.
-inline bool shares_rows(const plan::Matmul& matmul) { return matmul.groups && !matmul.groups->masked; }
-
-/// As kernels/portable/kernel.cuh declares it.
+/// As kernels/portable/kernel.cuh declares it. Where batches share the rows, its row tiles are those of them all, at
+/// the most.
 struct Schedule {
   int64_t depth = 0;
   int batches = 0, row_tiles = 0, column_tiles = 0;

@@ -13,7 +13,6 @@ namespace {
 
 using portable::Config;
 using portable::Schedule;
-using portable::shares_rows;
 using portable::SourceWriter;
 
 /// The largest tile's rate. It is on the low side, so that a vendor's library wins the products that it accepts.
@@ -28,8 +27,8 @@ double estimate_us(const Config& config, const Schedule& schedule, const plan::M
                    const plan::Target& target) {
   constexpr double kLaunchUs = 3, kBlockUs = 1.5, kLatencyUs = 0.7, kLoadUs = 0.02, kEdgeSlowness = 3;
   const portable::TileShape& tile = config.tile;
-  const int64_t batches = shares_rows(matmul) ? std::min(matmul.batch, m) : matmul.batch;
-  const int64_t rows = shares_rows(matmul) ? m / batches : m;
+  const int64_t batches = matmul.shares_rows() ? std::min(matmul.batch, m) : matmul.batch;
+  const int64_t rows = matmul.shares_rows() ? m / batches : m;
   const double blocks = 1.0 * batches * ceil_div(rows, tile.rows) * schedule.column_tiles;
   const double products_us =
       2.0 * tile.rows * tile.columns * config.depth / (tile.efficiency * flops_per_us(config.arithmetic, target));
@@ -75,9 +74,9 @@ plan::Offer offer_portable(const plan::Matmul& matmul, const plan::Request& requ
   double best_bucket_us = HUGE_VAL;
   for (const Config& config : portable::configurations(matmul, request)) {
     const Schedule schedule = portable::schedule_of(config, matmul, request.buffers);
-    const double blocks = 1.0 * (shares_rows(matmul) ? 1 : matmul.batch) * schedule.row_tiles * schedule.column_tiles;
+    const double blocks = 1.0 * (matmul.shares_rows() ? 1 : matmul.batch) * schedule.row_tiles * schedule.column_tiles;
     const int64_t shared_bytes = writer->shared_bytes(config);
-    const bool overflows = shares_rows(matmul) && (schedule.row_tiles + matmul.batch) * config.tile.rows > INT32_MAX;
+    const bool overflows = matmul.shares_rows() && (schedule.row_tiles + matmul.batch) * config.tile.rows > INT32_MAX;
     if (blocks > INT32_MAX || overflows) {
       offer.refusal = "the result has more tiles than one launch can have; split the batch";
     } else if (shared_bytes > target.shared_bytes) {
