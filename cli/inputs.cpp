@@ -7,6 +7,7 @@
 #include "fusemm/files.h"
 #include "ir/attend.h"
 #include "ir/attention.h"
+#include "ir/dtype.h"
 #include "ir/groups.h"
 #include "ir/memory.h"
 #include "ir/public.h"
@@ -19,8 +20,7 @@ constexpr std::int64_t kSmallestGroup = 16;
 
 /// Scales are wide floats, and are vectors or much smaller than what they scale. A bias loses nothing by passing too.
 bool may_be_scale(const TensorType& type, std::int64_t largest) {
-  const bool is_wide_float = type.dtype >= DType::F16;
-  return is_wide_float && (type.shape.size() < 2 || type.elements() <= largest / kSmallestGroup);
+  return ir::is_wide_float(type.dtype) && (type.shape.size() < 2 || type.elements() <= largest / kSmallestGroup);
 }
 
 bool may_be_length(const TensorType& type) {

@@ -11,9 +11,6 @@ using ir::Op;
 
 constexpr std::size_t kMaxFactors = 16;
 
-// A rounding to such a type may be skipped.
-bool is_wide_float(DType dtype) { return ir::is_float(dtype) && bits_of(dtype) >= 16; }
-
 // From the outside in, an operand is factors, terms, factors and terms around its data.
 class Parser {
  public:
@@ -53,7 +50,7 @@ class Parser {
       const Piece piece = stack.back();
       stack.pop_back();
       const Op op = graph_[piece.node].op;
-      const bool is_product = (op == Op::Multiply || op == Op::Divide) && is_wide_float(dtype_of(piece));
+      const bool is_product = (op == Op::Multiply || op == Op::Divide) && ir::is_wide_float(dtype_of(piece));
       const bool is_free =
           walker_.planner.schedule.placements[piece.node].has_home() && !walker_.traits[piece.node].is_broadcast;
       if (!is_product || is_free || factors.size() + stack.size() >= kMaxFactors || !varies_with_depth(piece)) {
@@ -91,7 +88,7 @@ class Parser {
   std::optional<Piece> step(const Piece& piece) {
     const ir::Node& node = graph_[piece.node];
     const DType dtype = node.type.dtype;
-    const bool is_float = is_wide_float(dtype);
+    const bool is_float = ir::is_wide_float(dtype);
     if (walker_.traits[piece.node].is_deep || !(is_float || ir::is_integer(dtype))) return std::nullopt;
     std::optional<Piece> inner;
     if (node.op == Op::Convert) {

@@ -44,7 +44,7 @@ bool add_to_exponent(Tracer& tracer, Exponentials& sum, const Place& start, doub
   const auto add = [&](int which, double factor) {
     return add_to_exponent(tracer, sum, tracer.operand(place, which), gain * factor);
   };
-  if (is_wide_float(tracer.dtype_of(place))) {
+  if (ir::is_wide_float(tracer.dtype_of(place))) {
     const Op op = tracer.op_of(place);
     if (op == Op::Add || op == Op::Subtract) return add(0, 1) && add(1, op == Op::Add ? 1 : -1);
     if (op == Op::Negate) return add(0, -1);
@@ -79,7 +79,7 @@ bool multiply(Tracer& tracer, Weights& weights, const Place& start) {
       weights.factors.others.push_back(factor);
       return true;
     }
-    if (factor.divides || !is_wide_float(tracer.dtype_of(place))) return false;
+    if (factor.divides || !ir::is_wide_float(tracer.dtype_of(place))) return false;
     if (const auto value = tracer.as_switch(place))
       return require_neutral(tracer, exponentials.mask, *value, 1, is_zero);
     if (const auto side = visible_side(tracer, place, is_zero)) {
@@ -93,7 +93,7 @@ bool multiply(Tracer& tracer, Weights& weights, const Place& start) {
 bool is_sum_of(Tracer& tracer, const Place& place, const Exponentials& exponentials) {
   const ir::Node& node = tracer.graph[place.node];
   const int64_t keys = exponentials.mask.keys;
-  if (node.op != Op::Reduce || !is_wide_float(node.type.dtype) || reduced_count(tracer.graph, node) != keys)
+  if (node.op != Op::Reduce || !ir::is_wide_float(node.type.dtype) || reduced_count(tracer.graph, node) != keys)
     return false;
   auto [reduced, combiner] = node.get<ir::ReduceAttributes>();
   if (combiner != Op::Add || tracer.as_number({node.operands[1]}) != 0) return false;
@@ -124,7 +124,7 @@ bool take_normalizer(Tracer& tracer, Weights& weights) {
   }
   return std::ranges::any_of(weights.exponentials.shifts, [&](const auto& shift) {
     const auto& [place, factor] = shift;
-    if (factor != -1 || tracer.op_of(place) != Op::Log || !is_wide_float(tracer.dtype_of(place))) return false;
+    if (factor != -1 || tracer.op_of(place) != Op::Log || !ir::is_wide_float(tracer.dtype_of(place))) return false;
     Place sum = tracer.behind_roundings(tracer.operand(place, 0));
     if (tracer.op_of(sum) == Op::Abs) sum = tracer.behind_roundings(tracer.operand(sum, 0));
     Exponentials rest = weights.exponentials;

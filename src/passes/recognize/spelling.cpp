@@ -44,7 +44,7 @@ class ProductShape {
 };
 
 bool is_plain_product(const ir::Node& node) {
-  return node.op == Op::Dot && grouping_of(node) == ir::Grouped::No && is_wide_float(node.type.dtype);
+  return node.op == Op::Dot && grouping_of(node) == ir::Grouped::No && ir::is_wide_float(node.type.dtype);
 }
 
 // Whether the factor is the same for all that reads one head of the cache.
@@ -110,7 +110,7 @@ class Reader {
     Factors& factors = found_.score_factors;
     factors.number = exponentials.gain;
     std::optional<Place> scores = take_varying(*exponentials.scores, factors);
-    if (scores && tracer_.op_of(*scores) == Op::Tanh && is_wide_float(tracer_.dtype_of(*scores))) {
+    if (scores && tracer_.op_of(*scores) == Op::Tanh && ir::is_wide_float(tracer_.dtype_of(*scores))) {
       // c * tanh(x) is |c| * tanh(c * x / |c|), so c is among the factors of x too.
       if (!factors.others.empty() || factors.number == 0) return false;
       found_.soft_cap = std::abs(factors.number);
@@ -138,7 +138,7 @@ class Reader {
   std::optional<Place> data_at(const Place& start, Factors& factors, const IsScale& is_scale) {
     const Place place = tracer_.behind_views(start);
     const DType dtype = tracer_.dtype_of(place);
-    const Op op = is_wide_float(dtype) ? tracer_.op_of(place) : Op::Parameter;
+    const Op op = ir::is_wide_float(dtype) ? tracer_.op_of(place) : Op::Parameter;
     if (op == Op::Convert) {
       if (auto data = data_at(tracer_.operand(place, 0), factors, is_scale)) return data;
     }

@@ -27,7 +27,8 @@ Place Tracer::behind_views(Place place) {
 
 Place Tracer::behind_roundings(Place place) {
   place = behind_views(place);
-  while (op_of(place) == Op::Convert && is_wide_float(dtype_of(place)) && ir::is_float(dtype_of(operand(place, 0)))) {
+  while (op_of(place) == Op::Convert && ir::is_wide_float(dtype_of(place)) &&
+         ir::is_float(dtype_of(operand(place, 0)))) {
     place = behind_views(operand(place, 0));
   }
   return place;
@@ -72,7 +73,7 @@ std::optional<double> Tracer::as_number(const Place& place) {
 Factors Tracer::as_factors(const Place& place, bool divides) {
   if (const auto number = as_number(place)) return {.number = divides ? 1 / *number : *number};
   const Place inner = behind_roundings(place);
-  const Op op = is_wide_float(dtype_of(inner)) ? op_of(inner) : Op::Parameter;
+  const Op op = ir::is_wide_float(dtype_of(inner)) ? op_of(inner) : Op::Parameter;
   if (op != Op::Multiply && op != Op::Divide && op != Op::Negate) return {.others = {{inner, divides}}};
   Factors all = as_factors(operand(inner, 0), divides);
   all.include(op == Op::Negate ? Factors{.number = -1} : as_factors(operand(inner, 1), divides != (op == Op::Divide)));

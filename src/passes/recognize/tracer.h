@@ -39,9 +39,6 @@ struct Switch {
   ir::Scalar yes, no;
 };
 
-/// Whether arithmetic in the type may be regrouped, and a rounding to it skipped.
-constexpr bool is_wide_float(DType dtype) { return ir::is_float(dtype) && !ir::is_fp8(dtype); }
-
 /// Follows elements back through a graph.
 class Tracer {
  public:
