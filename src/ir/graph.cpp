@@ -45,4 +45,14 @@ void Graph::verify_parameters() const {
   }
 }
 
+std::vector<NodeId> only_users(const Graph& graph) {
+  std::vector<NodeId> users(graph.size(), kNoUser);
+  const auto use = [&](NodeId id, NodeId user) { users[id] = users[id] == kNoUser ? user : kManyUsers; };
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    for (const NodeId operand : graph[id].operands) use(operand, id);
+  }
+  for (const Result& result : graph.results()) use(result.node, kOnlyResult);
+  return users;
+}
+
 }  // namespace fusemm::ir

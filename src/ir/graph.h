@@ -124,4 +124,9 @@ class Graph {
   std::vector<Result> results_;
 };
 
+inline constexpr NodeId kNoUser = -1, kOnlyResult = -2, kManyUsers = -3;
+
+/// For each instruction whose only use is as an operand, its user; for the others, one of the above.
+std::vector<NodeId> only_users(const Graph& graph);
+
 }  // namespace fusemm::ir

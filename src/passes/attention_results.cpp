@@ -9,24 +9,12 @@ namespace {
 
 using ir::Op;
 
-constexpr NodeId kUnused = -1, kResult = -2, kMany = -3;
-
 bool rearranges(const ir::Node& node) { return node.op == Op::Reshape || node.op == Op::Transpose; }
-
-std::vector<NodeId> only_users(const ir::Graph& graph) {
-  std::vector<NodeId> users(graph.size(), kUnused);
-  const auto use = [&](NodeId id, NodeId user) { users[id] = users[id] == kUnused ? user : kMany; };
-  for (NodeId id = 0; id < graph.size(); ++id) {
-    for (const NodeId operand : graph[id].operands) use(operand, id);
-  }
-  for (const ir::Result& result : graph.results()) use(result.node, kResult);
-  return users;
-}
 
 }  // namespace
 
 std::map<NodeId, DType> absorbed_conversions(const ir::Graph& graph) {
-  const std::vector<NodeId> users = only_users(graph);
+  const std::vector<NodeId> users = ir::only_users(graph);
   const auto user_of_elements = [&](NodeId id) {
     do {
       id = users[id];
@@ -35,10 +23,10 @@ std::map<NodeId, DType> absorbed_conversions(const ir::Graph& graph) {
   };
   std::map<NodeId, DType> types;
   for (NodeId id = 0; id < graph.size(); ++id) {
-    const NodeId user = graph[id].op == Op::Attention ? user_of_elements(id) : kUnused;
+    const NodeId user = graph[id].op == Op::Attention ? user_of_elements(id) : ir::kNoUser;
     if (user < 0 || graph[user].op != Op::Convert || !ir::is_half_or_single(graph[user].type.dtype)) continue;
     // A later step widens for nothing, and is better off with the narrow type.
-    if (is_exact_conversion(graph, graph[user]) && user_of_elements(user) != kResult) continue;
+    if (is_exact_conversion(graph, graph[user]) && user_of_elements(user) != ir::kOnlyResult) continue;
     for (NodeId each = id; each != users[user]; each = users[each]) types[each] = graph[user].type.dtype;
   }
   return types;

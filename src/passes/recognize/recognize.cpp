@@ -208,7 +208,7 @@ bool has_other_users(const ir::Graph& graph, const Spelling& spelling) {
 }  // namespace
 
 ir::Graph recognize_attention(const ir::Graph& graph) {
-  const std::vector<NodeId> users = only_users(graph);
+  const std::vector<NodeId> users = ir::only_users(graph);
   std::map<NodeId, Spelling> by_result;
   for (NodeId id = 0; id < graph.size(); ++id) {
     for (const int side : {0, 1}) {

@@ -204,16 +204,6 @@ class Reader {
 
 }  // namespace
 
-std::vector<NodeId> only_users(const ir::Graph& graph) {
-  std::vector<NodeId> users(graph.size(), -1);
-  std::vector<int> uses(graph.size());
-  for (const ir::Result& result : graph.results()) ++uses[result.node];
-  for (NodeId id = 0; id < graph.size(); ++id) {
-    for (const NodeId operand : graph[id].operands) users[operand] = ++uses[operand] == 1 ? id : -1;
-  }
-  return users;
-}
-
 std::optional<Spelling> spelling_at(const ir::Graph& graph, const std::vector<NodeId>& users, NodeId product,
                                     int side) {
   return is_plain_product(graph[product]) ? Reader(graph, users).read(product, side) : std::nullopt;

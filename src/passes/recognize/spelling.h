@@ -15,10 +15,8 @@ struct Spelling {
   Factors score_factors, value_factors;
 };
 
-/// For each instruction that has exactly one use, its user; for the others, -1.
-std::vector<NodeId> only_users(const ir::Graph& graph);
-
 /// The attention whose second product this is, with the softmax as the operand on `side`.
+/// `users` is from ir::only_users.
 std::optional<Spelling> spelling_at(const ir::Graph& graph, const std::vector<NodeId>& users, NodeId product, int side);
 
 }  // namespace fusemm::passes
