@@ -131,7 +131,7 @@ TEST(GpuAttention, OneRequestMergesInClusters) {
   }
   expect_every_kernel_right(
       problems, {"attention cluster=16 keys=64", "attention cluster=8 keys=128", "attention cluster=8 queries=64"});
-  expect_every_kernel_right({{.kv_heads = 32, .group = 3, .lengths = {500}}},
+  expect_every_kernel_right({{.kv_heads = 16, .group = 3, .lengths = {500}}},
                             {"attention cluster=4 keys=64", "attention cluster=2 keys=64"});
 }
 

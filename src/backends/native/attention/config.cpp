@@ -28,15 +28,15 @@ bool fits_twice(const plan::Attention& attention, const Config& config, const pl
   return residents_by_registers(attention, config) == 2 && shared_bytes(attention, config) <= room_for(2, target);
 }
 
-/// 1, and the two largest that leave no SM two blocks. Several requests may differ in length, and need shares that do.
+/// 1, and the two largest that take at most half of the SMs: in a fuller card, clusters crowd some SMs and leave others
+/// idle. Several requests may differ in length, and need shares that do.
 std::vector<int> clusters_for(const plan::Attention& attention, const Config& config, const plan::Target& target) {
   constexpr int kMostGroupsOfSms = 8;  // A cluster lies within one.
   std::vector<int> sizes{1};
   if (!target.is_hopper() || attention.requests != 1) return sizes;
+  const int64_t most = target.sm_count / std::max<int64_t>(2 * sequences(attention, config), kMostGroupsOfSms);
   for (int size = 16; size > 1 && sizes.size() < 3; size /= 2) {
-    if (std::max<int64_t>(sequences(attention, config), kMostGroupsOfSms) * size <= target.sm_count) {
-      sizes.push_back(size);
-    }
+    if (size <= most) sizes.push_back(size);
   }
   return sizes;
 }
@@ -44,13 +44,8 @@ std::vector<int> clusters_for(const plan::Attention& attention, const Config& co
 /// A grid that is a multiple of the sequences gives no block parts of two, if their lengths are equal.
 std::set<int> grids_for(const plan::Attention& attention, const Config& config, const plan::Target& target) {
   const int64_t count = sequences(attention, config);
+  if (config.cluster > 1) return {static_cast<int>(count * config.cluster)};
   std::set<int> grids;
-  if (config.cluster > 1) {
-    // Clusters leave some SMs over, so a grid that nearly fills the card needs two places on each.
-    const auto blocks = static_cast<int>(count * config.cluster);
-    if (2 * blocks <= target.sm_count || fits_twice(attention, config, target)) grids.insert(blocks);
-    return grids;
-  }
   for (const int places : {target.sm_count, (fits_twice(attention, config, target) ? 2 : 1) * target.sm_count}) {
     grids.insert(places);
     const int64_t even = count > places ? ceil_div(count, ceil_div(count, places)) : places / count * count;
@@ -128,7 +123,7 @@ std::vector<Config> configurations(const plan::Attention& attention, const plan:
 double estimate_us(const plan::Attention& attention, const Config& config, const plan::Target& target) {
   // From an H100. A round is four dimensions of a row for each thread.
   constexpr double kStartUs = 3.5, kColdStartUs = 0.7, kSegmentUs = 1.5, kRoundUs = 0.15;
-  constexpr double kMergeUs = 1.2, kMergeRoundUs = 0.45, kPartUs = 0.08, kClusterMergeUs = 0.8;
+  constexpr double kMergeUs = 1.2, kMergeRoundUs = 0.45, kPartUs = 0.08, kClusterMergeUs = 0.4, kClusterWarpUs = 0.1;
   // For 16 keys by 128 dimensions: what one warp takes by itself, and what it takes of its SM.
   constexpr double kWarpUs = 0.28, kSmUs = 0.04, kOctetUs = 0.012, kWidening = 1.45;
   constexpr double kRereadShare = 0.5;  // Other tiles of rows find some of the keys in L2.
@@ -152,7 +147,7 @@ double estimate_us(const plan::Attention& attention, const Config& config, const
   const double parts = std::ceil(config.blocks / count) + (is_even ? 0 : 1);
   const double rounds = std::ceil(rows * width * 32 / config.threads());
   const double busy_us = std::max(warp_us, sm_us) + segments * (kSegmentUs + rounds * kRoundUs);
-  const double merge_us = config.cluster > 1 ? kClusterMergeUs
+  const double merge_us = config.cluster > 1 ? kClusterMergeUs + config.m / 16.0 * kClusterWarpUs
                           : parts == 1       ? 0
                                              : kMergeUs + rounds * (kMergeRoundUs + parts * kPartUs);
   const bool waits_beside = together == 1 && fits_twice(attention, config, target);
