@@ -121,6 +121,11 @@ void bind_dispatcher(nb::module_& module) {
   nb::class_<Dispatcher>(module, "Dispatcher")
       .def(nb::init<Framework, nb::object, std::size_t>(), "framework"_a, "prepare"_a, "capacity"_a)
       .def("__call__", &Dispatcher::operator());
+  module.def("shielding_captures", [](const nb::callable& work) {
+    nb::object result;
+    shield_captures([&] { result = work(); });
+    return result;
+  });
 }
 
 }  // namespace fusemm::python

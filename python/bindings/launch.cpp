@@ -22,6 +22,13 @@ Program compile_beside_captures(const Graph& graph, const Options& options) {
   return compile(graph, options);
 }
 
+void shield_captures(const std::function<void()>& work) {
+#ifndef FUSEMM_CPU_ONLY
+  const cuda::RelaxedCapture relaxed;
+#endif
+  work();
+}
+
 void launch(const Program& program, std::span<const void* const> inputs, std::span<void* const> outputs,
             const void* packed, [[maybe_unused]] void* workspace, [[maybe_unused]] void* stream) {
 #ifndef FUSEMM_CPU_ONLY

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "fusemm/program.h"
@@ -10,6 +11,9 @@ namespace fusemm::python {
 
 /// As `compile`, but it leaves a stream capture that is under way intact, or throws.
 Program compile_beside_captures(const Graph& graph, const Options& options);
+
+/// While `work` runs, nothing that this thread frees or unloads ends a stream capture.
+void shield_captures(const std::function<void()>& work);
 
 /// Enqueues one run, in the calling thread's CUDA context. Each stream has a state of its own, and so has each
 /// captured graph, which also keeps `program` alive. On the CPU, `workspace` is not used.

@@ -100,6 +100,24 @@ def test_a_graph_keeps_a_program_that_the_cache_has_dropped(gpu, monkeypatch):
     assert torch.equal(got, torch.arange(256.0, device=gpu))
 
 
+def test_garbage_that_a_first_call_collects_leaves_the_capture_whole(gpu):
+    x, event = torch.ones(256, device=gpu), torch.cuda.Event()
+    event.record()
+    garbage = [capture(torch.neg, x)]
+    garbage[0][0].replay()
+
+    def build(trace, x):
+        garbage.clear()
+        gc.collect()
+        event.query()  # Like many a destructor's calls, this one is forbidden during a capture.
+        return [-trace.input(x)]
+
+    graph, (got,) = capture(_runtime.dispatcher(build), x)
+    x.fill_(3)
+    graph.replay()
+    assert not garbage and torch.equal(got, -x)
+
+
 def test_what_is_refused_during_a_capture_leaves_it_whole(layer):
     x, graph = randn(64, 1024, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -180,7 +180,13 @@ def dispatcher(build: Build, check: Callable[..., object] = lambda *arguments: N
     sequences if they are equal; and anything else if it is the same object. `check` sees the arguments before `build`.
     """
 
-    def prepare(settings: object, is_recording: bool, *arguments: object) -> _core.Call | list[Tensor]:
+    def prepare(settings: object, is_recording: bool, *arguments: object) -> object:
+        if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+            return first_call(arguments)
+        # This much Python may start the garbage collector, and freeing an old CUDA graph or module ends a capture.
+        return _core.shielding_captures(lambda: first_call(arguments))
+
+    def first_call(arguments: Sequence[object]) -> _core.Call | list[Tensor]:
         check(*arguments)
         trace, tensors = _trace(build, arguments)
         if (recorded := _recorded.get()) is not None:
