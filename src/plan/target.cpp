@@ -80,6 +80,11 @@ class Traffic {
 
 std::string Target::name() const { return is_cpu() ? "cpu" : format("sm_{}", capability); }
 
+int64_t Target::shared_bytes_for(int residents) const {
+  constexpr int64_t kReservedBytes = 1024;  // The system's, in every block.
+  return (shared_bytes + kReservedBytes) / residents - kReservedBytes;
+}
+
 Target target_named(std::string_view name) {
   std::vector<std::string> names;
   for (const Target& target : known_targets()) {

@@ -19,6 +19,8 @@ struct Target {
 
   bool is_cpu() const { return capability == 0; }
   bool is_hopper() const { return capability == 90; }
+  /// The shared memory of each of the blocks that share an SM.
+  int64_t shared_bytes_for(int residents) const;
   /// "sm_90" or "cpu".
   std::string name() const;
 };

@@ -11,7 +11,6 @@
 namespace fusemm::native::attention {
 namespace {
 
-constexpr int64_t kReservedSharedBytes = 1024;  // The system's, in every block.
 constexpr int kMostStages = 8;
 
 /// More would not leave their queries and sums room in a warp's registers.
@@ -20,12 +19,9 @@ int rows_beside_keys(const plan::Attention& attention) {
   return static_cast<int>(std::clamp<int64_t>(rows, 8, attention.head_size == 64 ? 32 : 16));
 }
 
-int64_t room_for(int residents, const plan::Target& target) {
-  return (target.shared_bytes + kReservedSharedBytes) / residents - kReservedSharedBytes;
-}
-
 bool fits_twice(const plan::Attention& attention, const Config& config, const plan::Target& target) {
-  return residents_by_registers(attention, config) == 2 && shared_bytes(attention, config) <= room_for(2, target);
+  return residents_by_registers(attention, config) == 2 &&
+         shared_bytes(attention, config) <= target.shared_bytes_for(2);
 }
 
 /// 1, and the two largest that take at most half of the SMs: in a fuller card, clusters crowd some SMs and leave others
@@ -60,7 +56,7 @@ std::set<int> grids_for(const plan::Attention& attention, const Config& config, 
 void add_rings_and_grids(const plan::Attention& attention, Config config, const plan::Target& target,
                          std::vector<Config>& configs) {
   const auto stages_beside = [&](int residents) {
-    const int64_t room = room_for(residents, target) - inbox_bytes(attention, config);
+    const int64_t room = target.shared_bytes_for(residents) - inbox_bytes(attention, config);
     return static_cast<int>(std::min<int64_t>(kMostStages, room / (key_bytes(attention) * config.keys())));
   };
   for (const int stages : std::set{stages_beside(2), stages_beside(1)}) {

@@ -10,7 +10,6 @@ namespace fusemm::native::hopper {
 namespace {
 
 constexpr int kRegistersPerSm = 65536;
-constexpr int kReservedSharedBytes = 1024;  // The system's, in every block.
 constexpr int kTileAlignment = 1024;
 constexpr int kMostClusterBlocks = 8;
 constexpr int kBlockColumns = 128;
@@ -136,8 +135,7 @@ int header_bytes(const Problem& problem, const Variant& variant, const Layout& l
 
 bool assign_shared_memory(const Problem& problem, const Config& config, Layout& layout) {
   layout.stage_bytes = stage_bytes(problem, config);
-  const auto per_sm = static_cast<int>(problem.target.shared_bytes) + kReservedSharedBytes;
-  const int budget = per_sm / config.residents - kReservedSharedBytes;
+  const auto budget = static_cast<int>(problem.target.shared_bytes_for(config.residents));
   int fixed = layout.header_bytes;
   if (fixed >= budget) return false;
   if (config.kind == Kind::Tiled) fixed += assign_staging(problem, config, budget - fixed, layout);
