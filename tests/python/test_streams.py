@@ -100,16 +100,24 @@ def test_a_graph_keeps_a_program_that_the_cache_has_dropped(gpu, monkeypatch):
     assert torch.equal(got, torch.arange(256.0, device=gpu))
 
 
-def test_garbage_that_a_first_call_collects_leaves_the_capture_whole(gpu):
-    x, event = torch.ones(256, device=gpu), torch.cuda.Event()
-    event.record()
-    garbage = [capture(torch.neg, x)]
-    garbage[0][0].replay()
+class QueriesWhenFreed:
+    """Makes a call that a capture forbids, as destructors in other libraries do."""
+
+    def __init__(self):
+        self.event = torch.cuda.Event()
+        self.event.record()
+
+    def __del__(self):
+        self.event.query()
+
+
+@pytest.mark.parametrize("litter", ["graph", "event"])
+def test_garbage_that_a_first_call_collects_leaves_the_capture_whole(litter, gpu):
+    x = torch.ones(256, device=gpu)
+    garbage = [capture(torch.neg, x)[0] if litter == "graph" else QueriesWhenFreed()]
 
     def build(trace, x):
         garbage.clear()
-        gc.collect()
-        event.query()  # Like many a destructor's calls, this one is forbidden during a capture.
         return [-trace.input(x)]
 
     graph, (got,) = capture(_runtime.dispatcher(build), x)
