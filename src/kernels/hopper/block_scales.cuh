@@ -149,6 +149,8 @@ class BlockFactors {
  public:
   /// Whether there are registers to hold them while the tensor cores work.
   static constexpr bool kFew = kRightGranule > 1 || C::kChunk <= 64;
+  /// Whether to read them a stage ahead. Otherwise ptxas has the warp wait for them between two of its MMAs.
+  static constexpr bool kAhead = kRightGranule >= 32;
 
   DEVICE void read(const float* lines, int slab, int left_row, int right_row) {
     const float* line = lines + slab * ScalePages<C>::kLine;
@@ -189,7 +191,7 @@ struct NoBlockScales {
 };
 
 struct NoFactors {
-  static constexpr bool kFew = true;
+  static constexpr bool kFew = true, kAhead = false;
 
   DEVICE void read(const float*, int, int, int) {}
   DEVICE float scaled(float partial, int) const { return partial; }

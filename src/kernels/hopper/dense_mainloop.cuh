@@ -60,12 +60,32 @@ DEVICE void multiply_chained(Sums<C>& sums, Ring<C>& ring, int first_row, int st
   ring.release(previous);
 }
 
+/// One slab of a stage for one chunk of a warpgroup's sums.
+template <class C>
+struct Piece {
+  static constexpr int kChunks = Sums<C>::kChunks, kCount = C::Right::kSlabs * C::kBlocks * kChunks;
+
+  int index;
+
+  DEVICE int slab() const { return index / kChunks / C::kBlocks; }
+  DEVICE int block() const { return index / kChunks % C::kBlocks; }
+  DEVICE int chunk() const { return index % kChunks; }
+  DEVICE int left_row(int first_row) const { return first_row + block() * Sums<C>::kBlockPitch; }
+  DEVICE int right_row() const { return chunk() * C::kChunk; }
+
+  template <class Factors>
+  DEVICE Factors read(const float* scales, int first_row) const {
+    Factors factors;
+    factors.read(scales, slab(), left_row(first_row), right_row());
+    return factors;
+  }
+};
+
 /// Multiplies a stage, and adds each slab of it to the sums apart. While one warpgroup adds, the other has the tensor
-/// cores. `scales` is the stage's first line of block scales. Returns whether the next stage has arrived.
+/// cores. `factors_of` gives a piece's. Returns whether the next stage has arrived.
 template <class Factors, class C>
-DEVICE bool promote_stage(Sums<C>& sums, Ring<C>& ring, int first_row, const float* scales) {
-  constexpr int kChunks = Sums<C>::kChunks;
-  constexpr int kPieces = C::Right::kSlabs * C::kBlocks * kChunks;
+DEVICE bool promote_stage(Sums<C>& sums, Ring<C>& ring, int first_row, auto factors_of) {
+  constexpr int kPieces = Piece<C>::kCount;
   // Small pieces are issued together. A lone warpgroup also adds one piece while the tensor cores do the next.
   constexpr bool kStaggered = C::kConsumers == 1 && kPieces == 2 && C::kChunk == 64;
   constexpr int kTogether = kStaggered || kPieces * C::kChunk <= 64 ? kPieces : 1;
@@ -73,20 +93,17 @@ DEVICE bool promote_stage(Sums<C>& sums, Ring<C>& ring, int first_row, const flo
   Factors factors[kTogether];
   const auto for_pieces = [&](int first, int count, auto visit) {
     UNROLL
-    for (int piece = first; piece < first + count; ++piece) {
-      visit(piece % kTogether, piece / kChunks / C::kBlocks, piece / kChunks % C::kBlocks, piece % kChunks);
-    }
+    for (int piece = first; piece < first + count; ++piece) visit(piece % kTogether, Piece<C>{piece});
   };
-  const auto issue = [&](int i, int slab, int block, int chunk) {
-    issue_slab(partial[i], ring, first_row + block * Sums<C>::kBlockPitch, chunk * C::kChunk, slab, false);
+  const auto issue = [&](int i, Piece<C> piece) {
+    issue_slab(partial[i], ring, piece.left_row(first_row), piece.right_row(), piece.slab(), false);
     if (kStaggered || i + 1 == kTogether) commit_mmas();
   };
-  const auto read_factors = [&](int i, int slab, int block, int chunk) {
-    factors[i].read(scales, slab, first_row + block * Sums<C>::kBlockPitch, chunk * C::kChunk);
-  };
-  const auto add = [&](int i, int, int block, int chunk) {
+  const auto read_factors = [&](int i, Piece<C> piece) { factors[i] = factors_of(piece); };
+  const auto add = [&](int i, Piece<C> piece) {
+    auto& into = sums.chunks[piece.block()][piece.chunk()];
     UNROLL
-    for (int n = 0; n < C::kChunk / 2; ++n) sums.chunks[block][chunk][n] += factors[i].scaled(partial[i][n], n);
+    for (int n = 0; n < C::kChunk / 2; ++n) into[n] += factors[i].scaled(partial[i][n], n);
   };
 
   const int stage = ring.stage();
@@ -118,15 +135,28 @@ DEVICE bool promote_stage(Sums<C>& sums, Ring<C>& ring, int first_row, const flo
   return next_is_full;
 }
 
-/// While stages arrive in time, one branch is all that lies between two of them.
+/// `scales` is the first stage's first line. While stages arrive in time, one branch is all that lies between two.
 template <class Factors, int FloatsPerStep, class C>
 DEVICE void promote_stages(Sums<C>& sums, Ring<C>& ring, int first_row, int steps, const float* scales) {
+  Factors ahead[Piece<C>::kCount];
+  const auto read_ahead = [&](const float* lines) {
+    UNROLL
+    for (int i = 0; i < Piece<C>::kCount; ++i) ahead[i] = Piece<C>{i}.template read<Factors>(lines, first_row);
+  };
+  const auto factors_of = [&](Piece<C> piece) {
+    if (!Factors::kAhead) return piece.template read<Factors>(scales, first_row);
+    const Factors factors = ahead[piece.index];
+    if (piece.index + 1 == Piece<C>::kCount) read_ahead(steps > 1 ? scales + FloatsPerStep : scales);
+    return factors;
+  };
+  if (Factors::kAhead) read_ahead(scales);
   ROLLED
   do {
     ring.wait_until_full();
     ROLLED
     for (bool goes_on = true; goes_on; scales += FloatsPerStep) {
-      goes_on = promote_stage<Factors>(sums, ring, first_row, scales) & (--steps > 0);
+      goes_on = promote_stage<Factors>(sums, ring, first_row, factors_of);
+      goes_on &= --steps > 0;
     }
   } while (steps > 0);
 }
