@@ -119,7 +119,9 @@ class Estimate {
     const double power =
         l2_bytes() * machine_.power_per_l2_byte + totals_.reread_bytes * machine_.power_per_reread_byte;
     const double latency = machine_.load_latency + missed_share() * machine_.miss_latency;
-    return soft_max({rounds_ * steps_ * tensor_step_ + power,
+    // An SM's blocks end together, so a later wave fills all its places even if other SMs get none.
+    const double most_blocks = waves_ > 1 ? waves_ * config_.residents : rounds_;
+    return soft_max({most_blocks * steps_ * tensor_step_ + power,
                      rounds_ * steps_ * (layout_.weight_bytes + token_bytes_) / machine_.sm_bytes_per_ns,
                      waves_ * steps_ * warpgroup_step(),
                      (waves_ * steps_ - preloaded_steps() - prefetched_steps()) * latency / (layout_.stages - 1)});
@@ -161,8 +163,11 @@ class Estimate {
   /// What one stage takes a warpgroup that has the SM to itself.
   double warpgroup_step() const {
     const double promotions = layout_.promoted ? config_.depth / 128.0 * config_.blocks * config_.right / 128 : 0;
+    const bool is_alone = !is_tiled() && config_.consumers * config_.residents == 1;
+    const bool awaits_scales = is_alone && problem_.has_block_scales() && config_.right <= 32;
     return tensor_step_ / config_.consumers + machine_.stage_latency + mmas_per_warpgroup() * machine_.mma_latency +
-           promotions * machine_.promotion_latency;
+           promotions * machine_.promotion_latency +
+           (awaits_scales ? config_.depth / 128.0 * machine_.scales_latency : 0);
   }
 
   double tile_end() const {

@@ -21,6 +21,7 @@ struct Machine {
   double fp8_word = 14.2, fp8_word_per_token = 0.0854;
   // What one warpgroup cannot hide by itself, for each stage and for each of its instructions.
   double stage_latency = 47.2, mma_latency = 4.47, promotion_latency = 10.4;
+  double scales_latency = 45;  ///< For each slab of a few tokens' block scales, with no other warpgroup on the SM.
   // Memory.
   double sm_bytes_per_ns = 169;
   double load_latency = 728, miss_latency = 363;  ///< From L2, and more from the card's memory.
