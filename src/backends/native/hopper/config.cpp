@@ -49,9 +49,8 @@ bool suits_epilogue(const Problem& problem, const Variant& variant, const Layout
 /// Busy experts with long rows run faster with half as many pages of scales to fetch. Other products gain nothing.
 bool suits_long_pages(const Problem& problem, const Variant& variant) {
   constexpr int64_t kLeastDepth = 4096;
-  if (!problem.groups || !problem.has_block_scales() || variant.tokens() < 128) return false;
-  const int64_t tokens_of_each = plan::bucket_of(problem.m) / (problem.groups->masked ? 1 : problem.batch);
-  return problem.k >= kLeastDepth && tokens_of_each > variant.tokens();
+  return problem.groups && !problem.groups->masked && problem.k >= kLeastDepth && variant.tokens() >= 128 &&
+         plan::bucket_of(problem.m) > problem.batch * variant.tokens();
 }
 
 /// Returns the bytes of the two pages.
