@@ -131,6 +131,36 @@ def test_captured_values():
     assert_near(traced(x, weights), int4_reference(x, weights))
 
 
+def test_arrays_that_an_inner_jit_captures_are_packed():
+    x, weights = normal(16, K), int4_weights()
+    inner = jax.jit(lambda x: int4_layer(x, weights))
+    for function in inner, jax.checkpoint(jax.jit(lambda x: inner(x))):
+        assert_near(fusemm.jax.jit(function)(x), int4_reference(x, weights))
+        (step,) = fusemm.explain(function, x, target="sm_90").steps
+        assert step["kernel"].startswith("streamed")
+
+
+def test_the_same_weights_in_another_tree_are_another_call(packs):
+    def layer(x, weights):
+        return x @ weights["plain"] if "plain" in weights else -(x @ weights["negated"])
+
+    ours, x, w = fusemm.jax.jit(layer, constants=1), normal(4, K), normal(K, N)
+    for weights in {"plain": w}, {"negated": w}:
+        assert_near(ours(x, weights), layer(x, weights))
+    assert len(packs) == 1
+
+
+def test_token_counts_share_a_packing_only_if_they_capture_the_same(packs):
+    def layer(x, w):
+        return x @ w + np.full(N, 50 if len(x) > 1 else -50, BF16)
+
+    ours, w = fusemm.jax.jit(layer, constants=1), normal(K, N)
+    for tokens in 4, 1, 3:
+        x = normal(tokens, K)
+        assert_near(ours(x, w), layer(x, w))
+    assert len(packs) == 2
+
+
 def test_inside_shard_map(platform):
     mesh = Mesh(np.array(jax.devices(platform)[:2]), ("columns",))
     ours, x, weights = fusemm.jax.jit(int4_layer, constants=1), normal(16, K), int4_weights(2 * N)

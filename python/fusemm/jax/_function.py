@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, cast
 
 import jax
+import numpy as np
 
 from .. import _core, _settings
 from .._settings import Settings
@@ -22,8 +23,22 @@ from ._packed import Format, Packed
 class _Packings:
     """What has been packed from one set of arrays. Token counts share a packing; the activations' type may not."""
 
-    by_digest: dict[str, Packed] = field(default_factory=dict)
+    by_digest: dict[str, list[tuple[list[Any], jax.Array]]] = field(default_factory=dict)
     by_call: dict[Hashable, Packed] = field(default_factory=dict)
+
+    def data_for(self, lowered: Lowered, loaded: Loaded) -> jax.Array:
+        """The bytes also hold what the function captured, and another trace may capture other arrays."""
+        candidates = self.by_digest.setdefault(loaded.packing, [])
+        for captured, data in candidates:
+            if len(captured) == len(lowered.captured) and all(map(_are_same, captured, lowered.captured)):
+                return data
+        data = _pack(loaded, lowered.constant_values())
+        candidates.append((lowered.captured, data))
+        return data
+
+
+def _are_same(first: Any, second: Any) -> bool:
+    return first is second or np.asarray(first).tobytes() == np.asarray(second).tobytes()
 
 
 class Function:
@@ -136,10 +151,7 @@ class Function:
         if packed is None:
             lowered = self._lower(args, kwargs)
             loaded = load(lowered, settings, platform, self._precision)
-            if loaded.packing not in packings.by_digest:
-                data = _pack(loaded, lowered.constant_values())
-                packings.by_digest[loaded.packing] = Packed(data, self._format(args, loaded))
-            packed = packings.by_call[call] = packings.by_digest[loaded.packing]
+            packed = packings.by_call[call] = Packed(packings.data_for(lowered, loaded), self._format(args, loaded))
         return (*(arg for position, arg in enumerate(args) if position not in self._constants), packed)
 
     def _stage(self, settings: Settings, platform: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """From a Python function to StableHLO with a flat list of parameters."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,7 @@ class Lowered:
     text: str
     values: list[Any]
     constants: tuple[int, ...]
+    captured: list[Any]  # Those of the constants that are no arguments.
     results: list[jax.ShapeDtypeStruct]
     result_tree: Any
 
@@ -51,6 +53,15 @@ def _refuse_effects(jaxpr: Any, name: str) -> None:
             raise _core.Error(f"{name}: unsupported operation '{equation.primitive}'; move it out of the function")
 
 
+def _hides_arrays(jaxpr: Any) -> bool:
+    """Whether an inner `jax.jit` captures a large array, which would be written into the program and never packed."""
+    inners = (inner for equation in jaxpr.eqns for inner in equation.params.values() if hasattr(inner, "eqns"))
+    return any(
+        any(np.size(value) > _LARGEST_LITERAL for value in getattr(inner, "consts", ())) or _hides_arrays(inner)
+        for inner in inners
+    )
+
+
 def lower(
     function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], constants: Sequence[int]
 ) -> Lowered:
@@ -59,6 +70,9 @@ def lower(
     arg_types, kwarg_types = jax.tree.map(type_of, (tuple(args), kwargs))
     closed, results = jax.make_jaxpr(function, return_shape=True)(*arg_types, **kwarg_types)
     _refuse_effects(closed.jaxpr, name)
+    if _hides_arrays(closed.jaxpr):
+        with jax.disable_jit():  # The partial is a new function, whose trace JAX has not cached.
+            closed = jax.make_jaxpr(functools.partial(function))(*arg_types, **kwarg_types)
 
     leaves = jax.tree.leaves((tuple(args), kwargs))
     is_constant = [position in constants for position, arg in enumerate(args) for _ in jax.tree.leaves(arg)]
@@ -87,6 +101,7 @@ def lower(
         text=text,
         values=[*leaves, *captured.values()],
         constants=tuple(index for index, constant in enumerate(is_constant) if constant),
+        captured=[value for value in captured.values() if not isinstance(value, jax.core.Tracer)],
         results=[jax.ShapeDtypeStruct(result.shape, result.dtype) for result in jax.tree.leaves(results)],
         result_tree=jax.tree.structure(results),
     )
