@@ -230,6 +230,16 @@ def test_changed_weights_are_packed_again(device, packs):
         assert len(packs) == count
 
 
+def test_a_fused_optimizers_step_is_seen(packs):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), torch.randn(2, 8)
+    ours, optimizer = compiled(model), torch.optim.AdamW(model[1].parameters(), lr=1, fused=True)
+    ours(x)
+    model[1].weight.grad = torch.ones(8, 8)
+    optimizer.step()
+    torch.testing.assert_close([ours(x), ours(x)], [model(x)] * 2)
+    assert len(packs) == 3
+
+
 def test_weights_that_cannot_be_watched_are_not_packed(packs):
     x = torch.randn(2, 8)
     layer = nn.Linear(8, 8)

@@ -1,5 +1,6 @@
 """Parameters and buffers, packed once, and again when they change."""
 
+import functools
 import weakref
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from ... import _core
 from .._runtime import on_device, stream_of
@@ -66,6 +68,7 @@ class Packings:
         self._weights = [weakref.ref(weight, lambda _: _forget(key)) for weight in weights]
         self._storages = [weakref.ref(weight.untyped_storage(), lambda _: _forget(key)) for weight in weights]
         self._stamp = _stamp_of(weights)
+        self.is_outdated = False  # By a change that the stamp may not show.
         self._narrow: dict[Region, Narrow] = {}
         self._by_digest: dict[str, tuple[_core.Program, Tensor]] = {}
         self._retired: list[Tensor] = []  # Outdated, but a CUDA graph may still read them.
@@ -90,7 +93,7 @@ class Packings:
     def follow(self, weights: Sequence[Tensor]) -> None:
         """Packs again if the weights have changed: into the same memory if it can, which keeps CUDA graphs right."""
         stamp = _stamp_of(weights)
-        if stamp == self._stamp:
+        if stamp == self._stamp and not self.is_outdated:
             return
         self._refuse_capture()
         is_alike = [part[2:] for part in stamp] == [part[2:] for part in self._stamp]
@@ -100,7 +103,7 @@ class Packings:
             self._narrow.clear()
         for program, data in self._by_digest.values():
             self._pack(program, data, weights)
-        self._stamp = stamp
+        self._stamp, self.is_outdated = stamp, False
 
     def follow_for_replay(self) -> bool:
         """Whether a CUDA graph that reads these packings is still right."""
@@ -147,10 +150,24 @@ def _forget(key: tuple[int, ...]) -> None:
         _BY_FIRST_WEIGHT.pop(key[0], None)
 
 
+def _outdate_parameters_of(optimizer: Optimizer, *_: object) -> None:
+    stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    for group in list(_BY_FIRST_WEIGHT.values()):
+        for key, packings in list(group.items()):
+            packings.is_outdated |= not stepped.isdisjoint(key)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    """PyTorch does not count the writes of its fused optimizers, nor of those that go through `.data`."""
+    register_optimizer_step_post_hook(torch.compiler.disable(_outdate_parameters_of))
+
+
 def packings_of(weights: Sequence[Tensor]) -> Packings:
     key = tuple(map(id, weights))
     packings = _BY_FIRST_WEIGHT.get(key[0], {}).get(key)
     if packings is None or packings.device != weights[0].device:
+        _watch_optimizers()
         packings = Packings(weights)
         _BY_FIRST_WEIGHT.setdefault(key[0], {})[key] = packings
     else:
