@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from fusemm.torch import ColumnParallelLinear, RowParallelLinear, from_pretrained, parallelize, quantize
-from tiny_models import error, products, tiny_model, tokens
+from tiny_models import VOCABULARY, error, products, tiny_model, tokens
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -17,6 +17,17 @@ CHECKPOINTS = {
     "ordered": ("qwen2", writers.gptq(shuffled=True)),
     "ordered-experts": ("mixtral", writers.gptq(shuffled=True)),
     "static-fp8": ("llama", writers.compressed_fp8("block", "tensor")),
+}
+# Their plans split attention. But later layers borrow keys, or the sinks, one for each head, look like a head's norm.
+NEED_ALL_HEADS = {
+    "gemma3n_text": {
+        "num_hidden_layers": 2,
+        "num_kv_shared_layers": 1,
+        "layer_types": ["full_attention"] * 2,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 16,
+    },
+    "granite_swa": {"num_attention_heads": 8, "head_dim": 8},
 }
 
 
@@ -60,6 +71,9 @@ def check_models(mesh, device, dtype, tolerance, folder):
         whole = quantize(tiny_model(architecture, dtype).to(device), "int4")
         split = parallelize(copy.deepcopy(whole), mesh)
         check_same_model(split, whole, mesh, device, tolerance, architecture in ("llama", "qwen3_moe"))
+    for architecture, changes in NEED_ALL_HEADS.items() if device == "cpu" else ():
+        whole = quantize(tiny_model(architecture, **changes), "int4")
+        assert error(parallelize(copy.deepcopy(whole), mesh)(tokens()).logits, whole(tokens()).logits) < tolerance
     for name in CHECKPOINTS:
         whole, split = (from_pretrained(folder / name, device=device, dtype=dtype, mesh=m) for m in (None, mesh))
         check_same_model(split, whole, mesh, device, tolerance * (5 if "fp8" in name else 1))

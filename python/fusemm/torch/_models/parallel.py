@@ -177,6 +177,9 @@ class Splitter:
                 return False
         if not hasattr(module, "head_dim") or not hasattr(module, "num_key_value_groups"):
             return False
+        # Layers that borrow another's keys expect all its heads, and so do parameters such as sinks.
+        if getattr(module.config, "num_kv_shared_layers", 0) or list(module.parameters(recurse=False)):
+            return False
         heads, kv_heads = module.o_proj.in_features // module.head_dim, module.k_proj.out_features // module.head_dim
         return (
             all(tensor.shape == (module.head_dim,) for tensor in module.parameters())
