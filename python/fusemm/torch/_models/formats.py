@@ -18,7 +18,7 @@ _WORDS = {"int32": torch.int32, "int16": torch.int16, "int8": torch.int8, "int64
 
 class Reader(Protocol):
     codes: tuple[str, ...]
-    """The names that a quantized layer's codes may have."""
+    """The names that a quantized layer's codes may have, and others that only such a layer has."""
 
     def read(self, layer: LayerTensors, name: str, rows: int, columns: int) -> Weights:
         """`name` is the layer's in the checkpoint, which the config's patterns refer to."""
@@ -251,7 +251,7 @@ class CompressedTensors:
 class Saved:
     """What `save_pretrained` writes for a model that runs on fusemm."""
 
-    codes: tuple[str, ...] = ("codes",)
+    codes: tuple[str, ...] = ("codes", "format")
 
     def __init__(self, config: Section) -> None:
         config.choice("version", [saved.VERSION])

@@ -98,17 +98,25 @@ def _skeleton(config: Any, dtype: torch.dtype) -> Any:
         return factory.from_config(config, dtype=dtype, trust_remote_code=False)
 
 
-def _renaming(model: Any) -> Callable[[str], str]:
+def _renaming(model: Any, *, is_ours: bool) -> Callable[[str], str]:
     """From the checkpoint's keys to those of transformers' present classes."""
     renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
     children = {name for name, _ in model.named_children()}
     own_keys = set(model.state_dict())
 
+    def fits(key: str) -> bool:
+        """Quantized tensors stand beside a layer's weight, or under the name of the experts' parameter."""
+        owner = key.rpartition(".")[0]
+        return not own_keys.isdisjoint((key, owner, f"{owner}.weight"))
+
     def rename(stored_key: str) -> str:
+        if is_ours and fits(stored_key):  # We save the classes' own names, which only a later transformers changes.
+            return stored_key
         key = stored_key
         for renaming in renamings:
             key = renaming.rename_source_key(key)[0]
-        if stored_key in own_keys and key not in own_keys:  # A pattern may match more than it is meant for.
+        # A pattern may match more than it is meant for.
+        if (stored_key in own_keys and key not in own_keys) or (fits(stored_key) and not fits(key)):
             return stored_key
         return key if key.partition(".")[0] in children else f"{model.base_model_prefix}.{key}"
 
@@ -178,8 +186,7 @@ def load(
     except Exception as error:  # Bad values surface as whatever they break in a model's constructor.
         cause = " ".join(str(error).split("\nModel type should be")[0].split())
         raise ValueError(f"{checkpoint.config.file} gives no causal language model in transformers: {cause}") from error
-    if not isinstance(reader, Saved):
-        checkpoint.rename(_renaming(model))
+    checkpoint.rename(_renaming(model, is_ours=isinstance(reader, Saved)))
     leftovers.check_depth(model, checkpoint)
     leftovers.scale_activations(model, checkpoint)
     after = None if mesh is None else parallel.Splitter(model, mesh).split

@@ -8,18 +8,30 @@ from .weights import Weights, ceil_div, join_nibbles, split_nibbles
 
 VERSION = 1
 CONFIG = {"quant_method": "fusemm", "version": VERSION}
-NAMES = ("format", "codes", "scale", "zero", "order", "bias", "input_scale")
+_OPTIONAL = ("zero", "order", "bias", "input_scale")
+"""In the order of their bits in `format`."""
+NAMES = ("format", "codes", "scale", *_OPTIONAL)
 _NO_INPUT_BLOCK = -1
 
 
 def write(weights: Weights) -> dict[str, Tensor]:
     input_block = _NO_INPUT_BLOCK if weights.input_block is None else weights.input_block
     tensors = {name: getattr(weights, name) for name in NAMES[1:]}
-    tensors["format"] = torch.tensor([VERSION, *weights.block, input_block], device=weights.codes.device)
+    present = sum(1 << bit for bit, name in enumerate(_OPTIONAL) if tensors[name] is not None)
+    tensors["format"] = torch.tensor([VERSION, *weights.block, input_block, present], device=weights.codes.device)
     if weights.is_int4:
         tensors["codes"] = join_nibbles(weights.codes)
     # Copies, since safetensors refuses views and tensors that share memory.
     return {name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items() if t is not None}
+
+
+def _check_optional(layer: LayerTensors, present: int, is_grouped: bool) -> None:
+    """Without its zero points or its order a layer would still load, and be wrong."""
+    for bit, name in enumerate(_OPTIONAL):
+        if (name in layer) != bool(present >> bit & 1):
+            raise layer.error(name, "is not among those that `format` lists" if name in layer else "is missing")
+        if name in layer and is_grouped and name in ("bias", "input_scale"):
+            raise layer.error(name, "belongs to experts, which take none")
 
 
 def read(layer: LayerTensors, shape: tuple[int, ...]) -> Weights:
@@ -27,10 +39,14 @@ def read(layer: LayerTensors, shape: tuple[int, ...]) -> Weights:
     match layer.read("format", [torch.int64], None).tolist():
         case [version, *_] if version != VERSION:
             raise layer.error("format", f"has the version {version}, but this fusemm reads version {VERSION}")
-        case [_, int(height), int(width), int(input_block)] if height > 0 and width >= 0 and input_block >= -1:
+        case [_, int(height), int(width), int(input_block), int(present)] if (
+            height > 0 and width >= 0 and input_block >= -1 and present >> len(_OPTIONAL) == 0
+        ):
             blocks = (*experts, ceil_div(rows, height), ceil_div(columns, width or columns))
         case other:
-            raise layer.error("format", f"is {other}, which is not [version, block rows, block columns, input block]")
+            fields = "version, block rows, block columns, input block, optional tensors"
+            raise layer.error("format", f"is {other}, which is not [{fields}]")
+    _check_optional(layer, present, is_grouped=bool(experts))
 
     if "codes" in layer and layer.store[layer.prefix + "codes"].dtype == torch.uint8:
         pairs = layer.read("codes", [torch.uint8], (*experts, rows, ceil_div(columns, 2)))
