@@ -124,6 +124,18 @@ def two_weights_gated(m):
     return Layer(forward, gate=half(N, K) / 16, up=half(N, K) / 16), (half(2, m, K),)
 
 
+def gated_by_unbind(m):
+    def forward(self, x):
+        gate, up = F.linear(x, self.w).unflatten(-1, (2, N)).unbind(-2)
+        return F.gelu(gate) * up
+
+    return Layer(forward, w=half(2 * N, K) / 16), (half(2, m, K),)
+
+
+def gated_by_glu(m):
+    return Layer(lambda self, x: F.glu(F.linear(x, self.w)), w=half(2 * N, K) / 16), (half(m, K),)
+
+
 def int8_sums(m):
     def forward(self, x, sx):
         return (torch._int_mm(x, self.w.T) * (sx * self.sw)).to(BF16)
@@ -150,6 +162,8 @@ SPELLINGS = {
     int4_by_assignment: "s4",
     int4_from_words: "u4",
     two_weights_gated: "bf16",
+    gated_by_unbind: "each of two bf16",
+    gated_by_glu: "each of two bf16",
     int8_sums: "s8",
     batched: "bf16",
 }

@@ -188,6 +188,15 @@ def test_strict_names_what_stays_outside():
         relaxed()
 
 
+def test_strict_allows_every_view():
+    def model(x, w):
+        y = (x @ w).relu()
+        return y.unbind(), y.diagonal(), y.unfold(1, 4, 2), y.chunk(2)
+
+    x, w = torch.randn(4, 8), torch.randn(8, 8)
+    torch.testing.assert_close(compiled(model, strict=True, dynamic=True)(x, w), model(x, w))
+
+
 def test_types_that_fusemm_lacks_stay_with_pytorch():
     x = torch.randn(4, 4, dtype=torch.complex64)
     torch.testing.assert_close(compiled(lambda: x @ x)(), x @ x)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._inductor import list_mode_options
@@ -47,9 +48,10 @@ class Splitter:
 
 
 def _decompositions() -> dict[Any, Any]:
-    """Inductor's, but for those that turn small products into sums."""
+    """Inductor's, but for those that turn small products into sums. It leaves `glu` whole, which is a gate."""
     kept = aten.mm, aten.bmm, aten.addmm, aten.baddbmm
-    return {op: rule for op, rule in select_decomp_table().items() if getattr(op, "overloadpacket", op) not in kept}
+    table = {**select_decomp_table(), **get_decompositions([aten.glu])}
+    return {op: rule for op, rule in table.items() if getattr(op, "overloadpacket", op) not in kept}
 
 
 def compile_over_inductor(module: GraphModule, inputs: Sequence[Any], split: Splitter, options: dict[str, Any]) -> Any:

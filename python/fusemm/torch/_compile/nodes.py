@@ -103,7 +103,7 @@ def source_of(node: Node) -> Node:
 
 
 def take_tuples_apart(graph: Graph) -> None:
-    """Rewrites `split`, and `max` or `min` along a dimension, as operations with one result."""
+    """Rewrites `split`, `unbind`, and `max` or `min` along a dimension, as operations with one result."""
     for node in graph.find_nodes(op="call_function", target=operator.getitem):
         whole, position = node.args
         single = _single_result(whole, position) if isinstance(whole, Node) and isinstance(position, int) else None
@@ -119,6 +119,8 @@ def _single_result(whole: Node, position: int) -> tuple[Any, tuple[Any, ...]] | 
         sizes = [part.shape[axis] for part in whole.meta["val"][: position + 1]]
         if all(isinstance(size, int) for size in sizes):
             return aten.slice.Tensor, (whole.args[0], axis, sum(sizes[:-1]), sum(sizes))
+    if whole.target == aten.unbind.int:
+        return aten.select.int, (whole.args[0], whole.args[1] if len(whole.args) > 1 else 0, position)
     if whole.target in (aten.max.dim, aten.min.dim) and all(
         user.args[1:] == (0,) for user in whole.users if user.users
     ):

@@ -39,7 +39,9 @@ def rewrite(module: GraphModule, weights: set[Node], choices: Choices, target: s
 
 
 def _is_work(node: Node) -> bool:
-    if node.op != "call_function" or node.target is operator.getitem or node.target == aten.view.dtype or is_view(node):
+    if node.op != "call_function" or node.target is operator.getitem:
+        return False
+    if is_view(node) or getattr(node.target, "is_view", False):  # Also the views that fusemm cannot follow.
         return False
     value = node.meta.get("val")
     gives_tensors = any(
