@@ -18,6 +18,12 @@ def test_unpack_gives_back_every_bit(name, shape, gate, device):
     assert_same_bits(ft.PackedWeight(packed.data.clone(), packed.format).unpack(), weight)
 
 
+def test_what_is_saved_loads_with_pytorchs_defaults(tmp_path):
+    weight = ft.quantize_int4(randn(8, 128), symmetric=False)
+    torch.save(ft.pack(weight).unpack(), tmp_path / "weight.pt")
+    assert_same_bits(torch.load(tmp_path / "weight.pt"), weight)
+
+
 def test_odd_sizes_and_strided_parts(device):
     weight = ft.quantize_int4(randn(7, 45, device=device), group_size=16, symmetric=False)
     weight = dataclasses.replace(weight, codes=weight.codes.T.contiguous().T, scale=weight.scale.T.contiguous().T)

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.fx._pytree import register_pytree_flatten_spec
 from torch.utils import _pytree
 
+from ._checks import expect_block
+
 
 def device_of(device: torch.device | str | int) -> torch.device:
     """With its index. `Tensor.to` would also take a type, and convert the codes."""
@@ -56,7 +58,8 @@ class Quantized:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The value, computed by plain PyTorch in at least float32."""
-        value = self.codes.to(torch.promote_types(dtype, torch.float32))
+        expect_block("dequantize: block", self.block)
+        value = self.codes.to(torch.float64 if dtype == torch.float64 else torch.float32)
         if self.zero is not None:
             value = value - self._spread(self.zero, "zero")
         value = value * self._spread(self.scale, "scale")
@@ -126,3 +129,4 @@ def register_pytree(kind: type, tensors: tuple[str, ...]) -> None:
 
 register_pytree(Quantized, ("codes", "scale", "zero", "offset", "order"))
 register_pytree(Quantization, ("scale",))
+torch.serialization.add_safe_globals([Quantized])  # It is the form to save, and torch.load takes only what it knows.
