@@ -55,6 +55,8 @@ def explain(function: Callable[..., Any], /, *args: Any, target: str | None = No
     """
     if not callable(function):
         raise TypeError(f"function must be callable, not {type(function).__name__}")
+    if not isinstance(target, str | None):
+        raise TypeError(f"target must be a string such as 'sm_90', not {type(target).__name__}")
     outside: list[str] = []
     if _is_for_torch(function, args):
         from .torch._compile.explain import explain as explain_torch

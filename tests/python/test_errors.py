@@ -17,6 +17,10 @@ def int4(**changes):
     return dataclasses.replace(INT4, **changes)
 
 
+def experts(x=X, gate_up=EXPERTS, down=DOWN, **options):
+    return ft.expert_layer(x, CHOICES, X[:, :1], gate_up, down, **options)
+
+
 CASES = [
     (TypeError, "linear: x must be a tensor, not list", lambda: ft.linear([1.0], W)),
     (TypeError, "weight must be a tensor, not NoneType", lambda: ft.linear(X, None)),
@@ -45,6 +49,10 @@ CASES = [
     (ValueError, "exclude each other", lambda: ft.linear(X, W, quantize=BLOCKS, out_dtype=torch.float32)),
     (ValueError, r"weight.*need shape \[64,4\]", lambda: ft.linear(X, int4(block=(1, 32)))),
     (ValueError, "scale of weight has shape", lambda: ft.linear(X, int4(scale=INT4.scale.T, block=None))),
+    (ValueError, r"each row has shape \[64, 1\]", lambda: ft.linear(X, ft.Quantized(CODES, torch.ones(1, 64)))),
+    (ValueError, r"each row has shape \[2, 64, 1\]", lambda: ft.pack(ft.Quantized(EXPERTS, torch.ones(2, 1, 64)))),
+    (TypeError, r"weight.block must be .*, not \(int, float\)", lambda: ft.linear(X, int4(block=(1, 64.0)))),
+    (ValueError, "dequantize: block is", lambda: int4(block=(64,)).dequantize()),
     (ValueError, "weight.block is", lambda: ft.linear(X, int4(block=(64,)))),
     (ValueError, "weight.order has shape", lambda: ft.linear(X, int4(order=torch.arange(5)))),
     (ValueError, "weight.data must be", lambda: ft.linear(X, ft.PackedWeight(PACKED.data[:-16], PACKED.format))),
@@ -67,6 +75,11 @@ CASES = [
     (ValueError, "gate_up and down have shapes", lambda: ft.expert_layer(X, CHOICES, X[:, :1], EXPERTS, EXPERTS)),
     (ValueError, "expert_layer: weights has shape", lambda: ft.expert_layer(X, CHOICES, X, EXPERTS, DOWN)),
     (ValueError, "blocks of one row", lambda: ft.expert_layer(X, CHOICES, X[:, :1], EXPERTS, DOWN, quantize=TILES)),
+    (ValueError, r"expert_layer: x has shape \[3, 64\]", lambda: experts(X[:, :64])),
+    (ValueError, "expert_layer: down_bias has shape", lambda: experts(down_bias=X[0])),
+    (ValueError, "gate_up must be packed with gate", lambda: experts(gate_up=ft.pack(EXPERTS))),
+    (ValueError, "down must be packed without gate", lambda: experts(down=ft.pack(DOWN, gate="halves"))),
+    (TypeError, "quantization must be a Quantization", lambda: ft.quantize_tensor(X, E4M3)),
     (TypeError, "quantize.dtype is torch.int32", lambda: ft.quantize_tensor(X, ft.Quantization(torch.int32))),
     (TypeError, "quantize.dtype must be", lambda: ft.quantize_tensor(X, ft.Quantization(None))),
     (ValueError, "group_size is -1", lambda: ft.quantize_int4(W, group_size=-1)),
@@ -77,6 +90,7 @@ CASES = [
     (ValueError, "lengths has shape", lambda: ft.decode_attention(QUERY, CACHE, CACHE, lengths=CHOICES)),
     (ValueError, "decode_attention.*heads", lambda: ft.decode_attention(QUERY[:, :3], CACHE, CACHE)),
     (TypeError, "strict must be a bool", lambda: fusemm.options(strict="yes").__enter__()),
+    (TypeError, "target must be", lambda: fusemm.explain(ft.linear, X, W, target=90)),
     (TypeError, "tokens must be", lambda: ft.warm_up(print, 1.5)),
 ]
 

@@ -224,6 +224,12 @@ def test_errors_name_their_cause():
         fusemm.jax.jit(int4_layer, constants=2)(x, weights)
     with pytest.raises(ValueError, match="precision"):
         fusemm.jax.jit(int4_layer, precision="low")
+    with pytest.raises(TypeError, match="constants must be"):
+        fusemm.jax.jit(int4_layer, constants=None)
+    with pytest.raises(TypeError, match="strict must be"):
+        fusemm.jax.jit(int4_layer, strict="no")
+    with pytest.raises(TypeError, match="arguments must return a tuple"):
+        fusemm.jax.jit(jnp.tanh).warm_up(lambda tokens: x[:tokens], 1, progress=False)
 
     ours = fusemm.jax.jit(int4_layer, constants=1)
     packed = ours.pack(x, weights)
@@ -240,6 +246,11 @@ def test_explain_needs_only_types():
     assert step["kernel"].startswith("streamed")
     assert step["kernel"] in str(explanation)
     assert fusemm.explain(int4_layer, *types, target="sm_90").prepare == []
+
+
+def test_explain_shows_what_strict_mode_refuses():
+    ours = fusemm.jax.jit(lambda x: jax.nn.softmax(x @ x.T), strict=True)
+    assert [step["kind"] for step in fusemm.explain(ours, normal(16, K)).steps] == ["matmul", "map"]
 
 
 def test_no_token_count_compiles_after_warm_up():

@@ -81,14 +81,18 @@ class Function:
         settings = self._settings()
 
         def add_graphs(count: int, add: AddGraph) -> None:
-            lowered = self._lower(arguments(count), {})
+            args = arguments(count)
+            if not isinstance(args, Sequence):
+                raise TypeError(f"warm_up: arguments must return a tuple, not {type(args).__name__}")
+            lowered = self._lower(args, {})
             add(lowered.graph(), self._options(lowered, settings))
 
         compile_ahead(add_graphs, tokens, progress)
 
     def _explain(self, args: Sequence[Any], target: str) -> _core.Explanation:
         lowered = self._lower(args, {})
-        return _core.explain(lowered.graph(), self._options(lowered, self._settings(), target))
+        relaxed = replace(self._settings(), strict=False)  # The plan is what tells why strict mode raises.
+        return _core.explain(lowered.graph(), self._options(lowered, relaxed, target))
 
     def _settings(self) -> Settings:
         settings = _settings.current()
@@ -232,11 +236,13 @@ def jit(
     """
     if not callable(function):
         raise TypeError(f"function must be callable, not {type(function).__name__}")
-    positions = (constants,) if isinstance(constants, int) else tuple(constants)
+    positions = tuple(constants) if isinstance(constants, Iterable) else (constants,)
     if not all(isinstance(position, int) for position in positions):
         raise TypeError(f"constants must be positions of arguments, not {constants!r}")
     if any(position < 0 for position in positions):
         raise ValueError(f"constants must not be negative, and are {constants!r}")
+    if not isinstance(strict, bool):
+        raise TypeError(f"strict must be True or False, not {strict!r}")
     if precision not in (None, "fast", "precise"):
         raise ValueError(f"precision must be 'fast', 'precise' or None, not {precision!r}")
     return Function(function, tuple(sorted(set(positions))), strict, precision)

@@ -65,7 +65,8 @@ _route = operator("route", Route, "expert_layer")
 _combine = operator("combine", Combine, "expert_layer")
 
 
-def _check_weights(gate_up: Weight, down: Weight) -> None:
+def _check(x: Tensor, gate_up: Weight, down: Weight, gate_up_bias: Tensor | None, down_bias: Tensor | None) -> None:
+    """The products know these by other names."""
     for name, weight in ("gate_up", gate_up), ("down", down):
         if not isinstance(weight, (Tensor, Quantized, PackedWeight)):
             raise TypeError(
@@ -77,6 +78,15 @@ def _check_weights(gate_up: Weight, down: Weight) -> None:
             f"expert_layer: gate_up and down have shapes {list(first)} and {list(second)}, but must have shapes "
             "[G, 2 I, H] and [G, H, I]"
         )
+    if isinstance(gate_up, PackedWeight) and not gate_up.gate:
+        raise ValueError("expert_layer: gate_up must be packed with gate='halves' or gate='interleaved'")
+    if isinstance(down, PackedWeight) and down.gate:
+        raise ValueError("expert_layer: down must be packed without gate")
+    if isinstance(x, Tensor):
+        expect_shape("expert_layer: x", x, ["T", first[2]])
+    for name, bias, shape in ("gate_up_bias", gate_up_bias, first), ("down_bias", down_bias, second):
+        if isinstance(bias, Tensor):
+            expect_shape(f"expert_layer: {name}", bias, shape[:2])
 
 
 def expert_layer(
@@ -104,8 +114,8 @@ def expert_layer(
         gate: As for `linear`. By default the packed weight's, or else "halves".
         quantize: How the inputs of both products are quantized, for 8-bit experts.
     """
-    _check_weights(gate_up, down)
-    if gate is None and not (isinstance(gate_up, PackedWeight) and gate_up.gate):
+    _check(x, gate_up, down, gate_up_bias, down_bias)
+    if gate is None and not isinstance(gate_up, PackedWeight):
         gate = "halves"
     *parts, counts, rows = _route(x, indices, gate_up.shape[0], *flat_output(None, quantize))
     tokens = output_of(parts, quantize)

@@ -30,6 +30,11 @@ def block_count(extent: int, size: int) -> int:
     return (extent + size - 1) // size if size else torch.sym_min(extent, 1)
 
 
+def _has_one_row_for_all(factor: Sequence[int], codes: Sequence[int]) -> bool:
+    """Of factors that are as many as the rows, and so were likely meant for those."""
+    return len(factor) == len(codes) and codes[-2] > 1 and list(factor[-2:]) == [1, codes[-2]]
+
+
 @dataclass
 class Parts:
     """An operand in a graph."""
@@ -69,6 +74,12 @@ class Parts:
             raise ValueError(
                 f"the {role} of {self.name} has shape {factor.shape}, but must have shape {shape[:-1]} and then any "
                 f"number of groups, unless {self.name}.block is given"
+            )
+        # And _scaled_mm's [1, N] for groups of columns.
+        if self.block is None and self.name == "weight" and _has_one_row_for_all(factor.shape, shape):
+            raise ValueError(
+                f"the {role} of weight has shape {factor.shape}; one for each row has shape {[*shape[:-1], 1]}, and "
+                "one for each column, or group of columns, needs weight.block"
             )
         return _core.spread(factor, self.codes, block_sizes(self.block, shape), self.name, role)
 

@@ -84,6 +84,12 @@ def _grouped(group: Any, flat: Iterator[object]) -> Any:
     return group(*[_grouped(kind, flat) if dataclasses.is_dataclass(kind) else next(flat) for kind in types])
 
 
+def _type_text(value: object, wanted: _Kind) -> str:
+    if isinstance(value, tuple | list) and wanted is _KINDS[Sequence[int]]:
+        return f"({', '.join(type(element).__name__ for element in value)})"
+    return type(value).__name__
+
+
 def _check_tensor(name: str, tensor: Tensor, first_name: str, first: Tensor) -> None:
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} must be a dense tensor")
@@ -123,7 +129,7 @@ class Signature:
             if value is None and is_optional:
                 continue
             if not kind.accepts(value):
-                raise TypeError(f"{name} must be {kind.noun}, not {type(value).__name__}")
+                raise TypeError(f"{name} must be {kind.noun}, not {_type_text(value, kind)}")
             numbers = value if isinstance(value, tuple | list) else [value]
             if any(type(number) is int and abs(number) >= 2**62 for number in numbers):
                 raise ValueError(f"{name} is too large")

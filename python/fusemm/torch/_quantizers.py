@@ -89,6 +89,8 @@ _quantize_int4 = operator("quantize_int4", QuantizeInt4)
 def quantize_tensor(x: Tensor, quantization: Quantization | None = None) -> Quantized:
     """Quantizes activations or a weight to 8 bits. By default to E4M3, with one dynamic scale."""
     quantization = Quantization() if quantization is None else quantization
+    if not isinstance(quantization, Quantization):
+        raise TypeError(f"quantize_tensor: quantization must be a Quantization, not {type(quantization).__name__}")
     quantized = output_of(_quantize(x, *flat_output(None, quantization)), quantization)
     assert isinstance(quantized, Quantized)
     return quantized
