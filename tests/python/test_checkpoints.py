@@ -1,10 +1,12 @@
 import json
+import shutil
+import warnings
 
 import checkpoint_writers as writers
 import pytest
 import torch
 from fusemm.torch import from_pretrained
-from fusemm.torch._models import load
+from fusemm.torch._models import files, load
 from safetensors.torch import load_file, save_file
 from tiny_models import error, plain_twin, products, tiny_model, tokens, transformers
 
@@ -122,8 +124,8 @@ def test_a_head_that_differs_from_the_embedding_is_not_tied(tmp_path):
 
 
 def test_a_renaming_that_matches_too_much_spares_the_keys_that_fit(tmp_path, monkeypatch):
-    rule = load.WeightRenaming("norm.weight", "kv_norm.weight")
-    monkeypatch.setattr(load, "get_model_conversion_mapping", lambda model: [rule])
+    rules = [load.WeightRenaming("norm.weight", "kv_norm.weight"), load.WeightRenaming("q_proj", "q_a_proj")]
+    monkeypatch.setattr(load, "get_model_conversion_mapping", lambda model: rules)
     assert_same_weights(*load_both(tmp_path, "llama", "awq", "cpu", torch.float32))
 
 
@@ -222,3 +224,91 @@ def test_bad_files_are_named(tmp_path):
     (tmp_path / "config.json").write_text("{")
     with pytest.raises(ValueError, match=r"config\.json is not valid JSON"):
         from_pretrained(tmp_path)
+
+
+def test_a_folder_that_was_saved_to_again_gives_the_last_model(tmp_path, monkeypatch):
+    folder, cache = tmp_path / "folder", tmp_path / "cache"
+
+    def save(seed, **options):
+        model = tiny_model(dtype=torch.bfloat16, seed=seed)
+        model.save_pretrained(folder, **options)
+        return model.lm_head.weight
+
+    def download(name, revision, allow_patterns):
+        cache.mkdir(exist_ok=True)
+        for file in (file for pattern in allow_patterns for file in folder.glob(pattern)):
+            shutil.copy(file, cache)
+        return cache
+
+    monkeypatch.setattr(files.huggingface_hub, "snapshot_download", download)
+    save(0, max_shard_size="20KB")
+    head = save(1)
+    for name in folder, "someone/model":
+        assert torch.equal(from_pretrained(name, device="cpu").lm_head.weight, head)
+    head = save(2, max_shard_size="20KB")
+    with pytest.warns(UserWarning, match=r"model\.safetensors is ignored for the shards"):
+        assert torch.equal(from_pretrained(folder, device="cpu").lm_head.weight, head)
+
+
+def test_hidden_files_are_not_weights(tmp_path):
+    plain = transformers.AutoModelForCausalLM.from_pretrained(writers.write(tiny_model(), writers.gptq(), tmp_path))
+    (tmp_path / "model.safetensors").rename(tmp_path / "gptq_model-4bit-32g.safetensors")
+    (tmp_path / "._gptq_model-4bit-32g.safetensors").write_bytes(bytes(64))
+    assert_same_weights(from_pretrained(tmp_path, device="cpu"), plain)
+
+
+def test_the_language_model_of_a_larger_one_loads(tmp_path):
+    original = tiny_model("llama4_text", intermediate_size_mlp=48, moe_layers=[])
+    plain = transformers.AutoModelForCausalLM.from_pretrained(writers.write(original, FORMATS["awq"], tmp_path))
+    tensors = {f"language_model.{key}": part.clone() for key, part in load_file(tmp_path / "model.safetensors").items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama4", "text_config": config}))
+    assert_same_weights(from_pretrained(tmp_path, device="cpu"), plain)
+
+
+def test_experts_with_no_gate_load_unquantized(tmp_path):
+    sizes = {"n_routed_experts": 3, "moe_intermediate_size": 48, "moe_shared_expert_intermediate_size": 48}
+    original = tiny_model("nemotron_h", num_hidden_layers=None, layers_block_type=["moe"], **sizes)
+    original.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="NemotronHExperts stays unquantized"):
+        model = from_pretrained(tmp_path, device="cpu", dtype=torch.float32)
+    for key in ("model.layers.0.mixer.experts.up_proj", "model.layers.0.mixer.experts.down_proj"):
+        assert torch.equal(model.get_parameter(key), original.get_parameter(key))
+
+
+def test_an_experts_bias_must_be_zero(tmp_path):
+    writers.write(tiny_model("qwen3_moe"), writers.gptq(), tmp_path)
+    key = "model.layers.0.mlp.experts.1.down_proj.bias"
+    add_tensor(tmp_path, key, torch.zeros(64))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*has no place")
+        from_pretrained(tmp_path, device="cpu")
+    add_tensor(tmp_path, key, torch.ones(64))
+    with pytest.raises(ValueError, match=f"model.safetensors: the tensor {key} is not zero"):
+        from_pretrained(tmp_path, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("changes", "pattern", "kind"),
+    [({}, r"(_proj|gate)\.weight", "Router"), ({"hidden_act": "tanh"}, r"_proj\.weight", "Experts")],
+)
+@pytest.mark.filterwarnings("ignore:.*stays unquantized")
+def test_a_quantized_module_of_another_kind_is_named(changes, pattern, kind, tmp_path):
+    writers.write(tiny_model("qwen3_moe", **changes), writers.gptq(), tmp_path, pattern=pattern)
+    with pytest.raises(ValueError, match=rf"model\.safetensors: .*\.scales belongs to a quantized Qwen3Moe\w*{kind}"):
+        from_pretrained(tmp_path, device="cpu")
+
+
+def test_settings_for_generation_may_lie_in_either_file(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    config, own = tmp_path / "config.json", tmp_path / "generation_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"repetition_penalty": 1.25}))
+    own.write_text('{"repetition_penalty": 1.5}')
+    assert from_pretrained(tmp_path, device="cpu").generation_config.repetition_penalty == 1.5
+    own.write_text('{"max_new_tokens": -1}')
+    with pytest.raises(ValueError, match=r"generation_config\.json has a bad setting.*max_new_tokens"):
+        from_pretrained(tmp_path, device="cpu")
+    own.unlink()
+    settings = from_pretrained(tmp_path, device="cpu").generation_config
+    assert (settings.repetition_penalty, settings.eos_token_id) == (1.25, 2)

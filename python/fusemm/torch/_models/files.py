@@ -2,8 +2,10 @@
 
 import json
 import os
+import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +72,7 @@ class Checkpoint:
         self._listing = self.folder
         self._files: dict[str, tuple[Path, str]] = {}
         self._read: set[str] = set()
-        if (self.folder / _INDEX).exists():
+        if _is_sharded(self.folder):
             self._open_shards()
         else:
             self._open_unlisted()
@@ -102,9 +104,10 @@ class Checkpoint:
         self._files = {new_key(key): place for key, place in sorted(self._files.items())}
 
     def quantization(self) -> Section | None:
-        for key in ("quantization_config", "compression_config"):
-            if key in self.config:
-                return self.config.section(key)
+        configs = [self.config, self.config.section("text_config")] if "text_config" in self.config else [self.config]
+        for config, key in product(configs, ("quantization_config", "compression_config")):
+            if key in config:
+                return config.section(key)
         # AutoGPTQ and AutoAWQ also write files of their own, which leave the method unsaid.
         for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
             if (file := self.folder / name).exists():
@@ -123,10 +126,13 @@ class Checkpoint:
             if key not in shards[name]:
                 raise ValueError(f"{file}: the tensor {key} is missing, but {_INDEX} says that it is there")
             self._files[key] = file, key
+        if _SINGLE not in shards and (single := self.folder / _SINGLE).exists():
+            warnings.warn(f"{single} is ignored for the shards of {_INDEX}. Remove the older of them", stacklevel=4)
 
     def _open_unlisted(self) -> None:
         single = self.folder / _SINGLE
-        files = [single] if single.exists() else sorted(self.folder.glob("*.safetensors"))
+        # macOS puts a hidden "._" file beside each that it copies.
+        files = [single] if single.exists() else sorted(self.folder.glob("[!.]*.safetensors"))
         if not files:
             raise FileNotFoundError(f"{single} is missing. fusemm reads only safetensors, never pickles such as *.bin")
         self._listing = files[0] if len(files) == 1 else self.folder
@@ -143,6 +149,17 @@ def _weight_map(index: Path) -> dict[str, str]:
         if Path(name := shards.get(key, str)).name != name or not name.endswith(".safetensors"):
             raise shards.error(key, "a shard must be a .safetensors file beside the index")
     return shards.values
+
+
+def _is_sharded(folder: Path) -> bool:
+    """Saving one file over shards removes them, but leaves their index."""
+    if not (folder / _INDEX).exists():
+        return False
+    return not (folder / _SINGLE).exists() or _has_a_shard(folder)
+
+
+def _has_a_shard(folder: Path) -> bool:
+    return any((folder / name).exists() for name in set(_weight_map(folder / _INDEX).values()))
 
 
 def _keys_in(file: Path) -> list[str]:
@@ -164,5 +181,7 @@ def _download(name: str, revision: str | None) -> Path:
     except (OSError, ValueError) as error:
         raise FileNotFoundError(f"{name} is not a folder, and the hub did not give such a model: {error}") from error
     if (folder / _INDEX).exists():
-        return fetch(sorted(set(_weight_map(folder / _INDEX).values())))
+        folder = fetch(sorted(set(_weight_map(folder / _INDEX).values())))
+        if _has_a_shard(folder):
+            return folder
     return fetch([_SINGLE, "gptq_model*.safetensors"])

@@ -1,5 +1,6 @@
 """From a checkpoint to a transformers model that runs on fusemm."""
 
+import re
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,7 +16,7 @@ from transformers.core_model_loading import WeightRenaming
 
 from . import leftovers, parallel, recognize, saved
 from .convert import Source, convert
-from .files import Checkpoint
+from .files import Checkpoint, Section
 from .formats import Reader, Saved, reader_for
 from .layers import Part
 from .schemes import Quantizer, is_finite
@@ -34,12 +35,9 @@ class _CheckpointSource:
         if not self._is_quantized(name):
             return None
         rows, columns = recognize.weight_of(module).shape
-        layer = self._layer(name)
-        # AutoGPTQ writes a bias even where the model has none. It is part of what that tool computes.
-        has_bias = module._parameters.get("bias") is not None or (
-            "bias" in layer and layer.read("bias", FLOATS, None).any()
-        )
-        return replace(self._read(name, rows, columns), bias=layer.read("bias", FLOATS, (rows,)) if has_bias else None)
+        weights = self._read(name, rows, columns)
+        has_bias = module._parameters.get("bias") is not None or self._adds_bias(name)
+        return replace(weights, bias=self._layer(name).read("bias", FLOATS, (rows,)) if has_bias else None)
 
     def experts(self, name: str, module: nn.Module) -> tuple[Weights, Weights] | None:
         gate_up_shape, down_shape = (tuple(module.get_parameter(key).shape) for key in ("gate_up_proj", "down_proj"))
@@ -55,12 +53,15 @@ class _CheckpointSource:
         def read_all(*layers: str, rows: int, columns: int) -> Weights:
             experts: list[Weights] = []
             for expert in range(count):
-                parts = [self._read(f"{name}.{expert}.{layer}", rows, columns) for layer in layers]
+                names = [f"{name}.{expert}.{layer}" for layer in layers]
+                if biased := next(filter(self._adds_bias, names), None):
+                    raise self._layer(biased).error("bias", "is not zero, but the config gives that layer no bias")
+                parts = [self._read(layer, rows, columns) for layer in names]
                 if parts[0].input_scale is not None:
                     # The experts' fixed scales differ, but a token is rounded once for them all: it gets its own.
                     parts = [replace(part, input_scale=None, input_block=0) for part in parts]
                 if not can_concatenate(parts) or not can_stack([*experts[:1], joined := concatenate(parts)]):
-                    raise self._layer(f"{name}.{expert}.{layers[-1]}").error(
+                    raise self._layer(names[-1]).error(
                         self._reader.codes[0], "has another scheme or order than the rest of its grouped product"
                     )
                 experts.append(joined)
@@ -70,6 +71,11 @@ class _CheckpointSource:
 
     def _layer(self, name: str) -> LayerTensors:
         return LayerTensors(self._checkpoint, f"{name}.", self._device)
+
+    def _adds_bias(self, name: str) -> bool:
+        """AutoGPTQ writes a bias even where the model has none. It is part of what that tool computes."""
+        layer = self._layer(name)
+        return "bias" in layer and bool(layer.read("bias", FLOATS, None).any())
 
     def _is_quantized(self, name: str) -> bool:
         """Any trace counts, so that a layer that lacks a tensor is reported, and not taken for an unquantized one."""
@@ -118,7 +124,11 @@ def _renaming(model: Any, *, is_ours: bool) -> Callable[[str], str]:
         # A pattern may match more than it is meant for.
         if (stored_key in own_keys and key not in own_keys) or (fits(stored_key) and not fits(key)):
             return stored_key
-        return key if key.partition(".")[0] in children else f"{model.base_model_prefix}.{key}"
+        if key.partition(".")[0] in children:
+            return key
+        # The checkpoint is that of the base model, or of one that wraps this as its language model.
+        prefix = f"{model.base_model_prefix}."
+        return key.removeprefix(prefix) if key.startswith(prefix) else prefix + key
 
     return rename
 
@@ -127,7 +137,7 @@ def _read_unquantized(tensors: LayerTensors, key: str, like: torch.Tensor) -> to
     experts, _, projection = key.rpartition(".")
     for gate, up, down in _EXPERT_LAYERS:
         if key not in tensors and like.ndim == 3 and f"{experts}.0.{down}.weight" in tensors:
-            layers = (down,) if projection == "down_proj" else (gate, up)
+            layers = {"gate_up_proj": (gate, up), "down_proj": (down,)}.get(projection, (projection,))
             names = [f"{experts}.{expert}.{layer}.weight" for expert in range(len(like)) for layer in layers]
             shape = like.shape[1] // len(layers), like.shape[2]
             return torch.stack([tensors.read(name, FLOATS, shape) for name in names]).view(like.shape)
@@ -139,6 +149,19 @@ def _read_finite(tensors: LayerTensors, key: str, like: torch.Tensor) -> torch.T
     if not is_finite(tensor):
         raise tensors.error(key, f"holds NaN, or is infinite as {like.dtype}")
     return tensor
+
+
+def _check_none_is_quantized(model: Any, checkpoint: Checkpoint) -> None:
+    """For what `convert` left. Its weight would be reported as missing, which sends the user the wrong way."""
+    modules = {name: module for name, module in model.named_modules() if list(module.parameters(recurse=False))}
+    for key in checkpoint.unread_keys():
+        owner, _, name = key.rpartition(".")
+        owner = re.sub(r"(?<=\.experts)\.\d+\.\w+$", "", owner)
+        if name in _SCALES and owner in modules and name not in modules[owner].state_dict():
+            raise ValueError(
+                f"{checkpoint.describe(key)} belongs to a quantized {type(modules[owner]).__name__}, but fusemm reads "
+                "only linear layers and plain gated experts in that form"
+            )
 
 
 def _load_unquantized(model: Any, checkpoint: Checkpoint, device: torch.device) -> None:
@@ -166,6 +189,17 @@ def _load_unquantized(model: Any, checkpoint: Checkpoint, device: torch.device) 
             setattr(module, name, read(key, like) if differs else value)
 
 
+def _generation_config(checkpoint: Checkpoint) -> Any:
+    """Older checkpoints keep these settings in config.json, and the model's config drops them."""
+    factory: Any = transformers.GenerationConfig
+    file = checkpoint.folder / "generation_config.json"
+    settings = Section.of_file(file) if file.exists() else checkpoint.config
+    try:
+        return (factory.from_dict if file.exists() else factory.from_model_config)(dict(settings.values))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{settings.file} has a bad setting for generation: {error}") from error
+
+
 def load(
     checkpoint: Checkpoint,
     scheme: str | None,
@@ -186,6 +220,7 @@ def load(
     except Exception as error:  # Bad values surface as whatever they break in a model's constructor.
         cause = " ".join(str(error).split("\nModel type should be")[0].split())
         raise ValueError(f"{checkpoint.config.file} gives no causal language model in transformers: {cause}") from error
+    generation_config = _generation_config(checkpoint)
     checkpoint.rename(_renaming(model, is_ours=isinstance(reader, Saved)))
     leftovers.check_depth(model, checkpoint)
     leftovers.scale_activations(model, checkpoint)
@@ -197,10 +232,11 @@ def load(
     else:
         source = _CheckpointSource(checkpoint, reader, target)
     convert(model, source, progress=progress, after=after)
-    if quantization is not None and not any(isinstance(module, Part) for module in model.modules()):
-        raise quantization.error("quant_method", "no layer's tensors are in that format")
+    if quantization is not None:
+        if not any(isinstance(module, Part) for module in model.modules()):
+            raise quantization.error("quant_method", "no layer's tensors are in that format")
+        _check_none_is_quantized(model, checkpoint)
     _load_unquantized(model, checkpoint, target)
     leftovers.check_unread(model, checkpoint)
-    if (checkpoint.folder / "generation_config.json").exists():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint.folder)
+    model.generation_config = generation_config
     return model.to(target)
