@@ -49,9 +49,6 @@ struct AttentionOperands {
   }
 };
 
-/// What a result and a factor may be.
-constexpr bool is_half_or_single(DType dtype) { return is_half(dtype) || dtype == DType::F32; }
-
 constexpr bool can_attend(DType query, DType cache) {
   if (query == DType::E4M3) return is_half(cache) || cache == DType::E4M3;
   return is_half(query) && (cache == query || cache == DType::E4M3);

@@ -14,6 +14,7 @@ constexpr bool is_unsigned(DType t) { return t == DType::U4 || t == DType::U8; }
 constexpr bool is_int4(DType t) { return t == DType::S4 || t == DType::U4; }
 constexpr bool is_fp8(DType t) { return t == DType::E4M3 || t == DType::E5M2; }
 constexpr bool is_half(DType t) { return t == DType::F16 || t == DType::BF16; }
+constexpr bool is_half_or_single(DType t) { return is_half(t) || t == DType::F32; }
 /// A float of 16 bits or more. Arithmetic in it may be regrouped, and a rounding to it skipped.
 constexpr bool is_wide_float(DType t) { return is_float(t) && !is_fp8(t); }
 

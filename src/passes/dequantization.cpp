@@ -21,8 +21,9 @@ class Parser {
   std::optional<Dequantization> parse(Piece piece) {
     while (const auto inner = step(piece)) piece = *inner;
     Dequantization parts{.data = piece, .nibbles = match_nibbles(walker_, piece)};
-    if (!sort_layers(parts) || !is_exact(parts) || !spares_memory(parts)) return std::nullopt;
-    return parts;
+    if (!sort_layers(parts)) return std::nullopt;
+    parts.dtype = stored_type(parts);
+    return is_exact(parts) && spares_memory(parts) ? std::optional(parts) : std::nullopt;
   }
 
  private:
@@ -126,28 +127,40 @@ class Parser {
     return std::isfinite(parts.constant_zero);
   }
 
-  Range range_of_piece(const Piece& piece) {
+  // Constant codes are packed as 4 bits if they fit, however the graph computes them. Bytes without block scales stay
+  // bytes, which have tuned kernels of their own.
+  DType stored_type(const Dequantization& parts) const {
+    const DType own = dtype_of(parts.data);
+    const bool gains = ir::is_integer(own) && (bits_of(own) > 8 || (bits_of(own) == 8 && !parts.scales.empty()));
+    if (!gains || !walker_.traits[parts.data.node].is_constant) return own;
+    for (const DType narrow : {DType::U4, DType::S4}) {
+      if (range_of(narrow).contains(walker_.planner.ranges[parts.data.node])) return narrow;
+    }
+    return own;
+  }
+
+  Range range_of_term(const Piece& piece) {
     if (const auto value = walker_.uniform(piece)) return {*value, *value};
     const auto nibbles = match_nibbles(walker_, piece);
-    return nibbles ? nibbles->range() : range_of(dtype_of(piece));
+    return nibbles ? nibbles->range() : walker_.planner.ranges[piece.node];
   }
 
   // Whether no integer on the way can wrap.
   bool is_exact(const Dequantization& parts) {
-    Range range = range_of_piece(parts.data);
-    Range hull = range;
+    Range range = parts.nibbles ? parts.nibbles->range() : range_of(parts.dtype);
+    Range all = range;
     const std::vector<Piece>& terms = layers_[2].empty() ? layers_[1] : layers_[3];
     for (auto term = terms.rbegin(); term != terms.rend() && !ir::is_float(dtype_of(*term)); ++term) {
-      range = range - (term->is_inverse ? range_of_piece(*term) : Range{} - range_of_piece(*term));
-      hull = {std::min(hull.least, range.least), std::max(hull.most, range.most)};
+      range = range - (term->is_inverse ? range_of_term(*term) : Range{} - range_of_term(*term));
+      all = hull(all, range);
     }
     return std::ranges::all_of(types_,
-                               [&](DType dtype) { return ir::is_float(dtype) || range_of(dtype).contains(hull); });
+                               [&](DType dtype) { return ir::is_float(dtype) || range_of(dtype).contains(all); });
   }
 
   // Wide data is taken apart only where that leaves a plain operand, and no more of it to write or to read.
   bool spares_memory(const Dequantization& parts) const {
-    const DType dtype = dtype_of(parts.data);
+    const DType dtype = parts.dtype;
     if (parts.nibbles || bits_of(dtype) <= 8) return true;
     if (!parts.zeros.empty() || !parts.scales.empty() || !parts.offsets.empty() || parts.constant_zero != 0)
       return false;
@@ -221,7 +234,7 @@ Dequantization take_apart(Walker& walker, const Piece& operand, const Point& ext
     if (auto parts = Parser(walker, extent, stops_at_narrowing).parse(peeled)) return *std::move(parts);
     walker.passed = passed;
   }
-  return {.data = peeled};
+  return {.data = peeled, .dtype = walker.graph[peeled.node].type.dtype};
 }
 
 }  // namespace fusemm::passes

@@ -61,6 +61,7 @@ std::optional<Nibbles> match_nibbles(Walker& walker, const Piece& piece);
 /// where the factors are constant along the depth.
 struct Dequantization {
   Piece data;
+  DType dtype = DType::F32;        ///< In which `data` is written out, if it must be.
   std::optional<Nibbles> nibbles;  ///< What `data` is made of.
   std::vector<Piece> zeros, scales, offsets, factors;
   double constant_zero = 0;

@@ -1,9 +1,12 @@
-// Recognizes 4-bit numbers that are unpacked by mask and shift, so that a product can read them where they lie.
+// Recognizes 4-bit numbers that are taken out of wider integers, so that a product can read them where they lie.
 
 #include <cmath>
+#include <ranges>
 
 #include "ir/layout.h"
 #include "passes/dequantization.h"
+#include "passes/tables.h"
+#include "passes/trial.h"
 
 namespace fusemm::passes {
 namespace {
@@ -15,41 +18,49 @@ class Matcher {
   explicit Matcher(Walker& walker) : walker_(walker), graph_(walker.graph) {}
 
   std::optional<Nibbles> match(const Piece& piece, bool may_join) {
-    const ir::Node& node = graph_[piece.node];
     if (walker_.traits[piece.node].is_deep) return std::nullopt;
-    switch (node.op) {
+    const Op op = graph_[piece.node].op;
+    const auto plain = op == Op::Convert || op == Op::Subtract ? adjusted(piece, may_join) : extracted(piece, may_join);
+    // A narrowing conversion is left to make the codes. As a nibble it would be unpacked without the rest of its byte.
+    if (op == Op::Convert || (plain && !is_integer_arithmetic(walker_, plain->word))) return plain;
+    const auto roundabout = by_trial(piece, may_join);
+    return roundabout ? roundabout : plain;
+  }
+
+ private:
+  std::optional<Nibbles> extracted(const Piece& piece, bool may_join) {
+    if (walker_.traits[piece.node].is_deep) return std::nullopt;
+    switch (graph_[piece.node].op) {
       case Op::And: return masked(piece);
       case Op::ShiftRightLogical:
       case Op::ShiftRightArithmetic: return top_of_word(piece);
       case Op::Concatenate: return may_join ? joined(piece) : std::nullopt;
-      case Op::Convert:
-      case Op::Subtract: return adjusted(piece, may_join);
       default: return std::nullopt;
     }
   }
 
- private:
-  DType dtype_of(const Piece& piece) const { return graph_[piece.node].type.dtype; }
-
-  // The values of a table that rises or falls in equal steps.
-  static Index progression(const Tensor& table, const Index& index) {
-    const double first = table.at(0);
-    const double step = table.at(1) - first;
-    for (int64_t i = 0; i < table.type().elements(); ++i) {
-      const double value = table.at(i);
-      if (value != first + static_cast<double>(i) * step || value < 0 || value > 64) return Index::unknown();
+  // Other arithmetic on one byte or one nibble, such as `% 16` or a sign extension. The earliest source is the best.
+  std::optional<Nibbles> by_trial(const Piece& piece, bool may_join) {
+    const std::vector<Piece> sources = sources_of(walker_, piece);
+    for (const Piece& source : std::views::reverse(sources)) {
+      Walker attempt(walker_.planner);
+      auto nibbles = try_source(attempt, piece, source, Matcher(attempt).extracted(source, may_join));
+      if (!nibbles) continue;
+      walker_.passed.merge(attempt.passed);
+      return nibbles;
     }
-    return index * static_cast<int64_t>(step) + static_cast<int64_t>(first);
+    return std::nullopt;
   }
 
-  // A shift count as an index: a constant, a table, or a multiple of an iota.
+  DType dtype_of(const Piece& piece) const { return graph_[piece.node].type.dtype; }
+
+  // A shift count as an index: a constant, a multiple of an iota, or a table such as AWQ's order.
   Index amount(const Piece& piece) {
     const ir::Node& node = graph_[piece.node];
     if (bits_of(node.type.dtype) < 8 || walker_.traits[piece.node].is_deep) return Index::unknown();
     if (const auto value = walker_.uniform(piece)) {
       return *value >= 0 && *value <= 64 ? Index(static_cast<int64_t>(*value)) : Index::unknown();
     }
-    if (node.op == Op::Constant) return progression(*node.get<ir::ConstantAttributes>().value, piece.index);
     if (node.op == Op::Iota)
       return project(node.type.shape, node.get<ir::DimensionAttributes>().dimensions, piece.index);
     for (int which = 0; which < 2 && node.op == Op::Multiply; ++which) {
@@ -57,7 +68,7 @@ class Matcher {
       const Index count = amount(walker_.operand(piece, 1 - which));
       return count.most() < 16 ? count * 4 : Index::unknown();
     }
-    return Index::unknown();
+    return substitute(tabulate(graph_, piece.node), {0, 0, piece.index});
   }
 
   std::optional<Nibbles> at_bit(const Piece& word, const Index& bit, DType dtype) const {

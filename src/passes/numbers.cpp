@@ -6,15 +6,13 @@
 namespace fusemm::passes {
 namespace {
 
-// A Tensor gives 4-bit elements a byte each.
-DType held_as(DType dtype) {
-  if (!ir::is_int4(dtype)) return dtype;
-  return dtype == DType::S4 ? DType::S8 : DType::U8;
-}
-
 Range around_zero(int bits) { return {-std::ldexp(1, bits), std::ldexp(1, bits)}; }
 
 }  // namespace
+
+Range hull(const Range& first, const Range& second) {
+  return {std::min(first.least, second.least), std::max(first.most, second.most)};
+}
 
 Range range_of(DType dtype) {
   switch (dtype) {
@@ -41,8 +39,25 @@ bool can_skip_conversion(DType from, DType via, DType to) {
   return holds(via, from) && (ir::is_float(from) == ir::is_float(via) || ir::is_float(to) || holds(to, from));
 }
 
+bool has_floats(const ir::Graph& graph, const ir::Node& node) {
+  return ir::is_float(node.type.dtype) ||
+         std::ranges::any_of(node.operands, [&](ir::NodeId id) { return ir::is_float(graph[id].type.dtype); });
+}
+
+std::vector<int64_t> apply_to_each(const ir::Graph& graph, const ir::Node& node,
+                                   const std::vector<std::vector<int64_t>>& operands) {
+  const ir::Op op = node.op == ir::Op::Reduce ? node.get<ir::ReduceAttributes>().combiner : node.op;
+  std::vector<int64_t> results(operands[0].size());
+  std::vector<ir::Scalar> each(operands.size());
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    std::ranges::transform(operands, each.begin(), [&](const auto& all) { return all[i % all.size()]; });
+    results[i] = std::get<int64_t>(ir::apply(op, node.type.dtype, graph[node.operands.back()].type.dtype, each));
+  }
+  return results;
+}
+
 ir::Scalar element_of(const Tensor& tensor, int64_t index) {
-  return ir::read_element(tensor.bytes().data(), held_as(tensor.type().dtype), index);
+  return ir::read_element(tensor.bytes().data(), ir::host_type(tensor.type().dtype), index);
 }
 
 std::optional<ir::Scalar> uniform_value(const Tensor& tensor) {
@@ -55,7 +70,7 @@ std::optional<ir::Scalar> uniform_value(const Tensor& tensor) {
 
 ir::Node scalar_constant(DType dtype, ir::Scalar value) {
   auto tensor = std::make_shared<Tensor>(TensorType{dtype, {}});
-  ir::write_element(tensor->bytes().data(), held_as(dtype), 0, ir::convert(value, dtype));
+  ir::write_element(tensor->bytes().data(), ir::host_type(dtype), 0, ir::convert(value, dtype));
   return {.op = ir::Op::Constant, .type = tensor->type(), .attributes = ir::ConstantAttributes{tensor}};
 }
 

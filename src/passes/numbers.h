@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "ir/graph.h"
 #include "ir/scalar.h"
@@ -15,6 +16,9 @@ struct Range {
   Range operator-(const Range& other) const { return {least - other.most, most - other.least}; }
 };
 
+/// The least range that contains both.
+Range hull(const Range& first, const Range& second);
+
 /// The whole numbers that a type holds without a gap.
 Range range_of(DType dtype);
 
@@ -23,6 +27,13 @@ bool holds(DType to, DType from);
 
 /// Whether converting `from` -> `via` -> `to` is the same as converting `from` -> `to`.
 bool can_skip_conversion(DType from, DType via, DType to);
+
+/// Whether an instruction or any of its operands is a float.
+bool has_floats(const ir::Graph& graph, const ir::Node& node);
+
+/// Applies a pointwise instruction without floats, or a reduce's combiner, to lists of operands. A list of one repeats.
+std::vector<int64_t> apply_to_each(const ir::Graph& graph, const ir::Node& node,
+                                   const std::vector<std::vector<int64_t>>& operands);
 
 ir::Scalar element_of(const Tensor& tensor, int64_t index);
 

@@ -26,7 +26,7 @@ class SideReader {
     }
     Dequantization parts = take_apart(walker_, {node, index}, side_.extent);
     const std::optional<plan::Access> biased_zero = read_biased_zero(parts);
-    side_.operand = {.data = parts.nibbles ? read_nibbles(*parts.nibbles) : read_data(parts.data),
+    side_.operand = {.data = parts.nibbles ? read_nibbles(*parts.nibbles) : read_data(parts.data, parts.dtype),
                      .scale = read_pieces(parts.scales, true),
                      .zero = biased_zero ? biased_zero : read_pieces(parts.zeros, false),
                      .offset = read_pieces(parts.offsets, false),
@@ -37,14 +37,14 @@ class SideReader {
   }
 
  private:
-  plan::Access read_data(const Piece& piece) {
+  plan::Access read_data(const Piece& piece, DType dtype) {
     const std::string note = format("{} is written out for {}: a product applies only scales and zero points itself.",
                                     graph_[piece.node].name, dot_.name);
-    return planner_.read_operand(piece.node, piece.index, side_.extent, note);
+    return planner_.read_operand(piece.node, dtype, piece.index, side_.extent, note);
   }
 
   plan::Access read_nibbles(const Nibbles& nibbles) {
-    const plan::Access words = read_data(nibbles.word);
+    const plan::Access words = read_data(nibbles.word, graph_[nibbles.word.node].type.dtype);
     const Index offset = to_index(words, side_.extent) * (bits_of(words.dtype) / 4) + nibbles.position;
     return to_access(words.buffer, nibbles.dtype, offset);
   }
@@ -89,7 +89,10 @@ class SideReader {
     if (planner_.traits[piece.node].is_broadcast && !is_given) return std::nullopt;
     const std::string note =
         format("{} is written out for {}, which scales by it.", graph_[piece.node].name, dot_.name);
-    return planner_.read(piece.node, /*is_prepare=*/false, note).access(piece.index);
+    const auto access = planner_.read(piece.node, /*is_prepare=*/false, note).access(piece.index);
+    // Under a stride of 0, block scales would look like a factor of the epilogue.
+    const bool loses_blocks = is_scale && access && access->block(Column) == 0 && piece.index.blocks()[Column] != 0;
+    return loses_blocks ? std::nullopt : access;
   }
 
   std::optional<plan::Access> read_pieces(const std::vector<Piece>& pieces, bool is_product) {

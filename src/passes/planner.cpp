@@ -55,6 +55,7 @@ Planner::Planner(const ir::Graph& program, const FuseOptions& settings, const Re
       options(settings),
       restraints(limits),
       traits(analyze(program, settings.constants)),
+      ranges(find_ranges(program)),
       schedule(passes::schedule(program, traits, limits)) {
   const auto declare = [&](Role role, int index, NodeId id, const Layout& layout) {
     const ir::Node& node = graph[id];
@@ -98,7 +99,7 @@ void Planner::promise(Write write, bool is_prepare) {
   pending_[{!is_prepare, placement(node, is_prepare).group, !at_home, node}].push_back(std::move(write));
 }
 
-std::vector<Storage> Planner::storages_of(NodeId node, bool is_prepare) {
+std::vector<Storage> Planner::storages_of(NodeId node, DType dtype, bool is_prepare) {
   if (graph[node].op == Op::Constant && !given_.contains(node)) {
     const TensorType& type = graph[node].type;
     given_[node] = {add_buffer(false, ir::bytes_of(type.dtype, type.elements()), graph[node].name), type.dtype,
@@ -113,48 +114,51 @@ std::vector<Storage> Planner::storages_of(NodeId node, bool is_prepare) {
     if (slot == pending_.end()) continue;
     for (const Write& write : slot->second) storages.push_back(write.storage);
   }
+  std::erase_if(storages, [&](const Storage& storage) { return storage.dtype != dtype; });
   return storages;
 }
 
-Storage Planner::allocate(NodeId id, bool is_prepare, View view, int64_t elements, const std::string& note) {
-  const ir::Node& node = graph[id];
-  const plan::BufferId buffer = add_buffer(is_prepare, ir::bytes_of(node.type.dtype, elements), node.name);
-  Storage storage{buffer, node.type.dtype, std::move(view)};
+Storage Planner::allocate(NodeId id, DType dtype, bool is_prepare, View view, int64_t elements,
+                          const std::string& note) {
+  Storage storage{add_buffer(is_prepare, ir::bytes_of(dtype, elements), graph[id].name), dtype, std::move(view)};
   promise({id, storage, note}, is_prepare);
   return storage;
 }
 
 Storage Planner::read(NodeId node, bool is_prepare, const std::string& note) {
   is_prepare = is_prepare || traits[node].is_constant;
-  const std::vector<Storage> storages = storages_of(node, is_prepare);
+  const TensorType& type = graph[node].type;
+  const std::vector<Storage> storages = storages_of(node, type.dtype, is_prepare);
   if (!storages.empty()) return storages.front();
-  return allocate(node, is_prepare, View::dense(graph[node].type.shape), graph[node].type.elements(), note);
+  return allocate(node, type.dtype, is_prepare, View::dense(type.shape), type.elements(), note);
 }
 
-plan::Access Planner::read_operand(NodeId node, const Index& index, const Point& extent, const std::string& note) {
+plan::Access Planner::read_operand(NodeId node, DType dtype, const Index& index, const Point& extent,
+                                   const std::string& note) {
   const TensorType& type = graph[node].type;
   const bool is_prepare = traits[node].is_constant;
   std::optional<plan::Access> usable;
-  for (const Storage& storage : storages_of(node, is_prepare)) {
+  for (const Storage& storage : storages_of(node, dtype, is_prepare)) {
     const auto access = storage.access(index);
     if (access && (given_.contains(node) || suits_product(*access))) return *access;
     if (!usable) usable = access;
   }
   Point size = extent;
   for (const Axis axis : plan::kAxes) size[axis] = (index.axes() & bit(axis)) != 0 ? extent[axis] : 1;
-  const int64_t row = padded_row(type.dtype, size[Column]);
+  const int64_t row = padded_row(dtype, size[Column]);
   if (auto view = arranged(type.elements(), index, size, {size[Row] * row, row, 1})) {
-    const Storage storage{0, type.dtype, *view};
+    const Storage storage{0, dtype, *view};
     const bool is_free = !placement(node, is_prepare).has_home() || can_write_at_home(node, is_prepare, storage);
     if (is_free && storage.access(index)) {
-      return *allocate(node, is_prepare, *std::move(view), size[Batch] * size[Row] * row, note).access(index);
+      return *allocate(node, dtype, is_prepare, *std::move(view), size[Batch] * size[Row] * row, note).access(index);
     }
   }
-  return usable ? *usable : *allocate(node, is_prepare, View::dense(type.shape), type.elements(), note).access(index);
+  if (usable) return *usable;
+  return *allocate(node, dtype, is_prepare, View::dense(type.shape), type.elements(), note).access(index);
 }
 
 std::optional<plan::Access> Planner::find(NodeId node, const Index& index, const Suits& suits) {
-  for (const Storage& storage : storages_of(node, traits[node].is_constant)) {
+  for (const Storage& storage : storages_of(node, graph[node].type.dtype, traits[node].is_constant)) {
     std::optional<plan::Access> access = storage.access(index);
     if (access && suits(*access, plan_.buffers[storage.buffer].alignment)) return access;
   }
@@ -163,7 +167,7 @@ std::optional<plan::Access> Planner::find(NodeId node, const Index& index, const
 
 Storage Planner::write_out(NodeId node, const std::string& note) {
   const TensorType& type = graph[node].type;
-  return allocate(node, traits[node].is_constant, View::dense(type.shape), type.elements(), note);
+  return allocate(node, type.dtype, traits[node].is_constant, View::dense(type.shape), type.elements(), note);
 }
 
 // A map also takes work that could run at any time and has as many elements as it has points, such as the residual

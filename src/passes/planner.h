@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "passes/fuse.h"
+#include "passes/ranges.h"
 #include "passes/schedule.h"
 
 namespace fusemm::passes {
@@ -47,6 +48,7 @@ class Planner {
   const FuseOptions& options;
   const Restraints& restraints;
   const std::vector<Traits> traits;
+  const std::vector<Range> ranges;
   const Schedule schedule;
 
   /// The task of the last step that has yet to be made.
@@ -57,8 +59,8 @@ class Planner {
 
   /// Where the step being made finds an instruction. A constant one is prepared, whoever reads it.
   Storage read(NodeId node, bool is_prepare, const std::string& note);
-  /// The same for an operand of a product. If it has yet to be computed, it is laid out for that product.
-  plan::Access read_operand(NodeId node, const Index& index, const Point& extent, const std::string& note);
+  /// The same for an operand of a product. If it has yet to be computed, it is laid out for that product, as `dtype`.
+  plan::Access read_operand(NodeId node, DType dtype, const Index& index, const Point& extent, const std::string& note);
   /// Whether a reader can use an access to a buffer with this alignment.
   using Suits = std::function<bool(const plan::Access&, int64_t alignment)>;
   /// A suitable place that an instruction has, or has been promised.
@@ -82,8 +84,8 @@ class Planner {
 
   bool can_write_at_home(NodeId node, bool is_prepare, const Storage& storage) const;
   void promise(Write write, bool is_prepare);
-  std::vector<Storage> storages_of(NodeId node, bool is_prepare);
-  Storage allocate(NodeId node, bool is_prepare, View view, int64_t elements, const std::string& note);
+  std::vector<Storage> storages_of(NodeId node, DType dtype, bool is_prepare);
+  Storage allocate(NodeId node, DType dtype, bool is_prepare, View view, int64_t elements, const std::string& note);
   void add_guests(Task& task, const Slot& host);
 
   plan::Plan plan_;

@@ -53,7 +53,10 @@ Rewriter::Rewrite Rewriter::rewrite_movement(const ir::Node& node) {
     case Op::Pad:
     case Op::Concatenate: return convert_after_moving(node);
     case Op::DynamicSlice: return slice_before_computing(node);
-    case Op::Gather: return convert_after_gathering(node);
+    case Op::Gather: {
+      const Rewrite repeated = repeat_instead_of_gathering(node);
+      return repeated ? repeated : convert_after_gathering(node);
+    }
     default: return std::nullopt;
   }
 }
@@ -95,6 +98,29 @@ Rewriter::Rewrite Rewriter::convert_after_moving(const ir::Node& node) {
     }
   }
   return derive(first, Op::Convert, {derive(node, node.op, std::move(operands), {}, node.attributes)}, node.type);
+}
+
+// scales[iota / 128] becomes views, through which a product sees the blocks.
+Rewriter::Rewrite Rewriter::repeat_instead_of_gathering(const ir::Node& node) {
+  const Index indices = table_of(node.operands[1]);
+  if (indices.digits().size() != 1 || node.type.elements() == 0) return std::nullopt;
+  const Digit run = indices.digits()[0];
+  const Shape shape = graph[node.operands[0]].type.shape;
+  const int64_t dimension = node.get<ir::DimensionAttributes>().dimensions[0];
+  const bool repeats = run.divisor > 1 && run.modulus == 0 && run.stride == 1;
+  if (!repeats || indices.least() < 0 || indices.most() >= shape[dimension]) return std::nullopt;
+
+  const int64_t inner = ir::row_major_strides(shape)[dimension];
+  const int64_t outer = product_of(shape) / (shape[dimension] * inner);
+  const auto part = [&](NodeId x, int64_t length, int64_t start, int64_t count) {
+    const NodeId flat = derive(node, Op::Reshape, {x}, {node.type.dtype, {outer, length, inner}});
+    return derive(node, Op::Slice, {flat}, {},
+                  ir::SliceAttributes{{0, start, 0}, {outer, start + count, inner}, {1, 1, 1}});
+  };
+  const NodeId used = part(node.operands[0], shape[dimension], indices.base(), run.count());
+  const NodeId runs = derive(node, Op::Broadcast, {used}, {node.type.dtype, {outer, run.count(), run.divisor, inner}},
+                             ir::DimensionAttributes{{0, 1, 3}});
+  return derive(node, Op::Reshape, {part(runs, run.count() * run.divisor, 0, run.extent)}, node.type);
 }
 
 Rewriter::Rewrite Rewriter::convert_after_gathering(const ir::Node& node) {

@@ -94,7 +94,8 @@ Rewriter::Rewrite Rewriter::apply_identity(const ir::Node& node) {
     return commutes && is_neutral(node.op, x) ? Rewrite(y) : std::nullopt;
   }
   if (node.op == Op::Select) {
-    if (const auto condition = constant_of(x)) return node.operands[ir::to_double(*condition) != 0 ? 1 : 2];
+    const Index& condition = table_of(graph[x].op == Op::Broadcast ? graph[x].operands[0] : x);
+    if (condition.is_constant()) return node.operands[condition.base() != 0 ? 1 : 2];
   }
   if ((node.op == Op::Convert || node.op == Op::Bitcast) && graph[x].type == node.type) return x;
   if (node.op == Op::Abs && is_non_negative(x)) return x;

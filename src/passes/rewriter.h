@@ -6,6 +6,7 @@
 
 #include "ir/graph.h"
 #include "ir/scalar.h"
+#include "passes/index.h"
 
 namespace fusemm::passes {
 
@@ -30,6 +31,8 @@ class Rewriter {
   /// The scalar that an instruction is or broadcasts.
   Rewrite scalar_of(ir::NodeId id) const;
   std::optional<ir::Scalar> constant_of(ir::NodeId id) const;
+  /// `tabulate`, once for each instruction.
+  const Index& table_of(ir::NodeId id);
 
   // In rewrite_pointwise.cpp.
   bool is_neutral(ir::Op op, ir::NodeId id) const;
@@ -44,10 +47,12 @@ class Rewriter {
   Rewrite rewrite_movement(const ir::Node& node);
   Rewrite rewrite_broadcast(const ir::Node& node);
   Rewrite convert_after_moving(const ir::Node& node);
+  Rewrite repeat_instead_of_gathering(const ir::Node& node);
   Rewrite convert_after_gathering(const ir::Node& node);
   Rewrite slice_before_computing(const ir::Node& node);
 
   std::map<std::vector<int64_t>, std::vector<ir::NodeId>> known_;
+  std::map<ir::NodeId, Index> tables_;
   int depth_ = 0;
 };
 

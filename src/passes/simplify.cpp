@@ -5,6 +5,7 @@
 #include "passes/fuse.h"
 #include "passes/numbers.h"
 #include "passes/rewriter.h"
+#include "passes/tables.h"
 
 namespace fusemm::passes {
 namespace {
@@ -113,6 +114,12 @@ std::optional<ir::Scalar> Rewriter::constant_of(NodeId id) const {
   const Rewrite scalar = scalar_of(id);
   if (!scalar || graph[*scalar].op != Op::Constant) return std::nullopt;
   return element_of(*graph[*scalar].get<ir::ConstantAttributes>().value, 0);
+}
+
+const Index& Rewriter::table_of(NodeId id) {
+  const auto [place, is_new] = tables_.try_emplace(id);
+  if (is_new) place->second = tabulate(graph, id);
+  return place->second;
 }
 
 ir::Graph simplify(const ir::Graph& graph) {

@@ -1,4 +1,7 @@
+#include <random>
+
 #include "eval/evaluate.h"
+#include "ir/memory.h"
 #include "ir/printer.h"
 #include "ir/public.h"
 #include "plan/print.h"
@@ -58,6 +61,36 @@ TEST(RandomLayers, PlansAgreeWithTheOracle) {
     const Setting setting{.constants = layer.constants};
     const plan::Plan plan = plan_of(ir_of(layer.graph), setting);
     EXPECT_TRUE(computes(plan, ir_of(layer.graph), setting)) << "seed " << seed << "\n" << to_string(layer.graph);
+  }
+}
+
+// Gives some dimensions of the parameters a stride of 0, as PyTorch's `expand` does.
+void expect_right_with_repeats(const ir::Graph& source, const std::vector<int>& constants, int seed) {
+  std::mt19937_64 random(seed);
+  Setting setting{.constants = constants, .inputs = random_inputs(graph_from(source))};
+  ir::Graph graph;
+  for (ir::NodeId id = 0; id < source.size(); ++id) {
+    ir::Node node = source[id];
+    if (auto* parameter = std::get_if<ir::ParameterAttributes>(&node.attributes)) {
+      // The tokens still vary along the depth: the bounds take the roundings of a sum's terms to be independent.
+      const std::span strides(parameter->layout.strides);
+      for (int64_t& stride : strides.first(strides.size() - (parameter->index == 0 ? 1 : 0)))
+        stride = random() % 3 == 0 ? 0 : stride;
+      setting.inputs[parameter->index] = ir::as_stored(setting.inputs[parameter->index], parameter->layout);
+    }
+    graph.add(std::move(node));
+  }
+  for (const ir::Result& result : source.results()) graph.add_result(result.node, result.layout);
+  plan::Plan plan;
+  const std::string error = error_of([&] { plan = plan_of(graph, setting); });
+  const auto outcome = error == "no error" ? computes(plan, graph, setting) : testing::AssertionFailure() << error;
+  EXPECT_TRUE(outcome) << "seed " << seed << "\n" << ir::to_hlo(graph);
+}
+
+TEST(RandomLayers, ParametersMayRepeatTheirElements) {
+  for (const int seed : seeds(40)) {
+    const RandomLayer layer = random_layer(seed);
+    expect_right_with_repeats(ir_of(layer.graph), layer.constants, seed);
   }
 }
 

@@ -9,9 +9,9 @@
 #include "ir/attention.h"
 #include "ir/infer.h"
 #include "ir/layout.h"
-#include "passes/fuse.h"
 #include "passes/numbers.h"
 #include "passes/recognize/roles.h"
+#include "passes/replace.h"
 
 namespace fusemm::passes {
 namespace {
@@ -216,21 +216,9 @@ ir::Graph recognize_attention(const ir::Graph& graph) {
       if (spelling && !has_other_users(graph, *spelling)) by_result.emplace(spelling->result.node, *spelling);
     }
   }
-  if (by_result.empty()) return graph;
-
-  ir::Graph target;
-  target.name = graph.name;
-  std::vector<NodeId> renamed;
-  for (NodeId id = 0; id < graph.size(); ++id) {
-    const auto found = by_result.find(id);
-    const auto attention =
-        found == by_result.end() ? std::nullopt : Writer(graph, found->second, renamed, target).write();
-    ir::Node node = graph[id];
-    for (NodeId& operand : node.operands) operand = renamed[operand];
-    renamed.push_back(attention ? *attention : target.add(std::move(node)));
-  }
-  for (const ir::Result& result : graph.results()) target.add_result(renamed[result.node], result.layout);
-  return simplify(target);
+  return replace(graph, by_result, [&](const Spelling& spelling, const auto& renamed, ir::Graph& target) {
+    return Writer(graph, spelling, renamed, target).write();
+  });
 }
 
 }  // namespace fusemm::passes
