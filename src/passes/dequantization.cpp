@@ -11,12 +11,14 @@ using ir::Op;
 
 constexpr std::size_t kMaxFactors = 16;
 
+// Where the data starts at the latest: at a conversion to a shorter integer, or at any integer.
+enum class Stop : std::uint8_t { Nowhere, AtNarrowing, AtInteger };
+
 // From the outside in, an operand is factors, terms, factors and terms around its data.
 class Parser {
  public:
-  /// With `stops_at_narrowing`, what a conversion to a shorter integer gives is the data.
-  Parser(Walker& walker, const Point& extent, bool stops_at_narrowing)
-      : walker_(walker), graph_(walker.graph), extent_(extent), stops_at_narrowing_(stops_at_narrowing) {}
+  Parser(Walker& walker, const Point& extent, Stop stop)
+      : walker_(walker), graph_(walker.graph), extent_(extent), stop_(stop) {}
 
   std::optional<Dequantization> parse(Piece piece) {
     while (const auto inner = step(piece)) piece = *inner;
@@ -91,10 +93,11 @@ class Parser {
     const DType dtype = node.type.dtype;
     const bool is_float = ir::is_wide_float(dtype);
     if (walker_.traits[piece.node].is_deep || !(is_float || ir::is_integer(dtype))) return std::nullopt;
+    if (stop_ == Stop::AtInteger && !is_float) return std::nullopt;
     std::optional<Piece> inner;
     if (node.op == Op::Convert) {
       const DType from = graph_[node.operands[0]].type.dtype;
-      if (stops_at_narrowing_ && ir::is_integer(dtype) && bits_of(dtype) < bits_of(from)) return std::nullopt;
+      if (stop_ == Stop::AtNarrowing && ir::is_integer(dtype) && bits_of(dtype) < bits_of(from)) return std::nullopt;
       if (ir::is_integer(from) || ir::is_half(dtype)) inner = walker_.operand(piece, 0);
     } else if (node.op == Op::Negate) {
       if (is_float && negate()) inner = walker_.operand(piece, 0);
@@ -171,7 +174,7 @@ class Parser {
   Walker& walker_;
   const ir::Graph& graph_;
   Point extent_;
-  bool stops_at_narrowing_;
+  Stop stop_;
   std::array<std::vector<Piece>, 4> layers_;
   std::size_t layer_ = 0;
   std::vector<DType> types_;
@@ -230,8 +233,9 @@ Dequantization take_apart(Walker& walker, const Piece& operand, const Point& ext
   const Piece peeled = walker.peel(operand);
   const std::set<NodeId> passed = walker.passed;
   // Behind a narrowing there may be codes to read where they lie. If not, or if it may wrap, it makes the codes.
-  for (const bool stops_at_narrowing : {false, true}) {
-    if (auto parts = Parser(walker, extent, stops_at_narrowing).parse(peeled)) return *std::move(parts);
+  // So does the subtraction of a zero point that may wrap.
+  for (const Stop stop : {Stop::Nowhere, Stop::AtNarrowing, Stop::AtInteger}) {
+    if (auto parts = Parser(walker, extent, stop).parse(peeled)) return *std::move(parts);
     walker.passed = passed;
   }
   return {.data = peeled, .dtype = walker.graph[peeled.node].type.dtype};

@@ -104,7 +104,7 @@ plan::Plan fuse(const ir::Graph& graph, const FuseOptions& options) {
       fail("there is no parameter {} to make constant: {} has {}", index, graph.name, graph.parameters().size());
     }
   }
-  const ir::Graph expanded = expand(join_partial_sums(recognize_attention(graph)));
+  const ir::Graph expanded = expand(join_partial_sums(recognize_attention(graph), options.constants));
   for (Restraints restraints;;) {
     const Halved halved = halve_products(expanded, options, restraints);
     Attempt next = attempt(halved, options, restraints);

@@ -24,7 +24,8 @@ class SideReader {
       side_.operand.data = {planner_.add_buffer(false, 0, graph_[node].name), type.dtype};
       return side_;
     }
-    Dequantization parts = take_apart(walker_, {node, index}, side_.extent);
+    Dequantization parts = multiplies_bytes() ? Dequantization{walker_.peel({node, index}), DType::S8}
+                                              : take_apart(walker_, {node, index}, side_.extent);
     const std::optional<plan::Access> biased_zero = read_biased_zero(parts);
     side_.operand = {.data = parts.nibbles ? read_nibbles(*parts.nibbles) : read_data(parts.data, parts.dtype),
                      .scale = read_pieces(parts.scales, true),
@@ -37,6 +38,15 @@ class SideReader {
   }
 
  private:
+  // Integers reach the tensor cores only as plain s8 on both sides, so those are left whole.
+  bool multiplies_bytes() const {
+    return !ir::is_float(dot_.type.dtype) && std::ranges::all_of(std::array{0, 1}, [&](int which) {
+      const Shape& shape = graph_[dot_.operands[which]].type.shape;
+      const auto [extent, index] = operand_space(shape, operand_dimensions(graph_, dot_, which));
+      return graph_[Walker(planner_).peel({dot_.operands[which], index}).node].type.dtype == DType::S8;
+    });
+  }
+
   plan::Access read_data(const Piece& piece, DType dtype) {
     const std::string note = format("{} is written out for {}: a product applies only scales and zero points itself.",
                                     graph_[piece.node].name, dot_.name);
@@ -89,16 +99,16 @@ class SideReader {
     if (planner_.traits[piece.node].is_broadcast && !is_given) return std::nullopt;
     const std::string note =
         format("{} is written out for {}, which scales by it.", graph_[piece.node].name, dot_.name);
-    const auto access = planner_.read(piece.node, /*is_prepare=*/false, note).access(piece.index);
-    // Under a stride of 0, block scales would look like a factor of the epilogue.
-    const bool loses_blocks = is_scale && access && access->block(Column) == 0 && piece.index.blocks()[Column] != 0;
-    return loses_blocks ? std::nullopt : access;
+    return planner_.read(piece.node, /*is_prepare=*/false, note).access(piece.index);
   }
 
   std::optional<plan::Access> read_pieces(const std::vector<Piece>& pieces, bool is_product) {
     if (pieces.empty()) return std::nullopt;
     if (pieces.size() == 1 && !pieces[0].is_inverse && pieces[0].node != kMinusOne) {
-      if (auto access = read_in_place(pieces[0], is_product)) return access;
+      const auto access = read_in_place(pieces[0], is_product);
+      // Block scales that all lie in one place, as under a stride of 0, would look like a factor of the epilogue.
+      const bool has_blocks = is_product && pieces[0].index.blocks()[Column] != 0;
+      if (access && (!has_blocks || access->block(Column) != 0)) return access;
     }
     Table table{pieces, is_product};
     DType dtype = DType::S32;

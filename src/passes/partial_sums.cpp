@@ -62,7 +62,8 @@ Dims after_reshape(const Dims& values, const Shape& from, const Shape& to) {
 
 class Finder {
  public:
-  explicit Finder(const ir::Graph& graph) : graph_(graph), users_(ir::only_users(graph)) {}
+  Finder(const ir::Graph& graph, std::span<const int> constants)
+      : graph_(graph), users_(ir::only_users(graph)), traits_(analyze(graph, constants)) {}
 
   // Follows a product through conversions, transposes and factors to a sum over some of its batch dimensions.
   std::optional<PartialSums> follow(NodeId id) const {
@@ -100,18 +101,21 @@ class Finder {
     return initial.op == Op::Constant && initial.get<ir::ConstantAttributes>().value->at(0) == 0;
   }
 
-  // A product of scales may hold one for each operand.
+  // A product of scales may hold some for each operand, and a single token's may be inside the broadcast.
   void add_scales(NodeId factor, const Dims& order, bool is_inverse, PartialSums& sums) const {
-    const bool is_pair = graph_[factor].op == Op::Multiply && users_[factor] >= 0;
-    for (const NodeId id : is_pair ? graph_[factor].operands : std::vector{factor}) {
-      Scale scale{id, {}, is_inverse};
-      Dims own = ir::all_dimensions(std::ssize(order));
-      if (graph_[id].op == Op::Broadcast) {
-        scale.node = graph_[id].operands[0];
-        own = graph_[id].get<ir::DimensionAttributes>().dimensions;
+    for (std::vector<Scale> stack{{factor, order, is_inverse}}; !stack.empty();) {
+      const Scale scale = stack.back();
+      stack.pop_back();
+      const ir::Node& node = graph_[scale.node];
+      if (node.op == Op::Broadcast) {
+        const Dims& own = node.get<ir::DimensionAttributes>().dimensions;
+        stack.push_back({node.operands[0], ir::pick(scale.dimensions, own), scale.is_inverse});
+      } else if ((node.op == Op::Multiply || node.op == Op::Divide) && users_[scale.node] >= 0) {
+        stack.push_back({node.operands[0], scale.dimensions, scale.is_inverse});
+        stack.push_back({node.operands[1], scale.dimensions, scale.is_inverse != (node.op == Op::Divide)});
+      } else {
+        sums.scales.push_back({scale.node, pick_long(scale.dimensions, node.type.shape), scale.is_inverse});
       }
-      scale.dimensions = pick_long(order, graph_[id].type.shape, own);
-      sums.scales.push_back(std::move(scale));
     }
   }
 
@@ -137,17 +141,21 @@ class Finder {
     for (const int side : {0, 1}) {
       if (!has_groups_of_depth(sums, side) || !holds(DType::F32, graph_[dot.operands[side]].type.dtype)) return false;
     }
-    // Scales of rows have no choice, so they go first. One that could go either way, as a single token's can, then
-    // takes the side that has none.
+    // Scales of rows have no choice, so they go first. Without weights, one that could go either way, as a single
+    // token's can, then takes the side that has none.
     std::ranges::stable_sort(sums.scales, std::greater(), [](const Scale& scale) { return scale.dimensions.size(); });
+    // Weights take the scales that never change and no others, or a single token would have them packed differently.
+    const auto is_weight = [&](int side) { return traits_[dot.operands[side]].is_constant; };
     int free_side = 1;
     for (Scale& scale : sums.scales) {
       const auto takes = [&](int side) {
         const Dims places = places_in_product(graph_, dot, side);
-        return (!is_block_scale(scale) || is_quantized(dot.operands[side])) &&
+        return !(is_weight(side) && traits_[scale.node].varies) &&
+               (!is_block_scale(scale) || is_quantized(dot.operands[side])) &&
                std::ranges::all_of(scale.dimensions, [&](int64_t i) { return contains(places, i); });
       };
-      scale.side = takes(free_side) ? free_side : 1 - free_side;
+      const int preferred = is_weight(1) ? 1 : (is_weight(0) ? 0 : free_side);
+      scale.side = takes(preferred) ? preferred : 1 - preferred;
       if (!takes(scale.side)) return false;
       if (is_block_scale(scale)) free_side = 1 - scale.side;
     }
@@ -156,6 +164,7 @@ class Finder {
 
   const ir::Graph& graph_;
   std::vector<NodeId> users_;
+  std::vector<Traits> traits_;
 };
 
 class Joiner {
@@ -213,8 +222,8 @@ class Joiner {
 
 }  // namespace
 
-ir::Graph join_partial_sums(const ir::Graph& graph) {
-  const Finder finder(graph);
+ir::Graph join_partial_sums(const ir::Graph& graph, std::span<const int> constants) {
+  const Finder finder(graph, constants);
   std::map<NodeId, PartialSums> by_total;
   for (NodeId id = 0; id < graph.size(); ++id) {
     if (const auto sums = finder.follow(id)) by_total.emplace(sums->total, *sums);

@@ -18,7 +18,7 @@ plan::Expression combine_scales(const plan::Expression& epilogue);
 
 /// Where a graph multiplies group by group, scales the partial sums and adds them up, makes that one product of scaled
 /// operands.
-ir::Graph join_partial_sums(const ir::Graph& graph);
+ir::Graph join_partial_sums(const ir::Graph& graph, std::span<const int> constants);
 
 /// Rewrites what no single step does well: sums of S64, long reductions with few results, row-groups, and attention
 /// over an empty cache. Gives attention the type that its result is converted to.

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "fusemm/ops.h"
+#include "ir/layout.h"
 #include "ir/public.h"
 #include "plan/print.h"
 #include "tests/support/fusion.h"
@@ -163,6 +164,31 @@ TEST(Spelling, OtherUsersOfComputedCodesKeepTheirType) {
   EXPECT_THAT(run_steps(graph, {0, 1}), HasSubstr("rhs = u4"));
 }
 
+TEST(Spelling, ZeroPointsThatMayWrapLeaveTheScalesToTheProduct) {
+  const Spelling wrapping{[](Graph& graph) {
+    const Value codes = graph.parameter({S8, {kN, kK}});
+    return codes - take(graph.parameter({S8, {kN, kGroups}}), graph.iota({S32, {kK}}, 0) / kGroup, 1);
+  }};
+  EXPECT_THAT(wrapping.steps(), HasSubstr("rhs = s8 _[n,k] * bf16"));
+}
+
+TEST(Spelling, BlockScalesMayAllBeOneNibble) {
+  const Spelling spelling{.spread = [](Graph& graph, const Value&) {
+    const Value nibble = graph.parameter({U8, {kN, 1}}) / 16;
+    return repeated(convert(concatenate(std::vector(kGroups, nibble), 1), BF16));
+  }};
+  EXPECT_THAT(spelling.steps(), HasSubstr("rhs = u4"));
+}
+
+TEST(Spelling, IntegerProductsKeepTheirBytes) {
+  Graph graph;
+  const Value bytes = graph.parameter({U8, {kN, kK / 2, 1}});
+  const Value codes = convert(reshape(concatenate({bytes % 16, bytes / 16}, 2), {kN, kK}), S8);
+  const Value weight = codes - repeated(graph.parameter({S8, {kN, kGroups}}) & 15);
+  graph.output(matmul(graph.parameter({S8, {kM, kK}}), weight, {.transpose_b = true, .result_type = S32}));
+  EXPECT_THAT(run_steps(graph, {0, 1}), testing::StartsWith("matmul m=3 n=64 k=256, s8 into s32"));
+}
+
 // Of [groups, M, N].
 Value partial_sums(const Value& x, const Value& w) {
   const auto grouped = [](const Value& rows) { return reshape(rows, {-1, kGroups, kGroup}); };
@@ -202,6 +228,36 @@ TEST(Spelling, PartialSumsWithScalesOnBothSides) {
     return run_steps(graph, {});
   };
   for (const int64_t m : {1, 3}) EXPECT_EQ(steps(m, true), steps(m, false));
+}
+
+TEST(Spelling, PartialSumsPackAlikeForOneToken) {
+  // Each letter is a dimension of a scale. Those with an m are not constant.
+  const auto prepared = [](int64_t m, DType tokens, const std::vector<std::string>& scales) {
+    Graph graph;
+    const Value codes = convert(graph.parameter({S4, {kN, kK}}), BF16);
+    const Value sums = partial_sums(convert(graph.parameter({tokens, {m, kK}}), BF16), codes);
+    Setting setting{.constants = {0}};
+    std::optional<Value> product;
+    for (const std::string& letters : scales) {
+      Axes axes;
+      for (const char letter : letters) axes.push_back(static_cast<int64_t>(std::string_view("gmn").find(letter)));
+      if (letters.find('m') == std::string::npos) setting.constants.push_back(std::ssize(graph.parameter_types()));
+      const Value scale = broadcast_in_dim(graph.parameter({F32, ir::pick(sums.shape(), axes)}), sums.shape(), axes);
+      product = product ? *product * scale : scale;
+    }
+    graph.output(reduce_sum(sums * product.value(), {0}));
+    plan::Plan plan = plan_of(ir_of(graph), setting);
+    EXPECT_TRUE(computes(plan, ir_of(graph), setting));
+    plan.steps.clear();
+    for (plan::Buffer& buffer : plan.buffers) buffer.name = "_";
+    return to_string(plan);
+  };
+  const std::vector<std::vector<std::string>> cases{{"gm"},       {"gmn"},    {"gm", "gn"},     {"gm", "g"},
+                                                    {"gn", "gn"}, {"g", "m"}, {"gn", "n", "m"}, {"gm", "gn", "g"}};
+  for (const DType tokens : {E4M3, BF16}) {
+    for (const auto& scales : cases)
+      EXPECT_EQ(prepared(1, tokens, scales), prepared(kM, tokens, scales)) << testing::PrintToString(scales);
+  }
 }
 
 TEST(Spelling, PartialSumsThatNoOperandCanScaleStayApart) {
