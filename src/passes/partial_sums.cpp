@@ -119,9 +119,16 @@ class Finder {
     }
   }
 
-  bool is_quantized(NodeId id) const {
+  DType data_type(NodeId id) const {
     while (is_view(graph_[id].op) || is_exact_conversion(graph_, graph_[id])) id = graph_[id].operands[0];
-    return bits_of(graph_[id].type.dtype) <= 8;
+    return graph_[id].type.dtype;
+  }
+
+  // A wide operand would be written out scaled, and other pairs of codes would lose their tuned kernel.
+  bool takes_block_scales(const ir::Node& dot, int side) const {
+    const DType own = data_type(dot.operands[side]), other = data_type(dot.operands[1 - side]);
+    if (bits_of(other) > 8) return bits_of(own) <= 8;
+    return ir::is_fp8(other) && (ir::is_fp8(own) || ir::is_int4(own));
   }
 
   // Whether an operand's summed dimensions come just before its depth, so that the two are one run of memory.
@@ -132,7 +139,7 @@ class Finder {
     return std::ranges::adjacent_find(depth, [](int64_t i, int64_t next) { return next != i + 1; }) == depth.end();
   }
 
-  // Gives each scale its side. Only codes take a block scale for nothing: a wider operand would be written out scaled.
+  // Gives each scale its side.
   bool can_join(PartialSums& sums) const {
     const ir::Node& dot = graph_[sums.dot];
     const auto is_block_scale = [&](const Scale& scale) {
@@ -151,7 +158,7 @@ class Finder {
       const auto takes = [&](int side) {
         const Dims places = places_in_product(graph_, dot, side);
         return !(is_weight(side) && traits_[scale.node].varies) &&
-               (!is_block_scale(scale) || is_quantized(dot.operands[side])) &&
+               (!is_block_scale(scale) || takes_block_scales(dot, side)) &&
                std::ranges::all_of(scale.dimensions, [&](int64_t i) { return contains(places, i); });
       };
       const int preferred = is_weight(1) ? 1 : (is_weight(0) ? 0 : free_side);

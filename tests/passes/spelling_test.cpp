@@ -278,6 +278,19 @@ TEST(Spelling, PartialSumsThatNoOperandCanScaleStayApart) {
   EXPECT_EQ(step_count(S4, {kGroups, 1, kN}, 2), 2);
 }
 
+TEST(Spelling, PartialSumsKeepTheirTunedKernel) {
+  const auto is_joined = [](DType tokens, DType weights, const Shape& scales) {
+    Graph graph;
+    const Value x = convert(graph.parameter({tokens, {kM, kK}}), F32);
+    const Value sums = partial_sums(x, convert(graph.parameter({weights, {kN, kK}}), F32));
+    graph.output(reduce_sum(sums * graph.parameter({F32, scales}), {0}));
+    return run_steps(graph, {}).find("k=256") != std::string::npos;
+  };
+  EXPECT_TRUE(is_joined(E4M3, S4, {kGroups, 1, kN}));
+  EXPECT_FALSE(is_joined(E4M3, S4, {kGroups, kM, 1}));
+  EXPECT_FALSE(is_joined(S8, S8, {kGroups, 1, kN}));
+}
+
 // As one product, its operands would be copied on every run.
 TEST(Spelling, MixtureOfWholeProductsStaysABatch) {
   Graph graph;
