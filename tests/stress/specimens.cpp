@@ -31,6 +31,13 @@ Specimen grouped(const std::string& kernel, const std::string& name, const exper
           }};
 }
 
+// With many tokens for each expert and long rows, a page holds twice the scales.
+test::Case busy_experts(Size size) {
+  const bool is_tiny = size == Size::Tiny;
+  return experts_test::case_of({Format::Fp8Block, false, {270, 9}, 290, is_tiny ? 256 : 4096, 4224},
+                               {.backend = "native", .kernel = "tiled 128x256x128 warpgroups=2 transpose=off"});
+}
+
 Specimen attention(const std::string& name, const std::string& kernel, const attention_test::Problem& kind) {
   return {"attention_" + name, [=](Size size) {
             attention_test::Problem problem = kind;
@@ -95,6 +102,7 @@ std::vector<Specimen> specimens() {
       grouped("portable", "experts", {.format = Format::Bf16}),
       grouped("tiled", "experts", {.format = Format::Fp8Block, .epilogue = kRequantized}),
       grouped("tiled", "masked_int4", {.format = Format::Int4, .masked = true}),
+      {"tiled_busy_experts", busy_experts},
       attention("keys", "attention keys", {.cache = E4M3, .lengths = {0, 37, 130}, .page_size = 16}),
       attention("queries", "attention queries", {.tokens = 4, .lengths = {0, 37, 130}}),
       attention("cluster", "attention cluster", {.page_size = 64}),

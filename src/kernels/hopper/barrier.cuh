@@ -100,11 +100,18 @@ class Barrier {
   uint64 state_;
 };
 
-/// Writes two words to another block's shared memory, and counts them on its barrier.
-DEVICE void send(uint32 address, uint32 first, uint32 second, uint32 barrier) {
+/// Writes to another block's shared memory, and counts the bytes on its barrier.
+DEVICE void send(uint32 address, uint2 words, uint32 barrier) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1, %2}, [%3];" ::"r"(address),
-               "r"(first), "r"(second), "r"(barrier)
+               "r"(words.x), "r"(words.y), "r"(barrier)
                : "memory");
+}
+
+DEVICE void send(uint32 address, uint4 words, uint32 barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(address),
+      "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(barrier)
+      : "memory");
 }
 
 }  // namespace fusemm::device

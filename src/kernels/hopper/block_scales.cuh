@@ -52,7 +52,7 @@ class BlockScales {
     ROLLED
     for (int first = work.first_step * Pages::kSlabsPerStep; first < end; first += C::kPageSlabs, ++turn_) {
       pages_.empty[page()].wait(parity() ^ 1);
-      const Slabs slabs{work.batch, first, least(end - first, C::kPageSlabs), schedule.scale_slabs - first, thread};
+      const Slabs slabs{work.batch, first, least(end, schedule.scale_slabs) - first, uint32(thread)};
       // On the first page, what is constant need not wait for the kernel before.
       ROLLED
       for (int waited = turn_ > 0; waited < 2; ++waited) {
@@ -89,50 +89,56 @@ class BlockScales {
 
  private:
   struct Slabs {
-    int batch, first, count;
-    int within_depth;  ///< A last stage may hang over the end.
-    int thread;
+    int batch, first;
+    int count;  ///< Up to the end of the job, or of the depth, over which a last stage may hang.
+    uint32 thread;
   };
 
   DEVICE uint32 page() const { return turn_ % 2; }
   DEVICE uint32 parity() const { return turn_ / 2 % 2; }
 
+  /// The consumers wait for the first page, so this has no branches: rows and slabs past the end get zeros.
   template <class Scales, class Feed>
   DEVICE void copy(const auto& arguments, const Slabs& slabs, int first_entry, int first_row, int row_end) const {
     using Type = typename Scales::Type;
-    constexpr uint32 kEntries = Feed::kParts * Feed::kPartRows / Scales::kGranule;
-    constexpr uint32 kCount = kEntries * C::kPageSlabs;
+    constexpr uint32 kEntries = Feed::kParts * Feed::kPartRows / Scales::kGranule, kSlabs = C::kPageSlabs;
+    constexpr int kTurns = ceil_div<int>(kEntries * kSlabs, kVectorThreads);
     // An f32 needs no register on its way. Of the others, a few are in flight together.
-    constexpr int kBatch = kSame<Type, f32> ? 1 : least<int>(4, ceil_div<int>(kCount, kVectorThreads));
-    const auto visit = [&](uint32 i, auto take) {
-      const uint32 entry = Scales::kRowsAdjacent ? i % kEntries : i / C::kPageSlabs;
-      const int slab = Scales::kRowsAdjacent ? i / kEntries : i % C::kPageSlabs;
-      const int row = first_row + entry * Scales::kGranule % Feed::kPartRows;
-      // Rows that do not exist may be multiplied by anything.
-      if (i >= kCount || slab >= slabs.count || row >= row_end) return;
-      float& into = pages_.lines[page()][slab][first_entry + entry];
-      if (Scales::kPresent && slab < slabs.within_depth) {
-        const int part = entry * Scales::kGranule / Feed::kPartRows;
-        take(into, Scales::address(arguments, part, slabs.batch, row, (slabs.first + slab) * kScaleDepth));
-      } else {
-        into = 1;
-      }
+    constexpr int kBatch = ceil_div(kTurns, ceil_div(kTurns, kSame<Type, f32> ? 12 : 4));
+    static_assert(kVectorThreads % kSlabs == 0);
+    __builtin_assume(slabs.thread < kVectorThreads);
+    pin(first_row);  // Or every address is kept from page to page, in more registers than these warps have.
+    const auto visit = [&](uint32 turn, auto take) {
+      const uint32 i = slabs.thread + turn * kVectorThreads;
+      const uint32 entry =
+          Scales::kRowsAdjacent ? i % kEntries : slabs.thread / kSlabs + turn * (kVectorThreads / kSlabs);
+      const int slab = Scales::kRowsAdjacent ? i / kEntries : slabs.thread % kSlabs;
+      const int part = Feed::kParts == 1 ? 0 : entry * Scales::kGranule / Feed::kPartRows;
+      const int row = first_row + entry * Scales::kGranule - part * Feed::kPartRows;
+      const char* from = Scales::address(arguments, part, slabs.batch, row, (slabs.first + slab) * kScaleDepth);
+      if (i < kEntries * kSlabs)
+        take(pages_.lines[page()][slab][first_entry + entry], from, slab < slabs.count && row < row_end);
     };
     ROLLED
-    for (uint32 i = slabs.thread; i < kCount; i += kBatch * kVectorThreads) {
-      if constexpr (kSame<Type, f32>) {
-        visit(i, [](float& into, const char* from) {
-          asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&into)), "l"(from) : "memory");
+    for (int first = 0; first < kTurns; first += kBatch) {
+      const auto for_batch = [&](auto take) {
+        UNROLL
+        for (int n = 0; n < kBatch; ++n) visit(first + n, [&](auto&&... where) { take(n, where...); });
+      };
+      if constexpr (!Scales::kPresent) {
+        for_batch([](int, float& into, const char*, bool) { into = 1; });
+      } else if constexpr (kSame<Type, f32>) {
+        for_batch([](int, float& into, const char* from, bool exists) {
+          asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(&into)), "l"(from),
+                       "r"(exists ? 4 : 0)
+                       : "memory");
         });
       } else {
         Run<Type, 1> runs[kBatch]{};
-        UNROLL
-        for (int n = 0; n < kBatch; ++n) {
-          visit(i + n * kVectorThreads, [&](float&, const char* from) { runs[n] = Run<Type, 1>::load(from, 0); });
-        }
-        UNROLL
-        for (int n = 0; n < kBatch; ++n)
-          visit(i + n * kVectorThreads, [&](float& into, const char*) { into = runs[n][0]; });
+        for_batch([&](int n, float&, const char* from, bool exists) {
+          if (exists) runs[n] = Run<Type, 1>::load(from, 0);
+        });
+        for_batch([&](int n, float& into, const char*, bool) { into = runs[n][0]; });
       }
     }
   }

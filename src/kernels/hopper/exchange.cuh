@@ -45,7 +45,9 @@ class Exchange {
   static constexpr int kPatchesAcross = C::Left::kPartRows / (64 * Spans);
   /// A line has both sums of a pair of tokens for each column. The padding spreads an octet's lines over the banks.
   static constexpr int kLineBytes = C::kLeft * 8 + 32;
-  static constexpr int kOctetBytes = 4 * kLineBytes;
+  static constexpr int kOctetBytes = 4 * kLineBytes, kOctets = C::kRight / 8;
+  /// Packed weights have their rows g and g + 8 in adjacent columns.
+  static constexpr bool kAdjacent = C::Left::kInRegisters;
 
  public:
   /// `tokens` counts those of the tile that exist.
@@ -56,33 +58,33 @@ class Exchange {
         split_(place.split()),
         octets_(ceil_div(greatest(tokens, 0), 8)),
         owned_(divide(octets_ + split_ - 1 - place.part, place.schedule.split).quotient),
-        sender_bytes_(divide(C::kRight / 8 + split_ - 1, place.schedule.split).quotient * kOctetBytes) {}
+        sender_bytes_(divide(kOctets + split_ - 1, place.schedule.split).quotient * kOctetBytes) {}
 
   /// Called by every consumer thread. Returns when this block has all the sums that it owns.
   DEVICE void share(const Sums<C>& sums, int warp) const {
     if (threadIdx.x == 0) barriers_.received.arrive_expecting((split_ - 1) * owned_ * C::kLeft * 32);
-    if (place_.schedule.exchange_offset == 0) {
+    const bool reuses_ring = place_.schedule.exchange_offset == 0;
+    if (reuses_ring) {
       sync_consumers();
       if (threadIdx.x < split_) barriers_.drained.arrive_in(rank_of(threadIdx.x));
-      if (split_ > 1) barriers_.drained.wait(0);
     }
 
-    // Packed weights have their rows g and g + 8 in adjacent columns.
-    constexpr int kSecondColumn = C::Left::kInRegisters ? 1 : 8;
-    const int column = warp * 16 + lane_index() / 4 * (kSecondColumn == 1 ? 2 : 1);
-    char* place = memory_ + place_.part * sender_bytes_ + lane_index() % 4 * kLineBytes + column * 8;
-    int owner = 0;
+    const Routes routes = find_routes(warp);
+    if (reuses_ring && split_ > 1) barriers_.drained.wait(0);
+
     UNROLL
-    for (int octet = 0; octet < C::kRight / 8; ++octet) {
-      if (octet >= octets_) break;
+    for (int octet = 0; octet < kOctets; ++octet) {
       UNROLL
-      for (int i = 0; i < 2 * C::kBlocks; ++i) {
-        deliver(owner, place + (i / 2 * Sums<C>::kBlockPitch + i % 2 * kSecondColumn) * 8,
-                sums.at(i / 2, 4 * octet + i % 2 * 2), sums.at(i / 2, 4 * octet + i % 2 * 2 + 1));
-      }
-      if (++owner == split_) {
-        owner = 0;
-        place += kOctetBytes;
+      for (int block = 0; block < C::kBlocks; ++block) {
+        const int column = block * Sums<C>::kBlockPitch;
+        const auto bits = [&](int i) { return bits_of(sums.at(block, 4 * octet + i)); };
+        // Between blocks, a sector of 32 bytes that is written in two goes costs twice.
+        if constexpr (kAdjacent) {
+          deliver(routes, octet, column, uint4{bits(0), bits(1), bits(2), bits(3)});
+        } else {
+          deliver(routes, octet, column, uint2{bits(0), bits(1)});
+          deliver(routes, octet, column + 8, uint2{bits(2), bits(3)});
+        }
       }
     }
     sync_consumers();
@@ -106,6 +108,13 @@ class Exchange {
   }
 
  private:
+  /// Where a thread's sums of each octet go.
+  struct Routes {
+    uint32 kept, sent;         ///< A bit for each octet.
+    char* places[kOctets];     ///< As if this block were the owner.
+    uint32 barriers[kOctets];  ///< The owner's.
+  };
+
   static DEVICE void sync_consumers() { sync_threads(1, C::kConsumers * kWarpgroup); }
 
   DEVICE auto total(const char* first_senders) const {
@@ -121,15 +130,31 @@ class Exchange {
 
   DEVICE int rank_of(int part) const { return cluster_rank() + (part - place_.part) * place_.team(); }
 
-  DEVICE void deliver(int owner, char* place, Accumulator first, Accumulator second) const {
-    const Words<8> pair{{reinterpret_cast<const uint32&>(first), reinterpret_cast<const uint32&>(second)}};
-    if (owner == place_.part) {
-      *reinterpret_cast<Words<8>*>(place) = pair;
-    } else {
-      send(in_block(shared_address(place), rank_of(owner)), pair.word[0], pair.word[1],
-           in_block(barriers_.received.address(), rank_of(owner)));
+  /// Lane n finds the route of octet n. One after another, they would take as long as the sending.
+  DEVICE Routes find_routes(int warp) const {
+    const auto [slot, owner] = divide(lane_index(), place_.schedule.split);
+    const uint32 barrier = in_block(barriers_.received.address(), rank_of(owner));
+    const int column = warp * 16 + lane_index() / 4 * (kAdjacent ? 2 : 1);
+    char* const first_slot = memory_ + place_.part * sender_bytes_ + lane_index() % 4 * kLineBytes + column * 8;
+    Routes routes{__ballot_sync(kAllLanes, lane_index() < octets_ && owner == place_.part),
+                  __ballot_sync(kAllLanes, lane_index() < octets_ && owner != place_.part)};
+    UNROLL
+    for (int octet = 0; octet < kOctets; ++octet) {
+      routes.places[octet] = first_slot + __shfl_sync(kAllLanes, slot, octet) * kOctetBytes;
+      routes.barriers[octet] = __shfl_sync(kAllLanes, barrier, octet);
     }
+    return routes;
   }
+
+  template <class Bits>
+  DEVICE void deliver(const Routes& routes, int octet, int column, Bits bits) const {
+    char* const place = routes.places[octet] + column * 8;
+    const uint32 barrier = routes.barriers[octet];
+    if (routes.kept >> octet & 1) *reinterpret_cast<Bits*>(place) = bits;
+    if (routes.sent >> octet & 1) send(barrier + (shared_address(place) - barriers_.received.address()), bits, barrier);
+  }
+
+  static DEVICE uint32 bits_of(Accumulator sum) { return reinterpret_cast<const uint32&>(sum); }
 
   ExchangeBarriers& barriers_;
   char* const memory_;

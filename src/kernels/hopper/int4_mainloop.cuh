@@ -31,6 +31,8 @@ class Int4Mainloop {
   /// Only 4-bit zero points are sure to be small and whole enough for the decoder. Others are subtracted after it.
   static constexpr bool kWholeZero = !Zero::kPresent || Zero::Type::kBits == 4;
   static constexpr bool kScalesWeights = !C::kPromoted && (Scale::kPresent || Offset::kPresent);
+  /// Wide runs last long enough to hide the decoding of the next. After narrow ones it goes faster among the additions.
+  static constexpr bool kDecodesAhead = C::kBlocks * C::kChunk > 64;
 
   using Fragments = uint32[C::kBlocks][kBatchMmas][4];
 
@@ -60,12 +62,16 @@ class Int4Mainloop {
       for (int depth = 0; depth < C::kDepth; depth += kBatchDepth) {
         Fragments& batch = fragments[depth / kBatchDepth % 2];
         decode(batch, depth);
+        pin(batch);
         const bool starts_run = C::kPromoted && depth % kRunDepth == 0;
+        const bool frees_previous = depth == 0 && step > 0;
         if (starts_run) {
+          if (kDecodesAhead) keep_order();
+          wait_for_mmas<0>();
+          if (frees_previous) ring_.release(previous);
           promote();
           read_run_scales(depth);
         }
-        pin(batch);
         begin_mmas();
         UNROLL
         for (int i = 0; i < kBatchMmas; ++i) {
@@ -77,12 +83,12 @@ class Int4Mainloop {
         }
         commit_mmas();
         wait_for_mmas<1>();
-        if (depth == 0 && step > 0) ring_.release(previous);
+        if (frees_previous && !C::kPromoted) ring_.release(previous);
       }
       previous = ring_.stage();
     }
-    if constexpr (C::kPromoted) promote();
     wait_for_mmas<0>();
+    if constexpr (C::kPromoted) promote();
     pin(sums_.chunks);
     ring_.release(previous);
     if constexpr (!kScalesWeights) remove_gain();
@@ -149,9 +155,8 @@ class Int4Mainloop {
     for (int i = 0; i < 2 * C::kBlocks; ++i) run_scales_[i / 2][i % 2] = value_of<Scale>(i / 2, i % 2, depth, 1);
   }
 
-  /// Finishes the run that the tensor cores are on.
+  /// Adds the run that the tensor cores have finished.
   DEVICE void promote() {
-    wait_for_mmas<0>();
     pin(partial_.chunks);
     UNROLL
     for (int block = 0; block < C::kBlocks; ++block) {

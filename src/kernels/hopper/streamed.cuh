@@ -6,6 +6,7 @@
 
 #include "kernels/epilogue.cuh"
 #include "kernels/hopper/exchange.cuh"
+#include "kernels/hopper/loader.cuh"
 #include "kernels/hopper/mainloop.cuh"
 
 namespace fusemm::device {
@@ -33,22 +34,26 @@ DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, c
   const int warp = warp_index();
 
   if (schedule.handover_steps == 0) allow_next_kernel();
-  if (warp == 0) shared.ring.init(schedule.stages, place.team() * kConsumerWarps);
-  if (threadIdx.x == 32) {
+  if (warp == 3 && is_elected()) shared.ring.template init<C>(place.team() * kConsumerWarps);
+  if (warp == 1 && is_elected()) {
+    C::Left::prepare(operands.left);
+    C::Right::prepare(operands.right);
     shared.exchange.init(place.split());
     shared.vectors_ready.init(kVectorThreads);
     shared.scales.init();
-    C::Left::prepare(operands.left);
-    C::Right::prepare(operands.right);
   }
   const Work work = jobs.work(cluster_index());
+  Loader<C> loader(operands, jobs, work);
   const Tile tile = work.tile<C>();
   publish_barriers(place.team() * place.split());
 
   if (warp >= kConsumerWarps) {
     shrink_registers<C::kProducerRegisters>();
     if (warp == kConsumerWarps) {
-      if (is_elected()) load_operands(operands, jobs, ring);
+      if (is_elected()) {
+        loader.fill_early(ring);
+        loader.run(ring);
+      }
     } else {
       const int thread = threadIdx.x - 32 * (kConsumerWarps + 1);
       scales.supply(arguments, schedule, work, thread);

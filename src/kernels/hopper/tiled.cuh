@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/hopper/groups.cuh"
+#include "kernels/hopper/loader.cuh"
 #include "kernels/hopper/mainloop.cuh"
 #include "kernels/hopper/staging.cuh"
 
@@ -88,14 +89,17 @@ DEVICE void tiled(const OperandMaps<C>& operands, const ResultMaps<C>& results, 
   const int warp = warp_index();
 
   allow_next_kernel();
-  if (warp == 0) shared.ring.init(schedule.stages, place.team() * C::kConsumers * 4);
-  if (threadIdx.x == 32) {
+  if (warp == 3 && is_elected()) shared.ring.template init<C>(place.team() * C::kConsumers * 4);
+  if (warp == 1 && is_elected()) {
+    C::Left::prepare(operands.left);
+    C::Right::prepare(operands.right);
     shared.vectors_ready.init(kVectorThreads);
     shared.vectors_used.init(kConsumerThreads);
     shared.scales.init();
-    C::Left::prepare(operands.left);
-    C::Right::prepare(operands.right);
   }
+  // The two warps that load find their first tile meanwhile.
+  const bool loads = warp == 0 || warp == C::kConsumers * 4;
+  Loader<C> loader(operands, jobs, C::kGroups == 0 && loads ? jobs.work(cluster_index()) : Work{});
   if (warp == 2) C::Jobs::build(shared.jobs, schedule, arguments);
   publish_barriers(place.team() * place.split());
 
@@ -103,7 +107,7 @@ DEVICE void tiled(const OperandMaps<C>& operands, const ResultMaps<C>& results, 
   if (warp >= C::kConsumers * 4) {
     shrink_registers<C::kProducerRegisters>();
     if (warp == C::kConsumers * 4) {
-      if (is_elected()) load_operands(operands, jobs, ring);
+      if (is_elected()) loader.run(ring);
     } else {
       const int thread = threadIdx.x - kConsumerThreads - 32;
       for (uint32 job = jobs.first(); job < jobs.count(); job += jobs.stride(), parity ^= 1) {
@@ -117,6 +121,9 @@ DEVICE void tiled(const OperandMaps<C>& operands, const ResultMaps<C>& results, 
       }
     }
   } else {
+    // Not the loader's thread: in a block that starts late, the first tokens would queue behind all these weights.
+    if (warp == 0 && is_elected()) loader.fill_early(ring);
+    __syncwarp();
     grow_registers<C::kConsumerRegisters>();
     const int warpgroup = warp / 4;
     Staging<C> staging(staging_memory, results, warpgroup);

@@ -32,6 +32,10 @@ DEVICE void pin(T (&values)[Count]) {
   for (T& value : values) pin(value);
 }
 
+/// ptxas sees no pin, and would move a wait ahead of the work that is meant to fill it. It moves nothing across this
+/// event, which only a profiler notices.
+DEVICE void keep_order() { asm volatile("pmevent 0;" ::: "memory"); }
+
 template <class T>
 DEVICE void clear(T& value) {
   value = 0;

@@ -25,16 +25,17 @@ DEVICE float round_to_tf32(float value) {
   return __uint_as_float(bits);
 }
 
-/// Two FP8 values as two f16, which hold them exactly.
+/// The two FP8 values in one half of a word as two f16, which hold them exactly.
 template <class T>
-DEVICE uint32 widen_pair(uint16 bits) {
-  if constexpr (kSame<T, e5m2>) return __byte_perm(bits, 0, 0x1404);
+DEVICE uint32 widen_pair(uint32 word, int half) {
+  if constexpr (kSame<T, e5m2>) return __byte_perm(word, 0, half == 0 ? 0x1404 : 0x3424);
+  uint16 halves[2];  // Split so, and not by a shift, they cost no instruction.
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
 #if __CUDA_ARCH__ >= 890
-  uint32 halves;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(bits));
-  return halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(halves[half]));
+  return word;
 #else
-  return f16::encode_pair(T::decode(bits & 0xff), T::decode(bits >> 8));
+  return f16::encode_pair(T::decode(halves[half] & 0xff), T::decode(halves[half] >> 8));
 #endif
 }
 

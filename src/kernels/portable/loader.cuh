@@ -143,7 +143,7 @@ class Loader {
       for (int i = 0; i < 4; ++i) result.word[i] = held.data.words[point / Stage::kChunk * 4 + i];
     } else if constexpr (kAsLoaded && kSame<Stored, f16> && (kSame<Data, e4m3> || kSame<Data, e5m2>)) {
       UNROLL
-      for (int i = 0; i < 4; ++i) result.word[i] = widen_pair<Data>(held.data.words[point / 4 + i / 2] >> i % 2 * 16);
+      for (int i = 0; i < 4; ++i) result.word[i] = widen_pair<Data>(held.data.words[point / 4 + i / 2], i % 2);
     } else {
       Value values[Stage::kChunk];
       UNROLL

@@ -167,14 +167,14 @@ std::optional<Layout> with_memory(const Problem& problem, const Config& config, 
 
 /// When `streamed` lets the next kernel start, so that the memory stays busy while this one ends.
 int handover_steps(const Problem& problem, const Config& config, const Layout& layout) {
-  constexpr int kHandoverBytes = 64 << 10, kMostHandoverSteps = 6;
+  constexpr int kHandoverBytes = 48 << 10, kMostHandoverSteps = 6;
   if (config.kind != Kind::Streamed || !problem.overlap || config.residents == 1) return 0;
-  return std::clamp(kHandoverBytes / layout.weight_bytes, 1, std::min(layout.stages, kMostHandoverSteps));
+  return std::min({static_cast<int>(ceil_div(kHandoverBytes, layout.weight_bytes)), layout.stages, kMostHandoverSteps});
 }
 
 /// What the memory delivers while the first stage of a ring that was filled early is being multiplied.
 int prefetch_steps(const Config& config, const Layout& layout) {
-  const int bytes = config.tokens() <= 32 ? 32 << 10 : 16 << 10;
+  const int bytes = config.tokens() <= 64 ? 32 << 10 : 16 << 10;
   return layout.handover_steps == 0 || layout.token_clusters > 1 ? 0 : std::max(1, bytes / layout.weight_bytes);
 }
 
