@@ -2,6 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include <numbers>
+
 #include "cuda/info.h"
 #include "cuda/stream.h"
 #include "fusemm/program.h"
@@ -10,6 +12,7 @@
 #include "tests/support/expected.h"
 #include "tests/support/gpu.h"
 #include "tests/support/guarded.h"
+#include "tests/support/tensors.h"
 
 namespace fusemm::attention_test {
 namespace {
@@ -110,6 +113,28 @@ TEST(GpuAttention, RaggedLengths) {
 TEST(GpuAttention, HostileInputs) {
   SKIP_WITHOUT_GPU();
   expect_every_kernel_right(hostile_inputs());
+}
+
+// In base 2 the scores are 2^25 and the next f32 above it, which is 4 more. No weight may overflow f16 at that rise.
+TEST(GpuAttention, AHugeScoreRisesByOneStep) {
+  SKIP_WITHOUT_GPU();
+  constexpr int64_t kKeys = 65536, kHeadSize = 64;
+  const TensorType cache{F16, {1, kKeys, 1, kHeadSize}};
+  std::vector<Tensor> inputs{Tensor({F16, {1, 1, kHeadSize}}), Tensor(cache),
+                             Tensor(cache, std::vector(cache.elements(), 3.0))};
+  inputs[Query].set(0, 4096);
+  inputs[Query].set(1, 4);
+  for (int64_t key = 0; key < kKeys; ++key) {
+    inputs[Keys].set(key * kHeadSize, 8192);
+    inputs[Keys].set(key * kHeadSize + 1, key % 256 < 128 ? 0 : 1);
+  }
+  Graph graph;
+  const Value query = graph.parameter(inputs[Query].type());
+  const Value keys = graph.parameter(cache);
+  graph.output(decode_attention(query, keys, graph.parameter(cache), {.scale = std::numbers::ln2}));
+  for (const std::string& kernel : kernels_for({})) {
+    EXPECT_THAT(test::values_of(compile(graph, forcing(kernel)).run(inputs)[0]), testing::Each(3)) << kernel;
+  }
 }
 
 TEST(GpuAttention, LongSequences) {

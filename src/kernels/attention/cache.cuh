@@ -18,8 +18,10 @@ template <class C>
 class CacheRing {
   static constexpr int kLineBytes = C::kHeadSize * C::Cache::kBits / 8;
   static constexpr int kChunks = kLineBytes / 16;
-  static constexpr int kTileBytes = C::kKeys * kLineBytes;
   static constexpr int kWarpKeys = C::kKeys / C::kWarps;  ///< Those that one warp copies. They lie in one page.
+  /// Warps that do not share keys have rings of their own.
+  static constexpr bool kShared = C::Orientation::kWarpsShareKeys;
+  static constexpr int kTileBytes = (kShared ? C::kKeys : kWarpKeys) * kLineBytes;
 
  public:
   static constexpr bool kWidens = C::Cache::kBits == 8;
@@ -27,17 +29,20 @@ class CacheRing {
   static constexpr int kFragments = kWidens ? 2 : 1;
 
   DEVICE CacheRing(const Problem& p, const Segment& segment, char* memory, int warp)
-      : p_(p), segment_(segment), memory_(memory), warp_(warp) {}
+      : p_(p), segment_(segment), memory_(memory), warp_(warp), page_(page_of(lane_index())) {}
 
   /// Starts this warp's copies for a step, as one group. Call it for every step in turn, even past the end.
-  DEVICE void fetch(int step, int stage) {
-    if (step % 32 == 0) look_up_pages(step + lane_index());
-    const int page = __shfl_sync(kAllLanes, page_, step % 32), slot = __shfl_sync(kAllLanes, slot_, step % 32);
-    if (segment_.first_key + step * C::kKeys < segment_.end) {
-      copy(address_in(p_.keys, page, slot, segment_.kv_head), p_.keys.strides[1], first_key(step), 2 * stage);
-      copy(address_in(p_.values, page, slot, segment_.kv_head), p_.values.strides[1], first_key(step), 2 * stage + 1);
+  /// Each lane finds the lines of one step in 32. Its page is asked for early, as the answer queues behind the copies.
+  DEVICE void fetch(uint32 step, int stage) {
+    if (step % 32 == 0) locate(step + lane_index());
+    const char* keys = from_lane(keys_, step % 32);
+    const char* values = from_lane(values_, step % 32);
+    if (segment_.first_key + static_cast<int>(step) * C::kKeys < segment_.end) {
+      copy(keys, p_.keys.strides[1], first_key(step), 2 * stage);
+      copy(values, p_.values.strides[1], first_key(step), 2 * stage + 1);
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
+    if (step % 32 == 16) page_ = page_of(step + 16 + lane_index());
   }
 
   /// Returns once this thread's copies for the oldest step have arrived.
@@ -75,7 +80,11 @@ class CacheRing {
   static DEVICE int value_dimension(int outer) { return kWidens ? outer % 8 * 2 + outer / 8 : outer; }
 
  private:
-  static DEVICE uint32 widened(uint32 word, int half) { return portable::widen_pair<e4m3>(word >> 16 * half); }
+  static DEVICE uint32 widened(uint32 word, int half) { return portable::widen_pair<e4m3>(word, half); }
+
+  static DEVICE const char* from_lane(const char* address, int lane) {
+    return reinterpret_cast<const char*>(__shfl_sync(kAllLanes, reinterpret_cast<uint64>(address), lane));
+  }
 
   DEVICE int first_key(int step) const { return segment_.first_key + step * C::kKeys + warp_ * kWarpKeys; }
 
@@ -84,26 +93,30 @@ class CacheRing {
     return memory_ + tile * kTileBytes + key * kLineBytes + (index ^ (kChunks < 8 ? key / 2 % 4 : key % 8)) * 16;
   }
 
-  /// Each lane does so for another step.
-  DEVICE void look_up_pages(int step) {
-    const Division place = divide(least(first_key(step), p_.capacity - 1), p_.page_size);
-    slot_ = place.remainder;
-    page_ = segment_.request;
-    if (p_.page_table.data == nullptr) return;
-    page_ = clamped(load<s32>(address_in(p_.page_table, segment_.request, place.quotient), 0), p_.pages - 1);
+  DEVICE Division place_of(int step) const { return divide(least(first_key(step), p_.capacity - 1), p_.page_size); }
+
+  DEVICE int page_of(int step) const {
+    if (p_.page_table.data == nullptr) return segment_.request;
+    return load<s32>(address_in(p_.page_table, segment_.request, place_of(step).quotient), 0);
+  }
+
+  DEVICE void locate(int step) {
+    const int page = clamped(page_, p_.pages - 1), slot = place_of(step).remainder;
+    keys_ = address_in(p_.keys, page, slot, segment_.kv_head);
+    values_ = address_in(p_.values, page, slot, segment_.kv_head);
   }
 
   DEVICE void copy(const char* first_line, int64 stride, int first_key, int tile) const {
     constexpr int kLinesAtOnce = 32 / kChunks;
-    const int index = lane_index() % kChunks, own = lane_index() / kChunks;
+    const uint32 index = threadIdx.x % kChunks, own = threadIdx.x % 32 / kChunks;
     const char* from = first_line + own * stride + index * 16;
+    const uint32 visible = greatest(segment_.end - segment_.begin, 0), first = first_key - segment_.begin + own;
     UNROLL
     for (int line = 0; line < kWarpKeys; line += kLinesAtOnce, from += kLinesAtOnce * stride) {
-      const int key = first_key + line + own;
-      // No cache policy: with one, ptxas 13.0 writes an illegal instruction here.
-      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
-                       shared_address(chunk(tile, warp_ * kWarpKeys + line + own, index))),
-                   "l"(from), "r"(key >= segment_.begin && key < segment_.end ? 16 : 0)
+      const char* to = chunk(tile, (kShared ? warp_ * kWarpKeys : 0) + line + own, index);
+      // Evict-first would gain 1% to 3%, but with a policy ptxas 13.0 sometimes writes an illegal instruction here.
+      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                   "r"(first + line < visible ? 16 : 0)
                    : "memory");
     }
   }
@@ -112,7 +125,8 @@ class CacheRing {
   const Segment& segment_;
   char* const memory_;
   const int warp_;
-  int page_, slot_;
+  int page_;
+  const char *keys_, *values_;
 };
 
 }  // namespace fusemm::device::attention

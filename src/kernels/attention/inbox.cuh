@@ -23,19 +23,15 @@ struct Inbox {
     const int owner = row % C::kCluster;
     const uint32 record = in_block(shared_address(records[row / C::kCluster][cluster_rank()]), owner);
     const uint32 barrier = in_block(arrived.address(), owner);
-    const auto put = [&](int at, float first, float second) {
-      send(record + 4 * at, __float_as_uint(first), __float_as_uint(second), barrier);
-    };
-    put(dimension, sums.x, sums.y);
-    put(dimension + 2, sums.z, sums.w);
-    if (dimension == 0) put(C::kHeadSize, tail.x, tail.y);
+    const auto bits = [](float value) { return __float_as_uint(value); };
+    send(record + 4 * dimension, uint4{bits(sums.x), bits(sums.y), bits(sums.z), bits(sums.w)}, barrier);
+    if (dimension == 0) send(record + 4 * C::kHeadSize, uint2{bits(tail.x), bits(tail.y)}, barrier);
   }
 
-  /// Returns how many of the `rows` are this block's, once their records are here.
-  DEVICE int collect(int rows) {
+  /// Returns how many of the `rows` are this block's. `arrived` then waits for their records.
+  DEVICE int expect(int rows) {
     const int own = ceil_div(rows - cluster_rank(), C::kCluster);
     if (threadIdx.x == 0) arrived.arrive_expecting(own * C::kCluster * 4 * (C::kHeadSize + 2));
-    arrived.wait(0);
     return own;
   }
 };

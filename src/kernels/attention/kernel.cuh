@@ -3,11 +3,13 @@
 // way.
 //
 // The generated struct C (backends/native/attention/launch.cpp) provides:
-//   Query, Cache, Result   the formats in memory
-//   Half                   the one that is multiplied
-//   Orientation            KeysOnM or QueriesOnM, with 16 of the M tile for each of kWarps warps
-//   kRows, kKeys, kStages  the rows of a tile, the keys of a step, and the steps in the ring
-//   kCluster, kInboxBytes  1 and 0, unless each sequence has a cluster of its own
+//   Query, Cache, Result        the formats in memory
+//   Half                        the one that is multiplied
+//   ScoreFactors, ValueFactors  the scales' formats, as Factors
+//   Orientation                 KeysOnM or QueriesOnM, with 16 of the M tile for each of kWarps warps
+//   kRows, kKeys, kStages       the rows of a tile, the keys of a step, and the steps in the ring
+//   kWarpBytes                  for a warp's ring and then its records, if it shares no keys
+//   kCluster, kInboxBytes       1 and 0, unless each sequence has a cluster of its own
 //   kHeadSize, kCapped, kQueryInPairs, kResultInFours
 #pragma once
 
@@ -21,26 +23,29 @@ DEVICE void attend(const Problem& p, const Segment& segment, char* memory, Inbox
   constexpr bool kShared = C::Orientation::kWarpsShareKeys;
   const auto sync_readers = [] { kShared ? __syncthreads() : __syncwarp(); };
   const int warp = warp_index();
-  const int first_row = kShared ? 16 * warp : 0, first_line = kShared ? 0 : 16 * warp;
+  const int first_row = kShared ? 16 * warp : 0, key_offset = kShared ? 0 : 16 * warp;
   const bool has_rows = Row(p, segment, C::kRows, first_row).exists;
 
-  CacheRing<C> ring(p, segment, memory, warp);
-  ROLLED
-  for (int step = 0; step < C::kStages; ++step) ring.fetch(step, step);
+  float* const records = Merge<C>::records_of(memory, warp);
+  // Loads return in order, so those of the pages, the queries and the scales go ahead of the cache's.
+  CacheRing<C> ring(p, segment, kShared ? memory : reinterpret_cast<char*>(records), warp);
   RunningSoftmax<C> softmax(p, segment, first_row);
   const Merge<C> merge(p, segment);
+  ROLLED
+  for (int step = 0; step < C::kStages; ++step) ring.fetch(step, step);
+  softmax.start(p, segment, first_row);
   int stage = 0;
   ROLLED
   for (int step = 0, key = segment.first_key; key < segment.end; ++step, key += C::kKeys) {
     ring.wait();
     sync_readers();
-    if (has_rows && key + first_line < segment.end) softmax.add(ring, stage, first_line, key + first_line);
+    if (has_rows && key + key_offset < segment.end) softmax.add(ring, stage, key + key_offset);
     sync_readers();
     ring.fetch(step + C::kStages, stage);
     stage = stage + 1 == C::kStages ? 0 : stage + 1;
   }
-  __syncthreads();
-  softmax.write(Merge<C>::records_of(reinterpret_cast<float*>(memory), warp));
+  sync_readers();
+  softmax.write(records);
   __syncthreads();
   merge.run(reinterpret_cast<const float*>(memory), inbox);
   __syncthreads();
@@ -56,17 +61,21 @@ DEVICE void warm_up(const Problem& p) {
 
 template <class C>
 DEVICE void run(const Problem& p) {
-  extern __shared__ __align__(128) char memory[];
+  char* const memory = shared_memory();
   static_assert(C::kCluster == 1 || sizeof(Inbox<C>) <= C::kInboxBytes);
   auto& inbox = *reinterpret_cast<Inbox<C>*>(memory);
   if constexpr (C::kCluster > 1) inbox.open();
   warm_up(p);
+  Segments<C> segments(p);
   // The cache is the caller's, so nothing can be read early. Letting the next kernel in only now has it find one free
   // place on each SM.
   wait_for_previous_kernel();
   allow_next_kernel();
   ROLLED
-  for (Segments segments(p); !segments.is_done();) attend<C>(p, segments.next(), memory + C::kInboxBytes, inbox);
+  for (segments.start(); !segments.is_done();) {
+    attend<C>(p, segments.next(), memory + C::kInboxBytes, inbox);
+    if constexpr (C::kCluster > 1) break;  // It has one segment, and saying so spares registers.
+  }
 }
 
 }  // namespace fusemm::device::attention

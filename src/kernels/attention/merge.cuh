@@ -10,7 +10,7 @@ namespace fusemm::device::attention {
 /// Four dimensions of a record.
 struct Part {
   float4 sums{};
-  float2 tail{kNoScore, 0};  ///< The greatest score and the total weight.
+  float2 tail{kNoScore, 0};  ///< The top score and the total weight.
 
   DEVICE void add(float4 more, float weight) {
     sums = {sums.x + more.x * weight, sums.y + more.y * weight, sums.z + more.z * weight, sums.w + more.w * weight};
@@ -38,19 +38,16 @@ class Merge {
   static constexpr int kRowsAtOnce = kThreads / (C::kHeadSize / 4);
   static constexpr int kRowsInFlight = least(ceil_div(C::kRows, kRowsAtOnce), 4);
   static constexpr int kWarpTiles = C::Orientation::kWarpsShareKeys ? 1 : C::kWarps;
+  static constexpr int kWarpFloats = C::kWarpBytes / 4;
 
  public:
-  /// Where a warp's records go, in the block's shared memory.
-  static DEVICE float* records_of(float* memory, int warp) {
-    return memory + warp * (kWarpTiles == 1 ? 16 * kPitch : kTileFloats);
+  /// Where a warp's records go, in the block's shared memory. A warp that has a ring of its own writes them over it.
+  static DEVICE float* records_of(char* memory, int warp) {
+    return reinterpret_cast<float*>(memory) + warp * (kWarpTiles == 1 ? 16 * kPitch : kWarpFloats);
   }
 
   DEVICE Merge(const Problem& p, const Segment& segment)
-      : p_(p),
-        segment_(segment),
-        first_block_(segment.start / segment.share),
-        blocks_((segment.start + segment.units - 1) / segment.share - first_block_ + 1),
-        value_factor_(product_of(p.value_factors, segment)) {}
+      : p_(p), segment_(segment), value_factors_(p.value_factors, segment) {}
 
   /// Called by all threads, once the warps' records are in `memory`.
   DEVICE void run(const float* memory, Inbox<C>& inbox) const {
@@ -58,20 +55,26 @@ class Merge {
       join_warps(memory, [&](const Part& part, int row) { inbox.post(row, dimension(), part.sums, part.tail); });
       return join_cluster(inbox);
     }
-    if (blocks_ == 1) return join_warps(memory, [&](const Part& part, int row) { finish(part, row); });
+    if (segment_.blocks == 1)
+      return join_warps(memory, [&](const Part& part, int row) { finish(part, output_of(row)); });
     join_warps(memory, [&](const Part& part, int row) { publish(part, row); });
     // Only one sequence that starts in a block can go on beyond it, so that block's counter is the sequence's.
-    if (is_last_to_arrive(p_.arrivals + first_block_, blocks_, kThreads)) join_blocks();
+    if (is_last_to_arrive(p_.arrivals + segment_.first_block, segment_.blocks, kThreads)) join_blocks();
   }
 
  private:
+  struct Output {
+    char* line;
+    Row row;
+  };
+
   static DEVICE int first_row() { return threadIdx.x / (C::kHeadSize / 4); }
   static DEVICE int dimension() { return threadIdx.x % (C::kHeadSize / 4) * 4; }
   DEVICE int rows() const { return least<int>(C::kRows, p_.tokens * p_.group.value - segment_.row_tile * C::kRows); }
 
   /// A sequence's tiles are adjacent, and end before those of the next, which starts no earlier than this one ends.
   DEVICE float* record_of(int block, int row) const {
-    return p_.records + (first_block_ + block) * kTileFloats + row * kPitch;
+    return p_.records + (segment_.first_block + block) * kTileFloats + row * kPitch;
   }
 
   DEVICE void publish(const Part& part, int row) const {
@@ -80,16 +83,21 @@ class Merge {
     if (dimension() == 0) *reinterpret_cast<float2*>(record + C::kHeadSize) = part.tail;
   }
 
-  /// `Count` records of one row in shared memory, `stride` floats apart. Called by whole warps.
+  /// `Count` records of one row in shared memory, `stride` floats apart.
   template <int Count>
   static DEVICE Part joined(const float* records, int stride) {
-    float4 sums[Count];
-    UNROLL
-    for (int i = 0; i < Count; ++i) sums[i] = *reinterpret_cast<const float4*>(records + i * stride + dimension());
-    const auto tail = *reinterpret_cast<const float2*>(records + threadIdx.x % Count * stride + C::kHeadSize);
-    if (Count == 1) return {sums[0], tail};
+    const auto tail = [&](int i) { return *reinterpret_cast<const float2*>(records + i * stride + C::kHeadSize); };
+    const auto sums = [&](int i) { return *reinterpret_cast<const float4*>(records + i * stride + dimension()); };
+    if (Count == 1) return {sums(0), tail(0)};
     Part whole;
-    whole.absorb(sums, tail);
+    UNROLL
+    for (int i = 0; i < Count; ++i) whole.tail.x = fmaxf(whole.tail.x, tail(i).x);
+    UNROLL
+    for (int i = 0; i < Count; ++i) {
+      const float weight = power_of_two(tail(i).x - whole.tail.x);
+      whole.add(sums(i), weight);
+      whole.tail.y += tail(i).y * weight;
+    }
     return whole;
   }
 
@@ -100,19 +108,21 @@ class Merge {
       UNROLL
       for (int r = 0; r < kRowsInFlight; ++r) {
         const int row = least(top + r * kRowsAtOnce + first_row(), C::kRows - 1);
-        wholes[r] = joined<kWarpTiles>(memory + row * kPitch, kTileFloats);
+        wholes[r] = joined<kWarpTiles>(memory + row * kPitch, kWarpFloats);
       }
       for_each_row(wholes, top, take);
     }
   }
 
   DEVICE void join_cluster(Inbox<C>& inbox) const {
-    const int own_rows = inbox.collect(rows());
+    const int own_rows = inbox.expect(rows());
     ROLLED
     for (int top = 0; top < own_rows; top += kRowsAtOnce) {
       const int own = top + first_row();
+      const Output output = output_of(own * C::kCluster + cluster_rank());
+      inbox.arrived.wait(0);
       const Part whole = joined<C::kCluster>(inbox.records[least(own, own_rows - 1)][0], kPitch);
-      if (own < own_rows) finish(whole, own * C::kCluster + cluster_rank());
+      if (own < own_rows) finish(whole, output);
     }
   }
 
@@ -132,13 +142,13 @@ class Merge {
       const int row = top + first_row();
       Part wholes[kRowsInFlight];
       ROLLED
-      for (int block = 0; block < blocks_; block += kBlocksInFlight) {
+      for (int block = 0; block < segment_.blocks; block += kBlocksInFlight) {
         float4 sums[kRowsInFlight][kBlocksInFlight]{};
         float2 tails[kRowsInFlight];
         UNROLL
         for (int r = 0; r < kRowsInFlight; ++r) {
-          const float* record = record_of(first_block_ + block, row) + r * kRowsAtOnce * kPitch;
-          const int count = row + r * kRowsAtOnce < rows() ? blocks_ - block : 0;
+          const float* record = record_of(segment_.first_block + block, row) + r * kRowsAtOnce * kPitch;
+          const int count = row + r * kRowsAtOnce < rows() ? segment_.blocks - block : 0;
           const int own = threadIdx.x % kBlocksInFlight;
           tails[r] = own < count ? __ldcg(reinterpret_cast<const float2*>(record + own * kTileFloats + C::kHeadSize))
                                  : Part{}.tail;
@@ -150,19 +160,23 @@ class Merge {
         UNROLL
         for (int r = 0; r < kRowsInFlight; ++r) wholes[r].absorb(sums[r], tails[r]);
       }
-      for_each_row(wholes, top, [&](const Part& part, int index) { finish(part, index); });
+      for_each_row(wholes, top, [&](const Part& part, int index) { finish(part, output_of(index)); });
     }
   }
 
-  DEVICE void finish(const Part& part, int index) const {
-    using Result = typename C::Result;
+  DEVICE Output output_of(int index) const {
     const Row row(p_, segment_, C::kRows, index);
+    return {address_in(p_.result, segment_.request, row.token, row.head), row};
+  }
+
+  DEVICE void finish(const Part& part, const Output& output) const {
+    using Result = typename C::Result;
+    const auto& [line, row] = output;
     const float total = part.tail.y;
-    const float factor = quick_divide(value_factor_, total);
+    const float factor = quick_divide(value_factors_.product(), total);
     float values[4]{part.sums.x, part.sums.y, part.sums.z, part.sums.w};
     UNROLL
     for (float& value : values) value = total == 0 ? 0 : value * factor;
-    char* const line = address_in(p_.result, segment_.request, row.token, row.head);
     if constexpr (C::kResultInFours) {
       store_run<Result, 4>(line, dimension(), values);
     } else {
@@ -177,8 +191,7 @@ class Merge {
 
   const Problem& p_;
   const Segment& segment_;
-  const int first_block_, blocks_;  ///< Those that share the sequence.
-  const float value_factor_;
+  const typename C::ValueFactors value_factors_;
 };
 
 }  // namespace fusemm::device::attention

@@ -23,8 +23,8 @@ struct KeysOnM {
   static constexpr int kRowLanes = 0b11100;   ///< The bits in which lanes with the same rows differ.
 
   static DEVICE constexpr int slot(int i, int e) { return 2 * i + e % 2; }
-  static DEVICE int row(int slot) { return slot / 2 * 8 + lane_index() % 4 * 2 + slot % 2; }
-  static DEVICE int outer(int, int e) { return lane_index() / 4 + e / 2 * 8; }
+  static DEVICE int row(int slot, int lane = lane_index()) { return slot / 2 * 8 + lane % 4 * 2 + slot % 2; }
+  static DEVICE int outer(int, int e, int lane = lane_index()) { return lane / 4 + e / 2 * 8; }
 
   template <class T>
   static DEVICE void multiply(float (&sums)[kOctets][4], const Fragment& cache, const Octet (&rows)[kOctets]) {
@@ -49,8 +49,8 @@ struct QueriesOnM {
   static constexpr int kRowLanes = 0b00011;
 
   static DEVICE constexpr int slot(int, int e) { return e / 2; }
-  static DEVICE int row(int slot) { return slot * 8 + lane_index() / 4; }
-  static DEVICE int outer(int i, int e) { return i * 8 + lane_index() % 4 * 2 + e % 2; }
+  static DEVICE int row(int slot, int lane = lane_index()) { return slot * 8 + lane / 4; }
+  static DEVICE int outer(int i, int e, int lane = lane_index()) { return i * 8 + lane % 4 * 2 + e % 2; }
 
   template <class T>
   static DEVICE void multiply(float (&sums)[2][4], const Fragment& cache, const Octet (&rows)[2]) {

@@ -9,15 +9,12 @@ namespace fusemm::device::attention {
 inline constexpr int kUnitKeys = 16;
 inline constexpr int kMostFactors = 4;
 
-/// A row's part of the softmax is its weighted sum of values, then its greatest score, its total weight and padding.
+/// A row's part of the softmax is its weighted sum of values, then its top score, its total weight and padding.
 inline constexpr int kRecordExtra = 4;
-
-enum class Float : int { F32, BF16, F16 };
 
 struct View {
   char* data;            ///< Null if there is no such tensor.
   long long strides[4];  ///< In bytes.
-  Float type;            ///< Of a factor, which is read too seldom to specialize the kernel.
 };
 
 struct Problem {
@@ -38,8 +35,9 @@ struct Problem {
 
   /// A sequence counts as its keys' units plus `overhead`, rounded up to `granule`. Each of `blocks` takes an equal
   /// share, but at least `least_share`.
-  int overhead, least_share;
-  Divisor granule, blocks;
+  int overhead;
+  Divisor least_share, granule, blocks;
+  int is_even;  ///< There is one request, and each of its sequences has `granule` blocks.
 };
 
 }  // namespace fusemm::device::attention

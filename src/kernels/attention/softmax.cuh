@@ -9,7 +9,7 @@ namespace fusemm::device::attention {
 inline constexpr float kLog2E = 1.44269504F;
 /// Finite, so that a row without keys has weights of 0 and not NaN.
 inline constexpr float kNoScore = -3.4028234e38F;
-/// The greatest score weighs 2 to this power, which keeps small weights out of f16's subnormals.
+/// A row's top score weighs 2 to this power, which keeps small weights out of f16's subnormals.
 inline constexpr float kTopExponent = 12;
 
 DEVICE float power_of_two(float x) {
@@ -25,15 +25,26 @@ class RunningSoftmax {
   using Sums = float[O::kOctets][4];
   static constexpr int kDimensionBlocks = C::kHeadSize / 16;
   static constexpr int kKeyBlocks = O::kWarpsShareKeys ? C::kKeys / 16 : 1;
+  /// A lone tile of scores is summed in two halves, so that its instructions need not wait for one another.
+  static constexpr int kChains = kKeyBlocks * O::kOctets == 1 ? 2 : 1;
+  /// A score may pass the top by this much before the sums are scaled to a new one. f16 has room for such weights, and
+  /// bf16 is too coarse to have its greatest weight rounded.
+  static constexpr float kSlack = kSame<Half, f16> ? 3 : 0;
+  static_assert(kTopExponent + kSlack < 16);
 
  public:
-  /// `first_row` is the warp's, within the tile.
-  DEVICE RunningSoftmax(const Problem& p, const Segment& segment, int first_row) : soft_cap_(p.soft_cap) {
+  /// `first_row` is the warp's, within the tile. This only asks for the queries, so that they come ahead of the cache.
+  DEVICE RunningSoftmax(const Problem& p, const Segment& segment, int first_row)
+      : soft_cap_(p.soft_cap), factors_(p.score_factors, segment) {
     UNROLL
     for (int i = 0; i < O::kOctets; ++i) {
       read_query(p, segment, Row(p, segment, C::kRows, first_row + 8 * i + lane_index() / 4), i);
     }
-    const float scale = p.scale * product_of(p.score_factors, segment);
+  }
+
+  /// Called once before `add`, with the constructor's arguments.
+  DEVICE void start(const Problem& p, const Segment& segment, int first_row) {
+    const float scale = p.scale * factors_.product();
     float undo[O::kOctets];
     UNROLL
     for (int i = 0; i < O::kOctets; ++i) undo[i] = convert_query(i);
@@ -47,21 +58,26 @@ class RunningSoftmax {
     }
   }
 
-  /// Takes in the keys from `first_line` of a stage, the first of which is `first_key`.
-  DEVICE void add(const Ring& ring, int stage, int first_line, int first_key) {
-    Sums scores[kKeyBlocks]{};
+  /// Takes in the keys of a stage, the first of which is `first_key`.
+  DEVICE void add(const Ring& ring, int stage, int first_key) {
+    Sums chains[kChains][kKeyBlocks]{};
     for_each_fragment(
         [&](int keys, int index, Fragment(&fragments)[Ring::kFragments]) {
-          ring.read_keys(fragments, stage, first_line + 16 * keys, index);
+          ring.read_keys(fragments, stage, 16 * keys, index);
         },
         [&](int keys, int dimensions, const Fragment& fragment) {
-          O::template multiply<Half>(scores[keys], fragment, query_[dimensions]);
+          O::template multiply<Half>(chains[dimensions % kChains][keys], fragment, query_[dimensions]);
         });
+    Sums(&scores)[kKeyBlocks] = chains[0];
+    if constexpr (kChains == 2) {
+      UNROLL
+      for (int e = 0; e < 4; ++e) scores[0][0][e] += chains[1][0][0][e];
+    }
 
     raise_tops(scores, first_key);
-    for_each_score(scores, [&](float& score, RowState& row, int) {
-      score = power_of_two(score - row.top + kTopExponent);
-      row.total += score;
+    for_each_score(scores, [&](float& score, int slot, int) {
+      score = power_of_two(score - rows_[slot].top + kTopExponent);
+      rows_[slot].total += score;
     });
     Octet weights[kKeyBlocks][O::kOctets];
     UNROLL
@@ -72,7 +88,7 @@ class RunningSoftmax {
 
     for_each_fragment(
         [&](int keys, int index, Fragment(&fragments)[Ring::kFragments]) {
-          ring.read_values(fragments, stage, first_line + 16 * keys, index);
+          ring.read_values(fragments, stage, 16 * keys, index);
         },
         [&](int keys, int dimensions, const Fragment& fragment) {
           O::template multiply<Half>(sums_[dimensions], fragment, weights[keys]);
@@ -82,10 +98,13 @@ class RunningSoftmax {
   /// Writes a record for each of the warp's rows.
   DEVICE void write(float* records) const {
     constexpr int kPitch = C::kHeadSize + kRecordExtra;
+    // Where a sum goes is a part that follows from the lane plus one that is known here.
+    float* const own = records + O::row(0) * kPitch + Ring::value_dimension(O::outer(0, 0));
     UNROLL
     for (int n = 0; n < kDimensionBlocks * O::kOctets * 4; ++n) {
       const int block = n / 4 / O::kOctets, i = n / 4 % O::kOctets, e = n % 4;
-      records[O::row(O::slot(i, e)) * kPitch + 16 * block + Ring::value_dimension(O::outer(i, e))] = sums_[block][i][e];
+      own[O::row(O::slot(i, e), 0) * kPitch + 16 * block + Ring::value_dimension(O::outer(i, e, 0))] =
+          sums_[block][i][e];
     }
     UNROLL
     for (int slot = 0; slot < O::kSlots; ++slot) {
@@ -154,37 +173,39 @@ class RunningSoftmax {
     }
   }
 
-  /// Calls `visit(sum, its row, its outer position)`.
+  /// Calls `visit(sum, its row's slot, its outer position)`.
   template <int Blocks>
   DEVICE void for_each_score(Sums (&sums)[Blocks], auto visit) {
     UNROLL
     for (int n = 0; n < Blocks * O::kOctets * 4; ++n) {
       const int block = n / 4 / O::kOctets, i = n / 4 % O::kOctets, e = n % 4;
-      visit(sums[block][i][e], rows_[O::slot(i, e)], 16 * block + O::outer(i, e));
+      visit(sums[block][i][e], O::slot(i, e), 16 * block + O::outer(i, e));
     }
   }
 
-  /// Scales and masks the scores. A new greatest one soon becomes rare, and without one nothing else is done.
+  /// Scales and masks the scores. A new top soon becomes rare, and without one nothing else is done.
   DEVICE void raise_tops(Sums (&scores)[kKeyBlocks], int first_key) {
     float tops[O::kSlots];
     UNROLL
     for (int slot = 0; slot < O::kSlots; ++slot) tops[slot] = rows_[slot].top;
     bool rises = false;
-    for_each_score(scores, [&](float& score, RowState& row, int key) {
+    for_each_score(scores, [&](float& score, int slot, int key) {
+      const RowState& row = rows_[slot];
       score *= row.factor;
       if (C::kCapped) score = coarse_tanh(score) * soft_cap_;
       if (static_cast<uint32>(first_key + key - row.begin) >= row.visible) score = negative_infinity();
-      row.top = fmaxf(row.top, score);
+      tops[slot] = fmaxf(tops[slot], score);
     });
     UNROLL
-    for (int slot = 0; slot < O::kSlots; ++slot) rises |= rows_[slot].top > tops[slot];
+    for (int slot = 0; slot < O::kSlots; ++slot) rises |= tops[slot] - rows_[slot].top > kSlack;
     if (!__any_sync(kAllLanes, rises)) return;
 
     float fading[O::kSlots];
     UNROLL
     for (int slot = 0; slot < O::kSlots; ++slot) {
-      rows_[slot].top = maximum_across<O::kRowLanes>(rows_[slot].top);
-      fading[slot] = power_of_two(tops[slot] - rows_[slot].top);
+      const float top = maximum_across<O::kRowLanes>(tops[slot]);
+      fading[slot] = power_of_two(rows_[slot].top - top);
+      rows_[slot].top = top;
       rows_[slot].total *= fading[slot];
     }
     UNROLL
@@ -194,6 +215,7 @@ class RunningSoftmax {
   }
 
   const float soft_cap_;
+  const typename C::ScoreFactors factors_;
   RowState rows_[O::kSlots];
   Octet query_[kDimensionBlocks][O::kOctets];
   Sums sums_[kDimensionBlocks]{};

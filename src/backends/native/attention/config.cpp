@@ -94,7 +94,7 @@ int64_t inbox_bytes(const plan::Attention& attention, const Config& config) {
 int64_t shared_bytes(const plan::Attention& attention, const Config& config) {
   return inbox_bytes(attention, config) +
          std::max(key_bytes(attention) * config.keys() * config.stages,
-                  tile_bytes(attention, config) * (config.keys_on_m ? config.m / 16 : 1));
+                  tile_bytes(attention, config) * (config.keys_on_m ? config.warps() : 1));
 }
 
 int residents_by_registers(const plan::Attention& attention, const Config& config) {
@@ -118,10 +118,10 @@ std::vector<Config> configurations(const plan::Attention& attention, const plan:
 
 double estimate_us(const plan::Attention& attention, const Config& config, const plan::Target& target) {
   // From an H100. A round is four dimensions of a row for each thread.
-  constexpr double kStartUs = 3.5, kColdStartUs = 0.7, kSegmentUs = 1.5, kRoundUs = 0.15;
-  constexpr double kMergeUs = 1.2, kMergeRoundUs = 0.45, kPartUs = 0.08, kClusterMergeUs = 0.4, kClusterWarpUs = 0.1;
+  constexpr double kStartUs = 2.5, kColdStartUs = 0.95, kSegmentUs = 0.6, kRoundUs = 0.13;
+  constexpr double kMergeUs = 2.7, kMergeRoundUs = 0.61, kPartUs = 0.02, kClusterMergeUs = 0.1, kClusterWarpUs = 0.034;
   // For 16 keys by 128 dimensions: what one warp takes by itself, and what it takes of its SM.
-  constexpr double kWarpUs = 0.28, kSmUs = 0.04, kOctetUs = 0.012, kWidening = 1.45;
+  constexpr double kWarpUs = 0.31, kSmUs = 0.053, kOctetUs = 0.01, kWidening = 1.2;
   constexpr double kRereadShare = 0.5;  // Other tiles of rows find some of the keys in L2.
   const auto count = static_cast<double>(sequences(attention, config));
   const auto tiles = static_cast<double>(row_tiles(attention, config));
@@ -133,7 +133,7 @@ double estimate_us(const plan::Attention& attention, const Config& config, const
   const double units = keys / 16 / config.blocks * width * (ir::is_fp8(attention.keys.dtype) ? kWidening : 1);
   const double rows = std::min<double>(config.rows(), static_cast<double>(attention.tokens * attention.group));
   const double together = std::ceil(1.0 * config.blocks / target.sm_count);
-  const double warp_us = units * kWarpUs / (config.keys_on_m ? config.m / 16.0 : 1);
+  const double warp_us = units * kWarpUs / (config.keys_on_m ? config.warps() : 1);
   const double sm_us =
       together * units *
       (config.keys_on_m ? kSmUs + config.rows() / 8.0 * kOctetUs : std::ceil(rows / 16) * (kSmUs + 2 * kOctetUs));
@@ -143,7 +143,7 @@ double estimate_us(const plan::Attention& attention, const Config& config, const
   const double parts = std::ceil(config.blocks / count) + (is_even ? 0 : 1);
   const double rounds = std::ceil(rows * width * 32 / config.threads());
   const double busy_us = std::max(warp_us, sm_us) + segments * (kSegmentUs + rounds * kRoundUs);
-  const double merge_us = config.cluster > 1 ? kClusterMergeUs + config.m / 16.0 * kClusterWarpUs
+  const double merge_us = config.cluster > 1 ? kClusterMergeUs + config.warps() * kClusterWarpUs
                           : parts == 1       ? 0
                                              : kMergeUs + rounds * (kMergeRoundUs + parts * kPartUs);
   const bool waits_beside = together == 1 && fits_twice(attention, config, target);

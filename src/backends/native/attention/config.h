@@ -19,7 +19,8 @@ struct Config {
 
   int rows() const { return keys_on_m ? other : m; }
   int keys() const { return keys_on_m ? m : other; }
-  int threads() const { return 2 * m; }
+  int warps() const { return m / 16; }
+  int threads() const { return 32 * warps(); }
 };
 
 int64_t row_tiles(const plan::Attention& attention, const Config& config);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numbers>
 
+#include "backends/native/codegen/emitter.h"
 #include "backends/native/codegen/scalars.h"
 #include "cuda/kernel.h"
 #include "kernels/attention/problem.cuh"
@@ -12,7 +13,6 @@ namespace fusemm::native::attention {
 namespace {
 
 using device::divisor;
-using device::attention::Float;
 using device::attention::kUnitKeys;
 using device::attention::Problem;
 using device::attention::View;
@@ -20,10 +20,7 @@ using device::attention::View;
 /// `steps` are the points one along each of the view's dimensions.
 View view_of(const plan::Access& access, const plan::Bindings& bindings, std::initializer_list<plan::Point> steps) {
   const int64_t size = bits_of(access.dtype) / 8, origin = access.offset({});
-  View view{.data = static_cast<char*>(bindings.buffers[access.buffer]) + origin * size,
-            .type = access.dtype == DType::BF16  ? Float::BF16
-                    : access.dtype == DType::F16 ? Float::F16
-                                                 : Float::F32};
+  View view{.data = static_cast<char*>(bindings.buffers[access.buffer]) + origin * size};
   std::ranges::transform(steps, view.strides,
                          [&](const plan::Point& step) { return (access.offset(step) - origin) * size; });
   return view;
@@ -74,36 +71,48 @@ Problem problem_of(const plan::Attention& a, const Config& config) {
           .scale = static_cast<float>(a.scale * (a.soft_cap == 0 ? std::numbers::log2e : 1 / a.soft_cap)),
           .soft_cap = static_cast<float>(a.soft_cap * std::numbers::log2e),
           .overhead = narrow(2 * count > config.blocks ? kSegmentBytes / (kUnitKeys * key_bytes(a)) : 0),
-          .least_share = config.cluster > 1 ? 1 : 8,  // Every block of a cluster must have a part.
+          .least_share = divisor(config.cluster > 1 ? 1 : 8),  // Every block of a cluster must have a part.
           .granule = divisor(std::max<int64_t>(1, config.blocks / count)),
-          .blocks = divisor(config.blocks)};
+          .blocks = divisor(config.blocks),
+          .is_even = a.requests == 1 && config.blocks % count == 0 ? 1 : 0};
+}
+
+std::string factors_of(const std::vector<plan::Access>& factors) {
+  std::vector<std::string> formats;
+  for (const plan::Access& factor : factors) formats.emplace_back(format_name(factor.dtype));
+  return format("attention::Factors<{}>", join(formats));
+}
+
+std::string configuration(const Task& task, const Config& config) {
+  const plan::Attention& a = task.attention;
+  const DType cache = a.keys.dtype;
+  const int64_t inbox = inbox_bytes(a, config);
+  return format("using Query = {};\nusing Cache = {};\nusing Half = {};\nusing Result = {};\n",
+                format_name(a.query.dtype), format_name(cache), format_name(ir::is_fp8(cache) ? DType::F16 : cache),
+                format_name(a.result.dtype)) +
+         format("using ScoreFactors = {};\nusing ValueFactors = {};\nusing Orientation = attention::{};\n",
+                factors_of(a.score_factors), factors_of(a.value_factors),
+                config.keys_on_m ? format("KeysOnM<{}>", config.rows()) : "QueriesOnM") +
+         format("static constexpr int kWarps = {}, kRows = {}, kKeys = {}, kStages = {}, kHeadSize = {};\n",
+                config.warps(), config.rows(), config.keys(), config.stages, a.head_size) +
+         format("static constexpr int kWarpBytes = {}, kCluster = {}, kInboxBytes = {};\n",
+                (shared_bytes(a, config) - inbox) / config.warps(), config.cluster, inbox) +
+         format("static constexpr bool kCapped = {}, kQueryInPairs = {}, kResultInFours = {};\n", a.soft_cap != 0,
+                task.query_in_pairs, task.result_in_fours);
 }
 
 }  // namespace
 
 plan::KernelSource generate(const Task& task, const Config& config) {
-  const plan::Attention& attention = task.attention;
-  const DType cache = attention.keys.dtype;
-  return {"fusemm_attention",
-          format("#include \"kernels/attention/kernel.cuh\"\n\n"
-                 "using namespace fusemm::device;\n\n"
-                 "struct Config {{\n"
-                 "  using Query = {};\n  using Cache = {};\n  using Half = {};\n  using Result = {};\n  using "
-                 "Orientation = attention::{};\n"
-                 "  static constexpr int kWarps = {}, kRows = {}, kKeys = {}, kStages = {}, kHeadSize = {};\n"
-                 "  static constexpr int kCluster = {}, kInboxBytes = {};\n"
-                 "  static constexpr bool kCapped = {}, kQueryInPairs = {}, kResultInFours = {};\n"
-                 "}};\n\n"
-                 "extern \"C\" __global__ void __launch_bounds__({}, {}) fusemm_attention(\n"
-                 "    const __grid_constant__ attention::Problem problem) {{\n"
-                 "  attention::run<Config>(problem);\n"
-                 "}}\n",
-                 format_name(attention.query.dtype), format_name(cache),
-                 format_name(ir::is_fp8(cache) ? DType::F16 : cache), format_name(attention.result.dtype),
-                 config.keys_on_m ? format("KeysOnM<{}>", config.rows()) : "QueriesOnM", config.m / 16, config.rows(),
-                 config.keys(), config.stages, attention.head_size, config.cluster, inbox_bytes(attention, config),
-                 attention.soft_cap != 0, task.query_in_pairs, task.result_in_fours, config.threads(),
-                 residents_by_registers(attention, config))};
+  return {"fusemm_attention", format("#include \"kernels/attention/kernel.cuh\"\n\n"
+                                     "using namespace fusemm::device;\n\n"
+                                     "struct Config {{\n{}}};\n\n"
+                                     "extern \"C\" __global__ void __launch_bounds__({}, {}) fusemm_attention(\n"
+                                     "    const __grid_constant__ attention::Problem problem) {{\n"
+                                     "  attention::run<Config>(problem);\n"
+                                     "}}\n",
+                                     indent(configuration(task, config)), config.threads(),
+                                     residents_by_registers(task.attention, config))};
 }
 
 plan::Launcher load(const Task& task, const Config& config) {
