@@ -5,6 +5,6 @@ target_link_libraries(fusemm_bench PUBLIC fusemm)
 
 if(with_cuda)
   file(GLOB calibration_sources CONFIGURE_DEPENDS calibration/*.cpp)
-  add_executable(calibrate EXCLUDE_FROM_ALL ${calibration_sources})
+  add_executable(calibrate ${calibration_sources})
   target_link_libraries(calibrate PRIVATE fusemm_bench)
 endif()

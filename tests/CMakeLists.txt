@@ -38,6 +38,11 @@ foreach(example IN ITEMS fp8_mlp expert_layer int4_linear paged_attention)
   add_test(NAME ${example} COMMAND ${example})
 endforeach()
 
+if(TARGET calibrate)
+  add_test(NAME calibrate COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR} -DCALIBRATE=$<TARGET_FILE:calibrate>
+                                  -P ${CMAKE_CURRENT_SOURCE_DIR}/calibrate.cmake)
+endif()
+
 add_test(NAME package
          COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR}
                  -DGENERATOR=${CMAKE_GENERATOR} -DCOMPILER=${CMAKE_CXX_COMPILER} -P ${CMAKE_CURRENT_SOURCE_DIR}/package.cmake)

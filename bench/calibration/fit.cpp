@@ -63,7 +63,7 @@ std::vector<Observed> read_times(const std::vector<Product>& products, const std
 
 /// Mostly the time lost by choosing as the model says, smoothed over near ties; then the error of the estimates.
 double loss_of(const std::vector<Observed>& all, const Constants& constants) {
-  constexpr double kSharpness = 120, kErrorWeight = 1, kStiffness = 1e-4;
+  constexpr double kSharpness = 250, kErrorWeight = 0.3, kStiffness = 1e-3;
   const auto machine = std::bit_cast<Machine>(constants);
   double loss = 0;
   for (const auto& [product, load, options, best_us] : all) {
@@ -109,7 +109,10 @@ void report(const std::vector<Observed>& all) {
 }
 
 void write_constants(const std::string& header, const Constants& constants) {
-  std::string rest = read_file(header), text;
+  const std::string whole = read_file(header);
+  const std::size_t start = whole.find("struct Machine {");
+  if (start == std::string::npos) fail("{} does not define Machine", header);
+  std::string text = whole.substr(0, start), rest = whole.substr(start);
   const std::regex initializer(" = [0-9][-0-9.e+]*");
   for (const double constant : constants) {
     std::smatch match;

@@ -52,7 +52,7 @@ void compile_options(const std::vector<Product>& products) {
   std::map<std::string, int> seen;
   std::vector<Kernel> kernels;
   for (const Product& product : products) {
-    for (const auto& [config, layout, us] : product.options) {
+    for (const auto& [config, layout, us, serves_bucket] : product.options) {
       const plan::KernelSource source = generate(product.problem, config, layout);
       if (seen[source.text]++ == 0) kernels.push_back({product.name + "," + name_of(config, layout), source});
     }

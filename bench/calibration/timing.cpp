@@ -82,7 +82,7 @@ void time_options(const std::vector<Product>& products) {
   cuda::fill(state.data(), std::byte{0}, state.size());
   for (const Product& product : products) {
     const std::vector<std::vector<void*>> turn = stage.addresses(product);
-    for (const auto& [config, layout, estimate] : product.options) {
+    for (const auto& [config, layout, estimate, serves_bucket] : product.options) {
       const plan::Launcher launcher = load(product.problem, config, layout);
       const auto launch = [&](int i, void* stream) {
         launcher({turn[i % turn.size()], nullptr, state.data(), stream});

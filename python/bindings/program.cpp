@@ -68,8 +68,8 @@ std::string packing_of(const Graph& graph, const Options& options) {
 /// Gathers the distinct generated kernels of many graphs, to compile them all at once. For one thread at a time.
 class KernelSet {
  public:
-  /// Returns a number for each of the graph's kernels. Where a library leads, it counts the kernel that would have run
-  /// instead, since that may lead at the next token count.
+  /// Returns a number for each kernel of the graph's bucket. Where a library leads, it counts the kernel that would
+  /// have run instead, since that may lead at the next token count.
   std::vector<std::size_t> add(const Graph& graph, const Options& options) {
     const compiler::Lowering lowering = lower_for(graph, options);
     Batch& batch = batches_[lowering.platform.target.name()];
@@ -77,10 +77,13 @@ class KernelSet {
     std::vector<std::size_t> hashes;
     for (const compiler::Job& job : lowering.jobs) {
       const compiler::Choice& choice = job.choice;
-      const plan::Candidate& candidate = (choice.is_tuned() ? choice.leader() : choice.contenders().front()).candidate;
-      if (!candidate.source) continue;
-      hashes.push_back(std::hash<std::string>()(candidate.source().text));
-      if (batch.hashes.insert(hashes.back()).second) batch.kernels.add(candidate);
+      std::vector<const plan::Candidate*> candidates = choice.rest_of_bucket();
+      candidates.push_back(&(choice.is_tuned() ? choice.leader() : choice.contenders().front()).candidate);
+      for (const plan::Candidate* candidate : candidates) {
+        if (!candidate->source) continue;
+        hashes.push_back(std::hash<std::string>()(candidate->source().text));
+        if (batch.hashes.insert(hashes.back()).second) batch.kernels.add(*candidate);
+      }
     }
     return hashes;
   }

@@ -11,6 +11,7 @@ Choice::Choice(const Task& task, const plan::Target& target, std::span<const Bac
                std::string_view kernel_prefix, bool overlap) {
   const plan::Request request{task.step, task.buffers, target, overlap};
   if (kernel_prefix.starts_with("attention") != (task.attention() != nullptr)) kernel_prefix = "";
+  if (task.matmul() != nullptr) kernel_prefix_ = kernel_prefix;
   if (task.matmul() == nullptr) {
     ask(backends.front(), request, task.attention() != nullptr ? kernel_prefix : "");
     return;
@@ -40,9 +41,31 @@ void Choice::ask(const Backend& backend, const plan::Request& request, std::stri
       others.push_back(std::move(candidate.kernel));
     }
   }
+  if (offer.unlisted) {
+    unlisted_[backend.name] = std::move(offer.unlisted);
+    if (contenders_.size() == before) add_unlisted(backend.name, kernel_prefix, /*whole=*/false);
+  }
   if (contenders_.size() > before) return;
   if (!others.empty()) offer.refusal = format("no kernel starts with '{}'; it offers {}", kernel_prefix, join(others));
   refusals_.push_back({backend.name, std::move(offer.refusal)});
+}
+
+void Choice::add_unlisted(const std::string& backend, std::string_view kernel, bool whole) {
+  const auto find = unlisted_.find(backend);
+  if (find == unlisted_.end() || !kernel.starts_with(kernel_prefix_)) return;
+  std::optional<plan::Candidate> candidate = find->second(kernel);
+  if (!candidate || (whole && candidate->kernel != kernel)) return;
+  const auto last = std::ranges::find(contenders_.rbegin(), contenders_.rend(), backend, &Contender::backend);
+  contenders_.insert(last == contenders_.rend() ? contenders_.end() : last.base(), {backend, std::move(*candidate)});
+}
+
+std::vector<const plan::Candidate*> Choice::rest_of_bucket() const {
+  std::vector<const plan::Candidate*> rest;
+  if (is_tuned() || !kernel_prefix_.empty()) return rest;
+  for (const Contender& contender : contenders_) {
+    if (contender.candidate.serves_bucket) rest.push_back(&contender.candidate);
+  }
+  return rest;
 }
 
 bool Choice::is_first_of_its_backend(int index) const {
@@ -60,9 +83,11 @@ int Choice::leader_index() const {
 }
 
 void Choice::prefer(const Record& record) {
-  const auto found = std::ranges::find_if(contenders_, [&](const Contender& contender) {
+  const auto is_recorded = [&](const Contender& contender) {
     return contender.backend == record.backend && contender.candidate.kernel == record.kernel;
-  });
+  };
+  if (std::ranges::none_of(contenders_, is_recorded)) add_unlisted(record.backend, record.kernel, /*whole=*/true);
+  const auto found = std::ranges::find_if(contenders_, is_recorded);
   if (found != contenders_.end()) recorded_ = static_cast<int>(found - contenders_.begin());
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <span>
 #include <string>
 #include <vector>
@@ -36,6 +37,8 @@ class Choice {
   int leader_index() const;
   const Contender& leader() const { return contenders_[leader_index()]; }
   bool is_tuned() const { return recorded_.has_value(); }
+  /// The generated kernels that other token counts of M's bucket would have, unless a record or the options choose.
+  std::vector<const plan::Candidate*> rest_of_bucket() const;
 
   /// Does nothing if the record's kernel is not on offer.
   void prefer(const Record& record);
@@ -47,9 +50,12 @@ class Choice {
 
  private:
   void ask(const Backend& backend, const plan::Request& request, std::string_view kernel_prefix);
+  void add_unlisted(const std::string& backend, std::string_view kernel, bool whole);
   bool is_first_of_its_backend(int index) const;
 
+  std::string kernel_prefix_;
   std::vector<Contender> contenders_;
+  std::map<std::string, decltype(plan::Offer::unlisted)> unlisted_;  ///< By back end.
   std::vector<Explanation::Declined> refusals_;
   std::optional<int> recorded_;
 };

@@ -11,30 +11,44 @@
 
 namespace fusemm {
 namespace compiler {
+namespace {
 
-void KernelBatch::add(const plan::Candidate& candidate) {
+void add_new(const plan::Candidate& candidate, std::vector<KernelBatch::Kernel>& kernels,
+             std::unordered_set<std::string>& texts) {
   if (!candidate.source) return;
-  Kernel kernel{.kernel = candidate.kernel};
+  KernelBatch::Kernel kernel{.kernel = candidate.kernel};
   try {
     kernel.source = candidate.source();
-    if (!texts_.insert(kernel.source.text).second) return;
+    if (!texts.insert(kernel.source.text).second) return;
   } catch (const Error& error) {
     kernel.failure = error.what();
   }
-  kernels_.push_back(std::move(kernel));
+  kernels.push_back(std::move(kernel));
+}
+
+}  // namespace
+
+void KernelBatch::add(const plan::Candidate& candidate) { add_new(candidate, kernels_, texts_); }
+
+void KernelBatch::add_leader(const Choice& choice) {
+  add(choice.leader().candidate);
+  for (const plan::Candidate* candidate : choice.rest_of_bucket()) add_new(*candidate, spares_, spare_texts_);
 }
 
 std::vector<KernelBatch::Kernel> KernelBatch::compile(const plan::Target& target, const ProgressCallback& progress) && {
+  std::erase_if(spares_, [&](const Kernel& spare) { return texts_.contains(spare.source.text); });
   Progress status{.activity = "compiling", .total = std::ssize(kernels_)};
   std::mutex status_mutex;
   if (progress && status.total > 0) progress(status);
-  parallel_for(status.total, 1, [&](int64_t index, int64_t /*end*/) {
-    Kernel& kernel = kernels_[index];
+  parallel_for(status.total + std::ssize(spares_), 1, [&](int64_t index, int64_t /*end*/) {
+    const bool is_spare = index >= std::ssize(kernels_);
+    Kernel& kernel = is_spare ? spares_[index - kernels_.size()] : kernels_[index];
     try {
       if (kernel.failure.empty()) kernel.cubin = cuda::compile(kernel.source, target);
     } catch (const Error& error) {
       kernel.failure = error.what();
     }
+    if (is_spare) return;
     const std::scoped_lock lock(status_mutex);
     ++status.done;
     if (progress) progress(status);
@@ -61,7 +75,7 @@ plan::Launcher load_leader(Job& job, Lowering& lowering) {
 
 std::vector<plan::Launcher> load_leaders(Lowering& lowering) {
   KernelBatch batch;
-  for (const Job& job : lowering.jobs) batch.add(job.choice.leader().candidate);
+  for (const Job& job : lowering.jobs) batch.add_leader(job.choice);
   std::move(batch).compile(lowering.platform.target);
 
   // Loading stays on this thread, whose CUDA context is the caller's.
@@ -78,7 +92,7 @@ std::vector<CompiledKernel> precompile(std::span<const Graph> graphs, const Opti
   compiler::KernelBatch batch;
   for (const Graph& graph : graphs) {
     const compiler::Lowering lowering = compiler::lower(ir_of(graph), options, platform);
-    for (const compiler::Job& job : lowering.jobs) batch.add(job.choice.leader().candidate);
+    for (const compiler::Job& job : lowering.jobs) batch.add_leader(job.choice);
   }
   std::vector<CompiledKernel> kernels;
   for (auto& [kernel, source, cubin, failure] : std::move(batch).compile(platform.target, progress)) {

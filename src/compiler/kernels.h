@@ -21,12 +21,15 @@ class KernelBatch {
 
   /// Ignores a library's candidate, and a kernel that is already here.
   void add(const plan::Candidate& candidate);
+  /// With the leader come the kernels for the rest of its bucket, even if a library leads here. These spares are only
+  /// wanted in the cache, so `compile` neither counts nor returns them.
+  void add_leader(const Choice& choice);
   /// Compiles on all cores. A candidate's `load` then finds its kernel in the cache, or fails as it did here.
   std::vector<Kernel> compile(const plan::Target& target, const ProgressCallback& progress = {}) &&;
 
  private:
-  std::vector<Kernel> kernels_;
-  std::unordered_set<std::string> texts_;
+  std::vector<Kernel> kernels_, spares_;
+  std::unordered_set<std::string> texts_, spare_texts_;
 };
 
 /// A leader that does not load gives way to the next contender.

@@ -2,8 +2,10 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "plan/plan.h"
@@ -34,6 +36,8 @@ struct Candidate {
   double estimated_us = 0;
   int64_t scratch_bytes = 0;
   int64_t state_bytes = 0;
+  /// Set where the token counts of a bucket have several kernels between them. Those are compiled together.
+  bool serves_bucket = false;
   /// Why a faster kernel of the same back end could not be used, if that is so.
   std::string caveat;
   /// How it goes wrong on some inputs, if it does. It then runs only where its back end is asked for, with a warning.
@@ -48,6 +52,8 @@ struct Candidate {
 struct Offer {
   std::vector<Candidate> candidates;
   std::string refusal;
+  /// Finds a candidate by the start of its text, for a back end that has more than it lists.
+  std::function<std::optional<Candidate>(std::string_view)> unlisted;
 
   static Offer refuse(std::string reason) { return {{}, std::move(reason)}; }
 };

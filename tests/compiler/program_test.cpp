@@ -1,5 +1,6 @@
 #include "fusemm/program.h"
 
+#include <set>
 #include <thread>
 
 #include "compiler/memory.h"
@@ -7,6 +8,7 @@
 #include "cuda/info.h"
 #include "cuda/jit.h"
 #include "cuda/stream.h"
+#include "fusemm/ops.h"
 #include "tests/compiler/fixtures.h"
 
 namespace fusemm::compiler {
@@ -228,6 +230,32 @@ TEST(Precompile, NeedsNoGpuAndReturnsEachKernelOnce) {
 
   const int64_t before = cuda::compilation_count();
   precompile(graphs[0], options);
+  EXPECT_EQ(cuda::compilation_count(), before);
+}
+
+TEST(Precompile, OneTokenCountWarmsItsWholeBucket) {
+  for (const cuda::LibraryInfo& library : cuda::library_info()) {
+    if (library.name == "NVRTC" && library.version.empty()) GTEST_SKIP() << library.problem;
+  }
+  const Options options{.target = "sm_90", .use_tuning_records = false};
+  const auto layer = [](int64_t m) {
+    Graph graph;
+    const Value x = graph.parameter({DType::BF16, {m, 4096}});
+    graph.output(dense(x, graph.parameter({DType::BF16, {6144, 4096}})));
+    return graph;
+  };
+  ASSERT_THAT(precompile(layer(300), options), testing::IsEmpty()) << "a library is meant to lead at this count";
+
+  const int64_t before = cuda::compilation_count();
+  Options native = options;
+  native.backend = "native";
+  std::set<std::string> sources;
+  for (int64_t m = 272; m <= 512; m += 16) {
+    const std::vector<CompiledKernel> kernels = precompile(layer(m), native);
+    ASSERT_EQ(kernels.size(), 1) << m;
+    sources.insert(kernels[0].source);
+  }
+  EXPECT_GT(sources.size(), 1);
   EXPECT_EQ(cuda::compilation_count(), before);
 }
 

@@ -114,6 +114,27 @@ TEST_F(TuningFile, NewerRecordWinsAndOneNotOnOfferIsIgnored) {
   EXPECT_FALSE(explained(16).steps[0].tuned);
 }
 
+// The tuner tries other swizzle limits and rings only for the cost model's choice, which changes with M and with
+// releases.
+TEST_F(TuningFile, RecordHoldsWhateverTheCostModelPutsFirst) {
+  const Graph graph = dense_layer(1000, 4096, 4096);
+  const auto kernel = [&](const std::string& forced = "") {
+    return explain(graph, {.target = "sm_90", .kernel = forced}).steps.back().kernel;
+  };
+  const std::string stem = "tiled 128x64x128 warpgroups=2 transpose=off cluster=1x2 ";
+  const std::string unlisted = stem + "swizzle=1 stages=3";
+  EXPECT_EQ(kernel(unlisted), unlisted);
+  EXPECT_EQ(kernel(stem + "swizzle=4"), stem + "swizzle=4 stages=4");
+  add_records(file.path(), {{key_of_last_step(graph), {"native", unlisted, 1}}});
+  EXPECT_EQ(kernel(), unlisted);
+  EXPECT_THAT(kernel("portable"), testing::StartsWith("portable"));
+  for (const char* end : {"swizzle=0 stages=3", "swizzle=-8 stages=3", "swizzle=8 stages=2", "swizzle=8 stages=24",
+                          "swizzle=8 stages=-65537", "swizzle=4"}) {
+    add_records(file.path(), {{key_of_last_step(graph), {"native", stem + end, 1}}});
+    EXPECT_THAT(kernel(), testing::Not(testing::StartsWith(stem))) << end;
+  }
+}
+
 TEST_F(TuningFile, DamageIsReportedAndLeftInPlace) {
   const std::vector<std::pair<std::string, std::string>> cases{
       {R"({"version": 1, "records": [{"card": "H1)", "is damaged"},

@@ -32,18 +32,46 @@ std::string caveat_of(const Graph& graph, std::vector<int> constants = {}) {
   return explain(graph, options).steps.back().caveat;
 }
 
+std::set<std::string> kernels_of_bucket(const plan::Offer& offer) {
+  std::set<std::string> texts;
+  for (const plan::Candidate& each : offer.candidates) {
+    if (each.serves_bucket) texts.insert(each.source().text);
+  }
+  return texts;
+}
+
 TEST(HopperOffer, EveryTokenCountIsServedByTwelveKernels) {
   std::set<int64_t> counts{1, 2, 3, 5, 7};
   for (int64_t m = 8; m <= 8192; m *= 2) counts.insert({m, m + 1, m + m / 3, m + m / 2, 2 * m - 1, 2 * m});
   const std::vector<Layer> layers = formats();
-  parallel_for(std::ssize(layers), 1, [&](int64_t i, int64_t) {
+  parallel_for(2 * std::ssize(layers), 1, [&](int64_t i, int64_t) {
+    const Layer kind = layers[i / 2].with(i / 2 % 2 == 0 ? heavy : scaled);
     std::set<std::string> texts;
     for (const int64_t m : counts) {
-      const Layer layer = layers[i].sized(m, 6144, 4096).with(i % 2 == 0 ? heavy : scaled);
-      texts.insert(offer_for(layer).candidates.at(0).source().text);
+      const plan::Offer offer = offer_for(kind.sized(m, i % 2 == 0 ? 6144 : 1280, 4096));
+      const std::set<std::string> of_bucket = kernels_of_bucket(offer);
+      EXPECT_TRUE(of_bucket.contains(offer.candidates.at(0).source().text)) << kind.description() << " at " << m;
+      texts.insert(of_bucket.begin(), of_bucket.end());
     }
-    EXPECT_LE(texts.size(), 12) << layers[i].description();
+    EXPECT_LE(texts.size(), 12) << kind.description();
   });
+}
+
+TEST(HopperOffer, EveryCountOfABucketKnowsAllItsKernels) {
+  for (const Layer& layer : formats()) {
+    const auto kernels = [&](int64_t m) { return kernels_of_bucket(offer_for(layer.sized(m, 3072, 4096))); };
+    for (const int64_t m : {65, 129, 200, 300, 641, 1100}) {
+      EXPECT_TRUE(kernels(m) == kernels(plan::bucket_of(m))) << layer.description() << " at " << m;
+    }
+  }
+}
+
+TEST(HopperOffer, TheBottomOfABucketHasALowerTileThanItsTop) {
+  const auto kernel = [](int64_t m) {
+    return offer_for({.a = BF16, .b = S4, .m = m, .n = 13824, .k = 5120}).candidates.at(0).kernel;
+  };
+  EXPECT_THAT(kernel(160), testing::StartsWith("tiled 160x"));
+  EXPECT_THAT(kernel(256), testing::StartsWith("tiled 256x"));
 }
 
 TEST(HopperOffer, NoCandidatesNameStartsAnother) {

@@ -11,14 +11,21 @@ plan::Offer offer_hopper(const plan::Matmul& matmul, const plan::Request& reques
   auto described = hopper::describe(matmul, request);
   if (const auto* refusal = std::get_if<std::string>(&described)) return plan::Offer::refuse(*refusal);
   const auto problem = std::make_shared<const hopper::Problem>(std::get<hopper::Problem>(std::move(described)));
+  const auto candidate_of = [=](const hopper::Option& option) {
+    return plan::Candidate{.kernel = name_of(option.config, option.layout),
+                           .estimated_us = option.us,
+                           .state_bytes = problem->direct_epilogue.code.state_bytes,
+                           .serves_bucket = option.serves_bucket,
+                           .source = [=] { return generate(*problem, option.config, option.layout); },
+                           .load = [=] { return load(*problem, option.config, option.layout); }};
+  };
   plan::Offer offer;
-  for (const hopper::Option& option : hopper::ranked_options(*problem)) {
-    offer.candidates.push_back({.kernel = name_of(option.config, option.layout),
-                                .estimated_us = option.us,
-                                .state_bytes = problem->direct_epilogue.code.state_bytes,
-                                .source = [=] { return generate(*problem, option.config, option.layout); },
-                                .load = [=] { return load(*problem, option.config, option.layout); }});
-  }
+  for (const hopper::Option& option : hopper::ranked_options(*problem))
+    offer.candidates.push_back(candidate_of(option));
+  offer.unlisted = [=](std::string_view kernel) {
+    const std::optional<hopper::Option> option = hopper::option_named(*problem, kernel);
+    return option ? std::optional(candidate_of(*option)) : std::nullopt;
+  };
   if (offer.candidates.empty())
     offer.refusal = "no tile of the tuned kernels has room for these groups and this epilogue";
   return offer;
