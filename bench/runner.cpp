@@ -20,6 +20,7 @@ namespace {
 
 constexpr double kAmaxTolerance = 2e-2;
 constexpr std::size_t kMostPendingChecks = 16;
+constexpr std::string_view kCostModelsChoice = "auto";
 
 std::vector<std::string> backends_to_time(const Options& options) {
   if (!options.backend.empty()) return {options.backend};
@@ -29,7 +30,7 @@ std::vector<std::string> backends_to_time(const Options& options) {
 }
 
 Options forcing(const std::string& backend, Options options) {
-  options.backend = backend;
+  options.backend = backend == kCostModelsChoice ? "" : backend;
   options.use_tuning_records = false;
   return options;
 }
@@ -37,8 +38,9 @@ Options forcing(const std::string& backend, Options options) {
 std::optional<std::string> refusal_of(const Graph& graph, const Options& options) {
   try {
     const std::vector<Explanation::Step> steps = explain(graph, options).steps;
-    if (std::ranges::count(steps, options.backend, &Explanation::Step::backend) == 0) return "no step would use it";
-    return std::nullopt;
+    if (options.backend.empty() || std::ranges::count(steps, options.backend, &Explanation::Step::backend) > 0)
+      return std::nullopt;
+    return "no step would use it";
   } catch (const Error& error) {
     return error.what();
   }

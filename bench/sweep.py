@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Times ten layers from outside the suite at token counts from 1 to 8,192, and lists the cliffs.
 
-A cliff is a token count that takes over 1.1 times as long as a larger one. Exits 0 when there is none.
+A cliff is a token count that takes over 1.1 times as long as a larger one, on our own kernels or on the back end that
+the cost model chooses. Exits 0 when there is none.
 """
 
 import argparse
@@ -13,6 +14,7 @@ from pathlib import Path
 from score import read
 
 MOST_RATIO = 1.1
+BACKENDS = ["native", "auto"]
 LAYERS = [
     ("bf16", "4608x3584"),  # Qwen2.5-7B
     ("w4a16", "3584x18944"),
@@ -30,22 +32,30 @@ TOKENS = sorted({m for power in range(14) for m in (2**power, 2**power + 1, 3 * 
 
 
 def measure(command: Path, results: Path) -> None:
-    with tempfile.NamedTemporaryFile("w", suffix=".csv") as suite:
-        suite.write("family,case\n")
-        suite.writelines(f"{family},{m}x{shape}\n" for family, shape in LAYERS for m in TOKENS)
-        suite.flush()
-        subprocess.run([command, "bench", "--suite", suite.name, "--backend", "native", "--csv", results], check=True)
+    with tempfile.TemporaryDirectory() as folder:
+        suite, part = Path(folder, "suite.csv"), Path(folder, "part.csv")
+        suite.write_text(
+            "family,case\n" + "".join(f"{family},{m}x{shape}\n" for family, shape in LAYERS for m in TOKENS)
+        )
+        rows: list[str] = []
+        for backend in BACKENDS:
+            subprocess.run([command, "bench", "--suite", suite, "--backend", backend, "--csv", part], check=True)
+            header, *timed = part.read_text().splitlines(keepends=True)
+            rows += timed
+            results.write_text(header + "".join(rows))
 
 
 def cliffs(results: Path) -> list[str]:
-    times = {(row["family"], row["case"]): float(row["us"]) for row in read(results)}
+    times = {(row["backend"], row["family"], row["case"]): float(row["us"]) for row in read(results)}
     found = []
-    for family, shape in LAYERS:
-        timed = [(times[family, f"{m}x{shape}"], m) for m in TOKENS]
-        for i, (us, m) in enumerate(timed):
-            least_us, larger = min(timed[i:])
-            if us > MOST_RATIO * least_us:
-                found.append(f"{family} {m}x{shape}: {us:.2f} us, {us / least_us:.2f} times that of M = {larger}")
+    for backend in sorted({key[0] for key in times}) or BACKENDS:
+        for family, shape in LAYERS:
+            timed = [(times[backend, family, f"{m}x{shape}"], m) for m in TOKENS]
+            for i, (us, m) in enumerate(timed):
+                least_us, larger = min(timed[i:])
+                if us > MOST_RATIO * least_us:
+                    ratio = f"{us / least_us:.2f} times that of M = {larger}"
+                    found.append(f"{family} {m}x{shape} on {backend}: {us:.2f} us, {ratio}")
     return found
 
 
@@ -56,7 +66,7 @@ def main() -> int:
     arguments = parser.parse_args()
     try:
         if arguments.measure:
-            measure(arguments.measure, arguments.results)
+            measure(arguments.measure.resolve(), arguments.results)
         found = cliffs(arguments.results)
     except (OSError, subprocess.CalledProcessError) as error:
         parser.error(str(error))

@@ -136,6 +136,30 @@ TEST(Families, EachAgreesWithItsReferenceOnTheCpu) {
   std::ranges::for_each(results, expect_only_rounding);
 }
 
+TEST(Families, AutoTimesTheCostModelsChoice) {
+  const Case item{family_named("bf16"), {4, 8, 16}};
+  std::vector<Result> results;
+  run_cases({&item, 1}, {.device = Device::Cpu, .backend = "auto"},
+            {.result = [&](const Result& result) { results.push_back(result); }, .progress = [](const Progress&) {}});
+  ASSERT_EQ(results.size(), 1);
+  EXPECT_EQ(results[0].backend, "auto");
+  expect_only_rounding(results[0]);
+}
+
+#ifndef FUSEMM_CPU_ONLY
+// On an H100, cuBLASLt took 1.87, 1.31 and 0.79 times our time for these.
+TEST(Families, TheLibraryIsChosenOnlyWhereItIsSteady) {
+  const auto backend = [](const char* family, const Size& size) {
+    const Options options{
+        .target = "sm_90", .constants = family_named(family)->constants(), .use_tuning_records = false};
+    return explain(family_named(family)->graph(size), options).steps.back().backend;
+  };
+  EXPECT_EQ(backend("fp8_row", {769, 9216, 3072}), "native");
+  EXPECT_EQ(backend("bf16", {513, 2304, 9216}), "native");
+  EXPECT_EQ(backend("bf16", {2049, 2304, 9216}), "cublaslt");
+}
+#endif
+
 TEST(Families, AWrongResultIsAFailureWithoutAnErrorFigure) {
   Family wrong = *family_named("bf16");
   wrong.outputs = [](std::span<const Value> in, Purpose purpose) {

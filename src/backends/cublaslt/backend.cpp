@@ -17,8 +17,21 @@ plan::Slowdown slowdown_of(const Call& call) {
   // These two miss the kernels that were written for the card. The factors are guesses, where the rest were fitted.
   if (call.a.dtype == DType::S8 && !call.is_depth_major()) return {.memory = 2, .compute = 16};
   if (call.alignment() < 16) return {.memory = 2, .compute = 6};
+  const auto varies = [](const std::optional<Scale>& scale) { return scale && scale->mode != ScaleMode::Tensor; };
+  if (varies(call.a_scale) || varies(call.b_scale)) return {.memory = 1.35, .compute = 1.85};
   if (bits_of(call.a.dtype) == 8) return {.compute = call.is_fp8() && call.precision == Precision::Fast ? 1.31 : 1.41};
   return {};
+}
+
+/// With fewer tiles than SMs, an H100 took 0.85 to 1.66 times the estimate, and jumped from one M to the next. Where
+/// the tuned kernels are the rival, counting on a bad case keeps such cliffs out of the untuned choice.
+double caution_for(const Call& call, const plan::Request& request) {
+  constexpr int64_t kTile = 128;
+  const auto& matmul = std::get<plan::Matmul>(request.step.work);
+  const bool has_rival = request.target.is_hopper() && bits_of(call.a.dtype) <= 16 && call.alignment() >= 16;
+  const double tiles = static_cast<double>(matmul.batch) * static_cast<double>(ceil_div(matmul.m, kTile)) *
+                       static_cast<double>(ceil_div(matmul.n, kTile));
+  return has_rival && tiles < request.target.sm_count ? 1.5 : 1;
 }
 
 /// Where no kernel has the epilogue, a second one applies it to the stored result. An H100 did so for a residual, a
@@ -51,7 +64,7 @@ plan::Offer offer(const plan::Request& request) {
   if (auto reason = cuda::failure_of([&] { call = make_call(request); })) return plan::Offer::refuse(*reason);
 
   const int64_t scratch_bytes = plan::library_scratch_bytes(std::get<plan::Matmul>(request.step.work));
-  const double us = plan::library_time_us(request, slowdown_of(call));
+  const double us = plan::library_time_us(request, slowdown_of(call)) * caution_for(call, request);
   plan::Offer offer;
   for (int rank = 0; rank < kHeuristics; ++rank) {
     offer.candidates.push_back({.kernel = format("cublasLtMatmul {} heuristic={}", describe(call), rank),
