@@ -164,7 +164,7 @@ def test_settings_may_lie_in_their_own_file_and_differ_by_layer(tmp_path):
         ("gptq-v1", {"num_hidden_layers": 0}, r"model\.safetensors: .*layers\.0\..*num_hidden_layers"),
         ("gptq-v1", {"quant_method": "awq", "version": "gemm"}, r"model\.safetensors: .*q_proj\.qweight has the shape"),
         ("gptq-v1", {"quantization_config": None}, r"model\.safetensors: .*q_proj\.weight is missing"),
-        ("awq", {"hidden_size": "wide"}, r"config\.json gives no causal language model.*hidden_size"),
+        ("awq", {"hidden_size": "wide"}, r"config\.json gives no model.*hidden_size"),
         ("awq", {"version": "gemv"}, r'config\.json: quantization_config\.version is "gemv"'),
         ("fp8-block", {"weight_block_size": [32, 32]}, r"q_proj\.weight_scale_inv has the shape .*weight_block_size"),
         ("fp8-block", {"quantization_config": None}, r"model\.safetensors: .*q_proj\.weight is torch\.float8_e4m3fn"),

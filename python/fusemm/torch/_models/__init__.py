@@ -23,7 +23,7 @@ def from_pretrained(
     revision: str | None = None,
     progress: bool = True,
 ) -> Any:
-    """Loads a causal language model from a folder or the hub, as a transformers model that runs on fusemm.
+    """Loads a folder or a model on the hub, as the transformers class that it names, with layers that run on fusemm.
 
     A quantized checkpoint keeps its codes and scales. Any other is rounded to `scheme`, by default "fp8". `device` is
     the GPU if there is one, and `dtype`, that of activations, is the checkpoint's if it has 16 bits and else bfloat16.

@@ -112,6 +112,9 @@ class Checkpoint:
         for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
             if (file := self.folder / name).exists():
                 return Section({"quant_method": method} | Section.of_file(file).values, file)
+        # A model of which only a part was quantized has our layers, and a config that does not say so.
+        if any(key.endswith(".codes") and key.removesuffix("codes") + "format" in self for key in self._files):
+            return Section({"quant_method": "fusemm", "version": 1}, self.config.file)
         return None
 
     def _open_shards(self) -> None:

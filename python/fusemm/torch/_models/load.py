@@ -1,7 +1,7 @@
 """From a checkpoint to a transformers model that runs on fusemm."""
 
+import copy
 import re
-import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
-from . import leftovers, parallel, recognize, saved
+from . import architecture, leftovers, parallel, recognize, saved
 from .convert import Source, convert
 from .files import Checkpoint, Section
 from .formats import Reader, Saved, reader_for
@@ -90,25 +90,11 @@ class _CheckpointSource:
         return self._reader.read(self._layer(name), stored_name, rows, columns)
 
 
-def _skeleton(config: Any, dtype: torch.dtype) -> Any:
-    """Parameters take no memory. Buffers such as the rotary frequencies, which no checkpoint holds, are real."""
-    thread = threading.get_ident()
-    factory: Any = transformers.AutoModelForCausalLM
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
-        if parameter is None or parameter.is_meta or threading.get_ident() != thread:
-            return None
-        return nn.Parameter(parameter.to("meta"), requires_grad=False)
-
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-        return factory.from_config(config, dtype=dtype, trust_remote_code=False)
-
-
 def _renaming(model: Any, *, is_ours: bool) -> Callable[[str], str]:
     """From the checkpoint's keys to those of transformers' present classes."""
     renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
-    children = {name for name, _ in model.named_children()}
     own_keys = set(model.state_dict())
+    roots, base_roots = ({key.partition(".")[0] for key in part.state_dict()} for part in (model, model.base_model))
 
     def fits(key: str) -> bool:
         """Quantized tensors stand beside a layer's weight, or under the name of the experts' parameter."""
@@ -124,11 +110,11 @@ def _renaming(model: Any, *, is_ours: bool) -> Callable[[str], str]:
         # A pattern may match more than it is meant for.
         if (stored_key in own_keys and key not in own_keys) or (fits(stored_key) and not fits(key)):
             return stored_key
-        if key.partition(".")[0] in children:
+        if (root := key.partition(".")[0]) in roots:
             return key
         # The checkpoint is that of the base model, or of one that wraps this as its language model.
         prefix = f"{model.base_model_prefix}."
-        return key.removeprefix(prefix) if key.startswith(prefix) else prefix + key
+        return prefix + key if root in base_roots else key.removeprefix(prefix)
 
     return rename
 
@@ -164,11 +150,21 @@ def _check_none_is_quantized(model: Any, checkpoint: Checkpoint) -> None:
             )
 
 
+def _initial_value(model: Any, module: nn.Module, name: str) -> torch.Tensor:
+    """For what a class computes and so does not save, such as sinusoidal positions."""
+    if getattr(module, name).is_meta:
+        module = copy.deepcopy(module).to_empty(device="cpu")
+        model._init_weights(module)
+    value: torch.Tensor = getattr(module, name)
+    return value
+
+
 def _load_unquantized(model: Any, checkpoint: Checkpoint, device: torch.device) -> None:
     """Fills in all that `convert` left. Each tensor changes its type on the host, to spare the device's memory."""
     tensors = LayerTensors(checkpoint, "", torch.device("cpu"))
     exact = [*(model._keep_in_fp32_modules_strict or ())]
     exact += model._keep_in_fp32_modules or () if model.dtype == torch.float16 else ()
+    computed = [*model._keys_to_ignore_on_load_missing, *model._keys_to_ignore_on_save]
     places: dict[torch.Tensor, list[tuple[nn.Module, str, str]]] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
         for name, tensor in (module._parameters | module._buffers).items():
@@ -182,7 +178,8 @@ def _load_unquantized(model: Any, checkpoint: Checkpoint, device: torch.device) 
 
     for like, tied in places.items():
         first = next((key for _, _, key in tied if key in checkpoint), tied[0][2])
-        value = read(first, like)
+        is_computed = first not in checkpoint and any(re.search(pattern, first) for pattern in computed)
+        value = _initial_value(model, *tied[0][:2]) if is_computed else read(first, like)
         for module, name, key in tied:
             # As in transformers, tensors that differ are not tied, whatever the config says.
             differs = key != first and key in checkpoint and not torch.equal(checkpoint[key], checkpoint[first])
@@ -213,14 +210,10 @@ def load(
     if quantization is not None and scheme is not None:
         raise quantization.error("quant_method", f"scheme={scheme!r} is for checkpoints that are not quantized")
 
-    try:
-        config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        config.name_or_path = checkpoint.name
-        model = _skeleton(config, dtype or (torch.float16 if config.dtype == torch.float16 else torch.bfloat16))
-    except Exception as error:  # Bad values surface as whatever they break in a model's constructor.
-        cause = " ".join(str(error).split("\nModel type should be")[0].split())
-        raise ValueError(f"{checkpoint.config.file} gives no causal language model in transformers: {cause}") from error
-    generation_config = _generation_config(checkpoint)
+    model = architecture.skeleton(checkpoint.config, dtype)
+    model.name_or_path = model.config.name_or_path = checkpoint.name
+    if model.can_generate():
+        model.generation_config = _generation_config(checkpoint)
     checkpoint.rename(_renaming(model, is_ours=isinstance(reader, Saved)))
     leftovers.check_depth(model, checkpoint)
     leftovers.scale_activations(model, checkpoint)
@@ -228,7 +221,8 @@ def load(
 
     source: Source
     if reader is None:
-        source = Quantizer(model, scheme or "fp8", (), partial(_read_finite, LayerTensors(checkpoint, "", target)))
+        values = partial(_read_finite, LayerTensors(checkpoint, "", target))
+        source = Quantizer(model, scheme or "fp8", architecture.tower_layers(model), values)
     else:
         source = _CheckpointSource(checkpoint, reader, target)
     convert(model, source, progress=progress, after=after)
@@ -238,5 +232,4 @@ def load(
         _check_none_is_quantized(model, checkpoint)
     _load_unquantized(model, checkpoint, target)
     leftovers.check_unread(model, checkpoint)
-    model.generation_config = generation_config
     return model.to(target)
