@@ -1,7 +1,9 @@
 #include <CLI/CLI.hpp>
+#include <filesystem>
 
 #include "cli/commands.h"
 #include "cli/terminal.h"
+#include "fusemm/tune.h"
 #include "support/text.h"
 
 namespace fusemm::cli {
@@ -100,6 +102,17 @@ void add_bench(CLI::App& command, Arguments& a) {
   command.add_flag("--all", a.all, "With --tune, write every candidate")->needs(tune);
 }
 
+void refuse_to_overwrite_inputs(const Arguments& a) {
+  for (const std::string& output : {a.output, a.csv}) {
+    for (const std::string& input : {a.program, a.inputs, a.suite, tuning_file()}) {
+      std::error_code missing;
+      // A terminal or a socket may well be both.
+      if (std::filesystem::is_regular_file(output, missing) && std::filesystem::equivalent(output, input, missing))
+        fail("writing {} would destroy the input {}; name another file", output, input);
+    }
+  }
+}
+
 struct Command {
   const char* name;
   const char* help;
@@ -144,6 +157,7 @@ std::optional<Arguments> parse_arguments(int count, const char* const* words) {
   }
   if (arguments.command == nullptr) fail("give a command: {} (see fusemm --help)", join(names));
   if (arguments.options.backend == "cpu" && arguments.command == bench_command) arguments.options.device = Device::Cpu;
+  refuse_to_overwrite_inputs(arguments);
   return arguments;
 }
 

@@ -1,6 +1,7 @@
 #include <sys/stat.h>
 
 #include <array>
+#include <filesystem>
 
 #include "cuda/device.h"
 #include "cuda/info.h"
@@ -97,6 +98,20 @@ TEST_F(RunCommand, ReadsAndWritesTensorFiles) {
   const std::map<std::string, Tensor> expected{{"out0", tensor({F32, {1, 2}}, {24, -1})}};
   EXPECT_TRUE(load_tensors(path("result")) == expected);
   EXPECT_EQ(succeeds("run p.hlo --inputs in --output /dev/stdout --check"), read("result"));
+}
+
+TEST_F(Usage, NoOutputReplacesAnInput) {
+  write("p.hlo", layer(1, 2, 2));
+  write("in", "tensors");
+  write("suite.csv", "family,case\nbf16,1x8x8\n");
+  std::filesystem::create_symlink("p.hlo", path("link"));
+  EXPECT_THAT(fails("run p.hlo --output ./p.hlo"), Mentions("./p.hlo", "destroy the input p.hlo"));
+  EXPECT_THAT(fails("run p.hlo --output link"), HasSubstr("destroy the input p.hlo"));
+  EXPECT_THAT(fails("run p.hlo --inputs in --output in"), HasSubstr("destroy the input in"));
+  EXPECT_THAT(fails("bench p.hlo --device cpu --csv p.hlo"), HasSubstr("destroy the input p.hlo"));
+  EXPECT_THAT(fails("bench --suite suite.csv --device cpu --csv suite.csv"), HasSubstr("destroy the input suite.csv"));
+  EXPECT_EQ(read("p.hlo"), layer(1, 2, 2));
+  EXPECT_EQ(read("in"), "tensors");
 }
 
 TEST_F(RunCommand, EmptySizesRun) {
