@@ -31,8 +31,19 @@ constexpr double kLarge = 1e9;
 Value arc_sine(const Value& x) { return atan2(x, sqrt((1 - x) * (1 + x))); }
 Value arc_cosine(const Value& x) { return atan2(sqrt((1 - x) * (1 + x)), x); }
 Value arc_tangent(const Value& x) { return atan2(x, 1); }
-Value hyperbolic_sine(const Value& x) { return (expm1(x) - expm1(-x)) * 0.5; }
-Value hyperbolic_cosine(const Value& x) { return (exp(x) + exp(-x)) * 0.5; }
+
+// exp(x) overflows before its half does, so that is taken as a product of two roots.
+Value half_exponential(const Value& x) {
+  const Value root = exp(x * 0.5);
+  return root * 0.5 * root;
+}
+
+Value hyperbolic_cosine(const Value& x) { return half_exponential(x) + half_exponential(-x); }
+
+Value hyperbolic_sine(const Value& x) {
+  return select(abs(x) < 1, (expm1(x) - expm1(-x)) * 0.5, half_exponential(x) - half_exponential(-x));
+}
+
 Value area_tangent(const Value& x) { return (log1p(x) - log1p(-x)) * 0.5; }
 
 Value area_sine(const Value& x) {

@@ -94,6 +94,15 @@ TEST(Hlo, BitcastReadsMemory) {
       (Results{{0, 3, 1, 4, 2, 33}, {0, 4, 3, 2, 1, 33}, {0, 0, 3, 0, 1, 0, 4, 0, 2, 0, 1, 2}, {0, 3, 1, 4, 2, 33}}));
 }
 
+TEST(Hlo, HyperbolicFunctionsOverflowOnlyWhereTheirValuesDo) {
+  for (const double x : {-89.25, -1.0, 1e-20, 0.875, 20.0, 89.0}) {
+    const Results y = results_of(entry(format("x = f32[] constant({}) s = sinh(x) c = cosh(x) y = tuple(s, c)", x)));
+    EXPECT_NEAR(y[0][0] / std::sinh(x), 1, 4e-7) << x;
+    EXPECT_NEAR(y[1][0] / std::cosh(x), 1, 4e-7) << x;
+  }
+  EXPECT_EQ(results_of(entry("x = f32[] constant(-89.5) y = sinh(x)"))[0][0], -INFINITY);
+}
+
 TEST(Hlo, ExpandsWhatTheGraphLacks) {
   const std::vector<std::pair<std::string, double>> wanted = {{"asin", std::asin(0.5)},   {"acos", std::acos(0.5)},
                                                               {"sinh", std::sinh(0.5)},   {"cosh", std::cosh(0.5)},
