@@ -126,7 +126,7 @@ TEST(Recognize, RepeatedHeads) {
 }
 
 TEST(Recognize, Masks) {
-  const auto bias = [](Layer& l) { return select(l.visible, full_like(convert(l.visible, F32), 0), -1e9); };
+  const auto bias = [](Layer& l) { return select(l.visible, full_like(convert(l.visible, F32), 0), -INFINITY); };
   expect_each(
       {{"mirrored", [](Layer& l) { l.visible = l.position + 1 > l.key; }},
        {"negated", [](Layer& l) { l.visible = ~(l.key - l.position >= 1); }},
@@ -135,10 +135,8 @@ TEST(Recognize, Masks) {
        {"static", [](Layer& l) { l.visible = l.key < l.token + 30; }},
        {"window", [](Layer& l) { l.visible = ~((l.key > l.position) | (l.position - l.key >= 5)); }},
        {"window from 0", [](Layer& l) { l.visible = l.visible & (l.key >= maximum(l.position - 20, 0)); }},
-       {"hidden", [](Layer& l) { l.mask = [&](const Value& s) { return select(l.key > l.position, -1e30, s); }; }},
+       {"hidden", [](Layer& l) { l.mask = [&](const Value& s) { return select(l.key > l.position, -INFINITY, s); }; }},
        {"added", [&](Layer& l) { l.mask = [&](const Value& s) { return bias(l) + s; }; }},
-       {"arithmetic",
-        [](Layer& l) { l.mask = [&](const Value& s) { return s - (1 - convert(l.visible, F32)) * 1e4; }; }},
        {"before the scale", [](Layer& l) { std::swap(l.mask, l.scale); }},
        {"of the exponentials",
         [](Layer& l) {
@@ -150,6 +148,31 @@ TEST(Recognize, Masks) {
   expect_each(unmasked, "attention");
   expect_each(unmasked, "map attention map", 3);  // Tokens that see the same keys become heads.
   expect_each({{"lengths to compute", [](Layer& l) { l.visible = l.key <= l.length; }}}, "map attention");
+}
+
+TEST(Recognize, AFiniteMaskThatHidesEveryKeyAveragesTheValues) {
+  const auto with_empty_requests = [](const std::function<Value(Layer&, const Value&)>& mask) {
+    return [=](Layer& l) {
+      for (const auto& [request, length] : {std::pair{0, 0}, {2, -3}}) l.inputs.at(3).set(request, length);
+      l.mask = [=, &l](const Value& s) { return mask(l, s); };
+    };
+  };
+  const Edits edits{
+      {"selected", with_empty_requests([](Layer& l, const Value& s) { return select(l.visible, s, -1e30); })},
+      {"arithmetic",
+       with_empty_requests([](Layer& l, const Value& s) { return s - (1 - convert(l.visible, F32)) * 3e38; })}};
+  expect_each(edits, testing::EndsWith("map attention"));
+  expect_each(edits, kStays, 3);
+  expect_each({{"window", with_empty_requests([](Layer& l, const Value& s) {
+                  return select(l.visible & (l.key > l.position - 5), s, -1e30);
+                })},
+               {"two masks", with_empty_requests([](Layer& l, const Value& s) {
+                  return select(l.visible, select(l.key < l.length + 2, s, -1e32), -1e30);
+                })}},
+              kStays);
+  expect_each(
+      {{"static", [](Layer& l) { l.mask = [&](const Value& s) { return select(l.key < l.token + 30, s, -1e30); }; }}},
+      "attention", 3);
 }
 
 TEST(Recognize, OtherMasksStay) {
@@ -164,6 +187,7 @@ TEST(Recognize, OtherMasksStay) {
        {"a length to a token", [](Layer& l) { l.visible = l.key < l.input({S32, {3, 1, 1}}, 1, kKeys); }},
        {"past the cache", [](Layer& l) { l.visible = l.key < l.token + (kKeys - 1); }},
        {"a mild penalty", [](Layer& l) { l.mask = [&](const Value& s) { return select(l.visible, s, -3); }; }},
+       {"a heavy penalty", [](Layer& l) { l.mask = [&](const Value& s) { return select(l.visible, s, -1e9); }; }},
        {"a bias", [](Layer& l) { l.scale = [&](const Value& s) { return s * 0.125 + l.new_scale({kKeys}); }; }},
        {"under the cap", [](Layer& l) { l.softmax = [](const Value& s) { return normalized(exp(2 * tanh(s))); }; }},
        {"only after the sum",

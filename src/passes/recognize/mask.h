@@ -19,6 +19,8 @@ struct Affine {
 struct Mask {
   int64_t keys = 0;
   std::optional<Affine> begin, end;
+  int predicates = 0;      ///< How many separate masks it is made of.
+  bool is_finite = false;  ///< Whether one of them hides keys with a finite score, and not with -inf.
 
   /// Keeps only the keys at which a predicate is `wanted`. False if those are no such range.
   bool require(Tracer& tracer, const Place& predicate, bool wanted);

@@ -95,6 +95,7 @@ class Writer {
       operands.value_factors.push_back(filled({DType::F32, {requests, kv_heads}}, number));
     }
     if (spelling_.mask.end) operands.lengths = lengths(*roles);
+    if (spelling_.mask.is_finite && !always_sees_a_key(*roles)) average_where_no_key_is_seen(*roles, operands);
     if (paging) {
       const Digits entries =
           joined({roles->request, {{.variable = kKey, .divisor = paging->page_size, .extent = capacity}}});
@@ -102,6 +103,24 @@ class Writer {
           as_s32(view(paging->table, entries, {requests, capacity / paging->page_size}), paging->pages);
     }
     return finish(operands, roles->window, points);
+  }
+
+  bool always_sees_a_key(const Roles& roles) const {
+    const std::optional<Affine>& end = spelling_.mask.end;
+    return !end || (end->terms.empty() && end->fixed.least() >= 1 &&
+                    (roles.window == 0 || end->fixed.most() <= spelling_.extent[kKey]));
+  }
+
+  // A finite mask that hides every key makes all scores equal, where -inf makes them NaN. So such a request sees its
+  // whole cache, with scores of 0. That cannot be said of a single token among several, or of a window past the end.
+  void average_where_no_key_is_seen(const Roles& roles, ir::AttentionOperands<NodeId>& operands) {
+    has_failed_ |= spelling_.mask.predicates != 1 || !roles.token.empty() || roles.window != 0;
+    const TensorType type = target_[*operands.lengths].type;
+    const NodeId has_keys = add(Op::Greater, {*operands.lengths, filled(type, int64_t{0})});
+    operands.lengths = add(Op::Select, {has_keys, *operands.lengths, filled(type, spelling_.extent[kKey])});
+    const TensorType factor{DType::F32, {type.shape[0], count_of(roles.kv_head)}};
+    operands.score_factors.push_back(
+        add(Op::Broadcast, {add(Op::Convert, {has_keys}, {DType::F32})}, factor, ir::DimensionAttributes{{0}}));
   }
 
   std::optional<NodeId> finish(const ir::AttentionOperands<NodeId>& operands, int64_t window, const Digits& points) {

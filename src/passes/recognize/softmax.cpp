@@ -1,6 +1,7 @@
 #include "passes/recognize/softmax.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "ir/layout.h"
 #include "passes/traits.h"
@@ -10,9 +11,14 @@ namespace {
 
 using ir::Op;
 
-// A score at or below this stands for -inf. It is the least extreme of the numbers that models mask with, -1e4, as bf16
-// has it.
-constexpr double kHidden = -9984;
+// Beside a score this low, any other is lost in the rounding and none is lower. A milder one, such as -1e4 or -1e9, is
+// only a penalty: the scores of the visible keys may fall below it.
+constexpr double kHidden = -1e29;
+
+bool add_predicate(Tracer& tracer, Mask& mask, const Place& predicate, bool wanted) {
+  ++mask.predicates;
+  return mask.require(tracer, predicate, wanted);
+}
 
 // Of select(condition, x, number) or select(condition, number, x): the side of x, if `hides` the number.
 template <class Hides>
@@ -30,12 +36,16 @@ template <class Hides>
 bool require_neutral(Tracer& tracer, Mask& mask, const Switch& value, double neutral, Hides hides) {
   const bool wanted = ir::to_double(value.yes) == neutral;
   return value.condition && ir::to_double(wanted ? value.yes : value.no) == neutral &&
-         hides(ir::to_double(wanted ? value.no : value.yes)) && mask.require(tracer, *value.condition, wanted);
+         hides(ir::to_double(wanted ? value.no : value.yes)) && add_predicate(tracer, mask, *value.condition, wanted);
 }
 
 // Adds `gain` times the element to the exponent.
 bool add_to_exponent(Tracer& tracer, Exponentials& sum, const Place& start, double gain) {
-  const auto hides = [&](double number) { return number * gain <= kHidden; };
+  const auto hides = [&](double number) {
+    if (!(number * gain <= kHidden)) return false;
+    sum.mask.is_finite |= std::isfinite(number);
+    return true;
+  };
   const auto bias = tracer.as_switch(start);
   if (bias && bias->condition) return require_neutral(tracer, sum.mask, *bias, 0, hides);
   if (bias && hides(ir::to_double(bias->yes))) return false;
@@ -55,7 +65,7 @@ bool add_to_exponent(Tracer& tracer, Exponentials& sum, const Place& start, doub
         return add(1, *left);
     }
     if (const auto side = visible_side(tracer, place, hides)) {
-      return sum.mask.require(tracer, tracer.operand(place, 0), *side == 1) && add(*side, 1);
+      return add_predicate(tracer, sum.mask, tracer.operand(place, 0), *side == 1) && add(*side, 1);
     }
   }
   if (!place.varies_with(kKey)) {
@@ -83,7 +93,7 @@ bool multiply(Tracer& tracer, Weights& weights, const Place& start) {
     if (const auto value = tracer.as_switch(place))
       return require_neutral(tracer, exponentials.mask, *value, 1, is_zero);
     if (const auto side = visible_side(tracer, place, is_zero)) {
-      return exponentials.mask.require(tracer, tracer.operand(place, 0), *side == 1) &&
+      return add_predicate(tracer, exponentials.mask, tracer.operand(place, 0), *side == 1) &&
              multiply(tracer, weights, tracer.operand(place, *side));
     }
     return tracer.op_of(place) == Op::Exp && add_to_exponent(tracer, exponentials, tracer.operand(place, 0), 1);
