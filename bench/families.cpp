@@ -14,6 +14,7 @@ using enum DType;
 using Values = std::span<const Value>;
 
 constexpr double kInt4Deviation = 4.6;
+constexpr double kInt8Deviation = 74;
 constexpr double kLargestE4M3 = 448;
 constexpr int64_t kGroup = 128;
 
@@ -55,6 +56,16 @@ std::vector<Input> fp8_tensor_inputs(const Size& size) {
 
 std::vector<Input> fp8_row_inputs(const Size& size) {
   return {activations(E4M3, size), weights(E4M3, size), token_scales(size),
+          scales("sw", {F32, {size.n}}, Rows::Channels, fp8_weight_scale(size))};
+}
+
+std::vector<Input> int8_row_inputs(const Size& size) {
+  return {activations(S8, size), weights(S8, size), scales("sx", {F32, {size.m, 1}}, Rows::Tokens, 1 / kInt8Deviation),
+          scales("sw", {F32, {size.n}}, Rows::Channels, 1 / (kInt8Deviation * std::sqrt(size.k)))};
+}
+
+std::vector<Input> w8a16_fp8_inputs(const Size& size) {
+  return {activations(BF16, size), weights(E4M3, size),
           scales("sw", {F32, {size.n}}, Rows::Channels, fp8_weight_scale(size))};
 }
 
@@ -154,6 +165,14 @@ std::vector<Value> scaled(Values in, Purpose purpose) {
   return {convert(product(in[0], in[1], F32, kPrecision) * in[2] * in[3], rounded(BF16, purpose))};
 }
 
+std::vector<Value> int8_row(Values in, Purpose purpose) {
+  return {convert(convert(product(in[0], in[1], S32), F32) * in[2] * in[3], rounded(BF16, purpose))};
+}
+
+std::vector<Value> w8a16_fp8(Values in, Purpose purpose) {
+  return {convert(product(in[0], convert(in[1], BF16), F32) * in[2], rounded(BF16, purpose))};
+}
+
 std::vector<Value> relu_requantize(Values in, Purpose purpose) {
   const Value y = maximum(product(in[0], in[1], F32, Precision::Fast) * in[2] * in[3] + convert(in[4], F32), 0);
   return {convert(clamp(y * in[5], -kLargestE4M3, kLargestE4M3), rounded(E4M3, purpose)), reduce_max(abs(y), {0, 1})};
@@ -246,6 +265,8 @@ constexpr std::array kFamilies{
     Family{"fp8_tensor_fast", fp8_tensor_inputs, scaled<Precision::Fast>},
     Family{"fp8_row", fp8_row_inputs, scaled<Precision::Precise>},
     Family{"fp8_relu_requant", requantize_inputs, relu_requantize, 7e-2},
+    Family{"int8_row", int8_row_inputs, int8_row},
+    Family{"w8a16_fp8", w8a16_fp8_inputs, w8a16_fp8},
     Family{"w4a16", w4a16_inputs<BF16>, w4a16},
     Family{.name = "w4a16_f16", .inputs = w4a16_inputs<F16>, .outputs = w4a16, .sibling = "w4a16"},
     Family{.name = "w4a16_zero", .inputs = w4a16_zero_inputs, .outputs = w4a16, .sibling = "w4a16"},
@@ -258,6 +279,7 @@ constexpr std::array kFamilies{
     grouped("bf16_grouped", grouped_inputs<bf16_inputs>, bf16_grouped),
     decode<BF16>("decode_bf16"),
     decode<E4M3>("decode_fp8"),
+    decode<BF16>("decode_mqa_bf16"),
     decode<BF16, CacheLayout::NHD>("decode_bf16_nhd"),
     decode<BF16, CacheLayout::HND, Lengths::Ragged>("decode_bf16_ragged"),
 };

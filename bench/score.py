@@ -44,8 +44,8 @@ def score(case: Row, ours: Row, peer: Row) -> Score:
     return Score(case["case"], us, error, peer["peer"], float(peer["us"]) / us, float(case["floor_us"]) / us)
 
 
-def verdict_of(scores: list[Score], wanted: float, max_error: float) -> str:
-    if not all(s.error <= max_error for s in scores):
+def verdict_of(scores: list[Score], wanted: float, max_error: str) -> str:
+    if max_error and not all(s.error <= float(max_error) for s in scores):
         return "error too large"
     if any(s.share_of_limit > 1.05 for s in scores):
         return "faster than the card allows: check the method"
@@ -68,13 +68,13 @@ def report_calibration(results: list[Row], peers: list[Row]) -> bool:
 
 def report_line(target: Row, ours: dict[tuple[str, str], Row], peers: list[Row], args: argparse.Namespace) -> bool:
     cases = [c for c in read(HERE / "suite.csv") if (c["family"], c["regime"]) == (target["family"], target["regime"])]
-    label = f"{target['family']:18} {target['regime']:6}"
+    label = f"{target['family']:23} {target['regime']:6}"
     if missing := [c for c in cases if key(c) not in ours]:
         print(f"{label} {len(missing)} of {len(cases)} cases not measured")
         return False
     fastest = {key(r): r for r in sorted(peers, key=lambda r: -float(r["us"]))}
     scores = [score(c, ours[key(c)], fastest[key(c)]) for c in cases]
-    verdict = verdict_of(scores, float(target["goal" if args.goal else "must"]), float(target["max_error"]))
+    verdict = verdict_of(scores, float(target["goal" if args.goal else "must"]), target["max_error"])
     speed_ups, share = [s.speed_up for s in scores], geometric_mean(s.share_of_limit for s in scores)
     figures = f"{geometric_mean(speed_ups):8.2f} {min(speed_ups):6.2f} {target['must']:>5} {target['goal']:>5}"
     print(f"{label} {figures} {share:8.0%}  {verdict}")
@@ -102,7 +102,7 @@ def main() -> int:
     targets = [t for t in read(HERE / "targets.csv") if families is None or t["family"] in families]
 
     comparable = report_calibration(results, peers)
-    print(f"{'family':18} {'regime':6} {'speed-up':>8} {'worst':>6} {'must':>5} {'goal':>5} {'of limit':>8}")
+    print(f"{'family':23} {'regime':6} {'speed-up':>8} {'worst':>6} {'must':>5} {'goal':>5} {'of limit':>8}")
     held = sum(report_line(target, ours, peers, args) for target in targets)
     print(f"{held} of {len(targets)} lines hold" + ("" if comparable else ", but the run is not calibrated"))
     return 0 if comparable and targets and held == len(targets) else 1

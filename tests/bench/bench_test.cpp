@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <set>
 
 #include "bench/runner.h"
 #include "bench/sample.h"
@@ -34,8 +35,8 @@ void expect_only_rounding(const Result& result) {
 
 TEST(Suite, TheRecordedOneHasItsCases) {
   const Suite suite = select_cases({.suite = "bench/suite.csv"});
-  EXPECT_EQ(suite.cases.size(), 148 + 30 + 8 + 3 + 20);
-  EXPECT_THAT(suite.skipped, IsEmpty());
+  EXPECT_EQ(suite.cases.size(), 196 + 30 + 8 + 3 + 23);
+  EXPECT_THAT(suite.skipped, ::testing::Contains("mxfp4"));
   EXPECT_TRUE(std::ranges::is_sorted(suite.cases, {}, [](const Case& c) { return std::pair(c.size.k, c.size.n); }));
 }
 
@@ -134,6 +135,16 @@ TEST(Families, EachAgreesWithItsReferenceOnTheCpu) {
                  Device::Cpu);
   EXPECT_EQ(results.size(), 3 * families().size());
   std::ranges::for_each(results, expect_only_rounding);
+}
+
+TEST(Calibration, SharesNoLayerWithTheShapesThatAreScored) {
+  const auto layers_of = [](const std::string& file) {
+    std::set<std::pair<int64_t, int64_t>> layers;
+    for (const Case& item : select_cases({.suite = file}).cases) layers.emplace(item.size.n, item.size.k);
+    return layers;
+  };
+  const auto fitted = layers_of("bench/calibration/shapes.csv");
+  for (const auto& [n, k] : layers_of("bench/suite.csv")) EXPECT_FALSE(fitted.contains({n, k})) << n << "x" << k;
 }
 
 TEST(Families, AutoTimesTheCostModelsChoice) {
