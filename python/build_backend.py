@@ -1,4 +1,4 @@
-"""scikit-build-core, with CUDA's headers from NVIDIA's packages on a machine that has no toolkit."""
+"""scikit-build-core, with CUDA's headers from NVIDIA's packages on a machine that has no recent toolkit."""
 
 import importlib.util
 import os
@@ -22,11 +22,15 @@ _HEADER_PACKAGES = [
 ]
 
 
+def _has_recent_headers(toolkit: str) -> bool:
+    """Those of CUDA 12.4 or later, which have green contexts."""
+    driver, nvrtc = Path(toolkit, "include/cuda.h"), Path(toolkit, "include/nvrtc.h")
+    return nvrtc.exists() and driver.exists() and b"cuCtxGetDevResource" in driver.read_bytes()
+
+
 def _needs_headers() -> bool:
     toolkits = filter(None, [os.environ.get("CUDA_HOME"), "/usr/local/cuda", "/usr/local", "/usr"])
-    return os.environ.get("FUSEMM_CUDA") != "OFF" and not any(
-        Path(root, "include/nvrtc.h").exists() for root in toolkits
-    )
+    return os.environ.get("FUSEMM_CUDA") != "OFF" and not any(map(_has_recent_headers, toolkits))
 
 
 def _show_headers_to_cmake() -> None:

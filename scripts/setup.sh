@@ -5,13 +5,13 @@ cd "$(dirname "$0")/.."
 
 has() { command -v "$1" >/dev/null; }
 
+# has_header FILE [TEXT]
 has_header() {
-  local folder
-  for folder in /usr/include /usr/local/include "${CUDA_HOME:-/usr/local/cuda}/include"; do
-    [ -e "$folder/$1" ] && return
-  done
-  return 1
+  grep -qs "${2:-}" {/usr/include,/usr/local/include,"${CUDA_HOME:-/usr/local/cuda}/include"}/"$1"
 }
+
+# CUDA 12.4 or later, which has green contexts.
+has_toolkit() { has_header nvrtc.h && has_header cuda.h cuCtxGetDevResource; }
 
 apt_install() {
   local as_root=(env DEBIAN_FRONTEND=noninteractive)
@@ -60,7 +60,7 @@ set_up_build() {
   require "${libraries[@]}" || echo "setup: CMake will try to fetch them" >&2
 
   # A GPU with only its driver: NVIDIA's Python packages hold the headers and libraries.
-  if ! has_header nvrtc.h && nvidia-smi -L >/dev/null 2>&1; then
+  if ! has_toolkit && nvidia-smi -L >/dev/null 2>&1; then
     install_groups cuda || echo "setup: there is a GPU but no CUDA toolkit; the build will be CPU-only" >&2
   fi
 }
@@ -68,13 +68,20 @@ set_up_build() {
 # PyTorch brings some of CUDA's headers. Without a toolkit the build would find those, and so needs the rest.
 set_up_python() {
   local groups=("$1")
-  has_header nvrtc.h || groups+=(cuda)
+  has_toolkit || groups+=(cuda)
   python3 -c 'import os, sysconfig; exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' ||
     require python3-dev
   install_groups "${groups[@]}"
 }
 
-set_up_test() { set_up_python test; }
+# The tests compile kernels with the oldest and the newest NVRTC that fusemm accepts, beside the usual one.
+set_up_test() {
+  set_up_python test
+  local age
+  for age in oldest newest; do
+    .venv/bin/uv pip install -q --system-certs --python .venv/bin/python --target ".venv/nvrtc/$age" --group "nvrtc-$age"
+  done
+}
 
 set_up_lint() {
   local tools=()

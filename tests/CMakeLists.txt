@@ -28,9 +28,18 @@ foreach(folder IN LISTS folders)
 endforeach()
 
 target_link_libraries(bench_test PRIVATE fusemm_bench)
+target_link_libraries(nvrtc_test PRIVATE fusemm_bench)
 target_sources(stress_test PRIVATE attention/problems.cpp experts/products.cpp hopper/layers.cpp)
 target_compile_definitions(cli_test PRIVATE FUSEMM_COMMAND="$<TARGET_FILE:fusemm_cli>")
 add_dependencies(cli_test fusemm_cli)
+
+# scripts/setup.sh installs the oldest and the newest NVRTC that fusemm accepts.
+file(GLOB other_nvrtcs CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/.venv/nvrtc/*/nvidia/*/lib)
+foreach(folder IN LISTS other_nvrtcs)
+  string(REGEX REPLACE ".*/nvrtc/([a-z]+)/nvidia/.*" "nvrtc_\\1" name ${folder})
+  add_test(NAME ${name} COMMAND nvrtc_test)
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "FUSEMM_LIBRARY_PATH=${folder};FUSEMM_TEST_NVRTC=${folder}")
+endforeach()
 
 foreach(example IN ITEMS fp8_mlp expert_layer int4_linear paged_attention)
   add_executable(${example} ${PROJECT_SOURCE_DIR}/examples/${example}.cpp)

@@ -37,6 +37,9 @@ struct Options {
   bool strict = false;
   /// Let a kernel start while the one before it ends.
   bool overlap = true;
+  /// Let that also happen between a run and the kernels before and after it. Turn it off where those may write the
+  /// packed weights, or may read a result before their dependent-launch wait.
+  bool overlap_neighbours = true;
   /// Prefer the kernels that `tune` has recorded to the cost model's.
   bool use_tuning_records = true;
 };

@@ -9,6 +9,7 @@
 #include <unordered_map>
 
 #include "bindings.h"
+#include "cuda/context.h"
 #include "cuda/device.h"
 #include "launch.h"
 #include "tensors.h"
@@ -25,8 +26,6 @@ struct Call {
   std::optional<int> packed;
   std::vector<nb::object> make_results;
   nb::object make_workspace;  ///< None if the framework need not give one.
-  std::optional<int> cuda_device;
-  Context context{program.device()};
 };
 
 /// Keeps the calls that were used last. The GIL guards it.
@@ -41,19 +40,25 @@ class Dispatcher {
     signature.addresses.reserve(arguments.size());
     for (const nb::handle argument : arguments) framework_.add(argument, signature);
 
+    // A program is planned for the SMs of the context in which the caller's stream runs.
+    void* const stream = signature.cuda_device ? framework_.current_stream(*signature.cuda_device) : nullptr;
+    const cuda::Context context = signature.cuda_device ? cuda::context_of(stream, *signature.cuda_device) : nullptr;
+    if (context != nullptr) signature.key += std::to_string(cuda::id_of(context));
+    const cuda::ContextScope scope(context);
+
     if (const auto found = by_key_.find(signature.key); found != by_key_.end()) {
       recent_.splice(recent_.begin(), recent_, found->second);
       // Another thread may drop the entry while this one runs.
       const std::shared_ptr<const Call> call = found->second->call;
-      return run(*call, signature.addresses);
+      return run(*call, signature.addresses, stream);
     }
     nb::object prepared = prepare_(*arguments);
     if (!nb::isinstance<Call>(prepared)) return prepared;
     if (!signature.is_complete)
       throw nb::type_error("a tensor among the arguments has no memory that DLPack can describe");
     const auto call = std::make_shared<const Call>(nb::cast<const Call&>(prepared));
-    remember(signature, call);
-    return run(*call, signature.addresses);
+    remember(signature, call, stream);
+    return run(*call, signature.addresses, stream);
   }
 
  private:
@@ -63,10 +68,9 @@ class Dispatcher {
     std::shared_ptr<const Call> call;
   };
 
-  void remember(const Signature& signature, const std::shared_ptr<const Call>& call) {
+  void remember(const Signature& signature, const std::shared_ptr<const Call>& call, void* stream) {
     // Dropping a program frees device memory, which is not for the middle of a capture.
-    const bool may_drop = recent_.size() >= capacity_ &&
-                          !(call->cuda_device && cuda::is_capturing(framework_.current_stream(*call->cuda_device)));
+    const bool may_drop = recent_.size() >= capacity_ && !(signature.cuda_device && cuda::is_capturing(stream));
     if (by_key_.contains(signature.key)) return;
     Entry& entry = recent_.emplace_front(Entry{.key = signature.key, .call = call});
     for (const nb::handle object : signature.identities) entry.identities.push_back(nb::borrow(object));
@@ -78,7 +82,7 @@ class Dispatcher {
     }
   }
 
-  nb::object run(const Call& call, const std::vector<void*>& addresses) const {
+  nb::object run(const Call& call, const std::vector<void*>& addresses, void* stream) const {
     const auto address_at = [&](std::optional<int> position) { return position ? addresses.at(*position) : nullptr; };
     std::vector<void*> inputs(call.inputs.size());
     std::ranges::transform(call.inputs, inputs.begin(), address_at);
@@ -91,10 +95,9 @@ class Dispatcher {
     }
     const nb::object workspace = call.make_workspace.is_none() ? nb::object() : call.make_workspace();
     void* const workspace_address = workspace.is_valid() ? framework_.address_of(workspace) : nullptr;
-    void* const stream = call.cuda_device ? framework_.current_stream(*call.cuda_device) : nullptr;
     {
       const nb::gil_scoped_release released;
-      call.context.launch(call.program, inputs, outputs, address_at(call.packed), workspace_address, stream);
+      launch(call.program, inputs, outputs, address_at(call.packed), workspace_address, stream);
     }
     return results;
   }
@@ -114,10 +117,9 @@ void bind_dispatcher(nb::module_& module) {
            "describe"_a, "stream_of"_a)
       .def("are_plain", &Framework::are_plain);
   nb::class_<Call>(module, "Call")
-      .def(nb::init<Program, std::vector<std::optional<int>>, std::optional<int>, std::vector<nb::object>, nb::object,
-                    std::optional<int>>(),
-           "program"_a, "inputs"_a, "packed"_a.none(), "make_results"_a, "make_workspace"_a.none(),
-           "cuda_device"_a.none());
+      .def(
+          nb::init<Program, std::vector<std::optional<int>>, std::optional<int>, std::vector<nb::object>, nb::object>(),
+          "program"_a, "inputs"_a, "packed"_a.none(), "make_results"_a, "make_workspace"_a.none());
   nb::class_<Dispatcher>(module, "Dispatcher")
       .def(nb::init<Framework, nb::object, std::size_t>(), "framework"_a, "prepare"_a, "capacity"_a)
       .def("__call__", &Dispatcher::operator());

@@ -46,19 +46,4 @@ void launch(const Program& program, std::span<const void* const> inputs, std::sp
   program.run(inputs, outputs, own.context(nullptr, program.adopt(packed)));
 }
 
-Context::Context([[maybe_unused]] Device device) {
-#ifndef FUSEMM_CPU_ONLY
-  if (device == Device::Cuda) context_ = cuda::current_context();
-#endif
-}
-
-void Context::launch(const Program& program, std::span<const void* const> inputs, std::span<void* const> outputs,
-                     const void* packed, void* workspace, void* stream) const {
-#ifndef FUSEMM_CPU_ONLY
-  std::optional<cuda::ContextScope> scope;
-  if (context_ != nullptr) scope.emplace(static_cast<CUcontext>(context_));
-#endif
-  python::launch(program, inputs, outputs, packed, workspace, stream);
-}
-
 }  // namespace fusemm::python

@@ -20,16 +20,4 @@ void shield_captures(const std::function<void()>& work);
 void launch(const Program& program, std::span<const void* const> inputs, std::span<void* const> outputs,
             const void* packed, void* workspace, void* stream);
 
-/// Makes the context that was current at construction current again, for the length of one launch.
-class Context {
- public:
-  explicit Context(Device device);
-
-  void launch(const Program& program, std::span<const void* const> inputs, std::span<void* const> outputs,
-              const void* packed, void* workspace, void* stream) const;
-
- private:
-  void* context_ = nullptr;
-};
-
 }  // namespace fusemm::python

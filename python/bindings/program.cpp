@@ -36,7 +36,7 @@ std::vector<std::size_t> sizes_of(const std::vector<BufferSpec>& specs) {
 
 void make_options(Options* options, Device device, const std::string& target, const std::vector<int>& constants,
                   const std::string& backend, const std::string& kernel, std::optional<Precision> precision,
-                  bool strict, bool overlap, bool use_tuning_records) {
+                  bool strict, bool overlap, bool overlap_neighbours, bool use_tuning_records) {
   new (options) Options{.device = device,
                         .target = target,
                         .constants = constants,
@@ -45,6 +45,7 @@ void make_options(Options* options, Device device, const std::string& target, co
                         .precision = precision,
                         .strict = strict,
                         .overlap = overlap,
+                        .overlap_neighbours = overlap_neighbours,
                         .use_tuning_records = use_tuning_records};
 }
 
@@ -114,7 +115,7 @@ void bind_program(nb::module_& module) {
   nb::class_<Options>(module, "Options")
       .def("__init__", make_options, nb::kw_only(), "device"_a = "auto", "target"_a = "",
            "constants"_a = std::vector<int>(), "backend"_a = "", "kernel"_a = "", "precision"_a = nb::none(),
-           "strict"_a = false, "overlap"_a = true, "use_tuning_records"_a = true);
+           "strict"_a = false, "overlap"_a = true, "overlap_neighbours"_a = true, "use_tuning_records"_a = true);
 
   nb::class_<Explanation>(module, "Explanation")
       .def("text", &Explanation::text)

@@ -1,5 +1,6 @@
 #include "tensors.h"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 
 #include <bit>
@@ -58,16 +59,19 @@ bool Framework::are_plain(const nb::tuple& arguments, const nb::tuple& types, bo
 
 void Framework::add_tensor(nb::handle tensor, Signature& signature) const {
   void* address = nullptr;
+  std::optional<int> cuda_device;
   append(signature.key, Tag::Tensor);
   if (api_ == nullptr) {
     const nb::object description = describe_(tensor);
     address = pointer_from(description[0]);
     add(description[1], signature);
+    cuda_device = nb::cast<std::optional<int>>(description[2]);
   } else if (nb::dlpack::dltensor view; api_->view_of(tensor.ptr(), &view) != 0) {
     PyErr_Clear();  // The operator's own checks can name the argument.
     signature.is_complete = false;
   } else {
     address = start_of(view);
+    if (view.device.device_type == nb::device::cuda::value) cuda_device = view.device.device_id;
     append(signature.key, view.device, view.dtype, view.ndim);
     for (int i = 0; i < view.ndim; ++i) {
       append(signature.key, view.shape[i]);
@@ -76,6 +80,7 @@ void Framework::add_tensor(nb::handle tensor, Signature& signature) const {
   }
   append(signature.key, std::countr_zero(reinterpret_cast<std::uintptr_t>(address) | kFullAlignment));
   signature.addresses.push_back(address);
+  if (!signature.cuda_device) signature.cuda_device = cuda_device;
 }
 
 void Framework::add(nb::handle argument, Signature& signature) const {

@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,7 @@ struct Signature {
   std::string key;
   std::vector<void*> addresses;
   std::vector<nb::handle> identities;  ///< The objects that `key` knows only by their address.
+  std::optional<int> cuda_device;      ///< That of the first tensor on a GPU.
   bool is_complete = true;             ///< False if DLPack cannot describe one of the tensors.
 };
 
@@ -22,7 +24,8 @@ struct Signature {
 /// API where the tensor type has that, and else through two Python functions.
 class Framework {
  public:
-  /// `describe(tensor)` gives (address, what else tells it apart), and `stream_of(device)` the current stream.
+  /// `describe(tensor)` gives (address, what else tells it apart, its GPU or None), and `stream_of(device)` the current
+  /// stream.
   Framework(nb::handle tensor_type, nb::handle exchange_api, nb::object describe, nb::object stream_of);
 
   /// Adds tensors, numbers, strings and sequences of these by what they hold, and anything else by identity.

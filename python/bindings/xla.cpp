@@ -16,11 +16,9 @@
 #include <optional>
 #include <vector>
 
+#include "cuda/context.h"
 #include "launch.h"
 #include "support/text.h"
-#ifndef FUSEMM_CPU_ONLY
-#include "cuda/driver.h"
-#endif
 
 namespace fusemm::python {
 namespace {
@@ -53,23 +51,11 @@ class Registry {
   std::map<std::pair<int64_t, int>, Program> programs_;
 };
 
-#ifdef FUSEMM_CPU_ONLY
-int current_gpu() { fail("this build of fusemm is CPU-only"); }
-
-Program compile_for(int /*device*/, const Graph& graph, const Options& options) { return compile(graph, options); }
-#else
-int current_gpu() { return cuda::current_device(); }
-
 Program compile_for(int device, const Graph& graph, const Options& options) {
   if (device == kHost) return compile(graph, options);
-  CUdevice gpu = 0;
-  CUcontext context = nullptr;  // The primary one, which XLA uses too.
-  cuda::check(cuda::driver().cuDeviceGet(&gpu, device), "opening the GPU");
-  cuda::check(cuda::driver().cuDevicePrimaryCtxRetain(&context, gpu), "finding the GPU's context");
-  const cuda::ContextScope scope(context);
+  const cuda::ContextScope scope(cuda::primary_context(device));  // XLA uses that too.
   return compile_beside_captures(graph, options);
 }
-#endif
 
 /// What XLA hands to a handler.
 class Call {
@@ -82,7 +68,7 @@ class Call {
     const auto& key = *static_cast<const XLA_FFI_Scalar*>(attributes.attrs[0]);
     if (key.dtype != XLA_FFI_DataType_S64) fail("the call names no program");
     return Registry::instance().find(*static_cast<const int64_t*>(key.value),
-                                     device_ == Device::Cuda ? current_gpu() : kHost);
+                                     device_ == Device::Cuda ? cuda::current_device() : kHost);
   }
 
   void* stream() const {

@@ -138,6 +138,7 @@ class Options:
         precision: str | None = None,
         strict: bool = False,
         overlap: bool = True,
+        overlap_neighbours: bool = True,
         use_tuning_records: bool = True,
     ) -> None: ...
 
@@ -178,7 +179,7 @@ class Framework:
         self,
         tensor_type: type,
         exchange_api: object,
-        describe: Callable[[Any], tuple[int, object]],
+        describe: Callable[[Any], tuple[int, object, int | None]],
         stream_of: Callable[[int], int],
     ) -> None: ...
     def are_plain(self, arguments: tuple[object, ...], types: tuple[type, ...], records_gradients: bool, /) -> bool: ...
@@ -191,7 +192,6 @@ class Call:
         packed: int | None,
         make_results: Sequence[Callable[[], object]],
         make_workspace: Callable[[], object] | None,
-        cuda_device: int | None,
     ) -> None: ...
 
 class Dispatcher:

@@ -6,9 +6,19 @@
 #include "support/text.h"
 
 namespace fusemm::compiler {
+namespace {
+
+/// An erratic candidate must win by this factor. Counting on its bad case keeps cliffs out of the untuned choice.
+constexpr double kErraticMargin = 1.5;
+
+double cautious_us(const plan::Candidate& candidate) {
+  return candidate.estimated_us * (candidate.is_erratic ? kErraticMargin : 1);
+}
+
+}  // namespace
 
 Choice::Choice(const Task& task, const plan::Target& target, std::span<const Backend> backends,
-               std::string_view kernel_prefix, bool overlap) {
+               std::string_view kernel_prefix, const plan::Overlap& overlap) {
   const plan::Request request{task.step, task.buffers, target, overlap};
   if (kernel_prefix.starts_with("attention") != (task.attention() != nullptr)) kernel_prefix = "";
   if (task.matmul() != nullptr) kernel_prefix_ = kernel_prefix;
@@ -23,11 +33,6 @@ Choice::Choice(const Task& task, const plan::Target& target, std::span<const Bac
       refusals_.push_back({backend.name, backend.exclusion});
     }
   }
-  const auto is_hazardous = [](const Contender& each) { return !each.candidate.hazard.empty(); };
-  const auto first = std::ranges::find_if(contenders_, is_hazardous);
-  if (first == contenders_.end() || std::ranges::all_of(contenders_, is_hazardous)) return;
-  refusals_.push_back({first->backend, first->candidate.hazard + ", so it runs this only when it is asked for"});
-  std::erase_if(contenders_, is_hazardous);
 }
 
 void Choice::ask(const Backend& backend, const plan::Request& request, std::string_view kernel_prefix) {
@@ -47,6 +52,7 @@ void Choice::ask(const Backend& backend, const plan::Request& request, std::stri
   }
   if (contenders_.size() > before) return;
   if (!others.empty()) offer.refusal = format("no kernel starts with '{}'; it offers {}", kernel_prefix, join(others));
+  blames_epilogue_ |= offer.blames_epilogue;
   refusals_.push_back({backend.name, std::move(offer.refusal)});
 }
 
@@ -76,7 +82,7 @@ int Choice::leader_index() const {
   if (recorded_) return *recorded_;
   int best = 0;
   for (int i = 1; i < contenders_.size(); ++i) {
-    const bool is_faster = contenders_[i].candidate.estimated_us < contenders_[best].candidate.estimated_us;
+    const bool is_faster = cautious_us(contenders_[i].candidate) < cautious_us(contenders_[best].candidate);
     if (is_faster && is_first_of_its_backend(i)) best = i;
   }
   return best;
@@ -103,14 +109,20 @@ void Choice::drop_leader(std::string_view failure) {
   recorded_.reset();
 }
 
+std::string Choice::reason_for_losing(const plan::Candidate& loser) const {
+  if (is_tuned()) return "lost when the step was tuned";
+  const double best_us = leader().candidate.estimated_us;
+  const std::string times = format("estimated at {}, against {}", time_text(loser.estimated_us), time_text(best_us));
+  if (!loser.is_erratic || loser.estimated_us >= best_us) return times;
+  return format("{}, but its time is erratic at this size, so untuned it must win by {:g}x", times, kErraticMargin);
+}
+
 std::vector<Explanation::Declined> Choice::declined() const {
   std::vector<Explanation::Declined> declined;
   for (int i = 0; i < contenders_.size(); ++i) {
     const auto& [backend, candidate] = contenders_[i];
     if (!is_first_of_its_backend(i) || backend == leader().backend) continue;
-    declined.push_back({backend, is_tuned() ? "lost when the step was tuned"
-                                            : format("estimated at {}, against {}", time_text(candidate.estimated_us),
-                                                     time_text(leader().candidate.estimated_us))});
+    declined.push_back({backend, reason_for_losing(candidate)});
   }
   declined.insert(declined.end(), refusals_.begin(), refusals_.end());
   return declined;

@@ -29,7 +29,7 @@ class Choice {
   /// Maps and attention go to the first back end, and matmuls to all that are not excluded. Only kernels whose text
   /// starts with `kernel_prefix` compete: for attention if it starts with that word, and otherwise for matmuls.
   Choice(const Task& task, const plan::Target& target, std::span<const Backend> backends,
-         std::string_view kernel_prefix, bool overlap);
+         std::string_view kernel_prefix, const plan::Overlap& overlap);
 
   /// Back end by back end, each in its own order of preference. If there is none, `declined` says why.
   const std::vector<Contender>& contenders() const { return contenders_; }
@@ -47,17 +47,21 @@ class Choice {
 
   /// Those that refused, failed or lost.
   std::vector<Explanation::Declined> declined() const;
+  /// Whether a back end refused only because its epilogue would not keep the numerics.
+  bool blames_epilogue() const { return blames_epilogue_; }
 
  private:
   void ask(const Backend& backend, const plan::Request& request, std::string_view kernel_prefix);
   void add_unlisted(const std::string& backend, std::string_view kernel, bool whole);
   bool is_first_of_its_backend(int index) const;
+  std::string reason_for_losing(const plan::Candidate& loser) const;
 
   std::string kernel_prefix_;
   std::vector<Contender> contenders_;
   std::map<std::string, decltype(plan::Offer::unlisted)> unlisted_;  ///< By back end.
   std::vector<Explanation::Declined> refusals_;
   std::optional<int> recorded_;
+  bool blames_epilogue_ = false;
 };
 
 }  // namespace fusemm::compiler

@@ -1,6 +1,7 @@
 #include "compiler/lowering.h"
 
 #include <algorithm>
+#include <map>
 #include <unordered_map>
 
 #include "backends/cublaslt/backend.h"
@@ -69,14 +70,14 @@ std::string reasons_against(const Choice& choice, const Platform& platform) {
 }
 
 plan::Plan fuse_for(const Platform& platform, const ir::Graph& graph, const Options& options) {
-  std::unordered_map<std::string, std::string> refusals;
+  std::unordered_map<std::string, passes::Refusal> refusals;
   const auto refusal = [&](const plan::Step& step, const plan::Plan& plan) {
     std::vector<plan::BufferId> buffers;
     const Task task = isolate(step, plan, buffers);
     const auto [known, is_new] = refusals.try_emplace(task.identity());
     if (is_new) {
-      const Choice choice(task, platform.target, platform.backends, options.kernel, options.overlap);
-      if (choice.contenders().empty()) known->second = reasons_against(choice, platform);
+      const Choice choice(task, platform.target, platform.backends, options.kernel, {});
+      if (choice.contenders().empty()) known->second = {reasons_against(choice, platform), choice.blames_epilogue()};
     }
     return known->second;
   };
@@ -88,24 +89,26 @@ plan::Plan fuse_for(const Platform& platform, const ir::Graph& graph, const Opti
                               .refusal = refusal});
 }
 
-std::vector<Call> add_jobs(Lowering& lowering, const std::vector<plan::Step>& steps, std::string_view kernel_prefix,
-                           bool overlap) {
+plan::Overlap overlap_of(std::size_t step, std::size_t steps, const Options& options) {
+  return {.starts_early = options.overlap && (options.overlap_neighbours || step > 0),
+          .releases_early = options.overlap && (options.overlap_neighbours || step + 1 < steps)};
+}
+
+std::vector<Call> add_jobs(Lowering& lowering, const std::vector<plan::Step>& steps, const Options& options) {
   const Platform& platform = lowering.platform;
-  std::unordered_map<std::string, int> known_jobs;
+  std::map<std::tuple<std::string, bool, bool>, int> known_jobs;
   std::vector<Call> calls(steps.size());
   for (std::size_t i = 0; i < steps.size(); ++i) {
     Task task = isolate(steps[i], lowering.plan, calls[i].buffers);
-    const auto [known, is_new] = known_jobs.try_emplace(task.identity(), static_cast<int>(lowering.jobs.size()));
+    const plan::Overlap overlap = overlap_of(i, steps.size(), options);
+    const auto [known, is_new] = known_jobs.try_emplace({task.identity(), overlap.starts_early, overlap.releases_early},
+                                                        static_cast<int>(lowering.jobs.size()));
     calls[i].job = known->second;
     if (!is_new) continue;
-    Choice choice(task, platform.target, platform.backends, kernel_prefix, overlap);
+    Choice choice(task, platform.target, platform.backends, options.kernel, overlap);
     std::string description = description_of(steps[i], task);
     lowering.jobs.push_back({std::move(task), std::move(choice), std::move(description)});
-    const Job& job = lowering.jobs.back();
-    require_contender(job, platform);
-    if (const std::string& hazard = job.choice.leader().candidate.hazard; !hazard.empty()) {
-      lowering.warnings.push_back(format("{} may be wrong: {}", job.description, hazard));
-    }
+    require_contender(lowering.jobs.back(), platform);
   }
   return calls;
 }
@@ -138,8 +141,8 @@ Lowering lower(const ir::Graph& graph, const Options& options, Platform platform
   if (options.strict) check_strict(lowering.plan);
 
   // A kernel that overlaps reads packed buffers early, and while packing they are still being written.
-  lowering.prepare = add_jobs(lowering, lowering.plan.prepare, options.kernel, /*overlap=*/false);
-  lowering.steps = add_jobs(lowering, lowering.plan.steps, options.kernel, options.overlap);
+  lowering.prepare = add_jobs(lowering, lowering.plan.prepare, {.kernel = options.kernel, .overlap = false});
+  lowering.steps = add_jobs(lowering, lowering.plan.steps, options);
   if (options.use_tuning_records) apply_records(lowering);
   return lowering;
 }
@@ -147,7 +150,7 @@ Lowering lower(const ir::Graph& graph, const Options& options, Platform platform
 Lowering lower(plan::Plan plan, Platform platform) {
   Lowering lowering{.platform = std::move(platform), .plan = std::move(plan)};
   plan::verify(lowering.plan);
-  lowering.steps = add_jobs(lowering, lowering.plan.steps, "", /*overlap=*/false);
+  lowering.steps = add_jobs(lowering, lowering.plan.steps, {.overlap = false});
   return lowering;
 }
 

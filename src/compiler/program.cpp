@@ -9,6 +9,7 @@
 #include "compiler/memory.h"
 #include "compiler/schedule.h"
 #include "compiler/units.h"
+#include "cuda/context.h"
 #include "cuda/device.h"
 #include "ir/layout.h"
 #include "ir/memory.h"
@@ -29,6 +30,7 @@ struct PackedWeights::Impl {
 
 struct Program::Impl {
   Device device = Device::Cpu;
+  cuda::Home home;
   std::vector<BufferSpec> parameters;
   std::vector<BufferSpec> results;
   Explanation explanation;
@@ -138,6 +140,7 @@ Program compile(const Graph& graph, const Options& options) {
   const std::vector<plan::Launcher> launchers = compiler::load_leaders(lowering);
   const compiler::StaticLayout layout(lowering.plan);
   Program::Impl impl{.device = lowering.platform.device(),
+                     .home = lowering.platform.target.is_cpu() ? cuda::Home() : cuda::Home::current(),
                      .parameters = specs_of(graph.parameter_types(), graph.parameter_layouts()),
                      .results = specs_of(graph.result_types(), graph.result_layouts()),
                      .explanation = compiler::explanation_of(lowering),
@@ -163,6 +166,7 @@ std::size_t Program::packed_bytes() const { return impl_->packed_bytes; }
 const std::string& Program::packing() const { return impl_->fingerprint; }
 
 PackedWeights Program::pack(std::span<const void* const> inputs, void* stream) const {
+  const cuda::ContextScope scope = impl_->home.enter();
   const Memory memory(device(), packed_bytes());
   PackedWeights weights = pack_into(inputs, memory.data(), stream);
   if (weights.impl_)
@@ -174,6 +178,7 @@ PackedWeights Program::pack(std::span<const void* const> inputs, void* stream) c
 PackedWeights Program::pack_into(std::span<const void* const> inputs, void* memory, void* stream) const {
   check_buffers("pack", "parameter", inputs, parameters(), /*constants=*/true);
   if (packed_bytes() == 0) return {};
+  const cuda::ContextScope scope = impl_->home.enter();
   if (device() == Device::Cuda && cuda::is_capturing(stream)) {
     fail("pack: the stream is being captured; pack the weights before the capture begins");
   }
@@ -228,6 +233,7 @@ Tensor Program::unpack(const PackedWeights& weights, int parameter, void* stream
   }
   if (!inverse) refuse("packing keeps only what is computed from it");
 
+  const cuda::ContextScope scope = impl_->home.enter();
   compiler::Lowering lowering = compiler::lower(*std::move(inverse), impl_->platform);
   const std::vector<plan::Launcher> launchers = compiler::load_leaders(lowering);
   const compiler::Schedule schedule(lowering, lowering.steps, launchers, compiler::StaticLayout(lowering.plan));
@@ -263,6 +269,7 @@ void Program::run(std::span<const void* const> inputs, std::span<void* const> ou
     if (weights == nullptr) fail("run: the program has constants; give it the weights that Program::pack returns");
     fail("run: the weights were packed by a program with another target, or other constants, shapes or layouts");
   }
+  const cuda::ContextScope scope = impl_->home.enter();
   impl_->steps.enqueue({.inputs = inputs,
                         .outputs = outputs,
                         .workspace = static_cast<std::byte*>(context.workspace),
@@ -274,6 +281,7 @@ void Program::run(std::span<const void* const> inputs, std::span<void* const> ou
 
 std::vector<Tensor> Program::run(std::span<const Tensor> inputs) const {
   check_count("run", inputs.size(), parameters().size(), "parameter");
+  const cuda::ContextScope scope = impl_->home.enter();
   std::vector<Memory> input_memory;
   std::vector<const void*> input_pointers;
   for (std::size_t i = 0; i < inputs.size(); ++i) {

@@ -1,6 +1,7 @@
 // Stands in for the rest of this folder where CUDA's headers are missing.
 #ifdef FUSEMM_CPU_ONLY
 
+#include "cuda/context.h"
 #include "cuda/device.h"
 #include "cuda/info.h"
 #include "cuda/jit.h"
@@ -23,7 +24,15 @@ std::vector<LibraryInfo> library_info() { return {{.name = "driver", .problem = 
 std::optional<std::string> kernel_cache_problem() { return kReason; }
 int64_t compilation_count() { return 0; }
 void DeviceBuffer::Free::operator()(std::byte*) const noexcept {}
+ContextScope::ContextScope(Context) {}
+ContextScope::~ContextScope() = default;
+ContextScope Home::enter() const { return ContextScope(nullptr); }
 
+Home Home::current() { absent(); }
+Context primary_context(int) { absent(); }
+Context context_of(void*, int) { absent(); }
+std::uint64_t id_of(Context) { absent(); }
+int current_device() { absent(); }
 plan::Target current_target() { absent(); }
 DeviceBuffer::DeviceBuffer(std::size_t) { absent(); }
 void upload(void*, std::span<const std::byte>) { absent(); }

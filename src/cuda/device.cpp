@@ -53,6 +53,14 @@ plan::Target describe(CUdevice device) {
   return target;
 }
 
+plan::Target part_of(plan::Target target, int sm_count) {
+  if (sm_count == target.sm_count) return target;
+  target.card += format(" ({} SMs)", sm_count);  // Tuning records go by this name.
+  target.half_flops_per_us *= static_cast<double>(sm_count) / target.sm_count;
+  target.sm_count = sm_count;
+  return target;
+}
+
 /// Runs a copy or a fill on the default stream. Most of them may return before they are done, hence the wait.
 template <class Transfer>
 void transfer(std::size_t bytes, std::string_view action, const Transfer& start) {
@@ -84,7 +92,7 @@ plan::Target current_target() {
   const CUdevice device = current_device();
   const std::lock_guard lock(known.mutex);
   if (!known.targets.contains(device)) known.targets.emplace(device, describe(device));
-  return known.targets.at(device);
+  return part_of(known.targets.at(device), current_sm_count());
 }
 
 DeviceBuffer::DeviceBuffer(std::size_t bytes) : size_(bytes) {

@@ -13,7 +13,7 @@ namespace fusemm::cuda {
 /// Why no GPU can be used, or nothing if one can.
 std::optional<std::string> unavailable_reason();
 
-/// The device of the thread's current context; without one, device 0's primary context becomes current.
+/// The GPU of the thread's current context, or the part of it that a green context has.
 plan::Target current_target();
 
 /// Owns device memory.

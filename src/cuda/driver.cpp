@@ -1,9 +1,13 @@
 #include "cuda/driver.h"
 
+#include <algorithm>
+
 #include "support/text.h"
 
 namespace fusemm::cuda {
 namespace {
+
+constexpr int kOldestCuda = 12, kNewestCuda = 13;
 
 std::string describe(const Driver& api, CUresult result) {
   const char* name = nullptr;
@@ -16,19 +20,23 @@ std::string describe(const Driver& api, CUresult result) {
 
 Library open_driver() {
   try {
-    return Library("libcuda.so.1");
+    return Library({"libcuda.so.1"});
   } catch (const Error&) {
     fail("no NVIDIA driver is installed (libcuda.so.1 cannot be loaded)");
   }
 }
 
+int version_of(const Library& driver) {
+  int version = 0;
+  driver.symbol<decltype(&cuDriverGetVersion)>("cuDriverGetVersion")(&version);
+  return version;
+}
+
 Driver load_driver() {
   const Library library = open_driver();
-  int version = 0;
-  library.symbol<decltype(&cuDriverGetVersion)>("cuDriverGetVersion")(&version);
-  if (version / 1000 < CUDA_VERSION / 1000) {
-    fail("the NVIDIA driver supports CUDA {}.{}, and this build needs CUDA {}", version / 1000, version % 1000 / 10,
-         CUDA_VERSION / 1000);
+  if (const int version = version_of(library); version / 1000 < kOldestCuda) {
+    fail("the NVIDIA driver supports CUDA {}.{}, and fusemm needs CUDA {} or later", version / 1000,
+         version % 1000 / 10, kOldestCuda);
   }
   const Driver api{library};
   if (const CUresult result = api.cuInit(0); result != CUDA_SUCCESS) {
@@ -37,43 +45,20 @@ Driver load_driver() {
   return api;
 }
 
-CUcontext retain_primary_context() {
-  CUdevice device = 0;
-  check(driver().cuDeviceGet(&device, 0), "opening GPU 0");
-  CUcontext context = nullptr;
-  check(driver().cuDevicePrimaryCtxRetain(&context, device), "making a context on GPU 0");
-  return context;
-}
-
 }  // namespace
 
 const Driver& driver() { return load_once<load_driver>(); }
 
+std::vector<std::string> toolkit_files(const char* name) {
+  int newest = kNewestCuda;  // Without a driver, kernels are compiled for another machine.
+  failure_of([&] { newest = std::clamp(version_of(open_driver()) / 1000, kOldestCuda, kNewestCuda); });
+  std::vector<std::string> files;
+  for (int major = newest; major >= kOldestCuda; --major) files.push_back(format("lib{}.so.{}", name, major));
+  return files;
+}
+
 void check(CUresult result, std::string_view action) {
   if (result != CUDA_SUCCESS) fail("{} failed: {}", action, describe(driver(), result));
-}
-
-CUcontext current_context() {
-  CUcontext context = nullptr;
-  check(driver().cuCtxGetCurrent(&context), "finding the CUDA context");
-  if (context != nullptr) return context;
-  // Not load_once: a full card may have room for a context later.
-  static const CUcontext kPrimary = retain_primary_context();
-  check(driver().cuCtxSetCurrent(kPrimary), "entering the CUDA context");
-  return kPrimary;
-}
-
-unsigned long long current_context_id() {
-  unsigned long long id = 0;
-  check(driver().cuCtxGetId(current_context(), &id), "identifying the CUDA context");
-  return id;
-}
-
-CUdevice current_device() {
-  current_context();
-  CUdevice device = 0;
-  check(driver().cuCtxGetDevice(&device), "finding the current GPU");
-  return device;
 }
 
 int attribute_of(CUdevice device, CUdevice_attribute attribute) {
@@ -85,17 +70,6 @@ int attribute_of(CUdevice device, CUdevice_attribute attribute) {
 int capability_of(CUdevice device) {
   return attribute_of(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) * 10 +
          attribute_of(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-}
-
-ContextScope::ContextScope(CUcontext context) {
-  check(driver().cuCtxGetCurrent(&previous_), "finding the CUDA context");
-  if (previous_ == context) return;
-  check(driver().cuCtxSetCurrent(context), "entering the CUDA context");
-  switched_ = true;
-}
-
-ContextScope::~ContextScope() {
-  if (switched_) driver().cuCtxSetCurrent(previous_);
 }
 
 }  // namespace fusemm::cuda

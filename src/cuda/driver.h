@@ -6,10 +6,12 @@
 #include <mutex>
 #include <string_view>
 
+#include "cuda/context.h"
 #include "cuda/library.h"
 
 namespace fusemm::cuda {
 
+/// Every CUDA 12 driver has these, but where a comment says otherwise.
 struct Driver {
   Library library;
   FUSEMM_FUNCTION(cuInit);
@@ -34,6 +36,7 @@ struct Driver {
   FUSEMM_FUNCTION(cuStreamCreate);
   FUSEMM_FUNCTION(cuStreamDestroy);
   FUSEMM_FUNCTION(cuStreamSynchronize);
+  FUSEMM_FUNCTION(cuStreamGetCtx);
   FUSEMM_FUNCTION(cuStreamIsCapturing);
   FUSEMM_FUNCTION(cuStreamBeginCapture);
   FUSEMM_FUNCTION(cuStreamEndCapture);
@@ -46,28 +49,31 @@ struct Driver {
   FUSEMM_FUNCTION(cuEventCreate);
   FUSEMM_FUNCTION(cuEventDestroy);
   FUSEMM_FUNCTION(cuEventRecord);
-  FUSEMM_FUNCTION(cuEventElapsedTime);
-  FUSEMM_FUNCTION(cuModuleLoadData);
-  FUSEMM_FUNCTION(cuModuleGetFunction);
-  FUSEMM_FUNCTION(cuFuncGetAttribute);
-  FUSEMM_FUNCTION(cuFuncSetAttribute);
+  // Newer headers turn this name into that of a version which drivers before 12.8 lack.
+  decltype(&::cuEventElapsedTime) elapsed_time = library.symbol<decltype(elapsed_time)>("cuEventElapsedTime");
+  FUSEMM_FUNCTION(cuLibraryLoadData);
+  FUSEMM_FUNCTION(cuLibraryGetKernel);
+  FUSEMM_FUNCTION(cuKernelGetAttribute);
+  FUSEMM_FUNCTION(cuKernelSetAttribute);
+  FUSEMM_FUNCTION(cuKernelGetFunction);
   FUSEMM_FUNCTION(cuLaunchKernelEx);
   FUSEMM_FUNCTION(cuOccupancyMaxActiveBlocksPerMultiprocessor);
   FUSEMM_FUNCTION(cuOccupancyMaxActiveClusters);
   FUSEMM_FUNCTION(cuTensorMapEncodeTiled);
+  // Null before 12.4, which brought green contexts.
+  FUSEMM_OPTIONAL_FUNCTION(cuStreamGetGreenCtx);
+  FUSEMM_OPTIONAL_FUNCTION(cuCtxGetDevResource);
 };
 
 /// The initialized driver. Throws if there is none, or no GPU.
 const Driver& driver();
 
+/// The file names of a toolkit library, such as "nvrtc", for the CUDA releases that the driver can run, newest first.
+std::vector<std::string> toolkit_files(const char* name);
+
 /// Throws an Error that names the action, such as "copying to the GPU", and the driver's cause.
 void check(CUresult result, std::string_view action);
 
-/// The thread's current context; without one, device 0's primary context becomes current.
-CUcontext current_context();
-/// Identifies the current context. Unlike its address, the number is never used again.
-unsigned long long current_context_id();
-CUdevice current_device();
 int attribute_of(CUdevice device, CUdevice_attribute attribute);
 /// 90 for sm_90.
 int capability_of(CUdevice device);
@@ -77,26 +83,13 @@ template <class T>
 T& per_context() {
   struct All {
     std::mutex mutex;
-    std::map<unsigned long long, T> by_context;
+    std::map<std::uint64_t, T> by_context;
   };
   static All& all = *new All;
-  const unsigned long long id = current_context_id();
+  const std::uint64_t id = id_of(current_context());
   const std::lock_guard lock(all.mutex);
   return all.by_context[id];
 }
-
-/// Makes a context current for a while, so that what was loaded in it runs from any thread.
-class ContextScope {
- public:
-  explicit ContextScope(CUcontext context);
-  ContextScope(const ContextScope&) = delete;
-  ContextScope& operator=(const ContextScope&) = delete;
-  ~ContextScope();
-
- private:
-  CUcontext previous_ = nullptr;
-  bool switched_ = false;
-};
 
 /// Lets this thread allocate and load without invalidating a stream capture that is under way.
 class RelaxedCapture {

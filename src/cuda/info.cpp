@@ -28,9 +28,9 @@ void describe_vendor(LibraryInfo& info, const Library& library, const char* get_
 }
 
 void describe_cublaslt(LibraryInfo& info) {
-  describe_vendor(info, Library(toolkit_file("cublasLt")), "cublasLtGetVersion");
+  describe_vendor(info, Library(toolkit_files("cublasLt")), "cublasLtGetVersion");
 }
-void describe_cudnn(LibraryInfo& info) { describe_vendor(info, Library(kCudnnFile), "cudnnGetVersion"); }
+void describe_cudnn(LibraryInfo& info) { describe_vendor(info, Library({kCudnnFile}), "cudnnGetVersion"); }
 
 LibraryInfo probe(const char* name, void (*describe)(LibraryInfo&)) {
   LibraryInfo info{.name = name};

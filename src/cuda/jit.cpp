@@ -35,8 +35,7 @@ Slot& slot_for(const std::string& key) {
 std::vector<std::string> flags_for(const plan::Target& target) {
   // Only sm_90a has wgmma.
   std::vector<std::string> flags{format("-arch={}{}", target.name(), target.is_hopper() ? "a" : ""), "-std=c++20",
-                                 "-default-device", "--ptxas-options=-v",
-                                 "--no-cache"};  // A hit in NVRTC's own cache comes without the report.
+                                 "-default-device", "--ptxas-options=-v"};
   for (const std::string& flag : environment_list("FUSEMM_NVRTC_FLAGS", " \t\n")) flags.push_back(flag);
   return flags;
 }

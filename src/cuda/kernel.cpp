@@ -52,18 +52,26 @@ struct Kernel::Module {
   explicit Module(std::shared_ptr<const Cubin> source) : cubin(std::move(source)) {
     const RelaxedCapture relaxed;
     const std::string action = format("loading the kernel {}", cubin->entry);
-    CUmodule module = nullptr;
-    check(driver().cuModuleLoadData(&module, cubin->code.data()), action);
-    check(driver().cuModuleGetFunction(&function, module, cubin->entry.c_str()), action);
+    CUlibrary library = nullptr;
+    check(driver().cuLibraryLoadData(&library, cubin->code.data(), nullptr, nullptr, 0, nullptr, nullptr, 0), action);
+    check(driver().cuLibraryGetKernel(&kernel, library, cubin->entry.c_str()), action);
     int static_bytes = 0;
-    check(driver().cuFuncGetAttribute(&static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function), action);
+    check(driver().cuKernelGetAttribute(&static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, kernel, device), action);
     set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
         attribute_of(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) - static_bytes);
     if (is_hopper_or_later) set(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
   }
 
   void set(CUfunction_attribute attribute, int value) const {
-    check(driver().cuFuncSetAttribute(function, attribute, value), format("configuring the kernel {}", cubin->entry));
+    check(driver().cuKernelSetAttribute(attribute, value, kernel, device),
+          format("configuring the kernel {}", cubin->entry));
+  }
+
+  CUfunction load_into_context() const {
+    const RelaxedCapture relaxed;
+    CUfunction function = nullptr;
+    check(driver().cuKernelGetFunction(&function, kernel), format("loading the kernel {}", cubin->entry));
+    return function;
   }
 
   void choose_carveout(const LaunchShape& shape) const {
@@ -73,53 +81,55 @@ struct Kernel::Module {
   }
 
   std::shared_ptr<const Cubin> cubin;
-  CUcontext context = current_context();
   CUdevice device = current_device();
   bool is_hopper_or_later = capability_of(device) >= 90;
-  CUfunction function = nullptr;
+  CUkernel kernel = nullptr;
   mutable std::once_flag carved;
 };
 
 Kernel::Kernel(const std::shared_ptr<const Cubin>& cubin) {
   struct Loaded {
     std::mutex mutex;
-    std::map<const Cubin*, std::shared_ptr<const Module>> modules;
+    std::map<std::pair<const Cubin*, CUdevice>, std::shared_ptr<const Module>> modules;
   };
-  Loaded& loaded = per_context<Loaded>();
+  static Loaded& loaded = *new Loaded;
   const std::lock_guard lock(loaded.mutex);
-  std::shared_ptr<const Module>& module = loaded.modules[cubin.get()];
+  std::shared_ptr<const Module>& module = loaded.modules[{cubin.get(), current_device()}];
   if (!module) module = std::make_shared<const Module>(cubin);
+  module->load_into_context();  // Else the first launch would.
   module_ = module;
 }
 
 void Kernel::launch(const LaunchShape& shape, void** arguments, void* stream) const {
-  const ContextScope scope(module_->context);
+  current_context();
   module_->choose_carveout(shape);
   LaunchShape allowed = shape;
   allowed.overlap &= module_->is_hopper_or_later;
-  const CUresult result =
-      driver().cuLaunchKernelEx(LaunchConfig(allowed, stream).get(), module_->function, arguments, nullptr);
+  const CUresult result = driver().cuLaunchKernelEx(LaunchConfig(allowed, stream).get(),
+                                                    reinterpret_cast<CUfunction>(module_->kernel), arguments, nullptr);
   if (result == CUDA_SUCCESS) return;
   check(result, format("launching {} ({} blocks of {} threads, clusters of {}, {} bytes of shared memory)",
                        module_->cubin->entry, join(shape.grid, "x"), shape.threads, shape.cluster, shape.shared_bytes));
 }
 
 int Kernel::resident_clusters(const LaunchShape& shape) const {
-  const ContextScope scope(module_->context);
   module_->choose_carveout(shape);
+  CUfunction function = module_->load_into_context();
   const std::string action = format("finding the occupancy of {}", module_->cubin->entry);
-  const int sm_count = attribute_of(module_->device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  const int sm_count = current_sm_count();
   int count = 0;
   if (shape.cluster == 1) {
-    check(driver().cuOccupancyMaxActiveBlocksPerMultiprocessor(&count, module_->function,
-                                                               static_cast<int>(shape.threads), shape.shared_bytes),
+    check(driver().cuOccupancyMaxActiveBlocksPerMultiprocessor(&count, function, static_cast<int>(shape.threads),
+                                                               shape.shared_bytes),
           action);
-    return count * sm_count;
+    count *= sm_count;
+  } else {
+    LaunchShape probe = shape;
+    probe.grid = {shape.cluster * sm_count, 1, 1};  // The caller is still choosing a grid, but the driver checks it.
+    probe.overlap = false;
+    check(driver().cuOccupancyMaxActiveClusters(&count, function, LaunchConfig(probe, nullptr).get()), action);
   }
-  LaunchShape probe = shape;
-  probe.grid = {shape.cluster * sm_count, 1, 1};  // The caller is still choosing a grid, but the driver checks it.
-  probe.overlap = false;
-  check(driver().cuOccupancyMaxActiveClusters(&count, module_->function, LaunchConfig(probe, nullptr).get()), action);
+  if (count == 0) fail("{} SMs have no room for a cluster of {} blocks", sm_count, shape.cluster);
   return count;
 }
 

@@ -16,14 +16,15 @@ struct LaunchShape {
   bool wants_l1 = false;  ///< Whether the L1 cache should keep what shared memory does not need.
 };
 
-/// A kernel loaded on the current device, allowed all the dynamic shared memory there is. Copies share the module.
+/// A kernel for the current device, allowed all the dynamic shared memory there is. It belongs to no context, and so
+/// runs in that of its stream. Copies share the module.
 class Kernel {
  public:
   explicit Kernel(const std::shared_ptr<const Cubin>& cubin);
 
   /// `arguments` points to each of the kernel's arguments in turn.
   void launch(const LaunchShape& shape, void** arguments, void* stream) const;
-  /// How many clusters of this shape the device runs at once.
+  /// How many clusters of this shape the current context runs at once. Throws if it has no room for one.
   int resident_clusters(const LaunchShape& shape) const;
 
  private:

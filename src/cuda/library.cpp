@@ -1,6 +1,5 @@
 #include "cuda/library.h"
 
-#include <cuda.h>
 #include <dlfcn.h>
 #include <link.h>
 #include <unistd.h>
@@ -18,7 +17,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kCudaMajor = CUDA_VERSION / 1000;
 constexpr int kOpenMode = RTLD_LAZY | RTLD_LOCAL | RTLD_NODELETE;
 
 /// The active environments, and the installation that holds the first python3 on PATH.
@@ -61,8 +59,8 @@ HostFolders& host_folders() {
 
 std::vector<std::string> package_folders(const std::string& nvidia) {
   std::vector<std::string> folders;
-  for (const std::string& package :
-       std::vector<std::string>{format("cu{}", kCudaMajor), "cublas", "cuda_nvrtc", "cudnn"}) {
+  // CUDA 13's packages share a folder, and CUDA 12's have one each.
+  for (const char* package : {"cu13", "cublas", "cuda_nvrtc", "cudnn"}) {
     const fs::path folder = fs::path(nvidia) / package / "lib";
     if (access(folder.c_str(), X_OK) == 0) folders.push_back(folder);
   }
@@ -88,19 +86,24 @@ std::vector<std::string> library_folders() {
   return folders;
 }
 
-std::string toolkit_file(const char* name) { return format("lib{}.so.{}", name, kCudaMajor); }
-
-Library::Library(const std::string& file) {
-  std::string broken;
+Library::Library(const std::vector<std::string>& files, const std::function<void(const Library&)>& vet) {
+  std::optional<std::string> first_problem;
   for (const std::string& folder : library_folders()) {
-    const fs::path path = fs::path(folder) / file;
-    handle_ = dlopen(path.c_str(), kOpenMode);
-    if (handle_ != nullptr) return;
-    const std::string cause = dlerror();
-    if (broken.empty() && !folder.empty() && access(path.c_str(), F_OK) == 0) broken = cause;
+    for (const std::string& file : files) {
+      const fs::path path = fs::path(folder) / file;
+      handle_ = dlopen(path.c_str(), kOpenMode);
+      std::optional<std::string> problem;
+      if (handle_ != nullptr) {
+        if (vet) problem = failure_of([&] { vet(*this); });
+        if (!problem) return;
+      } else if (const std::string cause = dlerror(); !folder.empty() && access(path.c_str(), F_OK) == 0) {
+        problem = format("{} cannot be loaded: {}", file, cause);
+      }
+      if (!first_problem) first_problem = problem;
+    }
   }
-  if (!broken.empty()) fail("{} cannot be loaded: {}", file, broken);
-  fail("{} was not found; install it, or name its folder in FUSEMM_LIBRARY_PATH", file);
+  if (first_problem) throw Error(*first_problem);
+  fail("{} was not found; install it, or name its folder in FUSEMM_LIBRARY_PATH", join(files, " or "));
 }
 
 std::string Library::path() const {
@@ -112,8 +115,10 @@ void Library::preload_neighbour(const std::string& file) const {
   dlopen(fs::path(path()).replace_filename(file).c_str(), kOpenMode);
 }
 
+void* Library::find(const char* name) const { return dlsym(handle_, name); }
+
 void* Library::address_of(const char* name) const {
-  void* address = dlsym(handle_, name);
+  void* address = find(name);
   if (address == nullptr) fail("{} is too old: it lacks {}", path(), name);
   return address;
 }

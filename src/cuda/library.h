@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -14,8 +15,9 @@ namespace fusemm::cuda {
 /// One of NVIDIA's shared libraries. It is never closed, so its functions outlive every static destructor.
 class Library {
  public:
-  /// Tries each of library_folders() in turn. Throws an Error that says what to do if none has the file.
-  explicit Library(const std::string& file);
+  /// Takes the first of `files` in the first of library_folders() that has one, unless `vet` throws an Error for it.
+  /// Throws an Error that says what to do if there is none.
+  explicit Library(const std::vector<std::string>& files, const std::function<void(const Library&)>& vet = {});
 
   /// Throws if the library is too old to have it.
   template <class Pointer>
@@ -23,11 +25,18 @@ class Library {
     return reinterpret_cast<Pointer>(address_of(name));
   }
 
+  /// Null if the library is too old to have it.
+  template <class Pointer>
+  Pointer optional_symbol(const char* name) const {
+    return reinterpret_cast<Pointer>(find(name));
+  }
+
   std::string path() const;
   /// Opens a file of the same folder, if it is there, for this library to find later by its bare name.
   void preload_neighbour(const std::string& file) const;
 
  private:
+  void* find(const char* name) const;
   void* address_of(const char* name) const;
 
   void* handle_ = nullptr;
@@ -36,13 +45,12 @@ class Library {
 /// Where libraries are looked for, in order. The empty name stands for the dynamic linker's own search.
 std::vector<std::string> library_folders();
 
-/// The file name of a toolkit library, such as "nvrtc", for the CUDA release whose headers were compiled in.
-std::string toolkit_file(const char* name);
 inline constexpr const char* kCudnnFile = "libcudnn.so.9";
 
 /// A member of a function table that begins with `Library library`. NVIDIA's headers turn some names into versioned
 /// ones by macro, so the name is expanded before it is quoted.
 #define FUSEMM_FUNCTION(name) decltype(&::name) name = library.symbol<decltype(&::name)>(FUSEMM_QUOTE(name))
+#define FUSEMM_OPTIONAL_FUNCTION(name) decltype(&::name) name = library.optional_symbol<decltype(&::name)>(#name)
 #define FUSEMM_QUOTE(text) #text
 
 /// Calls `kLoad` once in a process. Every call returns its result, which is never destroyed, or throws its Error.

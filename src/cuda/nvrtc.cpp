@@ -2,15 +2,19 @@
 
 #include <nvrtc.h>
 
+#include "cuda/driver.h"
 #include "kernels/embedded.h"
 #include "support/text.h"
 
 namespace fusemm::cuda {
 namespace {
 
+using Version = std::pair<int, int>;
+
+constexpr Version kOldest{12, 4}, kFirstWithCache{12, 9};
+
 struct Nvrtc {
   Library library;
-  FUSEMM_FUNCTION(nvrtcVersion);
   FUSEMM_FUNCTION(nvrtcGetErrorString);
   FUSEMM_FUNCTION(nvrtcCreateProgram);
   FUSEMM_FUNCTION(nvrtcDestroyProgram);
@@ -19,17 +23,28 @@ struct Nvrtc {
   FUSEMM_FUNCTION(nvrtcGetProgramLog);
   FUSEMM_FUNCTION(nvrtcGetCUBINSize);
   FUSEMM_FUNCTION(nvrtcGetCUBIN);
-  std::string version;
+  Version version;
 };
 
+std::string text_of(const Version& version) { return format("{}.{}", version.first, version.second); }
+
+Version version_of(const Library& library) {
+  Version version;
+  library.symbol<decltype(&nvrtcVersion)>("nvrtcVersion")(&version.first, &version.second);
+  return version;
+}
+
+void require_recent(const Library& library) {
+  if (const Version version = version_of(library); version < kOldest) {
+    fail("{} is NVRTC {}, and fusemm needs {} or later", library.path(), text_of(version), text_of(kOldest));
+  }
+}
+
 Nvrtc load_nvrtc() {
-  Nvrtc api{Library(toolkit_file("nvrtc"))};
-  int major = 0;
-  int minor = 0;
-  api.nvrtcVersion(&major, &minor);
-  api.version = format("{}.{}", major, minor);
+  Nvrtc api{Library(toolkit_files("nvrtc"), require_recent)};
+  api.version = version_of(api.library);
   // NVRTC opens its built-ins by bare name, and does not look in its own folder.
-  api.library.preload_neighbour("libnvrtc-builtins.so." + api.version);
+  api.library.preload_neighbour("libnvrtc-builtins.so." + text_of(api.version));
   return api;
 }
 
@@ -66,19 +81,21 @@ std::string fetch(nvrtcProgram program, GetSize get_size, GetBytes get_bytes) {
 
 const Library& nvrtc_library() { return nvrtc().library; }
 
-std::string nvrtc_version() { return nvrtc().version; }
+std::string nvrtc_version() { return text_of(nvrtc().version); }
 
 Cubin run_nvrtc(const plan::KernelSource& source, const std::vector<std::string>& flags) {
   const Owned<nvrtcProgram> program = make_program(source);
   std::vector<const char*> options;
   for (const std::string& flag : flags) options.push_back(flag.c_str());
+  // A hit in NVRTC's own cache comes without the report.
+  if (nvrtc().version >= kFirstWithCache) options.push_back("--no-cache");
   const nvrtcResult result =
       nvrtc().nvrtcCompileProgram(program.get(), static_cast<int>(options.size()), options.data());
 
   std::string log = fetch(program.get(), nvrtc().nvrtcGetProgramLogSize, nvrtc().nvrtcGetProgramLog);
   std::erase(log, '\0');
   if (result != NVRTC_SUCCESS) {
-    fail("NVRTC {} cannot compile the kernel {} ({}):\n{}", nvrtc().version, source.entry,
+    fail("NVRTC {} cannot compile the kernel {} ({}):\n{}", nvrtc_version(), source.entry,
          nvrtc().nvrtcGetErrorString(result), log);
   }
   return {.entry = source.entry,

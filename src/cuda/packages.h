@@ -7,7 +7,7 @@
 
 namespace fusemm::cuda {
 
-/// The folders under a package folder called "nvidia" that hold libraries for this build's CUDA release.
+/// The folders under a package folder called "nvidia" that hold libraries.
 std::vector<std::string> package_folders(const std::string& nvidia);
 
 /// Has these searched before the system's: an interpreter's frameworks expect the libraries that came with them.

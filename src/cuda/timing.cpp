@@ -31,7 +31,7 @@ double time_replay_us(const CapturedGraph& graph, CUstream stream) {
   check(driver().cuEventRecord(stop.get(), stream), "recording an event");
   synchronize(stream);
   float milliseconds = 0;
-  check(driver().cuEventElapsedTime(&milliseconds, start.get(), stop.get()), "reading the time between events");
+  check(driver().elapsed_time(&milliseconds, start.get(), stop.get()), "reading the time between events");
   return 1e3 * milliseconds;
 }
 

@@ -74,7 +74,7 @@ DEVICE uint32 shared_address(const void* pointer) { return static_cast<uint32>(_
 
 /// Lets the next kernel of the stream start. It still has to wait before it reads our results.
 DEVICE void allow_next_kernel() {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && !defined(FUSEMM_HOLD_NEXT_KERNEL)
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }

@@ -60,8 +60,11 @@ std::optional<Restraint> tightened(Restraint restraint, bool is_half, const plan
     restraint.why_no_blocks = "It reduces no blocks: they lie across the tokens, not along the outputs.";
   } else {
     const bool can_yield = has_blocks || matmul.second_b || (was_gated && restraint.why_bare.empty());
-    const std::string refusal = can_yield && options.refusal ? options.refusal(step, plan) : "";
-    if (refusal.empty()) return std::nullopt;
+    // Where all back ends compete, the native one takes any plain epilogue.
+    const bool may_lose_epilogue = options.plain_weights && restraint.why_bare.empty();
+    if (!options.refusal || !(can_yield || may_lose_epilogue)) return std::nullopt;
+    const auto [refusal, blames_epilogue] = options.refusal(step, plan);
+    if (refusal.empty() || !(can_yield || blames_epilogue)) return std::nullopt;
     if (has_blocks) {
       restraint.why_no_blocks = format("It reduces no blocks, as no back end would take it then. {}.", refusal);
     } else if (matmul.second_b) {

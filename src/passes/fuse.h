@@ -15,6 +15,12 @@ namespace fusemm::passes {
 /// The results keep every bit, the instructions keep their names, and unused parameters stay.
 ir::Graph simplify(const ir::Graph& graph);
 
+/// Why no back end takes a product.
+struct Refusal {
+  std::string reason;            ///< Empty if one does.
+  bool blames_epilogue = false;  ///< A library would take it, but not keep the epilogue's numerics.
+};
+
 struct FuseOptions {
   plan::Target target;
   /// The indices of the parameters that are weights. Only prepare steps read them.
@@ -25,8 +31,8 @@ struct FuseOptions {
   bool plain_weights = false;
   /// Transposes operands into K-major for every product of s8 with an s32 result, however small.
   bool transposes_int8 = false;
-  /// Why no back end takes a product; empty if one does. If it is gated or reduces blocks, it is then fused with less.
-  std::function<std::string(const plan::Step&, const plan::Plan&)> refusal;
+  /// A product that is refused is fused with less, if it is gated, reduces blocks or has its epilogue blamed.
+  std::function<Refusal(const plan::Step&, const plan::Plan&)> refusal;
 };
 
 /// Turns any graph, best a simplified one, into steps.

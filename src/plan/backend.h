@@ -40,8 +40,8 @@ struct Candidate {
   bool serves_bucket = false;
   /// Why a faster kernel of the same back end could not be used, if that is so.
   std::string caveat;
-  /// How it goes wrong on some inputs, if it does. It then runs only where its back end is asked for, with a warning.
-  std::string hazard;
+  /// Set where the real time jumps far around the estimate from one token count to the next.
+  bool is_erratic = false;
   /// Set for generated kernels. Needs no GPU.
   std::function<KernelSource()> source;
   /// Compiles and loads on the current device. Throws an Error if a vendor's library turns the step down after all.
@@ -55,14 +55,24 @@ struct Offer {
   /// Finds a candidate by the start of its text, for a back end that has more than it lists.
   std::function<std::optional<Candidate>(std::string_view)> unlisted;
 
+  /// Set where the back end could run the step, but its epilogue would not keep the graph's numerics.
+  bool blames_epilogue = false;
+
   static Offer refuse(std::string reason) { return {{}, std::move(reason)}; }
+  static Offer refuse_epilogue(std::string reason) { return {.refusal = std::move(reason), .blames_epilogue = true}; }
+};
+
+/// A step's part in programmatic dependent launch.
+struct Overlap {
+  bool starts_early = true;    ///< It may start before the kernel ahead of it ends.
+  bool releases_early = true;  ///< It lets the next kernel do so.
 };
 
 struct Request {
   const Step& step;
   std::span<const Buffer> buffers;
   const Target& target;
-  bool overlap = true;  ///< Whether a launch may start before the kernel ahead of it ends.
+  Overlap overlap;
 };
 
 /// A back end is one function, `fusemm::<name>::offer`, declared in backends/<name>/backend.h. It needs no GPU.

@@ -73,11 +73,11 @@ const std::vector<Example> kAccepted{
      "relu result_scale"},
     {"ReLU as the lower clamp", kFp8, [](Graph&, Value x) { return convert(minimum(relu(x), 448), E4M3); }, "TN relu"},
     {"FP8 GELU", kFp8, [](Graph& g, Value x) { return bf16(gelu_tanh(biased(g, scaled(g, x)))); }, "scales bias gelu"},
-    {"bias and ReLU", kBf16, [](Graph& g, Value x) { return relu(bf16(biased(g, x))); }, "->bf16 TN bias relu"},
+    {"bias and ReLU", kFp8, [](Graph& g, Value x) { return relu(bf16(biased(g, x))); }, "->bf16 TN bias relu"},
     {"f32 bias", kBf16, [](Graph& g, Value x) { return biased(g, x, F32); }, "->f32 TN bias"},
     {"another GELU", kBf16,
      [](Graph&, Value x) { return bf16(0.5 * x + 0.5 * x * tanh(0.7978845608 * x * (1 + 0.044715 * x * x))); }, "gelu"},
-    {"residual", kBf16,
+    {"residual", kFp8,
      [](Graph& g, Value x) { return bf16(relu(biased(g, (x - input(g, BF16, {kM, kN})) * 2))); }, "residual bias relu"},
     {"column-major result", {.result_layout = {.strides = {1, kM}}},
      [](Graph& g, Value x) { return bf16(x + input(g, BF16, {kM, 1})); }, "TN bias"},
@@ -104,6 +104,21 @@ const std::vector<Example> kHoisted{
        g.output(amax(activated));
        return e4m3(activated / convert(bf16(input(g, F32)), F32));
      }, "fast scales bias relu amax result_scale"},
+};
+
+const Product kRagged{.k = 341, .a_layout = {.strides = {384, 1}}};
+
+/// Each with a part of the reason.
+const std::vector<Example> kLeftToAMap{
+    {"ReLU in f32", {.a = F32, .b = F32, .m = 300, .n = 1001, .k = 1001}, [](Graph&, Value x) { return relu(x); }, "drops NaN"},
+    {"ReLU in bf16", kBf16, [](Graph& g, Value x) { return relu(bf16(biased(g, x))); }, "drops NaN"},
+    {"scaled integers", {.a = S8, .b = S8, .sum = S32, .m = 9, .n = 358, .k = 512},
+     [](Graph&, Value x) { return convert(x, F32) * 1e-5; }, "rounds the parts"},
+    {"bias on ragged rows", kRagged, [](Graph& g, Value x) { return bf16(biased(g, x)); }, "round the sum before"},
+    {"GELU on ragged rows", kRagged, [](Graph&, Value x) { return bf16(gelu_tanh(x)); }, "round the sum before"},
+    {"GELU after a residual", kBf16,
+     [](Graph& g, Value x) { return bf16(gelu_tanh(x + input(g, BF16, {kM, kN}))); }, "round the sum before"},
+    {"GELU in f32", kBf16, [](Graph&, Value x) { return gelu_tanh(x); }, "GELU as exact"},
 };
 
 const std::vector<Example> kRefused{
@@ -257,7 +272,7 @@ TEST(CublasLt, TakesEveryDenseProduct) {
 }
 
 TEST(CublasLt, TakesDenseLayers) {
-  for (const Activation activation : {Activation::None, Activation::Relu, Activation::GeluTanh}) {
+  for (const Activation activation : {Activation::None, Activation::GeluTanh}) {
     Graph graph;
     const Value x = graph.parameter({F16, {2, 7, 64}});
     const Value weight = graph.parameter({F16, {kN, 64}});
@@ -291,46 +306,53 @@ TEST(CublasLt, TakesDequantizedOperandsAsJaxWritesThem) {
   EXPECT_THAT(test::offer_of("cublaslt", graph), HasSubstr("->bf16 TN fast scales bias"));
 }
 
-TEST(CublasLt, ScalesAnIntegerSumOnlyWhenAskedAndThenWarns) {
-  const auto explained = [](double scale, const std::string& backend) {
-    const Epilogue epilogue = [=](Graph&, const Value& sum) { return convert(sum, F32) * scale; };
-    const Graph graph = graph_of({.a = S8, .b = S8, .sum = S32, .m = 9, .n = 358, .k = 512}, epilogue);
-    return explain(graph, {.target = "sm_90", .backend = backend, .use_tuning_records = false});
-  };
-  EXPECT_THAT(explained(1, "cublaslt").warnings, testing::IsEmpty());
-  EXPECT_THAT(explained(1e-5, "cublaslt").warnings, testing::ElementsAre(HasSubstr("rounds the parts")));
-  const Explanation chosen = explained(1e-5, "");
-  EXPECT_EQ(chosen.steps.at(0).backend, "native");
-  EXPECT_THAT(chosen.json(), HasSubstr("rounds the parts"));
+TEST(CublasLt, LeavesToAMapTheEpiloguesThatItWouldGetWrong) {
+  for (const Example& example : kLeftToAMap) {
+    SCOPED_TRACE(example.name);
+    expect_epilogue_left_to_a_map("cublaslt", graph_of(example.product, example.epilogue), example.expected);
+  }
+  const Epilogue bias = [](Graph& g, const Value& x) { return biased(g, x, F32); };
+  EXPECT_THAT(test::offer_of("cublaslt", graph_of(kRagged, bias)), HasSubstr("->f32 TN bias"));
 }
 
-TEST(CublasLt, WarnsOfAnEpilogueThatMayBeLessExactThanItsResult) {
-  const auto warnings = [](int64_t depth, const Epilogue& epilogue) {
-    const Graph graph = graph_of({.k = depth, .a_layout = {.strides = {384, 1}}}, epilogue);
-    return explain(graph, {.target = "sm_90", .backend = "cublaslt", .use_tuning_records = false}).warnings;
-  };
-  const auto rounds_early = testing::ElementsAre(HasSubstr("round the sum before"));
-  const Epilogue bias = [](Graph& g, const Value& x) { return bf16(biased(g, x)); };
-  const Epilogue gelu = [](Graph&, const Value& x) { return bf16(gelu_tanh(x)); };
-  for (const Epilogue& epilogue : {bias, gelu}) {
-    EXPECT_THAT(warnings(341, epilogue), rounds_early);
-    EXPECT_THAT(warnings(344, epilogue), testing::IsEmpty());
+TEST(CublasLt, NamesTheMarginThatItMustWinByAndPrintsItsOwnEstimate) {
+  int margins = 0;
+  for (const int64_t m : {100, 300, 500, 700}) {
+    const Graph graph = graph_of({.sum = BF16, .m = m, .n = 2304, .k = 9216});
+    const Explanation::Step chosen = explain(graph, {.target = "sm_90", .use_tuning_records = false}).steps.at(0);
+    const Explanation::Step forced = explain(graph, {.target = "sm_90", .backend = "cublaslt"}).steps.at(0);
+    ASSERT_EQ(chosen.backend, "native");
+    if (forced.estimated_us >= chosen.estimated_us) continue;
+    EXPECT_THAT(chosen.declined.at(0).reason, HasSubstr("must win by 1.5x"));
+    ++margins;
   }
-  EXPECT_THAT(warnings(344, [&](Graph& g, const Value& x) { return gelu(g, x + input(g, BF16, {kM, kN})); }),
-              rounds_early);
-  EXPECT_THAT(warnings(341, [](Graph&, const Value& x) { return bf16(relu(x)); }), testing::IsEmpty());
-  EXPECT_THAT(warnings(341, [](Graph& g, const Value& x) { return biased(g, x, F32); }), testing::IsEmpty());
-  EXPECT_THAT(warnings(344, [](Graph&, const Value& x) { return gelu_tanh(x); }),
-              testing::ElementsAre(HasSubstr("GELU as exact")));
+  EXPECT_GT(margins, 0);
 }
 
 TEST(GpuCublasLt, RunsItsMenu) {
   SKIP_WITHOUT_GPU();
   if (!cuda::current_target().is_hopper()) GTEST_SKIP() << "the menu is Hopper's";
   std::vector<Case> cases;
-  for (const auto& examples : {kAccepted, kHoisted}) {
-    for (const Example& example : examples)
+  for (const auto& examples : {kAccepted, kHoisted, kLeftToAMap}) {
+    for (const Example& example : examples) {
       cases.push_back(forced_case("cublaslt", example.name, graph_of(example.product, example.epilogue)));
+      if (example.product.a != S8) cases.push_back(with_nan(cases.back()));
+    }
+  }
+  expect_all_match_oracle(cases);
+}
+
+TEST(GpuCublasLt, ItsReluPassesNanOnForFp8OfAnySize) {
+  SKIP_WITHOUT_GPU();
+  if (cuda::current_target().capability < 89) GTEST_SKIP() << "no FP8";
+  const Epilogue wide = [](Graph&, const Value& x) { return bf16(relu(x)); };
+  std::vector<Case> cases;
+  for (const auto& [m, k] : {std::pair{1, 16}, {8, 16384}, {300, 1008}, {5000, 128}}) {
+    for (const Precision precision : {Precision::Fast, Precision::Precise}) {
+      const Product product{.a = E4M3, .b = E4M3, .m = m, .k = k, .precision = precision};
+      for (const Epilogue& epilogue : {wide, Epilogue(requantize)})
+        cases.push_back(with_nan(forced_case("cublaslt", product.name(), graph_of(product, epilogue))));
+    }
   }
   expect_all_match_oracle(cases);
 }

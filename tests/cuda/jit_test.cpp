@@ -126,13 +126,19 @@ TEST_F(Loader, LooksInOrder) {
 
 TEST_F(Loader, SaysWhatIsMissingOrBroken) {
   const ScopedVariable path("FUSEMM_LIBRARY_PATH", folder);
-  const auto open = [] { return Library("libfusemm_test.so"); };
+  const auto open = [] { return Library({"libfusemm_test.so"}); };
   EXPECT_THAT(open,
               ThrowsMessage<Error>(HasSubstr("was not found; install it, or name its folder in FUSEMM_LIBRARY_PATH")));
   write_file_atomically(folder + "/libfusemm_test.so", "not a library");
   EXPECT_THAT(open, ThrowsMessage<Error>(HasSubstr("cannot be loaded: " + folder)));
-  EXPECT_THAT([] { Library("libm.so.6").symbol<void (*)()>("cuInit"); },
+  EXPECT_THAT([] { Library({"libm.so.6"}).symbol<void (*)()>("cuInit"); },
               ThrowsMessage<Error>(HasSubstr("lacks cuInit")));
+}
+
+TEST_F(Loader, PassesOverWhatIsMissingOrUnfit) {
+  const auto needs_cosine = [](const Library& library) { library.symbol<void (*)()>("cos"); };
+  EXPECT_THAT(Library({"libfusemm_test.so", "libc.so.6", "libm.so.6"}, needs_cosine).path(), HasSubstr("libm"));
+  EXPECT_THAT([&] { Library({"libc.so.6"}, needs_cosine); }, ThrowsMessage<Error>(HasSubstr("lacks cos")));
 }
 
 class Disk : public InFolder {

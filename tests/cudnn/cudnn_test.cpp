@@ -108,6 +108,8 @@ std::vector<Example> accepted() {
       {"broadcasts first, and select", graph_of(kBf16, [](Graph& g, Value x) {
          return select(x > 0, input(g, BF16, {kN}) - x, 2 / (1 - x));
        }), "select"},
+      {"maximum of two", graph_of(kBf16, [](Graph& g, Value x) { return maximum(input(g, BF16, {kN}), x); }), "maximum"},
+      {"clamped to FP8", graph_of(kFp8, [](Graph&, Value x) { return e4m3(relu(x)); }), "minimum"},
       {"amax per row", graph_of(kBf16, [](Graph& g, Value x) { g.output(amax(x, {1})); return x; }), "reduce"},
       {"amax per column", graph_of(kBf16, [](Graph& g, Value x) { g.output(amax(x, {0})); return convert(x, BF16); }),
        "reduce"},
@@ -191,31 +193,15 @@ TEST(Cudnn, OffersOnlyWhereTheLibraryIs) {
   EXPECT_THAT(offer_of("cudnn", Graph::parse(kBatchedInt4)), HasSubstr(expected));
 }
 
-TEST(Cudnn, TakesGroupScalesOnlyWhenAskedAndWarns) {
+TEST(Cudnn, LeavesToAMapAFunctionWhoseResultIsF32) {
   if (const auto reason = cuda::failure_of(cudnn::check_available)) GTEST_SKIP() << *reason;
-  const Graph graph = grouped(F16, false, 2);
-  EXPECT_THAT(explain(graph, {.target = "sm_90", .backend = "cudnn"}).warnings,
-              ::testing::ElementsAre(HasSubstr("drops the sign")));
-  const Explanation automatic = explain(graph, {.target = "sm_90", .cudnn_fusion_level = 2});
-  EXPECT_EQ(automatic.steps.back().backend, "native");
-  EXPECT_THAT(automatic.steps.back().declined.back().reason, HasSubstr("drops the sign"));
-}
-
-TEST(Cudnn, GivesAFunctionAsF32OnlyWhenAskedAndWarns) {
-  if (const auto reason = cuda::failure_of(cudnn::check_available)) GTEST_SKIP() << *reason;
-  const auto warnings = [](const Epilogue& epilogue) {
-    return explain(graph_of(kBf16, epilogue), {.target = "sm_90", .backend = "cudnn"}).warnings;
-  };
-  const Epilogue wide = [](Graph&, const Value& x) { return tanh(x) + 1; };
-  EXPECT_THAT(warnings(wide), ::testing::ElementsAre(HasSubstr("less exact")));
-  const Explanation automatic = explain(graph_of(kBf16, wide), {.target = "sm_90", .cudnn_fusion_level = 2});
-  EXPECT_THAT(automatic.steps.back().declined.back().reason, HasSubstr("less exact"));
-
+  expect_epilogue_left_to_a_map("cudnn", graph_of(kBf16, [](Graph&, const Value& x) { return tanh(x) + 1; }),
+                                "less exact");
   const Epilogue narrow = [](Graph& g, const Value& x) {
     g.output(x);
     return convert(gelu_tanh(x), F16);
   };
-  EXPECT_THAT(warnings(narrow), ::testing::IsEmpty());
+  EXPECT_THAT(offer_of("cudnn", graph_of(kBf16, narrow)), ::testing::StartsWith("cudnn_graph"));
 }
 
 #ifdef FUSEMM_HAS_CUDNN
@@ -239,12 +225,9 @@ class GpuCudnn : public ::testing::Test {
 class GpuCudnnExample : public GpuCudnn, public ::testing::WithParamInterface<Example> {};
 
 TEST_P(GpuCudnnExample, MatchesTheOracle) {
-  Case each = forced_case("cudnn", GetParam().name, GetParam().graph);
-  if (GetParam().expected.starts_with("dequantize")) {
-    each.inputs = random_inputs(each.graph);
-    each.inputs[1] = uniform(each.inputs[1].type(), 1, 0.1, 2);  // It drops the scales' signs, and warns of that.
-  }
-  expect_all_match_oracle({each});
+  std::vector cases{forced_case("cudnn", GetParam().name, GetParam().graph)};
+  if (ir::is_float(GetParam().graph.parameter_types().at(0).dtype)) cases.push_back(with_nan(cases[0]));
+  expect_all_match_oracle(cases);
 }
 
 std::string test_name(const ::testing::TestParamInfo<Example>& info) {

@@ -198,7 +198,7 @@ TEST(Gating, PackingIsTheSameWhereABackEndRefuses) {
     const ir::Graph simplified = passes::simplify(ir_of(graph));
     const plan::Plan gated = passes::fuse(simplified, options);
     options.refusal = [](const plan::Step& step, const plan::Plan&) {
-      return std::get<plan::Matmul>(step.work).second_b ? "too much" : "";
+      return passes::Refusal{std::get<plan::Matmul>(step.work).second_b ? "too much" : ""};
     };
     const plan::Plan apart = passes::fuse(simplified, options);
     EXPECT_THAT(outline(apart), testing::Not(HasSubstr("gated")));

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <iostream>
+#include <map>
 #include <set>
 
 #include "compiler/lowering.h"
@@ -21,15 +22,29 @@
 namespace fusemm::test {
 namespace {
 
-/// Nothing if a step has no taker, or one that warns of its own result.
+/// Any other error is a fault.
+bool is_refusal(std::string_view message) { return message.starts_with("cannot run the matmul"); }
+
+/// Nothing if the forced back end or kernel refuses a product.
 std::optional<compiler::Lowering> lowering_of(const Case& each) {
   try {
-    compiler::Lowering lowering =
-        compiler::lower(ir_of(each.graph), each.options, compiler::platform_to_plan_for(each.options));
-    return lowering.warnings.empty() ? std::optional(std::move(lowering)) : std::nullopt;
-  } catch (const Error&) {
+    return compiler::lower(ir_of(each.graph), each.options, compiler::platform_to_plan_for(each.options));
+  } catch (const Error& error) {
+    if (!is_refusal(error.what())) throw;
     return std::nullopt;
   }
+}
+
+/// The libraries that this build has and this machine can open.
+std::vector<std::string> vendors() {
+  Graph graph;
+  const Value x = graph.parameter({DType::BF16, {64, 64}});
+  graph.output(matmul(x, x));
+  std::vector<std::string> names{"cublaslt", "cudnn"};
+  std::erase_if(names, [&](const std::string& name) {
+    return !lowering_of({.graph = graph, .options = {.target = "sm_90", .backend = name}});
+  });
+  return names;
 }
 
 const compiler::Job* first_product(const compiler::Lowering& lowering) {
@@ -87,9 +102,14 @@ void add_coverage(const Case& each, std::set<std::string>& covered) {
 
 TEST(RandomGraphs, ReachEveryKernel) {
   std::set<std::string> covered;
+  std::map<std::string, int> counts;
   for (int seed = 0; seed < 150; ++seed) {
-    for (const Case& each : cases_of(seed, "sm_90")) add_coverage(each, covered);
+    for (const Case& each : cases_of(seed, "sm_90")) {
+      add_coverage(each, covered);
+      ++counts[each.options.backend];
+    }
   }
+  for (const std::string& vendor : vendors()) EXPECT_GE(counts[vendor], 5) << vendor;
   for (const char* kernel : {"map", "portable", "tiled+int4", "tiled+blocks", "tiled+groups", "tiled+gated",
                              "streamed+int4", "streamed+blocks", "streamed+gated"}) {
     EXPECT_TRUE(covered.contains(kernel)) << kernel;
@@ -115,7 +135,9 @@ TEST(RandomGraphs, MayRoundFp8ToHalfWithAZeroPointButNotWithAScale) {
 TEST(GpuRandomGraphs, EveryBackEndAgreesWithTheOracle) {
   SKIP_WITHOUT_GPU();
   const testing::TestResult& result = *testing::UnitTest::GetInstance()->current_test_info()->result();
-  for (const int seed : seeds(16)) {
+  const std::vector<int> all = seeds(48);
+  std::map<std::string, int> counts;
+  for (const int seed : all) {
     std::vector<Case> cases = cases_of(seed, "");
     if (overflows_f16(ir_of(cases[0].graph))) {
       std::cout << format("seed {} skipped", seed) << std::endl;
@@ -123,11 +145,12 @@ TEST(GpuRandomGraphs, EveryBackEndAgreesWithTheOracle) {
     }
     // A library may turn down at loading what its documented rules allow.
     std::erase_if(cases, [](const Case& each) {
-      return each.options.backend != "native" && error_of([&] { compile(each.graph, each.options); }) != "no error";
+      return each.options.backend != "native" && is_refusal(error_of([&] { compile(each.graph, each.options); }));
     });
     std::set<std::string> covered;
     for (Case& each : cases) {
       each.twin = each.name;
+      ++counts[each.options.backend];
       add_coverage(each, covered);
     }
     const int failures = result.total_part_count();
@@ -136,6 +159,7 @@ TEST(GpuRandomGraphs, EveryBackEndAgreesWithTheOracle) {
     std::cout << format("seed {} {} {}", seed, holds ? "passed" : "failed", join(covered, " ")) << std::endl;
     ASSERT_EQ(error_of([] { cuda::synchronize(nullptr); }), "no error") << "the GPU faulted at seed " << seed;
   }
+  for (const std::string& vendor : vendors()) EXPECT_GE(counts[vendor], std::ssize(all) / 48) << vendor;
 }
 
 }  // namespace

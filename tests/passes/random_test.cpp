@@ -41,7 +41,8 @@ TEST(RandomGraphs, PlansAgreeWithTheOracle) {
     plan::Plan plan;
     const std::string error = error_of([&] {
       passes::FuseOptions options{plan::target_named(setting.target), setting.constants};
-      if (seed % 7 == 0) options.refusal = [](const plan::Step&, const plan::Plan&) { return "it is asked to"; };
+      if (seed % 7 == 0)
+        options.refusal = [](const plan::Step&, const plan::Plan&) { return passes::Refusal{"it is asked to"}; };
       plan = passes::fuse(given, options);
       plan::verify(plan);
     });

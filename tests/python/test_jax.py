@@ -204,6 +204,33 @@ def test_many_calls_with_workspace_and_counters_in_one_executable(overlap):
     assert_near(ours(x, w), layer(x, w))
 
 
+def test_weights_that_were_just_chosen_are_read_whole():
+    ours, x = fusemm.jax.jit(int4_layer, constants=1), normal(8, K)
+    both = [int4_weights() for _ in range(2)]
+    packed = [ours.pack(x, weights) for weights in both]
+
+    @jax.jit
+    def choose(is_second, first, second):
+        selected = jax.tree.map(functools.partial(jnp.where, is_second), second, first)
+        return ours(x, selected) * 2, ours(x, jax.lax.cond(is_second, lambda: second, lambda: first)) * 2
+
+    for turn in range(20):
+        for got in choose(turn % 2 == 1, *packed):
+            np.testing.assert_array_equal(got, ours(x, packed[turn % 2]) * 2)
+
+
+@pytest.mark.parametrize(("fill", "length", "size"), [(-1e9, 0, 1), (-1e4, 3, 50), (-1e9, 3, 2e4), (-3e38, 0, 1)])
+def test_attention_with_a_finite_mask_equals_xlas(fill, length, size):
+    def attend(q, k, v, lengths):
+        scores = jnp.where(jnp.arange(16) < lengths[:, None, None], jnp.einsum("bhd,bshd->bhs", q, k) / 8, fill)
+        return jnp.einsum("bhs,bshd->bhd", jax.nn.softmax(scores), v)
+
+    q, k = jnp.full((2, 2, 64), -size, jnp.bfloat16), jnp.full((2, 16, 2, 64), size, jnp.bfloat16)
+    arguments = q, k, normal(2, 16, 2, 64), jnp.array([length, 9])
+    assert_near(fusemm.jax.jit(attend)(*arguments), jax.jit(attend)(*arguments))
+    assert (fusemm.explain(attend, *arguments).steps[-1]["kind"] == "attention") == (fill < -1e30)
+
+
 def test_ragged_dot_is_a_grouped_product():
     x, w, counts = normal(12, K), normal(3, K, N, deviation=1 / 16), jnp.array([5, 0, 7])
     got = fusemm.jax.jit(jax.lax.ragged_dot, constants=1, strict=True)(x, w, counts)

@@ -1,8 +1,9 @@
 #include "tests/support/vendor.h"
 
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include <algorithm>
+#include <cmath>
 #include <future>
 
 #include "cuda/device.h"
@@ -87,6 +88,23 @@ std::string offer_of(const std::string& backend, const Graph& graph, const std::
 
 Case forced_case(const std::string& backend, const std::string& name, const Graph& graph) {
   return {.name = name, .graph = graph, .options = {.device = Device::Cuda, .backend = backend}};
+}
+
+Case with_nan(Case each) {
+  each.name += " with NaN";
+  each.inputs = random_inputs(each.graph);
+  each.inputs.at(0).set(0, NAN);
+  return each;
+}
+
+void expect_epilogue_left_to_a_map(const std::string& backend, const Graph& graph, const std::string& reason) {
+  const Explanation forced = explain(graph, {.target = "sm_90", .backend = backend, .use_tuning_records = false});
+  EXPECT_EQ(forced.steps.front().backend, backend);
+  EXPECT_EQ(forced.steps.back().kind, "map");
+  EXPECT_THAT(forced.json(), testing::HasSubstr(reason));
+  const Explanation chosen = explain(graph, {.target = "sm_90", .cudnn_fusion_level = 2, .use_tuning_records = false});
+  EXPECT_NE(chosen.steps.front().backend, backend);
+  EXPECT_THAT(chosen.json(), testing::HasSubstr(reason));
 }
 
 void expect_runs_anywhere(const std::string& backend, const Graph& graph) {

@@ -33,6 +33,12 @@ std::string offer_of(const std::string& backend, const Graph& graph, const std::
 
 Case forced_case(const std::string& backend, const std::string& name, const Graph& graph);
 
+/// The same case, with NaN as the first element of its first input.
+Case with_nan(Case each);
+
+/// Expects that `backend` gets a bare product when it is forced, and none when it competes, both for this reason.
+void expect_epilogue_left_to_a_map(const std::string& backend, const Graph& graph, const std::string& reason);
+
 /// Runs a graph whose first result is an f32 maximum from a CUDA graph and from fresh threads, and expects
 /// the bits of a plain run each time. The first launch is the captured one, and the maximum starts out too large.
 void expect_runs_anywhere(const std::string& backend, const Graph& graph);

@@ -78,7 +78,6 @@ class Loaded:
     def run(self, inputs: Sequence[Any], packed: Any, results: Sequence[jax.ShapeDtypeStruct]) -> list[jax.Array]:
         workspace = [_bytes(self.workspace_bytes + _WORKSPACE_ALIGNMENT)] if self.workspace_bytes else []
         operands = [*inputs, packed] if self.packed_bytes else inputs
-        # XLA captures each foreign call as a CUDA graph of its own, and kernels of two graphs cannot overlap.
         handler = "fusemm_run_capturable" if self.platform == "cuda" and not self.overlaps else "fusemm_run"
         return self._call(handler, [*results, *workspace], operands)[: len(results)]
 
@@ -108,6 +107,13 @@ def _varying_like(operands: Sequence[Any], result: jax.Array) -> jax.Array:
     return varying
 
 
+def options_of(settings: Settings, **more: Any) -> _core.Options:
+    """XLA's kernel before a call may have written its packed weights, and the one after may load its results before
+    its own wait, unless XLA knows that it is released early. So only the kernels within a call overlap.
+    """
+    return settings.core(overlap_neighbours=False, **more)
+
+
 def load(lowered: Lowered, settings: Settings, platform: str, precision: str | None) -> Loaded:
     return _load(lowered.text, lowered.name, lowered.constants, settings, platform, precision)
 
@@ -120,7 +126,7 @@ def _load(
     digest = hashlib.sha256(repr((text, constants, settings, platform, precision)).encode()).digest()
     key = int.from_bytes(digest[:8], "little", signed=True)
     graph = _core.Graph.parse(text, name)
-    options = settings.core(device=platform, constants=constants, precision=precision)
+    options = options_of(settings, device=platform, constants=constants, precision=precision)
     devices = [_HOST] if platform == "cpu" else [gpu.local_hardware_id for gpu in jax.local_devices(backend="cuda")]
     programs = [_core.xla_load(key, graph, options, device) for device in devices]
     first = programs[0]

@@ -14,7 +14,7 @@ import numpy as np
 from .. import _core, _settings
 from .._settings import Settings
 from .._warm_up import AddGraph, compile_ahead
-from ._ffi import Loaded, is_concrete, load, platform_of
+from ._ffi import Loaded, is_concrete, load, options_of, platform_of
 from ._lowering import Lowered, lower, type_of
 from ._packed import Format, Packed
 
@@ -100,7 +100,9 @@ class Function:
 
     def _options(self, lowered: Lowered, settings: Settings, target: str = "") -> _core.Options:
         device = "auto" if target else platform_of(lowered.values)
-        return settings.core(device=device, target=target, constants=lowered.constants, precision=self._precision)
+        return options_of(
+            settings, device=device, target=target, constants=lowered.constants, precision=self._precision
+        )
 
     def _constant_args(self, args: Sequence[Any]) -> list[Any]:
         if self._constants and self._constants[-1] >= len(args):
@@ -166,8 +168,6 @@ class Function:
             data = _pack(loaded, lowered.constant_values())
         else:
             lowered = self._lower(args, kwargs)
-            # A kernel that starts early reads its weights early, so they must not come from the kernel before it.
-            settings = replace(settings, overlap=False) if packed._format.stacked else settings
             loaded = load(lowered, settings, platform, self._precision)
             _check_fit(packed, loaded)
             data = packed._data

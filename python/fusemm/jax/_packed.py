@@ -1,6 +1,6 @@
 """Packed weights, as a pytree."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -14,8 +14,6 @@ class Format:
     tree: Any
     types: tuple[jax.ShapeDtypeStruct, ...]
     packing: str
-    # Whether it has been part of a stack, as for lax.scan. XLA then copies it out just before each call.
-    stacked: bool = False
 
     def restore(self, others: list[Any]) -> list[Any]:
         """All arguments, with their types in the place of the constant ones."""
@@ -35,7 +33,7 @@ class Packed:
 
     def __init__(self, _data: Any, _format: Format) -> None:
         self._data = _data
-        self._format = replace(_format, stacked=True) if len(getattr(_data, "shape", ())) > 1 else _format
+        self._format = _format
 
     def tree_flatten(self) -> tuple[tuple[Any], Format]:
         return (self._data,), self._format

@@ -32,10 +32,12 @@ PROGRAMS_PER_OPERATOR = 4096
 _FULL_ALIGNMENT = 16
 
 
-def _describe(tensor: Tensor) -> tuple[int, object]:
+def _describe(tensor: Tensor) -> tuple[int, object, int | None]:
     if tensor.layout != torch.strided:
-        return 0, None
-    return tensor.data_ptr(), (tensor.device.type, tensor.device.index, tensor.dtype, tensor.shape, tensor.stride())
+        return 0, None, None
+    device = tensor.device
+    kind = device.type, device.index, tensor.dtype, tensor.shape, tensor.stride()
+    return tensor.data_ptr(), kind, device.index if tensor.is_cuda else None
 
 
 def stream_of(device: torch.device | int) -> int:
@@ -162,15 +164,13 @@ def _call_of(trace: Trace, tensors: list[Tensor]) -> _core.Call:
     program = trace.compile()
     is_cuda = trace.device.type == "cuda"
     positions = {id(tensor): position for position, tensor in enumerate(tensors)}
-    with on_device(trace.device):
-        return _core.Call(
-            program,
-            [None if tensor is None else positions[id(tensor)] for tensor in trace.inputs],
-            positions.get(id(trace.packed)),
-            [allocator(shape, TORCH_DTYPES[dtype]) for dtype, shape in trace.graph.result_types],
-            allocator([program.workspace_bytes], torch.uint8) if is_cuda and program.workspace_bytes else None,
-            trace.device.index if is_cuda else None,
-        )
+    return _core.Call(
+        program,
+        [None if tensor is None else positions[id(tensor)] for tensor in trace.inputs],
+        positions.get(id(trace.packed)),
+        [allocator(shape, TORCH_DTYPES[dtype]) for dtype, shape in trace.graph.result_types],
+        allocator([program.workspace_bytes], torch.uint8) if is_cuda and program.workspace_bytes else None,
+    )
 
 
 def dispatcher(build: Build, check: Callable[..., object] = lambda *arguments: None) -> Callable[..., list[Tensor]]:

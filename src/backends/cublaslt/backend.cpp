@@ -23,15 +23,15 @@ plan::Slowdown slowdown_of(const Call& call) {
   return {};
 }
 
-/// With fewer tiles than SMs, an H100 took 0.85 to 1.66 times the estimate, and jumped from one M to the next. Where
-/// the tuned kernels are the rival, counting on a bad case keeps such cliffs out of the untuned choice.
-double caution_for(const Call& call, const plan::Request& request) {
+/// With fewer tiles than SMs, an H100 took 0.85 to 1.66 times the estimate, and jumped from one M to the next. That
+/// matters only where the tuned kernels are the rival.
+bool is_erratic(const Call& call, const plan::Request& request) {
   constexpr int64_t kTile = 128;
   const auto& matmul = std::get<plan::Matmul>(request.step.work);
   const bool has_rival = request.target.is_hopper() && bits_of(call.a.dtype) <= 16 && call.alignment() >= 16;
   const double tiles = static_cast<double>(matmul.batch) * static_cast<double>(ceil_div(matmul.m, kTile)) *
                        static_cast<double>(ceil_div(matmul.n, kTile));
-  return has_rival && tiles < request.target.sm_count ? 1.5 : 1;
+  return has_rival && tiles < request.target.sm_count;
 }
 
 /// Where no kernel has the epilogue, a second one applies it to the stored result. An H100 did so for a residual, a
@@ -46,7 +46,10 @@ bool may_take_two_passes(const Call& call) {
          std::ranges::any_of(std::array{call.a, call.b, call.c.value_or(call.d), call.d}, is_ragged);
 }
 
-std::string hazard_of(const Call& call) {
+/// How the library's epilogue would differ from the graph's, or null.
+const char* fault_of(const Call& call) {
+  // On an H100, its FP8 kernels pass NaN on, and some of the others give 0.
+  if (call.activation == Activation::Relu && !call.is_fp8()) return "cuBLASLt's ReLU drops NaN, but for FP8 operands";
   // For an f32 result the library sums s8 products as floats, in parts, and scales each part.
   if (call.a.dtype == DType::S8 && (call.alpha != 1 || call.c))
     return "cuBLASLt rounds the parts of an integer sum that it scales or adds to";
@@ -54,7 +57,7 @@ std::string hazard_of(const Call& call) {
     return "cuBLASLt may round the sum before its bias or GELU, if rows are unaligned or GELU follows a residual";
   if (call.activation == Activation::Gelu && call.d.dtype == DType::F32)
     return "cuBLASLt does not promise a GELU as exact as an f32 result";
-  return "";
+  return nullptr;
 }
 
 }  // namespace
@@ -62,15 +65,16 @@ std::string hazard_of(const Call& call) {
 plan::Offer offer(const plan::Request& request) {
   Call call;
   if (auto reason = cuda::failure_of([&] { call = make_call(request); })) return plan::Offer::refuse(*reason);
+  if (const char* fault = fault_of(call)) return plan::Offer::refuse_epilogue(fault);
 
   const int64_t scratch_bytes = plan::library_scratch_bytes(std::get<plan::Matmul>(request.step.work));
-  const double us = plan::library_time_us(request, slowdown_of(call)) * caution_for(call, request);
+  const double us = plan::library_time_us(request, slowdown_of(call));
   plan::Offer offer;
   for (int rank = 0; rank < kHeuristics; ++rank) {
     offer.candidates.push_back({.kernel = format("cublasLtMatmul {} heuristic={}", describe(call), rank),
                                 .estimated_us = us * (1 + 0.1 * rank),
                                 .scratch_bytes = scratch_bytes,
-                                .hazard = hazard_of(call),
+                                .is_erratic = is_erratic(call, request),
                                 .load = [=] { return load(call, rank, scratch_bytes); }});
   }
   return offer;

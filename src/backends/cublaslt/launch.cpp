@@ -17,6 +17,7 @@ using cuda::Owned;
 struct Api {
   cuda::Library library;
   FUSEMM_FUNCTION(cublasLtGetStatusString);
+  FUSEMM_FUNCTION(cublasLtGetVersion);
   FUSEMM_FUNCTION(cublasLtCreate);
   FUSEMM_FUNCTION(cublasLtMatrixLayoutCreate);
   FUSEMM_FUNCTION(cublasLtMatrixLayoutDestroy);
@@ -31,7 +32,7 @@ struct Api {
   FUSEMM_FUNCTION(cublasLtMatmul);
 };
 
-Api load_api() { return {cuda::Library(cuda::toolkit_file("cublasLt"))}; }
+Api load_api() { return {cuda::Library(cuda::toolkit_files("cublasLt"))}; }
 const Api& api() { return cuda::load_once<load_api>(); }
 
 void check(cublasStatus_t status, std::string_view action) {
@@ -85,14 +86,23 @@ cublasLtEpilogue_t epilogue_of(const Call& call) {
   }
 }
 
-cublasLtMatmulMatrixScale_t mode_of(const Scale& scale) {
+// Scales for rows and blocks came with cuBLASLt 12.9. They go by number, so that older headers build.
+constexpr std::size_t kScaleModesVersion = 120900;
+constexpr auto kScaleModeOfA = static_cast<cublasLtMatmulDescAttributes_t>(31);
+constexpr auto kScaleModeOfB = static_cast<cublasLtMatmulDescAttributes_t>(32);
+
+/// A cublasLtMatmulMatrixScale_t.
+std::int32_t mode_of(const Scale& scale) {
+  if (const std::size_t version = api().cublasLtGetVersion(); version < kScaleModesVersion) {
+    fail("cuBLASLt {}.{} has no scales for rows or blocks, which came with 12.9", version / 10000, version / 100 % 100);
+  }
   switch (scale.mode) {
-    case ScaleMode::Row: return CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
-    case ScaleMode::Block1x128: return CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F;
-    case ScaleMode::Block128x128: return CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
+    case ScaleMode::Row: return 3;
+    case ScaleMode::Block1x128: return 4;
+    case ScaleMode::Block128x128: return 5;
     case ScaleMode::Tensor: break;
   }
-  return CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F;
+  return 0;
 }
 
 Owned<cublasLtMatrixLayout_t> make_layout(const plan::Matrix& matrix, DType dtype, int64_t batch) {
@@ -144,7 +154,6 @@ class LoadedCall {
   }
 
   void launch(const plan::Bindings& bindings) const {
-    const cuda::ContextScope scope(context_);
     const cuda::RelaxedCapture relaxed;  // The first call loads the kernel.
     const auto operation = make_operation([&](const plan::Address& address) { return address.in(bindings); });
     void* d = call_.d.address.in(bindings);
@@ -180,8 +189,8 @@ class LoadedCall {
     if (call_.bias && call_.is_fp8()) put(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, type_of(call_.bias_dtype));
     if (call_.amax) put(CUBLASLT_MATMUL_DESC_AMAX_D_POINTER, locate(*call_.amax));
     if (call_.a_scale && call_.a_scale->mode != ScaleMode::Tensor) {
-      put(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, mode_of(*call_.a_scale));
-      put(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, mode_of(call_.b_scale.value()));
+      put(kScaleModeOfA, mode_of(*call_.a_scale));
+      put(kScaleModeOfB, mode_of(call_.b_scale.value()));
     }
     put_scale(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, call_.a_scale, a_constant_);
     put_scale(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, call_.b_scale, b_constant_);
@@ -209,7 +218,6 @@ class LoadedCall {
   Call call_;
   int64_t scratch_bytes_;
   std::string action_ = describe(call_);
-  CUcontext context_ = cuda::current_context();
   cublasLtHandle_t handle_ = cuda::per_context<Handle>().handle;
   Owned<cublasLtMatrixLayout_t> a_ = make_layout(call_.a, call_.a.dtype, call_.batch);
   Owned<cublasLtMatrixLayout_t> b_ = make_layout(call_.b, call_.b.dtype, call_.batch);

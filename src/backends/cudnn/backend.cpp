@@ -32,13 +32,6 @@ bool needs_exact_functions(const Graph& graph) {
   return false;
 }
 
-std::string hazard_of(const Graph& graph) {
-  if (has_groups(graph)) return "cuDNN drops the sign of a group's scale";
-  // Its tanh errs by 1e-5 on an H100, and it promises no more of the others.
-  if (needs_exact_functions(graph)) return "cuDNN's tanh and similar functions are less exact than an f32 result";
-  return "";
-}
-
 /// From int4 weights of 8192x8192 on an H100, with 16 and 4096 tokens.
 plan::Slowdown slowdown_of(const Graph& graph) {
   return has_groups(graph) ? plan::Slowdown{.memory = 2.9, .compute = 5.9}
@@ -51,6 +44,9 @@ plan::Offer offer(const plan::Request& request) {
   Graph graph;
   if (auto reason = cuda::failure_of([&] { graph = make_graph(request); })) return plan::Offer::refuse(*reason);
   if (auto reason = cuda::failure_of(check_available)) return plan::Offer::refuse(*reason);
+  // Its tanh errs by 1e-5 on an H100, and it promises no more of the others.
+  if (needs_exact_functions(graph))
+    return plan::Offer::refuse_epilogue("cuDNN's tanh and similar functions are less exact than an f32 result");
 
   const int64_t scratch_bytes = plan::library_scratch_bytes(std::get<plan::Matmul>(request.step.work));
   const double us = plan::library_time_us(request, slowdown_of(graph));
@@ -59,7 +55,6 @@ plan::Offer offer(const plan::Request& request) {
     offer.candidates.push_back({.kernel = format("cudnn_graph {} heuristic={}", describe(graph), rank),
                                 .estimated_us = us * (1 + 0.5 * rank),
                                 .scratch_bytes = scratch_bytes,
-                                .hazard = hazard_of(graph),
                                 .load = [=] { return load(graph, rank, scratch_bytes); }});
   }
   return offer;

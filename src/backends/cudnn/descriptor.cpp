@@ -12,7 +12,7 @@ namespace {
 using ir::Op;
 
 Api load_api() {
-  const cuda::Library library(cuda::kCudnnFile);
+  const cuda::Library library({cuda::kCudnnFile});
   const std::size_t version = library.symbol<decltype(&cudnnGetVersion)>("cudnnGetVersion")();
   if (version < 91100)
     fail("{} is cuDNN {}.{}, and fusemm needs 9.11 or later", library.path(), version / 10000, version / 100 % 100);
@@ -128,6 +128,9 @@ Descriptor describe_pointwise(const Node& node, const std::vector<Descriptor>& t
 }
 
 Descriptor describe_dequantize(const Graph& graph, const Node& node, const std::vector<Descriptor>& tensors) {
+  // Unless told that a scale may be negative, cuDNN drops its sign. The attribute goes by number for older headers.
+  constexpr auto kNegativeScales = static_cast<Descriptor::Attribute>(2605);
+  if (api().cudnnGetVersion() < 91400) fail("cuDNN before 9.14 drops the sign of a group's scale");
   // cuDNN multiplies in f16, which is faster, or in f32, but not in bf16.
   const bool is_f16 =
       graph.tensors[node.output].dtype == DType::F16 && graph.tensors[node.inputs[1]].dtype == DType::F16;
@@ -138,6 +141,7 @@ Descriptor describe_dequantize(const Graph& graph, const Node& node, const std::
       .set(CUDNN_ATTR_OPERATION_BLOCK_SCALE_DEQUANTIZE_MATH_PREC, CUDNN_TYPE_DATA_TYPE,
            is_f16 ? CUDNN_DATA_HALF : CUDNN_DATA_FLOAT)
       .set_all(CUDNN_ATTR_OPERATION_BLOCK_SCALE_DEQUANTIZE_BLOCK_SIZE, CUDNN_TYPE_INT32, node.block)
+      .set(kNegativeScales, CUDNN_TYPE_BOOLEAN, true)
       .finalize("describing the group scales");
 }
 

@@ -19,6 +19,7 @@ namespace fusemm::cudnn {
 
 struct Api {
   cuda::Library library;
+  FUSEMM_FUNCTION(cudnnGetVersion);
   FUSEMM_FUNCTION(cudnnGetErrorString);
   FUSEMM_FUNCTION(cudnnGetLastErrorString);
   FUSEMM_FUNCTION(cudnnCreate);

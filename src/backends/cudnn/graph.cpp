@@ -1,6 +1,7 @@
 #include "backends/cudnn/graph.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <utility>
 
@@ -279,9 +280,20 @@ class Builder {
       fail("cuDNN has no '{}' of {}", name_of(value.op), name_of(operand_dtype));
     }
     if (value.op == Op::Select) std::ranges::rotate(inputs, inputs.begin() + 1);
+    if (value.op == Op::Maximum || value.op == Op::Minimum)
+      return extremum(value.op, value.dtype, inputs[0], inputs[1]);
     if (value.op != Op::Clamp) return pointwise(value.op, value.dtype, inputs);
-    return pointwise(Op::Minimum, value.dtype,
-                     {pointwise(Op::Maximum, value.dtype, {inputs[1], inputs[0]}), inputs[2]});
+    return extremum(Op::Minimum, value.dtype, extremum(Op::Maximum, value.dtype, inputs[1], inputs[0]), inputs[2]);
+  }
+
+  /// cuDNN's own maximum and minimum drop NaN, so each operand that is NaN takes the result's place.
+  TensorId extremum(Op op, DType dtype, TensorId a, TensorId b) {
+    TensorId result = pointwise(op, dtype, {a, b});
+    for (const TensorId operand : {a, b}) {
+      if (const std::optional<float> constant = at(operand).constant; constant && !std::isnan(*constant)) continue;
+      result = pointwise(Op::Select, dtype, {result, operand, pointwise(Op::Equal, DType::Pred, {operand, operand})});
+    }
+    return result;
   }
 
   void check_conversion(ValueId id, DType to) const {

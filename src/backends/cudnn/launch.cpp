@@ -23,7 +23,7 @@ namespace {
 cudnnHandle_t make_handle() {
   // cuDNN opens these two by bare name. It can do without cuBLASLt.
   cuda::nvrtc_library();
-  cuda::failure_of([] { return cuda::Library(cuda::toolkit_file("cublasLt")); });
+  cuda::failure_of([] { return cuda::Library(cuda::toolkit_files("cublasLt")); });
   cudnnHandle_t handle = nullptr;
   check(api().cudnnCreate(&handle), "starting");
   return handle;
@@ -113,7 +113,6 @@ class LoadedGraph {
       : graph_(graph), plan_(choose_plan(graph, rank, scratch_bytes)) {}
 
   void launch(const plan::Bindings& bindings) const {
-    const cuda::ContextScope scope(context_);
     const cuda::RelaxedCapture relaxed;  // The first call may finish loading the kernel.
     const Descriptor arguments = bind(bindings);
     clear_maxima(bindings);
@@ -151,7 +150,6 @@ class LoadedGraph {
     }
   }
 
-  CUcontext context_ = cuda::current_context();
   Handle& handle_ = cuda::per_context<Handles>().for_launches;
   Graph graph_;
   Descriptor plan_;

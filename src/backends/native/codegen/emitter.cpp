@@ -275,4 +275,9 @@ std::string indent(std::string_view text, int levels) {
   return indented;
 }
 
+std::string preamble(std::string_view header, const plan::Overlap& overlap) {
+  return format("{}#include \"{}\"\n\nusing namespace fusemm::device;\n\n",
+                overlap.releases_early ? "" : "#define FUSEMM_HOLD_NEXT_KERNEL\n", header);
+}
+
 }  // namespace fusemm::native

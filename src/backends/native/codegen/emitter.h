@@ -8,7 +8,7 @@
 
 #include "backends/native/codegen/arguments.h"
 #include "backends/native/codegen/scalars.h"
-#include "plan/plan.h"
+#include "plan/backend.h"
 
 namespace fusemm::native {
 
@@ -72,5 +72,8 @@ std::string_view coordinate_name(plan::Axis axis);
 
 /// Indents every line by two spaces for each level.
 std::string indent(std::string_view text, int levels = 1);
+
+/// The start of a source file whose kernel is in `header`.
+std::string preamble(std::string_view header, const plan::Overlap& overlap);
 
 }  // namespace fusemm::native

@@ -172,12 +172,9 @@ EpilogueCode generate_epilogue(Emitter& emitter, const plan::Matmul& matmul, con
   return Generator(emitter, matmul, staged).generate();
 }
 
-std::string matmul_source(std::string_view header, const ArgumentList& arguments, const EpilogueCode& epilogue,
-                          std::string_view rest) {
-  return format(
-      "#include \"{}\"\n\nusing namespace fusemm::device;\n\n{}\n"
-      "struct Epilogue {{\n  using Arguments = ::Arguments;\n{}}};\n\n{}",
-      header, arguments.declaration(), indent(epilogue.text), rest);
+std::string matmul_source(const ArgumentList& arguments, const EpilogueCode& epilogue, std::string_view rest) {
+  return format("{}\nstruct Epilogue {{\n  using Arguments = ::Arguments;\n{}}};\n\n{}", arguments.declaration(),
+                indent(epilogue.text), rest);
 }
 
 }  // namespace fusemm::native

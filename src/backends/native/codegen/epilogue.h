@@ -18,8 +18,7 @@ struct EpilogueCode {
 /// `staged` lists the stores, by position, whose results the kernel collects in shared memory instead.
 EpilogueCode generate_epilogue(Emitter& emitter, const plan::Matmul& matmul, const std::vector<int>& staged = {});
 
-/// A whole source file: the header's include, `struct Arguments`, `struct Epilogue`, then `rest`.
-std::string matmul_source(std::string_view header, const ArgumentList& arguments, const EpilogueCode& epilogue,
-                          std::string_view rest);
+/// What follows the preamble: `struct Arguments`, `struct Epilogue`, then `rest`.
+std::string matmul_source(const ArgumentList& arguments, const EpilogueCode& epilogue, std::string_view rest);
 
 }  // namespace fusemm::native

@@ -46,15 +46,8 @@ bool suits_epilogue(const Problem& problem, const Variant& variant, const Layout
          (layout.columns % kBlockColumns == 0 && (variant.kind == Kind::Streamed || !variant.transposed));
 }
 
-/// Busy experts with long rows run faster with half as many pages of scales to fetch. Other products gain nothing.
-bool suits_long_pages(const Problem& problem, const Variant& variant) {
-  constexpr int64_t kLeastDepth = 4096;
-  return problem.groups && !problem.groups->masked && problem.k >= kLeastDepth && variant.tokens() >= 128 &&
-         plan::bucket_of(problem.m) > problem.batch * variant.tokens();
-}
-
 /// Returns the bytes of the two pages.
-int assign_scales(const Problem& problem, const Variant& variant, int page_floats, Layout& layout) {
+int assign_scales(const Problem& problem, const Variant& variant, Layout& layout) {
   if (!problem.has_block_scales()) return 0;
   const auto granule = [](int64_t block, int rows) {
     const auto common = static_cast<int>(std::gcd(block, rows));
@@ -66,7 +59,7 @@ int assign_scales(const Problem& problem, const Variant& variant, int page_float
   layout.weight_granule = granule(problem.weight_scales.rows, layout.columns);
   const auto line = static_cast<int>(
       round_up(variant.tokens() / layout.token_granule + variant.weight_rows() / layout.weight_granule, 4) | 4);
-  layout.page_slabs = std::clamp<int>(std::bit_floor<unsigned>(page_floats / line), 8, 32);
+  layout.page_slabs = std::clamp<int>(std::bit_floor<unsigned>(kPageFloats / line), 8, 32);
   return 2 * layout.page_slabs * line * 4;
 }
 
@@ -159,16 +152,10 @@ bool assign_shared_memory(const Problem& problem, const Config& config, Layout& 
   return layout.stages >= 3 && layout.shared_bytes <= budget;
 }
 
-std::optional<Layout> with_memory(const Problem& problem, const Config& config, int page_floats, Layout layout) {
-  layout.header_bytes = header_bytes(problem, config, layout, assign_scales(problem, config, page_floats, layout));
-  if (!assign_registers(problem, config, layout) || !assign_shared_memory(problem, config, layout)) return std::nullopt;
-  return layout;
-}
-
 /// When `streamed` lets the next kernel start, so that the memory stays busy while this one ends.
 int handover_steps(const Problem& problem, const Config& config, const Layout& layout) {
   constexpr int kHandoverBytes = 48 << 10, kMostHandoverSteps = 6;
-  if (config.kind != Kind::Streamed || !problem.overlap || config.residents == 1) return 0;
+  if (config.kind != Kind::Streamed || !problem.overlap.releases_early || config.residents == 1) return 0;
   return std::min({static_cast<int>(ceil_div(kHandoverBytes, layout.weight_bytes)), layout.stages, kMostHandoverSteps});
 }
 
@@ -195,11 +182,8 @@ std::optional<Layout> lay_out(const Problem& problem, const Config& config) {
                       (config.kind == Kind::Streamed ? !problem.groups : config.split == 1 && config.right % 16 == 0);
   if (!shaped || !suits_epilogue(problem, config, layout) || !suits_operands(problem, config, layout))
     return std::nullopt;
-  const std::optional<Layout> usual = with_memory(problem, config, kPageFloats, layout);
-  if (!usual) return std::nullopt;
-  const std::optional<Layout> longer =
-      suits_long_pages(problem, config) ? with_memory(problem, config, 2 * kPageFloats, layout) : std::nullopt;
-  layout = longer && longer->stages == usual->stages ? *longer : *usual;
+  layout.header_bytes = header_bytes(problem, config, layout, assign_scales(problem, config, layout));
+  if (!assign_registers(problem, config, layout) || !assign_shared_memory(problem, config, layout)) return std::nullopt;
   layout.handover_steps = handover_steps(problem, config, layout);
   layout.prefetch_steps = prefetch_steps(config, layout);
   return layout;

@@ -192,10 +192,9 @@ class Launch {
     shape_.threads = config.threads();
     shape_.cluster = config.cluster_size();
     shape_.shared_bytes = layout.shared_bytes;
-    shape_.overlap = problem.overlap;
+    shape_.overlap = problem.overlap.starts_early;
     shape_.grid[0] = schedule_.jobs * shape_.cluster;
     const int resident = kernel_.resident_clusters(shape_);
-    if (resident == 0) fail("the device cannot run a cluster of {} blocks", shape_.cluster);
     if (!tiled_) return;
     // With groups, only the device knows how many jobs there are.
     const unsigned clusters = problem.groups ? resident : device::fewest_clusters(schedule_.jobs, resident);

@@ -87,7 +87,7 @@ struct Problem {
   int matrices = 0;         ///< That the epilogue reads and writes.
   double result_bytes = 0;  ///< Theirs, for each element.
   plan::Target target;
-  bool overlap = true;
+  plan::Overlap overlap;
 
   const Int4* int4() const { return std::get_if<Int4>(&parts.front()); }
   const Dense* dense() const { return std::get_if<Dense>(&parts.front()); }

@@ -168,8 +168,9 @@ plan::KernelSource generate(const Problem& problem, const Variant& variant, cons
       variant.threads(), variant.residents, name, tiled ? " const __grid_constant__ ResultMaps<Config> results," : "",
       name, tiled ? "results, " : "");
   const BoundEpilogue& epilogue = tiled ? problem.staged_epilogue : problem.direct_epilogue;
-  return {"fusemm_" + name, matmul_source(format("kernels/hopper/{}.cuh", name), epilogue.arguments, epilogue.code,
-                                          configuration(problem, variant, layout) + "\n" + kernel)};
+  return {"fusemm_" + name, preamble(format("kernels/hopper/{}.cuh", name), problem.overlap) +
+                                matmul_source(epilogue.arguments, epilogue.code,
+                                              configuration(problem, variant, layout) + "\n" + kernel)};
 }
 
 }  // namespace fusemm::native::hopper

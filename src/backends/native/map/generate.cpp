@@ -55,8 +55,8 @@ struct Pass {
 
 class Generator {
  public:
-  Generator(Emitter& emitter, const MapTiling& tiling)
-      : emitter_(emitter), tiling_(tiling), maxima_(emitter, /*has_row_reductions=*/true) {}
+  Generator(Emitter& emitter, const MapTiling& tiling, const plan::Overlap& overlap)
+      : emitter_(emitter), tiling_(tiling), overlap_(overlap), maxima_(emitter, /*has_row_reductions=*/true) {}
 
   MapKernel generate(const plan::Target& target) {
     const plan::Point& extent = emitter_.extent();
@@ -86,13 +86,14 @@ class Generator {
       return format("Spread<Coordinate, {}, {}, {}, {}, {}, {}, {}>", own.run, own.runs, own.lanes, lane_step,
                     own.warps, warp_step, std::max(own.run, own.block));
     };
-    return {"map", format("#include \"kernels/map.cuh\"\n\nusing namespace fusemm::device;\n\n{}\n"
-                          "using Coordinate = decltype(Arguments::rows);\nusing Rows = {};\nusing Columns = {};\n\n{}"
-                          "extern \"C\" __global__ __launch_bounds__({}, {})\n{}",
-                          emitter_.arguments().declaration(),
-                          spread(tiling_.rows, tiling_.columns.lanes, tiling_.columns.warps),
-                          spread(tiling_.columns, 1, 1), definitions, tiling_.threads(), tiling_.least_blocks,
-                          block("void map(const __grid_constant__ Arguments p)", body))};
+    return {"map",
+            preamble("kernels/map.cuh", overlap_) +
+                format("{}\nusing Coordinate = decltype(Arguments::rows);\nusing Rows = {};\nusing Columns = {};\n\n{}"
+                       "extern \"C\" __global__ __launch_bounds__({}, {})\n{}",
+                       emitter_.arguments().declaration(),
+                       spread(tiling_.rows, tiling_.columns.lanes, tiling_.columns.warps),
+                       spread(tiling_.columns, 1, 1), definitions, tiling_.threads(), tiling_.least_blocks,
+                       block("void map(const __grid_constant__ Arguments p)", body))};
   }
 
   static std::string place(std::string_view tile) {
@@ -379,6 +380,7 @@ class Generator {
 
   Emitter& emitter_;
   const MapTiling& tiling_;
+  plan::Overlap overlap_;
   GridMaxima maxima_;
   std::map<ValueId, std::string> totals_;  // The text of each reduction that is done.
   std::set<ValueId> blocks_in_scope_;
@@ -386,8 +388,8 @@ class Generator {
 
 }  // namespace
 
-MapKernel generate_map(Emitter& emitter, const MapTiling& tiling, const plan::Target& target) {
-  return Generator(emitter, tiling).generate(target);
+MapKernel generate_map(Emitter& emitter, const MapTiling& tiling, const plan::Request& request) {
+  return Generator(emitter, tiling, request.overlap).generate(request.target);
 }
 
 }  // namespace fusemm::native

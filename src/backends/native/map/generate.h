@@ -11,6 +11,6 @@ struct MapKernel {
 };
 
 /// Writes the kernel for a map's body, out of the parts in kernels/map.cuh.
-MapKernel generate_map(Emitter& emitter, const MapTiling& tiling, const plan::Target& target);
+MapKernel generate_map(Emitter& emitter, const MapTiling& tiling, const plan::Request& request);
 
 }  // namespace fusemm::native

@@ -11,11 +11,11 @@ constexpr double kLaunchUs = 2;
 plan::Candidate candidate_for(const plan::Map& map, const plan::Request& request) {
   Emitter emitter(map.body, map.extent(), request.buffers);
   const MapTiling tiling = choose_tiling(emitter);
-  MapKernel generated = generate_map(emitter, tiling, request.target);
+  MapKernel generated = generate_map(emitter, tiling, request);
   const auto source = std::make_shared<const plan::KernelSource>(std::move(generated.source));
   const cuda::LaunchShape shape{.grid = {static_cast<unsigned>(generated.blocks), 1, 1},
                                 .threads = static_cast<unsigned>(tiling.threads()),
-                                .overlap = request.overlap && request.target.capability >= 90};
+                                .overlap = request.overlap.starts_early};
   auto load = [source, shape, target = request.target, arguments = emitter.arguments()]() -> plan::Launcher {
     return [kernel = cuda::Kernel(cuda::compile(*source, target)), shape, arguments](const plan::Bindings& bindings) {
       ArgumentList::Words words;

@@ -39,9 +39,9 @@ double estimate_us(const Config& config, const Schedule& schedule, const plan::M
 }
 
 plan::Candidate candidate_of(const std::shared_ptr<const SourceWriter>& writer, const Config& config,
-                             const Schedule& schedule, const cuda::LaunchShape& shape, const plan::Target& target) {
-  const auto source = [=] { return writer->source(config); };
-  const auto load = [=]() -> plan::Launcher {
+                             const Schedule& schedule, const cuda::LaunchShape& shape, const plan::Request& request) {
+  const auto source = [=, overlap = request.overlap] { return writer->source(config, overlap); };
+  const auto load = [=, target = request.target]() -> plan::Launcher {
     return [=, kernel = cuda::Kernel(cuda::compile(source(), target))](const plan::Bindings& bindings) {
       ArgumentList::Words words;
       writer->arguments().bind(bindings, words);
@@ -86,9 +86,9 @@ plan::Offer offer_portable(const plan::Matmul& matmul, const plan::Request& requ
       const cuda::LaunchShape shape{.grid = {static_cast<unsigned>(blocks), 1, 1},
                                     .threads = portable::kThreads,
                                     .shared_bytes = static_cast<unsigned>(shared_bytes),
-                                    .overlap = request.overlap && target.capability >= 90,
+                                    .overlap = request.overlap.starts_early,
                                     .wants_l1 = true};
-      plan::Candidate& added = offer.candidates.emplace_back(candidate_of(writer, config, schedule, shape, target));
+      plan::Candidate& added = offer.candidates.emplace_back(candidate_of(writer, config, schedule, shape, request));
       added.estimated_us = estimate_us(config, schedule, matmul, plan::bucket_of(matmul.m), target);
       best_bucket_us = std::min(best_bucket_us, added.estimated_us);
       best_us = std::min(best_us, estimate_us(config, schedule, matmul, matmul.m, target));

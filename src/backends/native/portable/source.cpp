@@ -78,7 +78,7 @@ int64_t SourceWriter::shared_bytes(const Config& config) const {
   return config.stage_bytes() + config.tile.rows * epilogue_.row_bytes + config.tile.columns * epilogue_.column_bytes;
 }
 
-plan::KernelSource SourceWriter::source(const Config& config) const {
+plan::KernelSource SourceWriter::source(const Config& config, const plan::Overlap& overlap) const {
   const Arithmetic& arithmetic = config.arithmetic;
   const TileShape& tile = config.tile;
   const bool is_tf32 = arithmetic.tensor_cores && arithmetic.stored == DType::F32;
@@ -103,7 +103,8 @@ plan::KernelSource SourceWriter::source(const Config& config) const {
       "    fusemm_portable(const __grid_constant__ Arguments p, const Schedule schedule) {{\n"
       "  multiply<Config, Epilogue>(p, schedule);\n}}\n",
       addresses_, indent(members), kThreads);
-  return {"fusemm_portable", matmul_source("kernels/portable/kernel.cuh", arguments_, epilogue_, rest)};
+  return {"fusemm_portable",
+          preamble("kernels/portable/kernel.cuh", overlap) + matmul_source(arguments_, epilogue_, rest)};
 }
 
 }  // namespace fusemm::native::portable

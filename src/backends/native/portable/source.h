@@ -16,7 +16,7 @@ class SourceWriter {
   int64_t state_bytes() const { return epilogue_.state_bytes; }
   int64_t shared_bytes(const Config& config) const;
 
-  plan::KernelSource source(const Config& config) const;
+  plan::KernelSource source(const Config& config, const plan::Overlap& overlap) const;
 
  private:
   ArgumentList arguments_;
