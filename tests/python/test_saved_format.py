@@ -132,11 +132,13 @@ def test_a_folder_means_what_it_always_has(tmp_path):
     assert y[0].tolist() == pytest.approx([64, 384, 448, 0])
 
 
-def test_saving_gives_the_same_folder(tmp_path):
-    load_folder(tmp_path).save_pretrained(tmp_path / "saved")
+def test_saving_gives_the_same_tensors(tmp_path):
+    with pytest.warns(UserWarning, match="Only fusemm will load this model"):
+        load_folder(tmp_path).save_pretrained(tmp_path / "saved")
     assert_same_tensors(load_file(tmp_path / "saved" / "model.safetensors"), TENSORS)
     config = json.loads((tmp_path / "saved" / "config.json").read_text())
-    assert config["quantization_config"] == CONFIG["quantization_config"]
+    assert config["quantization_config"] == {"format": "fusemm", "version": 1}
+    assert_same_tensors(load_folder(tmp_path, config=config).state_dict(), TENSORS)
 
 
 def test_a_state_dict_with_a_bias_and_an_odd_width():

@@ -8,7 +8,7 @@ from typing import Protocol
 from torch import nn
 from tqdm.auto import tqdm
 
-from . import recognize, saved
+from . import recognize, save_hook
 from .layers import linear_layers
 from .mlp import FusedExperts, FusedMlp
 from .weights import Weights, can_concatenate
@@ -102,6 +102,4 @@ def convert(model: nn.Module, source: Source, *, progress: bool, after: Callable
         from . import attention
 
         attention.install(model)
-        model.config.quantization_config = dict(saved.CONFIG)
-        # Otherwise save_pretrained takes our tensors for the original ones, and renames and splits them.
-        model._weight_conversions = []
+    save_hook.install()

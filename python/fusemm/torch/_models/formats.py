@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from . import saved
+from . import compressed, saved
 from .files import Section
 from .tensors import LayerTensors
 from .weights import MIDDLE_CODE, Weights, ceil_div, split_nibbles
@@ -200,7 +200,8 @@ class _CompressedGroup:
         else:
             weights = _read_fp8(layer, "weight_scale", (rows, columns), self._block, self._why)
         input_scale = layer.read_scale("input_scale", ()).float() if self._has_input_scale else None
-        return replace(weights, input_block=self._input_block, input_scale=input_scale)
+        weights = replace(weights, input_block=self._input_block, input_scale=input_scale)
+        return compressed.rejoin_groups(weights, self.config)
 
     def _read_int4(self, layer: LayerTensors, rows: int, columns: int) -> Weights:
         assert self._block is not None
@@ -249,7 +250,7 @@ class CompressedTensors:
 
 
 class Saved:
-    """What `save_pretrained` writes for a model that runs on fusemm."""
+    """What `save_pretrained` writes where compressed-tensors will not do."""
 
     codes: tuple[str, ...] = ("codes", "format")
 
@@ -270,4 +271,5 @@ _READERS: dict[str, Callable[[Section], Reader]] = {
 
 
 def reader_for(config: Section) -> Reader:
-    return _READERS[config.choice("quant_method", _READERS)](config)
+    is_ours = config.values.get("format") == saved.CONFIG["format"]
+    return _READERS[config.choice("quant_method", _READERS, "fusemm" if is_ours else None)](config)

@@ -13,7 +13,7 @@ from .._packing import pack
 from .._products import linear
 from .._quantized import Quantization, Quantized
 from .._quantizers import quantize_tensor
-from . import saved
+from . import save_hook, saved
 from .tensors import LayerTensors
 from .weights import Weights, can_concatenate, concatenate, unsigned_codes
 
@@ -177,6 +177,10 @@ class Part(nn.Module):
 
     def _weights(self) -> Weights:
         return self.product.parts()[self.index]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        save_hook.install()  # A process that unpickles a model may never have quantized one.
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + name: tensor for name, tensor in saved.write(self._weights()).items()})

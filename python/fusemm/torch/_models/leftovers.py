@@ -16,7 +16,7 @@ from .tensors import LayerTensors
 _HARMLESS = r"\.(inv_freq|position_ids|masked_bias|(attn|attention)\.bias|(q|k|v|kv|input)_scale|input_zero_point)$"
 
 
-class _ScaledActivation(nn.Module):
+class ScaledActivation(nn.Module):
     def __init__(self, activation: nn.Module, scales: Tensor) -> None:
         super().__init__()
         self.activation, self.scales = activation, nn.Parameter(scales, requires_grad=False)
@@ -34,7 +34,7 @@ def scale_activations(model: Any, checkpoint: Checkpoint) -> None:
             layers = recognize.linears_in(model.get_submodule(name.rpartition(".")[0])).values()
             width = max((len(recognize.weight_of(layer)) for layer in layers), default=0)
             scales = tensors.read_scale(f"{name}.scales", (width,))
-            model.set_submodule(name, _ScaledActivation(module, scales.to(model.dtype)))
+            model.set_submodule(name, ScaledActivation(module, scales.to(model.dtype)))
 
 
 def _drafts_tokens(checkpoint: Checkpoint) -> bool:

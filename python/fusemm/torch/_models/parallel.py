@@ -204,6 +204,11 @@ class Splitter:
         module.num_key_value_groups = module.num_key_value_groups * kv_shares // ranks.count
 
 
+def is_split(model: nn.Module) -> bool:
+    kinds = ColumnParallelLinear, RowParallelLinear, _ParallelMlp, _ParallelExperts
+    return any(isinstance(module, kinds) for module in model.modules())
+
+
 def parallelize(model: Model, mesh: DeviceMesh) -> Model:
     """Splits a quantized model's MLPs, experts and attention heads over a mesh of one dimension, in place.
 

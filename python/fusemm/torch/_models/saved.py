@@ -7,7 +7,8 @@ from .tensors import FLOATS, LayerTensors
 from .weights import Weights, ceil_div, join_nibbles, split_nibbles
 
 VERSION = 1
-CONFIG = {"quant_method": "fusemm", "version": VERSION}
+CONFIG = {"format": "fusemm", "version": VERSION}
+"""It has no `quant_method`, so transformers raises. An unknown one would only make it warn, and give random layers."""
 _OPTIONAL = ("zero", "order", "bias", "input_scale")
 """In the order of their bits in `format`."""
 NAMES = ("format", "codes", "scale", *_OPTIONAL)

@@ -1,0 +1,219 @@
+"""A whole model in the format of compressed-tensors: the names of its tensors, and which scheme each layer has.
+
+transformers only warns of a tensor that it cannot place, and leaves its layer random. So each name is tried here
+against transformers' own rules.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange, WeightConverter, WeightRenaming, rename_source_key
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
+
+from .compressed import Inexpressible, Scheme
+from .weights import Weights
+
+_EXPERT_LAYERS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+_ANY_EXPERT = r"re:.*\.experts\.\d+\.\w+$"
+_EACH = "*"
+"""After the name of experts, it stands for a dot and an expert's number."""
+
+
+class _Names:
+    """From the names in a class to those in its published checkpoints, which vLLM and SGLang expect."""
+
+    def __init__(self, model: Any, is_original: bool) -> None:
+        rules = get_model_conversion_mapping(model)
+        self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        self._state = model.state_dict()
+        self._modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
+        rules = get_model_conversion_mapping(model, add_legacy=False) if is_original else []
+        # A rule that drops a prefix from the whole model is for reading another class's checkpoints.
+        self._backwards: list[Any] = [
+            rule.reverse_transform()
+            for rule in reversed(rules)
+            if isinstance(rule, WeightRenaming) and (rule.scope_prefix or not isinstance(rule, PrefixChange))
+        ]
+
+    def key(self, key: str) -> str:
+        for stored in self._published(key), key:
+            if self._arrives(stored, key):
+                return stored
+        raise Inexpressible(f"transformers would convert {key} as it loads it")
+
+    def layer(self, name: str, scale_dtype: torch.dtype) -> str:
+        """transformers converts a scale to the model's type only if it need not rename it, and else fails to run."""
+        keys = [f"{name}.{tensor}" for tensor in ("weight", "weight_packed", "weight_scale", "input_scale", "bias")]
+        published = self._published(keys[0]).removesuffix(".weight")
+        for stored in [published, name] if scale_dtype == self._state[keys[0]].dtype else [name]:
+            if all(self._arrives(stored + key.removeprefix(name), key) for key in keys):
+                return stored
+        raise Inexpressible(f"transformers would convert the tensors of {name} as it loads them")
+
+    def experts(self, name: str) -> tuple[str, tuple[str, ...]]:
+        """The name of the experts, and those of each one's gate, up and down."""
+        stored = self._published(f"{name}.0.down_proj.weight").removesuffix(".0.down_proj.weight")
+        expected = [f"{name}.gate_up_proj", f"{name}.gate_up_proj", f"{name}.down_proj"]
+        for layers in _EXPERT_LAYERS:
+            if [self._loaded_as(f"{stored}.0.{layer}.weight")[0] for layer in layers] == expected:
+                return stored, layers
+        raise Inexpressible(f"transformers reads no quantized form of {name}")
+
+    def _published(self, key: str) -> str:
+        return rename_source_key(key, self._backwards, [])[0]
+
+    def _loaded_as(self, stored: str) -> tuple[str, str | None]:
+        """The key in the class, and the pattern of the rule that changes the tensor's values, if any."""
+        return rename_source_key(stored, self._renamings, self._converters)
+
+    def _arrives(self, stored: str, key: str) -> bool:
+        target, pattern = self._loaded_as(stored)
+        # Where a rule leads to no module, transformers keeps the name.
+        return (target, pattern) == (key, None) or (stored == key and target.rpartition(".")[0] not in self._modules)
+
+
+def _check_linear(model: Any, name: str, weights: Weights) -> None:
+    layer = model.get_submodule(name)
+    if not isinstance(layer, nn.Linear):
+        raise Inexpressible(f"{name} is a {type(layer).__name__}, and not an nn.Linear")
+    if weights.bias is not None and layer.bias is None:
+        raise Inexpressible(f"{name} has a bias, for which its class has no place")
+
+
+def _schemes(model: Any, layers: Mapping[str, Callable[[], Weights]]) -> tuple[dict[str, Scheme], Scheme | None]:
+    """Each linear layer's, and the one that readers take for all experts."""
+    tied = {key for pair in model.all_tied_weights_keys.items() for key in pair}
+    linears: dict[str, Scheme] = {}
+    experts: list[Scheme] = []
+    for name, read in layers.items():
+        if not tied.isdisjoint((name, f"{name}.weight")):
+            raise Inexpressible(f"{name} is tied to another layer")
+        if (weights := read()).codes.ndim == 2:
+            _check_linear(model, name, weights)
+            linears[name] = Scheme.of(name, weights)
+        else:
+            experts += [Scheme.of(name, part) for _, _, part in _expert_layers(name, weights)]
+
+    # Layers that a reader merges need one scheme, and a layer may lack zero points by chance.
+    has_zero = any(scheme.has_zero for scheme in (*linears.values(), *experts))
+    linears = {name: replace(scheme, has_zero=has_zero and scheme.is_int4) for name, scheme in linears.items()}
+    has_zero, group = any(scheme.has_zero for scheme in experts), math.gcd(*(scheme.block[1] for scheme in experts))
+    shared = {replace(scheme, has_zero=has_zero, block=(scheme.block[0], group)) for scheme in experts}
+    if len(shared) > 1:
+        raise Inexpressible("its experts would need several schemes")
+    return linears, next(iter(shared), None)
+
+
+def _expert_layers(name: str, weights: Weights) -> Iterator[tuple[int, int, Weights]]:
+    """Each expert's number, with 0 and its gate, 1 and its up, or 2 and its down."""
+    half = weights.rows // 2
+    for number, expert in enumerate(weights.experts()):
+        if name.endswith(".down_proj"):
+            yield number, 2, expert
+        else:
+            yield number, 0, expert.take_rows(range(half))
+            yield number, 1, expert.take_rows(range(half, weights.rows))
+
+
+def _unquantized_layers(others: Mapping[str, Tensor], model: Any, names: _Names) -> Iterator[str]:
+    """All that a reader may take for a linear layer, as vLLM does a router, under both of its names."""
+    for key, tensor in model.state_dict().items():
+        owner, _, name = key.rpartition(".")
+        module = model.get_submodule(owner)
+        is_left = key in others or key in model.all_tied_weights_keys
+        if is_left and name == "weight" and tensor.ndim == 2 and not isinstance(module, nn.Embedding):
+            yield from (owner, names.key(key).rpartition(".")[0])
+        elif is_left and tensor.ndim == 3 and owner.endswith(".experts"):
+            yield from _each_expert(owner, names.key(key).rpartition(".")[0])
+
+
+def _each_expert(*names: str) -> list[str]:
+    """vLLM and SGLang look up the experts' scheme under the name of one's layers, in either spelling."""
+    return [f"{name}{_EACH}.{layer}" for name in names for layers in _EXPERT_LAYERS for layer in layers]
+
+
+def _patterns(schemes: Mapping[str, Scheme | None]) -> dict[str, str]:
+    """For each layer, the shortest end of its name that only its scheme has. Readers differ in how names begin."""
+    ends: dict[str, list[str]] = {}
+    owners: dict[str, set[Scheme | None]] = defaultdict(set)
+    for name, scheme in schemes.items():
+        parts = name.split(".")
+        ends[name] = [".".join(parts[-count:]) for count in range(1, len(parts) + 1)]
+        for end in ends[name]:
+            owners[end].add(scheme)
+
+    def pattern(name: str) -> str:
+        end = next((end for end in ends[name] if len(owners[end]) == 1), name)
+        if end == name and _EACH not in name:
+            return name
+        start = "" if end == name else r"(.*\.)?"
+        return "re:" + start + r"\.\d+".join(map(re.escape, end.split(_EACH))) + "$"
+
+    return {name: pattern(name) for name in schemes}
+
+
+def _config(schemes: Mapping[str, Scheme | None], experts: Scheme | None) -> dict[str, Any]:
+    # transformers gives all experts the first scheme with a pattern that mentions them.
+    targets: dict[Scheme, set[str]] = {} if experts is None else {experts: set()}
+    ignore = set()
+    for name, pattern in _patterns(schemes).items():
+        if (scheme := schemes[name]) is None:
+            ignore.add(pattern)
+        else:
+            targets.setdefault(scheme, set()).add(_ANY_EXPERT if _EACH in name else pattern)
+    # Only a lone scheme goes by class: SGLang tries classes before the names of the layers that it merges.
+    groups = [
+        scheme.config() | {"targets": sorted(found) if len(targets) > 1 else ["Linear"]}
+        for scheme, found in targets.items()
+    ]
+    formats = {scheme.format for scheme in targets}
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
+        "ignore": sorted(ignore),
+    }
+
+
+def compress(
+    model: Any, layers: Mapping[str, Callable[[], Weights]], others: Mapping[str, Tensor], *, is_original: bool
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors and the `quantization_config`, or `Inexpressible`.
+
+    `model` is the unquantized one, and needs no values. `layers` unpack one at a time, and `others` is the rest of
+    the state dict. `is_original` asks for the names of published checkpoints.
+    """
+    names = _Names(model, is_original)
+    if extra := others.keys() - model.state_dict().keys():
+        raise Inexpressible(f"its class has no place for {min(extra)}")
+    if replaced := {type(module).__name__ for module in model.modules()} & MODULES_TO_PATCH_FOR_QUANTIZATION.keys():
+        raise Inexpressible(f"transformers would put other layers in the place of {min(replaced)}")
+    linears, experts = _schemes(model, layers)
+    tensors = {names.key(key): tensor for key, tensor in others.items()}
+    schemes: dict[str, Scheme | None] = dict.fromkeys(_unquantized_layers(others, model, names))
+
+    def add(stored: str, scheme: Scheme, weights: Weights) -> None:
+        tensors.update({f"{stored}.{key}": tensor for key, tensor in scheme.tensors(weights).items()})
+
+    for name, read in layers.items():
+        if name in linears:
+            weights = read()
+            stored = names.layer(name, weights.scale.dtype)
+            schemes |= dict.fromkeys((name, stored), linears[name])
+            add(stored, linears[name], weights)
+        elif experts:
+            owner = name.rpartition(".")[0]
+            stored, projections = names.experts(owner)
+            schemes |= dict.fromkeys(_each_expert(owner, stored), experts)
+            for number, projection, weights in _expert_layers(name, read()):
+                add(f"{stored}.{number}.{projections[projection]}", experts, weights)
+    return tensors, _config(schemes, experts)

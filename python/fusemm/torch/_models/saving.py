@@ -1,0 +1,168 @@
+"""`save_pretrained` of a transformers model that holds quantized layers."""
+
+import copy
+import json
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+from . import architecture, parallel, recognize, saved
+from .compressed import Inexpressible
+from .compressed_model import compress
+from .files import Section
+from .layers import Part, _StateDict
+from .leftovers import ScaledActivation
+from .save_hook import Written
+from .staging import staged
+from .tensors import LayerTensors
+from .weights import Weights
+
+_CONFIG = "config.json"
+_INDEX = "model.safetensors.index.json"
+_WEIGHTS = re.compile(r"(model(-\d+(-of-\d+)?)?|gptq_model.*)\.safetensors")
+_SIDE_CONFIGS = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
+
+
+def _refusal(model: Any, cause: str) -> ValueError:
+    return ValueError(f"this {type(model).__name__} was not saved, since it could not be loaded again: {cause}")
+
+
+def _configs(config: Any) -> Iterator[Any]:
+    yield config
+    for key in config.sub_configs:
+        if (part := getattr(config, key, None)) is not None:
+            yield from _configs(part)
+
+
+def _skeleton(model: Any, folder: Path) -> Any:
+    """What a loader will build from the config, and then fill."""
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    for part, key in product(_configs(config), ("quantization_config", "compression_config")):
+        vars(part).pop(key, None)
+    try:
+        skeleton = architecture.skeleton(Section(json.loads(config.to_json_string()), folder / _CONFIG), model.dtype)
+    except ValueError as error:
+        raise _refusal(model, str(error)) from error
+    if type(skeleton) is not type(model):
+        raise _refusal(model, f"the class is not one of transformers', and would become {type(skeleton).__name__}")
+    skeleton.config, skeleton.model_tags = config, model.model_tags
+    skeleton._keys_to_ignore_on_save = None
+    if model.can_generate():
+        skeleton.generation_config = model.generation_config
+    return skeleton
+
+
+def _shape(part: Part) -> tuple[int, ...]:
+    return *part.product.shape[:-2], part.out_features, part.in_features
+
+
+def _check_fit(model: Any, skeleton: Any, parts: dict[str, Part], others: dict[str, Tensor]) -> None:
+    """Adapters, new heads and removed layers are in the model, and not in its config."""
+    expected = {key: tuple(tensor.shape) for key, tensor in skeleton.state_dict().items()}
+    found = {key: tuple(tensor.shape) for key, tensor in others.items()}
+    linears = {
+        name: layer for name, layer in skeleton.named_modules(remove_duplicate=False) if recognize.is_linear(layer)
+    }
+    for name, part in parts.items():
+        if name not in linears:
+            found[name] = _shape(part)
+            continue
+        found[f"{name}.weight"] = _shape(part)
+        expected[f"{name}.weight"] = tuple(recognize.weight_of(linears[name]).shape)
+        if part.bias is not None:
+            expected.pop(f"{name}.bias", None)
+    for name, module in model.named_modules():
+        if isinstance(module, ScaledActivation):
+            expected[f"{name}.scales"] = tuple(module.scales.shape)
+
+    for key in sorted(found.keys() | expected.keys(), key=lambda key: (key in expected, key)):
+        if key not in expected:
+            raise _refusal(model, f"its config gives no place to {key}")
+        if key not in found:
+            raise _refusal(model, f"its config calls for {key}, which is missing")
+        if found[key] != expected[key]:
+            raise _refusal(model, f"{key} has the shape {list(found[key])}, but its config gives {list(expected[key])}")
+        if key in others and others[key].is_meta:
+            raise _refusal(model, f"{key} is on the meta device")
+
+
+def _read(state: dict[str, Tensor], name: str, part: Part) -> Weights:
+    return saved.read(LayerTensors(_StateDict(state), f"{name}.", part.product.packed.device), _shape(part))
+
+
+def _contents(
+    model: Any, skeleton: Any, state: dict[str, Tensor], is_original: bool
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors to write, and their `quantization_config`."""
+    parts = {name: part for name, part in model.named_modules(remove_duplicate=False) if isinstance(part, Part)}
+    quantized = {f"{name}.{key}" for name in parts for key in saved.NAMES} & state.keys()
+    others = {key: tensor for key, tensor in state.items() if key not in quantized}
+    _check_fit(model, skeleton, parts, others)
+    others = remove_tied_weights_from_state_dict(others, skeleton)
+    layers = {name: partial(_read, state, name, part) for name, part in parts.items()}
+    try:
+        return compress(skeleton, layers, others, is_original=is_original)
+    except Inexpressible as cause:
+        for read in layers.values():  # A caller's state dict may lack tensors.
+            read()
+        warnings.warn(f"Only fusemm will load this model. It is not saved as compressed-tensors: {cause}", stacklevel=4)
+        return others | {key: state[key] for key in sorted(quantized)}, dict(saved.CONFIG)
+
+
+def _outdated_files(folder: Path) -> set[str]:
+    """Those of the model that is there, which a reader would take in place of the new ones, or beside them."""
+    names = {_INDEX, *_SIDE_CONFIGS} | {file.name for file in folder.glob("*") if _WEIGHTS.fullmatch(file.name)}
+    with suppress(OSError, ValueError):
+        shards = Section.of_file(folder / _INDEX).section("weight_map").values.values()
+        names |= {shard for shard in map(str, shards) if shard.endswith(".safetensors")}
+    return names
+
+
+def save(
+    plain: Callable[..., None],
+    model: Any,
+    /,
+    save_directory: str | os.PathLike[str],
+    is_main_process: bool = True,
+    state_dict: dict[str, Tensor] | None = None,
+    push_to_hub: bool = False,
+    max_shard_size: int | str = "50GB",
+    variant: str | None = None,
+    *,
+    save_original_format: bool = True,
+    **options: Any,
+) -> None:
+    """`plain` is transformers' own method, which still writes the files, but in a folder of its own."""
+    folder = Path(save_directory)
+    options |= {"push_to_hub": push_to_hub, "max_shard_size": max_shard_size, "save_original_format": False}
+    if push_to_hub:
+        options.setdefault("repo_id", folder.absolute().name)
+    if model._hf_peft_config_loaded:  # transformers then saves the adapter alone.
+        with staged(folder, (), "adapter_config.json") as stage:
+            return plain(model, stage, is_main_process, state_dict, variant=variant, **options)
+
+    if variant is not None:
+        raise ValueError(f"variant is {variant!r}, but all variants share a {_CONFIG}: give this model its own folder")
+    if options.get("distributed_checkpoint") or parallel.is_split(model):
+        raise _refusal(model, "each rank holds only a part of it. Save it before it is split")
+    skeleton = _skeleton(model, folder)
+    if not model.should_save_on_this_rank(is_main_process):
+        return
+    state = model.state_dict() if state_dict is None else state_dict
+    tensors, quantization = _contents(model, skeleton, state, save_original_format)
+    skeleton.config.quantization_config = Written(quantization)
+    with staged(folder, _outdated_files(folder), _CONFIG) as stage:
+        plain(skeleton, stage, state_dict=tensors, **options)
+    # So that `model.config.save_pretrained(folder)` does not undo the save.
+    for key in "architectures", "dtype", "quantization_config":
+        setattr(model.config, key, getattr(skeleton.config, key))
