@@ -101,9 +101,12 @@ def finish(y, activation=None, gate=None):
 
 
 def assert_close(got, want, tolerance=None):
-    assert got.shape == want.shape
-    error = ((exact(got) - want).norm() / want.norm()).item()
-    assert error <= (tolerance or TOLERANCE[got.dtype])
+    """In norm, and each element as `fusemm run --check` bounds it, since a norm hides a few wrong ones."""
+    tolerance = tolerance or TOLERANCE[got.dtype]
+    got, want = exact(got), want.double()
+    root_mean_square = want.norm().item() / max(want.numel(), 1) ** 0.5
+    torch.testing.assert_close(got, want, rtol=6 * tolerance, atol=6 * tolerance * root_mean_square)
+    assert (got - want).norm() <= tolerance * want.norm()
 
 
 def assert_same_bits(got, want):

@@ -54,6 +54,9 @@ def assert_near(got, expected):
         tolerance = TOLERANCE[ours.dtype.name]
         ours, theirs = (np.asarray(array).astype(np.float64) for array in (ours, theirs))
         assert np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(theirs)
+        # A norm hides a few wrong elements. This bound is the command line's too.
+        root_mean_square = np.linalg.norm(theirs) / max(theirs.size, 1) ** 0.5
+        np.testing.assert_allclose(ours, theirs, rtol=6 * tolerance, atol=6 * tolerance * root_mean_square)
 
 
 @pytest.fixture
