@@ -98,6 +98,21 @@ def tensor_fp8():
     return Format({"quant_method": "fp8", "activation_scheme": "static"}, partial(fp8_layer, block=(0, 0), static=True))
 
 
+def inverse_fp8(method):
+    """GPTQModel's. The scales are powers of two, so that dividing by them and multiplying by their inverses agree."""
+    height, width = {"tensor": (2**20, 2**20), "row": (1, 2**20), "block": (32, 32)}[method]
+
+    def layer(rows, columns):
+        codes = fp8_layer(rows, columns, (0, 0))[0]["weight"]
+        inverse = 2.0 ** torch.randint(9, 12, (-(-rows // height), -(-columns // width)))
+        weight = codes.float() / inverse[torch.arange(rows) // height][:, torch.arange(columns) // width]
+        return {"weight": codes, "weight_scale_inv": inverse if method == "block" else inverse.squeeze()}, weight
+
+    config = {"quant_method": "fp8", "method": "fp8", "bits": 8, "group_size": -1, "format": "float8_e4m3fn"}
+    config |= {"weight_scale_method": method, "weight_scale_semantics": "inverse"}
+    return Format(config | ({"weight_block_size": [height, width]} if method == "block" else {}), layer)
+
+
 def write(model, form, folder, *, shards=1, pattern=r"(_proj|\.w[123]|dense\w*|query_key_value)\.weight$"):
     """Gives an unquantized folder with the same weights."""
     plain = folder / "plain"
@@ -122,3 +137,29 @@ def write(model, form, folder, *, shards=1, pattern=r"(_proj|\.w[123]|dense\w*|q
             save_file({key: tensor for key, tensor in tensors.items() if files[key] == file}, folder / file)
         (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     return plain
+
+
+def edit_config(folder, **changes):
+    """A key of the model's config, or a path with "__" for dots in its quantization_config."""
+    config = json.loads((folder / "config.json").read_text())
+    for path, value in changes.items():
+        *parents, key = path.split("__")
+        section = config if path in config else config["quantization_config"]
+        for parent in parents:
+            section = section[parent]
+        section[key] = value
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def edit_tensor(folder, key, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    if change is None:
+        del tensors[key]
+    else:
+        tensors[key] = change(tensors[key])
+    save_file(tensors, folder / "model.safetensors")
+
+
+def add_tensor(folder, key, tensor):
+    tensors = {name: stored.clone() for name, stored in load_file(folder / "model.safetensors").items()}
+    save_file(tensors | {key: tensor}, folder / "model.safetensors", {"format": "pt"})

@@ -1,10 +1,10 @@
 import json
 import shutil
-import warnings
 
 import checkpoint_writers as writers
 import pytest
 import torch
+from checkpoint_writers import add_tensor, edit_config, edit_tensor
 from fusemm.torch import from_pretrained
 from fusemm.torch._models import files, load
 from safetensors.torch import load_file, save_file
@@ -24,6 +24,9 @@ FORMATS = {
     "compressed-fp8-block": writers.compressed_fp8("block", "group"),
     "fp8-block": writers.block_fp8(),
     "fp8-tensor": writers.tensor_fp8(),
+    "fp8-inverse-rows": writers.inverse_fp8("row"),
+    "fp8-inverse-block": writers.inverse_fp8("block"),
+    "fp8-inverse-tensor": writers.inverse_fp8("tensor"),
 }
 Q = "model.layers.0.self_attn.q_proj."
 DOWN = "model.layers.0.mlp.down_proj."
@@ -61,6 +64,7 @@ def test_a_format_loads_without_loss_and_computes_what_it_means(form, tmp_path, 
         ("gpt_neox", "gptq-v1"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*asks for less precision")
 def test_other_architectures_load_and_save(architecture, form, tmp_path, device):
     model, plain = load_both(tmp_path, architecture, form, device, torch.float16)
     assert_same_weights(model, plain)
@@ -74,31 +78,6 @@ def test_layers_that_the_checkpoint_leaves_unquantized_stay_so(tmp_path):
     model, plain = load_both(tmp_path, "mixtral", "awq", "cpu", torch.float32, pattern=r"[qk]_proj\.weight")
     assert type(model.model.layers[0].self_attn.v_proj) is torch.nn.Linear
     assert error(model(tokens()).logits, plain(tokens()).logits) < 1e-4
-
-
-def edit_config(folder, **changes):
-    config = json.loads((folder / "config.json").read_text())
-    for path, value in changes.items():
-        *parents, key = path.split("__")
-        section = config if path in config else config["quantization_config"]
-        for parent in parents:
-            section = section[parent]
-        section[key] = value
-    (folder / "config.json").write_text(json.dumps(config))
-
-
-def edit_tensor(folder, key, change):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    if change is None:
-        del tensors[key]
-    else:
-        tensors[key] = change(tensors[key])
-    save_file(tensors, folder / "model.safetensors")
-
-
-def add_tensor(folder, key, tensor):
-    tensors = {name: stored.clone() for name, stored in load_file(folder / "model.safetensors").items()}
-    save_file(tensors | {key: tensor}, folder / "model.safetensors", {"format": "pt"})
 
 
 def test_awq_divides_the_activation_by_its_scales(tmp_path, device):
@@ -135,7 +114,7 @@ def test_tensors_without_a_place_are_named(tmp_path):
     with pytest.raises(ValueError, match=r"model\.safetensors: the tensor .*k_proj\.bias is not zero"):
         from_pretrained(tmp_path, device="cpu")
     edit_config(tmp_path, attention_bias=True, model_type="llama")
-    with pytest.warns(UserWarning, match=r"model\.safetensors: the tensor .*k_norm\.weight has no place.*1 more"):
+    with pytest.raises(ValueError, match=r"model\.safetensors: the tensor .*k_norm\.weight has no place"):
         from_pretrained(tmp_path, device="cpu")
 
 
@@ -162,7 +141,11 @@ def test_settings_may_lie_in_their_own_file_and_differ_by_layer(tmp_path):
         ("gptq-v1", {"intermediate_size": 128}, r"model\.safetensors: .*gate_proj\.qweight has the shape \[8, 160\]"),
         ("gptq-v1", {"num_hidden_layers": 2}, r"model\.safetensors: the tensor model\.layers\.1\..* is missing"),
         ("gptq-v1", {"num_hidden_layers": 0}, r"model\.safetensors: .*layers\.0\..*num_hidden_layers"),
-        ("gptq-v1", {"quant_method": "awq", "version": "gemm"}, r"model\.safetensors: .*q_proj\.qweight has the shape"),
+        (
+            "gptq-v1",
+            {"quant_method": "awq", "checkpoint_format": "gemm"},
+            r"model\.safetensors: .*q_proj\.qweight has the shape",
+        ),
         ("gptq-v1", {"quantization_config": None}, r"model\.safetensors: .*q_proj\.weight is missing"),
         ("awq", {"hidden_size": "wide"}, r"config\.json gives no model.*hidden_size"),
         ("awq", {"version": "gemv"}, r'config\.json: quantization_config\.version is "gemv"'),
@@ -281,9 +264,7 @@ def test_an_experts_bias_must_be_zero(tmp_path):
     writers.write(tiny_model("qwen3_moe"), writers.gptq(), tmp_path)
     key = "model.layers.0.mlp.experts.1.down_proj.bias"
     add_tensor(tmp_path, key, torch.zeros(64))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*has no place")
-        from_pretrained(tmp_path, device="cpu")
+    from_pretrained(tmp_path, device="cpu")
     add_tensor(tmp_path, key, torch.ones(64))
     with pytest.raises(ValueError, match=f"model.safetensors: the tensor {key} is not zero"):
         from_pretrained(tmp_path, device="cpu")

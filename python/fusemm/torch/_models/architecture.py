@@ -34,6 +34,9 @@ def _parse(settings: Section, named: Any) -> Any:
 def _build(settings: Section, dtype: torch.dtype | None) -> Any:
     name = str(next(iter(settings.get("architectures", list, [])), ""))
     config = _parse(settings, _model_class(name))
+    for part in config, config.get_text_config():  # They describe the files, and would outlive them in a save.
+        for key in "quantization_config", "compression_config":
+            vars(part).pop(key, None)
     dtype = dtype or (torch.float16 if config.dtype == torch.float16 else torch.bfloat16)
 
     # Where the two disagree, the model type gives the family and `architectures` the head.

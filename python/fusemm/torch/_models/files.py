@@ -4,17 +4,20 @@ import json
 import os
 import warnings
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from itertools import product
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import safetensors
+import torch
 from torch import Tensor
+
+from .tensors import powers_of_two
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
+_ADAPTER = "adapter_model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Section:
     values: dict[str, Any]
     file: Path
     path: str = ""
+    origins: dict[str, "Section"] = field(default_factory=dict)
+    """For keys that were taken over from another object."""
 
     @staticmethod
     def of_file(file: Path) -> "Section":
@@ -38,13 +43,33 @@ class Section:
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
 
+    def __or__(self, other: "Section") -> "Section":
+        origins = {key: other._origin(key) for key in other.values}
+        return Section(self.values | other.values, self.file, self.path, self.origins | origins)
+
+    def _origin(self, key: str) -> "Section":
+        return self.origins.get(key, self)
+
+    def describe(self, key: str) -> str:
+        return f"{self._origin(key).file}: {self._origin(key).path}{key}"
+
     def error(self, key: str, problem: str) -> ValueError:
         state = f"is {json.dumps(self.values[key])}" if key in self else "is missing"
-        return ValueError(f"{self.file}: {self.path}{key} {state}, but {problem}")
+        return ValueError(f"{self.describe(key)} {state}, but {problem}")
+
+    def check_agrees(self, key: str, other: "Section", other_key: str) -> None:
+        if _folded(self.values[key]) != _folded(other.values[other_key]):
+            raise self.error(key, f"{other.describe(other_key)} is {json.dumps(other.values[other_key])}")
 
     def spelling(self, *keys: str) -> str:
-        """The first of several names for one setting that is present."""
-        return next((key for key in keys if key in self), keys[0])
+        """One of several names for a setting: the first that is present. The others must agree with it."""
+        first, *others = [key for key in keys if key in self] or keys[:1]
+        for key in others:
+            self.check_agrees(key, self, first)
+        return first
+
+    def says(self, key: str, word: str) -> bool:
+        return bool(_folded(self.values.get(key)) == word)
 
     def get(self, key: str, kind: type, default: Any = None) -> Any:
         value = self.values[key] if key in self else default
@@ -53,14 +78,18 @@ class Section:
         return value
 
     def choice(self, key: str, supported: Collection[Any], default: Any = None) -> Any:
-        value = self.values[key] if key in self else default
-        value = value.lower() if isinstance(value, str) else value
+        value = _folded(self.values[key] if key in self else default)
         if value not in list(supported):
             raise self.error(key, f"fusemm supports only {', '.join(map(json.dumps, supported))}")
         return value
 
     def section(self, key: str) -> "Section":
-        return Section(self.get(key, dict), self.file, f"{self.path}{key}.")
+        origin = self._origin(key)
+        return Section(self.get(key, dict), origin.file, f"{origin.path}{key}.")
+
+
+def _folded(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
 
 
 class Checkpoint:
@@ -69,6 +98,8 @@ class Checkpoint:
         if not self.folder.is_dir():
             self.folder = _download(self.name, revision)
         self.config = Section.of_file(self.folder / "config.json")
+        if (self.folder / "adapter_config.json").exists() and (adapter := self.folder / _ADAPTER).exists():
+            raise ValueError(f"{adapter} holds an adapter, which fusemm does not apply. Merge it, or move it away")
         self._listing = self.folder
         self._files: dict[str, tuple[Path, str]] = {}
         self._read: set[str] = set()
@@ -81,11 +112,14 @@ class Checkpoint:
         return key in self._files
 
     def __getitem__(self, key: str) -> Tensor:
-        file, stored_key = self._files[key]
         self._read.add(key)
+        return _tensor_at(*self._files[key])
+
+    def has_one_byte(self, key: str) -> bool:
+        """Of each element. The tensor does not count as read."""
+        file, stored_key = self._files[key]
         with safetensors.safe_open(file, framework="pt") as tensors:
-            tensor: Tensor = tensors.get_tensor(stored_key)
-        return tensor
+            return bool(tensors.get_slice(stored_key).get_dtype().startswith(("F8", "I8", "U8")))
 
     def describe(self, key: str) -> str:
         file, stored_key = self._files.get(key, (self._listing, key))
@@ -94,28 +128,15 @@ class Checkpoint:
     def stored_key(self, key: str) -> str:
         return self._files[key][1]
 
-    def first_key(self, prefix: str) -> str | None:
-        return next((key for key in self._files if key.startswith(prefix)), None)
-
     def unread_keys(self) -> list[str]:
         return [key for key in self._files if key not in self._read]
 
     def rename(self, new_key: Callable[[str], str]) -> None:
-        self._files = {new_key(key): place for key, place in sorted(self._files.items())}
-
-    def quantization(self) -> Section | None:
-        configs = [self.config, self.config.section("text_config")] if "text_config" in self.config else [self.config]
-        for config, key in product(configs, ("quantization_config", "compression_config")):
-            if key in config:
-                return config.section(key)
-        # AutoGPTQ and AutoAWQ also write files of their own, which leave the method unsaid.
-        for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
-            if (file := self.folder / name).exists():
-                return Section({"quant_method": method} | Section.of_file(file).values, file)
-        # A model of which only a part was quantized has our layers, and a config that does not say so.
-        if any(key.endswith(".codes") and key.removesuffix("codes") + "format" in self for key in self._files):
-            return Section({"quant_method": "fusemm", "version": 1}, self.config.file)
-        return None
+        stored, self._files = self._files, {}
+        for key, place in sorted(stored.items()):
+            if (renamed := new_key(key)) in self and not torch.equal(self[renamed], _tensor_at(*place)):
+                raise ValueError(f"{self.describe(renamed)} and {key} differ, but are both the model's {renamed}")
+            self._files[renamed] = place
 
     def _open_shards(self) -> None:
         self._listing = self.folder / _INDEX
@@ -129,6 +150,8 @@ class Checkpoint:
             if key not in shards[name]:
                 raise ValueError(f"{file}: the tensor {key} is missing, but {_INDEX} says that it is there")
             self._files[key] = file, key
+        for name, keys in shards.items():  # Like transformers, we take what a shard holds beyond the index.
+            self._files |= {key: (self.folder / name, key) for key in sorted(keys) if key not in self}
         if _SINGLE not in shards and (single := self.folder / _SINGLE).exists():
             warnings.warn(f"{single} is ignored for the shards of {_INDEX}. Remove the older of them", stacklevel=4)
 
@@ -173,6 +196,21 @@ def _keys_in(file: Path) -> list[str]:
         raise ValueError(f"{file} is not a whole safetensors file: {error}") from None
 
 
+def _tensor_at(file: Path, key: str) -> Tensor:
+    with safetensors.safe_open(file, framework="pt") as tensors:
+        is_exponent = tensors.get_slice(key).get_dtype() == "F8_E8M0"
+        return powers_of_two(_bytes_at(file, key)) if is_exponent else tensors.get_tensor(key)
+
+
+def _bytes_at(file: Path, key: str) -> Tensor:
+    """safetensors gives a tensor only in its own type, and PyTorch 2.6 has none for E8M0."""
+    with file.open("rb") as stream:
+        entry = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))[key]
+        start, stop = entry["data_offsets"]
+        stream.seek(start, os.SEEK_CUR)
+        return torch.frombuffer(bytearray(stream.read(stop - start)), dtype=torch.uint8).view(entry["shape"])
+
+
 def _download(name: str, revision: str | None) -> Path:
     """Only the files that are read: a repository may hold the same weights in several forms."""
 
@@ -180,7 +218,7 @@ def _download(name: str, revision: str | None) -> Path:
         return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
 
     try:
-        folder = fetch(["*config.json", _INDEX])
+        folder = fetch(["*config.json", _INDEX, _ADAPTER])
     except (OSError, ValueError) as error:
         raise FileNotFoundError(f"{name} is not a folder, and the hub did not give such a model: {error}") from error
     if (folder / _INDEX).exists():

@@ -2,18 +2,16 @@
 
 import re
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from . import recognize
+from . import known, recognize
 from .files import Checkpoint
 from .layers import Part
 from .tensors import LayerTensors
-
-# Buffers that transformers once saved and now computes, and the scales of what we do not round that way.
-_HARMLESS = r"\.(inv_freq|position_ids|masked_bias|(attn|attention)\.bias|(q|k|v|kv|input)_scale|input_zero_point)$"
 
 
 class ScaledActivation(nn.Module):
@@ -37,33 +35,55 @@ def scale_activations(model: Any, checkpoint: Checkpoint) -> None:
             model.set_submodule(name, ScaledActivation(module, scales.to(model.dtype)))
 
 
-def _drafts_tokens(checkpoint: Checkpoint) -> bool:
-    """DeepSeek appends layers that only draft tokens."""
-    return bool(checkpoint.config.values.get("num_nextn_predict_layers"))
+def _beyond_depth(model: Any, checkpoint: Checkpoint) -> dict[str, int]:
+    """The unread tensors of blocks after the config's last, each with the number of such blocks before its own."""
+    depth, beyond = getattr(model.config.get_text_config(), "num_hidden_layers", None), {}
+    lists = [module for module in model.get_decoder().children() if isinstance(module, nn.ModuleList)]
+    for path, module in model.named_modules():
+        if module in lists and len(module) == depth:
+            for key in checkpoint.unread_keys():
+                if (block := re.match(rf"{re.escape(path)}\.(\d+)\.", key)) and int(block[1]) >= len(module):
+                    beyond[key] = int(block[1]) - len(module)
+    return beyond
+
+
+def _draft_keys(model: Any, checkpoint: Checkpoint) -> set[str]:
+    """DeepSeek appends blocks that only draft tokens."""
+    config = checkpoint.config
+    config |= config.section("text_config") if "text_config" in config else config
+    count = config.get("num_nextn_predict_layers", int, 0)
+    return {key for key, place in _beyond_depth(model, checkpoint).items() if place < count}
 
 
 def check_depth(model: Any, checkpoint: Checkpoint) -> None:
-    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    if depth is None or _drafts_tokens(checkpoint):
-        return
-    for name, module in model.get_decoder().named_children():
-        if isinstance(module, nn.ModuleList) and len(module) == depth:
-            path = next(path for path, other in model.named_modules() if other is module)
-            if key := checkpoint.first_key(f"{path}.{depth}."):
-                raise ValueError(
-                    f"{checkpoint.describe(key)} is beyond the config's {depth} {name} (num_hidden_layers)"
-                )
+    """Before anything is read, as it takes no time."""
+    if keys := _beyond_depth(model, checkpoint).keys() - _draft_keys(model, checkpoint):
+        raise ValueError(f"{checkpoint.describe(min(keys))} is beyond the config's blocks (num_hidden_layers)")
 
 
-def check_unread(model: Any, checkpoint: Checkpoint) -> None:
-    """The rest may be another part of the model, such as a vision tower, and so gets only a warning."""
-    ignored = [_HARMLESS, *(model._keys_to_ignore_on_load_unexpected or ())]
-    unread = [key for key in checkpoint.unread_keys() if not any(re.search(pattern, key) for pattern in ignored)]
-    modules = dict(model.named_modules())
-    for key in unread:
-        layer = modules.get(key.removesuffix(".bias"))
-        if layer is not None and (isinstance(layer, Part) or recognize.is_linear(layer)) and checkpoint[key].any():
-            raise ValueError(f"{checkpoint.describe(key)} is not zero, but the config gives that layer no bias")
-    if unread and not _drafts_tokens(checkpoint):
-        others = f", like {len(unread) - 1} more" if len(unread) > 1 else ""
-        warnings.warn(f"{checkpoint.describe(unread[0])} has no place in the config's model{others}", stacklevel=4)
+def check_unread(model: Any, checkpoint: Checkpoint, harmless: Iterable[str]) -> None:
+    """`harmless` has the format's own patterns. A tower or a head that the class lacks only gets a warning."""
+    harmless = [*harmless, known.COMPUTED, known.CACHE_SCALES, known.DRAFT_LAYERS]
+    modules, buffers = dict(model.named_modules(remove_duplicate=False)), dict(model.named_buffers())
+    drafts, left_out = _draft_keys(model, checkpoint), []
+    for key in checkpoint.unread_keys():
+        if key in drafts or key in buffers or any(re.search(pattern, key) for pattern in harmless):
+            continue
+        owner = key
+        while owner not in modules:
+            owner = owner.rpartition(".")[0]
+        name = key.removeprefix(f"{owner}.")
+        is_layer = isinstance(modules[owner], Part) or recognize.is_linear(modules[owner])
+        if (is_layer and name == "bias") or key.endswith(".input_zero_point"):
+            if checkpoint[key].float().any():
+                kind = key.rpartition(".")[2]
+                raise ValueError(f"{checkpoint.describe(key)} is not zero, but the config gives that layer no {kind}")
+        elif not is_layer and not re.search(r"\.\d+(\.|$)", owner) and re.match(rf"({known.OTHER_PARTS})\b", name):
+            left_out.append(key)
+        elif is_layer or not any(re.search(pattern, key) for pattern in model._keys_to_ignore_on_load_unexpected):
+            place = "the layer's format" if isinstance(modules[owner], Part) else "the config's model"
+            raise ValueError(f"{checkpoint.describe(key)} has no place in {place}, and may bear on the result")
+    if left_out:
+        others = f", like {len(left_out) - 1} more" if len(left_out) > 1 else ""
+        problem = f"is left out{others}: {type(model).__name__} has no such part"
+        warnings.warn(f"{checkpoint.describe(left_out[0])} {problem}", stacklevel=4)

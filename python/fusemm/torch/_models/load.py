@@ -14,12 +14,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
-from . import architecture, leftovers, parallel, recognize, saved
+from . import architecture, known, leftovers, parallel, recognize, saved
 from .convert import Source, convert
 from .files import Checkpoint, Section
-from .formats import Reader, Saved, reader_for
+from .formats import CompressedTensors, Fp8, Reader, Saved, reader_for
 from .layers import Part
 from .schemes import Quantizer, is_finite
+from .settings import Site, quantization_of
 from .tensors import FLOATS, LayerTensors
 from .weights import Weights, can_concatenate, can_stack, concatenate, stack
 
@@ -35,7 +36,7 @@ class _CheckpointSource:
         if not self._is_quantized(name):
             return None
         rows, columns = recognize.weight_of(module).shape
-        weights = self._read(name, rows, columns)
+        weights = self._read(name, rows, columns, type(module))
         has_bias = module._parameters.get("bias") is not None or self._adds_bias(name)
         return replace(weights, bias=self._layer(name).read("bias", FLOATS, (rows,)) if has_bias else None)
 
@@ -59,6 +60,7 @@ class _CheckpointSource:
                 parts = [self._read(layer, rows, columns) for layer in names]
                 if parts[0].input_scale is not None:
                     # The experts' fixed scales differ, but a token is rounded once for them all: it gets its own.
+                    known.say_coarser(f"{self._checkpoint.folder}: the experts' input_scale", known.PER_TOKEN)
                     parts = [replace(part, input_scale=None, input_block=0) for part in parts]
                 if not can_concatenate(parts) or not can_stack([*experts[:1], joined := concatenate(parts)]):
                     raise self._layer(names[-1]).error(
@@ -80,14 +82,15 @@ class _CheckpointSource:
     def _is_quantized(self, name: str) -> bool:
         """Any trace counts, so that a layer that lacks a tensor is reported, and not taken for an unquantized one."""
         layer = self._layer(name)
-        if "weight" in layer and self._checkpoint[f"{name}.weight"].element_size() == 1:
+        if "weight" in layer and self._checkpoint.has_one_byte(f"{name}.weight"):
             return True
         return any(key in layer for key in (*_SCALES, *self._reader.codes) if key != "weight")
 
-    def _read(self, name: str, rows: int, columns: int) -> Weights:
+    def _read(self, name: str, rows: int, columns: int, kind: type = nn.Linear) -> Weights:
         present = [key for key in (*self._reader.codes, *_SCALES) if key in self._layer(name)]
         stored_name = self._checkpoint.stored_key(f"{name}.{present[0]}").rpartition(".")[0] if present else name
-        return self._reader.read(self._layer(name), stored_name, rows, columns)
+        site = Site(stored_name, name, tuple(base.__name__ for base in kind.__mro__))
+        return self._reader.read(self._layer(name), site, rows, columns)
 
 
 def _renaming(model: Any, *, is_ours: bool) -> Callable[[str], str]:
@@ -205,7 +208,7 @@ def load(
     mesh: DeviceMesh | None,
     progress: bool,
 ) -> Any:
-    quantization = checkpoint.quantization()
+    quantization = quantization_of(checkpoint)
     reader = None if quantization is None else reader_for(quantization)
     if quantization is not None and scheme is not None:
         raise quantization.error("quant_method", f"scheme={scheme!r} is for checkpoints that are not quantized")
@@ -231,5 +234,6 @@ def load(
             raise quantization.error("quant_method", "no layer's tensors are in that format")
         _check_none_is_quantized(model, checkpoint)
     _load_unquantized(model, checkpoint, target)
-    leftovers.check_unread(model, checkpoint)
+    rounds_activations = isinstance(reader, Fp8 | CompressedTensors)
+    leftovers.check_unread(model, checkpoint, [known.ROUNDING_SCALES] if rounds_activations else [])
     return model.to(target)

@@ -10,6 +10,11 @@ from torch import Tensor
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
+def powers_of_two(exponents: Tensor) -> Tensor:
+    """From the bytes of E8M0, where 127 stands for 1 and 255 for NaN."""
+    return (exponents.double() - 127).exp2().float().masked_fill(exponents == 255, torch.nan)
+
+
 class Store(Protocol):
     def __contains__(self, key: str) -> bool: ...
 
@@ -31,6 +36,10 @@ class LayerTensors:
     def error(self, name: str, problem: str) -> ValueError:
         return ValueError(f"{self.store.describe(self.prefix + name)} {problem}")
 
+    def holds_any(self, name: str) -> bool:
+        """Whether any element differs from 0."""
+        return bool(self.store[self.prefix + name].float().any())
+
     def read(self, name: str, dtypes: Collection[torch.dtype], shape: tuple[int, ...] | None, why: str = "") -> Tensor:
         """`why` names what, beside the layer's size, calls for this type and shape."""
         if name not in self:
@@ -47,7 +56,7 @@ class LayerTensors:
         return tensor.to(self.device)
 
     def read_scale(self, name: str, shape: tuple[int, ...], why: str = "") -> Tensor:
-        scale = self.read(name, (*FLOATS, torch.float8_e8m0fnu), shape, why)
+        scale = self.read(name, FLOATS, shape, why)
         scale = scale if scale.element_size() == 2 else scale.float()
         if not scale.isfinite().all():
             raise self.error(name, "holds NaN or infinity")
