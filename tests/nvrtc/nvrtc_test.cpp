@@ -27,6 +27,8 @@ std::vector<Sampled> samples() {
                            {"mlp_fp8_block", {16, 4096, 4096}},
                            {"mlp_fp8_block", {4096, 4096, 4096}},
                            {"fp8_block_grouped", {32, 4096, 4096, 8}},
+                           {"bf16_grouped", {32, 4096, 4096, 8}},
+                           {"int8_row", {256, 4096, 4096}},
                            {"w4a16_grouped", {32, 4096, 4096, 8}},
                            {"w4a16", {64, 4096, 4096}, "portable"},
                            {"decode_bf16", {32, 128, 4096, 1, 8}},

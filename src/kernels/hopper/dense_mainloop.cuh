@@ -36,6 +36,8 @@ DEVICE void issue_slab(typename Sums<C>::Chunk& into, const Ring<C>& ring, int l
 template <class C>
 DEVICE void multiply_chained(Sums<C>& sums, Ring<C>& ring, int first_row, int steps) {
   static_assert(Sums<C>::kChunks == 1);
+  // The first instruction overwrites them, but ptxas before 12.9 serializes wgmma on undefined accumulators.
+  if constexpr (__CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9) clear(sums.chunks);
   int previous = 0;
   ROLLED
   for (int step = 0; step < steps; ++step, ring.advance()) {
