@@ -148,10 +148,11 @@ def test_a_copy_saves_its_own_weights(tmp_path):
     assert_comes_back(twin, tmp_path)
 
 
-def test_a_process_that_only_unpickles_a_model_saves_it_alike(tmp_path):
+def test_a_process_that_only_unpickles_a_model_runs_and_saves_it(tmp_path):
     model = quantize(tiny_model(), "int4")
-    script = "import pickle, sys; pickle.load(sys.stdin.buffer).save_pretrained(sys.argv[1])"
-    subprocess.run([sys.executable, "-c", script, tmp_path / "there"], input=pickle.dumps(model), check=True)
+    script = "import pickle, sys; m, x = pickle.load(sys.stdin.buffer); m(x); m.save_pretrained(sys.argv[1])"
+    pickled = pickle.dumps((model, tokens()))
+    subprocess.run([sys.executable, "-c", script, tmp_path / "there"], input=pickled, check=True)
     model.save_pretrained(tmp_path / "here")
     for name in "config.json", "model.safetensors":
         assert (tmp_path / "there" / name).read_bytes() == (tmp_path / "here" / name).read_bytes()

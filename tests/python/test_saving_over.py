@@ -128,6 +128,14 @@ def test_files_that_the_folder_only_links_to_stay(model, folder, tmp_path_factor
     assert contents(folder) == before
 
 
+def test_a_folder_with_an_adapter_is_refused(model, folder):
+    (folder / "adapter_config.json").write_text("{}")
+    before = contents(folder)
+    with pytest.raises(ValueError, match=r"adapter_config\.json would add an adapter"):
+        model.save_pretrained(folder)
+    assert contents(folder) == before
+
+
 def test_a_file_in_the_place_of_the_folder_is_an_error(model, tmp_path):
     (tmp_path / "taken").write_text("mine")
     with pytest.raises(FileExistsError):

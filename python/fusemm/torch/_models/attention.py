@@ -22,10 +22,20 @@ _BEYOND_SDPA = re.compile(r"\b(softcap|s_aux)=")
 """A cap on the scores and sinks, which transformers' SDPA drops."""
 
 
+class _Registration:
+    """A model holds one, so that a process that only unpickles it also knows the entry."""
+
+    def __init__(self) -> None:
+        transformers.AttentionInterface.register(_NAME, _attend)
+        transformers.AttentionMaskInterface.register(_NAME, _mask)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Registration, ()
+
+
 def install(model: Any) -> None:
     """It stands in for SDPA, so a model or a tower that was given another implementation keeps that one."""
-    transformers.AttentionInterface.register(_NAME, _attend)
-    transformers.AttentionMaskInterface.register(_NAME, _mask)
+    model._fusemm_attention = _Registration()
     sources = [_attention_source(kind) for kind in {type(module) for module in model.modules()}]
     if model.is_backend_compatible() and not any(source is None or _NEEDS_SDPA.search(source) for source in sources):
         name = _NAME

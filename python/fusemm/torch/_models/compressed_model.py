@@ -18,9 +18,9 @@ from transformers.core_model_loading import PrefixChange, WeightConverter, Weigh
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from .compressed import Inexpressible, Scheme
+from .load import EXPERT_LAYERS
 from .weights import Weights
 
-_EXPERT_LAYERS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 _ANY_EXPERT = r"re:.*\.experts\.\d+\.\w+$"
 _EACH = "*"
 """After the name of experts, it stands for a dot and an expert's number."""
@@ -62,7 +62,7 @@ class _Names:
         """The name of the experts, and those of each one's gate, up and down."""
         stored = self._published(f"{name}.0.down_proj.weight").removesuffix(".0.down_proj.weight")
         expected = [f"{name}.gate_up_proj", f"{name}.gate_up_proj", f"{name}.down_proj"]
-        for layers in _EXPERT_LAYERS:
+        for layers in EXPERT_LAYERS:
             if [self._loaded_as(f"{stored}.0.{layer}.weight")[0] for layer in layers] == expected:
                 return stored, layers
         raise Inexpressible(f"transformers reads no quantized form of {name}")
@@ -105,11 +105,16 @@ def _schemes(model: Any, layers: Mapping[str, Callable[[], Weights]]) -> tuple[d
     # Layers that a reader merges need one scheme, and a layer may lack zero points by chance.
     has_zero = any(scheme.has_zero for scheme in (*linears.values(), *experts))
     linears = {name: replace(scheme, has_zero=has_zero and scheme.is_int4) for name, scheme in linears.items()}
+    return linears, _common_scheme(experts) if experts else None
+
+
+def _common_scheme(experts: list[Scheme]) -> Scheme:
+    """Gate and up have another K than down, so their groups may have been cut differently."""
     has_zero, group = any(scheme.has_zero for scheme in experts), math.gcd(*(scheme.block[1] for scheme in experts))
     shared = {replace(scheme, has_zero=has_zero, block=(scheme.block[0], group)) for scheme in experts}
     if len(shared) > 1:
         raise Inexpressible("its experts would need several schemes")
-    return linears, next(iter(shared), None)
+    return shared.pop()
 
 
 def _expert_layers(name: str, weights: Weights) -> Iterator[tuple[int, int, Weights]]:
@@ -137,7 +142,7 @@ def _unquantized_layers(others: Mapping[str, Tensor], model: Any, names: _Names)
 
 def _each_expert(*names: str) -> list[str]:
     """vLLM and SGLang look up the experts' scheme under the name of one's layers, in either spelling."""
-    return [f"{name}{_EACH}.{layer}" for name in names for layers in _EXPERT_LAYERS for layer in layers]
+    return [f"{name}{_EACH}.{layer}" for name in names for layers in EXPERT_LAYERS for layer in layers]
 
 
 def _patterns(schemes: Mapping[str, Scheme | None]) -> dict[str, str]:

@@ -24,7 +24,7 @@ from .settings import Site, quantization_of
 from .tensors import FLOATS, LayerTensors
 from .weights import Weights, can_concatenate, can_stack, concatenate, stack
 
-_EXPERT_LAYERS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+EXPERT_LAYERS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 _SCALES = ("weight_scale", "weight_scale_inv", "scales")
 
 
@@ -46,7 +46,7 @@ class _CheckpointSource:
             gate_up = saved.read(self._layer(f"{name}.gate_up_proj"), gate_up_shape)
             return gate_up, saved.read(self._layer(f"{name}.down_proj"), down_shape)
 
-        keys = next((keys for keys in _EXPERT_LAYERS if self._is_quantized(f"{name}.0.{keys[2]}")), None)
+        keys = next((keys for keys in EXPERT_LAYERS if self._is_quantized(f"{name}.0.{keys[2]}")), None)
         if keys is None:
             return None
         count, hidden, inner = down_shape
@@ -124,7 +124,7 @@ def _renaming(model: Any, *, is_ours: bool) -> Callable[[str], str]:
 
 def _read_unquantized(tensors: LayerTensors, key: str, like: torch.Tensor) -> torch.Tensor:
     experts, _, projection = key.rpartition(".")
-    for gate, up, down in _EXPERT_LAYERS:
+    for gate, up, down in EXPERT_LAYERS:
         if key not in tensors and like.ndim == 3 and f"{experts}.0.{down}.weight" in tensors:
             layers = {"gate_up_proj": (gate, up), "down_proj": (down,)}.get(projection, (projection,))
             names = [f"{experts}.{expert}.{layer}.weight" for expert in range(len(like)) for layer in layers]

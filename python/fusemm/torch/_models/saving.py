@@ -27,6 +27,7 @@ from .tensors import LayerTensors
 from .weights import Weights
 
 _CONFIG = "config.json"
+_ADAPTER_CONFIG = "adapter_config.json"
 _INDEX = "model.safetensors.index.json"
 _WEIGHTS = re.compile(r"(model(-\d+(-of-\d+)?)?|gptq_model.*)\.safetensors")
 _SIDE_CONFIGS = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
@@ -148,13 +149,15 @@ def save(
     if push_to_hub:
         options.setdefault("repo_id", folder.absolute().name)
     if model._hf_peft_config_loaded:  # transformers then saves the adapter alone.
-        with staged(folder, (), "adapter_config.json") as stage:
+        with staged(folder, (), _ADAPTER_CONFIG) as stage:
             return plain(model, stage, is_main_process, state_dict, variant=variant, **options)
 
     if variant is not None:
         raise ValueError(f"variant is {variant!r}, but all variants share a {_CONFIG}: give this model its own folder")
     if options.get("distributed_checkpoint") or parallel.is_split(model):
         raise _refusal(model, "each rank holds only a part of it. Save it before it is split")
+    if (folder / _ADAPTER_CONFIG).exists():
+        raise _refusal(model, f"{folder / _ADAPTER_CONFIG} would add an adapter to it. Choose another folder")
     skeleton = _skeleton(model, folder)
     if not model.should_save_on_this_rank(is_main_process):
         return
