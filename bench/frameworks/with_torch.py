@@ -57,9 +57,13 @@ def _contenders(case: Case, data: Data) -> Iterator[tuple[str, list[Launch]]]:
     if case.family == "fp8_tensor":
         yield "torch._scaled_mm", _on_each_copy(layer, data)
         return
-    for name, backend in (("fusemm torch.compile", "fusemm"), ("torch.compile", "inductor")):
+    compilers: dict[str, dict[str, Any]] = {
+        "fusemm torch.compile": {"backend": "fusemm", "options": {"pack": True}},
+        "torch.compile": {"backend": "inductor"},
+    }
+    for name, how in compilers.items():
         torch.compiler.reset()
-        yield name, _on_each_copy(torch.compile(layer, backend=backend, fullgraph=True, dynamic=False), data)
+        yield name, _on_each_copy(torch.compile(layer, fullgraph=True, dynamic=False, **how), data)
 
 
 def _time_graph(launches: Sequence[Launch]) -> float:

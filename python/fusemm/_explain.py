@@ -42,26 +42,33 @@ def _is_for_torch(function: object, args: Sequence[object]) -> bool:
     return any(isinstance(leaf, kinds) for leaf in _leaves([function, args]))
 
 
-def explain(function: Callable[..., Any], /, *args: Any, target: str | None = None) -> Explanation:
+def explain(
+    function: Callable[..., Any], /, *args: Any, target: str | None = None, options: Mapping[str, Any] | None = None
+) -> Explanation:
     """Tells what fusemm makes of `function(*args)`: its kernels, what each one fused, and what stays outside.
 
-    It compiles no kernel. The arguments say which framework is meant.
+    It only traces the function, and compiles no kernel. The arguments say which framework is meant.
 
     Args:
-        function: A PyTorch module or function, which is called once, with zeros for the results of fusemm's kernels.
-            Or a JAX function, which is only traced; give the result of `fusemm.jax.jit` to mark its constants.
+        function: A PyTorch module or function. One with a graph break has to run, and what it changes is then put back.
+            Or a JAX function; give the result of `fusemm.jax.jit` to mark its constants.
         args: Tensors or arrays. For JAX, `jax.ShapeDtypeStruct` will do.
         target: An architecture such as "sm_90", which needs no GPU. By default the device of the arguments.
+        options: Those of `torch.compile`, such as `{"pack": True}`. By default the function's own, if it is compiled.
     """
     if not callable(function):
         raise TypeError(f"function must be callable, not {type(function).__name__}")
     if not isinstance(target, str | None):
         raise TypeError(f"target must be a string such as 'sm_90', not {type(target).__name__}")
+    if not isinstance(options, Mapping | None):
+        raise TypeError(f"options must be a dict such as {{'pack': True}}, not {type(options).__name__}")
     outside: list[str] = []
     if _is_for_torch(function, args):
         from .torch._compile.explain import explain as explain_torch
 
-        plans, outside = explain_torch(function, args, target or "")
+        plans, outside = explain_torch(function, args, target or "", options)
+    elif options is not None:
+        raise TypeError("options are those of torch.compile, but args hold no PyTorch tensor")
     elif "jax" in sys.modules:
         from .jax import Function, jit
 

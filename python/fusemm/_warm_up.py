@@ -14,7 +14,7 @@ _FEW_COUNTS = 64  # So many are all tried.
 _FEW_TOKENS = 16  # Up to here any count may have kernels of its own.
 
 
-def _counts_of(tokens: int | Iterable[int]) -> Sequence[int]:
+def counts_of(tokens: int | Iterable[int]) -> Sequence[int]:
     is_number = isinstance(tokens, int) or not isinstance(tokens, Iterable)
     given = [tokens] if is_number else list(tokens)  # type: ignore[arg-type]
     counts = set()
@@ -35,6 +35,14 @@ def _landmarks(largest: int) -> Iterable[int]:
         yield from (end // 2 + 1, end // 2 + 2, end // 2 + 4, end - 4, end - 2, end - 1, end)
 
 
+def samples_of(counts: Sequence[int]) -> list[int]:
+    """The positions of the counts to start from."""
+    if len(counts) <= _FEW_COUNTS:
+        return list(range(len(counts)))
+    last = len(counts) - 1
+    return sorted({last, *(min(bisect.bisect_left(counts, m), last) for m in _landmarks(counts[-1]))})
+
+
 class _Survey:
     """Plans at some of the counts, and gathers the kernels. Counts go by their position."""
 
@@ -45,19 +53,13 @@ class _Survey:
         self._found: dict[int, set[int]] = {}
 
     def explore(self, progress: bool) -> None:
-        samples = self._samples()
+        samples = samples_of(self._counts)
         stretches = list(itertools.pairwise(samples[:1] + samples))
         for low, high in tqdm(stretches, desc="fusemm: planning", unit="count", leave=False, disable=not progress):
             self._between(low, high)
 
     def known(self) -> set[int]:
         return set().union(*self._found.values())
-
-    def _samples(self) -> list[int]:
-        if len(self._counts) <= _FEW_COUNTS:
-            return list(range(len(self._counts)))
-        last = len(self._counts) - 1
-        return sorted({last, *(min(bisect.bisect_left(self._counts, m), last) for m in _landmarks(self._counts[-1]))})
 
     def at(self, position: int) -> set[int]:
         if position not in self._found:
@@ -78,7 +80,7 @@ class _Survey:
 
 def compile_ahead(add_graphs: Callable[[int, AddGraph], None], tokens: int | Iterable[int], progress: bool) -> None:
     """Fills the kernel cache. `add_graphs(m, add)` calls `add(graph, options)` for each program of m tokens."""
-    survey = _Survey(add_graphs, _counts_of(tokens))
+    survey = _Survey(add_graphs, counts_of(tokens))
     survey.explore(progress)
     with tqdm(total=0, desc="fusemm: compiling", unit="kernel", disable=not progress) as bar:
 

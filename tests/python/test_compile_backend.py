@@ -3,6 +3,7 @@
 import copy
 import gc
 import re
+import sys
 
 import fusemm
 import fusemm.torch
@@ -10,7 +11,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fusemm import _core
-from fusemm.torch._compile import weights
+from fusemm.torch._compile import backend, weights
+from layers import assert_close
 from spellings import BF16, E4M3, GROUP, SPELLINGS, K, Layer, N, codes, fp8, half, int4_in_int8, scales
 from torch import nn
 from torch.utils._pytree import tree_leaves
@@ -38,8 +40,8 @@ def placed(spelling, tokens, device):
 
 def assert_near(got, expected):
     for ours, theirs in zip(tree_leaves(got), tree_leaves(expected), strict=True):
-        assert (ours.dtype, ours.shape, ours.device) == (theirs.dtype, theirs.shape, theirs.device)
-        assert (ours.double() - theirs.double()).norm() <= TOLERANCE[ours.dtype] * theirs.double().norm()
+        assert ours.dtype == theirs.dtype
+        assert_close(ours, theirs, TOLERANCE[ours.dtype])
 
 
 @pytest.fixture
@@ -53,12 +55,60 @@ def packs(monkeypatch):
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_a_spelling_is_one_kernel(spelling, device):
     layer, inputs = placed(spelling, 24, device)
-    assert_near(compiled(layer, strict=True)(*inputs), layer(*inputs))
-    explanation = fusemm.explain(layer, *inputs, target="sm_90")
+    assert_near(compiled(layer, strict=True, pack=True)(*inputs), layer(*inputs))
+    explanation = fusemm.explain(layer, *inputs, target="sm_90", options={"pack": True})
     (step,) = explanation.steps
     assert explanation.outside == []
     assert SPELLINGS[spelling] in step["operands"]
     assert not step["kernel"].startswith("portable")
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_by_default_a_spelling_reads_its_weights_where_they_lie(spelling, device, packs):
+    layer, inputs = placed(spelling, 24, device)
+    assert_near(compiled(layer)(*inputs), layer(*inputs))
+    assert packs == []
+
+
+def test_explain_tells_the_packed_plan_from_the_default_one():
+    layer, (x,) = int4_in_int8(4)
+    plain = fusemm.explain(layer, x, target="sm_90")
+    assert plain.prepare == [] and "s8" in plain.steps[0]["operands"]
+    for function in layer, lambda x: layer(x):
+        packed = fusemm.explain(compiled(function, pack=True), x, target="sm_90")
+        assert packed.prepare and "s4" in packed.steps[0]["operands"]
+    assert weights._BY_FIRST_WEIGHT == {}
+
+
+@pytest.mark.parametrize("how", ["data", "numpy", "inference mode"])
+def test_by_default_any_write_to_a_weight_is_seen(how):
+    with torch.inference_mode(how == "inference mode"), torch.no_grad():
+        layer, x = nn.Linear(32, 16), torch.randn(4, 32)
+        ours = compiled(layer)
+        ours(x)
+        elements = layer.weight.detach().numpy() if how == "numpy" else layer.weight.data
+        elements += 1
+        torch.testing.assert_close(ours(x), layer(x))
+
+
+def test_by_default_a_cuda_graph_sees_load_state_dict(gpu):
+    layer, x = nn.Linear(512, 256, device=gpu, dtype=BF16), half(16, 512).to(gpu)
+    ours, graph = compiled(layer), torch.cuda.CUDAGraph()
+    ours(x)
+    with torch.cuda.graph(graph):
+        y = ours(x)
+    layer.load_state_dict({name: -tensor for name, tensor in layer.state_dict().items()})
+    graph.replay()
+    assert_near(y, layer(x))
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_a_weight_may_be_swapped(pack):
+    layer, x = nn.Linear(8, 8), torch.randn(2, 8)
+    ours, other = compiled(layer, pack=pack), nn.Parameter(torch.randn(8, 8))
+    for _ in range(3):
+        torch.testing.assert_close(ours(x), layer(x))
+        torch.utils.swap_tensors(layer.weight, other)
 
 
 @pytest.mark.parametrize(
@@ -110,13 +160,96 @@ def test_epilogues_mean_what_they_mean_in_pytorch():
     torch.testing.assert_close(compiled(model, strict=True)(x, w), model(x, w))
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int32, torch.int64])
+def test_a_float_that_does_not_fit_its_integer_type_becomes_what_it_does_in_pytorch(dtype, device):
+    numbers = [5.5, -1.5, 128, 300, -200, 70000, 2**31, -3 * 2**30, 2**70, -(2**70), torch.inf, torch.nan]
+    x, w = torch.tensor(numbers, device=device)[:, None], torch.ones(1, 8, device=device)
+    assert torch.equal(compiled(lambda: (x @ w).to(dtype), strict=True)(), (x @ w).to(dtype))
+
+
+def test_requantizing_to_int8_keeps_the_tuned_kernel():
+    def layer(x, w):
+        blocks = (x @ w.T).float().unflatten(-1, (-1, GROUP))
+        scale = blocks.abs().amax(-1, keepdim=True) / 127
+        return (blocks / scale).round().clamp(-127, 127).to(torch.int8).flatten(-2), scale
+
+    explanation = fusemm.explain(layer, half(24, K), half(N, K), target="sm_90")
+    (step,) = explanation.steps
+    assert explanation.outside == [] and not step["kernel"].startswith("portable")
+
+
+@pytest.mark.parametrize("fallback", ["eager", "inductor"])
+def test_a_lazily_negated_input_keeps_its_sign(fallback):
+    z, w = torch.randn(4, 8, dtype=torch.complex64), torch.randn(8, 8)
+
+    def model(x, z):
+        return x @ w, x + 1, z.imag @ w
+
+    torch.testing.assert_close(compiled(model, fallback=fallback)(z.conj().imag, z.conj()), model(-z.imag, z.conj()))
+
+
+def test_autocast_decides_the_types():
+    def model(x, w):
+        with torch.autocast("cpu", enabled=False):
+            exact = (x @ w).relu()
+        return exact, (x @ w).relu()
+
+    x, w = torch.randn(4, 32), torch.randn(32, 8)
+    ours = compiled(model)
+    with torch.autocast("cpu"):
+        assert_near(ours(x, w), model(x, w))
+    assert_near(ours(x, w), model(x, w))
+
+
+def _sum_of_one_input(x, w):
+    return sum((x @ part).relu() for part in w.unbind())
+
+
+def _sum_at_the_end(x, w):
+    return sum([x @ part for part in w.split(1)][::-1])
+
+
+def _layers_and_their_sum(x, w):
+    return sum([x := (x @ part).tanh() for part in w.unbind()])
+
+
+def _long_chain(x, w):
+    y = x @ w[0]
+    for _ in range(3 * len(w)):
+        y = y.sin()
+    return y.sum()
+
+
+@pytest.mark.parametrize("model", [_sum_of_one_input, _sum_at_the_end, _layers_and_their_sum, _long_chain])
+def test_the_work_of_rewriting_grows_linearly(model, monkeypatch):
+    counts, rewrite = [], backend.rewrite
+
+    def count(*_):
+        counts[-1] += 1
+
+    def counted(*arguments):
+        """Counts the calls of functions."""
+        counts.append(0)
+        sys.setprofile(count)
+        try:
+            return rewrite(*arguments)
+        finally:
+            sys.setprofile(None)
+
+    monkeypatch.setattr(backend, "rewrite", counted)
+    for size in 16, 64:
+        x, w = torch.randn(2, 8), torch.randn(size, 8, 8) / 8
+        torch.testing.assert_close(compiled(model, dynamic=False)(x, w), model(x, w), rtol=1e-4, atol=1e-4)
+    assert counts[1] < 5 * counts[0]
+
+
 def test_weights_may_be_moved_about():
     def forward(self, x):
         w = F.pad(self.w[1:, self.order].flip(0), (0, 2, 1, 0), value=0.5).repeat(2, 1)
         return x @ torch.cat([w, self.w[2].repeat(2)[None, :10]]).T
 
     layer, x = Layer(forward, w=torch.randn(6, 8), order=torch.randperm(8) - 4), torch.randn(3, 10)
-    torch.testing.assert_close(compiled(layer, strict=True)(x), layer(x))
+    torch.testing.assert_close(compiled(layer, strict=True, pack=True)(x), layer(x))
 
 
 def test_a_number_is_not_rounded_to_bf16():
@@ -211,7 +344,7 @@ def test_a_wrong_option_is_named(options):
 
 def test_token_counts_share_one_graph_and_one_packing(device, packs):
     layer, (x,) = placed(int4_in_int8, 40, device)
-    ours = compiled(layer, dynamic=True, strict=True)
+    ours = compiled(layer, dynamic=True, strict=True, pack=True)
     ours(x[:, :7])
     with torch.compiler.set_stance("fail_on_recompile"):
         for tokens in (3, 16, 33):
@@ -223,7 +356,7 @@ def test_token_counts_share_one_graph_and_one_packing(device, packs):
 
 def test_changed_weights_are_packed_again(device, packs):
     layer, (x,) = placed(int4_in_int8, 4, device)
-    ours = compiled(layer)
+    ours = compiled(layer, pack=True)
     changes = [
         lambda: None,
         lambda: layer.s.mul_(-2),
@@ -241,7 +374,7 @@ def test_changed_weights_are_packed_again(device, packs):
 
 def test_a_fused_optimizers_step_is_seen(packs):
     model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), torch.randn(2, 8)
-    ours, optimizer = compiled(model), torch.optim.AdamW(model[1].parameters(), lr=1, fused=True)
+    ours, optimizer = compiled(model, pack=True), torch.optim.AdamW(model[1].parameters(), lr=1, fused=True)
     ours(x)
     model[1].weight.grad = torch.ones(8, 8)
     optimizer.step()
@@ -251,15 +384,9 @@ def test_a_fused_optimizers_step_is_seen(packs):
 
 def test_weights_that_cannot_be_watched_are_not_packed(packs):
     x = torch.randn(2, 8)
-    layer = nn.Linear(8, 8)
-    ours = compiled(layer, pack=False)
-    ours(x)
-    layer.weight.data.neg_()
-    torch.testing.assert_close(ours(x), layer(x))
-
     with torch.inference_mode():
         layer = nn.Linear(8, 8)
-        ours = compiled(layer)
+        ours = compiled(layer, pack=True)
         with pytest.warns(match="inference mode"):
             ours(x)
         layer.weight.neg_()
@@ -270,7 +397,7 @@ def test_weights_that_cannot_be_watched_are_not_packed(packs):
 def test_activations_at_a_fixed_address_are_no_weights(packs):
     layer, x = nn.Linear(8, 8), torch.randn(2, 8)
     torch._dynamo.mark_static_address(x)
-    ours = compiled(layer)
+    ours = compiled(layer, pack=True)
     for _ in range(2):
         torch.testing.assert_close(ours(x.neg_()), layer(x))
     assert len(packs) == 1
@@ -278,7 +405,7 @@ def test_activations_at_a_fixed_address_are_no_weights(packs):
 
 def test_packed_weights_go_with_their_module():
     layer = nn.Linear(8, 8)
-    compiled(layer)(torch.randn(2, 8))
+    compiled(layer, pack=True)(torch.randn(2, 8))
     assert len(weights._BY_FIRST_WEIGHT) == 1
     layer.weight = nn.Parameter(torch.randn(8, 8))
     gc.collect()
@@ -299,7 +426,7 @@ def test_over_inductor(device):
         # For the CPU, Inductor calls PyTorch's own sort, and so need not probe and run the C++ compiler.
         return layer(x).sort().values if device == "cpu" else layer(x).float().cumsum(-1)
 
-    ours = torch.compile(model, backend="fusemm", fullgraph=True, dynamic=True, options={"cpp.vec_isa_ok": False})
+    ours = compiled(model, dynamic=True, fallback="inductor", pack=True, **{"cpp.vec_isa_ok": False})
     for tokens in (x, x[:, :5].contiguous()):
         assert_near(ours(tokens), model(tokens))
         layer.s.neg_()
@@ -308,7 +435,7 @@ def test_over_inductor(device):
 
 def test_inductors_cuda_graphs_see_changed_weights(gpu):
     layer, (x,) = placed(int4_in_int8, 8, gpu)
-    ours = torch.compile(layer, backend="fusemm", mode="reduce-overhead")
+    ours = torch.compile(layer, backend="fusemm", options={"pack": True, "triton.cudagraphs": True})
     fusemm.torch.warm_up(lambda tokens: ours(x), [8], progress=False)
     for _ in range(2):
         for _ in range(4):
@@ -319,9 +446,17 @@ def test_inductors_cuda_graphs_see_changed_weights(gpu):
         ours(x)
 
 
+def test_by_default_inductors_cuda_graphs_see_any_write(gpu):
+    layer, (x,) = placed(int4_in_int8, 8, gpu)
+    ours = torch.compile(layer, backend="fusemm", mode="reduce-overhead")
+    for _ in range(4):
+        assert_near(ours(x), layer(x))
+        layer.w.data.mul_(-2)
+
+
 def test_a_capture_survives_weights_that_are_not_yet_packed(gpu):
     layer, (x,) = placed(int4_in_int8, 8, gpu)
-    ours, graph = compiled(layer), torch.cuda.CUDAGraph()
+    ours, graph = compiled(layer, pack=True), torch.cuda.CUDAGraph()
     ours(x)
     with torch.cuda.graph(graph):
         y = ours(x)
@@ -333,9 +468,10 @@ def test_a_capture_survives_weights_that_are_not_yet_packed(gpu):
     assert_near(y, layer(x))
 
 
-def test_no_token_count_compiles_after_warm_up(gpu):
+@pytest.mark.parametrize("pack", [False, True])
+def test_no_token_count_compiles_after_warm_up(pack, gpu):
     layer, (x,) = placed(int4_in_int8, 40, gpu)
-    ours = compiled(layer, dynamic=True)
+    ours = compiled(layer, dynamic=True, pack=pack)
     fusemm.torch.warm_up(lambda tokens: ours(x[0, :tokens]), 40, progress=False)
     before = _core.compilation_count()
     for tokens in (1, 2, 9, 23, 40):

@@ -3,12 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import fusemm
-import fusemm.torch as ft
 import pytest
 import torch
-from fusemm import _core, _warm_up
+from fusemm import _core
 from fusemm.torch import _runtime
-from layers import assert_same_bits, operands, randn
 
 
 @pytest.fixture(params=["DLPack", "Python"])
@@ -62,46 +60,14 @@ def test_threads_share_a_cache_that_keeps_dropping(scale, device):
     assert set(scale.built) == set(range(5))
 
 
-def test_warm_up_computes_nothing_and_leaves_no_trace(device):
-    x, weight = operands("int4", (40, 128), (64, 128), device)
-    want, seen = ft.linear(x, weight), {}
-    ft.warm_up(lambda m: seen.update({m: ft.linear(x[:m], weight)}), [40, 3], progress=False)
-    assert sorted(seen) == [3, 40] and not seen[40].any()
-    assert_same_bits(ft.linear(x, weight), want)
+def test_only_the_kinds_that_need_it_are_supervised_again():
+    asked = []
 
+    def supervise(run, x):
+        asked.append(x.dtype)
+        return run(x) if x.dtype == torch.float32 else None
 
-@pytest.mark.parametrize("kind", ["fp8", "experts"])
-def test_warm_up_finds_the_kernels_of_counts_that_it_does_not_try(kind):
-    def meta(*shape, dtype=torch.bfloat16):
-        return torch.empty(shape, dtype=dtype, device="meta")
-
-    def add_graphs(m, add):
-        with _runtime.recording() as traces:
-            if kind == "fp8":
-                ft.linear(ft.quantize_tensor(meta(m, 640)), ft.quantize_tensor(meta(256, 640)))
-            else:
-                ft.expert_layer(
-                    meta(m, 64), meta(m, 3, dtype=torch.int32), meta(m, 3), meta(4, 128, 64), meta(4, 64, 64)
-                )
-        for trace in traces:
-            add(trace.graph, trace.options(device="auto", target="sm_90"))
-
-    survey = _warm_up._Survey(add_graphs, range(1, 101))
-    survey.explore(progress=False)
-    found, tried = survey.known(), len(survey._found)
-    assert tried < 80
-    assert [position + 1 for position in range(100) if not survey.at(position) <= found] == []
-
-
-def test_after_warm_up_no_token_count_compiles(gpu, capfd):
-    weight = ft.pack(ft.quantize_tensor(randn(384, 640, device=gpu)), input_dtype=torch.float8_e4m3fn)
-
-    def step(m):
-        return ft.linear(ft.quantize_tensor(randn(m, 640, device=gpu), ft.Quantization(block=(1, 0))), weight)
-
-    ft.warm_up(step, 300)
-    assert "compiling" in capfd.readouterr().err
-    before = _core.compilation_count()
-    for m in range(1, 301):
-        step(m)
-    assert _core.compilation_count() == before
+    negate = _runtime.dispatcher(lambda trace, x: [-trace.input(x)], supervise=supervise)
+    for x in [torch.ones(4), torch.ones(4, dtype=torch.bfloat16)] * 3:
+        assert torch.equal(negate(x)[0], -x)
+    assert (asked.count(torch.float32), asked.count(torch.bfloat16)) == (3, 1)

@@ -138,11 +138,12 @@ def test_same_bits_from_torch_compile_and_a_tuning_record(case, precision, devic
 
     x, layer = named.pop("arg0").to(device), Layer(in_torch, **named).to(device)
     torch.compiler.reset()
-    compiled = torch.compile(layer, backend="fusemm", options={"precision": precision, "fallback": "eager"})
+    options = {"pack": True, "precision": precision, "fallback": "eager"}
+    compiled = torch.compile(layer, backend="fusemm", options=options)
     assert bits_of(compiled(x)) == bits_of(from_cpp)
 
     if device == "cuda" and precision == "precise":
         (step,) = json.loads(command("explain", *flags, "--json"))["steps"]
         assert step["tuned"]
-        for explanation in (fusemm.explain(function, *arrays), fusemm.explain(layer, x)):
+        for explanation in (fusemm.explain(function, *arrays), fusemm.explain(compiled, x)):
             assert [(each["kernel"], each["tuned"]) for each in explanation.steps] == [(step["kernel"], True)]

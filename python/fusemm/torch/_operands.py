@@ -15,6 +15,7 @@ from ._operators import Result
 from ._packed import PackedWeight
 from ._quantized import Quantization, Quantized
 from ._runtime import DTYPES, TORCH_DTYPES, Trace
+from ._values import require_permutation
 
 Flat = tuple[object, ...]
 
@@ -142,6 +143,8 @@ class Operand:
                 part.name: trace.constant(part.dtype, part.shape, f"{name}.{part.name}") for part in packing.parts
             }
             return Parts(name, packing.block, **constants)
+        # A first call is slow anyway, and an assertion on the device would cost the process its CUDA context.
+        require_permutation(f"{name}.order", self.order, may_wait=True)
         factors = (trace.optional(getattr(self, part), f"{name}.{part}") for part in _format.PARTS[1:])
         return Parts(name, self.block, trace.input(self.data, name), *factors)
 

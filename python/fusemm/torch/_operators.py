@@ -13,11 +13,13 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import _core
 from .._core import Value
-from ._runtime import DTYPES, FRAMEWORK, Trace, dispatcher
+from ._runtime import DTYPES, FRAMEWORK, Run, Trace, dispatcher
 
 LIBRARY: Any = torch.library.Library("fusemm", "FRAGMENT")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+IMPLEMENTATIONS: dict[object, Run] = {}  # By operator.
 
 
 class Result(NamedTuple):
@@ -34,6 +36,11 @@ class Arguments:
 
     def build(self, trace: Trace) -> list[Value]:
         raise NotImplementedError
+
+    @staticmethod
+    def supervise(caller: str, given: dict[str, Any], run: Run) -> list[Tensor] | None:
+        """As `dispatcher` takes it. `given` holds the flat arguments by name, and they are unchecked until `run`."""
+        return None
 
 
 class _Kind(NamedTuple):
@@ -108,6 +115,7 @@ class Signature:
         self.caller = caller
         self._group = group
         self.parameters = list(_parameters_of(group))
+        self._names = [parameter.name for parameter in self.parameters]
 
     def results(self, *flat: Any) -> list[Result]:
         try:
@@ -123,6 +131,9 @@ class Signature:
             return arguments.build(trace)
         except (ValueError, _core.Error) as error:
             raise ValueError(f"{self.caller}: {error}") from None
+
+    def supervise(self, run: Run, *flat: Any) -> list[Tensor] | None:
+        return self._group.supervise(self.caller, dict(zip(self._names, flat, strict=True)), run)
 
     def _check_kinds(self, flat: Sequence[Any]) -> None:
         for (name, kind, is_optional), value in zip(self.parameters, flat, strict=True):
@@ -183,7 +194,7 @@ def _needs_no_dispatcher(flat: tuple[object, ...]) -> bool:
 def operator(name: str, group: type[Arguments], caller: str = "") -> Callable[..., list[Tensor]]:
     """Defines torch.ops.fusemm.<name>, and returns a faster way to call it."""
     signature = Signature(caller or name, group)
-    run = dispatcher(signature.build, signature.results)
+    run = dispatcher(signature.build, signature.results, signature.supervise)
 
     def fake(*flat: Any) -> list[Tensor]:
         return [flat[0].new_empty(shape, dtype=dtype) for shape, dtype in signature.results(*flat)]
@@ -209,4 +220,5 @@ def operator(name: str, group: type[Arguments], caller: str = "") -> Callable[..
     LIBRARY.impl(name, enter_autograd, "Autograd")
     torch.library.register_fake(f"fusemm::{name}", fake, lib=LIBRARY)
     registered: Callable[..., list[Tensor]] = getattr(torch.ops.fusemm, name).default
+    IMPLEMENTATIONS[registered] = run
     return call

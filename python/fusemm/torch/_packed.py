@@ -1,12 +1,14 @@
 """Weights in the form that the kernels read."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _format
 from ._quantized import Quantized, device_of, register_pytree
+from ._runtime import is_capturing
 
 
 @dataclass(eq=False)
@@ -43,6 +45,12 @@ class PackedWeight:
         from ._packing import move
 
         return move(self, device_of(device))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Ends a copy or an unpickling. Kernels read `data` early, so it must be whole before they are launched."""
+        vars(self).update(state)
+        if self.data.is_cuda and not is_capturing():
+            torch.cuda.current_stream(self.device).synchronize()
 
 
 register_pytree(PackedWeight, ("data",))

@@ -17,6 +17,7 @@ from ._packed import PackedWeight
 from ._products import GATES, Gate, Linear
 from ._quantized import Quantized
 from ._runtime import DTYPES, TORCH_DTYPES, Trace, on_device, stream_of
+from ._values import require_permutation
 
 _NIBBLES = {torch.int8: ("s4", -8, 7), torch.uint8: ("u4", 0, 15)}
 _LOGICAL_DTYPES = {**TORCH_DTYPES, "s4": torch.int8, "u4": torch.uint8}
@@ -89,11 +90,6 @@ def _stored(name: str, tensor: Tensor, has_nibbles: bool) -> tuple[Part, Tensor]
     return Part(name, dtype, shape), pairs
 
 
-def _check_order(order: Tensor | None) -> None:
-    if order is not None and (order.sort().values != torch.arange(len(order), device=order.device)).any():
-        raise ValueError("pack: weight.order must hold each column once; for GPTQ it is g_idx.argsort(stable=True)")
-
-
 def pack(
     weight: Tensor | Quantized, *, input_dtype: torch.dtype = torch.bfloat16, gate: Gate | None = None
 ) -> PackedWeight:
@@ -113,7 +109,7 @@ def pack(
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise _core.Error("pack: the stream is being captured; pack the weights before the capture begins")
         operand = Operand(*flat)
-        _check_order(operand.order)
+        require_permutation("pack: weight.order", operand.order, may_wait=True)
         named = zip(_format.PARTS, flat, strict=False)
         stored = [_stored(name, tensor, bits == 4) for name, tensor in named if tensor is not None]
         block = operand.block

@@ -2,19 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
 from .. import _core
 from .._core import Value
+from . import _format
 from ._checks import FLOATS, INDICES, expect_choice, expect_dtype, expect_shape
 from ._operands import Operand, Output, flat_operand, flat_output, output_of
 from ._operators import Arguments, Result, operator
 from ._packed import PackedWeight
 from ._quantized import Quantization, Quantized
-from ._runtime import Trace
+from ._runtime import Run, Trace, allows_tf32
+from ._values import require_permutation
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
 Gate = Literal["halves", "interleaved"]
@@ -28,6 +30,19 @@ GATES = (None, "halves", "interleaved")
 
 def _sum_type(a: Value, b: Value) -> str:
     return "s32" if {a.dtype, b.dtype} <= {"s8", "u8"} else "f32"
+
+
+def _is_float32(given: dict[str, Any], operand: str) -> bool:
+    if isinstance(text := given[f"{operand}.format"], str):
+        return _format.parse(text).parts[0].dtype == "f32"
+    return getattr(given[operand], "dtype", None) is torch.float32
+
+
+def _run_as_exactly_as_pytorch(given: dict[str, Any], run: Run) -> list[Tensor]:
+    """For an operand of float32, which "precise" rounds to tf32 only if PyTorch's own matmuls may."""
+    if given["precision"] == "precise" and not allows_tf32():
+        given["precision"] = "highest"
+    return run(*given.values())
 
 
 @dataclass
@@ -103,6 +118,18 @@ class Linear(Arguments):
             y = product(x, weight, trace.input(self.counts, "counts"), bias, sum_type, self.precision)
         return _core.convert(y, "f32")
 
+    @staticmethod
+    def supervise(caller: str, given: dict[str, Any], run: Run) -> list[Tensor] | None:
+        order = given["weight.order"]
+        if _is_float32(given, "x") or _is_float32(given, "weight"):
+            results = _run_as_exactly_as_pytorch(given, run)
+        elif order is not None:
+            results = run(*given.values())
+        else:
+            return None
+        require_permutation(f"{caller}: weight.order", order)
+        return results
+
 
 @dataclass
 class BatchMatmul(Arguments):
@@ -128,6 +155,10 @@ class BatchMatmul(Arguments):
         a, b = self.a.parts(trace, "a").value(), self.b.parts(trace, "b").value()
         y = _core.convert(_core.batch_matmul(a, b, _sum_type(a, b), self.precision), "f32")
         return self.output.build(trace, _core.activate(y, self.activation or "none"), self.a.default_result_type())
+
+    @staticmethod
+    def supervise(caller: str, given: dict[str, Any], run: Run) -> list[Tensor] | None:
+        return _run_as_exactly_as_pytorch(given, run) if _is_float32(given, "a") or _is_float32(given, "b") else None
 
 
 _linear = operator("linear", Linear)
@@ -183,7 +214,8 @@ def linear(
         residual: In the shape of the result.
         quantize: Return the result quantized.
         out_dtype: By default that of `x`, but bfloat16 for 8 bits.
-        precision: "fast" lets FP8 sums stay in the tensor cores. "highest" keeps float32 from rounding to tf32.
+        precision: "fast" lets FP8 sums stay in the tensor cores, and float32 round to tf32. "precise" rounds it only if
+            PyTorch's own setting allows tf32, and "highest" never does.
     """
     output = flat_output(out_dtype, quantize)
     flat = *flat_operand(x), *flat_operand(weight), None, bias, residual, activation, gate, precision, *output

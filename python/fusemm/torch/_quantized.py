@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.fx._pytree import register_pytree_flatten_spec
 from torch.utils import _pytree
 
-from ._checks import expect_block
+from ._checks import INDICES, expect_block, expect_dtype, expect_shape
+from ._values import require_permutation
 
 
 def device_of(device: torch.device | str | int) -> torch.device:
@@ -59,6 +60,9 @@ class Quantized:
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The value, computed by plain PyTorch in at least float32."""
         expect_block("dequantize: block", self.block)
+        expect_dtype("dequantize: order", self.order, INDICES)
+        expect_shape("dequantize: order", self.order, self.shape[-1:])
+        require_permutation("dequantize: order", self.order, may_wait=True)
         value = self.codes.to(torch.float64 if dtype == torch.float64 else torch.float32)
         if self.zero is not None:
             value = value - self._spread(self.zero, "zero")

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,6 +49,16 @@ def stream_of(device: torch.device | int) -> int:
 FRAMEWORK = _core.Framework(Tensor, getattr(Tensor, "__dlpack_c_exchange_api__", None), _describe, stream_of)
 
 
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def allows_tf32() -> bool:
+    """PyTorch's setting for matmuls of float32. Where it has two APIs, the older one raises once the newer is used."""
+    matmul = torch.backends.cuda.matmul
+    return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
+
+
 def on_device(device: torch.device) -> AbstractContextManager[object]:
     """Programs belong to the CUDA context in which they are compiled."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
@@ -57,12 +67,11 @@ def on_device(device: torch.device) -> AbstractContextManager[object]:
 class Trace:
     """A graph in the making, and the tensors that its parameters stand for."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, settings: _settings.Settings | None = None) -> None:
         self.device = device
-        self.settings = _settings.current()
+        self.settings = settings or _settings.current()
         self.graph = _core.Graph()
         self.inputs: list[Tensor | None] = []  # For each parameter. Constants have none.
-        self._layouts: list[object] = []
         self.packed: Tensor | None = None
         self.check_packing: Callable[[str, int], None] = lambda digest, size: None
         self.precision: str | None = None  # For all FP8 products, whatever the graph says.
@@ -70,10 +79,8 @@ class Trace:
 
     def input(self, tensor: Tensor, name: str = "") -> Value:
         address = (tensor.data_ptr() if type(tensor) is Tensor else 0) | _FULL_ALIGNMENT
-        layout = _strides_of(tensor), address & -address
         self.inputs.append(tensor)
-        self._layouts.append(layout)
-        value = self.graph.parameter(DTYPES[tensor.dtype], tensor.shape, *layout)
+        value = self.graph.parameter(DTYPES[tensor.dtype], tensor.shape, _strides_of(tensor), address & -address)
         return value.named(name) if name else value
 
     def optional(self, tensor: Tensor | None, name: str) -> Value | None:
@@ -82,7 +89,6 @@ class Trace:
     def constant(self, dtype: str, shape: Sequence[int], name: str, strides: Sequence[int] = ()) -> Value:
         """A parameter that is part of `packed`."""
         self.inputs.append(None)
-        self._layouts.append(strides)
         return self.graph.parameter(dtype, shape, strides).named(name)
 
     def options(self, **more: Any) -> _core.Options:
@@ -90,10 +96,6 @@ class Trace:
         relaxed = {} if self.has_product else {"strict": False}
         own = {"device": self.device.type, "constants": constants, "precision": self.precision}
         return self.settings.core(**{**own, **relaxed, **more})
-
-    def identity(self) -> str:
-        """Equal for traces that give the same program."""
-        return f"{self.device} {self.settings} {self._layouts} {self.graph}"
 
     def compile(self) -> _core.Program:
         with on_device(self.device):
@@ -118,41 +120,82 @@ def _strides_of(tensor: Tensor) -> list[int]:
 
 
 Build = Callable[..., Sequence[Value]]
-_recorded: ContextVar[list[Trace] | None] = ContextVar("fusemm.recorded", default=None)
+Run = Callable[..., list[Tensor]]
 
 
-@contextmanager
-def recording() -> Iterator[list[Trace]]:
-    """Inside, operators only note their graphs, and return zeros."""
-    traces: list[Trace] = []
-    token = _recorded.set(traces)
-    try:
-        yield traces
-    finally:
-        _recorded.reset(token)
+class Layout(NamedTuple):
+    """What a program depends on of a tensor."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # Empty if it is contiguous.
+    address: int  # Only its alignment counts.
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Layout":
+        return cls(tensor.dtype, tuple(tensor.shape), tuple(_strides_of(tensor)), tensor.data_ptr() % _FULL_ALIGNMENT)
+
+    def on_meta(self) -> Tensor:
+        strides = self.strides or torch.empty(self.shape, device="meta").stride()
+        offset = self.address % _FULL_ALIGNMENT // self.dtype.itemsize
+        span = sum(max(size - 1, 0) * stride for size, stride in zip(self.shape, strides, strict=True))
+        return torch.empty(offset + span + 1, dtype=self.dtype, device="meta").as_strided(self.shape, strides, offset)
 
 
-def is_recording() -> bool:
-    return _recorded.get() is not None
-
-
-def _distinct(argument: Any, tensors: list[Tensor]) -> Any:
-    """Gives each tensor an identity of its own, since one that comes twice in this call may not in the next."""
-    if isinstance(argument, Tensor):
-        tensors.append(argument.detach().as_subclass(Tensor))
-        return tensors[-1]
-    if type(argument) in (tuple, list):
-        return type(argument)(_distinct(element, tensors) for element in argument)
+def _converted(argument: Any, kind: type, convert: Callable[[Any], object]) -> Any:
+    if isinstance(argument, kind):
+        return convert(argument)
+    if isinstance(argument, tuple | list):
+        return tuple(_converted(element, kind, convert) for element in argument)
     return argument
 
 
-def _trace(build: Build, arguments: Sequence[object]) -> tuple[Trace, list[Tensor]]:
+def _trace(build: Build, arguments: Sequence[object], trace: Trace) -> list[Tensor]:
+    """Fills the trace, and returns the tensors that it knows the arguments' by, in order."""
     tensors: list[Tensor] = []
-    arguments = _distinct(tuple(arguments), tensors)
-    trace = Trace(tensors[0].device if tensors else torch.device("cpu"))
-    for value in build(trace, *arguments):
+
+    def distinct(tensor: Tensor) -> Tensor:
+        """A tensor that comes twice in this call may not in the next."""
+        tensors.append(tensor.detach().as_subclass(Tensor))
+        return tensors[-1]
+
+    for value in build(trace, *_converted(arguments, Tensor, distinct)):
         trace.graph.output(value)
-    return trace, tensors
+    return tensors
+
+
+def _device_of(arguments: Sequence[object]) -> torch.device:
+    tensors: list[Tensor] = []
+    _converted(arguments, Tensor, tensors.append)
+    return tensors[0].device if tensors else torch.device("cpu")
+
+
+class Record(NamedTuple):
+    """A call of an operator, with a `Layout` in the place of each tensor."""
+
+    build: Build
+    settings: _settings.Settings
+    device: torch.device
+    arguments: tuple[object, ...]
+
+    def trace(self) -> Trace:
+        trace = Trace(self.device, self.settings)
+        _trace(self.build, _converted(self.arguments, Layout, Layout.on_meta), trace)
+        return trace
+
+
+_recorded: ContextVar[list[Record] | None] = ContextVar("fusemm.recorded", default=None)
+
+
+@contextmanager
+def recording() -> Iterator[list[Record]]:
+    """Lists the calls of operators inside. They run as ever."""
+    records: list[Record] = []
+    token = _recorded.set(records)
+    try:
+        yield records
+    finally:
+        _recorded.reset(token)
 
 
 def _call_of(trace: Trace, tensors: list[Tensor]) -> _core.Call:
@@ -173,33 +216,52 @@ def _call_of(trace: Trace, tensors: list[Tensor]) -> _core.Call:
     )
 
 
-def dispatcher(build: Build, check: Callable[..., object] = lambda *arguments: None) -> Callable[..., list[Tensor]]:
+def dispatcher(
+    build: Build,
+    check: Callable[..., object] = lambda *arguments: None,
+    supervise: Callable[..., list[Tensor] | None] = lambda run, *arguments: None,
+) -> Run:
     """A function that runs the graph of `build(trace, *arguments)`, which is called once for each kind of arguments.
 
     Tensors are of one kind if their types, shapes, strides, alignments and devices are equal; numbers, strings and
     sequences if they are equal; and anything else if it is the same object. `check` sees the arguments before `build`.
+
+    `supervise(run, *arguments)` is for the kinds that depend on more than that, such as a setting or a tensor's
+    values. It sees each call of those, and returns the results. For any other kind it returns None, and is not asked
+    again, so that their warm calls pay nothing for it.
     """
 
-    def prepare(settings: object, is_recording: bool, *arguments: object) -> object:
-        if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
-            return first_call(arguments)
+    def prepare(settings: _settings.Settings, is_recorded: bool, *arguments: object) -> object:
+        results = supervise(run_supervised, *arguments)
+        return admit(settings, is_recorded, *arguments) if results is None else results
+
+    def admit(settings: _settings.Settings, is_recorded: bool, *arguments: object) -> object:
         # This much Python may start the garbage collector, and freeing an old CUDA graph or module ends a capture.
-        return _core.shielding_captures(lambda: first_call(arguments))
+        shield = _core.shielding_captures if is_capturing() else lambda work: work()
+        if not is_recorded:
+            return shield(lambda: first_call(arguments))
+        results = supervised(settings, False, *arguments)
+        shield(lambda: record(settings, arguments))
+        return results
 
     def first_call(arguments: Sequence[object]) -> _core.Call | list[Tensor]:
         check(*arguments)
-        trace, tensors = _trace(build, arguments)
-        if (recorded := _recorded.get()) is not None:
-            if trace.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-                raise _core.Error("operators that only record cannot be captured: the CUDA graph would give zeros")
-            trace.packed = None
-            trace.inputs = [None if tensor is None else tensor.to("meta") for tensor in trace.inputs]
-            recorded.append(trace)
-        elif trace.device.type != "meta":
+        trace = Trace(_device_of(arguments))
+        tensors = _trace(build, arguments, trace)
+        if trace.device.type != "meta":
             return _call_of(trace, tensors)
-        types = trace.graph.result_types
-        return [torch.zeros(shape, dtype=TORCH_DTYPES[dtype], device=trace.device) for dtype, shape in types]
+        return [
+            torch.empty(shape, dtype=TORCH_DTYPES[dtype], device="meta") for dtype, shape in trace.graph.result_types
+        ]
+
+    def record(settings: _settings.Settings, arguments: Sequence[object]) -> None:
+        if (records := recorded()) is not None:
+            records.append(Record(build, settings, _device_of(arguments), _converted(arguments, Tensor, Layout.of)))
+
+    def run_supervised(*arguments: object) -> list[Tensor]:
+        return supervised(settings(), recorded() is not None, *arguments)
 
     warm = _core.Dispatcher(FRAMEWORK, prepare, PROGRAMS_PER_OPERATOR)
+    supervised = _core.Dispatcher(FRAMEWORK, admit, PROGRAMS_PER_OPERATOR)
     settings, recorded = _settings.current, _recorded.get
     return lambda *arguments: warm(settings(), recorded() is not None, *arguments)

@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from torch.fx import GraphModule, Node
 
 from ... import _core, _settings
-from . import weights
+from . import negative_indices, weights
 from .nodes import aten, is_tensor, source_of
 from .operator import Choices
 from .rewrite import rewrite
@@ -51,7 +51,11 @@ def _decompositions() -> dict[Any, Any]:
     """Inductor's, but for those that turn small products into sums. It leaves `glu` whole, which is a gate."""
     kept = aten.mm, aten.bmm, aten.addmm, aten.baddbmm
     table = {**select_decomp_table(), **get_decompositions([aten.glu])}
-    return {op: rule for op, rule in table.items() if getattr(op, "overloadpacket", op) not in kept}
+    return {
+        op: negative_indices.refuse_in_decomposition(op, rule)
+        for op, rule in table.items()
+        if getattr(op, "overloadpacket", op) not in kept
+    }
 
 
 def compile_over_inductor(module: GraphModule, inputs: Sequence[Any], split: Splitter, options: dict[str, Any]) -> Any:
@@ -60,6 +64,8 @@ def compile_over_inductor(module: GraphModule, inputs: Sequence[Any], split: Spl
     def inner(module: GraphModule, inputs: Sequence[Any], **facts: Any) -> Any:
         if not facts.get("is_backward"):
             split(module, inputs, facts.get("static_input_idxs", ()), facts.get("is_inference", False))
+            negative_indices.refuse_in_graph(module.graph)
+            module.recompile()
         return compile_fx_inner(module, inputs, **facts)
 
     # That cache would not tell this back end from Inductor. Inductor's own, which sees the rewritten graph, stays on.
@@ -67,12 +73,17 @@ def compile_over_inductor(module: GraphModule, inputs: Sequence[Any], split: Spl
         return compile_fx(module, inputs, inner, {**_INDUCTOR_OPTIONS, **options}, _decompositions())
 
 
-def compile_over_eager(module: GraphModule, inputs: Sequence[Any], split: Splitter) -> Any:
+def compile_over_eager(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    split: Splitter,
+    runner_of: Callable[[GraphModule], Compiled] = lambda module: module.forward,
+) -> Any:
     def forward(module: GraphModule, inputs: Sequence[Any], is_inference: bool) -> Any:
         metadata: Any = torch._guards.TracingContext.get().fw_metadata
         tokens = len(metadata.tokens)
         split(module, inputs, [tokens + index for index in metadata.static_input_indices], is_inference)
-        return make_boxed_func(module.forward)
+        return make_boxed_func(runner_of(module))
 
     return aot_autograd(
         fw_compiler=functools.partial(forward, is_inference=False),
@@ -83,7 +94,7 @@ def compile_over_eager(module: GraphModule, inputs: Sequence[Any], split: Splitt
     )(module, inputs)
 
 
-def _choices_from(options: dict[str, Any]) -> Choices:
+def choices_from(options: dict[str, Any]) -> Choices:
     """Takes ours out of the options."""
     replays = options.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs)
     ours = {name: options.pop(name) for name in ("strict", "pack", "precision") if name in options}
@@ -104,17 +115,22 @@ def _has_tangent(argument: object) -> bool:
     return isinstance(argument, torch.Tensor) and forward_ad.unpack_dual(argument).tangent is not None
 
 
+def _is_lazily_negated(argument: object) -> bool:
+    """Inductor's kernels read memory as it is, and miss the bits by which a view such as `z.conj().imag` differs."""
+    return isinstance(argument, torch.Tensor) and (argument.is_neg() or argument.is_conj())
+
+
 def compile_graph(module: GraphModule, inputs: Sequence[Any], mode: str | None, options: Mapping[str, Any]) -> Compiled:
     rest = {**(list_mode_options(mode) if mode else {}), **options}
-    choices = _choices_from(rest)
+    choices = choices_from(rest)
     fallback = rest.pop("fallback", "inductor")
     split = Splitter(choices)
-    if fallback == "inductor":
-        compiled = compile_over_inductor(module, inputs, split, rest)
-    elif fallback != "eager":
+    if fallback not in ("inductor", "eager"):
         raise ValueError(f"the option fallback must be 'inductor' or 'eager', not {fallback!r}")
-    elif rest:
+    if fallback == "eager" and rest:
         raise ValueError(f"without Inductor, the options {', '.join(rest)} mean nothing")
+    if fallback == "inductor" and not any(map(_is_lazily_negated, inputs)):
+        compiled = compile_over_inductor(module, inputs, split, rest)
     else:
         compiled = compile_over_eager(module, inputs, split)
 
@@ -123,7 +139,7 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any], mode: str | None, 
             raise _strict_error(split.outside)
         if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):
             raise RuntimeError('the back end "fusemm" takes no forward-mode tangent; detach its inputs')
-        if choices.replays and not weights.follow_for_replay(arguments):
+        if choices.pack and choices.replays and not weights.follow_for_replay(arguments):
             raise _core.Error("new weights need other kernels than the CUDA graph has; call torch.compiler.reset()")
         return compiled(*arguments)
 

@@ -1,6 +1,7 @@
 """What joins a product from after it, and where that ends."""
 
-from collections.abc import Callable, Iterator
+import heapq
+from collections.abc import Callable, Iterable
 
 from torch.fx import Node
 
@@ -23,6 +24,10 @@ Limit = Callable[[Node, set[Node]], bool]
 """Whether a node is kept out, given the members that come from a maximum or a minimum."""
 
 _INDUCTOR_FUSES = (aten.sum, aten.mean, aten.var_mean, aten.var, aten.amax, aten.amin, aten.cat, aten.clone)
+# These bound the work for each matmul, which a long sum or a long chain would make grow with the graph.
+_MOST_MEETINGS = 8
+_MOST_PASSED = 32
+_LONGEST_TAIL = 32
 
 
 def _spreads_extremum(node: Node, reduced: set[Node]) -> bool:
@@ -36,38 +41,62 @@ LIMITS: list[Limit] = [
     lambda node, reduced: is_slice(node) or _spreads_extremum(node, reduced),
     lambda node, reduced: is_extremum(node),
     lambda node, reduced: is_slice(node) or is_extremum(node),
-    lambda node, reduced: True,
 ]
 
 
-def _following(node: Node) -> Iterator[Node]:
-    while node.op != "output":
-        yield node
-        node = node.next
+class Epilogues:
+    """Finds the nodes after a product that can join it."""
 
+    def __init__(self, nodes: Iterable[Node], products: list[Node], reserved: set[Node]) -> None:
+        self.waiting = dict.fromkeys(products)  # Those that no call has taken yet.
+        self._reserved = reserved
+        self._feeders: dict[Node, list[Node]] = {}  # The first few products whose epilogue a node may be part of.
+        for node in nodes:
+            if node in self.waiting:
+                self._feeders[node] = [node]
+            elif (feeders := self._feeders_of(node.all_input_nodes)) and _can_follow(node, reserved):
+                self._feeders[node] = feeders[:_MOST_MEETINGS]
 
-def grow(products: list[Node], reserved: set[Node], limit: Limit) -> list[Node] | None:
-    """The products and all that can follow them in one call, in order. None if one product needs another's result."""
-    members: dict[Node, None] = {}
-    later: set[Node] = set()  # Outside, and after a member. Taking a user of these would make a cycle.
-    reduced: set[Node] = set()
-    pending = set(products)
-    for node in _following(min(products)):
-        if not pending:
-            break
-        pending.discard(node)
-        inputs = node.all_input_nodes
-        waits, follows = any(source in later for source in inputs), any(source in members for source in inputs)
-        if node in products and (waits or follows):
-            return None
-        if node in products or (follows and not waits and _can_follow(node, reserved) and not limit(node, reduced)):
-            members[node] = None
-            pending.update(user for user in node.users if user.op != "output")
-            if is_extremum(node) or any(source in reduced and elements(source) >= elements(node) for source in inputs):
-                reduced.add(node)
-        elif waits or follows:
-            later.add(node)
-    return list(members)
+    def _feeders_of(self, nodes: Iterable[Node]) -> list[Node]:
+        return sorted({feeder for node in nodes for feeder in self._feeders.get(node, ()) if feeder in self.waiting})
+
+    def met_by(self, members: list[Node]) -> list[Node]:
+        """The waiting products whose own epilogues run into this one, in order."""
+        inside = set(members)
+        sources = (source for node in members if not is_product(node) for source in node.all_input_nodes)
+        return self._feeders_of(source for source in sources if source not in inside)
+
+    def grow(self, products: list[Node], limit: Limit) -> list[Node] | None:
+        """The products and what can follow them in one call, in order. None if the products cannot share one."""
+        members: dict[Node, None] = {}
+        later: set[Node] = set()  # Outside, and after a member. Taking a user of these would make a cycle.
+        reduced: set[Node] = set()
+        meetings = 0  # With the results of waiting products, which can take the rest of a long sum themselves.
+        candidates, queued, queue = set(products), set(products), sorted(products)
+        while candidates and len(later) < _MOST_PASSED:
+            node = heapq.heappop(queue)
+            inputs = node.all_input_nodes
+            waits, follows = any(source in later for source in inputs), any(source in members for source in inputs)
+            if node in products and (waits or follows):
+                return None
+            meets = node in candidates and bool(self._feeders_of(source for source in inputs if source not in members))
+            joins = node in candidates and not waits and meetings + meets <= _MOST_MEETINGS
+            candidates.discard(node)
+            if node in products or (joins and not limit(node, reduced)):
+                members[node] = None
+                meetings += meets
+                candidates.update(user for user in node.users if _can_follow(user, self._reserved))
+                if is_extremum(node) or any(
+                    source in reduced and elements(source) >= elements(node) for source in inputs
+                ):
+                    reduced.add(node)
+            else:
+                later.add(node)
+                candidates.difference_update(user for user in node.users if user not in products)
+            for user in node.users.keys() - queued:
+                queued.add(user)
+                heapq.heappush(queue, user)
+        return list(members) if all(product in members for product in products) else None
 
 
 def _can_follow(node: Node, reserved: set[Node]) -> bool:
@@ -116,7 +145,7 @@ def _without(members: list[Node], first: Node) -> list[Node]:
 
 def trim(members: list[Node]) -> list[Node]:
     """Hands back a tail that runs into a kernel of Inductor's, if less is then written: the square of an RMS norm."""
-    for node in reversed(members):
+    for node in reversed(members[-_LONGEST_TAIL:]):
         if is_product(node) or node not in members:
             continue
         rest, inside = _without(members, node), set(members)

@@ -1,5 +1,6 @@
 """Small questions about the nodes of an ATen graph."""
 
+import itertools
 import math
 import operator
 from typing import Any
@@ -95,6 +96,15 @@ def is_pointwise(node: Node) -> bool:
     return is_conversion(node) or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
+def lookup_of(node: Node) -> tuple[Node, int | torch.SymInt] | None:
+    """For `x[indices]` along one dimension: the indices, and the size of that dimension."""
+    if node.target is not aten.index.Tensor:
+        return None
+    table: Any = node.args[0]
+    listed: Any = node.args[1]
+    return next((index, table.meta["val"].shape[axis]) for axis, index in enumerate(listed) if index is not None)
+
+
 def source_of(node: Node) -> Node:
     """What a node is a view, a copy or a repetition of."""
     while is_view(node) or operation(node) in (aten.clone, aten.repeat):
@@ -116,9 +126,12 @@ def _single_result(whole: Node, position: int) -> tuple[Any, tuple[Any, ...]] | 
         return None
     if whole.target in (aten.split.Tensor, aten.split_with_sizes.default):
         axis: Any = whole.args[2] if len(whole.args) > 2 else 0
-        sizes = [part.shape[axis] for part in whole.meta["val"][: position + 1]]
-        if all(isinstance(size, int) for size in sizes):
-            return aten.slice.Tensor, (whole.args[0], axis, sum(sizes[:-1]), sum(sizes))
+        if "fusemm_edges" not in whole.meta:  # Once, for all the parts.
+            sizes = (part.shape[axis] for part in whole.meta["val"])
+            known = itertools.takewhile(lambda size: isinstance(size, int), sizes)
+            whole.meta["fusemm_edges"] = list(itertools.accumulate(known, initial=0))
+        if len(edges := whole.meta["fusemm_edges"][position : position + 2]) == 2:
+            return aten.slice.Tensor, (whole.args[0], axis, *edges)
     if whole.target == aten.unbind.int:
         return aten.select.int, (whole.args[0], whole.args[1] if len(whole.args) > 1 else 0, position)
     if whole.target in (aten.max.dim, aten.min.dim) and all(

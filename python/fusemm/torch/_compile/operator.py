@@ -12,9 +12,9 @@ from torch import Tensor
 from ... import _core, _settings
 from ..._core import Value
 from .. import _runtime
-from .._runtime import DTYPES, Trace
+from .._runtime import DTYPES, Layout, Trace
 from .region import Region
-from .weights import Narrow, packings_of
+from .weights import Narrow, find_narrow, packings_of
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Choices:
     """The options of torch.compile that are fusemm's."""
 
     strict: bool = False
-    pack: bool = True
+    pack: bool = False
     precision: str | None = None
     replays: bool = False  # Whether Inductor captures the calls in CUDA graphs.
 
@@ -74,21 +74,37 @@ def _warn_of_inference_tensors() -> None:
     )
 
 
-def _run(key: str, inputs: list[Tensor], weights: list[Tensor], sizes: list[int]) -> list[Tensor]:
-    entry = _ENTRIES[key]
+def _can_pack(weights: Sequence[Tensor]) -> bool:
     if any(weight.is_inference() for weight in weights):
         _warn_of_inference_tensors()
-        inputs, weights = weights + inputs, []
-    if not weights:
-        return _dispatch(entry, inputs, sizes, (), (), None)
-    types = tuple((DTYPES[weight.dtype], tuple(weight.shape)) for weight in weights)
+        return False
+    return bool(weights)
+
+
+def _types_of(weights: Sequence[Tensor]) -> tuple[tuple[str, tuple[int, ...]], ...]:
+    return tuple((DTYPES[weight.dtype], tuple(weight.shape)) for weight in weights)
+
+
+def run_on_meta(key: str, inputs: list[Tensor], weights: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    """Takes inputs on the meta device beside real weights, whose values decide how they would be packed."""
+    entry = _ENTRIES[key]
+    stand_ins = [Layout.of(weight).on_meta() for weight in weights]
+    if not _can_pack(weights):
+        return _dispatch(entry, stand_ins + inputs, sizes, (), (), None)
+    return _dispatch(entry, inputs, sizes, _types_of(weights), find_narrow(entry.region, weights), stand_ins[0])
+
+
+def _run(key: str, inputs: list[Tensor], weights: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    entry = _ENTRIES[key]
+    packs = _can_pack(weights)
+    if entry.region.lookups and (entry.region.looks_up_by_inputs or not packs):
+        entry.region.check_indices([*weights, *inputs])
+    if not packs:
+        return _dispatch(entry, weights + inputs, sizes, (), (), None)
+    types = _types_of(weights)
     packings = packings_of(weights)
     narrow = packings.narrow(entry.region, weights)
     arguments = entry, inputs, sizes, types, narrow
-    # Inductor captures its second call, so there even a warm-up must pack.
-    if _runtime.is_recording() and not entry.choices.replays:
-        return _dispatch(*arguments, weights[0])
-
     layouts = [(tensor.shape, tensor.stride(), tensor.data_ptr() % 16) for tensor in inputs]
     kind = _settings.current(), packings.device, types, narrow, *sizes, *layouts
     packed = packings.find(entry.digests.get(kind, ""))

@@ -1,6 +1,7 @@
 """Matrix products."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ... import _core
 from ..._core import Value
@@ -67,7 +68,7 @@ def _scaled(
         raise Unsupported("fusemm takes FP8 operands with scales of f32")
     if blocked:
         a, b = (site.cast(x, "f32") * _spread(scale, x.shape) for x, scale in ((a, a_scale), (b, b_scale)))
-        total = _dot(Site(site.graph, site.dtype, keeps_f32=False), a, b, "f32", fast=fast)
+        total = _dot(replace(site, keeps_f32=False), a, b, "f32", fast=fast)
     else:
         rows, columns = _core.reshape(a_scale, [-1, 1]), _core.reshape(b_scale, [1, -1])
         total = _dot(site, a, b, "f32", fast=fast) * rows * columns

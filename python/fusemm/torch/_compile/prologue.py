@@ -18,11 +18,12 @@ from .nodes import (
     is_slice,
     is_view,
     is_widening,
+    lookup_of,
     operation,
     source_of,
     tensor_inputs,
 )
-from .support import is_supported
+from .support import is_supported, refuse
 
 _MOVES = (aten.clone, aten.cat, aten.repeat, aten.index, aten.constant_pad_nd, aten.slice_scatter, aten.select_scatter)
 _SCALINGS = (aten.mul, aten.div, aten.add, aten.sub)
@@ -60,6 +61,8 @@ class Prologues:
             if dtype_of(node).itemsize == 1:
                 self._codes.add(node)
             return
+        if (lookup := lookup_of(node)) and (lookup[0] not in self._static or not isinstance(lookup[1], int)):
+            refuse(node, "its indices may change from call to call, and only PyTorch's kernels check them")
         if all(source in self._static for source in inputs) and not has_symbols(node) and is_supported(node):
             self._static.add(node)
         from_codes = not inputs or all(source in self._codes for source in inputs)

@@ -2,7 +2,7 @@
 
 import hashlib
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,9 @@ from torch.fx.node import map_arg
 
 from ... import _core
 from ..._core import Value
-from .nodes import aten, dtype_of, example, example_shape, is_tensor
+from .._runtime import is_capturing
+from .._values import require
+from .nodes import aten, dtype_of, example, example_shape, is_tensor, lookup_of
 from .shape_rules import literal
 from .translation import name_of, translate
 
@@ -51,7 +53,13 @@ class Region:
         self.graph = _copy([*self.weights, *self.inputs, *self.sizes], nodes, results)
         self.parameters = list(self.graph.find_nodes(op="placeholder"))
         types = [dtype_of(node) for node in self.graph.nodes if is_tensor(node)]
-        identity = str(self.graph), types, len(self.inputs), len(self.weights), self.orders, keeps_f32
+        self.device = results[0].meta["val"].device
+        # A kernel clamps an index, so those that PyTorch would refuse must be found before it runs.
+        self.lookups = [(found[0], int(found[1])) for node in self.graph.nodes if (found := lookup_of(node))]
+        behind = _behind([indices for indices, _ in self.lookups], ())
+        self.looks_up_by_inputs = not behind.isdisjoint(self.parameters[len(self.weights) :])
+        self._has_fixed_indices = behind.isdisjoint(self.parameters)
+        identity = str(self.graph), types, len(self.inputs), len(self.weights), self.orders, keeps_f32, self.lookups
         self.key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
     def weight_nodes(self) -> list[Node]:
@@ -85,6 +93,16 @@ class Region:
             graph.output(result)
         return graph, list(range(len(self.weights)))
 
+    def check_indices(self, tensors: Sequence[torch.Tensor], *, may_wait: bool = False) -> None:
+        """Takes the first arguments, as far as the indices need them."""
+        known = dict(zip(self.parameters, tensors, strict=False))
+        for node, size in self.lookups:
+            indices = evaluate(node, known)
+            message = f"an index in {node.meta['name']} is out of bounds for a dimension of size {size}"
+            require(((indices >= -size) & (indices < size)).all(), IndexError, message, may_wait=may_wait)
+        if self._has_fixed_indices and not is_capturing():  # Once is enough.
+            self.lookups = []
+
     def infer(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
         """The results for fake tensors."""
         results = evaluate(self.graph.output_node().args[0], dict(zip(self.parameters, arguments, strict=True)))
@@ -94,14 +112,23 @@ class Region:
 
 def evaluate(argument: Any, known: dict[Node, Any]) -> Any:
     """Runs the nodes in `argument` in PyTorch, and adds to `known`."""
+    wanted: list[Node] = []
+    map_arg(argument, wanted.append)
+    for node in sorted(_behind(wanted, known)):
+        function: Any = node.target
+        known[node] = function(*map_arg(node.args, known.__getitem__), **map_arg(node.kwargs, known.__getitem__))
+    return map_arg(argument, known.__getitem__)
 
-    def value_of(node: Node) -> Any:
-        if node not in known:
-            function: Any = node.target
-            known[node] = function(*evaluate(node.args, known), **evaluate(node.kwargs, known))
-        return known[node]
 
-    return map_arg(argument, value_of)
+def _behind(nodes: list[Node], known: Container[Node]) -> set[Node]:
+    """The nodes and all that they are computed from, as far as what is known."""
+    found: set[Node] = set()
+    pending = list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found and node not in known:
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
 
 
 def _needed(nodes: list[Node], results: list[Node]) -> list[Node]:

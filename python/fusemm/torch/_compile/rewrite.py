@@ -8,13 +8,13 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ... import _core
-from .._runtime import on_device
+from .._runtime import allows_tf32, on_device
 from . import epilogue
-from .nodes import aten, example_shape, is_product, is_tensor, is_view, take_tuples_apart, tensor_inputs
+from .nodes import aten, example_shape, is_product, is_view, take_tuples_apart, tensor_inputs
 from .operator import OPERATOR, Choices, register
 from .prologue import Prologues, operands_of
 from .region import Region
-from .support import is_supported, refusal_of
+from .support import is_supported, refusal_of, refuse
 
 
 @dataclass(frozen=True)
@@ -58,37 +58,38 @@ class _Rewriter:
         self._choices = choices
         self._target = target
         self._prologues = Prologues(graph.nodes, weights)
-        self._products: list[Node] = [node for node in graph.nodes if is_product(node) and is_supported(node)]
-        self._before = {product: self._prologues.of_operands(product) for product in self._products}
+        products = [node for node in graph.nodes if is_product(node) and is_supported(node)]
+        self._before = {product: self._prologues.of_operands(product) for product in products}
         # Dequantization belongs to the product after it, not to the epilogue of the one before.
-        self._reserved = {node for nodes in self._before.values() for node in nodes if not is_view(node)}
+        reserved = {node for nodes in self._before.values() for node in nodes if not is_view(node)}
+        self._epilogues = epilogue.Epilogues(graph.nodes, products, reserved)
         self._flaws: dict[tuple[str, str], int] = {}
 
     def run(self) -> None:
-        while self._products:
-            first = self._products.pop(0)
+        waiting = self._epilogues.waiting
+        for first in list(waiting):
+            if first not in waiting:
+                continue
+            del waiting[first]
             twin = self._twin_of(first)
-            products = [first] if twin is None else [first, twin]
             try:
-                cut = self._best_cut(products)
+                cut = self._best_cut([first] if twin is None else [first, twin])
             except _core.Error as error:
-                first.meta["fusemm_refusal"] = str(error)
+                refuse(first, str(error))
                 continue
             if twin is not None:
-                self._products.remove(twin)
+                del waiting[twin]
             self._replace(cut)
 
     def _twin_of(self, product: Node) -> Node | None:
         """A product with an operand in common, whose result meets this one's: up, to a gate."""
-        sources = self._sources(product)
-        for other in self._products:
+        sources, no_limit = self._sources(product), epilogue.LIMITS[0]
+        mine = self._epilogues.grow([product], no_limit) or []
+        for other in self._epilogues.met_by(mine):
             if sources.isdisjoint(self._sources(other)) or example_shape(other) != example_shape(product):
                 continue
-            mine, its, both = (
-                epilogue.grow(group, self._reserved, epilogue.LIMITS[0])
-                for group in ([product], [other], [product, other])
-            )
-            if both and mine and its and not set(mine).isdisjoint(its):
+            its, both = (self._epilogues.grow(group, no_limit) for group in ([other], [product, other]))
+            if both and its and not set(mine).isdisjoint(its):
                 return other
         return None
 
@@ -98,31 +99,32 @@ class _Rewriter:
 
     def _best_cut(self, products: list[Node]) -> _Cut:
         """The largest whose plan is as good as that of the bare products."""
-        *limits, barest = epilogue.LIMITS
-        bare = self._cut(products, barest)
+        bare = self._cut(products, products)
         allowed = self._count_flaws(bare.region)
-        for limit in limits:
-            cut = self._cut(products, limit)
-            if self._count_flaws(cut.region) <= allowed:
-                return cut
+        tried = [products]
+        for limit in epilogue.LIMITS:
+            members = self._epilogues.grow(products, limit) or products
+            if members not in tried:
+                tried.append(members)
+                cut = self._cut(products, epilogue.trim(members))
+                if self._count_flaws(cut.region) <= allowed:
+                    return cut
         return bare
 
-    def _cut(self, products: list[Node], limit: epilogue.Limit) -> _Cut:
-        members = epilogue.trim(epilogue.grow(products, self._reserved, limit) or products)
+    def _cut(self, products: list[Node], members: list[Node]) -> _Cut:
         results = epilogue.results_of(members)
         nodes = sorted({*members, *self._prologues.of_region(products, set(members))})
         constants = self._prologues.constants_of(products)
-        return _Cut(members, results, Region(nodes, results, constants, _keeps_f32()))
+        return _Cut(members, results, Region(nodes, results, constants, not allows_tf32()))
 
     def _count_flaws(self, region: Region) -> int:
         """Steps that Inductor could merge with what follows, and products that miss the tuned kernels."""
         values = [node.meta["val"] for node in region.parameters]
         key = region.key, str([value.shape if isinstance(value, torch.Tensor) else value for value in values])
         if key not in self._flaws:
-            device = next(node.meta["val"].device for node in region.graph.nodes if is_tensor(node))
             graph, constants = region.example_graph()
-            place = {"target": self._target} if self._target else {"device": device.type}
-            with on_device(device):
+            place = {"target": self._target} if self._target else {"device": region.device.type}
+            with on_device(region.device):
                 plan = json.loads(_core.explain(graph, _core.Options(constants=constants, **place)).json())
             maps = sum(step["kind"] == "map" for step in plan["steps"])
             slow = sum(bool(step["caveat"]) for step in plan["steps"])
@@ -164,8 +166,3 @@ def _move_users_after(call: Node, last: Node) -> None:
                     early.add(user)
     for node in sorted(early, reverse=True):
         last.append(node)
-
-
-def _keeps_f32() -> bool:
-    matmul = torch.backends.cuda.matmul
-    return bool(matmul.fp32_precision != "tf32" if hasattr(matmul, "fp32_precision") else not matmul.allow_tf32)

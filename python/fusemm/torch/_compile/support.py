@@ -37,6 +37,10 @@ def refusal_of(node: Node) -> str | None:
     return refusal
 
 
+def refuse(node: Node, reason: str) -> None:
+    node.meta["fusemm_refusal"] = reason
+
+
 def is_supported(node: Node) -> bool:
     return refusal_of(node) is None
 

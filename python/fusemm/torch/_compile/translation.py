@@ -27,6 +27,7 @@ class Site:
     graph: _core.Graph
     dtype: str
     keeps_f32: bool  # Whether products of f32 must keep every bit.
+    device: torch.device
 
     @property
     def is_float(self) -> bool:
@@ -43,11 +44,24 @@ class Site:
             return _core.binary("not_equal", operand, 0)
         if dtype == "f8e4m3fn" and _FP8_SATURATES:
             operand = _core.clamp(self.cast(operand, "f32"), -448, 448)
+        if TORCH_DTYPES[operand.dtype].is_floating_point and not TORCH_DTYPES[dtype].is_floating_point:
+            operand = self._truncated(operand, dtype)
         return _core.convert(operand, dtype)
+
+    def _truncated(self, x: Value, dtype: str) -> Value:
+        """PyTorch reaches 8 bits by way of a long integer, and so wraps around where fusemm's conversion saturates."""
+        long = "s64" if dtype in ("u8", "s64") else "s32"
+        if self.device.type != "cpu" or _CPU_SATURATES:
+            return _core.convert(x, long)
+        least = torch.iinfo(TORCH_DTYPES[long]).min
+        fits = _core.unary("abs", x if x.dtype == "f64" else self.cast(x, "f32")) < -float(least)
+        return _core.select(fits, _core.convert(x, long), self.cast(least, long))
 
 
 # What an overflow gives differs between versions of PyTorch.
 _FP8_SATURATES = not torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float().isnan()
+# On x86, a float that does not fit a long integer gives the least one.
+_CPU_SATURATES = bool(torch.tensor(1e30, device="cpu").int() > 0)
 
 
 def _as_number(number: float, dtype: torch.dtype) -> float:
@@ -87,5 +101,5 @@ def translate(node: Node, value_of: Callable[[Node], Any], graph: _core.Graph, k
     function = _RULES.get(node.target) or _RULES.get(operation(node))
     if function is None:
         raise Unsupported("fusemm lacks this operation")
-    site = Site(graph, name_of(dtype_of(node)), keeps_f32)
+    site = Site(graph, name_of(dtype_of(node)), keeps_f32, node.meta["val"].device)
     return function(site, *map_arg(node.args, value_of), **map_arg(node.kwargs, value_of))

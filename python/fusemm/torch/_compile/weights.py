@@ -1,9 +1,10 @@
-"""Parameters and buffers, packed once, and again when they change."""
+"""The option `pack`: parameters and buffers, packed once, and again when PyTorch counts a change."""
 
 import functools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ _INTEGERS = torch.int8, torch.uint8, torch.int32, torch.int64
 _ALIGNMENT = 16
 
 Narrow = tuple[tuple[str, str], ...]
+_Key = tuple[tuple[object, ...], ...]  # For each weight, its identity first.
 
 
 def _from_weights(region: Region) -> set[Node]:
@@ -45,6 +47,27 @@ def _may_be_codes(region: Region) -> list[Node]:
     return [node for node in found if dtype_of(node) in _INTEGERS]
 
 
+def find_narrow(region: Region, weights: Sequence[Tensor]) -> Narrow:
+    """PyTorch has no 4-bit tensors, so only the values tell that an int8 holds int4. It checks indices on the way."""
+    candidates = _may_be_codes(region)
+    if candidates or region.lookups:
+        _refuse_capture(weights[0].device)
+    if not region.looks_up_by_inputs:
+        region.check_indices(weights, may_wait=True)
+    known = dict(zip(region.weight_nodes(), weights, strict=True))
+    narrow = []
+    for node in candidates:
+        codes = evaluate(node, known)
+        least, most = map(int, torch.aminmax(codes)) if codes.numel() else (0, 0)
+        narrow += [(node.name, name) for name, (low, high) in _RANGES.items() if low <= least and most <= high][:1]
+    return tuple(narrow)
+
+
+def _refuse_capture(device: torch.device) -> None:
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise _core.Error("weights cannot be packed during a stream capture; call the model once before it")
+
+
 def _lasting_bytes(count: int, device: torch.device) -> Tensor:
     """While Inductor warms a CUDA graph up, what its thread allocates comes from a pool that the graph reuses."""
     if device.type != "cuda":
@@ -60,12 +83,12 @@ def _lasting_bytes(count: int, device: torch.device) -> Tensor:
 
 
 class Packings:
-    """The packed forms of a product's weights, which all its regions share. It lives as long as they do."""
+    """The packed forms of a product's weights, which all its regions share. It lives as long as their memory."""
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
         self.device = weights[0].device
-        key = tuple(map(id, weights))
-        self._weights = [weakref.ref(weight, lambda _: _forget(key)) for weight in weights]
+        key = _key_of(weights)
+        # A weak reference to a tensor itself would make torch.utils.swap_tensors refuse it.
         self._storages = [weakref.ref(weight.untyped_storage(), lambda _: _forget(key)) for weight in weights]
         self._stamp = _stamp_of(weights)
         self.is_outdated = False  # By a change that the stamp may not show.
@@ -75,7 +98,7 @@ class Packings:
 
     def narrow(self, region: Region, weights: Sequence[Tensor]) -> Narrow:
         if region not in self._narrow:
-            self._narrow[region] = self._find_narrow(region, weights)
+            self._narrow[region] = find_narrow(region, weights)
         return self._narrow[region]
 
     def find(self, digest: str) -> Tensor | None:
@@ -83,7 +106,7 @@ class Packings:
         return None if packing is None else packing[1]
 
     def add(self, program: _core.Program, weights: Sequence[Tensor]) -> Tensor:
-        self._refuse_capture()
+        _refuse_capture(self.device)
         data = _lasting_bytes(program.packed_bytes, self.device)
         if program.packed_bytes:
             self._pack(program, data, weights)
@@ -95,9 +118,8 @@ class Packings:
         stamp = _stamp_of(weights)
         if stamp == self._stamp and not self.is_outdated:
             return
-        self._refuse_capture()
-        is_alike = [part[2:] for part in stamp] == [part[2:] for part in self._stamp]
-        if not is_alike or any(self._find_narrow(region, weights) != old for region, old in self._narrow.items()):
+        _refuse_capture(self.device)
+        if any([find_narrow(region, weights) != old for region, old in self._narrow.items()]):
             self._retired += [data for _, data in self._by_digest.values() if data.is_cuda]
             self._by_digest.clear()
             self._narrow.clear()
@@ -105,23 +127,10 @@ class Packings:
             self._pack(program, data, weights)
         self._stamp, self.is_outdated = stamp, False
 
-    def follow_for_replay(self) -> bool:
+    def follow_for_replay(self, weights: Sequence[Tensor]) -> bool:
         """Whether a CUDA graph that reads these packings is still right."""
-        weights = [weight for reference in self._weights if (weight := reference()) is not None]
-        if len(weights) == len(self._weights) and weights[0].device == self.device:
-            self.follow(weights)
+        self.follow(weights)
         return not self._retired
-
-    def _find_narrow(self, region: Region, weights: Sequence[Tensor]) -> Narrow:
-        """PyTorch has no 4-bit tensors, so only the values tell that an int8 holds int4."""
-        known = dict(zip(region.weight_nodes(), weights, strict=True))
-        narrow = []
-        for node in _may_be_codes(region):
-            self._refuse_capture()
-            codes = evaluate(node, known)
-            least, most = map(int, torch.aminmax(codes)) if codes.numel() else (0, 0)
-            narrow += [(node.name, name) for name, (low, high) in _RANGES.items() if low <= least and most <= high][:1]
-        return tuple(narrow)
 
     def _pack(self, program: _core.Program, data: Tensor, weights: Sequence[Tensor]) -> None:
         dense = [weight.detach().contiguous() for weight in weights]
@@ -130,31 +139,43 @@ class Packings:
         with on_device(self.device):
             program.pack(addresses, data.data_ptr(), stream_of(self.device))
 
-    def _refuse_capture(self) -> None:
-        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise _core.Error("weights cannot be packed during a stream capture; call the model once before it")
+
+def _key_of(weights: Sequence[Tensor]) -> _Key:
+    return tuple(
+        (
+            id(weight),
+            weight.untyped_storage()._cdata,
+            weight.storage_offset(),
+            weight.shape,
+            weight.stride(),
+            weight.dtype,
+        )
+        for weight in weights
+    )
 
 
-def _stamp_of(weights: Sequence[Tensor]) -> list[tuple[object, ...]]:
-    return [(weight._version, (weight.data_ptr(), weight.stride()), weight.shape, weight.dtype) for weight in weights]
+def _stamp_of(weights: Sequence[Tensor]) -> list[tuple[int, int]]:
+    return [(weight._version, weight.data_ptr()) for weight in weights]
 
 
-# By the identity of the first weight, and then by those of all.
-_BY_FIRST_WEIGHT: dict[int, dict[tuple[int, ...], Packings]] = {}
+_BY_FIRST_WEIGHT: dict[object, dict[_Key, Packings]] = {}  # By its identity.
 
 
-def _forget(key: tuple[int, ...]) -> None:
-    group = _BY_FIRST_WEIGHT.get(key[0], {})
+def _forget(key: _Key) -> None:
+    group = _BY_FIRST_WEIGHT.get(key[0][0], {})
     group.pop(key, None)
     if not group:
-        _BY_FIRST_WEIGHT.pop(key[0], None)
+        _BY_FIRST_WEIGHT.pop(key[0][0], None)
+
+
+def _all_packings() -> list[tuple[_Key, Packings]]:
+    return [item for group in list(_BY_FIRST_WEIGHT.values()) for item in list(group.items())]
 
 
 def _outdate_parameters_of(optimizer: Optimizer, *_: object) -> None:
     stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    for group in list(_BY_FIRST_WEIGHT.values()):
-        for key, packings in list(group.items()):
-            packings.is_outdated |= not stepped.isdisjoint(key)
+    for key, packings in _all_packings():
+        packings.is_outdated |= any(part[0] in stepped for part in key)
 
 
 @functools.cache
@@ -164,12 +185,12 @@ def _watch_optimizers() -> None:
 
 
 def packings_of(weights: Sequence[Tensor]) -> Packings:
-    key = tuple(map(id, weights))
-    packings = _BY_FIRST_WEIGHT.get(key[0], {}).get(key)
-    if packings is None or packings.device != weights[0].device:
+    key = _key_of(weights)
+    packings = _BY_FIRST_WEIGHT.get(key[0][0], {}).get(key)
+    if packings is None:
         _watch_optimizers()
         packings = Packings(weights)
-        _BY_FIRST_WEIGHT.setdefault(key[0], {})[key] = packings
+        _BY_FIRST_WEIGHT.setdefault(key[0][0], {})[key] = packings
     else:
         packings.follow(weights)
     return packings
@@ -177,8 +198,25 @@ def packings_of(weights: Sequence[Tensor]) -> Packings:
 
 def follow_for_replay(arguments: Iterable[object]) -> bool:
     """Replaying a CUDA graph calls no operator, so this looks for changed weights among the graph's arguments."""
-    groups = [group for argument in arguments if (group := _BY_FIRST_WEIGHT.get(id(argument)))]
-    return all([packings.follow_for_replay() for group in groups for packings in list(group.values())])
+    given: Mapping[object, Tensor] = {id(argument): argument for argument in arguments if isinstance(argument, Tensor)}
+    is_right = True
+    for identity in given:
+        for key, packings in list(_BY_FIRST_WEIGHT.get(identity, {}).items()):
+            weights = [given[part[0]] for part in key if part[0] in given]
+            if _key_of(weights) == key:
+                is_right &= packings.follow_for_replay(weights)
+    return is_right
+
+
+@contextmanager
+def packed_for_now() -> Iterator[None]:
+    """What is first packed inside is freed on leaving."""
+    before = {key for key, _ in _all_packings()}
+    try:
+        yield
+    finally:
+        for key in {key for key, _ in _all_packings()} - before:
+            _forget(key)
 
 
 def forget_all() -> None:
