@@ -107,6 +107,13 @@ def test_the_model_type_makes_up_for_a_missing_or_unknown_name(name, architectur
     assert type(load(tmp_path)).__name__ == name
 
 
+def test_a_quantized_layer_may_be_saved_under_the_name_of_its_twin(tmp_path):
+    original = build("BlipForConditionalGeneration", {"text_config": TEXT, "vision_config": VISION})
+    original.save_pretrained(tmp_path)
+    got, expected = (model.text_decoder.cls.predictions.decoder for model in (load(tmp_path), original))
+    assert error(got.weight, expected.weight) < 0.05
+
+
 def test_json_files_may_have_a_byte_order_mark(tmp_path):
     tiny_model().save_pretrained(tmp_path, max_shard_size="50KB")
     expected = run(load(tmp_path))

@@ -74,6 +74,11 @@ def test_sinks_are_kept():
     assert error(model(tokens()).logits, eager_twin(original, model)(tokens()).logits) < 1e-4
 
 
+def test_a_class_that_makes_its_own_mask_stays_causal():
+    model = quantize(tiny_model("doge"), "int4")
+    assert error(model(tokens()[:, :3]).logits, model(tokens()).logits[:, :3]) < 1e-4
+
+
 def test_a_tower_keeps_its_own_implementation():
     text = tiny_model("gemma3_text").config.to_dict()
     vision = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}

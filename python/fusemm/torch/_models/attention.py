@@ -18,8 +18,9 @@ _MOST_HEADS_IN_GROUP = 128
 _QUERIES_AT_ONCE = 512
 _NEEDS_SDPA = re.compile(r"""["']sdpa["']|\battention_mask(\[|\.[a-z])""")
 """Sparse attention edits the mask, which for us may be a count, and may do so only under the name "sdpa"."""
-_BEYOND_SDPA = re.compile(r"\b(softcap|s_aux)=")
-"""A cap on the scores and sinks, which transformers' SDPA drops."""
+_BEYOND_SDPA = re.compile(r"""\b(softcap|s_aux)=|\A(?!.*["']sdpa["']).*\battention_mask\[""", re.DOTALL)
+"""What transformers' SDPA drops: a cap on the scores, sinks, and causality in a class that makes its own mask from a
+part of the causal one, unaware that SDPA may be given none."""
 
 
 class _Registration:

@@ -133,7 +133,15 @@ def _read_unquantized(tensors: LayerTensors, key: str, like: torch.Tensor) -> to
     return tensors.read(key, FLOATS if like.is_floating_point() else [like.dtype], tuple(like.shape))
 
 
-def _read_finite(tensors: LayerTensors, key: str, like: torch.Tensor) -> torch.Tensor:
+def _stored_keys(model: Any, checkpoint: Checkpoint) -> dict[str, str]:
+    """Tied parameters are saved once, under any of their keys."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    stored = {parameter: key for key, parameter in parameters.items() if key in checkpoint}
+    return {key: stored[like] for key, like in parameters.items() if key not in checkpoint and like in stored}
+
+
+def _read_finite(tensors: LayerTensors, stored_keys: dict[str, str], key: str, like: torch.Tensor) -> torch.Tensor:
+    key = stored_keys.get(key, key)
     tensor = _read_unquantized(tensors, key, like).to(like.dtype)
     if not is_finite(tensor):
         raise tensors.error(key, f"holds NaN, or is infinite as {like.dtype}")
@@ -162,7 +170,7 @@ def _initial_value(model: Any, module: nn.Module, name: str) -> torch.Tensor:
     return value
 
 
-def _load_unquantized(model: Any, checkpoint: Checkpoint, device: torch.device) -> None:
+def _load_unquantized(model: Any, checkpoint: Checkpoint, stored_keys: dict[str, str], device: torch.device) -> None:
     """Fills in all that `convert` left. Each tensor changes its type on the host, to spare the device's memory."""
     tensors = LayerTensors(checkpoint, "", torch.device("cpu"))
     exact = [*(model._keep_in_fp32_modules_strict or ())]
@@ -180,7 +188,7 @@ def _load_unquantized(model: Any, checkpoint: Checkpoint, device: torch.device) 
         return nn.Parameter(value, requires_grad=False) if isinstance(like, nn.Parameter) else value
 
     for like, tied in places.items():
-        first = next((key for _, _, key in tied if key in checkpoint), tied[0][2])
+        first = stored_keys.get(tied[0][2], tied[0][2])
         is_computed = first not in checkpoint and any(re.search(pattern, first) for pattern in computed)
         value = _initial_value(model, *tied[0][:2]) if is_computed else read(first, like)
         for module, name, key in tied:
@@ -220,11 +228,12 @@ def load(
     checkpoint.rename(_renaming(model, is_ours=isinstance(reader, Saved)))
     leftovers.check_depth(model, checkpoint)
     leftovers.scale_activations(model, checkpoint)
+    stored_keys = _stored_keys(model, checkpoint)
     after = None if mesh is None else parallel.Splitter(model, mesh).split
 
     source: Source
     if reader is None:
-        values = partial(_read_finite, LayerTensors(checkpoint, "", target))
+        values = partial(_read_finite, LayerTensors(checkpoint, "", target), stored_keys)
         source = Quantizer(model, scheme or "fp8", architecture.tower_layers(model), values)
     else:
         source = _CheckpointSource(checkpoint, reader, target)
@@ -233,7 +242,7 @@ def load(
         if not any(isinstance(module, Part) for module in model.modules()):
             raise quantization.error("quant_method", "no layer's tensors are in that format")
         _check_none_is_quantized(model, checkpoint)
-    _load_unquantized(model, checkpoint, target)
+    _load_unquantized(model, checkpoint, stored_keys, target)
     rounds_activations = isinstance(reader, Fp8 | CompressedTensors)
     leftovers.check_unread(model, checkpoint, [known.ROUNDING_SCALES] if rounds_activations else [])
     return model.to(target)

@@ -91,7 +91,7 @@ class Weights:
             blocks, height = chosen // height, 1
         return replace(
             self._with_blocks((height, self.block[1]), lambda values: values[..., blocks, :]),
-            codes=self.codes[..., chosen, :],
+            codes=self.codes.view(torch.uint8)[..., chosen, :].view(self.codes.dtype),  # PyTorch 2.6 indexes no FP8.
             bias=None if self.bias is None else self.bias[..., chosen],
         )
 
@@ -113,7 +113,8 @@ class Weights:
         """For an input whose columns have been put in `order` already."""
         if self.order is None:
             return self
-        return replace(self, codes=self.codes.gather(-1, self.order.unsqueeze(-2).expand_as(self.codes)), order=None)
+        columns = self.order.long().unsqueeze(-2).expand_as(self.codes)
+        return replace(self, codes=self.codes.gather(-1, columns), order=None)
 
     def with_row_scales(self) -> "Weights":
         return self if self.block[0] == 1 else self.take_rows(torch.arange(self.rows))
