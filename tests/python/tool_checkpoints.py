@@ -1,0 +1,157 @@
+"""Has the formats' own tools write the folders in checkpoints/, from a tiny random model.
+
+    python tests/python/tool_checkpoints.py [NAME ...]
+
+It needs gptqmodel, autoawq and compressed-tensors. Beside each checkpoint, weights.json holds a digest of each weight
+as the tool dequantizes it.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from safetensors.torch import save_file
+from tiny_models import VOCABULARY, tiny_model, tokens, transformers
+
+FOLDER = Path(__file__).parent / "checkpoints"
+
+
+def projections(model):
+    return {name: module for name, module in model.named_modules() if name.endswith("_proj")}
+
+
+def digest(weight):
+    """Of the values, with no regard to the sign of zero."""
+    return hashlib.sha256((weight.detach().float() + 0).contiguous().numpy()).hexdigest()[:16]
+
+
+def llama(dtype):
+    return tiny_model(dtype=dtype, intermediate_size=96, tie_word_embeddings=True)
+
+
+def save(folder, model, tensors, quantization):
+    tensors = {key: tensor.contiguous() for key, tensor in tensors.items() if key != "lm_head.weight"}
+    save_file(tensors, folder / "model.safetensors")
+    config = model.config.to_diff_dict() | {"quantization_config": quantization}
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def gptqmodel(folder, **settings):
+    os.environ["GPTQMODEL_CPU_WORKERS"] = "2"  # Its default is too few for its own loader on two cores.
+    import gptqmodel as tool
+    import tokenizers
+
+    model = llama(torch.float16)
+    for layer in projections(model).values():
+        layer.weight[::3].abs_()  # Gives zero points of 0, whose borrows cross the fields in version 1.
+    model.save_pretrained("plain")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, unk_token="3"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="2").save_pretrained("plain")
+
+    quantizer = tool.GPTQModel.load("plain", tool.QuantizeConfig(device="cpu", offload_to_disk=False, **settings))
+    texts = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in tokens(batch=8, length=48)]
+    quantizer.quantize(texts)
+    quantizer.save(str(folder))
+    # Its loader would round FP8's float32 scales to a 16-bit model's type.
+    options = {"dtype": torch.float32} if settings.get("method") == "fp8" else {}
+    theirs = tool.GPTQModel.load(str(folder), device="cpu", backend="torch", **{"dtype": torch.float16} | options).model
+    return {name: layer.dequantize_weight(**options).T.half() for name, layer in projections(theirs).items()}
+
+
+def autoawq(folder):
+    from awq.models._config import AwqConfig
+    from awq.modules.linear import gemm
+    from awq.quantize.quantizer import AwqQuantizer
+
+    model, weights = llama(torch.float16), {}
+    settings = SimpleNamespace(group_size=32, zero_point=True, w_bit=4)
+    for name, layer in projections(model).items():
+        layer.weight.data, scales, zeros = AwqQuantizer.pseudo_quantize_tensor(settings, layer.weight.data)
+        packed = gemm.WQLinear_GEMM.from_linear(layer, 4, 32, scales=scales.T, zeros=zeros.T)
+        model.set_submodule(name, packed)
+        weights[name] = gemm.dequantize_gemm(packed.qweight, packed.qzeros, packed.scales, 4, 32).T
+    save(folder, model, model.state_dict(), AwqConfig(q_group_size=32).to_transformers_dict())
+    return weights
+
+
+def compressed_tensors(folder, preset):
+    from compressed_tensors import quantization as tool
+    from compressed_tensors.compressors import ModelCompressor
+
+    model, scheme = llama(torch.bfloat16), tool.preset_name_to_scheme(preset, ["Linear"])
+    for rounding in filter(None, (scheme.weights, scheme.input_activations)):
+        rounding.group_size = rounding.group_size and 32
+        rounding.block_structure = rounding.block_structure and [32, 32]
+    tool.apply_quantization_config(model, tool.QuantizationConfig(config_groups={preset: scheme}, ignore=["lm_head"]))
+    for layer in projections(model).values():
+        layer.weight_scale.data.uniform_(0.5, 1).mul_(0.05 if preset.startswith("W4") else 0.002)
+        if preset.endswith("ASYM"):
+            layer.weight_zero_point.data.random_(-8, 8)
+        if hasattr(layer, "input_scale"):
+            layer.input_scale.data.fill_(0.02)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+    compressor.decompress_model(model)
+    return {name: layer.weight for name, layer in projections(model).items()}
+
+
+def transformers_fp8(folder, scale_format):
+    from transformers.integrations.finegrained_fp8 import Fp8Quantize
+
+    model = llama(torch.bfloat16)
+    config = transformers.FineGrainedFP8Config(weight_block_size=(32, 32), scale_fmt=scale_format)
+    weights = {f"{name}.weight": layer.weight for name, layer in projections(model).items()}
+    tensors = model.state_dict() | Fp8Quantize(SimpleNamespace(quantization_config=config)).convert(weights)
+    save(folder, model, tensors, config.to_dict())
+    config.dequantize = True
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
+    return {name: layer.weight for name, layer in projections(theirs).items()}
+
+
+gptq = partial(gptqmodel, bits=4, act_group_aware=False)
+WRITERS = {
+    "gptqmodel-v1-ordered": partial(gptq, format="gptq", sym=False, desc_act=True, group_size=32),
+    "gptqmodel-v1-dynamic": partial(
+        gptq, format="gptq", sym=True, group_size=32, dynamic={".*down": {"group_size": -1}}
+    ),
+    "gptqmodel-v2-rows": partial(gptq, format="gptq_v2", sym=False, desc_act=False, group_size=-1),
+    "gptqmodel-fp8-rows": partial(gptqmodel, bits=8, method="fp8", format="fp8"),
+    "gptqmodel-fp8-blocks": partial(
+        gptqmodel, bits=8, method="fp8", format="fp8", weight_scale_method="block", weight_block_size=[32, 32]
+    ),
+    "autoawq": autoawq,
+    **{
+        f"compressed-tensors-{preset.lower().replace('_', '-')}": partial(compressed_tensors, preset=preset)
+        for preset in ("W4A16", "W4A16_ASYM", "FP8", "FP8_DYNAMIC", "FP8_BLOCK")
+    },
+    "transformers-fp8": partial(transformers_fp8, scale_format="float"),
+    "transformers-fp8-ue8m0": partial(transformers_fp8, scale_format="ue8m0"),
+}
+
+
+def write(name):
+    target = FOLDER.resolve() / name
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):  # The tools also write logs.
+        (folder := Path("quantized")).mkdir()
+        weights = WRITERS[name](folder)
+        target.mkdir(parents=True, exist_ok=True)
+        for file in "config.json", "quantize_config.json", "model.safetensors":
+            if (folder / file).exists():
+                shutil.copyfile(folder / file, target / file)
+    (target / "weights.json").write_text(json.dumps({key: digest(w) for key, w in weights.items()}, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    torch.compiler.set_stance("force_eager")  # GPTQModel would spend minutes compiling its decoder.
+    for name in sys.argv[1:] or WRITERS:
+        write(name)
