@@ -4,23 +4,22 @@ import pytest
 import torch
 from fusemm.torch import QuantizedLinear, from_pretrained, quantize
 from fusemm.torch._models import attention, layers
-from tiny_models import ARCHITECTURES, error, plain_twin, products, saved_weight, tiny_model, tokens, transformers
+from tiny_models import (
+    ARCHITECTURES,
+    count_calls,
+    error,
+    products,
+    quantized_and_twin,
+    saved_weight,
+    tiny_model,
+    tokens,
+    transformers,
+)
 from torch import nn
 
 SCHEMES = ["int4", "fp8", "fp8-block"]
 # A layer has four products if q, k, v and gate, up are merged. OPT projects its embeddings, and Qwen2 shares an expert.
 PRODUCTS = {"opt": 6, "qwen2_moe": 6}
-
-
-def quantized_and_twin(original, scheme):
-    model = quantize(copy.deepcopy(original), scheme)
-    return model, plain_twin(original, model)
-
-
-def count_calls(monkeypatch, module, name):
-    calls, operator = [], getattr(module, name)
-    monkeypatch.setattr(module, name, lambda *args, **options: calls.append(options) or operator(*args, **options))
-    return calls
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -144,17 +143,6 @@ def test_an_mlp_is_fused_by_what_it_computes(formula, count):
     x = torch.randn(3, 32) * 10
     assert len(products(model)) == count
     assert error(model(x), twin(x)) < 1e-5
-
-
-def test_merged_layers_may_get_different_inputs():
-    original = nn.ModuleDict({name: nn.Linear(32, 16) for name in ("q_proj", "k_proj", "v_proj")})
-    model, twin = quantized_and_twin(original, "int4")
-    assert len(products(model)) == 1
-    x, other = torch.randn(2, 3, 32)
-    for name, given in [("q_proj", x), ("k_proj", other), ("v_proj", other), ("v_proj", x), ("q_proj", other)]:
-        assert error(model[name](given), twin[name](given)) < 1e-5
-    other.mul_(2)
-    assert error(model["k_proj"](input=other), twin["k_proj"](other)) < 1e-5
 
 
 def test_a_shared_mlp_is_fused_in_each_place_and_its_layers_can_still_be_called():

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from fusemm.torch import quantize
 
 transformers = pytest.importorskip("transformers")
 
@@ -102,6 +103,17 @@ def plain_twin(original, quantized):
                 layer.register_forward_pre_hook(lambda _, xs, b=block, s=scale: rounded_to_fp8(xs[0], max(b, 0), s))
         weight.data.copy_(saved_weight(state, name, weight.shape[-1]))
     return twin
+
+
+def quantized_and_twin(original, scheme):
+    model = quantize(copy.deepcopy(original), scheme)
+    return model, plain_twin(original, model)
+
+
+def count_calls(monkeypatch, module, name):
+    calls, operator = [], getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *args, **options: calls.append(options) or operator(*args, **options))
+    return calls
 
 
 def products(model):

@@ -1,16 +1,18 @@
-"""Replaces a model's linear layers, block by block, with weights from a quantizer or a checkpoint."""
+"""Gives a model's linear layers, block by block, weights from a quantizer or a checkpoint."""
 
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from torch import nn
 from tqdm.auto import tqdm
 
-from . import recognize, save_hook
-from .layers import linear_layers
+from . import recognize, same_input, save_hook
+from .layers import Product, QuantizedLinear, linear_layers
+from .merged import MergedLayers
 from .mlp import FusedExperts, FusedMlp
+from .reading import is_plain
 from .weights import Weights, can_concatenate
 
 _SAME_INPUT = (
@@ -19,13 +21,6 @@ _SAME_INPUT = (
     ("wq", "wk", "wv"),
     ("gate_proj", "up_proj"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
-)
-_HOOKS = (
-    "_forward_pre_hooks",
-    "_forward_pre_hooks_with_kwargs",
-    "_forward_hooks",
-    "_forward_hooks_with_kwargs",
-    "_forward_hooks_always_called",
 )
 
 
@@ -37,64 +32,58 @@ class Source(Protocol):
     def experts(self, name: str, module: nn.Module) -> tuple[Weights, Weights] | None: ...
 
 
-def _successor(old: nn.Module, new: nn.Module) -> nn.Module:
-    """It takes over the very tables of hooks, so that their handles still remove them."""
-    for table in _HOOKS:
-        setattr(new, table, getattr(old, table))
-    return new.eval()
+def _convert_experts(name: str, module: nn.Module, source: Source) -> None:
+    if (form := recognize.experts_form(module)) is None:
+        message = f"{type(module).__name__} stays unquantized: it is not known to be a plain gated MLP"
+        warnings.warn(message, stacklevel=1)
+    elif weights := source.experts(name, module):
+        experts = FusedExperts(module, form)
+        experts.set_weights(module, *weights, module.get_parameter("down_proj").dtype)
+        experts.install(module)
 
 
-def _convert_experts(name: str, module: nn.Module, source: Source) -> nn.Module:
-    if (activation := recognize.experts_activation(module)) is None:
-        warnings.warn(f"{type(module).__name__} stays unquantized: it is no plain gated MLP", stacklevel=1)
-        return module
-    weights = source.experts(name, module)
-    return module if weights is None else FusedExperts(*weights, activation, module.get_parameter("down_proj").dtype)
-
-
-def _convert_linears(name: str, module: nn.Module, source: Source, *, may_merge: bool) -> nn.Module:
+def _convert_linears(name: str, module: nn.Module, source: Source) -> None:
     linears, prefix = recognize.linears_in(module), f"{name}." if name else ""
     found = {key: weights for key, layer in linears.items() if (weights := source.linear(prefix + key, layer))}
     dtypes = {key: recognize.weight_of(layer).dtype for key, layer in linears.items()}
+    # With a hook or a patch the guards would fail at once, and layers are faster apart than fused and falling back.
+    plain = {key: linears[key] for key in found if is_plain(linears[key]) and "forward" not in vars(module)}
 
-    is_whole = name != "" and len(found) == len(linears) and len(set(dtypes.values())) == 1
-    if is_whole and (form := recognize.mlp_form(module, linears)):
-        inner = [found[key] for key in form.inner]
-        if can_concatenate(inner):
-            return FusedMlp(form, inner, found[form.down], dtypes[form.down])
+    def can_merge(keys: Sequence[str]) -> bool:
+        return (
+            all(key in plain for key in keys)
+            and len({linears[key] for key in keys}) == len(keys)
+            and len({dtypes[key] for key in keys}) == 1
+            and can_concatenate([found[key] for key in keys])
+        )
 
-    merged = [keys for keys in _SAME_INPUT if may_merge and all(key in found for key in keys)]
-    for keys in merged + [(key,) for key in found if not any(key in keys for keys in merged)]:
+    def replace(keys: Sequence[str]) -> None:
         for key, layer in zip(keys, linear_layers([found.pop(key) for key in keys], dtypes[keys[0]]), strict=True):
-            module.add_module(key, _successor(linears[key], layer))
-    return module
+            layer._take_over(linears[key])
 
-
-def _blocks(model: nn.Module) -> list[list[str]]:
-    """All names of each module that holds weights to convert. Only names, so that a replaced module is freed."""
-    names: dict[nn.Module, list[str]] = {}
-    for name, module in model.named_modules(remove_duplicate=False):
-        if recognize.holds_experts(module) or recognize.linears_in(module):
-            names.setdefault(module, []).append(name)
-    return list(names.values())
+    form = recognize.mlp_form(module, plain) if len(plain) > 1 else None
+    if form and can_merge(form.inner) and dtypes[form.down] == dtypes[form.inner[0]]:
+        mlp, down = FusedMlp(module, form), QuantizedLinear(Product([found.pop(form.down)], dtypes[form.down]))
+        mlp.set_weights(module, [found.pop(key) for key in form.inner], down)
+        mlp.install(module)
+    elif proof := same_input.prove(module, [keys for keys in _SAME_INPUT if can_merge(keys)], plain):
+        for keys in proof.groups:
+            replace(keys)
+        MergedLayers(module, proof).install(module)
+    for key in list(found):
+        replace([key])
 
 
 def convert(model: nn.Module, source: Source, *, progress: bool, after: Callable[[str], None] | None = None) -> None:
     """Only one block's weights exist unpacked at a time. `after` gets the name of each block that is done."""
     model.eval().requires_grad_(False)
-    # In cross attention, q has another input than k and v.
-    has_encoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-    for name, *aliases in tqdm(
-        _blocks(model), desc="Converting", unit="block", leave=False, disable=None if progress else True
-    ):
-        module = model.get_submodule(name)
-        if recognize.holds_experts(module):
-            converted = _convert_experts(name, module, source)
-        else:
-            converted = _convert_linears(name, module, source, may_merge=not has_encoder and "cross" not in name)
-        if converted is not module:
-            for place in name, *aliases:
-                model.set_submodule(place, _successor(module, converted))
+    blocks = [
+        (name, module)
+        for name, module in model.named_modules()
+        if recognize.holds_experts(module) or recognize.linears_in(module)
+    ]
+    for name, module in tqdm(blocks, desc="Converting", unit="block", leave=False, disable=None if progress else True):
+        (_convert_experts if recognize.holds_experts(module) else _convert_linears)(name, module, source)
         if after:
             after(name)
 

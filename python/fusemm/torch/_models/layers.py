@@ -8,19 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._checks import FLOATS
 from .._packed import PackedWeight
 from .._packing import pack
 from .._products import linear
 from .._quantized import Quantization, Quantized
 from .._quantizers import quantize_tensor
-from . import save_hook, saved
+from . import save_hook, saved, sharing, views
+from .halves import linear_half
+from .reading import change_class, is_same
 from .tensors import LayerTensors
 from .weights import Weights, can_concatenate, concatenate, unsigned_codes
-
-
-def _version_of(x: Tensor) -> int | None:
-    """The count of its changes in place, where PyTorch has one to read."""
-    return None if torch.compiler.is_compiling() or x.is_inference() else x._version
 
 
 class Product(nn.Module):
@@ -45,15 +43,22 @@ class Product(nn.Module):
         x = self.rounded(x) if isinstance(x, Tensor) else x
         return linear(x, self.weight(), self.bias, **epilogue)
 
-    def result_of(self, part: int, x: Tensor) -> Tensor:
-        """One part's columns. The first to ask computes them all, and the others claim theirs if they bring its x."""
-        source, version, y = self._unclaimed.pop(part, (None, None, x))
-        if source is not x or version != _version_of(x):
-            y = self.forward(x)
-            for other in range(len(self.has_bias)):
-                if other != part:
-                    self._unclaimed[other] = x, _version_of(x), y
+    def result_of(self, part: int, x: Tensor | Quantized) -> Tensor:
+        """One part's columns. The kernel computes all, so merged layers are fast only where they share its result."""
+        if self.is_gated:
+            return self.halves(x, [0, 1] if len(self.has_bias) == 1 else [part])
+        if len(self.has_bias) == 1:
+            y: Tensor = self.forward(x)
+            return y
+        shared = [result for result in sharing.scope.results if is_same(result.product, self)]
+        y = shared[0].get(part, x, self.forward) if shared and isinstance(x, Tensor) else self.forward(x)
         return y[..., self.edges[part] : self.edges[part + 1]].contiguous()
+
+    def halves(self, x: Tensor | Quantized, which: list[int], counts: Tensor | None = None) -> Tensor:
+        """The gate (0), the up projection (1), or both side by side."""
+        x = self.rounded(x) if isinstance(x, Tensor) else x
+        halves = [linear_half(x, self.weight(), self.bias, half, self.dtype, counts) for half in which]
+        return halves[0] if len(halves) == 1 else torch.cat(halves, dim=-1)
 
     def weight(self) -> PackedWeight:
         return PackedWeight(self.packed, self._format)
@@ -103,7 +108,6 @@ class Product(nn.Module):
         )
         self._format, self.shape = packed.format, tuple(weights.codes.shape)
         self.block, self.input_block = weights.block, weights.input_block
-        self._unclaimed: dict[int, tuple[Tensor, int | None, Tensor]] = {}
         buffers = {
             "bias": None if weights.bias is None else weights.bias.to(self.dtype),
             "expert_order": weights.order if is_grouped else None,
@@ -127,6 +131,8 @@ class Product(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Product":
         """The packed layout depends on the device and on the type of x, so `to`, `cuda` and `half` pack anew."""
         target = fn(torch.empty(0, dtype=self.dtype, device=self.packed.device))
+        if target.dtype not in FLOATS:
+            raise TypeError(f"a quantized layer cannot become {target.dtype}, but only bfloat16, float16 or float32")
         if (target.dtype, target.device) != (self.dtype, self.packed.device):
             weights = self._unpack().to(target.device)
             self.dtype = target.dtype
@@ -152,25 +158,32 @@ class Part(nn.Module):
     """One layer's rows of a product. It stands under that layer's name, so that merging leaves no trace in keys."""
 
     def __init__(self, product: Product, index: int = 0) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         self.product, self.index = product, index
         self.in_features = product.shape[-1]
         self.out_features = product.edges[index + 1] - product.edges[index]
 
     @property
     def weight(self) -> Tensor:
-        """The dequantized [out_features, in_features]. It is a copy, computed on each access."""
-        return self._weights().dequantize(self.product.dtype)
+        """The dequantized [out_features, in_features]. It is a read-only copy, computed on each access."""
+        return views.Weight.of(lambda: self._weights().dequantize(self.product.dtype))
 
     @property
     def bias(self) -> Tensor | None:
         if self.product.bias is None or not self.product.has_bias[self.index]:
             return None
-        return self.product.bias.narrow(-1, self.product.edges[self.index], self.out_features)
+        return views.Bias.of(self.product.bias.narrow(-1, self.product.edges[self.index], self.out_features))
 
-    def forward(self, input: Tensor) -> Tensor:
-        """Slow. It is for a model that reaches into a fused MLP, whose product gives no layer's own result."""
-        return nn.functional.linear(input, self.weight, self.bias)
+    def __setattr__(self, name: str, value: Any) -> None:
+        """PEFT assigns a layer its own weight and bias when it takes a wrapper off. Experts have a weight's `data`."""
+        if name == "bias":
+            if not views.is_view_of(value, self.bias):
+                raise RuntimeError(views.BIAS_IN_PLACE)
+        elif name in ("weight", "data"):
+            if not (isinstance(value, views.Weight) and torch.equal(value, self.weight)):
+                raise RuntimeError(views.READ_ONLY)
+        else:
+            super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, block={self.product.block}"
@@ -199,10 +212,15 @@ class Part(nn.Module):
         known = [prefix + name for name in saved.NAMES if name != "bias" or self.bias is not None]
         unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in known]
         required = ["format", "codes", "scale"] + ([] if self.bias is None else ["bias"])
-        if missing := [prefix + name for name in required if name not in layer]:
-            missing_keys += missing
-            return
+        if "weight" in layer and "codes" not in layer:
+            error_msgs.append(f"{prefix}weight cannot be loaded, since {views.READ_ONLY}")
+        missing = [prefix + name for name in required if name not in layer]
+        missing_keys += missing
         try:
+            if missing:  # With strict=False, a bias may come alone.
+                if self.bias is not None and "bias" in layer:
+                    self.bias.copy_(layer.read("bias", FLOATS, (self.out_features,)).detach())
+                return
             weights = saved.read(layer, (*self.product.shape[:-2], self.out_features, self.product.shape[-1]))
         except ValueError as error:
             error_msgs.append(str(error))
@@ -214,14 +232,28 @@ class Part(nn.Module):
             )
 
 
-class QuantizedLinear(Part):
-    """What `quantize` and `from_pretrained` put in the place of a linear layer.
+class QuantizedLinear(Part, nn.Linear):  # type: ignore[misc]
+    """What `quantize` and `from_pretrained` turn a linear layer into.
 
     It has the attributes of `nn.Linear`. Its constructor and its other attributes are private.
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.product.result_of(self.index, input)
+        return self._multiply(input)
+
+    def _multiply(self, x: Tensor | Quantized) -> Tensor:
+        return self.product.result_of(self.index, x)
+
+    def _take_over(self, layer: nn.Module) -> None:
+        """Turns that very object into this layer, so that its hooks, patches and all references to it go on working."""
+        for name in "weight", "bias":
+            layer._parameters.pop(name, None)
+        change_class(layer, type(self))
+        layer._modules.update(self._modules)
+        layer._buffers.update(self._buffers)
+        layer._non_persistent_buffers_set |= self._non_persistent_buffers_set
+        inherited = vars(nn.Module())
+        vars(layer).update({name: value for name, value in vars(self).items() if name not in inherited})
 
 
 def linear_layers(parts: Sequence[Weights], dtype: torch.dtype) -> list[QuantizedLinear]:

@@ -1,14 +1,17 @@
 """Feed-forward blocks, dense and routed, whose activation runs in the first product's epilogue."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._experts import expert_layer
-from .._products import Activation, grouped_linear
+from .._products import grouped_linear
+from .fusion import Fusion
 from .layers import Part, Product, QuantizedLinear
-from .recognize import MlpForm
+from .reading import is_same
+from .recognize import ExpertsForm, MlpForm
 from .weights import Weights, concatenate
 
 
@@ -21,68 +24,82 @@ def _inner_product(parts: Sequence[Weights], dtype: torch.dtype, is_gated: bool)
     return Product(parts, dtype, is_gated=is_gated)
 
 
-class FusedMlp(nn.Module):
-    def __init__(self, form: MlpForm, inner: Sequence[Weights], down: Weights, dtype: torch.dtype) -> None:
-        super().__init__()
+class FusedMlp(Fusion):
+    def __init__(self, module: nn.Module, form: MlpForm) -> None:
+        super().__init__(module, form.guards, (*form.inner, form.down))
         self.form = form
-        product = _inner_product(inner, dtype, form.is_gated)
-        for index, name in enumerate(form.inner):
-            self.add_module(name, Part(product, index))
-        self.add_module(form.down, QuantizedLinear(Product([down], dtype)))
 
-    def products(self) -> tuple[Product, Product]:
-        return getattr(self, self.form.inner[0]).product, getattr(self, self.form.down).product
+    def set_weights(self, module: nn.Module, inner: Sequence[Weights], down: QuantizedLinear) -> None:
+        product = _inner_product(inner, down.product.dtype, self.form.is_gated)
+        for index, name in enumerate(self.form.inner):
+            QuantizedLinear(product, index)._take_over(module.get_submodule(name))
+        down._take_over(module.get_submodule(self.form.down))
 
-    def forward(self, hidden_states: Tensor) -> Tensor:
-        return self._run(hidden_states, None)
+    def inner_product(self, module: nn.Module) -> Product | None:
+        """None if a layer has been exchanged for one that was packed otherwise."""
+        layers = [getattr(module, name) for name in self.form.inner]
+        if not all(isinstance(layer, QuantizedLinear) and layer.index == i for i, layer in enumerate(layers)):
+            return None
+        product: Product = layers[0].product
+        fits = product.is_gated == self.form.is_gated and len(product.has_bias) == len(layers)
+        return product if fits and is_same(product, layers[-1].product) else None
 
-    def _run(self, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
-        inner, down = self.products()
+    def run(self, module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        arguments, inner = self._first_arguments(1, args, keywords), self.inner_product(module)
+        if arguments is None or inner is None or not self._guards.hold(module):
+            return self.forward(module, *args, **keywords)
+        down = getattr(module, self.form.down)
         # No tile of the product sees a whole row, so a scale for each token takes a step of its own in any case.
-        quantize = None if down.input_block == 0 else down.input_quantization()
-        hidden = inner.forward(x, activation=self.form.activation, quantize=quantize)
-        y: Tensor = down.forward(hidden, out_dtype=out_dtype)
-        return y
+        quantize = None if down.product.input_block == 0 else down.product.input_quantization()
+        return down._multiply(inner.forward(arguments[0], activation=self.form.activation, quantize=quantize))
 
 
-class FusedExperts(nn.Module):
-    """Takes what transformers' experts take: [T, H] tokens, and [T, k] choices with their weights."""
+class FusedExperts(Fusion):
+    """For transformers' experts, which take [T, H] tokens, and [T, k] choices with their weights."""
 
-    def __init__(self, gate_up: Weights, down: Weights, activation: Activation, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.activation = activation
-        self.num_experts = len(down.codes)
-        self.gate_up_proj = Part(_inner_product([gate_up], dtype, is_gated=True))
-        self.down_proj = Part(Product([down], dtype))
+    def __init__(self, module: nn.Module, form: ExpertsForm) -> None:
+        super().__init__(module, form.guards)
+        self.form = form
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        gate_up, down = self.gate_up_proj.product, self.down_proj.product
-        if gate_up.expert_order is not None or down.expert_order is not None or gate_up.input_block != down.input_block:
-            return self._run_in_parts(hidden_states, top_k_index, top_k_weights)
+    def set_weights(self, module: nn.Module, gate_up: Weights, down: Weights, dtype: torch.dtype) -> None:
+        products = {
+            "gate_up_proj": _inner_product([gate_up], dtype, is_gated=True),
+            "down_proj": Product([down], dtype),
+        }
+        for name, product in products.items():
+            delattr(module, name)
+            module.add_module(name, Part(product).eval())
+
+    def run(self, module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if (arguments := self._first_arguments(3, args, keywords)) is None:
+            raise TypeError(f"{type(module).__name__} takes {', '.join(self._names)}")
+        x, choices, weights = arguments
+        gate_up, down, is_fused = module.gate_up_proj.product, module.down_proj.product, self._guards.hold(module)
+        has_order = gate_up.expert_order is not None or down.expert_order is not None
+        if not is_fused or has_order or gate_up.input_block != down.input_block:
+            return self._run_in_parts(module, x, choices, weights, is_fused)
+        activation, quantize = self.form.activation, down.input_quantization()
         return expert_layer(
-            hidden_states,
-            top_k_index,
-            top_k_weights,
-            gate_up.weight(),
-            down.weight(),
-            activation=self.activation,
-            quantize=down.input_quantization(),
+            x, choices, weights, gate_up.weight(), down.weight(), activation=activation, quantize=quantize
         )
 
-    def _run_in_parts(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-        """Between the grouped products, each row is put in its own expert's activation order."""
+    def _run_in_parts(self, module: Any, x: Tensor, choices: Tensor, weights: Tensor, is_fused: bool) -> Tensor:
+        """Before each grouped product, each row is put in its own expert's activation order."""
+        gate_up, down = module.gate_up_proj.product, module.down_proj.product
         experts, places = choices.flatten().sort(stable=True)
-        counts = (experts[:, None] == torch.arange(self.num_experts, device=x.device)).sum(0, dtype=torch.int32)
+        counts = (experts[:, None] == torch.arange(down.shape[0], device=x.device)).sum(0, dtype=torch.int32)
 
-        def multiply(rows: Tensor, product: Product, activation: Activation | None) -> Tensor:
-            if product.expert_order is not None:
-                rows = rows.gather(1, product.expert_order[experts])
-            y = grouped_linear(
-                product.rounded(rows), product.weight(), counts, activation=activation, out_dtype=x.dtype
-            )
-            assert isinstance(y, Tensor)
-            return y
+        def ordered(rows: Tensor, product: Product) -> Tensor:
+            return rows if product.expert_order is None else rows.gather(1, product.expert_order[experts])
 
-        hidden = multiply(x[places // choices.shape[1]], self.gate_up_proj.product, self.activation)
-        rows = multiply(hidden, self.down_proj.product, None)[places.argsort()]
+        def multiply(rows: Tensor, product: Product, **epilogue: Any) -> Any:
+            rounded = product.rounded(ordered(rows, product))
+            return grouped_linear(rounded, product.weight(), counts, out_dtype=x.dtype, **epilogue)
+
+        tokens = x[places // choices.shape[1]]
+        if is_fused:
+            hidden = multiply(tokens, gate_up, activation=self.form.activation)
+        else:
+            hidden = module._apply_gate(gate_up.halves(ordered(tokens, gate_up), [0, 1], counts))
+        rows: Tensor = multiply(hidden, down)[places.argsort()]
         return (rows.view(*choices.shape, rows.shape[1]).float() * weights[..., None]).sum(1).to(x.dtype)

@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from .._quantized import Quantized
+from .fusion import fusion_of
 from .layers import Product, QuantizedLinear, linear_layers
 from .mlp import FusedExperts, FusedMlp
 from .weights import Weights, ceil_div, concatenate, stack
@@ -99,7 +101,7 @@ class RowParallelLinear(QuantizedLinear):
         self.register_buffer("_columns", columns, persistent=False)
 
     @property
-    def weight(self) -> Tensor:
+    def weight(self) -> Tensor:  # type: ignore[override]
         return super().weight[:, self._filling :]
 
     def forward(self, input: Tensor) -> Tensor:
@@ -126,33 +128,41 @@ def _hidden_rows(inner: Weights, down: Weights, share: range) -> Weights:
     return concatenate(parts)
 
 
-class _ParallelMlp(FusedMlp):
-    """The activation sees whole sums: only down's are partial."""
+class _Summand(QuantizedLinear):
+    """An MLP's down projection. The activation sees whole sums: only this layer's are partial."""
 
-    def __init__(self, mlp: FusedMlp, ranks: _Ranks) -> None:
-        inner, (down,) = (product.parts() for product in mlp.products())
-        share = ranks.whole_groups(down.columns, down.block[1])
-        parts = [_hidden_rows(part, down, share) for part in inner]
-        super().__init__(mlp.form, parts, ranks.summand(down, share), mlp.products()[1].dtype)
+    def __init__(self, product: Product, ranks: _Ranks) -> None:
+        super().__init__(product)
         self._ranks = ranks
 
-    def forward(self, hidden_states: Tensor) -> Tensor:
-        return self._ranks.sum(self._run(hidden_states, torch.float32), self.products()[1].dtype)
+    def _multiply(self, x: Tensor | Quantized) -> Tensor:
+        return self._ranks.sum(self.product.forward(x, out_dtype=torch.float32), self.product.dtype)
+
+
+def _split_mlp(module: nn.Module, mlp: FusedMlp, ranks: _Ranks) -> None:
+    inner, layer = mlp.inner_product(module), module.get_submodule(mlp.form.down)
+    if inner is not None and type(layer) is QuantizedLinear:  # A wrapper, such as LoRA's, needs all hidden features.
+        down = layer._weights()
+        share = ranks.whole_groups(down.columns, down.block[1])
+        summand = _Summand(Product([ranks.summand(down, share)], layer.product.dtype), ranks)
+        mlp.set_weights(module, [_hidden_rows(part, down, share) for part in inner.parts()], summand)
 
 
 class _ParallelExperts(FusedExperts):
     """Each rank has a share of every expert, so the routing leaves no rank idle."""
 
-    def __init__(self, experts: FusedExperts, ranks: _Ranks) -> None:
-        gate_up, down = experts.gate_up_proj._weights(), experts.down_proj._weights()
+    def __init__(self, module: Any, experts: FusedExperts, ranks: _Ranks) -> None:
+        super().__init__(module, experts.form)
+        gate_up, down = module.gate_up_proj._weights(), module.down_proj._weights()
         share = ranks.whole_groups(down.columns, down.block[1])
         pairs = zip(gate_up.experts(), down.experts(), strict=True)
         hidden = stack([_hidden_rows(own_gate_up, own_down, share) for own_gate_up, own_down in pairs])
-        super().__init__(hidden, ranks.summand(down, share), experts.activation, experts.down_proj.product.dtype)
+        self.set_weights(module, hidden, ranks.summand(down, share), module.down_proj.product.dtype)
         self._ranks = ranks
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return self._ranks.sum(super().forward(hidden_states, top_k_index, top_k_weights), hidden_states.dtype)
+    def run(self, module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        partial = super().run(module, args, keywords)
+        return self._ranks.sum(partial, partial.dtype)
 
 
 class Splitter:
@@ -161,10 +171,11 @@ class Splitter:
 
     def split(self, name: str) -> None:
         module = self._model.get_submodule(name)
-        if type(module) is FusedMlp:
-            self._model.set_submodule(name, _ParallelMlp(module, self._ranks).eval())
-        elif type(module) is FusedExperts:
-            self._model.set_submodule(name, _ParallelExperts(module, self._ranks).eval())
+        fusion = fusion_of(module)
+        if type(fusion) is FusedMlp:
+            _split_mlp(module, fusion, self._ranks)
+        elif type(fusion) is FusedExperts:
+            _ParallelExperts(module, fusion, self._ranks).install(module)
         elif self._splits_by_heads(name, module):
             self._split_attention(module)
 
@@ -199,14 +210,21 @@ class Splitter:
             return layer._weights().take_rows(range(index * size, (index + 1) * size))
 
         parts = [share(module.q_proj, ranks.count), share(module.k_proj, kv_shares), share(module.v_proj, kv_shares)]
-        module.q_proj, module.k_proj, module.v_proj = linear_layers(parts, module.q_proj.product.dtype)
-        module.o_proj = RowParallelLinear(module.o_proj, self._mesh)
+        layers, dtype = (module.q_proj, module.k_proj, module.v_proj), module.q_proj.product.dtype
+        is_merged = len({layer.product for layer in layers}) == 1
+        shares = linear_layers(parts, dtype) if is_merged else [QuantizedLinear(Product([p], dtype)) for p in parts]
+        for layer, own_share in zip(layers, shares, strict=True):
+            own_share._take_over(layer)
+        RowParallelLinear(module.o_proj, self._mesh)._take_over(module.o_proj)
         module.num_key_value_groups = module.num_key_value_groups * kv_shares // ranks.count
 
 
+def _adds_over_ranks(module: nn.Module) -> bool:
+    return isinstance(module, RowParallelLinear | _Summand) or isinstance(fusion_of(module), _ParallelExperts)
+
+
 def is_split(model: nn.Module) -> bool:
-    kinds = ColumnParallelLinear, RowParallelLinear, _ParallelMlp, _ParallelExperts
-    return any(isinstance(module, kinds) for module in model.modules())
+    return any(isinstance(module, ColumnParallelLinear) or _adds_over_ranks(module) for module in model.modules())
 
 
 def parallelize(model: Model, mesh: DeviceMesh) -> Model:
@@ -220,6 +238,6 @@ def parallelize(model: Model, mesh: DeviceMesh) -> Model:
         raise ValueError("model has no quantized layer to split: call quantize first")
     for name in [name for name, _ in model.named_modules()]:
         splitter.split(name)
-    if not any(isinstance(module, _ParallelMlp | _ParallelExperts | RowParallelLinear) for module in model.modules()):
+    if not any(map(_adds_over_ranks, model.modules())):
         raise ValueError("model has no fused MLP, experts or attention that can be split; split its layers one by one")
     return model

@@ -1,65 +1,49 @@
-"""Tells what a module computes by running it on probes, so that neither its class nor its spelling matters."""
+"""Tells what a module computes for every input, by its class or by a trace of its code."""
 
-import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from itertools import permutations
+from typing import get_args
 
-import torch
 from torch import Tensor, nn
 
 from .._products import Activation
-from .layers import Part
-
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "silu": nn.functional.silu,
-    "gelu": nn.functional.gelu,
-    "gelu_tanh": partial(nn.functional.gelu, approximate="tanh"),
-    "relu": nn.functional.relu,
-}
+from .formulas import Term, linear, spellings
+from .reading import Guards, forward_aliases, has_usual_call
+from .tracing import INPUT, trace
 
 
-def _probe(columns: int, seed: int) -> Tensor:
-    """Small values tell the activations apart, and large ones show a clamp."""
-    generator = torch.Generator().manual_seed(seed)
-    values = torch.randn(1, 4, columns, generator=generator, dtype=torch.float64, device="cpu")
-    return values * values.new_tensor([[1], [3], [30], [1e5]])
+def _home(function: object) -> str:
+    """Where it was written. `functools.wraps` gives a patch the `__module__` of what it replaces."""
+    return str(getattr(function, "__globals__", {}).get("__name__"))
 
 
-def _agree(got: object, expected: Tensor) -> bool:
-    return isinstance(got, Tensor) and got.shape == expected.shape and got.double().allclose(expected, 1e-6, 1e-6)
-
-
-def _attempt(function: Callable[..., object], *args: object) -> object:
-    """A module that fails on a probe is some other kind of module."""
-    try:
-        with torch.no_grad():
-            return function(*args)
-    except Exception:
-        return None
-
-
-def _is_conv1d(module: nn.Module) -> bool:
+def is_conv1d(module: nn.Module) -> bool:
     """GPT-2's linear layer, whose weight is [K, N]."""
     return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
 
 
+def _traces_as_linear(module: nn.Module) -> bool:
+    weight, bias = Term("weight"), None if module._parameters.get("bias") is None else Term("bias")
+    # The class is replaced, so nothing could fall back to its code: the proof must need no guards.
+    return trace(module, "forward", {"weight": weight, "bias": bias}) == (linear(INPUT, weight, bias), Guards())
+
+
 def is_linear(module: nn.Module) -> bool:
-    if "weight" not in module._parameters:  # Pruning and parametrizations compute it.
+    if "weight" not in module._parameters or "bias" not in module._parameters:  # Pruning and the like compute them.
         return False
-    if type(module) is nn.Linear or _is_conv1d(module):
-        return True
+    if is_conv1d(module):  # A patch would expect the weight as [K, N].
+        return "forward" not in vars(module) and _home(type(module).forward) == type(module).__module__
     # MultiheadAttention reads its out_proj's weight, and never calls it.
     if not isinstance(module, nn.Linear) or isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
         return False
-    if not set(module.state_dict()) <= {"weight", "bias"}:
+    if type(module) is not nn.Linear and not (
+        has_usual_call(module) and set(module.state_dict()) <= {"weight", "bias"}
+    ):
         return False
-    x, small = _probe(8, 0), copy.copy(module)
-    tensors: dict[str, Any] = {"weight": _probe(8, 1)[0], "bias": None if module.bias is None else _probe(4, 2)[0, 0]}
-    small._parameters = tensors
-    return _agree(_attempt(small.forward, x), nn.functional.linear(x, **tensors))
+    return _home(type(module).forward) == nn.Linear.__module__ or _traces_as_linear(module)
 
 
 def linears_in(module: nn.Module) -> dict[str, nn.Module]:
@@ -69,7 +53,7 @@ def linears_in(module: nn.Module) -> dict[str, nn.Module]:
 def weight_of(linear: nn.Module, stored: Tensor | None = None) -> Tensor:
     """As [N, K]. `stored` stands in for the layer's own parameter."""
     weight = linear.get_parameter("weight") if stored is None else stored
-    return weight.T if _is_conv1d(linear) else weight
+    return weight.T if is_conv1d(linear) else weight
 
 
 @dataclass(frozen=True)
@@ -81,62 +65,45 @@ class MlpForm:
     down: str
     activation: Activation
     is_gated: bool
+    guards: Guards
 
 
-class _Recorder(nn.Module):
-    def __init__(self, name: str, result: Tensor, calls: list[tuple[str, Tensor]]) -> None:
-        super().__init__()
-        self.name, self.result, self.calls = name, result, calls
-
-    def forward(self, x: Tensor) -> Tensor:
-        self.calls.append((self.name, x.clone()))
-        return self.result.clone()
-
-
-def _activation(hidden: object, gate: Tensor, up: Tensor | None) -> Activation | None:
-    for name, function in _ACTIVATIONS.items():
-        if _agree(hidden, function(gate) if up is None else function(gate) * up):
-            return name
+def _activation(hidden: Term, gate: Term, up: Term | None) -> Activation | None:
+    for name in get_args(Activation):
+        if any(hidden == (term if up is None else term * up) for term in spellings(name, gate)):
+            return name  # type: ignore[no-any-return]
     return None
 
 
-def _holds_nothing_else(module: nn.Module, linears: dict[str, nn.Module]) -> bool:
-    names = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
-    has_hooks = any(part._forward_hooks or part._forward_pre_hooks for part in module.modules())
-    has_converted = any(isinstance(part, Part) for part in module.modules())
-    return not has_hooks and not has_converted and all(name.partition(".")[0] in linears for name in names)
+def _halves(term: Term) -> tuple[Term, Term]:
+    half = (term.width or 0) // 2
+    return term.columns(None, half), term.columns(half, None)
+
+
+def _readings(results: dict[str, Term]) -> Iterator[tuple[tuple[str, ...], Term, Term | None]]:
+    """Inner layers, with the gate and the up projection that they would give."""
+    for name, result in results.items():
+        yield (name,), result, None
+        if (result.width or 0) % 2 == 0:
+            yield (name,), *_halves(result)
+    for gate, up in permutations(results, 2):
+        if results[gate].width == results[up].width:
+            yield (gate, up), results[gate], results[up]
 
 
 def mlp_form(module: nn.Module, linears: dict[str, nn.Module]) -> MlpForm | None:
-    if len(linears) not in (2, 3) or isinstance(module, nn.Sequential) or not _holds_nothing_else(module, linears):
-        return None
-    if len(inspect.signature(module.forward).parameters) != 1:
-        return None
+    def call(name: str, input: Term) -> Term:
+        return Term("layer", (name, input), len(weight_of(linears[name])))
 
-    calls: list[tuple[str, Tensor]] = []
-    results = {name: _probe(len(weight_of(layer)), seed) for seed, (name, layer) in enumerate(linears.items(), 1)}
-    stand_in = copy.copy(module)
-    stand_in._modules = module._modules | {name: _Recorder(name, result, calls) for name, result in results.items()}
-    x = _probe(8, 0)
-    y = _attempt(stand_in.forward, x.clone())
-    if sorted(name for name, _ in calls) != sorted(linears):
+    if (traced := trace(module, "forward", {name: partial(call, name) for name in linears})) is None:
         return None
-    *inner_calls, (down, hidden) = calls
-    if not _agree(y, results[down]) or not all(_agree(given, x) for _, given in inner_calls):
+    y, guards = traced
+    if y.operation != "layer":
         return None
-
-    inner = tuple(name for name, _ in inner_calls)
-    first, last = results[inner[0]], results[inner[-1]]
-    readings: list[tuple[tuple[str, ...], Tensor, Tensor | None]] = []
-    if len(inner) == 1:
-        readings = [(inner, first, None)]
-        if first.shape[-1] % 2 == 0:
-            readings.append((inner, *first.chunk(2, dim=-1)))  # type: ignore[arg-type]
-    elif first.shape == last.shape:
-        readings = [(inner, first, last), (inner[::-1], last, first)]
-    for names, gate, up in readings:
+    down, hidden = y.operands
+    for inner, gate, up in _readings({name: call(name, INPUT) for name in linears if name != down}):
         if activation := _activation(hidden, gate, up):
-            return MlpForm(names, down, activation, is_gated=up is not None)
+            return MlpForm(inner, down, activation, up is not None, guards)
     return None
 
 
@@ -145,11 +112,29 @@ def holds_experts(module: nn.Module) -> bool:
     return any(name == "down_proj" and tensor.ndim == 3 for name, tensor in module.named_parameters(recurse=False))
 
 
-def experts_activation(module: nn.Module) -> Activation | None:
-    """For experts that are gated MLPs of [experts, N, K] weights with no bias. Others give None."""
+@dataclass(frozen=True)
+class ExpertsForm:
+    activation: Activation
+    guards: Guards
+
+
+def experts_form(module: nn.Module) -> ExpertsForm | None:
+    """For experts that are gated MLPs of [experts, N, K] weights with no bias. Others give None.
+
+    Their loop cannot be traced. transformers vouches for its own classes, in which only `_apply_gate` differs.
+    """
+    forward = type(module).forward
+    is_known = _home(forward) == "transformers.integrations.moe" and _home(inspect.unwrap(forward)).startswith(
+        "transformers.models."
+    )
+    if not is_known or len(inspect.signature(forward).parameters) != 4 or getattr(module, "is_transposed", True):
+        return None
+    if "forward" in vars(module) and not forward_aliases(module):  # The patch would go on calling the loop.
+        return None
     if {name for name, _ in module.named_parameters()} != {"gate_up_proj", "down_proj"}:
         return None
-    if getattr(module, "is_transposed", True) or not hasattr(module, "_apply_gate"):
+    gate_up = Term("gate_up", width=module.get_parameter("gate_up_proj").shape[1])
+    if (traced := trace(module, "_apply_gate", {}, gate_up)) is None:
         return None
-    gate, up = _probe(64, 1)[0], _probe(64, 2)[0]
-    return _activation(_attempt(module._apply_gate, torch.cat((gate, up), dim=-1)), gate, up)  # type: ignore[arg-type]
+    activation = _activation(traced[0], *_halves(gate_up))
+    return None if activation is None else ExpertsForm(activation, traced[1])

@@ -1,7 +1,7 @@
 """Rounds a model's own weights to the nearest codes."""
 
+import copy
 from collections.abc import Callable, Iterable
-from fnmatch import fnmatchcase
 from typing import TypeVar
 
 import torch
@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from .._quantized import Quantization
 from .._quantizers import quantize_int4, quantize_tensor
 from . import recognize
+from .choice import chosen_names
 from .convert import convert
-from .layers import Part
 from .weights import Weights, concatenate
 
 _SCHEMES = ("int4", "fp8", "fp8-block")
@@ -30,41 +30,13 @@ def is_finite(tensor: Tensor) -> bool:
     return bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
-def _sensitive_layers(model: nn.Module) -> list[nn.Module]:
-    """The output head, which is often tied to the embedding, and the routers beside experts."""
-    head = getattr(model, "get_output_embeddings", None)
-    layers = [] if head is None else [head()]
-    for module in model.modules():
-        if any(name == "experts" for name, _ in module.named_children()):
-            layers += recognize.linears_in(module).values()
-    return layers
-
-
-def _chosen_names(model: nn.Module, skip: Iterable[str]) -> list[str]:
-    modules, kept = dict(model.named_modules(remove_duplicate=False)), set(_sensitive_layers(model))
-    for pattern in [skip] if isinstance(skip, str) else skip:
-        matches = [module for name, module in modules.items() if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
-        if not matches:
-            raise ValueError(f"skip holds {pattern!r}, which matches no module of the model")
-        kept.update(matches)
-    names = [
-        name
-        for name, module in modules.items()
-        if name and module not in kept and (recognize.is_linear(module) or recognize.holds_experts(module))
-    ]
-    if not names:
-        is_done = any(isinstance(module, Part) for module in modules.values())
-        raise ValueError("model is quantized already" if is_done else "model has no linear layer to quantize")
-    return names
-
-
 class Quantizer:
     def __init__(
         self, model: nn.Module, scheme: str, skip: Iterable[str], values: Callable[[str, Tensor], Tensor]
     ) -> None:
         """`values` gives a parameter's values, from its key and the parameter itself."""
         check_scheme(scheme)
-        self.names = _chosen_names(model, skip)
+        self.names = chosen_names(model, skip)
         self._scheme, self._values = scheme, values
 
     def linear(self, name: str, module: nn.Module) -> Weights | None:
@@ -100,16 +72,26 @@ def _check_parameter(key: str, tensor: Tensor) -> None:
         raise ValueError(f"model's {key} is empty, or holds NaN or infinity")
 
 
+def _stand_in(layer: nn.Module) -> nn.Module:
+    """It shares the tensors and the hooks."""
+    if "forward" in vars(layer):
+        raise ValueError("the layer's patched forward would call the old weights: quantize a module that holds it")
+    twin = copy.copy(layer)
+    for table in "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set":
+        vars(twin)[table] = copy.copy(getattr(layer, table))
+    return twin
+
+
 def quantize(model: Model, scheme: str, *, skip: Iterable[str] = (), progress: bool = True) -> Model:
     """Rounds a model's linear layers and experts to "int4", "fp8" or "fp8-block", in place, and returns the model.
 
-    The output head, routers, and modules with a name that matches a pattern in `skip` stay as they are. A lone linear
-    layer cannot change in place: it gives a new `QuantizedLinear`.
+    The output head, routers, adapters, and modules with a name that matches a pattern in `skip` stay as they are. So
+    does a lone linear layer, which gives a new `QuantizedLinear`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     if recognize.is_linear(model):
-        return quantize(nn.Sequential(model), scheme, skip=skip, progress=False)[0]  # type: ignore[return-value]
+        return quantize(nn.Sequential(_stand_in(model)), scheme, skip=skip, progress=False)[0]  # type: ignore[return-value]
     quantizer = Quantizer(model, scheme, skip, lambda _, parameter: parameter)
     # Before anything is replaced, so that a refusal leaves the model whole.
     for name in quantizer.names:

@@ -1,0 +1,95 @@
+"""Which of a model's layers a scheme rounds."""
+
+import inspect
+import re
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from . import recognize, saved
+from .layers import Part, _StateDict
+from .tensors import LayerTensors
+
+_ADAPTER_NAME = re.compile(r"(^|[._])(lora|adapter)(?!.*\.base_layer$)", re.IGNORECASE)
+_ADAPTER_CLASS = re.compile("Lora|LoRA|Adapter")
+
+
+def _sensitive_layers(model: nn.Module) -> Iterator[nn.Module]:
+    """The output head, and the routers beside experts, with or without an adapter around them."""
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    layers = [] if head is None else [head]
+    for module in model.modules():
+        if "experts" in module._modules:
+            layers += module.children()
+    return filter(recognize.is_linear, (getattr(layer, "base_layer", layer) for layer in layers))
+
+
+def _adapter_layers(modules: dict[str, nn.Module]) -> Iterator[nn.Module]:
+    """They are small, so rounding would spare little, and all that was learnt is in them."""
+    for name, module in modules.items():
+        # Further up, such a name is that of a whole model with adapters in it.
+        if _ADAPTER_NAME.search(".".join(name.split(".")[-3:])):
+            yield module
+        if hasattr(type(module), "adapter_layer_names"):  # A wrapper of PEFT's.
+            for key, child in module.named_children():
+                yield from child.modules() if key != "base_layer" else ()
+        elif _ADAPTER_CLASS.search(type(module).__name__):
+            sizes = {layer: recognize.weight_of(layer).numel() for layer in recognize.linears_in(module).values()}
+            # Beside a pair of matrices, the large layer is the one that they adapt.
+            yield from (layer for layer, size in sizes.items() if len(sizes) < 3 or 2 * size <= sum(sizes.values()))
+
+
+def _transposed_and_read(modules: dict[str, nn.Module]) -> Iterator[nn.Module]:
+    """GPT-2's layers, where the code around them may read a weight that it takes to be [K, N]."""
+    for name, module in modules.items():
+        if recognize.is_conv1d(module):
+            steps = name.split(".")
+            forwards = [inspect.unwrap(type(modules[".".join(steps[:depth])]).forward) for depth in range(len(steps))]
+            if any({steps[-1], "weight"} <= set(forward.__code__.co_names) for forward in forwards):
+                yield module
+
+
+def _memory(tensor: Tensor) -> int:
+    return id(tensor) if tensor.is_meta else tensor.data_ptr()
+
+
+def _tied_layers(model: nn.Module, chosen: set[nn.Module]) -> set[nn.Module]:
+    """Those that share a parameter with what stays, such as an embedding. Rounding would cut the tie."""
+    stays = {_memory(p) for module in model.modules() if module not in chosen for p in module.parameters(recurse=False)}
+    return {layer for layer in chosen if not stays.isdisjoint(map(_memory, layer.parameters(recurse=False)))}
+
+
+def _load_rounded(layer: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any, is_tied: bool) -> None:
+    """State dicts of version 1 may hold codes for a layer that stays unquantized."""
+    if f"{prefix}codes" not in state:
+        return
+    weight = layer.get_parameter("weight")
+    rounded = saved.read(LayerTensors(_StateDict(state), prefix, weight.device), recognize.weight_of(layer).shape)
+    for name in set(saved.NAMES) - {"bias"}:
+        state.pop(prefix + name, None)
+    # A tied weight comes whole, under its other name.
+    state[f"{prefix}weight"] = weight if is_tied else recognize.weight_of(layer, rounded.dequantize(weight.dtype))
+
+
+def chosen_names(model: nn.Module, skip: Iterable[str]) -> list[str]:
+    modules, skipped = dict(model.named_modules(remove_duplicate=False)), set(_sensitive_layers(model))
+    for pattern in [skip] if isinstance(skip, str) else skip:
+        matches = [module for name, module in modules.items() if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
+        if not matches:
+            raise ValueError(f"skip holds {pattern!r}, which matches no module of the model")
+        skipped.update(matches)
+    others = set(modules.values()) - skipped - {model}
+    chosen = {module for module in others if recognize.is_linear(module) or recognize.holds_experts(module)}
+    chosen -= {*_adapter_layers(modules), *_transposed_and_read(modules)}
+    chosen -= (tied := _tied_layers(model, chosen))
+    if not chosen:
+        is_done = any(isinstance(module, Part) for module in modules.values())
+        raise ValueError("model is quantized already" if is_done else "model has no linear layer to quantize")
+
+    for layer in others - chosen:
+        if "weight" in layer._parameters and (isinstance(layer, nn.Linear) or recognize.is_conv1d(layer)):
+            layer.register_load_state_dict_pre_hook(partial(_load_rounded, is_tied=layer in tied))
+    return [name for name, module in modules.items() if module in chosen]

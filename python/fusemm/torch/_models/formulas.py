@@ -1,0 +1,72 @@
+"""Formulas over tensors, which compare equal in whatever order their sums and products were written."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._products import Activation
+from .reading import Unproven
+
+
+@dataclass(frozen=True)
+class Term:
+    operation: str
+    operands: Any = None
+    width: int | None = field(default=None, compare=False)
+    """The last dimension, of a layer's result or a part of it."""
+
+    def _join(self, operation: str, other: "Term | float") -> "Term":
+        """Nothing is folded or multiplied out, since terms that cancel on paper need not do so in floats."""
+        operands: Counter[object] = Counter()
+        for operand in self, other:
+            if isinstance(operand, Term):
+                operands.update(dict(operand.operands) if operand.operation == operation else [operand])
+            elif type(operand) in (int, float):
+                operands.update([f"{operand:.6e}"])  # As exact as float32.
+            else:
+                raise Unproven
+        return Term(operation, frozenset(operands.items()))
+
+    def __add__(self, other: "Term | float") -> "Term":
+        return self._join("add", other)
+
+    def __mul__(self, other: "Term | float") -> "Term":
+        return self._join("multiply", other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __truediv__(self, divisor: float) -> "Term":
+        return self * (1 / divisor)
+
+    def __pow__(self, exponent: float) -> "Term":
+        if exponent != 3:
+            raise Unproven
+        return self * self * self
+
+    def __matmul__(self, other: "Term") -> "Term":
+        return Term("matmul", (self, other))
+
+    def columns(self, start: int | None, stop: int | None) -> "Term":
+        if self.width is None:
+            raise Unproven
+        columns = range(self.width)[start:stop]
+        return Term("columns", (self, columns), len(columns))
+
+
+def spellings(activation: Activation, x: Term) -> list[Term]:
+    slope = math.sqrt(2 / math.pi)
+    return {
+        "relu": [Term("relu", x)],
+        "silu": [x * Term("sigmoid", x)],
+        "gelu": [0.5 * x * (1 + Term("erf", x / math.sqrt(2)))],
+        "gelu_tanh": [
+            0.5 * x * (1 + Term("tanh", slope * (x + 0.044715 * x**3))),
+            0.5 * x * (1 + Term("tanh", slope * x * (1 + 0.044715 * x * x))),
+        ],
+    }[activation]
+
+
+def linear(input: Term, weight: Term, bias: Term | None = None) -> Term:
+    product = input @ Term("transpose", weight)
+    return product if bias is None else product + bias

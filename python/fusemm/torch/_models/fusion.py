@@ -1,0 +1,64 @@
+"""Gives a module a faster way to compute its `forward`. It stays the object and the kind of module that it was."""
+
+import functools
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from .layers import QuantizedLinear
+from .reading import Guards, change_class
+
+
+class Fusion:
+    """It runs only while its guards hold. Otherwise the module's own code does, and calls hooks and wrappers."""
+
+    def __init__(self, module: nn.Module, guards: Guards, layers: Iterable[str] = ()) -> None:
+        """`layers` are the children whose calls it stands in for."""
+        self.forward = _own_class(module).forward
+        self._names = list(inspect.signature(self.forward).parameters)[1:]
+        self._guards = guards + Guards(forwards=[(("", name), QuantizedLinear.forward) for name in layers])
+
+    def install(self, module: nn.Module) -> None:
+        change_class(module, _fused_class(_own_class(module)))
+        vars(module)["_fusion"] = self
+
+    def run(self, module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def _first_arguments(self, count: int, args: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any] | None:
+        """None unless the call gives these and no others."""
+        named = [keywords[name] for name in self._names[len(args) : count] if name in keywords]
+        return [*args, *named] if len(args) + len(keywords) == len(args) + len(named) == count else None
+
+
+def fusion_of(module: nn.Module) -> Fusion | None:
+    return vars(module).get("_fusion")
+
+
+def _own_class(module: nn.Module) -> type[nn.Module]:
+    return type(module) if fusion_of(module) is None else type(module).__bases__[0]
+
+
+def _new(kind: type[nn.Module]) -> nn.Module:
+    return object.__new__(_fused_class(kind))
+
+
+@functools.cache
+def _fused_class(kind: type[nn.Module]) -> type[nn.Module]:
+    """A `forward` on the instance would refer to it, and keep its weights in memory until a garbage collection."""
+
+    @functools.wraps(kind.forward)
+    def forward(self: Any, *args: Any, **keywords: Any) -> Any:
+        if kind.forward is not self._fusion.forward:  # The class has been patched.
+            return kind.forward(self, *args, **keywords)
+        return self._fusion.run(self, args, keywords)
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _new, (kind,), self.__getstate__()
+
+    # With these, `inspect` finds the source of the class.
+    origin = {name: value for name, value in vars(kind).items() if name in ("__module__", "__doc__", "__firstlineno__")}
+    members = {"__qualname__": kind.__qualname__, "__reduce_ex__": reduce, "forward": forward}
+    return type(kind.__name__, (kind,), origin | members)

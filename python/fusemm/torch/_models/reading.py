@@ -1,0 +1,206 @@
+"""Reads a module's code without running it, and keeps what the reading rests on as guards for each later call."""
+
+import ast
+import builtins
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.nn.modules import module as all_modules
+
+Definition = ast.FunctionDef | ast.Lambda
+Path = tuple[str, ...]
+"""The name of a Python module, or "" for the module that is being read, and then attributes."""
+
+CONSTANTS = (bool, int, float, str, type(None))
+_LIBRARIES = ("builtins", "math", "torch")
+"""What their names mean is taken for granted."""
+
+
+class Unproven(Exception):
+    """The code does something that the proof does not cover."""
+
+
+def _codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes_in(constant)
+
+
+@functools.lru_cache(maxsize=4)
+def _parsed(text: str) -> tuple[list[Definition], set[CodeType]]:
+    tree = ast.parse(text)
+    definitions = [node for node in ast.walk(tree) if isinstance(node, Definition)]
+    return definitions, set(_codes_in(compile(tree, "", "exec", dont_inherit=True)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _definition(code: CodeType) -> Definition | None:
+    try:
+        definitions, codes = _parsed("".join(inspect.findsource(code)[0]))
+    except (OSError, SyntaxError):
+        return None
+    found = [
+        node for node in definitions if [*getattr(node, "decorator_list", ()), node][0].lineno == code.co_firstlineno
+    ]
+    # The file may have changed since it was imported.
+    return found[0] if len(found) == 1 and code in codes else None
+
+
+def definition_of(function: object) -> Definition:
+    if not isinstance(function, FunctionType) or (definition := _definition(function.__code__)) is None:
+        raise Unproven
+    return definition
+
+
+def statements_of(definition: Definition) -> list[ast.stmt]:
+    return [ast.Return(definition.body)] if isinstance(definition, ast.Lambda) else definition.body
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Whether a call runs the `forward` of its class, with no patch and no hook."""
+    return "forward" not in module.__dict__ and not module._forward_hooks and not module._forward_pre_hooks
+
+
+def has_usual_call(module: nn.Module) -> bool:
+    kind = type(module)
+    return kind.__call__ is nn.Module.__call__ and kind._call_impl is nn.Module._call_impl
+
+
+def forward_aliases(module: nn.Module) -> list[str]:
+    """The attributes in which a patch, such as accelerate's, keeps the `forward` that it wraps."""
+    own = MethodType(type(module).forward, module)
+    return [name for name, value in vars(module).items() if isinstance(value, MethodType) and value == own]
+
+
+def change_class(module: nn.Module, kind: type[nn.Module]) -> None:
+    aliases = forward_aliases(module)
+    module.__class__ = kind
+    vars(module).update(dict.fromkeys(aliases, MethodType(kind.forward, module)))
+
+
+def _follow(module: nn.Module, path: Path) -> Any:
+    value: Any = sys.modules[path[0]] if path[0] else module
+    try:
+        for name in path[1:]:
+            value = getattr(value, name)  # Given a default, Dynamo takes it for a method's attributes.
+    except AttributeError:
+        return Unproven
+    return value
+
+
+def _equals(value: Any, expected: Any) -> bool:
+    if expected is None or callable(expected):
+        return value is expected
+    return isinstance(value, (*CONSTANTS, tuple, list, dict)) and value == expected
+
+
+def is_same(a: nn.Module, b: nn.Module) -> bool:
+    """torch.export puts a new proxy around a module at each access."""
+    return a is b or a._buffers is b._buffers
+
+
+@dataclass
+class Guards:
+    """They hold paths and no modules, so that one graph of torch.compile serves all layers of a model."""
+
+    values: list[tuple[Path, Any]] = field(default_factory=list)
+    forwards: list[tuple[Path, Callable[..., Any]]] = field(default_factory=list)
+
+    aliases: list[Path] = field(default_factory=list)
+    """They lead back to the module."""
+
+    def __add__(self, other: "Guards") -> "Guards":
+        return Guards(self.values + other.values, self.forwards + other.forwards, self.aliases + other.aliases)
+
+    def hold(self, module: nn.Module) -> bool:
+        if all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
+            return False
+        for path, forward in self.forwards:
+            child = _follow(module, path)
+            if not (isinstance(child, nn.Module) and type(child).forward is forward and is_plain(child)):
+                return False
+        if not all(_equals(_follow(module, path), expected) for path, expected in self.values):
+            return False
+        return all(_follow(module, path) is module for path in self.aliases)
+
+
+class Known(NamedTuple):
+    """An object that the code reaches by names alone. A part of a library has no path."""
+
+    value: Any
+    path: Path | None
+
+
+class Callee(NamedTuple):
+    function: Any
+    owner: Known | None = None
+    keywords: dict[str, Any] | None = None
+
+
+class Reader:
+    def __init__(self, module: nn.Module) -> None:
+        self.root, self.guards = Known(module, ("",)), Guards()
+
+    def global_name(self, function: FunctionType, name: str) -> Known:
+        if name in function.__code__.co_freevars:  # No path leads to a closure.
+            raise Unproven
+        if name not in function.__globals__:
+            return self.attribute(Known(builtins, None), name)
+        home = sys.modules.get(function.__globals__.get("__name__", ""))
+        if home is None or vars(home) is not function.__globals__:
+            raise Unproven
+        return self.attribute(Known(home, (home.__name__,)), name)
+
+    def attribute(self, owner: Known, name: str) -> Known:
+        """Only stored values and methods, since a property may do anything."""
+        holder = owner.value
+        is_library = isinstance(holder, ModuleType) and holder.__name__.partition(".")[0] in _LIBRARIES
+        tables = [getattr(holder, table, {}) for table in ("__dict__", "_modules", "_parameters", "_buffers")]
+        value = inspect.getattr_static(holder, name, Unproven)
+        if value is Unproven:
+            value = next((table[name] for table in tables if name in table), Unproven)
+        elif isinstance(value, FunctionType) and name not in tables[0]:
+            value = MethodType(value, holder)
+        elif name not in tables[0] and hasattr(value, "__get__"):
+            raise Unproven
+        if value is Unproven:
+            raise Unproven
+        return Known(value, None if is_library or owner.path is None else (*owner.path, name))
+
+    def constant(self, known: Known) -> Any:
+        """Its value, on which the proof rests from here on."""
+        if known.path is not None and (entry := (known.path, known.value)) not in self.guards.values:
+            self.guards.values.append(entry)
+        return known.value
+
+    def callee(self, known: Known) -> Callee:
+        """The function that a call of this object runs."""
+        value, path = known
+        if path is None:
+            return Callee(value)
+        if isinstance(value, nn.Module):
+            forward = type(value).forward
+            if not is_plain(value) or not has_usual_call(value):
+                raise Unproven
+            self.guards.forwards.append((path, forward))
+            return Callee(forward, known)
+        if isinstance(value, MethodType):
+            function = self.constant(Known(value.__func__, (*path, "__func__")))
+            if value.__self__ is not self.root.value:
+                return Callee(function, Known(value.__self__, (*path, "__self__")))
+            self.guards.aliases.append((*path, "__self__"))
+            return Callee(function, self.root)
+        if type(value) is functools.partial:
+            if value.args or not all(type(option) in CONSTANTS for option in value.keywords.values()):
+                raise Unproven
+            self.constant(Known((), (*path, "args")))
+            keywords = self.constant(Known(dict(value.keywords), (*path, "keywords")))
+            return Callee(self.constant(Known(value.func, (*path, "func"))), keywords=keywords)
+        return Callee(self.constant(known))

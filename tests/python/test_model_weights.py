@@ -1,0 +1,173 @@
+"""Writes to a quantized layer count or raise, and weights that rounding would harm stay as they are."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from fusemm.torch import QuantizedLinear, quantize
+from tiny_models import error, products, quantized_and_twin, tiny_model, tokens, transformers
+from torch import nn
+
+WEIGHT_WRITES = {
+    "in place": lambda layer: layer.weight.mul_(2),
+    "data": lambda layer: layer.weight.data.zero_(),
+    "view": lambda layer: layer.weight.detach().T[1:].chunk(2)[0].fill_(1),
+    "row of a loop": lambda layer: next(iter(layer.weight)).zero_(),
+    "item": lambda layer: layer.weight.__setitem__(0, 1),
+    "out": lambda layer: torch.neg(torch.ones(16, 32), out=layer.weight),
+    "foreach": lambda layer: torch._foreach_add_([layer.weight], 1),
+    "numpy": lambda layer: layer.weight.numpy().fill(0),
+    "init": lambda layer: nn.init.normal_(layer.weight),
+    "reset": lambda layer: layer.reset_parameters(),
+    "new data": lambda layer: setattr(layer.weight, "data", torch.ones(16, 32)),
+    "new parameter": lambda layer: setattr(layer, "weight", nn.Parameter(torch.ones(16, 32))),
+    "state": lambda layer: layer.load_state_dict({"weight": torch.ones(16, 32)}, strict=False),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("write", WEIGHT_WRITES)
+def test_a_write_to_a_weight_raises(write, mode):
+    layer = quantize(nn.Linear(32, 16), "int4")
+    with mode(), pytest.raises((RuntimeError, ValueError), match="read-only"):
+        WEIGHT_WRITES[write](layer)
+
+
+def test_a_write_to_a_weight_raises_in_compiled_code():
+    layer = quantize(nn.Linear(32, 16), "int4")
+    with pytest.raises(RuntimeError, match="read-only"):
+        torch.compile(lambda x: layer.weight.add_(x), backend="eager")(torch.ones(32))
+
+
+def test_a_weight_can_be_read_and_its_copies_are_plain():
+    original = nn.Linear(32, 16)
+    weight = quantize(original, "fp8").weight
+    assert type(original) is nn.Linear and error(weight, original.weight) < 0.03
+    assert torch.equal(torch.tensor(weight.numpy()), weight)
+    for other in weight.clone(), weight * 1, weight.double(), copy.deepcopy(weight), pickle.loads(pickle.dumps(weight)):
+        assert type(other) is torch.Tensor and torch.equal(other.float(), weight)
+    original.weight.data = weight
+    assert torch.equal(original.weight, weight)
+
+
+def add_to_data(layer):
+    layer.bias.data += 1
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        add_to_data,
+        lambda layer: nn.init.ones_(layer.bias[2:]),
+        lambda layer: layer.load_state_dict({"bias": torch.ones(layer.out_features)}, strict=False),
+    ],
+)
+def test_a_write_to_a_bias_counts(write, device):
+    original = tiny_model(dtype=torch.float16, attention_bias=True, mlp_bias=True).to(device)
+    model, twin = quantized_and_twin(original, "int4")
+    model(tokens(device))
+    for each in model, twin:
+        for name in "self_attn.v_proj", "mlp.up_proj", "mlp.down_proj":
+            write(each.model.layers[0].get_submodule(name))
+    assert error(model(tokens(device)).logits, twin(tokens(device)).logits) < 0.01
+
+
+def test_a_bias_cannot_be_given_other_memory_and_nor_can_experts():
+    layer, other = quantize(nn.Linear(32, 16), "int4"), torch.ones(16)
+    for owner, name, value in (layer, "bias", nn.Parameter(other)), (layer, "bias", None), (layer.bias, "data", other):
+        with pytest.raises(RuntimeError, match="only in place"):
+            setattr(owner, name, value)
+    down = quantize(tiny_model("mixtral"), "int4").model.layers[0].mlp.experts.down_proj
+    with pytest.raises(RuntimeError, match="read-only"):
+        down.data = down.weight * 2
+
+
+def test_a_type_that_the_kernels_lack_is_refused_and_the_layer_stays_whole():
+    layer, x = quantize(nn.Linear(32, 16), "int4"), torch.randn(2, 32)
+    expected = layer(x)
+    with pytest.raises(TypeError, match="float64"):
+        layer.double()
+    assert torch.equal(layer(x), expected)
+
+
+class Tied(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Embedding(16, 32), nn.Linear(32, 32), nn.Linear(32, 16, bias=False))
+        self[2].weight = self[0].weight
+
+
+def test_a_layer_that_is_tied_to_an_embedding_stays_tied():
+    model = quantize(Tied(), "int4")
+    assert isinstance(model[1], QuantizedLinear) and model[2].weight is model[0].weight
+
+
+def test_a_layer_in_two_places_stays_one_layer():
+    layer = nn.Linear(32, 32)
+    model = quantize(nn.Sequential(nn.Sequential(layer), nn.Sequential(layer), layer), "int4")
+    assert len(products(model)) == 1 and model[0][0] is model[1][0] is model[2]
+
+
+class ReadsItsLayer(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer, self.other = layer, nn.Linear(32, 32)
+
+    def forward(self, x):
+        return self.other(x) @ self.layer.weight + self.layer.bias
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, transformers.pytorch_utils.Conv1D])
+def test_a_module_may_read_the_weight_of_its_layer(kind):
+    (model, twin), x = quantized_and_twin(ReadsItsLayer(kind(32, 32)), "int4"), torch.randn(3, 32)
+    assert error(model(x), twin(x)) < 1e-5
+    assert error(torch.compile(model, backend="aot_eager")(x), twin(x)) < 1e-5
+
+
+class LoraLinear(nn.Module):
+    def __init__(self, names):
+        super().__init__()
+        for name, shape in zip(names, [(32, 32), (32, 4), (4, 32)], strict=True):
+            self.add_module(name, nn.Linear(*shape))
+
+
+def test_adapters_are_not_rounded():
+    by_name = nn.ModuleDict(LoraLinear(["base", "lora_A", "lora_B"])._modules)
+    model = quantize(nn.ModuleList([by_name, LoraLinear(["base", "down", "up"])]), "int4")
+    assert [name for name, layer in model.named_modules() if isinstance(layer, QuantizedLinear)] == ["0.base", "1.base"]
+
+
+def test_a_state_with_codes_for_layers_that_now_stay_unquantized_loads():
+    model = quantize(nn.ModuleDict({"tied": Tied(), "lora_A": nn.Linear(32, 4)}), "int4")
+    rounded = {name: quantize(nn.Linear(32, 4), "int4") for name in ["lora_A"]}
+    rounded["tied.2"] = quantize(nn.Linear(32, 16, bias=False), "int4")
+    state = {key: tensor + 1 for key, tensor in model.state_dict().items() if key == "tied.0.weight"}
+    state |= model["tied"][1].state_dict(prefix="tied.1.")
+    for name, layer in rounded.items():
+        state |= layer.state_dict(prefix=f"{name}.")
+    model.load_state_dict(state)
+    assert torch.equal(model["lora_A"].weight, rounded["lora_A"].weight)
+    assert torch.equal(model["tied"][2].weight, state["tied.0.weight"])
+
+
+def with_lora(model, targets):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(1)
+    return peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False)).eval()
+
+
+@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], "all-linear"], ids=["attention", "all"])
+def test_peft_adds_lora_to_a_quantized_model_and_takes_it_off(targets, device):
+    model, twin = quantized_and_twin(tiny_model(dtype=torch.float16, mlp_bias=True).to(device), "int4")
+    before = model(tokens(device)).logits
+    model, twin = with_lora(model, targets), with_lora(twin, targets)
+    assert error(model(tokens(device)).logits, twin(tokens(device)).logits) < 0.01
+    with pytest.raises(RuntimeError, match="merge adapters into it, before quantize"):
+        model.merge_adapter()
+    assert torch.equal(model.unload()(tokens(device)).logits, before)
+
+
+def test_quantize_rounds_only_the_base_layers_under_pefts_lora():
+    model = quantize(with_lora(tiny_model(), ["q_proj", "up_proj", "lm_head"]), "int4")
+    rounded = [name for name, layer in model.named_modules() if isinstance(layer, QuantizedLinear)]
+    assert len(rounded) == 7 and not any("lora_" in name or "lm_head" in name for name in rounded)
