@@ -71,6 +71,11 @@ def check_models(mesh, device, dtype, tolerance, folder):
         whole = quantize(tiny_model(architecture, dtype).to(device), "int4")
         split = parallelize(copy.deepcopy(whole), mesh)
         check_same_model(split, whole, mesh, device, tolerance, architecture in ("llama", "qwen3_moe"))
+    hooked = [quantize(tiny_model(dtype=dtype).to(device), "int4") for _ in range(2)]
+    for model in hooked:
+        for name in "self_attn.k_proj", "mlp.gate_proj", "mlp.down_proj":
+            model.model.layers[0].get_submodule(name).register_forward_hook(lambda layer, inputs, y: y + 1)
+    check_same_model(parallelize(hooked[0], mesh), hooked[1], mesh, device, tolerance)
     for architecture, changes in NEED_ALL_HEADS.items() if device == "cpu" else ():
         whole = quantize(tiny_model(architecture, **changes), "int4")
         assert error(parallelize(copy.deepcopy(whole), mesh)(tokens()).logits, whole(tokens()).logits) < tolerance

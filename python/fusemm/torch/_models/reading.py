@@ -59,6 +59,11 @@ def definition_of(function: object) -> Definition:
     return definition
 
 
+def home_of(function: object) -> str:
+    """Where it was written. `functools.wraps` gives a patch the `__module__` of what it replaces."""
+    return str(getattr(function, "__globals__", {}).get("__name__"))
+
+
 def statements_of(definition: Definition) -> list[ast.stmt]:
     return [ast.Return(definition.body)] if isinstance(definition, ast.Lambda) else definition.body
 
@@ -153,7 +158,7 @@ class Reader:
             raise Unproven
         if name not in function.__globals__:
             return self.attribute(Known(builtins, None), name)
-        home = sys.modules.get(function.__globals__.get("__name__", ""))
+        home = sys.modules.get(home_of(function))
         if home is None or vars(home) is not function.__globals__:
             raise Unproven
         return self.attribute(Known(home, (home.__name__,)), name)

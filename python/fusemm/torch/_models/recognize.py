@@ -11,13 +11,8 @@ from torch import Tensor, nn
 
 from .._products import Activation
 from .formulas import Term, linear, spellings
-from .reading import Guards, forward_aliases, has_usual_call
+from .reading import Guards, forward_aliases, has_usual_call, home_of
 from .tracing import INPUT, trace
-
-
-def _home(function: object) -> str:
-    """Where it was written. `functools.wraps` gives a patch the `__module__` of what it replaces."""
-    return str(getattr(function, "__globals__", {}).get("__name__"))
 
 
 def is_conv1d(module: nn.Module) -> bool:
@@ -35,7 +30,7 @@ def is_linear(module: nn.Module) -> bool:
     if "weight" not in module._parameters or "bias" not in module._parameters:  # Pruning and the like compute them.
         return False
     if is_conv1d(module):  # A patch would expect the weight as [K, N].
-        return "forward" not in vars(module) and _home(type(module).forward) == type(module).__module__
+        return "forward" not in vars(module) and home_of(type(module).forward) == type(module).__module__
     # MultiheadAttention reads its out_proj's weight, and never calls it.
     if not isinstance(module, nn.Linear) or isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
         return False
@@ -43,7 +38,7 @@ def is_linear(module: nn.Module) -> bool:
         has_usual_call(module) and set(module.state_dict()) <= {"weight", "bias"}
     ):
         return False
-    return _home(type(module).forward) == nn.Linear.__module__ or _traces_as_linear(module)
+    return home_of(type(module).forward) == nn.Linear.__module__ or _traces_as_linear(module)
 
 
 def linears_in(module: nn.Module) -> dict[str, nn.Module]:
@@ -124,7 +119,7 @@ def experts_form(module: nn.Module) -> ExpertsForm | None:
     Their loop cannot be traced. transformers vouches for its own classes, in which only `_apply_gate` differs.
     """
     forward = type(module).forward
-    is_known = _home(forward) == "transformers.integrations.moe" and _home(inspect.unwrap(forward)).startswith(
+    is_known = home_of(forward) == "transformers.integrations.moe" and home_of(inspect.unwrap(forward)).startswith(
         "transformers.models."
     )
     if not is_known or len(inspect.signature(forward).parameters) != 4 or getattr(module, "is_transposed", True):

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from .formulas import Term, linear, spellings
-from .reading import CONSTANTS, Callee, Guards, Known, Reader, Unproven, definition_of, statements_of
+from .reading import CONSTANTS, Callee, Guards, Known, Reader, Unproven, definition_of, home_of, statements_of
 
 INPUT = Term("input")
 
@@ -69,6 +69,8 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.FloorDiv: operator.floordiv,
     ast.Pow: operator.pow,
     ast.MatMult: operator.matmul,
+    ast.Eq: operator.eq,
+    ast.Gt: operator.gt,
 }
 
 
@@ -122,17 +124,24 @@ class _Tracer(Reader):
                 case ast.AugAssign(ast.Name(name), op, value) if isinstance(old := names[name], Term):
                     names[name] = evaluate(ast.BinOp(ast.Name(name), op, value))
                     self.overwritten.add(_memory_of(old))
-                case ast.If(ast.Compare(value, [ast.Is() | ast.IsNot() as op], [ast.Constant(None)]), body, orelse):
-                    tested = evaluate(value)
-                    if isinstance(tested, Known) and not isinstance(self.constant(tested), FunctionType):
-                        raise Unproven
-                    branch = body if (tested is None) == isinstance(op, ast.Is) else orelse
+                case ast.If(ast.Compare(left, [op], [ast.Constant(right)]), body, orelse):
+                    branch = body if self._decide(function, evaluate(left), op, right) else orelse
                     return self._run(branch + statements[place:], function, names)
                 case ast.Expr(ast.Constant()):
                     pass
                 case _:
                     raise Unproven
         raise Unproven
+
+    def _decide(self, function: FunctionType, left: Any, op: ast.cmpop, right: object) -> bool:
+        """Whether an optional part is there, or how transformers has configured a class, as in Gemma 3n."""
+        if isinstance(op, ast.Is | ast.IsNot) and right is None:
+            if isinstance(left, Known) and not isinstance(self.constant(left), FunctionType):
+                raise Unproven
+            return (left is None) == isinstance(op, ast.Is)
+        if type(left) not in CONSTANTS or not home_of(function).startswith("transformers.models."):
+            raise Unproven
+        return bool(_OPERATORS[type(op)](left, right))
 
     def _evaluate(self, function: FunctionType, names: dict[str, Any], node: ast.expr | None) -> Any:
         evaluate = partial(self._evaluate, function, names)
