@@ -395,6 +395,16 @@ def test_one_graph_of_four_matmuls_serves_all_decoder_layers(architecture):
     assert [matmuls_in(graph) for graph in graphs] == [4]
 
 
+def test_a_graph_break_in_attention_leaves_q_k_and_v_merged():
+    model, graphs = quantize(tiny_model(), "int4"), []
+    attention, rotation = model.model.layers[0].self_attn, torch.randn(2, 1, 3, 16).unbind()
+    attention.o_proj.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    fast = torch.compile(attention, backend=lambda module, _: graphs.append(module.graph) or module)
+    for x in torch.randn(2, 1, 3, 64):
+        assert torch.equal(fast(x, rotation)[0], attention(x, rotation)[0])
+    assert sum(map(matmuls_in, graphs)) == 2
+
+
 def test_an_exported_model_runs_four_matmuls_a_layer():
     model = quantize(tiny_model(), "int4")
     program = torch.export.export(model, (tokens(),), {"use_cache": False})

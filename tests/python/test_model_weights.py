@@ -44,11 +44,17 @@ def test_a_weight_can_be_read_and_its_copies_are_plain():
     original = nn.Linear(32, 16)
     weight = quantize(original, "fp8").weight
     assert type(original) is nn.Linear and error(weight, original.weight) < 0.03
-    assert torch.equal(torch.tensor(weight.numpy()), weight)
+    assert torch.equal(torch.tensor(weight.numpy()), weight) and weight.shape.numel() == 512
     for other in weight.clone(), weight * 1, weight.double(), copy.deepcopy(weight), pickle.loads(pickle.dumps(weight)):
         assert type(other) is torch.Tensor and torch.equal(other.float(), weight)
     original.weight.data = weight
     assert torch.equal(original.weight, weight)
+
+
+def test_another_layer_can_take_the_weight_and_the_bias_as_its_parameters():
+    layer, other, x = quantize(nn.Linear(32, 16), "int4"), nn.Linear(32, 16), torch.randn(2, 32)
+    other.weight, other.bias = nn.Parameter(layer.weight), nn.Parameter(layer.bias)
+    assert error(other.double()(x.double()), layer(x)) < 1e-5
 
 
 def add_to_data(layer):

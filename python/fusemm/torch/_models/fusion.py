@@ -37,11 +37,11 @@ def fusion_of(module: nn.Module) -> Fusion | None:
     return vars(module).get("_fusion")
 
 
-def _own_class(module: nn.Module) -> type[nn.Module]:
+def _own_class(module: nn.Module) -> Any:
     return type(module) if fusion_of(module) is None else type(module).__bases__[0]
 
 
-def _new(kind: type[nn.Module]) -> nn.Module:
+def _new(kind: Any) -> nn.Module:
     return object.__new__(_fused_class(kind))
 
 

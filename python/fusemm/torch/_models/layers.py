@@ -232,7 +232,7 @@ class Part(nn.Module):
             )
 
 
-class QuantizedLinear(Part, nn.Linear):  # type: ignore[misc]
+class QuantizedLinear(Part, nn.Linear):  # type: ignore[misc, override]
     """What `quantize` and `from_pretrained` turn a linear layer into.
 
     It has the attributes of `nn.Linear`. Its constructor and its other attributes are private.

@@ -25,7 +25,8 @@ class SharedResult:
 
 
 class _Scope(threading.local):
-    results: tuple[SharedResult, ...] = ()
+    def __init__(self) -> None:
+        self.results: tuple[SharedResult, ...] = ()
 
 
 scope = _Scope()

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo  # Unlike the public one, it does not import Dynamo.
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 READ_ONLY = (
@@ -23,29 +24,34 @@ def is_view_of(value: object, tensor: Tensor | None) -> bool:
     return value is None if tensor is None else isinstance(value, Tensor) and tensor.is_set_to(value)
 
 
+def _is_read_only(value: object) -> bool:
+    """`nn.Parameter` keeps the class of its tensor, but the result belongs to another module."""
+    return isinstance(value, Weight) and not isinstance(value, nn.Parameter)
+
+
 class Weight(Tensor):
     """A dequantized copy, in which a write would be lost. Its views are read-only too, and other results are plain."""
 
     @staticmethod
-    @torch._disable_dynamo
+    @_disable_dynamo
     def of(make: Callable[[], Tensor]) -> Tensor:
         with torch.inference_mode(False):  # An inference tensor does not count its writes.
             return Tensor._make_subclass(Weight, make())
 
     @classmethod
-    @torch._disable_dynamo
+    @_disable_dynamo
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+        if func == Tensor.data.__set__ and _is_read_only(args[0]):  # type: ignore[attr-defined]
             raise RuntimeError(READ_ONLY)
         with torch._C.DisableTorchFunctionSubclass():
-            weights = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Weight)]
+            weights = [value for value in tree_leaves((args, kwargs)) if _is_read_only(value)]
             versions = [weight._version for weight in weights]
             result = func(*args, **(kwargs or {}))
             if versions != [weight._version for weight in weights]:
                 raise RuntimeError(READ_ONLY)
             if func in (Tensor.numpy, Tensor.__array__):
                 result.flags.writeable = result.flags.owndata
-            if func == Tensor._base.__get__:  # type: ignore[union-attr]
+            if func == Tensor._base.__get__ or isinstance(result, torch.Size):  # type: ignore[union-attr]
                 return result
             addresses = {_address(weight) for weight in weights}
 
@@ -74,12 +80,17 @@ class Bias(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return self.detach()
+        return super().detach()
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        if not is_view_of(values, self):  # `bias.data += 1` assigns what it has changed in place.
+        if isinstance(self, nn.Parameter):
+            Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
+        elif not is_view_of(values, self):  # `bias.data += 1` assigns what it has changed in place.
             raise RuntimeError(BIAS_IN_PLACE)
+
+    def detach(self) -> Tensor:
+        return Tensor._make_subclass(Bias, self)
 
     def set_(self, *args: Any, **keywords: Any) -> Tensor:
         raise RuntimeError(BIAS_IN_PLACE)
