@@ -128,7 +128,7 @@ def test_order_is_checked_in_compiled_code(name):
     ours = compiled(USES[name])
     assert_same_bits(ours(x, weight), USES[name](x, weight))
     weight.order[0] = weight.order[1]
-    with pytest.raises((ValueError, RuntimeError), match="order must hold each column once"):
+    with pytest.raises(ValueError, match="order must hold each column once"):
         ours(x, weight)
 
 

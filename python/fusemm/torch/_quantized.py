@@ -9,7 +9,7 @@ from torch.fx._pytree import register_pytree_flatten_spec
 from torch.utils import _pytree
 
 from ._checks import INDICES, expect_block, expect_dtype, expect_shape
-from ._values import require_permutation
+from ._values import inverse_of
 
 
 def device_of(device: torch.device | str | int) -> torch.device:
@@ -62,16 +62,17 @@ class Quantized:
         expect_block("dequantize: block", self.block)
         expect_dtype("dequantize: order", self.order, INDICES)
         expect_shape("dequantize: order", self.order, self.shape[-1:])
-        require_permutation("dequantize: order", self.order, may_wait=True)
+        places = None if self.order is None else inverse_of("dequantize: order", self.order)
         value = self.codes.to(torch.float64 if dtype == torch.float64 else torch.float32)
         if self.zero is not None:
-            value = value - self._spread(self.zero, "zero")
-        value = value * self._spread(self.scale, "scale")
+            value = value - self._spread(self.zero, "zero", places)
+        value = value * self._spread(self.scale, "scale", places)
         if self.offset is not None:
-            value = value + self._spread(self.offset, "offset")
+            value = value + self._spread(self.offset, "offset", places)
         return value.to(dtype)
 
-    def _spread(self, factor: Tensor, name: str) -> Tensor:
+    def _spread(self, factor: Tensor, name: str, places: Tensor | None) -> Tensor:
+        """`places` is the inverse of `order`."""
         if not isinstance(factor, Tensor):
             raise TypeError(f"dequantize: {name} must be a tensor, not {type(factor).__name__}")
         rank = self.codes.dim()
@@ -88,8 +89,8 @@ class Quantized:
                 )
             if length > 1:
                 factor = factor.repeat_interleave(length, axis).narrow(axis, 0, size)
-        if self.order is not None and factor.shape[-1] != 1:
-            factor = factor.index_select(-1, self.order.argsort())
+        if places is not None and factor.shape[-1] != 1:
+            factor = factor.index_select(-1, places)
         return factor
 
 

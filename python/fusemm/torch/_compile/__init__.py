@@ -2,5 +2,5 @@
 
 `backend` receives each ATen graph on its way to Inductor. `rewrite` puts one call of `operator` in the place of each
 `region`: a product with its `prologue` and `epilogue`. When that call first meets a set of shapes, `translation` turns
-the region into a fusemm graph, and `weights` packs its parameters.
+the region into a fusemm graph, and with the option `pack`, `weights` packs its parameters.
 """

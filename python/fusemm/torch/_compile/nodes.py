@@ -112,6 +112,12 @@ def source_of(node: Node) -> Node:
     return node
 
 
+def describe_literals(graph: Graph) -> None:
+    """Older versions of PyTorch note the type and shape of a literal only on its copy."""
+    for copy in graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
+        copy.all_input_nodes[0].meta.setdefault("val", copy.meta["val"])
+
+
 def take_tuples_apart(graph: Graph) -> None:
     """Rewrites `split`, `unbind`, and `max` or `min` along a dimension, as operations with one result."""
     for node in graph.find_nodes(op="call_function", target=operator.getitem):

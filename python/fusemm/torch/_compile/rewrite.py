@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from ... import _core
 from .._runtime import allows_tf32, on_device
 from . import epilogue
-from .nodes import aten, example_shape, is_product, is_view, take_tuples_apart, tensor_inputs
+from .nodes import aten, describe_literals, example_shape, is_product, is_view, take_tuples_apart, tensor_inputs
 from .operator import OPERATOR, Choices, register
 from .prologue import Prologues, operands_of
 from .region import Region
@@ -52,6 +52,7 @@ def _is_work(node: Node) -> bool:
 
 class _Rewriter:
     def __init__(self, graph: Graph, weights: set[Node], choices: Choices, target: str) -> None:
+        describe_literals(graph)
         take_tuples_apart(graph)
         graph.eliminate_dead_code()
         self._graph = graph
