@@ -1,7 +1,7 @@
 """Attention for decoding."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, overload
+from typing import Literal, overload
 
 import torch
 from torch import Tensor
@@ -10,31 +10,11 @@ from .. import _core
 from .._core import Value
 from ._checks import FLOATS, INDICES, expect_choice, expect_dtype, expect_shape
 from ._operators import Arguments, Result, operator
-from ._runtime import DTYPES, Run, Trace, dispatcher
-from ._values import require
+from ._runtime import DTYPES, Trace
 
 _HALVES = (torch.bfloat16, torch.float16)
 _INDICES = ("lengths", "slots", "page_table")
 _SCALES = ("query_scale", "key_scale", "value_scale")
-
-
-def _build_page_check(
-    trace: Trace, table: Tensor, lengths: Tensor | None, pages: int, page_size: int, reach: int
-) -> list[Value]:
-    """Whether the cache has each page that is read. `reach` is how many of a request's last keys are, or 0 for all."""
-    trace.has_product = False
-    entries = _core.reshape(_core.convert(trace.input(table, "pages"), "s64"), [table.shape[0], -1])
-    starts = trace.graph.iota("s64", entries.shape, 1) * page_size
-    if lengths is None:
-        ends = _core.full_like(starts, entries.shape[1] * page_size)
-    else:
-        ends = _core.reshape(_core.convert(trace.input(lengths, "lengths"), "s64"), [-1, 1])
-    is_read = (starts < ends) & (starts + page_size + reach > ends) if reach else starts < ends
-    is_missing = is_read & ((entries < 0) | (entries >= pages))
-    return [_core.reduce("min", _core.convert(~is_missing, "f32"), [0, 1])]
-
-
-_has_all_pages = dispatcher(_build_page_check)
 
 
 @dataclass
@@ -91,20 +71,6 @@ class DecodeAttention(Arguments):
             log_sum_exp=self.return_lse,
             **{name: trace.optional(getattr(self, name), name) for name in (*_INDICES, *_SCALES)},
         )
-
-    @staticmethod
-    def supervise(caller: str, given: dict[str, Any], run: Run) -> list[Tensor] | None:
-        name = "page_table" if given["slots"] is None else "slots"
-        if given[name] is None:
-            return None
-        results = run(*given.values())  # The kernel clamps, so nothing outside the cache is read meanwhile.
-        table, query, keys, window = given[name], given["query"], given["keys"], given["window"]
-        if table.numel() > 0 and keys.numel() > 0:
-            reach = window + query.shape[1] - 1 if window and query.dim() == 4 else window
-            page_size = keys.shape[1 if given["layout"] == "NHD" else 2]
-            (is_whole,) = _has_all_pages(table, given["lengths"], len(keys), page_size, reach)
-            require(is_whole, IndexError, f"{caller}: {name} names a page outside the cache's {len(keys)}")
-        return results
 
 
 _decode_attention = operator("decode_attention", DecodeAttention)
@@ -174,8 +140,7 @@ def decode_attention(
         keys: `[pages, S, Hkv, D]` for the layout "NHD", and `[pages, Hkv, S, D]` for "HND". So are the values.
         lengths: `[B]`: each request's keys, those of its query included. By default all that it has room for.
         slots: `[B]`: each request's one page. Without this or a page table, request b has page b.
-        page_table: `[B, N]`: each request's pages, in order. S must then be a multiple of 16, up to 256. A page
-            that is read must be in the cache, here and in `slots`; the other entries may hold anything.
+        page_table: `[B, N]`: each request's pages, in order. S must then be a multiple of 16, up to 256.
         scale: By default `1 / sqrt(D)`.
         query_scale: What the query is multiplied by: `[]`, `[Hkv]` or `[B, Hkv]`. Likewise for keys and values.
         window: Unless 0, a token sees only this many keys.
