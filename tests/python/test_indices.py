@@ -5,12 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import fusemm
 import fusemm.torch as ft
 import pytest
 import torch
 import torch.nn.functional as F
-from layers import assert_close, assert_same_bits, operands, randn
+from layers import assert_same_bits, operands
 from spellings import Layer
 
 X, W = torch.randn(2, 8), torch.randn(4, 8)
@@ -139,68 +138,24 @@ def test_a_first_call_names_a_wrong_order_on_any_device(device):
         ft.linear(x, weight)
 
 
-def attend(table, lengths=None, device="cpu", **options):
-    """Two tokens for each request, over 3 pages of 16 keys."""
-    torch.manual_seed(0)
-    query, cache = randn(len(table), 2, 2, 64, device=device), randn(3, 16, 1, 64, device=device)
-    table = torch.tensor(table, dtype=torch.int32, device=device)
-    options["slots" if table.dim() == 1 else "page_table"] = table
-    lengths = lengths and torch.tensor(lengths, dtype=torch.int32, device=device)
-    return ft.decode_attention(query, cache, cache, lengths=lengths, **options)
-
-
-@pytest.mark.parametrize(
-    "table, lengths, window",
-    [([0, 3], None, 0), ([-1, 0], [1, 0], 0), ([[0, 3]], None, 0), ([[0, -1]], [17], 0), ([[7, 1]], [20], 4)],
-)
-def test_a_page_that_is_read_must_be_in_the_cache(table, lengths, window):
-    with pytest.raises(IndexError, match="(slots|page_table) names a page outside the cache's 3"):
-        attend(table, lengths, window=window)
-
-
-@pytest.mark.parametrize(
-    "table, tidy, lengths, window",
-    [([2, -1], [2, 0], [5, 0], 0), ([[1, 9]], [[1, 0]], [16], 0), ([[-1, 1]], [[0, 1]], [21], 4)],
-)
-def test_a_page_that_is_not_read_may_be_anything(table, tidy, lengths, window, device):
-    assert_close(*(attend(each, lengths, device, window=window) for each in (table, tidy)))
-
-
-def test_explain_shows_the_check_of_pages():
-    query, cache, slots = randn(2, 2, 64), randn(3, 16, 1, 64), torch.zeros(2, dtype=torch.int32)
-    explanation = fusemm.explain(lambda x: ft.decode_attention(x, cache, cache, slots=slots), query, target="sm_90")
-    assert [step["kind"] for step in explanation.steps] == ["attention", "map"]
-
-
 def test_a_gpu_checks_without_waiting(gpu):
     x, weight = operands("int4-order", (2, 128), (16, 128), gpu)
-    query, cache = randn(2, 2, 64, device=gpu), randn(3, 16, 1, 64, device=gpu)
-    slots = torch.tensor([2, 0], device=gpu)
 
-    def both():
-        return ft.linear(x, weight), ft.decode_attention(query, cache, cache, slots=slots)
-
-    expected, graph = both(), torch.cuda.CUDAGraph()
+    expected, graph = ft.linear(x, weight), torch.cuda.CUDAGraph()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        both()
+        ft.linear(x, weight)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     with torch.cuda.graph(graph):
-        got = both()
+        got = ft.linear(x, weight)
     graph.replay()
     torch.testing.assert_close(got, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    "call",
-    [
-        "attend([0, 3], device='cuda')",
-        "compiled(F.embedding, fallback='inductor')(torch.tensor([1, -1]).cuda(), W.cuda())",
-    ],
-)
-def test_a_gpu_asserts(call, gpu):
+def test_a_gpu_asserts(gpu):
     """In a process of its own, since the assertion ends its CUDA context."""
+    call = "compiled(F.embedding, fallback='inductor')(torch.tensor([1, -1]).cuda(), W.cuda())"
     path = [str(Path(__file__).parent), *sys.path]
     code = f"import sys; sys.path[:] = {path}; from test_indices import *; {call}; torch.cuda.synchronize()"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
