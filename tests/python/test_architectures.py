@@ -114,6 +114,15 @@ def test_a_quantized_layer_may_be_saved_under_the_name_of_its_twin(tmp_path):
     assert error(got.weight, expected.weight) < 0.05
 
 
+def test_tensors_may_lie_at_any_offset_of_their_file(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    expected, file = run(load(tmp_path)), tmp_path / "model.safetensors"
+    data = file.read_bytes()
+    size = int.from_bytes(data[:8], "little")
+    file.write_bytes((size + 1).to_bytes(8, "little") + data[8 : 8 + size] + b" " + data[8 + size :])
+    assert torch.equal(run(load(tmp_path)), expected)
+
+
 def test_json_files_may_have_a_byte_order_mark(tmp_path):
     tiny_model().save_pretrained(tmp_path, max_shard_size="50KB")
     expected = run(load(tmp_path))

@@ -91,9 +91,10 @@ SPARSE = {"index_topk": 3, "index_n_heads": 2, "index_head_dim": 16, "head_dim":
 @pytest.mark.parametrize(("architecture", "changes"), [("doge", {}), ("deepseek_v32", LATENT | SPARSE)])
 def test_attention_that_edits_its_mask_gets_the_real_one(architecture, changes):
     options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    model, twin = quantized_and_twin(tiny_model(architecture, **changes), "int4")
+    twin.set_attn_implementation("eager")  # Under SDPA, Doge's prompt sees the cache's empty places.
     got, expected = (
-        torch.stack(model.generate(tokens(), cache_implementation="static", **options).logits)
-        for model in quantized_and_twin(tiny_model(architecture, **changes), "int4")
+        torch.stack(each.generate(tokens(), cache_implementation="static", **options).logits) for each in (model, twin)
     )
     assert error(got, expected) < 1e-4
 

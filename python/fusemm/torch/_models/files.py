@@ -199,7 +199,9 @@ def _keys_in(file: Path) -> list[str]:
 def _tensor_at(file: Path, key: str) -> Tensor:
     with safetensors.safe_open(file, framework="pt") as tensors:
         is_exponent = tensors.get_slice(key).get_dtype() == "F8_E8M0"
-        return powers_of_two(_bytes_at(file, key)) if is_exponent else tensors.get_tensor(key)
+        tensor: Tensor = powers_of_two(_bytes_at(file, key)) if is_exponent else tensors.get_tensor(key)
+    # It lies in the mapped file, and older writers did not pad the header.
+    return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
 
 
 def _bytes_at(file: Path, key: str) -> Tensor:

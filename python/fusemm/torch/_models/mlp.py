@@ -90,7 +90,7 @@ class FusedExperts(Fusion):
         counts = (experts[:, None] == torch.arange(down.shape[0], device=x.device)).sum(0, dtype=torch.int32)
 
         def ordered(rows: Tensor, product: Product) -> Tensor:
-            return rows if product.expert_order is None else rows.gather(1, product.expert_order[experts])
+            return rows if product.expert_order is None else rows.gather(1, product.expert_order[experts].long())
 
         def multiply(rows: Tensor, product: Product, **epilogue: Any) -> Any:
             rounded = product.rounded(ordered(rows, product))
