@@ -121,6 +121,7 @@ def test_tensors_may_lie_at_any_offset_of_their_file(tmp_path):
     size = int.from_bytes(data[:8], "little")
     file.write_bytes((size + 1).to_bytes(8, "little") + data[8 : 8 + size] + b" " + data[8 + size :])
     assert torch.equal(run(load(tmp_path)), expected)
+    assert torch.equal(run(quantize(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), "fp8")), expected)
 
 
 def test_json_files_may_have_a_byte_order_mark(tmp_path):

@@ -13,7 +13,7 @@ import safetensors
 import torch
 from torch import Tensor
 
-from .tensors import powers_of_two
+from .tensors import aligned, powers_of_two
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
@@ -199,9 +199,7 @@ def _keys_in(file: Path) -> list[str]:
 def _tensor_at(file: Path, key: str) -> Tensor:
     with safetensors.safe_open(file, framework="pt") as tensors:
         is_exponent = tensors.get_slice(key).get_dtype() == "F8_E8M0"
-        tensor: Tensor = powers_of_two(_bytes_at(file, key)) if is_exponent else tensors.get_tensor(key)
-    # It lies in the mapped file, and older writers did not pad the header.
-    return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
+        return powers_of_two(_bytes_at(file, key)) if is_exponent else aligned(tensors.get_tensor(key))
 
 
 def _bytes_at(file: Path, key: str) -> Tensor:

@@ -12,6 +12,7 @@ from .._quantizers import quantize_int4, quantize_tensor
 from . import recognize
 from .choice import chosen_names
 from .convert import convert
+from .tensors import aligned
 from .weights import Weights, concatenate
 
 _SCHEMES = ("int4", "fp8", "fp8-block")
@@ -52,7 +53,7 @@ class Quantizer:
         return gate_up, self._round(self._parameter(name, module, "down_proj"))
 
     def _parameter(self, name: str, module: nn.Module, key: str) -> Tensor:
-        return self._values(f"{name}.{key}", module.get_parameter(key).detach())
+        return self._values(f"{name}.{key}", aligned(module.get_parameter(key).detach()))
 
     def _round(self, weight: Tensor, bias: Tensor | None = None) -> Weights:
         if self._scheme == "int4":

@@ -10,6 +10,11 @@ from torch import Tensor
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
+def aligned(tensor: Tensor) -> Tensor:
+    """A tensor may lie at any byte of a mapped file: older safetensors writers did not pad the header."""
+    return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
+
+
 def powers_of_two(exponents: Tensor) -> Tensor:
     """From the bytes of E8M0, where 127 stands for 1 and 255 for NaN."""
     return (exponents.double() - 127).exp2().float().masked_fill(exponents == 255, torch.nan)
