@@ -94,7 +94,15 @@ class Product(nn.Module):
             new = getattr(self, name)
             if new is not None and (new.shape, new.dtype) == (old.shape, old.dtype) and not old.is_inference():
                 setattr(self, name, old.copy_(new))
-        if self.packed.is_cuda:  # A kernel reads its weights before the work ahead of it has ended.
+        self._wait_for_weights()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._wait_for_weights()
+
+    def _wait_for_weights(self) -> None:
+        """A kernel reads its weights before the work ahead of it has ended, so a copy of them must end first."""
+        if self.packed.is_cuda:
             torch.cuda.current_stream(self.packed.device).synchronize()
 
     def _pack(self, weights: Weights) -> None:
