@@ -90,7 +90,8 @@ plan::Plan fuse_for(const Platform& platform, const ir::Graph& graph, const Opti
 }
 
 plan::Overlap overlap_of(std::size_t step, std::size_t steps, const Options& options) {
-  return {.starts_early = options.overlap && (options.overlap_neighbours || step > 0),
+  return {.is_on = options.overlap,
+          .starts_early = options.overlap && (options.overlap_neighbours || step > 0),
           .releases_early = options.overlap && (options.overlap_neighbours || step + 1 < steps)};
 }
 

@@ -64,6 +64,7 @@ struct Offer {
 
 /// A step's part in programmatic dependent launch.
 struct Overlap {
+  bool is_on = true;           ///< Kernels are chosen by this alone, so a step gives the same bits anywhere in a run.
   bool starts_early = true;    ///< It may start before the kernel ahead of it ends.
   bool releases_early = true;  ///< It lets the next kernel do so.
 };

@@ -139,7 +139,7 @@ plan::Offer offer_for(const Layer& layer, const plan::Target& target) {
       passes::fuse(passes::simplify(ir_of(graph)), {.target = target, .constants = layer.options().constants});
   for (const plan::Step& step : plan.steps) {
     if (const auto* matmul = std::get_if<plan::Matmul>(&step.work)) {
-      return native::offer_hopper(*matmul, {step, plan.buffers, target, {layer.overlap, layer.overlap}});
+      return native::offer_hopper(*matmul, {step, plan.buffers, target, {layer.overlap, layer.overlap, layer.overlap}});
     }
   }
   fail("{} has no product", layer.description());

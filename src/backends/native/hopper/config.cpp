@@ -155,7 +155,7 @@ bool assign_shared_memory(const Problem& problem, const Config& config, Layout& 
 /// When `streamed` lets the next kernel start, so that the memory stays busy while this one ends.
 int handover_steps(const Problem& problem, const Config& config, const Layout& layout) {
   constexpr int kHandoverBytes = 48 << 10, kMostHandoverSteps = 6;
-  if (config.kind != Kind::Streamed || !problem.overlap.releases_early || config.residents == 1) return 0;
+  if (config.kind != Kind::Streamed || !problem.overlap.is_on || config.residents == 1) return 0;
   return std::min({static_cast<int>(ceil_div(kHandoverBytes, layout.weight_bytes)), layout.stages, kMostHandoverSteps});
 }
 

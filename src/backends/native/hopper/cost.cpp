@@ -89,7 +89,7 @@ class Estimate {
         sms_(std::floor(problem.target.sm_count * kUsableShare.at(config.cluster_size()))),
         rounds_(std::ceil(blocks_ / sms_)),
         waves_(std::ceil(rounds_ / config.residents)),
-        early_(problem.overlap.starts_early ? std::clamp(sms_ * config.residents / blocks_ - 1, 0.0, 1.0) : 0),
+        early_(problem.overlap.is_on ? std::clamp(sms_ * config.residents / blocks_ - 1, 0.0, 1.0) : 0),
         ring_steps_(std::min<double>(steps_, layout.stages)),
         token_bytes_(
             static_cast<double>(std::min<int64_t>(problem.m, config.tokens()) * config.depth * problem.token_bytes())),
