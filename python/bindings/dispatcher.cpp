@@ -43,7 +43,10 @@ class Dispatcher {
     // A program is planned for the SMs of the context in which the caller's stream runs.
     void* const stream = signature.cuda_device ? framework_.current_stream(*signature.cuda_device) : nullptr;
     const cuda::Context context = signature.cuda_device ? cuda::context_of(stream, *signature.cuda_device) : nullptr;
-    if (context != nullptr) signature.key += std::to_string(cuda::id_of(context));
+    if (context != nullptr) {
+      const cuda::ContextId id = cuda::id_of(context);
+      signature.key.append(reinterpret_cast<const char*>(&id), sizeof id);
+    }
     const cuda::ContextScope scope(context);
 
     if (const auto found = by_key_.find(signature.key); found != by_key_.end()) {

@@ -31,7 +31,7 @@ ContextScope Home::enter() const { return ContextScope(nullptr); }
 Home Home::current() { absent(); }
 Context primary_context(int) { absent(); }
 Context context_of(void*, int) { absent(); }
-std::uint64_t id_of(Context) { absent(); }
+ContextId id_of(Context) { absent(); }
 int current_device() { absent(); }
 plan::Target current_target() { absent(); }
 DeviceBuffer::DeviceBuffer(std::size_t) { absent(); }

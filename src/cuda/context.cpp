@@ -56,10 +56,10 @@ Context context_of(void* stream, int device) {
   return context;
 }
 
-std::uint64_t id_of(Context context) {
+ContextId id_of(Context context) {
   unsigned long long id = 0;
   check(driver().cuCtxGetId(static_cast<CUcontext>(context), &id), "identifying the CUDA context");
-  return id;
+  return {context, id};
 }
 
 int current_device() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 namespace fusemm::cuda {
 
@@ -13,8 +14,9 @@ Context primary_context(int device);
 /// The context in which work on a stream of this device runs. For a default stream it is the thread's, if that is on
 /// the device, and else the primary one.
 Context context_of(void* stream, int device);
-/// Unlike a context's address, this number is never used again.
-std::uint64_t id_of(Context context);
+/// Tells a context from all others, also from a later one at its address.
+using ContextId = std::pair<Context, std::uint64_t>;
+ContextId id_of(Context context);
 
 int current_device();
 /// The SMs that the current context may use.

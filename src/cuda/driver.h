@@ -83,10 +83,10 @@ template <class T>
 T& per_context() {
   struct All {
     std::mutex mutex;
-    std::map<std::uint64_t, T> by_context;
+    std::map<ContextId, T> by_context;
   };
   static All& all = *new All;
-  const std::uint64_t id = id_of(current_context());
+  const ContextId id = id_of(current_context());
   const std::lock_guard lock(all.mutex);
   return all.by_context[id];
 }
