@@ -1,11 +1,13 @@
 """warm_up, and explain for PyTorch: what they find, and that they leave nothing behind."""
 
 import copy
+import dataclasses
 import functools
 import types
 
 import fusemm
 import fusemm.torch as ft
+import numpy as np
 import pytest
 import torch
 from fusemm import _core, _warm_up
@@ -98,6 +100,56 @@ def test_a_functions_own_flags_go_back_with_the_state_that_they_stand_for(device
     ft.warm_up(step, 2, progress=False)
     assert log == [1, 2] and (weight == 1).all()
     assert (step(1) == 4 * 36).all()
+
+
+@pytest.mark.parametrize("place", ["variable", "dict", "list", "slot", "new slot", "class", "array"])
+def test_state_goes_back_wherever_it_is_kept(place):
+    @dataclasses.dataclass(slots=True)
+    class Slots:
+        mean: torch.Tensor
+        peak: torch.Tensor = dataclasses.field(init=False)
+
+    class Shared:
+        mean = torch.ones(4)
+
+    mean, by_name, by_layer, slots, array = (
+        Shared.mean,
+        {"mean": Shared.mean},
+        [Shared.mean],
+        Slots(Shared.mean),
+        np.ones(4),
+    )
+
+    def step(m):
+        nonlocal mean
+        y = ft.linear(torch.zeros(m, 4), torch.eye(4))[0]
+        match place:
+            case "variable":
+                mean = y
+            case "dict":
+                by_name["mean"] = y
+            case "list":
+                by_layer[0] = y
+            case "slot":
+                slots.mean = y
+            case "new slot":
+                slots.peak = y
+            case "class":
+                Shared.mean = y
+            case "array":
+                array[:] = y.numpy()
+
+    ft.warm_up(step, 2, progress=False)
+    assert all(kept.all() for kept in (mean, by_name["mean"], by_layer[0], slots.mean, Shared.mean, array))
+    assert not hasattr(slots, "peak")
+
+
+def test_a_large_models_weights_leave_room_for_its_state(monkeypatch):
+    monkeypatch.setattr(_rollback, "_MOST_BYTES_COPIED", 4096)
+    model = ft.quantize(nn.Sequential(*(nn.Linear(16, 16) for _ in range(32))), "int4", skip=["0", "1", "2", "3"])
+    cache = torch.ones(32, 16)
+    warm_up(lambda x: cache.copy_(model(x)[0]), torch.zeros(1, 16))
+    assert (cache == 1).all()
 
 
 def test_an_error_in_the_step_leaves_nothing_either():

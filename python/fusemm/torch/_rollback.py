@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 _MOST_BYTES_COPIED = 1 << 30
+_UNASSIGNED = object()
 _CONTAINERS = (dict, list, set, deque)
 # Their objects, such as locks, loggers and compilers, are no part of a model.
 _MACHINERY = {*sys.stdlib_module_names, "torch", "fusemm", "tqdm"}
@@ -68,14 +69,14 @@ class _Memory:
 
 class _Snapshot:
     def __init__(self, function: object, arguments: tuple[object, ...]) -> None:
-        self._state: list[_Place] = []  # In objects and arguments.
+        self._state: list[_Place] = []  # In objects and arguments, and wherever a tensor is kept.
         self._variables: list[_Place] = []  # The functions' own. They count only beside a change of state.
         self._classes: list[tuple[object, type]] = []
         self._by_storage: dict[int, list[Tensor]] = {}
         self._walk(function, arguments)
         self.memories: list[_Memory] = []
         room = _MOST_BYTES_COPIED
-        for tensors in sorted(self._by_storage.values(), key=lambda tensors: tensors[0].untyped_storage().nbytes()):
+        for tensors in sorted(self._by_storage.values(), key=lambda tensors: _rank_for_copying(tensors[0])):
             self.memories.append(memory := _Memory(tensors, room))
             room -= 0 if memory.copy is None else len(memory.copy)
 
@@ -92,15 +93,21 @@ class _Snapshot:
                 self._add_tensor(value)
             elif isinstance(value, torch.Generator):
                 self._state.append(_generator_place(value))
+            elif _is_array(value):
+                self._state.append(_array_place(value))
             elif isinstance(value, (*_CONTAINERS, tuple)):
-                (state if is_state else variables).extend(value.values() if isinstance(value, dict) else value)
+                elements = list(value.values() if isinstance(value, dict) else value)
+                is_state = is_state or any(isinstance(element, Tensor) for element in elements)
+                (state if is_state else variables).extend(elements)
                 # A function's own list is likely its log.
                 if isinstance(value, _CONTAINERS) and (is_state or not isinstance(value, list)):
                     (self._state if is_state else self._variables).append(_container_place(value))
             elif _is_users_object(value):
                 self._classes.append((value, type(value)))
-                state.append(vars(value))
-                variables += [member for kind in type(value).__mro__ for member in _methods_of(kind, seen)]
+                state += [getattr(value, "__dict__", None), *self._watch(value, _slots_of(type(value)), is_state=True)]
+                variables += type(value).__mro__
+            elif isinstance(value, type):
+                variables += self._enter_class(value)
             else:
                 variables += self._enter_function(value)
 
@@ -109,6 +116,24 @@ class _Snapshot:
             self._by_storage.setdefault(tensor.untyped_storage()._cdata, []).append(tensor)
             data = tensor.detach()
             self._state.append(_Place(lambda: not tensor.is_set_to(data), lambda: setattr(tensor, "data", data)))
+
+    def _watch(self, owner: object, names: Iterable[str], *, is_state: bool = False) -> list[object]:
+        """Notes these attributes, or entries of a dict, and returns their values."""
+        values = []
+        for name in names:
+            values.append(value := _read(owner, name))
+            places = self._state if is_state or isinstance(value, Tensor) else self._variables
+            places.append(_named_place(owner, name))
+        return values
+
+    def _enter_class(self, kind: type) -> list[object]:
+        if _is_machinery(kind.__module__):
+            return []
+        methods = [member for member in vars(kind).values() if callable(member)]
+        if not _is_users_file(getattr(sys.modules.get(kind.__module__), "__file__", None) or ""):
+            return methods
+        data = [name for name, member in vars(kind).items() if not hasattr(member, "__get__") and name[:2] != "__"]
+        return methods + self._watch(kind, data)
 
     def _enter_function(self, value: Any) -> list[object]:
         """What a callable refers to."""
@@ -124,11 +149,10 @@ class _Snapshot:
             return []
         if not _is_users_code(value):
             return [getattr(value, "__wrapped__", None)]
-        names = [name for name in _names_in(value.__code__) if name in value.__globals__]
-        variables: list[tuple[Any, Any]] = [(value.__globals__, name) for name in names]
-        variables += [(_Cell(cell), None) for cell in value.__closure__ or ()]
-        self._variables += [_variable_place(scope, name) for scope, name in variables]
-        return [*(scope[name] for scope, name in variables), value.__defaults__, value.__kwdefaults__]
+        found = self._watch(value.__globals__, _names_in(value.__code__) & value.__globals__.keys())
+        for cell in value.__closure__ or ():
+            found += self._watch(cell, ["cell_contents"])
+        return [*found, value.__defaults__, value.__kwdefaults__]
 
     def restore(self) -> None:
         written = [memory for memory in self.memories if memory.has_changed()]
@@ -146,25 +170,41 @@ class _Snapshot:
                     place.restore()
 
 
-class _Cell:
-    """A closure's variable, as a scope of one."""
-
-    def __init__(self, cell: types.CellType) -> None:
-        self._cell = cell
-
-    def __getitem__(self, name: None) -> object:
-        try:
-            return self._cell.cell_contents
-        except ValueError:  # It is not yet assigned.
-            return None
-
-    def __setitem__(self, name: None, value: object) -> None:
-        self._cell.cell_contents = value
+def _rank_for_copying(tensor: Tensor) -> tuple[bool, int]:
+    """Weights, packed or not, are seldom written, and would leave no room for a large model's state."""
+    return isinstance(tensor, nn.Parameter) or tensor.dtype == torch.uint8, tensor.untyped_storage().nbytes()
 
 
-def _variable_place(scope: Any, name: str | None) -> _Place:
-    old = scope[name]
-    return _Place(lambda: scope[name] is not old, lambda: scope.__setitem__(name, old))
+def _read(owner: Any, name: str) -> object:
+    try:
+        return owner[name] if type(owner) is dict else getattr(owner, name)
+    except (AttributeError, KeyError, ValueError):  # The last is from a closure's variable.
+        return _UNASSIGNED
+
+
+def _named_place(owner: Any, name: str) -> _Place:
+    old = _read(owner, name)
+
+    def restore() -> None:
+        if type(owner) is dict:
+            owner[name] = old
+        elif old is _UNASSIGNED:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, old)
+
+    return _Place(lambda: _read(owner, name) is not old, restore)
+
+
+def _is_array(value: Any) -> bool:
+    """One of NumPy, and small enough that nobody minds its copy."""
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and type(value) is numpy.ndarray and value.nbytes <= _MOST_BYTES_COPIED // 16
+
+
+def _array_place(array: Any) -> _Place:
+    old = array.copy()
+    return _Place(lambda: array.tobytes() != old.tobytes(), lambda: array.__setitem__(..., old))
 
 
 def _generator_place(generator: torch.Generator) -> _Place:
@@ -188,7 +228,7 @@ def _container_place(container: Any) -> _Place:
 def _is_users_object(value: object) -> bool:
     if isinstance(value, nn.Module | types.SimpleNamespace):
         return True
-    has_attributes = type(value).__dictoffset__ != 0
+    has_attributes = type(value).__dictoffset__ != 0 or hasattr(type(value), "__slots__")
     return (
         has_attributes and not isinstance(value, type | types.ModuleType) and not _is_machinery(type(value).__module__)
     )
@@ -198,17 +238,18 @@ def _is_machinery(module: str) -> bool:
     return module.partition(".")[0] in _MACHINERY
 
 
+def _is_users_file(file: str) -> bool:
+    """The globals and the classes of an installed library are its own affair."""
+    return "-packages" not in file
+
+
 def _is_users_code(function: types.FunctionType) -> bool:
-    """The globals of an installed library are its own affair."""
-    module = function.__globals__.get("__name__", "")
-    return not _is_machinery(module) and "-packages" not in function.__code__.co_filename
+    return not _is_machinery(function.__globals__.get("__name__", "")) and _is_users_file(function.__code__.co_filename)
 
 
-def _methods_of(kind: type, seen: dict[int, object]) -> Iterable[object]:
-    if id(kind) in seen or _is_machinery(kind.__module__):
-        return ()
-    seen[id(kind)] = kind
-    return [member for member in vars(kind).values() if callable(member)]
+def _slots_of(kind: type) -> list[str]:
+    members = [member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values()]
+    return [member.__name__ for member in members if isinstance(member, types.MemberDescriptorType)]
 
 
 def _names_in(code: types.CodeType) -> set[str]:
