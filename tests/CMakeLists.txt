@@ -41,6 +41,15 @@ foreach(folder IN LISTS other_nvrtcs)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT "FUSEMM_LIBRARY_PATH=${folder};FUSEMM_TEST_NVRTC=${folder}")
 endforeach()
 
+add_library(old_driver MODULE old_driver/driver.cpp)
+set_target_properties(old_driver PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY old_driver)
+if(with_cuda AND other_nvrtcs)
+  list(JOIN other_nvrtcs : newest_first)
+  add_test(NAME old_driver
+           COMMAND ${CMAKE_COMMAND} -DFUSEMM=$<TARGET_FILE:fusemm_cli> -DPROGRAM=${PROJECT_SOURCE_DIR}/examples/fp8_relu_amax.hlo
+                   -DLIBRARIES=$<TARGET_FILE_DIR:old_driver>:${newest_first} -P ${CMAKE_CURRENT_SOURCE_DIR}/old_driver/check.cmake)
+endif()
+
 foreach(example IN ITEMS fp8_mlp expert_layer int4_linear paged_attention)
   add_executable(${example} ${PROJECT_SOURCE_DIR}/examples/${example}.cpp)
   target_link_libraries(${example} PRIVATE fusemm)
