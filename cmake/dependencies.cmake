@@ -50,7 +50,7 @@ function(is_recent verdict folder)
 endfunction()
 foreach(header IN ITEMS cuda nvrtc cublasLt cudnn)
   string(TOUPPER FUSEMM_${header}_INCLUDE folder)
-  find_path(${folder} ${header}.h PATHS $ENV{CUDA_HOME}/include /usr/local/cuda/include ${wheel_includes}
+  find_path(${folder} ${header}.h HINTS $ENV{CUDA_HOME}/include PATHS /usr/local/cuda/include ${wheel_includes}
             VALIDATOR is_recent)
   if(with_cuda AND ${folder})
     list(APPEND dependency_includes ${${folder}})
