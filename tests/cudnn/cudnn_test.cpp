@@ -97,7 +97,6 @@ std::vector<Example> accepted() {
          const Value scaled = x * input(g, F32, {17, 1});
          return scaled + input(g, BF16, {35});
        }), "multiply add"},
-      {"requantize", graph_of(kFp8, requantize), "reduce"},
       {"fast FP8", graph_of({.a = E5M2, .b = E4M3, .precision = Precision::Fast}), "fast_matmul"},
       {"scaled int8", graph_of({.a = S8, .b = S8}, [](Graph& g, Value x) { return x * input(g, F32, {kM, 1}); }),
        "matmul convert multiply"},
@@ -110,9 +109,6 @@ std::vector<Example> accepted() {
        }), "select"},
       {"maximum of two", graph_of(kBf16, [](Graph& g, Value x) { return maximum(input(g, BF16, {kN}), x); }), "maximum"},
       {"clamped to FP8", graph_of(kFp8, [](Graph&, Value x) { return e4m3(relu(x)); }), "minimum"},
-      {"amax per row", graph_of(kBf16, [](Graph& g, Value x) { g.output(amax(x, {1})); return x; }), "reduce"},
-      {"amax per column", graph_of(kBf16, [](Graph& g, Value x) { g.output(amax(x, {0})); return convert(x, BF16); }),
-       "reduce"},
       {"column-major result", graph_of({.result_layout = {.strides = {1, kM}}},
                                        [](Graph& g, Value x) { return x + input(g, BF16, {kN}); }), "matmul add"},
       {"one token", graph_of({.m = 1}, [](Graph& g, Value x) { return relu(x + input(g, BF16, {kN})); }), "add maximum"},
@@ -178,7 +174,6 @@ TEST(Cudnn, RefusesWhatItWouldComputeDifferently) {
       {"no clamp", graph_of(kFp8, [](Graph&, Value x) { return convert(x, E4M3); }), "must clamp"},
       {"truncation", graph_of(kBf16, [](Graph&, Value x) { return convert(x, S8); }), "convert f32 to s8"},
       {"unknown operation", graph_of(kBf16, [](Graph&, Value x) { return cbrt(x); }), "'cbrt'"},
-      {"signed maximum", graph_of(kBf16, [](Graph&, Value x) { return reduce_max(x, {1}); }), "only reduction"},
       {"indices", graph_of(kBf16, [](Graph& g, Value x) { return x + g.iota(x.type(), 0); }), "indices"},
       {"two orders", graph_of(kBf16, [](Graph& g, Value x) { return x + transpose(input(g, F32, {kN, kM})); }), "order"},
   };
@@ -202,6 +197,13 @@ TEST(Cudnn, LeavesToAMapAFunctionWhoseResultIsF32) {
     return convert(gelu_tanh(x), F16);
   };
   EXPECT_THAT(offer_of("cudnn", graph_of(kBf16, narrow)), ::testing::StartsWith("cudnn_graph"));
+}
+
+TEST(Cudnn, LeavesReductionsToAMap) {
+  if (const auto reason = cuda::failure_of(cudnn::check_available)) GTEST_SKIP() << *reason;
+  expect_epilogue_left_to_a_map("cudnn", graph_of(kFp8, requantize), "keeps NaN");
+  expect_epilogue_left_to_a_map("cudnn", graph_of(kBf16, [](Graph&, const Value& x) { return amax(x, {1}); }),
+                                "keeps NaN");
 }
 
 #ifdef FUSEMM_HAS_CUDNN
@@ -237,6 +239,10 @@ std::string test_name(const ::testing::TestParamInfo<Example>& info) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, GpuCudnnExample, ::testing::ValuesIn(accepted()), test_name);
+
+TEST_F(GpuCudnn, AnAmaxKeepsNan) {
+  expect_all_match_oracle({with_nan(forced_case("cudnn", "requantize", graph_of(kFp8, requantize)))});
+}
 
 TEST_F(GpuCudnn, RunsInAGraphAndOnAnyThread) { expect_runs_anywhere("cudnn", graph_of(kFp8, requantize)); }
 

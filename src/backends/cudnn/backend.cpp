@@ -17,6 +17,12 @@ bool has_groups(const Graph& graph) {
   return std::ranges::count(graph.nodes, Node::Kind::Dequantize, &Node::kind) != 0;
 }
 
+bool reduces(const plan::Step& step) {
+  const auto* matmul = std::get_if<plan::Matmul>(&step.work);
+  return matmul != nullptr &&
+         std::ranges::count(matmul->epilogue.values, plan::Value::Kind::Reduce, &plan::Value::kind) != 0;
+}
+
 /// Whether a transcendental function reaches an f32 result with no rounding to a shorter float on the way.
 bool needs_exact_functions(const Graph& graph) {
   using enum ir::Op;
@@ -41,6 +47,7 @@ plan::Slowdown slowdown_of(const Graph& graph) {
 }  // namespace
 
 plan::Offer offer(const plan::Request& request) {
+  if (reduces(request.step)) return plan::Offer::refuse_epilogue("cuDNN does not promise that its maximum keeps NaN");
   Graph graph;
   if (auto reason = cuda::failure_of([&] { graph = make_graph(request); })) return plan::Offer::refuse(*reason);
   if (auto reason = cuda::failure_of(check_available)) return plan::Offer::refuse(*reason);

@@ -145,17 +145,6 @@ Descriptor describe_dequantize(const Graph& graph, const Node& node, const std::
       .finalize("describing the group scales");
 }
 
-Descriptor describe_maximum(const Node& node, const std::vector<Descriptor>& tensors) {
-  Descriptor settings(CUDNN_BACKEND_REDUCTION_DESCRIPTOR);
-  settings.set(CUDNN_ATTR_REDUCTION_OPERATOR, CUDNN_TYPE_REDUCTION_OPERATOR_TYPE, CUDNN_REDUCE_TENSOR_MAX)
-      .set(CUDNN_ATTR_REDUCTION_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, CUDNN_DATA_FLOAT)
-      .finalize("describing the maximum");
-  return connect(CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR, node, tensors, {CUDNN_ATTR_OPERATION_REDUCTION_XDESC},
-                 CUDNN_ATTR_OPERATION_REDUCTION_YDESC)
-      .refer(CUDNN_ATTR_OPERATION_REDUCTION_DESC, {settings})
-      .finalize("describing the maximum");
-}
-
 }  // namespace
 
 const Api& api() { return cuda::load_once<load_api>(); }
@@ -223,7 +212,6 @@ std::vector<Descriptor> describe_operations(const Graph& graph) {
       case Node::Kind::Matmul: operations.push_back(describe_matmul(graph, node, tensors)); break;
       case Node::Kind::Pointwise: operations.push_back(describe_pointwise(node, tensors)); break;
       case Node::Kind::Dequantize: operations.push_back(describe_dequantize(graph, node, tensors)); break;
-      case Node::Kind::Maximum: operations.push_back(describe_maximum(node, tensors)); break;
     }
   }
   return operations;

@@ -225,12 +225,7 @@ class Builder {
     return std::ranges::any_of(epilogue_.stores, is_column_major) ? Row : Column;
   }
 
-  /// The value that a store needs computed: what it writes, or what it takes the maximum of.
-  ValueId source_of(const plan::Store& store) const {
-    const std::optional<ValueId> maximum = plan::stored_maximum(epilogue_, store);
-    return maximum ? plan::without_widening(epilogue_, epilogue_.values[*maximum].operands[0])
-                   : plan::stored_value(epilogue_, store);
-  }
+  ValueId source_of(const plan::Store& store) const { return plan::stored_value(epilogue_, store); }
 
   void add_epilogue(TensorId sum) {
     std::vector<int> uses(epilogue_.values.size());
@@ -239,13 +234,7 @@ class Builder {
       for (const ValueId operand : epilogue_.values[id].operands) uses[operand] += static_cast<int>(uses[id] != 0);
     }
     for (ValueId id = 0; id < uses.size(); ++id) tensor_of_.push_back(uses[id] == 0 ? -1 : translate(id, sum));
-    for (const plan::Store& store : epilogue_.stores) {
-      if (plan::stored_maximum(epilogue_, store)) {
-        add_maximum(store);
-      } else {
-        add_store(store, uses[source_of(store)] == 1);
-      }
-    }
+    for (const plan::Store& store : epilogue_.stores) add_store(store, uses[source_of(store)] == 1);
   }
 
   TensorId translate(ValueId id, TensorId sum) {
@@ -257,7 +246,7 @@ class Builder {
         if (value.dtype == DType::Pred) fail("cuDNN has no constant predicates");
         return add_constant(ir::to_double(value.constant));
       case Value::Kind::Pointwise: return translate_pointwise(id);
-      case Value::Kind::Reduce: fail("cuDNN's only reduction is a last maximum of absolute values or of a ReLU");
+      case Value::Kind::Reduce: fail("cuDNN is given no reduction");
       case Value::Kind::Load:
         if (ir::is_int4(value.access.dtype)) fail("cuDNN reads 4-bit values only as operands");
         if (value.operands.empty())
@@ -313,14 +302,9 @@ class Builder {
       fail("cuDNN saturates an {} result, so the graph must clamp it to [-{}, {}]", name_of(to), limit, limit);
   }
 
-  TensorId full_source(const plan::Store& store) {
+  void add_store(const plan::Store& store, bool is_only_use) {
     const TensorId source = tensor_of_[source_of(store)];
     if (at(source).extent != matmul_.extent()) fail("a result does not have the shape of the product");
-    return source;
-  }
-
-  void add_store(const plan::Store& store, bool is_only_use) {
-    const TensorId source = full_source(store);
     check_conversion(source_of(store), store.access.dtype);
     const GraphTensor result = in_memory(store.access, matmul_.extent(), inner_, "a result");
     const bool rounds_alike = at(source).dtype == DType::F32 || at(source).dtype == result.dtype;
@@ -332,19 +316,6 @@ class Builder {
     } else {
       add_node({.op = Op::Convert, .inputs = {source}, .output = add(result)});
     }
-  }
-
-  void add_maximum(const plan::Store& store) {
-    if (std::ranges::count(graph_.nodes, Node::Kind::Maximum, &Node::kind) != 0)
-      fail("a cuDNN graph has one reduction at most");
-    if (inner_ != Column) fail("cuDNN reduces only beside row-major results");
-    const GraphTensor result = in_memory(store.access, matmul_.extent(), Column, "the maximum");
-    const plan::Axes kept = ~epilogue_.values[*plan::stored_maximum(epilogue_, store)].axes;
-    if (result.dtype != DType::F32 || result.extent != only(kept, matmul_.extent()) ||
-        result.strides != dense_strides(result.extent, Column)) {
-      fail("cuDNN writes a maximum only as dense f32");
-    }
-    add_node({.kind = Node::Kind::Maximum, .inputs = {full_source(store)}, .output = add(result)});
   }
 
   const plan::Request& request_;
@@ -379,7 +350,6 @@ std::string describe(const Graph& graph) {
       case Node::Kind::Matmul: words.emplace_back(graph.fast_accumulation ? "fast_matmul" : "matmul"); break;
       case Node::Kind::Pointwise: words.push_back(name_of(node.op)); break;
       case Node::Kind::Dequantize: words.emplace_back("dequantize"); break;
-      case Node::Kind::Maximum: words.emplace_back("reduce"); break;
     }
   }
   return join(words, " ");

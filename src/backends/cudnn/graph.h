@@ -30,7 +30,6 @@ struct Node {
     Matmul,      ///< [batch, m, k] times [batch, k, n].
     Pointwise,   ///< `op`, in f32 or on predicates. Select takes its condition last.
     Dequantize,  ///< Data times one scale for each `block`.
-    Maximum,     ///< Over the axes where the output's extent is 1. The output must start as zeros.
   };
 
   Kind kind = Kind::Pointwise;
@@ -50,7 +49,7 @@ struct Graph {
 /// Throws an Error that says what cuDNN cannot express, or would compute differently.
 Graph make_graph(const plan::Request& request);
 
-/// The nodes in order, such as "convert matmul add maximum".
+/// The nodes in order, such as "convert matmul add".
 std::string describe(const Graph& graph);
 
 }  // namespace fusemm::cudnn

@@ -115,7 +115,6 @@ class LoadedGraph {
   void launch(const plan::Bindings& bindings) const {
     const cuda::RelaxedCapture relaxed;  // The first call may finish loading the kernel.
     const Descriptor arguments = bind(bindings);
-    clear_maxima(bindings);
     const std::lock_guard lock(handle_.mutex);
     check(api().cudnnSetStream(handle_.handle, static_cast<cudaStream_t>(bindings.stream)), "taking the stream");
     check(api().cudnnBackendExecute(handle_.handle, plan_.get(), arguments.get()), "launching");
@@ -136,18 +135,6 @@ class LoadedGraph {
         .set_all(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, addresses)
         .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, bindings.scratch)
         .finalize("binding the buffers");
-  }
-
-  /// cuDNN's blocks combine their maxima in place, and it does not promise to clear the place first.
-  void clear_maxima(const plan::Bindings& bindings) const {
-    for (const Node& node : graph_.nodes) {
-      if (node.kind != Node::Kind::Maximum) continue;
-      const GraphTensor& maximum = graph_.tensors[node.output];
-      const auto [batch, rows, columns] = maximum.extent;
-      cuda::check(cuda::driver().cuMemsetD32Async(cuda::device_pointer(maximum.address->in(bindings)), 0,
-                                                  batch * rows * columns, static_cast<CUstream>(bindings.stream)),
-                  "clearing a maximum");
-    }
   }
 
   Handle& handle_ = cuda::per_context<Handles>().for_launches;
