@@ -347,7 +347,7 @@ TEST(GpuCublasLt, ItsReluPassesNanOnForFp8OfAnySize) {
   if (cuda::current_target().capability < 89) GTEST_SKIP() << "no FP8";
   const Epilogue wide = [](Graph&, const Value& x) { return bf16(relu(x)); };
   std::vector<Case> cases;
-  for (const auto& [m, k] : {std::pair{1, 16}, {8, 16384}, {300, 1008}, {5000, 128}}) {
+  for (const auto& [m, k] : {std::pair{1, 16}, {8, 16384}, {64, 4096}, {300, 1008}, {300, 32768}, {5000, 128}}) {
     for (const Precision precision : {Precision::Fast, Precision::Precise}) {
       const Product product{.a = E4M3, .b = E4M3, .m = m, .k = k, .precision = precision};
       for (const Epilogue& epilogue : {wide, Epilogue(requantize)})

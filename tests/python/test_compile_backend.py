@@ -161,9 +161,10 @@ def test_epilogues_mean_what_they_mean_in_pytorch():
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int32, torch.int64])
-def test_a_float_that_does_not_fit_its_integer_type_becomes_what_it_does_in_pytorch(dtype, device):
+@pytest.mark.parametrize("source", [torch.bfloat16, torch.float32, torch.float64])
+def test_a_float_that_does_not_fit_its_integer_type_becomes_what_it_does_in_pytorch(source, dtype, device):
     numbers = [5.5, -1.5, 128, 300, -200, 70000, 2**31, -3 * 2**30, 2**70, -(2**70), torch.inf, torch.nan]
-    x, w = torch.tensor(numbers, device=device)[:, None], torch.ones(1, 8, device=device)
+    x, w = torch.tensor(numbers, dtype=source, device=device)[:, None], torch.ones(1, 8, dtype=source, device=device)
     assert torch.equal(compiled(lambda: (x @ w).to(dtype), strict=True)(), (x @ w).to(dtype))
 
 

@@ -126,8 +126,9 @@ Owned<cublasLtMatmulPreference_t> make_preference(const Call& call, int64_t scra
   };
   const auto alignment = [](const plan::Matrix& matrix) { return static_cast<std::uint32_t>(matrix.alignment()); };
   prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, scratch_bytes);
-  // The other schemes add a split sum's parts in the result's type, or in place.
-  prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+  // The other schemes add a split sum's parts in the result's type, or in place. This one's amax drops NaN.
+  prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+         call.amax ? CUBLASLT_REDUCTION_SCHEME_NONE : CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(call.a));
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(call.b));
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(call.c.value_or(call.d)));

@@ -51,11 +51,15 @@ class Site:
     def _truncated(self, x: Value, dtype: str) -> Value:
         """PyTorch reaches 8 bits by way of a long integer, and so wraps around where fusemm's conversion saturates."""
         long = "s64" if dtype in ("u8", "s64") else "s32"
-        if self.device.type != "cpu" or _CPU_SATURATES:
-            return _core.convert(x, long)
         least = torch.iinfo(TORCH_DTYPES[long]).min
-        fits = _core.unary("abs", x if x.dtype == "f64" else self.cast(x, "f32")) < -float(least)
-        return _core.select(fits, _core.convert(x, long), self.cast(least, long))
+        wide = x if x.dtype == "f64" else self.cast(x, "f32")
+        if self.device.type == "cpu" and not _CPU_SATURATES:
+            converts = _core.unary("abs", wide) < -float(least)
+        elif self.device.type != "cpu" and (long == "s64" or x.dtype == "f64"):
+            converts = wide >= float(least)  # From or to 64 bits, PTX's cvt turns NaN into the least integer.
+        else:
+            return _core.convert(x, long)
+        return _core.select(converts, _core.convert(x, long), self.cast(least, long))
 
 
 # What an overflow gives differs between versions of PyTorch.
