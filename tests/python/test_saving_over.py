@@ -1,15 +1,18 @@
 """Saving into a folder that holds a model gives the new one whole, or leaves the old one."""
 
+import errno
 import itertools
 import os
 import resource
+import shutil
+import tempfile
 from pathlib import Path
 
 import checkpoint_writers as writers
 import pytest
 import torch
 from fusemm.torch import from_pretrained, quantize
-from tiny_models import tiny_model, tokens
+from tiny_models import tiny_model, tokens, transformers
 
 NEW_FILES = {"config.json", "generation_config.json", "model.safetensors"}
 
@@ -33,6 +36,16 @@ def model():
     return quantize(tiny_model(dtype=torch.bfloat16, seed=1), "int4")
 
 
+@pytest.fixture(params=["all links", "no link", "no symlink"])
+def has_links(request, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EOPNOTSUPP, "not on this file system")
+
+    if request.param != "all links":
+        monkeypatch.setattr(os, request.param.removeprefix("no "), refuse)
+    return request.param == "all links"
+
+
 def save_to_a_full_disk(model, folder, room):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
@@ -52,7 +65,7 @@ def test_a_full_disk_changes_nothing(room, model, folder):
 
 
 @pytest.mark.parametrize("is_moved", [False, True])
-def test_an_interrupt_at_any_move_changes_nothing(is_moved, model, folder, monkeypatch):
+def test_an_interrupt_at_any_move_changes_nothing(is_moved, model, folder, has_links, monkeypatch):
     before, move = contents(folder), Path.replace
 
     def interrupted(source, target):
@@ -73,20 +86,89 @@ def test_an_interrupt_at_any_move_changes_nothing(is_moved, model, folder, monke
     assert step >= 2 * len(NEW_FILES)
 
 
-def test_no_mixture_of_old_and_new_files_ever_has_a_config(model, folder, monkeypatch):
-    """This is what a killed process leaves."""
-    has_config, move = [], Path.replace
+def killed_saves(model, folder, monkeypatch, **options):
+    """Saves, and gives copies beside the folder, as a kill would leave it after each rename and each removal."""
+    copies = []
 
-    def watched(source, target):
-        move(source, target)
-        has_config.append((folder / "config.json").exists())
+    def watched(call):
+        def change(*args, **keywords):
+            call(*args, **keywords)
+            copies.append(Path(tempfile.mkdtemp(dir=folder.parent)))
+            shutil.copytree(folder, copies[-1], symlinks=True, dirs_exist_ok=True)
 
-    monkeypatch.setattr(Path, "replace", watched)
-    model.save_pretrained(folder)
-    assert has_config.index(True) == len(has_config) - 1
+        return change
+
+    with monkeypatch.context() as patch:
+        for name in "replace", "unlink":
+            patch.setattr(Path, name, watched(getattr(Path, name)))
+        model.save_pretrained(folder, **options)
+    return copies
 
 
-def test_old_files_that_cannot_be_put_back_are_kept(model, folder, monkeypatch):
+def visible(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
+
+
+def logits(folder):
+    return from_pretrained(folder, device="cpu", progress=False)(tokens()).logits
+
+
+@pytest.mark.parametrize("size", ["1GB", "30KB"])
+def test_a_killed_save_leaves_the_old_model_or_the_new(size, model, folder, has_links, monkeypatch):
+    old, old_logits, new_logits = visible(folder), logits(folder), model(tokens()).logits
+    is_new = []
+    for left in killed_saves(model, folder, monkeypatch, max_shard_size=size):
+        if has_links or (left / "config.json").exists():
+            assert visible(left) in (old, visible(folder))
+        is_new.append(visible(left) != old)
+        assert torch.equal(logits(left), new_logits if is_new[-1] else old_logits)
+    assert is_new == sorted(is_new) and is_new[-1] and sum(is_new) >= len(NEW_FILES)
+
+
+def test_transformers_and_the_next_save_take_what_a_killed_save_left(model, folder, monkeypatch):
+    pytest.importorskip("compressed_tensors")
+
+    def theirs(place):
+        return transformers.AutoModelForCausalLM.from_pretrained(place)(tokens()).logits
+
+    old = theirs(folder)
+    copies = killed_saves(model, folder, monkeypatch)
+    new = theirs(folder)
+    for left in copies[1::2]:
+        assert torch.equal(theirs(left), new if visible(left) == visible(folder) else old)
+        model.save_pretrained(left)
+        assert contents(left) == contents(folder)
+
+
+def test_a_save_over_relative_links_can_be_killed_or_fail(model, folder, monkeypatch, tmp_path_factory):
+    """As in the hub's cache."""
+    links = tmp_path_factory.mktemp("links")
+    texts = {file.name: os.path.relpath(file, links) for file in folder.iterdir()}
+    for name, text in texts.items():
+        (links / name).symlink_to(text)
+
+    def fail_after_the_switch(descriptor):
+        if visible(links) != visible(folder) and not (links / "config.json").is_symlink():
+            raise OSError("the disk is full")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="the disk is full"):
+        patch.setattr(os, "fsync", fail_after_the_switch)
+        model.save_pretrained(links)
+    assert {link.name: os.readlink(link) for link in links.iterdir()} == texts
+
+    for left in killed_saves(model, links, monkeypatch):
+        assert visible(left) in (visible(folder), visible(links))
+
+
+def test_a_killed_save_leaves_a_checkpoint_whose_file_has_another_name(model, tmp_path, monkeypatch):
+    writers.write(tiny_model(), writers.gptq(), tmp_path)
+    (tmp_path / "model.safetensors").rename(tmp_path / "gptq_model-4bit-32g.safetensors")
+    either = logits(tmp_path), model(tokens()).logits
+    for left in killed_saves(model, tmp_path, monkeypatch):
+        assert any(map(logits(left).equal, either))
+
+
+def test_old_files_that_cannot_be_put_back_are_kept(model, folder, has_links, monkeypatch):
     before, move = contents(folder), Path.replace
 
     def only_out(source, target):

@@ -13,6 +13,7 @@ import safetensors
 import torch
 from torch import Tensor
 
+from .staging import readable
 from .tensors import aligned, powers_of_two
 
 _INDEX = "model.safetensors.index.json"
@@ -97,6 +98,7 @@ class Checkpoint:
         self.name, self.folder = os.fspath(name), Path(name).expanduser()
         if not self.folder.is_dir():
             self.folder = _download(self.name, revision)
+        self.folder = readable(self.folder, "config.json")
         self.config = Section.of_file(self.folder / "config.json")
         if (self.folder / "adapter_config.json").exists() and (adapter := self.folder / _ADAPTER).exists():
             raise ValueError(f"{adapter} holds an adapter, which fusemm does not apply. Merge it, or move it away")
@@ -157,8 +159,8 @@ class Checkpoint:
 
     def _open_unlisted(self) -> None:
         single = self.folder / _SINGLE
-        # macOS puts a hidden "._" file beside each that it copies.
-        files = [single] if single.exists() else sorted(self.folder.glob("[!.]*.safetensors"))
+        # macOS puts a hidden "._" file beside each that it copies, and a killed save may leave links to nothing.
+        files = [single] if single.exists() else sorted(filter(Path.exists, self.folder.glob("[!.]*.safetensors")))
         if not files:
             raise FileNotFoundError(f"{single} is missing. fusemm reads only safetensors, never pickles such as *.bin")
         self._listing = files[0] if len(files) == 1 else self.folder
