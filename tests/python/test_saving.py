@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 from fusemm.torch import from_pretrained, parallelize, quantize
-from tiny_models import tiny_model, tokens, transformers
+from tiny_models import error, tiny_model, tokens, transformers
 from torch import nn
 
 SIZES = {
@@ -31,6 +31,12 @@ CLASSES = {
     "LlavaForConditionalGeneration": ("llava", {"text_config": TEXT, "vision_config": VISION}),
     "MllamaForCausalLM": ("mllama", {"text_config": TEXT | {"cross_attention_layers": []}}),
     "Emu3ForCausalLM": ("emu3", {"text_config": TEXT}),
+}
+LOW_RANKS = {"q_lora_rank": 32, "o_lora_rank": 16, "o_groups": 2, "index_n_heads": 2, "index_head_dim": 16}
+FEW_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+WITH_FLOAT32_PARTS = {
+    "xlnet": {"vocab_size": 96, "d_model": 64, "n_layer": 1, "n_head": 4, "d_inner": 128},
+    "deepseek_v4": TEXT | LOW_RANKS | FEW_EXPERTS | {"head_dim": 32, "num_key_value_heads": 1},
 }
 
 pytestmark = pytest.mark.filterwarnings("ignore:Only fusemm will load")
@@ -69,6 +75,36 @@ def test_a_model_comes_back_as_its_own_class(name, tmp_path):
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings))
     model = getattr(transformers, name)(config.text_config if name.endswith("ForCausalLM") else config)
     assert_comes_back(quantize(model, "int4"), tmp_path)
+
+
+def with_float32_parts(architecture):
+    config = transformers.AutoConfig.for_model(architecture, **WITH_FLOAT32_PARTS[architecture])
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+@pytest.mark.filterwarnings("ignore:DeepseekV4Experts stays unquantized")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("architecture", WITH_FLOAT32_PARTS)
+def test_a_class_that_makes_float32_tensors_comes_back_in_16_bits(architecture, dtype, tmp_path):
+    assert_comes_back(quantize(with_float32_parts(architecture).to(dtype), "int4"), tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:DeepseekV4Experts stays unquantized")
+@pytest.mark.parametrize("architecture", WITH_FLOAT32_PARTS)
+def test_such_a_class_runs_in_another_type_than_it_was_saved_in(architecture, tmp_path):
+    model = quantize(with_float32_parts(architecture), "int4")
+    model.save_pretrained(tmp_path / "float32")
+    loaded = from_pretrained(tmp_path / "float32", device="cpu")
+    assert loaded.dtype == torch.bfloat16 and error(outputs(loaded), outputs(model)) < 0.02
+    assert all(tensor.dtype == torch.float32 for key, tensor in loaded.named_parameters() if key.endswith("sinks"))
+    assert_comes_back(loaded, tmp_path / "bfloat16")
+
+
+@pytest.mark.parametrize("inner", [128, 131], ids=["compressed-tensors", "only fusemm"])
+def test_a_tensor_that_the_user_kept_in_float32_is_not_rounded(inner, tmp_path):
+    model = quantize(tiny_model("olmo2", torch.bfloat16, intermediate_size=inner), "int4")
+    model.model.norm.float().weight.uniform_()
+    assert_comes_back(model, tmp_path)
 
 
 @pytest.mark.parametrize(

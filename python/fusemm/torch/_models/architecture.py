@@ -15,6 +15,8 @@ from . import recognize
 from .files import Section
 
 _TOWER_CONFIG = re.compile("vision|visual|image|video|audio|speech|vq")
+_WIDENING = ("DeepseekV4RMSNorm",)
+"""With the float32 weight that their model asks for, they give float32 to layers that cannot take it."""
 
 
 def _model_class(name: str) -> Any:
@@ -31,6 +33,14 @@ def _parse(settings: Section, named: Any) -> Any:
         return factory.from_pretrained(folder, trust_remote_code=False)
 
 
+def _in_type(model: Any, dtype: torch.dtype) -> Any:
+    """XLNet makes parameters in float32 whatever it is asked for, and then takes that for the type of activations."""
+    if model.dtype != dtype:
+        for parameter in filter(torch.is_floating_point, model.parameters()):
+            parameter.data = parameter.data.to(dtype)
+    return model
+
+
 def _build(settings: Section, dtype: torch.dtype | None) -> Any:
     name = str(next(iter(settings.get("architectures", list, [])), ""))
     config = _parse(settings, _model_class(name))
@@ -44,10 +54,10 @@ def _build(settings: Section, dtype: torch.dtype | None) -> Any:
     for kind in filter(None, map(_model_class, (name, relative))):
         for part in config, config.get_text_config():
             if kind.config_class is type(part):
-                return kind._from_config(part, dtype=dtype)
+                return _in_type(kind._from_config(part, dtype=dtype), dtype)
     has_tower = any(key in settings for key in _tower_configs(config))
     factory: Any = transformers.AutoModelForMultimodalLM if has_tower else transformers.AutoModelForCausalLM
-    return factory.from_config(config, dtype=dtype, trust_remote_code=False)
+    return _in_type(factory.from_config(config, dtype=dtype, trust_remote_code=False), dtype)
 
 
 def skeleton(settings: Section, dtype: torch.dtype | None) -> Any:
@@ -65,6 +75,18 @@ def skeleton(settings: Section, dtype: torch.dtype | None) -> Any:
     except Exception as error:  # Bad values surface as whatever they break in a model's constructor.
         cause = " ".join(str(error).split("\nModel type should be")[0].split())
         raise ValueError(f"{settings.file} gives no model in transformers: {cause}") from error
+
+
+def float32_keys(model: Any) -> set[str]:
+    """Of the tensors that the class wants more exact than its activations."""
+    parts = [*(model._keep_in_fp32_modules_strict or ())]
+    parts += model._keep_in_fp32_modules or () if model.dtype == torch.float16 else ()
+    return {
+        key
+        for key in model.state_dict(keep_vars=True)
+        if any(part in key for part in parts)
+        and type(model.get_submodule(key.rpartition(".")[0])).__name__ not in _WIDENING
+    }
 
 
 def _tower_configs(config: Any) -> list[str]:

@@ -14,6 +14,8 @@ _SMALLEST_GROUP = 16
 """With smaller groups the scales would outweigh the codes."""
 _ROUNDED_IN = "fusemm_group_size"
 """In `observer_kwargs`, which no reader acts on: the size of the groups before they were cut to divide K."""
+_OURS = "fusemm_keeps_dtypes"
+"""There too, the format's only place for a writer's own keys: each tensor has the type it ran in."""
 
 
 class Inexpressible(Exception):
@@ -69,8 +71,7 @@ class Scheme:
             weights |= {"strategy": "block", "block_structure": [height, group]}
         elif group:
             weights |= {"strategy": "group", "group_size": group}
-        if group != self.width:
-            weights["observer_kwargs"] = {_ROUNDED_IN: self.width}
+        weights["observer_kwargs"] = {_OURS: True} | ({_ROUNDED_IN: self.width} if group != self.width else {})
         return {"format": self.format, "weights": weights, "input_activations": self._inputs()}
 
     def _inputs(self) -> dict[str, Any] | None:
@@ -133,18 +134,25 @@ def _repeats(values: Tensor, count: int, dim: int) -> bool:
     return torch.equal(values, values.index_select(dim, firsts))
 
 
-def _rounded_in(group: Section, key: str) -> int:
+def _remark(group: Section, key: str, name: str, default: Any) -> Any:
     if key not in group or "observer_kwargs" not in group.section(key):
-        return 0
-    size: int = group.section(key).section("observer_kwargs").get(_ROUNDED_IN, int, 0)
-    return size
+        return default
+    return group.section(key).section("observer_kwargs").get(name, type(default), default)
+
+
+def is_saved_by_us(config: Section) -> bool:
+    if "config_groups" not in config:
+        return False
+    groups = config.section("config_groups")
+    return any(_remark(groups.section(name), "weights", _OURS, False) for name in groups.values)
 
 
 def rejoin_groups(weights: Weights, group: Section) -> Weights:
     """Gives a layer that was read by this entry of `config_groups` the groups that it had before it was saved."""
-    if weights.input_block == 0 and (input_block := _rounded_in(group, "input_activations")) > weights.columns:
+    input_block = _remark(group, "input_activations", _ROUNDED_IN, 0)
+    if weights.input_block == 0 and input_block > weights.columns:
         weights = replace(weights, input_block=input_block)
-    (height, part), width = weights.block, _rounded_in(group, "weights")
+    (height, part), width = weights.block, _remark(group, "weights", _ROUNDED_IN, 0)
     if not 0 < part < width or width % part:
         return weights
     count = width // part

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
-from . import architecture, known, leftovers, parallel, recognize, saved
+from . import architecture, compressed, known, leftovers, parallel, recognize, saved
 from .convert import Source, convert
 from .files import Checkpoint, Section
 from .formats import CompressedTensors, Fp8, Reader, Saved, reader_for
@@ -170,11 +170,14 @@ def _initial_value(model: Any, module: nn.Module, name: str) -> torch.Tensor:
     return value
 
 
-def _load_unquantized(model: Any, checkpoint: Checkpoint, stored_keys: dict[str, str], device: torch.device) -> None:
-    """Fills in all that `convert` left. Each tensor changes its type on the host, to spare the device's memory."""
+def _load_unquantized(
+    model: Any, checkpoint: Checkpoint, stored_keys: dict[str, str], exact: set[str] | None, device: torch.device
+) -> None:
+    """Fills in all that `convert` left. Each tensor changes its type on the host, to spare the device's memory.
+
+    Those in `exact` become float32. With None, all keep their stored type.
+    """
     tensors = LayerTensors(checkpoint, "", torch.device("cpu"))
-    exact = [*(model._keep_in_fp32_modules_strict or ())]
-    exact += model._keep_in_fp32_modules or () if model.dtype == torch.float16 else ()
     computed = [*model._keys_to_ignore_on_load_missing, *model._keys_to_ignore_on_save]
     places: dict[torch.Tensor, list[tuple[nn.Module, str, str]]] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
@@ -183,8 +186,10 @@ def _load_unquantized(model: Any, checkpoint: Checkpoint, stored_keys: dict[str,
                 places.setdefault(tensor, []).append((module, name, f"{prefix}.{name}".lstrip(".")))
 
     def read(key: str, like: torch.Tensor) -> torch.Tensor:
-        dtype = torch.float32 if like.is_floating_point() and any(part in key for part in exact) else like.dtype
-        value = _read_unquantized(tensors, key, like).to(dtype).to(device, copy=True)
+        value = _read_unquantized(tensors, key, like)
+        if exact is not None:
+            value = value.to(torch.float32 if like.is_floating_point() and key in exact else like.dtype)
+        value = value.to(device, copy=True)
         return nn.Parameter(value, requires_grad=False) if isinstance(like, nn.Parameter) else value
 
     for like, tied in places.items():
@@ -229,6 +234,9 @@ def load(
     leftovers.check_depth(model, checkpoint)
     leftovers.scale_activations(model, checkpoint)
     stored_keys = _stored_keys(model, checkpoint)
+    is_ours = quantization is not None and (isinstance(reader, Saved) or compressed.is_saved_by_us(quantization))
+    is_as_saved = is_ours and checkpoint.config.says("dtype", str(model.dtype).removeprefix("torch."))
+    exact = None if is_as_saved else architecture.float32_keys(model)
     after = None if mesh is None else parallel.Splitter(model, mesh).split
 
     source: Source
@@ -242,7 +250,7 @@ def load(
         if not any(isinstance(module, Part) for module in model.modules()):
             raise quantization.error("quant_method", "no layer's tensors are in that format")
         _check_none_is_quantized(model, checkpoint)
-    _load_unquantized(model, checkpoint, stored_keys, target)
+    _load_unquantized(model, checkpoint, stored_keys, exact, target)
     rounds_activations = isinstance(reader, Fp8 | CompressedTensors)
     leftovers.check_unread(model, checkpoint, [known.ROUNDING_SCALES] if rounds_activations else [])
     return model.to(target)
