@@ -29,7 +29,7 @@ class Keys:
             if value in (None, {}, []) or key in self.followed or key in self.harmless:
                 continue
             if key in self.coarser:
-                if value:
+                if value and not (key == "act_bits" and value in (16, 32)):  # AutoRound's words for no rounding.
                     say_coarser(config.describe(key), self.coarser[key])
             elif key not in self.refused:
                 raise config.error(key, "fusemm does not know this setting, which may change what the weights mean")
