@@ -72,6 +72,7 @@ READABLE = {
     "int4": (rounded("llama", "int4", **WHOLE_GROUPS), EXACT),
     "int4 in groups that do not divide K": (rounded("qwen2", "int4"), EXACT),
     "fp8": (rounded("llama", "fp8"), TIES),
+    "fp8 in a subclass of nn.Linear": (rounded("falcon", "fp8"), TIES),
     "fp8-block": (rounded("llama", "fp8-block", **WHOLE_GROUPS), TIES),
     "fp8-block with less than a block": (rounded("llama", "fp8-block", intermediate_size=96), TIES),
     "gptq": (partial(loaded, "llama", writers.gptq()), EXACT),
