@@ -125,10 +125,11 @@ Owned<cublasLtMatmulPreference_t> make_preference(const Call& call, int64_t scra
     set(api().cublasLtMatmulPreferenceSetAttribute, preference, attribute, value);
   };
   const auto alignment = [](const plan::Matrix& matrix) { return static_cast<std::uint32_t>(matrix.alignment()); };
-  prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, scratch_bytes);
-  // The other schemes add a split sum's parts in the result's type, or in place. This one's amax drops NaN.
-  prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-         call.amax ? CUBLASLT_REDUCTION_SCHEME_NONE : CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+  // The kernel that adds a split sum's parts drops NaN from the amax. Only the lack of a workspace makes the heuristics
+  // look for an unsplit kernel: with the mask alone, a long sum may get no algorithm at all.
+  prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, call.amax ? int64_t{0} : scratch_bytes);
+  // The other schemes add a split sum's parts in the result's type, or in place.
+  prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(call.a));
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(call.b));
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(call.c.value_or(call.d)));
