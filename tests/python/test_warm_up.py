@@ -3,6 +3,9 @@
 import copy
 import dataclasses
 import functools
+import os
+import shutil
+import tempfile
 import types
 
 import fusemm
@@ -11,10 +14,11 @@ import numpy as np
 import pytest
 import torch
 from fusemm import _core, _warm_up
-from fusemm.torch import _rollback, _runtime
+from fusemm.torch import _backup, _runtime
 from fusemm.torch import _warm_up as torch_warm_up
 from layers import BLOCKS, assert_same_bits, randn
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 
 
 @pytest.fixture(autouse=True)
@@ -144,8 +148,15 @@ def test_state_goes_back_wherever_it_is_kept(place):
     assert not hasattr(slots, "peak")
 
 
+def limit(monkeypatch, memory, disk=None):
+    monkeypatch.setattr(_backup, "_MOST_BYTES_IN_MEMORY", memory)
+    monkeypatch.setattr(_backup, "_PIECE_BYTES", 96)
+    if disk is not None:
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=disk))
+
+
 def test_a_large_models_weights_leave_room_for_its_state(monkeypatch):
-    monkeypatch.setattr(_rollback, "_MOST_BYTES_COPIED", 4096)
+    limit(monkeypatch, memory=4096, disk=0)
     model = ft.quantize(nn.Sequential(*(nn.Linear(16, 16) for _ in range(32))), "int4", skip=["0", "1", "2", "3"])
     cache = torch.ones(32, 16)
     warm_up(lambda x: cache.copy_(model(x)[0]), torch.zeros(1, 16))
@@ -159,18 +170,95 @@ def test_an_error_in_the_step_leaves_nothing_either():
     assert model.cache.length == 0 and not model.cache.keys.any()
 
 
-def test_where_a_tensor_is_too_large_to_put_back_everything_stays(monkeypatch):
-    monkeypatch.setattr(_rollback, "_MOST_BYTES_COPIED", 256)
-    model, x = Stateful(), torch.randn(2, 16)
-    with pytest.warns(RuntimeWarning, match="too large to put back"):
-        warm_up(model, x)
-    assert model.first_peak is not None
+@pytest.mark.parametrize("trial", TRIALS)
+def test_state_goes_back_that_is_too_large_to_copy_in_memory(trial, monkeypatch, tmp_path):
+    limit(monkeypatch, memory=16)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    model, x = Stateful(), torch.randn(3, 16)
+    model.cache.keys.normal_()
+    untouched = copy.deepcopy(model)
+    trial(model, x)
+    torch.testing.assert_close(model.state_dict(), untouched.state_dict(), rtol=0, atol=0)
+    assert torch.equal(model.cache.keys, untouched.cache.keys) and (model.cache.length, model.first_peak) == (0, None)
+    assert not any(path.is_file() for path in tmp_path.iterdir())
 
 
-def test_a_lazy_module_stays_whole():
-    model, x = nn.LazyLinear(4), torch.randn(2, 8)
-    warm_up(model, x)
-    torch.testing.assert_close(model(x), x @ model.weight.T + model.bias)
+def test_the_file_of_copies_is_closed_and_holds_any_size(monkeypatch, device):
+    limit(monkeypatch, memory=0)
+    caches = [torch.arange(1, size + 1, device=device).to(torch.int8) for size in (0, 1, 7, 96, 97, 1000)]
+    expected, files = copy.deepcopy(caches), len(os.listdir("/proc/self/fd"))
+    ft.warm_up(lambda m: [cache[-1:].add_(m) for cache in caches], 1, progress=False)
+    assert all(map(torch.equal, caches, expected))
+    assert device != "cpu" or len(os.listdir("/proc/self/fd")) == files
+
+
+@pytest.mark.parametrize("write", [lambda c: c[-1:].neg_(), lambda c: c.copy_(c.roll(2))], ids=["last", "order"])
+@pytest.mark.parametrize("size", [24, 25])
+def test_with_no_room_for_a_copy_a_write_is_an_error_and_a_read_is_none(write, size, monkeypatch):
+    limit(monkeypatch, memory=0, disk=0)
+    with torch.inference_mode():
+        cache = torch.arange(float(size))
+        ft.warm_up(lambda m: cache.sum(), 1, progress=False)
+        with pytest.raises(fusemm.Error, match=f"cannot be put back.* {4 * size} bytes.*TMPDIR"):
+            ft.warm_up(lambda m: write(cache), 1, progress=False)
+
+
+def test_packed_weights_are_copied_only_when_they_are_loaded_over(monkeypatch, device):
+    limit(monkeypatch, memory=0)
+    model, other = (ft.quantize(nn.Linear(32, 16, bias=False, device=device), "int4") for _ in range(2))
+    x, files, open_file = torch.randn(2, 32, device=device), [], tempfile.TemporaryFile
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **options: files.append(1) or open_file(**options))
+    expected = model(x)
+    ft.warm_up(lambda m: model(torch.ones(m, 32, device=device)), 2, progress=False)
+    assert not files
+    ft.warm_up(lambda m: model.load_state_dict(other.state_dict()), 2, progress=False)
+    assert files and torch.equal(model(x), expected)
+
+
+class OwnParameter(nn.Parameter):
+    pass
+
+
+HOLDERS = {
+    "quantized": (lambda: ft.quantize_tensor(torch.ones(4, 4)), lambda held: held.scale),
+    "subclass": (lambda: OwnParameter(torch.ones(4)), lambda held: held),
+    "wrapper": (lambda: TwoTensor(torch.ones(4), torch.ones(4)), lambda held: held.b),
+    "sparse": (lambda: torch.eye(4).to_sparse(), lambda held: held),
+    "compressed": (lambda: torch.eye(4).to_sparse_csr(), lambda held: held),
+    "reversed array": (lambda: np.arange(24.0).reshape(4, 6)[::-1, ::2], lambda held: held),
+    "array of arrays": (lambda: np.array([np.ones(2), None], dtype=object), lambda held: held[0]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("kind", HOLDERS)
+def test_state_goes_back_whatever_holds_it(kind, monkeypatch):
+    limit(monkeypatch, memory=0)
+    make, part = HOLDERS[kind]
+    held = make()
+    ft.warm_up(lambda m: part(held).__imul__(3), 1, progress=False)
+    got, expected = (each.to_dense() if torch.is_tensor(each) else each for each in (part(held), part(make())))
+    assert (got == expected).all()
+
+
+def test_state_goes_back_in_an_installed_program_and_in_its_other_modules():
+    state = types.ModuleType("server.state")
+    state.__file__, state.cache = "site-packages/server/state.py", torch.ones(4)
+    program = {"__name__": "server.main", "state": state, "mean": torch.ones(4)}
+    exec(compile("def step(m): state.cache.mul_(2), mean.mul_(2)", "site-packages/server/main.py", "exec"), program)
+    ft.warm_up(program["step"], 1, progress=False)
+    assert (state.cache == 1).all() and (program["mean"] == 1).all()
+
+
+@pytest.mark.parametrize("trial", [warm_up, warm_up_compiled])
+def test_a_lazy_module_is_lazy_again(trial):
+    def run(before):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.BatchNorm1d(8), nn.LazyLinear(4), nn.LazyBatchNorm1d())
+        before(lambda x: model(x.repeat(2, 1)), torch.ones(2, 8))
+        return model(torch.randn(3, 8)), model.state_dict()
+
+    torch.testing.assert_close(run(trial), run(lambda *_: None), rtol=0, atol=0)
 
 
 def test_explain_runs_nothing_of_a_whole_graph(monkeypatch):

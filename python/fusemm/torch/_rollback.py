@@ -1,9 +1,9 @@
 """Puts back what a trial call of the user's function has changed in their model."""
 
+import ctypes
 import functools
 import sys
 import types
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -12,7 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-_MOST_BYTES_COPIED = 1 << 30
+from .. import _core
+from ._backup import Backups, Memory, storage_of
+from ._quantized import Quantization, Quantized
+
 _UNASSIGNED = object()
 _CONTAINERS = (dict, list, set, deque)
 # Their objects, such as locks, loggers and compilers, are no part of a model.
@@ -27,7 +30,11 @@ def rolled_back(function: object, *arguments: object) -> Iterator[None]:
     """
     snapshot = _Snapshot(function, arguments)
     gpus = {memory.bytes.device.index for memory in snapshot.memories if memory.bytes.is_cuda}
-    with torch.random.fork_rng({*gpus, torch.cuda.current_device()} if torch.cuda.is_initialized() else []):
+    generators = torch.random.fork_rng({*gpus, torch.cuda.current_device()} if torch.cuda.is_initialized() else [])
+    with Backups() as backups, generators:
+        for memory in snapshot.memories:
+            is_packed = storage_of(memory.bytes) in snapshot.packed
+            backups.save_before_write(memory) if is_packed else backups.save(memory)
         try:
             yield
         finally:
@@ -41,44 +48,17 @@ class _Place(NamedTuple):
     restore: Callable[[], object]
 
 
-class _Memory:
-    """The elements of all the tensors on one storage. Where they are too many to copy, it only notices a change."""
-
-    def __init__(self, tensors: list[Tensor], room: int) -> None:
-        self._tensors = tensors
-        self.bytes = torch.empty(0, dtype=torch.uint8, device=tensors[0].device).set_(tensors[0].untyped_storage())
-        self._was_zero = not self.bytes.any()  # As a new KV cache is, however large.
-        self.copy = None if self._was_zero or len(self.bytes) > room else self.bytes.to("cpu", copy=True)
-        self.can_restore = self._was_zero or self.copy is not None
-        self._signature = None if self.can_restore else self._sign()
-
-    def _sign(self) -> object:
-        words = self.bytes[: len(self.bytes) // 8 * 8].view(torch.int64)
-        return words.sum().item(), [tensor._version for tensor in self._tensors if not tensor.is_inference()]
-
-    def has_changed(self) -> bool:
-        if self.copy is not None:
-            return not torch.equal(self.bytes.cpu(), self.copy)
-        return bool(self.bytes.any()) if self._was_zero else self._sign() != self._signature
-
-    def restore(self) -> None:
-        with torch.inference_mode():  # The only mode in which every tensor may be written.
-            self.bytes.zero_() if self.copy is None else self.bytes.copy_(self.copy)
-        torch.autograd.graph.increment_version([tensor for tensor in self._tensors if not tensor.is_inference()])
-
-
 class _Snapshot:
     def __init__(self, function: object, arguments: tuple[object, ...]) -> None:
         self._state: list[_Place] = []  # In objects and arguments, and wherever a tensor is kept.
         self._variables: list[_Place] = []  # The functions' own. They count only beside a change of state.
-        self._classes: list[tuple[object, type]] = []
         self._by_storage: dict[int, list[Tensor]] = {}
-        self._walk(function, arguments)
-        self.memories: list[_Memory] = []
-        room = _MOST_BYTES_COPIED
-        for tensors in sorted(self._by_storage.values(), key=lambda tensors: _rank_for_copying(tensors[0])):
-            self.memories.append(memory := _Memory(tensors, room))
-            room -= 0 if memory.copy is None else len(memory.copy)
+        self._home = _home_of(function)
+        self.packed: set[int] = set()
+        with torch._C.DisableTorchFunctionSubclass():
+            self._walk(function, arguments)
+        groups = sorted(self._by_storage.values(), key=lambda tensors: _rank_for_copying(tensors[0]))
+        self.memories = list(map(Memory, groups))
 
     def _walk(self, function: object, arguments: tuple[object, ...]) -> None:
         seen: dict[int, object] = {}
@@ -90,11 +70,11 @@ class _Snapshot:
                 continue
             seen[id(value)] = value
             if isinstance(value, Tensor):
-                self._add_tensor(value)
+                state += self._add_tensor(value)
             elif isinstance(value, torch.Generator):
                 self._state.append(_generator_place(value))
             elif _is_array(value):
-                self._state.append(_array_place(value))
+                state += self._add_array(value)
             elif isinstance(value, (*_CONTAINERS, tuple)):
                 elements = list(value.values() if isinstance(value, dict) else value)
                 is_state = is_state or any(isinstance(element, Tensor) for element in elements)
@@ -103,19 +83,37 @@ class _Snapshot:
                 if isinstance(value, _CONTAINERS) and (is_state or not isinstance(value, list)):
                     (self._state if is_state else self._variables).append(_container_place(value))
             elif _is_users_object(value):
-                self._classes.append((value, type(value)))
+                self._state.append(_named_place(value, "__class__"))  # A lazy module changes it.
                 state += [getattr(value, "__dict__", None), *self._watch(value, _slots_of(type(value)), is_state=True)]
+                self.packed.update(storage_of(getattr(value, name)) for name in getattr(type(value), "_packed", ()))
                 variables += type(value).__mro__
             elif isinstance(value, type):
                 variables += self._enter_class(value)
             else:
                 variables += self._enter_function(value)
 
-    def _add_tensor(self, tensor: Tensor) -> None:
-        if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta:
-            self._by_storage.setdefault(tensor.untyped_storage()._cdata, []).append(tensor)
-            data = tensor.detach()
-            self._state.append(_Place(lambda: not tensor.is_set_to(data), lambda: setattr(tensor, "data", data)))
+    def _add_tensor(self, tensor: Any) -> list[object]:
+        """Returns the tensors that it is made of, if it is a wrapper such as a DTensor."""
+        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else list(vars(tensor))
+            return self._watch(tensor, names, is_state=True)
+        if tensor.layout != torch.strided:
+            self._state += [_sparse_place(tensor)] if "sparse" in str(tensor.layout) else []
+        elif not tensor.is_meta:
+            data = tensor.data
+            self._by_storage.setdefault(storage_of(data), []).append(tensor if _is_plain(tensor) else data)
+            self._state += [_data_place(tensor, data), _named_place(tensor, "__class__")]
+        return []
+
+    def _add_array(self, array: Any) -> list[object]:
+        if array.dtype.hasobject:
+            self._state.append(_object_array_place(array))
+            return list(array.flat)
+        return [_bytes_of(array)] if array.flags.writeable and array.nbytes else []
+
+    def _is_users_own(self, module: str, file: str | None) -> bool:
+        """The globals and the classes of an installed library are its own affair, unless the function is from there."""
+        return not _is_machinery(module) and ("-packages" not in (file or "") or _package_of(module) == self._home)
 
     def _watch(self, owner: object, names: Iterable[str], *, is_state: bool = False) -> list[object]:
         """Notes these attributes, or entries of a dict, and returns their values."""
@@ -130,7 +128,7 @@ class _Snapshot:
         if _is_machinery(kind.__module__):
             return []
         methods = [member for member in vars(kind).values() if callable(member)]
-        if not _is_users_file(getattr(sys.modules.get(kind.__module__), "__file__", None) or ""):
+        if not self._is_users_own(kind.__module__, getattr(sys.modules.get(kind.__module__), "__file__", None)):
             return methods
         data = [name for name, member in vars(kind).items() if not hasattr(member, "__get__") and name[:2] != "__"]
         return methods + self._watch(kind, data)
@@ -147,21 +145,33 @@ class _Snapshot:
             return [value.__wrapped__]
         if not isinstance(value, types.FunctionType):
             return []
-        if not _is_users_code(value):
+        module = value.__globals__.get("__name__", "")
+        if _is_machinery(module):
             return [getattr(value, "__wrapped__", None)]
-        found = self._watch(value.__globals__, _names_in(value.__code__) & value.__globals__.keys())
+        is_own = self._is_users_own(module, value.__code__.co_filename)
+        found = self._watch_globals(value.__globals__, _names_in(value.__code__)) if is_own else []
         for cell in value.__closure__ or ():
             found += self._watch(cell, ["cell_contents"])
         return [*found, value.__defaults__, value.__kwdefaults__]
 
+    def _watch_globals(self, scope: dict[str, Any], names: set[str]) -> list[object]:
+        """And those that the code reaches through a module, as in `state.cache`."""
+        found = self._watch(scope, names & scope.keys())
+        for name in names & scope.keys():
+            if isinstance(scope[name], types.ModuleType):
+                inner = vars(scope[name])
+                if self._is_users_own(inner.get("__name__", ""), inner.get("__file__")):
+                    found += self._watch_globals(inner, names - {name})
+        return found
+
     def restore(self) -> None:
         written = [memory for memory in self.memories if memory.has_changed()]
-        if not all(memory.can_restore for memory in written):
-            message = "fusemm: the function wrote to a tensor that is too large to put back, so all its changes stay"
-            warnings.warn(message, RuntimeWarning, stacklevel=5)
-            return
-        if any(type(value) is not kind for value, kind in self._classes):
-            return  # A lazy module has made its parameters, and cannot be made lazy again.
+        if lost := [len(memory.bytes) for memory in written if not memory.can_restore]:
+            raise _core.Error(
+                f"the function's changes to its model cannot be put back, so load the model again: it wrote to "
+                f"{sum(lost)} bytes that have no copy. Let TMPDIR name a disk with room for twice the model, "
+                "and change packed weights only by load_state_dict"
+            )
         if written or any(place.has_changed() for place in self._state):
             for memory in written:
                 memory.restore()
@@ -171,8 +181,30 @@ class _Snapshot:
 
 
 def _rank_for_copying(tensor: Tensor) -> tuple[bool, int]:
-    """Weights, packed or not, are seldom written, and would leave no room for a large model's state."""
+    """Weights are seldom written, so they come last where there is no room for all."""
     return isinstance(tensor, nn.Parameter) or tensor.dtype == torch.uint8, tensor.untyped_storage().nbytes()
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter)
+
+
+def _data_place(tensor: Tensor, data: Tensor) -> _Place:
+    def has_changed() -> bool:
+        with torch._C.DisableTorchFunctionSubclass():
+            return tensor.device != data.device or tensor.dtype != data.dtype or not tensor.is_set_to(data)
+
+    return _Place(has_changed, lambda: setattr(tensor, "data", data))
+
+
+def _sparse_place(tensor: Tensor) -> _Place:
+    old, version = tensor.detach().clone(), None if tensor.is_inference() else tensor._version
+
+    @torch.inference_mode()
+    def restore() -> None:
+        (tensor if tensor.is_sparse else tensor.resize_as_sparse_(old)).copy_(old)
+
+    return _Place(lambda: version is None or tensor._version != version, restore)
 
 
 def _read(owner: Any, name: str) -> object:
@@ -190,19 +222,28 @@ def _named_place(owner: Any, name: str) -> _Place:
             owner[name] = old
         elif old is _UNASSIGNED:
             delattr(owner, name)
-        else:
-            setattr(owner, name, old)
+        else:  # Even where a dataclass is frozen.
+            (setattr if isinstance(owner, type) else object.__setattr__)(owner, name, old)
 
     return _Place(lambda: _read(owner, name) is not old, restore)
 
 
 def _is_array(value: Any) -> bool:
-    """One of NumPy, and small enough that nobody minds its copy."""
+    """One of NumPy. A write to a mapped one is output, like any other to a file."""
     numpy = sys.modules.get("numpy")
-    return numpy is not None and type(value) is numpy.ndarray and value.nbytes <= _MOST_BYTES_COPIED // 16
+    return numpy is not None and isinstance(value, numpy.ndarray) and not isinstance(value, numpy.memmap)
 
 
-def _array_place(array: Any) -> _Place:
+def _bytes_of(array: Any) -> Tensor:
+    """From its lowest address to its highest. PyTorch lacks some of NumPy's types, and negative strides."""
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    kind = ctypes.c_uint8 * (sum(map(abs, reaches)) + array.itemsize)
+    memory: Any = kind.from_address(array.ctypes.data + sum(min(reach, 0) for reach in reaches))
+    memory.owner = array
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def _object_array_place(array: Any) -> _Place:
     old = array.copy()
     return _Place(lambda: array.tobytes() != old.tobytes(), lambda: array.__setitem__(..., old))
 
@@ -226,7 +267,7 @@ def _container_place(container: Any) -> _Place:
 
 
 def _is_users_object(value: object) -> bool:
-    if isinstance(value, nn.Module | types.SimpleNamespace):
+    if isinstance(value, nn.Module | types.SimpleNamespace | Quantized | Quantization):
         return True
     has_attributes = type(value).__dictoffset__ != 0 or hasattr(type(value), "__slots__")
     return (
@@ -234,17 +275,19 @@ def _is_users_object(value: object) -> bool:
     )
 
 
+def _package_of(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def _home_of(function: object) -> str | None:
+    """The package that the user's program is in. A model's own may well be a library."""
+    function = getattr(function, "func", function)
+    is_model = isinstance(getattr(function, "__self__", function), nn.Module)
+    return None if is_model else _package_of(getattr(function, "__module__", None) or "")
+
+
 def _is_machinery(module: str) -> bool:
-    return module.partition(".")[0] in _MACHINERY
-
-
-def _is_users_file(file: str) -> bool:
-    """The globals and the classes of an installed library are its own affair."""
-    return "-packages" not in file
-
-
-def _is_users_code(function: types.FunctionType) -> bool:
-    return not _is_machinery(function.__globals__.get("__name__", "")) and _is_users_file(function.__code__.co_filename)
+    return _package_of(module) in _MACHINERY
 
 
 def _slots_of(kind: type) -> list[str]:

@@ -54,6 +54,9 @@ def warm_up(step: Callable[[int], object], tokens: int | Iterable[int], *, progr
             is then put back, and so are the random number generators.
         tokens: The counts, or the largest of those from 1 on.
         progress: Show a bar on standard error.
+
+    Raises:
+        fusemm.Error: The step wrote to a tensor for whose copy neither the memory nor the disk had room.
     """
     counts = counts_of(tokens)
     if is_capturing():

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._backup import before_write
 from .._checks import FLOATS
 from .._packed import PackedWeight
 from .._packing import pack
@@ -28,6 +29,7 @@ class Product(nn.Module):
     bias: Tensor | None
     expert_order: Tensor | None
     input_scale: Tensor | None
+    _packed = ("packed",)  # A trial call copies it only on `before_write`.
 
     def __init__(self, parts: Sequence[Weights], dtype: torch.dtype, *, is_gated: bool = False) -> None:
         super().__init__()
@@ -93,6 +95,7 @@ class Product(nn.Module):
         for name, old in buffers.items():
             new = getattr(self, name)
             if new is not None and (new.shape, new.dtype) == (old.shape, old.dtype) and not old.is_inference():
+                before_write(old)
                 setattr(self, name, old.copy_(new))
         self._wait_for_weights()
 
