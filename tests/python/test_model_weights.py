@@ -1,11 +1,15 @@
 """Writes to a quantized layer count or raise, and weights that rounding would harm stay as they are."""
 
 import copy
+import ctypes
 import pickle
 
+import fusemm.torch as ft
+import numpy as np
 import pytest
 import torch
 from fusemm.torch import QuantizedLinear, quantize
+from fusemm.torch._models.adapters import adapter_layers
 from tiny_models import error, products, quantized_and_twin, tiny_model, tokens, transformers
 from torch import nn
 
@@ -23,6 +27,17 @@ WEIGHT_WRITES = {
     "new data": lambda layer: setattr(layer.weight, "data", torch.ones(16, 32)),
     "new parameter": lambda layer: setattr(layer, "weight", nn.Parameter(torch.ones(16, 32))),
     "state": lambda layer: layer.load_state_dict({"weight": torch.ones(16, 32)}, strict=False),
+    "dlpack": lambda layer: torch.from_dlpack(layer.weight).zero_(),
+    "dlpack of a view": lambda layer: np.from_dlpack(layer.weight.data[1:]).fill(0),
+    "capsule": lambda layer: torch.from_dlpack(torch.utils.dlpack.to_dlpack(layer.weight)).zero_(),
+    "storage": lambda layer: layer.weight.untyped_storage().fill_(0),
+    "address": lambda layer: ctypes.memset(layer.weight.data_ptr(), 0, 4),
+    "constructor": lambda layer: torch.Tensor(layer.weight).zero_(),
+    "variable": lambda layer: torch.autograd.Variable(layer.weight).zero_(),
+    "set": lambda layer: torch.empty(0).set_(layer.weight).zero_(),
+    "apply": lambda layer: layer.weight.apply_(abs),
+    "reshape": lambda layer: layer.weight.contiguous().float().reshape(-1).zero_(),
+    "swap": lambda layer: torch.utils.swap_tensors(layer.weight, torch.ones(16, 32)),
 }
 
 
@@ -32,6 +47,11 @@ def test_a_write_to_a_weight_raises(write, mode):
     layer = quantize(nn.Linear(32, 16), "int4")
     with mode(), pytest.raises((RuntimeError, ValueError), match="read-only"):
         WEIGHT_WRITES[write](layer)
+
+
+def test_a_weight_is_not_handed_to_another_cuda_library(gpu):
+    with pytest.raises(RuntimeError, match="read-only"):
+        _ = quantize(nn.Linear(32, 16, device=gpu), "int4").weight.__cuda_array_interface__
 
 
 def test_a_write_to_a_weight_raises_in_compiled_code():
@@ -51,9 +71,24 @@ def test_a_weight_can_be_read_and_its_copies_are_plain():
     assert torch.equal(original.weight, weight)
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_weight_is_an_operand_like_any_other(mode, device):
+    layer, x = quantize(nn.Linear(32, 16, bias=False, device=device), "int4"), torch.randn(2, 32, device=device)
+    with mode():
+        weight, expected = layer.weight, layer(x.detach())
+        for y in x @ weight.T, ft.linear(x, weight), x @ torch.from_dlpack(weight, copy=True).T:
+            assert error(y, expected) < 1e-5
+        assert torch.equal(torch.as_tensor(weight, dtype=torch.float64), weight.double()) and weight.numel() == 512
+        assert weight.tolist() == weight.clone().tolist() and weight[0, 0].item() == weight.tolist()[0][0]
+        assert repr(weight) == repr(weight.clone()) and f"{weight[0, 0]:.3f}" == f"{weight.tolist()[0][0]:.3f}"
+    (x.requires_grad_() @ weight.T).sum().backward()
+    assert error(x.grad[0], weight.sum(0)) < 1e-5
+
+
 def test_another_layer_can_take_the_weight_and_the_bias_as_its_parameters():
     layer, other, x = quantize(nn.Linear(32, 16), "int4"), nn.Linear(32, 16), torch.randn(2, 32)
     other.weight, other.bias = nn.Parameter(layer.weight), nn.Parameter(layer.bias)
+    assert type(other.weight) is nn.Parameter and other.weight.requires_grad
     assert error(other.double()(x.double()), layer(x)) < 1e-5
 
 
@@ -65,6 +100,7 @@ def add_to_data(layer):
     "write",
     [
         add_to_data,
+        lambda layer: torch.from_dlpack(layer.bias.detach()).fill_(1),
         lambda layer: nn.init.ones_(layer.bias[2:]),
         lambda layer: layer.load_state_dict({"bias": torch.ones(layer.out_features)}, strict=False),
     ],
@@ -141,6 +177,64 @@ def test_adapters_are_not_rounded():
     by_name = nn.ModuleDict(LoraLinear(["base", "lora_A", "lora_B"])._modules)
     model = quantize(nn.ModuleList([by_name, LoraLinear(["base", "down", "up"])]), "int4")
     assert [name for name, layer in model.named_modules() if isinstance(layer, QuantizedLinear)] == ["0.base", "1.base"]
+
+
+def pair(rank, inputs=64, outputs=48):
+    return nn.Linear(inputs, rank, bias=False), nn.Linear(rank, outputs, bias=False)
+
+
+def module(parent=None, **children):
+    parent = parent or nn.Module()
+    for name, child in children.items():
+        setattr(parent, name, child)
+    return parent
+
+
+def base():
+    return nn.Linear(64, 48)
+
+
+NAMELESS_ADAPTERS = {
+    "siblings": lambda a, b: module(base=base(), a=a, b=b),
+    "sequence": lambda a, b: module(base=base(), side=nn.Sequential(a, nn.Dropout(), b)),
+    "dicts": lambda a, b: module(base=base(), a=nn.ModuleDict({"x": a}), b=nn.ModuleDict({"x": b})),
+    "list of sequences": lambda a, b: module(base=base(), sides=nn.ModuleList([nn.Sequential(a, b)])),
+    "in the layer": lambda a, b: module(base=module(base(), a=a, b=b)),
+    "first a parameter": lambda a, b: module(base=base(), a=nn.Parameter(a.weight.T), b=b),
+    "second a parameter": lambda a, b: module(base=base(), a=a, b=b.weight),
+    "conv1d": lambda a, b: module(base=transformers.pytorch_utils.Conv1D(48, 64), a=a, b=b),
+}
+
+
+def rounded_by_quantize(model):
+    return [name for name, layer in quantize(model, "int4").named_modules() if isinstance(layer, QuantizedLinear)]
+
+
+@pytest.mark.parametrize("rank", [1, 4, 24])
+@pytest.mark.parametrize("form", NAMELESS_ADAPTERS)
+def test_an_adapter_is_known_by_its_shapes(form, rank):
+    assert rounded_by_quantize(NAMELESS_ADAPTERS[form](*pair(rank))) == ["base"]
+
+
+def test_a_narrow_adapter_is_known_anywhere_in_the_model():
+    a, b = pair(4)
+    hooked = module(body=nn.Sequential(base()), firsts=nn.Sequential(a), seconds=nn.Sequential(b))
+    bottleneck = nn.Sequential(base(), nn.Sequential(nn.Linear(48, 6), nn.ReLU(), nn.Linear(6, 48)))
+    embedding = module(table=nn.Embedding(99, 64), a=nn.Embedding(99, 4), b=nn.Linear(4, 64), base=base())
+    assert [rounded_by_quantize(model) for model in (hooked, bottleneck, embedding)] == [["body.0"], ["0"], ["base"]]
+
+
+def test_narrow_layers_that_adapt_nothing_are_rounded():
+    expert = module(gate=nn.Linear(64, 8), up=nn.Linear(64, 8), down=nn.Linear(8, 64))
+    assert len(rounded_by_quantize(module(attention=nn.Linear(64, 64), expert=expert))) == 4
+    assert len(rounded_by_quantize(nn.Sequential(*pair(4, 64, 64)))) == 2
+    assert len(rounded_by_quantize(nn.Sequential(nn.Linear(64, 64), *pair(16, 64, 64)))) == 3
+
+
+def test_latent_attention_is_no_adapter():
+    with torch.device("meta"):
+        a, b = pair(1536, 2816, 8192)
+        assert not adapter_layers(dict(module(gate=nn.Linear(2816, 8192), a=a, b=b).named_modules()))
 
 
 def test_a_state_with_codes_for_layers_that_now_stay_unquantized_loads():

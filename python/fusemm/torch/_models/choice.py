@@ -1,7 +1,6 @@
 """Which of a model's layers a scheme rounds."""
 
 import inspect
-import re
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from functools import partial
@@ -10,11 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from . import recognize, saved
+from .adapters import adapter_layers
 from .layers import Part, _StateDict
 from .tensors import LayerTensors
-
-_ADAPTER_NAME = re.compile(r"(^|[._])(lora|adapter)(?!.*\.base_layer$)", re.IGNORECASE)
-_ADAPTER_CLASS = re.compile("Lora|LoRA|Adapter")
 
 
 def _sensitive_layers(model: nn.Module) -> Iterator[nn.Module]:
@@ -25,21 +22,6 @@ def _sensitive_layers(model: nn.Module) -> Iterator[nn.Module]:
         if "experts" in module._modules:
             layers += module.children()
     return filter(recognize.is_linear, (getattr(layer, "base_layer", layer) for layer in layers))
-
-
-def _adapter_layers(modules: dict[str, nn.Module]) -> Iterator[nn.Module]:
-    """They are small, so rounding would spare little, and all that was learnt is in them."""
-    for name, module in modules.items():
-        # Further up, such a name is that of a whole model with adapters in it.
-        if _ADAPTER_NAME.search(".".join(name.split(".")[-3:])):
-            yield module
-        if hasattr(type(module), "adapter_layer_names"):  # A wrapper of PEFT's.
-            for key, child in module.named_children():
-                yield from child.modules() if key != "base_layer" else ()
-        elif _ADAPTER_CLASS.search(type(module).__name__):
-            sizes = {layer: recognize.weight_of(layer).numel() for layer in recognize.linears_in(module).values()}
-            # Beside a pair of matrices, the large layer is the one that they adapt.
-            yield from (layer for layer, size in sizes.items() if len(sizes) < 3 or 2 * size <= sum(sizes.values()))
 
 
 def _transposed_and_read(modules: dict[str, nn.Module]) -> Iterator[nn.Module]:
@@ -83,7 +65,7 @@ def chosen_names(model: nn.Module, skip: Iterable[str]) -> list[str]:
         skipped.update(matches)
     others = set(modules.values()) - skipped - {model}
     chosen = {module for module in others if recognize.is_linear(module) or recognize.holds_experts(module)}
-    chosen -= {*_adapter_layers(modules), *_transposed_and_read(modules)}
+    chosen -= {*adapter_layers(modules), *_transposed_and_read(modules)}
     chosen -= (tied := _tied_layers(model, chosen))
     if not chosen:
         is_done = any(isinstance(module, Part) for module in modules.values())

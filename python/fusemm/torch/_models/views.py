@@ -10,57 +10,91 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 READ_ONLY = (
     "a quantized layer's weight is read-only: change it, or merge adapters into it, before quantize; "
-    "or clone it, for a copy to write to"
+    "or clone it, for a copy to write to or to share"
 )
 BIAS_IN_PLACE = "a quantized layer's bias can change only in place, as with bias.copy_(values)"
 
-
-def _address(tensor: Tensor) -> int | None:
-    is_dense = type(tensor) in (Tensor, Weight) and tensor.layout == torch.strided
-    return tensor.untyped_storage().data_ptr() if is_dense else None
+# These write without counting it, or let others do so.
+_ESCAPES = {"apply_", "map_", "map2_", "set data", "set_", "data_ptr", "storage", "untyped_storage"}
+_ESCAPES |= {"__dlpack__", "get __cuda_array_interface__"}
 
 
 def is_view_of(value: object, tensor: Tensor | None) -> bool:
     return value is None if tensor is None else isinstance(value, Tensor) and tensor.is_set_to(value)
 
 
-def _is_read_only(value: object) -> bool:
-    """`nn.Parameter` keeps the class of its tensor, but the result belongs to another module."""
-    return isinstance(value, Weight) and not isinstance(value, nn.Parameter)
+def _address(tensor: Tensor) -> int | None:
+    is_dense = type(tensor) is Tensor and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if is_dense else None
+
+
+def _call_on_values(function: Any, args: Any, keywords: dict[str, Any]) -> Any:
+    """Gives it plain tensors in the place of weights, and makes weights of the views that it returns."""
+    values = [leaf._plain for leaf in tree_leaves((args, keywords)) if isinstance(leaf, Weight)]
+    versions, addresses = [each._version for each in values], set(map(_address, values))
+    args, keywords = tree_map_only(Weight, lambda weight: weight._plain, (args, keywords))
+    result = function(*args, **keywords)
+    if versions != [each._version for each in values]:
+        raise RuntimeError(READ_ONLY)
+
+    def protected(tensor: Tensor) -> Tensor:
+        return Weight.of(lambda: tensor) if _address(tensor) in addresses else tensor
+
+    return result if isinstance(result, torch.Size) else tree_map_only(Tensor, protected, result)
 
 
 class Weight(Tensor):
-    """A dequantized copy, in which a write would be lost. Its views are read-only too, and other results are plain."""
+    """A dequantized copy, in which a write would be lost. Its views are read-only too, and other results are plain.
+
+    Nothing could see a write through DLPack, a storage or an address, so it hands out none of these.
+    """
+
+    _plain: Tensor
 
     @staticmethod
     @_disable_dynamo
     def of(make: Callable[[], Tensor]) -> Tensor:
         with torch.inference_mode(False):  # An inference tensor does not count its writes.
-            return Tensor._make_subclass(Weight, make())
+            values = make()
+            weight = Tensor._make_subclass(Weight, values, dispatch_sizes_strides_policy="sizes")  # type: ignore[call-arg]
+        weight._plain = values
+        return weight
 
     @classmethod
     @_disable_dynamo
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == Tensor.data.__set__ and _is_read_only(args[0]):  # type: ignore[attr-defined]
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in ("__get__", "__set__"):
+            name = f"{name.strip('_')} {getattr(func.__self__, 'fget', func.__self__).__name__}"
+        if name in _ESCAPES and not kwargs.get("copy"):
             raise RuntimeError(READ_ONLY)
-        with torch._C.DisableTorchFunctionSubclass():
-            weights = [value for value in tree_leaves((args, kwargs)) if _is_read_only(value)]
-            versions = [weight._version for weight in weights]
-            result = func(*args, **(kwargs or {}))
-            if versions != [weight._version for weight in weights]:
-                raise RuntimeError(READ_ONLY)
-            if func in (Tensor.numpy, Tensor.__array__):
-                result.flags.writeable = result.flags.owndata
-            if func == Tensor._base.__get__ or isinstance(result, torch.Size):  # type: ignore[union-attr]
-                return result
-            addresses = {_address(weight) for weight in weights}
+        result = _call_on_values(func, args, kwargs)
+        if name in ("numpy", "__array__"):
+            result.flags.writeable = result.flags.owndata
+        return result
 
-            def protected(tensor: Tensor) -> Tensor:
-                return (
-                    tensor.as_subclass(Weight) if type(tensor) is Tensor and _address(tensor) in addresses else tensor
-                )
+    @classmethod
+    @_disable_dynamo
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """For what passes over `__torch_function__`. C++ asks for `numel` whenever it takes a tensor's address."""
+        if func._schema.is_mutable or func is torch.ops.aten.numel.default:
+            raise RuntimeError(READ_ONLY)
+        return _call_on_values(func, args, kwargs or {})
 
-            return tree_map_only(Tensor, protected, result)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "__class__":  # As in `swap_tensors`.
+            raise RuntimeError(READ_ONLY)
+        if name == "_is_param":
+            self._become_parameter()
+        else:
+            super().__setattr__(name, value)
+
+    def _become_parameter(self) -> None:
+        """`nn.Parameter` keeps the class of its tensor, but the result belongs to another module."""
+        parameter = nn.Parameter(self._plain.detach().clone(), self.requires_grad)
+        del self._plain
+        super().__setattr__("__class__", nn.Parameter)
+        torch._C._swap_tensor_impl(self, parameter)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()
