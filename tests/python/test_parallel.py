@@ -87,6 +87,18 @@ def check_models(mesh, device, dtype, tolerance, folder):
         assert torch.equal(split.generate(tokens(), **options), whole.generate(tokens(), **options))
 
 
+def check_sampling(mesh, device, dtype, folder):
+    """Each rank has a seed of its own, and all get what the first one's gives."""
+    loaded = from_pretrained(folder / "ordered", device=device, dtype=dtype, mesh=mesh)
+    for model in loaded, parallelize(quantize(tiny_model(dtype=dtype).to(device), "int4"), mesh):
+        samples = []
+        for seed in 0, mesh.get_local_rank(), 99:
+            torch.manual_seed(seed)
+            samples.append(model.generate(tokens(device), max_new_tokens=4, do_sample=True, temperature=9.0))
+        assert torch.equal(samples[0], samples[1])
+        assert not torch.equal(samples[0], samples[2])
+
+
 def run_rank(rank, count, device, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
@@ -98,6 +110,7 @@ def run_rank(rank, count, device, folder):
     dtype, tolerance = (torch.float16, 1e-2) if device == "cuda" else (torch.float32, 1e-5)
     check_layers(mesh, device, dtype, tolerance)
     check_models(mesh, device, dtype, tolerance, folder)
+    check_sampling(mesh, device, dtype, folder)
     dist.destroy_process_group()
 
 

@@ -237,7 +237,7 @@ def load(
     is_ours = quantization is not None and (isinstance(reader, Saved) or compressed.is_saved_by_us(quantization))
     is_as_saved = is_ours and checkpoint.config.says("dtype", str(model.dtype).removeprefix("torch."))
     exact = None if is_as_saved else architecture.float32_keys(model)
-    after = None if mesh is None else parallel.Splitter(model, mesh).split
+    splitter = None if mesh is None else parallel.Splitter(model, mesh)
 
     source: Source
     if reader is None:
@@ -245,7 +245,9 @@ def load(
         source = Quantizer(model, scheme or "fp8", architecture.tower_layers(model), values)
     else:
         source = _CheckpointSource(checkpoint, reader, target)
-    convert(model, source, progress=progress, after=after)
+    convert(model, source, progress=progress, after=None if splitter is None else splitter.split)
+    if splitter is not None:
+        splitter.finish()
     if quantization is not None:
         if not any(isinstance(module, Part) for module in model.modules()):
             raise quantization.error("quant_method", "no layer's tensors are in that format")

@@ -1,5 +1,6 @@
 """Tensor parallelism: each rank of a mesh keeps a part of the quantized weights, and torch.distributed adds up."""
 
+import functools
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
@@ -57,6 +58,13 @@ class _Ranks:
         chunks = padded.new_empty(self.count, *padded.shape[1:])
         dist.all_gather_into_tensor(chunks, padded, group=self.group)
         return chunks.movedim(0, -2).flatten(-2)[..., :size]
+
+    def share_generator(self, device: torch.device) -> None:
+        """All ranks go on from the state of the first one's."""
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        state = generator.get_state().to(device)
+        dist.broadcast(state, dist.get_global_rank(self.group, 0), group=self.group)
+        generator.set_state(state.cpu())
 
     def summand(self, weights: Weights, columns: range) -> Weights:
         """These columns. Only the first rank keeps the bias, so the sum has it once."""
@@ -165,9 +173,26 @@ class _ParallelExperts(FusedExperts):
         return self._ranks.sum(partial, partial.dtype)
 
 
+def _sample_alike(model: Any, ranks: _Ranks) -> None:
+    """Ranks that sampled different tokens would add up the parts of different sequences."""
+    plain = model.generate
+
+    @functools.wraps(plain)
+    def generate(*args: Any, **keywords: Any) -> Any:
+        ranks.share_generator(next(model.parameters()).device)
+        return plain(*args, **keywords)
+
+    model.generate = generate
+
+
 class Splitter:
     def __init__(self, model: nn.Module, mesh: DeviceMesh) -> None:
         self._model, self._mesh, self._ranks = model, mesh, _Ranks(mesh)
+
+    def finish(self) -> None:
+        for module in self._model.modules():
+            if callable(getattr(type(module), "generate", None)) and is_split(module):
+                _sample_alike(module, self._ranks)
 
     def split(self, name: str) -> None:
         module = self._model.get_submodule(name)
@@ -240,4 +265,5 @@ def parallelize(model: Model, mesh: DeviceMesh) -> Model:
         splitter.split(name)
     if not any(map(_adds_over_ranks, model.modules())):
         raise ValueError("model has no fused MLP, experts or attention that can be split; split its layers one by one")
+    splitter.finish()
     return model
