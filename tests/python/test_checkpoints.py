@@ -209,6 +209,16 @@ def test_bad_files_are_named(tmp_path):
         from_pretrained(tmp_path)
 
 
+def serve_as_hub(folder, cache, monkeypatch):
+    def download(name, revision, allow_patterns):
+        cache.mkdir(exist_ok=True)
+        for file in (file for pattern in allow_patterns for file in folder.glob(pattern)):
+            shutil.copy(file, cache)
+        return cache
+
+    monkeypatch.setattr(files.huggingface_hub, "snapshot_download", download)
+
+
 def test_a_folder_that_was_saved_to_again_gives_the_last_model(tmp_path, monkeypatch):
     folder, cache = tmp_path / "folder", tmp_path / "cache"
 
@@ -217,13 +227,7 @@ def test_a_folder_that_was_saved_to_again_gives_the_last_model(tmp_path, monkeyp
         model.save_pretrained(folder, **options)
         return model.lm_head.weight
 
-    def download(name, revision, allow_patterns):
-        cache.mkdir(exist_ok=True)
-        for file in (file for pattern in allow_patterns for file in folder.glob(pattern)):
-            shutil.copy(file, cache)
-        return cache
-
-    monkeypatch.setattr(files.huggingface_hub, "snapshot_download", download)
+    serve_as_hub(folder, cache, monkeypatch)
     save(0, max_shard_size="20KB")
     head = save(1)
     for name in folder, "someone/model":
@@ -231,6 +235,28 @@ def test_a_folder_that_was_saved_to_again_gives_the_last_model(tmp_path, monkeyp
     head = save(2, max_shard_size="20KB")
     with pytest.warns(UserWarning, match=r"model\.safetensors is ignored for the shards"):
         assert torch.equal(from_pretrained(folder, device="cpu").lm_head.weight, head)
+
+
+@pytest.mark.parametrize("named", ["tuned.safetensors", "tuned.safetensors.index.json"])
+def test_the_weights_that_the_config_names_are_read(named, tmp_path, monkeypatch):
+    folder, tuned = tmp_path / "model", tiny_model(dtype=torch.bfloat16, seed=1)
+    serve_as_hub(folder, tmp_path / "cache", monkeypatch)
+    tiny_model().save_pretrained(folder)
+    save_file(tuned.state_dict(), folder / "tuned.safetensors")
+    index = {"weight_map": dict.fromkeys(tuned.state_dict(), "tuned.safetensors")}
+    (folder / "tuned.safetensors.index.json").write_text(json.dumps(index))
+    config = json.loads((folder / "config.json").read_text())
+
+    def name_weights(name):
+        (folder / "config.json").write_text(json.dumps(config | {"transformers_weights": name}))
+
+    name_weights(named)
+    for name in folder, "someone/model":
+        assert torch.equal(from_pretrained(name, device="cpu").lm_head.weight, tuned.lm_head.weight)
+    for bad in f"../model/{named}", f"other_{named}", "tuned.bin":
+        name_weights(bad)
+        with pytest.raises(ValueError, match="transformers_weights is"):
+            from_pretrained(folder, device="cpu")
 
 
 def test_hidden_files_are_not_weights(tmp_path):

@@ -19,6 +19,7 @@ from .tensors import aligned, powers_of_two
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 _ADAPTER = "adapter_model.safetensors"
+_NAMED = "transformers_weights"
 
 
 @dataclass(frozen=True)
@@ -105,10 +106,13 @@ class Checkpoint:
         self._listing = self.folder
         self._files: dict[str, tuple[Path, str]] = {}
         self._read: set[str] = set()
-        if _is_sharded(self.folder):
-            self._open_shards()
+        named = _named_weights(self.config)
+        if named and not (self.folder / named).is_file():
+            raise self.config.error(_NAMED, "the folder has no such file")
+        if named.endswith(".json") or (not named and _is_sharded(self.folder)):
+            self._open_shards(named or _INDEX)
         else:
-            self._open_unlisted()
+            self._open_unlisted(named or _SINGLE)
 
     def __contains__(self, key: str) -> bool:
         return key in self._files
@@ -140,25 +144,25 @@ class Checkpoint:
                 raise ValueError(f"{self.describe(renamed)} and {key} differ, but are both the model's {renamed}")
             self._files[renamed] = place
 
-    def _open_shards(self) -> None:
-        self._listing = self.folder / _INDEX
+    def _open_shards(self, index: str) -> None:
+        self._listing = self.folder / index
         shards: dict[str, set[str]] = {}
         for key, name in _weight_map(self._listing).items():
             file = self.folder / name
             if name not in shards:
                 if not file.is_file():
-                    raise FileNotFoundError(f"{file} is missing, but {_INDEX} says that it holds the tensor {key}")
+                    raise FileNotFoundError(f"{file} is missing, but {index} says that it holds the tensor {key}")
                 shards[name] = set(_keys_in(file))
             if key not in shards[name]:
-                raise ValueError(f"{file}: the tensor {key} is missing, but {_INDEX} says that it is there")
+                raise ValueError(f"{file}: the tensor {key} is missing, but {index} says that it is there")
             self._files[key] = file, key
         for name, keys in shards.items():  # Like transformers, we take what a shard holds beyond the index.
             self._files |= {key: (self.folder / name, key) for key in sorted(keys) if key not in self}
-        if _SINGLE not in shards and (single := self.folder / _SINGLE).exists():
+        if index == _INDEX and _SINGLE not in shards and (single := self.folder / _SINGLE).exists():
             warnings.warn(f"{single} is ignored for the shards of {_INDEX}. Remove the older of them", stacklevel=4)
 
-    def _open_unlisted(self) -> None:
-        single = self.folder / _SINGLE
+    def _open_unlisted(self, name: str) -> None:
+        single = self.folder / name
         # macOS puts a hidden "._" file beside each that it copies, and a killed save may leave links to nothing.
         files = [single] if single.exists() else sorted(filter(Path.exists, self.folder.glob("[!.]*.safetensors")))
         if not files:
@@ -169,6 +173,14 @@ class Checkpoint:
                 if key in self._files:
                     raise ValueError(f"{self.describe(key)} is also in {file.name}, and no {_INDEX} chooses one")
                 self._files[key] = file, key
+
+
+def _named_weights(config: Section) -> str:
+    """A config may name the file or the index to read, which then counts in the place of the usual one."""
+    name: str = config.get(_NAMED, str, "")
+    if name and (Path(name).name != name or not name.endswith((".safetensors", ".safetensors.index.json"))):
+        raise config.error(_NAMED, "it must name a .safetensors file, or an index of such, beside the config")
+    return name
 
 
 def _weight_map(index: Path) -> dict[str, str]:
@@ -223,6 +235,9 @@ def _download(name: str, revision: str | None) -> Path:
         folder = fetch(["*config.json", _INDEX, _ADAPTER])
     except (OSError, ValueError) as error:
         raise FileNotFoundError(f"{name} is not a folder, and the hub did not give such a model: {error}") from error
+    if named := _named_weights(Section.of_file(folder / "config.json")):
+        has_shards = (fetch([named]) / named).exists() and named.endswith(".json")
+        return fetch(sorted(set(_weight_map(folder / named).values()))) if has_shards else folder
     if (folder / _INDEX).exists():
         folder = fetch(sorted(set(_weight_map(folder / _INDEX).values())))
         if _has_a_shard(folder):
