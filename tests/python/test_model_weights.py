@@ -271,3 +271,11 @@ def test_quantize_rounds_only_the_base_layers_under_pefts_lora():
     model = quantize(with_lora(tiny_model(), ["q_proj", "up_proj", "lm_head"]), "int4")
     rounded = [name for name, layer in model.named_modules() if isinstance(layer, QuantizedLinear)]
     assert len(rounded) == 7 and not any("lora_" in name or "lm_head" in name for name in rounded)
+
+
+def test_the_operators_take_a_quantized_layers_weight(device):
+    layer = quantize(nn.Linear(128, 16, bias=False, device=device, dtype=torch.bfloat16), "int4")
+    x, copied = torch.randn(4, 128).to(device, torch.bfloat16), layer.weight.clone()
+    assert torch.equal(ft.linear(x, layer.weight), ft.linear(x, copied))
+    assert torch.equal(ft.linear(x, ft.pack(layer.weight)), ft.linear(x, ft.pack(copied)))
+    assert torch.equal(ft.quantize_int4(layer.weight).codes, ft.quantize_int4(copied).codes)

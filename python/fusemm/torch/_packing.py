@@ -76,7 +76,8 @@ def _stored(name: str, tensor: Tensor, has_nibbles: bool) -> tuple[Part, Tensor]
     shape = tuple(tensor.shape)
     if not (has_nibbles and tensor.dtype in _NIBBLES):
         dense = tensor.detach().resolve_neg().contiguous()
-        return Part(name, DTYPES[tensor.dtype], shape), dense.clone() if dense.data_ptr() % 16 else dense
+        is_usable = type(dense) is Tensor and dense.data_ptr() % 16 == 0  # A quantized layer's weight has no address.
+        return Part(name, DTYPES[tensor.dtype], shape), dense if is_usable else dense.clone()
     dtype, least, most = _NIBBLES[tensor.dtype]
     if tensor.numel() > 0:
         low, high = map(int, tensor.aminmax())
