@@ -60,6 +60,21 @@ def test_what_is_made_lazily_is_right(trial, device):
     assert_same_bits(ft.linear(x, *cached()), ft.linear(x, *make()))
 
 
+@pytest.mark.parametrize("trial", [warm_up, warm_up_compiled])
+def test_a_class_may_keep_its_lazy_weight_under_any_name(trial):
+    class Lazy:
+        _packed = None
+
+        def __call__(self, x):
+            if self._packed is None:
+                self._packed = ft.pack(w)
+            return ft.linear(x, self._packed)
+
+    w, x, layer = randn(16, 128), randn(3, 128), Lazy()
+    trial(layer, x)
+    assert_same_bits(layer(x), Lazy()(x))
+
+
 class Stateful(nn.Module):
     def __init__(self):
         super().__init__()

@@ -19,6 +19,12 @@ def storage_of(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+class HoldsPacked:
+    """A module whose `packed` weights change only after `before_write`."""
+
+    packed: Tensor
+
+
 def before_write(tensor: Tensor) -> None:
     """Packed weights are most of a model and have one writer. It calls this, so they need no copy until then."""
     for memory, backups in list(_unsaved.items()):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _core
-from ._backup import Backups, Memory, storage_of
+from ._backup import Backups, HoldsPacked, Memory, storage_of
 from ._quantized import Quantization, Quantized
 
 _UNASSIGNED = object()
@@ -85,7 +85,8 @@ class _Snapshot:
             elif _is_users_object(value):
                 self._state.append(_named_place(value, "__class__"))  # A lazy module changes it.
                 state += [getattr(value, "__dict__", None), *self._watch(value, _slots_of(type(value)), is_state=True)]
-                self.packed.update(storage_of(getattr(value, name)) for name in getattr(type(value), "_packed", ()))
+                if isinstance(value, HoldsPacked):
+                    self.packed.add(storage_of(value.packed))
                 variables += type(value).__mro__
             elif isinstance(value, type):
                 variables += self._enter_class(value)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._backup import before_write
+from .._backup import HoldsPacked, before_write
 from .._checks import FLOATS
 from .._packed import PackedWeight
 from .._packing import pack
@@ -22,14 +22,12 @@ from .tensors import LayerTensors
 from .weights import Weights, can_concatenate, concatenate, unsigned_codes
 
 
-class Product(nn.Module):
+class Product(nn.Module, HoldsPacked):
     """The packed rows of one or more layers that have the same input. The layers save and load it."""
 
-    packed: Tensor
     bias: Tensor | None
     expert_order: Tensor | None
     input_scale: Tensor | None
-    _packed = ("packed",)  # A trial call copies it only on `before_write`.
 
     def __init__(self, parts: Sequence[Weights], dtype: torch.dtype, *, is_gated: bool = False) -> None:
         super().__init__()
