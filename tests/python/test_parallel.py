@@ -87,6 +87,11 @@ def check_models(mesh, device, dtype, tolerance, folder):
         assert torch.equal(split.generate(tokens(), **options), whole.generate(tokens(), **options))
 
 
+class Sampler(nn.Sequential):
+    def generate(self):
+        return torch.rand(4)
+
+
 def check_sampling(mesh, device, dtype, folder):
     """Each rank has a seed of its own, and all get what the first one's gives."""
     loaded = from_pretrained(folder / "ordered", device=device, dtype=dtype, mesh=mesh)
@@ -97,6 +102,10 @@ def check_sampling(mesh, device, dtype, folder):
             samples.append(model.generate(tokens(device), max_new_tokens=4, do_sample=True, temperature=9.0))
         assert torch.equal(samples[0], samples[1])
         assert not torch.equal(samples[0], samples[2])
+    if device == "cpu":  # No parameter is left in this one.
+        model = parallelize(quantize(Sampler(tiny_model().model.layers[0].mlp), "int4"), mesh)
+        torch.manual_seed(mesh.get_local_rank())
+        assert torch.equal(model.generate(), torch.rand(4, generator=torch.Generator().manual_seed(0)))
 
 
 def run_rank(rank, count, device, folder):

@@ -3,6 +3,7 @@
 import functools
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -179,7 +180,7 @@ def _sample_alike(model: Any, ranks: _Ranks) -> None:
 
     @functools.wraps(plain)
     def generate(*args: Any, **keywords: Any) -> Any:
-        ranks.share_generator(next(model.parameters()).device)
+        ranks.share_generator(next(chain(model.parameters(), model.buffers())).device)
         return plain(*args, **keywords)
 
     model.generate = generate
