@@ -231,15 +231,16 @@ def _download(name: str, revision: str | None) -> Path:
     def fetch(patterns: list[str]) -> Path:
         return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
 
+    def fetch_shards(index: Path) -> Path:
+        return fetch(sorted(set(_weight_map(index).values())))
+
     try:
         folder = fetch(["*config.json", _INDEX, _ADAPTER])
     except (OSError, ValueError) as error:
         raise FileNotFoundError(f"{name} is not a folder, and the hub did not give such a model: {error}") from error
     if named := _named_weights(Section.of_file(folder / "config.json")):
-        has_shards = (fetch([named]) / named).exists() and named.endswith(".json")
-        return fetch(sorted(set(_weight_map(folder / named).values()))) if has_shards else folder
-    if (folder / _INDEX).exists():
-        folder = fetch(sorted(set(_weight_map(folder / _INDEX).values())))
-        if _has_a_shard(folder):
-            return folder
+        file = fetch([named]) / named
+        return fetch_shards(file) if file.suffix == ".json" and file.exists() else folder
+    if (folder / _INDEX).exists() and _has_a_shard(fetch_shards(folder / _INDEX)):
+        return folder
     return fetch([_SINGLE, "gptq_model*.safetensors"])

@@ -10,6 +10,9 @@ from dataclasses import dataclass, field
 
 from .files import Section
 
+_OFF = {"act_bits": (16, 32)}
+"""Values that, like False, ask for no rounding."""
+
 
 @dataclass(frozen=True)
 class Keys:
@@ -29,7 +32,7 @@ class Keys:
             if value in (None, {}, []) or key in self.followed or key in self.harmless:
                 continue
             if key in self.coarser:
-                if value and not (key == "act_bits" and value in (16, 32)):  # AutoRound's words for no rounding.
+                if value and value not in _OFF.get(key, ()):
                     say_coarser(config.describe(key), self.coarser[key])
             elif key not in self.refused:
                 raise config.error(key, "fusemm does not know this setting, which may change what the weights mean")
