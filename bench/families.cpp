@@ -106,7 +106,7 @@ std::vector<Input> fp8_block_inputs(const Size& size) {
           weight_block_scales("sw", size, fp8_weight_scale(size))};
 }
 
-/// n is the width of the model and k that between the products. Every column of the result needs all of the first.
+/// n is the width of the model and k that between the matmuls. Every column of the result needs all of the first.
 std::vector<Input> mlp_inputs(const Size& size) {
   const Size first{size.m, 2 * size.k, size.n};
   std::vector<Input> inputs{activations(BF16, first), weights(E4M3, first),
@@ -146,7 +146,7 @@ std::vector<Input> grouped_inputs(const Size& size) {
 
 DType rounded(DType dtype, Purpose purpose) { return purpose == Purpose::Timing ? dtype : F32; }
 
-Value product(const Value& x, const Value& w, DType result, Precision precision = Precision::Precise) {
+Value project(const Value& x, const Value& w, DType result, Precision precision = Precision::Precise) {
   return dot_general(x, w,
                      {.lhs_contracting = {1}, .rhs_contracting = {1}, .result_type = result, .precision = precision});
 }
@@ -158,23 +158,23 @@ Value per_weight(const Value& per_group, DType dtype, const Value& w) {
   return repeated.shape() == w.shape() ? repeated : slice(repeated, {0, 0}, w.shape());
 }
 
-std::vector<Value> plain(Values in, Purpose purpose) { return {product(in[0], in[1], rounded(BF16, purpose))}; }
+std::vector<Value> plain(Values in, Purpose purpose) { return {project(in[0], in[1], rounded(BF16, purpose))}; }
 
 template <Precision kPrecision>
 std::vector<Value> scaled(Values in, Purpose purpose) {
-  return {convert(product(in[0], in[1], F32, kPrecision) * in[2] * in[3], rounded(BF16, purpose))};
+  return {convert(project(in[0], in[1], F32, kPrecision) * in[2] * in[3], rounded(BF16, purpose))};
 }
 
 std::vector<Value> int8_row(Values in, Purpose purpose) {
-  return {convert(convert(product(in[0], in[1], S32), F32) * in[2] * in[3], rounded(BF16, purpose))};
+  return {convert(convert(project(in[0], in[1], S32), F32) * in[2] * in[3], rounded(BF16, purpose))};
 }
 
 std::vector<Value> w8a16_fp8(Values in, Purpose purpose) {
-  return {convert(product(in[0], convert(in[1], BF16), F32) * in[2], rounded(BF16, purpose))};
+  return {convert(project(in[0], convert(in[1], BF16), F32) * in[2], rounded(BF16, purpose))};
 }
 
 std::vector<Value> relu_requantize(Values in, Purpose purpose) {
-  const Value y = maximum(product(in[0], in[1], F32, Precision::Fast) * in[2] * in[3] + convert(in[4], F32), 0);
+  const Value y = maximum(project(in[0], in[1], F32, Precision::Fast) * in[2] * in[3] + convert(in[4], F32), 0);
   return {convert(clamp(y * in[5], -kLargestE4M3, kLargestE4M3), rounded(E4M3, purpose)), reduce_max(abs(y), {0, 1})};
 }
 
@@ -183,12 +183,12 @@ std::vector<Value> w4a16(Values in, Purpose purpose) {
   const DType dtype = rounded(in[0].dtype(), purpose);
   Value w = convert(in[1], dtype);
   if (in.size() > 3) w = w - per_weight(in[3], dtype, w);
-  return {product(convert(in[0], dtype), w * per_weight(in[2], dtype, w), dtype)};
+  return {project(convert(in[0], dtype), w * per_weight(in[2], dtype, w), dtype)};
 }
 
 std::vector<Value> w4a8(Values in, Purpose purpose) {
   const Value w = convert(in[1], F32) * per_weight(in[2], F32, in[1]);
-  return {convert(product(convert(in[0], F32) * in[3], w, F32), rounded(BF16, purpose))};
+  return {convert(project(convert(in[0], F32) * in[3], w, F32), rounded(BF16, purpose))};
 }
 
 /// In f32. A sample of the weights has a row of scales for each of its rows, as activations do.
@@ -198,7 +198,7 @@ Value by_blocks(const Value& codes, const Value& scale) {
 }
 
 std::vector<Value> fp8_block(Values in, Purpose purpose) {
-  return {product(by_blocks(in[0], in[2]), by_blocks(in[1], in[3]), rounded(BF16, purpose))};
+  return {project(by_blocks(in[0], in[2]), by_blocks(in[1], in[3]), rounded(BF16, purpose))};
 }
 
 /// Through E4M3 and back, with a scale for each 1x128 block.
@@ -210,8 +210,8 @@ Value requantized(const Value& x) {
   return by_blocks(slice(reshape(codes, {m, -1}), {0, 0}, {m, k}), scale);
 }
 
-/// x times block-scaled weights, with the scales applied to copies of x. That spares the oracle all weights in f32.
-Value product_of_few_rows(const Value& x, const Value& w, const Value& scale) {
+/// x times block-scaled weights, with the scales applied to copies of x. That spares the reference all weights in f32.
+Value matmul_of_few_rows(const Value& x, const Value& w, const Value& scale) {
   const int64_t m = x.shape()[0], n = w.shape()[0], k = w.shape()[1], blocks = scale.shape()[0];
   const Value copies =
       dequantize(broadcast_to(x, {blocks, m, k}), reshape(scale, {blocks, 1, -1}), {.block = {kGroup}});
@@ -223,10 +223,10 @@ Value product_of_few_rows(const Value& x, const Value& w, const Value& scale) {
 std::vector<Value> mlp_fp8_block(Values in, Purpose purpose) {
   const Value x = requantized(in[0]);
   const Value both =
-      purpose == Purpose::Timing ? product(x, by_blocks(in[1], in[2]), F32) : product_of_few_rows(x, in[1], in[2]);
+      purpose == Purpose::Timing ? project(x, by_blocks(in[1], in[2]), F32) : matmul_of_few_rows(x, in[1], in[2]);
   const int64_t m = both.shape()[0], inner = both.shape()[1] / 2;
   const Value hidden = silu(slice(both, {0, 0}, {m, inner})) * slice(both, {0, inner}, {m, 2 * inner});
-  return {product(requantized(hidden), by_blocks(in[3], in[4]), rounded(BF16, purpose))};
+  return {project(requantized(hidden), by_blocks(in[3], in[4]), rounded(BF16, purpose))};
 }
 
 std::vector<Value> bf16_grouped(Values in, Purpose purpose) {

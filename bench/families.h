@@ -51,7 +51,7 @@ struct Sample {
   bool operator==(const Sample&) const = default;
 };
 
-/// The timed graph rounds as a model's would. The reference keeps every value in f32, but for the operands of products.
+/// The timed graph rounds as a model's would. The reference keeps every value in f32, but for the operands of matmuls.
 enum class Purpose : std::uint8_t { Timing, Reference };
 
 /// How a family's cases are written.
@@ -65,7 +65,7 @@ struct Family {
   double tolerance = 1e-2;  ///< A result with a larger relative error is wrong.
   Form form = Form::MxNxK;
   std::string_view sibling;  ///< The family whose cases it borrows from a suite that has none of its own.
-  /// The sampled result, where the oracle cannot compute it from rows of the inputs.
+  /// The sampled result, where the reference cannot compute it from rows of the inputs.
   Tensor (*reference)(const Size& size, std::span<const SharedTensor> inputs, const Sample& sample) = nullptr;
 
   Graph graph(const Size& size, Purpose purpose = Purpose::Timing) const;

@@ -301,7 +301,7 @@ void run_job(const Job& job, std::span<const Tensor> inputs, const Listener& lis
   std::vector<Measured> all = Stopwatch(listener).measure(job, addresses, weights);
   if (all.empty()) return;
 
-  listener.progress({"running the oracle", 0, 1});
+  listener.progress({"running the reference", 0, 1});
   eval::Checker checker(ir_of(job.graph), inputs);
   for (auto& [result, specs, outputs] : all) {
     std::vector<Tensor> got;

@@ -5,8 +5,8 @@
 #include <random>
 
 #include "fusemm/evaluate.h"
+#include "host/memory.h"
 #include "ir/dtype.h"
-#include "ir/memory.h"
 #include "support/parallel.h"
 
 namespace fusemm::bench {
@@ -151,7 +151,7 @@ Buffer upload(const Input& input, const Tensor& data, Device device, int64_t cop
     return buffer;
   }
   const int bits = bits_of(input.type.dtype);
-  const std::vector<std::byte> nibbles = bits == 4 ? ir::to_memory(data) : std::vector<std::byte>();
+  const std::vector<std::byte> nibbles = bits == 4 ? host::to_memory(data) : std::vector<std::byte>();
   const std::span<const std::byte> bytes = bits == 4 ? nibbles : data.bytes();
   if (!input.has_experts()) return Buffer::holding(device, bytes);
 
@@ -159,7 +159,7 @@ Buffer upload(const Input& input, const Tensor& data, Device device, int64_t cop
   if (row_bits % 8 != 0) {
     std::vector<int64_t> all(experts * rows);
     for (int64_t i = 0; i < std::ssize(all); ++i) all[i] = i / rows + i % rows;
-    return Buffer::holding(device, ir::to_memory(take_rows(data, all)));
+    return Buffer::holding(device, host::to_memory(take_rows(data, all)));
   }
   Buffer buffer = Buffer::poisoned(device, experts * rows * row_bits / 8);
   for (int64_t expert = 0; expert < experts; ++expert) {

@@ -21,7 +21,7 @@ struct Observation {
 /// over the sample is that of the whole.
 Observation observe(const Size& size, std::span<const BufferSpec> specs, std::span<const Buffer> outputs);
 
-/// What the oracle makes of the sampled rows of the inputs, in f32.
+/// What the reference makes of the sampled rows of the inputs, in f32.
 std::vector<Tensor> reference(const Case& item, std::span<const SharedTensor> inputs, const Sample& sample);
 
 /// Reproducible data of the input's distribution. Experts overlap in it, each starting one row after the one before,

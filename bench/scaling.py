@@ -15,7 +15,7 @@ WEIGHTS_PER_LAYER = 3
 
 
 def layer(i: int) -> str:
-    """A norm, a gated 4-bit product, a bf16 product and a residual."""
+    """A norm, a gated 4-bit matmul, a bf16 matmul and a residual."""
     first = 1 + WEIGHTS_PER_LAYER * i
     return f"""
   codes{i} = s4[8192,4096] parameter({first})

@@ -15,7 +15,7 @@ from statistics import geometric_mean
 
 HERE = Path(__file__).parent
 WORST_SHARE = 0.8  # No single case may fall under this share of its line's target,
-NEAR_LIMIT = 0.88  # unless it runs at this share of the card's limit.
+NEAR_LIMIT = 0.88  # unless it runs at this share of the GPU's limit.
 
 Row = dict[str, str]
 
@@ -48,7 +48,7 @@ def verdict_of(scores: list[Score], wanted: float, max_error: str) -> str:
     if max_error and not all(s.error <= float(max_error) for s in scores):
         return "error too large"
     if any(s.share_of_limit > 1.05 for s in scores):
-        return "faster than the card allows: check the method"
+        return "faster than the GPU allows: check the method"
     even = all(s.speed_up >= WORST_SHARE * wanted or s.share_of_limit >= NEAR_LIMIT for s in scores)
     return "ok" if even and geometric_mean(s.speed_up for s in scores) >= wanted else "short"
 
@@ -58,7 +58,7 @@ def report_calibration(results: list[Row], peers: list[Row]) -> bool:
     recorded = {key(r): float(r["us"]) for r in peers if r["peer"] in ("cuBLAS", "cuBLASLt")}
     ratios = [recorded[key(r)] / float(r["us"]) for r in results if r["backend"] == "cublaslt" and key(r) in recorded]
     if not ratios:
-        print("no cublaslt rows: the card and the method are unchecked against the record")
+        print("no cublaslt rows: the GPU and the method are unchecked against the record")
         return False
     ratio = geometric_mean(ratios)
     comparable = 0.93 <= ratio <= 1.07

@@ -54,7 +54,7 @@ CLI::Option* add_program(CLI::App& command, Arguments& a) {
            "Use a kernel such as 'portable' or 'attention keys=64', or fail");
   add_choice<std::optional<Precision>, Precision>(command, "--accumulate", options.precision,
                                                   {{"precise", Precision::Precise}, {"fast", Precision::Fast}},
-                                                  "How FP8 products are summed. Default: as the program says");
+                                                  "How FP8 matmuls are summed. Default: as the program says");
   add_choice(command, "--cudnn-fusion-level", options.cudnn_fusion_level, {{"0", 0}, {"1", 1}, {"2", 2}},
              "Where cuDNN may be chosen: nowhere (default), from Blackwell on, from Ampere on");
   command.add_flag("--strict", options.strict, "Fail if any work is left outside the matmul and attention steps");
@@ -68,7 +68,7 @@ void add_run(CLI::App& command, Arguments& a) {
   add_text(command, "--inputs", "FILE", a.inputs, "Safetensors named arg0, arg1, ... Default: random");
   add_text(command, "--output", "FILE", a.output, "Write safetensors named out0, out1, ...");
   add_device(command, a, "Default: the GPU if there is one");
-  command.add_flag("--check", a.check, "Compare with the oracle, and fail if the error is too large");
+  command.add_flag("--check", a.check, "Compare with the reference, and fail if the error is too large");
 }
 
 void add_explain(CLI::App& command, Arguments& a) {
@@ -133,7 +133,7 @@ constexpr Command kCommands[] = {
 
 std::optional<Arguments> parse_arguments(int count, const char* const* words) {
   Arguments arguments;
-  CLI::App app("Runs a matrix product and what surrounds it as one kernel.", "fusemm");
+  CLI::App app("Runs a matmul and what surrounds it as one kernel.", "fusemm");
   app.set_version_flag("--version", version());
   app.require_subcommand(0, 1);
   app.get_formatter()->column_width(34);

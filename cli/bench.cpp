@@ -152,7 +152,7 @@ void require_device(const Arguments& arguments) {
   } else if (const auto reason = cuda::unavailable_reason()) {
     fail("bench needs a GPU, or --device cpu: {}", *reason);
   } else {
-    print(format("Timing on {}", cuda::current_target().card));
+    print(format("Timing on {}", cuda::current_target().gpu));
   }
 }
 

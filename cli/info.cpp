@@ -17,7 +17,7 @@ void print_row(std::string_view label, std::string_view text) { print(format("{:
 std::string describe_device() {
   if (const auto reason = cuda::unavailable_reason()) return format("none, so programs run on the CPU: {}", *reason);
   const plan::Target target = cuda::current_target();
-  return format("{} ({}), {} SMs, {} MiB of L2", target.card, target.name(), target.sm_count, target.l2_bytes >> 20);
+  return format("{} ({}), {} SMs, {} MiB of L2", target.gpu, target.name(), target.sm_count, target.l2_bytes >> 20);
 }
 
 }  // namespace

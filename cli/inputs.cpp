@@ -5,11 +5,11 @@
 
 #include "cli/terminal.h"
 #include "fusemm/files.h"
-#include "ir/attend.h"
+#include "host/attention.h"
+#include "host/expert_rows.h"
+#include "host/memory.h"
 #include "ir/attention.h"
 #include "ir/dtype.h"
-#include "ir/groups.h"
-#include "ir/memory.h"
 #include "ir/public.h"
 #include "support/text.h"
 
@@ -48,7 +48,7 @@ class Steering {
     const ir::Grouped grouped = dot.get<ir::DotAttributes>().grouped;
     if (grouped == ir::Grouped::No) return;
     const bool masked = grouped == ir::Grouped::Masked;
-    give(dot.operands[2], [&](int64_t n) { return ir::sample_counts(n, dot.type.shape[masked ? 1 : 0], masked); });
+    give(dot.operands[2], [&](int64_t n) { return host::sample_counts(n, dot.type.shape[masked ? 1 : 0], masked); });
   }
 
   void choose_lengths_and_pages(const ir::Node& attention) const {
@@ -56,8 +56,8 @@ class Steering {
         ir::AttentionOperands<ir::NodeId>::of(attention.get<ir::AttentionAttributes>(), attention.operands);
     const Shape& cache = graph_[operands.keys].type.shape;
     const int64_t capacity = cache[1] * (operands.page_table ? graph_[*operands.page_table].type.shape[1] : 1);
-    if (operands.lengths) give(*operands.lengths, [&](int64_t n) { return ir::sample_lengths(n, capacity); });
-    if (operands.page_table) give(*operands.page_table, [&](int64_t n) { return ir::sample_pages(n, cache[0]); });
+    if (operands.lengths) give(*operands.lengths, [&](int64_t n) { return host::sample_lengths(n, capacity); });
+    if (operands.page_table) give(*operands.page_table, [&](int64_t n) { return host::sample_pages(n, cache[0]); });
   }
 
   /// Does nothing unless the instruction is, but for its type and shape, a parameter.
@@ -90,7 +90,7 @@ std::vector<Tensor> random_inputs(const Graph& graph) {
     if (may_be_length(type)) transform(tensor, [](double x) { return 1 + std::abs(x); });
   }
   Steering(ir_of(graph), inputs).choose();
-  for (std::size_t i = 0; i < inputs.size(); ++i) inputs[i] = ir::as_stored(std::move(inputs[i]), layouts[i]);
+  for (std::size_t i = 0; i < inputs.size(); ++i) inputs[i] = host::as_stored(std::move(inputs[i]), layouts[i]);
   return inputs;
 }
 

@@ -50,7 +50,7 @@ std::string_view outcome_of(const eval::Verdict& verdict) {
 
 void report(std::span<const eval::Verdict> verdicts, bool quiet) {
   std::string failure;
-  if (!quiet) print("Against the oracle");
+  if (!quiet) print("Against the reference");
   for (std::size_t i = 0; i < verdicts.size(); ++i) {
     const eval::Verdict& verdict = verdicts[i];
     if (!quiet) {
@@ -58,7 +58,7 @@ void report(std::span<const eval::Verdict> verdicts, bool quiet) {
                    verdict.tolerance, outcome_of(verdict)));
     }
     if (verdict.holds() || !failure.empty()) continue;
-    failure = format("out{} differs from the oracle: {}", i, to_string(verdict.comparison));
+    failure = format("out{} differs from the reference: {}", i, to_string(verdict.comparison));
   }
   if (!failure.empty()) throw Error(failure);
 }

@@ -52,7 +52,7 @@ int main() try {
   std::cout << program.explanation().text() << '\n';
 
   const Comparison comparison = compare(program.run(inputs)[0], evaluate(graph, inputs)[0]);
-  std::cout << "Against the oracle: " << to_string(comparison) << '\n';
+  std::cout << "Against the reference: " << to_string(comparison) << '\n';
   // The hidden values are rounded to FP8 on the way.
   return comparison.within(default_tolerance(DType::E4M3)) ? 0 : 1;
 } catch (const std::exception& error) {

@@ -41,7 +41,7 @@ int main() try {
   std::cout << program.explanation().text() << '\n';
 
   const Comparison comparison = compare(program.run(inputs)[0], evaluate(graph, inputs)[0]);
-  std::cout << "Against the oracle: " << to_string(comparison) << '\n';
+  std::cout << "Against the reference: " << to_string(comparison) << '\n';
   return comparison.within(default_tolerance(DType::BF16)) ? 0 : 1;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

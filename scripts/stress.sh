@@ -7,7 +7,7 @@ set -uo pipefail
 tests=${TESTS:-$(dirname "$0")/../build/tests}
 jobs=${JOBS:-$(nproc)}
 
-specimens() { "$tests/stress_test" --gtest_list_tests | sed -n 's,^  TinyCaseMatchesTheOracle/\(\w*\).*,\1,p'; }
+specimens() { "$tests/stress_test" --gtest_list_tests | sed -n 's,^  TinyCaseMatchesTheReference/\(\w*\).*,\1,p'; }
 
 # judge NAME COMMAND...: prints one line, and the command's output unless its tests ran and passed.
 judge() {
@@ -54,7 +54,7 @@ sanitize() {
   local status=0
   [ $# != 0 ] || set -- memcheck racecheck synccheck
   for tool; do
-    each_specimen "$tool" TinyCaseMatchesTheOracle compute-sanitizer --tool "$tool" --error-exitcode 1 || status=1
+    each_specimen "$tool" TinyCaseMatchesTheReference compute-sanitizer --tool "$tool" --error-exitcode 1 || status=1
   done
   return $status
 }

@@ -29,7 +29,7 @@ endforeach()
 
 target_link_libraries(bench_test PRIVATE fusemm_bench)
 target_link_libraries(nvrtc_test PRIVATE fusemm_bench)
-target_sources(stress_test PRIVATE attention/problems.cpp experts/products.cpp hopper/layers.cpp)
+target_sources(stress_test PRIVATE attention/problems.cpp experts/matmuls.cpp sm90/layers.cpp)
 target_compile_definitions(cli_test PRIVATE FUSEMM_COMMAND="$<TARGET_FILE:fusemm_cli>")
 add_dependencies(cli_test fusemm_cli)
 

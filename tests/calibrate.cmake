@@ -1,5 +1,5 @@
 # One round of the fit changes at most one constant, so all other numbers of the header must stay in their places.
-file(READ ${SOURCE}/src/backends/native/hopper/cost.h before)
+file(READ ${SOURCE}/src/backends/native/gemm/sm90/cost.h before)
 file(WRITE fitted_cost.h "${before}")
 execute_process(COMMAND ${CALIBRATE} fit ${SOURCE}/bench/calibration/shapes.csv ${SOURCE}/bench/calibration/h100.csv
                         fitted_cost.h 1 COMMAND_ERROR_IS_FATAL ANY)

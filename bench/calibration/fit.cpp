@@ -6,17 +6,17 @@
 #include <regex>
 #include <sstream>
 
-#include "backends/native/hopper/cost.h"
-#include "bench/calibration/products.h"
+#include "backends/native/gemm/sm90/cost.h"
+#include "bench/calibration/matmuls.h"
 #include "support/files.h"
 #include "support/text.h"
 
 namespace fusemm::bench {
 namespace {
 
-using native::hopper::Machine;
-using native::hopper::Option;
-using native::hopper::Share;
+using native::sm90::Machine;
+using native::sm90::Option;
+using native::sm90::Share;
 using Constants = std::array<double, sizeof(Machine) / sizeof(double)>;
 
 struct Timed {
@@ -25,33 +25,33 @@ struct Timed {
 };
 
 struct Observed {
-  const Product* product;
+  const Subject* subject;
   std::vector<Share> load;
   std::vector<Timed> options;
   double best_us = INFINITY;
 };
 
-std::vector<Share> load_of(const Product& product) {
+std::vector<Share> load_of(const Subject& subject) {
   std::map<double, double> batches;
-  if (product.counts.empty())
-    batches[static_cast<double>(product.problem.m)] = static_cast<double>(product.problem.batch);
-  for (const double count : product.counts) batches[count] += count > 0 ? 1 : 0;
+  if (subject.counts.empty())
+    batches[static_cast<double>(subject.problem.m)] = static_cast<double>(subject.problem.batch);
+  for (const double count : subject.counts) batches[count] += count > 0 ? 1 : 0;
   std::vector<Share> load;
   for (const auto& [m, batch] : batches) load.push_back({batch, m});
   return load;
 }
 
-std::vector<Observed> read_times(const std::vector<Product>& products, const std::string& path) {
+std::vector<Observed> read_times(const std::vector<Subject>& subjects, const std::string& path) {
   std::istringstream file(read_file(path));
   std::map<std::string, double> times;
   for (std::string line; std::getline(file, line);) {
     times[line.substr(0, line.rfind(','))] = std::atof(line.substr(line.rfind(',') + 1).c_str());
   }
   std::vector<Observed> all;
-  for (const Product& product : products) {
-    Observed observed{&product, load_of(product)};
-    for (const Option& option : product.options) {
-      const auto found = times.find(product.name + "," + name_of(option.config, option.layout));
+  for (const Subject& subject : subjects) {
+    Observed observed{&subject, load_of(subject)};
+    for (const Option& option : subject.options) {
+      const auto found = times.find(subject.name + "," + name_of(option.config, option.layout));
       if (found == times.end()) continue;
       observed.options.push_back({&option, found->second});
       observed.best_us = std::min(observed.best_us, found->second);
@@ -66,11 +66,11 @@ double loss_of(const std::vector<Observed>& all, const Constants& constants) {
   constexpr double kSharpness = 250, kErrorWeight = 0.3, kStiffness = 1e-3;
   const auto machine = std::bit_cast<Machine>(constants);
   double loss = 0;
-  for (const auto& [product, load, options, best_us] : all) {
+  for (const auto& [subject, load, options, best_us] : all) {
     double weights = 1e-300, lost = 0, error = 0;
     for (const auto& [option, us] : options) {
       const double estimate =
-          std::log(estimate_us(product->problem, option->config, option->layout, load, machine) / best_us);
+          std::log(estimate_us(subject->problem, option->config, option->layout, load, machine) / best_us);
       const double actual = std::log(us / best_us);
       const double weight = std::exp(-kSharpness * std::clamp(estimate, -4.0, 4.0));
       weights += weight;
@@ -89,21 +89,21 @@ double loss_of(const std::vector<Observed>& all, const Constants& constants) {
 /// How much slower than the best of those timed the choice is, family by family, under the constants as compiled.
 void report(const std::vector<Observed>& all) {
   std::map<std::string, std::pair<double, int>> families;
-  for (const auto& [product, load, options, best_us] : all) {
+  for (const auto& [subject, load, options, best_us] : all) {
     const auto& [option, us] = options.front();
-    const bool is_choice = option == product->options.data();
+    const bool is_choice = option == subject->options.data();
     if (!is_choice || us > 1.05 * best_us) {
-      std::cout << format("{}: {} is {}\n", product->name,
-                          name_of(product->options[0].config, product->options[0].layout),
+      std::cout << format("{}: {} is {}\n", subject->name,
+                          name_of(subject->options[0].config, subject->options[0].layout),
                           is_choice ? format("{:.2f} times the best", us / best_us) : "not timed");
     }
     if (!is_choice) continue;
-    auto& [logs, count] = families[product->name.substr(0, product->name.find(','))];
+    auto& [logs, count] = families[subject->name.substr(0, subject->name.find(','))];
     logs += std::log(us / best_us);
     ++count;
   }
   for (const auto& [family, sum] : families) {
-    std::cout << format("{}: {:.3f} times the best over {} products\n", family, std::exp(sum.first / sum.second),
+    std::cout << format("{}: {:.3f} times the best over {} matmuls\n", family, std::exp(sum.first / sum.second),
                         sum.second);
   }
 }
@@ -125,9 +125,9 @@ void write_constants(const std::string& header, const Constants& constants) {
 
 }  // namespace
 
-void fit_machine(const std::vector<Product>& products, const std::string& times, const std::string& header,
+void fit_machine(const std::vector<Subject>& subjects, const std::string& times, const std::string& header,
                  int rounds) {
-  const std::vector<Observed> all = read_times(products, times);
+  const std::vector<Observed> all = read_times(subjects, times);
   if (rounds == 0) return report(all);
   auto best = std::bit_cast<Constants>(Machine{});
   double least = loss_of(all, best);

@@ -3,7 +3,7 @@
 #include <future>
 #include <iostream>
 
-#include "bench/calibration/products.h"
+#include "bench/calibration/matmuls.h"
 #include "cuda/device.h"
 #include "support/text.h"
 
@@ -12,14 +12,14 @@ int main(int count, char** words) try {
   const std::vector<std::string> arguments(words + 1, words + count);
   const std::string command = arguments.empty() ? "" : arguments[0];
   if (command == "fit" && arguments.size() == 5) {
-    fit_machine(products_of(arguments[1]), arguments[2], arguments[3], std::stoi(arguments[4]));
+    fit_machine(matmuls_of(arguments[1]), arguments[2], arguments[3], std::stoi(arguments[4]));
   } else if ((command == "compile" || command == "time") && arguments.size() == 4) {
-    std::vector<Product> products = products_of(arguments[1]);
-    shortlist(products, std::stoi(arguments[2]), std::stod(arguments[3]));
-    std::future<void> compiled = std::async(std::launch::async, [&] { compile_options(products); });
+    std::vector<Subject> subjects = matmuls_of(arguments[1]);
+    shortlist(subjects, std::stoi(arguments[2]), std::stod(arguments[3]));
+    std::future<void> compiled = std::async(std::launch::async, [&] { compile_options(subjects); });
     if (command == "time") {
       if (!fusemm::cuda::current_target().is_hopper()) fusemm::fail("the GPU is not sm_90");
-      time_options(products);
+      time_options(subjects);
     }
     compiled.get();
   } else {

@@ -3,8 +3,8 @@
 #include <iostream>
 #include <map>
 
-#include "backends/native/hopper/launch.h"
-#include "bench/calibration/products.h"
+#include "backends/native/gemm/sm90/launch.h"
+#include "bench/calibration/matmuls.h"
 #include "cuda/device.h"
 #include "support/text.h"
 
@@ -16,7 +16,7 @@ constexpr int64_t kRingBytes = 200'000'000;
 constexpr int kLeastLaunches = 8, kRepeats = 3;
 constexpr double kLongestShortUs = 60;
 
-/// Device memory that repeats a stretch of random numbers. The card's speed depends on the bits that it multiplies.
+/// Device memory that repeats a stretch of random numbers. The GPU's speed depends on the bits that it multiplies.
 cuda::DeviceBuffer random_pool(DType dtype) {
   constexpr int64_t kStretch = 1 << 22;
   const bool is_nibbles = ir::is_int4(dtype);
@@ -29,18 +29,18 @@ cuda::DeviceBuffer random_pool(DType dtype) {
   return pool;
 }
 
-/// Gives a product's buffers places in pools that all products share.
+/// Gives a matmul's buffers places in pools that all matmuls share.
 class Stage {
  public:
   /// The addresses for each launch of one turn over copies of the weights.
-  std::vector<std::vector<void*>> addresses(const Product& product) {
-    const std::vector<plan::Buffer>& buffers = product.task.buffers;
-    const plan::Matmul& matmul = *product.task.matmul();
+  std::vector<std::vector<void*>> addresses(const Subject& subject) {
+    const std::vector<plan::Buffer>& buffers = subject.task.buffers;
+    const plan::Matmul& matmul = *subject.task.matmul();
     std::vector<DType> types(buffers.size(), DType::F32);
     for (const plan::Value& value : matmul.epilogue.values) {
       if (value.kind == plan::Value::Kind::Load) types[value.access.buffer] = value.access.dtype;
     }
-    for (const plan::Operand& operand : {matmul.a, matmul.b, matmul.second_b.value_or(matmul.b)}) {
+    for (const plan::Operand& operand : {matmul.a, matmul.b, matmul.paired_b.value_or(matmul.b)}) {
       types[operand.data.buffer] = operand.data.dtype;
       if (operand.scale) types[operand.scale->buffer] = operand.scale->dtype;
     }
@@ -55,14 +55,14 @@ class Stage {
         if (!pools_.contains(types[i])) pools_[types[i]] = random_pool(types[i]);
         launch[i] = pools_[types[i]].data() + used[types[i]];
         used[types[i]] += round_up(buffers[i].bytes, 1024);
-        if (used[types[i]] > kPoolBytes) fail("{} is too large", product.name);
+        if (used[types[i]] > kPoolBytes) fail("{} is too large", subject.name);
         if (buffers[i].is_immutable()) weights += buffers[i].bytes;
       }
     }
-    if (matmul.groups) {
-      const std::vector<std::int32_t> counts(product.counts.begin(), product.counts.end());
+    if (matmul.expert_rows) {
+      const std::vector<std::int32_t> counts(subject.counts.begin(), subject.counts.end());
       cuda::upload(counts_.data(), std::as_bytes(std::span(counts)));
-      for (std::vector<void*>& each : turn) each[matmul.groups->counts.buffer] = counts_.data();
+      for (std::vector<void*>& each : turn) each[matmul.expert_rows->counts.buffer] = counts_.data();
     }
     return turn;
   }
@@ -76,21 +76,21 @@ class Stage {
 
 }  // namespace
 
-void time_options(const std::vector<Product>& products) {
+void time_options(const std::vector<Subject>& subjects) {
   Stage stage;
   const cuda::DeviceBuffer state(1 << 20);
   cuda::fill(state.data(), std::byte{0}, state.size());
-  for (const Product& product : products) {
-    const std::vector<std::vector<void*>> turn = stage.addresses(product);
-    for (const auto& [config, layout, estimate, serves_bucket] : product.options) {
-      const plan::Launcher launcher = load(product.problem, config, layout);
+  for (const Subject& subject : subjects) {
+    const std::vector<std::vector<void*>> turn = stage.addresses(subject);
+    for (const auto& [config, layout, estimate, serves_bucket] : subject.options) {
+      const plan::Launcher launcher = load(subject.problem, config, layout);
       const auto launch = [&](int i, void* stream) {
         launcher({turn[i % turn.size()], nullptr, state.data(), stream});
       };
       const int launches =
           static_cast<int>(round_up(estimate > 500 ? kLeastLaunches / 2 : kLeastLaunches, std::ssize(turn)));
       const auto time = estimate > kLongestShortUs ? cuda::time_launches : cuda::time_short_launches;
-      std::cout << format("{},{},{:.2f}\n", product.name, name_of(config, layout), time(launch, launches, kRepeats));
+      std::cout << format("{},{},{:.2f}\n", subject.name, name_of(config, layout), time(launch, launches, kRepeats));
     }
     std::cout.flush();
   }

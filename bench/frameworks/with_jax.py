@@ -18,7 +18,7 @@ _ALONG_ROWS = (((1,), (1,)), ((), ()))
 
 
 def fp8_relu_requant(x: Array, w: Array, sx: Array, sw: Array, bias: Array, so: Array) -> tuple[Array, Array]:
-    """In f32, for which XLA calls cuBLASLt's FP8 product. Spelled in bf16, it may multiply in bf16."""
+    """In f32, for which XLA calls cuBLASLt's FP8 matmul. Spelled in bf16, it may multiply in bf16."""
     y = jax.lax.dot_general(x.astype(jnp.float32) * sx, w.astype(jnp.float32) * sw, _ALONG_ROWS)
     y = jnp.maximum(y + bias.astype(jnp.float32), 0)
     return jnp.clip(y * so, -LARGEST_E4M3, LARGEST_E4M3).astype(jnp.float8_e4m3fn), jnp.abs(y).max()

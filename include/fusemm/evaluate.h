@@ -12,7 +12,7 @@ namespace fusemm {
 
 class Graph;
 
-/// The oracle. It runs a graph on the host, one operation at a time, with nothing fused and no rounding skipped.
+/// The reference. It runs a graph on the host, one operation at a time, with nothing fused and no rounding skipped.
 /// Products and sums of floats are accumulated in double. Layouts play no part.
 std::vector<Tensor> evaluate(const Graph& graph, std::span<const Tensor> inputs);
 

@@ -5,7 +5,7 @@
 
 #include "fusemm/ops.h"
 
-// Products for a mixture of experts. The G counts are integers on the device, and may change from run to run. Each is
+// Matmuls for a mixture of experts. The G counts are integers on the device, and may change from run to run. Each is
 // clamped to at least 0 and to the rows that are left. Quantized operands come from `dequantize`, as for `dense`.
 
 namespace fusemm {
@@ -21,7 +21,7 @@ Value grouped_dense(const Value& x, const Value& weights, const Value& counts, c
 Value masked_dense(const Value& x, const Value& weights, const Value& counts, const DenseOptions& options = {});
 
 /// The S32 expert of each row of a `grouped_dense`; the last one for the rows past the last group.
-/// `take(per_expert, expert_of_rows(counts, M), 0)` costs nothing in the epilogue of a product with the same counts.
+/// `take(per_expert, expert_of_rows(counts, M), 0)` costs nothing in the epilogue of a matmul with the same counts.
 Value expert_of_rows(const Value& counts, std::int64_t rows);
 
 /// The T * k choices of T tokens as rows of a `grouped_dense`, sorted by expert and then by token and choice. All S32.
@@ -47,7 +47,7 @@ struct ExpertWeights {
 
 struct ExpertLayerOptions {
   Activation activation = Activation::Silu;
-  /// Such as E4M3. The rows of both products then go through `quantize_dynamic`; otherwise they have the type of x.
+  /// Such as E4M3. The rows of both matmuls then go through `quantize_dynamic`; otherwise they have the type of x.
   std::optional<DType> quantize_to;
   std::int64_t block = 128;  ///< The columns that share a scale. 0 means whole rows.
   Precision precision = Precision::Precise;

@@ -33,7 +33,7 @@ struct Explanation {
     std::vector<std::string> formulas;  ///< The epilogue, the map's body, or attention's scores and results.
 
     double bytes = 0, flops = 0;
-    double floor_us = 0;      ///< The least time that the card's limits allow. 0 on the CPU.
+    double floor_us = 0;      ///< The least time that the GPU's limits allow. 0 on the CPU.
     std::string bound;        ///< What sets the floor: "memory" or "compute". Empty on the CPU.
     double estimated_us = 0;  ///< By the cost model.
     bool tuned = false;       ///< Whether a tuning record chose the kernel.

@@ -26,7 +26,7 @@ struct GluOptions {
 /// activation(gate) * up, from x[..., 2 I] to [..., I]. With Silu it is SwiGLU, and with Gelu GeGLU.
 Value glu(const Value& x, Activation activation, const GluOptions& options = {});
 
-// The operands of a product may differ in element type. Unless one is named, the result has that of the wider operand;
+// The operands of a matmul may differ in element type. Unless one is named, the result has that of the wider operand;
 // but two integers give S32, and FP8 gives BF16.
 
 struct DenseOptions {

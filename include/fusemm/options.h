@@ -29,7 +29,7 @@ struct Options {
   /// The start of a kernel's text, such as "portable" or "tiled 128x256": use such a kernel for every matmul, or fail.
   /// One that starts with "attention" is for the attention steps instead.
   std::string kernel;
-  /// Overrides how every FP8 product is summed. Other products keep the graph's precision.
+  /// Overrides how every FP8 matmul is summed. Other matmuls keep the graph's precision.
   std::optional<Precision> precision;
   /// Where cuDNN may be chosen: 0 nowhere, 1 on Blackwell and later, 2 on Ampere and later. `backend` overrides it.
   int cudnn_fusion_level = 0;

@@ -31,7 +31,7 @@ struct TuningReport {
 
   struct Step {
     std::string kind;
-    std::string signature;  ///< Its key in the tuning file, with the card and the bucket.
+    std::string signature;  ///< Its key in the tuning file, with the GPU and the bucket.
     std::int64_t bucket = 0;
     std::int64_t batch = 1, m = 1, n = 1, k = 0;
     double floor_us = 0;

@@ -39,7 +39,7 @@ struct Layout {
   bool operator==(const Layout&) const = default;
 };
 
-/// How exactly a product is summed.
+/// How exactly a matmul is summed.
 enum class Precision : std::uint8_t {
   Fast,     ///< FP8 sums may stay in the tensor cores' short accumulator. f32 operands may be rounded to tf32.
   Precise,  ///< FP8 sums move into f32 at least every 128 terms. f32 operands may be rounded to tf32.

@@ -4,7 +4,7 @@
 #include "casters.h"
 #include "fusemm/experts.h"
 #include "fusemm/quantized.h"
-#include "ir/grouping.h"
+#include "ops/grouping.h"
 
 namespace fusemm::python {
 namespace {
@@ -23,7 +23,7 @@ void bind_quantizers(nb::module_& module) {
   });
   module.def("spread", [](const Value& factor, const Value& codes, const Shape& block, const std::string& caller,
                           const std::string& role) {
-    return ir::Grouping{caller, codes.type(), block}.spread(factor, role, DType::F32);
+    return ops::Grouping{caller, codes.type(), block}.spread(factor, role, DType::F32);
   });
   module.def("quantize_weights", [](const Value& weight, std::int64_t group_size, bool symmetric, DType scale_type) {
     const QuantizedWeights weights =
@@ -34,18 +34,18 @@ void bind_quantizers(nb::module_& module) {
   });
 }
 
-void bind_products(nb::module_& module) {
+void bind_matmuls(nb::module_& module) {
   module.def(
       "dense",
       [](const Value& x, const Value& weight, Maybe bias, DType result_type, Precision precision) {
         return dense(x, weight, {.bias = bias, .result_type = result_type, .precision = precision});
       },
       "x"_a, "weight"_a, "bias"_a.none(), "result_type"_a, "precision"_a);
-  for (const auto& [name, product] : {std::pair("grouped_dense", &grouped_dense), {"masked_dense", &masked_dense}}) {
+  for (const auto& [name, matmul] : {std::pair("grouped_dense", &grouped_dense), {"masked_dense", &masked_dense}}) {
     module.def(
         name,
-        [function = product](const Value& x, const Value& weights, const Value& counts, Maybe bias, DType result_type,
-                             Precision precision) {
+        [function = matmul](const Value& x, const Value& weights, const Value& counts, Maybe bias, DType result_type,
+                            Precision precision) {
           return function(x, weights, counts, {.bias = bias, .result_type = result_type, .precision = precision});
         },
         "x"_a, "weights"_a, "counts"_a, "bias"_a.none(), "result_type"_a, "precision"_a);
@@ -97,7 +97,7 @@ void bind_layers(nb::module_& module) {
       "x"_a, "activation"_a, "interleaved"_a = false);
   module.def("rms_norm", rms_norm, "x"_a, "weight"_a.none(), "epsilon"_a);
   bind_quantizers(module);
-  bind_products(module);
+  bind_matmuls(module);
   bind_routing(module);
   module.def("decode_attention", attend, "query"_a, "keys"_a, "values"_a, nb::kw_only(), "lengths"_a = nb::none(),
              "slots"_a = nb::none(), "page_table"_a = nb::none(), "query_scale"_a = nb::none(),

@@ -79,7 +79,7 @@ class KernelSet {
     for (const compiler::Job& job : lowering.jobs) {
       const compiler::Choice& choice = job.choice;
       std::vector<const plan::Candidate*> candidates = choice.rest_of_bucket();
-      candidates.push_back(&(choice.is_tuned() ? choice.leader() : choice.contenders().front()).candidate);
+      candidates.push_back(&(choice.is_tuned() ? choice.best() : choice.contenders().front()).candidate);
       for (const plan::Candidate* candidate : candidates) {
         if (!candidate->source) continue;
         hashes.push_back(std::hash<std::string>()(candidate->source().text));

@@ -1,4 +1,4 @@
-"""Low-precision matrix products, fused with what surrounds them. Import `fusemm.torch` or `fusemm.jax`."""
+"""Low-precision matmuls, fused with what surrounds them. Import `fusemm.torch` or `fusemm.jax`."""
 
 from . import _core, _libraries
 from ._core import Error

@@ -45,8 +45,8 @@ def options(
     """Sets how this thread's calls are compiled inside a `with` block. What is left out keeps its value.
 
     Args:
-        strict: Raise `Error` if a product or attention leaves any work to a kernel of its own.
-        backend: "native", "cublaslt" or "cudnn": use it for every product, or raise its reason. "" lets all compete.
+        strict: Raise `Error` if a matmul or attention leaves any work to a kernel of its own.
+        backend: "native", "cublaslt" or "cudnn": use it for every matmul, or raise its reason. "" lets all compete.
         kernel: The start of a kernel's name, such as "portable": use such a kernel, or raise.
         overlap: Let a kernel start, and read its packed weights, while the one before it ends.
         use_tuning_records: Prefer what `fusemm tune` recorded to the cost model.

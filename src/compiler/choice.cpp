@@ -18,8 +18,8 @@ double cautious_us(const plan::Candidate& candidate) {
 }  // namespace
 
 Choice::Choice(const Task& task, const plan::Target& target, std::span<const Backend> backends,
-               std::string_view kernel_prefix, const plan::Overlap& overlap) {
-  const plan::Request request{task.step, task.buffers, target, overlap};
+               std::string_view kernel_prefix, const plan::Pdl& pdl) {
+  const plan::Request request{task.step, task.buffers, target, pdl};
   if (kernel_prefix.starts_with("attention") != (task.attention() != nullptr)) kernel_prefix = "";
   if (task.matmul() != nullptr) kernel_prefix_ = kernel_prefix;
   if (task.matmul() == nullptr) {
@@ -78,7 +78,7 @@ bool Choice::is_first_of_its_backend(int index) const {
   return index == 0 || contenders_[index - 1].backend != contenders_[index].backend;
 }
 
-int Choice::leader_index() const {
+int Choice::best_index() const {
   if (recorded_) return *recorded_;
   int best = 0;
   for (int i = 1; i < contenders_.size(); ++i) {
@@ -97,8 +97,8 @@ void Choice::prefer(const Record& record) {
   if (found != contenders_.end()) recorded_ = static_cast<int>(found - contenders_.begin());
 }
 
-void Choice::drop_leader(std::string_view failure) {
-  const auto dropped = contenders_.begin() + leader_index();
+void Choice::drop_best(std::string_view failure) {
+  const auto dropped = contenders_.begin() + best_index();
   // Without NVRTC, dozens fail for one reason.
   const bool is_repeat = std::ranges::any_of(refusals_, [&](const Explanation::Declined& earlier) {
     return earlier.backend == dropped->backend && earlier.reason.ends_with(failure);
@@ -111,7 +111,7 @@ void Choice::drop_leader(std::string_view failure) {
 
 std::string Choice::reason_for_losing(const plan::Candidate& loser) const {
   if (is_tuned()) return "lost when the step was tuned";
-  const double best_us = leader().candidate.estimated_us;
+  const double best_us = best().candidate.estimated_us;
   const std::string times = format("estimated at {}, against {}", time_text(loser.estimated_us), time_text(best_us));
   if (!loser.is_erratic || loser.estimated_us >= best_us) return times;
   return format("{}, but its time is erratic at this size, so untuned it must win by {:g}x", times, kErraticMargin);
@@ -121,7 +121,7 @@ std::vector<Explanation::Declined> Choice::declined() const {
   std::vector<Explanation::Declined> declined;
   for (int i = 0; i < contenders_.size(); ++i) {
     const auto& [backend, candidate] = contenders_[i];
-    if (!is_first_of_its_backend(i) || backend == leader().backend) continue;
+    if (!is_first_of_its_backend(i) || backend == best().backend) continue;
     declined.push_back({backend, reason_for_losing(candidate)});
   }
   declined.insert(declined.end(), refusals_.begin(), refusals_.end());

@@ -29,13 +29,13 @@ class Choice {
   /// Maps and attention go to the first back end, and matmuls to all that are not excluded. Only kernels whose text
   /// starts with `kernel_prefix` compete: for attention if it starts with that word, and otherwise for matmuls.
   Choice(const Task& task, const plan::Target& target, std::span<const Backend> backends,
-         std::string_view kernel_prefix, const plan::Overlap& overlap);
+         std::string_view kernel_prefix, const plan::Pdl& pdl);
 
   /// Back end by back end, each in its own order of preference. If there is none, `declined` says why.
   const std::vector<Contender>& contenders() const { return contenders_; }
   /// The recorded one, or else the one with the least estimate among the first of each back end.
-  int leader_index() const;
-  const Contender& leader() const { return contenders_[leader_index()]; }
+  int best_index() const;
+  const Contender& best() const { return contenders_[best_index()]; }
   bool is_tuned() const { return recorded_.has_value(); }
   /// The generated kernels that other token counts of M's bucket would have, unless a record or the options choose.
   std::vector<const plan::Candidate*> rest_of_bucket() const;
@@ -43,7 +43,7 @@ class Choice {
   /// Does nothing if the record's kernel is not on offer.
   void prefer(const Record& record);
   /// Lets the next one lead, for one that would not load.
-  void drop_leader(std::string_view failure);
+  void drop_best(std::string_view failure);
 
   /// Those that refused, failed or lost.
   std::vector<Explanation::Declined> declined() const;

@@ -30,8 +30,8 @@ void add_new(const plan::Candidate& candidate, std::vector<KernelBatch::Kernel>&
 
 void KernelBatch::add(const plan::Candidate& candidate) { add_new(candidate, kernels_, texts_); }
 
-void KernelBatch::add_leader(const Choice& choice) {
-  add(choice.leader().candidate);
+void KernelBatch::add_best(const Choice& choice) {
+  add(choice.best().candidate);
   for (const plan::Candidate* candidate : choice.rest_of_bucket()) add_new(*candidate, spares_, spare_texts_);
 }
 
@@ -56,9 +56,9 @@ std::vector<KernelBatch::Kernel> KernelBatch::compile(const plan::Target& target
   return std::move(kernels_);
 }
 
-plan::Launcher load_leader(Job& job, Lowering& lowering) {
+plan::Launcher load_best(Job& job, Lowering& lowering) {
   for (bool has_warned = false;;) {
-    const plan::Candidate& candidate = job.choice.leader().candidate;
+    const plan::Candidate& candidate = job.choice.best().candidate;
     try {
       return candidate.load();
     } catch (const Error& error) {
@@ -67,20 +67,20 @@ plan::Launcher load_leader(Job& job, Lowering& lowering) {
         lowering.warnings.push_back(
             format("{} did not load for {}: {}", candidate.kernel, job.description, error.what()));
       }
-      job.choice.drop_leader(error.what());
+      job.choice.drop_best(error.what());
       require_contender(job, lowering.platform);
     }
   }
 }
 
-std::vector<plan::Launcher> load_leaders(Lowering& lowering) {
+std::vector<plan::Launcher> load_best_candidates(Lowering& lowering) {
   KernelBatch batch;
-  for (const Job& job : lowering.jobs) batch.add_leader(job.choice);
+  for (const Job& job : lowering.jobs) batch.add_best(job.choice);
   std::move(batch).compile(lowering.platform.target);
 
   // Loading stays on this thread, whose CUDA context is the caller's.
   std::vector<plan::Launcher> launchers;
-  for (Job& job : lowering.jobs) launchers.push_back(load_leader(job, lowering));
+  for (Job& job : lowering.jobs) launchers.push_back(load_best(job, lowering));
   return launchers;
 }
 
@@ -92,7 +92,7 @@ std::vector<CompiledKernel> precompile(std::span<const Graph> graphs, const Opti
   compiler::KernelBatch batch;
   for (const Graph& graph : graphs) {
     const compiler::Lowering lowering = compiler::lower(ir_of(graph), options, platform);
-    for (const compiler::Job& job : lowering.jobs) batch.add_leader(job.choice);
+    for (const compiler::Job& job : lowering.jobs) batch.add_best(job.choice);
   }
   std::vector<CompiledKernel> kernels;
   for (auto& [kernel, source, cubin, failure] : std::move(batch).compile(platform.target, progress)) {

@@ -21,9 +21,9 @@ class KernelBatch {
 
   /// Ignores a library's candidate, and a kernel that is already here.
   void add(const plan::Candidate& candidate);
-  /// With the leader come the kernels for the rest of its bucket, even if a library leads here. These spares are only
-  /// wanted in the cache, so `compile` neither counts nor returns them.
-  void add_leader(const Choice& choice);
+  /// With the best candidate come the kernels for the rest of its bucket, even if a library leads here. These spares
+  /// are only wanted in the cache, so `compile` neither counts nor returns them.
+  void add_best(const Choice& choice);
   /// Compiles on all cores. A candidate's `load` then finds its kernel in the cache, or fails as it did here.
   std::vector<Kernel> compile(const plan::Target& target, const ProgressCallback& progress = {}) &&;
 
@@ -32,9 +32,9 @@ class KernelBatch {
   std::unordered_set<std::string> texts_, spare_texts_;
 };
 
-/// A leader that does not load gives way to the next contender.
-plan::Launcher load_leader(Job& job, Lowering& lowering);
+/// A best candidate that does not load gives way to the next contender.
+plan::Launcher load_best(Job& job, Lowering& lowering);
 /// One for each job. Their kernels compile in parallel.
-std::vector<plan::Launcher> load_leaders(Lowering& lowering);
+std::vector<plan::Launcher> load_best_candidates(Lowering& lowering);
 
 }  // namespace fusemm::compiler

@@ -5,12 +5,13 @@
 #include <unordered_map>
 
 #include "backends/cublaslt/backend.h"
-#include "compiler/page.h"
+#include "compiler/explain/page.h"
 #include "compiler/units.h"
 #include "fusemm/tune.h"
 #include "ir/layout.h"
 #include "passes/fuse.h"
-#include "passes/hoist.h"
+#include "passes/packing/hoist.h"
+#include "passes/simplify/simplify.h"
 #include "plan/verify.h"
 #include "support/text.h"
 
@@ -32,7 +33,7 @@ void check_constants(const ir::Graph& graph, const std::vector<int>& constants) 
   }
 }
 
-// More than any card has, and so little that no sum of sizes overflows.
+// More than any GPU has, and so little that no sum of sizes overflows.
 void check_bytes(std::string_view name, int64_t bytes) {
   constexpr int64_t kMaxStoredBytes = int64_t{1} << 40;
   if (bytes > kMaxStoredBytes)
@@ -89,10 +90,10 @@ plan::Plan fuse_for(const Platform& platform, const ir::Graph& graph, const Opti
                               .refusal = refusal});
 }
 
-plan::Overlap overlap_of(std::size_t step, std::size_t steps, const Options& options) {
+plan::Pdl pdl_of(std::size_t step, std::size_t steps, const Options& options) {
   return {.is_on = options.overlap,
           .starts_early = options.overlap && (options.overlap_neighbours || step > 0),
-          .releases_early = options.overlap && (options.overlap_neighbours || step + 1 < steps)};
+          .triggers_early = options.overlap && (options.overlap_neighbours || step + 1 < steps)};
 }
 
 std::vector<Call> add_jobs(Lowering& lowering, const std::vector<plan::Step>& steps, const Options& options) {
@@ -101,12 +102,12 @@ std::vector<Call> add_jobs(Lowering& lowering, const std::vector<plan::Step>& st
   std::vector<Call> calls(steps.size());
   for (std::size_t i = 0; i < steps.size(); ++i) {
     Task task = isolate(steps[i], lowering.plan, calls[i].buffers);
-    const plan::Overlap overlap = overlap_of(i, steps.size(), options);
-    const auto [known, is_new] = known_jobs.try_emplace({task.identity(), overlap.starts_early, overlap.releases_early},
+    const plan::Pdl pdl = pdl_of(i, steps.size(), options);
+    const auto [known, is_new] = known_jobs.try_emplace({task.identity(), pdl.starts_early, pdl.triggers_early},
                                                         static_cast<int>(lowering.jobs.size()));
     calls[i].job = known->second;
     if (!is_new) continue;
-    Choice choice(task, platform.target, platform.backends, options.kernel, overlap);
+    Choice choice(task, platform.target, platform.backends, options.kernel, pdl);
     std::string description = description_of(steps[i], task);
     lowering.jobs.push_back({std::move(task), std::move(choice), std::move(description)});
     require_contender(lowering.jobs.back(), platform);

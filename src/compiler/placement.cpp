@@ -23,7 +23,7 @@ Placement place(const Lowering& lowering, std::span<const Call> calls) {
       int64_t& offset = placement.temporaries[id];
       if (last_use[id] != nullptr && offset == kUnplaced) offset = arena.allocate(buffers[id].bytes);
     }
-    const plan::Candidate& candidate = lowering.jobs[call.job].choice.leader().candidate;
+    const plan::Candidate& candidate = lowering.jobs[call.job].choice.best().candidate;
     placement.scratch.push_back(arena.allocate(candidate.scratch_bytes));
     placement.state_bytes = std::max(placement.state_bytes, candidate.state_bytes);
 

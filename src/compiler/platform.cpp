@@ -80,7 +80,7 @@ Platform platform_to_run_on(const Options& options) {
   check(options);
   const plan::Target target = present_target(options);
   if (!options.target.empty() && named_target(options).capability != target.capability) {
-    fail("cannot run for the target {}: the device is {} ({})", options.target, target.name(), target.card);
+    fail("cannot run for the target {}: the device is {} ({})", options.target, target.name(), target.gpu);
   }
   return {target, backends_for(target, options)};
 }

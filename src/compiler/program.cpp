@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "compiler/explain.h"
+#include "compiler/explain/explain.h"
 #include "compiler/fingerprint.h"
 #include "compiler/kernels.h"
 #include "compiler/memory.h"
@@ -11,10 +11,10 @@
 #include "compiler/units.h"
 #include "cuda/context.h"
 #include "cuda/device.h"
+#include "host/memory.h"
 #include "ir/layout.h"
-#include "ir/memory.h"
 #include "ir/public.h"
-#include "passes/fuse.h"
+#include "passes/packing/unpack.h"
 #include "support/text.h"
 
 namespace fusemm {
@@ -53,7 +53,7 @@ namespace {
 std::vector<BufferSpec> specs_of(const std::vector<TensorType>& types, const std::vector<Layout>& layouts) {
   std::vector<BufferSpec> specs;
   for (std::size_t i = 0; i < types.size(); ++i) {
-    specs.push_back({types[i], layouts[i], static_cast<std::size_t>(ir::memory_bytes(types[i], layouts[i]))});
+    specs.push_back({types[i], layouts[i], static_cast<std::size_t>(host::memory_bytes(types[i], layouts[i]))});
   }
   return specs;
 }
@@ -62,7 +62,8 @@ Memory upload_literals(const plan::Plan& plan, const compiler::StaticLayout& lay
   Memory literals(device, layout.literal_bytes);
   for (std::size_t id = 0; id < plan.buffers.size(); ++id) {
     const plan::Buffer& buffer = plan.buffers[id];
-    if (buffer.role == plan::Buffer::Role::Literal) literals.write(ir::to_memory(*buffer.literal), layout.offsets[id]);
+    if (buffer.role == plan::Buffer::Role::Literal)
+      literals.write(host::to_memory(*buffer.literal), layout.offsets[id]);
   }
   return literals;
 }
@@ -120,7 +121,7 @@ std::vector<std::byte> BufferSpec::encode(const Tensor& tensor) const {
   if (tensor.type() != type)
     fail("the tensor is {}, and the buffer holds {}", to_string(tensor.type()), to_string(type));
   ir::check_codes(tensor, "the tensor");
-  std::vector<std::byte> memory = ir::to_memory(tensor, layout);
+  std::vector<std::byte> memory = host::to_memory(tensor, layout);
   if (ir::may_overlap(type.shape, layout.strides) && decode(memory) != tensor) {
     fail("the strides [{}] put different elements of a {} tensor in the same place", join(layout.strides, ","),
          to_string(type));
@@ -130,14 +131,14 @@ std::vector<std::byte> BufferSpec::encode(const Tensor& tensor) const {
 
 Tensor BufferSpec::decode(std::span<const std::byte> buffer) const {
   if (buffer.size() < bytes) fail("the buffer has {} bytes, and {} needs {}", buffer.size(), to_string(type), bytes);
-  return ir::from_memory(type, layout, buffer);
+  return host::from_memory(type, layout, buffer);
 }
 
 std::size_t PackedWeights::bytes() const { return impl_ ? impl_->bytes : 0; }
 
 Program compile(const Graph& graph, const Options& options) {
   compiler::Lowering lowering = compiler::lower(ir_of(graph), options, compiler::platform_to_run_on(options));
-  const std::vector<plan::Launcher> launchers = compiler::load_leaders(lowering);
+  const std::vector<plan::Launcher> launchers = compiler::load_best_candidates(lowering);
   const compiler::StaticLayout layout(lowering.plan);
   Program::Impl impl{.device = lowering.platform.device(),
                      .home = lowering.platform.target.is_cpu() ? cuda::Home() : cuda::Home::current(),
@@ -235,7 +236,7 @@ Tensor Program::unpack(const PackedWeights& weights, int parameter, void* stream
 
   const cuda::ContextScope scope = impl_->home.enter();
   compiler::Lowering lowering = compiler::lower(*std::move(inverse), impl_->platform);
-  const std::vector<plan::Launcher> launchers = compiler::load_leaders(lowering);
+  const std::vector<plan::Launcher> launchers = compiler::load_best_candidates(lowering);
   const compiler::Schedule schedule(lowering, lowering.steps, launchers, compiler::StaticLayout(lowering.plan));
   const auto restore_over = [&](std::byte filler) {
     const Memory result = compiler::filled_memory(device(), spec.bytes, filler, spec.layout.alignment);

@@ -52,7 +52,7 @@ Records parse(const std::string& text, const std::string& path) {
 std::string to_text(const Records& records) {
   std::vector<std::string> lines;
   for (const auto& [key, record] : records) {
-    const Json entry{{"card", key.card},        {"signature", key.signature},
+    const Json entry{{"card", key.gpu},         {"signature", key.signature},
                      {"bucket", key.bucket},    {"backend", record.backend},
                      {"kernel", record.kernel}, {"us", std::round(record.us * 100) / 100}};
     lines.push_back(entry.dump(-1, ' ', false, Json::error_handler_t::replace));

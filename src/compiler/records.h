@@ -11,7 +11,7 @@
 namespace fusemm::compiler {
 
 struct RecordKey {
-  std::string card;
+  std::string gpu;
   std::string signature;
   int64_t bucket = 0;
 

@@ -56,8 +56,8 @@ std::string operand_text(char name, const plan::Operand& operand, const Task& ta
 }
 
 std::string_view groups_text(const plan::Matmul& matmul) {
-  if (!matmul.groups) return "";
-  return matmul.groups->masked ? "/masked" : "/contiguous";
+  if (!matmul.expert_rows) return "";
+  return matmul.expert_rows->masked ? "/masked" : "/contiguous";
 }
 
 std::string_view precision_text(Precision precision) {
@@ -112,12 +112,12 @@ std::string signature_of(const Task& task) {
   if (matmul == nullptr) return format("map n={}{}", task.extent()[Column], expression_text(task));
   return format("matmul batch={}{} n={} k={}{}{}{} compute={} sum={}/{}{}", matmul->batch, groups_text(*matmul),
                 matmul->n, matmul->k, operand_text('a', matmul->a, task), operand_text('b', matmul->b, task),
-                matmul->second_b ? " gated=yes" : "", name_of(matmul->compute), name_of(matmul->accumulator),
+                matmul->paired_b ? " gated=yes" : "", name_of(matmul->compute), name_of(matmul->accumulator),
                 precision_text(matmul->precision), expression_text(task));
 }
 
 RecordKey record_key(const Task& task, const plan::Target& target) {
-  return {target.card, signature_of(task), plan::bucket_of(task.extent()[Row])};
+  return {target.gpu, signature_of(task), plan::bucket_of(task.extent()[Row])};
 }
 
 }  // namespace fusemm::compiler

@@ -66,11 +66,11 @@ class IdentityWriter {
     write(data, scale, zero, offset, constant_zero);
   }
   void add(const plan::Matmul& matmul) {
-    const auto& [batch, m, n, k, a, b, compute, accumulator, precision, epilogue, second_b, groups] = matmul;
-    write(batch, m, n, k, a, b, compute, accumulator, precision, epilogue, second_b, groups);
+    const auto& [batch, m, n, k, a, b, compute, accumulator, precision, epilogue, paired_b, expert_rows] = matmul;
+    write(batch, m, n, k, a, b, compute, accumulator, precision, epilogue, paired_b, expert_rows);
   }
-  void add(const plan::Groups& groups) {
-    const auto& [counts, masked] = groups;
+  void add(const plan::ExpertRows& expert_rows) {
+    const auto& [counts, masked] = expert_rows;
     write(counts, masked);
   }
   void add(const plan::Attention& attention) {

@@ -32,7 +32,7 @@ double read_rate(CUdevice device, double known_rate) {
   const double transfers_per_us = 2e-3 * attribute_of(device, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE);
   const double rate =
       kReadEfficiency * transfers_per_us * attribute_of(device, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8;
-  // The known card keeps its own figure, so that it gets the very kernels that were compiled for it offline.
+  // The known GPU keeps its own figure, so that it gets the very kernels that were compiled for it offline.
   return rate == 0 || std::abs(rate / known_rate - 1) < 0.05 ? known_rate : rate;
 }
 
@@ -43,7 +43,7 @@ plan::Target describe(CUdevice device) {
 
   const plan::Target known = nearest_target(capability_of(device));
   plan::Target target = known;
-  target.card = card.data();
+  target.gpu = card.data();
   target.capability = capability_of(device);
   target.sm_count = attribute_of(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   target.shared_bytes = attribute_of(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
@@ -55,7 +55,7 @@ plan::Target describe(CUdevice device) {
 
 plan::Target part_of(plan::Target target, int sm_count) {
   if (sm_count == target.sm_count) return target;
-  target.card += format(" ({} SMs)", sm_count);  // Tuning records go by this name.
+  target.gpu += format(" ({} SMs)", sm_count);  // Tuning records go by this name.
   target.half_flops_per_us *= static_cast<double>(sm_count) / target.sm_count;
   target.sm_count = sm_count;
   return target;

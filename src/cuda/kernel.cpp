@@ -26,7 +26,7 @@ class LaunchConfig {
                .hStream = static_cast<CUstream>(stream),
                .attrs = attributes_.data()};
     if (shape.cluster > 1) add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {shape.cluster, 1, 1};
-    if (shape.overlap)
+    if (shape.pdl)
       add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION).programmaticStreamSerializationAllowed = 1;
   }
   LaunchConfig(const LaunchConfig&) = delete;
@@ -104,7 +104,7 @@ void Kernel::launch(const LaunchShape& shape, void** arguments, void* stream) co
   current_context();
   module_->choose_carveout(shape);
   LaunchShape allowed = shape;
-  allowed.overlap &= module_->is_hopper_or_later;
+  allowed.pdl &= module_->is_hopper_or_later;
   const CUresult result = driver().cuLaunchKernelEx(LaunchConfig(allowed, stream).get(),
                                                     reinterpret_cast<CUfunction>(module_->kernel), arguments, nullptr);
   if (result == CUDA_SUCCESS) return;
@@ -126,7 +126,7 @@ int Kernel::resident_clusters(const LaunchShape& shape) const {
   } else {
     LaunchShape probe = shape;
     probe.grid = {shape.cluster * sm_count, 1, 1};  // The caller is still choosing a grid, but the driver checks it.
-    probe.overlap = false;
+    probe.pdl = false;
     check(driver().cuOccupancyMaxActiveClusters(&count, function, LaunchConfig(probe, nullptr).get()), action);
   }
   if (count == 0) fail("{} SMs have no room for a cluster of {} blocks", sm_count, shape.cluster);

@@ -12,7 +12,7 @@ struct LaunchShape {
   unsigned threads = 128;
   unsigned cluster = 1;  ///< Blocks to a cluster, along x.
   unsigned shared_bytes = 0;
-  bool overlap = false;   ///< Programmatic dependent launch.
+  bool pdl = false;       ///< Programmatic dependent launch.
   bool wants_l1 = false;  ///< Whether the L1 cache should keep what shared memory does not need.
 };
 

@@ -13,7 +13,7 @@
 namespace fusemm::cuda {
 namespace {
 
-// Lets the card leave its power limit, so that every sample starts from the same clocks.
+// Lets the GPU leave its power limit, so that every sample starts from the same clocks.
 constexpr double kRestUs = 4000;
 
 Owned<CUevent> make_event() {

@@ -2,14 +2,14 @@
 
 #include "eval/elements.h"
 #include "eval/operations.h"
-#include "ir/attend.h"
+#include "host/attention.h"
 
 namespace fusemm::eval {
 namespace {
 
-ir::Attending::Reader reader_of(const Tensor& heads) {
+host::Attending::Reader reader_of(const Tensor& heads) {
   const Shape& shape = heads.type().shape;
-  return [&heads, rows = shape[1] * shape[2]](int64_t batch, int64_t row, std::span<ir::Lane> lanes) {
+  return [&heads, rows = shape[1] * shape[2]](int64_t batch, int64_t row, std::span<host::Lane> lanes) {
     read(heads, (batch * rows + row) * std::ssize(lanes), lanes);
   };
 }
@@ -26,18 +26,18 @@ Attended attend(const ir::Node& node, Operands operands) {
   const auto given = ir::AttentionOperands<const Tensor*>::of(attributes, operands);
   const Shape& query = given.query->type().shape;
   const Shape& cache = given.keys->type().shape;
-  ir::Attending attending{.requests = query[0],
-                          .tokens = query[1],
-                          .kv_heads = cache[2],
-                          .group = query[2] / cache[2],
-                          .head_size = query[3],
-                          .pages = cache[0],
-                          .page_size = cache[1],
-                          .scale = attributes.scale,
-                          .soft_cap = attributes.soft_cap,
-                          .window = attributes.window,
-                          .query = reader_of(*given.query),
-                          .keys = reader_of(*given.keys)};
+  host::Attending attending{.requests = query[0],
+                            .tokens = query[1],
+                            .kv_heads = cache[2],
+                            .group = query[2] / cache[2],
+                            .head_size = query[3],
+                            .pages = cache[0],
+                            .page_size = cache[1],
+                            .scale = attributes.scale,
+                            .soft_cap = attributes.soft_cap,
+                            .window = attributes.window,
+                            .query = reader_of(*given.query),
+                            .keys = reader_of(*given.keys)};
   if (node.op == ir::Op::Attention) attending.values = reader_of(*given.values);
   if (const Tensor* lengths = given.lengths.value_or(nullptr)) {
     attending.length = [lengths](int64_t request) { return static_cast<int64_t>(lengths->at(request)); };
@@ -51,7 +51,7 @@ Attended attend(const ir::Node& node, Operands operands) {
 
   Attended attended{Tensor({node.type.dtype, query}),
                     Tensor({std::max(node.type.dtype, DType::F32), {query[0], query[1], query[2]}})};
-  ir::attend(attending, [&](int64_t request, int64_t row, std::span<ir::Lane> result, double log_sum_exp) {
+  host::attend(attending, [&](int64_t request, int64_t row, std::span<host::Lane> result, double log_sum_exp) {
     const int64_t head = request * query[1] * query[2] + row;
     write(attended.output, head * query[3], result);
     attended.log_sum_exp.set(head, log_sum_exp);

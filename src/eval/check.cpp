@@ -44,21 +44,21 @@ std::vector<Verdict> Checker::judge(std::vector<Tensor> results) {
   for (std::size_t i = 0; i < results.size(); ++i) {
     Verdict verdict{compare(results[i], expected_[i]), default_tolerance(results[i].type().dtype)};
     verdict.is_excused = !verdict.holds() && verdict.comparison.mismatched_non_finites == 0 &&
-                         is_as_exact_as_the_oracle(results[i], i, verdict.tolerance);
+                         is_as_exact_as_the_reference(results[i], i, verdict.tolerance);
     verdicts.push_back(verdict);
   }
   return verdicts;
 }
 
-// Fusion may skip any of the roundings, so the oracle's own distance from a run with none is the measure. A program
+// Fusion may skip any of the roundings, so the reference's own distance from a run with none is the measure. A program
 // that keeps other roundings errs about as much, but not by the same numbers.
-bool Checker::is_as_exact_as_the_oracle(const Tensor& result, std::size_t index, double tolerance) {
+bool Checker::is_as_exact_as_the_reference(const Tensor& result, std::size_t index, double tolerance) {
   constexpr double kMargin = 1.5;
   if (!unrounded_) unrounded_ = evaluate(without_short_roundings(graph_), inputs_);
-  const Comparison oracle = compare(expected_[index], (*unrounded_)[index]);
+  const Comparison reference = compare(expected_[index], (*unrounded_)[index]);
   Comparison own = compare(result, (*unrounded_)[index]);
-  if (own.relative_error <= kMargin * oracle.relative_error) own.relative_error = 0;
-  if (own.worst_error <= kMargin * oracle.worst_error) own.worst_error = 0;
+  if (own.relative_error <= kMargin * reference.relative_error) own.relative_error = 0;
+  if (own.worst_error <= kMargin * reference.worst_error) own.worst_error = 0;
   return own.within(tolerance);
 }
 

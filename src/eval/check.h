@@ -10,7 +10,7 @@
 namespace fusemm::eval {
 
 struct Verdict {
-  Comparison comparison;  ///< With the oracle.
+  Comparison comparison;  ///< With the reference.
   double tolerance = 0;
   /// Whether it is beyond the tolerance only because the graph magnifies roundings to 16 bits, which fusion may skip.
   bool is_excused = false;
@@ -18,7 +18,7 @@ struct Verdict {
   bool holds() const { return is_excused || comparison.within(tolerance); }
 };
 
-/// Judges a program's results by the oracle. The graph and the inputs must outlive it.
+/// Judges a program's results by the reference. The graph and the inputs must outlive it.
 class Checker {
  public:
   Checker(const ir::Graph& graph, std::span<const Tensor> inputs);
@@ -27,7 +27,7 @@ class Checker {
   std::vector<Verdict> judge(std::vector<Tensor> results);
 
  private:
-  bool is_as_exact_as_the_oracle(const Tensor& result, std::size_t index, double tolerance);
+  bool is_as_exact_as_the_reference(const Tensor& result, std::size_t index, double tolerance);
 
   const ir::Graph& graph_;
   std::span<const Tensor> inputs_;

@@ -5,27 +5,27 @@
 #include <span>
 
 #include "fusemm/tensor.h"
-#include "ir/lanes.h"
+#include "host/lanes.h"
 #include "support/parallel.h"
 
 // A tensor's elements as lanes, a chunk at a time.
 namespace fusemm::eval {
 
 inline constexpr int64_t kChunkSize = 512;
-using Chunk = std::array<ir::Lane, kChunkSize>;
+using Chunk = std::array<host::Lane, kChunkSize>;
 
-inline void read(const Tensor& tensor, int64_t first, std::span<ir::Lane> lanes) {
-  ir::read_lanes(tensor.bytes().data(), ir::host_dtype(tensor.type().dtype), first, 1, lanes);
+inline void read(const Tensor& tensor, int64_t first, std::span<host::Lane> lanes) {
+  host::read_lanes(tensor.bytes().data(), ir::host_type(tensor.type().dtype), first, 1, lanes);
 }
 
 /// Reads and converts.
-inline void read_as(DType dtype, const Tensor& tensor, int64_t first, std::span<ir::Lane> lanes) {
+inline void read_as(DType dtype, const Tensor& tensor, int64_t first, std::span<host::Lane> lanes) {
   read(tensor, first, lanes);
-  ir::convert_lanes(lanes, tensor.type().dtype, dtype);
+  host::convert_lanes(lanes, tensor.type().dtype, dtype);
 }
 
-inline void write(Tensor& tensor, int64_t first, std::span<const ir::Lane> lanes) {
-  ir::write_lanes(tensor.bytes().data(), ir::host_dtype(tensor.type().dtype), first, 1, lanes);
+inline void write(Tensor& tensor, int64_t first, std::span<const host::Lane> lanes) {
+  host::write_lanes(tensor.bytes().data(), ir::host_type(tensor.type().dtype), first, 1, lanes);
 }
 
 /// Calls `body(first, count)` on all cores for the aligned chunks that cover [0, elements).
@@ -42,7 +42,7 @@ Tensor generate(const TensorType& type, const Fill& fill) {
   Tensor tensor(type);
   for_each_chunk(type.elements(), [&](int64_t first, int64_t count) {
     Chunk chunk;
-    const std::span<ir::Lane> lanes = std::span(chunk).first(count);
+    const std::span<host::Lane> lanes = std::span(chunk).first(count);
     fill(first, lanes);
     write(tensor, first, lanes);
   });

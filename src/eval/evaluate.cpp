@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "eval/operations.h"
-#include "ir/memory.h"
+#include "ir/layout.h"
 #include "ir/public.h"
 #include "support/text.h"
 

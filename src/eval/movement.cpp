@@ -1,16 +1,16 @@
 #include <algorithm>
 
 #include "eval/operations.h"
+#include "host/memory.h"
 #include "ir/layout.h"
-#include "ir/memory.h"
 #include "support/text.h"
 
 // Every movement of data is a copy between two strided windows.
 namespace fusemm::eval {
 namespace {
 
+using host::Window;
 using ir::Dims;
-using ir::Window;
 
 Window whole(const Tensor& tensor) { return Window::row_major(tensor.type().shape); }
 
@@ -21,7 +21,7 @@ void narrow(Window& window, std::size_t dimension, int64_t start, int64_t step =
 }
 
 void copy(const Shape& shape, const Tensor& source, const Window& from, Tensor& destination, const Window& to) {
-  ir::copy_window(source.type().dtype, shape, source.bytes().data(), from, destination.bytes().data(), to);
+  host::copy_window(source.type().dtype, shape, source.bytes().data(), from, destination.bytes().data(), to);
 }
 
 Tensor copy_of(const Shape& shape, const Tensor& source, const Window& from) {

@@ -4,14 +4,14 @@
 #include <optional>
 
 #include "eval/elements.h"
+#include "host/matmul.h"
 #include "ir/layout.h"
-#include "ir/product.h"
 
 namespace fusemm::eval {
 namespace {
 
+using host::Lane;
 using ir::Dims;
-using ir::Lane;
 
 int64_t size_of(const Tensor& tensor, const Dims& dimensions) {
   return TensorType{.shape = ir::pick(tensor.type().shape, dimensions)}.elements();
@@ -35,7 +35,7 @@ Tensor iota(const ir::Node& node) {
   const int64_t stride = ir::row_major_strides(node.type.shape)[dimension];
   return generate(node.type, [&](int64_t index, std::span<Lane> lanes) {
     for (Lane& lane : lanes) lane.whole = index++ / stride % node.type.shape[dimension];
-    ir::convert_lanes(lanes, DType::S64, node.type.dtype);
+    host::convert_lanes(lanes, DType::S64, node.type.dtype);
   });
 }
 
@@ -44,7 +44,7 @@ Tensor pointwise(const ir::Node& node, Operands operands) {
     std::array<Chunk, 3> in;
     for (std::size_t i = 0; i < operands.size(); ++i) read(*operands[i], first, std::span(in[i]).first(lanes.size()));
     const std::array<const Lane*, 3> pointers{in[0].data(), in[1].data(), in[2].data()};
-    ir::apply_lanes(node.op, node.type.dtype, operands.back()->type().dtype, pointers, lanes);
+    host::apply_lanes(node.op, node.type.dtype, operands.back()->type().dtype, pointers, lanes);
   });
 }
 
@@ -57,7 +57,7 @@ struct Factor {
         depth(size_of(tensor, contracting)),
         elements(tensor, ir::concatenated(ir::concatenated(batch, free), contracting)) {}
 
-  ir::Product::Reader reader(DType wide) const {
+  host::Matmul::Reader reader(DType wide) const {
     return [this, wide](int64_t batch, int64_t row, int64_t k, std::span<Lane> lanes) {
       read_as(wide, elements.get(), (batch * batch_step + row) * depth + k, lanes);
     };
@@ -74,15 +74,15 @@ Tensor dot(const ir::Node& node, Operands operands) {
   const Factor a(*operands[0], dot.lhs_batch, dot.lhs_contracting);
   const Factor b(*operands[1], dot.rhs_batch, dot.rhs_contracting);
   const DType wide = ir::is_float(node.type.dtype) ? DType::F64 : DType::S64;
-  ir::Product product{
+  host::Matmul matmul{
       size_of(*operands[1], dot.rhs_batch), a.rows, b.rows, a.depth, wide, a.reader(wide), b.reader(wide)};
   if (dot.grouped != ir::Grouped::No)
-    product.ranges = deal_rows(*operands[2], a.rows, dot.grouped == ir::Grouped::Masked);
+    matmul.ranges = deal_rows(*operands[2], a.rows, dot.grouped == ir::Grouped::Masked);
   Tensor result(node.type);
-  ir::multiply(product, [&](const ir::Tile& tile) {
+  host::multiply(matmul, [&](const host::Tile& tile) {
     for (int64_t i = 0; i < tile.rows; ++i) {
-      ir::convert_lanes(tile.sums_of_row(i), wide, node.type.dtype);
-      write(result, (tile.batch * a.batch_step + tile.row + i) * product.n + tile.column, tile.sums_of_row(i));
+      host::convert_lanes(tile.sums_of_row(i), wide, node.type.dtype);
+      write(result, (tile.batch * a.batch_step + tile.row + i) * matmul.n + tile.column, tile.sums_of_row(i));
     }
   });
   return result;
@@ -90,7 +90,7 @@ Tensor dot(const ir::Node& node, Operands operands) {
 
 Tensor row_groups(const TensorType& type, const Tensor& counts) {
   Tensor groups(type);
-  for (const ir::RowRange& range : deal_rows(counts, type.elements(), false)) {
+  for (const host::RowRange& range : deal_rows(counts, type.elements(), false)) {
     for (int64_t row = range.begin; row < range.end; ++row) groups.set(row, static_cast<double>(range.batch));
   }
   return groups;
@@ -110,7 +110,7 @@ Tensor reduce(const ir::Node& node, const Tensor& tensor, const Tensor& initial)
       for (int64_t first = 0; first < length; first += kChunkSize) {
         const std::span<Lane> lanes = std::span(chunk).first(std::min(kChunkSize, length - first));
         read(rows.get(), row * length + first, lanes);
-        total = ir::fold_lanes(reduce.combiner, tensor.type().dtype, total, lanes);
+        total = host::fold_lanes(reduce.combiner, tensor.type().dtype, total, lanes);
       }
       write(result, row, {&total, 1});
     }
@@ -120,10 +120,10 @@ Tensor reduce(const ir::Node& node, const Tensor& tensor, const Tensor& initial)
 
 }  // namespace
 
-std::vector<ir::RowRange> deal_rows(const Tensor& counts, int64_t rows, bool masked) {
+std::vector<host::RowRange> deal_rows(const Tensor& counts, int64_t rows, bool masked) {
   std::vector<int64_t> numbers;
   for (int64_t i = 0; i < counts.type().elements(); ++i) numbers.push_back(static_cast<int64_t>(counts.at(i)));
-  return ir::deal_rows(numbers, rows, masked);
+  return host::deal_rows(numbers, rows, masked);
 }
 
 Tensor evaluate_node(const ir::Node& node, Operands operands) {

@@ -2,8 +2,8 @@
 
 #include <span>
 
+#include "host/expert_rows.h"
 #include "ir/graph.h"
-#include "ir/groups.h"
 
 namespace fusemm::eval {
 
@@ -22,8 +22,8 @@ struct Attended {
 /// Both results of a node of decode attention.
 Attended attend(const ir::Node& node, Operands operands);
 
-/// As ir::deal_rows.
-std::vector<ir::RowRange> deal_rows(const Tensor& counts, int64_t rows, bool masked);
+/// As host::deal_rows.
+std::vector<host::RowRange> deal_rows(const Tensor& counts, int64_t rows, bool masked);
 
 /// Dimension i of the result is dimension permutation[i] of `tensor`.
 Tensor transposed(const Tensor& tensor, const ir::Dims& permutation);

@@ -1,4 +1,4 @@
-// Runs the oracle with a mask beside each value, which is true where the value is unspecified.
+// Runs the reference with a mask beside each value, which is true where the value is unspecified.
 
 #include "eval/unspecified.h"
 
@@ -22,7 +22,7 @@ struct Marked {
 
 using MarkedOperands = std::span<const Marked* const>;
 
-bool is_masked_product(const ir::Node& node) {
+bool is_masked_matmul(const ir::Node& node) {
   return node.op == Op::Dot && node.get<ir::DotAttributes>().grouped == ir::Grouped::Masked;
 }
 
@@ -87,7 +87,7 @@ void mark_masked_rows(Tensor& mask, const Tensor& counts) {
   const auto row_at = [&](int64_t batch, int64_t row) {
     return mask.bytes().begin() + (batch * shape[1] + row) * row_length;
   };
-  for (const ir::RowRange& range : deal_rows(counts, shape[1], true)) {
+  for (const host::RowRange& range : deal_rows(counts, shape[1], true)) {
     std::fill(row_at(range.batch, range.end), row_at(range.batch, shape[1]), kTrue);
   }
 }
@@ -96,7 +96,7 @@ void mark_masked_rows(Tensor& mask, const Tensor& counts) {
 
 void overwrite_unspecified(const ir::Graph& graph, std::span<const Tensor> inputs, std::span<Tensor> outputs) {
   bool has_masks = false;
-  for (ir::NodeId id = 0; id < graph.size(); ++id) has_masks = has_masks || is_masked_product(graph[id]);
+  for (ir::NodeId id = 0; id < graph.size(); ++id) has_masks = has_masks || is_masked_matmul(graph[id]);
   if (!has_masks) return;
 
   const std::vector<ir::NodeId> last = last_uses(graph);
@@ -110,7 +110,7 @@ void overwrite_unspecified(const ir::Graph& graph, std::span<const Tensor> input
     all[id] = {
         node.op == Op::Parameter ? inputs[node.get<ir::ParameterAttributes>().index] : evaluate_node(node, values),
         inherited_mask(node, operands)};
-    if (is_masked_product(node)) mark_masked_rows(all[id].mask, *values[2]);
+    if (is_masked_matmul(node)) mark_masked_rows(all[id].mask, *values[2]);
     for (const ir::NodeId operand : node.operands) {
       if (last[operand] == id) all[operand] = {};
     }

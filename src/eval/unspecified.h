@@ -6,7 +6,7 @@
 
 namespace fusemm::eval {
 
-/// Gives the oracle's value to each element of `outputs` that depends on a masked row of a product, so that a
+/// Gives the reference's value to each element of `outputs` that depends on a masked row of a matmul, so that a
 /// comparison passes over it.
 void overwrite_unspecified(const ir::Graph& graph, std::span<const Tensor> inputs, std::span<Tensor> outputs);
 

@@ -5,7 +5,6 @@
 #include "ir/infer.h"
 #include "ir/layout.h"
 #include "ir/public.h"
-#include "ir/scalar.h"
 #include "support/text.h"
 
 namespace fusemm {
@@ -24,7 +23,7 @@ Dims from_start(Axes axes, int64_t rank) {
 
 Value reduce_from_identity(Op combiner, const Value& x, const Axes& axes, bool keep_axes) {
   Tensor identity({x.dtype(), {}});
-  ir::write_element(identity.bytes().data(), ir::host_type(x.dtype()), 0, ir::identity_of(combiner, x.dtype()));
+  identity.set(0, ir::identity_of(combiner, x.dtype()));
   return ir::reduce(combiner, x, ir::constant_beside(x, std::move(identity)), axes, keep_axes);
 }
 

@@ -43,7 +43,7 @@ struct PadAttributes {
   bool operator==(const PadAttributes&) const = default;
 };
 
-/// How a product's third operand, a vector of counts, deals its rows out to the right operand's one batch dimension.
+/// How a matmul's third operand, a vector of counts, deals its rows out to the right operand's one batch dimension.
 enum class Grouped : std::uint8_t {
   No,
   Contiguous,  ///< The left operand has no batch dimension. The groups take its rows in turn; those left over sum to 0.

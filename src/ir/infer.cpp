@@ -275,12 +275,12 @@ class Inference {
     const bool is_masked = dot.grouped == Grouped::Masked;
     if (dot.rhs_batch.size() != 1 || dot.lhs_batch.size() != (is_masked ? 1 : 0) ||
         rank(0) != std::ssize(dot.lhs_batch) + std::ssize(dot.lhs_contracting) + 1) {
-      refuse("a grouped product has one dimension of groups and one of rows");
+      refuse("a grouped matmul has one dimension of groups and one of rows");
     }
     const TensorType counts{DType::S32, pick(operand(1).shape, dot.rhs_batch)};
     if (operand(2) != counts) refuse("the counts must be {}, one for each group", to_string(counts));
     if (!is_masked && counts.shape[0] == 0) refuse("there must be at least one group");
-    if (node_.type.dtype == DType::S64) refuse("a grouped product cannot give s64");
+    if (node_.type.dtype == DType::S64) refuse("a grouped matmul cannot give s64");
   }
 
   TensorType row_groups() const {
@@ -302,7 +302,7 @@ class Inference {
     if (dot.grouped != Grouped::Contiguous) expect_pairs("batch", dot.lhs_batch, dot.rhs_batch);
     expect_pairs("contracting", dot.lhs_contracting, dot.rhs_contracting);
     if (!is_float(node_.type.dtype) && (is_float(operand(0).dtype) || is_float(operand(1).dtype))) {
-      refuse("a product of floats cannot give {}", name_of(node_.type.dtype));
+      refuse("a matmul of floats cannot give {}", name_of(node_.type.dtype));
     }
     const Dims from_lhs = concatenated(dot.lhs_batch, other_dimensions(rank(0), lhs_paired));
     const Dims from_rhs = other_dimensions(rank(1), rhs_paired);

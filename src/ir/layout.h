@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "fusemm/types.h"
+#include "fusemm/tensor.h"
 #include "support/integers.h"
 
 namespace fusemm::ir {
@@ -15,6 +15,8 @@ constexpr int64_t kMaxElements = int64_t{1} << 56;
 
 /// Refuses a negative size and a type past the limits above. Until then `elements()` may overflow.
 void verify_type(const TensorType& type);
+/// Refuses a 4-bit tensor with a byte that is no code. `name` starts the message.
+void check_codes(const Tensor& tensor, std::string_view name);
 
 /// 0, 1, ..., rank - 1.
 Dims all_dimensions(int64_t rank);

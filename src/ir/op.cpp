@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
+
+#include "support/text.h"
 
 namespace fusemm::ir {
 namespace {
@@ -44,6 +47,21 @@ std::optional<Op> comparison_named(std::string_view direction) {
   const auto* found = std::ranges::find(kDirections, direction);
   if (found == kDirections.end()) return std::nullopt;
   return static_cast<Op>(static_cast<int>(Op::Equal) + (found - kDirections.begin()));
+}
+
+double identity_of(Op combiner, DType dtype) {
+  // e4m3fn has no infinity; its extremes serve.
+  const double top = dtype == DType::E4M3 ? 448 : std::numeric_limits<double>::infinity();
+  switch (combiner) {
+    case Op::Add:
+    case Op::Or:
+    case Op::Xor: return 0;
+    case Op::Multiply: return 1;
+    case Op::And: return is_unsigned(dtype) ? top : -1;
+    case Op::Maximum: return dtype == DType::Pred ? 0 : -top;
+    case Op::Minimum: return top;
+    default: fail("{} cannot combine a reduction", name_of(combiner));
+  }
 }
 
 }  // namespace fusemm::ir

@@ -4,6 +4,8 @@
 #include <optional>
 #include <string_view>
 
+#include "ir/dtype.h"
+
 namespace fusemm::ir {
 
 /// Operations mean what they mean in XLA.
@@ -77,7 +79,7 @@ enum class Op : std::uint8_t {
   // Contractions.
   Dot,
   Reduce,
-  // For each row of a contiguous grouped product, its group.
+  // For each row of a contiguous grouped matmul, its group.
   RowGroups,
   // The two results of decode attention. Where their operands and attributes agree, one step gives both.
   Attention,
@@ -104,5 +106,8 @@ std::optional<Op> op_named(std::string_view name);
 /// A comparison's direction in HLO, such as "LT", and its inverse.
 std::string_view direction_of(Op comparison);
 std::optional<Op> comparison_named(std::string_view direction);
+
+/// What a reduction by `combiner` starts from when nothing else is given, once it is converted to `dtype`.
+double identity_of(Op combiner, DType dtype);
 
 }  // namespace fusemm::ir

@@ -6,7 +6,6 @@
 #include <unordered_set>
 
 #include "ir/layout.h"
-#include "ir/scalar.h"
 #include "support/text.h"
 
 namespace fusemm::ir {
@@ -24,7 +23,7 @@ std::string list(const Dims& dimensions) { return format("{{{}}}", join(dimensio
 std::string element_text(const Tensor& tensor, int64_t index) {
   const DType dtype = tensor.type().dtype;
   if (dtype == DType::Pred) return tensor.at(index) != 0 ? "true" : "false";
-  if (dtype == DType::S64) return format("{}", std::get<int64_t>(read_element(tensor.bytes().data(), dtype, index)));
+  if (dtype == DType::S64) return format("{}", reinterpret_cast<const int64_t*>(tensor.bytes().data())[index]);
   if (is_float(dtype) && dtype != DType::F64) return format("{}", static_cast<float>(tensor.at(index)));
   return format("{}", tensor.at(index));
 }

@@ -1,9 +1,9 @@
 #include "ir/public.h"
-#include "ir/memory.h"
 
 #include <span>
 
 #include "ir/infer.h"
+#include "ir/layout.h"
 #include "ir/printer.h"
 #include "support/text.h"
 

@@ -31,7 +31,7 @@ Value emit(Op op, const std::vector<Value>& operands, Attributes attributes = {}
 Value value_like(const Value& model, const ValueOrNumber& given);
 /// A constant in the graph of `sibling`.
 Value constant_beside(const Value& sibling, Tensor tensor);
-/// Counts of any integer type as the S32 that grouped products take.
+/// Counts of any integer type as the S32 that grouped matmuls take.
 Value narrowed_counts(const Value& counts);
 /// The builder's reductions, from any initial value.
 Value reduce(Op combiner, const Value& x, const Value& initial, const Axes& axes, bool keep_axes);

@@ -6,7 +6,7 @@
 namespace fusemm::kernels {
 
 struct Header {
-  const char* name;       ///< As sources include it: "kernels/tiled.cuh".
+  const char* name;       ///< As sources include it: "kernels/map/kernel.cuh".
   std::string_view text;  ///< Followed by a zero byte.
 };
 

@@ -92,7 +92,7 @@ ValueId stored_value(const Expression& expression, const Store& store) {
 std::optional<double> constant_of(const Expression& expression, ValueId id) {
   const Value& value = expression.values[without_widening(expression, id)];
   if (value.kind != Value::Kind::Constant) return std::nullopt;
-  return ir::to_double(value.constant);
+  return host::to_double(value.constant);
 }
 
 std::optional<Bounded> bounded_of(const Expression& expression, ValueId id) {
@@ -139,7 +139,7 @@ Polynomial expand(const Expression& expression, ValueId id, DType arithmetic, st
     } else if (is_rounded_load(expression, value)) {
       polynomial = known[value.operands[0]];
     } else if (value.kind == Value::Kind::Constant) {
-      polynomial = {{.coefficient = ir::to_double(value.constant)}};
+      polynomial = {{.coefficient = host::to_double(value.constant)}};
     } else if (value.dtype == arithmetic) {
       polynomial = expand_value(expression, value, known);
     }

@@ -63,17 +63,17 @@ struct Offer {
 };
 
 /// A step's part in programmatic dependent launch.
-struct Overlap {
+struct Pdl {
   bool is_on = true;           ///< Kernels are chosen by this alone, so a step gives the same bits anywhere in a run.
   bool starts_early = true;    ///< It may start before the kernel ahead of it ends.
-  bool releases_early = true;  ///< It lets the next kernel do so.
+  bool triggers_early = true;  ///< It lets the next kernel do so.
 };
 
 struct Request {
   const Step& step;
   std::span<const Buffer> buffers;
   const Target& target;
-  Overlap overlap;
+  Pdl pdl;
 };
 
 /// A back end is one function, `fusemm::<name>::offer`, declared in backends/<name>/backend.h. It needs no GPU.

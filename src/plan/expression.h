@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
+#include "host/scalar.h"
 #include "ir/op.h"
-#include "ir/scalar.h"
 #include "plan/access.h"
 
 namespace fusemm::plan {
@@ -18,7 +18,7 @@ using ValueId = int;
 struct Value {
   enum class Kind : std::uint8_t {
     Constant,     ///< `constant`.
-    Accumulator,  ///< The product's sum at this point.
+    Accumulator,  ///< The matmul's sum at this point.
     Coordinate,   ///< The point's coordinate along the one axis in `axes`, as S64.
     Load,         ///< The element at `access`, moved by the S64 operand if there is one. Always in bounds.
     Pointwise,    ///< `op` of the operands.
@@ -29,10 +29,10 @@ struct Value {
   DType dtype = DType::F32;
   ir::Op op = ir::Op::Add;
   std::vector<ValueId> operands;
-  ir::Scalar constant;
+  host::Scalar constant;
   Access access;
   Axes axes = 0;
-  int accumulator = 0;  ///< Which of a product's two.
+  int accumulator = 0;  ///< Which of a matmul's two.
   int64_t block = 0;    ///< Unless 0, a reduction spans only each aligned run of this many columns.
 
   bool operator==(const Value&) const = default;
@@ -51,11 +51,11 @@ struct Store {
   bool operator==(const Store&) const = default;
 };
 
-/// A product's epilogue or the body of a map. Operands come before their users, and every value reaches a store.
+/// A matmul's epilogue or the body of a map. Operands come before their users, and every value reaches a store.
 ///
 /// Reductions are of three sorts.
 /// - A *block reduction* has a `block`, which divides the columns, and is over exactly Column. Any later value may use
-///   it, and it varies along every axis. In a product it is a Maximum over F32 with a block of 128, of a value that
+///   it, and it varies along every axis. In a matmul it is a Maximum over F32 with a block of 128, of a value that
 ///   uses no other reduction.
 /// - A *row reduction* is a map's reduction over exactly Column. Any later value may use it.
 /// - Every other one is a *grid maximum*: Maximum over F32, known only once all blocks are done. Its users, and their

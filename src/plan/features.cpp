@@ -44,7 +44,7 @@ bool are_alike(const Operand& first, const Operand& second) {
 }
 
 std::optional<std::string> beyond_plain_epilogue(const Matmul& matmul, std::string_view backend) {
-  if (matmul.second_b) return format("{} computes one product at a time, and a gated step has two", backend);
+  if (matmul.paired_b) return format("{} computes one matmul at a time, and a gated step has two", backend);
   if (reduced_block(matmul.epilogue) != 0) return format("{} takes no maximum over blocks of its result", backend);
   return std::nullopt;
 }

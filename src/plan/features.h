@@ -23,7 +23,7 @@ std::vector<bool> blockwise_values(const Expression& expression);
 /// Whether two operands differ only in their accesses' buffers and bases.
 bool are_alike(const Operand& first, const Operand& second);
 
-/// For a back end that has one accumulator and no block maximum: why it cannot take the product, if that is so.
+/// For a back end that has one accumulator and no block maximum: why it cannot take the matmul, if that is so.
 std::optional<std::string> beyond_plain_epilogue(const Matmul& matmul, std::string_view backend);
 
 }  // namespace fusemm::plan

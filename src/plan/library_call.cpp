@@ -20,10 +20,10 @@ int64_t library_scratch_bytes(const Matmul& matmul) {
 
 double library_time_us(const Request& request, const Slowdown& slowdown) {
   constexpr double kLaunchUs = 4;
-  const Floor floor = floor_of(request.step, request.target);
-  // Loads and products overlap, though not fully where they take about as long.
-  return kLaunchUs +
-         std::cbrt(std::pow(slowdown.memory * floor.memory_us, 3) + std::pow(slowdown.compute * floor.compute_us, 3));
+  const Roofline roofline = roofline_of(request.step, request.target);
+  // Loads and math overlap, though not fully where they take about as long.
+  return kLaunchUs + std::cbrt(std::pow(slowdown.memory * roofline.memory_us, 3) +
+                               std::pow(slowdown.compute * roofline.compute_us, 3));
 }
 
 }  // namespace fusemm::plan

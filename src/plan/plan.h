@@ -33,7 +33,7 @@ struct Buffer {
   bool is_immutable() const { return role == Role::Packed || role == Role::Literal; }
 };
 
-/// One side of a product, over (batch, row, depth). Its value is (data - zero - constant_zero) * scale + offset.
+/// One side of a matmul, over (batch, row, depth). Its value is (data - zero - constant_zero) * scale + offset.
 /// Per-channel zero points, 128x128 scales and int4 groups differ only in their accesses' blocks.
 /// A scale that is constant along the depth is in the epilogue instead, unless there is an offset.
 struct Operand {
@@ -47,16 +47,16 @@ struct Operand {
   bool operator==(const Operand&) const = default;
 };
 
-/// Deals a product's rows out to its batches, the experts, by counts that only the device knows. A count is clamped to
+/// Deals a matmul's rows out to its batches, the experts, by counts that only the device knows. A count is clamped to
 /// at least 0 and to the rows that are left. The rows of `a` that no expert has may hold anything.
-struct Groups {
+struct ExpertRows {
   Access counts;  ///< S32, over Batch.
   /// Masked: batch b has its first counts[b] rows of m, and the others are not written.
   /// Otherwise the batches share the m rows, taking them in turn, so `a` and the stores have no Batch term. Rows past
   /// the last group have the sum 0, and go through the epilogue with the last batch's coordinate.
   bool masked = false;
 
-  bool operator==(const Groups&) const = default;
+  bool operator==(const ExpertRows&) const = default;
 };
 
 /// accumulator[batch, row, column] = sum over k of a[batch, row, k] * b[batch, column, k], then the epilogue.
@@ -66,19 +66,19 @@ struct Matmul {
   Operand a, b;
   /// The type in which operands may be multiplied. S8: both are plain S8. E4M3: both are FP8, of either kind, or one is
   /// and the other is 4-bit; scales must then be applied to partial sums, or in a wider type. F16, BF16, F32, F64:
-  /// dequantized values may be rounded to it. S32: any other exact integer product.
+  /// dequantized values may be rounded to it. S32: any other exact integer matmul.
   DType compute = DType::F32;
   DType accumulator = DType::F32;  ///< F32, F64 or S32.
   Precision precision = Precision::Precise;
   Expression epilogue;
   /// A second `b`, such as up beside gate, whose sums are accumulator 1. It differs from `b` only in its accesses'
   /// buffers and bases.
-  std::optional<Operand> second_b;
-  std::optional<Groups> groups;  ///< The epilogue then has no grid maximum, and every store spans the rows.
+  std::optional<Operand> paired_b;
+  std::optional<ExpertRows> expert_rows;  ///< The epilogue then has no grid maximum, and every store spans the rows.
 
   Point extent() const { return {batch, m, n}; }
   /// Whether the batches take the rows in turn, so that each row belongs to only one.
-  bool shares_rows() const { return groups && !groups->masked; }
+  bool shares_rows() const { return expert_rows && !expert_rows->masked; }
   bool operator==(const Matmul&) const = default;
 };
 

@@ -209,15 +209,15 @@ std::string operand_text(const Operand& operand, const Space& space) {
 }
 
 std::string groups_text(const Matmul& matmul, std::span<const Buffer> buffers) {
-  if (!matmul.groups) return "";
-  return format("  rows = {}, {}\n", Space{matmul.extent(), "bmn", buffers}.text_of(matmul.groups->counts),
-                matmul.groups->masked ? "masked" : "contiguous");
+  if (!matmul.expert_rows) return "";
+  return format("  rows = {}, {}\n", Space{matmul.extent(), "bmn", buffers}.text_of(matmul.expert_rows->counts),
+                matmul.expert_rows->masked ? "masked" : "contiguous");
 }
 
 std::string heading(const Matmul& matmul, std::span<const Buffer> buffers) {
   constexpr std::array<std::string_view, 3> kPrecisions{"fast", "precise", "highest"};
   const Space weights{{matmul.batch, matmul.n, matmul.k}, "bnk", buffers};
-  const std::string second = matmul.second_b ? format("  rhs2 = {}\n", operand_text(*matmul.second_b, weights)) : "";
+  const std::string second = matmul.paired_b ? format("  rhs2 = {}\n", operand_text(*matmul.paired_b, weights)) : "";
   return format("matmul {}m={} n={} k={}, {} into {}, {}\n  lhs = {}\n  rhs = {}\n{}",
                 matmul.batch > 1 ? format("b={} ", matmul.batch) : "", matmul.m, matmul.n, matmul.k,
                 short_name(matmul.compute), short_name(matmul.accumulator),

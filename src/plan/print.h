@@ -19,7 +19,7 @@ std::vector<std::string> formulas_of(const Expression& expression, const Point& 
                                      std::span<const Buffer> buffers);
 std::vector<std::string> formulas_of(const Step& step, std::span<const Buffer> buffers);
 
-/// A heading, a product's operands, then the formulas. Every line ends in a newline.
+/// A heading, a matmul's operands, then the formulas. Every line ends in a newline.
 std::string to_string(const Step& step, std::span<const Buffer> buffers);
 /// The prepare steps, marked so, then the others.
 std::string to_string(const Plan& plan);

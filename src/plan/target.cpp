@@ -26,7 +26,7 @@ std::vector<Target> known_targets() {
   };
 }
 
-// How fast a product runs, as a multiple of the 16-bit rate.
+// How fast a matmul runs, as a multiple of the 16-bit rate.
 double relative_rate(const Matmul& matmul, const Target& target) {
   constexpr double kFullWidth = 67.0 / 989;  // An H100's f32 and f64 rate.
   switch (matmul.compute) {
@@ -94,8 +94,8 @@ Target target_named(std::string_view name) {
   fail("unknown target '{}'; the targets are {}", name, join(names));
 }
 
-Floor floor_of(const Step& step, const Target& target) {
-  Floor floor;
+Roofline roofline_of(const Step& step, const Target& target) {
+  Roofline roofline;
   Traffic traffic;
   double flops_per_us = target.half_flops_per_us;
   if (const auto* matmul = std::get_if<Matmul>(&step.work)) {
@@ -104,27 +104,27 @@ Floor floor_of(const Step& step, const Target& target) {
     const int64_t batches = shares_rows ? std::min(matmul->batch, matmul->m) : matmul->batch;
     traffic.add(matmul->a, {matmul->batch, matmul->m, matmul->k});
     traffic.add(matmul->b, {batches, matmul->n, matmul->k});
-    if (matmul->second_b) traffic.add(*matmul->second_b, {batches, matmul->n, matmul->k});
+    if (matmul->paired_b) traffic.add(*matmul->paired_b, {batches, matmul->n, matmul->k});
     traffic.add(matmul->epilogue, matmul->extent());
-    floor.flops = 2.0 * (shares_rows ? 1 : batches) * matmul->m * matmul->n * matmul->k;
-    if (matmul->second_b) floor.flops *= 2;
+    roofline.flops = 2.0 * (shares_rows ? 1 : batches) * matmul->m * matmul->n * matmul->k;
+    if (matmul->paired_b) roofline.flops *= 2;
     flops_per_us *= relative_rate(*matmul, target);
   } else if (const auto* attention = std::get_if<Attention>(&step.work)) {
     // The lengths are unknown, so each request counts with all that it could see, as far as the cache holds that much.
     const int64_t keys = std::min(attention->requests * attention->reach(), attention->pages * attention->page_size);
     const int64_t elements = keys * attention->kv_heads * attention->head_size;
-    floor.bytes = 2.0 * ir::bytes_of(attention->keys.dtype, elements);
+    roofline.bytes = 2.0 * ir::bytes_of(attention->keys.dtype, elements);
     traffic.add(attention->query, attention->query_extent());
     traffic.add(attention->result, attention->query_extent());
-    floor.flops = 4.0 * elements * attention->tokens * attention->group;
+    roofline.flops = 4.0 * elements * attention->tokens * attention->group;
   } else {
     const Map& map = std::get<Map>(step.work);
     traffic.add(map.body, map.extent());
   }
-  floor.bytes += traffic.bytes();
-  if (target.bytes_per_us > 0) floor.memory_us = floor.bytes / target.bytes_per_us;
-  if (flops_per_us > 0) floor.compute_us = floor.flops / flops_per_us;
-  return floor;
+  roofline.bytes += traffic.bytes();
+  if (target.bytes_per_us > 0) roofline.memory_us = roofline.bytes / target.bytes_per_us;
+  if (flops_per_us > 0) roofline.compute_us = roofline.flops / flops_per_us;
+  return roofline;
 }
 
 int64_t bucket_of(int64_t m) {

@@ -9,7 +9,7 @@ namespace fusemm::plan {
 
 /// What a program is compiled for. It is data, so that planning and compiling need no GPU.
 struct Target {
-  std::string card = "CPU";
+  std::string gpu = "CPU";
   int capability = 0;  ///< 90 for sm_90; 0 for the CPU.
   int sm_count = 0;
   int64_t shared_bytes = 0;  ///< The most that one block can have.
@@ -25,17 +25,17 @@ struct Target {
   std::string name() const;
 };
 
-/// The best-known card of an architecture, such as an H100 SXM for "sm_90". Throws for an unknown name.
+/// The best-known GPU of an architecture, such as an H100 SXM for "sm_90". Throws for an unknown name.
 Target target_named(std::string_view name);
 
-/// The least time that the card's limits allow a step.
-struct Floor {
+/// The least time that the GPU's limits allow a step.
+struct Roofline {
   double bytes = 0, flops = 0;
   double memory_us = 0, compute_us = 0;
 
   double us() const { return memory_us > compute_us ? memory_us : compute_us; }
 };
-Floor floor_of(const Step& step, const Target& target);
+Roofline roofline_of(const Step& step, const Target& target);
 
 /// Token counts in one bucket share their kernels and their tuning record. Returns the bucket's largest count;
 /// the last bucket also takes all that are larger.

@@ -6,8 +6,8 @@
 #include <set>
 #include <tuple>
 
+#include "host/lanes.h"
 #include "ir/attention.h"
-#include "ir/lanes.h"
 #include "plan/features.h"
 #include "plan/footprint.h"
 #include "support/text.h"
@@ -68,12 +68,12 @@ void verify_pointwise(const Value& value, const std::vector<Value>& values) {
   const bool tests = ir::is_comparison(value.op) || value.op == Op::IsFinite;
   require(is_usable_as(tests ? DType::Pred : last, value.dtype), "its type does not fit its operation");
   // Throws if the operation is not defined on the type.
-  ir::apply_lanes(value.op, value.dtype, last, std::array<const ir::Lane*, 3>{}, {});
+  host::apply_lanes(value.op, value.dtype, last, std::array<const host::Lane*, 3>{}, {});
 }
 
 void verify_constant(const Value& value) {
-  const ir::Scalar rounded = ir::convert(value.constant, value.dtype);
-  const bool both_nan = std::isnan(ir::to_double(rounded)) && std::isnan(ir::to_double(value.constant));
+  const host::Scalar rounded = host::convert(value.constant, value.dtype);
+  const bool both_nan = std::isnan(host::to_double(rounded)) && std::isnan(host::to_double(value.constant));
   require(rounded == value.constant || both_nan, "its constant is not of its type");
 }
 
@@ -144,13 +144,13 @@ class StepVerifier {
     verify_types(matmul);
     within("operand", 0, [&] { operand(matmul.a, {matmul.batch, matmul.m, matmul.k}); });
     within("operand", 1, [&] { operand(matmul.b, {matmul.batch, matmul.n, matmul.k}); });
-    if (matmul.second_b) {
-      within("operand", 2, [&] { operand(*matmul.second_b, {matmul.batch, matmul.n, matmul.k}); });
-      require(are_alike(matmul.b, *matmul.second_b), "its second b differs from b in more than buffers and bases");
+    if (matmul.paired_b) {
+      within("operand", 2, [&] { operand(*matmul.paired_b, {matmul.batch, matmul.n, matmul.k}); });
+      require(are_alike(matmul.b, *matmul.paired_b), "its second b differs from b in more than buffers and bases");
     }
-    accumulators_ = matmul.second_b ? 2 : 1;
+    accumulators_ = matmul.paired_b ? 2 : 1;
     accumulator_ = matmul.accumulator;
-    if (matmul.groups) groups(matmul);
+    if (matmul.expert_rows) expert_rows(matmul);
     expression(matmul.epilogue, matmul.extent());
   }
 
@@ -215,12 +215,12 @@ class StepVerifier {
             "a scale that is constant along the depth belongs in the epilogue");
   }
 
-  void groups(const Matmul& matmul) {
-    const Access& counts = matmul.groups->counts;
+  void expert_rows(const Matmul& matmul) {
+    const Access& counts = matmul.expert_rows->counts;
     require(counts.dtype == DType::S32 && (counts.axes() & ~bit(Batch)) == 0,
             "its counts are not s32 over the batches");
     access(counts, {matmul.batch, 1, 1}, reads);
-    shares_rows_ = !matmul.groups->masked;
+    shares_rows_ = !matmul.expert_rows->masked;
     const auto has_batches = [](const std::optional<Access>& part) { return part && (part->axes() & bit(Batch)) != 0; };
     const Operand& a = matmul.a;
     require(
@@ -293,10 +293,10 @@ class StepVerifier {
             "only a map's row reduction may be other than an f32 maximum");
     if (value.block != 0) {
       require(value.axes == bit(Column) && divides_columns(value.block), "its block does not divide the columns");
-      require(!accumulator_ || value.block == kEpilogueBlock, "a product reduces only blocks of 128");
+      require(!accumulator_ || value.block == kEpilogueBlock, "a matmul reduces only blocks of 128");
     }
     // Throws if the operation cannot combine the type.
-    ir::fold_lanes(value.op, value.dtype, ir::to_lane(ir::identity_of(value.op, value.dtype)), {});
+    host::fold_lanes(value.op, value.dtype, host::to_lane(host::identity_of(value.op, value.dtype)), {});
   }
 
   // Axes of size 1 make no difference.
@@ -320,7 +320,7 @@ class StepVerifier {
     }
     require(!ancestry.early || !ancestry.kept, "it uses a grid maximum with an accumulator or a row reduction");
     if (value.block != 0) {
-      require(!accumulator_ || !ancestry.has_block, "a product's block maximum uses another");
+      require(!accumulator_ || !ancestry.has_block, "a matmul's block maximum uses another");
       ancestry = {.early = true, .has_block = true};
     } else if (value.kind == Kind::Reduce) {
       ancestry = is_row_reduction(value) ? Ancestry{.early = true} : Ancestry{.kept = significant(varies)};

@@ -20,14 +20,14 @@ void for_each_access(Map& map, const Visit& visit) {
 
 template <class Visit>
 void for_each_access(Matmul& matmul, const Visit& visit) {
-  for (Operand* operand : {&matmul.a, &matmul.b, matmul.second_b ? &*matmul.second_b : nullptr}) {
+  for (Operand* operand : {&matmul.a, &matmul.b, matmul.paired_b ? &*matmul.paired_b : nullptr}) {
     if (operand == nullptr) continue;
     visit(operand->data);
     for (auto* part : {&operand->scale, &operand->zero, &operand->offset}) {
       if (*part) visit(**part);
     }
   }
-  if (matmul.groups) visit(matmul.groups->counts);
+  if (matmul.expert_rows) visit(matmul.expert_rows->counts);
   for_each_access(matmul.epilogue, visit);
 }
 

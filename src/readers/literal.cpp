@@ -5,7 +5,7 @@
 #include <cstring>
 #include <optional>
 
-#include "ir/scalar.h"
+#include "host/scalar.h"
 
 namespace fusemm::readers {
 namespace {
@@ -19,28 +19,28 @@ std::optional<Number> parse_whole(std::string_view text, Base... base) {
 }
 
 // Nothing unless the text is a value that the type can hold. Hexadecimal gives the bits.
-std::optional<ir::Scalar> parse_element(std::string_view text, DType dtype) {
+std::optional<host::Scalar> parse_element(std::string_view text, DType dtype) {
   if (dtype == DType::Pred && (text == "true" || text == "false")) return int64_t{text == "true" ? 1 : 0};
   if (text.starts_with("0x")) {
     const auto bits = parse_whole<std::uint64_t>(text.substr(2), 16);
     if (!bits || *bits >> (bits_of(dtype) - 1) > 1) return std::nullopt;
-    return ir::read_element(reinterpret_cast<const std::byte*>(&*bits), dtype, 0);
+    return host::read_element(reinterpret_cast<const std::byte*>(&*bits), dtype, 0);
   }
   if (text.starts_with('+')) text.remove_prefix(1);
   if (!ir::is_float(dtype)) {
     const auto integer = parse_whole<int64_t>(text);
-    if (!integer || ir::convert(*integer, dtype) != ir::Scalar(*integer)) return std::nullopt;
+    if (!integer || host::convert(*integer, dtype) != host::Scalar(*integer)) return std::nullopt;
     return *integer;
   }
   const auto real = parse_whole<double>(text);
   if (!real) return std::nullopt;
-  const ir::Scalar rounded = ir::convert(*real, dtype);
-  if (std::isfinite(*real) && !std::isfinite(ir::to_double(rounded))) return std::nullopt;
+  const host::Scalar rounded = host::convert(*real, dtype);
+  if (std::isfinite(*real) && !std::isfinite(host::to_double(rounded))) return std::nullopt;
   return rounded;
 }
 
-void store(Tensor& tensor, int64_t index, ir::Scalar value) {
-  ir::write_element(tensor.bytes().data(), ir::host_type(tensor.type().dtype), index, value);
+void store(Tensor& tensor, int64_t index, host::Scalar value) {
+  host::write_element(tensor.bytes().data(), ir::host_type(tensor.type().dtype), index, value);
 }
 
 [[noreturn]] void fail_elided(Scanner& scanner) {
@@ -82,12 +82,12 @@ class NestedLists {
     if (count != size && (count > 0 || type.elements() > 0)) refuse(std::to_string(count));
   }
 
-  ir::Scalar read_element(DType dtype) {
+  host::Scalar read_element(DType dtype) {
     if (scanner_.sees("...")) fail_elided(scanner_);
     const Position start = scanner_.position();
     const std::string_view text = scanner_.number();
     if (text.ends_with("nan") && scanner_.sees("(")) scanner_.skip_group();  // Its payload.
-    const std::optional<ir::Scalar> value = parse_element(text, dtype);
+    const std::optional<host::Scalar> value = parse_element(text, dtype);
     if (!value) scanner_.fail_at(start, format("{} is not a value of type {}", quote(text), name_of(dtype)));
     return *value;
   }
@@ -127,7 +127,7 @@ Tensor read_raw_literal(Scanner& scanner, const TensorType& type) {
     if (type.dtype == DType::Pred) {
       tensor.set(i, (has_bits ? (bytes[i / 8] >> (i % 8)) & std::byte{1} : bytes[i]) == std::byte{0} ? 0 : 1);
     } else if (ir::is_int4(type.dtype)) {
-      store(tensor, i, ir::read_element(&bytes[i], type.dtype, 0));
+      store(tensor, i, host::read_element(&bytes[i], type.dtype, 0));
     } else {
       std::memcpy(&tensor.bytes()[i * width], &bytes[i * width], width);
     }

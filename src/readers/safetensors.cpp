@@ -8,7 +8,6 @@
 #include "fusemm/files.h"
 #include "ir/dtype.h"
 #include "ir/layout.h"
-#include "ir/memory.h"
 #include "readers/scanner.h"
 #include "support/files.h"
 #include "support/json.h"

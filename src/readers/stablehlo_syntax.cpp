@@ -1,7 +1,7 @@
 #include "readers/stablehlo_syntax.h"
 
+#include "host/scalar.h"
 #include "ir/layout.h"
-#include "ir/scalar.h"
 #include "readers/literal.h"
 
 namespace fusemm::readers {
@@ -71,7 +71,7 @@ ir::Dims read_dense_integers(Scanner& scanner) {
   ir::Dims values;
   for (int64_t i = 0; i < type.elements(); ++i) {
     values.push_back(
-        std::get<int64_t>(ir::read_element(tensor.bytes().data(), DType::S64, i % tensor.type().elements())));
+        std::get<int64_t>(host::read_element(tensor.bytes().data(), DType::S64, i % tensor.type().elements())));
   }
   return values;
 }

@@ -7,7 +7,7 @@
 #include "fusemm/explain.h"
 #include "support/text.h"
 #include "tests/support/gpu.h"
-#include "tests/support/oracle.h"
+#include "tests/support/reference.h"
 #include "tests/support/tensors.h"
 
 namespace fusemm {
@@ -46,13 +46,13 @@ std::vector<test::Case> read_cases(const std::string& suffix, Device device) {
   return cases;
 }
 
-TEST(Programs, MatchTheOracleAsHlo) { test::expect_all_match_oracle(read_cases(".hlo", Device::Cpu)); }
+TEST(Programs, MatchTheReferenceAsHlo) { test::expect_all_match_reference(read_cases(".hlo", Device::Cpu)); }
 
-TEST(Programs, MatchTheOracleAsStableHlo) {
+TEST(Programs, MatchTheReferenceAsStableHlo) {
   std::vector<test::Case> cases = read_cases(".mlir", Device::Cpu);
   // Their size tests kernels, not the reader.
   std::erase_if(cases, [](const test::Case& each) { return each.graph.result_types()[0].elements() > 1'000'000; });
-  test::expect_all_match_oracle(cases);
+  test::expect_all_match_reference(cases);
 }
 
 TEST(Programs, FuseForHopper) {
@@ -61,16 +61,16 @@ TEST(Programs, FuseForHopper) {
       each.options.target = "sm_90";
       const Explanation explanation = explain(each.graph, each.options);
       EXPECT_LE(std::ssize(explanation.steps), *each.most_steps) << each.name << "\n" << explanation.text();
-      const int products = each.name.starts_with("mlp") ? 2 : 1;
+      const int matmuls = each.name.starts_with("mlp") ? 2 : 1;
       const char* kind = each.name.starts_with("decode") ? "attention" : "matmul";
-      EXPECT_EQ(std::ranges::count(explanation.steps, kind, &Explanation::Step::kind), products) << each.name;
+      EXPECT_EQ(std::ranges::count(explanation.steps, kind, &Explanation::Step::kind), matmuls) << each.name;
     }
   }
 }
 
-TEST(GpuPrograms, MatchTheOracle) {
+TEST(GpuPrograms, MatchTheReference) {
   SKIP_WITHOUT_GPU();
-  test::expect_all_match_oracle(read_cases(".hlo", Device::Cuda));
+  test::expect_all_match_reference(read_cases(".hlo", Device::Cuda));
 }
 
 }  // namespace

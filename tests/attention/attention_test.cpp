@@ -84,7 +84,7 @@ TEST(Attention, GivesHandComputedValues) {
   }
 }
 
-TEST(Attention, OracleAgreesWithThePlainSpelling) {
+TEST(Attention, ReferenceAgreesWithThePlainSpelling) {
   const std::vector<double> lengths{70, 0, 2, -5, 1000};
   for (Problem problem : std::vector<Problem>{
            {.group = 3, .tokens = 4, .lengths = lengths, .capacity = 96, .page_size = 16, .has_wild_pages = true},
@@ -117,13 +117,13 @@ TEST(Attention, RunsEveryFeatureAsOneStep) {
                               ragged_lengths, hostile_inputs}) {
     for (const Problem& problem : problems()) cases.emplace_back(case_of(problem)).options = kOnCpu;
   }
-  test::expect_all_match_oracle(cases);
+  test::expect_all_match_reference(cases);
 }
 
 TEST(Attention, ReadsAndWritesViewsInPlace) {
   std::vector<test::Case> cases = views_and_neighbours();
   for (test::Case& each : cases) each.options.device = Device::Cpu;
-  test::expect_all_match_oracle(cases);
+  test::expect_all_match_reference(cases);
 }
 
 TEST(Attention, BoundsForTheGpuCatchOneMissingKey) {
@@ -232,7 +232,7 @@ TEST(Attention, IsPlannedAndRecordedAsOneStep) {
   EXPECT_EQ(compiler::signature_of({plan.steps[0], plan.buffers}),
             "attention tokens=2 kv_heads=2 group=8 head_size=128 keys=64 page=32 query=bf16 cache=f8e4m3fn capped=yes");
   // Each request reads 51 keys and values of two heads, and two tokens of 16 heads go in and out.
-  EXPECT_EQ(plan::floor_of(plan.steps[0], {}).bytes, 3 * 128 * (51 * 2 * 2 + 2 * 16 * 2 * 2));
+  EXPECT_EQ(plan::roofline_of(plan.steps[0], {}).bytes, 3 * 128 * (51 * 2 * 2 + 2 * 16 * 2 * 2));
   plan.buffers[Keys].alignment = 8;
   EXPECT_THAT(error_of([&] { plan::verify(plan); }), HasSubstr("aligned, contiguous heads"));
 }

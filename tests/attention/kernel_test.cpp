@@ -1,4 +1,4 @@
-// Every sort of attention kernel: compiled for each card, and run on the GPU.
+// Every sort of attention kernel: compiled for each GPU, and run on the GPU.
 
 #include <gmock/gmock.h>
 
@@ -39,7 +39,7 @@ void expect_every_kernel_right(const std::vector<Problem>& problems, const std::
       cases.emplace_back(made).options = forcing(kernel);
     }
   }
-  test::expect_all_match_oracle(cases);
+  test::expect_all_match_reference(cases);
 }
 
 // A program with buffers of its own for the results.
@@ -171,7 +171,7 @@ TEST(GpuAttention, ViewsAndNeighbours) {
       options.kernel = kernel;
     }
   }
-  test::expect_all_match_oracle(cases);
+  test::expect_all_match_reference(cases);
 }
 
 TEST(GpuAttention, LengthsChangeBetweenReplays) {
@@ -239,7 +239,7 @@ TEST(GpuAttention, CachesPastFourGibibytes) {
   }
 }
 
-TEST(Attention, CompilesForEveryCardWithoutSpills) {
+TEST(Attention, CompilesForEveryGpuWithoutSpills) {
   if (const auto nvrtc = cuda::library_info().at(1); !nvrtc.problem.empty()) GTEST_SKIP() << nvrtc.problem;
   const std::vector<std::tuple<const char*, DType, const char*>> forms{{"sm_80", E4M3, "attention keys=64"},
                                                                        {"sm_89", BF16, "attention queries=64"},

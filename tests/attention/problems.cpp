@@ -5,7 +5,7 @@
 #include <cstring>
 #include <random>
 
-#include "ir/attend.h"
+#include "host/attention.h"
 #include "support/text.h"
 #include "tests/support/tensors.h"
 
@@ -38,7 +38,7 @@ struct Sizes {
 };
 
 std::vector<double> table_of(const Problem& problem, const Sizes& sizes) {
-  const std::vector<int64_t> order = ir::sample_pages(sizes.pages, sizes.pages);
+  const std::vector<int64_t> order = host::sample_pages(sizes.pages, sizes.pages);
   std::vector<double> table;
   int64_t used = 0;
   for (int64_t request = 0; request < sizes.requests; ++request) {

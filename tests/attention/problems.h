@@ -6,7 +6,7 @@
 
 #include "fusemm/attention.h"
 #include "support/integers.h"
-#include "tests/support/oracle.h"
+#include "tests/support/reference.h"
 
 namespace fusemm::attention_test {
 

@@ -85,7 +85,7 @@ TEST_F(RunCommand, DrawsLikelyCountsAndChecksNoMaskedRow) {
   EXPECT_LT(counts.at(0) + counts.at(1) + counts.at(2) + counts.at(3), 4 * 16) << "no row is masked";
 }
 
-TEST_F(RunCommand, TheMainJobAgreesWithTheOracle) {
+TEST_F(RunCommand, TheMainJobAgreesWithTheReference) {
   const std::string out = succeeds("run --constant 1 job.hlo --check --strict");
   EXPECT_THAT(out, Mentions("on the CPU in 1 step", "f8e4m3fn[128,2048]", "out1  relative error"));
   EXPECT_THAT(out, Not(HasSubstr("NaN")));
@@ -133,7 +133,8 @@ TEST_F(RunCommand, CheckFailsWhereFusionAvoidsAnOverflow) {
   save_tensors(path("in"), {{"arg0", tensor({E4M3, {1, 2}}, {448, 0})},
                             {"arg1", tensor({F32, {}}, {1e37})},
                             {"arg2", tensor({E4M3, {1, 2}}, {1. / 64, 0})}});
-  EXPECT_THAT(fails("run p.hlo --inputs in --check --output result"), Mentions("out0 differs from the oracle", "inf"));
+  EXPECT_THAT(fails("run p.hlo --inputs in --check --output result"),
+              Mentions("out0 differs from the reference", "inf"));
   EXPECT_FALSE(exists("result"));
 }
 

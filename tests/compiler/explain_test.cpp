@@ -40,7 +40,7 @@ Explanation example() {
 
 TEST(Explanation, TextIsAlignedAndSummarized) {
   EXPECT_EQ(example().text(), R"(layer on H100 (sm_90)
-3 steps, about 21.3 us (the card's limit is 16.2 us), no workspace, 16.8 MB of packed weights
+3 steps, about 21.3 us (the GPU's limit is 16.2 us), no workspace, 16.8 MB of packed weights
 
 Step 1: matmul M=16 N=4096 K=4096
   kernel    native: streamed 64x16 (tuned)

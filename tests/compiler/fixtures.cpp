@@ -9,7 +9,7 @@
 
 namespace fusemm::compiler {
 
-Value product(const Value& x, const Value& w, Precision precision) {
+Value project(const Value& x, const Value& w, Precision precision) {
   return dot_general(
       x, w, {.lhs_contracting = {1}, .rhs_contracting = {1}, .result_type = DType::F32, .precision = precision});
 }
@@ -19,7 +19,7 @@ Graph dense_layer(int64_t m, int64_t n, int64_t k, const Layout& x_layout, const
   const Value x = graph.parameter({DType::BF16, {m, k}}, x_layout).named("x");
   const Value w = graph.parameter({DType::BF16, {n, k}}).named("w");
   const Value bias = graph.parameter({DType::F32, {n}}).named("bias");
-  graph.output(convert(maximum(product(x, w).named("product") + bias, 0), DType::BF16), out_layout);
+  graph.output(convert(maximum(project(x, w).named("matmul") + bias, 0), DType::BF16), out_layout);
   return graph;
 }
 
@@ -29,7 +29,7 @@ Graph fp8_layer(int64_t m, int64_t n, int64_t k) {
   const Value w = convert(graph.parameter({DType::E4M3, {k, n}}).named("w"), DType::F32);
   const Value scale = graph.parameter({DType::F32, {}}).named("scale");
   const Value out_scale = graph.parameter({DType::F32, {}}).named("out_scale");
-  const Value y = maximum(product(x * scale, transpose(w)), 0);
+  const Value y = maximum(project(x * scale, transpose(w)), 0);
   graph.output(convert(clamp(y * out_scale, -448, 448), DType::E4M3));
   graph.output(reduce_max(abs(y), {0, 1}));
   return graph;
@@ -39,7 +39,7 @@ Graph chain(int64_t m, int depth) {
   Graph graph;
   Value x = graph.parameter({DType::BF16, {m, 64}});
   for (int layer = 0; layer < depth; ++layer) {
-    x = convert(tanh(product(x, graph.parameter({DType::BF16, {64, 64}})) * 0.125), DType::BF16);
+    x = convert(tanh(project(x, graph.parameter({DType::BF16, {64, 64}})) * 0.125), DType::BF16);
   }
   graph.output(x);
   return graph;
@@ -48,7 +48,7 @@ Graph chain(int64_t m, int depth) {
 Graph softmax_layer(int64_t m, int64_t n, int64_t k) {
   Graph graph;
   const Value x = graph.parameter({DType::BF16, {m, k}});
-  const Value logits = product(x, graph.parameter({DType::BF16, {n, k}}));
+  const Value logits = project(x, graph.parameter({DType::BF16, {n, k}}));
   const Value powers = exp(logits - reduce_max(logits, {1}, true));
   graph.output((powers / reduce_sum(powers, {1}, true)).named("softmax"));
   return graph;

@@ -15,19 +15,19 @@
 namespace fusemm::compiler {
 
 /// x[M,K] times w[N,K].
-Value product(const Value& x, const Value& w, Precision precision = Precision::Precise);
+Value project(const Value& x, const Value& w, Precision precision = Precision::Precise);
 
 /// relu(x times w, plus a bias) in bf16. Its parameters are x, w and the bias.
 Graph dense_layer(int64_t m, int64_t n, int64_t k, const Layout& x_layout = {}, const Layout& out_layout = {});
 /// FP8 x and w, two scales, ReLU, amax and an FP8 result. The weight is [K,N], so packing it takes a step.
 Graph fp8_layer(int64_t m, int64_t n, int64_t k);
-/// `depth` products of width 64, each with a weight of its own. Parameter 0 is the input.
+/// `depth` matmuls of width 64, each with a weight of its own. Parameter 0 is the input.
 Graph chain(int64_t m, int depth);
-/// A product, then a softmax, which no epilogue takes.
+/// A matmul, then a softmax, which no epilogue takes.
 Graph softmax_layer(int64_t m, int64_t n, int64_t k);
 
 std::vector<Tensor> random_inputs(const Graph& graph);
-/// Compares with the oracle.
+/// Compares with the reference.
 void expect_right(const Graph& graph, std::span<const Tensor> inputs, std::span<const Tensor> outputs);
 
 /// The CPU, with back ends of a test's own making.

@@ -16,7 +16,7 @@ namespace {
 using testing::ElementsAre;
 
 /// Whether the kernel's machine code has PREEXIT, which is what releases the next kernel.
-bool releases_early(const plan::Candidate& candidate) {
+bool triggers_early(const plan::Candidate& candidate) {
   constexpr std::uint64_t kPreexit = 0x82d, kPredicate = 0xf000;
   constexpr std::size_t kInstructionBytes = 16;
   const std::string code = cuda::compile(candidate.source(), plan::target_named("sm_90"))->code;
@@ -34,7 +34,7 @@ std::vector<bool> early_releases(const Graph& graph, Options options) {
   const Lowering lowering = lower(ir_of(graph), options, platform_to_plan_for(options));
   std::vector<bool> all;
   for (const Call& step : lowering.steps)
-    all.push_back(releases_early(lowering.jobs[step.job].choice.leader().candidate));
+    all.push_back(triggers_early(lowering.jobs[step.job].choice.best().candidate));
   return all;
 }
 
@@ -62,12 +62,12 @@ TEST(Overlap, NoKernelReleasesTheNextOneWhenItIsOff) {
 TEST(Overlap, CanStopAtTheEndsOfARun) {
   EXPECT_THAT(early_releases(chain(3), {.overlap_neighbours = false}), ElementsAre(true, true, false));
   const plan::Backend telling = [](const plan::Request& request) -> plan::Offer {
-    return {{{.kernel = request.overlap.starts_early ? "early" : "late"}}};
+    return {{{.kernel = request.pdl.starts_early ? "early" : "late"}}};
   };
   const Lowering lowering =
       lower(ir_of(chain(3)), {.overlap_neighbours = false}, {plan::target_named("sm_90"), {{"native", telling}}});
   std::vector<std::string> starts;
-  for (const Call& step : lowering.steps) starts.push_back(lowering.jobs[step.job].choice.leader().candidate.kernel);
+  for (const Call& step : lowering.steps) starts.push_back(lowering.jobs[step.job].choice.best().candidate.kernel);
   EXPECT_THAT(starts, ElementsAre("late", "early", "early"));
 }
 

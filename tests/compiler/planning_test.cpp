@@ -2,7 +2,7 @@
 
 #include "backends/cpu/backend.h"
 #include "compiler/arena.h"
-#include "compiler/explain.h"
+#include "compiler/explain/explain.h"
 #include "compiler/fingerprint.h"
 #include "compiler/kernels.h"
 #include "compiler/placement.h"
@@ -68,16 +68,16 @@ TEST_F(Choosing, MapsStayWithTheFirstBackend) {
   EXPECT_EQ(explanation.steps.back().backend, "ours");
 }
 
-TEST_F(Choosing, LeaderThatDoesNotLoadGivesWay) {
+TEST_F(Choosing, BestCandidateThatDoesNotLoadGivesWay) {
   Lowering lowering = lowered(graph, {{"ours", ours}, {"broken", broken}});
   EXPECT_EQ(explanation_of(lowering).steps.at(0).kernel, "engine 1");
-  EXPECT_TRUE(load_leaders(lowering).at(0));
+  EXPECT_TRUE(load_best_candidates(lowering).at(0));
   const Explanation::Step step = explanation_of(lowering).steps.at(0);
   EXPECT_EQ(step.kernel, "tiled 128");
   EXPECT_THAT(step.declined, Contains(FieldsAre("broken", "engine 1 did not load: no such engine")));
 
   Lowering doomed = lowered(graph, {{"hopeless", hopeless}});
-  EXPECT_THAT([&] { load_leaders(doomed); }, FailsWith("no such engine"));
+  EXPECT_THAT([&] { load_best_candidates(doomed); }, FailsWith("no such engine"));
 }
 
 TEST_F(Choosing, IdenticalLayersAreOfferedOnce) {
@@ -91,7 +91,7 @@ TEST_F(Choosing, LayersThatDifferInOneConstantDoNotShare) {
   Graph layers;
   const Value x = layers.parameter({DType::F32, {4, 8}});
   for (const double floor : {0.0, -0.0, 1.0})
-    layers.output(maximum(product(x, layers.parameter({DType::F32, {8, 8}})), floor));
+    layers.output(maximum(project(x, layers.parameter({DType::F32, {8, 8}})), floor));
   EXPECT_EQ(lowered(layers, {{"cpu", cpu::offer}}).jobs.size(), 3);
 }
 
@@ -111,7 +111,7 @@ TEST_F(Choosing, PrecisionOverridesOnlyFp8) {
   EXPECT_THAT(explain(fp8_layer(4, 16, 16), fast).steps.back().operands, HasSubstr("(fast)"));
   Graph exact;
   const Value x = exact.parameter({DType::F32, {4, 8}});
-  exact.output(product(x, exact.parameter({DType::F32, {8, 8}}), Precision::Highest));
+  exact.output(project(x, exact.parameter({DType::F32, {8, 8}}), Precision::Highest));
   EXPECT_EQ(lowered(exact, {{"cpu", cpu::offer}}, fast).jobs.at(0).task.matmul()->precision, Precision::Highest);
 }
 

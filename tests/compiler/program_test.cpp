@@ -100,7 +100,7 @@ TEST_P(Running, MisalignedPointersAndStridedViews) {
   expect_runs(dense_layer(7, 40, 64, {.strides = {67, 1}, .alignment = 2}, {.strides = {1, 9}, .alignment = 2}));
 }
 
-TEST_P(Running, EmptyProducts) {
+TEST_P(Running, EmptyMatmuls) {
   expect_runs(dense_layer(0, 16, 16), {1});
   expect_runs(dense_layer(8, 0, 16), {1});
   expect_runs(dense_layer(8, 16, 0), {1});
@@ -111,7 +111,7 @@ TEST_P(Running, Literals) {
   const Value x = graph.parameter({DType::BF16, {8, 64}});
   const Value w = graph.constant(Tensor::random({DType::BF16, {64, 64}}, 7));
   const Value bias = graph.constant(Tensor::random({DType::F32, {64}}, 8));
-  graph.output(convert(maximum(product(x, w) + bias, 0), DType::BF16));
+  graph.output(convert(maximum(project(x, w) + bias, 0), DType::BF16));
   expect_runs(graph);
 }
 

@@ -7,10 +7,11 @@
 #include <thread>
 
 #include "backends/cpu/backend.h"
-#include "compiler/explain.h"
+#include "compiler/explain/explain.h"
 #include "fusemm/tune.h"
 #include "ir/public.h"
 #include "passes/fuse.h"
+#include "passes/simplify/simplify.h"
 #include "support/files.h"
 #include "support/text.h"
 #include "tests/compiler/fixtures.h"
@@ -39,7 +40,7 @@ Graph block_scaled_layer(int64_t m) {
     return codes * reshape(broadcast_in_dim(scales, {rows / block_rows, block_rows, 4, 128}, {0, 2}), {rows, 512});
   };
   const Value x = dequantized(m, 1, {.strides = {1, m}});
-  graph.output(convert(product(x, dequantized(256, 128, {}), Precision::Fast), DType::BF16));
+  graph.output(convert(project(x, dequantized(256, 128, {}), Precision::Fast), DType::BF16));
   return graph;
 }
 
@@ -66,7 +67,7 @@ TEST(Signature, MatchesTheFileOfTheFirstRelease) {
   const Records golden = *read_records(kGoldenFile);
   EXPECT_EQ(std::set(keys.begin(), keys.end()).size(), golden.size());
   for (const RecordKey& key : keys) {
-    EXPECT_TRUE(golden.contains(key)) << key.card << "|" << key.signature << "|" << key.bucket;
+    EXPECT_TRUE(golden.contains(key)) << key.gpu << "|" << key.signature << "|" << key.bucket;
   }
 }
 

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "compiler/explain.h"
+#include "compiler/explain/explain.h"
 #include "compiler/tuning/sample.h"
 #include "cuda/stream.h"
 #include "fusemm/experts.h"
@@ -129,7 +129,7 @@ TEST_F(Tuning, SampleLeavesAnAmaxOfTheWholeToTheTrustedCandidate) {
   EXPECT_THAT(report.warnings, IsEmpty());
 }
 
-TEST_F(Tuning, GroupedProductsGetCountsThatUseTheirRows) {
+TEST_F(Tuning, GroupedMatmulsGetCountsThatUseTheirRows) {
   const auto graph_of = [](bool masked, int64_t m) {
     Graph graph;
     const Value x = graph.parameter({DType::BF16, masked ? Shape{4, m, 512} : Shape{m, 512}});

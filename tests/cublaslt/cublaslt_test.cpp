@@ -15,9 +15,9 @@ using enum DType;
 using ::testing::HasSubstr;
 using ::testing::StartsWith;
 
-const Product kBf16;
-const Product kFp8{.a = E4M3, .b = E4M3};
-const Product kFastFp8{.a = E4M3, .b = E4M3, .precision = Precision::Fast};
+const MatmulSpec kBf16;
+const MatmulSpec kFp8{.a = E4M3, .b = E4M3};
+const MatmulSpec kFastFp8{.a = E4M3, .b = E4M3, .precision = Precision::Fast};
 constexpr int64_t kM = 48;
 constexpr int64_t kN = 80;
 
@@ -45,7 +45,7 @@ Value row_scaled(Graph& graph, const Value& x) {
 
 struct Example {
   const char* name;
-  Product product;
+  MatmulSpec matmul;
   Epilogue epilogue;
   const char* expected;  ///< The end of the kernel's description, or a part of the refusal.
 };
@@ -106,7 +106,7 @@ const std::vector<Example> kHoisted{
      }, "fast scales bias relu amax result_scale"},
 };
 
-const Product kRagged{.k = 341, .a_layout = {.strides = {384, 1}}};
+const MatmulSpec kRagged{.k = 341, .a_layout = {.strides = {384, 1}}};
 
 /// Each with a part of the reason.
 const std::vector<Example> kLeftToAMap{
@@ -148,8 +148,8 @@ const std::vector<Example> kRefused{
     {"nearly GELU", kBf16,
      [](Graph&, Value x) { return bf16(0.5 * x * (1 + tanh(0.7978845608 * (x + 0.05 * x * x * x)))); }, "'tanh'"},
     {"rounding on the way", kFp8, [](Graph&, Value x) { return convert(e4m3(x), F32) * 2; }, "computes in f8e4m3fn"},
-    {"e5m2 twice", {.a = E5M2, .b = E5M2}, {}, "no product of f8e5m2 and f8e5m2"},
-    {"int4", {.b = S4}, {}, "no product of bf16 and s4"},
+    {"e5m2 twice", {.a = E5M2, .b = E5M2}, {}, "no matmul of f8e5m2 and f8e5m2"},
+    {"int4", {.b = S4}, {}, "no matmul of bf16 and s4"},
     {"FP8 with odd rows", {.a = E4M3, .b = E4M3, .n = 81}, {}, "16 bytes"},
     {"int8 with an odd depth", {.a = S8, .b = S8, .sum = S32, .m = 24, .n = 12, .k = 17, .a_batch = 3, .b_batch = 3}, {},
      "aligned to 4 bytes"},
@@ -159,29 +159,29 @@ const std::vector<Example> kRefused{
 // clang-format on
 
 /// Every type pair, transposition and batch broadcast, at sizes as odd as cuBLASLt's rules admit.
-std::vector<Product> dense_products() {
-  std::vector<Product> products;
+std::vector<MatmulSpec> dense_matmuls() {
+  std::vector<MatmulSpec> matmuls;
   const std::vector<std::pair<DType, DType>> pairs{{F32, F32}, {F64, F64},  {F16, F16}, {BF16, BF16},
                                                    {F16, F32}, {BF16, F32}, {S8, S32},  {S8, F32}};
   for (const auto& [operand, sum] : pairs) {
     for (const int order : {0, 1, 2, 3}) {
       for (const auto& [a_batch, b_batch] : {std::pair{1, 1}, {3, 3}, {1, 3}, {3, 1}}) {
-        Product product{.a = operand,
-                        .b = operand,
-                        .sum = sum,
-                        .m = 17,
-                        .n = 35,
-                        .k = 51,
-                        .a_batch = a_batch,
-                        .b_batch = b_batch,
-                        .transpose_a = order / 2 == 1,
-                        .transpose_b = order % 2 == 1};
-        if (operand == S8) std::tie(product.m, product.n, product.k) = std::tuple{20, 36, 52};
-        products.push_back(product);
+        MatmulSpec matmul{.a = operand,
+                          .b = operand,
+                          .sum = sum,
+                          .m = 17,
+                          .n = 35,
+                          .k = 51,
+                          .a_batch = a_batch,
+                          .b_batch = b_batch,
+                          .transpose_a = order / 2 == 1,
+                          .transpose_b = order % 2 == 1};
+        if (operand == S8) std::tie(matmul.m, matmul.n, matmul.k) = std::tuple{20, 36, 52};
+        matmuls.push_back(matmul);
       }
     }
   }
-  return products;
+  return matmuls;
 }
 
 /// An FP8 layer with 1x128 scales for its tokens.
@@ -221,7 +221,7 @@ const std::vector<std::pair<BlockLayer, int>> kBlockLayers{
 };
 
 std::string offer_of(const Example& example) {
-  return test::offer_of("cublaslt", graph_of(example.product, example.epilogue));
+  return test::offer_of("cublaslt", graph_of(example.matmul, example.epilogue));
 }
 
 TEST(CublasLt, MatchesItsMenuHoweverItIsSpelled) {
@@ -232,7 +232,7 @@ TEST(CublasLt, MatchesItsMenuHoweverItIsSpelled) {
 
 TEST(CublasLt, GetsItsScalesComputedWhenItIsForced) {
   for (const Example& example : kHoisted) {
-    const Graph graph = graph_of(example.product, example.epilogue);
+    const Graph graph = graph_of(example.matmul, example.epilogue);
     const Explanation forced = explain(graph, {.target = "sm_90", .backend = "cublaslt", .use_tuning_records = false});
     ASSERT_EQ(forced.steps.size(), 2) << example.name;
     EXPECT_THAT(forced.steps[1].kernel, HasSubstr(example.expected)) << example.name;
@@ -261,13 +261,12 @@ TEST(CublasLt, SaysWhichBlockScalesItCannotTake) {
               HasSubstr("as [K/128,rows]"));
 }
 
-TEST(CublasLt, TakesEveryDenseProduct) {
-  for (const Product& product : dense_products()) {
-    const auto steps = explain(graph_of(product), {.target = "sm_90", .backend = "cublaslt"}).steps;
-    EXPECT_THAT(steps.back().kernel, StartsWith("cublasLtMatmul")) << product.name();
+TEST(CublasLt, TakesEveryDenseMatmul) {
+  for (const MatmulSpec& matmul : dense_matmuls()) {
+    const auto steps = explain(graph_of(matmul), {.target = "sm_90", .backend = "cublaslt"}).steps;
+    EXPECT_THAT(steps.back().kernel, StartsWith("cublasLtMatmul")) << matmul.name();
     // For an s32 result, an operand that is not contiguous along K is transposed first.
-    EXPECT_EQ(steps.size(), 1 + (product.sum == S32 ? product.transpose_a + !product.transpose_b : 0))
-        << product.name();
+    EXPECT_EQ(steps.size(), 1 + (matmul.sum == S32 ? matmul.transpose_a + !matmul.transpose_b : 0)) << matmul.name();
   }
 }
 
@@ -281,7 +280,7 @@ TEST(CublasLt, TakesDenseLayers) {
   }
 }
 
-TEST(CublasLt, KnowsWhichCardsHaveFp8AndRowScales) {
+TEST(CublasLt, KnowsWhichGpusHaveFp8AndRowScales) {
   const Graph graph = graph_of(kFp8, row_scaled);
   EXPECT_THAT(test::offer_of("cublaslt", graph, "sm_80"), HasSubstr("sm_89 or later"));
   EXPECT_THAT(test::offer_of("cublaslt", graph, "sm_89"), HasSubstr("only on sm_90"));
@@ -299,9 +298,9 @@ TEST(CublasLt, TakesDequantizedOperandsAsJaxWritesThem) {
       ww = f32[32,64] convert(w)
       scale = f32[16,64] broadcast(sx), dimensions={}
       scaled = f32[16,64] multiply(scale, xw)
-      product = bf16[16,32] dot(scaled, ww), lhs_contracting_dims={1}, rhs_contracting_dims={1}
+      matmul = bf16[16,32] dot(scaled, ww), lhs_contracting_dims={1}, rhs_contracting_dims={1}
       bias = bf16[16,32] broadcast(b), dimensions={1}
-      ROOT sum = bf16[16,32] add(bias, product)
+      ROOT sum = bf16[16,32] add(bias, matmul)
     })");
   EXPECT_THAT(test::offer_of("cublaslt", graph), HasSubstr("->bf16 TN fast scales bias"));
 }
@@ -309,7 +308,7 @@ TEST(CublasLt, TakesDequantizedOperandsAsJaxWritesThem) {
 TEST(CublasLt, LeavesToAMapTheEpiloguesThatItWouldGetWrong) {
   for (const Example& example : kLeftToAMap) {
     SCOPED_TRACE(example.name);
-    expect_epilogue_left_to_a_map("cublaslt", graph_of(example.product, example.epilogue), example.expected);
+    expect_epilogue_left_to_a_map("cublaslt", graph_of(example.matmul, example.epilogue), example.expected);
   }
   const Epilogue bias = [](Graph& g, const Value& x) { return biased(g, x, F32); };
   EXPECT_THAT(test::offer_of("cublaslt", graph_of(kRagged, bias)), HasSubstr("->f32 TN bias"));
@@ -335,11 +334,11 @@ TEST(GpuCublasLt, RunsItsMenu) {
   std::vector<Case> cases;
   for (const auto& examples : {kAccepted, kHoisted, kLeftToAMap}) {
     for (const Example& example : examples) {
-      cases.push_back(forced_case("cublaslt", example.name, graph_of(example.product, example.epilogue)));
-      if (example.product.a != S8) cases.push_back(with_nan(cases.back()));
+      cases.push_back(forced_case("cublaslt", example.name, graph_of(example.matmul, example.epilogue)));
+      if (example.matmul.a != S8) cases.push_back(with_nan(cases.back()));
     }
   }
-  expect_all_match_oracle(cases);
+  expect_all_match_reference(cases);
 }
 
 TEST(GpuCublasLt, ItsReluPassesNanOnForFp8OfAnySize) {
@@ -349,12 +348,12 @@ TEST(GpuCublasLt, ItsReluPassesNanOnForFp8OfAnySize) {
   std::vector<Case> cases;
   for (const auto& [m, k] : {std::pair{1, 16}, {8, 16384}, {64, 4096}, {300, 1008}, {300, 32768}, {5000, 128}}) {
     for (const Precision precision : {Precision::Fast, Precision::Precise}) {
-      const Product product{.a = E4M3, .b = E4M3, .m = m, .k = k, .precision = precision};
+      const MatmulSpec matmul{.a = E4M3, .b = E4M3, .m = m, .k = k, .precision = precision};
       for (const Epilogue& epilogue : {wide, Epilogue(requantize)})
-        cases.push_back(with_nan(forced_case("cublaslt", product.name(), graph_of(product, epilogue))));
+        cases.push_back(with_nan(forced_case("cublaslt", matmul.name(), graph_of(matmul, epilogue))));
     }
   }
-  expect_all_match_oracle(cases);
+  expect_all_match_reference(cases);
 }
 
 TEST(GpuCublasLt, RunsBlockScales) {
@@ -364,16 +363,16 @@ TEST(GpuCublasLt, RunsBlockScales) {
   for (const auto& [layer, steps] : kBlockLayers) {
     cases.push_back(forced_case("cublaslt", "layer " + std::to_string(cases.size()), layer.graph()));
   }
-  expect_all_match_oracle(cases);
+  expect_all_match_reference(cases);
 }
 
-TEST(GpuCublasLt, RunsEveryDenseProduct) {
+TEST(GpuCublasLt, RunsEveryDenseMatmul) {
   SKIP_WITHOUT_GPU();
   std::vector<Case> cases;
-  for (const Product& product : dense_products())
-    cases.push_back(forced_case("cublaslt", product.name(), graph_of(product)));
+  for (const MatmulSpec& matmul : dense_matmuls())
+    cases.push_back(forced_case("cublaslt", matmul.name(), graph_of(matmul)));
   cases.push_back(forced_case("cublaslt", "a sum long enough to split", graph_of({.m = 8, .n = 64, .k = 16384})));
-  expect_all_match_oracle(cases);
+  expect_all_match_reference(cases);
 }
 
 TEST(GpuCublasLt, RunsInAGraphAndOnAnyThread) {

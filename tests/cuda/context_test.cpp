@@ -67,7 +67,7 @@ TEST_F(GpuPartition, IsATargetOfItsOwn) {
   const Partition partition;
   const ContextScope scope(partition.context());
   EXPECT_EQ(current_target().sm_count, kSms);
-  EXPECT_EQ(current_target().card, whole.card + " (16 SMs)");
+  EXPECT_EQ(current_target().gpu, whole.gpu + " (16 SMs)");
 }
 
 TEST_F(GpuPartition, RunsAProgramOfTheWholeGpuWithoutBeingLeft) {

@@ -77,7 +77,7 @@ TEST_F(GpuDevice, CopiesBothWays) {
 
 TEST_F(GpuDevice, LaunchesWithAllTheSharedMemoryInClusters) {
   shape.shared_bytes = target.shared_bytes - 1024;
-  shape.overlap = true;
+  shape.pdl = true;
   EXPECT_EQ(kernel->resident_clusters(shape), target.sm_count);
   if (target.is_hopper()) {
     shape.cluster = 2;

@@ -11,6 +11,7 @@
 #include "fusemm/explain.h"
 #include "ir/public.h"
 #include "passes/fuse.h"
+#include "passes/simplify/simplify.h"
 #include "tests/support/gpu.h"
 #include "tests/support/tensors.h"
 #include "tests/support/vendor.h"
@@ -21,8 +22,8 @@ namespace {
 using enum DType;
 using ::testing::HasSubstr;
 
-const Product kBf16;
-const Product kFp8{.a = E4M3, .b = E4M3};
+const MatmulSpec kBf16;
+const MatmulSpec kFp8{.a = E4M3, .b = E4M3};
 constexpr int64_t kM = 48;
 constexpr int64_t kN = 80;
 
@@ -36,7 +37,7 @@ Value requantize(Graph& graph, const Value& x) {
   return e4m3(x / input(graph, F32));
 }
 
-/// A product with a weight of `codes` on one side, which `decode` turns into values.
+/// A matmul with a weight of `codes` on one side, which `decode` turns into values.
 Graph quantized(DType codes, bool is_left, const std::function<Value(Graph&, const Value&)>& decode) {
   Graph graph;
   const Value weight = decode(graph, graph.parameter({codes, {kN, 256}}));
@@ -63,7 +64,7 @@ constexpr const char* kBatchedInt4 = R"(
     a = s4[4,64,128] parameter(0)
     wide = bf16[4,64,128] convert(a)
     b = bf16[4,128,96] parameter(1)
-    ROOT product = bf16[4,64,96] dot(wide, b), lhs_batch_dims={0}, lhs_contracting_dims={2},
+    ROOT matmul = bf16[4,64,96] dot(wide, b), lhs_batch_dims={0}, lhs_contracting_dims={2},
                                                rhs_batch_dims={0}, rhs_contracting_dims={1}
   })";
 
@@ -119,17 +120,17 @@ std::vector<Example> accepted() {
                                                    {F16, F32}, {BF16, F32}, {S8, S32}};
   for (int i = 0; i < 2 * pairs.size(); ++i) {
     const auto [operand, sum] = pairs[i / 2];
-    const Product product{.a = operand,
-                          .b = operand,
-                          .sum = sum,
-                          .m = 17,
-                          .n = 35,
-                          .k = 51,
-                          .a_batch = i % 3 == 0 ? 1 : 3,
-                          .b_batch = i % 3 == 1 ? 1 : 3,
-                          .transpose_a = i % 4 >= 2,
-                          .transpose_b = i % 2 == 1};
-    examples.push_back({product.name(), graph_of(product), "matmul"});
+    const MatmulSpec matmul{.a = operand,
+                            .b = operand,
+                            .sum = sum,
+                            .m = 17,
+                            .n = 35,
+                            .k = 51,
+                            .a_batch = i % 3 == 0 ? 1 : 3,
+                            .b_batch = i % 3 == 1 ? 1 : 3,
+                            .transpose_a = i % 4 >= 2,
+                            .transpose_b = i % 2 == 1};
+    examples.push_back({matmul.name(), graph_of(matmul), "matmul"});
   }
   return examples;
 }
@@ -226,10 +227,10 @@ class GpuCudnn : public ::testing::Test {
 // A fault spoils the rest of its process, so each example is a test that --gtest_filter can run alone.
 class GpuCudnnExample : public GpuCudnn, public ::testing::WithParamInterface<Example> {};
 
-TEST_P(GpuCudnnExample, MatchesTheOracle) {
+TEST_P(GpuCudnnExample, MatchesTheReference) {
   std::vector cases{forced_case("cudnn", GetParam().name, GetParam().graph)};
   if (ir::is_float(GetParam().graph.parameter_types().at(0).dtype)) cases.push_back(with_nan(cases[0]));
-  expect_all_match_oracle(cases);
+  expect_all_match_reference(cases);
 }
 
 std::string test_name(const ::testing::TestParamInfo<Example>& info) {
@@ -241,7 +242,7 @@ std::string test_name(const ::testing::TestParamInfo<Example>& info) {
 INSTANTIATE_TEST_SUITE_P(, GpuCudnnExample, ::testing::ValuesIn(accepted()), test_name);
 
 TEST_F(GpuCudnn, AnAmaxKeepsNan) {
-  expect_all_match_oracle({with_nan(forced_case("cudnn", "requantize", graph_of(kFp8, requantize)))});
+  expect_all_match_reference({with_nan(forced_case("cudnn", "requantize", graph_of(kFp8, requantize)))});
 }
 
 TEST_F(GpuCudnn, RunsInAGraphAndOnAnyThread) { expect_runs_anywhere("cudnn", graph_of(kFp8, requantize)); }

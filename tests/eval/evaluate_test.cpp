@@ -16,7 +16,7 @@ using test::tensor_of;
 using testing::HasSubstr;
 using Values = std::vector<double>;
 
-class Oracle : public testing::Test {
+class Reference : public testing::Test {
  protected:
   Value given(const TensorType& type, const Values& values) { return graph_.constant(tensor_of(type, values)); }
   Value six() { return given({F32, {2, 3}}, {0, 1, 2, 3, 4, 5}); }
@@ -30,14 +30,14 @@ class Oracle : public testing::Test {
   Graph graph_;
 };
 
-TEST_F(Oracle, RoundsAfterEachOperation) {
+TEST_F(Reference, RoundsAfterEachOperation) {
   EXPECT_EQ(result_of(given({BF16, {}}, {256}) + 1 + 1), (Values{256}));
   EXPECT_EQ(result_of(given({S4, {2}}, {7, -8}) + 1), (Values{-8, -7}));
   EXPECT_EQ(result_of(select(six() > 2, six(), -six())), (Values{0, -1, -2, 3, 4, 5}));
   EXPECT_EQ(result_of(graph_.iota({S8, {2, 3}}, 0)), (Values{0, 0, 0, 1, 1, 1}));
 }
 
-TEST_F(Oracle, MovesData) {
+TEST_F(Reference, MovesData) {
   EXPECT_EQ(result_of(transpose(six())), (Values{0, 3, 1, 4, 2, 5}));
   EXPECT_EQ(result_of(reverse(six(), {1})), (Values{2, 1, 0, 5, 4, 3}));
   EXPECT_EQ(result_of(slice(six(), {1, 0}, {2, 3}, {1, 2})), (Values{3, 5}));
@@ -46,7 +46,7 @@ TEST_F(Oracle, MovesData) {
             (Values{0, 1, 2, 8, 3, 4, 5, 9}));
 }
 
-TEST_F(Oracle, PadsAndCuts) {
+TEST_F(Reference, PadsAndCuts) {
   const Value x = given({F32, {3}}, {1, 2, 3});
   EXPECT_EQ(result_of(pad(x, 9, {1}, {2}, {1})), (Values{9, 1, 9, 2, 9, 3, 9, 9}));
   EXPECT_EQ(result_of(pad(x, 9, {-1}, {-2}, {2})), (Values{9, 9, 2, 9}));
@@ -54,13 +54,13 @@ TEST_F(Oracle, PadsAndCuts) {
   EXPECT_EQ(result_of(pad(given({F32, {0}}, {}), 9, {1}, {1}, {3})), (Values{9, 9}));
 }
 
-TEST_F(Oracle, ClampsDynamicStarts) {
+TEST_F(Reference, ClampsDynamicStarts) {
   EXPECT_EQ(result_of(dynamic_slice(six(), {index(7), index(-2)}, {1, 2})), (Values{3, 4}));
   EXPECT_EQ(result_of(dynamic_update_slice(six(), given({F32, {1, 2}}, {8, 9}), {index(0), index(2)})),
             (Values{0, 8, 9, 3, 4, 5}));
 }
 
-TEST_F(Oracle, Reduces) {
+TEST_F(Reference, Reduces) {
   EXPECT_EQ(result_of(reduce_sum(six(), {0})), (Values{3, 5, 7}));
   EXPECT_EQ(result_of(reduce_min(six(), {1})), (Values{0, 3}));
   EXPECT_EQ(result_of(reduce_product(given({S8, {2}}, {16, 9}), {0})), (Values{-112}));
@@ -68,7 +68,7 @@ TEST_F(Oracle, Reduces) {
   EXPECT_TRUE(std::isnan(result_of(reduce_max(given({F32, {3}}, {1, NAN, 2}), {0}))[0]));
 }
 
-TEST_F(Oracle, SumsInDouble) {
+TEST_F(Reference, SumsInDouble) {
   const Value x = given({F32, {1, 3}}, {0x1p30, 1, -0x1p30});
   const Value ones = given({BF16, {1, 1024}}, Values(1024, 1));
   EXPECT_EQ(result_of(reduce_sum(ones, {1})), (Values{1024}));
@@ -76,14 +76,14 @@ TEST_F(Oracle, SumsInDouble) {
   EXPECT_EQ(result_of(dense(x, full_like(x, 1))), (Values{1}));
 }
 
-TEST_F(Oracle, TakesEmptyTensors) {
+TEST_F(Reference, TakesEmptyTensors) {
   const Value flat = given({F32, {2, 0}}, {});
   EXPECT_EQ(result_of(dense(flat, flat) + 1), (Values{1, 1, 1, 1}));
   EXPECT_EQ(result_of(reduce_max(flat, {1})), (Values{-HUGE_VAL, -HUGE_VAL}));
   EXPECT_EQ(result_of(exp(matmul(transpose(flat), six()))), Values{});
 }
 
-TEST_F(Oracle, MultipliesWithDimensionsAnywhere) {
+TEST_F(Reference, MultipliesWithDimensionsAnywhere) {
   const int64_t batch = 2, m = 129, n = 6, k = 3 * 50;
   const Tensor a = Tensor::random({S8, {3, m, batch, 50}}, 1);
   const Tensor b = Tensor::random({S4, {50, batch, 3, n}}, 2);
@@ -100,13 +100,13 @@ TEST_F(Oracle, MultipliesWithDimensionsAnywhere) {
   }
 }
 
-TEST_F(Oracle, RunsALongChain) {
+TEST_F(Reference, RunsALongChain) {
   Value x = index(0);
   for (int i = 0; i < 20'000; ++i) x = x + 1;
   EXPECT_EQ(result_of(x), (Values{20'000}));
 }
 
-TEST_F(Oracle, NamesAnInputThatDoesNotFit) {
+TEST_F(Reference, NamesAnInputThatDoesNotFit) {
   graph_.output(graph_.parameter({F32, {2}}));
   EXPECT_THAT(error_of([&] { evaluate(graph_, {}); }), HasSubstr("1 parameters, but 0 inputs"));
   EXPECT_THAT(error_of([&] { evaluate(graph_, std::vector{Tensor({F16, {2}})}); }),

@@ -1,16 +1,17 @@
-#include "ir/scalar.h"
+#include "host/scalar.h"
 
 #include <gmock/gmock.h>
 
 #include <cmath>
 
+#include "host/memory.h"
 #include "ir/dtype.h"
-#include "ir/memory.h"
 #include "tests/support/tensors.h"
 
-namespace fusemm::ir {
+namespace fusemm::host {
 namespace {
 
+using namespace ir;
 using enum DType;
 using test::error_of;
 using test::tensor_of;
@@ -119,7 +120,7 @@ TEST(Identity, LeavesAnyValueAsItIs) {
     for (const Op op : {Op::Add, Op::Multiply, Op::Maximum, Op::Minimum, Op::And, Op::Or, Op::Xor}) {
       if (is_float(dtype) && op >= Op::And) continue;
       for (const double number : {-448, 0, 1, 448}) {
-        EXPECT_EQ(of(op, dtype, to_double(identity_of(op, dtype)), number), as(number, dtype));
+        EXPECT_EQ(of(op, dtype, to_double(host::identity_of(op, dtype)), number), as(number, dtype));
       }
     }
   }
@@ -176,4 +177,4 @@ TEST(Memory, FollowsStridesAndLeavesPadding) {
 }
 
 }  // namespace
-}  // namespace fusemm::ir
+}  // namespace fusemm::host

@@ -31,11 +31,11 @@ std::vector<Tensor> operands(DType dtype, int64_t k) {
   return {Tensor::random({dtype, {64, k}}, 1), Tensor::random({dtype, {96, k}}, 2)};
 }
 
-Value product(const Value& x, const Value& w) { return dense(x, w, {.result_type = F32}); }
+Value project(const Value& x, const Value& w) { return dense(x, w, {.result_type = F32}); }
 
 TEST(Bounds, AllowSkippingA16BitRoundingButNotAn8BitOne) {
   const auto through = [](DType dtype) {
-    return [dtype](const Value& x, const Value& w) { return softmax(convert(convert(product(x, w), dtype), F32)); };
+    return [dtype](const Value& x, const Value& w) { return softmax(convert(convert(project(x, w), dtype), F32)); };
   };
   EXPECT_TRUE(passes_for(operands(BF16, 64), through(BF16), through(F32)));
   EXPECT_FALSE(passes_for(operands(BF16, 64), through(E4M3), through(F32)));
@@ -44,9 +44,9 @@ TEST(Bounds, AllowSkippingA16BitRoundingButNotAn8BitOne) {
 
 TEST(Bounds, AllowMovingARoundedScaleAcrossTheSum) {
   const auto before = [](const Value& x, const Value& w) {
-    return product(convert(x, BF16) * 0.3, convert(w, BF16) * 1.7);
+    return project(convert(x, BF16) * 0.3, convert(w, BF16) * 1.7);
   };
-  const auto after = [](const Value& x, const Value& w) { return product(x, w) * (0.30078125 * 1.703125); };
+  const auto after = [](const Value& x, const Value& w) { return project(x, w) * (0.30078125 * 1.703125); };
   for (const int64_t k : {1, 7, 512}) EXPECT_TRUE(passes_for(operands(E4M3, k), before, after, Device::Cpu)) << k;
 }
 
@@ -55,7 +55,7 @@ TEST(Bounds, AllowTf32OnAGpuBelowHighestPrecision) {
     return [precision](const Value& x, const Value& w) { return dense(x, w, {.precision = precision}); };
   };
   const auto truncated = [](const Value& x, const Value& w) {
-    return product(bitcast(bitcast(x, S32) & -8192, F32), bitcast(bitcast(w, S32) & -8192, F32));
+    return project(bitcast(bitcast(x, S32) & -8192, F32), bitcast(bitcast(w, S32) & -8192, F32));
   };
   for (const int64_t k : {1, 300}) {
     EXPECT_TRUE(passes_for(operands(F32, k), at(Precision::Precise), truncated));
@@ -66,9 +66,9 @@ TEST(Bounds, AllowTf32OnAGpuBelowHighestPrecision) {
 
 TEST(Bounds, FindOneLostTermOfThousands) {
   const auto shortened = [](const Value& x, const Value& w) {
-    return product(slice(x, {0, 1}, x.shape()), slice(w, {0, 1}, w.shape()));
+    return project(slice(x, {0, 1}, x.shape()), slice(w, {0, 1}, w.shape()));
   };
-  for (const DType dtype : {E4M3, BF16, F32, S8}) EXPECT_FALSE(passes_for(operands(dtype, 4096), product, shortened));
+  for (const DType dtype : {E4M3, BF16, F32, S8}) EXPECT_FALSE(passes_for(operands(dtype, 4096), project, shortened));
 }
 
 TEST(Bounds, AllowTheNextFp8CodeOnlyNearABoundary) {

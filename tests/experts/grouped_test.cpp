@@ -6,7 +6,7 @@
 #include "eval/unspecified.h"
 #include "fusemm/fusemm.h"
 #include "ir/public.h"
-#include "tests/experts/products.h"
+#include "tests/experts/matmuls.h"
 #include "tests/support/expected.h"
 #include "tests/support/fusion.h"
 #include "tests/support/gpu.h"
@@ -60,7 +60,7 @@ TEST(Grouped, DealsRowsInTurnAndGivesTheRestTheLastBias) {
   }
 }
 
-TEST(Grouped, EveryFormatIsOneStepUnderAnyCounts) { test::expect_all_match_oracle(sweep(kCpu, 21, 136, 200)); }
+TEST(Grouped, EveryFormatIsOneStepUnderAnyCounts) { test::expect_all_match_reference(sweep(kCpu, 21, 136, 200)); }
 
 TEST(Grouped, ABiasByExpertIsABatchTerm) {
   EXPECT_EQ(test::fused(R"(
@@ -103,7 +103,7 @@ TEST(Grouped, WhatNoEpilogueTakesFollowsInAMap) {
       return y * reshape(convert(expert_of_rows(more == 0 ? counts : counts + 1, 12), BF16), {12, 1});
     });
   }
-  test::expect_all_match_oracle(cases);
+  test::expect_all_match_reference(cases);
 }
 
 TEST(Masked, OnlyWhatDependsOnMaskedRowsIsUnspecified) {
@@ -124,7 +124,7 @@ TEST(Masked, OnlyWhatDependsOnMaskedRowsIsUnspecified) {
   EXPECT_THAT(values_of(outputs[1]), ElementsAre(7, 7, 7, 7));
   EXPECT_THAT(values_of(outputs[2]), ElementsAre(10, 7));
   EXPECT_THAT(values_of(outputs[3]), ElementsAre(10, 10, 7, 7));
-  test::expect_all_match_oracle({layer.made});
+  test::expect_all_match_reference({layer.made});
 }
 
 TEST(Grouped, IsReadFromStableHlo) {
@@ -159,7 +159,7 @@ TEST(Grouped, TheVendorsLibrariesSayWhyTheyRefuse) {
   const Graph graph = case_of({Format::Bf16, true, {1, 2}, 16, 64, 64}, {}).graph;
   for (const char* backend : {"cublaslt", "cudnn"}) {
     EXPECT_THAT(error_of([&] { explain(graph, {.target = "sm_90", .backend = backend}); }),
-                HasSubstr("not given grouped products"));
+                HasSubstr("not given grouped matmuls"));
   }
 }
 
@@ -189,7 +189,9 @@ class GpuGrouped : public testing::TestWithParam<const char*> {
 INSTANTIATE_TEST_SUITE_P(, GpuGrouped, testing::Values("portable", "tiled"),
                          [](const auto& kernel) { return std::string(kernel.param); });
 
-TEST_P(GpuGrouped, EveryFormatMatchesUnderAnyCounts) { test::expect_all_match_oracle(sweep(options, 300, 272, 384)); }
+TEST_P(GpuGrouped, EveryFormatMatchesUnderAnyCounts) {
+  test::expect_all_match_reference(sweep(options, 300, 272, 384));
+}
 
 TEST_P(GpuGrouped, CountsChangeBetweenReplays) {
   constexpr int64_t kRows = 200;
@@ -238,7 +240,7 @@ TEST(GpuGroupedPortable, TakesEveryTileAndColumnMajorRows) {
     layer.made.graph.output(grouped_dense(x, layer.weights(Format::Bf16, {3, 40, 128}), counts));
     cases.push_back(layer.made);
   }
-  test::expect_all_match_oracle(cases);
+  test::expect_all_match_reference(cases);
 }
 
 }  // namespace

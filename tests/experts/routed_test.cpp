@@ -9,7 +9,7 @@
 
 #include "fusemm/fusemm.h"
 #include "support/text.h"
-#include "tests/experts/products.h"
+#include "tests/experts/matmuls.h"
 #include "tests/support/expected.h"
 #include "tests/support/gpu.h"
 #include "tests/support/tensors.h"
@@ -108,7 +108,7 @@ class Routed {
         {expert_layer(x_, indices_, shares_, experts_, {.quantize_to = is_fp8_ ? std::optional(E4M3) : std::nullopt})});
   }
 
-  // Every expert on every token, with no routing and no grouped product.
+  // Every expert on every token, with no routing and no grouped matmul.
   test::Case densely() {
     const auto operand = [&](const Value& rows) {
       return is_fp8_ ? dequantized(quantized(rows)) : convert(rows, BF16);
@@ -124,17 +124,17 @@ class Routed {
   // What `fused` does for FP8. It gives the tokens' codes and scales, those of each choice's SwiGLU, and the result.
   test::Case in_stages() {
     const Routing routing = route(indices_, sizes_.experts);
-    const auto product = [&](const Value& rows, const Value& weights, DType result) {
+    const auto project = [&](const Value& rows, const Value& weights, DType result) {
       return grouped_dense(rows, weights, routing.counts, {.result_type = result});
     };
     const QuantizedValue tokens = quantized(x_);
     const Value sorted = dequantized({take(tokens.codes, routing.tokens, 0), take(tokens.scale, routing.tokens, 0)});
     const QuantizedValue inner =
-        quantized(silu(product(sorted, experts_.gate, F32)) * product(sorted, experts_.up, F32));
+        quantized(silu(project(sorted, experts_.gate, F32)) * project(sorted, experts_.up, F32));
     // Dropped choices sort last, and their rows are zero.
     const Value rows = reshape(select(routing.rows < 0, static_cast<double>(slots() - 1), routing.rows), {-1});
     return giving({tokens.codes, tokens.scale, take(inner.codes, rows, 0), take(inner.scale, rows, 0),
-                   combine(product(dequantized(inner), experts_.down, BF16), routing, shares_)});
+                   combine(project(dequantized(inner), experts_.down, BF16), routing, shares_)});
   }
 
   // Those three stages densely, each from the codes and scales of the one before.
@@ -192,7 +192,7 @@ class Routed {
 constexpr std::array kLayerFormats{Format::Fp8Block, Format::Int4, Format::Bf16};
 
 std::vector<Tensor> results_of(const test::Case& each) { return compile(each.graph, each.options).run(each.inputs); }
-std::vector<Tensor> oracle_of(const test::Case& each) { return evaluate(each.graph, each.inputs); }
+std::vector<Tensor> reference_of(const test::Case& each) { return evaluate(each.graph, each.inputs); }
 
 void expect_dense_result(const Sizes& sizes, const Options& options, std::span<const Format> kinds = kLayerFormats) {
   for (const Format kind : kinds) {
@@ -200,7 +200,7 @@ void expect_dense_result(const Sizes& sizes, const Options& options, std::span<c
     const test::Case routed = Routed(kind, sizes, options).fused();
     const Program program = compile(routed.graph, routed.options);
     const Tensor got = program.run(routed.inputs)[0];
-    const Comparison comparison = compare(got, oracle_of(Routed(kind, sizes).densely())[0]);
+    const Comparison comparison = compare(got, reference_of(Routed(kind, sizes).densely())[0]);
     EXPECT_TRUE(comparison.within(default_tolerance(BF16))) << to_string(comparison);
     EXPECT_TRUE(got == program.run(routed.inputs)[0]) << "a second run gave other bits";
   }
@@ -226,7 +226,7 @@ std::string differences(const Tensor& got, const Tensor& want) {
 
 // A value on a rounding boundary may take either code, as bf16 tokens often do when a reciprocal replaces the division.
 // That step of 6 to 12% moves the token's whole SwiGLU, and with it many inner codes. So each stage is held to the
-// oracle's result for the codes that it was really given.
+// reference's result for the codes that it was really given.
 void expect_exact_stages(const Sizes& sizes, const Options& options) {
   SCOPED_TRACE(format("{} tokens, {}", sizes.tokens, options.kernel));
   const auto layer = [&] { return Routed(Format::Fp8Block, sizes, options); };
@@ -245,14 +245,14 @@ void expect_exact_stages(const Sizes& sizes, const Options& options) {
   const Comparison last = compare(result, expect_stage(layer().last_stage(got[2], got[3]), 4));
   EXPECT_TRUE(last.within(default_tolerance(BF16))) << to_string(last);
 
-  const std::vector<Tensor> oracle = oracle_of(layer().in_stages());
-  const Comparison whole = compare(result, oracle[4]);
+  const std::vector<Tensor> reference = reference_of(layer().in_stages());
+  const Comparison whole = compare(result, reference[4]);
   EXPECT_LE(whole.relative_error, default_tolerance(BF16));
   std::cout << format(
       "{} tokens {}\n  token codes: {}\n  inner codes, given the tokens': {}\n  inner codes, end to end: {}\n"
       "  result, given the inner codes: {}\n  result, end to end: {}\n",
       sizes.tokens, options.kernel, differences(got[0], tokens), differences(got[2], inner),
-      differences(got[2], oracle[2]), to_string(last), to_string(whole));
+      differences(got[2], reference[2]), to_string(last), to_string(whole));
 }
 
 TEST(Routing, IsAStableSort) {
@@ -265,7 +265,7 @@ TEST(ExpertLayer, EqualsEveryExpertRunDensely) {
   for (const int64_t tokens : {1, 19}) expect_dense_result({tokens, 3, 5}, {.device = Device::Cpu});
 }
 
-TEST(ExpertLayer, EachFp8StageMatchesTheOracle) { expect_exact_stages({19, 3, 5}, {.device = Device::Cpu}); }
+TEST(ExpertLayer, EachFp8StageMatchesTheReference) { expect_exact_stages({19, 3, 5}, {.device = Device::Cpu}); }
 
 TEST(ExpertLayer, TakesFewStepsForFewTokens) {
   for (const Format kind : kLayerFormats) {
@@ -324,7 +324,7 @@ TEST(GpuExpertLayer, EqualsEveryExpertRunDensely) {
   expect_dense_result({19, 3, 5}, {.device = Device::Cuda, .kernel = "portable"});
 }
 
-TEST(GpuExpertLayer, EachFp8StageMatchesTheOracle) {
+TEST(GpuExpertLayer, EachFp8StageMatchesTheReference) {
   SKIP_WITHOUT_GPU();
   expect_exact_stages({700, 3, 5}, {.device = Device::Cuda});
   expect_exact_stages({700, 3, 5}, {.device = Device::Cuda, .kernel = "portable"});

@@ -169,12 +169,12 @@ void add_gated_and_grouped(Catalog& catalog, std::optional<DType> zero) {
             [&] { return grouped ? grouped_dense(x, weights(m, {kExperts}), counts) : dense(x, weights(m, {})); });
       });
     };
-    add("plain", [](const auto& product) { return product(); });
-    add("halves", [](const auto& product) { return glu(product(), Activation::Silu); });
-    add("interleaved", [](const auto& product) { return glu(product(), Activation::Silu, {.interleaved = true}); });
-    add("two weights", [](const auto& product) {
-      const Value gate = product();
-      return silu(gate) * product();
+    add("plain", [](const auto& project) { return project(); });
+    add("halves", [](const auto& project) { return glu(project(), Activation::Silu); });
+    add("interleaved", [](const auto& project) { return glu(project(), Activation::Silu, {.interleaved = true}); });
+    add("two weights", [](const auto& project) {
+      const Value gate = project();
+      return silu(gate) * project();
     });
   }
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tests/support/oracle.h"
+#include "tests/support/reference.h"
 
 namespace fusemm::test {
 

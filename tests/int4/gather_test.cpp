@@ -3,7 +3,7 @@
 #include "fusemm/fusemm.h"
 #include "support/text.h"
 #include "tests/support/gpu.h"
-#include "tests/support/oracle.h"
+#include "tests/support/reference.h"
 #include "tests/support/tensors.h"
 
 namespace fusemm::test {
@@ -41,7 +41,7 @@ std::vector<Case> cases_for(Device device) {
   const Value table = convert(lookup.graph.parameter({BF16, {100, 64}}), F32);
   lookup.graph.output(rms_norm(take(table, lookup.graph.parameter({S32, {9}}), 0)));
 
-  Case& rows = cases.emplace_back(Case{.name = "rows of a product", .most_steps = 2});
+  Case& rows = cases.emplace_back(Case{.name = "rows of a matmul", .most_steps = 2});
   const Value x = rows.graph.parameter({BF16, {100, 32}});
   rows.graph.output(take(dense(x, x), rows.graph.parameter({S32, {9}}), 0));
 
@@ -67,11 +67,11 @@ TEST(Gather, ClampsItsIndices) {
   EXPECT_THAT(error_of([&] { take(x, indices, 2); }), HasSubstr("dimension 2 is out of range"));
 }
 
-TEST(Gather, MatchesTheOracleOnTheCpu) { expect_all_match_oracle(cases_for(Device::Cpu)); }
+TEST(Gather, MatchesTheReferenceOnTheCpu) { expect_all_match_reference(cases_for(Device::Cpu)); }
 
-TEST(GpuGather, MatchesTheOracle) {
+TEST(GpuGather, MatchesTheReference) {
   SKIP_WITHOUT_GPU();
-  expect_all_match_oracle(cases_for(Device::Cuda));
+  expect_all_match_reference(cases_for(Device::Cuda));
 }
 
 TEST(Gather, IsReadBackAsPrinted) {

@@ -27,7 +27,7 @@ std::string name_of(const Layer& layer) {
                 layer.transposed ? " transposed" : "");
 }
 
-// With nibbles in 32-bit words along K, as in a GPTQ file, and the weights on the left of the product.
+// With nibbles in 32-bit words along K, as in a GPTQ file, and the weights on the left of the matmul.
 Case words_case(int64_t m) {
   Case each{.name = format("{} tokens by words", m), .options = {.constants = {1, 2}}, .most_steps = 1};
   const Value x = each.graph.parameter({F16, {m, 256}});

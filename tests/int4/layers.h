@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "tests/support/oracle.h"
+#include "tests/support/reference.h"
 
 namespace fusemm::test {
 

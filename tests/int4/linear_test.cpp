@@ -38,18 +38,18 @@ TEST(Linear, TheRestRunInOneStepToo) {
   for (const Case& each : portable_cases()) EXPECT_EQ(explain_for_hopper(each).steps.size(), 1) << each.name;
 }
 
-TEST(Linear, HoppersPlansMatchTheOracle) {
+TEST(Linear, HoppersPlansMatchTheReference) {
   for (const Case& each : all_cases(Device::Cpu)) {
     const Setting setting{.constants = each.options.constants, .inputs = each.inputs};
     EXPECT_TRUE(computes(plan_of(ir_of(each.graph), setting), ir_of(each.graph), setting)) << each.name;
   }
 }
 
-TEST(Linear, MatchesTheOracleOnTheCpu) { expect_all_match_oracle(all_cases(Device::Cpu)); }
+TEST(Linear, MatchesTheReferenceOnTheCpu) { expect_all_match_reference(all_cases(Device::Cpu)); }
 
-TEST(GpuLinear, MatchesTheOracle) {
+TEST(GpuLinear, MatchesTheReference) {
   SKIP_WITHOUT_GPU();
-  expect_all_match_oracle(all_cases(Device::Cuda));
+  expect_all_match_reference(all_cases(Device::Cuda));
 }
 
 TEST(Linear, PacksOnceAndAlikeForEveryTokenCount) {

@@ -5,7 +5,7 @@
 #include "fusemm/fusemm.h"
 #include "support/text.h"
 #include "tests/support/gpu.h"
-#include "tests/support/oracle.h"
+#include "tests/support/reference.h"
 #include "tests/support/tensors.h"
 
 namespace fusemm::test {
@@ -116,7 +116,7 @@ TEST(Quantizer, BesideALayerItRunsWhilePacking) {
       const Explanation explanation = explain(graph, {.target = "sm_90", .constants = {1}});
       EXPECT_EQ(explanation.steps.size(), 1);
       EXPECT_THAT(explanation.steps[0].kernel, testing::StartsWith("streamed")) << explanation.text();
-      expect_matches_oracle(graph, {.device = Device::Cpu, .constants = {1}});
+      expect_matches_reference(graph, {.device = Device::Cpu, .constants = {1}});
     }
   }
 }

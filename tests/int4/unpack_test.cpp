@@ -6,6 +6,7 @@
 #include "cuda/info.h"
 #include "fusemm/fusemm.h"
 #include "ir/public.h"
+#include "passes/packing/unpack.h"
 #include "support/parallel.h"
 #include "tests/int4/constants.h"
 #include "tests/int4/layers.h"
@@ -92,7 +93,7 @@ TEST(Unpack, InvertsHoppersLayoutsOfEveryConstant) {
 void expect_right_results(Device device) {
   std::vector<Case> cases = layers_of_every_constant();
   for (Case& each : cases) each.options.device = device;
-  expect_all_match_oracle(cases);
+  expect_all_match_reference(cases);
 }
 
 TEST(Unpack, ConstantsOfEveryTypeAreReadAsTheyAreKept) { expect_right_results(Device::Cpu); }
@@ -150,7 +151,7 @@ TEST(Unpack, ItsKernelsCompile) {
     const plan::Plan plan = plan_of(ir_of(each.graph), {.constants = each.options.constants});
     for (const int index : each.options.constants) {
       const compiler::Lowering lowering = compiler::lower(passes::unpacking(plan, index).value(), platform);
-      for (const compiler::Job& job : lowering.jobs) batch.add(job.choice.leader().candidate);
+      for (const compiler::Job& job : lowering.jobs) batch.add(job.choice.best().candidate);
     }
   }
   for (const auto& kernel : std::move(batch).compile(platform.target)) EXPECT_TRUE(kernel.cubin) << kernel.failure;

@@ -117,7 +117,7 @@ TEST_F(Ops, DenseAppliesBiasAndActivationBeforeRounding) {
   EXPECT_THAT(error_of([&] { dense(x, w, {.bias = x}); }), HasSubstr("must have shape [2]"));
 }
 
-TEST_F(Ops, ProductsTakeEveryTranspositionAndABatchOfOne) {
+TEST_F(Ops, MatmulsTakeEveryTranspositionAndABatchOfOne) {
   const Value a = make({F16, {1, 2}}, {1, 2});
   const Value b = make({F16, {2, 3}}, {1, 2, 3, 4, 5, 6});
   const auto once = [](const Value& x) { return reshape(x, {1, x.shape()[0], x.shape()[1]}); };

@@ -8,7 +8,7 @@
 #include "cuda/jit.h"
 #include "fusemm/error.h"
 #include "fusemm/evaluate.h"
-#include "ir/memory.h"
+#include "host/memory.h"
 #include "plan/verify.h"
 #include "support/parallel.h"
 #include "tests/map/samples.h"
@@ -100,7 +100,7 @@ class TwinBuffers {
     for (const plan::Buffer& buffer : builder.buffers()) {
       const DType dtype = builder.dtype_of(static_cast<plan::BufferId>(types_.size()));
       types_.push_back({dtype, {buffer.bytes * 8 / bits_of(dtype)}});
-      host_.push_back(ir::to_memory(Tensor::random(types_.back(), types_.size())));
+      host_.push_back(host::to_memory(Tensor::random(types_.back(), types_.size())));
       device_.push_back(std::make_unique<test::GuardedBuffer>(Device::Cuda, buffer.bytes, buffer.alignment));
       device_.back()->write(host_.back());
       host_pointers.push_back(host_.back().data());
@@ -111,8 +111,8 @@ class TwinBuffers {
   /// The two differ in the order of sums and in the last places of functions, which may move a rounding by one step.
   void expect_agreement() const {
     for (std::size_t n = 0; n < types_.size(); ++n) {
-      const Tensor got = ir::from_memory(types_[n], {}, device_[n]->read("a buffer"));
-      const Comparison comparison = compare(got, ir::from_memory(types_[n], {}, host_[n]));
+      const Tensor got = host::from_memory(types_[n], {}, device_[n]->read("a buffer"));
+      const Comparison comparison = compare(got, host::from_memory(types_[n], {}, host_[n]));
       const DType dtype = types_[n].dtype;
       const double step = ir::is_fp8(dtype) ? 0.125 : ir::is_half(dtype) ? 1. / 128 : ir::is_float(dtype) ? 1e-5 : 0;
       EXPECT_TRUE(comparison.mismatched_non_finites == 0 && comparison.worst_error <= step &&
@@ -169,7 +169,7 @@ TEST(GpuMapKernel, ReachesPastThirtyTwoBits) {
   cuda::download(tail, out.data() + out.size() - tail.size());
   for (int64_t n = 0; n < 2 * std::ssize(tail); ++n) {
     const int64_t at = kColumns - 2 * std::ssize(tail) + n;
-    EXPECT_EQ(std::get<int64_t>(ir::read_element(tail.data(), DType::U4, n)), (at + (at >> 28)) % 16) << at;
+    EXPECT_EQ(std::get<int64_t>(host::read_element(tail.data(), DType::U4, n)), (at + (at >> 28)) % 16) << at;
   }
 }
 

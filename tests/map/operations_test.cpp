@@ -9,7 +9,7 @@
 #include "ir/dtype.h"
 #include "support/text.h"
 #include "tests/support/gpu.h"
-#include "tests/support/oracle.h"
+#include "tests/support/reference.h"
 #include "tests/support/tensors.h"
 
 namespace fusemm::map_test {
@@ -181,7 +181,7 @@ TEST(GpuMapOperations, FunctionsAreAccurateToTheirType) {
                          cbrt(x), sin(x), cos(x), tan(x), x / y, power(x, y), atan2(x, y)});
     cases.push_back({std::string(name_of(dtype)), sheet.graph, {.device = Device::Cuda}, sheet.inputs});
   }
-  test::expect_all_match_oracle(cases);
+  test::expect_all_match_reference(cases);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Graphs that become map steps, against the oracle.
+// Graphs that become map steps, against the reference.
 #include <gtest/gtest.h>
 
 #include "fusemm/evaluate.h"
@@ -6,7 +6,7 @@
 #include "fusemm/program.h"
 #include "support/text.h"
 #include "tests/support/gpu.h"
-#include "tests/support/oracle.h"
+#include "tests/support/reference.h"
 #include "tests/support/tensors.h"
 
 namespace fusemm::map_test {
@@ -25,7 +25,7 @@ class Cases {
     cases_.push_back({format("{} of {}", name, to_string(type)), graph, {.device = Device::Cuda}});
   }
 
-  void check() const { test::expect_all_match_oracle(cases_); }
+  void check() const { test::expect_all_match_reference(cases_); }
 
  private:
   std::vector<test::Case> cases_;

@@ -17,7 +17,7 @@ ValueId MapBuilder::add(plan::Value value) {
 }
 
 ValueId MapBuilder::constant(double number, DType dtype) {
-  return add({.kind = Kind::Constant, .dtype = dtype, .constant = ir::convert(number, dtype)});
+  return add({.kind = Kind::Constant, .dtype = dtype, .constant = host::convert(number, dtype)});
 }
 
 ValueId MapBuilder::load(DType dtype, const Terms& terms, int64_t base) {

@@ -3,8 +3,8 @@
 namespace fusemm::test {
 namespace {
 
-// `rest` continues from d, the f32[8,24] product of two FP8 parameters.
-std::string after_product(std::string_view rest) {
+// `rest` continues from d, the f32[8,24] matmul of two FP8 parameters.
+std::string after_matmul(std::string_view rest) {
   return std::string(R"(
     x = f8e4m3fn[8,32] parameter(0)
     w = f8e4m3fn[24,32] parameter(1)
@@ -15,12 +15,12 @@ std::string after_product(std::string_view rest) {
          std::string(rest);
 }
 
-// The formulas of a plan that must be that one product.
+// The formulas of a plan that must be that one matmul.
 std::string epilogue(std::string_view rest) {
-  const std::string text = fused(after_product(rest));
-  const std::string product = "\nmatmul m=8 n=24 k=32, e4m3 into f32, fast\n  lhs = e4m3 x[m,k]\n  rhs = e4m3 w[n,k]";
-  EXPECT_THAT(text, testing::StartsWith(product));
-  return text.substr(product.size());
+  const std::string text = fused(after_matmul(rest));
+  const std::string matmul = "\nmatmul m=8 n=24 k=32, e4m3 into f32, fast\n  lhs = e4m3 x[m,k]\n  rhs = e4m3 w[n,k]";
+  EXPECT_THAT(text, testing::StartsWith(matmul));
+  return text.substr(matmul.size());
 }
 
 TEST(Epilogue, ScalesAreCombined) {
@@ -185,7 +185,7 @@ TEST(Epilogue, ThroughReshapeAndTranspose) {
 }
 
 TEST(Epilogue, QuantizingByTheWholeAmaxTakesASecondStep) {
-  EXPECT_EQ(steps(after_product(R"(
+  EXPECT_EQ(steps(after_matmul(R"(
     size = abs(d)
     amax = f32[] reduce(size, lowest), dimensions={0,1}, to_apply=max_f32
     all = f32[8,24] broadcast(amax), dimensions={}
@@ -194,7 +194,7 @@ TEST(Epilogue, QuantizingByTheWholeAmaxTakesASecondStep) {
 }
 
 TEST(Epilogue, QuantizingByRowsHandsOverOneTensor) {
-  EXPECT_EQ(fused(after_product(R"(
+  EXPECT_EQ(fused(after_matmul(R"(
     size = abs(d)
     amax = f32[8] reduce(size, lowest), dimensions={1}, to_apply=max_f32
     all = f32[8,24] broadcast(amax), dimensions={0}
@@ -210,20 +210,20 @@ map m=8 n=24
 }
 
 TEST(Epilogue, SumsStayOutside) {
-  EXPECT_EQ(steps(after_product(R"(
+  EXPECT_EQ(steps(after_matmul(R"(
     y = f32[8] reduce(d, zero), dimensions={1}, to_apply=add_f32)")),
             "matmul map");
 }
 
 TEST(Epilogue, MaximaOfBlocksStayOutside) {
-  EXPECT_EQ(steps(after_product(R"(
+  EXPECT_EQ(steps(after_matmul(R"(
     blocks = f32[8,3,8] reshape(d)
     y = f32[8,3] reduce(blocks, lowest), dimensions={2}, to_apply=max_f32)")),
             "matmul map");
 }
 
-TEST(Epilogue, UnrelatedProductsMeetInTheLater) {
-  EXPECT_EQ(steps(after_product(R"(
+TEST(Epilogue, UnrelatedMatmulsMeetInTheLater) {
+  EXPECT_EQ(steps(after_matmul(R"(
     v = f8e4m3fn[24,32] parameter(2)
     z = f8e4m3fn[8,32] parameter(3)
     up = f32[8,24] dot(z, v), lhs_contracting_dims={1}, rhs_contracting_dims={1}
@@ -232,8 +232,8 @@ TEST(Epilogue, UnrelatedProductsMeetInTheLater) {
             "matmul matmul");
 }
 
-TEST(Epilogue, OverlappingSlicesOfOneProductMeetInAMap) {
-  EXPECT_EQ(steps(after_product(R"(
+TEST(Epilogue, OverlappingSlicesOfOneMatmulMeetInAMap) {
+  EXPECT_EQ(steps(after_matmul(R"(
     gate = slice(d), slice={[0:8], [0:12]}
     up = slice(d), slice={[0:8], [6:18]}
     y = multiply(gate, up))")),
@@ -241,7 +241,7 @@ TEST(Epilogue, OverlappingSlicesOfOneProductMeetInAMap) {
 }
 
 TEST(Epilogue, OffsetSliceThenBiasAndAmax) {
-  EXPECT_EQ(steps(after_product(R"(
+  EXPECT_EQ(steps(after_matmul(R"(
     part = slice(d), slice={[1:6], [3:20]}
     b = f32[17] parameter(2)
     bs = f32[5,17] broadcast(b), dimensions={1}
@@ -252,7 +252,7 @@ TEST(Epilogue, OffsetSliceThenBiasAndAmax) {
 }
 
 TEST(Epilogue, ReductionThatComesLaterInTheTextRunsFirst) {
-  EXPECT_EQ(steps(after_product(R"(
+  EXPECT_EQ(steps(after_matmul(R"(
     wide = f32[8,32] convert(x)
     sum = f32[8] reduce(wide, zero), dimensions={1}, to_apply=add_f32
     sums = f32[8,24] broadcast(sum), dimensions={0}
@@ -276,7 +276,7 @@ matmul m=16 n=16 k=32, s8 into s32, fast
 }
 
 TEST(Epilogue, ExplainsWhatStayedOutside) {
-  const plan::Plan plan = plan_of(graph_of(after_product(R"(
+  const plan::Plan plan = plan_of(graph_of(after_matmul(R"(
     relu = maximum(d, zeros)
     total = f32[8] reduce(relu, zero), dimensions={1}, to_apply=add_f32)")));
   ASSERT_EQ(plan.steps.size(), 2);

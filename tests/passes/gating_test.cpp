@@ -1,4 +1,4 @@
-// Gated products, maxima over blocks, and the FP8 layers that are made of them.
+// Gated matmuls, maxima over blocks, and the FP8 layers that are made of them.
 
 #include "fusemm/fusemm.h"
 #include "ir/public.h"
@@ -9,7 +9,7 @@
 #include "support/text.h"
 #include "tests/support/fusion.h"
 #include "tests/support/gpu.h"
-#include "tests/support/oracle.h"
+#include "tests/support/reference.h"
 #include "tests/support/tensors.h"
 
 namespace fusemm::test {
@@ -33,7 +33,7 @@ std::string outline(const plan::Plan& plan) {
   std::vector<std::string> words;
   for (const plan::Step& step : plan.steps) {
     const auto* matmul = std::get_if<plan::Matmul>(&step.work);
-    words.emplace_back(matmul == nullptr ? "map" : (matmul->second_b ? "gated" : "matmul"));
+    words.emplace_back(matmul == nullptr ? "map" : (matmul->paired_b ? "gated" : "matmul"));
     if (matmul != nullptr && plan::reduced_block(matmul->epilogue) != 0) words.back() += "+blocks";
   }
   return join(words, " ");
@@ -176,7 +176,7 @@ TEST(Gating, Int4HalvesArePackedEachInFragmentOrder) {
   }
 }
 
-TEST(Gating, HalvesThatNeverMeetStayOneProduct) {
+TEST(Gating, HalvesThatNeverMeetStayOneMatmul) {
   Graph graph;
   const Value x = graph.parameter({F32, {4, 8}});
   const Value y = dense(x, graph.parameter({F32, {16, 8}}));
@@ -198,7 +198,7 @@ TEST(Gating, PackingIsTheSameWhereABackEndRefuses) {
     const ir::Graph simplified = passes::simplify(ir_of(graph));
     const plan::Plan gated = passes::fuse(simplified, options);
     options.refusal = [](const plan::Step& step, const plan::Plan&) {
-      return passes::Refusal{std::get<plan::Matmul>(step.work).second_b ? "too much" : ""};
+      return passes::Refusal{std::get<plan::Matmul>(step.work).paired_b ? "too much" : ""};
     };
     const plan::Plan apart = passes::fuse(simplified, options);
     EXPECT_THAT(outline(apart), testing::Not(HasSubstr("gated")));
@@ -207,18 +207,18 @@ TEST(Gating, PackingIsTheSameWhereABackEndRefuses) {
   }
 }
 
-TEST(Gating, OtherCardsFuseLessAndSayWhy) {
+TEST(Gating, OtherGpusFuseLessAndSayWhy) {
   const Explanation explanation = explain(mlp({16, 256}, 256), {.target = "sm_89", .constants = {0, 1, 2, 3}});
   ASSERT_EQ(explanation.steps.size(), 4);
   EXPECT_EQ(explanation.steps[1].n, 512);
-  EXPECT_THAT(explanation.steps[1].notes, Contains(HasSubstr("the portable kernel computes one product at a time")));
+  EXPECT_THAT(explanation.steps[1].notes, Contains(HasSubstr("the portable kernel computes one matmul at a time")));
 }
 
 #ifndef FUSEMM_CPU_ONLY
-TEST(Gating, AForcedLibraryGetsBareProducts) {
+TEST(Gating, AForcedLibraryGetsBareMatmuls) {
   const Explanation explanation = explain(two_weights(16), {.target = "sm_90", .backend = "cublaslt"});
   ASSERT_EQ(explanation.steps.size(), 3);
-  EXPECT_THAT(explanation.steps[0].notes, Contains(HasSubstr("cuBLASLt computes one product at a time")));
+  EXPECT_THAT(explanation.steps[0].notes, Contains(HasSubstr("cuBLASLt computes one matmul at a time")));
   EXPECT_EQ(explanation.steps[2].kind, "map");
 }
 #endif
@@ -275,8 +275,8 @@ TEST(Blocks, TheVerifierKnowsTheirRules) {
   const auto block_in = [](auto& items) -> int64_t& {
     return std::ranges::find_if(items, [](const auto& item) { return item.block != 0; })->block;
   };
-  EXPECT_THAT(complaint([](plan::Matmul& m) { m.second_b.reset(); }), HasSubstr("no accumulator of its number"));
-  EXPECT_THAT(complaint([](plan::Matmul& m) { m.second_b->scale.reset(); }), HasSubstr("differs from b"));
+  EXPECT_THAT(complaint([](plan::Matmul& m) { m.paired_b.reset(); }), HasSubstr("no accumulator of its number"));
+  EXPECT_THAT(complaint([](plan::Matmul& m) { m.paired_b->scale.reset(); }), HasSubstr("differs from b"));
   EXPECT_THAT(complaint([&](plan::Matmul& m) { block_in(m.epilogue.values) = 64; }), HasSubstr("only blocks of 128"));
   EXPECT_THAT(complaint([&](plan::Matmul& m) { block_in(m.epilogue.stores) = 64; }), HasSubstr("the same element"));
   EXPECT_THAT(complaint([&](plan::Matmul& m) { block_in(m.epilogue.stores) = 256; }), HasSubstr("within a block"));
@@ -346,14 +346,14 @@ TEST(Quantizers, BadShapesNameTheShapeExpected) {
   EXPECT_THAT(error_of([&] { glu(transpose(x), Activation::Silu); }), HasSubstr("[...,2I]"));
 }
 
-TEST(GpuGating, LayersMatchTheOracle) {
+TEST(GpuGating, LayersMatchTheReference) {
   SKIP_WITHOUT_GPU();
   const Options options{.device = Device::Cuda, .constants = {0, 1}};
   const Options portable{.device = Device::Cuda, .constants = {0, 1}, .kernel = "portable"};
-  expect_all_match_oracle({{"one token", mlp({1, 256}, 256), options},
-                           {"interleaved", mlp({70, 256}, 256, /*interleaved=*/true), options},
-                           {"two weights", two_weights(9), options},
-                           {"fused with less", mlp({3, 256}, 128), portable}});
+  expect_all_match_reference({{"one token", mlp({1, 256}, 256), options},
+                              {"interleaved", mlp({70, 256}, 256, /*interleaved=*/true), options},
+                              {"two weights", two_weights(9), options},
+                              {"fused with less", mlp({3, 256}, 128), portable}});
 }
 
 }  // namespace

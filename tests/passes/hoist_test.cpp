@@ -1,4 +1,4 @@
-#include "passes/hoist.h"
+#include "passes/packing/hoist.h"
 
 #include "plan/print.h"
 #include "plan/verify.h"
@@ -16,11 +16,11 @@ constexpr std::string_view kDividedScales = R"(
     s = bf16[] parameter(2)
     t = f32[] parameter(3)
     b = f32[8,16] parameter(4)
-    product = f32[8,16] dot(x, w), lhs_contracting_dims={1}, rhs_contracting_dims={1}
+    matmul = f32[8,16] dot(x, w), lhs_contracting_dims={1}, rhs_contracting_dims={1}
     wide = f32[] convert(s)
     ratio = f32[] divide(wide, t)
     ratios = f32[8,16] broadcast(ratio), dimensions={}
-    scaled = f32[8,16] multiply(ratios, product)
+    scaled = f32[8,16] multiply(ratios, matmul)
     biased = f32[8,16] add(scaled, b)
     ROOT result = f32[8,16] divide(biased, ratios))";
 
@@ -41,7 +41,7 @@ TEST(Hoist, LeavesOnlyMultiplicationsByLoadedScales) {
   EXPECT_THAT(to_string(plan), Not(HasSubstr(" / ")));
 }
 
-TEST(Hoist, LeavesAnAcceptedProductAlone) {
+TEST(Hoist, LeavesAnAcceptedMatmulAlone) {
   const ir::Graph graph = graph_of(kDividedScales);
   EXPECT_EQ(to_string(hoisted(graph, {.candidates = {{}}})), to_string(plan_of(graph)));
 }

@@ -1,4 +1,4 @@
-#include "passes/index.h"
+#include "passes/analysis/index.h"
 
 #include <gtest/gtest.h>
 

@@ -211,7 +211,7 @@ matmul m=8 n=24 k=32, bf16 into f32, fast
 )");
 }
 
-TEST(Operand, ProductOfConstantScalesIsPrepared) {
+TEST(Operand, MatmulOfConstantScalesIsPrepared) {
   EXPECT_EQ(times(R"(
     q = s4[24,32] parameter(1)
     wide = bf16[24,32] convert(q)

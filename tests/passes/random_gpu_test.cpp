@@ -16,7 +16,7 @@
 #include "tests/passes/seeds.h"
 #include "tests/support/expected.h"
 #include "tests/support/gpu.h"
-#include "tests/support/oracle.h"
+#include "tests/support/reference.h"
 #include "tests/support/tensors.h"
 
 namespace fusemm::test {
@@ -25,7 +25,7 @@ namespace {
 /// Any other error is a fault.
 bool is_refusal(std::string_view message) { return message.starts_with("cannot run the matmul"); }
 
-/// Nothing if the forced back end or kernel refuses a product.
+/// Nothing if the forced back end or kernel refuses a matmul.
 std::optional<compiler::Lowering> lowering_of(const Case& each) {
   try {
     return compiler::lower(ir_of(each.graph), each.options, compiler::platform_to_plan_for(each.options));
@@ -47,7 +47,7 @@ std::vector<std::string> vendors() {
   return names;
 }
 
-const compiler::Job* first_product(const compiler::Lowering& lowering) {
+const compiler::Job* first_matmul(const compiler::Lowering& lowering) {
   const auto found = std::ranges::find_if(lowering.jobs, [](const auto& job) { return job.task.matmul() != nullptr; });
   return found == lowering.jobs.end() ? nullptr : &*found;
 }
@@ -55,11 +55,11 @@ const compiler::Job* first_product(const compiler::Lowering& lowering) {
 /// Any of the kernels on offer, so that the cost model has no say in what is tested.
 Case with_any_kernel(const Case& native, int seed) {
   const std::optional<compiler::Lowering> lowering = lowering_of(native);
-  const compiler::Job* product = lowering ? first_product(*lowering) : nullptr;
-  if (product == nullptr) return native;
+  const compiler::Job* found = lowering ? first_matmul(*lowering) : nullptr;
+  if (found == nullptr) return native;
   const std::string_view kind = std::array{"tiled", "streamed", "tiled", "streamed", "portable"}[seed % 5];
   std::vector<std::string> kernels;
-  for (const compiler::Contender& each : product->choice.contenders()) {
+  for (const compiler::Contender& each : found->choice.contenders()) {
     if (each.candidate.kernel.starts_with(kind)) kernels.push_back(each.candidate.kernel);
   }
   if (kernels.empty()) return native;
@@ -78,7 +78,7 @@ std::vector<Case> cases_of(int seed, const std::string& target) {
   std::vector cases{with_any_kernel(each, seed)};
   for (const char* backend : {"cublaslt", "cudnn"}) {
     each.options.backend = backend;
-    if (const auto lowering = lowering_of(each); lowering && first_product(*lowering) != nullptr) cases.push_back(each);
+    if (const auto lowering = lowering_of(each); lowering && first_matmul(*lowering) != nullptr) cases.push_back(each);
   }
   return cases;
 }
@@ -88,15 +88,15 @@ void add_coverage(const Case& each, std::set<std::string>& covered) {
   const compiler::Lowering lowering = lowering_of(each).value();
   for (const compiler::Call& step : lowering.steps) {
     const compiler::Job& job = lowering.jobs[step.job];
-    const auto& [backend, candidate] = job.choice.leader();
+    const auto& [backend, candidate] = job.choice.best();
     const std::string kind = backend == "native" ? candidate.kernel.substr(0, candidate.kernel.find(' ')) : backend;
     covered.insert(kind);
     const plan::Matmul* matmul = job.task.matmul();
     if (matmul == nullptr || (kind != "tiled" && kind != "streamed")) continue;
     if (ir::is_int4(matmul->b.data.dtype)) covered.insert(kind + "+int4");
     if (ir::is_fp8(matmul->b.data.dtype) && matmul->b.scale) covered.insert(kind + "+blocks");
-    if (matmul->groups) covered.insert(kind + "+groups");
-    if (matmul->second_b) covered.insert(kind + "+gated");
+    if (matmul->expert_rows) covered.insert(kind + "+groups");
+    if (matmul->paired_b) covered.insert(kind + "+gated");
   }
 }
 
@@ -132,7 +132,7 @@ TEST(RandomGraphs, MayRoundFp8ToHalfWithAZeroPointButNotWithAScale) {
   }
 }
 
-TEST(GpuRandomGraphs, EveryBackEndAgreesWithTheOracle) {
+TEST(GpuRandomGraphs, EveryBackEndAgreesWithTheReference) {
   SKIP_WITHOUT_GPU();
   const testing::TestResult& result = *testing::UnitTest::GetInstance()->current_test_info()->result();
   const std::vector<int> all = seeds(48);
@@ -154,7 +154,7 @@ TEST(GpuRandomGraphs, EveryBackEndAgreesWithTheOracle) {
       add_coverage(each, covered);
     }
     const int failures = result.total_part_count();
-    expect_all_match_oracle(cases);
+    expect_all_match_reference(cases);
     const bool holds = result.total_part_count() == failures;
     std::cout << format("seed {} {} {}", seed, holds ? "passed" : "failed", join(covered, " ")) << std::endl;
     ASSERT_EQ(error_of([] { cuda::synchronize(nullptr); }), "no error") << "the GPU faulted at seed " << seed;

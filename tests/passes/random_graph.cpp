@@ -5,7 +5,7 @@
 
 #include "ir/infer.h"
 #include "ir/layout.h"
-#include "passes/numbers.h"
+#include "passes/analysis/numbers.h"
 
 namespace fusemm::test {
 namespace {
@@ -154,7 +154,7 @@ class Generator {
     return reshape(add(Op::Concatenate, halves, {}, ir::DimensionAttributes{{std::ssize(bytes.shape) - 1}}), shape);
   }
 
-  NodeId product(NodeId x) {
+  NodeId dot_of(NodeId x) {
     ir::DotAttributes dot{.precision = pick<Precision>({Precision::Fast, Precision::Precise, Precision::Highest})};
     for (const int64_t i : shuffled(ir::all_dimensions(rank(x)))) {
       if (dot.lhs_contracting.empty() ? !one_in(8) : one_in(6)) {
@@ -189,7 +189,7 @@ class Generator {
     const Dims reduced = one_in(2) && !all.empty() ? Dims{all.back()} : shuffled(one_in(3) ? all : some_of(all));
     const DType dtype = type(x).dtype;
     const NodeId initial =
-        one_in(4) ? something({dtype, {}}) : graph_.add(passes::scalar_constant(dtype, ir::identity_of(op, dtype)));
+        one_in(4) ? something({dtype, {}}) : graph_.add(passes::scalar_constant(dtype, host::identity_of(op, dtype)));
     const NodeId total =
         add(Op::Reduce, {one_in(2) ? add(Op::Abs, {x}) : x, initial}, {}, ir::ReduceAttributes{reduced, op});
     if (one_in(2)) return total;
@@ -223,7 +223,7 @@ class Generator {
     return add(Op::Slice, {x}, {}, window);
   }
 
-  // x[..., K] times a weight [N, K], on either side of the product.
+  // x[..., K] times a weight [N, K], on either side of the matmul.
   NodeId layer(NodeId x, NodeId weight, bool is_flipped) {
     const Dims depth{rank(x) - 1};
     if (!is_flipped) return add(Op::Dot, {x, weight}, {F32}, ir::DotAttributes{{}, depth, {}, {1}});
@@ -257,7 +257,7 @@ class Generator {
     return width % 128 == 0 && !one_in(4) ? requantized(y) : y;
   }
 
-  // One or two products with the same counts, any of which may be negative or too many.
+  // One or two matmuls with the same counts, any of which may be negative or too many.
   NodeId grouped(NodeId x) {
     const bool is_masked = one_in(3);
     const int64_t rank_wanted = is_masked ? 3 : 2;
@@ -274,11 +274,11 @@ class Generator {
                                 .grouped = is_masked ? ir::Grouped::Masked : ir::Grouped::Contiguous};
     if (one_in(2)) x = dequantize(x);
     const DType codes = any_type();
-    const auto product = [&](bool is_scaled) {
+    const auto project = [&](bool is_scaled) {
       const NodeId w = source({codes, weight});
       return add(Op::Dot, {x, is_scaled ? dequantize(w) : w, counts}, {F32}, dot);
     };
-    NodeId y = product(one_in(2));
+    NodeId y = project(one_in(2));
     const Shape shape = type(y).shape;
     if (!is_masked && one_in(2)) {
       const NodeId owners = add(Op::RowGroups, {counts}, {S32, {shape[0]}});
@@ -286,7 +286,7 @@ class Generator {
                      add(Op::Gather, {source({F32, {groups, shape[1]}}), owners}, {}, ir::DimensionAttributes{{0}}));
     }
     if (type(y).elements() == 0 || one_in(3)) return y;
-    y = one_in(2) ? arithmetic(y, Op::Multiply, product(false))
+    y = one_in(2) ? arithmetic(y, Op::Multiply, project(false))
                   : arithmetic(half_of(y, shape.back() / 2, 0), Op::Multiply, half_of(y, shape.back() / 2, 1));
     return type(y).shape.back() % 128 == 0 ? requantized(y) : y;
   }
@@ -374,7 +374,7 @@ class Generator {
     if (one_in(30)) return blockwise(x);
     if (one_in(20)) return gated(x);
     const auto way =
-        pick<NodeId (Generator::*)(NodeId)>({&Generator::product, &Generator::reduction, &Generator::moved,
+        pick<NodeId (Generator::*)(NodeId)>({&Generator::dot_of, &Generator::reduction, &Generator::moved,
                                              &Generator::moved, &Generator::pointwise, &Generator::pointwise});
     return (this->*way)(x);
   }

@@ -6,7 +6,7 @@
 
 namespace fusemm::test {
 
-/// A small graph of products, dequantizations, reductions, arithmetic and data movement, in any types and layouts.
+/// A small graph of matmuls, dequantizations, reductions, arithmetic and data movement, in any types and layouts.
 ir::Graph random_graph(std::uint64_t seed);
 
 }  // namespace fusemm::test

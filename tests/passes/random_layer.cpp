@@ -25,7 +25,7 @@ class Generator {
     const int64_t n = one_in(2) ? pick<int64_t>({128, 256}) : pick_size(200, {1, 8, 8});
     const bool is_gated = one_in(4);
     const Value x = tokens();
-    Value y = product(x, is_gated ? 2 * n : n);
+    Value y = project(x, is_gated ? 2 * n : n);
     if (is_gated) {
       const bool interleaved = one_in(3);
       y = glu(y, pick({Activation::Silu, Activation::GeluTanh}), {.interleaved = interleaved});
@@ -150,7 +150,7 @@ class Generator {
   }
 
   // Near 1 in size, so that nothing after it overflows f16.
-  Value product(const Value& x, int64_t n) {
+  Value project(const Value& x, int64_t n) {
     const double code_size = format_ == Format::Int8 ? 5000 : format_ == Format::Int8WithHalf ? 70 : 2;
     return convert(sums(x, weights(n)), F32) * (1 / (code_size * std::sqrt(k_)));
   }

@@ -12,7 +12,7 @@ struct RandomLayer {
   std::vector<int> constants;
 };
 
-/// One product with an epilogue, in a format that models use. Unlike `random_graph`, most suit the tuned kernels.
+/// One matmul with an epilogue, in a format that models use. Unlike `random_graph`, most suit the tuned kernels.
 RandomLayer random_layer(std::uint64_t seed);
 
 }  // namespace fusemm::test

@@ -1,7 +1,7 @@
 #include <random>
 
 #include "eval/evaluate.h"
-#include "ir/memory.h"
+#include "host/memory.h"
 #include "ir/printer.h"
 #include "ir/public.h"
 #include "plan/print.h"
@@ -29,7 +29,7 @@ TEST(RandomGraphs, SimplifyChangesNoValue) {
   }
 }
 
-TEST(RandomGraphs, PlansAgreeWithTheOracle) {
+TEST(RandomGraphs, PlansAgreeWithTheReference) {
   int unchecked = 0;
   for (const int seed : seeds(kSeeds)) {
     const ir::Graph graph = random_graph(seed);
@@ -56,7 +56,7 @@ TEST(RandomGraphs, PlansAgreeWithTheOracle) {
   EXPECT_LE(unchecked, seeds(kSeeds).size() / 20);
 }
 
-TEST(RandomLayers, PlansAgreeWithTheOracle) {
+TEST(RandomLayers, PlansAgreeWithTheReference) {
   for (const int seed : seeds(40)) {
     const RandomLayer layer = random_layer(seed);
     const Setting setting{.constants = layer.constants};
@@ -77,7 +77,7 @@ void expect_right_with_repeats(const ir::Graph& source, const std::vector<int>& 
       const std::span strides(parameter->layout.strides);
       for (int64_t& stride : strides.first(strides.size() - (parameter->index == 0 ? 1 : 0)))
         stride = random() % 3 == 0 ? 0 : stride;
-      setting.inputs[parameter->index] = ir::as_stored(setting.inputs[parameter->index], parameter->layout);
+      setting.inputs[parameter->index] = host::as_stored(setting.inputs[parameter->index], parameter->layout);
     }
     graph.add(std::move(node));
   }

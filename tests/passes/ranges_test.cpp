@@ -1,4 +1,4 @@
-#include "passes/ranges.h"
+#include "passes/analysis/ranges.h"
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-#include "passes/recognize/recognize.h"
+#include "passes/rewrite/recognize/recognize.h"
 
 #include <algorithm>
 #include <cmath>
@@ -227,7 +227,7 @@ TEST(Recognize, Softmaxes) {
                {"in 16 bits", with([](const Value& s) { return normalized(exponentials(convert(s, BF16))); })},
                {"reciprocal", with([](const Value& s) { return 1 / sum_of(exponentials(s)) * exponentials(s); })},
                {"logarithm", with([](const Value& s) { return exp(s - (max_of(s) + log(sum_of(exponentials(s))))); })},
-               {"after the product",
+               {"after the matmul",
                 [](Layer& l) {
                   l.softmax = exponentials;
                   l.finish = [&](const Value& y) { return y / sum_of(exponentials(l.mask(l.scale(l.scores())))); };

@@ -6,6 +6,7 @@
 #include "fusemm/ops.h"
 #include "ir/layout.h"
 #include "ir/public.h"
+#include "passes/packing/unpack.h"
 #include "plan/print.h"
 #include "tests/support/fusion.h"
 #include "tests/support/tensors.h"
@@ -291,7 +292,7 @@ TEST(Spelling, PartialSumsKeepTheirTunedKernel) {
   EXPECT_FALSE(is_joined(S8, S8, {kGroups, 1, kN}));
 }
 
-// As one product, its operands would be copied on every run.
+// As one matmul, its operands would be copied on every run.
 TEST(Spelling, MixtureOfWholeProductsStaysABatch) {
   Graph graph;
   const Value x = graph.parameter({E4M3, {4, kM, kK}}), w = graph.parameter({E4M3, {4, kN, kK}});

@@ -145,13 +145,13 @@ TEST(Target, IsFoundByName) {
   EXPECT_THAT(test::error_of([] { target_named("sm_70"); }), HasSubstr("'sm_70'; the targets are cpu, sm_80"));
 }
 
-TEST(Floor, CountsEachDistinctElementOnce) {
-  const Floor floor = floor_of(layer().steps[0], target_named("sm_90"));
-  EXPECT_EQ(floor.bytes, 16 * 512 + 256 * 512 / 2 + 8 * 4 + 256 * 2 + 4 + 16 * 256 + 4);
-  EXPECT_EQ(floor.flops, 2 * 16 * 256 * 512);
-  EXPECT_DOUBLE_EQ(floor.compute_us, floor.flops / 1978e6);
-  EXPECT_DOUBLE_EQ(floor.us(), floor.bytes / 3.12e6);
-  EXPECT_EQ(floor_of(layer().steps[0], target_named("cpu")).us(), 0);
+TEST(Roofline, CountsEachDistinctElementOnce) {
+  const Roofline roofline = roofline_of(layer().steps[0], target_named("sm_90"));
+  EXPECT_EQ(roofline.bytes, 16 * 512 + 256 * 512 / 2 + 8 * 4 + 256 * 2 + 4 + 16 * 256 + 4);
+  EXPECT_EQ(roofline.flops, 2 * 16 * 256 * 512);
+  EXPECT_DOUBLE_EQ(roofline.compute_us, roofline.flops / 1978e6);
+  EXPECT_DOUBLE_EQ(roofline.us(), roofline.bytes / 3.12e6);
+  EXPECT_EQ(roofline_of(layer().steps[0], target_named("cpu")).us(), 0);
 }
 
 TEST(Bucket, IsTheNextLimitOrTheLast) {

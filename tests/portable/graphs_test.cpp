@@ -4,7 +4,7 @@
 #include "fusemm/ops.h"
 #include "support/text.h"
 #include "tests/support/gpu.h"
-#include "tests/support/oracle.h"
+#include "tests/support/reference.h"
 
 namespace fusemm::test {
 namespace {
@@ -103,7 +103,7 @@ std::vector<Case> all_cases() {
   return cases;
 }
 
-TEST(PortableGraphs, TheProductIsOneStepOfTheKernelAskedFor) {
+TEST(PortableGraphs, TheMatmulIsOneStepOfTheKernelAskedFor) {
   for (Case& each : all_cases()) {
     each.options.target = "sm_80";
     const Explanation explanation = explain(each.graph, each.options);
@@ -112,9 +112,9 @@ TEST(PortableGraphs, TheProductIsOneStepOfTheKernelAskedFor) {
   }
 }
 
-TEST(GpuPortableGraphs, MatchTheOracle) {
+TEST(GpuPortableGraphs, MatchTheReference) {
   SKIP_WITHOUT_GPU();
-  expect_all_match_oracle(all_cases());
+  expect_all_match_reference(all_cases());
 }
 
 }  // namespace

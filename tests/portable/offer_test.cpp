@@ -3,7 +3,7 @@
 #include "cuda/jit.h"
 #include "plan/verify.h"
 #include "support/parallel.h"
-#include "tests/portable/products.h"
+#include "tests/portable/matmuls.h"
 
 namespace fusemm::portable_test {
 namespace {
@@ -11,18 +11,18 @@ namespace {
 using enum DType;
 using testing::HasSubstr;
 
-plan::Offer offer_of(const Product& product, std::string_view target = "sm_90") {
-  return offer_for(plan_of(product), plan::target_named(target));
+plan::Offer offer_of(const MatmulSpec& matmul, std::string_view target = "sm_90") {
+  return offer_for(plan_of(matmul), plan::target_named(target));
 }
 
-Product bf16(int64_t m, int64_t n, int64_t k) { return {"", 1, m, n, k, {{BF16}}, {{BF16}}}; }
+MatmulSpec bf16(int64_t m, int64_t n, int64_t k) { return {"", 1, m, n, k, {{BF16}}, {{BF16}}}; }
 
-TEST(PortableOffer, TakesEveryProductOnEveryTarget) {
-  for (const Product& product : products()) {
-    SCOPED_TRACE(product.name);
-    plan::verify(plan_of(product));
+TEST(PortableOffer, TakesEveryMatmulOnEveryTarget) {
+  for (const MatmulSpec& matmul : matmuls()) {
+    SCOPED_TRACE(matmul.name);
+    plan::verify(plan_of(matmul));
     for (const char* target : {"sm_80", "sm_86", "sm_90", "sm_120"}) {
-      const plan::Offer offer = offer_of(product, target);
+      const plan::Offer offer = offer_of(matmul, target);
       EXPECT_EQ(offer.refusal, "");
       EXPECT_GE(offer.candidates.size(), 2);
     }
@@ -56,7 +56,7 @@ TEST(PortableOffer, RefusesSizesPastItsCoordinates) {
 #ifndef FUSEMM_CPU_ONLY
 TEST(PortableCompilation, NothingSpills) {
   const std::array targets{"sm_80", "sm_89", "sm_90", "sm_100", "sm_120"};
-  std::vector<Product> all = products();
+  std::vector<MatmulSpec> all = matmuls();
   all.push_back(bf16(2, 2, int64_t{1} << 32));
   // Targets and tile shapes take turns, in cycles of different lengths.
   parallel_for(std::ssize(all), 1, [&](int64_t i, int64_t) {

@@ -2,7 +2,7 @@
 #include "cuda/jit.h"
 #include "support/parallel.h"
 #include "support/text.h"
-#include "tests/portable/products.h"
+#include "tests/portable/matmuls.h"
 #include "tests/support/gpu.h"
 
 namespace fusemm::portable_test {
@@ -33,14 +33,14 @@ std::vector<std::byte> result_on_gpu(const plan::Plan& plan, Contents contents, 
 }
 
 /// Empty if there are none.
-std::string differences(const Product& product, const std::byte* got, const std::byte* want) {
+std::string differences(const MatmulSpec& matmul, const std::byte* got, const std::byte* want) {
   std::string text;
   int64_t count = 0;
-  for (int64_t i = 0; i < product.batch * product.m * product.n; ++i) {
-    const double actual = ir::to_double(ir::read_element(got, product.accumulator, i));
-    const double expected = ir::to_double(ir::read_element(want, product.accumulator, i));
+  for (int64_t i = 0; i < matmul.batch * matmul.m * matmul.n; ++i) {
+    const double actual = host::to_double(host::read_element(got, matmul.accumulator, i));
+    const double expected = host::to_double(host::read_element(want, matmul.accumulator, i));
     if (actual == expected || ++count > 4) continue;
-    text += format("[{}, {}, {}] is {}, not {}; ", i / product.n / product.m, i / product.n % product.m, i % product.n,
+    text += format("[{}, {}, {}] is {}, not {}; ", i / matmul.n / matmul.m, i / matmul.n % matmul.m, i % matmul.n,
                    actual, expected);
   }
   return count == 0 ? "" : format("{}{} wrong in all", text, count);
@@ -50,18 +50,18 @@ TEST(GpuPortableSteps, EveryTileGivesExactSums) {
   SKIP_WITHOUT_GPU();
   const plan::Target target = cuda::current_target();
   std::vector<plan::KernelSource> sources;
-  for (const Product& product : products()) {
-    for (const auto& each : offer_for(plan_of(product), target).candidates) sources.push_back(each.source());
+  for (const MatmulSpec& matmul : matmuls()) {
+    for (const auto& each : offer_for(plan_of(matmul), target).candidates) sources.push_back(each.source());
   }
   parallel_for(std::ssize(sources), 1, [&](int64_t i, int64_t) { cuda::compile(sources[i], target); });
 
-  for (const Product& product : products()) {
-    const plan::Plan plan = plan_of(product);
+  for (const MatmulSpec& matmul : matmuls()) {
+    const plan::Plan plan = plan_of(matmul);
     const Contents contents = contents_of(plan);
     const std::vector<std::byte> want = result_on_cpu(plan, contents);
     for (const plan::Candidate& candidate : offer_for(plan, target).candidates) {
-      SCOPED_TRACE(product.name + ", " + candidate.kernel);
-      EXPECT_EQ(differences(product, result_on_gpu(plan, contents, candidate).data(), want.data()), "");
+      SCOPED_TRACE(matmul.name + ", " + candidate.kernel);
+      EXPECT_EQ(differences(matmul, result_on_gpu(plan, contents, candidate).data(), want.data()), "");
     }
   }
 }

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-# JAX shares the card with PyTorch, and shard_map needs two devices.
+# JAX shares the GPU with PyTorch, and shard_map needs two devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 

@@ -8,7 +8,7 @@ from checkpoint_writers import add_tensor, edit_config, edit_tensor
 from fusemm.torch import from_pretrained
 from fusemm.torch._models import files, load
 from safetensors.torch import load_file, save_file
-from tiny_models import error, plain_twin, products, tiny_model, tokens, transformers
+from tiny_models import error, matmuls, plain_twin, tiny_model, tokens, transformers
 
 FORMATS = {
     "gptq-v1": writers.gptq(),
@@ -46,7 +46,7 @@ def assert_same_weights(model, plain):
 @pytest.mark.parametrize("form", FORMATS)
 def test_a_format_loads_without_loss_and_computes_what_it_means(form, tmp_path, device):
     model, plain = load_both(tmp_path, "qwen2", form, device, torch.float16, shards=3)
-    assert len(products(model)) == 4
+    assert len(matmuls(model)) == 4
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert_same_weights(model, plain)
     tolerance = 0.06 if "fp8" in form else 0.01

@@ -118,12 +118,12 @@ def test_scaled_mm_takes_each_shape_of_scales(rows, columns, device):
     x, w = fp8(32, K).to(device), fp8(N, K).to(device)
     sx = scales(32 // rows[0], K // rows[1], mean=1 / 50).to(device)
     sw = scales(N // columns[0], K // columns[1], mean=1 / 800).to(device)
-    product = compiled(lambda: torch._scaled_mm(x, w.T, sx, sw.T, out_dtype=BF16), strict=True)
+    matmul = compiled(lambda: torch._scaled_mm(x, w.T, sx, sw.T, out_dtype=BF16), strict=True)
     a, b = (
         q.float() * s.repeat_interleave(i, 0).repeat_interleave(j, 1)
         for q, s, (i, j) in [(x, sx, rows), (w, sw, columns)]
     )
-    assert_near(product(), (a @ b.T).to(BF16))
+    assert_near(matmul(), (a @ b.T).to(BF16))
 
 
 def test_scaled_mm_with_recipes(device):
@@ -132,9 +132,9 @@ def test_scaled_mm_with_recipes(device):
     sw = scales(N // GROUP, 4, mean=1 / 800).to(device)  # The depth is padded to four blocks.
     rows, tiles = [F.ScalingType.BlockWise1x128.value], [F.ScalingType.BlockWise128x128.value]
     scaled_mm = torch.ops.aten._scaled_mm_v2
-    product = compiled(lambda: scaled_mm(x, w.T, [sx], rows, [], [sw.T], tiles, [], None, BF16), strict=True)
+    matmul = compiled(lambda: scaled_mm(x, w.T, [sx], rows, [], [sw.T], tiles, [], None, BF16), strict=True)
     b = w.float() * sw.repeat_interleave(GROUP, 0).repeat_interleave(GROUP, 1)[:, :K]
-    assert_near(product(), ((x.float() * sx.repeat_interleave(GROUP, 1)) @ b.T).to(BF16))
+    assert_near(matmul(), ((x.float() * sx.repeat_interleave(GROUP, 1)) @ b.T).to(BF16))
 
 
 def test_epilogues_mean_what_they_mean_in_pytorch():
@@ -259,7 +259,7 @@ def test_a_number_is_not_rounded_to_bf16():
 
 
 class Block(nn.Module):
-    """Has a norm, an operation that fusemm lacks, values that two products use, and a buffer that it writes."""
+    """Has a norm, an operation that fusemm lacks, values that two matmuls use, and a buffer that it writes."""
 
     def __init__(self):
         super().__init__()
@@ -285,7 +285,7 @@ def test_the_rest_stays_with_pytorch(device):
 
     explanation = fusemm.explain(block, x, target="sm_90")
     assert [step["kind"] for step in explanation.steps] == ["matmul"] * 4
-    # The second product adds the residual, and leaves the norm's f32 square to the norm.
+    # The second matmul adds the residual, and leaves the norm's f32 square to the norm.
     assert [sum(line.startswith("out") for line in step["formulas"]) for step in explanation.steps] == [1, 1, 1, 2]
     assert "cumsum (aten.cumsum.default): fusemm lacks this operation" in explanation.outside
     assert "Outside fusemm:" in str(explanation)

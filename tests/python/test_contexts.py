@@ -43,7 +43,7 @@ def layer():
     return randn(16, 1024, device="cuda"), randn(2048, 1024, device="cuda") / 32
 
 
-def assert_is_product(y, x, w):
+def assert_is_matmul(y, x, w):
     torch.testing.assert_close(y.float(), x.float() @ w.float().T, rtol=0.01, atol=0.01)
 
 
@@ -67,7 +67,7 @@ def test_a_warm_call_follows_the_partitions_stream(partition, inside, backend):
             for source in x, late:  # The first turn loads the kernels, which may wait for the device.
                 torch.cuda._sleep(100_000_000)
                 y = ft.linear(torch.mul(source, 1, out=x), w)
-    assert_is_product(y, late, w)
+    assert_is_matmul(y, late, w)
 
 
 @either_way
@@ -78,7 +78,7 @@ def test_calls_and_packed_weights_outlive_the_partition_of_their_first_use(parti
         first = ft.linear(x, packed)
     gc.collect()
     for y in first, ft.linear(x, packed):
-        assert_is_product(y, x, w)
+        assert_is_matmul(y, x, w)
     assert torch.equal(packed.unpack(), w)
 
 
@@ -89,4 +89,4 @@ def test_a_partitions_stream_can_be_captured(partition):
     x.neg_()
     graph.replay()
     torch.cuda.synchronize()
-    assert_is_product(y, x, w)
+    assert_is_matmul(y, x, w)

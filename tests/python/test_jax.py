@@ -234,7 +234,7 @@ def test_attention_with_a_finite_mask_equals_xlas(fill, length, size):
     assert (fusemm.explain(attend, *arguments).steps[-1]["kind"] == "attention") == (fill < -1e30)
 
 
-def test_ragged_dot_is_a_grouped_product():
+def test_ragged_dot_is_a_grouped_matmul():
     x, w, counts = normal(12, K), normal(3, K, N, deviation=1 / 16), jnp.array([5, 0, 7])
     got = fusemm.jax.jit(jax.lax.ragged_dot, constants=1, strict=True)(x, w, counts)
     assert_near(got, jnp.concatenate([x[:5] @ w[0], x[5:] @ w[2]]))

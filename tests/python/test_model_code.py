@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from fusemm.torch import QuantizedLinear, quantize
 from fusemm.torch._models import layers
-from tiny_models import count_calls, error, products, quantized_and_twin, tiny_model, tokens, transformers
+from tiny_models import count_calls, error, matmuls, quantized_and_twin, tiny_model, tokens, transformers
 from torch import nn
 
 ACTIVATION = F.silu
@@ -103,7 +103,7 @@ def test_an_mlp_is_fused_only_where_its_trace_proves_its_form(formula, is_fused)
     model.is_shifted = twin.is_shifted = True
     x, same_x = (torch.randn(1, 6, 1, 32) + 2).repeat(2, 1, 1, 1)
     got, expected = model(x), twin(same_x)
-    assert len(products(model)) == (2 if is_fused else 3)
+    assert len(matmuls(model)) == (2 if is_fused else 3)
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
     assert torch.equal(x, same_x) and model.log == twin.log
 
@@ -123,7 +123,7 @@ def test_source_that_was_edited_after_its_import_proves_nothing(tmp_path, monkey
     monkeypatch.syspath_prepend(tmp_path)
     formula = importlib.import_module("edited").formula
     (tmp_path / "edited.py").write_text(text.replace("+", "*"))
-    assert len(products(quantize(Mlp(formula), "int4"))) == 3
+    assert len(matmuls(quantize(Mlp(formula), "int4"))) == 3
 
 
 class Shifted(nn.Module):
@@ -178,7 +178,7 @@ def test_an_earlier_change_to_an_mlp_is_kept(change):
     CHANGES[change](model)
     expected = model(x)
     assert error(quantize(model, "fp8")(x), expected) < 0.06
-    assert len(products(model)) == 3
+    assert len(matmuls(model)) == 3
 
 
 def test_a_later_change_to_a_class_or_a_global_counts(monkeypatch):
@@ -186,7 +186,7 @@ def test_a_later_change_to_a_class_or_a_global_counts(monkeypatch):
         return m.down(ACTIVATION(m.gate(x)) * m.up(x))
 
     (model, twin), x = quantized_and_twin(Mlp(formula), "int4"), torch.randn(3, 32)
-    assert len(products(model)) == 2
+    assert len(matmuls(model)) == 2
     monkeypatch.setitem(globals(), "ACTIVATION", torch.tanh)
     assert error(model(x), twin(x)) < 1e-5
     monkeypatch.setattr(Mlp, "forward", lambda _, x: -x)
@@ -259,7 +259,7 @@ def test_a_fused_module_stays_what_it_was():
 
 def test_the_weights_of_a_fused_module_are_freed_with_it():
     model = quantize(Mlp(), "int4")
-    packed = weakref.ref(model.up.product.packed)
+    packed = weakref.ref(model.up.matmul.packed)
     gc.collect()
     del model
     assert packed() is None
@@ -334,7 +334,7 @@ WRITES = {
 @pytest.mark.parametrize("write", WRITES)
 def test_layers_whose_input_is_written_between_their_calls_are_not_merged(write):
     (model, twin), x = quantized_and_twin(Attention(WRITES[write]), "int4"), torch.randn(4, 32)
-    assert len(products(model)) == 3
+    assert len(matmuls(model)) == 3
     with torch.inference_mode():
         assert error(model(x), twin(x)) < 1e-5
 
@@ -343,7 +343,7 @@ def test_layers_whose_input_is_written_between_their_calls_are_not_merged(write)
 @pytest.mark.parametrize("change", ["none", "function", "hook"])
 def test_merged_layers_share_a_matmul_only_while_the_proof_holds(how, change, monkeypatch):
     (model, twin), x, graphs = quantized_and_twin(Attention(leave_alone), "int4"), torch.randn(4, 32), []
-    assert len(products(model)) == 1
+    assert len(matmuls(model)) == 1
     for module in model, twin:
         if change == "function":
             module.between = add_in_place

@@ -10,7 +10,7 @@ import pytest
 import torch
 from fusemm.torch import QuantizedLinear, quantize
 from fusemm.torch._models.adapters import adapter_layers
-from tiny_models import error, products, quantized_and_twin, tiny_model, tokens, transformers
+from tiny_models import error, matmuls, quantized_and_twin, tiny_model, tokens, transformers
 from torch import nn
 
 WEIGHT_WRITES = {
@@ -147,7 +147,7 @@ def test_a_layer_that_is_tied_to_an_embedding_stays_tied():
 def test_a_layer_in_two_places_stays_one_layer():
     layer = nn.Linear(32, 32)
     model = quantize(nn.Sequential(nn.Sequential(layer), nn.Sequential(layer), layer), "int4")
-    assert len(products(model)) == 1 and model[0][0] is model[1][0] is model[2]
+    assert len(matmuls(model)) == 1 and model[0][0] is model[1][0] is model[2]
 
 
 class ReadsItsLayer(nn.Module):

@@ -8,7 +8,7 @@ from tiny_models import (
     ARCHITECTURES,
     count_calls,
     error,
-    products,
+    matmuls,
     quantized_and_twin,
     saved_weight,
     tiny_model,
@@ -18,15 +18,15 @@ from tiny_models import (
 from torch import nn
 
 SCHEMES = ["int4", "fp8", "fp8-block"]
-# A layer has four products if q, k, v and gate, up are merged. OPT projects its embeddings, and Qwen2 shares an expert.
-PRODUCTS = {"opt": 6, "qwen2_moe": 6}
+# A layer has four matmuls if q, k, v and gate, up are merged. OPT projects its embeddings, and Qwen2 shares an expert.
+MATMULS = {"opt": 6, "qwen2_moe": 6}
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_an_architecture_is_merged_and_computes_the_same(architecture, device, tmp_path):
     original = tiny_model(architecture, torch.float16).to(device)
     model, twin = quantized_and_twin(original, "int4")
-    assert len(products(model)) == PRODUCTS.get(architecture, 4)
+    assert len(matmuls(model)) == MATMULS.get(architecture, 4)
     assert type(model.get_output_embeddings()) is nn.Linear
     logits = model(tokens(device)).logits
     assert error(logits, twin(tokens(device)).logits) < 0.01
@@ -52,7 +52,7 @@ def test_a_scheme_stays_near_the_weights_and_its_state_reloads(architecture, sch
     assert torch.equal(other(tokens(device)).logits, logits)
 
 
-def test_a_decoder_layer_runs_four_products(monkeypatch):
+def test_a_decoder_layer_runs_four_matmuls(monkeypatch):
     model, calls = quantize(tiny_model(), "fp8-block"), count_calls(monkeypatch, layers, "linear")
     model(tokens())
     assert [(call.get("activation"), call.get("quantize") is not None) for call in calls] == [
@@ -142,14 +142,14 @@ class Mlp(nn.Module):
 def test_an_mlp_is_fused_by_what_it_computes(formula, count):
     model, twin = quantized_and_twin(nn.Sequential(Mlp(formula)), "int4")
     x = torch.randn(3, 32) * 10
-    assert len(products(model)) == count
+    assert len(matmuls(model)) == count
     assert error(model(x), twin(x)) < 1e-5
 
 
 def test_a_shared_mlp_is_fused_in_each_place_and_its_layers_can_still_be_called():
     mlp, x = Mlp(lambda m, x: m.c(m.a(x).relu() * m.b(x))), torch.randn(3, 32)
     model, twin = quantized_and_twin(nn.Sequential(mlp, mlp), "int4")
-    assert model[0] is model[1] and len(products(model)) == 2
+    assert model[0] is model[1] and len(matmuls(model)) == 2
     assert error(model(x), twin(x)) < 1e-5
     assert error(model[0].a(x), twin[0].a(x)) < 1e-5
 
@@ -190,7 +190,7 @@ def test_a_refusal_leaves_the_model_whole():
     model.model.layers[0].mlp.down_proj.weight[3, 3] = torch.nan
     with pytest.raises(ValueError, match=r"model\.layers\.0\.mlp\.down_proj\.weight .*NaN"):
         quantize(model, "int4")
-    assert not products(model)
+    assert not matmuls(model)
     with pytest.raises(ValueError, match="quantized already"):
         quantize(quantize(tiny_model(), "int4"), "fp8")
 

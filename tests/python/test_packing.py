@@ -96,4 +96,4 @@ def test_on_a_gpu_the_packing_depends_on_neither_tokens_nor_epilogue(name, gate,
             ft.linear(x, packed, bias, residual=randn(m, 256 if gate else 512) if m == 300 else None, quantize=quantize)
     traces = [record.trace() for record in records]
     plain = _packing.layer_of(_format.parse(packed.format), torch.device("cpu"))
-    assert {packing_of(trace) for trace in traces if trace.has_product} == {packing_of(plain)}
+    assert {packing_of(trace) for trace in traces if trace.has_matmul} == {packing_of(plain)}

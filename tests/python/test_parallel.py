@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from fusemm.torch import ColumnParallelLinear, RowParallelLinear, from_pretrained, parallelize, quantize
-from tiny_models import VOCABULARY, error, products, tiny_model, tokens
+from tiny_models import VOCABULARY, error, matmuls, tiny_model, tokens
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -61,7 +61,7 @@ def check_same_model(split, whole, mesh, device, tolerance, attention_is_split=T
     assert sum(isinstance(module, RowParallelLinear) for module in split.modules()) == attention_is_split
     # The first rank's share starts with a group, so nothing widens it.
     if mesh.size() > 1 and mesh.get_local_rank() == 0:
-        smaller = [a.shape != b.shape for a, b in zip(products(split), products(whole), strict=True)]
+        smaller = [a.shape != b.shape for a, b in zip(matmuls(split), matmuls(whole), strict=True)]
         assert sum(smaller) == (4 if attention_is_split else 2)
 
 

@@ -39,7 +39,7 @@ def keeps_every_bit(call):
     with _runtime.recording() as records:
         call()
     traces = [record.trace() for record in records]
-    (answer,) = {"highest" in str(trace.graph) for trace in traces if trace.has_product}
+    (answer,) = {"highest" in str(trace.graph) for trace in traces if trace.has_matmul}
     return answer
 
 

@@ -116,5 +116,5 @@ def count_calls(monkeypatch, module, name):
     return calls
 
 
-def products(model):
-    return [module for module in model.modules() if type(module).__name__ == "Product"]
+def matmuls(model):
+    return [module for module in model.modules() if type(module).__name__ == "PackedMatmul"]

@@ -9,7 +9,7 @@
 #include "cuda/stream.h"
 #include "support/parallel.h"
 #include "support/text.h"
-#include "tests/hopper/sweep.h"
+#include "tests/sm90/sweep.h"
 #include "tests/stress/rig.h"
 #include "tests/stress/specimens.h"
 
@@ -21,7 +21,7 @@ int64_t host_bytes() {
   return static_cast<int64_t>(heap.uordblks + heap.hblkhd);
 }
 
-/// Of the whole card, so other processes count too.
+/// Of the whole GPU, so other processes count too.
 int64_t device_bytes() {
   std::size_t free = 0, total = 0;
   const auto query = cuda::driver().library.symbol<decltype(&cuMemGetInfo)>("cuMemGetInfo_v2");
@@ -70,7 +70,7 @@ TEST(GpuMemory, DoesNotGrowOverAHundredThousandCalls) {
   const int64_t host_before = host_bytes();
   std::ranges::generate(device_growth, device_growth_of_a_round);
   const int64_t host_growth = host_bytes() - host_before;
-  std::cout << format("growth in bytes: {} on the host; {} on the card\n", host_growth, join(device_growth));
+  std::cout << format("growth in bytes: {} on the host; {} on the GPU\n", host_growth, join(device_growth));
   EXPECT_LT(host_growth, kRounds * kCallsPerRound) << "a byte for each call";
   EXPECT_LE(std::ranges::min(device_growth), 0) << "a leak grows in every round, and another process only in some";
 }

@@ -1,15 +1,15 @@
 // Tensors past 2^31 elements. Each repeats a small one along its outermost dimension, so the results repeat too, and
-// the oracle runs only on the small case. A period has a factor 3, so an offset that wraps lands on other values.
+// the reference runs only on the small case. A period has a factor 3, so an offset that wraps lands on other values.
 
 #include <gmock/gmock.h>
 
 #include <algorithm>
 
 #include "fusemm/experts.h"
+#include "host/memory.h"
 #include "ir/dtype.h"
-#include "ir/memory.h"
 #include "tests/attention/problems.h"
-#include "tests/hopper/sweep.h"
+#include "tests/sm90/sweep.h"
 #include "tests/stress/rig.h"
 #include "tests/stress/specimens.h"
 #include "tests/support/expected.h"
@@ -19,7 +19,7 @@ namespace fusemm::stress_test {
 namespace {
 
 using enum DType;
-using hopper_test::Layer;
+using sm90_test::Layer;
 
 constexpr int64_t kPeriod = 384;
 constexpr int64_t kBoundary = int64_t{1} << 31;
@@ -94,7 +94,7 @@ std::vector<Periodic> periodic_cases() {
 }
 
 cuda::DeviceBuffer repeated(const Tensor& tensor, std::size_t bytes) {
-  const Bytes period = ir::to_memory(tensor);
+  const Bytes period = host::to_memory(tensor);
   cuda::DeviceBuffer buffer(bytes);
   cuda::upload(buffer.data(), period);
   for (std::size_t filled = period.size(); filled < bytes; filled *= 2) {
@@ -118,7 +118,7 @@ Tensor period_of(const std::byte* result, const TensorType& whole, const TensorT
 
 class GpuLargeTensors : public testing::TestWithParam<Periodic> {};
 
-TEST_P(GpuLargeTensors, MatchTheOracleOnSamples) {
+TEST_P(GpuLargeTensors, MatchTheReferenceOnSamples) {
   SKIP_WITHOUT_HOPPER();
   const int64_t periods = GetParam().periods();
   const test::Case small = GetParam().make(1), large = GetParam().make(periods);

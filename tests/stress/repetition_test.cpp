@@ -8,7 +8,7 @@
 
 #include "cuda/kernel.h"
 #include "cuda/stream.h"
-#include "tests/hopper/sweep.h"
+#include "tests/sm90/sweep.h"
 #include "tests/stress/rig.h"
 #include "tests/stress/specimens.h"
 
@@ -96,7 +96,7 @@ void expect_agrees_between_neighbours(const test::Case& each) {
                           pair.inputs[(run + 1) % 2].data()};
       std::array counts{outputs.size() / 16, inputs.size() / 16};
       std::array<void*, 6> arguments{&pointers[0], &pointers[1], &counts[0], &pointers[2], &pointers[3], &counts[1]};
-      neighbour.launch({.grid = {16, 1, 1}, .threads = 256, .overlap = true}, arguments.data(), stream);
+      neighbour.launch({.grid = {16, 1, 1}, .threads = 256, .pdl = true}, arguments.data(), stream);
     }
   };
   const cuda::Stream stream;
@@ -125,7 +125,7 @@ class GpuStress : public testing::TestWithParam<Specimen> {
 };
 
 // scripts/stress.sh runs this one under the sanitizers.
-TEST_P(GpuStress, TinyCaseMatchesTheOracle) { test::expect_all_match_oracle({GetParam().make(Size::Tiny)}); }
+TEST_P(GpuStress, TinyCaseMatchesTheReference) { test::expect_all_match_reference({GetParam().make(Size::Tiny)}); }
 
 TEST_P(GpuStress, AThousandRunsGiveTheSameBits) {
   const Rig rig(busy());

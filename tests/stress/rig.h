@@ -5,7 +5,7 @@
 
 #include "cuda/device.h"
 #include "fusemm/program.h"
-#include "tests/support/oracle.h"
+#include "tests/support/reference.h"
 
 namespace fusemm::stress_test {
 

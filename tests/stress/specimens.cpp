@@ -2,16 +2,16 @@
 
 #include "fusemm/explain.h"
 #include "tests/attention/problems.h"
-#include "tests/experts/products.h"
+#include "tests/experts/matmuls.h"
 
 namespace fusemm::stress_test {
 namespace {
 
 using enum DType;
 using experts_test::Format;
-using hopper_test::Layer;
+using sm90_test::Layer;
 
-Specimen product(const std::string& kernel, const std::string& name, const Layer& layer) {
+Specimen matmul(const std::string& kernel, const std::string& name, const Layer& layer) {
   return {kernel + "_" + name, [=](Size size) {
             const bool is_streamed = kernel == "streamed";
             if (size == Size::Tiny) return case_of(layer.sized(is_streamed ? 5 : 150, 256, 1024), kernel);
@@ -19,15 +19,15 @@ Specimen product(const std::string& kernel, const std::string& name, const Layer
           }};
 }
 
-Specimen grouped(const std::string& kernel, const std::string& name, const experts_test::Product& kind) {
+Specimen grouped(const std::string& kernel, const std::string& name, const experts_test::MatmulSpec& kind) {
   return {kernel + "_" + name, [=](Size size) {
-            experts_test::Product product = kind;
+            experts_test::MatmulSpec matmul = kind;
             const bool is_tiny = size == Size::Tiny;
-            product.counts = is_tiny ? std::vector<double>{70, 0, 9} : std::vector<double>{300, 0, 1, 129, 40};
-            product.m = is_tiny ? 90 : 500;
-            product.n = is_tiny ? 128 : 2048;
-            product.k = 512;
-            return experts_test::case_of(product, {.backend = "native", .kernel = kernel});
+            matmul.counts = is_tiny ? std::vector<double>{70, 0, 9} : std::vector<double>{300, 0, 1, 129, 40};
+            matmul.m = is_tiny ? 90 : 500;
+            matmul.n = is_tiny ? 128 : 2048;
+            matmul.k = 512;
+            return experts_test::case_of(matmul, {.backend = "native", .kernel = kernel});
           }};
 }
 
@@ -59,15 +59,15 @@ test::Case whole_maximum(Size size) {
 }
 
 std::vector<std::pair<std::string, Layer>> hopper_layers() {
-  Layer gated = block_layer().with(hopper_test::requantized);
-  gated.gating = hopper_test::Gating::Halves;
+  Layer gated = block_layer().with(sm90_test::requantized);
+  gated.gating = sm90_test::Gating::Halves;
   return {{"bf16", bf16_layer()},
-          {"fp8_amax", fp8_layer().with(hopper_test::heavy)},
-          {"int8", {.a = S8, .b = S8, .epilogue = hopper_test::scaled}},
+          {"fp8_amax", fp8_layer().with(sm90_test::heavy)},
+          {"int8", {.a = S8, .b = S8, .epilogue = sm90_test::scaled}},
           {"blocks", block_layer()},
           {"gated", gated},
           {"int4", int4_layer()},
-          {"int4_fp8", {.b = S4, .epilogue = hopper_test::scaled}}};
+          {"int4_fp8", {.b = S4, .epilogue = sm90_test::scaled}}};
 }
 
 void to_bf16(Graph& graph, const Value& sums) { graph.output(convert(sums, BF16)); }
@@ -75,7 +75,7 @@ void to_bf16(Graph& graph, const Value& sums) { graph.output(convert(sums, BF16)
 }  // namespace
 
 Layer bf16_layer() { return {.a = BF16, .b = BF16, .epilogue = to_bf16}; }
-Layer fp8_layer() { return {.epilogue = hopper_test::scaled}; }
+Layer fp8_layer() { return {.epilogue = sm90_test::scaled}; }
 Layer block_layer() { return {.a_blocks = {{.rows = 1}}, .b_blocks = {{.rows = 128}}, .epilogue = to_bf16}; }
 Layer int4_layer() { return {.a = BF16, .b = U4, .groups = {.zero = U4}, .epilogue = to_bf16}; }
 
@@ -97,8 +97,8 @@ test::Case normalization(int64_t rows, int64_t columns) {
 std::vector<Specimen> specimens() {
   constexpr auto kRequantized = experts_test::Epilogue::GatedRequantized;
   std::vector<Specimen> all{
-      product("portable", "fp8_amax", fp8_layer().with(hopper_test::heavy)),
-      product("portable", "int4", int4_layer()),
+      matmul("portable", "fp8_amax", fp8_layer().with(sm90_test::heavy)),
+      matmul("portable", "int4", int4_layer()),
       grouped("portable", "experts", {.format = Format::Bf16}),
       grouped("tiled", "experts", {.format = Format::Fp8Block, .epilogue = kRequantized}),
       grouped("tiled", "masked_int4", {.format = Format::Int4, .masked = true}),
@@ -110,7 +110,7 @@ std::vector<Specimen> specimens() {
       {"map_whole", whole_maximum},
   };
   for (const auto& [name, layer] : hopper_layers()) {
-    for (const char* kernel : {"tiled", "streamed"}) all.push_back(product(kernel, name, layer));
+    for (const char* kernel : {"tiled", "streamed"}) all.push_back(matmul(kernel, name, layer));
   }
   return all;
 }

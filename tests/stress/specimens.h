@@ -5,14 +5,14 @@
 #include <string>
 #include <vector>
 
-#include "tests/hopper/layers.h"
-#include "tests/support/oracle.h"
+#include "tests/sm90/layers.h"
+#include "tests/support/reference.h"
 
 // One program for each kernel, and for each main loop and kind of epilogue that has code of its own.
 namespace fusemm::stress_test {
 
 enum class Size : std::uint8_t {
-  Tiny,  ///< For the oracle, and for sanitizers.
+  Tiny,  ///< For the reference, and for sanitizers.
   Busy,  ///< Enough for every SM.
 };
 
@@ -27,13 +27,13 @@ struct Specimen {
 std::vector<Specimen> specimens();
 
 /// A layer, forced onto a kernel of the native back end.
-test::Case case_of(const hopper_test::Layer& layer, const std::string& kernel);
+test::Case case_of(const sm90_test::Layer& layer, const std::string& kernel);
 
 // Layers without sizes.
-hopper_test::Layer bf16_layer();
-hopper_test::Layer fp8_layer();
-hopper_test::Layer block_layer();
-hopper_test::Layer int4_layer();
+sm90_test::Layer bf16_layer();
+sm90_test::Layer fp8_layer();
+sm90_test::Layer block_layer();
+sm90_test::Layer int4_layer();
 
 /// An RMS norm of [rows, columns], quantized in blocks.
 test::Case normalization(int64_t rows, int64_t columns);

@@ -15,7 +15,7 @@ namespace {
 
 using ir::Op;
 
-// What a tensor was made from, since the last product, reduction or rounding to 8 bits.
+// What a tensor was made from, since the last matmul, reduction or rounding to 8 bits.
 struct Sources {
   bool fp8 = false;
   bool integer = false;
@@ -86,7 +86,7 @@ class Propagation {
 
   DType operand_type(const ir::Node& node) const { return graph_[node.operands[0]].type.dtype; }
 
-  // Whether it may differ from the oracle even when its operands do not.
+  // Whether it may differ from the reference even when its operands do not.
   bool is_inexact(const ir::Node& node) const {
     if (!ir::is_float(node.type.dtype)) return false;
     if (node.op == Op::Convert) return ir::is_half(node.type.dtype) && bits_of(operand_type(node)) > 8;

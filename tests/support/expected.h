@@ -12,17 +12,17 @@
 
 namespace fusemm::test {
 
-/// The oracle's tensor, with the least and the greatest value that each element may take instead.
+/// The reference's tensor, with the least and the greatest value that each element may take instead.
 struct Expected {
   struct Bounds {
     Tensor low, high;  ///< F32 or F64. From -inf to inf, NaN is allowed too.
   };
 
   Tensor value;
-  std::optional<Bounds> bounds;  ///< Absent where only the oracle's value will do.
+  std::optional<Bounds> bounds;  ///< Absent where only the reference's value will do.
 };
 
-/// Runs the oracle, and carries the errors that docs/numerics.md allows through every operation as intervals.
+/// Runs the reference, and carries the errors that docs/numerics.md allows through every operation as intervals.
 /// A rounding to 8 bits is applied to both ends, so it may be a code off only where the interval holds a boundary.
 /// Device::Cpu leaves no room for tensor cores. `fp8_precision` is as in Options.
 std::vector<Expected> expected_results(const Graph& graph, std::span<const Tensor> inputs, Device device = Device::Cuda,

@@ -5,8 +5,9 @@
 #include "backends/cpu/backend.h"
 #include "compiler/task.h"
 #include "eval/unspecified.h"
-#include "ir/memory.h"
+#include "host/memory.h"
 #include "ir/public.h"
+#include "passes/packing/unpack.h"
 #include "plan/print.h"
 #include "plan/verify.h"
 #include "support/text.h"
@@ -27,8 +28,9 @@ struct Prepared {
       : inputs(setting.inputs.empty() ? random_inputs(graph_from(graph)) : setting.inputs) {
     for (const plan::Buffer& buffer : plan.buffers) {
       auto& bytes = memory.emplace_back(buffer.bytes, buffer.role == Role::Packed ? std::byte{0} : kGarbage);
-      if (buffer.role == Role::Literal) ir::write_memory(*buffer.literal, {}, bytes);
-      if (buffer.role == Role::Parameter) ir::write_memory(inputs[buffer.index], layout_of(graph, buffer.index), bytes);
+      if (buffer.role == Role::Literal) host::write_memory(*buffer.literal, {}, bytes);
+      if (buffer.role == Role::Parameter)
+        host::write_memory(inputs[buffer.index], layout_of(graph, buffer.index), bytes);
       pointers.push_back(bytes.data());
     }
     run(plan.prepare);
@@ -84,7 +86,7 @@ testing::AssertionResult computes(const plan::Plan& plan, const ir::Graph& graph
   std::vector<Tensor> outputs;
   for (const auto& [node, layout] : graph.results()) {
     outputs.push_back(
-        ir::from_memory(graph[node].type, layout, prepared.memory[prepared.inputs.size() + outputs.size()]));
+        host::from_memory(graph[node].type, layout, prepared.memory[prepared.inputs.size() + outputs.size()]));
   }
   eval::overwrite_unspecified(graph, prepared.inputs, outputs);
   return matches(outputs, expected_results(graph_from(graph), prepared.inputs, Device::Cpu));
@@ -98,7 +100,7 @@ testing::AssertionResult unpacks(const plan::Plan& plan, const ir::Graph& graph,
     const Prepared prepared(plan, graph, setting);
     prepared.run(inverse->steps);
     const Tensor& original = prepared.inputs[index];
-    if (ir::from_memory(original.type(), Prepared::layout_of(graph, index), prepared.memory[index]) != original) {
+    if (host::from_memory(original.type(), Prepared::layout_of(graph, index), prepared.memory[index]) != original) {
       return testing::AssertionFailure() << "parameter " << index << " differs after\n" << to_string(*inverse);
     }
   }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "passes/fuse.h"
+#include "passes/simplify/simplify.h"
 
 namespace fusemm::test {
 

@@ -7,14 +7,14 @@
 
 #include "eval/elements.h"
 #include "eval/operations.h"
+#include "host/scalar.h"
 #include "ir/attention.h"
-#include "ir/scalar.h"
 
 namespace fusemm::test {
 namespace {
 
 using eval::Chunk;
-using ir::Lane;
+using host::Lane;
 using ir::Op;
 
 // A normal error passes this many deviations once in 10^11 elements.
@@ -54,7 +54,7 @@ Tensor evaluate_as(DType dtype, ir::Node node, const std::vector<const Tensor*>&
   return eval::evaluate_node(node, operands);
 }
 
-// How far each element may be from the oracle's.
+// How far each element may be from the reference's.
 Tensor radius_of(const Expected& expected) {
   const auto radius = [](double x, double low, double high) {
     return std::isfinite(x) ? std::max(x - low, high - x) : 0;
@@ -93,15 +93,15 @@ class Hull {
     }
   }
 
-  // Takes in the rounded ends and the oracle's value, and writes the chunk.
+  // Takes in the rounded ends and the reference's value, and writes the chunk.
   void finish(const Tensor& value, int64_t first, Bounds& bounds) {
     Chunk own;
     eval::read_as(DType::F64, value, first, std::span(own).first(count_));
     if (ir::is_integer(value.type().dtype)) wrap(value.type().dtype, own);
     for (Chunk end : {low_, high_}) {
       const std::span<Lane> lanes = std::span(end).first(count_);
-      ir::convert_lanes(lanes, DType::F64, value.type().dtype);
-      ir::convert_lanes(lanes, value.type().dtype, DType::F64);
+      host::convert_lanes(lanes, DType::F64, value.type().dtype);
+      host::convert_lanes(lanes, value.type().dtype, DType::F64);
       include(lanes);
     }
     include(own);
@@ -112,8 +112,8 @@ class Hull {
  private:
   // Integers wrap, so an interval that leaves the type's range may land anywhere in it. A point lands on `own`.
   void wrap(DType dtype, const Chunk& own) {
-    const double least = ir::to_double(ir::convert(-HUGE_VAL, dtype)),
-                 most = ir::to_double(ir::convert(HUGE_VAL, dtype));
+    const double least = host::to_double(host::convert(-HUGE_VAL, dtype)),
+                 most = host::to_double(host::convert(HUGE_VAL, dtype));
     for (std::size_t i = 0; i < count_; ++i) {
       if (low_[i].real >= least && high_[i].real <= most) continue;
       const bool is_point = low_[i].real == high_[i].real;
@@ -179,8 +179,8 @@ Hull pointwise_hull(const ir::Node& node, ExpectedOperands operands, int64_t fir
     const std::span<Lane> lanes = std::span(out).first(count);
     const std::array<const Lane*, 3> in{ends[0][highs & 1].data(), ends[1][highs >> 1 & 1].data(),
                                         ends[2][highs >> 2].data()};
-    ir::apply_lanes(node.op, result, wraps ? DType::F64 : operands.back()->value.type().dtype, in, lanes);
-    ir::convert_lanes(lanes, result, DType::F64);
+    host::apply_lanes(node.op, result, wraps ? DType::F64 : operands.back()->value.type().dtype, in, lanes);
+    host::convert_lanes(lanes, result, DType::F64);
     return lanes;
   };
   Hull hull(corner(0));

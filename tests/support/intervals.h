@@ -5,7 +5,7 @@
 #include "ir/graph.h"
 #include "tests/support/expected.h"
 
-// How the bounds of a node follow from those of its operands. `value` is what the oracle gives for the node.
+// How the bounds of a node follow from those of its operands. `value` is what the reference gives for the node.
 namespace fusemm::test {
 
 using Bounds = Expected::Bounds;
@@ -21,7 +21,7 @@ Bounds pointwise_bounds(const ir::Node& node, const Tensor& value, ExpectedOpera
 Bounds movement_bounds(const ir::Node& node, ExpectedOperands operands);
 Bounds reduce_bounds(const ir::Node& node, const Tensor& value, ExpectedOperands operands);
 
-/// The errors of a product, each as a share of what it applies to.
+/// The errors of a matmul, each as a share of what it applies to.
 struct DotSlack {
   double term = 0;    ///< The deviation of each term's own error.
   double random = 0;  ///< The most that summing adds by chance, of the terms' Euclidean norm.

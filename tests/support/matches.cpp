@@ -25,7 +25,7 @@ Tensor faults_of(const Tensor& got, const Expected& expected) {
   const Tensor& low = expected.bounds ? expected.bounds->low : expected.value;
   const Tensor& high = expected.bounds ? expected.bounds->high : expected.value;
   const std::array tensors{&got, &expected.value, &low, &high};
-  return eval::generate({DType::Pred, got.type().shape}, [&](int64_t first, std::span<ir::Lane> faults) {
+  return eval::generate({DType::Pred, got.type().shape}, [&](int64_t first, std::span<host::Lane> faults) {
     std::array<eval::Chunk, 4> in;
     for (std::size_t t = 0; t < in.size(); ++t) {
       eval::read_as(is_exact_integer ? dtype : DType::F64, *tensors[t], first, std::span(in[t]).first(faults.size()));

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "backends/cpu/backend.h"
-#include "ir/memory.h"
+#include "host/memory.h"
 #include "plan/verify.h"
 
 namespace fusemm::test {
@@ -14,7 +14,7 @@ using Role = plan::Buffer::Role;
 
 plan::Access HandPlan::add_buffer(plan::Buffer buffer, const Tensor& tensor, std::vector<plan::Term> terms) {
   buffer.index = static_cast<int>(std::ranges::count(buffers_, buffer.role, &plan::Buffer::role));
-  buffer.bytes = ir::memory_bytes(tensor.type(), {});
+  buffer.bytes = host::memory_bytes(tensor.type(), {});
   buffers_.push_back(std::move(buffer));
   tensors_.push_back(tensor);
   return {.buffer = static_cast<int>(buffers_.size()) - 1, .dtype = tensor.type().dtype, .terms = std::move(terms)};
@@ -34,7 +34,7 @@ ValueId HandPlan::add(plan::Value value) {
 }
 
 ValueId HandPlan::constant(double number, DType dtype) {
-  return add({.kind = Kind::Constant, .dtype = dtype, .constant = ir::convert(number, dtype)});
+  return add({.kind = Kind::Constant, .dtype = dtype, .constant = host::convert(number, dtype)});
 }
 
 ValueId HandPlan::accumulator(DType dtype) { return add({.kind = Kind::Accumulator, .dtype = dtype}); }
@@ -75,11 +75,11 @@ std::vector<Tensor> HandPlan::run(const plan::Plan& plan) const {
   plan::verify(plan);
   std::vector<std::vector<std::byte>> memory;
   std::vector<void*> pointers;
-  for (const Tensor& tensor : tensors_) pointers.push_back(memory.emplace_back(ir::to_memory(tensor)).data());
+  for (const Tensor& tensor : tensors_) pointers.push_back(memory.emplace_back(host::to_memory(tensor)).data());
   cpu::offer({plan.steps[0], plan.buffers, plan::Target{}}).candidates.at(0).load()({.buffers = pointers});
   std::vector<Tensor> outputs;
   for (std::size_t id = 0; id < buffers_.size(); ++id) {
-    if (buffers_[id].role == Role::Result) outputs.push_back(ir::from_memory(tensors_[id].type(), {}, memory[id]));
+    if (buffers_[id].role == Role::Result) outputs.push_back(host::from_memory(tensors_[id].type(), {}, memory[id]));
   }
   return outputs;
 }

@@ -4,7 +4,7 @@
 #include <random>
 
 #include "eval/elements.h"
-#include "ir/memory.h"
+#include "host/memory.h"
 
 namespace fusemm::test {
 
@@ -17,13 +17,13 @@ std::vector<double> values_of(const Tensor& tensor) {
 }
 
 Tensor uniform(const TensorType& type, std::uint64_t seed, double low, double high) {
-  return eval::generate(type, [&](int64_t first, std::span<ir::Lane> lanes) {
+  return eval::generate(type, [&](int64_t first, std::span<host::Lane> lanes) {
     std::mt19937_64 random((seed << 40) + first);
-    for (ir::Lane& lane : lanes) {
+    for (host::Lane& lane : lanes) {
       const double unit = static_cast<double>(random() >> 11) * 0x1p-53;
       lane.real = low + (ir::is_float(type.dtype) ? unit * (high - low) : std::floor(unit * (high - low + 1)));
     }
-    ir::convert_lanes(lanes, DType::F64, type.dtype);
+    host::convert_lanes(lanes, DType::F64, type.dtype);
   });
 }
 
@@ -31,7 +31,7 @@ std::vector<Tensor> random_inputs(const Graph& graph, std::uint64_t seed) {
   std::vector<Tensor> inputs;
   const std::vector<Layout> layouts = graph.parameter_layouts();
   for (const TensorType& type : graph.parameter_types()) {
-    inputs.push_back(ir::as_stored(Tensor::random(type, (seed << 16) + inputs.size()), layouts[inputs.size()]));
+    inputs.push_back(host::as_stored(Tensor::random(type, (seed << 16) + inputs.size()), layouts[inputs.size()]));
   }
   return inputs;
 }

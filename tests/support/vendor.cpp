@@ -54,25 +54,24 @@ class DeviceRun {
 
 }  // namespace
 
-std::string Product::name() const {
+std::string MatmulSpec::name() const {
   return format("{}*{}->{} {}x{}x{} batches {},{} {}{}{}", name_of(a), name_of(b), name_of(sum), m, n, k, a_batch,
                 b_batch, transpose_a ? 'T' : 'N', transpose_b ? 'T' : 'N',
                 precision == Precision::Highest ? " highest" : "");
 }
 
-Graph graph_of(const Product& product, const Epilogue& epilogue) {
-  const bool is_batched = std::max(product.a_batch, product.b_batch) > 1;
+Graph graph_of(const MatmulSpec& spec, const Epilogue& epilogue) {
+  const bool is_batched = std::max(spec.a_batch, spec.b_batch) > 1;
   const auto shape = [&](int64_t batch, int64_t rows, int64_t columns, bool transposed) {
     if (transposed) std::swap(rows, columns);
     return is_batched ? Shape{batch, rows, columns} : Shape{rows, columns};
   };
   Graph graph;
-  const Value a =
-      graph.parameter({product.a, shape(product.a_batch, product.m, product.k, product.transpose_a)}, product.a_layout);
-  const Value b = graph.parameter({product.b, shape(product.b_batch, product.k, product.n, product.transpose_b)});
-  const MatmulOptions options{product.transpose_a, product.transpose_b, product.sum, product.precision};
+  const Value a = graph.parameter({spec.a, shape(spec.a_batch, spec.m, spec.k, spec.transpose_a)}, spec.a_layout);
+  const Value b = graph.parameter({spec.b, shape(spec.b_batch, spec.k, spec.n, spec.transpose_b)});
+  const MatmulOptions options{spec.transpose_a, spec.transpose_b, spec.sum, spec.precision};
   const Value sum = is_batched ? batch_matmul(a, b, options) : matmul(a, b, options);
-  graph.output(epilogue ? epilogue(graph, sum) : sum, product.result_layout);
+  graph.output(epilogue ? epilogue(graph, sum) : sum, spec.result_layout);
   return graph;
 }
 

@@ -5,12 +5,12 @@
 
 #include "fusemm/graph.h"
 #include "fusemm/ops.h"
-#include "tests/support/oracle.h"
+#include "tests/support/reference.h"
 
-// Small products for the tests of the vendors' back ends.
+// Small matmuls for the tests of the vendors' back ends.
 namespace fusemm::test {
 
-struct Product {
+struct MatmulSpec {
   DType a = DType::BF16;
   DType b = DType::BF16;
   DType sum = DType::F32;
@@ -23,12 +23,12 @@ struct Product {
   std::string name() const;
 };
 
-/// What follows the product. It may add parameters and further outputs to the graph.
+/// What follows the matmul. It may add parameters and further outputs to the graph.
 using Epilogue = std::function<Value(Graph&, const Value&)>;
 
-Graph graph_of(const Product& product, const Epilogue& epilogue = {});
+Graph graph_of(const MatmulSpec& matmul, const Epilogue& epilogue = {});
 
-/// The kernel that `backend` offers for the graph's last product on an H100, or else the error that says why not.
+/// The kernel that `backend` offers for the graph's last matmul on an H100, or else the error that says why not.
 std::string offer_of(const std::string& backend, const Graph& graph, const std::string& target = "sm_90");
 
 Case forced_case(const std::string& backend, const std::string& name, const Graph& graph);
@@ -36,7 +36,7 @@ Case forced_case(const std::string& backend, const std::string& name, const Grap
 /// The same case, with NaN as the first element of its first input.
 Case with_nan(Case each);
 
-/// Expects that `backend` gets a bare product when it is forced, and none when it competes, both for this reason.
+/// Expects that `backend` gets a bare matmul when it is forced, and none when it competes, both for this reason.
 void expect_epilogue_left_to_a_map(const std::string& backend, const Graph& graph, const std::string& reason);
 
 /// Runs a graph whose first result is an f32 maximum from a CUDA graph and from fresh threads, and expects

@@ -94,7 +94,7 @@ def lower(
         index: value if isinstance(value, jax.core.Tracer) else type_of(value) for index, value in captured.items()
     }
     traced = jax.jit(flat, keep_unused=True).trace(jax.tree.leaves((arg_types, kwarg_types)), given)
-    # For the CPU, JAX would spell out ragged_dot as a masked dense product.
+    # For the CPU, JAX would spell out ragged_dot as a masked dense matmul.
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     return Lowered(
         name=name,

@@ -1,14 +1,15 @@
 """fusemm's operators for PyTorch. They run eagerly, under `torch.compile` and in CUDA graphs, for inference only."""
 
 from .. import _dynamo
-from ._attention import decode_attention
-from ._experts import expert_layer
 from ._models import ColumnParallelLinear, QuantizedLinear, RowParallelLinear, from_pretrained, parallelize, quantize
-from ._packed import PackedWeight
-from ._packing import pack
-from ._products import batch_matmul, grouped_linear, linear
-from ._quantized import Quantization, Quantized
-from ._quantizers import quantize_int4, quantize_tensor, rms_norm
+from ._ops.attention import decode_attention
+from ._ops.experts import expert_layer
+from ._ops.matmul import batch_matmul, grouped_linear, linear
+from ._ops.packing import pack
+from ._ops.quantizers import quantize_int4, quantize_tensor, rms_norm
+from ._quantized import Quantized
+from ._tensors.packed import PackedWeight
+from ._tensors.quantized import Quantization
 from ._warm_up import warm_up
 
 __all__ = [

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .. import _core
 from ._backup import Backups, HoldsPacked, Memory, storage_of
-from ._quantized import Quantization, Quantized
+from ._tensors.quantized import Quantization, Quantized
 
 _UNASSIGNED = object()
 _CONTAINERS = (dict, list, set, deque)

@@ -74,8 +74,8 @@ class Trace:
         self.inputs: list[Tensor | None] = []  # For each parameter. Constants have none.
         self.packed: Tensor | None = None
         self.check_packing: Callable[[str, int], None] = lambda digest, size: None
-        self.precision: str | None = None  # For all FP8 products, whatever the graph says.
-        self.has_product = True  # Without one there is nothing to fuse into, and so nothing to be strict about.
+        self.precision: str | None = None  # For all FP8 matmuls, whatever the graph says.
+        self.has_matmul = True  # Without one there is nothing to fuse into, and so nothing to be strict about.
 
     def input(self, tensor: Tensor, name: str = "") -> Value:
         address = (tensor.data_ptr() if type(tensor) is Tensor else 0) | _FULL_ALIGNMENT
@@ -93,7 +93,7 @@ class Trace:
 
     def options(self, **more: Any) -> _core.Options:
         constants = [index for index, tensor in enumerate(self.inputs) if tensor is None]
-        relaxed = {} if self.has_product else {"strict": False}
+        relaxed = {} if self.has_matmul else {"strict": False}
         own = {"device": self.device.type, "constants": constants, "precision": self.precision}
         return self.settings.core(**{**own, **relaxed, **more})
 

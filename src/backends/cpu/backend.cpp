@@ -5,7 +5,7 @@
 
 #include "backends/cpu/attention.h"
 #include "backends/cpu/interpreter.h"
-#include "ir/product.h"
+#include "host/matmul.h"
 #include "plan/features.h"
 #include "plan/footprint.h"
 #include "support/parallel.h"
@@ -13,7 +13,7 @@
 namespace fusemm::cpu {
 namespace {
 
-using ir::Lane;
+using host::Lane;
 using plan::Point;
 
 // About this many points make one task for a thread.
@@ -41,14 +41,14 @@ void run_late_sweeps(Launch& launch) {
 }
 
 // (data - zero - constant_zero) * scale + offset, in the wide type.
-ir::Product::Reader reader_of(const plan::Operand& operand, DType wide, Memory memory) {
+host::Matmul::Reader reader_of(const plan::Operand& operand, DType wide, Memory memory) {
   return [&operand, wide, memory](int64_t batch, int64_t row, int64_t k, std::span<Lane> lanes) {
     const Point first{batch, row, k};
     memory.load(operand.data, first, wide, lanes);
-    std::array<Lane, ir::Product::kDepth> storage;
+    std::array<Lane, host::Matmul::kDepth> storage;
     const std::span<Lane> other = std::span(storage).first(lanes.size());
     const auto combine = [&](ir::Op op) {
-      ir::apply_lanes(op, wide, wide, std::array<const Lane*, 2>{lanes.data(), other.data()}, lanes);
+      host::apply_lanes(op, wide, wide, std::array<const Lane*, 2>{lanes.data(), other.data()}, lanes);
     };
     const auto combine_with = [&](ir::Op op, const std::optional<plan::Access>& access) {
       if (!access) return;
@@ -57,7 +57,7 @@ ir::Product::Reader reader_of(const plan::Operand& operand, DType wide, Memory m
     };
     combine_with(ir::Op::Subtract, operand.zero);
     if (operand.constant_zero != 0) {
-      std::ranges::fill(other, ir::to_lane(ir::convert(operand.constant_zero, wide)));
+      std::ranges::fill(other, host::to_lane(host::convert(operand.constant_zero, wide)));
       combine(ir::Op::Subtract);
     }
     combine_with(ir::Op::Multiply, operand.scale);
@@ -65,35 +65,35 @@ ir::Product::Reader reader_of(const plan::Operand& operand, DType wide, Memory m
   };
 }
 
-std::optional<std::vector<ir::RowRange>> ranges_of(const plan::Matmul& matmul, Memory memory) {
-  if (!matmul.groups) return std::nullopt;
+std::optional<std::vector<host::RowRange>> ranges_of(const plan::Matmul& matmul, Memory memory) {
+  if (!matmul.expert_rows) return std::nullopt;
   std::vector<int64_t> counts;
   for (int64_t batch = 0; batch < matmul.batch; ++batch) {
     Lane count{};
-    memory.load(matmul.groups->counts, {batch, 0, 0}, DType::S64, {&count, 1});
+    memory.load(matmul.expert_rows->counts, {batch, 0, 0}, DType::S64, {&count, 1});
     counts.push_back(count.whole);
   }
-  return ir::deal_rows(counts, matmul.m, matmul.groups->masked);
+  return host::deal_rows(counts, matmul.m, matmul.expert_rows->masked);
 }
 
 void run_work(const plan::Matmul& matmul, Memory memory) {
   Launch launch(matmul.epilogue, matmul.extent(), false, memory);
   const DType wide = ir::is_float(matmul.accumulator) ? DType::F64 : DType::S64;
-  const ir::Product product{matmul.batch,
-                            matmul.m,
-                            matmul.n,
-                            matmul.k,
-                            wide,
-                            reader_of(matmul.a, wide, memory),
-                            reader_of(matmul.b, wide, memory),
-                            matmul.second_b ? reader_of(*matmul.second_b, wide, memory) : nullptr,
-                            ranges_of(matmul, memory)};
-  ir::multiply(product, [&](const ir::Tile& tile) {
+  const host::Matmul problem{matmul.batch,
+                             matmul.m,
+                             matmul.n,
+                             matmul.k,
+                             wide,
+                             reader_of(matmul.a, wide, memory),
+                             reader_of(matmul.b, wide, memory),
+                             matmul.paired_b ? reader_of(*matmul.paired_b, wide, memory) : nullptr,
+                             ranges_of(matmul, memory)};
+  host::multiply(problem, [&](const host::Tile& tile) {
     Interpreter interpreter(launch);
     for (int64_t i = 0; i < tile.rows; ++i) {
       Sums sums{tile.sums_of_row(i)};
-      if (matmul.second_b) sums[1] = tile.second().sums_of_row(i);
-      for (const std::span<Lane> each : sums) ir::convert_lanes(each, wide, matmul.accumulator);
+      if (matmul.paired_b) sums[1] = tile.second().sums_of_row(i);
+      for (const std::span<Lane> each : sums) host::convert_lanes(each, wide, matmul.accumulator);
       interpreter.run(launch.schedule.early, {tile.batch, tile.row + i, tile.column}, tile.columns, sums);
     }
   });

@@ -12,7 +12,7 @@
 namespace fusemm::cpu {
 namespace {
 
-using ir::Lane;
+using host::Lane;
 using plan::Column;
 using plan::Point;
 using plan::Value;
@@ -29,7 +29,7 @@ void raise_atomically(float& place, std::span<const Lane> lanes) {
   float before = maximum.load(std::memory_order_relaxed);
   float after = 0;
   do {
-    after = static_cast<float>(ir::fold_lanes(ir::Op::Maximum, DType::F32, {.real = before}, lanes).real);
+    after = static_cast<float>(host::fold_lanes(ir::Op::Maximum, DType::F32, {.real = before}, lanes).real);
     // Which NaN arrives first is a matter of timing.
     if (std::isnan(after)) after = std::numeric_limits<float>::quiet_NaN();
   } while (std::bit_cast<std::uint32_t>(after) != std::bit_cast<std::uint32_t>(before) &&
@@ -83,7 +83,7 @@ Interpreter::Interpreter(Launch& launch)
 
 void Interpreter::run(std::span<const Sweep> sweeps, const Point& first, int64_t columns, const Sums& sums) {
   for (const ValueId id : launch_.schedule.row_reductions) {
-    row_totals_[id] = ir::to_lane(ir::identity_of(value_of(id).op, value_of(id).dtype));
+    row_totals_[id] = host::to_lane(host::identity_of(value_of(id).op, value_of(id).dtype));
   }
   for (const Sweep& sweep : sweeps) {
     const auto spans = [&](plan::Axis axis) { return (sweep.axes & plan::bit(axis)) != 0; };
@@ -115,7 +115,7 @@ void Interpreter::run_chunk(const Sweep& sweep, const Point& first, int64_t coun
 void Interpreter::compute(ValueId id, const Point& first, std::span<Lane> out, const Sums& sums) {
   const Value& value = value_of(id);
   switch (value.kind) {
-    case Value::Kind::Constant: out[0] = ir::to_lane(ir::convert(value.constant, value.dtype)); break;
+    case Value::Kind::Constant: out[0] = host::to_lane(host::convert(value.constant, value.dtype)); break;
     case Value::Kind::Accumulator: std::copy_n(sums.at(value.accumulator).begin(), out.size(), out.begin()); break;
     case Value::Kind::Coordinate:
       for (int64_t i = 0; i < std::ssize(out); ++i) out[i].whole = first[std::countr_zero(value.axes)] + i;
@@ -124,7 +124,7 @@ void Interpreter::compute(ValueId id, const Point& first, std::span<Lane> out, c
     case Value::Kind::Pointwise: {
       std::array<const Lane*, 3> operands{};
       for (std::size_t i = 0; i < value.operands.size(); ++i) operands[i] = lanes_of(value.operands[i], 1).data();
-      ir::apply_lanes(value.op, value.dtype, value_of(value.operands.back()).dtype, operands, out);
+      host::apply_lanes(value.op, value.dtype, value_of(value.operands.back()).dtype, operands, out);
       break;
     }
     case Value::Kind::Reduce:
@@ -134,7 +134,7 @@ void Interpreter::compute(ValueId id, const Point& first, std::span<Lane> out, c
         found->second.read(first, out);
       } else {
         out[0] = row_totals_[id];
-        ir::convert_lanes(out, value.dtype, value.dtype);
+        host::convert_lanes(out, value.dtype, value.dtype);
       }
       break;
   }
@@ -155,24 +155,24 @@ void Interpreter::reduce(ValueId id, const Point& first, int64_t count) {
   if (const auto found = launch_.maxima.find(id); found != launch_.maxima.end()) {
     found->second.raise(first, lanes);
   } else {
-    row_totals_[id] = ir::fold_lanes(value.op, value.dtype, row_totals_[id], lanes);
+    row_totals_[id] = host::fold_lanes(value.op, value.dtype, row_totals_[id], lanes);
   }
 }
 
 void Interpreter::reduce_blocks(const Value& value, std::span<Lane> out) {
   const std::span<const Lane> lanes = lanes_of(value.operands[0], std::ssize(out));
-  const Lane identity = ir::to_lane(ir::identity_of(value.op, value.dtype));
+  const Lane identity = host::to_lane(host::identity_of(value.op, value.dtype));
   for (int64_t i = 0; i < std::ssize(out); i += value.block) {
     std::ranges::fill(out.subspan(i, value.block),
-                      ir::fold_lanes(value.op, value.dtype, identity, lanes.subspan(i, value.block)));
+                      host::fold_lanes(value.op, value.dtype, identity, lanes.subspan(i, value.block)));
   }
-  ir::convert_lanes(out, value.dtype, value.dtype);
+  host::convert_lanes(out, value.dtype, value.dtype);
 }
 
 void Interpreter::store(const plan::Store& store, const Point& first, int64_t count) {
   const std::span<Lane> lanes = std::span(converted_).first(count);
   std::ranges::copy(lanes_of(store.value, count), lanes.begin());
-  ir::convert_lanes(lanes, value_of(store.value).dtype, store.access.dtype);
+  host::convert_lanes(lanes, value_of(store.value).dtype, store.access.dtype);
   if (!store.shift && store.block == 0) return launch_.memory.store(store.access, first, lanes);
   for (int64_t i = 0; i < count; ++i) {
     const Point point{first[plan::Batch], first[plan::Row], first[Column] + i};

@@ -16,9 +16,9 @@ class GridMaximum {
   GridMaximum(plan::Axes reduced, const plan::Point& extent);
 
   /// Takes in consecutive columns.
-  void raise(plan::Point first, std::span<const ir::Lane> lanes);
+  void raise(plan::Point first, std::span<const host::Lane> lanes);
   /// `lanes` must be one long if the columns are reduced.
-  void read(const plan::Point& first, std::span<ir::Lane> lanes) const;
+  void read(const plan::Point& first, std::span<host::Lane> lanes) const;
 
  private:
   int64_t position(const plan::Point& point) const;
@@ -27,8 +27,8 @@ class GridMaximum {
   std::vector<float> maxima_;
 };
 
-/// A product's accumulators, along a row.
-using Sums = std::array<std::span<ir::Lane>, 2>;
+/// A matmul's accumulators, along a row.
+using Sums = std::array<std::span<host::Lane>, 2>;
 
 /// What the threads of one launch share.
 struct Launch {
@@ -53,23 +53,23 @@ class Interpreter {
 
  private:
   void run_chunk(const Sweep& sweep, const plan::Point& first, int64_t count, const Sums& sums);
-  void compute(plan::ValueId id, const plan::Point& first, std::span<ir::Lane> out, const Sums& sums);
-  void load(const plan::Value& value, plan::Point first, std::span<ir::Lane> out);
+  void compute(plan::ValueId id, const plan::Point& first, std::span<host::Lane> out, const Sums& sums);
+  void load(const plan::Value& value, plan::Point first, std::span<host::Lane> out);
   void reduce(plan::ValueId id, const plan::Point& first, int64_t count);
-  void reduce_blocks(const plan::Value& value, std::span<ir::Lane> out);
+  void reduce_blocks(const plan::Value& value, std::span<host::Lane> out);
   void store(const plan::Store& store, const plan::Point& first, int64_t count);
 
   const plan::Value& value_of(plan::ValueId id) const { return launch_.expression.values[id]; }
-  std::span<ir::Lane> lanes_of(plan::ValueId id, int64_t count) {
+  std::span<host::Lane> lanes_of(plan::ValueId id, int64_t count) {
     return std::span(lanes_).subspan(id * width_, count);
   }
   bool varies_in_row(plan::ValueId id) const { return (launch_.variation[id] & plan::bit(plan::Column)) != 0; }
 
   Launch& launch_;
   int64_t width_;
-  std::vector<ir::Lane> lanes_;
-  std::vector<ir::Lane> converted_;
-  std::vector<ir::Lane> row_totals_;  // By ValueId, and not yet rounded.
+  std::vector<host::Lane> lanes_;
+  std::vector<host::Lane> converted_;
+  std::vector<host::Lane> row_totals_;  // By ValueId, and not yet rounded.
 };
 
 }  // namespace fusemm::cpu

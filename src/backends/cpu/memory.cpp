@@ -24,33 +24,33 @@ void for_each_piece(const plan::Access& access, plan::Point point, Lanes lanes, 
   }
 }
 
-void store_nibble(std::byte* memory, DType dtype, int64_t index, const ir::Lane& lane) {
+void store_nibble(std::byte* memory, DType dtype, int64_t index, const host::Lane& lane) {
   const std::atomic_ref<std::byte> pair(memory[index / 2]);
   std::byte before = pair.load(std::memory_order_relaxed);
   std::byte after{};
   do {
     after = before;
-    ir::write_lanes(&after, dtype, index % 2, 1, {&lane, 1});
+    host::write_lanes(&after, dtype, index % 2, 1, {&lane, 1});
   } while (!pair.compare_exchange_weak(before, after, std::memory_order_relaxed));
 }
 
 }  // namespace
 
-void Memory::load(const plan::Access& access, plan::Point first, DType dtype, std::span<ir::Lane> lanes,
+void Memory::load(const plan::Access& access, plan::Point first, DType dtype, std::span<host::Lane> lanes,
                   int64_t shift) const {
   const auto* memory = static_cast<const std::byte*>(buffers_[access.buffer]);
-  for_each_piece(access, first, lanes, [&](int64_t offset, int64_t stride, std::span<ir::Lane> piece) {
-    ir::read_lanes(memory, access.dtype, offset + shift, stride, piece);
+  for_each_piece(access, first, lanes, [&](int64_t offset, int64_t stride, std::span<host::Lane> piece) {
+    host::read_lanes(memory, access.dtype, offset + shift, stride, piece);
   });
-  if (dtype != access.dtype) ir::convert_lanes(lanes, access.dtype, dtype);
+  if (dtype != access.dtype) host::convert_lanes(lanes, access.dtype, dtype);
 }
 
-void Memory::store(const plan::Access& access, plan::Point first, std::span<const ir::Lane> lanes,
+void Memory::store(const plan::Access& access, plan::Point first, std::span<const host::Lane> lanes,
                    int64_t shift) const {
   auto* memory = static_cast<std::byte*>(buffers_[access.buffer]);
-  for_each_piece(access, first, lanes, [&](int64_t offset, int64_t stride, std::span<const ir::Lane> piece) {
+  for_each_piece(access, first, lanes, [&](int64_t offset, int64_t stride, std::span<const host::Lane> piece) {
     offset += shift;
-    if (!ir::is_int4(access.dtype)) return ir::write_lanes(memory, access.dtype, offset, stride, piece);
+    if (!ir::is_int4(access.dtype)) return host::write_lanes(memory, access.dtype, offset, stride, piece);
     for (int64_t i = 0; i < std::ssize(piece); ++i) store_nibble(memory, access.dtype, offset + i * stride, piece[i]);
   });
 }

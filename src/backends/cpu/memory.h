@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "ir/lanes.h"
+#include "host/lanes.h"
 #include "plan/access.h"
 
 namespace fusemm::cpu {
@@ -13,10 +13,10 @@ class Memory {
   explicit Memory(std::span<void* const> buffers) : buffers_(buffers) {}
 
   /// Reads `shift` elements further on, and converts to `dtype`.
-  void load(const plan::Access& access, plan::Point first, DType dtype, std::span<ir::Lane> lanes,
+  void load(const plan::Access& access, plan::Point first, DType dtype, std::span<host::Lane> lanes,
             int64_t shift = 0) const;
   /// Other threads may write other elements meanwhile, even in the same byte.
-  void store(const plan::Access& access, plan::Point first, std::span<const ir::Lane> lanes, int64_t shift = 0) const;
+  void store(const plan::Access& access, plan::Point first, std::span<const host::Lane> lanes, int64_t shift = 0) const;
 
  private:
   std::span<void* const> buffers_;

@@ -14,7 +14,7 @@ namespace {
 constexpr int kHeuristics = 4;
 
 plan::Slowdown slowdown_of(const Call& call) {
-  // These two miss the kernels that were written for the card. The factors are guesses, where the rest were fitted.
+  // These two miss the kernels that were written for the GPU. The factors are guesses, where the rest were fitted.
   if (call.a.dtype == DType::S8 && !call.is_depth_major()) return {.memory = 2, .compute = 16};
   if (call.alignment() < 16) return {.memory = 2, .compute = 6};
   const auto varies = [](const std::optional<Scale>& scale) { return scale && scale->mode != ScaleMode::Tensor; };

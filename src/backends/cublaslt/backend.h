@@ -9,7 +9,7 @@ inline plan::Offer offer(const plan::Request&) {
   return plan::Offer::refuse("fusemm was built without CUDA's headers");
 }
 #else
-/// Runs a product as one cuBLASLt call, if its epilogue is on that library's menu.
+/// Runs a matmul as one cuBLASLt call, if its epilogue is on that library's menu.
 plan::Offer offer(const plan::Request& request);
 #endif
 

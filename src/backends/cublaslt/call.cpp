@@ -32,7 +32,7 @@ bool is_supported(DType a, DType b, DType accumulator, DType result) {
   }
 }
 
-void check_product(const plan::Matmul& matmul, const plan::Target& target) {
+void check_matmul(const plan::Matmul& matmul, const plan::Target& target) {
   if (const auto reason = plan::beyond_plain_epilogue(matmul, "cuBLASLt")) throw Error(*reason);
   if ((!matmul.a.is_plain() || !matmul.b.is_plain()) && !plan::scale_tables_for(matmul)) {
     fail(
@@ -49,7 +49,7 @@ void check_types(const plan::Matmul& matmul, DType result) {
   const DType a = matmul.a.data.dtype;
   const DType b = matmul.b.data.dtype;
   if (!is_supported(a, b, matmul.accumulator, result)) {
-    fail("cuBLASLt has no product of {} and {}, summed in {}, that gives {}", name_of(a), name_of(b),
+    fail("cuBLASLt has no matmul of {} and {}, summed in {}, that gives {}", name_of(a), name_of(b),
          name_of(matmul.accumulator), name_of(result));
   }
 }
@@ -130,7 +130,7 @@ class CallBuilder {
   void add_scales() {
     if (menu_.scales.empty()) return;
     if (!call_.is_fp8()) fail("cuBLASLt takes scales from memory only for FP8 operands");
-    if (menu_.scales.size() > 2) fail("the product has {} scales, and cuBLASLt takes two", menu_.scales.size());
+    if (menu_.scales.size() > 2) fail("the matmul has {} scales, and cuBLASLt takes two", menu_.scales.size());
     const bool has_vectors = std::ranges::any_of(menu_.scales, [](const Access& scale) { return scale.axes() != 0; });
     for (const Access& scale : menu_.scales) {
       if (has_vectors) {
@@ -247,10 +247,10 @@ DType Call::c_dtype() const {
 
 Call make_call(const plan::Request& request) {
   const auto* matmul = std::get_if<plan::Matmul>(&request.step.work);
-  if (matmul == nullptr) fail("cuBLASLt runs only products");
+  if (matmul == nullptr) fail("cuBLASLt runs only matmuls");
   if (request.target.is_cpu()) fail("cuBLASLt needs a GPU");
-  if (matmul->groups) fail("cuBLASLt is not given grouped products, whose row counts only the device knows");
-  check_product(*matmul, request.target);
+  if (matmul->expert_rows) fail("cuBLASLt is not given grouped matmuls, whose row counts only the device knows");
+  check_matmul(*matmul, request.target);
   const Menu menu = match_menu(*matmul);
   check_types(*matmul, menu.result.dtype);
 

@@ -150,8 +150,8 @@ cuda::DeviceBuffer upload_constant(const std::optional<Scale>& scale) {
 class LoadedCall {
  public:
   LoadedCall(const Call& call, int rank, int64_t scratch_bytes) : call_(call), scratch_bytes_(scratch_bytes) {
-    ir::write_element(alpha_.data(), factor_dtype(call), 0, ir::convert(call.alpha, factor_dtype(call)));
-    ir::write_element(beta_.data(), factor_dtype(call), 0, ir::convert(call.beta, factor_dtype(call)));
+    host::write_element(alpha_.data(), factor_dtype(call), 0, host::convert(call.alpha, factor_dtype(call)));
+    host::write_element(beta_.data(), factor_dtype(call), 0, host::convert(call.beta, factor_dtype(call)));
     algorithm_ = choose_algorithm(rank);
   }
 
@@ -174,7 +174,7 @@ class LoadedCall {
   Owned<cublasLtMatmulDesc_t> make_operation(const Locate& locate) const {
     cublasLtMatmulDesc_t raw = nullptr;
     check(api().cublasLtMatmulDescCreate(&raw, compute_type_of(call_), type_of(factor_dtype(call_))),
-          "describing a product");
+          "describing a matmul");
     Owned<cublasLtMatmulDesc_t> operation(raw, api().cublasLtMatmulDescDestroy);
     const auto put = [&](auto attribute, auto value) {
       set(api().cublasLtMatmulDescSetAttribute, operation, attribute, value);

@@ -212,7 +212,7 @@ class Matcher {
         fail("cuBLASLt cannot add a constant or a product of tensors; pass the bias as one tensor");
       }
     }
-    if (sums != 1) fail("the epilogue uses the product {} times, and cuBLASLt uses it once", sums);
+    if (sums != 1) fail("the epilogue uses the matmul {} times, and cuBLASLt uses it once", sums);
     return menu;
   }
 

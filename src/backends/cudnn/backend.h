@@ -9,7 +9,7 @@ inline plan::Offer offer(const plan::Request&) {
   return plan::Offer::refuse("fusemm was built without cuDNN's headers");
 }
 #else
-/// Runs a product as one cuDNN graph, with pointwise work before and after it.
+/// Runs a matmul as one cuDNN graph, with pointwise work before and after it.
 plan::Offer offer(const plan::Request& request);
 #endif
 

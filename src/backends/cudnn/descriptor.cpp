@@ -104,12 +104,12 @@ Descriptor describe_matmul(const Graph& graph, const Node& node, const std::vect
   const cudnnDataType_t float_sum = graph.fast_accumulation ? CUDNN_DATA_FAST_FLOAT_FOR_FP8 : CUDNN_DATA_FLOAT;
   const cudnnDataType_t sum = graph.tensors[node.inputs[0]].dtype == DType::S8 ? CUDNN_DATA_INT32 : float_sum;
   Descriptor settings(CUDNN_BACKEND_MATMUL_DESCRIPTOR);
-  settings.set(CUDNN_ATTR_MATMUL_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, sum).finalize("describing the product");
+  settings.set(CUDNN_ATTR_MATMUL_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, sum).finalize("describing the matmul");
   return connect(CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR, node, tensors,
                  {CUDNN_ATTR_OPERATION_MATMUL_ADESC, CUDNN_ATTR_OPERATION_MATMUL_BDESC},
                  CUDNN_ATTR_OPERATION_MATMUL_CDESC)
       .refer(CUDNN_ATTR_OPERATION_MATMUL_DESC, {settings})
-      .finalize("describing the product");
+      .finalize("describing the matmul");
 }
 
 Descriptor describe_pointwise(const Node& node, const std::vector<Descriptor>& tensors) {

@@ -39,13 +39,13 @@ bool is_supported(Op op, DType operand) {
 }
 
 /// The type in which both operands enter the tensor cores, unless both are FP8.
-DType product_dtype(const plan::Matmul& matmul) {
+DType matmul_dtype(const plan::Matmul& matmul) {
   const DType a = matmul.a.data.dtype;
   const bool is_plain = matmul.a.is_plain() && matmul.b.is_plain();
   if (matmul.accumulator == DType::F64) fail("cuDNN's fusions have no f64");
   if (is_plain && a == matmul.b.data.dtype && ir::is_half(a)) return a;
   switch (matmul.compute) {
-    case DType::S32: fail("cuDNN's only integer product is s8 times s8");
+    case DType::S32: fail("cuDNN's only integer matmul is s8 times s8");
     case DType::E4M3:
       if (!is_plain) fail("cuDNN would round the scaled FP8 or 4-bit operands to 16 bits");
       return DType::BF16;
@@ -82,7 +82,7 @@ class Builder {
       : request_(request), matmul_(matmul), epilogue_(matmul.epilogue) {}
 
   Graph build() && {
-    const DType dtype = product_dtype(matmul_);
+    const DType dtype = matmul_dtype(matmul_);
     const bool is_fp8 =
         ir::is_fp8(matmul_.a.data.dtype) && ir::is_fp8(matmul_.b.data.dtype) && matmul_.compute == DType::E4M3;
     const TensorId a = operand(matmul_.a, matmul_.m, is_fp8 ? matmul_.a.data.dtype : dtype, "the left operand");
@@ -244,7 +244,7 @@ class Builder {
       case Value::Kind::Accumulator: return sum;
       case Value::Kind::Constant:
         if (value.dtype == DType::Pred) fail("cuDNN has no constant predicates");
-        return add_constant(ir::to_double(value.constant));
+        return add_constant(host::to_double(value.constant));
       case Value::Kind::Pointwise: return translate_pointwise(id);
       case Value::Kind::Reduce: fail("cuDNN is given no reduction");
       case Value::Kind::Load:
@@ -304,7 +304,7 @@ class Builder {
 
   void add_store(const plan::Store& store, bool is_only_use) {
     const TensorId source = tensor_of_[source_of(store)];
-    if (at(source).extent != matmul_.extent()) fail("a result does not have the shape of the product");
+    if (at(source).extent != matmul_.extent()) fail("a result does not have the shape of the matmul");
     check_conversion(source_of(store), store.access.dtype);
     const GraphTensor result = in_memory(store.access, matmul_.extent(), inner_, "a result");
     const bool rounds_alike = at(source).dtype == DType::F32 || at(source).dtype == result.dtype;
@@ -330,10 +330,10 @@ class Builder {
 
 Graph make_graph(const plan::Request& request) {
   const auto* matmul = std::get_if<plan::Matmul>(&request.step.work);
-  if (matmul == nullptr) fail("the cuDNN back end runs only products");
+  if (matmul == nullptr) fail("the cuDNN back end runs only matmuls");
   if (request.target.is_cpu()) fail("cuDNN needs a GPU");
   if (const auto reason = plan::beyond_plain_epilogue(*matmul, "cuDNN")) throw Error(*reason);
-  if (matmul->groups) fail("cuDNN is not given grouped products, whose row counts only the device knows");
+  if (matmul->expert_rows) fail("cuDNN is not given grouped matmuls, whose row counts only the device knows");
   if (matmul->k == 0) fail("the sum is empty");
   if (std::max({matmul->batch, matmul->m, matmul->n, matmul->k}) > std::numeric_limits<int>::max())
     fail("a dimension needs more than 31 bits");

@@ -20,7 +20,7 @@ plan::Offer offer(const plan::Request& request) {
   if (const auto* attention = std::get_if<plan::Attention>(&request.step.work))
     return ranked(offer_attention(*attention, request));
   const auto& matmul = std::get<plan::Matmul>(request.step.work);
-  plan::Offer tuned = offer_hopper(matmul, request);
+  plan::Offer tuned = offer_sm90(matmul, request);
   plan::Offer portable = ranked(offer_portable(matmul, request));
   for (plan::Candidate& candidate : portable.candidates) {
     candidate.caveat = tuned.refusal;

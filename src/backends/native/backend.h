@@ -4,7 +4,7 @@
 
 namespace fusemm::native {
 
-/// Our own kernels: `tiled` and `streamed` on Hopper, `portable` for every other product, and `map`.
+/// Our own kernels: `tiled` and `streamed` on Hopper, `portable` for every other matmul, and `map`.
 plan::Offer offer(const plan::Request& request);
 
 }  // namespace fusemm::native

@@ -8,7 +8,7 @@ namespace fusemm::native {
 // One function for each kernel. Each gives its candidates in any order, or the reason why it has none.
 
 /// `tiled` and `streamed`.
-plan::Offer offer_hopper(const plan::Matmul& matmul, const plan::Request& request);
+plan::Offer offer_sm90(const plan::Matmul& matmul, const plan::Request& request);
 plan::Offer offer_portable(const plan::Matmul& matmul, const plan::Request& request);
 plan::Offer offer_attention(const plan::Attention& attention, const plan::Request& request);
 plan::Offer offer_map(const plan::Map& map, const plan::Request& request);

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "compiler/page.h"
+#include "compiler/explain/page.h"
 #include "compiler/units.h"
 #include "fusemm/tune.h"
 #include "support/text.h"
@@ -28,7 +28,7 @@ std::vector<int> worth_listing(const TuningReport::Step& step) {
 }
 
 void write_step(compiler::Page& page, const TuningReport::Step& step) {
-  page.line(format("{} {}: {}; the card's limit is {}", step.kind,
+  page.line(format("{} {}: {}; the GPU's limit is {}", step.kind,
                    compiler::sizes_text(step.kind, step.batch, step.m, step.n, step.k),
                    compiler::count_text(std::ssize(step.candidates), "candidate"), time_text(step.floor_us)));
   for (const int i : worth_listing(step)) {

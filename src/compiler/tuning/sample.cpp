@@ -35,7 +35,7 @@ plan::Point corner_of(const Task& task) {
   plan::Point extent = task.extent();
   if (task.attention() != nullptr) return {extent[Batch], affordable_requests(*task.attention()), extent[Column]};
   // A map keeps its rows whole, for their reductions. An axis keeps 2, since one of size 1 may have no terms.
-  // Without its last groups, a product would take their rows for spare ones.
+  // Without its last groups, a matmul would take their rows for spare ones.
   const plan::Point least{shares_rows(task) ? extent[Batch] : 2, 2,
                           task.matmul() != nullptr ? 128 : std::max<int64_t>(extent[Column], 1)};
   while (cost_of(task, extent) > kBudget) {

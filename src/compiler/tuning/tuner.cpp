@@ -23,18 +23,18 @@ class Tuner {
         launchers_(lowering_.jobs.size()) {
     std::set<RecordKey> keys;
     for (const Call& call : lowering_.steps) {
-      if (keys.insert(key_of(call)).second) contested_.insert(&call);
+      if (keys.insert(key_of(call)).second) tuned_.insert(&call);
     }
-    report_.card = lowering_.platform.target.card;
+    report_.card = lowering_.platform.target.gpu;
   }
 
-  /// Walks the plan, and holds a contest at the first step of each record's key.
+  /// Walks the plan, and holds a autotuner at the first step of each record's key.
   TuningReport run() {
     compile_kernels();
     for (const Call& call : lowering_.prepare) advance(call);
     for (const Call& call : lowering_.steps) {
-      if (contested_.contains(&call) && !hold_contest(call)) break;
-      if (report_.steps.size() == contested_.size()) break;
+      if (tuned_.contains(&call) && !autotune(call)) break;
+      if (report_.steps.size() == tuned_.size()) break;
       advance(call);
     }
     report_.warnings = lowering_.warnings;
@@ -50,8 +50,8 @@ class Tuner {
 
   void compile_kernels() const {
     KernelBatch batch;
-    for (const Call& call : lowering_.prepare) batch.add(lowering_.jobs[call.job].choice.leader().candidate);
-    for (const Call* call : contested_) {
+    for (const Call& call : lowering_.prepare) batch.add(lowering_.jobs[call.job].choice.best().candidate);
+    for (const Call* call : tuned_) {
       for (const Contender& contender : lowering_.jobs[call->job].choice.contenders()) batch.add(contender.candidate);
     }
     std::move(batch).compile(lowering_.platform.target, progress_);
@@ -62,23 +62,23 @@ class Tuner {
     plan::Launcher& launcher = launchers_[call.job];
     if (!launcher) {
       if (const auto winner = winners_.find(key_of(call)); winner != winners_.end()) job.choice.prefer(winner->second);
-      launcher = load_leader(job, lowering_);
+      launcher = load_best(job, lowering_);
     }
-    workbench_.run(call, job.choice.leader().candidate, launcher);
+    workbench_.run(call, job.choice.best().candidate, launcher);
   }
 
-  bool hold_contest(const Call& call) {
+  bool autotune(const Call& call) {
     const Job& job = lowering_.jobs[call.job];
-    const std::string activity = format("timing step {} of {}", report_.steps.size() + 1, contested_.size());
-    Contest contest(job, lowering_.platform, workbench_.buffers_of(call), timer_);
-    const TuningReport::Step& step = report_.steps.emplace_back(contest.run([&](int64_t done, int64_t total) {
+    const std::string activity = format("timing step {} of {}", report_.steps.size() + 1, tuned_.size());
+    Autotuner autotuner(job, lowering_.platform, workbench_.buffers_of(call), timer_);
+    const TuningReport::Step& step = report_.steps.emplace_back(autotuner.run([&](int64_t done, int64_t total) {
       if (progress_) progress_({activity, done, total});
     }));
     if (!step.winner) {
       lowering_.warnings.push_back(format("every candidate for {} failed, so tuning stopped there", job.description));
       return false;
     }
-    if (contest.had_blank_output()) {
+    if (autotuner.had_blank_output()) {
       lowering_.warnings.push_back(
           format("a result of {} was all zeros or NaN on random data, which makes a weak check", job.description));
     }
@@ -92,7 +92,7 @@ class Tuner {
   ProgressCallback progress_;
   Workbench workbench_;
   std::vector<plan::Launcher> launchers_;  // By job.
-  std::set<const Call*> contested_;
+  std::set<const Call*> tuned_;
   Records winners_;
   TuningReport report_;
 };

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "compiler/platform.h"
-#include "compiler/tuning/contest.h"
+#include "compiler/tuning/autotuner.h"
 #include "fusemm/tune.h"
 #include "ir/graph.h"
 

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ir/attend.h"
-#include "ir/groups.h"
-#include "ir/memory.h"
-#include "ir/scalar.h"
+#include "host/attention.h"
+#include "host/expert_rows.h"
+#include "host/memory.h"
+#include "host/scalar.h"
 
 namespace fusemm::compiler {
 namespace {
@@ -34,7 +34,7 @@ Tensor random_period(const TensorType& type, int64_t bytes, int seed) {
 }
 
 void fill_periodically(const Memory& memory, const Tensor& tensor) {
-  const std::vector<std::byte> period = ir::to_memory(tensor);
+  const std::vector<std::byte> period = host::to_memory(tensor);
   memory.write(period);
   for (std::size_t filled = period.size(); filled < memory.size(); filled *= 2) {
     memory.copy_from(memory.data(), std::min(filled, memory.size() - filled), filled);
@@ -48,8 +48,8 @@ class Staging {
 
   // Random counts, or routing by random indices, would leave most experts or most rows without work.
   void arrange(const plan::Matmul& matmul) const {
-    if (matmul.groups)
-      write(matmul.groups->counts, 1, ir::sample_counts(matmul.batch, matmul.m, matmul.groups->masked));
+    if (matmul.expert_rows)
+      write(matmul.expert_rows->counts, 1, host::sample_counts(matmul.batch, matmul.m, matmul.expert_rows->masked));
   }
 
   void arrange(const plan::Attention& attention) const {
@@ -62,8 +62,8 @@ class Staging {
     }
     const int64_t width = attention.pages_per_request;
     if (attention.page_table)
-      write(*attention.page_table, width, ir::sample_pages(attention.requests * width, attention.pages));
-    if (attention.lengths) write(*attention.lengths, 1, ir::sample_lengths(attention.requests, attention.capacity()));
+      write(*attention.page_table, width, host::sample_pages(attention.requests * width, attention.pages));
+    if (attention.lengths) write(*attention.lengths, 1, host::sample_lengths(attention.requests, attention.capacity()));
   }
 
   void arrange(const plan::Map& /*map*/) const {}
@@ -78,7 +78,7 @@ class Staging {
     if (is_literal(access)) return;
     std::vector<std::byte> bytes = buffers_[access.buffer].read();
     for (int64_t i = 0; i < std::ssize(numbers); ++i) {
-      ir::write_element(bytes.data(), access.dtype, access.offset({i / width, 0, i % width}), numbers[i]);
+      host::write_element(bytes.data(), access.dtype, access.offset({i / width, 0, i % width}), numbers[i]);
     }
     buffers_[access.buffer].write(bytes);
   }
@@ -104,7 +104,7 @@ Memory Workbench::make_buffer(const plan::Buffer& buffer) const {
     const TensorType& type = lowering_.graph[lowering_.graph.parameters()[buffer.index]].type;
     if (buffer.bytes > 0) fill_periodically(memory, random_period(type, buffer.bytes, buffer.index));
   } else if (buffer.role == plan::Buffer::Role::Literal) {
-    memory.write(ir::to_memory(*buffer.literal));
+    memory.write(host::to_memory(*buffer.literal));
   } else {
     memory.fill({});
   }

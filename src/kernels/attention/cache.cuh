@@ -5,7 +5,7 @@
 #pragma once
 
 #include "kernels/attention/segments.cuh"
-#include "kernels/portable/instructions.cuh"
+#include "kernels/gemm/portable/instructions.cuh"
 
 namespace fusemm::device::attention {
 

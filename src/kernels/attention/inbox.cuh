@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/attention/problem.cuh"
-#include "kernels/hopper/barrier.cuh"
+#include "kernels/gemm/sm90/barrier.cuh"
 
 namespace fusemm::device::attention {
 

@@ -1,6 +1,6 @@
 // The two ways to put query rows and the cache on the tensor cores, which multiply 16 by 8.
 //
-// Both products have the rows on one side and 16 *outer* elements of the cache on the other: keys for the scores, and
+// Both matmuls have the rows on one side and 16 *outer* elements of the cache on the other: keys for the scores, and
 // dimensions for the result. A warp has `kOctets` times 8 rows, and its sums are float[kOctets][4]. An orientation says
 // which row and which outer element sum (i, e) belongs to; the softmax and the merge follow from that alone.
 #pragma once
@@ -32,7 +32,7 @@ struct KeysOnM {
     for (int i = 0; i < kOctets; ++i) portable::mma<T>(sums[i], cache.quarters, rows[i].halves);
   }
 
-  /// Turns the first product's sums into the second's operand.
+  /// Turns the first matmul's sums into the second's operand.
   template <class T>
   static DEVICE uint32 operand(const float (&sums)[kOctets][4], int octet, int half) {
     uint32 word = T::encode_pair(sums[octet][2 * half], sums[octet][2 * half + 1]);

@@ -1,7 +1,7 @@
 // What the host tells the attention kernel at launch. Plain C++: the host includes this too.
 #pragma once
 
-#include "kernels/divisor.cuh"
+#include "kernels/common/divisor.cuh"
 
 namespace fusemm::device::attention {
 
@@ -31,7 +31,7 @@ struct Problem {
   Divisor page_size;
   int pages, capacity, window;
   int table_bytes;        ///< If the page table is small enough to be fetched whole, beside the lengths. Otherwise 0.
-  float scale, soft_cap;  ///< A score in base 2 is product * scale, or with a cap, soft_cap * tanh of that.
+  float scale, soft_cap;  ///< A score in base 2 is q.k * scale, or with a cap, soft_cap * tanh of that.
 
   /// A sequence counts as its keys' units plus `overhead`, rounded up to `granule`. Each of `blocks` takes an equal
   /// share, but at least `least_share`.

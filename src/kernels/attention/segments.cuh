@@ -4,8 +4,8 @@
 #pragma once
 
 #include "kernels/attention/problem.cuh"
-#include "kernels/math.cuh"
-#include "kernels/memory.cuh"
+#include "kernels/common/math.cuh"
+#include "kernels/common/memory.cuh"
 
 namespace fusemm::device::attention {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/attention/orientation.cuh"
-#include "kernels/maxima.cuh"
+#include "kernels/common/maxima.cuh"
 
 namespace fusemm::device::attention {
 

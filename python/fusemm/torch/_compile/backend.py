@@ -22,7 +22,7 @@ from .rewrite import rewrite
 Compiled = Callable[..., Any]
 
 _OUTSIDE_SHOWN = 10
-# Padding a product, or folding weights into the graph, would hide its operands from us.
+# Padding a matmul, or folding weights into the graph, would hide its operands from us.
 _INDUCTOR_OPTIONS = {"shape_padding": False, "freezing": False}
 
 
@@ -48,7 +48,7 @@ class Splitter:
 
 
 def _decompositions() -> dict[Any, Any]:
-    """Inductor's, but for those that turn small products into sums. It leaves `glu` whole, which is a gate."""
+    """Inductor's, but for those that turn small matmuls into sums. It leaves `glu` whole, which is a gate."""
     kept = aten.mm, aten.bmm, aten.addmm, aten.baddbmm
     table = {**select_decomp_table(), **get_decompositions([aten.glu])}
     return {

@@ -1,4 +1,4 @@
-"""What joins a product from after it, and where that ends."""
+"""What joins a matmul from after it, and where that ends."""
 
 import heapq
 from collections.abc import Callable, Iterable
@@ -10,8 +10,8 @@ from .nodes import (
     dtype_of,
     elements,
     is_extremum,
+    is_matmul,
     is_pointwise,
-    is_product,
     is_slice,
     is_view,
     is_widening,
@@ -45,12 +45,12 @@ LIMITS: list[Limit] = [
 
 
 class Epilogues:
-    """Finds the nodes after a product that can join it."""
+    """Finds the nodes after a matmul that can join it."""
 
-    def __init__(self, nodes: Iterable[Node], products: list[Node], reserved: set[Node]) -> None:
-        self.waiting = dict.fromkeys(products)  # Those that no call has taken yet.
+    def __init__(self, nodes: Iterable[Node], matmuls: list[Node], reserved: set[Node]) -> None:
+        self.waiting = dict.fromkeys(matmuls)  # Those that no call has taken yet.
         self._reserved = reserved
-        self._feeders: dict[Node, list[Node]] = {}  # The first few products whose epilogue a node may be part of.
+        self._feeders: dict[Node, list[Node]] = {}  # The first few matmuls whose epilogue a node may be part of.
         for node in nodes:
             if node in self.waiting:
                 self._feeders[node] = [node]
@@ -61,28 +61,28 @@ class Epilogues:
         return sorted({feeder for node in nodes for feeder in self._feeders.get(node, ()) if feeder in self.waiting})
 
     def met_by(self, members: list[Node]) -> list[Node]:
-        """The waiting products whose own epilogues run into this one, in order."""
+        """The waiting matmuls whose own epilogues run into this one, in order."""
         inside = set(members)
-        sources = (source for node in members if not is_product(node) for source in node.all_input_nodes)
+        sources = (source for node in members if not is_matmul(node) for source in node.all_input_nodes)
         return self._feeders_of(source for source in sources if source not in inside)
 
-    def grow(self, products: list[Node], limit: Limit) -> list[Node] | None:
-        """The products and what can follow them in one call, in order. None if the products cannot share one."""
+    def grow(self, matmuls: list[Node], limit: Limit) -> list[Node] | None:
+        """The matmuls and what can follow them in one call, in order. None if the matmuls cannot share one."""
         members: dict[Node, None] = {}
         later: set[Node] = set()  # Outside, and after a member. Taking a user of these would make a cycle.
         reduced: set[Node] = set()
-        meetings = 0  # With the results of waiting products, which can take the rest of a long sum themselves.
-        candidates, queued, queue = set(products), set(products), sorted(products)
+        meetings = 0  # With the results of waiting matmuls, which can take the rest of a long sum themselves.
+        candidates, queued, queue = set(matmuls), set(matmuls), sorted(matmuls)
         while candidates and len(later) < _MOST_PASSED:
             node = heapq.heappop(queue)
             inputs = node.all_input_nodes
             waits, follows = any(source in later for source in inputs), any(source in members for source in inputs)
-            if node in products and (waits or follows):
+            if node in matmuls and (waits or follows):
                 return None
             meets = node in candidates and bool(self._feeders_of(source for source in inputs if source not in members))
             joins = node in candidates and not waits and meetings + meets <= _MOST_MEETINGS
             candidates.discard(node)
-            if node in products or (joins and not limit(node, reduced)):
+            if node in matmuls or (joins and not limit(node, reduced)):
                 members[node] = None
                 meetings += meets
                 candidates.update(user for user in node.users if _can_follow(user, self._reserved))
@@ -92,15 +92,15 @@ class Epilogues:
                     reduced.add(node)
             else:
                 later.add(node)
-                candidates.difference_update(user for user in node.users if user not in products)
+                candidates.difference_update(user for user in node.users if user not in matmuls)
             for user in node.users.keys() - queued:
                 queued.add(user)
                 heapq.heappush(queue, user)
-        return list(members) if all(product in members for product in products) else None
+        return list(members) if all(matmul in members for matmul in matmuls) else None
 
 
 def _can_follow(node: Node, reserved: set[Node]) -> bool:
-    if node in reserved or is_product(node):
+    if node in reserved or is_matmul(node):
         return False
     return (is_pointwise(node) or is_view(node) or is_extremum(node)) and is_supported(node)
 
@@ -146,7 +146,7 @@ def _without(members: list[Node], first: Node) -> list[Node]:
 def trim(members: list[Node]) -> list[Node]:
     """Hands back a tail that runs into a kernel of Inductor's, if less is then written: the square of an RMS norm."""
     for node in reversed(members[-_LONGEST_TAIL:]):
-        if is_product(node) or node not in members:
+        if is_matmul(node) or node not in members:
             continue
         rest, inside = _without(members, node), set(members)
         is_loose = not any(_is_stored(dropped, inside) for dropped in inside.difference(rest))

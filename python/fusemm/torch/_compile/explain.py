@@ -14,7 +14,7 @@ from torch.fx.node import map_arg
 
 from ... import _core, _settings
 from .. import _runtime
-from .._operators import IMPLEMENTATIONS
+from .._ops.operators import IMPLEMENTATIONS
 from .._rollback import rolled_back
 from .._runtime import Layout, Record
 from . import weights

@@ -18,7 +18,7 @@ _VIEWS = {
     *(aten.slice, aten.select, aten.alias, aten.detach),
 }
 SCALED_MM_V2 = [aten._scaled_mm_v2] if hasattr(aten, "_scaled_mm_v2") else []  # Older versions lack it.
-_PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten._int_mm, aten._scaled_mm, *SCALED_MM_V2}
+_MATMULS = {aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten._int_mm, aten._scaled_mm, *SCALED_MM_V2}
 _GUESSED_SIZE = 16  # For a size that depends on data.
 
 
@@ -64,8 +64,8 @@ def elements(node: Node) -> int:
     return math.prod(example_shape(node))
 
 
-def is_product(node: Node) -> bool:
-    return operation(node) in _PRODUCTS
+def is_matmul(node: Node) -> bool:
+    return operation(node) in _MATMULS
 
 
 def is_view(node: Node) -> bool:

@@ -1,4 +1,4 @@
-"""What joins a product from before it: dequantization, and the way that scales and biases take."""
+"""What joins a matmul from before it: dequantization, and the way that scales and biases take."""
 
 from collections.abc import Iterable
 
@@ -13,8 +13,8 @@ from .nodes import (
     example_shape,
     has_symbols,
     is_conversion,
+    is_matmul,
     is_pointwise,
-    is_product,
     is_slice,
     is_view,
     is_widening,
@@ -30,9 +30,9 @@ _SCALINGS = (aten.mul, aten.div, aten.add, aten.sub)
 _CODES_TO_A_WORD = 8
 
 
-def operands_of(product: Node) -> list[Node]:
-    first = 1 if operation(product) in (aten.addmm, aten.baddbmm) else 0
-    return [operand for operand in product.args[first : first + 2] if isinstance(operand, Node)]
+def operands_of(matmul: Node) -> list[Node]:
+    first = 1 if operation(matmul) in (aten.addmm, aten.baddbmm) else 0
+    return [operand for operand in matmul.args[first : first + 2] if isinstance(operand, Node)]
 
 
 def _is_narrow(node: Node) -> bool:
@@ -44,12 +44,12 @@ def _is_vector(node: Node) -> bool:
 
 
 class Prologues:
-    """Finds the nodes before a product that its program repeats. They stay in the graph for their other users."""
+    """Finds the nodes before a matmul that its program repeats. They stay in the graph for their other users."""
 
     def __init__(self, nodes: Iterable[Node], weights: set[Node]) -> None:
         self.weights = weights
         self._static = set(weights)  # What follows from the weights alone.
-        self._codes: set[Node] = set()  # Integers and FP8 that are not the sums of a product.
+        self._codes: set[Node] = set()  # Integers and FP8 that are not the sums of a matmul.
         self._decoding: set[Node] = set()  # On the way from codes to scaled values.
         for node in nodes:
             if isinstance(node.meta.get("val"), torch.Tensor):
@@ -57,7 +57,7 @@ class Prologues:
 
     def _classify(self, node: Node) -> None:
         inputs = tensor_inputs(node)
-        if is_product(node):
+        if is_matmul(node):
             if dtype_of(node).itemsize == 1:
                 self._codes.add(node)
             return
@@ -86,8 +86,8 @@ class Prologues:
         if old in self._codes:
             self._codes.add(new)
 
-    def of_operands(self, product: Node) -> set[Node]:
-        return self._behind(operands_of(product))
+    def of_operands(self, matmul: Node) -> set[Node]:
+        return self._behind(operands_of(matmul))
 
     def _behind(self, operands: list[Node]) -> set[Node]:
         taken: set[Node] = set()
@@ -107,11 +107,11 @@ class Prologues:
             return False
         return node in self._static or node in self._decoding or is_view(node) or is_widening(node)
 
-    def of_region(self, products: list[Node], members: set[Node]) -> set[Node]:
-        """`members` are the products and their epilogue."""
-        taken = set().union(*map(self.of_operands, products)) - members
+    def of_region(self, matmuls: list[Node], members: set[Node]) -> set[Node]:
+        """`members` are the matmuls and their epilogue."""
+        taken = set().union(*map(self.of_operands, matmuls)) - members
         readers = [*members, *(node for node in taken if node in self._decoding and operation(node) in _SCALINGS)]
-        operands = {operand for product in products for operand in operands_of(product)}
+        operands = {operand for matmul in matmuls for operand in operands_of(matmul)}
         pending = [source for node in readers for source in tensor_inputs(node) if source not in operands]
         seen = set(members)
         while pending:
@@ -123,7 +123,7 @@ class Prologues:
 
     def _joins_side(self, node: Node) -> bool:
         """Scales, biases and residuals: whatever is no more work inside the kernel than reading its result."""
-        if node in self.weights or is_product(node) or not is_supported(node):
+        if node in self.weights or is_matmul(node) or not is_supported(node):
             return False
         inputs = tensor_inputs(node)
         if not inputs or is_view(node) or operation(node) in (aten.clone, aten.repeat, aten.lift_fresh_copy):
@@ -133,10 +133,10 @@ class Prologues:
         is_small = all(elements(source) == 1 for source in inputs)
         return is_pointwise(node) and (is_small or (len(node.users) == 1 and all(map(_is_vector, inputs))))
 
-    def constants_of(self, products: list[Node]) -> set[Node]:
+    def constants_of(self, matmuls: list[Node]) -> set[Node]:
         """The weights worth packing. Biases and single scales may change often, and are read where they lie."""
         operands = []
-        for left, right in map(operands_of, products):
+        for left, right in map(operands_of, matmuls):
             # If both are buffers, the smaller is likely to hold activations at a fixed address.
             are_static = left in self._static and right in self._static
             operands += [max(right, left, key=elements)] if are_static else [left, right]

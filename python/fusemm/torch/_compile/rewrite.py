@@ -1,4 +1,4 @@
-"""Puts a call of fusemm in the place of each product of an ATen graph, and of what surrounds it."""
+"""Puts a call of fusemm in the place of each matmul of an ATen graph, and of what surrounds it."""
 
 import json
 import operator
@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from ... import _core
 from .._runtime import allows_tf32, on_device
 from . import epilogue
-from .nodes import aten, describe_literals, example_shape, is_product, is_view, take_tuples_apart, tensor_inputs
+from .nodes import aten, describe_literals, example_shape, is_matmul, is_view, take_tuples_apart, tensor_inputs
 from .operator import OPERATOR, Choices, register
 from .prologue import Prologues, operands_of
 from .region import Region
@@ -19,7 +19,7 @@ from .support import is_supported, refusal_of, refuse
 
 @dataclass(frozen=True)
 class _Cut:
-    """One way to draw a region around some products."""
+    """One way to draw a region around some matmuls."""
 
     members: list[Node]
     results: list[Node]
@@ -27,12 +27,12 @@ class _Cut:
 
 
 def rewrite(module: GraphModule, weights: set[Node], choices: Choices, target: str = "") -> list[str]:
-    """Returns the work that stays outside, with reasons. `target` is the card to plan for, if not the tensors' own."""
+    """Returns the work that stays outside, with reasons. `target` is the GPU to plan for, if not the tensors' own."""
     _Rewriter(module.graph, weights, choices, target).run()
     module.graph.eliminate_dead_code()
     module.recompile()
     return [
-        f"{node.name} ({node.target}): {refusal_of(node) or 'the kernel of no product takes it'}"
+        f"{node.name} ({node.target}): {refusal_of(node) or 'the kernel of no matmul takes it'}"
         for node in module.graph.nodes
         if _is_work(node)
     ]
@@ -59,11 +59,11 @@ class _Rewriter:
         self._choices = choices
         self._target = target
         self._prologues = Prologues(graph.nodes, weights)
-        products = [node for node in graph.nodes if is_product(node) and is_supported(node)]
-        self._before = {product: self._prologues.of_operands(product) for product in products}
-        # Dequantization belongs to the product after it, not to the epilogue of the one before.
+        matmuls = [node for node in graph.nodes if is_matmul(node) and is_supported(node)]
+        self._before = {matmul: self._prologues.of_operands(matmul) for matmul in matmuls}
+        # Dequantization belongs to the matmul after it, not to the epilogue of the one before.
         reserved = {node for nodes in self._before.values() for node in nodes if not is_view(node)}
-        self._epilogues = epilogue.Epilogues(graph.nodes, products, reserved)
+        self._epilogues = epilogue.Epilogues(graph.nodes, matmuls, reserved)
         self._flaws: dict[tuple[str, str], int] = {}
 
     def run(self) -> None:
@@ -82,44 +82,44 @@ class _Rewriter:
                 del waiting[twin]
             self._replace(cut)
 
-    def _twin_of(self, product: Node) -> Node | None:
-        """A product with an operand in common, whose result meets this one's: up, to a gate."""
-        sources, no_limit = self._sources(product), epilogue.LIMITS[0]
-        mine = self._epilogues.grow([product], no_limit) or []
+    def _twin_of(self, matmul: Node) -> Node | None:
+        """A matmul with an operand in common, whose result meets this one's: up, to a gate."""
+        sources, no_limit = self._sources(matmul), epilogue.LIMITS[0]
+        mine = self._epilogues.grow([matmul], no_limit) or []
         for other in self._epilogues.met_by(mine):
-            if sources.isdisjoint(self._sources(other)) or example_shape(other) != example_shape(product):
+            if sources.isdisjoint(self._sources(other)) or example_shape(other) != example_shape(matmul):
                 continue
-            its, both = (self._epilogues.grow(group, no_limit) for group in ([other], [product, other]))
+            its, both = (self._epilogues.grow(group, no_limit) for group in ([other], [matmul, other]))
             if both and its and not set(mine).isdisjoint(its):
                 return other
         return None
 
-    def _sources(self, product: Node) -> set[Node]:
-        prologue = self._before[product]
-        return {*operands_of(product), *(source for node in prologue for source in tensor_inputs(node))}
+    def _sources(self, matmul: Node) -> set[Node]:
+        prologue = self._before[matmul]
+        return {*operands_of(matmul), *(source for node in prologue for source in tensor_inputs(node))}
 
-    def _best_cut(self, products: list[Node]) -> _Cut:
-        """The largest whose plan is as good as that of the bare products."""
-        bare = self._cut(products, products)
+    def _best_cut(self, matmuls: list[Node]) -> _Cut:
+        """The largest whose plan is as good as that of the bare matmuls."""
+        bare = self._cut(matmuls, matmuls)
         allowed = self._count_flaws(bare.region)
-        tried = [products]
+        tried = [matmuls]
         for limit in epilogue.LIMITS:
-            members = self._epilogues.grow(products, limit) or products
+            members = self._epilogues.grow(matmuls, limit) or matmuls
             if members not in tried:
                 tried.append(members)
-                cut = self._cut(products, epilogue.trim(members))
+                cut = self._cut(matmuls, epilogue.trim(members))
                 if self._count_flaws(cut.region) <= allowed:
                     return cut
         return bare
 
-    def _cut(self, products: list[Node], members: list[Node]) -> _Cut:
+    def _cut(self, matmuls: list[Node], members: list[Node]) -> _Cut:
         results = epilogue.results_of(members)
-        nodes = sorted({*members, *self._prologues.of_region(products, set(members))})
-        constants = self._prologues.constants_of(products)
+        nodes = sorted({*members, *self._prologues.of_region(matmuls, set(members))})
+        constants = self._prologues.constants_of(matmuls)
         return _Cut(members, results, Region(nodes, results, constants, not allows_tf32()))
 
     def _count_flaws(self, region: Region) -> int:
-        """Steps that Inductor could merge with what follows, and products that miss the tuned kernels."""
+        """Steps that Inductor could merge with what follows, and matmuls that miss the tuned kernels."""
         values = [node.meta["val"] for node in region.parameters]
         key = region.key, str([value.shape if isinstance(value, torch.Tensor) else value for value in values])
         if key not in self._flaws:

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from ... import _core
-from . import pointwise_rules, product_rules, shape_rules  # noqa: F401  They register the rules.
+from . import matmul_rules, pointwise_rules, shape_rules  # noqa: F401  They register the rules.
 from .nodes import (
     aten,
     dtype_of,

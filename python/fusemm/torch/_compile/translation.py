@@ -26,7 +26,7 @@ class Site:
 
     graph: _core.Graph
     dtype: str
-    keeps_f32: bool  # Whether products of f32 must keep every bit.
+    keeps_f32: bool  # Whether matmuls of f32 must keep every bit.
     device: torch.device
 
     @property

@@ -13,7 +13,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from ... import _core
 from .._runtime import on_device, stream_of
-from .nodes import aten, dtype_of, is_product, is_tensor, operation, source_of, tensor_inputs
+from .nodes import aten, dtype_of, is_matmul, is_tensor, operation, source_of, tensor_inputs
 from .region import Region, evaluate
 
 _RANGES = {"u4": (0, 15), "s4": (-8, 7)}
@@ -29,7 +29,7 @@ def _from_weights(region: Region) -> set[Node]:
     from_weights = set(region.weight_nodes())
     from_call = set(region.parameters) - from_weights
     for node in region.graph.nodes:
-        if not from_call.isdisjoint(node.all_input_nodes) or is_product(node):
+        if not from_call.isdisjoint(node.all_input_nodes) or is_matmul(node):
             from_call.add(node)
         elif not from_weights.isdisjoint(node.all_input_nodes):
             from_weights.add(node)
@@ -83,7 +83,7 @@ def _lasting_bytes(count: int, device: torch.device) -> Tensor:
 
 
 class Packings:
-    """The packed forms of a product's weights, which all its regions share. It lives as long as their memory."""
+    """The packed forms of a matmul's weights, which all its regions share. It lives as long as their memory."""
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
         self.device = weights[0].device

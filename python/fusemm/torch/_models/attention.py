@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
-from .._attention import decode_attention
+from .._ops.attention import decode_attention
 
 _NAME = "fusemm"
 _HEAD_SIZES = (64, 128, 256)

@@ -9,7 +9,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from . import recognize, same_input, save_hook
-from .layers import Product, QuantizedLinear, linear_layers
+from .layers import PackedMatmul, QuantizedLinear, linear_layers
 from .merged import MergedLayers
 from .mlp import FusedExperts, FusedMlp
 from .reading import is_plain
@@ -63,7 +63,7 @@ def _convert_linears(name: str, module: nn.Module, source: Source) -> None:
 
     form = recognize.mlp_form(module, plain) if len(plain) > 1 else None
     if form and can_merge(form.inner) and dtypes[form.down] == dtypes[form.inner[0]]:
-        mlp, down = FusedMlp(module, form), QuantizedLinear(Product([found.pop(form.down)], dtypes[form.down]))
+        mlp, down = FusedMlp(module, form), QuantizedLinear(PackedMatmul([found.pop(form.down)], dtypes[form.down]))
         mlp.set_weights(module, [found.pop(key) for key in form.inner], down)
         mlp.install(module)
     elif proof := same_input.prove(module, [keys for keys in _SAME_INPUT if can_merge(keys)], plain):

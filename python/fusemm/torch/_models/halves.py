@@ -7,12 +7,12 @@ from torch import Tensor
 
 from ... import _core
 from ..._core import Value
-from .._operands import flat_operand, flat_output
-from .._operators import operator
-from .._packed import PackedWeight
-from .._products import Linear
-from .._quantized import Quantized
+from .._ops.matmul import Linear
+from .._ops.operands import flat_operand, flat_output
+from .._ops.operators import operator
 from .._runtime import Trace
+from .._tensors.packed import PackedWeight
+from .._tensors.quantized import Quantized
 
 
 @dataclass
@@ -21,7 +21,7 @@ class _Half(Linear):
     """Not a constant, since only a graph in which both halves meet reads the gated layout."""
 
     def build(self, trace: Trace) -> list[Value]:
-        y = self._product(trace)
+        y = self._matmul(trace)
         *leading, width = y.shape
         gate, up = (_core.slice(y, [0] * len(leading) + [at], [*leading, at + width // 2]) for at in (0, width // 2))
         is_up = _core.broadcast_to(trace.input(self.is_up, "is_up"), gate.shape)

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from .._backup import HoldsPacked, before_write
-from .._checks import FLOATS
-from .._packed import PackedWeight
-from .._packing import pack
-from .._products import linear
-from .._quantized import Quantization, Quantized
-from .._quantizers import quantize_tensor
+from .._ops.matmul import linear
+from .._ops.packing import pack
+from .._ops.quantizers import quantize_tensor
+from .._tensors.checks import FLOATS
+from .._tensors.packed import PackedWeight
+from .._tensors.quantized import Quantization, Quantized
 from . import save_hook, saved, sharing, views
 from .halves import linear_half
 from .reading import change_class, is_same
@@ -22,7 +22,7 @@ from .tensors import LayerTensors
 from .weights import Weights, can_concatenate, concatenate, unsigned_codes
 
 
-class Product(nn.Module, HoldsPacked):
+class PackedMatmul(nn.Module, HoldsPacked):
     """The packed rows of one or more layers that have the same input. The layers save and load it."""
 
     bias: Tensor | None
@@ -50,7 +50,7 @@ class Product(nn.Module, HoldsPacked):
         if len(self.has_bias) == 1:
             y: Tensor = self.forward(x)
             return y
-        shared = [result for result in sharing.scope.results if is_same(result.product, self)]
+        shared = [result for result in sharing.scope.results if is_same(result.matmul, self)]
         y = shared[0].get(part, x, self.forward) if shared and isinstance(x, Tensor) else self.forward(x)
         return y[..., self.edges[part] : self.edges[part + 1]].contiguous()
 
@@ -78,7 +78,7 @@ class Product(nn.Module, HoldsPacked):
         return [part if has else replace(part, bias=None) for part, has in zip(parts, self.has_bias, strict=True)]
 
     def replace_part(self, index: int, weights: Weights) -> bool:
-        """False, with nothing changed, if these weights cannot share a product with the other parts."""
+        """False, with nothing changed, if these weights cannot share a matmul with the other parts."""
         parts = [weights] if len(self.has_bias) == 1 else self.parts()
         parts[index] = weights
         if not can_concatenate(parts):
@@ -107,7 +107,7 @@ class Product(nn.Module, HoldsPacked):
             torch.cuda.current_stream(self.packed.device).synchronize()
 
     def _pack(self, weights: Weights) -> None:
-        # A grouped product takes no order, as each expert has its own. Its caller permutes the rows of x.
+        # A grouped matmul takes no order, as each expert has its own. Its caller permutes the rows of x.
         is_grouped = weights.codes.ndim == 3
         keeps_input = weights.input_block is None and weights.input_scale is None
         packed = pack(
@@ -137,7 +137,7 @@ class Product(nn.Module, HoldsPacked):
             codes, stored.scale, self.block, stored.zero, order, self.bias, self.input_block, self.input_scale
         )
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Product":
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedMatmul":
         """The packed layout depends on the device and on the type of x, so `to`, `cuda` and `half` pack anew."""
         target = fn(torch.empty(0, dtype=self.dtype, device=self.packed.device))
         if target.dtype not in FLOATS:
@@ -164,24 +164,24 @@ class _StateDict:
 
 
 class Part(nn.Module):
-    """One layer's rows of a product. It stands under that layer's name, so that merging leaves no trace in keys."""
+    """One layer's rows of a matmul. It stands under that layer's name, so that merging leaves no trace in keys."""
 
-    def __init__(self, product: Product, index: int = 0) -> None:
+    def __init__(self, matmul: PackedMatmul, index: int = 0) -> None:
         nn.Module.__init__(self)
-        self.product, self.index = product, index
-        self.in_features = product.shape[-1]
-        self.out_features = product.edges[index + 1] - product.edges[index]
+        self.matmul, self.index = matmul, index
+        self.in_features = matmul.shape[-1]
+        self.out_features = matmul.edges[index + 1] - matmul.edges[index]
 
     @property
     def weight(self) -> Tensor:
         """The dequantized [out_features, in_features]. It is a read-only copy, computed on each access."""
-        return views.Weight.of(lambda: self._weights().dequantize(self.product.dtype))
+        return views.Weight.of(lambda: self._weights().dequantize(self.matmul.dtype))
 
     @property
     def bias(self) -> Tensor | None:
-        if self.product.bias is None or not self.product.has_bias[self.index]:
+        if self.matmul.bias is None or not self.matmul.has_bias[self.index]:
             return None
-        return views.Bias.of(self.product.bias.narrow(-1, self.product.edges[self.index], self.out_features))
+        return views.Bias.of(self.matmul.bias.narrow(-1, self.matmul.edges[self.index], self.out_features))
 
     def __setattr__(self, name: str, value: Any) -> None:
         """PEFT assigns a layer its own weight and bias when it takes a wrapper off. Experts have a weight's `data`."""
@@ -195,10 +195,10 @@ class Part(nn.Module):
             super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}, block={self.product.block}"
+        return f"in_features={self.in_features}, out_features={self.out_features}, block={self.matmul.block}"
 
     def _weights(self) -> Weights:
-        return self.product.parts()[self.index]
+        return self.matmul.parts()[self.index]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -217,7 +217,7 @@ class Part(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        layer = LayerTensors(_StateDict(state_dict), prefix, self.product.packed.device)
+        layer = LayerTensors(_StateDict(state_dict), prefix, self.matmul.packed.device)
         known = [prefix + name for name in saved.NAMES if name != "bias" or self.bias is not None]
         unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in known]
         required = ["format", "codes", "scale"] + ([] if self.bias is None else ["bias"])
@@ -230,11 +230,11 @@ class Part(nn.Module):
                 if self.bias is not None and "bias" in layer:
                     self.bias.copy_(layer.read("bias", FLOATS, (self.out_features,)).detach())
                 return
-            weights = saved.read(layer, (*self.product.shape[:-2], self.out_features, self.product.shape[-1]))
+            weights = saved.read(layer, (*self.matmul.shape[:-2], self.out_features, self.matmul.shape[-1]))
         except ValueError as error:
             error_msgs.append(str(error))
             return
-        if not self.product.replace_part(self.index, replace(weights, bias=None) if self.bias is None else weights):
+        if not self.matmul.replace_part(self.index, replace(weights, bias=None) if self.bias is None else weights):
             error_msgs.append(
                 f"{prefix}codes has another scheme than the layers that it is merged with here. "
                 "Use save_pretrained and fusemm.torch.from_pretrained, which build the model to suit its weights"
@@ -251,7 +251,7 @@ class QuantizedLinear(Part, nn.Linear):  # type: ignore[misc, override]
         return self._multiply(input)
 
     def _multiply(self, x: Tensor | Quantized) -> Tensor:
-        return self.product.result_of(self.index, x)
+        return self.matmul.result_of(self.index, x)
 
     def _take_over(self, layer: nn.Module) -> None:
         """Turns that very object into this layer, so that its hooks, patches and all references to it go on working."""
@@ -266,8 +266,8 @@ class QuantizedLinear(Part, nn.Linear):  # type: ignore[misc, override]
 
 
 def linear_layers(parts: Sequence[Weights], dtype: torch.dtype) -> list[QuantizedLinear]:
-    """Layers with one input. They share a product if their formats allow it."""
+    """Layers with one input. They share a matmul if their formats allow it."""
     if not can_concatenate(parts):
-        return [QuantizedLinear(Product([part], dtype)) for part in parts]
-    product = Product(parts, dtype)
-    return [QuantizedLinear(product, index) for index in range(len(parts))]
+        return [QuantizedLinear(PackedMatmul([part], dtype)) for part in parts]
+    matmul = PackedMatmul(parts, dtype)
+    return [QuantizedLinear(matmul, index) for index in range(len(parts))]

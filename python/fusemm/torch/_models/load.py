@@ -64,7 +64,7 @@ class _CheckpointSource:
                     parts = [replace(part, input_scale=None, input_block=0) for part in parts]
                 if not can_concatenate(parts) or not can_stack([*experts[:1], joined := concatenate(parts)]):
                     raise self._layer(names[-1]).error(
-                        self._reader.codes[0], "has another scheme or order than the rest of its grouped product"
+                        self._reader.codes[0], "has another scheme or order than the rest of its grouped matmul"
                     )
                 experts.append(joined)
             return stack(experts)

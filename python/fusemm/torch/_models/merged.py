@@ -20,7 +20,7 @@ class MergedLayers(Fusion):
         results = []
         for names in self._groups if self._guards.hold(module) else ():
             first, *others = [getattr(module, name) for name in names]
-            results.append(sharing.SharedResult(first.product, first.index, [layer.index for layer in others]))
+            results.append(sharing.SharedResult(first.matmul, first.index, [layer.index for layer in others]))
         sharing.scope.results = tuple(results)
         try:
             return self.forward(module, *args, **keywords)

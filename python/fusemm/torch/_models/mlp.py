@@ -1,4 +1,4 @@
-"""Feed-forward blocks, dense and routed, whose activation runs in the first product's epilogue."""
+"""Feed-forward blocks, dense and routed, whose activation runs in the first matmul's epilogue."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,22 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._experts import expert_layer
-from .._products import grouped_linear
+from .._ops.experts import expert_layer
+from .._ops.matmul import grouped_linear
 from .fusion import Fusion
-from .layers import Part, Product, QuantizedLinear
+from .layers import PackedMatmul, Part, QuantizedLinear
 from .reading import is_same
 from .recognize import ExpertsForm, MlpForm
 from .weights import Weights, concatenate
 
 
-def _inner_product(parts: Sequence[Weights], dtype: torch.dtype, is_gated: bool) -> Product:
+def _inner_matmul(parts: Sequence[Weights], dtype: torch.dtype, is_gated: bool) -> PackedMatmul:
     whole = parts[0]
     if is_gated and len(parts) == 1:
         # Through `concatenate`, no block of scales holds rows of both halves.
         half = whole.rows // 2
         parts = [concatenate([whole.take_rows(range(half)), whole.take_rows(range(half, whole.rows))])]
-    return Product(parts, dtype, is_gated=is_gated)
+    return PackedMatmul(parts, dtype, is_gated=is_gated)
 
 
 class FusedMlp(Fusion):
@@ -30,27 +30,27 @@ class FusedMlp(Fusion):
         self.form = form
 
     def set_weights(self, module: nn.Module, inner: Sequence[Weights], down: QuantizedLinear) -> None:
-        product = _inner_product(inner, down.product.dtype, self.form.is_gated)
+        matmul = _inner_matmul(inner, down.matmul.dtype, self.form.is_gated)
         for index, name in enumerate(self.form.inner):
-            QuantizedLinear(product, index)._take_over(module.get_submodule(name))
+            QuantizedLinear(matmul, index)._take_over(module.get_submodule(name))
         down._take_over(module.get_submodule(self.form.down))
 
-    def inner_product(self, module: nn.Module) -> Product | None:
+    def inner_matmul(self, module: nn.Module) -> PackedMatmul | None:
         """None if a layer has been exchanged for one that was packed otherwise."""
         layers = [getattr(module, name) for name in self.form.inner]
         if not all(isinstance(layer, QuantizedLinear) and layer.index == i for i, layer in enumerate(layers)):
             return None
-        product: Product = layers[0].product
-        fits = product.is_gated == self.form.is_gated and len(product.has_bias) == len(layers)
-        return product if fits and is_same(product, layers[-1].product) else None
+        matmul: PackedMatmul = layers[0].matmul
+        fits = matmul.is_gated == self.form.is_gated and len(matmul.has_bias) == len(layers)
+        return matmul if fits and is_same(matmul, layers[-1].matmul) else None
 
     def run(self, module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        arguments, inner = self._first_arguments(1, args, keywords), self.inner_product(module)
+        arguments, inner = self._first_arguments(1, args, keywords), self.inner_matmul(module)
         if arguments is None or inner is None or not self._guards.hold(module):
             return self.forward(module, *args, **keywords)
         down = getattr(module, self.form.down)
-        # No tile of the product sees a whole row, so a scale for each token takes a step of its own in any case.
-        quantize = None if down.product.input_block == 0 else down.product.input_quantization()
+        # No tile of the matmul sees a whole row, so a scale for each token takes a step of its own in any case.
+        quantize = None if down.matmul.input_block == 0 else down.matmul.input_quantization()
         return down._multiply(inner.forward(arguments[0], activation=self.form.activation, quantize=quantize))
 
 
@@ -62,19 +62,19 @@ class FusedExperts(Fusion):
         self.form = form
 
     def set_weights(self, module: nn.Module, gate_up: Weights, down: Weights, dtype: torch.dtype) -> None:
-        products = {
-            "gate_up_proj": _inner_product([gate_up], dtype, is_gated=True),
-            "down_proj": Product([down], dtype),
+        matmuls = {
+            "gate_up_proj": _inner_matmul([gate_up], dtype, is_gated=True),
+            "down_proj": PackedMatmul([down], dtype),
         }
-        for name, product in products.items():
+        for name, matmul in matmuls.items():
             delattr(module, name)
-            module.add_module(name, Part(product).eval())
+            module.add_module(name, Part(matmul).eval())
 
     def run(self, module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if (arguments := self._first_arguments(3, args, keywords)) is None:
             raise TypeError(f"{type(module).__name__} takes {', '.join(self._names)}")
         x, choices, weights = arguments
-        gate_up, down, is_fused = module.gate_up_proj.product, module.down_proj.product, self._guards.hold(module)
+        gate_up, down, is_fused = module.gate_up_proj.matmul, module.down_proj.matmul, self._guards.hold(module)
         has_order = gate_up.expert_order is not None or down.expert_order is not None
         if not is_fused or has_order or gate_up.input_block != down.input_block:
             return self._run_in_parts(module, x, choices, weights, is_fused)
@@ -84,17 +84,17 @@ class FusedExperts(Fusion):
         )
 
     def _run_in_parts(self, module: Any, x: Tensor, choices: Tensor, weights: Tensor, is_fused: bool) -> Tensor:
-        """Before each grouped product, each row is put in its own expert's activation order."""
-        gate_up, down = module.gate_up_proj.product, module.down_proj.product
+        """Before each grouped matmul, each row is put in its own expert's activation order."""
+        gate_up, down = module.gate_up_proj.matmul, module.down_proj.matmul
         experts, places = choices.flatten().sort(stable=True)
         counts = (experts[:, None] == torch.arange(down.shape[0], device=x.device)).sum(0, dtype=torch.int32)
 
-        def ordered(rows: Tensor, product: Product) -> Tensor:
-            return rows if product.expert_order is None else rows.gather(1, product.expert_order[experts].long())
+        def ordered(rows: Tensor, matmul: PackedMatmul) -> Tensor:
+            return rows if matmul.expert_order is None else rows.gather(1, matmul.expert_order[experts].long())
 
-        def multiply(rows: Tensor, product: Product, **epilogue: Any) -> Any:
-            rounded = product.rounded(ordered(rows, product))
-            return grouped_linear(rounded, product.weight(), counts, out_dtype=x.dtype, **epilogue)
+        def multiply(rows: Tensor, matmul: PackedMatmul, **epilogue: Any) -> Any:
+            rounded = matmul.rounded(ordered(rows, matmul))
+            return grouped_linear(rounded, matmul.weight(), counts, out_dtype=x.dtype, **epilogue)
 
         tokens = x[places // choices.shape[1]]
         if is_fused:

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._quantized import Quantized
+from .._tensors.quantized import Quantized
 from .fusion import fusion_of
-from .layers import Product, QuantizedLinear, linear_layers
+from .layers import PackedMatmul, QuantizedLinear, linear_layers
 from .mlp import FusedExperts, FusedMlp
 from .weights import Weights, ceil_div, concatenate, stack
 
@@ -86,7 +86,7 @@ class ColumnParallelLinear(QuantizedLinear):
 
     def __init__(self, layer: QuantizedLinear, mesh: DeviceMesh, *, gather_output: bool = False) -> None:
         weights, ranks = _weights_of(layer), _Ranks(mesh)
-        super().__init__(Product([weights.take_rows(ranks.chunk(weights.rows))], layer.product.dtype))
+        super().__init__(PackedMatmul([weights.take_rows(ranks.chunk(weights.rows))], layer.matmul.dtype))
         self._ranks, self._gathered_size = ranks, weights.rows if gather_output else None
 
     def forward(self, input: Tensor) -> Tensor:
@@ -102,7 +102,7 @@ class RowParallelLinear(QuantizedLinear):
     def __init__(self, layer: QuantizedLinear, mesh: DeviceMesh, *, split_input: bool = False) -> None:
         weights, ranks = _weights_of(layer), _Ranks(mesh)
         share = ranks.chunk(weights.columns)
-        super().__init__(Product([ranks.summand(weights, share)], layer.product.dtype))
+        super().__init__(PackedMatmul([ranks.summand(weights, share)], layer.matmul.dtype))
         self.in_features, self._filling = len(share), self.in_features - len(share)
         self._ranks, self._share, self._size, self._split_input = ranks, share, weights.columns, split_input
         # Under activation order a group's columns lie anywhere, so a rank that keeps whole groups needs all of x.
@@ -125,7 +125,7 @@ class RowParallelLinear(QuantizedLinear):
             x = x.narrow(-1, self._share.start, self.in_features)
         if self._filling:
             x = nn.functional.pad(x, (self._filling, 0))
-        return self._ranks.sum(self.product.forward(x, out_dtype=torch.float32), self.product.dtype)
+        return self._ranks.sum(self.matmul.forward(x, out_dtype=torch.float32), self.matmul.dtype)
 
 
 def _hidden_rows(inner: Weights, down: Weights, share: range) -> Weights:
@@ -140,20 +140,20 @@ def _hidden_rows(inner: Weights, down: Weights, share: range) -> Weights:
 class _Summand(QuantizedLinear):
     """An MLP's down projection. The activation sees whole sums: only this layer's are partial."""
 
-    def __init__(self, product: Product, ranks: _Ranks) -> None:
-        super().__init__(product)
+    def __init__(self, matmul: PackedMatmul, ranks: _Ranks) -> None:
+        super().__init__(matmul)
         self._ranks = ranks
 
     def _multiply(self, x: Tensor | Quantized) -> Tensor:
-        return self._ranks.sum(self.product.forward(x, out_dtype=torch.float32), self.product.dtype)
+        return self._ranks.sum(self.matmul.forward(x, out_dtype=torch.float32), self.matmul.dtype)
 
 
 def _split_mlp(module: nn.Module, mlp: FusedMlp, ranks: _Ranks) -> None:
-    inner, layer = mlp.inner_product(module), module.get_submodule(mlp.form.down)
+    inner, layer = mlp.inner_matmul(module), module.get_submodule(mlp.form.down)
     if inner is not None and type(layer) is QuantizedLinear:  # A wrapper, such as LoRA's, needs all hidden features.
         down = layer._weights()
         share = ranks.whole_groups(down.columns, down.block[1])
-        summand = _Summand(Product([ranks.summand(down, share)], layer.product.dtype), ranks)
+        summand = _Summand(PackedMatmul([ranks.summand(down, share)], layer.matmul.dtype), ranks)
         mlp.set_weights(module, [_hidden_rows(part, down, share) for part in inner.parts()], summand)
 
 
@@ -166,7 +166,7 @@ class _ParallelExperts(FusedExperts):
         share = ranks.whole_groups(down.columns, down.block[1])
         pairs = zip(gate_up.experts(), down.experts(), strict=True)
         hidden = stack([_hidden_rows(own_gate_up, own_down, share) for own_gate_up, own_down in pairs])
-        self.set_weights(module, hidden, ranks.summand(down, share), module.down_proj.product.dtype)
+        self.set_weights(module, hidden, ranks.summand(down, share), module.down_proj.matmul.dtype)
         self._ranks = ranks
 
     def run(self, module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -236,9 +236,11 @@ class Splitter:
             return layer._weights().take_rows(range(index * size, (index + 1) * size))
 
         parts = [share(module.q_proj, ranks.count), share(module.k_proj, kv_shares), share(module.v_proj, kv_shares)]
-        layers, dtype = (module.q_proj, module.k_proj, module.v_proj), module.q_proj.product.dtype
-        is_merged = len({layer.product for layer in layers}) == 1
-        shares = linear_layers(parts, dtype) if is_merged else [QuantizedLinear(Product([p], dtype)) for p in parts]
+        layers, dtype = (module.q_proj, module.k_proj, module.v_proj), module.q_proj.matmul.dtype
+        is_merged = len({layer.matmul for layer in layers}) == 1
+        shares = (
+            linear_layers(parts, dtype) if is_merged else [QuantizedLinear(PackedMatmul([p], dtype)) for p in parts]
+        )
         for layer, own_share in zip(layers, shares, strict=True):
             own_share._take_over(layer)
         RowParallelLinear(module.o_proj, self._mesh)._take_over(module.o_proj)
@@ -260,7 +262,7 @@ def parallelize(model: Model, mesh: DeviceMesh) -> Model:
     stays whole on each rank.
     """
     splitter = Splitter(model, mesh)
-    if not any(isinstance(module, Product) for module in model.modules()):
+    if not any(isinstance(module, PackedMatmul) for module in model.modules()):
         raise ValueError("model has no quantized layer to split: call quantize first")
     for name in [name for name, _ in model.named_modules()]:
         splitter.split(name)

@@ -9,7 +9,7 @@ from typing import get_args
 
 from torch import Tensor, nn
 
-from .._products import Activation
+from .._ops.matmul import Activation
 from .formulas import Term, linear, spellings
 from .reading import Guards, forward_aliases, has_usual_call, home_of
 from .tracing import INPUT, trace

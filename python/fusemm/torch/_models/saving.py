@@ -64,7 +64,7 @@ def _skeleton(model: Any, folder: Path) -> Any:
 
 
 def _shape(part: Part) -> tuple[int, ...]:
-    return *part.product.shape[:-2], part.out_features, part.in_features
+    return *part.matmul.shape[:-2], part.out_features, part.in_features
 
 
 def _check_fit(model: Any, skeleton: Any, parts: dict[str, Part], others: dict[str, Tensor]) -> None:
@@ -98,7 +98,7 @@ def _check_fit(model: Any, skeleton: Any, parts: dict[str, Part], others: dict[s
 
 
 def _read(state: dict[str, Tensor], name: str, part: Part) -> Weights:
-    return saved.read(LayerTensors(_StateDict(state), f"{name}.", part.product.packed.device), _shape(part))
+    return saved.read(LayerTensors(_StateDict(state), f"{name}.", part.matmul.packed.device), _shape(part))
 
 
 def _contents(

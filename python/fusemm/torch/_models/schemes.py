@@ -7,8 +7,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from .._quantized import Quantization
-from .._quantizers import quantize_int4, quantize_tensor
+from .._ops.quantizers import quantize_int4, quantize_tensor
+from .._tensors.quantized import Quantization
 from . import recognize
 from .choice import chosen_names
 from .convert import convert

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 class SharedResult:
     """The layer that the code calls first computes all columns, and each other may claim its own once."""
 
-    def __init__(self, product: nn.Module, first: int, others: list[int]) -> None:
-        self.product, self._first, self._others = product, first, others
+    def __init__(self, matmul: nn.Module, first: int, others: list[int]) -> None:
+        self.matmul, self._first, self._others = matmul, first, others
         self._unclaimed: dict[int, tuple[Tensor, Tensor]] = {}
 
     def get(self, index: int, x: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:

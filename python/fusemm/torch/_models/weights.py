@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._quantized import Quantized
+from .._tensors.quantized import Quantized
 
 MIDDLE_CODE = 8
 """The zero point of symmetric 4-bit weights."""
@@ -144,7 +144,7 @@ def _format(weights: Weights) -> tuple[object, ...]:
 
 
 def can_concatenate(parts: Sequence[Weights]) -> bool:
-    """Whether one product of all the parts' rows gives what each part gives alone."""
+    """Whether one matmul of all the parts' rows gives what each part gives alone."""
     first = parts[0]
     return all(
         _format(part) == _format(first)

@@ -24,7 +24,7 @@ bool fits_twice(const plan::Attention& attention, const Config& config, const pl
          shared_bytes(attention, config) <= target.shared_bytes_for(2);
 }
 
-/// 1, and the two largest that take at most half of the SMs: in a fuller card, clusters crowd some SMs and leave others
+/// 1, and the two largest that take at most half of the SMs: in a fuller GPU, clusters crowd some SMs and leave others
 /// idle. Several requests may differ in length, and need shares that do.
 std::vector<int> clusters_for(const plan::Attention& attention, const Config& config, const plan::Target& target) {
   constexpr int kMostGroupsOfSms = 8;  // A cluster lies within one.

@@ -104,7 +104,7 @@ std::string configuration(const Task& task, const Config& config) {
 }  // namespace
 
 plan::KernelSource generate(const Task& task, const Config& config) {
-  return {"fusemm_attention", preamble("kernels/attention/kernel.cuh", task.overlap) +
+  return {"fusemm_attention", preamble("kernels/attention/kernel.cuh", task.pdl) +
                                   format("struct Config {{\n{}}};\n\n"
                                          "extern \"C\" __global__ void __launch_bounds__({}, {}) fusemm_attention(\n"
                                          "    const __grid_constant__ attention::Problem problem) {{\n"
@@ -121,7 +121,7 @@ plan::Launcher load(const Task& task, const Config& config) {
                                 .threads = static_cast<unsigned>(config.threads()),
                                 .cluster = static_cast<unsigned>(config.cluster),
                                 .shared_bytes = static_cast<unsigned>(shared_bytes(attention, config)),
-                                .overlap = task.overlap.starts_early};
+                                .pdl = task.pdl.starts_early};
   if (config.cluster > 1) kernel.resident_clusters(shape);  // Throws where a part of a GPU has no room for one.
   return [=, unbound = problem_of(attention, config)](const plan::Bindings& bindings) {
     Problem problem = unbound;

@@ -10,7 +10,7 @@ struct Task {
   plan::Attention attention;
   bool query_in_pairs = false, result_in_fours = false;  ///< Whether such runs are adjacent and aligned.
   plan::Target target;
-  plan::Overlap overlap;
+  plan::Pdl pdl;
 };
 
 plan::KernelSource generate(const Task& task, const Config& config);

@@ -48,7 +48,7 @@ plan::Offer offer_attention(const plan::Attention& step, const plan::Request& re
            access.vector_width(plan::Column, request.buffers[access.buffer].alignment, run) == run;
   };
   const auto task = std::make_shared<const attention::Task>(
-      attention::Task{step, has_runs(step.query, 2), has_runs(step.result, 4), request.target, request.overlap});
+      attention::Task{step, has_runs(step.query, 2), has_runs(step.result, 4), request.target, request.pdl});
   plan::Offer offer;
   for (const attention::Config& config : attention::configurations(step, request.target)) {
     const int64_t publishers = config.cluster == 1 ? config.blocks : 0;
@@ -59,7 +59,7 @@ plan::Offer offer_attention(const plan::Attention& step, const plan::Request& re
                                 .source = [=] { return generate(*task, config); },
                                 .load = [=] { return load(*task, config); }});
   }
-  if (offer.candidates.empty()) offer.refusal = "no tile fits in the card's shared memory";
+  if (offer.candidates.empty()) offer.refusal = "no tile fits in the GPU's shared memory";
   return offer;
 }
 

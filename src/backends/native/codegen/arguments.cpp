@@ -34,7 +34,7 @@ void ArgumentList::check_room() const {
 }
 
 std::string ArgumentList::declaration() const {
-  // A map's extent may pass 2^31; a product's never does, and its kernels are quicker with 32-bit coordinates.
+  // A map's extent may pass 2^31; a matmul's never does, and its kernels are quicker with 32-bit coordinates.
   const bool narrow = std::max(extent_[plan::Row], extent_[plan::Column]) <= INT32_MAX;
   std::string text = "struct Arguments {\n  uint32* state;\n";
   text += narrow ? "  alignas(8) int rows;\n  alignas(8) int columns;\n" : "  int64 rows;\n  int64 columns;\n";

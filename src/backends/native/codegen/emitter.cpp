@@ -78,7 +78,7 @@ DType common_type(const plan::Expression& expression, const Value& value) {
 std::optional<ValueId> logistic_argument(const plan::Expression& expression, const Value& value) {
   const auto operand = [&](const Value& of, int i) -> const Value& { return expression.values[of.operands[i]]; };
   const auto is_one = [](const Value& each) {
-    return each.kind == Kind::Constant && ir::to_double(each.constant) == 1;
+    return each.kind == Kind::Constant && host::to_double(each.constant) == 1;
   };
   const auto is = [](const Value& each, Op op) { return is_operation(each, op) && each.dtype == DType::F32; };
   if (!is(value, Op::Divide) || !is_one(operand(value, 0)) || !is(operand(value, 1), Op::Add)) return std::nullopt;
@@ -248,7 +248,7 @@ Emitter::Output Emitter::output(const plan::Store& store) const {
   if (const Value& clamp = (*this)[output.source]; ir::is_fp8(dtype) && is_operation(clamp, Op::Clamp)) {
     const double largest = dtype == DType::E4M3 ? 448 : 57344;
     const auto is_constant = [&](ValueId id, double number) {
-      return (*this)[id].kind == Kind::Constant && ir::to_double((*this)[id].constant) == number;
+      return (*this)[id].kind == Kind::Constant && host::to_double((*this)[id].constant) == number;
     };
     if (is_constant(clamp.operands[0], -largest) && is_constant(clamp.operands[2], largest)) {
       output.source = clamp.operands[1];
@@ -275,9 +275,9 @@ std::string indent(std::string_view text, int levels) {
   return indented;
 }
 
-std::string preamble(std::string_view header, const plan::Overlap& overlap) {
+std::string preamble(std::string_view header, const plan::Pdl& pdl) {
   return format("{}#include \"{}\"\n\nusing namespace fusemm::device;\n\n",
-                overlap.releases_early ? "" : "#define FUSEMM_HOLD_NEXT_KERNEL\n", header);
+                pdl.triggers_early ? "" : "#define FUSEMM_HOLD_NEXT_KERNEL\n", header);
 }
 
 }  // namespace fusemm::native

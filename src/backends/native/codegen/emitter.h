@@ -22,7 +22,7 @@ class Emitter {
   /// What a store really writes: the encoding does the last rounding, and the clamp before it if it can.
   struct Output {
     plan::ValueId source = 0;
-    std::string format;  ///< A type of kernels/formats.cuh.
+    std::string format;  ///< A type of kernels/common/formats.cuh.
     std::string value;   ///< In terms of `source`.
   };
 
@@ -74,6 +74,6 @@ std::string_view coordinate_name(plan::Axis axis);
 std::string indent(std::string_view text, int levels = 1);
 
 /// The start of a source file whose kernel is in `header`.
-std::string preamble(std::string_view header, const plan::Overlap& overlap);
+std::string preamble(std::string_view header, const plan::Pdl& pdl);
 
 }  // namespace fusemm::native

@@ -35,7 +35,7 @@ class Generator {
   EpilogueCode generate() {
     std::string text = format("using Accumulator = {};\n", register_type(matmul_.accumulator));
     text += format("static constexpr int kEvenColumns = {}, kParts = {}, kBlockMaxima = {};\n",
-                   std::gcd(emitter_.extent()[plan::Column], 4), matmul_.second_b ? 2 : 1, block_maxima_.size());
+                   std::gcd(emitter_.extent()[plan::Column], 4), matmul_.paired_b ? 2 : 1, block_maxima_.size());
     text += vector("Row", "row", row_values_);
     text += vector("Column", "column", column_values_);
     if (!block_maxima_.empty()) text += measure();
@@ -99,7 +99,7 @@ class Generator {
     }
     const auto spans = [&](plan::Axis axis) { return (store.axes & plan::bit(axis)) != 0; };
     std::string guard;
-    if (!spans(plan::Batch) && !matmul_.groups) guard += "if (batch == 0) ";
+    if (!spans(plan::Batch) && !matmul_.expert_rows) guard += "if (batch == 0) ";
     if (!spans(plan::Row)) guard += "if (row == 0) ";
     const std::string buffer = emitter_.arguments().pointer(store.access.buffer);
     const bool by_block = store.block != 0;

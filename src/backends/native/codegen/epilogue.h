@@ -7,7 +7,7 @@
 
 namespace fusemm::native {
 
-/// A product's epilogue as the `struct Epilogue` that kernels/epilogue.cuh runs.
+/// A matmul's epilogue as the `struct Epilogue` that kernels/common/epilogue.cuh runs.
 struct EpilogueCode {
   std::string text;  ///< The members of the struct but for `Arguments`, which must be declared before it.
   int64_t row_bytes = 0, column_bytes = 0;  ///< Bounds on sizeof(Row) and sizeof(Column).

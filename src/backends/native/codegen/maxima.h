@@ -7,7 +7,7 @@
 
 namespace fusemm::native {
 
-/// An expression's grid maxima and what follows from them (kernels/maxima.cuh).
+/// An expression's grid maxima and what follows from them (kernels/common/maxima.cuh).
 class GridMaxima {
  public:
   /// In a map a reduction over exactly Column is done inside one block, and is not among them.

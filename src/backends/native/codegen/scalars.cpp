@@ -127,12 +127,12 @@ std::string_view register_type(DType dtype) {
   }
 }
 
-std::string literal(ir::Scalar value, DType dtype) {
+std::string literal(host::Scalar value, DType dtype) {
   if (!ir::is_float(dtype)) {
-    const int64_t integer = std::get<int64_t>(ir::convert(value, dtype));
+    const int64_t integer = std::get<int64_t>(host::convert(value, dtype));
     return integer == INT64_MIN ? "int64(1ULL << 63)" : format("{}({})", register_type(dtype), integer);
   }
-  const double real = ir::to_double(value);
+  const double real = host::to_double(value);
   if (std::isfinite(real))
     return dtype == DType::F64 ? format("{:#}", real) : format("{:#}F", static_cast<float>(real));
   return format("{}(__uint_as_float({:#x}))", register_type(dtype),

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "ir/scalar.h"
+#include "host/scalar.h"
 
 namespace fusemm::native {
 
@@ -16,13 +16,13 @@ enum class Accuracy : std::uint8_t {
   Exact,   ///< It meets a comparison or a rounding to an integer, where one unit might.
 };
 
-/// The type's name in kernels/formats.cuh.
+/// The type's name in kernels/common/formats.cuh.
 std::string_view format_name(DType dtype);
 
 /// The C++ type that holds its values in registers.
 std::string_view register_type(DType dtype);
 
-std::string literal(ir::Scalar value, DType dtype);
+std::string literal(host::Scalar value, DType dtype);
 
 /// CUDA text for `value` of type `from` as a register of type `to`, which `to`'s encoding then rounds or wraps.
 std::string coerce(const std::string& value, DType from, DType to);

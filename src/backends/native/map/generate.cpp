@@ -55,8 +55,8 @@ struct Pass {
 
 class Generator {
  public:
-  Generator(Emitter& emitter, const MapTiling& tiling, const plan::Overlap& overlap)
-      : emitter_(emitter), tiling_(tiling), overlap_(overlap), maxima_(emitter, /*has_row_reductions=*/true) {}
+  Generator(Emitter& emitter, const MapTiling& tiling, const plan::Pdl& pdl)
+      : emitter_(emitter), tiling_(tiling), pdl_(pdl), maxima_(emitter, /*has_row_reductions=*/true) {}
 
   MapKernel generate(const plan::Target& target) {
     const plan::Point& extent = emitter_.extent();
@@ -87,7 +87,7 @@ class Generator {
                     own.warps, warp_step, std::max(own.run, own.block));
     };
     return {"map",
-            preamble("kernels/map.cuh", overlap_) +
+            preamble("kernels/map/kernel.cuh", pdl_) +
                 format("{}\nusing Coordinate = decltype(Arguments::rows);\nusing Rows = {};\nusing Columns = {};\n\n{}"
                        "extern \"C\" __global__ __launch_bounds__({}, {})\n{}",
                        emitter_.arguments().declaration(),
@@ -194,7 +194,7 @@ class Generator {
       const ValueId first = members[0];
       before += combiner(first);
       before += format("RowTotals<{}, {}, Rows, Columns> totals{}({});\n", type, members.size(), first,
-                       literal(ir::identity_of(op, dtype), wide));
+                       literal(host::identity_of(op, dtype), wide));
       for (std::size_t n = 0; n < members.size(); ++n) {
         pass.sinks.push_back(
             part_of(members[n], format("totals{0}.add({1}, part{2}, columns, combine{0});\n", first, n, members[n])));
@@ -380,7 +380,7 @@ class Generator {
 
   Emitter& emitter_;
   const MapTiling& tiling_;
-  plan::Overlap overlap_;
+  plan::Pdl pdl_;
   GridMaxima maxima_;
   std::map<ValueId, std::string> totals_;  // The text of each reduction that is done.
   std::set<ValueId> blocks_in_scope_;
@@ -389,7 +389,7 @@ class Generator {
 }  // namespace
 
 MapKernel generate_map(Emitter& emitter, const MapTiling& tiling, const plan::Request& request) {
-  return Generator(emitter, tiling, request.overlap).generate(request.target);
+  return Generator(emitter, tiling, request.pdl).generate(request.target);
 }
 
 }  // namespace fusemm::native

@@ -10,7 +10,7 @@ struct MapKernel {
   int64_t state_bytes = 0;
 };
 
-/// Writes the kernel for a map's body, out of the parts in kernels/map.cuh.
+/// Writes the kernel for a map's body, out of the parts in kernels/map/kernel.cuh.
 MapKernel generate_map(Emitter& emitter, const MapTiling& tiling, const plan::Request& request);
 
 }  // namespace fusemm::native

@@ -15,7 +15,7 @@ plan::Candidate candidate_for(const plan::Map& map, const plan::Request& request
   const auto source = std::make_shared<const plan::KernelSource>(std::move(generated.source));
   const cuda::LaunchShape shape{.grid = {static_cast<unsigned>(generated.blocks), 1, 1},
                                 .threads = static_cast<unsigned>(tiling.threads()),
-                                .overlap = request.overlap.starts_early};
+                                .pdl = request.pdl.starts_early};
   auto load = [source, shape, target = request.target, arguments = emitter.arguments()]() -> plan::Launcher {
     return [kernel = cuda::Kernel(cuda::compile(*source, target)), shape, arguments](const plan::Bindings& bindings) {
       ArgumentList::Words words;
@@ -25,7 +25,7 @@ plan::Candidate candidate_for(const plan::Map& map, const plan::Request& request
     };
   };
   return {.kernel = tiling.name(),
-          .estimated_us = kLaunchUs + plan::floor_of(request.step, request.target).us(),
+          .estimated_us = kLaunchUs + plan::roofline_of(request.step, request.target).us(),
           .state_bytes = generated.state_bytes,
           .source = [source] { return *source; },
           .load = std::move(load)};

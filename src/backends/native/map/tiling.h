@@ -6,7 +6,7 @@
 
 namespace fusemm::native {
 
-/// How one axis of a tile is dealt out to a block's threads (Spread in kernels/map.cuh).
+/// How one axis of a tile is dealt out to a block's threads (Spread in kernels/map/kernel.cuh).
 struct Spread {
   int run = 1;    ///< Adjacent points of one thread. It divides the extent.
   int runs = 1;   ///< For each thread.

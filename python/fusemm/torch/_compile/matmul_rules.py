@@ -1,0 +1,131 @@
+"""Matmuls."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ... import _core
+from ..._core import Value
+from .nodes import SCALED_MM_V2, aten
+from .translation import Site, Unsupported, rule
+
+_BLOCK = 128
+_LARGEST = {"f8e4m3fn": 448.0, "f8e5m2": 57344.0}
+# torch.nn.functional.ScalingType
+_TENSOR_WISE, _ROW_WISE, _BLOCKS_1X128, _BLOCKS_128X128 = 0, 1, 4, 5
+
+
+def _dot(site: Site, a: Value, b: Value, dtype: str, *, fast: bool = False) -> Value:
+    batch = list(range(len(a.shape) - 2))
+    return _core.dot_general(
+        a,
+        b,
+        lhs_batch=batch,
+        rhs_batch=batch,
+        lhs_contracting=[len(batch) + 1],
+        rhs_contracting=[len(batch)],
+        result_type=dtype,
+        precision="fast" if fast else "highest" if site.keeps_f32 and a.dtype == "f32" else "precise",
+    )
+
+
+@rule(aten.mm, aten.bmm, aten._int_mm)
+def _matmul(site: Site, a: Value, b: Value, out_dtype: object = None) -> Value:
+    return _dot(site, a, b, site.dtype)
+
+
+@rule(aten.addmm, aten.baddbmm)
+def _matmul_with_addend(
+    site: Site, addend: Value, a: Value, b: Value, out_dtype: object = None, *, beta: float = 1, alpha: float = 1
+) -> Value:
+    dtype = "f32" if site.dtype in ("f16", "bf16") and (alpha, beta) != (1, 1) else site.dtype
+    total = _dot(site, a, b, dtype)
+    if alpha != 1:
+        total = total * site.cast(alpha, dtype)
+    if beta != 0:  # Otherwise not even a NaN of the addend counts.
+        addend = site.cast(addend, dtype)
+        total = total + (addend if beta == 1 else addend * site.cast(beta, dtype))
+    return site.cast(total)
+
+
+def _blocks(size: int) -> int:
+    return -(-size // _BLOCK)
+
+
+def _spread(scale: Value, shape: Sequence[int]) -> Value:
+    """A scale for each element of a matrix. Along each dimension there is one for each element, or for each block."""
+    counts = scale.shape
+    if len(counts) != 2 or any(count not in (size, _blocks(size)) for count, size in zip(counts, shape, strict=True)):
+        raise Unsupported(f"scales of the shape {counts} are not those of blocks of {list(shape)}")
+    rows, columns = (1 if count == size else _BLOCK for count, size in zip(counts, shape, strict=True))
+    repeated = _core.broadcast_in_dim(scale, [counts[0], rows, counts[1], columns], [0, 2])
+    return _core.slice(_core.reshape(repeated, [counts[0] * rows, counts[1] * columns]), [0, 0], list(shape))
+
+
+def _scaled(
+    site: Site, a: Value, b: Value, a_scale: Value, b_scale: Value, bias: Value | None, fast: bool, blocked: bool
+) -> Value:
+    if a.dtype not in _LARGEST or b.dtype not in _LARGEST or {a_scale.dtype, b_scale.dtype} != {"f32"}:
+        raise Unsupported("fusemm takes FP8 operands with scales of f32")
+    if blocked:
+        a, b = (site.cast(x, "f32") * _spread(scale, x.shape) for x, scale in ((a, a_scale), (b, b_scale)))
+        total = _dot(replace(site, keeps_f32=False), a, b, "f32", fast=fast)
+    else:
+        rows, columns = _core.reshape(a_scale, [-1, 1]), _core.reshape(b_scale, [1, -1])
+        total = _dot(site, a, b, "f32", fast=fast) * rows * columns
+    if bias is not None:
+        total = total + _core.reshape(site.cast(bias, "f32"), [1, -1])
+    if site.dtype in _LARGEST:  # cuBLAS saturates.
+        total = _core.clamp(total, -_LARGEST[site.dtype], _LARGEST[site.dtype])
+    return site.cast(total)
+
+
+@rule(aten._scaled_mm.default)
+def _scaled_mm(
+    site: Site,
+    a: Value,
+    b: Value,
+    scale_a: Value,
+    scale_b: Value,
+    bias: Value | None = None,
+    scale_result: Value | None = None,
+    out_dtype: object = None,
+    use_fast_accum: bool = False,
+) -> Value:
+    if scale_result is not None and site.dtype in _LARGEST:
+        raise Unsupported("PyTorch's devices do not agree on what scale_result does; scale and convert the result")
+    a_counts, b_counts = ([1, 1, *scale.shape][-2:] for scale in (scale_a, scale_b))
+    blocked = a_counts not in ([1, 1], [a.shape[0], 1]) or b_counts not in ([1, 1], [1, b.shape[1]])
+    return _scaled(site, a, b, scale_a, scale_b, bias, use_fast_accum, blocked)
+
+
+def _by_recipe(scale: Value, recipe: int, depth: int) -> Value:
+    """Block scales as [rows, depth], from the layouts that scaled_mm prescribes."""
+    if recipe == _BLOCKS_1X128:
+        return scale
+    if recipe != _BLOCKS_128X128 or len(scale.shape) != 2:
+        raise Unsupported("fusemm lacks this recipe of scales")
+    return _core.transpose(_core.slice(scale, [0, 0], [_blocks(depth), scale.shape[1]]), [1, 0])
+
+
+@rule(*SCALED_MM_V2)
+def _scaled_mm_with_recipes(
+    site: Site,
+    a: Value,
+    b: Value,
+    scale_a: list[Value],
+    recipe_a: list[int],
+    swizzle_a: list[int],
+    scale_b: list[Value],
+    recipe_b: list[int],
+    swizzle_b: list[int],
+    bias: Value | None,
+    out_dtype: object,
+    contraction_dim: Sequence[int] = (),
+    use_fast_accum: bool = False,
+) -> Value:
+    if len(scale_a) != 1 or len(scale_b) != 1 or any(swizzle_a + swizzle_b) or contraction_dim:
+        raise Unsupported("fusemm lacks swizzled scales, several scales for one operand, and contraction_dim")
+    if {recipe_a[0], recipe_b[0]} <= {_TENSOR_WISE, _ROW_WISE}:
+        return _scaled(site, a, b, scale_a[0], scale_b[0], bias, use_fast_accum, blocked=False)
+    rows, columns = _by_recipe(scale_a[0], recipe_a[0], a.shape[1]), _by_recipe(scale_b[0], recipe_b[0], a.shape[1])
+    return _scaled(site, a, b, rows, _core.transpose(columns, [1, 0]), bias, use_fast_accum, blocked=True)

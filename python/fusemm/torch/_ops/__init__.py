@@ -1,0 +1,1 @@
+"""The operators. Each builds a small graph from its arguments."""

@@ -1,0 +1,1 @@
+"""Quantized and packed tensors, and the checks of arguments."""

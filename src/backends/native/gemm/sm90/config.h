@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "backends/native/gemm/sm90/problem.h"
+#include "kernels/gemm/sm90/schedule.cuh"
+
+namespace fusemm::native::sm90 {
+
+enum class Kind : std::uint8_t { Tiled, Streamed };
+
+/// The choices that are compiled into a kernel. Left and right are wgmma's operands (kernels/gemm/sm90/schedule.cuh).
+struct Variant {
+  Kind kind = Kind::Tiled;
+  int consumers = 2;  ///< Warpgroups that multiply.
+  int blocks = 1;     ///< Blocks of 64 left rows for each.
+  int right = 256;
+  int depth = 128;    ///< Elements of K in a stage.
+  int residents = 1;  ///< Blocks that fit on an SM together.
+  /// The weights are on the left. Only that side can come from registers, and only the right can be narrow.
+  bool transposed = false;
+
+  int left() const { return 64 * blocks * consumers; }
+  int tokens() const { return transposed ? right : left(); }
+  int weight_rows() const { return transposed ? left() : right; }
+  int threads() const { return 128 * (consumers + 1); }
+  bool operator==(const Variant&) const = default;
+};
+
+/// A variant with the choices that are made at launch.
+struct Config : Variant {
+  int cluster_left = 1, cluster_right = 1, split = 1;
+  int band =
+      16;  ///< The swizzle limit: in left tiles, but with groups in token tiles (kernels/gemm/sm90/schedule.cuh).
+  int most_stages = device::kMostStages;
+
+  int token_sharers() const { return transposed ? cluster_left : cluster_right; }
+  int weight_sharers() const { return transposed ? cluster_right : cluster_left; }
+  int cluster_size() const { return cluster_left * cluster_right * split; }
+};
+
+/// What follows from a Config for one problem.
+struct Layout {
+  int columns = 0;         ///< Of the result, in one tile.
+  bool promoted = false;   ///< Partial sums are added to f32 ones outside the tensor cores.
+  int chunk = 0;           ///< The right rows of one instruction.
+  int mmas_in_flight = 0;  ///< How many instructions of 4-bit weights are decoded and issued together.
+  int producer_registers = 0, consumer_registers = 0;  ///< 0 where both keep what they start with.
+  int slice = 0, staging_buffers = 0;                  ///< Of `tiled` (kernels/gemm/sm90/staging.cuh).
+  int header_bytes = 0, stage_bytes = 0, stages = 0, exchange_offset = 0, shared_bytes = 0;
+  int weight_bytes = 0;  ///< Of one stage.
+  int handover_steps = 0, prefetch_steps = 0;
+  int token_granule = 0, weight_granule = 0, page_slabs = 0;  ///< Of block scales (kernels/gemm/sm90/block_scales.cuh).
+  int64_t token_clusters = 0, weight_clusters = 0;            ///< That span one batch.
+  int64_t steps = 0;                                          ///< Stages along K.
+};
+
+/// Nothing if the kernel cannot be built so, or would run out of registers or shared memory.
+std::optional<Layout> lay_out(const Problem& problem, const Config& config);
+
+/// The groups that one stage spans.
+int groups_per_stage(const GroupValues& values, const Variant& variant);
+
+/// Such as "tiled 128x256x128 warpgroups=2 transpose=off cluster=2x1 swizzle=8 stages=4". Tile and cluster are M x N.
+std::string name_of(const Config& config, const Layout& layout);
+
+}  // namespace fusemm::native::sm90

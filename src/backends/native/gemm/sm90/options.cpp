@@ -1,0 +1,135 @@
+#include "backends/native/gemm/sm90/options.h"
+
+#include <algorithm>
+
+#include "backends/native/gemm/sm90/cost.h"
+
+namespace fusemm::native::sm90 {
+namespace {
+
+/// The widths of token tile that suit a bucket.
+std::vector<int> token_tiles(int64_t bucket) {
+  if (bucket <= 64) return {static_cast<int>(bucket)};
+  return {64, 128};
+}
+
+/// With the weights on the left, a warpgroup has a block of each part.
+Variant transposed(const Problem& problem, Kind kind, int consumers, int tokens, int depth, int residents = 1) {
+  return {kind, consumers, problem.part_count(), tokens, depth, residents, true};
+}
+
+std::vector<Variant> dense_variants(const Problem& problem, int64_t bucket) {
+  const int line = kLineBytes / problem.token_bytes();
+  std::vector<Variant> variants;
+  // Deep stages read longer runs of each weight row, which the memory likes.
+  for (const int tokens : token_tiles(bucket)) {
+    for (const int residents : {1, 2}) {
+      const int lines = (tokens <= 32 ? 4 : 2) / residents;
+      for (const int consumers : {1, 2}) {
+        const int depth = std::max(1, lines / std::min(2, consumers * problem.part_count())) * line;
+        variants.push_back(transposed(problem, Kind::Streamed, consumers, tokens, depth, residents));
+      }
+    }
+  }
+  for (const int consumers : {1, 2}) {
+    for (int columns = 32; columns <= 256; columns += 16) {
+      // Below 128 tokens, or with experts that have fewer, a second warpgroup would be idle.
+      const bool single = (bucket <= 64 && (columns <= 64 || columns % 32 == 0)) || columns == 64 ||
+                          (problem.groups && columns % 128 == 0);
+      if (consumers == 1 ? !single : bucket <= 64) continue;
+      variants.push_back({Kind::Tiled, consumers, 1, columns, (consumers * 64 + columns <= 192 ? 2 : 1) * line});
+    }
+  }
+  if (bucket >= 256) variants.push_back({Kind::Tiled, 2, 2, 128, line});
+  for (const int tokens : {16, 32, 64, 128, 192, 256}) {
+    if (tokens > std::max<int64_t>(bucket, 16) || (tokens < std::min<int64_t>(bucket, 64) && !problem.groups)) continue;
+    variants.push_back(
+        transposed(problem, Kind::Tiled, 2, tokens, (tokens * problem.part_count() <= 64 ? 2 : 1) * line));
+  }
+  return variants;
+}
+
+std::vector<Variant> int4_variants(const Problem& problem, int64_t bucket) {
+  const int line = kLineBytes / problem.token_bytes();
+  std::vector<Variant> variants;
+  for (const int tokens : token_tiles(bucket)) {
+    for (const int depth : {64, 128, 256, 512}) {
+      // Shallower stages cost barriers and deeper ones leave too few, but groups of any size must find a depth.
+      const int token_bytes = tokens * depth * problem.token_bytes();
+      const bool usual = depth >= 128 && token_bytes <= 32 << 10 && (depth >= 256 || token_bytes >= 8 << 10);
+      if (!usual && problem.int4()->suits_depth(256)) continue;
+      for (const int consumers : {1, 2, 3}) {
+        if (consumers < 3 && token_bytes <= 16 << 10)
+          variants.push_back(transposed(problem, Kind::Streamed, consumers, tokens, depth, 2));
+        if (tokens >= 32 || problem.part_count() > 1)
+          variants.push_back(transposed(problem, Kind::Streamed, consumers, tokens, depth));
+      }
+    }
+  }
+  for (const int tokens : {16, 32, 64, 96, 128, 160, 192, 256}) {
+    if (tokens > std::max<int64_t>(bucket, 64) || (tokens < 64 && !problem.groups)) continue;
+    for (const int consumers : {2, 3}) {
+      for (const int depth : {line, 2 * line, 4 * line}) {
+        const int lines = depth / line;
+        const bool usual =
+            tokens < 64 ? depth == 256 : lines < 4 && (depth >= 128 || tokens >= 160) && lines * tokens <= 384;
+        if (usual) variants.push_back(transposed(problem, Kind::Tiled, consumers, tokens, depth));
+      }
+    }
+  }
+  return variants;
+}
+
+/// The swizzle limit that rereads least; among equals, the one whose waves are closest to square.
+int best_band(const Problem& problem, Config config, const Layout& layout) {
+  return std::ranges::min({16, 8, 32, 4, 2}, {}, [&](int band) {
+    config.band = band;
+    return reread_bytes(problem, config, layout);
+  });
+}
+
+std::vector<Config> configs_of(const Problem& problem, const Variant& variant) {
+  const int64_t token_tiles = ceil_div(problem.m, variant.tokens());
+  const int64_t weight_tiles = ceil_div(problem.n * problem.part_count(), variant.weight_rows());
+  const auto cluster = [&](int along_tokens, int along_weights) {
+    return variant.transposed ? Config{variant, along_weights, along_tokens}
+                              : Config{variant, along_tokens, along_weights};
+  };
+  std::vector<Config> configs{{variant}};
+  if (token_tiles > 1 && problem.int4() == nullptr) configs.push_back(cluster(2, 1));
+  if (variant.kind == Kind::Tiled) {
+    if (weight_tiles > 1) configs.push_back(cluster(1, 2));
+    return configs;
+  }
+  for (const int split : {2, 3, 4, 6, 8}) {
+    const int64_t blocks = problem.batch * token_tiles * weight_tiles * split;
+    if (blocks <= int64_t{3} * problem.target.sm_count) configs.push_back({variant, 1, 1, split});
+  }
+  return configs;
+}
+
+}  // namespace
+
+std::optional<Option> option_of(const Problem& problem, const Config& config) {
+  const std::optional<Layout> layout = lay_out(problem, config);
+  if (!layout) return std::nullopt;
+  return Option{config, *layout, estimate_us(problem, config, *layout)};
+}
+
+std::vector<Variant> variants_of(const Problem& problem) {
+  const int64_t bucket = plan::bucket_of(problem.m);
+  return problem.int4() != nullptr ? int4_variants(problem, bucket) : dense_variants(problem, bucket);
+}
+
+std::vector<Option> options_of(const Problem& problem, const Variant& variant) {
+  std::vector<Option> options;
+  for (Config config : configs_of(problem, variant)) {
+    const std::optional<Layout> layout = lay_out(problem, config);
+    if (!layout) continue;
+    if (config.kind == Kind::Tiled) config.band = best_band(problem, config, *layout);
+    options.push_back({config, *layout, estimate_us(problem, config, *layout)});
+  }
+  return options;
+}
+
+}  // namespace fusemm::native::sm90

@@ -1,0 +1,98 @@
+#include "host/matmul.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <vector>
+
+#include "support/parallel.h"
+
+namespace fusemm::host {
+namespace {
+
+constexpr int64_t kDepth = Matmul::kDepth;
+constexpr int kPatch = 4;  // A square of sums this wide stays in registers.
+
+// Rows of an operand over a stretch of the depth. Each group of kPatch rows is interleaved, in the order of use.
+template <class Number>
+class Panel {
+ public:
+  Panel(int64_t rows, int64_t depth) : rows_(rows), depth_(depth), numbers_(round_up(rows, kPatch) * depth) {}
+
+  void load(const Matmul::Reader& read, int64_t batch, int64_t first_row, int64_t k, int64_t depth) {
+    std::array<Lane, kDepth> lanes;
+    for (int64_t row = 0; row < rows_; ++row) {
+      read(batch, first_row + row, k, std::span(lanes).first(depth));
+      Number* out = &numbers_[(row - row % kPatch) * depth_ + row % kPatch];
+      for (int64_t i = 0; i < depth; ++i) out[i * kPatch] = std::bit_cast<Number>(lanes[i]);
+    }
+  }
+
+  const Number* group_at(int64_t row) const { return &numbers_[row * depth_]; }
+
+ private:
+  int64_t rows_, depth_;
+  std::vector<Number> numbers_;
+};
+
+template <class Number>
+void add_patch(const Number* a, const Number* b, int64_t depth, Lane* sums) {
+  std::array<Number, kPatch * kPatch> patch;
+  const auto place = [&](int i) -> Lane& { return sums[i / kPatch * Tile::kSize + i % kPatch]; };
+  for (int i = 0; i < kPatch * kPatch; ++i) patch[i] = std::bit_cast<Number>(place(i));
+  for (int64_t k = 0; k < depth; ++k, a += kPatch, b += kPatch) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kPatch * kPatch; ++i) patch[i] += a[i / kPatch] * b[i % kPatch];
+  }
+  for (int i = 0; i < kPatch * kPatch; ++i) place(i) = std::bit_cast<Lane>(patch[i]);
+}
+
+template <class Number>
+void add_matmuls(const Matmul& matmul, const Matmul::Reader& read_b, const Tile& tile) {
+  Panel<Number> a(tile.rows, std::min(matmul.k, kDepth));
+  Panel<Number> b(tile.columns, std::min(matmul.k, kDepth));
+  for (int64_t k = 0; k < matmul.k; k += kDepth) {
+    const int64_t depth = std::min(kDepth, matmul.k - k);
+    a.load(matmul.a, tile.batch, tile.row, k, depth);
+    b.load(read_b, tile.batch, tile.column, k, depth);
+    for (int64_t i = 0; i < tile.rows; i += kPatch) {
+      for (int64_t j = 0; j < tile.columns; j += kPatch) {
+        add_patch(a.group_at(i), b.group_at(j), depth, &tile.sums_of_row(i)[j]);
+      }
+    }
+  }
+}
+
+// The rows of each line of tiles.
+std::vector<RowRange> bands_of(const Matmul& matmul) {
+  std::vector<RowRange> bands;
+  for (RowRange rest :
+       matmul.ranges ? *matmul.ranges : deal_rows(std::vector(matmul.batch, matmul.m), matmul.m, true)) {
+    for (; rest.begin < rest.end; rest.begin += Tile::kSize) {
+      bands.emplace_back(rest).end = std::min(rest.begin + Tile::kSize, rest.end);
+    }
+  }
+  return bands;
+}
+
+}  // namespace
+
+void multiply(const Matmul& matmul, const std::function<void(const Tile&)>& finish) {
+  const std::vector<RowRange> bands = bands_of(matmul);
+  const int64_t across = ceil_div(matmul.n, Tile::kSize);
+  parallel_for(std::ssize(bands) * across, 1, [&](int64_t index, int64_t /*end*/) {
+    const RowRange& band = bands[index / across];
+    Tile tile{band.batch, band.begin, index % across * Tile::kSize, band.end - band.begin};
+    tile.columns = std::min(Tile::kSize, matmul.n - tile.column);
+    const int64_t size = round_up(tile.rows, kPatch) * Tile::kSize;
+    std::vector<Lane> sums(matmul.paired_b ? 2 * size : size);
+    const auto add = ir::is_float(matmul.wide) ? add_matmuls<double> : add_matmuls<std::uint64_t>;
+    tile.sums = sums.data();
+    if (matmul.paired_b) tile.second_sums = &sums[size];
+    if (!band.is_spare) add(matmul, matmul.b, tile);
+    if (!band.is_spare && matmul.paired_b) add(matmul, matmul.paired_b, tile.second());
+    finish(tile);
+  });
+}
+
+}  // namespace fusemm::host

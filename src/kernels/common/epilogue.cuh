@@ -1,0 +1,265 @@
+// Runs a generated epilogue over the results that a thread holds, whatever their arrangement.
+//
+// The generated struct E (backends/native/codegen/epilogue.h) provides:
+//   Arguments                     the buffers' addresses and strides, and `state`, `rows` and `columns`
+//   Row, Column, row(), column()  the values that are the same along a row, or along a column
+//   kParts                        the matmuls whose sums it takes: 2 for gate and up
+//   kBlockMaxima, measure()       the maxima over 128 columns, and what a span gives to each
+//   apply()                       the rest, for a span of adjacent columns
+//   kMaxima, keeps(), slot()      the grid maxima, the axes that each keeps, and where it gathers
+//   finish()                      what follows from the maxima
+#pragma once
+
+#include "kernels/common/maxima.cuh"
+#include "kernels/common/memory.cuh"
+
+namespace fusemm::device {
+
+inline constexpr int kKeepsBatch = 1, kKeepsRow = 2, kKeepsColumn = 4;
+
+/// `Width` adjacent columns of one row. It may hang over the edge: loads are then clamped and stores skipped.
+template <int Width>
+struct Span {
+  int batch;
+  int row;  ///< Clamped.
+  int first_column;
+  int columns;
+  bool row_exists;
+  bool is_first;  ///< Among the spans that the thread has of this row. No other can start a block.
+
+  DEVICE int column(int i) const { return least(first_column + i, columns - 1); }
+
+  /// `offset` maps a column to an element. Runs of `Vector` columns are adjacent, aligned and never cut by the edge.
+  template <class T, int Vector, class Offset>
+  DEVICE void load(typename T::Value (&values)[Width], const char* buffer, Offset offset) const {
+    constexpr int kStep = least(Vector, Width);
+    UNROLL
+    for (int i = 0; i < Width; i += kStep) {
+      load_run<T, kStep>(values + i, buffer, offset(least(first_column + i, columns - kStep)));
+    }
+  }
+
+  /// Stores the columns below `end`.
+  template <class T, int Vector, class Offset>
+  DEVICE void store(const typename T::Value (&values)[Width], char* buffer, int end, Offset offset) const {
+    constexpr int kStep = least(Vector, Width);
+    UNROLL
+    for (int i = 0; i < Width; i += kStep) {
+      if (row_exists && first_column + i < end) store_run<T, kStep>(buffer, offset(first_column + i), values + i);
+    }
+  }
+
+  /// The `end` for a store that only the first of every `block` columns does.
+  DEVICE int end_for_block(int block) const {
+    return is_first && first_column % block == 0 ? least(first_column + 1, columns) : 0;
+  }
+};
+
+/// Where a tile of the result lies.
+struct Tile {
+  int batch, row, column;
+  int row_end;  ///< Rows from here on do not exist, or are another group's.
+};
+
+/// A tile's row and column values, in shared memory. They are worked out while the matmul runs.
+template <class E, int Rows, int Columns>
+struct TileVectors {
+  alignas(16) typename E::Row rows[Rows];
+  alignas(16) typename E::Column columns[Columns];
+
+  /// Called by `threads` threads, numbered by `thread`.
+  DEVICE void fill(const typename E::Arguments& arguments, Tile tile, int thread, int threads) {
+    ROLLED
+    for (int i = thread; i < greatest(Rows, Columns); i += threads) {
+      // Both loads are in flight before either result is needed.
+      const auto row = E::row(arguments, tile.batch, least(tile.row + least(i, Rows - 1), tile.row_end - 1));
+      const auto column =
+          E::column(arguments, tile.batch, least(tile.column + least(i, Columns - 1), arguments.columns - 1));
+      if (i < Rows) rows[i] = row;
+      if (i < Columns) columns[i] = column;
+    }
+  }
+};
+
+/// One thread's part in the epilogue, from its first tile to the end of the kernel.
+template <class E>
+class EpilogueRunner {
+ public:
+  DEVICE explicit EpilogueRunner(const typename E::Arguments& arguments) : arguments_(arguments) {
+    UNROLL
+    for (float& value : whole_) value = negative_infinity();
+  }
+
+  /// Runs a patch of results. All lanes of the warp call it together. A Patch provides:
+  ///   kRows, kSpans, kWidth    it has kRows rows, each with kSpans spans of kWidth columns
+  ///   kRowLanes, kColumnLanes  the bits in which lanes that hold the same rows, or the same columns, differ
+  ///   row(i), column(j)        positions within the tile
+  ///   sum(i, j, w)             an accumulator; with two parts, also second_sum(i, j, w)
+  /// With block maxima, the lanes that hold a row must together hold one whole block of it.
+  /// `stage(Index<n>, row, column, run)` takes the results of the n-th store that goes through shared memory.
+  template <class Patch, class Vectors, class Stage>
+  DEVICE void run(Tile tile, const Vectors& vectors, const Patch& patch, Stage stage) {
+    constexpr int kWidth = Patch::kWidth;
+    Maxima<Patch::kRows> along_rows;
+    typename E::Row rows[Patch::kRows];
+    UNROLL
+    for (int i = 0; i < Patch::kRows; ++i) rows[i] = vectors.rows[patch.row(i)];
+    // All read up front: the compiler cannot move them past the stores to shared memory that follow.
+    Columns<kWidth> columns[Patch::kSpans];
+    UNROLL
+    for (int j = 0; j < Patch::kSpans; ++j) {
+      columns[j] = *reinterpret_cast<const Columns<kWidth>*>(&vectors.columns[patch.column(j)]);
+    }
+    float blocks[Patch::kRows][kBlockSlots];
+    if constexpr (E::kBlockMaxima > 0) {
+      UNROLL
+      for (int i = 0; i < Patch::kRows; ++i) measure_row(blocks[i], tile, patch, i, rows[i], columns);
+    }
+
+    UNROLL
+    for (int j = 0; j < Patch::kSpans; ++j) {
+      const int first_column = tile.column + patch.column(j);
+      Maxima<kWidth> along_columns;
+      UNROLL
+      for (int i = 0; i < Patch::kRows; ++i) {
+        const Span<kWidth> span = span_of(tile, patch, i, j);
+        Maxima<kWidth> found;
+        E::apply(arguments_, span, rows[i], columns[j].at, SpanSums<Patch>(patch, i, j).of, blocks[i], found.of,
+                 [&](auto store, auto run) { stage(store, patch.row(i), patch.column(j), run); });
+        gather(found, span, along_rows, i, along_columns);
+      }
+      publish_columns<Patch>(along_columns, tile.batch, first_column);
+    }
+    publish_rows(along_rows, tile, patch);
+  }
+
+  template <class Patch, class Vectors>
+  DEVICE void run(Tile tile, const Vectors& vectors, const Patch& patch) {
+    run(tile, vectors, patch, [](auto...) {});
+  }
+
+  /// Called once, by the block's first `threads` threads, in every block.
+  DEVICE void finish(int threads) {
+    if constexpr (E::kMaxima > 0) {
+      UNROLL
+      for (int n = 0; n < E::kMaxima; ++n) {
+        if (E::keeps(n) == 0) publish<31>(n, whole_[n], 0, 0, 0);
+      }
+      if (is_last_block(arguments_.state, threads)) E::finish(arguments_, threadIdx.x, threads);
+    }
+  }
+
+ private:
+  static constexpr int kSlots = greatest(E::kMaxima, 1);
+  static constexpr int kBlockSlots = greatest(E::kBlockMaxima, 1);
+
+  template <int Width>
+  struct alignas(least<int>(16, (Width * sizeof(typename E::Column)) & -(Width * sizeof(typename E::Column)))) Columns {
+    typename E::Column at[Width];
+  };
+
+  template <int Count>
+  struct Maxima {
+    float of[kSlots][Count];
+
+    DEVICE Maxima() {
+      UNROLL
+      for (int i = 0; i < kSlots * Count; ++i) of[i / Count][i % Count] = negative_infinity();
+    }
+  };
+
+  template <class Patch>
+  struct SpanSums {
+    typename E::Accumulator of[E::kParts][Patch::kWidth];
+
+    DEVICE SpanSums(const Patch& patch, int i, int j) {
+      UNROLL
+      for (int w = 0; w < Patch::kWidth; ++w) {
+        of[0][w] = patch.sum(i, j, w);
+        if constexpr (E::kParts == 2) of[1][w] = patch.second_sum(i, j, w);
+      }
+    }
+  };
+
+  template <class Patch>
+  DEVICE Span<Patch::kWidth> span_of(Tile tile, const Patch& patch, int i, int j) const {
+    const int row = tile.row + patch.row(i);
+    return {tile.batch,         least(row, tile.row_end - 1), tile.column + patch.column(j),
+            arguments_.columns, row < tile.row_end,           j == 0};
+  }
+
+  /// A first pass over row `i`, for its block maxima. The compiler keeps what the second pass would work out again.
+  template <class Patch>
+  DEVICE void measure_row(float (&blocks)[kBlockSlots], Tile tile, const Patch& patch, int i,
+                          const typename E::Row& row, const Columns<Patch::kWidth>* columns) const {
+    UNROLL
+    for (float& block : blocks) block = negative_infinity();
+    UNROLL
+    for (int j = 0; j < Patch::kSpans; ++j) {
+      E::measure(arguments_, span_of(tile, patch, i, j), row, columns[j].at, SpanSums<Patch>(patch, i, j).of, blocks);
+    }
+    UNROLL
+    for (float& block : blocks) block = maximum_across<Patch::kRowLanes>(block);
+  }
+
+  template <int Width, int Rows>
+  DEVICE void gather(const Maxima<Width>& found, const Span<Width>& span, Maxima<Rows>& along_rows, int i,
+                     Maxima<Width>& along_columns) const {
+    UNROLL
+    for (int n = 0; n < E::kMaxima; ++n) {
+      UNROLL
+      for (int w = 0; w < Width; ++w) {
+        const bool column_exists = span.first_column + w / E::kEvenColumns * E::kEvenColumns < span.columns;
+        if ((E::keeps(n) & kKeepsColumn) == 0) {
+          if (column_exists) along_rows.of[n][i] = maximum(along_rows.of[n][i], found.of[n][w]);
+        } else if ((E::keeps(n) & kKeepsRow) == 0) {
+          if (span.row_exists) along_columns.of[n][w] = maximum(along_columns.of[n][w], found.of[n][w]);
+        } else if (span.row_exists && column_exists) {
+          publish<0>(n, found.of[n][w], span.batch, span.row, span.first_column + w);
+        }
+      }
+    }
+  }
+
+  template <class Patch>
+  DEVICE void publish_columns(const Maxima<Patch::kWidth>& maxima, int batch, int first_column) const {
+    UNROLL
+    for (int n = 0; n < E::kMaxima; ++n) {
+      if ((E::keeps(n) & ~kKeepsBatch) != kKeepsColumn) continue;
+      UNROLL
+      for (int w = 0; w < Patch::kWidth; ++w) {
+        publish<Patch::kColumnLanes>(n, maxima.of[n][w], batch, 0, first_column + w);
+      }
+    }
+  }
+
+  template <class Patch>
+  DEVICE void publish_rows(const Maxima<Patch::kRows>& maxima, Tile tile, const Patch& patch) {
+    UNROLL
+    for (int n = 0; n < E::kMaxima; ++n) {
+      if (E::keeps(n) & kKeepsColumn) continue;
+      float all_rows = negative_infinity();
+      UNROLL
+      for (int i = 0; i < Patch::kRows; ++i) {
+        const int row = tile.row + patch.row(i);
+        if (E::keeps(n) & kKeepsRow) publish<Patch::kRowLanes>(n, maxima.of[n][i], tile.batch, row, 0);
+        if (row < arguments_.rows) all_rows = maximum(all_rows, maxima.of[n][i]);
+      }
+      if (E::keeps(n) == kKeepsBatch) publish<31>(n, all_rows, tile.batch, 0, 0);
+      if (E::keeps(n) == 0) whole_[n] = maximum(whole_[n], all_rows);
+    }
+  }
+
+  template <int Lanes>
+  DEVICE void publish(int n, float value, int batch, int row, int column) const {
+    value = maximum_across<Lanes>(value);
+    if ((lane_index() & Lanes) == 0 && row < arguments_.rows && column < arguments_.columns) {
+      raise_maximum(E::slot(arguments_, n, batch, row, column), value);
+    }
+  }
+
+  const typename E::Arguments& arguments_;
+  float whole_[kSlots];
+};
+
+}  // namespace fusemm::device

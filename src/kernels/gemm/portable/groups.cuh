@@ -1,0 +1,79 @@
+// Which rows a block has. A grouped launch has enough blocks for any counts, and those left over get none.
+//
+// `Counts` is an Address, as in source.cuh. All lanes of a warp call `share_of` together.
+#pragma once
+
+#include "kernels/common/base.cuh"
+
+namespace fusemm::device::portable {
+
+/// A tile starts at `row`, and its group ends at `end`.
+struct Share {
+  int batch, row, end;
+  bool is_spare;  ///< No group has these rows, so their sums are 0.
+
+  DEVICE bool is_empty() const { return row >= end; }
+};
+
+struct Ungrouped {
+  template <int Rows, class Arguments>
+  static DEVICE Share share_of(const Arguments& p, int /*batches*/, int batch, int row_tile) {
+    __builtin_assume(row_tile * Rows < p.rows);
+    return {batch, row_tile * Rows, p.rows, false};
+  }
+};
+
+template <class Counts, class Arguments>
+DEVICE int count_of(const Arguments& p, int batch, int most) {
+  const int count = *reinterpret_cast<const int*>(Counts::buffer(p) + Counts::batch_offset(p, batch));
+  return least(greatest(count, 0), most);
+}
+
+template <class Counts>
+struct Masked {
+  template <int Rows, class Arguments>
+  static DEVICE Share share_of(const Arguments& p, int /*batches*/, int batch, int row_tile) {
+    wait_for_previous_kernel();
+    return {batch, row_tile * Rows, count_of<Counts>(p, batch, p.rows), false};
+  }
+};
+
+/// The sum of this lane's value and those before it, but at most `most`. Neither may reach 2^31.
+DEVICE int sum_up_to_lane(uint32 value, uint32 most) {
+  UNROLL
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const uint32 before = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value = least(value + before, most);
+  }
+  return static_cast<int>(value);
+}
+
+/// Each group starts a new tile. The groups' tiles are numbered in turn, and those of the spare rows come last.
+template <class Counts>
+struct Contiguous {
+  template <int Rows, class Arguments>
+  static DEVICE Share share_of(const Arguments& p, int batches, int /*batch*/, int row_tile) {
+    wait_for_previous_kernel();
+    int taken = 0;
+    ROLLED
+    for (int first = 0; first < batches; first += 32) {
+      const int batch = first + lane_index();
+      const int left = p.rows - taken;
+      const int end = sum_up_to_lane(batch < batches ? count_of<Counts>(p, batch, left) : 0, left);
+      const int end_before = __shfl_up_sync(kAllLanes, end, 1);
+      const int begin = lane_index() == 0 ? 0 : end_before;
+      const int tiles = ceil_div(end - begin, Rows);
+      const int tiles_so_far = sum_up_to_lane(tiles, left);
+      if (const uint32 reached = __ballot_sync(kAllLanes, row_tile < tiles_so_far); reached != 0) {
+        const int owner = __ffs(reached) - 1;
+        const int row = __shfl_sync(kAllLanes, begin + (row_tile - tiles_so_far + tiles) * Rows, owner);
+        return {first + owner, taken + row, taken + __shfl_sync(kAllLanes, end, owner), false};
+      }
+      taken += __shfl_sync(kAllLanes, end, 31);
+      row_tile -= __shfl_sync(kAllLanes, tiles_so_far, 31);
+    }
+    return {batches - 1, taken + least(row_tile * Rows, p.rows - taken), p.rows, true};
+  }
+};
+
+}  // namespace fusemm::device::portable

@@ -1,0 +1,81 @@
+// The PTX that the portable kernel needs. All of it runs on sm_80.
+#pragma once
+
+#include "kernels/common/formats.cuh"
+
+namespace fusemm::device::portable {
+
+/// An f32 that has been rounded to what the tensor cores read of it.
+struct tf32 : f32 {};
+
+/// Hides how a value came about. What is added to it then becomes an instruction's offset, and not another register.
+template <class V>
+DEVICE V opaque(V value) {
+  if constexpr (sizeof(V) == 8) {
+    asm("" : "+l"(value));
+  } else {
+    asm("" : "+r"(value));
+  }
+  return value;
+}
+
+DEVICE float round_to_tf32(float value) {
+  uint32 bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return __uint_as_float(bits);
+}
+
+/// The two FP8 values in one half of a word as two f16, which hold them exactly.
+template <class T>
+DEVICE uint32 widen_pair(uint32 word, int half) {
+  if constexpr (kSame<T, e5m2>) return __byte_perm(word, 0, half == 0 ? 0x1404 : 0x3424);
+  uint16 halves[2];  // Split so, and not by a shift, they cost no instruction.
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(halves[half]));
+  return word;
+#else
+  return f16::encode_pair(T::decode(halves[half] & 0xff), T::decode(halves[half] >> 8));
+#endif
+}
+
+/// Loads four matrices of 8 lines of 16 bytes. Lane 8q + i gives the address of line i of matrix q.
+template <bool Transposed>
+DEVICE void load_matrices(uint32 (&to)[4], const void* line) {
+  if constexpr (Transposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(line))
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(line))
+                 : "memory");
+  }
+}
+
+#define FUSEMM_MMA(shape, types, constraint)                                                        \
+  asm volatile("mma.sync.aligned." shape ".row.col." types                                          \
+               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                   \
+               : constraint(sums[0]), constraint(sums[1]), constraint(sums[2]), constraint(sums[3]) \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+
+/// Adds the product of 16 rows and 8 columns, 32 bytes deep.
+template <class T>
+DEVICE void mma(typename T::Value (&sums)[4], const uint32* a, const uint32* b) {
+  if constexpr (kSame<T, f16>) {
+    FUSEMM_MMA("m16n8k16", "f32.f16.f16.f32", "+f");
+  } else if constexpr (kSame<T, bf16>) {
+    FUSEMM_MMA("m16n8k16", "f32.bf16.bf16.f32", "+f");
+  } else if constexpr (kSame<T, tf32>) {
+    FUSEMM_MMA("m16n8k8", "f32.tf32.tf32.f32", "+f");
+  } else {
+    static_assert(kSame<T, s8>);
+    FUSEMM_MMA("m16n8k32", "s32.s8.s8.s32", "+r");
+  }
+}
+
+#undef FUSEMM_MMA
+
+}  // namespace fusemm::device::portable

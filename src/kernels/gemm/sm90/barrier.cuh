@@ -1,0 +1,117 @@
+// Transaction barriers and clusters.
+#pragma once
+
+#include "kernels/common/base.cuh"
+
+namespace fusemm::device {
+
+DEVICE int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+DEVICE uint32 cluster_index() {
+  uint32 index;
+  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  return index;
+}
+
+DEVICE uint32 cluster_count() {
+  uint32 count;
+  asm("mov.u32 %0, %%nclusterid.x;" : "=r"(count));
+  return count;
+}
+
+/// The same shared address in another block of the cluster.
+DEVICE uint32 in_block(uint32 address, int rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+/// The block's dynamic shared memory. The shuffle keeps the address in a register; the compiler would otherwise read it
+/// from a slow special register inside the loops.
+DEVICE char* shared_memory() {
+  extern __shared__ __align__(1024) char memory[];
+  return static_cast<char*>(__cvta_shared_to_generic(__shfl_sync(kAllLanes, shared_address(memory), 0)));
+}
+
+/// True in one lane of a converged warp.
+DEVICE bool is_elected() {
+  uint32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
+/// Makes freshly initialized barriers known to the whole cluster. Every thread calls it.
+DEVICE void publish_barriers(int cluster_size) {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  __syncthreads();
+  if (cluster_size > 1)
+    asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+/// Arrives at a barrier anywhere in the cluster.
+DEVICE void arrive_at(uint32 address) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory");
+}
+
+class Barrier {
+ public:
+  DEVICE uint32 address() const { return shared_address(&state_); }
+
+  DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+
+  DEVICE void arrive_in(int rank) { arrive_at(in_block(address(), rank)); }
+
+  /// The phase then also waits for `bytes` of asynchronous writes.
+  DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+
+  /// Returns once the phase of this parity is complete. With -DFUSEMM_WATCHDOG a deadlock traps instead of hanging.
+  DEVICE void wait(uint32 parity) {
+#ifdef FUSEMM_WATCHDOG
+    for (const int64 start = clock64(); !is_complete(parity);) {
+      if (clock64() - start > 4'000'000'000) __trap();
+    }
+#else
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }" ::"r"(
+                     address()),
+                 "r"(parity)
+                 : "memory");
+#endif
+  }
+
+  DEVICE bool is_complete(uint32 parity) {
+    uint32 complete;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(complete)
+                 : "r"(address()), "r"(parity)
+                 : "memory");
+    return complete != 0;
+  }
+
+ private:
+  uint64 state_;
+};
+
+/// Writes to another block's shared memory, and counts the bytes on its barrier.
+DEVICE void send(uint32 address, uint2 words, uint32 barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1, %2}, [%3];" ::"r"(address),
+               "r"(words.x), "r"(words.y), "r"(barrier)
+               : "memory");
+}
+
+DEVICE void send(uint32 address, uint4 words, uint32 barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(address),
+      "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(barrier)
+      : "memory");
+}
+
+}  // namespace fusemm::device

@@ -1,0 +1,168 @@
+// How `streamed` adds up a split depth. The tile's tokens are dealt out to its blocks in octets; every block sends
+// its partial sums to each octet's owner, which adds them in a fixed order. On the way they change from the
+// accumulators' layout to one in which a thread has adjacent columns.
+#pragma once
+
+#include "kernels/common/memory.cuh"
+#include "kernels/gemm/sm90/dense_mainloop.cuh"
+
+namespace fusemm::device {
+
+struct ExchangeBarriers {
+  Barrier drained;   ///< All the tile's blocks are done with their rings, which now take the sums.
+  Barrier received;  ///< The other blocks' are here.
+
+  DEVICE void init(int split) {
+    drained.init(split);
+    received.init(1);
+  }
+};
+
+/// Two tokens by spans of four columns, as a patch for the epilogue. Half a warp takes 64 columns with each span.
+template <class Accumulator, int Parts, int Spans>
+struct PairPatch {
+  static constexpr int kRows = 2, kSpans = Spans, kWidth = 4;
+  static constexpr int kRowLanes = 0b01111, kColumnLanes = 0b10000;
+
+  struct alignas(16) Values {
+    Accumulator of[kWidth][kRows];
+  };
+
+  int first_row, first_column;
+  Values values[Parts][Spans];
+
+  DEVICE int row(int i) const { return first_row + i; }
+  DEVICE int column(int j) const { return first_column + j * 64; }
+  DEVICE Accumulator sum(int i, int j, int w) const { return values[0][j].of[w][i]; }
+  DEVICE Accumulator second_sum(int i, int j, int w) const { return values[1][j].of[w][i]; }
+};
+
+/// A patch has `Spans` times 64 columns.
+template <class C, int Spans>
+class Exchange {
+  using Accumulator = typename C::Accumulator;
+  using Patch = PairPatch<Accumulator, C::Left::kParts, Spans>;
+  static constexpr int kPatchesAcross = C::Left::kPartRows / (64 * Spans);
+  /// A line has both sums of a pair of tokens for each column. The padding spreads an octet's lines over the banks.
+  static constexpr int kLineBytes = C::kLeft * 8 + 32;
+  static constexpr int kOctetBytes = 4 * kLineBytes, kOctets = C::kRight / 8;
+  /// Packed weights have their rows g and g + 8 in adjacent columns.
+  static constexpr bool kAdjacent = C::Left::kInRegisters;
+
+ public:
+  /// `tokens` counts those of the tile that exist.
+  DEVICE Exchange(ExchangeBarriers& barriers, char* memory, const Placement& place, int tokens)
+      : barriers_(barriers),
+        memory_(memory),
+        place_(place),
+        split_(place.split()),
+        octets_(ceil_div(greatest(tokens, 0), 8)),
+        owned_(divide(octets_ + split_ - 1 - place.part, place.schedule.split).quotient),
+        sender_bytes_(divide(kOctets + split_ - 1, place.schedule.split).quotient * kOctetBytes) {}
+
+  /// Called by every consumer thread. Returns when this block has all the sums that it owns.
+  DEVICE void share(const Sums<C>& sums, int warp) const {
+    if (threadIdx.x == 0) barriers_.received.arrive_expecting((split_ - 1) * owned_ * C::kLeft * 32);
+    const bool reuses_ring = place_.schedule.exchange_offset == 0;
+    if (reuses_ring) {
+      sync_consumers();
+      if (threadIdx.x < split_) barriers_.drained.arrive_in(rank_of(threadIdx.x));
+    }
+
+    const Routes routes = find_routes(warp);
+    if (reuses_ring && split_ > 1) barriers_.drained.wait(0);
+
+    UNROLL
+    for (int octet = 0; octet < kOctets; ++octet) {
+      UNROLL
+      for (int block = 0; block < C::kBlocks; ++block) {
+        const int column = block * Sums<C>::kBlockPitch;
+        const auto bits = [&](int i) { return bits_of(sums.at(block, 4 * octet + i)); };
+        // Between blocks, a sector of 32 bytes that is written in two goes costs twice.
+        if constexpr (kAdjacent) {
+          deliver(routes, octet, column, uint4{bits(0), bits(1), bits(2), bits(3)});
+        } else {
+          deliver(routes, octet, column, uint2{bits(0), bits(1)});
+          deliver(routes, octet, column + 8, uint2{bits(2), bits(3)});
+        }
+      }
+    }
+    sync_consumers();
+    if (split_ > 1) barriers_.received.wait(0);
+  }
+
+  /// The owned sums come in this many patches for each thread of one warp.
+  DEVICE int patches() const { return owned_ * 2 * kPatchesAcross; }
+
+  DEVICE Patch patch(uint32 index) const {
+    const int slot = index / kPatchesAcross / 2;
+    const int pair = index / kPatchesAcross % 2 * 2 + lane_index() / 16;
+    Patch patch{(slot * split_ + place_.part) * 8 + pair * 2,
+                static_cast<int>(index % kPatchesAcross * 64 * Spans) + lane_index() % 16 * 4};
+    UNROLL
+    for (int i = 0; i < C::Left::kParts * Spans; ++i) {
+      const int column = i / Spans * C::Left::kPartRows + patch.column(i % Spans);
+      patch.values[i / Spans][i % Spans] = total(memory_ + slot * kOctetBytes + pair * kLineBytes + column * 8);
+    }
+    return patch;
+  }
+
+ private:
+  /// Where a thread's sums of each octet go.
+  struct Routes {
+    uint32 kept, sent;         ///< A bit for each octet.
+    char* places[kOctets];     ///< As if this block were the owner.
+    uint32 barriers[kOctets];  ///< The owner's.
+  };
+
+  static DEVICE void sync_consumers() { sync_threads(1, C::kConsumers * kWarpgroup); }
+
+  DEVICE auto total(const char* first_senders) const {
+    auto values = *reinterpret_cast<const typename Patch::Values*>(first_senders);
+    ROLLED
+    for (int sender = 1; sender < split_; ++sender) {
+      const auto more = *reinterpret_cast<const typename Patch::Values*>(first_senders + sender * sender_bytes_);
+      UNROLL
+      for (int i = 0; i < 8; ++i) values.of[i / 2][i % 2] += more.of[i / 2][i % 2];
+    }
+    return values;
+  }
+
+  DEVICE int rank_of(int part) const { return cluster_rank() + (part - place_.part) * place_.team(); }
+
+  /// Lane n finds the route of octet n. One after another, they would take as long as the sending.
+  DEVICE Routes find_routes(int warp) const {
+    const auto [slot, owner] = divide(lane_index(), place_.schedule.split);
+    const uint32 barrier = in_block(barriers_.received.address(), rank_of(owner));
+    const int column = warp * 16 + lane_index() / 4 * (kAdjacent ? 2 : 1);
+    char* const first_slot = memory_ + place_.part * sender_bytes_ + lane_index() % 4 * kLineBytes + column * 8;
+    Routes routes{__ballot_sync(kAllLanes, lane_index() < octets_ && owner == place_.part),
+                  __ballot_sync(kAllLanes, lane_index() < octets_ && owner != place_.part)};
+    UNROLL
+    for (int octet = 0; octet < kOctets; ++octet) {
+      routes.places[octet] = first_slot + __shfl_sync(kAllLanes, slot, octet) * kOctetBytes;
+      routes.barriers[octet] = __shfl_sync(kAllLanes, barrier, octet);
+    }
+    return routes;
+  }
+
+  template <class Bits>
+  DEVICE void deliver(const Routes& routes, int octet, int column, Bits bits) const {
+    char* const place = routes.places[octet] + column * 8;
+    const uint32 barrier = routes.barriers[octet];
+    if (routes.kept >> octet & 1) *reinterpret_cast<Bits*>(place) = bits;
+    if (routes.sent >> octet & 1) send(barrier + (shared_address(place) - barriers_.received.address()), bits, barrier);
+  }
+
+  static DEVICE uint32 bits_of(Accumulator sum) { return reinterpret_cast<const uint32&>(sum); }
+
+  ExchangeBarriers& barriers_;
+  char* const memory_;
+  const Placement& place_;
+  const int split_;
+  const int octets_;
+  const int owned_;
+  const int sender_bytes_;
+};
+
+}  // namespace fusemm::device

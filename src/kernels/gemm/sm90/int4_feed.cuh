@@ -1,0 +1,98 @@
+// 4-bit weights in fragment order (plan/fragment_order.h), with their scales, zero points and offsets.
+#pragma once
+
+#include "kernels/common/memory.cuh"
+#include "kernels/gemm/sm90/dense_feed.cuh"
+
+namespace fusemm::device {
+
+/// One number for each row and each `Group` of the depth, with the rows contiguous. A Group of 0 is the whole depth.
+template <class T, int Group>
+struct GroupValues {
+  using Type = T;
+  static constexpr bool kPresent = true;
+  static constexpr int kGroup = Group;
+};
+
+struct NoValues : GroupValues<f32, 0> {
+  static constexpr bool kPresent = false;
+};
+
+/// W gives the weights' format: kSigned, kConstantZero, and Scale, Zero and Offset, each GroupValues or NoValues.
+/// A stage holds `Parts` of `Rows` rows each, one after the other: with two, gate and up.
+template <int Rows, int Depth, class W, int Parts>
+struct Int4Feed {
+  using Weights = W;
+  static constexpr bool kInRegisters = true;
+  static constexpr int kParts = Parts, kPartRows = Rows;
+  /// Codes come in units of 64 rows x 64 deep, where each thread of a warpgroup has four words of 16 deep each.
+  static constexpr int kUnitDepth = 64, kUnitBytes = 2048, kWordDepth = 16;
+  static constexpr int kBlocks = Rows / kBlockRows;
+
+  /// Where a part keeps one sort of GroupValues.
+  template <class V, int Start>
+  struct Section : V {
+    static constexpr int kSpan = V::kGroup == 0 ? Depth : least(V::kGroup, Depth);  ///< Constant over this depth.
+    static constexpr int kGroupBytes = Rows * V::Type::kBits / 8;
+    static constexpr int kEnd = Start + (V::kPresent ? ceil_div(Depth / kSpan * kGroupBytes, 128) * 128 : 0);
+
+    template <class Copy>
+    static DEVICE void copy_box(const TensorMap& map, int batch, int row, int step, Copy copy) {
+      const int group = V::kGroup == 0 ? 0 : uint32(step * Depth) / greatest(V::kGroup, 1);
+      if (V::kPresent) copy(Start, map, {V::Type::kBits == 4 ? row / 2 : row, group, batch});
+    }
+
+    /// The values of rows `row` and `row + 1` at a depth within the stage.
+    static DEVICE Run<typename V::Type, 2> pair(const char* part, uint32 row, int depth) {
+      const int offset = Start + depth / kSpan * kGroupBytes + row / 2 * (V::Type::kBits / 4);
+      return *reinterpret_cast<const Run<typename V::Type, 2>*>(part + offset);
+    }
+  };
+  using Scale = Section<typename W::Scale, Depth / kUnitDepth * kBlocks * kUnitBytes>;
+  using Zero = Section<typename W::Zero, Scale::kEnd>;
+  using Offset = Section<typename W::Offset, Zero::kEnd>;
+  static constexpr int kPartBytes = Offset::kEnd, kBytes = Parts * kPartBytes;
+
+  struct Maps {
+    struct {
+      TensorMap codes, scale, zero, offset;
+    } parts[Parts];
+  };
+
+  static DEVICE void prepare(const Maps& maps) {
+    UNROLL
+    for (const auto& part : maps.parts) {
+      prefetch_map(part.codes);
+      if (Scale::kPresent) prefetch_map(part.scale);
+      if (Zero::kPresent) prefetch_map(part.zero);
+      if (Offset::kPresent) prefetch_map(part.offset);
+    }
+  }
+
+  static DEVICE int missing_bytes(const Source&, int) { return 0; }
+
+  /// The tile is small beside the activations', so no two blocks share it. Batches lie one after the other along the
+  /// depth.
+  template <class Copy>
+  static DEVICE void for_each_box(const Maps& maps, const Source&, const Sharing&, int batch, int row, int step,
+                                  Copy copy) {
+    UNROLL
+    for (int i = 0; i < Parts; ++i) {
+      const auto& part = maps.parts[i];
+      const auto into_part = [&](int offset, const TensorMap& map, Corner at) {
+        copy(i * kPartBytes + offset, map, at);
+      };
+      into_part(0, part.codes, {0, row / kBlockRows, batch * W::kUnitsPerBatch + step * (Depth / kUnitDepth)});
+      Scale::copy_box(part.scale, batch, row, step, into_part);
+      Zero::copy_box(part.zero, batch, row, step, into_part);
+      Offset::copy_box(part.offset, batch, row, step, into_part);
+    }
+  }
+
+  /// This thread's words of one unit.
+  static DEVICE Words<16> codes(const char* part, int block, int unit) {
+    return reinterpret_cast<const Words<16>*>(part + (unit * kBlocks + block) * kUnitBytes)[threadIdx.x % kWarpgroup];
+  }
+};
+
+}  // namespace fusemm::device

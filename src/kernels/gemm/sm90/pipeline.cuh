@@ -1,0 +1,94 @@
+// The ring of stages between the loader and the consumers.
+#pragma once
+
+#include "kernels/gemm/sm90/dense_feed.cuh"
+#include "kernels/gemm/sm90/placement.cuh"
+
+namespace fusemm::device {
+
+inline constexpr int kMostSharedBytes = 227 << 10;
+
+struct RingBarriers {
+  Barrier full[kMostStages];
+  Barrier empty[kMostStages];
+  uint8 busy_warpgroups[kMostStages];
+
+  /// Called by one thread, for as many stages as could fit. A rolled loop would have a fence for each.
+  template <class C>
+  DEVICE void init(int consumer_warps) {
+    UNROLL
+    for (int stage = 0; stage < least(kMostStages, kMostSharedBytes / C::kStageBytes); ++stage) {
+      full[stage].init(1);
+      empty[stage].init(consumer_warps);
+    }
+  }
+};
+
+/// Whether a warpgroup sits out the tiles in which it has no tokens.
+template <class C>
+inline constexpr bool kSparesWarpgroups = C::kGroups > 0 && !C::kTransposed && C::kConsumers > 1;
+
+/// One role's position in the ring. A stage is the right operand's tile, then the left's.
+template <class C>
+class Ring {
+ public:
+  static constexpr int kStageBytes = ceil_div(C::Right::kBytes + C::Left::kBytes, 1024) * 1024;
+
+  DEVICE Ring(RingBarriers& barriers, char* memory, const Placement& place)
+      : barriers_(barriers),
+        memory_(memory),
+        stages_(place.schedule.stages),
+        releases_(lane_index() < place.team()),
+        teammate_empty_(
+            in_block(barriers.empty[0].address(), place.part * place.team() + (releases_ ? lane_index() : 0))) {
+    pin(teammate_empty_);  // Or it is worked out again for every stage.
+  }
+
+  DEVICE int stage() const { return stage_; }
+  DEVICE char* left_tile() const { return memory_ + stage_ * kStageBytes + C::Right::kBytes; }
+  DEVICE uint32 left() const { return right() + C::Right::kBytes; }
+  DEVICE uint32 right() const { return shared_address(memory_) + stage_ * kStageBytes; }
+  DEVICE uint32 left_origin() const { return origin_ + C::Right::kBytes / 16; }
+  DEVICE uint32 right_origin() const { return origin_; }
+  DEVICE Barrier& full() const { return barriers_.full[stage_]; }
+
+  /// The loader says, with a job's first stage, how many of the tile's left rows exist.
+  DEVICE void announce_tokens(int tokens) const {
+    barriers_.busy_warpgroups[stage_] = least(ceil_div(greatest(tokens, 0), kBlockRows), C::kConsumers);
+  }
+
+  DEVICE bool has_tokens_for(int warpgroup) const {
+    wait_until_full();
+    return warpgroup < __shfl_sync(kAllLanes, barriers_.busy_warpgroups[stage_], 0);
+  }
+
+  DEVICE void wait_until_full() const { full().wait(phase_); }
+  DEVICE bool is_full() const { return full().is_complete(phase_); }
+  DEVICE void wait_until_empty() const { barriers_.empty[stage_].wait(phase_ ^ 1); }
+
+  /// Called by a whole warp that is done with a stage.
+  DEVICE void release(int stage) const {
+    if (releases_) arrive_at(teammate_empty_ + stage * sizeof(Barrier));
+  }
+
+  DEVICE void advance() {
+    origin_ += kStageBytes / 16;
+    if (++stage_ == stages_) {
+      stage_ = 0;
+      origin_ = origin_of(shared_address(memory_));
+      phase_ ^= 1;
+    }
+  }
+
+ private:
+  RingBarriers& barriers_;
+  char* memory_;
+  int stages_;
+  bool releases_;  ///< Lane i tells teammate i.
+  uint32 teammate_empty_;
+  int stage_ = 0;
+  uint32 phase_ = 0;
+  uint32 origin_ = origin_of(shared_address(memory_));
+};
+
+}  // namespace fusemm::device

@@ -1,0 +1,108 @@
+// How `tiled` writes results: slice by slice into shared memory, from where the copy engine takes them while the
+// tensor cores go on.
+#pragma once
+
+#include "kernels/common/epilogue.cuh"
+#include "kernels/gemm/sm90/tma.cuh"
+#include "kernels/gemm/sm90/wgmma.cuh"
+
+namespace fusemm::device {
+
+template <class C>
+struct ResultMaps {
+  TensorMap of[greatest(C::kStaged, 1)];
+};
+
+/// One warpgroup's buffers. Each holds a slice, 64 left rows by C::kSlice right rows, of every staged result.
+template <class C>
+class Staging {
+ public:
+  static constexpr int kRows = C::kTransposed ? C::kSlice : kBlockRows;
+  static constexpr int kColumns = C::kTransposed ? kBlockRows : C::kSlice;
+
+  /// The bytes of a buffer that come before result `n`'s.
+  static DEVICE constexpr int start_of(int n) {
+    int bytes = 0;
+    for (int before = 0; before < n; ++before) bytes += kRows * kColumns * C::staged_element_bytes(before);
+    return bytes;
+  }
+  static constexpr int kBufferBytes = start_of(C::kStaged);
+  static constexpr int kBytes = C::kStagingBuffers * kBufferBytes;
+
+  DEVICE Staging(char* memory, const ResultMaps<C>& maps, int warpgroup)
+      : memory_(memory + warpgroup * kBytes), maps_(maps), barrier_(1 + warpgroup) {}
+
+  /// Waits until the buffer for the tile's `slice`-th slice is free.
+  DEVICE void begin(int slice) {
+    buffer_ = memory_ + slice % C::kStagingBuffers * kBufferBytes;
+    if (C::kStaged == 0 || (slice > 0 && slice < C::kStagingBuffers)) return;
+    if (is_leader()) slice == 0 ? wait_for_stores<0>() : wait_for_stores<C::kStagingBuffers - 1>();
+    sync_threads(barrier_, kWarpgroup);
+  }
+
+  /// Takes adjacent results at a position within the slice, and lays them out as the copy engine's swizzle does.
+  template <int N, class Results>
+  DEVICE void put(Index<N>, uint32 row, uint32 column, const Results& results) const {
+    *reinterpret_cast<Results*>(at(N, row, column * C::staged_element_bytes(N))) = results;
+  }
+
+  /// Sends the slice to its place in the results.
+  DEVICE void end(Tile place, const auto& arguments) const {
+    if (C::kStaged == 0) return;
+    fence_for_copy_engine();
+    sync_threads(barrier_, kWarpgroup);
+    if constexpr (C::kGroups > 0) {
+      // The copy engine stops only at the tensor's edge, and the rows that follow are another expert's.
+      if (place.row + kRows > place.row_end) return copy_rows(place, arguments);
+    }
+    if (!is_leader()) return;
+    const int batch = C::kGroups > 0 && !C::kMasked ? 0 : place.batch;
+    uint32 box = shared_address(buffer_);
+    UNROLL
+    for (int n = 0; n < C::kStaged; ++n) {
+      UNROLL
+      for (int column = 0; column < kColumns; column += line_bytes(n) / C::staged_element_bytes(n)) {
+        store_box(box, maps_.of[n], {place.column + column, place.row, batch});
+        box += kRows * line_bytes(n);
+      }
+    }
+    commit_stores();
+  }
+
+  /// Shared memory must outlive the copies.
+  DEVICE void drain() const {
+    if (C::kStaged > 0 && is_leader()) wait_for_stores<0>();
+  }
+
+ private:
+  static DEVICE constexpr int line_bytes(int n) { return least(128, kColumns * C::staged_element_bytes(n)); }
+  static DEVICE bool is_leader() { return threadIdx.x % kWarpgroup == 0; }
+
+  DEVICE char* at(int n, uint32 row, uint32 byte) const {
+    const uint32 line = line_bytes(n);
+    const uint32 swizzle = row * line / 128 % (line / 16) * 16;
+    return buffer_ + start_of(n) + (byte / line * kRows + row) * line + (byte % line ^ swizzle);
+  }
+
+  DEVICE void copy_rows(Tile place, const auto& arguments) const {
+    UNROLL
+    for (int n = 0; n < C::kStaged; ++n) {
+      const uint32 pieces = kColumns * C::staged_element_bytes(n) / 16;
+      ROLLED
+      for (uint32 i = threadIdx.x % kWarpgroup; place.row + int(i / pieces) < place.row_end; i += kWarpgroup) {
+        const int column = place.column + i % pieces * (kColumns / pieces);
+        if (column >= arguments.columns) continue;
+        *reinterpret_cast<uint4*>(C::staged_address(arguments, n, place.batch, place.row + i / pieces, column)) =
+            *reinterpret_cast<const uint4*>(at(n, i / pieces, i % pieces * 16));
+      }
+    }
+    if (is_leader()) commit_stores();  // `begin` counts one group for each slice.
+  }
+
+  char* const memory_;
+  const ResultMaps<C>& maps_;
+  const int barrier_;
+  char* buffer_ = nullptr;
+};
+
+}  // namespace fusemm::device

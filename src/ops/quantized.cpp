@@ -1,0 +1,179 @@
+#include "fusemm/quantized.h"
+
+#include <algorithm>
+
+#include "host/scalar.h"
+#include "ir/dtype.h"
+#include "ir/layout.h"
+#include "ops/grouping.h"
+#include "support/text.h"
+
+namespace fusemm {
+namespace {
+
+// Empty where the scale's shape has to tell it.
+Shape block_of(const QuantizedWeights& weights) {
+  if (weights.group_size != 0) return {weights.group_rows, weights.group_size};
+  if (weights.group_rows == 1) return {};
+  const int64_t groups = weights.scale.rank() == 2 ? weights.scale.shape()[1] : 1;
+  return {weights.group_rows, std::max<int64_t>(weights.codes.shape()[1] / std::max<int64_t>(groups, 1), 1)};
+}
+
+// In F32, and with its columns in the order of the groups.
+Value dequantized(const QuantizedWeights& weights) {
+  const ops::Grouping grouping{"linear", weights.codes.type(), block_of(weights)};
+  grouping.check_scale(weights.scale);
+  const auto spread = [&](const Value& factor, std::string_view role) {
+    // Left to its shape, a checkpoint's [groups, N] would pass for blocks of rows.
+    const int64_t rows = weights.codes.shape()[0];
+    if (grouping.given_block.empty() && factor.type().elements() != 1 && factor.shape()[0] != rows) {
+      grouping.refuse(format("the {} is {}, but must have shape [{},groups] unless group_rows is set", role,
+                             to_string(factor.type()), rows));
+    }
+    return grouping.spread(factor, role, DType::F32);
+  };
+  Value value = convert(weights.order ? take(weights.codes, *weights.order, 1) : weights.codes, DType::F32);
+  if (weights.zero) value = value - spread(*weights.zero, "zero point");
+  value = value * spread(weights.scale, "scale");
+  return weights.offset ? value + spread(*weights.offset, "offset") : value;
+}
+
+Value scaled_tokens(const Value& x, const Value& scale) {
+  const Shape tokens(x.shape().begin(), x.shape().end() - 1);
+  const Shape column = ir::concatenated(tokens, {1});
+  if (scale.rank() != 0 && scale.shape() != tokens && scale.shape() != column) {
+    fail("linear({}): the token scale is {}, but must be a scalar or have shape [{}]", to_string(x.type()),
+         to_string(scale.type()), join(column, ","));
+  }
+  const Value wide = convert(x, std::max(x.dtype(), DType::F32));
+  return wide * convert(scale.rank() == 0 ? scale : reshape(scale, column), wide.dtype());
+}
+
+bool has_one_scale_per_token(const QuantizedValue& x) {
+  if (x.codes.rank() == 0 || x.codes.shape().back() == 0) return false;
+  return x.scale.rank() < x.codes.rank() || x.scale.shape().back() == 1;
+}
+
+Value first_column(const Value& x) {
+  Shape limit = x.shape();
+  limit.back() = 1;
+  return slice(x, Shape(x.rank(), 0), limit);
+}
+
+// The step between codes as it is stored. Where it is 0, any other serves as well and can be divided by.
+// One that F16 cannot hold stops at the largest that it can, so the weights beyond it take the last code.
+Value stored_scale(const Value& step, DType dtype) {
+  constexpr double kLargestF16 = 65504;
+  const Value held = dtype == DType::F16 ? select(is_finite(step), minimum(step, kLargestF16), step) : step;
+  const Value rounded = convert(held, dtype);
+  return select(equal(rounded, 0), 1, rounded);
+}
+
+}  // namespace
+
+Value linear(const Value& x, const QuantizedWeights& weights, const LinearOptions& options) {
+  const auto refuse = [&](std::string_view cause) {
+    fail("linear({}, {}): {}", to_string(x.type()), to_string(weights.codes.type()), cause);
+  };
+  if (x.rank() < 1 || weights.codes.rank() != 2 || x.shape().back() != weights.codes.shape()[1]) {
+    refuse("x must be [...,K] and the codes [N,K], with the same K");
+  }
+  if (!ir::is_float(x.dtype())) refuse("x must be a float");
+  const auto expect_vector = [&](const std::optional<Value>& vector, std::string_view role, int64_t length) {
+    if (!vector || vector->shape() == Shape{length}) return;
+    refuse(format("the {} is {}, but must have shape [{}]", role, to_string(vector->type()), length));
+  };
+  expect_vector(options.bias, "bias", weights.codes.shape()[0]);
+  expect_vector(weights.order, "order", x.shape().back());
+
+  Value tokens = weights.order ? take(x, *weights.order, -1) : x;
+  if (options.token_scale) tokens = scaled_tokens(tokens, *options.token_scale);
+  return dense(tokens, dequantized(weights),
+               {.bias = options.bias,
+                .activation = options.activation,
+                .result_type = options.result_type.value_or(ir::is_fp8(x.dtype()) ? DType::BF16 : x.dtype()),
+                .precision = options.precision});
+}
+
+Value linear(const QuantizedValue& x, const QuantizedWeights& weights, const LinearOptions& options) {
+  const ops::Grouping grouping{"linear", x.codes.type(), x.block};
+  grouping.check_scale(x.scale);
+  LinearOptions typed = options;
+  typed.result_type = options.result_type.value_or(DType::BF16);
+  const Value codes = convert(x.codes, DType::F32);
+  const Value scale = grouping.spread(x.scale, "tokens' scale", DType::F32);
+  if (!weights.order || options.token_scale || !has_one_scale_per_token(x))
+    return linear(codes * scale, weights, typed);
+  // Only the codes are then reordered, so the matmul still sees their narrow type.
+  typed.token_scale = first_column(scale);
+  return linear(codes, weights, typed);
+}
+
+Tensor activation_order(const Tensor& group_indices, int64_t group_size) {
+  const TensorType& type = group_indices.type();
+  const auto refuse = [&](std::string_view cause) { fail("activation_order({}): {}", to_string(type), cause); };
+  if (type.shape.size() != 1 || !ir::is_integer(type.dtype)) refuse("expected integers of shape [K]");
+  if (group_size < 1) refuse(format("the group size is {}, but must be positive", group_size));
+  const int64_t depth = type.shape[0];
+  group_size = std::clamp<int64_t>(depth, 1, group_size);
+
+  std::vector<std::vector<int64_t>> groups(ceil_div(depth, group_size));
+  for (int64_t column = 0; column < depth; ++column) {
+    const double group = group_indices.at(column);
+    if (group < 0 || group >= static_cast<double>(groups.size())) {
+      refuse(format("column {} is in group {}, but groups of {} are numbered 0 to {}", column, group, group_size,
+                    groups.size() - 1));
+    }
+    groups[static_cast<std::size_t>(group)].push_back(column);
+  }
+  Tensor order({DType::S32, {depth}});
+  for (int64_t next = 0; const std::vector<int64_t>& columns : groups) {
+    if (const int64_t expected = std::min(group_size, depth - next); std::ssize(columns) != expected) {
+      refuse(format("group {} has {} columns, not {}; only the last group may be smaller than the others",
+                    next / group_size, columns.size(), expected));
+    }
+    for (const int64_t column : columns) order.set(next++, static_cast<double>(column));
+  }
+  return order;
+}
+
+QuantizedWeights quantize_weights(const Value& weight, const WeightQuantizeOptions& options) {
+  const auto refuse = [&](std::string_view cause) {
+    fail("quantize_weights({}): {}", to_string(weight.type()), cause);
+  };
+  if (weight.rank() != 2 || !ir::is_float(weight.dtype())) refuse("expected floats of shape [N,K]");
+  if (options.group_size < 0) refuse(format("the group size is {}; 0 means whole channels", options.group_size));
+  const DType scale_type = options.scale_type.value_or(std::clamp(weight.dtype(), DType::F16, DType::F32));
+  if (!ir::is_half(scale_type) && scale_type != DType::F32) {
+    refuse(format("scales are f16, bf16 or f32, not {}", name_of(scale_type)));
+  }
+  const int64_t rows = weight.shape()[0];
+  const int64_t depth = weight.shape()[1];
+  const int64_t size = std::max<int64_t>(options.group_size == 0 ? depth : std::min(options.group_size, depth), 1);
+  const int64_t groups = ceil_div(depth, size);
+
+  // Every group's range holds 0, so zeros can fill up the last one.
+  const Value padded = pad(weight, 0, {0, 0}, {0, groups * size - depth});
+  const Value grouped = convert(reshape(padded, {rows, groups, size}), DType::F32);
+  const auto steps_in = [](const Value& x, const Value& scale) { return round_even(x / convert(scale, DType::F32)); };
+  const auto ungrouped = [&](const Value& codes) {
+    return slice(reshape(codes, {rows, groups * size}), {0, 0}, {rows, depth});
+  };
+  if (options.symmetric) {
+    const Value scale = stored_scale(amax(grouped, {2}, true) / 7, scale_type);
+    return {.codes = ungrouped(convert(clamp(steps_in(grouped, scale), -7, 7), DType::S4)),
+            .scale = reshape(scale, {rows, groups}),
+            .group_size = size};
+  }
+  const Value low = minimum(reduce_min(grouped, {2}, true), 0);
+  const Value high = maximum(reduce_max(grouped, {2}, true), 0);
+  // Halved, since the range of finite weights need not be finite.
+  const Value scale = stored_scale((high * 0.5 - low * 0.5) / 7.5, scale_type);
+  const Value zero = clamp(steps_in(-low, scale), 0, 15);
+  return {.codes = ungrouped(convert(clamp(steps_in(grouped, scale) + zero, 0, 15), DType::U4)),
+          .scale = reshape(scale, {rows, groups}),
+          .zero = reshape(convert(zero, DType::U4), {rows, groups}),
+          .group_size = size};
+}
+
+}  // namespace fusemm

@@ -1,0 +1,171 @@
+// Of fusemm/experts.h: routing. It is a counting sort in which every step is a sum over a broadcast, which fusion never
+// stores. So nothing is scattered, and no result depends on the order in which threads run.
+
+#include <algorithm>
+#include <bit>
+#include <functional>
+
+#include "fusemm/experts.h"
+#include "ir/dtype.h"
+#include "ir/layout.h"
+#include "ir/public.h"
+#include "support/text.h"
+
+namespace fusemm {
+namespace {
+
+// A slot is one choice of one token. Up to this many are each compared with all, which takes only two steps.
+constexpr int64_t kFewSlots = 2048;
+// Positions in the tables are S32.
+constexpr int64_t kMostSlots = 1 << 30;
+constexpr int64_t kMostExperts = 1 << 15;
+
+// 0, 1, 2, ... in the graph of `sibling`.
+Value counting(const Value& sibling, int64_t count) {
+  return ir::emit_beside(
+      sibling, {.op = ir::Op::Iota, .type = {DType::S32, {count}}, .attributes = ir::DimensionAttributes{{0}}});
+}
+
+Value as_column(const Value& x) { return reshape(x, ir::concatenated(x.shape(), {1})); }
+Value first(const Value& vector, int64_t count) { return slice(vector, {0}, {count}); }
+
+Value sum_where(const Value& condition, const ValueOrNumber& term) {
+  return reduce_sum(select(condition, term, 0), {-1});
+}
+Value count_where(const Value& condition) { return reduce_sum(convert(condition, DType::S32), {-1}); }
+
+// Along the last dimension, the sum of the elements before each.
+Value sums_before(const Value& x) {
+  const Value place = counting(x, x.shape().back());
+  return sum_where(place < as_column(place), transpose(as_column(x)));
+}
+
+// A stable sort of keys from 0 to `experts`.
+struct Sorted {
+  Value counts;     // Of each key but the last.
+  Value positions;  // Where each slot goes.
+  Value slots;      // The inverse.
+};
+
+Sorted sort_few(const Value& keys, int64_t experts) {
+  const int64_t size = keys.shape()[0];
+  // Sums of one shape share a step.
+  const int64_t rows = std::max(size, experts);
+  const Value own = as_column(pad(keys, 0, {0}, {rows - size}));
+  const Value row = as_column(counting(keys, rows));
+  const Value slot = counting(keys, size);
+  const Value counts = first(count_where(equal(keys, row)), experts);
+  const Value positions = first(count_where((keys < own) | (equal(keys, own) & (slot < row))), size);
+  return {counts, positions, sum_where(equal(positions, as_column(slot)), slot)};
+}
+
+// In about as many chunks as each has slots, so that the work is size * (experts + sqrt(size)).
+Sorted sort_many(const Value& keys, int64_t experts) {
+  const int64_t size = keys.shape()[0];
+  const int64_t length = int64_t{1} << std::bit_width<std::uint64_t>(size) / 2;
+  const int64_t chunks = size / length;
+  const Value chunked = reshape(keys, {chunks, length});
+  const Value place = counting(keys, length);
+
+  const Value tallies = count_where(equal(chunked, as_column(as_column(counting(keys, experts + 1)))));
+  const Value totals = reduce_sum(tallies, {1});
+  const Value starts = sums_before(totals);
+  const Value offsets = as_column(starts) + sums_before(tallies);  // Where the slots of each key and chunk go.
+  const Value ranks =
+      count_where(equal(as_column(chunked), transpose(as_column(chunked))) & (place < as_column(place)));
+  const Value positions =
+      take(reshape(offsets, {-1}), chunked * static_cast<double>(chunks) + as_column(counting(keys, chunks)), 0) +
+      ranks;
+
+  // The way back narrows a position down to its key, its chunk and its place.
+  const Value position = as_column(counting(keys, size));
+  const Value key = count_where(starts <= position) - 1;
+  const Value chunk = count_where(take(offsets, key, 0) <= position) - 1;
+  const Value slots =
+      chunk * static_cast<double>(length) + sum_where(equal(take(positions, chunk, 0), position), place);
+  return {first(totals, experts), reshape(positions, {size}), slots};
+}
+
+Value column_of(const Value& matrix, int64_t column) {
+  return slice(matrix, {0, column}, {matrix.shape()[0], column + 1});
+}
+
+void check_layer(const Value& x, const Value& indices, const ExpertWeights& experts) {
+  const auto refuse = [&](std::string_view cause) {
+    fail("expert_layer({}, {}): {}", to_string(x.type()), to_string(indices.type()), cause);
+  };
+  if (x.rank() != 2 || !ir::is_float(x.dtype()) || ir::is_fp8(x.dtype()) || indices.rank() != 2 ||
+      indices.shape()[0] != x.shape()[0]) {
+    refuse("x must be [T,H] floats of 16 bits or more, and the indices [T,k]");
+  }
+  const Shape& gate = experts.gate.shape();
+  if (gate.size() != 3 || gate[2] != x.shape()[1] || experts.up.shape() != gate ||
+      experts.down.shape() != Shape{gate[0], gate[2], gate[1]}) {
+    refuse(format("gate, up and down are {0}, {1} and {2}, but must be [G,I,{3}], [G,I,{3}] and [G,{3},I]",
+                  to_string(experts.gate.type()), to_string(experts.up.type()), to_string(experts.down.type()),
+                  x.shape()[1]));
+  }
+}
+
+}  // namespace
+
+Routing route(const Value& indices, int64_t experts) {
+  const auto refuse = [&](std::string_view cause) { fail("route({}): {}", to_string(indices.type()), cause); };
+  if (indices.rank() != 2 || !ir::is_integer(indices.dtype()) || indices.shape()[1] == 0) {
+    refuse("the indices must be integers of shape [T,k], with k at least 1");
+  }
+  const int64_t slots = indices.type().elements();
+  if (experts < 1 || experts > kMostExperts || slots > kMostSlots) {
+    refuse(format("there must be 1 to {} experts, not {}, and at most {} indices", kMostExperts, experts, kMostSlots));
+  }
+  const auto dropped = static_cast<double>(experts);
+  const Value wide = convert(indices, std::max(indices.dtype(), DType::S32));
+  const Value is_kept = (wide >= 0) & (wide < dropped);
+  const Value keys = reshape(convert(select(is_kept, wide, dropped), DType::S32), {slots});
+  // A power of two lets many token counts share their kernels. The padding sorts last.
+  const auto size = static_cast<int64_t>(std::bit_ceil<std::uint64_t>(std::max<int64_t>(slots, 32)));
+  const Sorted sorted = (size <= kFewSlots ? sort_few : sort_many)(pad(keys, dropped, {0}, {size - slots}), experts);
+  return {.counts = sorted.counts,
+          .tokens = first(sorted.slots / static_cast<double>(indices.shape()[1]), slots),
+          .rows = select(is_kept, reshape(first(sorted.positions, slots), indices.shape()), -1)};
+}
+
+Value combine(const Value& y, const Routing& routing, const Value& weights) {
+  const Value& rows = routing.rows;
+  if (y.rank() != 2 || !ir::is_float(y.dtype()) || rows.rank() != 2 || rows.shape()[1] == 0 ||
+      y.shape()[0] != rows.type().elements() || weights.shape() != rows.shape()) {
+    fail("combine({}, {}): expected floats of shape [{},N] and weights of shape [{}]", to_string(y.type()),
+         to_string(weights.type()), rows.type().elements(), join(rows.shape(), ","));
+  }
+  const DType wide = std::max(y.dtype(), DType::F32);
+  const auto term = [&](int64_t choice) {
+    const Value row = column_of(rows, choice);
+    const Value result = take(y, reshape(row, {rows.shape()[0]}), 0);
+    return select(row >= 0, convert(result, wide) * convert(column_of(weights, choice), wide), 0);
+  };
+  Value sum = term(0);
+  for (int64_t choice = 1; choice < rows.shape()[1]; ++choice) sum = sum + term(choice);
+  return convert(sum, y.dtype());
+}
+
+Value expert_layer(const Value& x, const Value& indices, const Value& weights, const ExpertWeights& experts,
+                   const ExpertLayerOptions& options) {
+  check_layer(x, indices, experts);
+  const Routing routing = route(indices, experts.gate.shape()[0]);
+  // Each token is quantized once, and its codes and scales are gathered.
+  const auto operand = [&](const Value& rows, const auto& gather) -> Value {
+    if (!options.quantize_to) return gather(convert(rows, x.dtype()));
+    const QuantizedValue quantized = quantize_dynamic(rows, *options.quantize_to, {.block = {1, options.block}});
+    return dequantize(gather(quantized.codes), gather(quantized.scale), {.block = quantized.block});
+  };
+  const auto project = [&](const Value& rows, const Value& weight, DType result) {
+    return grouped_dense(rows, weight, routing.counts, {.result_type = result, .precision = options.precision});
+  };
+  const DType wide = std::max(x.dtype(), DType::F32);
+  const Value sorted = operand(x, [&](const Value& rows) { return take(rows, routing.tokens, 0); });
+  const Value gate = project(sorted, experts.gate, wide);
+  const Value hidden = activate(gate, options.activation) * project(sorted, experts.up, wide);
+  return combine(project(operand(hidden, std::identity()), experts.down, x.dtype()), routing, weights);
+}
+
+}  // namespace fusemm

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "passes/fusion/options.h"
+
+namespace fusemm::passes {
+
+/// Moves run steps off the constant parameters, gives operands the layouts that the target's kernels need, and puts
+/// the buffers in their final order.
+void pack(plan::Plan& plan, const FuseOptions& options);
+
+}  // namespace fusemm::passes

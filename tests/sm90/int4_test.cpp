@@ -1,0 +1,83 @@
+#include "tests/sm90/sweep.h"
+
+namespace fusemm::sm90_test {
+namespace {
+
+using enum DType;
+
+Layer layer(std::string name, DType a, DType b, int64_t m, int64_t n, int64_t k, const Groups& groups) {
+  return {.name = std::move(name), .a = a, .b = b, .m = m, .n = n, .k = k, .groups = groups};
+}
+
+Sweep half_formats() {
+  Sweep sweep;
+  const Layer common{.name = "groups of 128", .a = BF16, .b = S4};
+  sweep.add({common.sized(3, 200, 7392), common.sized(3, 8, 144)});
+  sweep.add({common.sized(300, 200, 1040), common.sized(300, 4400, 144)});
+  sweep.add(layer("groups of 32", F16, U4, 13, 75, 2064, {.size = 32, .zero = U4}));
+  sweep.add(layer("groups of 64", BF16, U4, 65, 130, 96, {.size = 64, .zero = U4}));
+  sweep.add(layer("groups of 192", F16, S4, 29, 72, 1040, {.size = 192, .zero = S4}));
+  sweep.add(layer("groups of 256", F16, U4, 129, 72, 7392, {.size = 256, .constant_zero = 8}));
+  sweep.add(layer("whole channels", BF16, U4, 50, 200, 2064, {.size = 0, .zero = U4}));
+  sweep.add(layer("float zero points", F16, U4, 1, 200, 2064, {.zero = F16}));
+  sweep.add(layer("byte zero points", BF16, U4, 141, 200, 1040, {.size = 64, .zero = U8}));
+  sweep.add(layer("offsets", BF16, U4, 13, 200, 2048, {.size = 64, .offset = true}));
+  sweep.add(layer("f32 scales", BF16, S4, 100, 200, 1040, {.scale = F32}));
+  return sweep;
+}
+
+Sweep fp8_formats() {
+  Sweep sweep;
+  const Layer common{.name = "groups of 128", .a = E4M3, .b = S4};
+  sweep.add(common.sized(3, 200, 7392));
+  sweep.add({common.sized(300, 200, 1040), common.sized(300, 4400, 144)});
+  sweep.add(layer("groups of 32", E4M3, U4, 29, 75, 96, {.size = 32, .zero = U4}));
+  sweep.add(layer("groups of 64", E4M3, S4, 65, 200, 1040, {.size = 64, .scale = F32, .zero = S4}));
+  sweep.add(layer("groups of 256", E5M2, U4, 13, 200, 7392, {.size = 256, .constant_zero = 8}));
+  sweep.add(layer("whole channels", E4M3, S4, 50, 200, 2064, {.size = 0}));
+  return sweep;
+}
+
+/// `tiled` holds its sums transposed here, so its epilogue takes other paths than with dense weights.
+Sweep batches_and_epilogues() {
+  const auto maxima = [](Graph& graph, const Value& sums) {
+    graph.output(sums);
+    for (const Axes& axes : {Axes{1, 2}, Axes{1}, Axes{2}}) graph.output(reduce_max(-1 - abs(sums), axes));
+  };
+  Sweep sweep;
+  // The depth ends inside a stage, whose rest is then the next batch's codes.
+  Layer batches = layer("batches", BF16, U4, 67, 136, 1040, {.zero = U4}).with(maxima);
+  batches.a_batch = batches.b_batch = 3;
+  Layer shared_tokens = batches;
+  shared_tokens.a_batch = 1;
+  sweep.add({batches, shared_tokens});
+  sweep.add(Layer{.name = "shared weights", .b = S4, .a_batch = 150, .batch_inside = true, .epilogue = scaled}.sized(
+      13, 40, 400));
+  sweep.add(
+      Layer{.name = "heavy", .a = F16, .b = S4, .padding = 16, .pdl = false, .epilogue = heavy}.sized(141, 272, 1040));
+  return sweep;
+}
+
+TEST(HopperInt4, EachCaseIsOneStepOfItsKernel) {
+  for (const Sweep& sweep : {half_formats(), fp8_formats(), batches_and_epilogues()}) {
+    sweep.expect_one_step_of_each_kernel();
+  }
+}
+
+TEST(GpuHopperInt4, With16BitActivations) {
+  SKIP_WITHOUT_HOPPER();
+  half_formats().expect_matches_reference();
+}
+
+TEST(GpuHopperInt4, WithFp8Activations) {
+  SKIP_WITHOUT_HOPPER();
+  fp8_formats().expect_matches_reference();
+}
+
+TEST(GpuHopperInt4, BatchesAndEpilogues) {
+  SKIP_WITHOUT_HOPPER();
+  batches_and_epilogues().expect_matches_reference();
+}
+
+}  // namespace
+}  // namespace fusemm::sm90_test

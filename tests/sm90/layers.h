@@ -1,0 +1,79 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "fusemm/ops.h"
+#include "fusemm/options.h"
+#include "plan/backend.h"
+
+// Matmuls for the Hopper kernels' tests, as graphs.
+namespace fusemm::sm90_test {
+
+/// How 4-bit weights become numbers: (code - zero) * scale + offset.
+struct Groups {
+  int64_t size = 128;          ///< 0 is the whole channel.
+  std::optional<DType> scale;  ///< By default the activations' type, or BF16 for FP8.
+  std::optional<DType> zero;
+  int constant_zero = 0;
+  bool offset = false;
+};
+
+/// An FP8 operand's scales, one for each block of `rows` by `depth`.
+struct Blocks {
+  int64_t rows = 1, depth = 128;
+  DType dtype = DType::F32;
+  bool rows_inner = false;
+};
+
+/// Where gate and up come from. The sums that the epilogue gets are silu(gate) * up.
+enum class Gating : std::uint8_t { None, Halves, Interleaved, TwoWeights };
+
+/// Adds the outputs, and any further parameters, to a graph that has the matmul's sums.
+using Epilogue = std::function<void(Graph&, const Value&)>;
+
+/// Parameter 0 holds the tokens and parameter 1 the weights. Their lines are padded to multiples of 16 elements.
+struct Layer {
+  std::string name;
+  DType a = DType::E4M3, b = DType::E4M3;
+  int64_t m = 1, n = 1, k = 1;
+  int64_t a_batch = 1, b_batch = 1;
+  bool a_rows_inner = false, b_rows_inner = false;  ///< Contiguous along M or N, and not along K.
+  int64_t padding = 0;                              ///< Further elements between lines.
+  bool batch_inside = false;                        ///< The tokens' batches lie within a line, as heads do.
+  Precision precision = Precision::Precise;
+  Groups groups;
+  std::optional<Blocks> a_blocks, b_blocks;
+  Gating gating = Gating::None;
+  bool constant = true;
+  bool pdl = true;
+  Epilogue epilogue;                                ///< By default the sums are the output.
+  std::function<void(std::vector<Tensor>&)> plant;  ///< Changes the random inputs.
+
+  Layer sized(int64_t rows, int64_t columns, int64_t depth) const;
+  Layer with(Epilogue other) const;
+
+  std::string description() const;
+  Graph graph() const;
+  Options options() const;
+};
+
+/// The GPU at hand, or an H100 if there is none.
+plan::Target target();
+
+/// What `tiled` and `streamed` offer for the layer's matmul.
+plan::Offer offer_for(const Layer& layer, const plan::Target& target = sm90_test::target());
+
+/// A parameter that varies along some axes of `like`, and is broadcast along the others.
+Value parameter_along(Graph& graph, const Value& like, const Axes& axes, DType dtype = DType::F32);
+
+/// Scales for rows and columns, and a bf16 result.
+void scaled(Graph& graph, const Value& sums);
+/// The result in e4m3, with a scale for each 128 columns.
+void requantized(Graph& graph, const Value& sums);
+/// Scales, bias, GELU and a residual; then the result in bf16 and in e4m3, and its largest magnitude.
+void heavy(Graph& graph, const Value& sums);
+
+}  // namespace fusemm::sm90_test

@@ -1,0 +1,96 @@
+#include "tests/sm90/sweep.h"
+
+#include <algorithm>
+#include <map>
+
+#include "fusemm/explain.h"
+#include "support/parallel.h"
+#include "support/text.h"
+#include "tests/support/tensors.h"
+
+namespace fusemm::sm90_test {
+namespace {
+
+/// Sorted, so that the cost model has no say in what is tested.
+std::vector<std::string> kernels_for(const Layer& layer) {
+  const plan::Offer offer = offer_for(layer);
+  EXPECT_FALSE(offer.candidates.empty()) << layer.description() << ": " << offer.refusal;
+  std::vector<std::string> kernels;
+  for (const plan::Candidate& candidate : offer.candidates) kernels.push_back(candidate.kernel);
+  std::ranges::sort(kernels);
+  return kernels;
+}
+
+std::set<std::string> variants_of(const std::vector<std::string>& kernels, std::string_view prefix = "") {
+  std::set<std::string> variants;
+  for (const std::string& kernel : kernels) {
+    if (kernel.starts_with(prefix)) variants.insert(variant_of(kernel));
+  }
+  return variants;
+}
+
+}  // namespace
+
+std::string variant_of(const std::string& kernel) { return kernel.substr(0, kernel.find(" cluster=")); }
+
+void Sweep::add_all(const Layer& layer) {
+  const std::vector<std::string> kernels = kernels_for(layer);
+  add_variants(layer, kernels, variants_of(kernels));
+}
+
+void Sweep::add(const std::vector<Layer>& layers) {
+  constexpr std::size_t kStride = 37;  // A prime above any number of variants, so that the turns reach them all.
+  std::set<std::string> chosen;
+  for (const Layer& layer : layers) {
+    const std::vector<std::string> kernels = kernels_for(layer);
+    for (const char* kind : {"tiled", "streamed"}) {
+      const std::set<std::string> variants = variants_of(kernels, kind);
+      if (variants.empty() || std::ranges::any_of(variants, [&](const auto& each) { return chosen.contains(each); }))
+        continue;
+      chosen.insert(*std::next(variants.begin(), static_cast<int64_t>(turn_ * kStride % variants.size())));
+    }
+    add_variants(layer, kernels, chosen);
+  }
+  ++turn_;
+}
+
+void Sweep::add_variants(const Layer& layer, const std::vector<std::string>& kernels,
+                         const std::set<std::string>& variants) {
+  test::Case each{
+      .graph = layer.graph(), .options = layer.options(), .most_steps = 1, .twin = std::to_string(cases_.size())};
+  if (layer.plant) {
+    each.inputs = test::random_inputs(each.graph);
+    layer.plant(each.inputs);
+  }
+  for (const std::string& kernel : kernels) {
+    if (!variants.contains(variant_of(kernel))) continue;
+    each.name = format("{}, {}", layer.description(), kernel);
+    each.options.kernel = kernel;
+    cases_.push_back(each);
+  }
+}
+
+void Sweep::expect_one_step_of_each_kernel() const {
+  EXPECT_FALSE(cases_.empty());
+  parallel_for(std::ssize(cases_), 1, [&](int64_t i, int64_t) {
+    Options options = cases_[i].options;
+    options.target = target().name();
+    const Explanation explanation = explain(cases_[i].graph, options);
+    ASSERT_EQ(explanation.steps.size(), 1) << cases_[i].name << "\n" << explanation.text();
+    EXPECT_EQ(explanation.steps[0].kernel, options.kernel) << cases_[i].name;
+  });
+}
+
+void Sweep::expect_matches_reference() const {
+  // Neighbours mostly share a kernel. Dealt out in rounds, different ones are compiled side by side.
+  std::map<std::string, std::size_t> seen;
+  std::multimap<std::size_t, const test::Case*> rounds;
+  for (const test::Case& each : cases_) {
+    rounds.emplace(seen[each.name.substr(0, each.name.rfind(" cluster="))]++, &each);
+  }
+  std::vector<test::Case> dealt;
+  for (const auto& [round, each] : rounds) dealt.push_back(*each);
+  test::expect_all_match_reference(dealt);
+}
+
+}  // namespace fusemm::sm90_test
