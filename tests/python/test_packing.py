@@ -7,7 +7,9 @@ import fusemm.torch as ft
 import pytest
 import torch
 from fusemm import _core
-from fusemm.torch import _format, _packing, _runtime
+from fusemm.torch import _runtime
+from fusemm.torch._ops import packing as _packing
+from fusemm.torch._tensors import format as _format
 from layers import BLOCKS, FORMATS, assert_close, assert_same_bits, dtype_of, exact, operands, randn
 
 
