@@ -1,4 +1,4 @@
-// Calibrates the Hopper kernels' cost model (docs/kernels.md).
+// Calibrates the Hopper kernels' cost model (docs/internals/kernels.md).
 
 #include <future>
 #include <iostream>

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-// What a program's text may ask of us. docs/reliability.md lists these for users.
+// What a program's text may ask of us. docs/reference/reliability.md lists these for users.
 namespace fusemm::readers {
 
 constexpr std::size_t kMaxTextBytes = std::size_t{512} << 20;

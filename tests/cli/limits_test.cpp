@@ -1,4 +1,4 @@
-// The limits of docs/reliability.md, and programs as people save them.
+// The limits of docs/reference/reliability.md, and programs as people save them.
 
 #include <filesystem>
 #include <functional>

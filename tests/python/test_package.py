@@ -26,7 +26,7 @@ def test_the_readmes_example(capsys):
 def test_the_manuals_mlp(device):
     weights = {"w_gate_up": randn(256, 128) / 16, "w_down": randn(128, 128) / 16, "w_norm": randn(128)}
     names = {name: weight.to(device) for name, weight in weights.items()}
-    exec(python_blocks("docs/python.md")[0], names)
+    exec(python_blocks("docs/guide/python.md")[0], names)
     x = randn(3, 128)
     with fusemm.options(strict=True):
         got = names["mlp"](x.to(device)).cpu()
@@ -38,7 +38,7 @@ def test_the_manuals_mlp(device):
 def test_the_manuals_compiled_layer(capsys):
     names = {}
     exec(
-        python_blocks("docs/torch_compile.md")[0].replace('"fusemm")', '"fusemm", options={"fallback": "eager"})'),
+        python_blocks("docs/guide/torch_compile.md")[0].replace('"fusemm")', '"fusemm", options={"fallback": "eager"})'),
         names,
     )
     want = names["model"](names["x"]).float()
@@ -49,7 +49,7 @@ def test_the_manuals_compiled_layer(capsys):
 def test_the_manuals_jax_layer(capsys):
     pytest.importorskip("jax")
     names = {}
-    exec(python_blocks("docs/jax.md")[0], names)
+    exec(python_blocks("docs/guide/jax.md")[0], names)
     assert (names["y"] == 17).all()
     assert "bf16 times s4" in capsys.readouterr().out
 

@@ -74,7 +74,7 @@ def rounded_to_fp8(x, block, scale=None):
 
 
 def saved_weight(state, name, columns):
-    """Decodes a layer of a state dict by what docs/models.md says."""
+    """Decodes a layer of a state dict by what docs/guide/saving.md says."""
     _, height, width, *_ = state[f"{name}.format"].tolist()
     codes, zero, order = state[f"{name}.codes"], state.get(f"{name}.zero"), state.get(f"{name}.order")
     place = torch.arange(columns, device=codes.device) if order is None else order.argsort()

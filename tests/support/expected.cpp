@@ -9,7 +9,7 @@
 #include "ir/public.h"
 #include "tests/support/intervals.h"
 
-// What docs/numerics.md allows each operation, in numbers.
+// What docs/reference/numerics.md allows each operation, in numbers.
 namespace fusemm::test {
 namespace {
 

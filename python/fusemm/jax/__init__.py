@@ -1,4 +1,4 @@
-"""Runs JAX functions as fusemm's kernels. docs/jax.md is the manual."""
+"""Runs JAX functions as fusemm's kernels. docs/guide/jax.md is the manual."""
 
 from ._function import Function, jit
 from ._packed import Packed

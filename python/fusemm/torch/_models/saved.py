@@ -1,4 +1,4 @@
-"""The form in which `state_dict` holds a quantized layer. docs/saving.md describes it."""
+"""The form in which `state_dict` holds a quantized layer. docs/guide/saving.md describes it."""
 
 import torch
 from torch import Tensor

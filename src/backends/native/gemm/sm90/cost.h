@@ -9,7 +9,7 @@ namespace fusemm::native::sm90 {
 /// What L2 holds while other data stream through it. Each of its halves has a copy.
 inline constexpr double kKeptBytes = 24e6;
 
-/// The model's constants, fitted to an H100 over many shapes (docs/kernels.md). Times are in nanoseconds.
+/// The model's constants, fitted to an H100 over many shapes (docs/internals/kernels.md). Times are in nanoseconds.
 struct Machine {
   // Tensor cores, for one instruction: by its right rows, by the shared memory that it reads, and a promotion.
   double mma_per_row = 0.234;
