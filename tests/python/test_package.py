@@ -37,10 +37,7 @@ def test_the_manuals_mlp(device):
 
 def test_the_manuals_compiled_layer(capsys):
     names = {}
-    exec(
-        python_blocks("docs/guide/torch_compile.md")[0].replace('"fusemm")', '"fusemm", options={"fallback": "eager"})'),
-        names,
-    )
+    exec(python_blocks("docs/guide/torch_compile.md")[0], names)
     want = names["model"](names["x"]).float()
     assert (names["y"] - want).norm() < 0.02 * want.norm()
     assert "bf16 times s4" in capsys.readouterr().out
