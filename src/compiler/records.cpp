@@ -26,7 +26,7 @@ constexpr int kVersion = 1;
 constexpr std::size_t kLargestFile = 16 << 20;  // About 40,000 records.
 
 Records parse(const std::string& text, const std::string& path) {
-  if (measure_json(text).depth > kMaxJsonNesting) fail("the tuning file {} is damaged: it nests too deeply", path);
+  if (exceeded_json_limit(text) == JsonLimit::Nesting) fail("the tuning file {} is damaged: it nests too deeply", path);
   Records records;
   try {
     const auto file = nlohmann::json::parse(text);

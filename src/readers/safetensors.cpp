@@ -94,9 +94,9 @@ std::string read_header_text(FileReader& file, std::string_view start) {
 }
 
 std::vector<Entry> parse_header(std::string_view text) {
-  const JsonExtent extent = measure_json(text);
-  if (extent.depth > kMaxJsonNesting) fail("the safetensors header is nested more than {} deep", kMaxJsonNesting);
-  if (extent.values > kMaxHeaderValues) fail("the safetensors header has more than {} values", kMaxHeaderValues);
+  const JsonLimit limit = exceeded_json_limit(text, kMaxHeaderValues);
+  if (limit == JsonLimit::Nesting) fail("the safetensors header is nested more than {} deep", kMaxJsonNesting);
+  if (limit == JsonLimit::Values) fail("the safetensors header has more than {} values", kMaxHeaderValues);
   const json header = json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!header.is_object()) fail("the safetensors header is not a JSON object");
   std::vector<Entry> entries;

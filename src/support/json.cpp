@@ -1,24 +1,35 @@
 #include "support/json.h"
 
-#include <algorithm>
+#include <nlohmann/json.hpp>
 
 namespace fusemm {
 
-JsonExtent measure_json(std::string_view text) {
-  JsonExtent extent{.values = 1};
-  int64_t depth = 0;
-  bool in_string = false;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (c == '\\') ++i;
-    if (c == '"') in_string = !in_string;
-    if (in_string) continue;
-    const bool opens = c == '[' || c == '{';
-    if (opens) extent.depth = std::max(extent.depth, ++depth);
-    if (opens || c == ',') ++extent.values;
-    if (c == ']' || c == '}') --depth;
-  }
-  return extent;
+/// A SAX handler. Returning false stops the parser.
+struct JsonCounter {
+  int64_t values_left;
+  int nesting = 0;
+
+  bool count() { return --values_left >= 0; }
+  bool null() { return count(); }
+  bool boolean(bool) { return count(); }
+  bool number_integer(int64_t) { return count(); }
+  bool number_unsigned(uint64_t) { return count(); }
+  bool number_float(double, const std::string&) { return count(); }
+  bool string(std::string&) { return count(); }
+  bool binary(nlohmann::json::binary_t&) { return count(); }
+  bool key(std::string&) { return true; }
+  bool start_array(std::size_t) { return ++nesting <= kMaxJsonNesting && count(); }
+  bool start_object(std::size_t size) { return start_array(size); }
+  bool end_array() { return --nesting >= 0; }
+  bool end_object() { return end_array(); }
+  bool parse_error(std::size_t, const std::string&, const std::exception&) { return false; }
+};
+
+JsonLimit exceeded_json_limit(std::string_view text, int64_t max_values) {
+  JsonCounter counter{.values_left = max_values};
+  nlohmann::json::sax_parse(text, &counter);
+  if (counter.nesting > kMaxJsonNesting) return JsonLimit::Nesting;
+  return counter.values_left < 0 ? JsonLimit::Values : JsonLimit::None;
 }
 
 }  // namespace fusemm

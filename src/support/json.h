@@ -8,12 +8,10 @@ namespace fusemm {
 /// Far deeper than any of our files nest.
 constexpr int kMaxJsonNesting = 16;
 
-struct JsonExtent {
-  int64_t depth = 0;
-  int64_t values = 0;  ///< An empty list or object counts twice.
-};
+enum class JsonLimit { None, Nesting, Values };
 
-/// Measures a text without allocating. A parser spends far more memory on a level or a value than its one byte.
-JsonExtent measure_json(std::string_view text);
+/// The first limit that a text exceeds before its end or its first syntax error. It builds no tree, as a tree spends
+/// far more memory on a level or a value than its one byte of text.
+JsonLimit exceeded_json_limit(std::string_view text, int64_t max_values = INT64_MAX);
 
 }  // namespace fusemm

@@ -109,6 +109,9 @@ TEST_F(Limits, TensorFiles) {
   };
   EXPECT_THAT(refusal_of_header(std::string(1'000'000, '[')), HasSubstr("nested more than 16 deep"));
   EXPECT_THAT(refusal_of_header("[" + repeated(4'000'000, "0,")), HasSubstr("more than 4000000 values"));
+  EXPECT_THAT(refusal_of_header(repeated(17, R"({"a":)")), HasSubstr("nested more than 16 deep"));
+  EXPECT_THAT(refusal_of_header(repeated(16, "[") + repeated(16, "]")), HasSubstr("not a JSON object"));
+  EXPECT_THAT(refusal_of_header("[" + repeated(20, R"([],{},"[\"[",)") + "0]"), HasSubstr("not a JSON object"));
   EXPECT_THAT(refusal_of_header("{}"), HasSubstr("belong to no tensor"));
   EXPECT_THAT(fails("run job.hlo --inputs /dev/zero"), HasSubstr("not a JSON object"));
 }
