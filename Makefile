@@ -2,9 +2,9 @@
 BUILD ?= build
 FUSEMM := $(BUILD)/fusemm
 MAIN_JOB := examples/fp8_relu_amax.hlo --constant 1
-configure = scripts/setup.sh $(1) && cmake -S . -B $(BUILD) -G Ninja --log-level=NOTICE $(CMAKE_ARGS)
+configure = scripts/setup.sh $(1) && cmake -S . -B $(BUILD)$(2) -G Ninja --log-level=NOTICE $(CMAKE_ARGS)
 
-.PHONY: cli configure run test lint bench clean
+.PHONY: cli configure run test lint lint-all bench clean
 
 cli: configure
 	cmake --build $(BUILD) --target fusemm_cli
@@ -21,10 +21,11 @@ test:
 	cmake --build $(BUILD)
 	@scripts/test.sh $(BUILD)
 
-# `make lint FILES="src/a.cpp src/a.h"` checks only those.
-lint:
-	@$(call configure,lint)
-	@scripts/lint.sh $(BUILD) $(FILES)
+# `make lint` runs clang-tidy only on what has changed. `make lint FILES="src/a.cpp src/a.h"` checks only those.
+lint-all: FILES = --all
+lint lint-all:
+	@$(call configure,lint,/lint) -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
+	@scripts/lint.sh $(BUILD)/lint $(FILES)
 
 bench: cli
 	$(FUSEMM) bench --suite bench/suite.csv --csv $(BUILD)/bench.csv

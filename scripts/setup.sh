@@ -86,7 +86,7 @@ set_up_test() {
 set_up_lint() {
   local tools=()
   has clang-format-19 || tools+=(clang-format-19)
-  has clang-tidy-19 || tools+=(clang-tidy-19)
+  has run-clang-tidy-19 || tools+=(clang-tidy-19)
   require "${tools[@]}"
   set_up_python lint
 }
