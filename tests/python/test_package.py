@@ -8,7 +8,7 @@ import fusemm
 import pytest
 import torch
 from fusemm import _libraries
-from layers import randn
+from layers import assert_close, randn
 
 ROOT = Path(__file__).parents[2]
 
@@ -32,14 +32,13 @@ def test_the_manuals_mlp(device):
         got = names["mlp"](x.to(device)).cpu()
     gate, up = (torch.nn.functional.rms_norm(x, [128], weights["w_norm"]) @ weights["w_gate_up"].T).chunk(2, -1)
     want = (torch.nn.functional.silu(gate) * up) @ weights["w_down"].T
-    assert (got - x - want).norm() < 0.1 * want.norm()  # Four roundings to E4M3.
+    assert_close(got - x, want, 0.1)  # Four roundings to E4M3.
 
 
 def test_the_manuals_compiled_layer(capsys):
     names = {}
     exec(python_blocks("docs/guide/torch_compile.md")[0], names)
-    want = names["model"](names["x"]).float()
-    assert (names["y"] - want).norm() < 0.02 * want.norm()
+    assert_close(names["y"], names["model"](names["x"]), 0.02)
     assert "bf16 times s4" in capsys.readouterr().out
 
 
