@@ -22,7 +22,7 @@ struct Expected {
   std::optional<Bounds> bounds;  ///< Absent where only the reference's value will do.
 };
 
-/// Runs the reference, and carries the errors that docs/reference/numerics.md allows through every operation as intervals.
+/// Runs the reference, and carries the errors allowed by docs/reference/numerics.md through it as intervals.
 /// A rounding to 8 bits is applied to both ends, so it may be a code off only where the interval holds a boundary.
 /// Device::Cpu leaves no room for tensor cores. `fp8_precision` is as in Options.
 std::vector<Expected> expected_results(const Graph& graph, std::span<const Tensor> inputs, Device device = Device::Cuda,
