@@ -31,7 +31,7 @@ std::vector<Subject> matmuls_of(const std::string& suite) {
       if (const auto* refusal = std::get_if<std::string>(&described)) fail("{}: {}", name, *refusal);
       const auto& problem = std::get<sm90::Problem>(described);
       subjects.push_back({name, task, problem, sm90::ranked_options(problem)});
-      if (problem.groups) subjects.back().counts = item.family->inputs(item.size).back().values;
+      if (problem.expert_rows) subjects.back().counts = item.family->inputs(item.size).back().values;
     }
   }
   return subjects;

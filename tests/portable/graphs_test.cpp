@@ -83,8 +83,8 @@ void add_epilogues(std::vector<Case>& cases, const char* kernel) {
   for (const int64_t k : {0, 70}) {
     Graph graph;
     const Value a = graph.parameter({BF16, {2, 141, k}});
-    const Value sums = batch_matmul(a, graph.parameter({BF16, {2, k, 135}}), {.result_type = F32});
-    const Value biased = sums + graph.parameter({F32, {135}});
+    const Value acc = batch_matmul(a, graph.parameter({BF16, {2, k, 135}}), {.result_type = F32});
+    const Value biased = acc + graph.parameter({F32, {135}});
     const Value y = relu(biased + graph.parameter({F32, {2, 141, 135}}));
     graph.output(quantize(y, graph.scalar(F32, 0.25), E4M3));
     for (const Axes& axes : {Axes{0, 1, 2}, Axes{1, 2}, Axes{1}, Axes{2}}) graph.output(amax(y, axes));

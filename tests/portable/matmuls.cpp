@@ -16,26 +16,26 @@ using plan::Row;
 
 plan::Access add_array(plan::Plan& plan, const Array& array, const plan::Point& extent) {
   const int64_t rows = ceil_div(extent[Row], array.block_rows);
-  const int64_t depth = ceil_div(extent[Column], array.block_depth);
-  const int64_t pitch = (array.transposed ? rows : depth) + array.padding;
-  int64_t size = pitch * (array.transposed ? depth : rows);
+  const int64_t columns = ceil_div(extent[Column], array.block_k);
+  const int64_t pitch = (array.transposed ? rows : columns) + array.padding;
+  int64_t size = pitch * (array.transposed ? columns : rows);
   plan::Access access{.buffer = static_cast<int>(plan.buffers.size()), .dtype = array.dtype, .base = array.base};
   access.terms = {{Row, array.transposed ? 1 : pitch, array.block_rows},
-                  {Column, array.transposed ? pitch : 1, array.block_depth}};
+                  {Column, array.transposed ? pitch : 1, array.block_k}};
   if (array.reversed) {
-    access.base += (depth - 1) * access.terms[1].stride;
+    access.base += (columns - 1) * access.terms[1].stride;
     access.terms[1].stride *= -1;
   }
   if (array.fragments) {
-    size = round_up(rows, 16) * round_up(depth, 16);
-    access.terms = {{Row, 8, 1, 8},    {Row, 2, 8, 2},     {Row, 16 * round_up(depth, 16), 16},
+    size = round_up(rows, 16) * round_up(columns, 16);
+    access.terms = {{Row, 8, 1, 8},    {Row, 2, 8, 2},     {Row, 16 * round_up(columns, 16), 16},
                     {Column, 4, 1, 2}, {Column, 64, 2, 4}, {Column, 1, 8, 2},
                     {Column, 256, 16}};
   }
   if (!array.shared) access.terms.insert(access.terms.begin(), {Batch, size});
   std::erase_if(access.terms,
                 [&](const plan::Term& term) { return term.stride == 0 || term.divisor >= extent[term.axis]; });
-  const int64_t elements = depth == 0 ? 0 : plan::exact_range(access, extent).highest + 1;
+  const int64_t elements = columns == 0 ? 0 : plan::exact_range(access, extent).highest + 1;
   plan.buffers.push_back({.role = plan::Buffer::Role::Parameter,
                           .index = access.buffer - 1,
                           .bytes = ir::bytes_of(array.dtype, elements),
@@ -109,7 +109,7 @@ std::vector<std::vector<std::byte>> contents_of(const plan::Plan& plan) {
 
 std::vector<MatmulSpec> matmuls() {
   const Array across{.dtype = BF16, .transposed = true};
-  const Array groups{.dtype = BF16, .block_depth = 32};
+  const Array groups{.dtype = BF16, .block_k = 32};
   return {
       {"Aligned", 1, 136, 264, 800, {{BF16}}, {{BF16}}},
       {"AlignedTransposed", 2, 136, 264, 531, {across}, {across}},
@@ -119,7 +119,7 @@ std::vector<MatmulSpec> matmuls() {
       {"HalfAligned", 3, 33, 36, 516, {{.dtype = F16, .shared = true}}, {{F16, true}}, F16},
       {"ShortLines", 2, 3, 5, 600, {across}, {across}},
       {"OneElement", 1, 1, 1, 1, {{BF16}}, {{BF16}}},
-      {"NoDepth", 2, 19, 35, 0, {{BF16}}, {{BF16}}},
+      {"EmptyK", 2, 19, 35, 0, {{BF16}}, {{BF16}}},
       {"ManyBands", 1, 2200, 40, 70, {{BF16}}, {{BF16}}},
       {"Reversed", 1, 40, 51, 790, {{.reversed = true}}, {{.transposed = true, .reversed = true}}},
       {"Stride129Bytes", 1, 67, 129, 800, {{S8, true, 62}}, {{S8, true}}, S8, S32},
@@ -131,15 +131,15 @@ std::vector<MatmulSpec> matmuls() {
        131,
        264,
        400,
-       {{E4M3}, Array{.dtype = F32, .transposed = true, .block_depth = 128}},
-       {{E4M3}, Array{.dtype = F32, .block_rows = 128, .block_depth = 128}},
+       {{E4M3}, Array{.dtype = F32, .transposed = true, .block_k = 128}},
+       {{E4M3}, Array{.dtype = F32, .block_rows = 128, .block_k = 128}},
        E4M3},
       {"Tf32", 1, 131, 70, 401, {{F32}}, {{F32, true}}, F32},
       {"OddTf32", 1, 131, 69, 400, {{F32, true}}, {{F32}}, F32},
       {"WholeF32", 2, 131, 69, 203, {{F32}}, {{F32, true}}, F32, F32, Precision::Highest},
       {"F64", 1, 67, 69, 203, {{F64, true}}, {{F64}}, F64, F64},
-      {"Integers", 1, 67, 72, 208, {{S32}}, {.data = {U8}, .zero = Array{.dtype = U8, .block_depth = 999}}, S32, S32},
-      {"Int4Groups", 1, 9, 136, 800, {{BF16}}, {{U4}, groups, Array{.dtype = U4, .block_depth = 32}}},
+      {"Integers", 1, 67, 72, 208, {{S32}}, {.data = {U8}, .zero = Array{.dtype = U8, .block_k = 999}}, S32, S32},
+      {"Int4Groups", 1, 9, 136, 800, {{BF16}}, {{U4}, groups, Array{.dtype = U4, .block_k = 32}}},
       {"Int4GroupsAcross",
        1,
        9,
@@ -147,16 +147,16 @@ std::vector<MatmulSpec> matmuls() {
        600,
        {{F16}},
        {{U4, true},
-        Array{.dtype = F16, .transposed = true, .block_depth = 128},
-        Array{.dtype = U4, .transposed = true, .block_depth = 128}},
+        Array{.dtype = F16, .transposed = true, .block_k = 128},
+        Array{.dtype = U4, .transposed = true, .block_k = 128}},
        F16},
       {"OddInt4Groups",
        1,
        35,
        37,
        803,
-       {{S4, true}, Array{.block_rows = 2, .block_depth = 20}},
-       {.data = {U4}, .scale = Array{.block_depth = 3}, .offset = groups, .constant_zero = 8}},
+       {{S4, true}, Array{.block_rows = 2, .block_k = 20}},
+       {.data = {U4}, .scale = Array{.block_k = 3}, .offset = groups, .constant_zero = 8}},
       {"Int4Fragments", 1, 16, 72, 560, {{BF16}}, {{.dtype = S4, .fragments = true}, groups}},
   };
 }

@@ -16,9 +16,9 @@ struct Array {
   int64_t padding = 0;      ///< Elements between lines.
   int64_t base = 0;
   int64_t alignment = 256;
-  int64_t block_rows = 1, block_depth = 1;
+  int64_t block_rows = 1, block_k = 1;
   bool shared = false;     ///< By the whole batch.
-  bool reversed = false;   ///< Along the depth.
+  bool reversed = false;   ///< Along K.
   bool fragments = false;  ///< In blocks of 16 by 16, each shuffled as packed weights are.
 };
 
@@ -37,7 +37,7 @@ struct MatmulSpec {
   Precision precision = Precision::Precise;
 };
 
-/// One step, which stores the sums as they are in buffer 0.
+/// One step, which stores the accumulators as they are in buffer 0.
 plan::Plan plan_of(const MatmulSpec& matmul);
 
 plan::Offer offer_for(const plan::Plan& plan, const plan::Target& target);

@@ -17,7 +17,7 @@ Layer gated(Layer layer, Gating gating) {
   return layer;
 }
 
-/// Depths of less than a page of scales and of several, with a partial last block.
+/// K of less than one buffer of scales and of several, with a partial last block.
 Sweep block_scales() {
   Sweep sweep;
   sweep.add_all(kBlockScaled.sized(3, 200, 9232));
@@ -28,7 +28,7 @@ Sweep block_scales() {
     std::vector<Layer> layers{
         with_blocks("scales along the rows", Blocks{.rows_inner = true}, Blocks{.rows = 128, .rows_inner = true}),
         with_blocks("16-bit scales for each row", Blocks{.dtype = BF16}, Blocks{.dtype = F16, .rows_inner = true}),
-        with_blocks("scaled weights alone", {}, Blocks{.rows = 24, .depth = 256, .dtype = BF16}),
+        with_blocks("scaled weights alone", {}, Blocks{.rows = 24, .k = 256, .dtype = BF16}),
         with_blocks("scaled tokens alone", Blocks{.rows = 8}, {}), kBlockScaled};
     layers.back().a_batch = layers.back().b_batch = 3;
     layers.back().constant = false;
@@ -45,11 +45,11 @@ Sweep gates() {
   across.constant = false;
   Sweep sweep;
   for (const int64_t m : {13, 300}) {
-    sweep.add(gated(kBlockScaled, Gating::Halves).sized(m, 384, 1168));
+    sweep.add(gated(kBlockScaled, Gating::Stacked).sized(m, 384, 1168));
     sweep.add(gated(kBlockScaled, Gating::Interleaved).sized(m, 200, 1168).with(scaled));
     sweep.add(gated(bf16, Gating::TwoWeights).sized(m, 75, 520).with(heavy));
-    sweep.add(gated(across, Gating::Halves).sized(m, 136, 520));
-    sweep.add(gated(int4, Gating::Halves).sized(m, 200, 1040));
+    sweep.add(gated(across, Gating::Stacked).sized(m, 136, 520));
+    sweep.add(gated(int4, Gating::Stacked).sized(m, 200, 1040));
     sweep.add(gated({.b = S4}, Gating::TwoWeights).sized(m, 136, 1040));
   }
   return sweep;
@@ -58,7 +58,7 @@ Sweep gates() {
 Sweep block_maxima() {
   Sweep sweep;
   for (const int64_t m : {3, 50, 300}) {
-    sweep.add_all(gated(kBlockScaled, Gating::Halves).sized(m, 384, 1168).with(requantized));
+    sweep.add_all(gated(kBlockScaled, Gating::Stacked).sized(m, 384, 1168).with(requantized));
     sweep.add(Layer{.a = BF16, .b = BF16, .epilogue = requantized}.sized(m, 384, 520));
   }
   sweep.add(kBlockScaled.sized(1100, 4224, 256).with(requantized));

@@ -13,8 +13,8 @@ namespace {
 using enum DType;
 
 /// The sine keeps the values in range, and turns one stale element into a different row.
-void scramble(Graph& graph, const Value& sums) {
-  const Value y = sin(sums * 0.25 + convert(graph.parameter({BF16, sums.shape()}), F32));
+void scramble(Graph& graph, const Value& acc) {
+  const Value y = sin(acc * 0.25 + convert(graph.parameter({BF16, acc.shape()}), F32));
   graph.output(convert(y, BF16));
   graph.output(amax(y, {1}));
 }
@@ -91,7 +91,7 @@ class Chain {
   cuda::DeviceBuffer maxima_;
 };
 
-TEST(GpuHopperChains, OverlappedLaunchesGiveTheBitsOfSeparateOnes) {
+TEST(GpuHopperChains, DependentLaunchesGiveTheBitsOfSeparateOnes) {
   SKIP_WITHOUT_HOPPER();
   const Layer packed{.a = BF16, .b = BF16, .epilogue = scramble};
   const Layer fresh{

@@ -5,7 +5,7 @@ namespace {
 
 using enum DType;
 
-/// Depths of less than one stage, of fewer stages than the ring has, and of several rounds of it.
+/// K of less than one stage, of fewer stages than the pipeline has, and of several rounds of it.
 Sweep every_variant() {
   const Layer fp8;
   Sweep sweep;
@@ -24,7 +24,7 @@ Sweep sizes() {
   sweep.add({fp8.sized(1, 8, 16), fp8.sized(1, 4400, 1040)});
   sweep.add({fp8.sized(13, 130, 48), fp8.sized(129, 130, 1040)});
   sweep.add({bf16.sized(65, 75, 141), bf16.sized(300, 333, 7), bf16.sized(65, 1, 1040)});
-  // More tiles than SMs, and a last band that is lower than the others.
+  // More tiles than SMs, and a last raster group that is lower than the others.
   sweep.add({fp8.sized(2200, 2000, 48), fp8.sized(300, 4400, 144), fp8.sized(1100, 72, 1040)});
   const Layer many{.a_batch = 290, .b_batch = 290};
   sweep.add({many.sized(3, 40, 656), many.sized(70, 8, 400)});
@@ -64,7 +64,7 @@ Sweep arrangements() {
         {.name = "shared weights", .a_batch = 3, .batch_inside = true},
         {.name = "heads", .a_batch = 3, .b_batch = 3, .batch_inside = true, .constant = false},
         {.name = "NaN between rows", .a_batch = 2, .b_batch = 2, .padding = 48, .constant = false},
-        {.name = "no overlap", .a_batch = 2, .b_batch = 2, .pdl = false}};
+        {.name = "no PDL", .a_batch = 2, .b_batch = 2, .pdl = false}};
     for (Layer& layer : layers) layer = layer.sized(m, 136, 2070);
     sweep.add(layers);
   }

@@ -7,50 +7,50 @@ namespace {
 
 using enum DType;
 
-/// Integer sums are exact, so every bound is tight, and a comparison or an 8-bit result has hardly a choice.
+/// Integer accumulators are exact, so every bound is tight, and a comparison or an 8-bit result has hardly a choice.
 const Layer kExact{.a = S8, .b = S8};
 
-Value near_one(const Value& sums) { return convert(sums, F32) * 0x1p-17; }
+Value near_one(const Value& acc) { return convert(acc, F32) * 0x1p-17; }
 
 /// More bytes for each element than `tiled` has room to stage.
-void many_results(Graph& graph, const Value& sums) {
-  const Value y = near_one(sums) + parameter_along(graph, sums, {-1});
+void many_results(Graph& graph, const Value& acc) {
+  const Value y = near_one(acc) + parameter_along(graph, acc, {-1});
   graph.output(quantize(y, graph.scalar(F32, 0.03125), S8));
   graph.output(y > 0);
   graph.output(y);
   graph.output(convert(y, BF16));
   graph.output(quantize(y, graph.scalar(F32, 0.25), E4M3));
-  graph.output(sums);
+  graph.output(acc);
 }
 
-/// Results and inputs that the copy engine or wide accesses cannot take, and a padded result that they can.
-void awkward_layouts(Graph& graph, const Value& sums) {
-  const int64_t m = sums.shape()[0];
-  const int64_t n = sums.shape()[1];
+/// Results and inputs that TMA or wide accesses cannot take, and a padded result that they can.
+void awkward_layouts(Graph& graph, const Value& acc) {
+  const int64_t m = acc.shape()[0];
+  const int64_t n = acc.shape()[1];
   const Value across = convert(graph.parameter({F16, {m, n}}, {{1, m}}), F32);
-  const Value y = near_one(sums) + across + convert(graph.parameter({BF16, {m, n}}, {{n + 1, 1}, 2}), F32);
+  const Value y = near_one(acc) + across + convert(graph.parameter({BF16, {m, n}}, {{n + 1, 1}, 2}), F32);
   graph.output(y, {{1, m + 3}});
   graph.output(convert(y, BF16), {{}, 2});
   graph.output(convert(-y, F16), {{round_up(n, 8) + 8, 1}});
   graph.output(quantize(y, graph.scalar(F32, 0.5), S4));
 }
 
-void wide_results(Graph& graph, const Value& sums) {
-  const Value column = graph.parameter({S64, {sums.shape().back()}});
-  graph.output(convert(sums, S64) * column + graph.iota({S64, sums.shape()}, 0));
+void wide_results(Graph& graph, const Value& acc) {
+  const Value column = graph.parameter({S64, {acc.shape().back()}});
+  graph.output(convert(acc, S64) * column + graph.iota({S64, acc.shape()}, 0));
 }
 
-/// Past the edges the sums are zero or garbage, and zero would give the largest value of all.
-void negative_maxima(Graph& graph, const Value& sums) {
-  const Value y = -1 - abs(near_one(sums) - 0x1p-18);
+/// Past the edges the accumulators are zero or garbage, and zero would give the largest value of all.
+void negative_maxima(Graph& graph, const Value& acc) {
+  const Value y = -1 - abs(near_one(acc) - 0x1p-18);
   for (const Axes& axes : {Axes{0, 1, 2}, Axes{1, 2}, Axes{0, 1}, Axes{1}, Axes{2}, Axes{0}}) {
     graph.output(reduce_max(y, axes));
   }
 }
 
 /// Its input is the graph's last parameter.
-void magnitudes(Graph& graph, const Value& sums) {
-  const Value y = near_one(sums) + graph.parameter({F32, sums.shape()});
+void magnitudes(Graph& graph, const Value& acc) {
+  const Value y = near_one(acc) + graph.parameter({F32, acc.shape()});
   graph.output(convert(y, BF16));
   graph.output(maximum(amax(y), 1e-6) / 448);
   graph.output(convert(amax(y, {1}) / 127, BF16));

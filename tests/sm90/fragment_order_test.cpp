@@ -24,7 +24,7 @@ TEST(FragmentOrder, FillsItsUnitsExactlyOnce) {
 }
 
 // In wgmma's register operand, thread 32 w + 4 g + q holds rows 16 w + g and 16 w + g + 8 in its even and its odd
-// registers. Each register has `width` adjacent elements from depth `width` q on, and the second two are 4 `width`
+// registers. Each register has `width` adjacent elements from K `width` q on, and the second two are 4 `width`
 // deeper. The decoders take a register's elements from one word, evenly spaced, and the odd registers' from the high
 // nibbles.
 TEST(FragmentOrder, GivesEachThreadItsRegistersOfWgmma) {

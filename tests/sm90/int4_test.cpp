@@ -38,14 +38,14 @@ Sweep fp8_formats() {
   return sweep;
 }
 
-/// `tiled` holds its sums transposed here, so its epilogue takes other paths than with dense weights.
+/// `tiled` holds its accumulators transposed here, so its epilogue takes other paths than with dense weights.
 Sweep batches_and_epilogues() {
-  const auto maxima = [](Graph& graph, const Value& sums) {
-    graph.output(sums);
-    for (const Axes& axes : {Axes{1, 2}, Axes{1}, Axes{2}}) graph.output(reduce_max(-1 - abs(sums), axes));
+  const auto maxima = [](Graph& graph, const Value& acc) {
+    graph.output(acc);
+    for (const Axes& axes : {Axes{1, 2}, Axes{1}, Axes{2}}) graph.output(reduce_max(-1 - abs(acc), axes));
   };
   Sweep sweep;
-  // The depth ends inside a stage, whose rest is then the next batch's codes.
+  // The K ends inside a stage, whose rest is then the next batch's codes.
   Layer batches = layer("batches", BF16, U4, 67, 136, 1040, {.zero = U4}).with(maxima);
   batches.a_batch = batches.b_batch = 3;
   Layer shared_tokens = batches;

@@ -46,10 +46,10 @@ Value dequantized(const Layer& layer, Graph& graph, const Value& codes) {
 
 Value block_scaled(const Layer& layer, Graph& graph, const Value& codes, const std::optional<Blocks>& blocks) {
   if (!blocks) return codes;
-  const int64_t rows = ceil_div(codes.shape().end()[-2], blocks->rows), columns = ceil_div(layer.k, blocks->depth);
+  const int64_t rows = ceil_div(codes.shape().end()[-2], blocks->rows), columns = ceil_div(layer.k, blocks->k);
   const Layout layout{blocks->rows_inner ? shape_of(layer, rows * columns, 1, rows) : Shape{}};
   const Value scale = graph.parameter({blocks->dtype, shape_of(layer, codes.shape()[0], rows, columns)}, layout);
-  return dequantize(codes, scale, {.block = {blocks->rows, blocks->depth}, .result_type = F32});
+  return dequantize(codes, scale, {.block = {blocks->rows, blocks->k}, .result_type = F32});
 }
 
 Value weights_of(const Layer& layer, Graph& graph, int64_t rows) {
@@ -58,7 +58,7 @@ Value weights_of(const Layer& layer, Graph& graph, int64_t rows) {
   return ir::is_int4(layer.b) ? dequantized(layer, graph, codes) : block_scaled(layer, graph, codes, layer.b_blocks);
 }
 
-/// Gate or up, out of the sums of both.
+/// Gate or up, out of the accumulators of both.
 Value part_of(const Value& both, int64_t part, bool interleaved) {
   Shape start(both.rank(), 0), end = both.shape(), strides(both.rank(), 1);
   start.back() = interleaved ? part : part * end.back() / 2;
@@ -67,18 +67,18 @@ Value part_of(const Value& both, int64_t part, bool interleaved) {
   return slice(both, start, end, strides);
 }
 
-Value with_scales(Graph& graph, const Value& sums) {
-  const Value by_row = convert(sums, F32) * parameter_along(graph, sums, {-2});
-  return by_row * parameter_along(graph, sums, {-1});
+Value with_scales(Graph& graph, const Value& acc) {
+  const Value by_row = convert(acc, F32) * parameter_along(graph, acc, {-2});
+  return by_row * parameter_along(graph, acc, {-1});
 }
 
 }  // namespace
 
-Layer Layer::sized(int64_t rows, int64_t columns, int64_t depth) const {
+Layer Layer::sized(int64_t rows, int64_t columns, int64_t length) const {
   Layer layer = *this;
   layer.m = rows;
   layer.n = columns;
-  layer.k = depth;
+  layer.k = length;
   return layer;
 }
 
@@ -97,7 +97,7 @@ Graph Layer::graph() const {
   Graph graph;
   const Value tokens =
       graph.parameter({a, shape_of(*this, a_batch, m, k)}, layout_of(*this, a_batch, m, a_rows_inner, batch_inside));
-  const bool doubled = gating == Gating::Halves || gating == Gating::Interleaved;
+  const bool doubled = gating == Gating::Stacked || gating == Gating::Interleaved;
   std::vector weights{weights_of(*this, graph, doubled ? 2 * n : n)};
   if (gating == Gating::TwoWeights) weights.push_back(weights_of(*this, graph, n));
   const Value x = block_scaled(*this, graph, tokens, a_blocks);
@@ -105,16 +105,16 @@ Graph Layer::graph() const {
   const auto project = [&](const Value& w) {
     return is_batched(*this) ? batch_matmul(x, w, options) : matmul(x, w, options);
   };
-  Value sums = project(weights[0]);
+  Value acc = project(weights[0]);
   if (gating != Gating::None) {
-    const Value gate = doubled ? part_of(sums, 0, gating == Gating::Interleaved) : sums;
-    const Value up = doubled ? part_of(sums, 1, gating == Gating::Interleaved) : project(weights[1]);
-    sums = silu(gate) * up;
+    const Value gate = doubled ? part_of(acc, 0, gating == Gating::Interleaved) : acc;
+    const Value up = doubled ? part_of(acc, 1, gating == Gating::Interleaved) : project(weights[1]);
+    acc = silu(gate) * up;
   }
   if (epilogue) {
-    epilogue(graph, sums);
+    epilogue(graph, acc);
   } else {
-    graph.output(sums);
+    graph.output(acc);
   }
   return graph;
 }
@@ -155,19 +155,19 @@ Value parameter_along(Graph& graph, const Value& like, const Axes& axes, DType d
   return convert(graph.parameter({dtype, shape}), F32);
 }
 
-void scaled(Graph& graph, const Value& sums) { graph.output(convert(with_scales(graph, sums), BF16)); }
+void scaled(Graph& graph, const Value& acc) { graph.output(convert(with_scales(graph, acc), BF16)); }
 
-void requantized(Graph& graph, const Value& sums) {
-  const Value blocks = reshape(sums, {-1, sums.shape().back() / 128, 128});
+void requantized(Graph& graph, const Value& acc) {
+  const Value blocks = reshape(acc, {-1, acc.shape().back() / 128, 128});
   const Value scale = maximum(amax(blocks, {2}, /*keep_axes=*/true), 1e-4) / 448;
-  graph.output(reshape(convert(clamp(blocks / scale, -448, 448), E4M3), sums.shape()));
+  graph.output(reshape(convert(clamp(blocks / scale, -448, 448), E4M3), acc.shape()));
   graph.output(scale);
 }
 
-void heavy(Graph& graph, const Value& sums) {
-  const Value project = with_scales(graph, sums);
-  const Value activated = gelu_tanh(project + parameter_along(graph, sums, {-1}, BF16));
-  const Value y = activated + convert(graph.parameter({BF16, sums.shape()}), F32);
+void heavy(Graph& graph, const Value& acc) {
+  const Value project = with_scales(graph, acc);
+  const Value activated = gelu_tanh(project + parameter_along(graph, acc, {-1}, BF16));
+  const Value y = activated + convert(graph.parameter({BF16, acc.shape()}), F32);
   graph.output(convert(y, BF16));
   graph.output(quantize(y, graph.scalar(F32, 0.25), E4M3));
   graph.output(amax(y));

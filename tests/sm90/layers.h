@@ -21,17 +21,17 @@ struct Groups {
   bool offset = false;
 };
 
-/// An FP8 operand's scales, one for each block of `rows` by `depth`.
+/// An FP8 operand's scales, one for each block of `rows` by `k`.
 struct Blocks {
-  int64_t rows = 1, depth = 128;
+  int64_t rows = 1, k = 128;
   DType dtype = DType::F32;
   bool rows_inner = false;
 };
 
-/// Where gate and up come from. The sums that the epilogue gets are silu(gate) * up.
-enum class Gating : std::uint8_t { None, Halves, Interleaved, TwoWeights };
+/// Where gate and up come from. The accumulators that the epilogue gets are silu(gate) * up.
+enum class Gating : std::uint8_t { None, Stacked, Interleaved, TwoWeights };
 
-/// Adds the outputs, and any further parameters, to a graph that has the matmul's sums.
+/// Adds the outputs, and any further parameters, to a graph that has the matmul's accumulators.
 using Epilogue = std::function<void(Graph&, const Value&)>;
 
 /// Parameter 0 holds the tokens and parameter 1 the weights. Their lines are padded to multiples of 16 elements.
@@ -49,10 +49,10 @@ struct Layer {
   Gating gating = Gating::None;
   bool constant = true;
   bool pdl = true;
-  Epilogue epilogue;                                ///< By default the sums are the output.
+  Epilogue epilogue;                                ///< By default the accumulators are the output.
   std::function<void(std::vector<Tensor>&)> plant;  ///< Changes the random inputs.
 
-  Layer sized(int64_t rows, int64_t columns, int64_t depth) const;
+  Layer sized(int64_t rows, int64_t columns, int64_t length) const;
   Layer with(Epilogue other) const;
 
   std::string description() const;
@@ -70,10 +70,10 @@ plan::Offer offer_for(const Layer& layer, const plan::Target& target = sm90_test
 Value parameter_along(Graph& graph, const Value& like, const Axes& axes, DType dtype = DType::F32);
 
 /// Scales for rows and columns, and a bf16 result.
-void scaled(Graph& graph, const Value& sums);
+void scaled(Graph& graph, const Value& acc);
 /// The result in e4m3, with a scale for each 128 columns.
-void requantized(Graph& graph, const Value& sums);
+void requantized(Graph& graph, const Value& acc);
 /// Scales, bias, GELU and a residual; then the result in bf16 and in e4m3, and its largest magnitude.
-void heavy(Graph& graph, const Value& sums);
+void heavy(Graph& graph, const Value& acc);
 
 }  // namespace fusemm::sm90_test

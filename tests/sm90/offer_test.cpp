@@ -90,13 +90,13 @@ TEST(HopperOffer, RefusesOtherGpusTypesAndSizes) {
   EXPECT_THAT(refusal_of(fp8, "sm_100"), HasSubstr("for sm_90, not sm_100"));
   EXPECT_THAT(refusal_of({.a = F32, .b = F32, .m = 16, .n = 64, .k = 128}), HasSubstr("do not multiply f32 by f32"));
   EXPECT_THAT(refusal_of({.a = BF16, .b = S8, .m = 16, .n = 64, .k = 128}), HasSubstr("do not multiply bf16 by s8"));
-  EXPECT_THAT(refusal_of(fp8.sized(16, 64, 0)), HasSubstr("no depth"));
+  EXPECT_THAT(refusal_of(fp8.sized(16, 64, 0)), HasSubstr("K is 0"));
   EXPECT_EQ(refusal_of(fp8.sized(1 << 20, 1 << 14, 1 << 12)), "accepted");
   EXPECT_THAT(refusal_of(fp8.sized((1 << 30) + 1, 16, 16)), HasSubstr("too large"));
   EXPECT_THAT(refusal_of({.m = 8, .n = 8, .k = 16, .a_batch = 1 << 28, .b_batch = 1 << 28}), HasSubstr("too large"));
 }
 
-TEST(HopperOffer, RefusesWhatTheCopyEngineCannotRead) {
+TEST(HopperOffer, RefusesWhatTmaCannotRead) {
   const auto caveat = [](const Layout& tokens, const Layout& weights) {
     Graph graph;
     const Value x = graph.parameter({BF16, {16, 128}}, tokens);
@@ -110,7 +110,7 @@ TEST(HopperOffer, RefusesWhatTheCopyEngineCannotRead) {
   EXPECT_THAT(caveat({{0, 1}}, {}), HasSubstr("first operand is not a strided matrix"));
 }
 
-TEST(HopperOffer, RefusesScalesAlongTheDepth) {
+TEST(HopperOffer, RefusesScalesAlongK) {
   Graph graph;
   const Value codes = graph.parameter({E4M3, {16, 96}});
   const Value x = dequantize(codes, graph.parameter({F32, {16, 4}}));

@@ -60,7 +60,7 @@ test::Case whole_maximum(Size size) {
 
 std::vector<std::pair<std::string, Layer>> hopper_layers() {
   Layer gated = block_layer().with(sm90_test::requantized);
-  gated.gating = sm90_test::Gating::Halves;
+  gated.gating = sm90_test::Gating::Stacked;
   return {{"bf16", bf16_layer()},
           {"fp8_amax", fp8_layer().with(sm90_test::heavy)},
           {"int8", {.a = S8, .b = S8, .epilogue = sm90_test::scaled}},

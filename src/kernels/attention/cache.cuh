@@ -1,6 +1,6 @@
-// Brings a segment's keys and values through a ring in shared memory, and hands them out as tensor core fragments.
+// Brings a segment's keys and values through a pipeline in shared memory, and hands them out as tensor core fragments.
 //
-// The copies are cp.async and not the copy engine's, which could neither gather small pages nor leave out the unused
+// The copies are cp.async and not TMA, which could neither gather small pages nor leave out the unused
 // slots of a page. Those become zeros here, so nothing that they hold matters.
 #pragma once
 
@@ -9,17 +9,17 @@
 
 namespace fusemm::device::attention {
 
-/// 16 outer by 16 inner elements, in the order of mma.sync's left operand: the outer half changes first.
+/// 16 outer by 16 inner elements, in the order of mma.sync's A operand: the outer half changes first.
 struct Fragment {
   uint32 quarters[4];
 };
 
 template <class C>
-class CacheRing {
+class CachePipeline {
   static constexpr int kLineBytes = C::kHeadSize * C::Cache::kBits / 8;
   static constexpr int kChunks = kLineBytes / 16;
   static constexpr int kWarpKeys = C::kKeys / C::kWarps;  ///< Those that one warp copies. They lie in one page.
-  /// Warps that do not share keys have rings of their own.
+  /// Warps that do not share keys have pipelines of their own.
   static constexpr bool kShared = C::Orientation::kWarpsShareKeys;
   static constexpr int kTileBytes = (kShared ? C::kKeys : kWarpKeys) * kLineBytes;
 
@@ -28,7 +28,7 @@ class CacheRing {
   /// One ldmatrix gives this many fragments, each for 16 dimensions.
   static constexpr int kFragments = kWidens ? 2 : 1;
 
-  DEVICE CacheRing(const Problem& p, const Segment& segment, char* memory, int warp)
+  DEVICE CachePipeline(const Problem& p, const Segment& segment, char* memory, int warp)
       : p_(p), segment_(segment), memory_(memory), warp_(warp), page_(page_of(lane_index())) {}
 
   /// Starts this warp's copies for a step, as one group. Call it for every step in turn, even past the end.

@@ -19,12 +19,12 @@ struct Inbox {
   }
 
   /// Sends four dimensions of this block's record to the row's owner. The tail goes with the first.
-  DEVICE void post(int row, int dimension, float4 sums, float2 tail) const {
+  DEVICE void post(int row, int dimension, float4 acc, float2 tail) const {
     const int owner = row % C::kCluster;
     const uint32 record = in_block(shared_address(records[row / C::kCluster][cluster_rank()]), owner);
     const uint32 barrier = in_block(arrived.address(), owner);
     const auto bits = [](float value) { return __float_as_uint(value); };
-    send(record + 4 * dimension, uint4{bits(sums.x), bits(sums.y), bits(sums.z), bits(sums.w)}, barrier);
+    send(record + 4 * dimension, uint4{bits(acc.x), bits(acc.y), bits(acc.z), bits(acc.w)}, barrier);
     if (dimension == 0) send(record + 4 * C::kHeadSize, uint2{bits(tail.x), bits(tail.y)}, barrier);
   }
 

@@ -7,8 +7,8 @@
 //   Half                        the one that is multiplied
 //   ScoreFactors, ValueFactors  the scales' formats, as Factors
 //   Orientation                 KeysOnM or QueriesOnM, with 16 of the M tile for each of kWarps warps
-//   kRows, kKeys, kStages       the rows of a tile, the keys of a step, and the steps in the ring
-//   kWarpBytes                  for a warp's ring and then its records, if it shares no keys
+//   kRows, kKeys, kStages       the rows of a tile, the keys of a step, and the steps in the pipeline
+//   kWarpBytes                  for a warp's pipeline and then its records, if it shares no keys
 //   kCluster, kInboxBytes       1 and 0, unless each sequence has a cluster of its own
 //   kHeadSize, kCapped, kQueryInPairs, kResultInFours
 #pragma once
@@ -17,7 +17,7 @@
 
 namespace fusemm::device::attention {
 
-/// The ring and then the warps' records take the same `memory`.
+/// The pipeline and then the warps' records take the same `memory`.
 template <class C>
 DEVICE void attend(const Problem& p, const Segment& segment, char* memory, Inbox<C>& inbox) {
   constexpr bool kShared = C::Orientation::kWarpsShareKeys;
@@ -28,20 +28,20 @@ DEVICE void attend(const Problem& p, const Segment& segment, char* memory, Inbox
 
   float* const records = Merge<C>::records_of(memory, warp);
   // Loads return in order, so those of the pages, the queries and the scales go ahead of the cache's.
-  CacheRing<C> ring(p, segment, kShared ? memory : reinterpret_cast<char*>(records), warp);
+  CachePipeline<C> pipeline(p, segment, kShared ? memory : reinterpret_cast<char*>(records), warp);
   RunningSoftmax<C> softmax(p, segment, first_row);
   const Merge<C> merge(p, segment);
   ROLLED
-  for (int step = 0; step < C::kStages; ++step) ring.fetch(step, step);
+  for (int step = 0; step < C::kStages; ++step) pipeline.fetch(step, step);
   softmax.start(p, segment, first_row);
   int stage = 0;
   ROLLED
   for (int step = 0, key = segment.first_key; key < segment.end; ++step, key += C::kKeys) {
-    ring.wait();
+    pipeline.wait();
     sync_readers();
-    if (has_rows && key + key_offset < segment.end) softmax.add(ring, stage, key + key_offset);
+    if (has_rows && key + key_offset < segment.end) softmax.add(pipeline, stage, key + key_offset);
     sync_readers();
-    ring.fetch(step + C::kStages, stage);
+    pipeline.fetch(step + C::kStages, stage);
     stage = stage + 1 == C::kStages ? 0 : stage + 1;
   }
   sync_readers();

@@ -9,22 +9,22 @@ namespace fusemm::device::attention {
 
 /// Four dimensions of a record.
 struct Part {
-  float4 sums{};
+  float4 acc{};
   float2 tail{kNoScore, 0};  ///< The top score and the total weight.
 
   DEVICE void add(float4 more, float weight) {
-    sums = {sums.x + more.x * weight, sums.y + more.y * weight, sums.z + more.z * weight, sums.w + more.w * weight};
+    acc = {acc.x + more.x * weight, acc.y + more.y * weight, acc.z + more.z * weight, acc.w + more.w * weight};
   }
 
   /// Takes in `Count` parts. Every `Count` adjacent lanes have the same row, and lane i of them brings part i's tail.
   template <int Count>
-  DEVICE void absorb(const float4 (&other_sums)[Count], float2 other_tail) {
+  DEVICE void absorb(const float4 (&others)[Count], float2 other_tail) {
     const float top = fmaxf(tail.x, maximum_across<Count - 1>(other_tail.x));
     const float fading = power_of_two(tail.x - top), weight = power_of_two(other_tail.x - top);
     Part next{{}, {top, tail.y * fading + sum_across<Count - 1>(other_tail.y * weight)}};
-    next.add(sums, fading);
+    next.add(acc, fading);
     UNROLL
-    for (int i = 0; i < Count; ++i) next.add(other_sums[i], __shfl_sync(kAllLanes, weight, i, Count));
+    for (int i = 0; i < Count; ++i) next.add(others[i], __shfl_sync(kAllLanes, weight, i, Count));
     *this = next;
   }
 };
@@ -41,7 +41,7 @@ class Merge {
   static constexpr int kWarpFloats = C::kWarpBytes / 4;
 
  public:
-  /// Where a warp's records go, in the block's shared memory. A warp that has a ring of its own writes them over it.
+  /// Where a warp's records go, in the block's shared memory. A warp with its own pipeline overwrites that.
   static DEVICE float* records_of(char* memory, int warp) {
     return reinterpret_cast<float*>(memory) + warp * (kWarpTiles == 1 ? 16 * kPitch : kWarpFloats);
   }
@@ -52,7 +52,7 @@ class Merge {
   /// Called by all threads, once the warps' records are in `memory`.
   DEVICE void run(const float* memory, Inbox<C>& inbox) const {
     if constexpr (C::kCluster > 1) {
-      join_warps(memory, [&](const Part& part, int row) { inbox.post(row, dimension(), part.sums, part.tail); });
+      join_warps(memory, [&](const Part& part, int row) { inbox.post(row, dimension(), part.acc, part.tail); });
       return join_cluster(inbox);
     }
     if (segment_.blocks == 1)
@@ -79,7 +79,7 @@ class Merge {
 
   DEVICE void publish(const Part& part, int row) const {
     float* record = record_of(blockIdx.x, row);
-    *reinterpret_cast<float4*>(record + dimension()) = part.sums;
+    *reinterpret_cast<float4*>(record + dimension()) = part.acc;
     if (dimension() == 0) *reinterpret_cast<float2*>(record + C::kHeadSize) = part.tail;
   }
 
@@ -87,15 +87,15 @@ class Merge {
   template <int Count>
   static DEVICE Part joined(const float* records, int stride) {
     const auto tail = [&](int i) { return *reinterpret_cast<const float2*>(records + i * stride + C::kHeadSize); };
-    const auto sums = [&](int i) { return *reinterpret_cast<const float4*>(records + i * stride + dimension()); };
-    if (Count == 1) return {sums(0), tail(0)};
+    const auto acc = [&](int i) { return *reinterpret_cast<const float4*>(records + i * stride + dimension()); };
+    if (Count == 1) return {acc(0), tail(0)};
     Part whole;
     UNROLL
     for (int i = 0; i < Count; ++i) whole.tail.x = fmaxf(whole.tail.x, tail(i).x);
     UNROLL
     for (int i = 0; i < Count; ++i) {
       const float weight = power_of_two(tail(i).x - whole.tail.x);
-      whole.add(sums(i), weight);
+      whole.add(acc(i), weight);
       whole.tail.y += tail(i).y * weight;
     }
     return whole;
@@ -143,7 +143,7 @@ class Merge {
       Part wholes[kRowsInFlight];
       ROLLED
       for (int block = 0; block < segment_.blocks; block += kBlocksInFlight) {
-        float4 sums[kRowsInFlight][kBlocksInFlight]{};
+        float4 acc[kRowsInFlight][kBlocksInFlight]{};
         float2 tails[kRowsInFlight];
         UNROLL
         for (int r = 0; r < kRowsInFlight; ++r) {
@@ -154,11 +154,11 @@ class Merge {
                                  : Part{}.tail;
           UNROLL
           for (int b = 0; b < kBlocksInFlight; ++b) {
-            if (b < count) sums[r][b] = __ldcg(reinterpret_cast<const float4*>(record + b * kTileFloats + dimension()));
+            if (b < count) acc[r][b] = __ldcg(reinterpret_cast<const float4*>(record + b * kTileFloats + dimension()));
           }
         }
         UNROLL
-        for (int r = 0; r < kRowsInFlight; ++r) wholes[r].absorb(sums[r], tails[r]);
+        for (int r = 0; r < kRowsInFlight; ++r) wholes[r].absorb(acc[r], tails[r]);
       }
       for_each_row(wholes, top, [&](const Part& part, int index) { finish(part, output_of(index)); });
     }
@@ -174,7 +174,7 @@ class Merge {
     const auto& [line, row] = output;
     const float total = part.tail.y;
     const float factor = quick_divide(value_factors_.product(), total);
-    float values[4]{part.sums.x, part.sums.y, part.sums.z, part.sums.w};
+    float values[4]{part.acc.x, part.acc.y, part.acc.z, part.acc.w};
     UNROLL
     for (float& value : values) value = total == 0 ? 0 : value * factor;
     if constexpr (C::kResultInFours) {

@@ -1,8 +1,8 @@
 // The two ways to put query rows and the cache on the tensor cores, which multiply 16 by 8.
 //
 // Both matmuls have the rows on one side and 16 *outer* elements of the cache on the other: keys for the scores, and
-// dimensions for the result. A warp has `kOctets` times 8 rows, and its sums are float[kOctets][4]. An orientation says
-// which row and which outer element sum (i, e) belongs to; the softmax and the merge follow from that alone.
+// dimensions for the result. A warp has `kOctets` times 8 rows, and its accumulators are float[kOctets][4]. An
+// orientation says which row and outer element accumulator (i, e) has; the softmax and the merge follow from that.
 #pragma once
 
 #include "kernels/attention/cache.cuh"
@@ -27,15 +27,15 @@ struct KeysOnM {
   static DEVICE int outer(int, int e, int lane = lane_index()) { return lane / 4 + e / 2 * 8; }
 
   template <class T>
-  static DEVICE void multiply(float (&sums)[kOctets][4], const Fragment& cache, const Octet (&rows)[kOctets]) {
+  static DEVICE void multiply(float (&acc)[kOctets][4], const Fragment& cache, const Octet (&rows)[kOctets]) {
     UNROLL
-    for (int i = 0; i < kOctets; ++i) portable::mma<T>(sums[i], cache.quarters, rows[i].halves);
+    for (int i = 0; i < kOctets; ++i) portable::mma<T>(acc[i], cache.quarters, rows[i].halves);
   }
 
-  /// Turns the first matmul's sums into the second's operand.
+  /// Turns the first matmul's accumulators into the second's operand.
   template <class T>
-  static DEVICE uint32 operand(const float (&sums)[kOctets][4], int octet, int half) {
-    uint32 word = T::encode_pair(sums[octet][2 * half], sums[octet][2 * half + 1]);
+  static DEVICE uint32 operand(const float (&acc)[kOctets][4], int octet, int half) {
+    uint32 word = T::encode_pair(acc[octet][2 * half], acc[octet][2 * half + 1]);
     asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
     return word;
   }
@@ -53,18 +53,18 @@ struct QueriesOnM {
   static DEVICE int outer(int i, int e, int lane = lane_index()) { return i * 8 + lane % 4 * 2 + e % 2; }
 
   template <class T>
-  static DEVICE void multiply(float (&sums)[2][4], const Fragment& cache, const Octet (&rows)[2]) {
-    const uint32 left[4]{rows[0].halves[0], rows[1].halves[0], rows[0].halves[1], rows[1].halves[1]};
+  static DEVICE void multiply(float (&acc)[2][4], const Fragment& cache, const Octet (&rows)[2]) {
+    const uint32 a[4]{rows[0].halves[0], rows[1].halves[0], rows[0].halves[1], rows[1].halves[1]};
     UNROLL
     for (int i = 0; i < 2; ++i) {
-      const uint32 right[2]{cache.quarters[i], cache.quarters[i + 2]};
-      portable::mma<T>(sums[i], left, right);
+      const uint32 b[2]{cache.quarters[i], cache.quarters[i + 2]};
+      portable::mma<T>(acc[i], a, b);
     }
   }
 
   template <class T>
-  static DEVICE uint32 operand(const float (&sums)[2][4], int octet, int half) {
-    return T::encode_pair(sums[half][2 * octet], sums[half][2 * octet + 1]);
+  static DEVICE uint32 operand(const float (&acc)[2][4], int octet, int half) {
+    return T::encode_pair(acc[half][2 * octet], acc[half][2 * octet + 1]);
   }
 };
 

@@ -21,14 +21,14 @@ template <class C>
 class RunningSoftmax {
   using O = typename C::Orientation;
   using Half = typename C::Half;
-  using Ring = CacheRing<C>;
-  using Sums = float[O::kOctets][4];
+  using Pipeline = CachePipeline<C>;
+  using Accumulators = float[O::kOctets][4];
   static constexpr int kDimensionBlocks = C::kHeadSize / 16;
   static constexpr int kKeyBlocks = O::kWarpsShareKeys ? C::kKeys / 16 : 1;
   /// A lone tile of scores is summed in two halves, so that its instructions need not wait for one another.
   static constexpr int kChains = kKeyBlocks * O::kOctets == 1 ? 2 : 1;
-  /// A score may pass the top by this much before the sums are scaled to a new one. f16 has room for such weights, and
-  /// bf16 is too coarse to have its greatest weight rounded.
+  /// A score may pass the top by this much before the accumulators are scaled to a new one. f16 has room for such
+  /// weights, and bf16 is too coarse to have its greatest weight rounded.
   static constexpr float kSlack = kSame<Half, f16> ? 3 : 0;
   static_assert(kTopExponent + kSlack < 16);
 
@@ -59,16 +59,16 @@ class RunningSoftmax {
   }
 
   /// Takes in the keys of a stage, the first of which is `first_key`.
-  DEVICE void add(const Ring& ring, int stage, int first_key) {
-    Sums chains[kChains][kKeyBlocks]{};
+  DEVICE void add(const Pipeline& pipeline, int stage, int first_key) {
+    Accumulators chains[kChains][kKeyBlocks]{};
     for_each_fragment(
-        [&](int keys, int index, Fragment(&fragments)[Ring::kFragments]) {
-          ring.read_keys(fragments, stage, 16 * keys, index);
+        [&](int keys, int index, Fragment(&fragments)[Pipeline::kFragments]) {
+          pipeline.read_keys(fragments, stage, 16 * keys, index);
         },
         [&](int keys, int dimensions, const Fragment& fragment) {
           O::template multiply<Half>(chains[dimensions % kChains][keys], fragment, query_[dimensions]);
         });
-    Sums(&scores)[kKeyBlocks] = chains[0];
+    Accumulators(&scores)[kKeyBlocks] = chains[0];
     if constexpr (kChains == 2) {
       UNROLL
       for (int e = 0; e < 4; ++e) scores[0][0][e] += chains[1][0][0][e];
@@ -87,24 +87,24 @@ class RunningSoftmax {
     }
 
     for_each_fragment(
-        [&](int keys, int index, Fragment(&fragments)[Ring::kFragments]) {
-          ring.read_values(fragments, stage, 16 * keys, index);
+        [&](int keys, int index, Fragment(&fragments)[Pipeline::kFragments]) {
+          pipeline.read_values(fragments, stage, 16 * keys, index);
         },
         [&](int keys, int dimensions, const Fragment& fragment) {
-          O::template multiply<Half>(sums_[dimensions], fragment, weights[keys]);
+          O::template multiply<Half>(acc_[dimensions], fragment, weights[keys]);
         });
   }
 
   /// Writes a record for each of the warp's rows.
   DEVICE void write(float* records) const {
     constexpr int kPitch = C::kHeadSize + kRecordExtra;
-    // Where a sum goes is a part that follows from the lane plus one that is known here.
-    float* const own = records + O::row(0) * kPitch + Ring::value_dimension(O::outer(0, 0));
+    // Where an accumulator goes is a part that follows from the lane plus one that is known here.
+    float* const own = records + O::row(0) * kPitch + Pipeline::value_dimension(O::outer(0, 0));
     UNROLL
     for (int n = 0; n < kDimensionBlocks * O::kOctets * 4; ++n) {
       const int block = n / 4 / O::kOctets, i = n / 4 % O::kOctets, e = n % 4;
-      own[O::row(O::slot(i, e), 0) * kPitch + 16 * block + Ring::value_dimension(O::outer(i, e, 0))] =
-          sums_[block][i][e];
+      own[O::row(O::slot(i, e), 0) * kPitch + 16 * block + Pipeline::value_dimension(O::outer(i, e, 0))] =
+          acc_[block][i][e];
     }
     UNROLL
     for (int slot = 0; slot < O::kSlots; ++slot) {
@@ -129,7 +129,7 @@ class RunningSoftmax {
     const char* line = address_in(p.query, segment.request, row.token, row.head);
     UNROLL
     for (int i = 0; i < 2 * kDimensionBlocks; ++i) {
-      const int dimension = i / 2 * 16 + Ring::key_dimension(i % 2);
+      const int dimension = i / 2 * 16 + Pipeline::key_dimension(i % 2);
       const auto element = [&](int n) {
         return *reinterpret_cast<const Bits*>(line + (dimension + n) * p.query.strides[3]);
       };
@@ -162,29 +162,29 @@ class RunningSoftmax {
 
   static DEVICE void for_each_fragment(auto read, auto use) {
     UNROLL
-    for (int index = 0; index < kDimensionBlocks / Ring::kFragments; ++index) {
+    for (int index = 0; index < kDimensionBlocks / Pipeline::kFragments; ++index) {
       UNROLL
       for (int keys = 0; keys < kKeyBlocks; ++keys) {
-        Fragment fragments[Ring::kFragments];
+        Fragment fragments[Pipeline::kFragments];
         read(keys, index, fragments);
         UNROLL
-        for (int i = 0; i < Ring::kFragments; ++i) use(keys, index * Ring::kFragments + i, fragments[i]);
+        for (int i = 0; i < Pipeline::kFragments; ++i) use(keys, index * Pipeline::kFragments + i, fragments[i]);
       }
     }
   }
 
   /// Calls `visit(sum, its row's slot, its outer position)`.
   template <int Blocks>
-  DEVICE void for_each_score(Sums (&sums)[Blocks], auto visit) {
+  DEVICE void for_each_score(Accumulators (&acc)[Blocks], auto visit) {
     UNROLL
     for (int n = 0; n < Blocks * O::kOctets * 4; ++n) {
       const int block = n / 4 / O::kOctets, i = n / 4 % O::kOctets, e = n % 4;
-      visit(sums[block][i][e], O::slot(i, e), 16 * block + O::outer(i, e));
+      visit(acc[block][i][e], O::slot(i, e), 16 * block + O::outer(i, e));
     }
   }
 
   /// Scales and masks the scores. A new top soon becomes rare, and without one nothing else is done.
-  DEVICE void raise_tops(Sums (&scores)[kKeyBlocks], int first_key) {
+  DEVICE void raise_tops(Accumulators (&scores)[kKeyBlocks], int first_key) {
     float tops[O::kSlots];
     UNROLL
     for (int slot = 0; slot < O::kSlots; ++slot) tops[slot] = rows_[slot].top;
@@ -210,7 +210,7 @@ class RunningSoftmax {
     }
     UNROLL
     for (int n = 0; n < kDimensionBlocks * O::kOctets * 4; ++n) {
-      sums_[n / 4 / O::kOctets][n / 4 % O::kOctets][n % 4] *= fading[O::slot(n / 4 % O::kOctets, n % 4)];
+      acc_[n / 4 / O::kOctets][n / 4 % O::kOctets][n % 4] *= fading[O::slot(n / 4 % O::kOctets, n % 4)];
     }
   }
 
@@ -218,7 +218,7 @@ class RunningSoftmax {
   const typename C::ScoreFactors factors_;
   RowState rows_[O::kSlots];
   Octet query_[kDimensionBlocks][O::kOctets];
-  Sums sums_[kDimensionBlocks]{};
+  Accumulators acc_[kDimensionBlocks]{};
 };
 
 }  // namespace fusemm::device::attention

@@ -3,7 +3,7 @@
 // The generated struct E (backends/native/codegen/epilogue.h) provides:
 //   Arguments                     the buffers' addresses and strides, and `state`, `rows` and `columns`
 //   Row, Column, row(), column()  the values that are the same along a row, or along a column
-//   kParts                        the matmuls whose sums it takes: 2 for gate and up
+//   kParts                        the accumulators of an element: 2 with a paired B, such as gate and up
 //   kBlockMaxima, measure()       the maxima over 128 columns, and what a span gives to each
 //   apply()                       the rest, for a span of adjacent columns
 //   kMaxima, keeps(), slot()      the grid maxima, the axes that each keeps, and where it gathers
@@ -58,7 +58,7 @@ struct Span {
 /// Where a tile of the result lies.
 struct Tile {
   int batch, row, column;
-  int row_end;  ///< Rows from here on do not exist, or are another group's.
+  int row_end;  ///< Rows from here on do not exist, or are another expert's.
 };
 
 /// A tile's row and column values, in shared memory. They are worked out while the matmul runs.
@@ -94,7 +94,7 @@ class EpilogueRunner {
   ///   kRows, kSpans, kWidth    it has kRows rows, each with kSpans spans of kWidth columns
   ///   kRowLanes, kColumnLanes  the bits in which lanes that hold the same rows, or the same columns, differ
   ///   row(i), column(j)        positions within the tile
-  ///   sum(i, j, w)             an accumulator; with two parts, also second_sum(i, j, w)
+  ///   accumulator(i, j, w)     an accumulator; with two parts, also paired_accumulator(i, j, w)
   /// With block maxima, the lanes that hold a row must together hold one whole block of it.
   /// `stage(Index<n>, row, column, run)` takes the results of the n-th store that goes through shared memory.
   template <class Patch, class Vectors, class Stage>
@@ -124,7 +124,7 @@ class EpilogueRunner {
       for (int i = 0; i < Patch::kRows; ++i) {
         const Span<kWidth> span = span_of(tile, patch, i, j);
         Maxima<kWidth> found;
-        E::apply(arguments_, span, rows[i], columns[j].at, SpanSums<Patch>(patch, i, j).of, blocks[i], found.of,
+        E::apply(arguments_, span, rows[i], columns[j].at, SpanAccumulators<Patch>(patch, i, j).of, blocks[i], found.of,
                  [&](auto store, auto run) { stage(store, patch.row(i), patch.column(j), run); });
         gather(found, span, along_rows, i, along_columns);
       }
@@ -169,14 +169,14 @@ class EpilogueRunner {
   };
 
   template <class Patch>
-  struct SpanSums {
+  struct SpanAccumulators {
     typename E::Accumulator of[E::kParts][Patch::kWidth];
 
-    DEVICE SpanSums(const Patch& patch, int i, int j) {
+    DEVICE SpanAccumulators(const Patch& patch, int i, int j) {
       UNROLL
       for (int w = 0; w < Patch::kWidth; ++w) {
-        of[0][w] = patch.sum(i, j, w);
-        if constexpr (E::kParts == 2) of[1][w] = patch.second_sum(i, j, w);
+        of[0][w] = patch.accumulator(i, j, w);
+        if constexpr (E::kParts == 2) of[1][w] = patch.paired_accumulator(i, j, w);
       }
     }
   };
@@ -196,7 +196,8 @@ class EpilogueRunner {
     for (float& block : blocks) block = negative_infinity();
     UNROLL
     for (int j = 0; j < Patch::kSpans; ++j) {
-      E::measure(arguments_, span_of(tile, patch, i, j), row, columns[j].at, SpanSums<Patch>(patch, i, j).of, blocks);
+      E::measure(arguments_, span_of(tile, patch, i, j), row, columns[j].at, SpanAccumulators<Patch>(patch, i, j).of,
+                 blocks);
     }
     UNROLL
     for (float& block : blocks) block = maximum_across<Patch::kRowLanes>(block);

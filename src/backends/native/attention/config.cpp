@@ -13,14 +13,14 @@ namespace {
 
 constexpr int kMostStages = 8;
 
-/// More would not leave their queries and sums room in a warp's registers.
+/// More would not leave their queries and accumulators room in a warp's registers.
 int rows_beside_keys(const plan::Attention& attention) {
   const auto rows = static_cast<int64_t>(std::bit_ceil<std::uint64_t>(attention.tokens * attention.group));
   return static_cast<int>(std::clamp<int64_t>(rows, 8, attention.head_size == 64 ? 32 : 16));
 }
 
 bool fits_twice(const plan::Attention& attention, const Config& config, const plan::Target& target) {
-  return residents_by_registers(attention, config) == 2 &&
+  return blocks_per_sm_by_registers(attention, config) == 2 &&
          shared_bytes(attention, config) <= target.shared_bytes_for(2);
 }
 
@@ -55,8 +55,8 @@ std::set<int> grids_for(const plan::Attention& attention, const Config& config, 
 
 void add_rings_and_grids(const plan::Attention& attention, Config config, const plan::Target& target,
                          std::vector<Config>& configs) {
-  const auto stages_beside = [&](int residents) {
-    const int64_t room = target.shared_bytes_for(residents) - inbox_bytes(attention, config);
+  const auto stages_beside = [&](int blocks_per_sm) {
+    const int64_t room = target.shared_bytes_for(blocks_per_sm) - inbox_bytes(attention, config);
     return static_cast<int>(std::min<int64_t>(kMostStages, room / (key_bytes(attention) * config.keys())));
   };
   for (const int stages : std::set{stages_beside(2), stages_beside(1)}) {
@@ -97,7 +97,7 @@ int64_t shared_bytes(const plan::Attention& attention, const Config& config) {
                   tile_bytes(attention, config) * (config.keys_on_m ? config.warps() : 1));
 }
 
-int residents_by_registers(const plan::Attention& attention, const Config& config) {
+int blocks_per_sm_by_registers(const plan::Attention& attention, const Config& config) {
   const bool is_light = config.keys_on_m && config.rows() == 8 && attention.head_size <= 128;
   return config.m == 64 || is_light ? 2 : 1;
 }

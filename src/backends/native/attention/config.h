@@ -33,7 +33,7 @@ int64_t tile_bytes(const plan::Attention& attention, const Config& config);
 int64_t inbox_bytes(const plan::Attention& attention, const Config& config);
 int64_t shared_bytes(const plan::Attention& attention, const Config& config);
 /// The blocks that can share an SM's registers. Eight warps get by on half only with the least tile of rows.
-int residents_by_registers(const plan::Attention& attention, const Config& config);
+int blocks_per_sm_by_registers(const plan::Attention& attention, const Config& config);
 
 /// All that fit the GPU.
 std::vector<Config> configurations(const plan::Attention& attention, const plan::Target& target);

@@ -111,7 +111,7 @@ plan::KernelSource generate(const Task& task, const Config& config) {
                                          "  attention::run<Config>(problem);\n"
                                          "}}\n",
                                          indent(configuration(task, config)), config.threads(),
-                                         residents_by_registers(task.attention, config))};
+                                         blocks_per_sm_by_registers(task.attention, config))};
 }
 
 plan::Launcher load(const Task& task, const Config& config) {

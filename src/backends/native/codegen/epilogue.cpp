@@ -72,7 +72,7 @@ class Generator {
 
   std::string supplied(ValueId id) const {
     const plan::Value& value = emitter_[id];
-    if (value.kind == Kind::Accumulator) return format("sums[{}][i]", value.accumulator);
+    if (value.kind == Kind::Accumulator) return format("acc[{}][i]", value.accumulator);
     if (value.kind == Kind::Reduce)
       return format("blocks[{}]", std::ranges::find(block_maxima_, id) - block_maxima_.begin());
     if (is_hoisted(id))
@@ -124,7 +124,7 @@ class Generator {
         "template <int Width>\n"
         "static DEVICE void {}(\n"
         "    const Arguments& p, const Span<Width>& span, const Row& row_values, const Column* columns,\n"
-        "    const Accumulator (*sums)[Width], {}) {{\n"
+        "    const Accumulator (*acc)[Width], {}) {{\n"
         "{}  UNROLL\n  for (int i = 0; i < Width; ++i) {{\n    const int column = span.column(i);\n{}  }}\n{}}}\n",
         name, parameters, indent(before), indent(each, 2), indent(after));
   }

@@ -55,15 +55,15 @@ DEVICE void load_matrices(uint32 (&to)[4], const void* line) {
   }
 }
 
-#define FUSEMM_MMA(shape, types, constraint)                                                        \
-  asm volatile("mma.sync.aligned." shape ".row.col." types                                          \
-               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                   \
-               : constraint(sums[0]), constraint(sums[1]), constraint(sums[2]), constraint(sums[3]) \
+#define FUSEMM_MMA(shape, types, constraint)                                                    \
+  asm volatile("mma.sync.aligned." shape ".row.col." types                                      \
+               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"               \
+               : constraint(acc[0]), constraint(acc[1]), constraint(acc[2]), constraint(acc[3]) \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
-/// Adds the product of 16 rows and 8 columns, 32 bytes deep.
+/// Adds the product of 16 rows and 8 columns, 32 bytes of K.
 template <class T>
-DEVICE void mma(typename T::Value (&sums)[4], const uint32* a, const uint32* b) {
+DEVICE void mma(typename T::Value (&acc)[4], const uint32* a, const uint32* b) {
   if constexpr (kSame<T, f16>) {
     FUSEMM_MMA("m16n8k16", "f32.f16.f16.f32", "+f");
   } else if constexpr (kSame<T, bf16>) {

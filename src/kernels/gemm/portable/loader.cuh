@@ -3,7 +3,7 @@
 // The generated struct O (backends/native/gemm/portable/source.cpp) provides:
 //   Data, Scale, Zero, Offset          its sources, or Absent
 //   kHasConstantZero, constant_zero()  its value is (data - zero - constant_zero) * scale + offset
-//   kWidth, kTransposed                a thread moves runs of kWidth points, along the rows or else along the depth
+//   kWidth, kTransposed                a thread moves runs of kWidth points, along the rows or else along K
 #pragma once
 
 #include "kernels/gemm/portable/instructions.cuh"
@@ -13,7 +13,7 @@
 namespace fusemm::device::portable {
 
 /// A step is moved in `Parts` parts, and registers hold `Sets` parts at a time.
-template <class O, class Stage, class Arguments, class Depth, int Threads, int Parts, int Sets>
+template <class O, class Stage, class Arguments, class IndexK, int Threads, int Parts, int Sets>
 class Loader {
  public:
   DEVICE Loader(const Arguments& p, int batch, int first_row, int rows) : p_(p), corner_{batch, first_row, rows, 0} {
@@ -21,18 +21,18 @@ class Loader {
     constexpr int kTurns = O::kWidth / Stage::kChunk;
     const Spot spot = spot_at(threadIdx.x / (kTurns * kRunsInLine) * kTurns + threadIdx.x % kTurns,
                               threadIdx.x / kTurns % kRunsInLine * O::kWidth);
-    origin_ = opaque(Stage::offset(spot.row, spot.depth));
-    first_run_ = {batch, opaque(first_row + spot.row), rows, opaque(spot.depth)};
+    origin_ = opaque(Stage::offset(spot.row, spot.k));
+    first_run_ = {batch, opaque(first_row + spot.row), rows, opaque(spot.k)};
     // A thread's runs lie whole vectors apart, so one shift serves them all.
     if constexpr (O::Data::kRealigned) shift_ = opaque(Runs<typename O::Data>::shift_of(p, first_run_));
   }
 
-  /// Starts the loads of one part of the step at `depth`. Nothing is guarded: this is only for inner steps.
-  DEVICE void fetch(int set, int part, Depth depth) {
+  /// Starts the loads of one part of the step at `k`. Nothing is guarded: this is only for inner steps.
+  DEVICE void fetch(int set, int part, IndexK k) {
     UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
       if (part * kSlots + slot >= kRuns) continue;
-      const Place<Depth> first = moved(first_run_, spot_at((part * kSlots + slot) * kLinesAtOnce, 0), depth);
+      const Place<IndexK> first = moved(first_run_, spot_at((part * kSlots + slot) * kLinesAtOnce, 0), k);
       held_[set][slot].data.fetch(p_, first);
       held_[set][slot].scale.fetch(p_, first);
       held_[set][slot].zero.fetch(p_, first);
@@ -49,13 +49,13 @@ class Loader {
       UNROLL
       for (int point = 0; point < O::kWidth; point += Stage::kChunk) {
         const Spot spot = spot_at((part * kSlots + slot) * kLinesAtOnce, point);
-        stage.template at<Words<16>>(origin_, spot.row, spot.depth) = chunk(held_[set][slot], point);
+        stage.template at<Words<16>>(origin_, spot.row, spot.k) = chunk(held_[set][slot], point);
       }
     }
   }
 
   /// Moves a whole step element by element. It reads nothing from `end` on, and stores zeros there.
-  DEVICE void move_edge(Depth depth, Depth end, Stage& stage) const {
+  DEVICE void move_edge(IndexK k, IndexK end, Stage& stage) const {
     constexpr int kCount = Stage::kLines * Stage::kLength / Threads;
     constexpr int kInFlight = least(kCount, kPlain ? 16 : 4);
     ROLLED
@@ -67,15 +67,15 @@ class Loader {
       Value values[kInFlight];
       UNROLL
       for (int i = 0; i < kInFlight; ++i) {
-        Place<Depth> at = moved(corner_, spot_of(i), depth);
-        const bool exists = at.depth < end;
-        at.depth = least(at.depth, end - 1);
+        Place<IndexK> at = moved(corner_, spot_of(i), k);
+        const bool exists = at.k < end;
+        at.k = least(at.k, end - 1);
         const Value value = dequantize(Sources<Element>{{p_, at}, {p_, at}, {p_, at}, {p_, at}}, 0);
         values[i] = exists ? value : 0;
       }
       UNROLL
       for (int i = 0; i < kInFlight; ++i) {
-        stage.template at<typename Stored::Bits>(0, spot_of(i).row, spot_of(i).depth) = Stored::encode(values[i]);
+        stage.template at<typename Stored::Bits>(0, spot_of(i).row, spot_of(i).k) = Stored::encode(values[i]);
       }
     }
   }
@@ -105,13 +105,13 @@ class Loader {
 
   /// A point within the stage.
   struct Spot {
-    int row, depth;
+    int row, k;
   };
 
   static DEVICE Spot spot_at(int line, int along) { return O::kTransposed ? Spot{along, line} : Spot{line, along}; }
 
-  static DEVICE Place<Depth> moved(Place<Depth> from, Spot by, Depth depth) {
-    return {from.batch, from.row + by.row, from.rows, from.depth + depth + by.depth};
+  static DEVICE Place<IndexK> moved(Place<IndexK> from, Spot by, IndexK k) {
+    return {from.batch, from.row + by.row, from.rows, from.k + k + by.k};
   }
 
   template <class Held>
@@ -154,7 +154,7 @@ class Loader {
   }
 
   const Arguments& p_;
-  Place<Depth> corner_, first_run_;
+  Place<IndexK> corner_, first_run_;
   int origin_;  ///< The first run's offset in a stage.
   uint32 shift_ = 0;
   Sources<Runs> held_[Sets][kSlots];

@@ -23,10 +23,10 @@ struct Source : Address {
 struct Absent {};
 
 /// A point of an operand, and the count of its rows. The row may lie past the last.
-template <class Depth>
+template <class IndexK>
 struct Place {
   int batch, row, rows;
-  Depth depth;
+  IndexK k;
 };
 
 struct Location {
@@ -35,10 +35,10 @@ struct Location {
 };
 
 /// Rows past the edge repeat the last `vector` rows. What they hold reaches no result.
-template <class S, class Arguments, class Depth>
-DEVICE Location locate(const Arguments& p, Place<Depth> at, int vector = 1) {
+template <class S, class Arguments, class IndexK>
+DEVICE Location locate(const Arguments& p, Place<IndexK> at, int vector = 1) {
   const int64 offset =
-      S::batch_offset(p, at.batch) + S::column_offset(p, at.depth) + S::row_offset(p, least(at.row, at.rows - vector));
+      S::batch_offset(p, at.batch) + S::column_offset(p, at.k) + S::row_offset(p, least(at.row, at.rows - vector));
   if constexpr (S::Format::kBits == 4) {
     return {S::buffer(p) + (offset >> 1), static_cast<uint32>(offset & 1) * 4};
   } else {
@@ -51,8 +51,8 @@ template <class S>
 struct Element {
   typename S::Format::Value value;
 
-  template <class Arguments, class Depth>
-  DEVICE Element(const Arguments& p, Place<Depth> at) {
+  template <class Arguments, class IndexK>
+  DEVICE Element(const Arguments& p, Place<IndexK> at) {
     const Location location = locate<S>(p, at);
     value = load<typename S::Format>(location.byte, location.bit / 4);
   }
@@ -78,16 +78,16 @@ struct Fetched {
 
   uint32 words[kLoads * kLoadWords];
 
-  template <class Arguments, class Depth>
-  DEVICE void fetch(const Arguments& p, Place<Depth> first) {
+  template <class Arguments, class IndexK>
+  DEVICE void fetch(const Arguments& p, Place<IndexK> first) {
     UNROLL
     for (int i = 0; i < kLoads; ++i) {
       if constexpr (S::kRealigned) {
         take(i, aligned_down(locate<S>(p, first).byte) + i * kLoadBits / 8);
       } else {
-        Place<Depth> at = first;
+        Place<IndexK> at = first;
         at.row += Transposed ? i * kLoadPoints : 0;
-        at.depth += Transposed ? 0 : i * kLoadPoints;
+        at.k += Transposed ? 0 : i * kLoadPoints;
         const Location location = locate<S>(p, at, Transposed ? S::kVector : 1);
         take(i, location.byte);
         if constexpr (kLoadBits == 4) words[i] >>= location.bit;
@@ -96,8 +96,8 @@ struct Fetched {
   }
 
   /// How many bits into its first vector the run at `first` starts.
-  template <class Arguments, class Depth>
-  static DEVICE uint32 shift_of(const Arguments& p, Place<Depth> first) {
+  template <class Arguments, class IndexK>
+  static DEVICE uint32 shift_of(const Arguments& p, Place<IndexK> first) {
     const Location location = locate<S>(p, first);
     return 8 * (location.byte - aligned_down(location.byte)) + location.bit;
   }

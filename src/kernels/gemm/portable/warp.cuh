@@ -1,4 +1,4 @@
-// A warp's share of the matmul: its sums, and the slices of the operands that it adds to them.
+// A warp's share of the matmul: its accumulators, and the slices of the operands that it adds to them.
 #pragma once
 
 #include "kernels/common/memory.cuh"
@@ -6,10 +6,10 @@
 
 namespace fusemm::device::portable {
 
-/// `Rows` by `Columns` sums in blocks of 16 by 8, arranged as mma.sync has them. It is the epilogue's Patch.
+/// `Rows` by `Columns` accumulators in blocks of 16 by 8, arranged as mma.sync has them. It is the epilogue's Patch.
 /// Where rows or columns are interleaved, mma.sync takes the even ones of each 16 as its first 8, then the odd ones.
 template <class V, int Rows, int Columns, bool RowsInterleaved = false, bool ColumnsInterleaved = false>
-struct Sums {
+struct Accumulators {
   static constexpr int kRows = Rows / 8, kSpans = Columns / 8, kWidth = 2;
   static constexpr int kRowLanes = 0b00011, kColumnLanes = 0b11100;
   static constexpr int kCount = kRows * kSpans * kWidth;
@@ -20,7 +20,7 @@ struct Sums {
   DEVICE int row(int i) const { return first_row + position<RowsInterleaved>(lane_index() / 4, i); }
   DEVICE int column(int j) const { return first_column + 2 * position<ColumnsInterleaved, 4>(lane_index() % 4, j); }
 
-  DEVICE V sum(int i, int j, int w) const {
+  DEVICE V accumulator(int i, int j, int w) const {
     return ColumnsInterleaved ? blocks[i / 2][j / 2 * 2 + w][i % 2 * 2 + j % 2] : blocks[i / 2][j][i % 2 * 2 + w];
   }
 
@@ -44,16 +44,16 @@ DEVICE V multiply_add(V a, V b, V c) {
 }
 
 /// Reads 16 rows by 32 bytes of a stage as mma.sync takes them: four quarters of 8 rows by 16 bytes, a word of each to
-/// a lane. A's quarters go down the rows first, B's along the depth.
+/// a lane. A's quarters go down the rows first, B's along K.
 template <class Stage, bool RowsFirst>
 class FragmentReader {
  public:
   static constexpr bool kInterleaved = Stage::kTransposed && Stage::kElementBytes == 1;
 
-  DEVICE FragmentReader(int row, int depth) : origin_(opaque(Stage::offset(row, depth) + lane_offset())) {}
+  DEVICE FragmentReader(int row, int k) : origin_(opaque(Stage::offset(row, k) + lane_offset())) {}
 
-  DEVICE void read(uint32 (&to)[4], const Stage& stage, int row, int depth) const {
-    const char* line = &stage.template at<char>(origin_, row, depth);
+  DEVICE void read(uint32 (&to)[4], const Stage& stage, int row, int k) const {
+    const char* line = &stage.template at<char>(origin_, row, k);
     if constexpr (!Stage::kTransposed || Stage::kElementBytes == 2) {
       load_matrices<Stage::kTransposed>(to, line);
     } else if constexpr (kInterleaved) {
@@ -63,7 +63,7 @@ class FragmentReader {
       const uint32 even_bytes = lane_index() % 4 < 2 ? 0x6420 : 0x2064;
       UNROLL
       for (int quarter = 0; quarter < 4; ++quarter) {
-        const uint32* words = pairs + 2 * depth_half(quarter);
+        const uint32* words = pairs + 2 * k_half(quarter);
         to[quarter] = __byte_perm(words[0], words[1], even_bytes + 0x1111 * row_half(quarter));
       }
     } else {
@@ -76,10 +76,10 @@ class FragmentReader {
 
  private:
   static DEVICE int row_half(int quarter) { return RowsFirst ? quarter % 2 : quarter / 2; }
-  static DEVICE int depth_half(int quarter) { return RowsFirst ? quarter / 2 : quarter % 2; }
+  static DEVICE int k_half(int quarter) { return RowsFirst ? quarter / 2 : quarter % 2; }
 
   static DEVICE int quarter_offset(int quarter) {
-    return Stage::offset(row_half(quarter) * 8, depth_half(quarter) * Stage::kChunk);
+    return Stage::offset(row_half(quarter) * 8, k_half(quarter) * Stage::kChunk);
   }
 
   static DEVICE int lane_offset() {
@@ -97,7 +97,7 @@ class FragmentReader {
   int origin_;
 };
 
-/// Multiplies on the tensor cores, 32 bytes of the depth at a time.
+/// Multiplies on the tensor cores, 32 bytes of K at a time.
 template <class StageA, class StageB, int Rows, int Columns>
 class TensorWarp {
   using T = typename StageA::Format;
@@ -105,23 +105,23 @@ class TensorWarp {
   using ReaderB = FragmentReader<StageB, /*RowsFirst=*/false>;
 
  public:
-  static constexpr int kDepth = 2 * StageA::kChunk;
+  static constexpr int kSliceK = 2 * StageA::kChunk;
 
   struct Slice {
     uint32 a[Rows / 16][4], b[Columns / 16][4];
   };
 
-  Sums<typename T::Value, Rows, Columns, ReaderA::kInterleaved, ReaderB::kInterleaved> sums;
+  Accumulators<typename T::Value, Rows, Columns, ReaderA::kInterleaved, ReaderB::kInterleaved> acc;
 
   /// From the corner of its share of a step.
-  DEVICE TensorWarp(int row, int column, int depth) : sums{row, column}, a_(row, depth), b_(column, depth) {}
+  DEVICE TensorWarp(int row, int column, int k) : acc{row, column}, a_(row, k), b_(column, k) {}
 
   DEVICE Slice read(const StageA& a, const StageB& b, int index) const {
     Slice slice;
     UNROLL
-    for (int i = 0; i < Rows / 16; ++i) a_.read(slice.a[i], a, 16 * i, index * kDepth);
+    for (int i = 0; i < Rows / 16; ++i) a_.read(slice.a[i], a, 16 * i, index * kSliceK);
     UNROLL
-    for (int j = 0; j < Columns / 16; ++j) b_.read(slice.b[j], b, 16 * j, index * kDepth);
+    for (int j = 0; j < Columns / 16; ++j) b_.read(slice.b[j], b, 16 * j, index * kSliceK);
     return slice;
   }
 
@@ -129,7 +129,7 @@ class TensorWarp {
     UNROLL
     for (int j = 0; j < Columns / 8; ++j) {
       UNROLL
-      for (int i = 0; i < Rows / 16; ++i) mma<T>(sums.blocks[i][j], slice.a[i], slice.b[j / 2] + j % 2 * 2);
+      for (int i = 0; i < Rows / 16; ++i) mma<T>(acc.blocks[i][j], slice.a[i], slice.b[j / 2] + j % 2 * 2);
     }
   }
 
@@ -138,46 +138,46 @@ class TensorWarp {
   ReaderB b_;
 };
 
-/// Multiplies the types that tensor cores would round or do not have, 16 bytes of the depth at a time.
+/// Multiplies the types that tensor cores would round or do not have, 16 bytes of K at a time.
 template <class StageA, class StageB, int Rows, int Columns>
 class ScalarWarp {
   using Value = typename StageA::Format::Value;
 
  public:
-  static constexpr int kDepth = StageA::kChunk;
+  static constexpr int kSliceK = StageA::kChunk;
 
   struct alignas(16) Line {
-    Value at[kDepth];
+    Value at[kSliceK];
   };
   struct Slice {
     Line a[Rows / 8], b[Columns / 4];
   };
 
-  Sums<Value, Rows, Columns> sums;
+  Accumulators<Value, Rows, Columns> acc;
 
-  DEVICE ScalarWarp(int row, int column, int depth)
-      : sums{row, column},
-        a_origin_(opaque(StageA::offset(sums.row(0), depth))),
-        b_origin_(opaque(StageB::offset(sums.column(0), depth))) {}
+  DEVICE ScalarWarp(int row, int column, int k)
+      : acc{row, column},
+        a_origin_(opaque(StageA::offset(acc.row(0), k))),
+        b_origin_(opaque(StageB::offset(acc.column(0), k))) {}
 
   DEVICE Slice read(const StageA& a, const StageB& b, int index) const {
     Slice slice;
     UNROLL
-    for (int i = 0; i < Rows / 8; ++i) slice.a[i] = line(a, a_origin_, 8 * i, index * kDepth);
+    for (int i = 0; i < Rows / 8; ++i) slice.a[i] = line(a, a_origin_, 8 * i, index * kSliceK);
     UNROLL
-    for (int j = 0; j < Columns / 4; ++j) slice.b[j] = line(b, b_origin_, j / 2 * 8 + j % 2, index * kDepth);
+    for (int j = 0; j < Columns / 4; ++j) slice.b[j] = line(b, b_origin_, j / 2 * 8 + j % 2, index * kSliceK);
     return slice;
   }
 
   DEVICE void add(const Slice& slice) {
     UNROLL
-    for (int k = 0; k < kDepth; ++k) {
+    for (int k = 0; k < kSliceK; ++k) {
       UNROLL
       for (int i = 0; i < Rows / 8; ++i) {
         UNROLL
         for (int j = 0; j < Columns / 4; ++j) {
-          Value& sum = sums.blocks[i / 2][j / 2][i % 2 * 2 + j % 2];
-          sum = multiply_add(slice.a[i].at[k], slice.b[j].at[k], sum);
+          Value& value = acc.blocks[i / 2][j / 2][i % 2 * 2 + j % 2];
+          value = multiply_add(slice.a[i].at[k], slice.b[j].at[k], value);
         }
       }
     }
@@ -185,14 +185,14 @@ class ScalarWarp {
 
  private:
   template <class Stage>
-  static DEVICE Line line(const Stage& stage, int origin, int row, int depth) {
+  static DEVICE Line line(const Stage& stage, int origin, int row, int k) {
     if constexpr (Stage::kTransposed) {
       Line gathered;
       UNROLL
-      for (int k = 0; k < kDepth; ++k) gathered.at[k] = stage.template at<Value>(origin, row, depth + k);
+      for (int i = 0; i < kSliceK; ++i) gathered.at[i] = stage.template at<Value>(origin, row, k + i);
       return gathered;
     } else {
-      return stage.template at<Line>(origin, row, depth);
+      return stage.template at<Line>(origin, row, k);
     }
   }
 

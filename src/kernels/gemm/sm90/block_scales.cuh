@@ -1,123 +1,124 @@
-// Scales that change along the depth, at most once in each slab of 128. They are too few and too loosely laid out for
-// the copy engine, so the warps that fill the epilogue's vectors bring them in, a page of slabs at a time.
+// Scales that change along K, at most once in each swizzle atom (128 of K). They are too few and too loosely laid out
+// for TMA, so the warps that fill the epilogue's vectors bring them in, a buffer of atoms at a time.
 //
-// C::LeftScales and C::RightScales provide:
-//   Type, address()  where the scale of a row and a depth lies
-//   kGranule         the rows of a tile that share a scale: 1, or a multiple of 8
-//   kRowsAdjacent    whether neighbours in memory differ in their row, and not their depth
+// C::AScales and C::BScales provide:
+//   Type, address()  where the scale of an element lies
+//   kGranularity     the rows of a tile that share a scale: 1, or a multiple of 8
+//   kRowsAdjacent    whether neighbours in memory differ in their row, and not K
 //   kPresent, kImmutable
 #pragma once
 
-#include "kernels/gemm/sm90/placement.cuh"
+#include "kernels/gemm/sm90/scheduler.cuh"
 #include "kernels/gemm/sm90/wgmma.cuh"
 
 namespace fusemm::device {
 
-inline constexpr int kScaleDepth = 128;
+inline constexpr int kScaleK = 128;
 
-/// Two pages, with a line for each slab: the right tile's scales, then the left's.
+/// Two buffers, with a line for each atom: B's scales, then A's.
 template <class C>
-struct ScalePages {
-  static constexpr int kFirstLeft = C::kRight / C::RightScales::kGranule;
+struct ScaleBuffers {
+  static constexpr int kFirstA = C::kMmaN / C::BScales::kGranularity;
   /// An odd multiple of four, which spreads the lines over the banks.
-  static constexpr int kLine = ceil_div(kFirstLeft + C::kLeft / C::LeftScales::kGranule, 4) * 4 | 4;
-  static constexpr int kSlabsPerStep = C::kDepth / kScaleDepth;
-  static constexpr int kSteps = C::kPageSlabs / kSlabsPerStep;
+  static constexpr int kLine = ceil_div(kFirstA + C::kMmaM / C::AScales::kGranularity, 4) * 4 | 4;
+  static constexpr int kAtomsPerStep = C::kTileK / kScaleK;
+  static constexpr int kSteps = C::kBufferAtoms / kAtomsPerStep;
 
-  alignas(16) float lines[2][C::kPageSlabs][kLine];
+  alignas(16) float lines[2][C::kBufferAtoms][kLine];
   Barrier full[2], empty[2];
 
   DEVICE void init() {
     UNROLL
-    for (int page = 0; page < 2; ++page) {
-      full[page].init(kVectorThreads);
-      empty[page].init(C::kConsumers * kWarpgroup);
+    for (int buffer = 0; buffer < 2; ++buffer) {
+      full[buffer].init(kVectorThreads);
+      empty[buffer].init(C::kConsumers * kWarpgroup);
     }
   }
 };
 
-/// One thread's position in the pages, as a filler or as a consumer.
+/// One thread's position in the buffers, as a filler or as a consumer.
 template <class C>
 class BlockScales {
  public:
-  using Pages = ScalePages<C>;
+  using Buffers = ScaleBuffers<C>;
 
-  DEVICE explicit BlockScales(Pages& pages) : pages_(pages) {}
+  DEVICE explicit BlockScales(Buffers& pages) : buffers_(pages) {}
 
-  /// Brings in every page of a job. Called by kVectorThreads threads, numbered by `thread`.
+  /// Brings in every buffer of a work tile. Called by kVectorThreads threads, numbered by `thread`.
   DEVICE void supply(const auto& arguments, const Schedule& schedule, const Work& work, int thread) {
-    const int end = (work.first_step + work.steps) * Pages::kSlabsPerStep;
-    const int left_end = C::kTransposed ? arguments.columns : work.token_end;
-    const int right_end = C::kTransposed ? work.token_end : arguments.columns;
+    const int end = (work.first_step + work.steps) * Buffers::kAtomsPerStep;
+    const int a_end = C::kTransposed ? arguments.columns : work.token_end;
+    const int b_end = C::kTransposed ? work.token_end : arguments.columns;
     ROLLED
-    for (int first = work.first_step * Pages::kSlabsPerStep; first < end; first += C::kPageSlabs, ++turn_) {
-      pages_.empty[page()].wait(parity() ^ 1);
-      const Slabs slabs{work.batch, first, least(end, schedule.scale_slabs) - first, uint32(thread)};
-      // On the first page, what is constant need not wait for the kernel before.
+    for (int first = work.first_step * Buffers::kAtomsPerStep; first < end; first += C::kBufferAtoms, ++turn_) {
+      buffers_.empty[buffer()].wait(parity() ^ 1);
+      const Atoms atoms{work.batch, first, least(end, schedule.scale_blocks) - first, uint32(thread)};
+      // On the first buffer, what is constant need not wait for the kernel before.
       ROLLED
       for (int waited = turn_ > 0; waited < 2; ++waited) {
         if (waited) wait_for_previous_kernel();
-        if (waited != (turn_ == 0 && C::LeftScales::kImmutable)) {
-          copy<typename C::LeftScales, typename C::Left>(arguments, slabs, Pages::kFirstLeft, work.left, left_end);
+        if (waited != (turn_ == 0 && C::AScales::kImmutable)) {
+          copy<typename C::AScales, typename C::A>(arguments, atoms, Buffers::kFirstA, work.a_row, a_end);
         }
-        if (waited != (turn_ == 0 && C::RightScales::kImmutable)) {
-          copy<typename C::RightScales, typename C::Right>(arguments, slabs, 0, work.right, right_end);
+        if (waited != (turn_ == 0 && C::BScales::kImmutable)) {
+          copy<typename C::BScales, typename C::B>(arguments, atoms, 0, work.b_row, b_end);
         }
       }
       asm volatile("cp.async.wait_all;" ::: "memory");
-      pages_.full[page()].arrive();
+      buffers_.full[buffer()].arrive();
     }
   }
 
-  /// Returns the next page's first line.
+  /// Returns the next buffer's first line.
   DEVICE const float* acquire() const {
-    pages_.full[page()].wait(parity());
-    return pages_.lines[page()][0];
+    buffers_.full[buffer()].wait(parity());
+    return buffers_.lines[buffer()][0];
   }
 
   DEVICE void release() {
-    pages_.empty[page()].arrive();
+    buffers_.empty[buffer()].arrive();
     ++turn_;
   }
 
   /// For a consumer that does not read this step's scales.
   DEVICE void skip(int step) {
-    if (step % Pages::kSteps != 0) return;
+    if (step % Buffers::kSteps != 0) return;
     acquire();
     release();
   }
 
  private:
-  struct Slabs {
+  struct Atoms {
     int batch, first;
-    int count;  ///< Up to the end of the job, or of the depth, over which a last stage may hang.
+    int count;  ///< Up to the end of the work tile, or of K, over which a last stage may hang.
     uint32 thread;
   };
 
-  DEVICE uint32 page() const { return turn_ % 2; }
+  DEVICE uint32 buffer() const { return turn_ % 2; }
   DEVICE uint32 parity() const { return turn_ / 2 % 2; }
 
-  /// The consumers wait for the first page, so this has no branches: rows and slabs past the end get zeros.
-  template <class Scales, class Feed>
-  DEVICE void copy(const auto& arguments, const Slabs& slabs, int first_entry, int first_row, int row_end) const {
+  /// The consumers wait for the first buffer, so this has no branches: rows and atoms past the end get zeros.
+  template <class Scales, class Loader>
+  DEVICE void copy(const auto& arguments, const Atoms& atoms, int first_entry, int first_row, int row_end) const {
     using Type = typename Scales::Type;
-    constexpr uint32 kEntries = Feed::kParts * Feed::kPartRows / Scales::kGranule, kSlabs = C::kPageSlabs;
-    constexpr int kTurns = ceil_div<int>(kEntries * kSlabs, kVectorThreads);
+    constexpr uint32 kEntries = Loader::kParts * Loader::kPartRows / Scales::kGranularity, kAtoms = C::kBufferAtoms;
+    constexpr int kTurns = ceil_div<int>(kEntries * kAtoms, kVectorThreads);
     // An f32 needs no register on its way. Of the others, a few are in flight together.
     constexpr int kBatch = ceil_div(kTurns, ceil_div(kTurns, kSame<Type, f32> ? 12 : 4));
-    static_assert(kVectorThreads % kSlabs == 0);
-    __builtin_assume(slabs.thread < kVectorThreads);
-    pin(first_row);  // Or every address is kept from page to page, in more registers than these warps have.
+    static_assert(kVectorThreads % kAtoms == 0);
+    __builtin_assume(atoms.thread < kVectorThreads);
+    fence_operand(
+        first_row);  // Or every address is kept from buffer to buffer, in more registers than these warps have.
     const auto visit = [&](uint32 turn, auto take) {
-      const uint32 i = slabs.thread + turn * kVectorThreads;
+      const uint32 i = atoms.thread + turn * kVectorThreads;
       const uint32 entry =
-          Scales::kRowsAdjacent ? i % kEntries : slabs.thread / kSlabs + turn * (kVectorThreads / kSlabs);
-      const int slab = Scales::kRowsAdjacent ? i / kEntries : slabs.thread % kSlabs;
-      const int part = Feed::kParts == 1 ? 0 : entry * Scales::kGranule / Feed::kPartRows;
-      const int row = first_row + entry * Scales::kGranule - part * Feed::kPartRows;
-      const char* from = Scales::address(arguments, part, slabs.batch, row, (slabs.first + slab) * kScaleDepth);
-      if (i < kEntries * kSlabs)
-        take(pages_.lines[page()][slab][first_entry + entry], from, slab < slabs.count && row < row_end);
+          Scales::kRowsAdjacent ? i % kEntries : atoms.thread / kAtoms + turn * (kVectorThreads / kAtoms);
+      const int atom = Scales::kRowsAdjacent ? i / kEntries : atoms.thread % kAtoms;
+      const int part = Loader::kParts == 1 ? 0 : entry * Scales::kGranularity / Loader::kPartRows;
+      const int row = first_row + entry * Scales::kGranularity - part * Loader::kPartRows;
+      const char* from = Scales::address(arguments, part, atoms.batch, row, (atoms.first + atom) * kScaleK);
+      if (i < kEntries * kAtoms)
+        take(buffers_.lines[buffer()][atom][first_entry + entry], from, atom < atoms.count && row < row_end);
     };
     ROLLED
     for (int first = 0; first < kTurns; first += kBatch) {
@@ -143,55 +144,55 @@ class BlockScales {
     }
   }
 
-  Pages& pages_;
+  Buffers& buffers_;
   uint32 turn_ = 0;
 };
 
-/// What one slab's partial sums are multiplied by, for one chunk of a thread's accumulators.
+/// What one atom's partial sums are multiplied by, for one fragment of a thread's accumulators.
 template <class C>
 class BlockFactors {
-  static constexpr uint32 kLeftGranule = C::LeftScales::kGranule, kRightGranule = C::RightScales::kGranule;
+  static constexpr uint32 kGranularityA = C::AScales::kGranularity, kGranularityB = C::BScales::kGranularity;
 
  public:
   /// Whether there are registers to hold them while the tensor cores work.
-  static constexpr bool kFew = kRightGranule > 1 || C::kChunk <= 64;
+  static constexpr bool kFew = kGranularityB > 1 || C::kWgmmaN <= 64;
   /// Whether to read them a stage ahead. Otherwise ptxas has the warp wait for them between two of its MMAs.
-  static constexpr bool kAhead = kRightGranule >= 32;
+  static constexpr bool kAhead = kGranularityB >= 32;
 
-  DEVICE void read(const float* lines, int slab, int left_row, int right_row) {
-    const float* line = lines + slab * ScalePages<C>::kLine;
+  DEVICE void read(const float* lines, int atom, int a_row, int b_row) {
+    const float* line = lines + atom * ScaleBuffers<C>::kLine;
     const uint32 thread = threadIdx.x % kWarpgroup;
     UNROLL
     for (int i = 0; i < 2; ++i) {
-      const uint32 row = left_row + thread / 32 * 16 + (kLeftGranule % 16 == 0 ? 0 : thread % 32 / 4 + 8 * i);
-      left_[i] = line[ScalePages<C>::kFirstLeft + row / kLeftGranule];
+      const uint32 row = a_row + thread / 32 * 16 + (kGranularityA % 16 == 0 ? 0 : thread % 32 / 4 + 8 * i);
+      a_[i] = line[ScaleBuffers<C>::kFirstA + row / kGranularityA];
     }
     UNROLL
-    for (int j = 0; j < C::kChunk / 8; ++j) {
-      if constexpr (kRightGranule == 1) {
-        right_[j] = reinterpret_cast<const float2*>(line + right_row + 8 * j)[thread % 4];
+    for (int j = 0; j < C::kWgmmaN / 8; ++j) {
+      if constexpr (kGranularityB == 1) {
+        b_[j] = reinterpret_cast<const float2*>(line + b_row + 8 * j)[thread % 4];
       } else {
-        right_[j].x = right_[j].y = line[(right_row + 8 * j) / kRightGranule];
+        b_[j].x = b_[j].y = line[(b_row + 8 * j) / kGranularityB];
       }
     }
   }
 
   DEVICE float scaled(float partial, int i) const {
-    return partial * (left_[i / 2 % 2] * (i % 2 == 0 ? right_[i / 4].x : right_[i / 4].y));
+    return partial * (a_[i / 2 % 2] * (i % 2 == 0 ? b_[i / 4].x : b_[i / 4].y));
   }
 
  private:
-  float left_[2];
-  float2 right_[C::kChunk / 8];
+  float a_[2];
+  float2 b_[C::kWgmmaN / 8];
 };
 
-/// Stands in where no scale varies along the depth.
+/// Stands in where no scale varies along K.
 struct NoBlockScales {
-  struct Pages {
+  struct Buffers {
     DEVICE void init() {}
   };
 
-  DEVICE explicit NoBlockScales(Pages&) {}
+  DEVICE explicit NoBlockScales(Buffers&) {}
   DEVICE void supply(const auto&...) {}
   DEVICE void skip(int) {}
 };

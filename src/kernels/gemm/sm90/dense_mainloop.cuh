@@ -1,4 +1,4 @@
-// A consumer warpgroup's pass along the depth, with both operands in shared memory.
+// A consumer warpgroup's pass along K, with both operands in shared memory.
 #pragma once
 
 #include "kernels/gemm/sm90/block_scales.cuh"
@@ -6,131 +6,131 @@
 
 namespace fusemm::device {
 
-/// A warpgroup's results: `kBlocks` blocks of 64 left rows, by all the right rows in instructions of `kChunk`.
-/// The warpgroups take blocks in turn, so that with gate and up on the left each has the same rows of both.
+/// A warpgroup's results: a fragment for each of `kRepeatsM` by `kRepeatsN` wgmmas of 64 by `kWgmmaN`. The warpgroups
+/// take 64 rows of A in turn, so that where A is gate and up, each has the same rows of both.
 template <class C>
-struct Sums {
-  static constexpr int kChunks = C::kRight / C::kChunk;
-  static constexpr int kBlockPitch = C::kConsumers * kBlockRows;
-  using Chunk = typename C::Accumulator[C::kChunk / 2];
+struct Accumulators {
+  static constexpr int kRepeatsN = C::kMmaN / C::kWgmmaN;
+  static constexpr int kRepeatPitch = C::kConsumers * kWgmmaM;
+  using Fragment = typename C::Accumulator[C::kWgmmaN / 2];
 
-  Chunk chunks[C::kBlocks][kChunks];
+  Fragment fragments[C::kRepeatsM][kRepeatsN];
 
-  /// Accumulator `i` of a block, as if one instruction spanned all the right rows.
-  DEVICE auto at(int block, int i) const { return chunks[block][i / (C::kChunk / 2)][i % (C::kChunk / 2)]; }
+  /// Accumulator `i` of one repeat along M, as if one instruction spanned all the rows of B.
+  DEVICE auto at(int repeat, int i) const { return fragments[repeat][i / (C::kWgmmaN / 2)][i % (C::kWgmmaN / 2)]; }
 };
 
-/// One slab of a stage into one chunk of accumulators.
+/// One atom of a stage into one fragment of accumulators.
 template <class C>
-DEVICE void issue_slab(typename Sums<C>::Chunk& into, const Ring<C>& ring, int left_row, int right_row, int slab,
-                       bool accumulate) {
+DEVICE void issue_atom(typename Accumulators<C>::Fragment& into, const Pipeline<C>& pipeline, int a_row, int b_row,
+                       int atom, bool accumulate) {
   UNROLL
-  for (int i = 0; i < C::Right::kMmasPerSlab; ++i) {
-    const int mma = slab * C::Right::kMmasPerSlab + i;
-    C::Mma::issue(into, C::Left::descriptor(ring.left_origin(), left_row, mma),
-                  C::Right::descriptor(ring.right_origin(), right_row, mma), accumulate || i > 0);
+  for (int i = 0; i < C::B::kMmasPerAtom; ++i) {
+    const int mma = atom * C::B::kMmasPerAtom + i;
+    C::Mma::issue(into, C::A::descriptor(pipeline.a_origin(), a_row, mma),
+                  C::B::descriptor(pipeline.b_origin(), b_row, mma), accumulate || i > 0);
   }
 }
 
-/// Sums stay in the tensor cores' accumulators, and the next stage is issued before the last has finished.
+/// The tensor cores accumulate all of K, and the next stage is issued before the last has finished.
 template <class C>
-DEVICE void multiply_chained(Sums<C>& sums, Ring<C>& ring, int first_row, int steps) {
-  static_assert(Sums<C>::kChunks == 1);
+DEVICE void multiply_chained(Accumulators<C>& acc, Pipeline<C>& pipeline, int first_row, int steps) {
+  static_assert(Accumulators<C>::kRepeatsN == 1);
   // The first instruction overwrites them, but ptxas before 12.9 serializes wgmma on undefined accumulators.
-  if constexpr (__CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9) clear(sums.chunks);
+  if constexpr (__CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9) clear(acc.fragments);
   int previous = 0;
   ROLLED
-  for (int step = 0; step < steps; ++step, ring.advance()) {
-    ring.wait_until_full();
-    pin(sums.chunks);
-    begin_mmas();
+  for (int step = 0; step < steps; ++step, pipeline.advance()) {
+    pipeline.wait_until_full();
+    fence_operand(acc.fragments);
+    wgmma_fence();
     UNROLL
-    for (int slab = 0; slab < C::Right::kSlabs; ++slab) {
+    for (int atom = 0; atom < C::B::kAtoms; ++atom) {
       UNROLL
-      for (int block = 0; block < C::kBlocks; ++block) {
-        issue_slab(sums.chunks[block][0], ring, first_row + block * Sums<C>::kBlockPitch, 0, slab,
-                   step > 0 || slab > 0);
+      for (int repeat = 0; repeat < C::kRepeatsM; ++repeat) {
+        issue_atom(acc.fragments[repeat][0], pipeline, first_row + repeat * Accumulators<C>::kRepeatPitch, 0, atom,
+                   step > 0 || atom > 0);
       }
     }
-    commit_mmas();
-    wait_for_mmas<1>();
-    if (step > 0) ring.release(previous);
-    previous = ring.stage();
+    wgmma_commit();
+    wgmma_wait<1>();
+    if (step > 0) pipeline.release(previous);
+    previous = pipeline.stage();
   }
-  wait_for_mmas<0>();
-  pin(sums.chunks);
-  ring.release(previous);
+  wgmma_wait<0>();
+  fence_operand(acc.fragments);
+  pipeline.release(previous);
 }
 
-/// One slab of a stage for one chunk of a warpgroup's sums.
+/// One atom of a stage for one fragment of a warpgroup's accumulators.
 template <class C>
 struct Piece {
-  static constexpr int kChunks = Sums<C>::kChunks, kCount = C::Right::kSlabs * C::kBlocks * kChunks;
+  static constexpr int kRepeatsN = Accumulators<C>::kRepeatsN, kCount = C::B::kAtoms * C::kRepeatsM * kRepeatsN;
 
   int index;
 
-  DEVICE int slab() const { return index / kChunks / C::kBlocks; }
-  DEVICE int block() const { return index / kChunks % C::kBlocks; }
-  DEVICE int chunk() const { return index % kChunks; }
-  DEVICE int left_row(int first_row) const { return first_row + block() * Sums<C>::kBlockPitch; }
-  DEVICE int right_row() const { return chunk() * C::kChunk; }
+  DEVICE int atom() const { return index / kRepeatsN / C::kRepeatsM; }
+  DEVICE int repeat_m() const { return index / kRepeatsN % C::kRepeatsM; }
+  DEVICE int repeat_n() const { return index % kRepeatsN; }
+  DEVICE int a_row(int first_row) const { return first_row + repeat_m() * Accumulators<C>::kRepeatPitch; }
+  DEVICE int b_row() const { return repeat_n() * C::kWgmmaN; }
 
   template <class Factors>
   DEVICE Factors read(const float* scales, int first_row) const {
     Factors factors;
-    factors.read(scales, slab(), left_row(first_row), right_row());
+    factors.read(scales, atom(), a_row(first_row), b_row());
     return factors;
   }
 };
 
-/// Multiplies a stage, and adds each slab of it to the sums apart. While one warpgroup adds, the other has the tensor
-/// cores. `factors_of` gives a piece's. Returns whether the next stage has arrived.
+/// Multiplies a stage, and adds each atom of it to the accumulators apart. While one warpgroup adds, the other has the
+/// tensor cores. `factors_of` gives a piece's. Returns whether the next stage has arrived.
 template <class Factors, class C>
-DEVICE bool promote_stage(Sums<C>& sums, Ring<C>& ring, int first_row, auto factors_of) {
+DEVICE bool promote_stage(Accumulators<C>& acc, Pipeline<C>& pipeline, int first_row, auto factors_of) {
   constexpr int kPieces = Piece<C>::kCount;
   // Small pieces are issued together. A lone warpgroup also adds one piece while the tensor cores do the next.
-  constexpr bool kStaggered = C::kConsumers == 1 && kPieces == 2 && C::kChunk == 64;
-  constexpr int kTogether = kStaggered || kPieces * C::kChunk <= 64 ? kPieces : 1;
-  typename Sums<C>::Chunk partial[kTogether];
+  constexpr bool kStaggered = C::kConsumers == 1 && kPieces == 2 && C::kWgmmaN == 64;
+  constexpr int kTogether = kStaggered || kPieces * C::kWgmmaN <= 64 ? kPieces : 1;
+  typename Accumulators<C>::Fragment partial[kTogether];
   Factors factors[kTogether];
   const auto for_pieces = [&](int first, int count, auto visit) {
     UNROLL
     for (int piece = first; piece < first + count; ++piece) visit(piece % kTogether, Piece<C>{piece});
   };
   const auto issue = [&](int i, Piece<C> piece) {
-    issue_slab(partial[i], ring, piece.left_row(first_row), piece.right_row(), piece.slab(), false);
-    if (kStaggered || i + 1 == kTogether) commit_mmas();
+    issue_atom(partial[i], pipeline, piece.a_row(first_row), piece.b_row(), piece.atom(), false);
+    if (kStaggered || i + 1 == kTogether) wgmma_commit();
   };
   const auto read_factors = [&](int i, Piece<C> piece) { factors[i] = factors_of(piece); };
   const auto add = [&](int i, Piece<C> piece) {
-    auto& into = sums.chunks[piece.block()][piece.chunk()];
+    auto& into = acc.fragments[piece.repeat_m()][piece.repeat_n()];
     UNROLL
-    for (int n = 0; n < C::kChunk / 2; ++n) into[n] += factors[i].scaled(partial[i][n], n);
+    for (int n = 0; n < C::kWgmmaN / 2; ++n) into[n] += factors[i].scaled(partial[i][n], n);
   };
 
-  const int stage = ring.stage();
+  const int stage = pipeline.stage();
   bool next_is_full = false;
   UNROLL
   for (int first = 0; first < kPieces; first += kTogether) {
     const bool is_last = first + kTogether == kPieces;
-    pin(partial);
-    begin_mmas();
+    fence_operand(partial);
+    wgmma_fence();
     for_pieces(first, kTogether, issue);
     // The tensor cores idle for every cycle from the wait to the next issue, so all that can is done before.
     if (Factors::kFew) for_pieces(first, kTogether, read_factors);
     if (is_last) {
-      ring.advance();
-      next_is_full = ring.is_full();
+      pipeline.advance();
+      next_is_full = pipeline.is_full();
     }
     if constexpr (kStaggered) {
-      wait_for_mmas<1>();
-      pin(partial[0]);
+      wgmma_wait<1>();
+      fence_operand(partial[0]);
       for_pieces(0, 1, add);
-      pin(sums.chunks);
+      fence_operand(acc.fragments);
     }
-    wait_for_mmas<0>();
-    pin(partial);
-    if (is_last) ring.release(stage);
+    wgmma_wait<0>();
+    fence_operand(partial);
+    if (is_last) pipeline.release(stage);
     if (!Factors::kFew) for_pieces(first, kTogether, read_factors);
     for_pieces(first + kStaggered, kTogether - kStaggered, add);
   }
@@ -139,7 +139,7 @@ DEVICE bool promote_stage(Sums<C>& sums, Ring<C>& ring, int first_row, auto fact
 
 /// `scales` is the first stage's first line. While stages arrive in time, one branch is all that lies between two.
 template <class Factors, int FloatsPerStep, class C>
-DEVICE void promote_stages(Sums<C>& sums, Ring<C>& ring, int first_row, int steps, const float* scales) {
+DEVICE void promote_stages(Accumulators<C>& acc, Pipeline<C>& pipeline, int first_row, int steps, const float* scales) {
   Factors ahead[Piece<C>::kCount];
   const auto read_ahead = [&](const float* lines) {
     UNROLL
@@ -154,31 +154,33 @@ DEVICE void promote_stages(Sums<C>& sums, Ring<C>& ring, int first_row, int step
   if (Factors::kAhead) read_ahead(scales);
   ROLLED
   do {
-    ring.wait_until_full();
+    pipeline.wait_until_full();
     ROLLED
     for (bool goes_on = true; goes_on; scales += FloatsPerStep) {
-      goes_on = promote_stage<Factors>(sums, ring, first_row, factors_of);
+      goes_on = promote_stage<Factors>(acc, pipeline, first_row, factors_of);
       goes_on &= --steps > 0;
     }
   } while (steps > 0);
 }
 
-/// The tensor cores keep only 14 bits of an FP8 sum, so each slab of 128 terms is added to f32 sums apart.
+/// The tensor cores keep only 14 bits of an FP8 sum, so each atom of 128 terms is added to f32 accumulators apart.
 template <class C>
-DEVICE void multiply_promoted(Sums<C>& sums, Ring<C>& ring, int first_row, int steps) {
-  clear(sums.chunks);
-  promote_stages<NoFactors, 0>(sums, ring, first_row, steps, nullptr);
+DEVICE void multiply_promoted(Accumulators<C>& acc, Pipeline<C>& pipeline, int first_row, int steps) {
+  clear(acc.fragments);
+  promote_stages<NoFactors, 0>(acc, pipeline, first_row, steps, nullptr);
 }
 
-/// The same, with each slab multiplied by its scales.
+/// The same, with each atom multiplied by its scales.
 template <class C>
-DEVICE void multiply_scaled(Sums<C>& sums, Ring<C>& ring, BlockScales<C>& scales, int first_row, int steps) {
-  using Pages = ScalePages<C>;
-  constexpr int kStepFloats = Pages::kSlabsPerStep * Pages::kLine;
-  clear(sums.chunks);
+DEVICE void multiply_scaled(Accumulators<C>& acc, Pipeline<C>& pipeline, BlockScales<C>& scales, int first_row,
+                            int steps) {
+  using Buffers = ScaleBuffers<C>;
+  constexpr int kStepFloats = Buffers::kAtomsPerStep * Buffers::kLine;
+  clear(acc.fragments);
   ROLLED
-  for (; steps > 0; steps -= Pages::kSteps) {
-    promote_stages<BlockFactors<C>, kStepFloats>(sums, ring, first_row, least(steps, Pages::kSteps), scales.acquire());
+  for (; steps > 0; steps -= Buffers::kSteps) {
+    promote_stages<BlockFactors<C>, kStepFloats>(acc, pipeline, first_row, least(steps, Buffers::kSteps),
+                                                 scales.acquire());
     scales.release();
   }
 }

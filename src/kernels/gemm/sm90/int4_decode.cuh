@@ -1,4 +1,4 @@
-// From words of eight 4-bit codes to the registers of a wgmma's left operand.
+// From words of eight 4-bit codes to the registers of a wgmma's A operand.
 //
 // A thread holds two rows. In every byte the low nibble is the first row's and the high nibble the second's, so one
 // mask picks a whole register. A decoder is set up for one row and one group, and gives (code - zero) * kGain exactly.
@@ -39,6 +39,7 @@ DEVICE uint32 fma_pairs(uint32 a, uint32 b, uint32 c) {
 ///
 /// Masked in place, a nibble is a whole number of last places: under an exponent that makes them 1 in f16, and as a
 /// subnormal of 2^-133 each in bf16, whose mantissa is too short for that. The FMA rescales and subtracts the zero.
+/// The f16 exponents and constants are those that FasterTransformer introduced and Marlin uses.
 template <class T, bool Signed>
 struct HalfDecoder {
   static constexpr bool kBf16 = kSame<T, bf16>;

@@ -1,179 +1,179 @@
-// A consumer warpgroup's pass along the depth, with 4-bit weights on the left. They are decoded in registers, one
+// A consumer warpgroup's pass along K, with 4-bit weights as the A operand. They are decoded in registers, one
 // batch of instructions ahead of the tensor cores.
 //
 // With C::kPromoted the codes are multiplied as they are and each group's partial sums are scaled, which is exact, and
-// less work when tokens are few. Otherwise the weights are scaled and the sums chained.
+// less work when tokens are few. Otherwise the weights are scaled and the accumulators chained.
 #pragma once
 
 #include "kernels/gemm/sm90/dense_mainloop.cuh"
 #include "kernels/gemm/sm90/int4_decode.cuh"
-#include "kernels/gemm/sm90/int4_feed.cuh"
+#include "kernels/gemm/sm90/int4_loader.cuh"
 
 namespace fusemm::device {
 
 template <class C>
 class Int4Mainloop {
-  using Feed = typename C::Left;
-  using Scale = typename Feed::Scale;
-  using Zero = typename Feed::Zero;
-  using Offset = typename Feed::Offset;
+  using Loader = typename C::A;
+  using Scale = typename Loader::Scale;
+  using Zero = typename Loader::Zero;
+  using Offset = typename Loader::Offset;
   using Decoder = typename C::Decoder;
   using Half = typename C::Activation;
-  static_assert(C::kBlocks == Feed::kParts, "a warpgroup has one block of each part");
+  static_assert(C::kRepeatsM == Loader::kParts, "a warpgroup has one wgmma of each part");
 
   static constexpr int kWordsPerMma = 4 / Decoder::kRegistersPerWord;
-  static constexpr int kMmaDepth = kWordsPerMma * Feed::kWordDepth;
-  /// The depth over which the tensor cores sum before a promotion. FP8 sums must not run past 128 terms.
-  static constexpr int kRunDepth = least(Scale::kSpan, kWordsPerMma == 2 ? 128 : C::kDepth);
-  static constexpr int kBatchDepth =
-      least(least(C::kMmasInFlight / C::kBlocks * kMmaDepth, C::kDepth / 2), C::kPromoted ? kRunDepth : C::kDepth);
-  static constexpr int kBatchMmas = kBatchDepth / kMmaDepth;
+  static constexpr int kWgmmaK = kWordsPerMma * Loader::kWordK;
+  /// The K over which the tensor cores sum before a promotion. FP8 accumulators must not run past 128 terms.
+  static constexpr int kRunK = least(Scale::kSpan, kWordsPerMma == 2 ? 128 : C::kTileK);
+  static constexpr int kBatchK =
+      least(least(C::kMmasInFlight / C::kRepeatsM * kWgmmaK, C::kTileK / 2), C::kPromoted ? kRunK : C::kTileK);
+  static constexpr int kBatchMmas = kBatchK / kWgmmaK;
   /// Only 4-bit zero points are sure to be small and whole enough for the decoder. Others are subtracted after it.
   static constexpr bool kWholeZero = !Zero::kPresent || Zero::Type::kBits == 4;
   static constexpr bool kScalesWeights = !C::kPromoted && (Scale::kPresent || Offset::kPresent);
   /// Wide runs last long enough to hide the decoding of the next. After narrow ones it goes faster among the additions.
-  static constexpr bool kDecodesAhead = C::kBlocks * C::kChunk > 64;
+  static constexpr bool kDecodesAhead = C::kRepeatsM * C::kWgmmaN > 64;
 
-  using Fragments = uint32[C::kBlocks][kBatchMmas][4];
+  using Batch = uint32[C::kRepeatsM][kBatchMmas][4];
 
  public:
-  static DEVICE void run(Sums<C>& sums, Ring<C>& ring, int first_row, int steps) {
-    Int4Mainloop(sums, ring, first_row).multiply(steps);
+  static DEVICE void run(Accumulators<C>& acc, Pipeline<C>& pipeline, int first_row, int steps) {
+    Int4Mainloop(acc, pipeline, first_row).multiply(steps);
   }
 
  private:
-  DEVICE Int4Mainloop(Sums<C>& sums, Ring<C>& ring, int first_row)
-      : sums_(sums),
-        ring_(ring),
-        first_block_(first_row / kBlockRows),
+  DEVICE Int4Mainloop(Accumulators<C>& acc, Pipeline<C>& pipeline, int first_row)
+      : acc_(acc),
+        pipeline_(pipeline),
+        row_unit_(first_row / kWgmmaM),
         row_(first_row + static_cast<int>(threadIdx.x % kWarpgroup / 4 * 2)) {}
 
   DEVICE void multiply(int steps) {
-    auto& target = C::kPromoted ? partial_ : sums_;
-    clear(sums_.chunks);
-    clear(partial_.chunks);
+    auto& target = C::kPromoted ? partial_ : acc_;
+    clear(acc_.fragments);
+    clear(partial_.fragments);
     clear(run_scales_);
-    Fragments fragments[2];
+    Batch batches[2];
     int previous = 0;
     ROLLED
-    for (int step = 0; step < steps; ++step, ring_.advance()) {
-      ring_.wait_until_full();
+    for (int step = 0; step < steps; ++step, pipeline_.advance()) {
+      pipeline_.wait_until_full();
       UNROLL
-      for (int depth = 0; depth < C::kDepth; depth += kBatchDepth) {
-        Fragments& batch = fragments[depth / kBatchDepth % 2];
-        decode(batch, depth);
-        pin(batch);
-        const bool starts_run = C::kPromoted && depth % kRunDepth == 0;
-        const bool frees_previous = depth == 0 && step > 0;
+      for (int k = 0; k < C::kTileK; k += kBatchK) {
+        Batch& batch = batches[k / kBatchK % 2];
+        decode(batch, k);
+        fence_operand(batch);
+        const bool starts_run = C::kPromoted && k % kRunK == 0;
+        const bool frees_previous = k == 0 && step > 0;
         if (starts_run) {
           if (kDecodesAhead) keep_order();
-          wait_for_mmas<0>();
-          if (frees_previous) ring_.release(previous);
+          wgmma_wait<0>();
+          if (frees_previous) pipeline_.release(previous);
           promote();
-          read_run_scales(depth);
+          read_run_scales(k);
         }
-        begin_mmas();
+        wgmma_fence();
         UNROLL
         for (int i = 0; i < kBatchMmas; ++i) {
-          const uint64 right = C::Right::descriptor(ring_.right_origin(), 0, depth / kMmaDepth + i);
+          const uint64 b = C::B::descriptor(pipeline_.b_origin(), 0, k / kWgmmaK + i);
           UNROLL
-          for (int block = 0; block < C::kBlocks; ++block) {
-            C::Mma::issue(target.chunks[block][0], batch[block][i], right, !starts_run || i > 0);
+          for (int repeat = 0; repeat < C::kRepeatsM; ++repeat) {
+            C::Mma::issue(target.fragments[repeat][0], batch[repeat][i], b, !starts_run || i > 0);
           }
         }
-        commit_mmas();
-        wait_for_mmas<1>();
-        if (frees_previous && !C::kPromoted) ring_.release(previous);
+        wgmma_commit();
+        wgmma_wait<1>();
+        if (frees_previous && !C::kPromoted) pipeline_.release(previous);
       }
-      previous = ring_.stage();
+      previous = pipeline_.stage();
     }
-    wait_for_mmas<0>();
+    wgmma_wait<0>();
     if constexpr (C::kPromoted) promote();
-    pin(sums_.chunks);
-    ring_.release(previous);
+    fence_operand(acc_.fragments);
+    pipeline_.release(previous);
     if constexpr (!kScalesWeights) remove_gain();
   }
 
-  DEVICE void decode(Fragments& batch, int first_depth) {
+  DEVICE void decode(Batch& batch, int first_k) {
     UNROLL
-    for (int block = 0; block < C::kBlocks; ++block) {
+    for (int repeat = 0; repeat < C::kRepeatsM; ++repeat) {
       UNROLL
-      for (int w = 0; w < kBatchDepth / Feed::kWordDepth; ++w) {
-        const int depth = first_depth + w * Feed::kWordDepth;
-        read_group(block, depth);
+      for (int w = 0; w < kBatchK / Loader::kWordK; ++w) {
+        const int k = first_k + w * Loader::kWordK;
+        read_group(repeat, k);
         // Codes are read a unit ahead, which hides the latency of shared memory.
-        const int unit = depth / Feed::kUnitDepth;
-        if (depth == 0) read_codes(block, 0);
-        if (depth % Feed::kUnitDepth == 0 && depth + Feed::kUnitDepth < C::kDepth) read_codes(block, unit + 1);
-        const uint32 word = codes_[block][unit % 2].word[depth % Feed::kUnitDepth / Feed::kWordDepth];
+        const int unit = k / Loader::kUnitDepth;
+        if (k == 0) read_codes(repeat, 0);
+        if (k % Loader::kUnitDepth == 0 && k + Loader::kUnitDepth < C::kTileK) read_codes(repeat, unit + 1);
+        const uint32 word = codes_[repeat][unit % 2].word[k % Loader::kUnitDepth / Loader::kWordK];
         UNROLL
         for (int r = 0; r < Decoder::kRegistersPerWord; ++r) {
-          const Row& row = rows_[block][r % 2];
+          const Row& row = rows_[repeat][r % 2];
           uint32 weights = row.decoder.decode(word, r % 2, r / 2);
           if constexpr (!kWholeZero) weights = fma_pairs<Half>(weights, twice<Half>(1), row.minus_zero);
           if constexpr (kScalesWeights) weights = fma_pairs<Half>(weights, row.scale, row.offset);
-          batch[block][w / kWordsPerMma][w % kWordsPerMma * 2 + r] = weights;
+          batch[repeat][w / kWordsPerMma][w % kWordsPerMma * 2 + r] = weights;
         }
       }
     }
   }
 
-  DEVICE const char* part(int block) const { return ring_.left_tile() + block * Feed::kPartBytes; }
+  DEVICE const char* part(int repeat) const { return pipeline_.a_tile() + repeat * Loader::kPartBytes; }
 
-  DEVICE void read_codes(int block, int unit) {
-    codes_[block][unit % 2] = Feed::codes(part(block), first_block_, unit);
+  DEVICE void read_codes(int repeat, int unit) {
+    codes_[repeat][unit % 2] = Loader::codes(part(repeat), row_unit_, unit);
   }
 
-  /// Takes up whichever group values change at this depth.
-  DEVICE void read_group(int block, int depth) {
+  /// Takes up whichever group values change at this K.
+  DEVICE void read_group(int repeat, int k) {
     UNROLL
     for (int i = 0; i < 2; ++i) {
-      Row& row = rows_[block][i];
-      if (depth % Zero::kSpan == 0) {
-        const auto zero = value_of<Zero>(block, i, depth, 0);
-        row.decoder.set_zero(i, Feed::Weights::kConstantZero + (kWholeZero ? static_cast<int>(zero) : 0));
+      Row& row = rows_[repeat][i];
+      if (k % Zero::kSpan == 0) {
+        const auto zero = value_of<Zero>(repeat, i, k, 0);
+        row.decoder.set_zero(i, Loader::Weights::kConstantZero + (kWholeZero ? static_cast<int>(zero) : 0));
         if constexpr (!kWholeZero) row.minus_zero = twice<Half>(zero * -Decoder::kGain);
       }
       if constexpr (kScalesWeights) {
-        if (depth % Scale::kSpan == 0) row.scale = twice<Half>(value_of<Scale>(block, i, depth, 1) / Decoder::kGain);
-        if (depth % Offset::kSpan == 0) row.offset = twice<Half>(value_of<Offset>(block, i, depth, -0.F));
+        if (k % Scale::kSpan == 0) row.scale = twice<Half>(value_of<Scale>(repeat, i, k, 1) / Decoder::kGain);
+        if (k % Offset::kSpan == 0) row.offset = twice<Half>(value_of<Offset>(repeat, i, k, -0.F));
       }
     }
   }
 
   template <class Section>
-  DEVICE auto value_of(int block, int i, int depth, float otherwise) const {
+  DEVICE auto value_of(int repeat, int i, int k, float otherwise) const {
     if constexpr (Section::kPresent) {
-      return Section::pair(part(block), row_, depth)[i];
+      return Section::pair(part(repeat), row_, k)[i];
     } else {
       return otherwise;
     }
   }
 
-  DEVICE void read_run_scales(int depth) {
+  DEVICE void read_run_scales(int k) {
     UNROLL
-    for (int i = 0; i < 2 * C::kBlocks; ++i) run_scales_[i / 2][i % 2] = value_of<Scale>(i / 2, i % 2, depth, 1);
+    for (int i = 0; i < 2 * C::kRepeatsM; ++i) run_scales_[i / 2][i % 2] = value_of<Scale>(i / 2, i % 2, k, 1);
   }
 
   /// Adds the run that the tensor cores have finished.
   DEVICE void promote() {
-    pin(partial_.chunks);
+    fence_operand(partial_.fragments);
     UNROLL
-    for (int block = 0; block < C::kBlocks; ++block) {
+    for (int repeat = 0; repeat < C::kRepeatsM; ++repeat) {
       UNROLL
-      for (int i = 0; i < C::kChunk / 2; ++i) {
-        sums_.chunks[block][0][i] += partial_.chunks[block][0][i] * run_scales_[block][i / 2 % 2];
+      for (int i = 0; i < C::kWgmmaN / 2; ++i) {
+        acc_.fragments[repeat][0][i] += partial_.fragments[repeat][0][i] * run_scales_[repeat][i / 2 % 2];
       }
     }
-    pin(sums_.chunks);
-    pin(partial_.chunks);
+    fence_operand(acc_.fragments);
+    fence_operand(partial_.fragments);
   }
 
   DEVICE void remove_gain() {
     UNROLL
-    for (auto& block : sums_.chunks) {
+    for (auto& repeat : acc_.fragments) {
       UNROLL
-      for (float& sum : block[0]) sum *= 1 / Decoder::kGain;
+      for (float& value : repeat[0]) value *= 1 / Decoder::kGain;
     }
   }
 
@@ -183,14 +183,14 @@ class Int4Mainloop {
     uint32 minus_zero, scale, offset;
   };
 
-  Sums<C>& sums_;
-  Ring<C>& ring_;
-  const int first_block_;
+  Accumulators<C>& acc_;
+  Pipeline<C>& pipeline_;
+  const int row_unit_;
   const int row_;  ///< This thread's first, within a part. Its second is the next.
-  Sums<C> partial_;
-  float run_scales_[C::kBlocks][2];
-  Row rows_[C::kBlocks][2];
-  Words<16> codes_[C::kBlocks][2];
+  Accumulators<C> partial_;
+  float run_scales_[C::kRepeatsM][2];
+  Row rows_[C::kRepeatsM][2];
+  Words<16> codes_[C::kRepeatsM][2];
 };
 
 }  // namespace fusemm::device

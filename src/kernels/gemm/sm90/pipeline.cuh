@@ -1,14 +1,14 @@
-// The ring of stages between the loader and the consumers.
+// The pipeline of stages between the producer and the consumers.
 #pragma once
 
-#include "kernels/gemm/sm90/dense_feed.cuh"
-#include "kernels/gemm/sm90/placement.cuh"
+#include "kernels/gemm/sm90/dense_loader.cuh"
+#include "kernels/gemm/sm90/scheduler.cuh"
 
 namespace fusemm::device {
 
 inline constexpr int kMostSharedBytes = 227 << 10;
 
-struct RingBarriers {
+struct PipelineBarriers {
   Barrier full[kMostStages];
   Barrier empty[kMostStages];
   uint8 busy_warpgroups[kMostStages];
@@ -26,35 +26,35 @@ struct RingBarriers {
 
 /// Whether a warpgroup sits out the tiles in which it has no tokens.
 template <class C>
-inline constexpr bool kSparesWarpgroups = C::kGroups > 0 && !C::kTransposed && C::kConsumers > 1;
+inline constexpr bool kSparesWarpgroups = C::kExperts > 0 && !C::kTransposed && C::kConsumers > 1;
 
-/// One role's position in the ring. A stage is the right operand's tile, then the left's.
+/// One role's position in the pipeline. A stage is B's tile, then A's.
 template <class C>
-class Ring {
+class Pipeline {
  public:
-  static constexpr int kStageBytes = ceil_div(C::Right::kBytes + C::Left::kBytes, 1024) * 1024;
+  static constexpr int kStageBytes = ceil_div(C::B::kBytes + C::A::kBytes, 1024) * 1024;
 
-  DEVICE Ring(RingBarriers& barriers, char* memory, const Placement& place)
+  DEVICE Pipeline(PipelineBarriers& barriers, char* memory, const ClusterPosition& place)
       : barriers_(barriers),
         memory_(memory),
         stages_(place.schedule.stages),
-        releases_(lane_index() < place.team()),
-        teammate_empty_(
-            in_block(barriers.empty[0].address(), place.part * place.team() + (releases_ ? lane_index() : 0))) {
-    pin(teammate_empty_);  // Or it is worked out again for every stage.
+        releases_(lane_index() < place.multicast_blocks()),
+        peer_empty_(in_block(barriers.empty[0].address(),
+                             place.split_index * place.multicast_blocks() + (releases_ ? lane_index() : 0))) {
+    fence_operand(peer_empty_);  // Or it is worked out again for every stage.
   }
 
   DEVICE int stage() const { return stage_; }
-  DEVICE char* left_tile() const { return memory_ + stage_ * kStageBytes + C::Right::kBytes; }
-  DEVICE uint32 left() const { return right() + C::Right::kBytes; }
-  DEVICE uint32 right() const { return shared_address(memory_) + stage_ * kStageBytes; }
-  DEVICE uint32 left_origin() const { return origin_ + C::Right::kBytes / 16; }
-  DEVICE uint32 right_origin() const { return origin_; }
+  DEVICE char* a_tile() const { return memory_ + stage_ * kStageBytes + C::B::kBytes; }
+  DEVICE uint32 a() const { return b() + C::B::kBytes; }
+  DEVICE uint32 b() const { return shared_address(memory_) + stage_ * kStageBytes; }
+  DEVICE uint32 a_origin() const { return origin_ + C::B::kBytes / 16; }
+  DEVICE uint32 b_origin() const { return origin_; }
   DEVICE Barrier& full() const { return barriers_.full[stage_]; }
 
-  /// The loader says, with a job's first stage, how many of the tile's left rows exist.
+  /// The producer says, with a tile's first stage, how many of the tile's rows of A exist.
   DEVICE void announce_tokens(int tokens) const {
-    barriers_.busy_warpgroups[stage_] = least(ceil_div(greatest(tokens, 0), kBlockRows), C::kConsumers);
+    barriers_.busy_warpgroups[stage_] = least(ceil_div(greatest(tokens, 0), kWgmmaM), C::kConsumers);
   }
 
   DEVICE bool has_tokens_for(int warpgroup) const {
@@ -68,7 +68,7 @@ class Ring {
 
   /// Called by a whole warp that is done with a stage.
   DEVICE void release(int stage) const {
-    if (releases_) arrive_at(teammate_empty_ + stage * sizeof(Barrier));
+    if (releases_) arrive_at(peer_empty_ + stage * sizeof(Barrier));
   }
 
   DEVICE void advance() {
@@ -81,11 +81,11 @@ class Ring {
   }
 
  private:
-  RingBarriers& barriers_;
+  PipelineBarriers& barriers_;
   char* memory_;
   int stages_;
-  bool releases_;  ///< Lane i tells teammate i.
-  uint32 teammate_empty_;
+  bool releases_;  ///< Lane i tells the i-th block that shares our loads.
+  uint32 peer_empty_;
   int stage_ = 0;
   uint32 phase_ = 0;
   uint32 origin_ = origin_of(shared_address(memory_));

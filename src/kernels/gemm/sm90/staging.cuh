@@ -1,4 +1,4 @@
-// How `tiled` writes results: slice by slice into shared memory, from where the copy engine takes them while the
+// How `tiled` writes results: subtile by subtile into shared memory, from where TMA takes them while the
 // tensor cores go on.
 #pragma once
 
@@ -13,12 +13,12 @@ struct ResultMaps {
   TensorMap of[greatest(C::kStaged, 1)];
 };
 
-/// One warpgroup's buffers. Each holds a slice, 64 left rows by C::kSlice right rows, of every staged result.
+/// One warpgroup's buffers. Each holds a subtile, 64 rows of A by C::kSubtile rows of B, of every staged result.
 template <class C>
 class Staging {
  public:
-  static constexpr int kRows = C::kTransposed ? C::kSlice : kBlockRows;
-  static constexpr int kColumns = C::kTransposed ? kBlockRows : C::kSlice;
+  static constexpr int kRows = C::kTransposed ? C::kSubtile : kWgmmaM;
+  static constexpr int kColumns = C::kTransposed ? kWgmmaM : C::kSubtile;
 
   /// The bytes of a buffer that come before result `n`'s.
   static DEVICE constexpr int start_of(int n) {
@@ -32,46 +32,46 @@ class Staging {
   DEVICE Staging(char* memory, const ResultMaps<C>& maps, int warpgroup)
       : memory_(memory + warpgroup * kBytes), maps_(maps), barrier_(1 + warpgroup) {}
 
-  /// Waits until the buffer for the tile's `slice`-th slice is free.
-  DEVICE void begin(int slice) {
-    buffer_ = memory_ + slice % C::kStagingBuffers * kBufferBytes;
-    if (C::kStaged == 0 || (slice > 0 && slice < C::kStagingBuffers)) return;
-    if (is_leader()) slice == 0 ? wait_for_stores<0>() : wait_for_stores<C::kStagingBuffers - 1>();
+  /// Waits until the buffer for the tile's `subtile`-th subtile is free.
+  DEVICE void begin(int subtile) {
+    buffer_ = memory_ + subtile % C::kStagingBuffers * kBufferBytes;
+    if (C::kStaged == 0 || (subtile > 0 && subtile < C::kStagingBuffers)) return;
+    if (is_leader()) subtile == 0 ? tma_store_wait<0>() : tma_store_wait<C::kStagingBuffers - 1>();
     sync_threads(barrier_, kWarpgroup);
   }
 
-  /// Takes adjacent results at a position within the slice, and lays them out as the copy engine's swizzle does.
+  /// Takes adjacent results at a position within the subtile, and lays them out as TMA's swizzle does.
   template <int N, class Results>
   DEVICE void put(Index<N>, uint32 row, uint32 column, const Results& results) const {
     *reinterpret_cast<Results*>(at(N, row, column * C::staged_element_bytes(N))) = results;
   }
 
-  /// Sends the slice to its place in the results.
+  /// Sends the subtile to its place in the results.
   DEVICE void end(Tile place, const auto& arguments) const {
     if (C::kStaged == 0) return;
-    fence_for_copy_engine();
+    tma_store_fence();
     sync_threads(barrier_, kWarpgroup);
-    if constexpr (C::kGroups > 0) {
-      // The copy engine stops only at the tensor's edge, and the rows that follow are another expert's.
+    if constexpr (C::kExperts > 0) {
+      // TMA stops only at the tensor's edge, and the rows that follow are another expert's.
       if (place.row + kRows > place.row_end) return copy_rows(place, arguments);
     }
     if (!is_leader()) return;
-    const int batch = C::kGroups > 0 && !C::kMasked ? 0 : place.batch;
+    const int batch = C::kExperts > 0 && !C::kMasked ? 0 : place.batch;
     uint32 box = shared_address(buffer_);
     UNROLL
     for (int n = 0; n < C::kStaged; ++n) {
       UNROLL
       for (int column = 0; column < kColumns; column += line_bytes(n) / C::staged_element_bytes(n)) {
-        store_box(box, maps_.of[n], {place.column + column, place.row, batch});
+        tma_store(box, maps_.of[n], {place.column + column, place.row, batch});
         box += kRows * line_bytes(n);
       }
     }
-    commit_stores();
+    tma_store_commit();
   }
 
   /// Shared memory must outlive the copies.
   DEVICE void drain() const {
-    if (C::kStaged > 0 && is_leader()) wait_for_stores<0>();
+    if (C::kStaged > 0 && is_leader()) tma_store_wait<0>();
   }
 
  private:
@@ -96,7 +96,7 @@ class Staging {
             *reinterpret_cast<const uint4*>(at(n, i / pieces, i % pieces * 16));
       }
     }
-    if (is_leader()) commit_stores();  // `begin` counts one group for each slice.
+    if (is_leader()) tma_store_commit();  // `begin` counts one group for each subtile.
   }
 
   char* const memory_;

@@ -2,26 +2,26 @@
 // operands, three warps bring in block scales and the epilogue's vectors, and the consumer warpgroups do the rest.
 #pragma once
 
-#include "kernels/gemm/sm90/groups.cuh"
-#include "kernels/gemm/sm90/loader.cuh"
+#include "kernels/gemm/sm90/grouped_scheduler.cuh"
 #include "kernels/gemm/sm90/mainloop.cuh"
+#include "kernels/gemm/sm90/producer.cuh"
 #include "kernels/gemm/sm90/staging.cuh"
 
 namespace fusemm::device {
 
-/// A thread's accumulators within one slice, as a patch for the epilogue.
+/// A thread's accumulators within one subtile, as a patch for the epilogue.
 template <class C>
-struct SlicePatch {
-  // Transposed, the left rows g and g + 8 are columns: adjacent ones where the weights were packed so.
-  static constexpr int kWidth = C::kTransposed && !C::Left::kInRegisters ? 1 : 2;
-  static constexpr int kRows = C::kTransposed ? C::kSlice / 4 : 2;
-  static constexpr int kSpans = C::kTransposed ? 2 / kWidth : C::kSlice / 8;
+struct SubtilePatch {
+  // Transposed, rows g and g + 8 of A are columns: adjacent ones where the weights were packed so.
+  static constexpr int kWidth = C::kTransposed && !C::A::kInRegisters ? 1 : 2;
+  static constexpr int kRows = C::kTransposed ? C::kSubtile / 4 : 2;
+  static constexpr int kSpans = C::kTransposed ? 2 / kWidth : C::kSubtile / 8;
   static constexpr int kRowLanes = C::kTransposed ? 0b11100 : 0b00011;
   static constexpr int kColumnLanes = 0b11111 ^ kRowLanes;
 
-  const Sums<C>& sums;
-  int block, first_right;
-  int top, side;  ///< The slice's first row and column in the tile.
+  const Accumulators<C>& acc;
+  int repeat, first_b_row;
+  int top, side;  ///< The subtile's first row and column in the tile.
 
   DEVICE int row(int i) const {
     const uint32 thread = threadIdx.x % kWarpgroup;
@@ -33,32 +33,32 @@ struct SlicePatch {
     return side + j * 8 + (C::kTransposed ? thread / 32 * 16 + thread % 32 / 4 * kWidth : thread % 4 * 2);
   }
 
-  DEVICE auto sum(int i, int j, int w) const { return sums.at(block, index(i, j, w)); }
+  DEVICE auto accumulator(int i, int j, int w) const { return acc.at(repeat, index(i, j, w)); }
 
-  DEVICE auto second_sum(int i, int j, int w) const {
-    return C::kTransposed ? sums.at(1, index(i, j, w)) : sums.at(block, C::kRight / 4 + index(i, j, w));
+  DEVICE auto paired_accumulator(int i, int j, int w) const {
+    return C::kTransposed ? acc.at(1, index(i, j, w)) : acc.at(repeat, C::kMmaN / 4 + index(i, j, w));
   }
 
  private:
   DEVICE int index(int i, int j, int w) const {
-    return first_right / 2 + (C::kTransposed ? i / 2 * 4 + (j + w) * 2 + i % 2 : j * 4 + i * 2 + w);
+    return first_b_row / 2 + (C::kTransposed ? i / 2 * 4 + (j + w) * 2 + i % 2 : j * 4 + i * 2 + w);
   }
 };
 
-/// Runs the epilogue over one warpgroup's sums, and sends the results off slice by slice.
+/// Runs the epilogue over one warpgroup's accumulators, and sends the results off subtile by subtile.
 template <class C, class E>
-DEVICE void write_results(const Sums<C>& sums, int warpgroup, Tile tile, const auto& vectors,
+DEVICE void write_results(const Accumulators<C>& acc, int warpgroup, Tile tile, const auto& vectors,
                           EpilogueRunner<E>& epilogue, Staging<C>& staging, const typename E::Arguments& arguments) {
-  constexpr int kSlicesPerBlock = ceil_div(C::Right::kPartRows, C::kSlice);
+  constexpr int kSubtilesPerRepeat = ceil_div(C::B::kPartRows, C::kSubtile);
   UNROLL
-  for (int slice = 0; slice < C::kBlocks / C::Left::kParts * kSlicesPerBlock; ++slice) {
-    const int block = slice / kSlicesPerBlock;
-    const int left = warpgroup * kBlockRows + block * Sums<C>::kBlockPitch;
-    // A last slice that would hang over the tile repeats some of the one before instead.
-    const int right = least(slice % kSlicesPerBlock * C::kSlice, C::Right::kPartRows - C::kSlice);
-    const int top = C::kTransposed ? right : left, side = C::kTransposed ? left : right;
-    staging.begin(slice);
-    epilogue.run(tile, vectors, SlicePatch<C>{sums, block, right, top, side},
+  for (int subtile = 0; subtile < C::kRepeatsM / C::A::kParts * kSubtilesPerRepeat; ++subtile) {
+    const int repeat = subtile / kSubtilesPerRepeat;
+    const int a_row = warpgroup * kWgmmaM + repeat * Accumulators<C>::kRepeatPitch;
+    // A last subtile that would hang over the tile repeats some of the one before instead.
+    const int b_row = least(subtile % kSubtilesPerRepeat * C::kSubtile, C::B::kPartRows - C::kSubtile);
+    const int top = C::kTransposed ? b_row : a_row, side = C::kTransposed ? a_row : b_row;
+    staging.begin(subtile);
+    epilogue.run(tile, vectors, SubtilePatch<C>{acc, repeat, b_row, top, side},
                  [&](auto store, int row, int column, auto run) { staging.put(store, row - top, column - side, run); });
     staging.end({tile.batch, tile.row + top, tile.column + side, tile.row_end}, arguments);
   }
@@ -68,50 +68,50 @@ template <class C, class E>
 DEVICE void tiled(const OperandMaps<C>& operands, const ResultMaps<C>& results, const Schedule& schedule,
                   const typename E::Arguments& arguments) {
   constexpr int kConsumerThreads = C::kConsumers * kWarpgroup;
-  constexpr int kLeftRows = C::Left::kPartRows, kRightRows = C::Right::kPartRows;
+  constexpr int kRowsA = C::A::kPartRows, kRowsB = C::B::kPartRows;
   struct Shared {
-    RingBarriers ring;
+    PipelineBarriers pipeline;
     Barrier vectors_ready, vectors_used;
     Tile tile;  ///< That of the vectors.
-    typename C::Jobs::Table jobs;
-    typename C::Scales::Pages scales;
-    TileVectors<E, C::kTransposed ? kRightRows : kLeftRows, C::kTransposed ? kLeftRows : kRightRows> vectors;
+    typename C::Scheduler::Table scheduler;
+    typename C::Scales::Buffers scales;
+    TileVectors<E, C::kTransposed ? kRowsB : kRowsA, C::kTransposed ? kRowsA : kRowsB> vectors;
   };
-  static_assert(sizeof(Shared) <= C::kHeaderBytes && Ring<C>::kStageBytes == C::kStageBytes);
+  static_assert(sizeof(Shared) <= C::kHeaderBytes && Pipeline<C>::kStageBytes == C::kStageBytes);
 
   char* const memory = shared_memory();
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   char* const staging_memory = memory + C::kHeaderBytes;
-  const Placement place(schedule);
-  const typename C::Jobs jobs{place, shared.jobs};
-  Ring<C> ring(shared.ring, staging_memory + C::kConsumers * Staging<C>::kBytes, place);
+  const ClusterPosition place(schedule);
+  const typename C::Scheduler scheduler{place, shared.scheduler};
+  Pipeline<C> pipeline(shared.pipeline, staging_memory + C::kConsumers * Staging<C>::kBytes, place);
   typename C::Scales scales(shared.scales);
   const int warp = warp_index();
 
   allow_next_kernel();
-  if (warp == 3 && is_elected()) shared.ring.template init<C>(place.team() * C::kConsumers * 4);
+  if (warp == 3 && is_elected()) shared.pipeline.template init<C>(place.multicast_blocks() * C::kConsumers * 4);
   if (warp == 1 && is_elected()) {
-    C::Left::prepare(operands.left);
-    C::Right::prepare(operands.right);
+    C::A::prepare(operands.a);
+    C::B::prepare(operands.b);
     shared.vectors_ready.init(kVectorThreads);
     shared.vectors_used.init(kConsumerThreads);
     shared.scales.init();
   }
   // The two warps that load find their first tile meanwhile.
   const bool loads = warp == 0 || warp == C::kConsumers * 4;
-  Loader<C> loader(operands, jobs, C::kGroups == 0 && loads ? jobs.work(cluster_index()) : Work{});
-  if (warp == 2) C::Jobs::build(shared.jobs, schedule, arguments);
-  publish_barriers(place.team() * place.split());
+  Producer<C> producer(operands, scheduler, C::kExperts == 0 && loads ? scheduler.work(cluster_index()) : Work{});
+  if (warp == 2) C::Scheduler::build(shared.scheduler, schedule, arguments);
+  publish_barriers(place.multicast_blocks() * place.split());
 
   uint32 parity = 0;
   if (warp >= C::kConsumers * 4) {
     shrink_registers<C::kProducerRegisters>();
     if (warp == C::kConsumers * 4) {
-      if (is_elected()) loader.run(ring);
+      if (is_elected()) producer.run(pipeline);
     } else {
       const int thread = threadIdx.x - kConsumerThreads - 32;
-      for (uint32 job = jobs.first(); job < jobs.count(); job += jobs.stride(), parity ^= 1) {
-        const Work work = jobs.work(job);
+      for (uint32 index = scheduler.first(); index < scheduler.count(); index += scheduler.stride(), parity ^= 1) {
+        const Work work = scheduler.work(index);
         scales.supply(arguments, schedule, work, thread);
         wait_for_previous_kernel();
         shared.vectors_used.wait(parity ^ 1);
@@ -121,19 +121,19 @@ DEVICE void tiled(const OperandMaps<C>& operands, const ResultMaps<C>& results, 
       }
     }
   } else {
-    // Not the loader's thread: in a block that starts late, the first tokens would queue behind all these weights.
-    if (warp == 0 && is_elected()) loader.fill_early(ring);
+    // Not the producer's thread: in a block that starts late, the first tokens would queue behind all these weights.
+    if (warp == 0 && is_elected()) producer.fill_early(pipeline);
     __syncwarp();
     grow_registers<C::kConsumerRegisters>();
     const int warpgroup = warp / 4;
     Staging<C> staging(staging_memory, results, warpgroup);
     EpilogueRunner<E> epilogue(arguments);
     wait_for_previous_kernel();
-    for (uint32 job = jobs.first(); job < jobs.count(); job += jobs.stride(), parity ^= 1) {
-      Sums<C> sums;
-      multiply(sums, ring, scales, warpgroup, jobs.steps(job));
+    for (uint32 index = scheduler.first(); index < scheduler.count(); index += scheduler.stride(), parity ^= 1) {
+      Accumulators<C> acc;
+      multiply(acc, pipeline, scales, warpgroup, scheduler.steps(index));
       shared.vectors_ready.wait(parity);
-      write_results(sums, warpgroup, shared.tile, shared.vectors, epilogue, staging, arguments);
+      write_results(acc, warpgroup, shared.tile, shared.vectors, epilogue, staging, arguments);
       shared.vectors_used.arrive();
     }
     epilogue.finish(kConsumerThreads);

@@ -2,7 +2,7 @@
 // accumulator, so the host writes it out, as `Mma::issue`.
 //
 // With w the warp in its warpgroup, g = lane / 4 and q = lane % 4, accumulator i belongs to
-// left row 16 w + g + 8 (i / 2 % 2) and right row 8 (i / 4) + 2 q + i % 2.
+// row 16 w + g + 8 (i / 2 % 2) of A and row 8 (i / 4) + 2 q + i % 2 of B.
 #pragma once
 
 #include "kernels/common/base.cuh"
@@ -10,30 +10,30 @@
 namespace fusemm::device {
 
 inline constexpr int kWarpgroup = 128;
-inline constexpr int kBlockRows = 64;  ///< The left rows of one instruction.
-/// The threads beside the loader's warp, which bring in scales and the epilogue's vectors.
+inline constexpr int kWgmmaM = 64;  ///< The rows of A of one instruction.
+/// The threads beside the producer's warp, which bring in scales and the epilogue's vectors.
 inline constexpr int kVectorThreads = kWarpgroup - 32;
 
-DEVICE void begin_mmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void commit_mmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int Pending>
-DEVICE void wait_for_mmas() {
+DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
 // Keeps the compiler from moving a register's uses across the instructions above.
-DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-DEVICE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
-DEVICE void pin(uint32& value) { asm volatile("" : "+r"(value)::"memory"); }
+DEVICE void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void fence_operand(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+DEVICE void fence_operand(uint32& value) { asm volatile("" : "+r"(value)::"memory"); }
 template <class T, int Count>
-DEVICE void pin(T (&values)[Count]) {
+DEVICE void fence_operand(T (&values)[Count]) {
   UNROLL
-  for (T& value : values) pin(value);
+  for (T& value : values) fence_operand(value);
 }
 
-/// ptxas sees no pin, and would move a wait ahead of the work that is meant to fill it. It moves nothing across this
-/// event, which only a profiler notices.
+/// ptxas does not see those fences, and would move a wait ahead of the work that is meant to fill it. It moves nothing
+/// across this event, which only a profiler notices.
 DEVICE void keep_order() { asm volatile("pmevent 0;" ::: "memory"); }
 
 template <class T>

@@ -15,8 +15,8 @@ constexpr std::array kTileShapes{
     TileShape{.rows = 128, .columns = 256, .row_warps = 2, .column_warps = 4, .slices = 4, .efficiency = 1},
     TileShape{.rows = 128, .columns = 128, .row_warps = 2, .column_warps = 4, .slices = 4, .efficiency = 0.8},
     TileShape{
-        .rows = 64, .columns = 64, .row_warps = 2, .column_warps = 2, .depth_warps = 2, .slices = 4, .efficiency = 0.5},
-    TileShape{.rows = 16, .columns = 32, .depth_warps = 8, .slices = 2, .efficiency = 0.16},
+        .rows = 64, .columns = 64, .row_warps = 2, .column_warps = 2, .k_warps = 2, .slices = 4, .efficiency = 0.5},
+    TileShape{.rows = 16, .columns = 32, .k_warps = 8, .slices = 2, .efficiency = 0.16},
 };
 
 Arithmetic arithmetic_of(const plan::Matmul& matmul) {
@@ -61,11 +61,11 @@ class OperandPlanner {
                   : plan::Column) {}
 
   /// A run is at least one 16-byte store. Narrow data makes it longer, up to one 16-byte load, if registers allow.
-  OperandConfig choose(int tile_rows, int depth, const Arithmetic& arithmetic) const {
+  OperandConfig choose(int tile_rows, int tile_k, const Arithmetic& arithmetic) const {
     constexpr int kMostRegisters = 12;
     const int shortest = 16 / arithmetic.bytes();
-    const int points = tile_rows * depth / kThreads;
-    const int line = axis_ == plan::Row ? tile_rows : depth;
+    const int points = tile_rows * tile_k / kThreads;
+    const int line = axis_ == plan::Row ? tile_rows : tile_k;
     int width = std::max(shortest, std::min({128 / bits_of(operand_.data.dtype), 4 * shortest, points, line}));
     while (width > shortest && with_width(width, points).registers() > kMostRegisters) width /= 2;
     return with_width(width, points);
@@ -89,7 +89,7 @@ class OperandPlanner {
   static int widest_vector(const Access& access, int width) { return std::min(width, 128 / bits_of(access.dtype)); }
 
   SourceConfig source(const Access& access, int width) const {
-    // The end of the depth is left to an edge step, but no vector may hang over the last row.
+    // The end of K is left to an edge step, but no vector may hang over the last row.
     const int most = static_cast<int>(std::gcd(widest_vector(access, width), axis_ == plan::Row ? rows_ : 0));
     return {.dtype = access.dtype,
             .repeat = static_cast<int>(std::gcd(access.block(axis_), width)),
@@ -131,7 +131,7 @@ int registers_of(const Config& config) {
   const TileShape& tile = config.tile;
   const int rows = tile.rows / tile.row_warps;
   const int columns = tile.columns / tile.column_warps;
-  int count = rows * columns / 32 * config.arithmetic.sum_bytes() / 4;
+  int count = rows * columns / 32 * config.arithmetic.accumulator_bytes() / 4;
   count += config.arithmetic.tensor_cores ? (rows + columns) / 4 : rows / 2 + columns;
   for (const OperandConfig* operand : {&config.a, &config.b}) {
     const int addresses = operand->transposed
@@ -157,9 +157,9 @@ int OperandConfig::registers() const {
 int64_t Config::stage_bytes() const {
   const int bytes = arithmetic.bytes();
   const auto stage = [&](const OperandConfig& operand, int rows) {
-    return operand.transposed ? depth * (rows * bytes | (bytes >= 4 ? 32 : 16)) : rows * (depth * bytes | 16);
+    return operand.transposed ? tile_k * (rows * bytes | (bytes >= 4 ? 32 : 16)) : rows * (tile_k * bytes | 16);
   };
-  const int partial_sums = (tile.depth_warps - 1) * tile.rows * tile.columns * arithmetic.sum_bytes();
+  const int partial_sums = (tile.k_warps - 1) * tile.rows * tile.columns * arithmetic.accumulator_bytes();
   return std::max(2 * (stage(a, tile.rows) + stage(b, tile.columns)), partial_sums);
 }
 
@@ -172,18 +172,18 @@ std::vector<Config> configurations(const plan::Matmul& matmul, const plan::Reque
   const OperandPlanner b(matmul.b, matmul.n, request.buffers, true);
   std::vector<Config> configs;
   for (const TileShape& tile : kTileShapes) {
-    const int least_depth = arithmetic.slice_depth() * tile.depth_warps;
-    const int slices = std::min(tile.slices, kThreads / least_depth);
-    const int depth = slices * least_depth;
+    const int least_k = arithmetic.slice_k() * tile.k_warps;
+    const int slices = std::min(tile.slices, kThreads / least_k);
+    const int tile_k = slices * least_k;
     Config config{.arithmetic = arithmetic,
                   .tile = tile,
-                  .depth = depth,
-                  .a = a.choose(tile.rows, depth, arithmetic),
-                  .b = b.choose(tile.columns, depth, arithmetic)};
+                  .tile_k = tile_k,
+                  .a = a.choose(tile.rows, tile_k, arithmetic),
+                  .b = b.choose(tile.columns, tile_k, arithmetic)};
     if (registers_of(config) > most_registers) config.parts = std::min(slices, 2);
     // A small tile's step is over sooner than a load.
     const int step_registers = config.a.runs * config.a.registers() + config.b.runs * config.b.registers();
-    if (tile.depth_warps > 1 && config.parts == 1) config.sets = std::clamp(kRegistersInFlight / step_registers, 1, 3);
+    if (tile.k_warps > 1 && config.parts == 1) config.sets = std::clamp(kRegistersInFlight / step_registers, 1, 3);
     // The smallest tile is the last resort, even if it spills.
     if (registers_of(config) <= most_registers || &tile == &kTileShapes.back()) configs.push_back(config);
   }
@@ -191,7 +191,7 @@ std::vector<Config> configurations(const plan::Matmul& matmul, const plan::Reque
 }
 
 Schedule schedule_of(const Config& config, const plan::Matmul& matmul, std::span<const plan::Buffer> buffers) {
-  // A realigned load reaches up to a vector before and after its run, which the neighbours along the depth must cover.
+  // A realigned load reaches up to a vector before and after its run, which the neighbours along K must cover.
   int64_t first = 0;
   int64_t margin = 0;
   const auto allow_for = [&](const OperandConfig& operand, const Access& data) {
@@ -203,16 +203,16 @@ Schedule schedule_of(const Config& config, const plan::Matmul& matmul, std::span
   };
   allow_for(config.a, matmul.a.data);
   allow_for(config.b, matmul.b.data);
-  const int64_t inner = std::max<int64_t>((matmul.k - margin) / config.depth - first, 0);
-  // Each group may end in a partial tile, and so may the spare rows.
+  const int64_t inner = std::max<int64_t>((matmul.k - margin) / config.tile_k - first, 0);
+  // Each expert may end in a partial tile, and so may the spare rows.
   const int64_t more_tiles = matmul.shares_rows() ? matmul.batch : 0;
-  return {.depth = matmul.k,
+  return {.k = matmul.k,
           .batches = static_cast<int>(matmul.batch),
           .row_tiles = static_cast<int>(std::min(ceil_div(matmul.m, config.tile.rows) + more_tiles, matmul.m)),
           .column_tiles = static_cast<int>(ceil_div(matmul.n, config.tile.columns)),
           .first_inner_step = static_cast<int>(first),
           .inner_steps = static_cast<int>(inner),
-          .edge_steps = static_cast<int>(ceil_div(matmul.k, config.depth) - inner)};
+          .edge_steps = static_cast<int>(ceil_div(matmul.k, config.tile_k) - inner)};
 }
 
 }  // namespace fusemm::native::portable

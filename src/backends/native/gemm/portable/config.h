@@ -16,15 +16,15 @@ struct Arithmetic {
   bool tensor_cores = false;  ///< On them, F32 means tf32.
 
   int bytes() const { return bits_of(stored) / 8; }
-  int sum_bytes() const { return stored == DType::F64 ? 8 : 4; }
-  /// The depth that a warp multiplies at once.
-  int slice_depth() const { return (tensor_cores ? 32 : 16) / bytes(); }
+  int accumulator_bytes() const { return stored == DType::F64 ? 8 : 4; }
+  /// The K that a warp multiplies at once.
+  int slice_k() const { return (tensor_cores ? 32 : 16) / bytes(); }
 };
 
 /// A block's tile, and how its eight warps divide it.
 struct TileShape {
   int rows = 0, columns = 0;
-  int row_warps = 1, column_warps = 1, depth_warps = 1;
+  int row_warps = 1, column_warps = 1, k_warps = 1;
   int slices = 1;         ///< The most that a warp multiplies in one step.
   double efficiency = 1;  ///< Its rate, as a share of the largest tile's.
 };
@@ -53,9 +53,9 @@ struct OperandConfig {
 struct Config {
   Arithmetic arithmetic;
   TileShape tile;
-  int depth = 0;  ///< Of a step.
-  int parts = 1;  ///< A step that does not fit in registers passes through them in halves.
-  int sets = 1;   ///< How many steps are in flight, where several fit.
+  int tile_k = 0;  ///< Of a step.
+  int parts = 1;   ///< A step that does not fit in registers passes through them in halves.
+  int sets = 1;    ///< How many steps are in flight, where several fit.
   OperandConfig a, b;
 
   /// Shared memory, but for the epilogue's.
@@ -68,7 +68,7 @@ std::vector<Config> configurations(const plan::Matmul& matmul, const plan::Reque
 /// As kernels/gemm/portable/kernel.cuh declares it. Where batches share the rows, its row tiles are those of them all,
 /// at the most.
 struct Schedule {
-  int64_t depth = 0;
+  int64_t k = 0;
   int batches = 0, row_tiles = 0, column_tiles = 0;
   int first_inner_step = 0, inner_steps = 0, edge_steps = 0;
 };

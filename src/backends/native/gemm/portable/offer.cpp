@@ -22,7 +22,7 @@ double flops_per_us(const portable::Arithmetic& arithmetic, const plan::Target& 
   return half_rate * (arithmetic.tensor_cores ? 2.0 : 0.5) / arithmetic.bytes();
 }
 
-/// Blocks run in waves, one to an SM. A step takes as long as its matmuls, its loads or their latency.
+/// Blocks run in waves, one to an SM. A step takes as long as its MMAs, its loads or their latency.
 double estimate_us(const Config& config, const Schedule& schedule, const plan::Matmul& matmul, int64_t m,
                    const plan::Target& target) {
   constexpr double kLaunchUs = 3, kBlockUs = 1.5, kLatencyUs = 0.7, kLoadUs = 0.02, kEdgeSlowness = 3;
@@ -30,10 +30,10 @@ double estimate_us(const Config& config, const Schedule& schedule, const plan::M
   const int64_t batches = matmul.shares_rows() ? std::min(matmul.batch, m) : matmul.batch;
   const int64_t rows = matmul.shares_rows() ? m / batches : m;
   const double blocks = 1.0 * batches * ceil_div(rows, tile.rows) * schedule.column_tiles;
-  const double matmuls_us =
-      2.0 * tile.rows * tile.columns * config.depth / (tile.efficiency * flops_per_us(config.arithmetic, target));
+  const double mmas_us =
+      2.0 * tile.rows * tile.columns * config.tile_k / (tile.efficiency * flops_per_us(config.arithmetic, target));
   const double loads_us = kLoadUs * (config.a.runs * config.a.loads() + config.b.runs * config.b.loads());
-  const double step_us = std::max({matmuls_us, loads_us, kLatencyUs * config.parts / config.sets});
+  const double step_us = std::max({mmas_us, loads_us, kLatencyUs * config.parts / config.sets});
   const double block_us = kBlockUs + step_us * (schedule.inner_steps + kEdgeSlowness * schedule.edge_steps);
   return kLaunchUs + std::ceil(blocks / target.sm_count) * block_us;
 }
@@ -59,13 +59,13 @@ plan::Candidate candidate_of(const std::shared_ptr<const SourceWriter>& writer, 
 }  // namespace
 
 plan::Offer offer_portable(const plan::Matmul& matmul, const plan::Request& request) {
-  constexpr int64_t kMostDepth = int64_t{1} << 33;  // Steps are counted in 32 bits.
+  constexpr int64_t kMostK = int64_t{1} << 33;  // Steps are counted in 32 bits.
   const plan::Target& target = request.target;
   if (target.capability < 80) return plan::Offer::refuse(format("it needs sm_80 or later, not {}", target.name()));
   if (auto reason = plan::beyond_plain_epilogue(matmul, "the portable kernel")) return plan::Offer::refuse(*reason);
-  if (std::max({matmul.batch, matmul.m, matmul.n}) > INT32_MAX || matmul.k > kMostDepth) {
+  if (std::max({matmul.batch, matmul.m, matmul.n}) > INT32_MAX || matmul.k > kMostK) {
     return plan::Offer::refuse(format("batch, M and N must be at most {} and K at most {}, but are {}, {}, {} and {}",
-                                      INT32_MAX, kMostDepth, matmul.batch, matmul.m, matmul.n, matmul.k));
+                                      INT32_MAX, kMostK, matmul.batch, matmul.m, matmul.n, matmul.k));
   }
 
   const auto writer = std::make_shared<const SourceWriter>(matmul, request.buffers);

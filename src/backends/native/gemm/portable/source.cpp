@@ -62,14 +62,14 @@ std::string operand_struct(std::string_view side, const OperandConfig& operand) 
 }  // namespace
 
 SourceWriter::SourceWriter(const plan::Matmul& matmul, std::span<const plan::Buffer> buffers)
-    : arguments_(matmul.extent()), is_deep_(matmul.k > INT32_MAX) {
+    : arguments_(matmul.extent()), has_wide_k_(matmul.k > INT32_MAX) {
   Emitter emitter(matmul.epilogue, matmul.extent(), buffers);
   epilogue_ = generate_epilogue(emitter, matmul);
   addresses_ = addresses(emitter, "A", matmul.a);
   addresses_ += addresses(emitter, "B", matmul.b);
   if (matmul.expert_rows) {
     addresses_ += address(emitter, "Counts", matmul.expert_rows->counts);
-    groups_ = matmul.expert_rows->masked ? "Masked<Counts>" : "Contiguous<Counts>";
+    expert_rows_ = matmul.expert_rows->masked ? "Masked<Counts>" : "Contiguous<Counts>";
   }
   arguments_ = emitter.arguments();
 }
@@ -83,17 +83,17 @@ plan::KernelSource SourceWriter::source(const Config& config, const plan::Pdl& p
   const TileShape& tile = config.tile;
   const bool is_tf32 = arithmetic.tensor_cores && arithmetic.stored == DType::F32;
   std::string members = operand_struct("A", config.a) + operand_struct("B", config.b);
-  members += format("using Groups = {};\n", groups_);
+  members += format("using ExpertRows = {};\n", expert_rows_);
   members += format("using Stored = {};\n", is_tf32 ? "tf32" : format_name(arithmetic.stored));
   members += format(
       "template <class StageA, class StageB, int Rows, int Columns>\n"
       "using Warp = {}Warp<StageA, StageB, Rows, Columns>;\n",
       arithmetic.tensor_cores ? "Tensor" : "Scalar");
-  members += format("using Depth = {};\n", is_deep_ ? "int64" : "int");
+  members += format("using IndexK = {};\n", has_wide_k_ ? "int64" : "int");
   members +=
-      format("static constexpr int kRows = {}, kColumns = {}, kDepth = {};\n", tile.rows, tile.columns, config.depth);
-  members += format("static constexpr int kRowWarps = {}, kColumnWarps = {}, kDepthWarps = {};\n", tile.row_warps,
-                    tile.column_warps, tile.depth_warps);
+      format("static constexpr int kRows = {}, kColumns = {}, kTileK = {};\n", tile.rows, tile.columns, config.tile_k);
+  members += format("static constexpr int kRowWarps = {}, kColumnWarps = {}, kWarpsK = {};\n", tile.row_warps,
+                    tile.column_warps, tile.k_warps);
   members += format("static constexpr int kParts = {}, kSets = {}, kSharedBytes = {};\n", config.parts, config.sets,
                     shared_bytes(config));
 

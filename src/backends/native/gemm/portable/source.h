@@ -22,8 +22,8 @@ class SourceWriter {
   ArgumentList arguments_;
   EpilogueCode epilogue_;
   std::string addresses_;
-  std::string groups_ = "Ungrouped";  ///< A type of kernels/gemm/portable/groups.cuh.
-  bool is_deep_;                      ///< Whether a position along the depth needs 64 bits.
+  std::string expert_rows_ = "NoExperts";  ///< A type of kernels/gemm/portable/expert_rows.cuh.
+  bool has_wide_k_;                        ///< Whether a position along K needs 64 bits.
 };
 
 }  // namespace fusemm::native::portable

@@ -13,178 +13,183 @@ constexpr int kRegistersPerSm = 65536;
 constexpr int kTileAlignment = 1024;
 constexpr int kMostClusterBlocks = 8;
 constexpr int kBlockColumns = 128;
-constexpr int kPageFloats = 1100;  // Of block scales.
+constexpr int kScaleBufferFloats = 1100;  // Of block scales.
 
 int aligned(int64_t bytes) { return static_cast<int>(round_up(bytes, kTileAlignment)); }
 
-/// Scaling sums costs less than scaling weights while the tokens are few, and is the only exact way for FP8.
+/// Scaling accumulators costs less than scaling weights while the tokens are few, and is the only exact way for FP8.
 bool is_promoted(const Problem& problem, const Variant& variant) {
   const Int4* weights = problem.int4();
   if (weights == nullptr) return problem.precise || problem.has_block_scales();
   if (problem.token_bytes() == 1) return true;
-  return weights->scale && !weights->offset && variant.right <= 32 && weights->scale->group >= 2 * variant.right;
+  return weights->scale && !weights->offset && variant.mma_n <= 32 && weights->scale->group >= 2 * variant.mma_n;
 }
 
-/// Whether a cluster of `sharers` can fetch equal parts of an operand's tile, in whole groups of eight lines.
-bool divides(const Dense& operand, int rows, int sharers) {
-  if (operand.rows_inner) return rows % 64 == 0 && 8 % sharers == 0;
-  return rows % (8 * sharers) == 0 && rows / sharers <= 256;
+/// Whether `multicast` blocks can fetch equal parts of an operand's tile, in whole groups of eight lines.
+bool divides(const Dense& operand, int rows, int multicast) {
+  if (operand.mn_major) return rows % 64 == 0 && 8 % multicast == 0;
+  return rows % (8 * multicast) == 0 && rows / multicast <= 256;
 }
 
 bool suits_operands(const Problem& problem, const Config& config, const Layout& layout) {
-  if (config.depth * problem.token_bytes() % kLineBytes != 0) return false;
-  if (problem.accumulator == DType::S32 && config.right > 32 && config.right % 16 != 0) return false;
-  if (!divides(problem.tokens, config.tokens(), config.token_sharers())) return false;
-  if (const Int4* weights = problem.int4()) return layout.columns <= 256 && weights->suits_depth(config.depth);
-  return divides(*problem.dense(), layout.columns, config.weight_sharers());
+  if (config.tile_k * problem.token_bytes() % kLineBytes != 0) return false;
+  if (problem.accumulator == DType::S32 && config.mma_n > 32 && config.mma_n % 16 != 0) return false;
+  if (!divides(problem.tokens, config.tokens(), config.token_multicast())) return false;
+  if (const Int4* weights = problem.int4()) return layout.columns <= 256 && weights->suits_tile_k(config.tile_k);
+  return divides(*problem.dense(), layout.columns, config.weight_multicast());
 }
 
 /// A thread must hold gate and up of the same columns, and a warp must hold a whole block for its maximum.
 bool suits_epilogue(const Problem& problem, const Variant& variant, const Layout& layout) {
-  if (variant.transposed ? variant.blocks != problem.part_count() : layout.columns % 16 != 0) return false;
+  if (variant.transposed ? variant.repeats_m != problem.part_count() : layout.columns % 16 != 0) return false;
   return !problem.has_block_maxima() ||
          (layout.columns % kBlockColumns == 0 && (variant.kind == Kind::Streamed || !variant.transposed));
 }
 
-/// Returns the bytes of the two pages.
+/// Returns the bytes of the two buffers.
 int assign_scales(const Problem& problem, const Variant& variant, Layout& layout) {
   if (!problem.has_block_scales()) return 0;
-  const auto granule = [](int64_t block, int rows) {
+  const auto granularity = [](int64_t block, int rows) {
     const auto common = static_cast<int>(std::gcd(block, rows));
     return common % 8 == 0 ? common : 1;
   };
-  // A group's tiles may start at any row.
-  const bool anywhere = problem.groups && problem.token_scales.rows != 0;
-  layout.token_granule = anywhere ? 1 : granule(problem.token_scales.rows, variant.tokens());
-  layout.weight_granule = granule(problem.weight_scales.rows, layout.columns);
+  // An expert's tiles may start at any row.
+  const bool anywhere = problem.expert_rows && problem.token_scales.rows != 0;
+  layout.token_granularity = anywhere ? 1 : granularity(problem.token_scales.rows, variant.tokens());
+  layout.weight_granularity = granularity(problem.weight_scales.rows, layout.columns);
   const auto line = static_cast<int>(
-      round_up(variant.tokens() / layout.token_granule + variant.weight_rows() / layout.weight_granule, 4) | 4);
-  layout.page_slabs = std::clamp<int>(std::bit_floor<unsigned>(kPageFloats / line), 8, 32);
-  return 2 * layout.page_slabs * line * 4;
+      round_up(variant.tokens() / layout.token_granularity + variant.weight_rows() / layout.weight_granularity, 4) | 4);
+  layout.buffer_atoms = std::clamp<int>(std::bit_floor<unsigned>(kScaleBufferFloats / line), 8, 32);
+  return 2 * layout.buffer_atoms * line * 4;
 }
 
 bool assign_registers(const Problem& problem, const Variant& variant, Layout& layout) {
   constexpr int kAddressing = 30, kProducer = 40, kMost = 232;
-  const int sums = variant.blocks * variant.right / 2;
+  const int acc = variant.repeats_m * variant.mma_n / 2;
   const bool is_int4 = problem.int4() != nullptr;
-  const int at_entry = kRegistersPerSm / (variant.residents * variant.threads()) / 8 * 8;
+  const int at_entry = kRegistersPerSm / (variant.blocks_per_sm * variant.threads()) / 8 * 8;
   const int raised = std::min(kMost, (at_entry * (variant.consumers + 1) - kProducer) / variant.consumers / 8 * 8);
   const auto needed = [&] {
-    const int partial = is_int4 ? sums : layout.chunk / 2;
-    const int granule = variant.transposed ? layout.token_granule : layout.weight_granule;
-    const int factors = granule == 0 ? 0 : 4 + (granule == 1 ? std::min(layout.chunk / 4, 16) : layout.chunk / granule);
-    const int decoding = 8 * layout.mmas_in_flight + 25 + 32 * (variant.blocks - 1) + (problem.matrices > 1 ? 16 : 0);
-    return sums + (layout.promoted ? partial : 0) + factors + (is_int4 ? decoding : kAddressing);
+    const int partial = is_int4 ? acc : layout.wgmma_n / 2;
+    const int granularity = variant.transposed ? layout.token_granularity : layout.weight_granularity;
+    const int factors =
+        granularity == 0 ? 0 : 4 + (granularity == 1 ? std::min(layout.wgmma_n / 4, 16) : layout.wgmma_n / granularity);
+    const int decoding =
+        8 * layout.mmas_in_flight + 25 + 32 * (variant.repeats_m - 1) + (problem.matrices > 1 ? 16 : 0);
+    return acc + (layout.promoted ? partial : 0) + factors + (is_int4 ? decoding : kAddressing);
   };
-  layout.chunk = variant.right;
+  layout.wgmma_n = variant.mma_n;
   // A warpgroup with no other beside it must hide the latency itself.
   layout.mmas_in_flight = variant.consumers == 1 && problem.token_bytes() == 2 ? 8 : 4;
-  if (layout.promoted && !is_int4 && needed() > raised && variant.right % 16 == 0) layout.chunk /= 2;
+  if (layout.promoted && !is_int4 && needed() > raised && variant.mma_n % 16 == 0) layout.wgmma_n /= 2;
   if (raised > at_entry && (is_int4 || variant.kind == Kind::Tiled || needed() + kAddressing > at_entry)) {
     layout.producer_registers = kProducer;
     layout.consumer_registers = raised;
   }
   // ptxas also wants any one instruction to fit in the registers that a thread starts with.
-  return layout.chunk / 2 + kAddressing <= at_entry && needed() <= std::max(raised, at_entry);
+  return layout.wgmma_n / 2 + kAddressing <= at_entry && needed() <= std::max(raised, at_entry);
 }
 
 int stage_bytes(const Problem& problem, const Variant& variant) {
-  const int row_bytes = variant.depth * problem.token_bytes();
+  const int row_bytes = variant.tile_k * problem.token_bytes();
   const Int4* weights = problem.int4();
-  if (weights == nullptr) return (variant.left() + variant.right) * row_bytes;
-  const int rows = variant.left() / problem.part_count();
-  int64_t part = rows * variant.depth / 2;
+  if (weights == nullptr) return (variant.mma_m() + variant.mma_n) * row_bytes;
+  const int rows = variant.mma_m() / problem.part_count();
+  int64_t part = rows * variant.tile_k / 2;
   for (const auto* values : {&weights->scale, &weights->zero, &weights->offset}) {
     if (!*values) continue;
     const int64_t elements = int64_t{rows} * groups_per_stage(**values, variant);
     part += round_up(ir::bytes_of((*values)->data.dtype, elements), kLineBytes);
   }
-  return aligned(int64_t{variant.right} * row_bytes + problem.part_count() * part);
+  return aligned(int64_t{variant.mma_n} * row_bytes + problem.part_count() * part);
 }
 
-/// Slices cost their width, and a fixed time for which 16 rows could have been done.
-int slice_for(const Problem& problem, const Variant& variant, int rows) {
-  // Each matrix takes registers for a slice of it, and transposed also an address for every fourth row.
+/// Subtiles cost their width, and a fixed time for which 16 rows could have been done.
+int subtile_for(const Problem& problem, const Variant& variant, int rows) {
+  // Each matrix takes registers for a subtile of it, and transposed also an address for every fourth row.
   const int widest = std::min(rows, problem.matrices <= 1 ? 64 : variant.transposed ? 16 : 32);
-  const auto cost = [&](int slice) { return slice > widest ? INT64_MAX : ceil_div(rows, slice) * (slice + 16); };
+  const auto cost = [&](int subtile) {
+    return subtile > widest ? INT64_MAX : ceil_div(rows, subtile) * (subtile + 16);
+  };
   return std::ranges::min({64, 32, 16}, {}, cost);
 }
 
-/// Gives `tiled` the staging buffers that fit beside a ring of healthy depth. Returns their bytes.
+/// Gives `tiled` the staging buffers that fit beside a pipeline with enough stages. Returns their bytes.
 int assign_staging(const Problem& problem, const Variant& variant, int room, Layout& layout) {
   int element_bytes = 0;
-  for (const Lines& result : problem.staged) element_bytes += bits_of(result.dtype) / 8;
-  const auto bytes_per_buffer = [&] { return variant.consumers * 64 * layout.slice * element_bytes; };
+  for (const TmaTensor& result : problem.staged) element_bytes += bits_of(result.dtype) / 8;
+  const auto bytes_per_buffer = [&] { return variant.consumers * 64 * layout.subtile * element_bytes; };
   const int healthy_stages = std::min(room / layout.stage_bytes, std::max(4, 160 * 1024 / layout.stage_bytes));
   int spare = room - healthy_stages * layout.stage_bytes;
-  const int rows = variant.transposed ? variant.right : layout.columns;
-  layout.slice = problem.has_block_maxima() ? kBlockColumns : slice_for(problem, variant, rows);
-  if (layout.slice == 64 && 2 * bytes_per_buffer() > spare) layout.slice = 32;
+  const int rows = variant.transposed ? variant.mma_n : layout.columns;
+  layout.subtile = problem.has_block_maxima() ? kBlockColumns : subtile_for(problem, variant, rows);
+  if (layout.subtile == 64 && 2 * bytes_per_buffer() > spare) layout.subtile = 32;
   while (spare < bytes_per_buffer()) spare += layout.stage_bytes;
-  const int slices = (variant.transposed ? 1 : variant.blocks) * static_cast<int>(ceil_div(rows, layout.slice));
-  layout.staging_buffers = element_bytes == 0 ? 1 : std::min(slices, spare / bytes_per_buffer());
+  const int subtiles = (variant.transposed ? 1 : variant.repeats_m) * static_cast<int>(ceil_div(rows, layout.subtile));
+  layout.staging_buffers = element_bytes == 0 ? 1 : std::min(subtiles, spare / bytes_per_buffer());
   return layout.staging_buffers * bytes_per_buffer();
 }
 
 int header_bytes(const Problem& problem, const Variant& variant, const Layout& layout, int scale_bytes) {
   const EpilogueCode& epilogue = problem.direct_epilogue.code;
-  const int64_t group_table = problem.groups ? 12 * (problem.batch + 2) + 32 : 0;
-  return aligned(device::kBarrierBytes + group_table + scale_bytes +
+  const int64_t expert_table = problem.expert_rows ? 12 * (problem.batch + 2) + 32 : 0;
+  return aligned(device::kBarrierBytes + expert_table + scale_bytes +
                  round_up(variant.tokens() * epilogue.row_bytes, 16) + layout.columns * epilogue.column_bytes);
 }
 
 bool assign_shared_memory(const Problem& problem, const Config& config, Layout& layout) {
   layout.stage_bytes = stage_bytes(problem, config);
-  const auto budget = static_cast<int>(problem.target.shared_bytes_for(config.residents));
+  const auto budget = static_cast<int>(problem.target.shared_bytes_for(config.blocks_per_sm));
   int fixed = layout.header_bytes;
   if (fixed >= budget) return false;
   if (config.kind == Kind::Tiled) fixed += assign_staging(problem, config, budget - fixed, layout);
   layout.stages = std::min(config.most_stages, (budget - fixed) / layout.stage_bytes);
 
-  int64_t ring = int64_t{layout.stages} * layout.stage_bytes;
+  int64_t pipeline = int64_t{layout.stages} * layout.stage_bytes;
   if (config.kind == Kind::Streamed) {
-    // Partial sums (kernels/gemm/sm90/exchange.cuh) take the ring's memory, unless there is room after it.
-    const int64_t exchange = round_up(config.right / 8, config.split) * 4 * (config.left() * 8 + 32);
-    if (fixed + ring + exchange <= budget) layout.exchange_offset = static_cast<int>(ring);
-    ring = std::max(ring, layout.exchange_offset + exchange);
+    // Partial sums (kernels/gemm/sm90/split_k.cuh) take the pipeline's memory, unless there is room after it.
+    const int64_t reduction = round_up(config.mma_n / 8, config.split) * 4 * (config.mma_m() * 8 + 32);
+    if (fixed + pipeline + reduction <= budget) layout.reduction_offset = static_cast<int>(pipeline);
+    pipeline = std::max(pipeline, layout.reduction_offset + reduction);
   }
-  layout.shared_bytes = fixed + static_cast<int>(ring);
+  layout.shared_bytes = fixed + static_cast<int>(pipeline);
   return layout.stages >= 3 && layout.shared_bytes <= budget;
 }
 
 /// When `streamed` lets the next kernel start, so that the memory stays busy while this one ends.
-int handover_steps(const Problem& problem, const Config& config, const Layout& layout) {
-  constexpr int kHandoverBytes = 48 << 10, kMostHandoverSteps = 6;
-  if (config.kind != Kind::Streamed || !problem.pdl.is_on || config.residents == 1) return 0;
-  return std::min({static_cast<int>(ceil_div(kHandoverBytes, layout.weight_bytes)), layout.stages, kMostHandoverSteps});
+int pdl_trigger_steps(const Problem& problem, const Config& config, const Layout& layout) {
+  constexpr int kTriggerBytes = 48 << 10, kMostTriggerSteps = 6;
+  if (config.kind != Kind::Streamed || !problem.pdl.is_on || config.blocks_per_sm == 1) return 0;
+  return std::min({static_cast<int>(ceil_div(kTriggerBytes, layout.weight_bytes)), layout.stages, kMostTriggerSteps});
 }
 
-/// What the memory delivers while the first stage of a ring that was filled early is being multiplied.
+/// What the memory delivers while the first stage of a pipeline that was filled early is being multiplied.
 int prefetch_steps(const Config& config, const Layout& layout) {
   const int bytes = config.tokens() <= 64 ? 32 << 10 : 16 << 10;
-  return layout.handover_steps == 0 || layout.token_clusters > 1 ? 0 : std::max(1, bytes / layout.weight_bytes);
+  return layout.pdl_trigger_steps == 0 || layout.token_clusters > 1 ? 0 : std::max(1, bytes / layout.weight_bytes);
 }
 
 }  // namespace
 
 int groups_per_stage(const GroupValues& values, const Variant& variant) {
-  return values.group == 0 ? 1 : static_cast<int>(ceil_div(variant.depth, values.group));
+  return values.group == 0 ? 1 : static_cast<int>(ceil_div(variant.tile_k, values.group));
 }
 
 std::optional<Layout> lay_out(const Problem& problem, const Config& config) {
   Layout layout{.columns = config.weight_rows() / problem.part_count(), .promoted = is_promoted(problem, config)};
-  layout.token_clusters = ceil_div(problem.m, int64_t{config.tokens()} * config.weight_sharers());
-  layout.weight_clusters = ceil_div(problem.n, int64_t{layout.columns} * config.token_sharers());
-  layout.steps = ceil_div(problem.k, config.depth);
+  layout.token_clusters = ceil_div(problem.m, int64_t{config.tokens()} * config.weight_multicast());
+  layout.weight_clusters = ceil_div(problem.n, int64_t{layout.columns} * config.token_multicast());
+  layout.k_steps = ceil_div(problem.k, config.tile_k);
   layout.weight_bytes =
-      config.weight_rows() * config.depth * (problem.int4() != nullptr ? 4 : 8 * problem.token_bytes()) / 8;
-  const bool shaped = config.cluster_size() <= kMostClusterBlocks && config.split <= layout.steps &&
-                      (config.kind == Kind::Streamed ? !problem.groups : config.split == 1 && config.right % 16 == 0);
+      config.weight_rows() * config.tile_k * (problem.int4() != nullptr ? 4 : 8 * problem.token_bytes()) / 8;
+  const bool shaped =
+      config.cluster_size() <= kMostClusterBlocks && config.split <= layout.k_steps &&
+      (config.kind == Kind::Streamed ? !problem.expert_rows : config.split == 1 && config.mma_n % 16 == 0);
   if (!shaped || !suits_epilogue(problem, config, layout) || !suits_operands(problem, config, layout))
     return std::nullopt;
   layout.header_bytes = header_bytes(problem, config, layout, assign_scales(problem, config, layout));
   if (!assign_registers(problem, config, layout) || !assign_shared_memory(problem, config, layout)) return std::nullopt;
-  layout.handover_steps = handover_steps(problem, config, layout);
+  layout.pdl_trigger_steps = pdl_trigger_steps(problem, config, layout);
   layout.prefetch_steps = prefetch_steps(config, layout);
   return layout;
 }
@@ -193,10 +198,10 @@ std::string name_of(const Config& config, const Layout& layout) {
   const bool tiled = config.kind == Kind::Tiled;
   return format(
       "{} {}x{}x{} warpgroups={} {} cluster={}x{} {} stages={}", tiled ? "tiled" : "streamed", config.tokens(),
-      config.weight_rows(), config.depth, config.consumers,
-      tiled ? format("transpose={}", config.transposed ? "on" : "off") : format("residents={}", config.residents),
-      config.weight_sharers(), config.token_sharers(),
-      tiled ? format("swizzle={}", config.band) : format("split={}", config.split), layout.stages);
+      config.weight_rows(), config.tile_k, config.consumers,
+      tiled ? format("transpose={}", config.transposed ? "on" : "off") : format("residents={}", config.blocks_per_sm),
+      config.weight_multicast(), config.token_multicast(),
+      tiled ? format("swizzle={}", config.raster_group) : format("split={}", config.split), layout.stages);
 }
 
 }  // namespace fusemm::native::sm90

@@ -11,50 +11,50 @@ namespace fusemm::native::sm90 {
 
 enum class Kind : std::uint8_t { Tiled, Streamed };
 
-/// The choices that are compiled into a kernel. Left and right are wgmma's operands (kernels/gemm/sm90/schedule.cuh).
+/// The choices that are compiled into a kernel. A, B, M and N are wgmma's (kernels/gemm/sm90/schedule.cuh).
 struct Variant {
   Kind kind = Kind::Tiled;
   int consumers = 2;  ///< Warpgroups that multiply.
-  int blocks = 1;     ///< Blocks of 64 left rows for each.
-  int right = 256;
-  int depth = 128;    ///< Elements of K in a stage.
-  int residents = 1;  ///< Blocks that fit on an SM together.
-  /// The weights are on the left. Only that side can come from registers, and only the right can be narrow.
+  int repeats_m = 1;  ///< The wgmmas along M, of 64 rows, for each.
+  int mma_n = 256;
+  int tile_k = 128;       ///< Elements of K in a stage.
+  int blocks_per_sm = 1;  ///< Blocks that fit on an SM together.
+  /// The weights are A. Only A can come from registers, and only B can be narrow.
   bool transposed = false;
 
-  int left() const { return 64 * blocks * consumers; }
-  int tokens() const { return transposed ? right : left(); }
-  int weight_rows() const { return transposed ? left() : right; }
+  int mma_m() const { return 64 * repeats_m * consumers; }
+  int tokens() const { return transposed ? mma_n : mma_m(); }
+  int weight_rows() const { return transposed ? mma_m() : mma_n; }
   int threads() const { return 128 * (consumers + 1); }
   bool operator==(const Variant&) const = default;
 };
 
 /// A variant with the choices that are made at launch.
 struct Config : Variant {
-  int cluster_left = 1, cluster_right = 1, split = 1;
-  int band =
-      16;  ///< The swizzle limit: in left tiles, but with groups in token tiles (kernels/gemm/sm90/schedule.cuh).
+  int cluster_m = 1, cluster_n = 1, split = 1;
+  int raster_group = 16;  ///< The `swizzle` option: in tiles of A, but with experts in tiles of tokens.
   int most_stages = device::kMostStages;
 
-  int token_sharers() const { return transposed ? cluster_left : cluster_right; }
-  int weight_sharers() const { return transposed ? cluster_right : cluster_left; }
-  int cluster_size() const { return cluster_left * cluster_right * split; }
+  int token_multicast() const { return transposed ? cluster_m : cluster_n; }
+  int weight_multicast() const { return transposed ? cluster_n : cluster_m; }
+  int cluster_size() const { return cluster_m * cluster_n * split; }
 };
 
 /// What follows from a Config for one problem.
 struct Layout {
   int columns = 0;         ///< Of the result, in one tile.
   bool promoted = false;   ///< Partial sums are added to f32 ones outside the tensor cores.
-  int chunk = 0;           ///< The right rows of one instruction.
+  int wgmma_n = 0;         ///< The rows of B of one instruction.
   int mmas_in_flight = 0;  ///< How many instructions of 4-bit weights are decoded and issued together.
   int producer_registers = 0, consumer_registers = 0;  ///< 0 where both keep what they start with.
-  int slice = 0, staging_buffers = 0;                  ///< Of `tiled` (kernels/gemm/sm90/staging.cuh).
-  int header_bytes = 0, stage_bytes = 0, stages = 0, exchange_offset = 0, shared_bytes = 0;
+  int subtile = 0, staging_buffers = 0;                ///< Of `tiled` (kernels/gemm/sm90/staging.cuh).
+  int header_bytes = 0, stage_bytes = 0, stages = 0, reduction_offset = 0, shared_bytes = 0;
   int weight_bytes = 0;  ///< Of one stage.
-  int handover_steps = 0, prefetch_steps = 0;
-  int token_granule = 0, weight_granule = 0, page_slabs = 0;  ///< Of block scales (kernels/gemm/sm90/block_scales.cuh).
-  int64_t token_clusters = 0, weight_clusters = 0;            ///< That span one batch.
-  int64_t steps = 0;                                          ///< Stages along K.
+  int pdl_trigger_steps = 0, prefetch_steps = 0;
+  int token_granularity = 0, weight_granularity = 0,
+      buffer_atoms = 0;                             ///< Of block scales (kernels/gemm/sm90/block_scales.cuh).
+  int64_t token_clusters = 0, weight_clusters = 0;  ///< That span one batch.
+  int64_t k_steps = 0;                              ///< Stages along K.
 };
 
 /// Nothing if the kernel cannot be built so, or would run out of registers or shared memory.

@@ -15,8 +15,8 @@ using Load = std::array<Share, 2>;
 /// A masked buffer is taken to be half full.
 Load even_load(const Problem& problem) {
   const auto batch = static_cast<double>(problem.batch), m = static_cast<double>(problem.m);
-  if (!problem.groups) return {{{batch, m}}};
-  if (problem.groups->masked) return {{{batch, std::ceil(m / 2)}}};
+  if (!problem.expert_rows) return {{{batch, m}}};
+  if (problem.expert_rows->masked) return {{{batch, std::ceil(m / 2)}}};
   return {{{std::min(batch, m), std::ceil(m / batch)}}};
 }
 
@@ -25,7 +25,7 @@ Load skewed_load(const Problem& problem) {
   const double hot = std::ceil(static_cast<double>(problem.batch) / 8);
   const double cold = std::min(2 * hot, static_cast<double>(problem.batch) - hot);
   const auto m = static_cast<double>(problem.m);
-  if (problem.groups->masked) return {{{hot, m}, {cold, std::ceil(m / 6)}}};
+  if (problem.expert_rows->masked) return {{{hot, m}, {cold, std::ceil(m / 6)}}};
   const double cold_tokens = cold == 0 ? 0 : std::floor(m / 4);
   return {{{std::min(hot, m - cold_tokens), std::ceil((m - cold_tokens) / hot)},
            {std::min(cold, cold_tokens), std::ceil(cold_tokens / std::max(cold, 1.0))}}};
@@ -38,18 +38,18 @@ double weight_row_bytes(const Problem& problem) {
 
 double reread_bytes(const Problem& problem, const Config& config, const Layout& layout, Share load) {
   if (load.batch == 0) return 0;
-  struct Side {
+  struct Axis {
     double tiles, tile_bytes;
   };
-  Side down{std::ceil(load.m / config.tokens()),
+  Axis down{std::ceil(load.m / config.tokens()),
             std::min<double>(load.m, config.tokens()) * static_cast<double>(problem.k * problem.token_bytes())};
-  Side across{static_cast<double>(ceil_div(problem.n, layout.columns)),
+  Axis across{static_cast<double>(ceil_div(problem.n, layout.columns)),
               config.weight_rows() * weight_row_bytes(problem)};
-  if (config.transposed && !problem.groups) std::swap(down, across);
-  const double band = std::min<double>(config.band, down.tiles);
-  const double waves_per_band = std::max(1.0, band * across.tiles / problem.target.sm_count);
-  const double across_reads = across.tiles * across.tile_bytes <= kKeptBytes ? 1 : std::ceil(down.tiles / band);
-  const double down_reads = band * down.tile_bytes <= kKeptBytes ? 1 : waves_per_band;
+  if (config.transposed && !problem.expert_rows) std::swap(down, across);
+  const double raster_group = std::min<double>(config.raster_group, down.tiles);
+  const double waves_per_group = std::max(1.0, raster_group * across.tiles / problem.target.sm_count);
+  const double across_reads = across.tiles * across.tile_bytes <= kKeptBytes ? 1 : std::ceil(down.tiles / raster_group);
+  const double down_reads = raster_group * down.tile_bytes <= kKeptBytes ? 1 : waves_per_group;
   return load.batch *
          ((across_reads - 1) * across.tiles * across.tile_bytes + (down_reads - 1) * down.tiles * down.tile_bytes);
 }
@@ -64,7 +64,7 @@ struct Totals {
 Totals totals_of(const Problem& problem, const Config& config, const Layout& layout, std::span<const Share> load) {
   Totals totals;
   for (const Share& share : load) {
-    const double clusters = std::ceil(share.m / (config.tokens() * config.weight_sharers()));
+    const double clusters = std::ceil(share.m / (config.tokens() * config.weight_multicast()));
     totals.matmuls += share.batch;
     totals.tokens += share.batch * share.m;
     totals.token_tiles += share.batch * std::ceil(share.m / config.tokens());
@@ -85,14 +85,14 @@ class Estimate {
         machine_(machine),
         totals_(totals),
         blocks_(totals.token_clusters * static_cast<double>(layout.weight_clusters * config.cluster_size())),
-        steps_(static_cast<double>(ceil_div(layout.steps, config.split))),
+        steps_(static_cast<double>(ceil_div(layout.k_steps, config.split))),
         sms_(std::floor(problem.target.sm_count * kUsableShare.at(config.cluster_size()))),
         rounds_(std::ceil(blocks_ / sms_)),
-        waves_(std::ceil(rounds_ / config.residents)),
-        early_(problem.pdl.is_on ? std::clamp(sms_ * config.residents / blocks_ - 1, 0.0, 1.0) : 0),
-        ring_steps_(std::min<double>(steps_, layout.stages)),
+        waves_(std::ceil(rounds_ / config.blocks_per_sm)),
+        early_(problem.pdl.is_on ? std::clamp(sms_ * config.blocks_per_sm / blocks_ - 1, 0.0, 1.0) : 0),
+        pipeline_steps_(std::min<double>(steps_, layout.stages)),
         token_bytes_(
-            static_cast<double>(std::min<int64_t>(problem.m, config.tokens()) * config.depth * problem.token_bytes())),
+            static_cast<double>(std::min<int64_t>(problem.m, config.tokens()) * config.tile_k * problem.token_bytes())),
         tensor_step_(tensor_step()) {}
 
   double nanoseconds() const { return soft_max({sm_time() + fixed_time(), memory_time()}, machine_.outer_softness); }
@@ -111,8 +111,8 @@ class Estimate {
   /// Of a block's loads of weights, those that come from the GPU's memory. Other blocks bring the rest into L2.
   double missed_share() const { return totals_.matmuls / totals_.token_tiles; }
 
-  double preloaded_steps() const { return early_ * ring_steps_; }
-  double prefetched_steps() const { return std::min<double>(layout_.prefetch_steps, steps_ - ring_steps_); }
+  double preloaded_steps() const { return early_ * pipeline_steps_; }
+  double prefetched_steps() const { return std::min<double>(layout_.prefetch_steps, steps_ - pipeline_steps_); }
   double memory_ns(double bytes) const { return bytes / problem_.target.bytes_per_us * 1e3; }
 
   double sm_time() const {
@@ -120,7 +120,7 @@ class Estimate {
         l2_bytes() * machine_.power_per_l2_byte + totals_.reread_bytes * machine_.power_per_reread_byte;
     const double latency = machine_.load_latency + missed_share() * machine_.miss_latency;
     // An SM's blocks end together, so a later wave fills all its places even if other SMs get none.
-    const double most_blocks = waves_ > 1 ? waves_ * config_.residents : rounds_;
+    const double most_blocks = waves_ > 1 ? waves_ * config_.blocks_per_sm : rounds_;
     return soft_max({most_blocks * steps_ * tensor_step_ + power,
                      rounds_ * steps_ * (layout_.weight_bytes + token_bytes_) / machine_.sm_bytes_per_ns,
                      waves_ * steps_ * warpgroup_step(),
@@ -128,7 +128,7 @@ class Estimate {
   }
 
   double fixed_time() const {
-    const bool shares_sms = config_.residents > 1;
+    const bool shares_sms = config_.blocks_per_sm > 1;
     const double cluster = is_tiled() ? machine_.tiled_cluster : machine_.streamed_cluster;
     const double cold_start = is_tiled() ? machine_.tiled_cold_start : waves_ * machine_.streamed_cold_start;
     const double early_start = shares_sms ? machine_.shared_start : 0;
@@ -137,63 +137,64 @@ class Estimate {
            waves_ * tile_end() + (rounds_ > waves_ ? machine_.crowding : 0) + preloading * machine_.preload_share;
   }
 
-  double mmas_per_warpgroup() const { return config_.blocks * config_.depth * problem_.token_bytes() / 32.0; }
+  double mmas_per_warpgroup() const { return config_.repeats_m * config_.tile_k * problem_.token_bytes() / 32.0; }
 
   double promotion_per_row() const {
-    const int granule = config_.transposed ? layout_.token_granule : layout_.weight_granule;
-    const double scaling = granule == 1 ? machine_.fine_scaling_per_row : machine_.scaling_per_row * 128 / granule;
-    return layout_.promoted ? machine_.promotion_per_row + (granule == 0 ? 0 : scaling) : 0;
+    const int granularity = config_.transposed ? layout_.token_granularity : layout_.weight_granularity;
+    const double scaling =
+        granularity == 1 ? machine_.fine_scaling_per_row : machine_.scaling_per_row * 128 / granularity;
+    return layout_.promoted ? machine_.promotion_per_row + (granularity == 0 ? 0 : scaling) : 0;
   }
 
   /// What one stage costs an SM that has enough warps to stay busy.
   double tensor_step() const {
     const double mmas = config_.consumers * mmas_per_warpgroup();
-    const double multiplying = mmas * config_.right * machine_.mma_per_row;
+    const double multiplying = mmas * config_.mma_n * machine_.mma_per_row;
     if (problem_.int4() != nullptr) {
       const double word = problem_.token_bytes() == 2
-                              ? machine_.half_word + config_.right * machine_.half_word_per_token
-                              : machine_.fp8_word + config_.right * machine_.fp8_word_per_token;
-      return soft_max({multiplying, config_.consumers * config_.blocks * config_.depth / 16.0 * word});
+                              ? machine_.half_word + config_.mma_n * machine_.half_word_per_token
+                              : machine_.fp8_word + config_.mma_n * machine_.fp8_word_per_token;
+      return soft_max({multiplying, config_.consumers * config_.repeats_m * config_.tile_k / 16.0 * word});
     }
-    const double read_bytes = mmas * 32 * (config_.right + 64.0 * config_.right / layout_.chunk);
+    const double read_bytes = mmas * 32 * (config_.mma_n + 64.0 * config_.mma_n / layout_.wgmma_n);
     return soft_max(
-        {multiplying + mmas * config_.right * promotion_per_row(), read_bytes * machine_.mma_per_read_byte});
+        {multiplying + mmas * config_.mma_n * promotion_per_row(), read_bytes * machine_.mma_per_read_byte});
   }
 
   /// What one stage takes a warpgroup that has the SM to itself.
   double warpgroup_step() const {
-    const double promotions = layout_.promoted ? config_.depth / 128.0 * config_.blocks * config_.right / 128 : 0;
-    const bool is_alone = !is_tiled() && config_.consumers * config_.residents == 1;
-    const bool awaits_scales = is_alone && problem_.has_block_scales() && config_.right <= 32;
+    const double promotions = layout_.promoted ? config_.tile_k / 128.0 * config_.repeats_m * config_.mma_n / 128 : 0;
+    const bool is_alone = !is_tiled() && config_.consumers * config_.blocks_per_sm == 1;
+    const bool awaits_scales = is_alone && problem_.has_block_scales() && config_.mma_n <= 32;
     return tensor_step_ / config_.consumers + machine_.stage_latency + mmas_per_warpgroup() * machine_.mma_latency +
            promotions * machine_.promotion_latency +
-           (awaits_scales ? config_.depth / 128.0 * machine_.scales_latency : 0);
+           (awaits_scales ? config_.tile_k / 128.0 * machine_.scales_latency : 0);
   }
 
   double tile_end() const {
     const double tokens = totals_.tokens / totals_.token_tiles;
     if (!is_tiled()) {
-      return tokens * config_.left() * machine_.exchange_per_element + (config_.split - 1) * machine_.per_split;
+      return tokens * config_.mma_m() * machine_.reduction_per_element + (config_.split - 1) * machine_.per_split;
     }
     const double scattering = config_.transposed && problem_.int4() == nullptr ? machine_.scattered_per_element : 0;
-    const int64_t slices =
-        ceil_div(config_.transposed ? config_.right : config_.blocks * layout_.columns, layout_.slice);
-    return machine_.tile_overhead + static_cast<double>(slices) * machine_.per_slice +
+    const int64_t subtiles =
+        ceil_div(config_.transposed ? config_.mma_n : config_.repeats_m * layout_.columns, layout_.subtile);
+    return machine_.tile_overhead + static_cast<double>(subtiles) * machine_.per_subtile +
            tokens * layout_.columns * (problem_.result_bytes * machine_.staged_per_byte + scattering);
   }
 
   double l2_bytes() const {
     return blocks_ * steps_ *
-           (static_cast<double>(layout_.weight_bytes) / config_.weight_sharers() +
-            token_bytes_ / config_.token_sharers());
+           (static_cast<double>(layout_.weight_bytes) / config_.weight_multicast() +
+            token_bytes_ / config_.token_multicast());
   }
 
   double memory_time() const {
     const auto n = static_cast<double>(problem_.n), k = static_cast<double>(problem_.k);
     const double short_runs =
-        problem_.int4() != nullptr ? 0 : machine_.short_run_penalty * 128 / (config_.depth * problem_.token_bytes());
+        problem_.int4() != nullptr ? 0 : machine_.short_run_penalty * 128 / (config_.tile_k * problem_.token_bytes());
     const double in_flight =
-        std::min(blocks_, sms_ * config_.residents) * ring_steps_ * layout_.weight_bytes * missed_share();
+        std::min(blocks_, sms_ * config_.blocks_per_sm) * pipeline_steps_ * layout_.weight_bytes * missed_share();
     const double reads = totals_.matmuls * (1 + short_runs + machine_.starving_bytes / in_flight) +
                          totals_.rereading_matmuls * machine_.reread_penalty;
     const double bytes = reads * n * problem_.part_count() * weight_row_bytes(problem_) + totals_.reread_bytes +
@@ -212,9 +213,9 @@ class Estimate {
   Totals totals_;
   double blocks_, steps_, sms_;
   double rounds_, waves_;  ///< The blocks of an SM, and the turns in which it takes them.
-  /// The share of the next kernel's blocks that find a free place, and fill their rings with weights while they wait.
+  /// The share of the next kernel's blocks that find a free place, and load weights while they wait.
   double early_;
-  double ring_steps_;
+  double pipeline_steps_;
   double token_bytes_;  ///< Of one stage.
   double tensor_step_;
 };
@@ -222,7 +223,8 @@ class Estimate {
 }  // namespace
 
 double reread_bytes(const Problem& problem, const Config& config, const Layout& layout) {
-  return reread_bytes(problem, config, layout, (problem.groups ? skewed_load(problem) : even_load(problem)).front());
+  return reread_bytes(problem, config, layout,
+                      (problem.expert_rows ? skewed_load(problem) : even_load(problem)).front());
 }
 
 double estimate_us(const Problem& problem, const Config& config, const Layout& layout, std::span<const Share> load,
@@ -232,7 +234,7 @@ double estimate_us(const Problem& problem, const Config& config, const Layout& l
 
 double estimate_us(const Problem& problem, const Config& config, const Layout& layout) {
   const double even = estimate_us(problem, config, layout, even_load(problem));
-  return problem.groups ? std::sqrt(even * estimate_us(problem, config, layout, skewed_load(problem))) : even;
+  return problem.expert_rows ? std::sqrt(even * estimate_us(problem, config, layout, skewed_load(problem))) : even;
 }
 
 }  // namespace fusemm::native::sm90

@@ -13,21 +13,21 @@ std::vector<int> token_tiles(int64_t bucket) {
   return {64, 128};
 }
 
-/// With the weights on the left, a warpgroup has a block of each part.
-Variant transposed(const Problem& problem, Kind kind, int consumers, int tokens, int depth, int residents = 1) {
-  return {kind, consumers, problem.part_count(), tokens, depth, residents, true};
+/// With the weights as A, a warpgroup has 64 rows of each part.
+Variant transposed(const Problem& problem, Kind kind, int consumers, int tokens, int tile_k, int blocks_per_sm = 1) {
+  return {kind, consumers, problem.part_count(), tokens, tile_k, blocks_per_sm, true};
 }
 
 std::vector<Variant> dense_variants(const Problem& problem, int64_t bucket) {
   const int line = kLineBytes / problem.token_bytes();
   std::vector<Variant> variants;
-  // Deep stages read longer runs of each weight row, which the memory likes.
+  // Stages with more of K read longer runs of each weight row, which the memory likes.
   for (const int tokens : token_tiles(bucket)) {
-    for (const int residents : {1, 2}) {
-      const int lines = (tokens <= 32 ? 4 : 2) / residents;
+    for (const int blocks_per_sm : {1, 2}) {
+      const int lines = (tokens <= 32 ? 4 : 2) / blocks_per_sm;
       for (const int consumers : {1, 2}) {
-        const int depth = std::max(1, lines / std::min(2, consumers * problem.part_count())) * line;
-        variants.push_back(transposed(problem, Kind::Streamed, consumers, tokens, depth, residents));
+        const int tile_k = std::max(1, lines / std::min(2, consumers * problem.part_count())) * line;
+        variants.push_back(transposed(problem, Kind::Streamed, consumers, tokens, tile_k, blocks_per_sm));
       }
     }
   }
@@ -35,14 +35,15 @@ std::vector<Variant> dense_variants(const Problem& problem, int64_t bucket) {
     for (int columns = 32; columns <= 256; columns += 16) {
       // Below 128 tokens, or with experts that have fewer, a second warpgroup would be idle.
       const bool single = (bucket <= 64 && (columns <= 64 || columns % 32 == 0)) || columns == 64 ||
-                          (problem.groups && columns % 128 == 0);
+                          (problem.expert_rows && columns % 128 == 0);
       if (consumers == 1 ? !single : bucket <= 64) continue;
       variants.push_back({Kind::Tiled, consumers, 1, columns, (consumers * 64 + columns <= 192 ? 2 : 1) * line});
     }
   }
   if (bucket >= 256) variants.push_back({Kind::Tiled, 2, 2, 128, line});
   for (const int tokens : {16, 32, 64, 128, 192, 256}) {
-    if (tokens > std::max<int64_t>(bucket, 16) || (tokens < std::min<int64_t>(bucket, 64) && !problem.groups)) continue;
+    if (tokens > std::max<int64_t>(bucket, 16) || (tokens < std::min<int64_t>(bucket, 64) && !problem.expert_rows))
+      continue;
     variants.push_back(
         transposed(problem, Kind::Tiled, 2, tokens, (tokens * problem.part_count() <= 64 ? 2 : 1) * line));
   }
@@ -53,37 +54,37 @@ std::vector<Variant> int4_variants(const Problem& problem, int64_t bucket) {
   const int line = kLineBytes / problem.token_bytes();
   std::vector<Variant> variants;
   for (const int tokens : token_tiles(bucket)) {
-    for (const int depth : {64, 128, 256, 512}) {
-      // Shallower stages cost barriers and deeper ones leave too few, but groups of any size must find a depth.
-      const int token_bytes = tokens * depth * problem.token_bytes();
-      const bool usual = depth >= 128 && token_bytes <= 32 << 10 && (depth >= 256 || token_bytes >= 8 << 10);
-      if (!usual && problem.int4()->suits_depth(256)) continue;
+    for (const int tile_k : {64, 128, 256, 512}) {
+      // A smaller tile_k costs barriers and a larger one leaves too few stages, but groups of any size must find one.
+      const int token_bytes = tokens * tile_k * problem.token_bytes();
+      const bool usual = tile_k >= 128 && token_bytes <= 32 << 10 && (tile_k >= 256 || token_bytes >= 8 << 10);
+      if (!usual && problem.int4()->suits_tile_k(256)) continue;
       for (const int consumers : {1, 2, 3}) {
         if (consumers < 3 && token_bytes <= 16 << 10)
-          variants.push_back(transposed(problem, Kind::Streamed, consumers, tokens, depth, 2));
+          variants.push_back(transposed(problem, Kind::Streamed, consumers, tokens, tile_k, 2));
         if (tokens >= 32 || problem.part_count() > 1)
-          variants.push_back(transposed(problem, Kind::Streamed, consumers, tokens, depth));
+          variants.push_back(transposed(problem, Kind::Streamed, consumers, tokens, tile_k));
       }
     }
   }
   for (const int tokens : {16, 32, 64, 96, 128, 160, 192, 256}) {
-    if (tokens > std::max<int64_t>(bucket, 64) || (tokens < 64 && !problem.groups)) continue;
+    if (tokens > std::max<int64_t>(bucket, 64) || (tokens < 64 && !problem.expert_rows)) continue;
     for (const int consumers : {2, 3}) {
-      for (const int depth : {line, 2 * line, 4 * line}) {
-        const int lines = depth / line;
+      for (const int tile_k : {line, 2 * line, 4 * line}) {
+        const int lines = tile_k / line;
         const bool usual =
-            tokens < 64 ? depth == 256 : lines < 4 && (depth >= 128 || tokens >= 160) && lines * tokens <= 384;
-        if (usual) variants.push_back(transposed(problem, Kind::Tiled, consumers, tokens, depth));
+            tokens < 64 ? tile_k == 256 : lines < 4 && (tile_k >= 128 || tokens >= 160) && lines * tokens <= 384;
+        if (usual) variants.push_back(transposed(problem, Kind::Tiled, consumers, tokens, tile_k));
       }
     }
   }
   return variants;
 }
 
-/// The swizzle limit that rereads least; among equals, the one whose waves are closest to square.
-int best_band(const Problem& problem, Config config, const Layout& layout) {
-  return std::ranges::min({16, 8, 32, 4, 2}, {}, [&](int band) {
-    config.band = band;
+/// The raster group that rereads least; among equals, the one whose waves are closest to square.
+int best_raster_group(const Problem& problem, Config config, const Layout& layout) {
+  return std::ranges::min({16, 8, 32, 4, 2}, {}, [&](int raster_group) {
+    config.raster_group = raster_group;
     return reread_bytes(problem, config, layout);
   });
 }
@@ -126,7 +127,7 @@ std::vector<Option> options_of(const Problem& problem, const Variant& variant) {
   for (Config config : configs_of(problem, variant)) {
     const std::optional<Layout> layout = lay_out(problem, config);
     if (!layout) continue;
-    if (config.kind == Kind::Tiled) config.band = best_band(problem, config, *layout);
+    if (config.kind == Kind::Tiled) config.raster_group = best_raster_group(problem, config, *layout);
     options.push_back({config, *layout, estimate_us(problem, config, *layout)});
   }
   return options;

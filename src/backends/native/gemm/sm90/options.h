@@ -16,7 +16,7 @@ struct Option {
 /// The kernels that are worth trying for M's bucket.
 std::vector<Variant> variants_of(const Problem& problem);
 
-/// The clusters and splits that suit a kernel, each with its best swizzle limit and its longest ring.
+/// The clusters and splits that suit a kernel, each with its best raster group and its longest pipeline.
 std::vector<Option> options_of(const Problem& problem, const Variant& variant);
 
 std::optional<Option> option_of(const Problem& problem, const Config& config);

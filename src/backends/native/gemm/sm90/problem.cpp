@@ -17,7 +17,7 @@ using plan::Row;
 constexpr int64_t kCopyAlignment = 16;
 constexpr int64_t kLargestExtent = int64_t{1} << 30;
 constexpr int kMostStagedBytes = 8;
-constexpr int64_t kMostGroups = 1024;
+constexpr int64_t kMostExperts = 1024;
 
 /// Reads the parts of a matmul, and keeps the first reason against it.
 class Reader {
@@ -31,7 +31,7 @@ class Reader {
   }
 
   /// `access` with its lines along `inner`, stacked along the other axis of the matrix.
-  Lines lines(const plan::Access& access, plan::Axis inner, const plan::Point& extent, std::string_view what) {
+  TmaTensor lines(const plan::Access& access, plan::Axis inner, const plan::Point& extent, std::string_view what) {
     const plan::Axis outer = inner == Row ? Column : Row;
     const int64_t line_stride = access.stride(outer).value_or(-1);
     const int64_t batch_stride = access.stride(Batch).value_or(-1);
@@ -54,13 +54,13 @@ class Reader {
     require(!operand.zero && !operand.offset && operand.constant_zero == 0, format("{} has a zero point", what));
     if (const std::optional<plan::Access>& scale = operand.scale) {
       const bool both_fp8 = ir::is_fp8(matmul_.a.data.dtype) && ir::is_fp8(matmul_.b.data.dtype);
-      require(both_fp8 && scale->block(Column) % kScaleDepth == 0,
-              format("{} has scales that vary along K, other than FP8's in blocks of {}", what, kScaleDepth));
+      require(both_fp8 && scale->block(Column) % kScaleK == 0,
+              format("{} has scales that vary along K, other than FP8's in blocks of {}", what, kScaleK));
       require(ir::is_half(scale->dtype) || scale->dtype == DType::F32,
               format("{} has {} scales", what, name_of(scale->dtype)));
     }
-    const bool rows_inner = ir::is_half(operand.data.dtype) && operand.data.stride(Row) == 1 && matmul_.k > 1;
-    return {lines(operand.data, rows_inner ? Row : Column, {matmul_.batch, rows, matmul_.k}, what), rows_inner,
+    const bool mn_major = ir::is_half(operand.data.dtype) && operand.data.stride(Row) == 1 && matmul_.k > 1;
+    return {lines(operand.data, mn_major ? Row : Column, {matmul_.batch, rows, matmul_.k}, what), mn_major,
             is_immutable(operand.data)};
   }
 
@@ -141,31 +141,31 @@ std::string address_of(Emitter& emitter, const plan::Access& access) {
   return format("{} + byte_offset<{}>({})", buffer, format_name(access.dtype), emitter.offset(access));
 }
 
-BlockScales block_scales(Emitter& emitter, const plan::Operand& operand, const std::optional<plan::Operand>& second,
+BlockScales block_scales(Emitter& emitter, const plan::Operand& operand, const std::optional<plan::Operand>& paired,
                          std::span<const plan::Buffer> buffers) {
   if (!operand.scale || ir::is_int4(operand.data.dtype)) return {};
   const plan::Access& scale = *operand.scale;
   const auto steps_by_one = [](const plan::Term& term) { return term.axis == Row && term.stride == 1; };
   BlockScales scales{address_of(emitter, scale), scale.dtype, scale.block(Row),
                      std::ranges::any_of(scale.terms, steps_by_one), buffers[scale.buffer].is_immutable()};
-  if (second) {
-    scales.address = format("part == 0 ? {} : {}", scales.address, address_of(emitter, *second->scale));
-    scales.immutable &= buffers[second->scale->buffer].is_immutable();
+  if (paired) {
+    scales.address = format("part == 0 ? {} : {}", scales.address, address_of(emitter, *paired->scale));
+    scales.immutable &= buffers[paired->scale->buffer].is_immutable();
   }
   return scales;
 }
 
-Groups groups_of(Emitter& emitter, const plan::ExpertRows& groups, const std::vector<int>& staged) {
-  Groups result{groups.masked, format("load<s32>({}, 0)", address_of(emitter, groups.counts))};
+ExpertRows expert_rows_of(Emitter& emitter, const plan::ExpertRows& expert_rows, const std::vector<int>& staged) {
+  ExpertRows result{expert_rows.masked, format("load<s32>({}, 0)", address_of(emitter, expert_rows.counts))};
   for (const int store : staged) {
     result.staged_addresses.push_back(address_of(emitter, emitter.expression().stores[store].access));
   }
   return result;
 }
 
-/// Finds the stores that the copy engine can do, as many as a slice has room for.
+/// Finds the stores that TMA can do, as many as a subtile has room for.
 std::vector<int> choose_staged(const Emitter& emitter, const plan::Matmul& matmul, const plan::Request& request,
-                               std::vector<Lines>& results) {
+                               std::vector<TmaTensor>& results) {
   const GridMaxima maxima(emitter, /*has_row_reductions=*/false);
   const int64_t batches = matmul.shares_rows() ? 1 : matmul.batch;
   std::vector<int> staged;
@@ -174,7 +174,7 @@ std::vector<int> choose_staged(const Emitter& emitter, const plan::Matmul& matmu
     const plan::Store& store = emitter.expression().stores[i];
     const int size = bits_of(store.access.dtype) / 8;
     Reader reader(matmul, request.buffers);
-    const Lines lines = reader.lines(store.access, Column, matmul.extent(), "a result");
+    const TmaTensor lines = reader.lines(store.access, Column, matmul.extent(), "a result");
     if (!reader.refusal().empty() || maxima.is_late(store.value) || store.block != 0 || lines.batches != batches)
       continue;
     if (size == 0 || matmul.n * size % kCopyAlignment != 0 || bytes + size > kMostStagedBytes) continue;
@@ -203,9 +203,9 @@ std::vector<double> matrix_bytes(const plan::Expression& epilogue) {
 
 }  // namespace
 
-bool Int4::suits_depth(int depth) const {
+bool Int4::suits_tile_k(int tile_k) const {
   return std::ranges::all_of(std::array{&scale, &zero, &offset}, [&](const std::optional<GroupValues>* values) {
-    return !*values || (*values)->group % depth == 0 || depth % (*values)->group == 0;
+    return !*values || (*values)->group % tile_k == 0 || tile_k % (*values)->group == 0;
   });
 }
 
@@ -214,15 +214,15 @@ std::variant<Problem, std::string> describe(const plan::Matmul& matmul, const pl
   reader.require(request.target.is_hopper(), format("the tuned kernels are for sm_90, not {}", request.target.name()));
   reader.require(has_instruction(matmul), format("the tuned kernels do not multiply {} by {}",
                                                  name_of(matmul.a.data.dtype), name_of(matmul.b.data.dtype)));
-  reader.require(matmul.k > 0, "the matmul has no depth");
-  reader.require(!matmul.expert_rows || matmul.batch <= kMostGroups,
-                 format("there are more than {} groups", kMostGroups));
+  reader.require(matmul.k > 0, "K is 0");
+  reader.require(!matmul.expert_rows || matmul.batch <= kMostExperts,
+                 format("there are more than {} experts", kMostExperts));
   reader.require(fits_coordinates(matmul), "the matmul is too large for 32-bit tile coordinates");
   if (!reader.refusal().empty()) return reader.refusal();
 
   const Dense tokens = reader.dense(matmul.a, matmul.m, "the first operand");
-  // Along its lines a box must start at a multiple of 16 bytes, and a group starts anywhere.
-  reader.require(!tokens.rows_inner || !matmul.shares_rows(), "the experts' rows are not contiguous along K");
+  // Along its lines a box must start at a multiple of 16 bytes, and an expert's rows start anywhere.
+  reader.require(!tokens.mn_major || !matmul.shares_rows(), "the experts' rows are not contiguous along K");
   const auto weights = [&](const plan::Operand& operand) -> Weights {
     if (ir::is_int4(operand.data.dtype)) return reader.int4(operand, ir::is_fp8(tokens.data.dtype));
     return reader.dense(operand, matmul.n, "the second operand");
@@ -232,29 +232,29 @@ std::variant<Problem, std::string> describe(const plan::Matmul& matmul, const pl
   if (!reader.refusal().empty()) return reader.refusal();
 
   Emitter emitter(matmul.epilogue, matmul.extent(), request.buffers);
-  std::vector<Lines> results;
+  std::vector<TmaTensor> results;
   const std::vector<int> staged = choose_staged(emitter, matmul, request, results);
   const std::vector<double> matrices = matrix_bytes(matmul.epilogue);
-  // The fields are worked out in order, so the epilogues' arguments include those of the scales and groups.
-  return Problem{
-      .batch = matmul.batch,
-      .m = matmul.m,
-      .n = matmul.n,
-      .k = matmul.k,
-      .tokens = tokens,
-      .parts = parts,
-      .token_scales = block_scales(emitter, matmul.a, {}, request.buffers),
-      .weight_scales = block_scales(emitter, matmul.b, matmul.paired_b, request.buffers),
-      .groups = matmul.expert_rows ? std::optional(groups_of(emitter, *matmul.expert_rows, staged)) : std::nullopt,
-      .accumulator = matmul.accumulator,
-      .precise = ir::is_fp8(tokens.data.dtype) && matmul.precision != Precision::Fast,
-      .direct_epilogue = bind_epilogue(emitter, matmul, {}),
-      .staged_epilogue = bind_epilogue(emitter, matmul, staged),
-      .staged = results,
-      .matrices = static_cast<int>(matrices.size()),
-      .result_bytes = std::reduce(matrices.begin(), matrices.end()),
-      .target = request.target,
-      .pdl = request.pdl};
+  // The fields are worked out in order, so the epilogues' arguments include those of the scales and experts.
+  return Problem{.batch = matmul.batch,
+                 .m = matmul.m,
+                 .n = matmul.n,
+                 .k = matmul.k,
+                 .tokens = tokens,
+                 .parts = parts,
+                 .token_scales = block_scales(emitter, matmul.a, {}, request.buffers),
+                 .weight_scales = block_scales(emitter, matmul.b, matmul.paired_b, request.buffers),
+                 .expert_rows = matmul.expert_rows ? std::optional(expert_rows_of(emitter, *matmul.expert_rows, staged))
+                                                   : std::nullopt,
+                 .accumulator = matmul.accumulator,
+                 .precise = ir::is_fp8(tokens.data.dtype) && matmul.precision != Precision::Fast,
+                 .direct_epilogue = bind_epilogue(emitter, matmul, {}),
+                 .staged_epilogue = bind_epilogue(emitter, matmul, staged),
+                 .staged = results,
+                 .matrices = static_cast<int>(matrices.size()),
+                 .result_bytes = std::reduce(matrices.begin(), matrices.end()),
+                 .target = request.target,
+                 .pdl = request.pdl};
 }
 
 }  // namespace fusemm::native::sm90

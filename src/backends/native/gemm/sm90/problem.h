@@ -14,10 +14,10 @@ namespace fusemm::native::sm90 {
 /// The width of a swizzled line of shared memory.
 inline constexpr int kLineBytes = 128;
 /// The elements of K that share a block scale of FP8, at the least.
-inline constexpr int64_t kScaleDepth = 128;
+inline constexpr int64_t kScaleK = 128;
 
-/// A batch of matrices as the copy engine can address them: `lines` of `length` adjacent elements.
-struct Lines {
+/// A batch of matrices as TMA can address them: `lines` of `length` adjacent elements.
+struct TmaTensor {
   plan::BufferId buffer = 0;
   DType dtype = DType::F32;
   int64_t base = 0, length = 0, lines = 0, batches = 1;
@@ -26,14 +26,14 @@ struct Lines {
 
 /// An operand that the tensor cores read as it is.
 struct Dense {
-  Lines data;
-  bool rows_inner = false;  ///< Contiguous along M or N, and not along K.
+  TmaTensor data;
+  bool mn_major = false;  ///< Contiguous along M or N, and not along K.
   bool immutable = false;
 };
 
-/// A line of values for each `group` of the depth; 0 is the whole depth.
+/// A line of values for each `group` of K; 0 is all of K.
 struct GroupValues {
-  Lines data;
+  TmaTensor data;
   int64_t group = 0;
 };
 
@@ -44,13 +44,13 @@ struct Int4 {
   int constant_zero = 0;
   bool immutable = false;
 
-  /// Whether every group nests with a stage of this depth.
-  bool suits_depth(int depth) const;
+  /// Whether every group nests with a stage.
+  bool suits_tile_k(int tile_k) const;
 };
 
 using Weights = std::variant<Dense, Int4>;
 
-/// An FP8 operand's scales that vary along the depth (kernels/gemm/sm90/block_scales.cuh).
+/// An FP8 operand's scales that vary along K (kernels/gemm/sm90/block_scales.cuh).
 struct BlockScales {
   std::string address;  ///< Text, in terms of `p`, `part`, `batch`, `row` and `column`. Empty if there are none.
   DType dtype = DType::F32;
@@ -59,8 +59,8 @@ struct BlockScales {
   bool immutable = true;
 };
 
-/// Token counts on the device (kernels/gemm/sm90/groups.cuh).
-struct Groups {
+/// Token counts on the device (kernels/gemm/sm90/grouped_scheduler.cuh).
+struct ExpertRows {
   bool masked = false;
   std::string count;                          ///< Text, in terms of `p` and `batch`.
   std::vector<std::string> staged_addresses;  ///< The same, with `row` and `column`.
@@ -78,12 +78,12 @@ struct Problem {
   Dense tokens;
   std::vector<Weights> parts;  ///< The weights: one matrix, or gate and up.
   BlockScales token_scales, weight_scales;
-  std::optional<Groups> groups;
+  std::optional<ExpertRows> expert_rows;
   DType accumulator = DType::F32;
-  bool precise = false;  ///< FP8 sums must move into f32 every 128 terms.
+  bool precise = false;  ///< FP8 accumulators must move into f32 every 128 terms.
   /// `streamed` writes every result directly; `tiled` sends the `staged` ones through shared memory.
   BoundEpilogue direct_epilogue, staged_epilogue;
-  std::vector<Lines> staged;
+  std::vector<TmaTensor> staged;
   int matrices = 0;         ///< That the epilogue reads and writes.
   double result_bytes = 0;  ///< Theirs, for each element.
   plan::Target target;

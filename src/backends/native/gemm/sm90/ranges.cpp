@@ -82,7 +82,7 @@ std::vector<Variant> variants_for_bucket(const Problem& problem) {
   Problem resized = problem;
   std::vector<Variant> kernels;
   // Experts' tiles are as full as their counts make them, whatever M is.
-  if (bucket <= kFewTokens || problem.groups) {
+  if (bucket <= kFewTokens || problem.expert_rows) {
     Range(resized, bucket).choose_into(kernels);
     return kernels;
   }

@@ -8,14 +8,16 @@
 namespace fusemm::native::sm90 {
 namespace {
 
-constexpr int kMostBand = 32;
+constexpr int kMostRasterGroup = 32;
 
-/// The same kernel with other swizzle limits and with fewer stages, for the tuner to try.
+/// The same kernel with other raster groups and with fewer stages, for the tuner to try.
 std::vector<Option> neighbours_of(const Problem& problem, const Option& option) {
   std::vector<Config> configs;
-  for (const int band : {1, 4, 8, 16, kMostBand}) {
-    if (option.config.kind != Kind::Tiled || option.layout.token_clusters == 1 || band == option.config.band) continue;
-    configs.emplace_back(option.config).band = band;
+  for (const int raster_group : {1, 4, 8, 16, kMostRasterGroup}) {
+    if (option.config.kind != Kind::Tiled || option.layout.token_clusters == 1 ||
+        raster_group == option.config.raster_group)
+      continue;
+    configs.emplace_back(option.config).raster_group = raster_group;
   }
   for (int stages = option.layout.stages * 3 / 4; stages >= 3; stages = stages * 2 / 3) {
     configs.emplace_back(option.config).most_stages = stages;
@@ -57,9 +59,9 @@ std::optional<Option> option_named(const Problem& problem, std::string_view name
   for (const Variant& variant : variants_of(problem)) {
     for (Option listed : options_of(problem, variant)) {
       Config& config = listed.config;
-      number_after("swizzle=", config.band);
+      number_after("swizzle=", config.raster_group);
       number_after("stages=", config.most_stages);
-      if (config.band < 1 || config.band > kMostBand) return std::nullopt;
+      if (config.raster_group < 1 || config.raster_group > kMostRasterGroup) return std::nullopt;
       if (config.most_stages < 1 || config.most_stages > device::kMostStages) return std::nullopt;
       const std::optional<Option> option = option_of(problem, config);
       if (option && name_of(option->config, option->layout).starts_with(name)) return option;

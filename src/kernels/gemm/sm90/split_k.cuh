@@ -1,4 +1,4 @@
-// How `streamed` adds up a split depth. The tile's tokens are dealt out to its blocks in octets; every block sends
+// The split-K reduction of `streamed`. The tile's tokens are dealt to its blocks in octets (eights); every block sends
 // its partial sums to each octet's owner, which adds them in a fixed order. On the way they change from the
 // accumulators' layout to one in which a thread has adjacent columns.
 #pragma once
@@ -8,8 +8,8 @@
 
 namespace fusemm::device {
 
-struct ExchangeBarriers {
-  Barrier drained;   ///< All the tile's blocks are done with their rings, which now take the sums.
+struct SplitKBarriers {
+  Barrier drained;   ///< All the tile's blocks are done with their pipelines, which now take the accumulators.
   Barrier received;  ///< The other blocks' are here.
 
   DEVICE void init(int split) {
@@ -33,51 +33,51 @@ struct PairPatch {
 
   DEVICE int row(int i) const { return first_row + i; }
   DEVICE int column(int j) const { return first_column + j * 64; }
-  DEVICE Accumulator sum(int i, int j, int w) const { return values[0][j].of[w][i]; }
-  DEVICE Accumulator second_sum(int i, int j, int w) const { return values[1][j].of[w][i]; }
+  DEVICE Accumulator accumulator(int i, int j, int w) const { return values[0][j].of[w][i]; }
+  DEVICE Accumulator paired_accumulator(int i, int j, int w) const { return values[1][j].of[w][i]; }
 };
 
 /// A patch has `Spans` times 64 columns.
 template <class C, int Spans>
-class Exchange {
+class SplitKReduction {
   using Accumulator = typename C::Accumulator;
-  using Patch = PairPatch<Accumulator, C::Left::kParts, Spans>;
-  static constexpr int kPatchesAcross = C::Left::kPartRows / (64 * Spans);
-  /// A line has both sums of a pair of tokens for each column. The padding spreads an octet's lines over the banks.
-  static constexpr int kLineBytes = C::kLeft * 8 + 32;
-  static constexpr int kOctetBytes = 4 * kLineBytes, kOctets = C::kRight / 8;
+  using Patch = PairPatch<Accumulator, C::A::kParts, Spans>;
+  static constexpr int kPatchesAcross = C::A::kPartRows / (64 * Spans);
+  /// A line has a pair of tokens' accumulators for each column. The padding spreads an octet's lines over the banks.
+  static constexpr int kLineBytes = C::kMmaM * 8 + 32;
+  static constexpr int kOctetBytes = 4 * kLineBytes, kOctets = C::kMmaN / 8;
   /// Packed weights have their rows g and g + 8 in adjacent columns.
-  static constexpr bool kAdjacent = C::Left::kInRegisters;
+  static constexpr bool kAdjacent = C::A::kInRegisters;
 
  public:
   /// `tokens` counts those of the tile that exist.
-  DEVICE Exchange(ExchangeBarriers& barriers, char* memory, const Placement& place, int tokens)
+  DEVICE SplitKReduction(SplitKBarriers& barriers, char* memory, const ClusterPosition& place, int tokens)
       : barriers_(barriers),
         memory_(memory),
         place_(place),
         split_(place.split()),
         octets_(ceil_div(greatest(tokens, 0), 8)),
-        owned_(divide(octets_ + split_ - 1 - place.part, place.schedule.split).quotient),
+        owned_(divide(octets_ + split_ - 1 - place.split_index, place.schedule.split).quotient),
         sender_bytes_(divide(kOctets + split_ - 1, place.schedule.split).quotient * kOctetBytes) {}
 
-  /// Called by every consumer thread. Returns when this block has all the sums that it owns.
-  DEVICE void share(const Sums<C>& sums, int warp) const {
-    if (threadIdx.x == 0) barriers_.received.arrive_expecting((split_ - 1) * owned_ * C::kLeft * 32);
-    const bool reuses_ring = place_.schedule.exchange_offset == 0;
-    if (reuses_ring) {
+  /// Called by every consumer thread. Returns when this block has all the accumulators that it owns.
+  DEVICE void share(const Accumulators<C>& acc, int warp) const {
+    if (threadIdx.x == 0) barriers_.received.arrive_expecting((split_ - 1) * owned_ * C::kMmaM * 32);
+    const bool reuses_stages = place_.schedule.reduction_offset == 0;
+    if (reuses_stages) {
       sync_consumers();
       if (threadIdx.x < split_) barriers_.drained.arrive_in(rank_of(threadIdx.x));
     }
 
     const Routes routes = find_routes(warp);
-    if (reuses_ring && split_ > 1) barriers_.drained.wait(0);
+    if (reuses_stages && split_ > 1) barriers_.drained.wait(0);
 
     UNROLL
     for (int octet = 0; octet < kOctets; ++octet) {
       UNROLL
-      for (int block = 0; block < C::kBlocks; ++block) {
-        const int column = block * Sums<C>::kBlockPitch;
-        const auto bits = [&](int i) { return bits_of(sums.at(block, 4 * octet + i)); };
+      for (int repeat = 0; repeat < C::kRepeatsM; ++repeat) {
+        const int column = repeat * Accumulators<C>::kRepeatPitch;
+        const auto bits = [&](int i) { return bits_of(acc.at(repeat, 4 * octet + i)); };
         // Between blocks, a sector of 32 bytes that is written in two goes costs twice.
         if constexpr (kAdjacent) {
           deliver(routes, octet, column, uint4{bits(0), bits(1), bits(2), bits(3)});
@@ -91,24 +91,24 @@ class Exchange {
     if (split_ > 1) barriers_.received.wait(0);
   }
 
-  /// The owned sums come in this many patches for each thread of one warp.
+  /// The owned accumulators come in this many patches for each thread of one warp.
   DEVICE int patches() const { return owned_ * 2 * kPatchesAcross; }
 
   DEVICE Patch patch(uint32 index) const {
     const int slot = index / kPatchesAcross / 2;
     const int pair = index / kPatchesAcross % 2 * 2 + lane_index() / 16;
-    Patch patch{(slot * split_ + place_.part) * 8 + pair * 2,
+    Patch patch{(slot * split_ + place_.split_index) * 8 + pair * 2,
                 static_cast<int>(index % kPatchesAcross * 64 * Spans) + lane_index() % 16 * 4};
     UNROLL
-    for (int i = 0; i < C::Left::kParts * Spans; ++i) {
-      const int column = i / Spans * C::Left::kPartRows + patch.column(i % Spans);
+    for (int i = 0; i < C::A::kParts * Spans; ++i) {
+      const int column = i / Spans * C::A::kPartRows + patch.column(i % Spans);
       patch.values[i / Spans][i % Spans] = total(memory_ + slot * kOctetBytes + pair * kLineBytes + column * 8);
     }
     return patch;
   }
 
  private:
-  /// Where a thread's sums of each octet go.
+  /// Where a thread's accumulators of each octet go.
   struct Routes {
     uint32 kept, sent;         ///< A bit for each octet.
     char* places[kOctets];     ///< As if this block were the owner.
@@ -128,16 +128,18 @@ class Exchange {
     return values;
   }
 
-  DEVICE int rank_of(int part) const { return cluster_rank() + (part - place_.part) * place_.team(); }
+  DEVICE int rank_of(int split_index) const {
+    return cluster_rank() + (split_index - place_.split_index) * place_.multicast_blocks();
+  }
 
   /// Lane n finds the route of octet n. One after another, they would take as long as the sending.
   DEVICE Routes find_routes(int warp) const {
     const auto [slot, owner] = divide(lane_index(), place_.schedule.split);
     const uint32 barrier = in_block(barriers_.received.address(), rank_of(owner));
     const int column = warp * 16 + lane_index() / 4 * (kAdjacent ? 2 : 1);
-    char* const first_slot = memory_ + place_.part * sender_bytes_ + lane_index() % 4 * kLineBytes + column * 8;
-    Routes routes{__ballot_sync(kAllLanes, lane_index() < octets_ && owner == place_.part),
-                  __ballot_sync(kAllLanes, lane_index() < octets_ && owner != place_.part)};
+    char* const first_slot = memory_ + place_.split_index * sender_bytes_ + lane_index() % 4 * kLineBytes + column * 8;
+    Routes routes{__ballot_sync(kAllLanes, lane_index() < octets_ && owner == place_.split_index),
+                  __ballot_sync(kAllLanes, lane_index() < octets_ && owner != place_.split_index)};
     UNROLL
     for (int octet = 0; octet < kOctets; ++octet) {
       routes.places[octet] = first_slot + __shfl_sync(kAllLanes, slot, octet) * kOctetBytes;
@@ -154,11 +156,11 @@ class Exchange {
     if (routes.sent >> octet & 1) send(barrier + (shared_address(place) - barriers_.received.address()), bits, barrier);
   }
 
-  static DEVICE uint32 bits_of(Accumulator sum) { return reinterpret_cast<const uint32&>(sum); }
+  static DEVICE uint32 bits_of(Accumulator value) { return reinterpret_cast<const uint32&>(value); }
 
-  ExchangeBarriers& barriers_;
+  SplitKBarriers& barriers_;
   char* const memory_;
-  const Placement& place_;
+  const ClusterPosition& place_;
   const int split_;
   const int octets_;
   const int owned_;

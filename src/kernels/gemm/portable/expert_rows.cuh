@@ -7,15 +7,15 @@
 
 namespace fusemm::device::portable {
 
-/// A tile starts at `row`, and its group ends at `end`.
+/// A tile starts at `row`, and its expert's rows end at `end`.
 struct Share {
   int batch, row, end;
-  bool is_spare;  ///< No group has these rows, so their sums are 0.
+  bool is_spare;  ///< No expert has these rows, so their accumulators are 0.
 
   DEVICE bool is_empty() const { return row >= end; }
 };
 
-struct Ungrouped {
+struct NoExperts {
   template <int Rows, class Arguments>
   static DEVICE Share share_of(const Arguments& p, int /*batches*/, int batch, int row_tile) {
     __builtin_assume(row_tile * Rows < p.rows);
@@ -48,7 +48,7 @@ DEVICE int sum_up_to_lane(uint32 value, uint32 most) {
   return static_cast<int>(value);
 }
 
-/// Each group starts a new tile. The groups' tiles are numbered in turn, and those of the spare rows come last.
+/// Each expert starts a new tile. The experts' tiles are numbered in turn, and those of the spare rows come last.
 template <class Counts>
 struct Contiguous {
   template <int Rows, class Arguments>

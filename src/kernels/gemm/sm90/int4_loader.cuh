@@ -2,11 +2,11 @@
 #pragma once
 
 #include "kernels/common/memory.cuh"
-#include "kernels/gemm/sm90/dense_feed.cuh"
+#include "kernels/gemm/sm90/dense_loader.cuh"
 
 namespace fusemm::device {
 
-/// One number for each row and each `Group` of the depth, with the rows contiguous. A Group of 0 is the whole depth.
+/// One number for each row and each `Group` of K, with the rows contiguous. A Group of 0 is all of K.
 template <class T, int Group>
 struct GroupValues {
   using Type = T;
@@ -20,35 +20,35 @@ struct NoValues : GroupValues<f32, 0> {
 
 /// W gives the weights' format: kSigned, kConstantZero, and Scale, Zero and Offset, each GroupValues or NoValues.
 /// A stage holds `Parts` of `Rows` rows each, one after the other: with two, gate and up.
-template <int Rows, int Depth, class W, int Parts>
-struct Int4Feed {
+template <int Rows, int TileK, class W, int Parts>
+struct Int4Loader {
   using Weights = W;
   static constexpr bool kInRegisters = true;
   static constexpr int kParts = Parts, kPartRows = Rows;
-  /// Codes come in units of 64 rows x 64 deep, where each thread of a warpgroup has four words of 16 deep each.
-  static constexpr int kUnitDepth = 64, kUnitBytes = 2048, kWordDepth = 16;
-  static constexpr int kBlocks = Rows / kBlockRows;
+  /// Codes come in units of 64 rows x 64 of K, where each thread of a warpgroup has four words of 16 of K each.
+  static constexpr int kUnitDepth = 64, kUnitBytes = 2048, kWordK = 16;
+  static constexpr int kRowUnits = Rows / kWgmmaM;
 
   /// Where a part keeps one sort of GroupValues.
   template <class V, int Start>
   struct Section : V {
-    static constexpr int kSpan = V::kGroup == 0 ? Depth : least(V::kGroup, Depth);  ///< Constant over this depth.
+    static constexpr int kSpan = V::kGroup == 0 ? TileK : least(V::kGroup, TileK);  ///< Constant over this K.
     static constexpr int kGroupBytes = Rows * V::Type::kBits / 8;
-    static constexpr int kEnd = Start + (V::kPresent ? ceil_div(Depth / kSpan * kGroupBytes, 128) * 128 : 0);
+    static constexpr int kEnd = Start + (V::kPresent ? ceil_div(TileK / kSpan * kGroupBytes, 128) * 128 : 0);
 
     template <class Copy>
     static DEVICE void copy_box(const TensorMap& map, int batch, int row, int step, Copy copy) {
-      const int group = V::kGroup == 0 ? 0 : uint32(step * Depth) / greatest(V::kGroup, 1);
+      const int group = V::kGroup == 0 ? 0 : uint32(step * TileK) / greatest(V::kGroup, 1);
       if (V::kPresent) copy(Start, map, {V::Type::kBits == 4 ? row / 2 : row, group, batch});
     }
 
-    /// The values of rows `row` and `row + 1` at a depth within the stage.
-    static DEVICE Run<typename V::Type, 2> pair(const char* part, uint32 row, int depth) {
-      const int offset = Start + depth / kSpan * kGroupBytes + row / 2 * (V::Type::kBits / 4);
+    /// The values of rows `row` and `row + 1` at a K within the stage.
+    static DEVICE Run<typename V::Type, 2> pair(const char* part, uint32 row, int k) {
+      const int offset = Start + k / kSpan * kGroupBytes + row / 2 * (V::Type::kBits / 4);
       return *reinterpret_cast<const Run<typename V::Type, 2>*>(part + offset);
     }
   };
-  using Scale = Section<typename W::Scale, Depth / kUnitDepth * kBlocks * kUnitBytes>;
+  using Scale = Section<typename W::Scale, TileK / kUnitDepth * kRowUnits * kUnitBytes>;
   using Zero = Section<typename W::Zero, Scale::kEnd>;
   using Offset = Section<typename W::Offset, Zero::kEnd>;
   static constexpr int kPartBytes = Offset::kEnd, kBytes = Parts * kPartBytes;
@@ -69,20 +69,19 @@ struct Int4Feed {
     }
   }
 
-  static DEVICE int missing_bytes(const Source&, int) { return 0; }
+  static DEVICE int missing_bytes(const OperandParams&, int) { return 0; }
 
-  /// The tile is small beside the activations', so no two blocks share it. Batches lie one after the other along the
-  /// depth.
+  /// The tile is small beside the activations', so no two blocks share it. Batches lie one after the other along K.
   template <class Copy>
-  static DEVICE void for_each_box(const Maps& maps, const Source&, const Sharing&, int batch, int row, int step,
-                                  Copy copy) {
+  static DEVICE void for_each_box(const Maps& maps, const OperandParams&, const Multicast&, int batch, int row,
+                                  int step, Copy copy) {
     UNROLL
     for (int i = 0; i < Parts; ++i) {
       const auto& part = maps.parts[i];
-      const auto into_part = [&](int offset, const TensorMap& map, Corner at) {
+      const auto into_part = [&](int offset, const TensorMap& map, TmaCoordinates at) {
         copy(i * kPartBytes + offset, map, at);
       };
-      into_part(0, part.codes, {0, row / kBlockRows, batch * W::kUnitsPerBatch + step * (Depth / kUnitDepth)});
+      into_part(0, part.codes, {0, row / kWgmmaM, batch * W::kUnitsPerBatch + step * (TileK / kUnitDepth)});
       Scale::copy_box(part.scale, batch, row, step, into_part);
       Zero::copy_box(part.zero, batch, row, step, into_part);
       Offset::copy_box(part.offset, batch, row, step, into_part);
@@ -90,8 +89,9 @@ struct Int4Feed {
   }
 
   /// This thread's words of one unit.
-  static DEVICE Words<16> codes(const char* part, int block, int unit) {
-    return reinterpret_cast<const Words<16>*>(part + (unit * kBlocks + block) * kUnitBytes)[threadIdx.x % kWarpgroup];
+  static DEVICE Words<16> codes(const char* part, int row_unit, int unit) {
+    return reinterpret_cast<const Words<16>*>(part +
+                                              (unit * kRowUnits + row_unit) * kUnitBytes)[threadIdx.x % kWarpgroup];
   }
 };
 

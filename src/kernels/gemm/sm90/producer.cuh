@@ -1,0 +1,110 @@
+// The producer, which fills the pipeline with TMA loads.
+#pragma once
+
+#include "kernels/gemm/sm90/pipeline.cuh"
+
+namespace fusemm::device {
+
+template <class C>
+struct OperandMaps {
+  typename C::A::Maps a;
+  typename C::B::Maps b;
+};
+
+/// One operand as the producer sees it.
+template <class Loader>
+struct OperandCopier {
+  const typename Loader::Maps& maps;
+  const OperandParams& params;
+  Multicast multicast;
+
+  DEVICE void load(uint32 tile, Barrier& full, const Work& work, int row, int step) const {
+    const uint64 policy = work.rereads_weights ? kEvictNormal : params.cache_policy;
+    Loader::for_each_box(maps, params, multicast, work.batch * params.batch_step, row, work.first_step + step,
+                         [&](int offset, const TensorMap& map, TmaCoordinates at) {
+                           tma_load(tile + offset, map, at, full, policy, multicast);
+                         });
+  }
+
+  DEVICE void prefetch(const Work& work, int row, int step) const {
+    Loader::for_each_box(
+        maps, params, multicast, work.batch * params.batch_step, row, work.first_step + step,
+        [&](int, const TensorMap& map, TmaCoordinates at) { tma_prefetch(map, at, params.cache_policy); });
+  }
+};
+
+/// Fills the pipeline for every tile of this block. Weights go in while the kernel before still runs, and activations
+/// join them once that has finished. With experts, that kernel decides which weights.
+template <class C>
+class Producer {
+ public:
+  DEVICE Producer(const OperandMaps<C>& maps, const typename C::Scheduler& scheduler, const Work& first)
+      : scheduler_(scheduler),
+        s_(scheduler.place.schedule),
+        a_{maps.a, s_.a, scheduler.place.a_multicast()},
+        b_{maps.b, s_.b, scheduler.place.b_multicast()},
+        work_(first),
+        head_(least(s_.stages, work_.steps)) {}
+
+  /// Called by one thread. Another, with the same first tile, may call `run` and overtake it: a stage is not full
+  /// before the arrival here, whichever bytes come first.
+  DEVICE void fill_early(Pipeline<C> pipeline) const {
+    ROLLED
+    for (int step = 0; step < head_; ++step, pipeline.advance()) {
+      pipeline.full().arrive_expecting(stage_bytes());
+      load(pipeline, step, s_.a.immutable, s_.b.immutable);
+    }
+  }
+
+  DEVICE void run(Pipeline<C> pipeline) {
+    wait_for_previous_kernel();
+    ROLLED
+    for (int step = 0; step < head_; ++step, pipeline.advance()) {
+      load(pipeline, step, !s_.a.immutable, !s_.b.immutable);
+    }
+    if constexpr (C::kTransposed && C::kExperts == 0) {
+      ROLLED
+      for (int step = head_; step < least(head_ + s_.prefetch_steps, work_.steps); ++step)
+        a_.prefetch(work_, work_.a_row, step);
+    }
+    if (work_.steps - head_ < s_.pdl_trigger_steps) allow_next_kernel();
+
+    int step = head_;
+    ROLLED
+    for (uint32 index = scheduler_.first(); index < scheduler_.count(); index += scheduler_.stride(), step = 0) {
+      ROLLED
+      for (work_ = scheduler_.work(index); step < work_.steps; ++step, pipeline.advance()) {
+        pipeline.wait_until_empty();
+        if (work_.steps - step == s_.pdl_trigger_steps) allow_next_kernel();
+        if (kSparesWarpgroups<C> && step == 0) pipeline.announce_tokens(work_.token_end - work_.a_row);
+        pipeline.full().arrive_expecting(stage_bytes());
+        load(pipeline, step, true, true);
+      }
+    }
+
+    // Our barriers must outlive the other blocks' last releases.
+    if (scheduler_.place.multicast_blocks() > 1) {
+      ROLLED
+      for (int stage = 0; stage < s_.stages; ++stage, pipeline.advance()) pipeline.wait_until_empty();
+    }
+  }
+
+ private:
+  DEVICE int stage_bytes() const {
+    return s_.stage_bytes - C::A::missing_bytes(s_.a, work_.a_row) - C::B::missing_bytes(s_.b, work_.b_row);
+  }
+
+  DEVICE void load(const Pipeline<C>& into, int step, bool load_a, bool load_b) const {
+    if (load_a) a_.load(into.a(), into.full(), work_, work_.a_row, step);
+    if (load_b) b_.load(into.b(), into.full(), work_, work_.b_row, step);
+  }
+
+  const typename C::Scheduler& scheduler_;
+  const Schedule& s_;
+  const OperandCopier<typename C::A> a_;
+  const OperandCopier<typename C::B> b_;
+  Work work_;
+  const int head_;  ///< The steps of the first tile that the pipeline holds at once.
+};
+
+}  // namespace fusemm::device
