@@ -6,7 +6,7 @@ import pytest
 import torch
 from fusemm.torch import QuantizedLinear, from_pretrained, quantize
 from safetensors.torch import save_file
-from tiny_models import VOCABULARY, error, plain_twin, tiny_model, tokens, transformers
+from tiny_models import VOCABULARY, error, reference_of, tiny_model, tokens, transformers
 
 TEXT = {
     "vocab_size": VOCABULARY,
@@ -76,7 +76,7 @@ def test_a_checkpoint_loads_whole_and_its_towers_stay_unquantized(name, tmp_path
     assert quantized and ("vision_config" not in CLASSES[name] or all("language_model" in key for key in quantized))
     for key, parameter in model.named_parameters():
         assert torch.equal(parameter, original.get_parameter(key)), key
-    assert error(run(model), run(plain_twin(original, model))) < 1e-4
+    assert error(run(model), run(reference_of(original, model))) < 1e-4
 
 
 @pytest.mark.parametrize("name", CLASSES)

@@ -6,9 +6,9 @@ import pytest
 import torch
 from checkpoint_writers import add_tensor, edit_config, edit_tensor
 from fusemm.torch import from_pretrained
-from fusemm.torch._models import files, load
+from fusemm.torch._models.loading import files, load
 from safetensors.torch import load_file, save_file
-from tiny_models import error, matmuls, plain_twin, tiny_model, tokens, transformers
+from tiny_models import error, matmuls, reference_of, tiny_model, tokens, transformers
 
 FORMATS = {
     "gptq-v1": writers.gptq(),
@@ -39,7 +39,7 @@ def load_both(folder, architecture, form, device, dtype, **options):
 
 
 def assert_same_weights(model, plain):
-    for (key, got), expected in zip(plain_twin(plain, model).named_parameters(), plain.parameters(), strict=True):
+    for (key, got), expected in zip(reference_of(plain, model).named_parameters(), plain.parameters(), strict=True):
         assert torch.equal(got, expected), key
 
 
@@ -50,7 +50,7 @@ def test_a_format_loads_without_loss_and_computes_what_it_means(form, tmp_path, 
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert_same_weights(model, plain)
     tolerance = 0.06 if "fp8" in form else 0.01
-    assert error(model(tokens(device)).logits, plain_twin(plain, model)(tokens(device)).logits) < tolerance
+    assert error(model(tokens(device)).logits, reference_of(plain, model)(tokens(device)).logits) < tolerance
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_other_architectures_load_and_save(architecture, form, tmp_path, device)
     model, plain = load_both(tmp_path, architecture, form, device, torch.float16)
     assert_same_weights(model, plain)
     logits = model(tokens(device)).logits
-    assert error(logits, plain_twin(plain, model)(tokens(device)).logits) < (0.1 if "fp8" in form else 0.01)
+    assert error(logits, reference_of(plain, model)(tokens(device)).logits) < (0.1 if "fp8" in form else 0.01)
     model.save_pretrained(tmp_path / "saved")
     assert torch.equal(from_pretrained(tmp_path / "saved", device=device)(tokens(device)).logits, logits)
 

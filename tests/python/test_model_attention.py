@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from fusemm.torch import from_pretrained, quantize
-from tiny_models import error, plain_twin, tiny_model, tokens, transformers
+from tiny_models import error, reference_of, tiny_model, tokens, transformers
 
 from fusemm.torch._models import attention  # isort: skip (It needs transformers.)
 
@@ -13,9 +13,9 @@ CAPPED = {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4, "num_hidden
 
 
 def eager_twin(original, model):
-    twin = plain_twin(original, model)
-    twin.set_attn_implementation("eager")
-    return twin
+    reference = reference_of(original, model)
+    reference.set_attn_implementation("eager")
+    return reference
 
 
 @pytest.mark.parametrize("architecture", ["gemma2", "vaultgemma"])
@@ -43,8 +43,8 @@ def test_the_soft_cap_is_kept_while_decoding(cache, padding, device):
     def same_tokens(request, ids):
         return [got.sequences[request, len(ids)].item()]
 
-    twin = eager_twin(original, model)
-    expected = twin.generate(prompt, attention_mask=mask, prefix_allowed_tokens_fn=same_tokens, **options)
+    reference = eager_twin(original, model)
+    expected = reference.generate(prompt, attention_mask=mask, prefix_allowed_tokens_fn=same_tokens, **options)
     assert error(torch.stack(got.logits), torch.stack(expected.logits)) < 0.01
 
 

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from fusemm.torch import QuantizedLinear, quantize
 from fusemm.torch._models import layers
-from tiny_models import count_calls, error, matmuls, quantized_and_twin, tiny_model, tokens, transformers
+from tiny_models import count_calls, error, matmuls, quantized_and_reference, tiny_model, tokens, transformers
 from torch import nn
 
 ACTIVATION = F.silu
@@ -99,21 +99,21 @@ def multiplied_in_place(m, x):
     ],
 )
 def test_an_mlp_is_fused_only_where_its_trace_proves_its_form(formula, is_fused):
-    model, twin = quantized_and_twin(Mlp(formula).eval(), "int4")
-    model.is_shifted = twin.is_shifted = True
+    model, reference = quantized_and_reference(Mlp(formula).eval(), "int4")
+    model.is_shifted = reference.is_shifted = True
     x, same_x = (torch.randn(1, 6, 1, 32) + 2).repeat(2, 1, 1, 1)
-    got, expected = model(x), twin(same_x)
+    got, expected = model(x), reference(same_x)
     assert len(matmuls(model)) == (2 if is_fused else 3)
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
-    assert torch.equal(x, same_x) and model.log == twin.log
+    assert torch.equal(x, same_x) and model.log == reference.log
 
 
 @pytest.mark.parametrize("name", ["gelu", "gelu_python", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "swish", "relu"])
 def test_each_spelling_of_an_activation_is_fused_and_compiles(name):
     original, x, graphs = Mlp().eval(), torch.randn(3, 32) * 3, []
     original.act = transformers.activations.ACT2FN[name]
-    model, twin = quantized_and_twin(original, "int4")
-    assert error(compiled(model, graphs)(x), twin(x)) < 1e-5
+    model, reference = quantized_and_reference(original, "int4")
+    assert error(compiled(model, graphs)(x), reference(x)) < 1e-5
     assert [matmuls_in(graph) for graph in graphs] == [2]
 
 
@@ -163,12 +163,12 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_later_change_to_a_fused_mlp_counts(change, device):
-    model, twin = quantized_and_twin(Mlp().eval().to(device), "int4")
+    model, reference = quantized_and_reference(Mlp().eval().to(device), "int4")
     x = torch.randn(3, 32, device=device) * 3
     before = model(x)
-    for module in model, twin:
+    for module in model, reference:
         CHANGES[change](module)
-    torch.testing.assert_close(model(x), twin(x), rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(model(x), reference(x), rtol=1e-5, atol=1e-5)
     assert not torch.equal(model(x), before)
 
 
@@ -185,10 +185,10 @@ def test_a_later_change_to_a_class_or_a_global_counts(monkeypatch):
     def formula(m, x):
         return m.down(ACTIVATION(m.gate(x)) * m.up(x))
 
-    (model, twin), x = quantized_and_twin(Mlp(formula), "int4"), torch.randn(3, 32)
+    (model, reference), x = quantized_and_reference(Mlp(formula), "int4"), torch.randn(3, 32)
     assert len(matmuls(model)) == 2
     monkeypatch.setitem(globals(), "ACTIVATION", torch.tanh)
-    assert error(model(x), twin(x)) < 1e-5
+    assert error(model(x), reference(x)) < 1e-5
     monkeypatch.setattr(Mlp, "forward", lambda _, x: -x)
     assert torch.equal(model(x), -x)
 
@@ -202,15 +202,15 @@ def test_a_global_hook_sees_every_layer_and_changes_nothing(architecture, scheme
         assert error(model(tokens(device)).logits, expected) < 0.05
     kinds = QuantizedLinear, transformers.activations.SiLUActivation
     assert called >= {module for module in model.modules() if isinstance(module, kinds)}
-    calls = count_calls(monkeypatch, layers, "linear_half")
+    calls = count_calls(monkeypatch, layers, "unpaired_linear")
     assert torch.equal(model(tokens(device)).logits, expected) and not calls
 
 
 def test_a_later_change_to_the_activation_of_experts_counts(device):
-    model, twin = quantized_and_twin(tiny_model("mixtral", torch.float16).to(device), "int4")
-    for each in model, twin:
+    model, reference = quantized_and_reference(tiny_model("mixtral", torch.float16).to(device), "int4")
+    for each in model, reference:
         each.model.layers[0].mlp.experts.act_fn = nn.Tanh()
-    assert error(model(tokens(device)).logits, twin(tokens(device)).logits) < 0.01
+    assert error(model(tokens(device)).logits, reference(tokens(device)).logits) < 0.01
 
 
 @pytest.mark.parametrize("change", ["patch", "subclass", "gate"])
@@ -253,8 +253,8 @@ def test_a_fused_module_stays_what_it_was():
     assert torch.equal(mlp(x=x), mlp(x))
     with pytest.raises(TypeError, match="hidden_states"):
         mlp(hidden_states=x)
-    for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
-        assert torch.equal(twin(tokens()).logits, expected)
+    for reference in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        assert torch.equal(reference(tokens()).logits, expected)
 
 
 def test_the_weights_of_a_fused_module_are_freed_with_it():
@@ -333,18 +333,18 @@ WRITES = {
 
 @pytest.mark.parametrize("write", WRITES)
 def test_layers_whose_input_is_written_between_their_calls_are_not_merged(write):
-    (model, twin), x = quantized_and_twin(Attention(WRITES[write]), "int4"), torch.randn(4, 32)
+    (model, reference), x = quantized_and_reference(Attention(WRITES[write]), "int4"), torch.randn(4, 32)
     assert len(matmuls(model)) == 3
     with torch.inference_mode():
-        assert error(model(x), twin(x)) < 1e-5
+        assert error(model(x), reference(x)) < 1e-5
 
 
 @pytest.mark.parametrize("how", ["eager", "inference_mode", "compile", "export"])
 @pytest.mark.parametrize("change", ["none", "function", "hook"])
 def test_merged_layers_share_a_matmul_only_while_the_proof_holds(how, change, monkeypatch):
-    (model, twin), x, graphs = quantized_and_twin(Attention(leave_alone), "int4"), torch.randn(4, 32), []
+    (model, reference), x, graphs = quantized_and_reference(Attention(leave_alone), "int4"), torch.randn(4, 32), []
     assert len(matmuls(model)) == 1
-    for module in model, twin:
+    for module in model, reference:
         if change == "function":
             module.between = add_in_place
         elif change == "hook":
@@ -358,20 +358,20 @@ def test_merged_layers_share_a_matmul_only_while_the_proof_holds(how, change, mo
         calls = count_calls(monkeypatch, layers, "linear")
         with torch.inference_mode(how == "inference_mode"):
             got, count = model(x), len(calls)
-    assert error(got, twin(x)) < 1e-5 and count == (1 if change == "none" else 3)
+    assert error(got, reference(x)) < 1e-5 and count == (1 if change == "none" else 3)
 
 
 @torch.inference_mode()
 def test_merged_layers_keep_nothing_for_callers_from_outside():
-    (model, twin), x = quantized_and_twin(Attention(leave_alone), "int4"), torch.randn(4, 32)
+    (model, reference), x = quantized_and_reference(Attention(leave_alone), "int4"), torch.randn(4, 32)
     model(x)
     for name in "q_proj", "k_proj", "v_proj":
-        assert error(getattr(model, name)(input=x), getattr(twin, name)(x)) < 1e-5
+        assert error(getattr(model, name)(input=x), getattr(reference, name)(x)) < 1e-5
         x.numpy()[:] += 1
 
 
 def test_threads_share_no_results(monkeypatch):
-    (model, twin), inputs = quantized_and_twin(Attention(leave_alone), "int4"), torch.randn(2, 4, 32)
+    (model, reference), inputs = quantized_and_reference(Attention(leave_alone), "int4"), torch.randn(2, 4, 32)
     barrier, operator, results = threading.Barrier(2, timeout=30), layers.linear, {}
     monkeypatch.setattr(layers, "linear", lambda *args, **options: (operator(*args, **options), barrier.wait())[0])
     calls = count_calls(monkeypatch, layers, "linear")
@@ -380,7 +380,7 @@ def test_threads_share_no_results(monkeypatch):
         thread.start()
     for thread in threads:
         thread.join()
-    assert len(calls) == 2 and all(error(results[i], twin(inputs[i])) < 1e-5 for i in range(2))
+    assert len(calls) == 2 and all(error(results[i], reference(inputs[i])) < 1e-5 for i in range(2))
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma3_text", "gpt2"])
@@ -413,10 +413,10 @@ def test_an_exported_model_runs_four_matmuls_a_layer():
 
 
 def test_a_compiled_mlp_follows_a_later_change(device):
-    (model, twin), graphs = quantized_and_twin(Mlp().eval().to(device), "int4"), []
+    (model, reference), graphs = quantized_and_reference(Mlp().eval().to(device), "int4"), []
     fast, x = compiled(model, graphs), torch.randn(3, 32, device=device)
     fast(x)
     for change in "other setting", "wrapper", "dropout":
-        for module in model, twin:
+        for module in model, reference:
             CHANGES[change](module)
-        torch.testing.assert_close(fast(x), twin(x), rtol=1e-5, atol=1e-5)
+        torch.testing.assert_close(fast(x), reference(x), rtol=1e-5, atol=1e-5)

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 from fusemm.torch import QuantizedLinear, quantize
-from fusemm.torch._models.adapters import adapter_layers
-from tiny_models import error, matmuls, quantized_and_twin, tiny_model, tokens, transformers
+from fusemm.torch._models.schemes.adapters import adapter_layers
+from tiny_models import error, matmuls, quantized_and_reference, tiny_model, tokens, transformers
 from torch import nn
 
 WEIGHT_WRITES = {
@@ -107,12 +107,12 @@ def add_to_data(layer):
 )
 def test_a_write_to_a_bias_counts(write, device):
     original = tiny_model(dtype=torch.float16, attention_bias=True, mlp_bias=True).to(device)
-    model, twin = quantized_and_twin(original, "int4")
+    model, reference = quantized_and_reference(original, "int4")
     model(tokens(device))
-    for each in model, twin:
+    for each in model, reference:
         for name in "self_attn.v_proj", "mlp.up_proj", "mlp.down_proj":
             write(each.model.layers[0].get_submodule(name))
-    assert error(model(tokens(device)).logits, twin(tokens(device)).logits) < 0.01
+    assert error(model(tokens(device)).logits, reference(tokens(device)).logits) < 0.01
 
 
 def test_a_bias_cannot_be_given_other_memory_and_nor_can_experts():
@@ -161,9 +161,9 @@ class ReadsItsLayer(nn.Module):
 
 @pytest.mark.parametrize("kind", [nn.Linear, transformers.pytorch_utils.Conv1D])
 def test_a_module_may_read_the_weight_of_its_layer(kind):
-    (model, twin), x = quantized_and_twin(ReadsItsLayer(kind(32, 32)), "int4"), torch.randn(3, 32)
-    assert error(model(x), twin(x)) < 1e-5
-    assert error(torch.compile(model, backend="aot_eager")(x), twin(x)) < 1e-5
+    (model, reference), x = quantized_and_reference(ReadsItsLayer(kind(32, 32)), "int4"), torch.randn(3, 32)
+    assert error(model(x), reference(x)) < 1e-5
+    assert error(torch.compile(model, backend="aot_eager")(x), reference(x)) < 1e-5
 
 
 class LoraLinear(nn.Module):
@@ -258,10 +258,10 @@ def with_lora(model, targets):
 
 @pytest.mark.parametrize("targets", [["q_proj", "v_proj"], "all-linear"], ids=["attention", "all"])
 def test_peft_adds_lora_to_a_quantized_model_and_takes_it_off(targets, device):
-    model, twin = quantized_and_twin(tiny_model(dtype=torch.float16, mlp_bias=True).to(device), "int4")
+    model, reference = quantized_and_reference(tiny_model(dtype=torch.float16, mlp_bias=True).to(device), "int4")
     before = model(tokens(device)).logits
-    model, twin = with_lora(model, targets), with_lora(twin, targets)
-    assert error(model(tokens(device)).logits, twin(tokens(device)).logits) < 0.01
+    model, reference = with_lora(model, targets), with_lora(reference, targets)
+    assert error(model(tokens(device)).logits, reference(tokens(device)).logits) < 0.01
     with pytest.raises(RuntimeError, match="merge adapters into it, before quantize"):
         model.merge_adapter()
     assert torch.equal(model.unload()(tokens(device)).logits, before)

@@ -9,7 +9,7 @@ from tiny_models import (
     count_calls,
     error,
     matmuls,
-    quantized_and_twin,
+    quantized_and_reference,
     saved_weight,
     tiny_model,
     tokens,
@@ -25,11 +25,11 @@ MATMULS = {"opt": 6, "qwen2_moe": 6}
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_an_architecture_is_merged_and_computes_the_same(architecture, device, tmp_path):
     original = tiny_model(architecture, torch.float16).to(device)
-    model, twin = quantized_and_twin(original, "int4")
+    model, reference = quantized_and_reference(original, "int4")
     assert len(matmuls(model)) == MATMULS.get(architecture, 4)
     assert type(model.get_output_embeddings()) is nn.Linear
     logits = model(tokens(device)).logits
-    assert error(logits, twin(tokens(device)).logits) < 0.01
+    assert error(logits, reference(tokens(device)).logits) < 0.01
 
     original.save_pretrained(tmp_path)
     assert torch.equal(from_pretrained(tmp_path, scheme="int4", device=device)(tokens(device)).logits, logits)
@@ -39,11 +39,11 @@ def test_an_architecture_is_merged_and_computes_the_same(architecture, device, t
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
 def test_a_scheme_stays_near_the_weights_and_its_state_reloads(architecture, scheme, device):
     original = tiny_model(architecture, torch.bfloat16).to(device)
-    model, twin = quantized_and_twin(original, scheme)
-    for (key, got), expected in zip(twin.named_parameters(), original.parameters(), strict=True):
+    model, reference = quantized_and_reference(original, scheme)
+    for (key, got), expected in zip(reference.named_parameters(), original.parameters(), strict=True):
         assert error(got, expected) < (0.11 if scheme == "int4" else 0.03), key
     logits = model(tokens(device)).logits
-    assert error(logits, twin(tokens(device)).logits) < (0.03 if scheme == "int4" else 0.1)
+    assert error(logits, reference(tokens(device)).logits) < (0.03 if scheme == "int4" else 0.1)
 
     other = quantize(tiny_model(architecture, torch.bfloat16, seed=5).to(device), scheme)
     buffers = dict(other.named_buffers())
@@ -68,7 +68,7 @@ def test_a_decoder_layer_runs_four_matmuls(monkeypatch):
 @pytest.mark.parametrize("padding", [0, 2])
 def test_generate_follows_plain_pytorch(architecture, cache, padding, device, monkeypatch):
     original = tiny_model(architecture, torch.float16, head_dim=64, num_hidden_layers=2).to(device)
-    model, twin = quantized_and_twin(original, "int4")
+    model, reference = quantized_and_reference(original, "int4")
     prompt, calls = tokens(device), count_calls(monkeypatch, attention, "decode_attention")
     mask = torch.ones_like(prompt)
     mask[0, :padding] = 0
@@ -78,7 +78,7 @@ def test_generate_follows_plain_pytorch(architecture, cache, padding, device, mo
     def same_tokens(request, ids):
         return [got.sequences[request, len(ids)].item()]
 
-    expected = twin.generate(prompt, attention_mask=mask, prefix_allowed_tokens_fn=same_tokens, **options)
+    expected = reference.generate(prompt, attention_mask=mask, prefix_allowed_tokens_fn=same_tokens, **options)
     assert error(torch.stack(got.logits), torch.stack(expected.logits)) < 0.01
     if not padding:
         assert len(calls) == (6 if cache == "static" else 0)
@@ -91,10 +91,11 @@ SPARSE = {"index_topk": 3, "index_n_heads": 2, "index_head_dim": 16, "head_dim":
 @pytest.mark.parametrize(("architecture", "changes"), [("doge", {}), ("deepseek_v32", LATENT | SPARSE)])
 def test_attention_that_edits_its_mask_gets_the_real_one(architecture, changes):
     options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
-    model, twin = quantized_and_twin(tiny_model(architecture, **changes), "int4")
-    twin.set_attn_implementation("eager")  # Under SDPA, Doge's prompt sees the cache's empty places.
+    model, reference = quantized_and_reference(tiny_model(architecture, **changes), "int4")
+    reference.set_attn_implementation("eager")  # Under SDPA, Doge's prompt sees the cache's empty places.
     got, expected = (
-        torch.stack(each.generate(tokens(), cache_implementation="static", **options).logits) for each in (model, twin)
+        torch.stack(each.generate(tokens(), cache_implementation="static", **options).logits)
+        for each in (model, reference)
     )
     assert error(got, expected) < 1e-4
 
@@ -140,18 +141,18 @@ class Mlp(nn.Module):
     ],
 )
 def test_an_mlp_is_fused_by_what_it_computes(formula, count):
-    model, twin = quantized_and_twin(nn.Sequential(Mlp(formula)), "int4")
+    model, reference = quantized_and_reference(nn.Sequential(Mlp(formula)), "int4")
     x = torch.randn(3, 32) * 10
     assert len(matmuls(model)) == count
-    assert error(model(x), twin(x)) < 1e-5
+    assert error(model(x), reference(x)) < 1e-5
 
 
 def test_a_shared_mlp_is_fused_in_each_place_and_its_layers_can_still_be_called():
     mlp, x = Mlp(lambda m, x: m.c(m.a(x).relu() * m.b(x))), torch.randn(3, 32)
-    model, twin = quantized_and_twin(nn.Sequential(mlp, mlp), "int4")
+    model, reference = quantized_and_reference(nn.Sequential(mlp, mlp), "int4")
     assert model[0] is model[1] and len(matmuls(model)) == 2
-    assert error(model(x), twin(x)) < 1e-5
-    assert error(model[0].a(x), twin[0].a(x)) < 1e-5
+    assert error(model(x), reference(x)) < 1e-5
+    assert error(model[0].a(x), reference[0].a(x)) < 1e-5
 
 
 def test_hooks_stay_and_a_computed_weight_is_left_alone():

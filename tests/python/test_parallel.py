@@ -128,7 +128,7 @@ def run_ranks(count, device, folder):
         writers.write(tiny_model(architecture), form, folder / name)
     # The server imports these once for all ranks.
     classes = [f"transformers.models.{name}.modeling_{name}" for name in ("llama", "gpt2")]
-    torch.multiprocessing.set_forkserver_preload(["fusemm.torch._models.load", "torch._dynamo", *classes])
+    torch.multiprocessing.set_forkserver_preload(["fusemm.torch._models.loading.load", "torch._dynamo", *classes])
     method = "spawn" if device == "cuda" else "forkserver"
     torch.multiprocessing.start_processes(run_rank, (count, device, folder), count, start_method=method)
 

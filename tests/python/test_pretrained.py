@@ -9,7 +9,7 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 from fusemm.torch import from_pretrained
-from tiny_models import plain_twin, transformers
+from tiny_models import reference_of, transformers
 
 MODEL = os.environ.get("FUSEMM_TEST_MODEL", "EleutherAI/pythia-14m")
 ROOT = Path(__file__).parents[2]
@@ -36,7 +36,7 @@ def test_perplexity_is_that_of_the_same_weights_in_plain_pytorch(scheme, origina
     text = " ".join(" ".join(topics[name] for name in sorted(topics))[: count * 8].split())
     ids = transformers.AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids[0, :count]
     model = from_pretrained(MODEL, scheme=scheme, device=device, dtype=dtype)
-    ours, expected = perplexity(model, ids), perplexity(plain_twin(original, model).to(device), ids)
+    ours, expected = perplexity(model, ids), perplexity(reference_of(original, model).to(device), ids)
     print(f"{scheme}, {len(ids)} tokens: {ours:.3f}, plain {expected:.3f}")
     assert ours == pytest.approx(expected, rel=0.005)
 

@@ -10,7 +10,7 @@ from torch import nn, tensor
 
 pytest.importorskip("transformers")
 
-from fusemm.torch._models import load
+from fusemm.torch._models.loading import load
 
 CONFIG = {
     "model_type": "mixtral",

@@ -68,10 +68,10 @@ def test_fp8_experts_arrive_exactly_and_give_our_logits_on_the_same_routes(seed,
     model = quantize(tiny_model("mixtral", torch.bfloat16, seed, num_hidden_layers=2), "fp8")
     model.save_pretrained(tmp_path)
     theirs, routes = type(model).from_pretrained(tmp_path), []
-    for layer, twin in zip(model.model.layers, theirs.model.layers, strict=True):
-        for name, weight in twin.mlp.experts.named_parameters():
+    for layer, reference in zip(model.model.layers, theirs.model.layers, strict=True):
+        for name, weight in reference.mlp.experts.named_parameters():
             assert torch.equal(weight, getattr(layer.mlp.experts, name).weight)
         layer.mlp.experts.register_forward_pre_hook(lambda _, inputs: routes.append(inputs[1:]))
-        twin.mlp.experts.register_forward_pre_hook(lambda _, inputs: (inputs[0], *routes.pop(0)))
+        reference.mlp.experts.register_forward_pre_hook(lambda _, inputs: (inputs[0], *routes.pop(0)))
     expected = model(tokens()).logits
     assert error(theirs(tokens()).logits, expected) < OTHER_ROUNDING

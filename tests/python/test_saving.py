@@ -179,9 +179,9 @@ def test_a_model_that_shares_the_config_stays_unquantized(tmp_path):
 
 
 def test_a_copy_saves_its_own_weights(tmp_path):
-    twin = copy.deepcopy(quantize(tiny_model(), "int4"))
-    twin.load_state_dict(quantize(tiny_model(seed=1), "int4").state_dict())
-    assert_comes_back(twin, tmp_path)
+    reference = copy.deepcopy(quantize(tiny_model(), "int4"))
+    reference.load_state_dict(quantize(tiny_model(seed=1), "int4").state_dict())
+    assert_comes_back(reference, tmp_path)
 
 
 def test_a_process_that_only_unpickles_a_model_runs_and_saves_it(tmp_path):

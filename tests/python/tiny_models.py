@@ -89,25 +89,25 @@ def saved_weight(state, name, columns):
     return (values - (8 if zero is None else spread(zero))) * spread(state[f"{name}.scale"])
 
 
-def plain_twin(original, quantized):
+def reference_of(original, quantized):
     """A copy of `original` with the weights of `quantized`, which rounds its linear layers' inputs alike."""
-    twin, state = copy.deepcopy(original), quantized.state_dict()
+    reference, state = copy.deepcopy(original), quantized.state_dict()
     for name in (key.removesuffix(".format") for key in state if key.endswith(".format")):
         if state[f"{name}.codes"].ndim == 3:
-            weight = twin.get_parameter(name)
+            weight = reference.get_parameter(name)
         else:
-            layer = twin.get_submodule(name)
+            layer = reference.get_submodule(name)
             weight = layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.T
             block, scale = state[f"{name}.format"][3].item(), state.get(f"{name}.input_scale")
             if block >= 0 or scale is not None:
                 layer.register_forward_pre_hook(lambda _, xs, b=block, s=scale: rounded_to_fp8(xs[0], max(b, 0), s))
         weight.data.copy_(saved_weight(state, name, weight.shape[-1]))
-    return twin
+    return reference
 
 
-def quantized_and_twin(original, scheme):
+def quantized_and_reference(original, scheme):
     model = quantize(copy.deepcopy(original), scheme)
-    return model, plain_twin(original, model)
+    return model, reference_of(original, model)
 
 
 def count_calls(monkeypatch, module, name):

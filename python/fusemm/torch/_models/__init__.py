@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .layers import QuantizedLinear
 from .parallel import ColumnParallelLinear, RowParallelLinear, parallelize
-from .schemes import check_scheme, quantize
+from .schemes.quantizer import check_scheme, quantize
 
 __all__ = ["ColumnParallelLinear", "QuantizedLinear", "RowParallelLinear", "from_pretrained", "parallelize", "quantize"]
 
@@ -35,8 +35,8 @@ def from_pretrained(
         raise TypeError(f"dtype is {dtype}, but must be bfloat16, float16 or float32")
     target = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
     try:
-        from .files import Checkpoint
-        from .load import load
+        from .loading.files import Checkpoint
+        from .loading.load import load
     except ImportError as error:
         raise ImportError(f'from_pretrained needs transformers 5, as in "fusemm[models]": {error}') from error
     return load(Checkpoint(name, revision), scheme, target, dtype, mesh, progress)

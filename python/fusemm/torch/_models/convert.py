@@ -8,12 +8,14 @@ from typing import Protocol
 from torch import nn
 from tqdm.auto import tqdm
 
-from . import recognize, same_input, save_hook
-from .layers import PackedMatmul, QuantizedLinear, linear_layers
-from .merged import MergedLayers
+from .._tensors import slicing
+from .._tensors.slicing import LinearParams
+from .analysis import recognize, same_input
+from .analysis.reading import is_plain
+from .fusion import MergedLayers
+from .layers import PackedMatmul, QuantizedLinear, take_over
 from .mlp import FusedExperts, FusedMlp
-from .reading import is_plain
-from .weights import Weights, can_concatenate
+from .saving.hook import SaveHook
 
 _SAME_INPUT = (
     ("q_proj", "k_proj", "v_proj"),
@@ -27,9 +29,9 @@ _SAME_INPUT = (
 class Source(Protocol):
     """Gives a module's quantized weights, or None to leave it as it is."""
 
-    def linear(self, name: str, module: nn.Module) -> Weights | None: ...
+    def linear(self, name: str, module: nn.Module) -> LinearParams | None: ...
 
-    def experts(self, name: str, module: nn.Module) -> tuple[Weights, Weights] | None: ...
+    def experts(self, name: str, module: nn.Module) -> tuple[LinearParams, LinearParams] | None: ...
 
 
 def _convert_experts(name: str, module: nn.Module, source: Source) -> None:
@@ -54,12 +56,11 @@ def _convert_linears(name: str, module: nn.Module, source: Source) -> None:
             all(key in plain for key in keys)
             and len({linears[key] for key in keys}) == len(keys)
             and len({dtypes[key] for key in keys}) == 1
-            and can_concatenate([found[key] for key in keys])
+            and slicing.can_merge([found[key] for key in keys])
         )
 
     def replace(keys: Sequence[str]) -> None:
-        for key, layer in zip(keys, linear_layers([found.pop(key) for key in keys], dtypes[keys[0]]), strict=True):
-            layer._take_over(linears[key])
+        take_over([linears[key] for key in keys], PackedMatmul([found.pop(key) for key in keys], dtypes[keys[0]]))
 
     form = recognize.mlp_form(module, plain) if len(plain) > 1 else None
     if form and can_merge(form.inner) and dtypes[form.down] == dtypes[form.inner[0]]:
@@ -91,4 +92,6 @@ def convert(model: nn.Module, source: Source, *, progress: bool, after: Callable
         from . import attention
 
         attention.install(model)
-    save_hook.install()
+    for module in model.modules():
+        if isinstance(module, PackedMatmul):
+            vars(module)["_save_hook"] = SaveHook()

@@ -7,8 +7,10 @@ from typing import Any
 
 from torch import nn
 
+from . import sharing
+from .analysis.reading import Guards, change_class
+from .analysis.same_input import Proof
 from .layers import QuantizedLinear
-from .reading import Guards, change_class
 
 
 class Fusion:
@@ -31,6 +33,25 @@ class Fusion:
         """None unless the call gives these and no others."""
         named = [keywords[name] for name in self._names[len(args) : count] if name in keywords]
         return [*args, *named] if len(args) + len(keywords) == len(args) + len(named) == count else None
+
+
+class MergedLayers(Fusion):
+    """Layers with one input, such as q, k and v, as one matmul. Where the guards fail, each runs it for itself."""
+
+    def __init__(self, module: nn.Module, proof: Proof) -> None:
+        super().__init__(module, proof.guards, proof.layers)
+        self._groups = proof.groups
+
+    def run(self, module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        results = []
+        for names in self._groups if self._guards.hold(module) else ():
+            first, *others = [getattr(module, name) for name in names]
+            results.append(sharing.SharedResult(first.matmul, first.index, [layer.index for layer in others]))
+        sharing.scope.results = tuple(results)
+        try:
+            return self.forward(module, *args, **keywords)
+        finally:
+            sharing.scope.results = ()
 
 
 def fusion_of(module: nn.Module) -> Fusion | None:

@@ -2,24 +2,25 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..._formats import saved
 from .._backup import HoldsPacked, before_write
 from .._ops.matmul import linear
 from .._ops.packing import pack
 from .._ops.quantizers import quantize_tensor
+from .._tensors import slicing, stored
 from .._tensors.checks import FLOATS
 from .._tensors.packed import PackedWeight
 from .._tensors.quantized import Quantization, Quantized
-from . import save_hook, saved, sharing, views
-from .halves import linear_half
-from .reading import change_class, is_same
-from .tensors import LayerTensors
-from .weights import Weights, can_concatenate, concatenate, unsigned_codes
+from .._tensors.slicing import LinearParams, can_merge, merge
+from . import sharing, views
+from .analysis.reading import change_class, is_same
+from .unpaired import unpaired_linear
 
 
 class PackedMatmul(nn.Module, HoldsPacked):
@@ -29,13 +30,13 @@ class PackedMatmul(nn.Module, HoldsPacked):
     expert_order: Tensor | None
     input_scale: Tensor | None
 
-    def __init__(self, parts: Sequence[Weights], dtype: torch.dtype, *, is_gated: bool = False) -> None:
+    def __init__(self, parts: Sequence[LinearParams], dtype: torch.dtype, *, is_gated: bool = False) -> None:
         super().__init__()
         self.dtype = dtype
         self.is_gated = is_gated
-        self.edges = tuple(accumulate((part.rows for part in parts), initial=0))
+        self.edges = tuple(accumulate((part.weight.shape[-2] for part in parts), initial=0))
         self.has_bias = tuple(part.bias is not None for part in parts)
-        self._pack(concatenate(parts))
+        self._pack(merge(parts))
 
     def forward(self, x: Tensor | Quantized, **epilogue: Any) -> Any:
         if epilogue.get("quantize") is None and epilogue.get("out_dtype") is None:
@@ -46,7 +47,7 @@ class PackedMatmul(nn.Module, HoldsPacked):
     def result_of(self, part: int, x: Tensor | Quantized) -> Tensor:
         """One part's columns. The kernel computes all, so merged layers are fast only where they share its result."""
         if self.is_gated:
-            return self.halves(x, [0, 1] if len(self.has_bias) == 1 else [part])
+            return self.unpaired(x, [0, 1] if len(self.has_bias) == 1 else [part])
         if len(self.has_bias) == 1:
             y: Tensor = self.forward(x)
             return y
@@ -54,11 +55,11 @@ class PackedMatmul(nn.Module, HoldsPacked):
         y = shared[0].get(part, x, self.forward) if shared and isinstance(x, Tensor) else self.forward(x)
         return y[..., self.edges[part] : self.edges[part + 1]].contiguous()
 
-    def halves(self, x: Tensor | Quantized, which: list[int], counts: Tensor | None = None) -> Tensor:
+    def unpaired(self, x: Tensor | Quantized, which: list[int], counts: Tensor | None = None) -> Tensor:
         """The gate (0), the up projection (1), or both side by side."""
         x = self.rounded(x) if isinstance(x, Tensor) else x
-        halves = [linear_half(x, self.weight(), self.bias, half, self.dtype, counts) for half in which]
-        return halves[0] if len(halves) == 1 else torch.cat(halves, dim=-1)
+        results = [unpaired_linear(x, self.weight(), self.bias, part == 1, self.dtype, counts) for part in which]
+        return results[0] if len(results) == 1 else torch.cat(results, dim=-1)
 
     def weight(self) -> PackedWeight:
         return PackedWeight(self.packed, self._format)
@@ -72,30 +73,27 @@ class PackedMatmul(nn.Module, HoldsPacked):
         quantization = self.input_quantization()
         return x.to(self.dtype) if quantization is None else quantize_tensor(x, quantization)
 
-    def parts(self) -> list[Weights]:
+    def parts(self) -> list[LinearParams]:
         whole = self._unpack()
-        parts = [whole.take_rows(range(*edges)) for edges in zip(self.edges, self.edges[1:], strict=False)]
-        return [part if has else replace(part, bias=None) for part, has in zip(parts, self.has_bias, strict=True)]
+        parts = [whole.rows(range(*edges)) for edges in pairwise(self.edges)]
+        return [part if has else part._replace(bias=None) for part, has in zip(parts, self.has_bias, strict=True)]
 
-    def replace_part(self, index: int, weights: Weights) -> bool:
-        """False, with nothing changed, if these weights cannot share a matmul with the other parts."""
-        parts = [weights] if len(self.has_bias) == 1 else self.parts()
-        parts[index] = weights
-        if not can_concatenate(parts):
+    def replace_part(self, index: int, params: LinearParams) -> bool:
+        """False, with nothing changed, if these cannot share a matmul with the other parts."""
+        parts = [params] if len(self.has_bias) == 1 else self.parts()
+        parts[index] = params
+        if not can_merge(parts):
             return False
         before = dict(self.named_buffers())
-        self._pack(concatenate(parts))
-        self._move_back_into(before)
-        return True
-
-    def _move_back_into(self, buffers: dict[str, Tensor]) -> None:
-        """CUDA graphs hold these addresses, and with PyTorch's own layers they see what `load_state_dict` loads."""
-        for name, old in buffers.items():
+        self._pack(merge(parts))
+        # CUDA graphs hold the old addresses, and with PyTorch's own layers they see what `load_state_dict` loads.
+        for name, old in before.items():
             new = getattr(self, name)
             if new is not None and (new.shape, new.dtype) == (old.shape, old.dtype) and not old.is_inference():
                 before_write(old)
                 setattr(self, name, old.copy_(new))
         self._wait_for_weights()
+        return True
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -106,36 +104,27 @@ class PackedMatmul(nn.Module, HoldsPacked):
         if self.packed.is_cuda:
             torch.cuda.current_stream(self.packed.device).synchronize()
 
-    def _pack(self, weights: Weights) -> None:
+    def _pack(self, params: LinearParams) -> None:
+        weight, bias, self.input_block, input_scale = params
         # A grouped matmul takes no order, as each expert has its own. Its caller permutes the rows of x.
-        is_grouped = weights.codes.ndim == 3
-        keeps_input = weights.input_block is None and weights.input_scale is None
+        expert_order = weight.order if weight.codes.ndim == 3 else None
         packed = pack(
-            (weights.in_group_order() if is_grouped else weights).quantized(),
-            input_dtype=self.dtype if keeps_input else torch.float8_e4m3fn,
+            weight if expert_order is None else slicing.in_group_order(weight),
+            input_dtype=self.dtype if self.input_block is None and input_scale is None else torch.float8_e4m3fn,
             gate="halves" if self.is_gated else None,
         )
-        self._format, self.shape = packed.format, tuple(weights.codes.shape)
-        self.block, self.input_block = weights.block, weights.input_block
-        buffers = {
-            "bias": None if weights.bias is None else weights.bias.to(self.dtype),
-            "expert_order": weights.order if is_grouped else None,
-            "input_scale": weights.input_scale,
-        }
+        self._format, self.shape, self.block = packed.format, tuple(weight.shape), weight.block
         self.register_buffer("packed", packed.data, persistent=False)
-        for name, tensor in buffers.items():
+        bias = None if bias is None else bias.to(self.dtype)
+        for name, tensor in {"bias": bias, "expert_order": expert_order, "input_scale": input_scale}.items():
             self.register_buffer(name, None if tensor is None else tensor.detach().clone(), persistent=False)
 
-    def _unpack(self) -> Weights:
-        stored = self.weight().unpack()
-        assert isinstance(stored, Quantized)
-        codes, order = unsigned_codes(stored), stored.order
-        if self.expert_order is not None:
-            order = self.expert_order
-            codes = codes.gather(-1, order.argsort().unsqueeze(-2).expand_as(codes))
-        return Weights(
-            codes, stored.scale, self.block, stored.zero, order, self.bias, self.input_block, self.input_scale
-        )
+    def _unpack(self) -> LinearParams:
+        weight, order = self.weight().unpack(), self.expert_order
+        assert isinstance(weight, Quantized)
+        if order is not None:
+            weight = replace(weight, codes=slicing.permuted(weight.codes, order.argsort()), order=order)
+        return LinearParams(weight, self.bias, self.input_block, self.input_scale)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedMatmul":
         """The packed layout depends on the device and on the type of x, so `to`, `cuda` and `half` pack anew."""
@@ -143,24 +132,10 @@ class PackedMatmul(nn.Module, HoldsPacked):
         if target.dtype not in FLOATS:
             raise TypeError(f"a quantized layer cannot become {target.dtype}, but only bfloat16, float16 or float32")
         if (target.dtype, target.device) != (self.dtype, self.packed.device):
-            weights = self._unpack().to(target.device)
+            params = slicing.map_tensors(self._unpack(), lambda tensor: tensor.to(target.device))
             self.dtype = target.dtype
-            self._pack(weights)
+            self._pack(params)
         return self
-
-
-class _StateDict:
-    def __init__(self, tensors: dict[str, Tensor]) -> None:
-        self._tensors = tensors
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._tensors
-
-    def __getitem__(self, key: str) -> Tensor:
-        return self._tensors[key]
-
-    def describe(self, key: str) -> str:
-        return key
 
 
 class Part(nn.Module):
@@ -173,9 +148,13 @@ class Part(nn.Module):
         self.out_features = matmul.edges[index + 1] - matmul.edges[index]
 
     @property
+    def _shape(self) -> tuple[int, ...]:
+        return *self.matmul.shape[:-2], self.out_features, self.matmul.shape[-1]
+
+    @property
     def weight(self) -> Tensor:
         """The dequantized [out_features, in_features]. It is a read-only copy, computed on each access."""
-        return views.Weight.of(lambda: self._weights().dequantize(self.matmul.dtype))
+        return views.Weight.of(lambda: self._params().dequantize(self.matmul.dtype))
 
     @property
     def bias(self) -> Tensor | None:
@@ -197,45 +176,35 @@ class Part(nn.Module):
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, block={self.matmul.block}"
 
-    def _weights(self) -> Weights:
+    def _params(self) -> LinearParams:
         return self.matmul.parts()[self.index]
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        save_hook.install()  # A process that unpickles a model may never have quantized one.
+    def _params_in(self, state: dict[str, Tensor], prefix: str) -> LinearParams:
+        return stored.read_state(state, prefix, self._shape, self.matmul.packed.device)
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + name: tensor for name, tensor in saved.write(self._weights()).items()})
+        destination.update({prefix + name: tensor for name, tensor in stored.write_state(self._params()).items()})
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Tensor],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        layer = LayerTensors(_StateDict(state_dict), prefix, self.matmul.packed.device)
-        known = [prefix + name for name in saved.NAMES if name != "bias" or self.bias is not None]
-        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in known]
-        required = ["format", "codes", "scale"] + ([] if self.bias is None else ["bias"])
-        if "weight" in layer and "codes" not in layer:
-            error_msgs.append(f"{prefix}weight cannot be loaded, since {views.READ_ONLY}")
-        missing = [prefix + name for name in required if name not in layer]
-        missing_keys += missing
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *options: Any) -> None:
+        *_, missing_keys, unexpected_keys, errors = options
+        tensors, bias = stored.LayerTensors(state, prefix, self.matmul.packed.device), self.bias
+        known = [prefix + name for name in saved.NAMES if name != "bias" or bias is not None]
+        unexpected_keys += [key for key in state if key.startswith(prefix) and key not in known]
+        if "weight" in tensors and "codes" not in tensors:
+            errors.append(f"{prefix}weight cannot be loaded, since {views.READ_ONLY}")
+        required = ["format", "codes", "scale"] + ([] if bias is None else ["bias"])
+        missing_keys += (missing := [prefix + name for name in required if name not in tensors])
         try:
             if missing:  # With strict=False, a bias may come alone.
-                if self.bias is not None and "bias" in layer:
-                    self.bias.copy_(layer.read("bias", FLOATS, (self.out_features,)).detach())
+                if bias is not None and "bias" in tensors:
+                    bias.copy_(tensors.read_float("bias", (self.out_features,)).detach())
                 return
-            weights = saved.read(layer, (*self.matmul.shape[:-2], self.out_features, self.matmul.shape[-1]))
+            params = self._params_in(state, prefix)
         except ValueError as error:
-            error_msgs.append(str(error))
+            errors.append(str(error))
             return
-        if not self.matmul.replace_part(self.index, replace(weights, bias=None) if self.bias is None else weights):
-            error_msgs.append(
+        if not self.matmul.replace_part(self.index, params._replace(bias=None) if bias is None else params):
+            errors.append(
                 f"{prefix}codes has another scheme than the layers that it is merged with here. "
                 "Use save_pretrained and fusemm.torch.from_pretrained, which build the model to suit its weights"
             )
@@ -265,9 +234,11 @@ class QuantizedLinear(Part, nn.Linear):  # type: ignore[misc, override]
         vars(layer).update({name: value for name, value in vars(self).items() if name not in inherited})
 
 
-def linear_layers(parts: Sequence[Weights], dtype: torch.dtype) -> list[QuantizedLinear]:
-    """Layers with one input. They share a matmul if their formats allow it."""
-    if not can_concatenate(parts):
-        return [QuantizedLinear(PackedMatmul([part], dtype)) for part in parts]
-    matmul = PackedMatmul(parts, dtype)
-    return [QuantizedLinear(matmul, index) for index in range(len(parts))]
+def take_over(layers: Sequence[nn.Module], matmul: PackedMatmul) -> None:
+    """Makes each layer a part of the matmul."""
+    for index, layer in enumerate(layers):
+        QuantizedLinear(matmul, index)._take_over(layer)
+
+
+def is_quantized(model: nn.Module) -> bool:
+    return any(isinstance(module, Part) for module in model.modules())

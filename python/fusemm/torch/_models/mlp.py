@@ -8,19 +8,16 @@ from torch import Tensor, nn
 
 from .._ops.experts import expert_layer
 from .._ops.matmul import grouped_linear
+from .._tensors.slicing import LinearParams, merge
+from .analysis.reading import is_same
+from .analysis.recognize import MlpForm
 from .fusion import Fusion
-from .layers import PackedMatmul, Part, QuantizedLinear
-from .reading import is_same
-from .recognize import ExpertsForm, MlpForm
-from .weights import Weights, concatenate
+from .layers import PackedMatmul, Part, QuantizedLinear, take_over
 
 
-def _inner_matmul(parts: Sequence[Weights], dtype: torch.dtype, is_gated: bool) -> PackedMatmul:
-    whole = parts[0]
-    if is_gated and len(parts) == 1:
-        # Through `concatenate`, no block of scales holds rows of both halves.
-        half = whole.rows // 2
-        parts = [concatenate([whole.take_rows(range(half)), whole.take_rows(range(half, whole.rows))])]
+def _inner_matmul(parts: Sequence[LinearParams], dtype: torch.dtype, is_gated: bool) -> PackedMatmul:
+    if is_gated and len(parts) == 1:  # Through `merge`, no block of scales holds rows of both gate and up.
+        parts = [merge([parts[0].chunk(index, 2) for index in range(2)])]
     return PackedMatmul(parts, dtype, is_gated=is_gated)
 
 
@@ -29,10 +26,9 @@ class FusedMlp(Fusion):
         super().__init__(module, form.guards, (*form.inner, form.down))
         self.form = form
 
-    def set_weights(self, module: nn.Module, inner: Sequence[Weights], down: QuantizedLinear) -> None:
-        matmul = _inner_matmul(inner, down.matmul.dtype, self.form.is_gated)
-        for index, name in enumerate(self.form.inner):
-            QuantizedLinear(matmul, index)._take_over(module.get_submodule(name))
+    def set_weights(self, module: nn.Module, inner: Sequence[LinearParams], down: QuantizedLinear) -> None:
+        layers = [module.get_submodule(name) for name in self.form.inner]
+        take_over(layers, _inner_matmul(inner, down.matmul.dtype, self.form.is_gated))
         down._take_over(module.get_submodule(self.form.down))
 
     def inner_matmul(self, module: nn.Module) -> PackedMatmul | None:
@@ -57,16 +53,13 @@ class FusedMlp(Fusion):
 class FusedExperts(Fusion):
     """For transformers' experts, which take [T, H] tokens, and [T, k] choices with their weights."""
 
-    def __init__(self, module: nn.Module, form: ExpertsForm) -> None:
+    def __init__(self, module: nn.Module, form: MlpForm) -> None:
         super().__init__(module, form.guards)
         self.form = form
 
-    def set_weights(self, module: nn.Module, gate_up: Weights, down: Weights, dtype: torch.dtype) -> None:
-        matmuls = {
-            "gate_up_proj": _inner_matmul([gate_up], dtype, is_gated=True),
-            "down_proj": PackedMatmul([down], dtype),
-        }
-        for name, matmul in matmuls.items():
+    def set_weights(self, module: nn.Module, gate_up: LinearParams, down: LinearParams, dtype: torch.dtype) -> None:
+        matmuls = _inner_matmul([gate_up], dtype, is_gated=True), PackedMatmul([down], dtype)
+        for name, matmul in zip((*self.form.inner, self.form.down), matmuls, strict=True):
             delattr(module, name)
             module.add_module(name, Part(matmul).eval())
 
@@ -100,6 +93,6 @@ class FusedExperts(Fusion):
         if is_fused:
             hidden = multiply(tokens, gate_up, activation=self.form.activation)
         else:
-            hidden = module._apply_gate(gate_up.halves(ordered(tokens, gate_up), [0, 1], counts))
+            hidden = module._apply_gate(gate_up.unpaired(ordered(tokens, gate_up), [0, 1], counts))
         rows: Tensor = multiply(hidden, down)[places.argsort()]
         return (rows.view(*choices.shape, rows.shape[1]).float() * weights[..., None]).sum(1).to(x.dtype)

@@ -1,7 +1,6 @@
 """Tensor parallelism: each rank of a mesh keeps a part of the quantized weights, and torch.distributed adds up."""
 
 import functools
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import chain
 from typing import Any, TypeVar
@@ -11,11 +10,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from ..._formats.layer import ceil_div
 from .._tensors.quantized import Quantized
+from .._tensors.slicing import LinearParams, block_of, from_group_start, merge, stack, take_columns
 from .fusion import fusion_of
-from .layers import PackedMatmul, QuantizedLinear, linear_layers
+from .layers import PackedMatmul, QuantizedLinear, is_quantized, take_over
 from .mlp import FusedExperts, FusedMlp
-from .weights import Weights, ceil_div, concatenate, stack
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -39,9 +39,9 @@ class _Ranks:
             raise ValueError(f"layer has {size} features, which leave the last of mesh's {self.count} ranks none")
         return range(step * self.rank, min(step * (self.rank + 1), size))
 
-    def whole_groups(self, size: int, group: int) -> range:
-        """Shares that may differ by a group, so that no rank computes a part of one twice."""
-        group = group or _ALIGNMENT
+    def whole_groups(self, weight: Quantized) -> range:
+        """Shares of its columns that may differ by a group, so that no rank computes a part of one twice."""
+        size, group = weight.shape[-1], block_of(weight)[1] or _ALIGNMENT
         groups = ceil_div(size, group)
         if groups < self.count:
             return self.chunk(size)
@@ -67,46 +67,56 @@ class _Ranks:
         dist.broadcast(state, dist.get_global_rank(self.group, 0), group=self.group)
         generator.set_state(state.cpu())
 
-    def summand(self, weights: Weights, columns: range) -> Weights:
+    def summand(self, params: LinearParams, columns: range) -> LinearParams:
         """These columns. Only the first rank keeps the bias, so the sum has it once."""
-        part = weights.take_columns(columns)
-        return part if self.rank == 0 else replace(part, bias=None)
+        return params._replace(weight=take_columns(params.weight, columns), bias=None if self.rank else params.bias)
 
 
-def _weights_of(layer: QuantizedLinear) -> Weights:
+def _params_of(layer: QuantizedLinear) -> LinearParams:
     if type(layer) is not QuantizedLinear:
         raise TypeError(
             f"layer must be a QuantizedLinear, as quantize(layer, scheme) gives, not {type(layer).__name__}"
         )
-    return layer._weights()
+    return layer._params()
 
 
 class ColumnParallelLinear(QuantizedLinear):
     """Each rank computes its `torch.chunk` of the layer's outputs. With `gather_output`, each gets them all."""
 
     def __init__(self, layer: QuantizedLinear, mesh: DeviceMesh, *, gather_output: bool = False) -> None:
-        weights, ranks = _weights_of(layer), _Ranks(mesh)
-        super().__init__(PackedMatmul([weights.take_rows(ranks.chunk(weights.rows))], layer.matmul.dtype))
-        self._ranks, self._gathered_size = ranks, weights.rows if gather_output else None
+        params, ranks = _params_of(layer), _Ranks(mesh)
+        super().__init__(PackedMatmul([params.rows(ranks.chunk(layer.out_features))], layer.matmul.dtype))
+        self._ranks, self._gathered_size = ranks, layer.out_features if gather_output else None
 
     def forward(self, input: Tensor) -> Tensor:
         y = super().forward(input)
         return y if self._gathered_size is None else self._ranks.gather(y, self._gathered_size)
 
 
-class RowParallelLinear(QuantizedLinear):
+class _Summand(QuantizedLinear):
+    """A share of a layer's columns, whose results the ranks add up."""
+
+    def __init__(self, params: LinearParams, share: range, dtype: torch.dtype, ranks: _Ranks) -> None:
+        super().__init__(PackedMatmul([ranks.summand(params, share)], dtype))
+        self._ranks = ranks
+
+    def _multiply(self, x: Tensor | Quantized) -> Tensor:
+        return self._ranks.sum(self.matmul.forward(x, out_dtype=torch.float32), self.matmul.dtype)
+
+
+class RowParallelLinear(_Summand):
     """Each rank takes its `torch.chunk` of the inputs, or with `split_input` them all, and gets the whole sum."""
 
     _columns: Tensor | None
 
     def __init__(self, layer: QuantizedLinear, mesh: DeviceMesh, *, split_input: bool = False) -> None:
-        weights, ranks = _weights_of(layer), _Ranks(mesh)
-        share = ranks.chunk(weights.columns)
-        super().__init__(PackedMatmul([ranks.summand(weights, share)], layer.matmul.dtype))
+        params, ranks = _params_of(layer), _Ranks(mesh)
+        share, order = ranks.chunk(layer.in_features), params.weight.order
+        super().__init__(params, share, layer.matmul.dtype, ranks)
         self.in_features, self._filling = len(share), self.in_features - len(share)
-        self._ranks, self._share, self._size, self._split_input = ranks, share, weights.columns, split_input
+        self._share, self._size, self._split_input = share, layer.in_features, split_input
         # Under activation order a group's columns lie anywhere, so a rank that keeps whole groups needs all of x.
-        columns = None if weights.order is None else weights.order[share.start : share.stop].clone()
+        columns = None if order is None else order[share.start : share.stop].clone()
         self.register_buffer("_columns", columns, persistent=False)
 
     @property
@@ -125,36 +135,26 @@ class RowParallelLinear(QuantizedLinear):
             x = x.narrow(-1, self._share.start, self.in_features)
         if self._filling:
             x = nn.functional.pad(x, (self._filling, 0))
-        return self._ranks.sum(self.matmul.forward(x, out_dtype=torch.float32), self.matmul.dtype)
+        return self._multiply(x)
 
 
-def _hidden_rows(inner: Weights, down: Weights, share: range) -> Weights:
+def _hidden_rows(inner: LinearParams, down: Quantized, share: range) -> LinearParams:
     """The rows of gate, up or both that feed this share of down's columns, in down's activation order."""
-    share, parts = down.from_group_start(share), []
-    for start in range(0, inner.rows, down.columns):
+    share, parts = from_group_start(down, share), []
+    for start in range(0, inner.weight.shape[-2], down.shape[-1]):
         rows = range(start + share.start, start + share.stop)
-        parts.append(inner.take_rows(rows if down.order is None else down.order[share.start : share.stop] + start))
-    return concatenate(parts)
-
-
-class _Summand(QuantizedLinear):
-    """An MLP's down projection. The activation sees whole sums: only this layer's are partial."""
-
-    def __init__(self, matmul: PackedMatmul, ranks: _Ranks) -> None:
-        super().__init__(matmul)
-        self._ranks = ranks
-
-    def _multiply(self, x: Tensor | Quantized) -> Tensor:
-        return self._ranks.sum(self.matmul.forward(x, out_dtype=torch.float32), self.matmul.dtype)
+        parts.append(inner.rows(rows if down.order is None else down.order[share.start : share.stop] + start))
+    return merge(parts)
 
 
 def _split_mlp(module: nn.Module, mlp: FusedMlp, ranks: _Ranks) -> None:
+    """The activation sees whole sums: only those of the down projection are partial."""
     inner, layer = mlp.inner_matmul(module), module.get_submodule(mlp.form.down)
     if inner is not None and type(layer) is QuantizedLinear:  # A wrapper, such as LoRA's, needs all hidden features.
-        down = layer._weights()
-        share = ranks.whole_groups(down.columns, down.block[1])
-        summand = _Summand(PackedMatmul([ranks.summand(down, share)], layer.matmul.dtype), ranks)
-        mlp.set_weights(module, [_hidden_rows(part, down, share) for part in inner.parts()], summand)
+        down = layer._params()
+        share = ranks.whole_groups(down.weight)
+        hidden = [_hidden_rows(part, down.weight, share) for part in inner.parts()]
+        mlp.set_weights(module, hidden, _Summand(down, share, layer.matmul.dtype, ranks))
 
 
 class _ParallelExperts(FusedExperts):
@@ -162,10 +162,9 @@ class _ParallelExperts(FusedExperts):
 
     def __init__(self, module: Any, experts: FusedExperts, ranks: _Ranks) -> None:
         super().__init__(module, experts.form)
-        gate_up, down = module.gate_up_proj._weights(), module.down_proj._weights()
-        share = ranks.whole_groups(down.columns, down.block[1])
-        pairs = zip(gate_up.experts(), down.experts(), strict=True)
-        hidden = stack([_hidden_rows(own_gate_up, own_down, share) for own_gate_up, own_down in pairs])
+        gate_up, down = module.gate_up_proj._params(), module.down_proj._params()
+        share, pairs = ranks.whole_groups(down.weight), zip(gate_up.experts(), down.experts(), strict=True)
+        hidden = gate_up._replace(weight=stack([_hidden_rows(up, own.weight, share).weight for up, own in pairs]))
         self.set_weights(module, hidden, ranks.summand(down, share), module.down_proj.matmul.dtype)
         self._ranks = ranks
 
@@ -230,25 +229,18 @@ class Splitter:
         """With more ranks than KV heads, neighbours hold the same one."""
         ranks = self._ranks
         kv_shares = min(ranks.count, module.k_proj.out_features // module.head_dim)
-
-        def share(layer: QuantizedLinear, shares: int) -> Weights:
-            size, index = layer.out_features // shares, ranks.rank * shares // ranks.count
-            return layer._weights().take_rows(range(index * size, (index + 1) * size))
-
-        parts = [share(module.q_proj, ranks.count), share(module.k_proj, kv_shares), share(module.v_proj, kv_shares)]
         layers, dtype = (module.q_proj, module.k_proj, module.v_proj), module.q_proj.matmul.dtype
+        counts = zip(layers, (ranks.count, kv_shares, kv_shares), strict=True)
+        parts = {layer: layer._params().chunk(ranks.rank * count // ranks.count, count) for layer, count in counts}
         is_merged = len({layer.matmul for layer in layers}) == 1
-        shares = (
-            linear_layers(parts, dtype) if is_merged else [QuantizedLinear(PackedMatmul([p], dtype)) for p in parts]
-        )
-        for layer, own_share in zip(layers, shares, strict=True):
-            own_share._take_over(layer)
+        for group in [layers] if is_merged else zip(layers):
+            take_over(group, PackedMatmul([parts[layer] for layer in group], dtype))
         RowParallelLinear(module.o_proj, self._mesh)._take_over(module.o_proj)
         module.num_key_value_groups = module.num_key_value_groups * kv_shares // ranks.count
 
 
 def _adds_over_ranks(module: nn.Module) -> bool:
-    return isinstance(module, RowParallelLinear | _Summand) or isinstance(fusion_of(module), _ParallelExperts)
+    return isinstance(module, _Summand) or isinstance(fusion_of(module), _ParallelExperts)
 
 
 def is_split(model: nn.Module) -> bool:
@@ -262,7 +254,7 @@ def parallelize(model: Model, mesh: DeviceMesh) -> Model:
     stays whole on each rank.
     """
     splitter = Splitter(model, mesh)
-    if not any(isinstance(module, PackedMatmul) for module in model.modules()):
+    if not is_quantized(model):
         raise ValueError("model has no quantized layer to split: call quantize first")
     for name in [name for name, _ in model.named_modules()]:
         splitter.split(name)

@@ -9,7 +9,7 @@ from typing import get_args
 
 from torch import Tensor, nn
 
-from .._ops.matmul import Activation
+from ..._ops.matmul import Activation
 from .formulas import Term, linear, spellings
 from .reading import Guards, forward_aliases, has_usual_call, home_of
 from .tracing import INPUT, trace
@@ -107,13 +107,7 @@ def holds_experts(module: nn.Module) -> bool:
     return any(name == "down_proj" and tensor.ndim == 3 for name, tensor in module.named_parameters(recurse=False))
 
 
-@dataclass(frozen=True)
-class ExpertsForm:
-    activation: Activation
-    guards: Guards
-
-
-def experts_form(module: nn.Module) -> ExpertsForm | None:
+def experts_form(module: nn.Module) -> MlpForm | None:
     """For experts that are gated MLPs of [experts, N, K] weights with no bias. Others give None.
 
     Their loop cannot be traced. transformers vouches for its own classes, in which only `_apply_gate` differs.
@@ -132,4 +126,4 @@ def experts_form(module: nn.Module) -> ExpertsForm | None:
     if (traced := trace(module, "_apply_gate", {}, gate_up)) is None:
         return None
     activation = _activation(traced[0], *_halves(gate_up))
-    return None if activation is None else ExpertsForm(activation, traced[1])
+    return None if activation is None else MlpForm(("gate_up_proj",), "down_proj", activation, True, traced[1])

@@ -14,83 +14,86 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
-from . import architecture, compressed, known, leftovers, parallel, recognize, saved
-from .convert import Source, convert
-from .files import Checkpoint, Section
-from .formats import CompressedTensors, Fp8, Reader, Saved, reader_for
-from .layers import Part
-from .schemes import Quantizer, is_finite
-from .settings import Site, quantization_of
-from .tensors import FLOATS, LayerTensors
-from .weights import Weights, can_concatenate, can_stack, concatenate, stack
+from ...._formats.config import PER_TOKEN, Section, say_coarser
+from ...._formats.layer import FLOATS, CheckpointFormat, Site
+from ...._formats.methods import format_of, settings_of
+from ...._formats.saved import Saved
+from ..._tensors import stored
+from ..._tensors.slicing import LinearParams, can_merge, merge, stack
+from ..._tensors.stored import LayerTensors, dtype_name
+from .. import parallel
+from ..analysis import recognize
+from ..convert import Source, convert
+from ..layers import is_quantized
+from ..schemes.quantizer import Quantizer, is_finite
+from . import architecture, leftovers
+from .architecture import EXPERT_LAYERS
+from .files import Checkpoint
 
-EXPERT_LAYERS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 _SCALES = ("weight_scale", "weight_scale_inv", "scales")
 
 
 class _CheckpointSource:
-    def __init__(self, checkpoint: Checkpoint, reader: Reader, device: torch.device) -> None:
-        self._checkpoint, self._reader, self._device = checkpoint, reader, device
+    def __init__(self, checkpoint: Checkpoint, form: CheckpointFormat, device: torch.device) -> None:
+        self._checkpoint, self._format, self._device = checkpoint, form, device
 
-    def linear(self, name: str, module: nn.Module) -> Weights | None:
+    def linear(self, name: str, module: nn.Module) -> LinearParams | None:
         if not self._is_quantized(name):
             return None
-        rows, columns = recognize.weight_of(module).shape
-        weights = self._read(name, rows, columns, type(module))
         has_bias = module._parameters.get("bias") is not None or self._adds_bias(name)
-        return replace(weights, bias=self._layer(name).read("bias", FLOATS, (rows,)) if has_bias else None)
+        return self._read(name, tuple(recognize.weight_of(module).shape), type(module), has_bias)
 
-    def experts(self, name: str, module: nn.Module) -> tuple[Weights, Weights] | None:
-        gate_up_shape, down_shape = (tuple(module.get_parameter(key).shape) for key in ("gate_up_proj", "down_proj"))
-        if isinstance(self._reader, Saved) and self._is_quantized(f"{name}.down_proj"):
-            gate_up = saved.read(self._layer(f"{name}.gate_up_proj"), gate_up_shape)
-            return gate_up, saved.read(self._layer(f"{name}.down_proj"), down_shape)
+    def experts(self, name: str, module: nn.Module) -> tuple[LinearParams, LinearParams] | None:
+        count, hidden, inner = module.get_parameter("down_proj").shape
+        if isinstance(self._format, Saved) and self._is_quantized(f"{name}.down_proj"):
+            gate_up = self._read(f"{name}.gate_up_proj", (count, 2 * inner, hidden))
+            return gate_up, self._read(f"{name}.down_proj", (count, hidden, inner))
+        for gate, up, down in EXPERT_LAYERS:
+            if self._is_quantized(f"{name}.0.{down}"):
+                return self._stack(name, count, [gate, up], (inner, hidden)), self._stack(
+                    name, count, [down], (hidden, inner)
+                )
+        return None
 
-        keys = next((keys for keys in EXPERT_LAYERS if self._is_quantized(f"{name}.0.{keys[2]}")), None)
-        if keys is None:
-            return None
-        count, hidden, inner = down_shape
-
-        def read_all(*layers: str, rows: int, columns: int) -> Weights:
-            experts: list[Weights] = []
-            for expert in range(count):
-                names = [f"{name}.{expert}.{layer}" for layer in layers]
-                if biased := next(filter(self._adds_bias, names), None):
-                    raise self._layer(biased).error("bias", "is not zero, but the config gives that layer no bias")
-                parts = [self._read(layer, rows, columns) for layer in names]
-                if parts[0].input_scale is not None:
-                    # The experts' fixed scales differ, but a token is rounded once for them all: it gets its own.
-                    known.say_coarser(f"{self._checkpoint.folder}: the experts' input_scale", known.PER_TOKEN)
-                    parts = [replace(part, input_scale=None, input_block=0) for part in parts]
-                if not can_concatenate(parts) or not can_stack([*experts[:1], joined := concatenate(parts)]):
-                    raise self._layer(names[-1]).error(
-                        self._reader.codes[0], "has another scheme or order than the rest of its grouped matmul"
-                    )
-                experts.append(joined)
-            return stack(experts)
-
-        return read_all(*keys[:2], rows=inner, columns=hidden), read_all(keys[2], rows=hidden, columns=inner)
+    def _stack(self, name: str, count: int, layers: list[str], shape: tuple[int, int]) -> LinearParams:
+        experts: list[LinearParams] = []
+        for expert in range(count):
+            names = [f"{name}.{expert}.{layer}" for layer in layers]
+            if biased := next(filter(self._adds_bias, names), None):
+                raise self._layer(biased).error("bias", "is not zero, but the config gives that layer no bias")
+            parts = [self._read(layer, shape) for layer in names]
+            if parts[0].input_scale is not None:
+                # The experts' fixed scales differ, but a token is rounded once for them all: it gets its own.
+                say_coarser(f"{self._checkpoint.folder}: the experts' input_scale", PER_TOKEN)
+                parts = [part._replace(input_scale=None, input_block=0) for part in parts]
+            experts += [merge(parts)] if can_merge(parts) else []
+            if len(experts) <= expert or len({(e.scheme(), e.weight.block) for e in (experts[0], experts[-1])}) > 1:
+                problem = "has another scheme or order than the rest of its grouped matmul"
+                raise self._layer(names[-1]).error(self._format.codes[0], problem)
+        return experts[0]._replace(weight=stack([expert.weight for expert in experts]))
 
     def _layer(self, name: str) -> LayerTensors:
-        return LayerTensors(self._checkpoint, f"{name}.", self._device)
+        return self._checkpoint.tensors(f"{name}.", self._device)
 
     def _adds_bias(self, name: str) -> bool:
         """AutoGPTQ writes a bias even where the model has none. It is part of what that tool computes."""
-        layer = self._layer(name)
-        return "bias" in layer and bool(layer.read("bias", FLOATS, None).any())
+        return "bias" in (layer := self._layer(name)) and bool(layer.read_float("bias", None).any())
 
     def _is_quantized(self, name: str) -> bool:
         """Any trace counts, so that a layer that lacks a tensor is reported, and not taken for an unquantized one."""
         layer = self._layer(name)
         if "weight" in layer and self._checkpoint.has_one_byte(f"{name}.weight"):
             return True
-        return any(key in layer for key in (*_SCALES, *self._reader.codes) if key != "weight")
+        return any(key in layer for key in (*_SCALES, *self._format.codes) if key != "weight")
 
-    def _read(self, name: str, rows: int, columns: int, kind: type = nn.Linear) -> Weights:
-        present = [key for key in (*self._reader.codes, *_SCALES) if key in self._layer(name)]
+    def _read(self, name: str, shape: tuple[int, ...], kind: type = nn.Linear, has_bias: bool = False) -> LinearParams:
+        tensors = self._layer(name)
+        present = [key for key in (*self._format.codes, *_SCALES) if key in tensors]
         stored_name = self._checkpoint.stored_key(f"{name}.{present[0]}").rpartition(".")[0] if present else name
-        site = Site(stored_name, name, tuple(base.__name__ for base in kind.__mro__))
-        return self._reader.read(self._layer(name), site, rows, columns)
+        layer = self._format.layer(
+            Site(tensors, shape, (stored_name, name), tuple(base.__name__ for base in kind.__mro__))
+        )
+        return stored.read(tensors, replace(layer, has_bias=has_bias), shape)
 
 
 def _renaming(model: Any, *, is_ours: bool) -> Callable[[str], str]:
@@ -130,14 +133,14 @@ def _read_unquantized(tensors: LayerTensors, key: str, like: torch.Tensor) -> to
             names = [f"{experts}.{expert}.{layer}.weight" for expert in range(len(like)) for layer in layers]
             shape = like.shape[1] // len(layers), like.shape[2]
             return torch.stack([tensors.read(name, FLOATS, shape) for name in names]).view(like.shape)
-    return tensors.read(key, FLOATS if like.is_floating_point() else [like.dtype], tuple(like.shape))
+    return tensors.read(key, FLOATS if like.is_floating_point() else [dtype_name(like.dtype)], tuple(like.shape))
 
 
 def _stored_keys(model: Any, checkpoint: Checkpoint) -> dict[str, str]:
     """Tied parameters are saved once, under any of their keys."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    stored = {parameter: key for key, parameter in parameters.items() if key in checkpoint}
-    return {key: stored[like] for key, like in parameters.items() if key not in checkpoint and like in stored}
+    saved = {parameter: key for key, parameter in parameters.items() if key in checkpoint}
+    return {key: saved[like] for key, like in parameters.items() if key not in checkpoint and like in saved}
 
 
 def _read_finite(tensors: LayerTensors, stored_keys: dict[str, str], key: str, like: torch.Tensor) -> torch.Tensor:
@@ -177,7 +180,7 @@ def _load_unquantized(
 
     Those in `exact` become float32. With None, all keep their stored type.
     """
-    tensors = LayerTensors(checkpoint, "", torch.device("cpu"))
+    tensors = checkpoint.tensors()
     computed = [*model._keys_to_ignore_on_load_missing, *model._keys_to_ignore_on_save]
     places: dict[torch.Tensor, list[tuple[nn.Module, str, str]]] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
@@ -221,8 +224,8 @@ def load(
     mesh: DeviceMesh | None,
     progress: bool,
 ) -> Any:
-    quantization = quantization_of(checkpoint)
-    reader = None if quantization is None else reader_for(quantization)
+    quantization = settings_of(checkpoint.config, checkpoint)
+    form = None if quantization is None else format_of(quantization)
     if quantization is not None and scheme is not None:
         raise quantization.error("quant_method", f"scheme={scheme!r} is for checkpoints that are not quantized")
 
@@ -230,29 +233,27 @@ def load(
     model.name_or_path = model.config.name_or_path = checkpoint.name
     if model.can_generate():
         model.generation_config = _generation_config(checkpoint)
-    checkpoint.rename(_renaming(model, is_ours=isinstance(reader, Saved)))
-    leftovers.check_depth(model, checkpoint)
+    checkpoint.rename(_renaming(model, is_ours=isinstance(form, Saved)))
+    leftovers.check_block_count(model, checkpoint)
     leftovers.scale_activations(model, checkpoint)
     stored_keys = _stored_keys(model, checkpoint)
-    is_ours = quantization is not None and (isinstance(reader, Saved) or compressed.is_saved_by_us(quantization))
-    is_as_saved = is_ours and checkpoint.config.says("dtype", str(model.dtype).removeprefix("torch."))
+    is_as_saved = form is not None and form.keeps_dtypes and checkpoint.config.says("dtype", dtype_name(model.dtype))
     exact = None if is_as_saved else architecture.float32_keys(model)
     splitter = None if mesh is None else parallel.Splitter(model, mesh)
 
     source: Source
-    if reader is None:
-        values = partial(_read_finite, LayerTensors(checkpoint, "", target), stored_keys)
+    if form is None:
+        values = partial(_read_finite, checkpoint.tensors(device=target), stored_keys)
         source = Quantizer(model, scheme or "fp8", architecture.tower_layers(model), values)
     else:
-        source = _CheckpointSource(checkpoint, reader, target)
+        source = _CheckpointSource(checkpoint, form, target)
     convert(model, source, progress=progress, after=None if splitter is None else splitter.split)
     if splitter is not None:
         splitter.finish()
     if quantization is not None:
-        if not any(isinstance(module, Part) for module in model.modules()):
+        if not is_quantized(model):
             raise quantization.error("quant_method", "no layer's tensors are in that format")
         _check_none_is_quantized(model, checkpoint)
     _load_unquantized(model, checkpoint, stored_keys, exact, target)
-    rounds_activations = isinstance(reader, Fp8 | CompressedTensors)
-    leftovers.check_unread(model, checkpoint, [known.ROUNDING_SCALES] if rounds_activations else [])
+    leftovers.check_unread(model, checkpoint, form is not None and form.has_rounding_scales)
     return model.to(target)

@@ -3,98 +3,25 @@
 import json
 import os
 import warnings
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub
 import safetensors
 import torch
 from torch import Tensor
 
-from .staging import readable
-from .tensors import aligned, powers_of_two
+from ...._formats.config import Section
+from ..._tensors.stored import LayerTensors, aligned, powers_of_two
+from ..saving.staging import readable
 
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 _ADAPTER = "adapter_model.safetensors"
 _NAMED = "transformers_weights"
 
 
-@dataclass(frozen=True)
-class Section:
-    """An object in a JSON file, whose errors name the file and the key."""
-
-    values: dict[str, Any]
-    file: Path
-    path: str = ""
-    origins: dict[str, "Section"] = field(default_factory=dict)
-    """For keys that were taken over from another object."""
-
-    @staticmethod
-    def of_file(file: Path) -> "Section":
-        try:
-            values = json.loads(file.read_bytes())
-        except ValueError as error:
-            raise ValueError(f"{file} is not valid JSON: {error}") from None
-        if not isinstance(values, dict):
-            raise ValueError(f"{file} does not hold a JSON object")
-        return Section(values, file)
-
-    def __contains__(self, key: str) -> bool:
-        return self.values.get(key) is not None
-
-    def __or__(self, other: "Section") -> "Section":
-        origins = {key: other._origin(key) for key in other.values}
-        return Section(self.values | other.values, self.file, self.path, self.origins | origins)
-
-    def _origin(self, key: str) -> "Section":
-        return self.origins.get(key, self)
-
-    def describe(self, key: str) -> str:
-        return f"{self._origin(key).file}: {self._origin(key).path}{key}"
-
-    def error(self, key: str, problem: str) -> ValueError:
-        state = f"is {json.dumps(self.values[key])}" if key in self else "is missing"
-        return ValueError(f"{self.describe(key)} {state}, but {problem}")
-
-    def check_agrees(self, key: str, other: "Section", other_key: str) -> None:
-        if _folded(self.values[key]) != _folded(other.values[other_key]):
-            raise self.error(key, f"{other.describe(other_key)} is {json.dumps(other.values[other_key])}")
-
-    def spelling(self, *keys: str) -> str:
-        """One of several names for a setting: the first that is present. The others must agree with it."""
-        first, *others = [key for key in keys if key in self] or keys[:1]
-        for key in others:
-            self.check_agrees(key, self, first)
-        return first
-
-    def says(self, key: str, word: str) -> bool:
-        return bool(_folded(self.values.get(key)) == word)
-
-    def get(self, key: str, kind: type, default: Any = None) -> Any:
-        value = self.values[key] if key in self else default
-        if type(value) is not kind:
-            raise self.error(key, f"it must be of type {kind.__name__}")
-        return value
-
-    def choice(self, key: str, supported: Collection[Any], default: Any = None) -> Any:
-        value = _folded(self.values[key] if key in self else default)
-        if value not in list(supported):
-            raise self.error(key, f"fusemm supports only {', '.join(map(json.dumps, supported))}")
-        return value
-
-    def section(self, key: str) -> "Section":
-        origin = self._origin(key)
-        return Section(self.get(key, dict), origin.file, f"{origin.path}{key}.")
-
-
-def _folded(value: Any) -> Any:
-    return value.lower() if isinstance(value, str) else value
-
-
-class Checkpoint:
+class Checkpoint(Mapping[str, Tensor]):
     def __init__(self, name: str | os.PathLike[str], revision: str | None) -> None:
         self.name, self.folder = os.fspath(name), Path(name).expanduser()
         if not self.folder.is_dir():
@@ -110,16 +37,25 @@ class Checkpoint:
         if named and not (self.folder / named).is_file():
             raise self.config.error(_NAMED, "the folder has no such file")
         if named.endswith(".json") or (not named and _is_sharded(self.folder)):
-            self._open_shards(named or _INDEX)
+            self._open_shards(named or INDEX)
         else:
             self._open_unlisted(named or _SINGLE)
 
-    def __contains__(self, key: str) -> bool:
+    def __contains__(self, key: object) -> bool:
         return key in self._files
 
     def __getitem__(self, key: str) -> Tensor:
         self._read.add(key)
         return _tensor_at(*self._files[key])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def tensors(self, prefix: str = "", device: torch.device | str = "cpu") -> LayerTensors:
+        return LayerTensors(self, prefix, device, self.describe)
 
     def has_one_byte(self, key: str) -> bool:
         """Of each element. The tensor does not count as read."""
@@ -158,8 +94,8 @@ class Checkpoint:
             self._files[key] = file, key
         for name, keys in shards.items():  # Like transformers, we take what a shard holds beyond the index.
             self._files |= {key: (self.folder / name, key) for key in sorted(keys) if key not in self}
-        if index == _INDEX and _SINGLE not in shards and (single := self.folder / _SINGLE).exists():
-            warnings.warn(f"{single} is ignored for the shards of {_INDEX}. Remove the older of them", stacklevel=4)
+        if index == INDEX and _SINGLE not in shards and (single := self.folder / _SINGLE).exists():
+            warnings.warn(f"{single} is ignored for the shards of {INDEX}. Remove the older of them", stacklevel=4)
 
     def _open_unlisted(self, name: str) -> None:
         single = self.folder / name
@@ -171,7 +107,7 @@ class Checkpoint:
         for file in files:
             for key in _keys_in(file):
                 if key in self._files:
-                    raise ValueError(f"{self.describe(key)} is also in {file.name}, and no {_INDEX} chooses one")
+                    raise ValueError(f"{self.describe(key)} is also in {file.name}, and no {INDEX} chooses one")
                 self._files[key] = file, key
 
 
@@ -193,13 +129,13 @@ def _weight_map(index: Path) -> dict[str, str]:
 
 def _is_sharded(folder: Path) -> bool:
     """Saving one file over shards removes them, but leaves their index."""
-    if not (folder / _INDEX).exists():
+    if not (folder / INDEX).exists():
         return False
     return not (folder / _SINGLE).exists() or _has_a_shard(folder)
 
 
 def _has_a_shard(folder: Path) -> bool:
-    return any((folder / name).exists() for name in set(_weight_map(folder / _INDEX).values()))
+    return any((folder / name).exists() for name in set(_weight_map(folder / INDEX).values()))
 
 
 def _keys_in(file: Path) -> list[str]:
@@ -235,12 +171,12 @@ def _download(name: str, revision: str | None) -> Path:
         return fetch(sorted(set(_weight_map(index).values())))
 
     try:
-        folder = fetch(["*config.json", _INDEX, _ADAPTER])
+        folder = fetch(["*config.json", INDEX, _ADAPTER])
     except (OSError, ValueError) as error:
         raise FileNotFoundError(f"{name} is not a folder, and the hub did not give such a model: {error}") from error
     if named := _named_weights(Section.of_file(folder / "config.json")):
         file = fetch([named]) / named
         return fetch_shards(file) if file.suffix == ".json" and file.exists() else folder
-    if (folder / _INDEX).exists() and _has_a_shard(fetch_shards(folder / _INDEX)):
+    if (folder / INDEX).exists() and _has_a_shard(fetch_shards(folder / INDEX)):
         return folder
     return fetch([_SINGLE, "gptq_model*.safetensors"])

@@ -8,10 +8,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from . import recognize, saved
+from ...._formats import saved
+from ..._tensors.stored import read_state
+from ..analysis import recognize
+from ..layers import is_quantized
 from .adapters import adapter_layers
-from .layers import Part, _StateDict
-from .tensors import LayerTensors
 
 
 def _sensitive_layers(model: nn.Module) -> Iterator[nn.Module]:
@@ -49,7 +50,7 @@ def _load_rounded(layer: nn.Module, state: dict[str, Tensor], prefix: str, *_: A
     if f"{prefix}codes" not in state:
         return
     weight = layer.get_parameter("weight")
-    rounded = saved.read(LayerTensors(_StateDict(state), prefix, weight.device), recognize.weight_of(layer).shape)
+    rounded = read_state(state, prefix, tuple(recognize.weight_of(layer).shape), weight.device)
     for name in set(saved.NAMES) - {"bias"}:
         state.pop(prefix + name, None)
     # A tied weight comes whole, under its other name.
@@ -68,8 +69,9 @@ def chosen_names(model: nn.Module, skip: Iterable[str]) -> list[str]:
     chosen -= {*adapter_layers(modules), *_transposed_and_read(modules)}
     chosen -= (tied := _tied_layers(model, chosen))
     if not chosen:
-        is_done = any(isinstance(module, Part) for module in modules.values())
-        raise ValueError("model is quantized already" if is_done else "model has no linear layer to quantize")
+        raise ValueError(
+            "model is quantized already" if is_quantized(model) else "model has no linear layer to quantize"
+        )
 
     for layer in others - chosen:
         if "weight" in layer._parameters and (isinstance(layer, nn.Linear) or recognize.is_conv1d(layer)):

@@ -7,13 +7,13 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from .._ops.quantizers import quantize_int4, quantize_tensor
-from .._tensors.quantized import Quantization
-from . import recognize
+from ..._ops.quantizers import quantize_int4, quantize_tensor
+from ..._tensors.quantized import Quantization
+from ..._tensors.slicing import LinearParams, merge
+from ..._tensors.stored import aligned
+from ..analysis import recognize
+from ..convert import convert
 from .choice import chosen_names
-from .convert import convert
-from .tensors import aligned
-from .weights import Weights, concatenate
 
 _SCHEMES = ("int4", "fp8", "fp8-block")
 _GROUP = 128
@@ -40,28 +40,26 @@ class Quantizer:
         self.names = chosen_names(model, skip)
         self._scheme, self._values = scheme, values
 
-    def linear(self, name: str, module: nn.Module) -> Weights | None:
+    def linear(self, name: str, module: nn.Module) -> LinearParams | None:
         if name not in self.names:
             return None
         bias = None if module._parameters.get("bias") is None else self._parameter(name, module, "bias")
         return self._round(recognize.weight_of(module, self._parameter(name, module, "weight")), bias)
 
-    def experts(self, name: str, module: nn.Module) -> tuple[Weights, Weights] | None:
+    def experts(self, name: str, module: nn.Module) -> tuple[LinearParams, LinearParams] | None:
         if name not in self.names:
             return None
-        gate_up = concatenate([self._round(half) for half in self._parameter(name, module, "gate_up_proj").chunk(2, 1)])
+        gate_up = merge([self._round(half) for half in self._parameter(name, module, "gate_up_proj").chunk(2, 1)])
         return gate_up, self._round(self._parameter(name, module, "down_proj"))
 
     def _parameter(self, name: str, module: nn.Module, key: str) -> Tensor:
         return self._values(f"{name}.{key}", aligned(module.get_parameter(key).detach()))
 
-    def _round(self, weight: Tensor, bias: Tensor | None = None) -> Weights:
+    def _round(self, weight: Tensor, bias: Tensor | None = None) -> LinearParams:
         if self._scheme == "int4":
-            int4 = quantize_int4(weight, group_size=_GROUP, symmetric=False)
-            return Weights(int4.codes, int4.scale, (1, _GROUP), zero=int4.zero, bias=bias)
+            return LinearParams(quantize_int4(weight, group_size=_GROUP, symmetric=False), bias)
         block = (_GROUP, _GROUP) if self._scheme == "fp8-block" else (1, 0)
-        fp8 = quantize_tensor(weight, Quantization(block=block))
-        return Weights(fp8.codes, fp8.scale, block, bias=bias, input_block=block[1])
+        return LinearParams(quantize_tensor(weight, Quantization(block=block)), bias, input_block=block[1])
 
 
 def _check_parameter(key: str, tensor: Tensor) -> None:
@@ -77,10 +75,10 @@ def _stand_in(layer: nn.Module) -> nn.Module:
     """It shares the tensors and the hooks."""
     if "forward" in vars(layer):
         raise ValueError("the layer's patched forward would call the old weights: quantize a module that holds it")
-    twin = copy.copy(layer)
+    stand_in = copy.copy(layer)
     for table in "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set":
-        vars(twin)[table] = copy.copy(getattr(layer, table))
-    return twin
+        vars(stand_in)[table] = copy.copy(getattr(layer, table))
+    return stand_in
 
 
 def quantize(model: Model, scheme: str, *, skip: Iterable[str] = (), progress: bool = True) -> Model:

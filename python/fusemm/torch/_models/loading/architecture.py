@@ -11,9 +11,12 @@ import torch
 import transformers
 from torch import nn
 
-from . import recognize
-from .files import Section
+from ...._formats.config import Section
+from ...._formats.methods import CONFIG_KEYS
+from ..analysis import recognize
 
+EXPERT_LAYERS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+"""The names that checkpoints give the layers of one expert."""
 _TOWER_CONFIG = re.compile("vision|visual|image|video|audio|speech|vq")
 _WIDENING = ("DeepseekV4RMSNorm",)
 """With the float32 weight that their model asks for, they give float32 to layers that cannot take it."""
@@ -41,12 +44,19 @@ def _in_type(model: Any, dtype: torch.dtype) -> Any:
     return model
 
 
+def drop_quantization(config: Any) -> None:
+    """Those settings describe a checkpoint's files, and would outlive them in a save."""
+    for key in CONFIG_KEYS:
+        vars(config).pop(key, None)
+        vars(config.get_text_config()).pop(key, None)
+    for part in filter(None, (getattr(config, key, None) for key in config.sub_configs)):
+        drop_quantization(part)
+
+
 def _build(settings: Section, dtype: torch.dtype | None) -> Any:
     name = str(next(iter(settings.get("architectures", list, [])), ""))
     config = _parse(settings, _model_class(name))
-    for part in config, config.get_text_config():  # They describe the files, and would outlive them in a save.
-        for key in "quantization_config", "compression_config":
-            vars(part).pop(key, None)
+    drop_quantization(config)
     dtype = dtype or (torch.float16 if config.dtype == torch.float16 else torch.bfloat16)
 
     # Where the two disagree, the model type gives the family and `architectures` the head.

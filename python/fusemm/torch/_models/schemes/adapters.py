@@ -6,7 +6,7 @@ from itertools import product
 
 from torch import nn
 
-from . import recognize
+from ..analysis import recognize
 
 _ADAPTER_NAME = re.compile(r"(^|[._])(lora|adapter)(?!.*\.base_layer$)", re.IGNORECASE)
 _ADAPTER_CLASS = re.compile("Lora|LoRA|Adapter")

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._ops.matmul import Activation
+from ..._ops.matmul import Activation
 from .reading import Unproven
 
 

@@ -2,16 +2,24 @@
 
 import re
 import warnings
-from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from . import known, recognize
+from ..analysis import recognize
+from ..layers import Part
 from .files import Checkpoint
-from .layers import Part
-from .tensors import LayerTensors
+
+_COMPUTED = r"(^|\.)(inv_freq|position_ids|masked_bias|(attn|attention)\.(bias|causal_mask)|_float_tensor)$"
+"""Buffers that transformers once saved."""
+_CACHE_SCALES = r"\.(q|k|v|kv|prob)_(scale|zero_point)$"
+_DRAFT_LAYERS = r"(^|\.)mtp(_\w+)?\."
+_ROUNDING_SCALES = r"\.((input|output|activation)_scale|output_zero_point)$"
+_OTHER_PARTS = (
+    r"\w*(vision|visual|audio|speech|image|projector|pooler)\w*"
+    r"|(\w+_)?heads?|cls|seq_relationship|score|classifier"
+)
+"""The names of towers and heads, without which a class computes its own outputs all the same."""
 
 
 class ScaledActivation(nn.Module):
@@ -26,21 +34,21 @@ class ScaledActivation(nn.Module):
 
 def scale_activations(model: Any, checkpoint: Checkpoint) -> None:
     """In an MLP with no gate, AWQ multiplies the second layer's columns by scales, and divides the activation."""
-    tensors = LayerTensors(checkpoint, "", torch.device("cpu"))
+    tensors = checkpoint.tensors()
     for name, module in list(model.named_modules()):
-        if f"{name}.scales" in tensors and not module.state_dict():
+        if (key := f"{name}.scales") in tensors and not module.state_dict():
             layers = recognize.linears_in(model.get_submodule(name.rpartition(".")[0])).values()
             width = max((len(recognize.weight_of(layer)) for layer in layers), default=0)
-            scales = tensors.read_scale(f"{name}.scales", (width,))
+            scales = tensors.as_scale(key, tensors.read_float(key, (width,)))
             model.set_submodule(name, ScaledActivation(module, scales.to(model.dtype)))
 
 
-def _beyond_depth(model: Any, checkpoint: Checkpoint) -> dict[str, int]:
+def _beyond_last_block(model: Any, checkpoint: Checkpoint) -> dict[str, int]:
     """The unread tensors of blocks after the config's last, each with the number of such blocks before its own."""
-    depth, beyond = getattr(model.config.get_text_config(), "num_hidden_layers", None), {}
+    count, beyond = getattr(model.config.get_text_config(), "num_hidden_layers", None), {}
     lists = [module for module in model.get_decoder().children() if isinstance(module, nn.ModuleList)]
     for path, module in model.named_modules():
-        if module in lists and len(module) == depth:
+        if module in lists and len(module) == count:
             for key in checkpoint.unread_keys():
                 if (block := re.match(rf"{re.escape(path)}\.(\d+)\.", key)) and int(block[1]) >= len(module):
                     beyond[key] = int(block[1]) - len(module)
@@ -52,18 +60,18 @@ def _draft_keys(model: Any, checkpoint: Checkpoint) -> set[str]:
     config = checkpoint.config
     config |= config.section("text_config") if "text_config" in config else config
     count = config.get("num_nextn_predict_layers", int, 0)
-    return {key for key, place in _beyond_depth(model, checkpoint).items() if place < count}
+    return {key for key, place in _beyond_last_block(model, checkpoint).items() if place < count}
 
 
-def check_depth(model: Any, checkpoint: Checkpoint) -> None:
+def check_block_count(model: Any, checkpoint: Checkpoint) -> None:
     """Before anything is read, as it takes no time."""
-    if keys := _beyond_depth(model, checkpoint).keys() - _draft_keys(model, checkpoint):
+    if keys := _beyond_last_block(model, checkpoint).keys() - _draft_keys(model, checkpoint):
         raise ValueError(f"{checkpoint.describe(min(keys))} is beyond the config's blocks (num_hidden_layers)")
 
 
-def check_unread(model: Any, checkpoint: Checkpoint, harmless: Iterable[str]) -> None:
-    """`harmless` has the format's own patterns. A tower or a head that the class lacks only gets a warning."""
-    harmless = [*harmless, known.COMPUTED, known.CACHE_SCALES, known.DRAFT_LAYERS]
+def check_unread(model: Any, checkpoint: Checkpoint, has_rounding_scales: bool) -> None:
+    """A tower or a head that the class lacks only gets a warning."""
+    harmless = [_COMPUTED, _CACHE_SCALES, _DRAFT_LAYERS] + ([_ROUNDING_SCALES] if has_rounding_scales else [])
     modules, buffers = dict(model.named_modules(remove_duplicate=False)), dict(model.named_buffers())
     drafts, left_out = _draft_keys(model, checkpoint), []
     for key in checkpoint.unread_keys():
@@ -75,10 +83,10 @@ def check_unread(model: Any, checkpoint: Checkpoint, harmless: Iterable[str]) ->
         name = key.removeprefix(f"{owner}.")
         is_layer = isinstance(modules[owner], Part) or recognize.is_linear(modules[owner])
         if (is_layer and name == "bias") or key.endswith(".input_zero_point"):
-            if checkpoint[key].float().any():
+            if not checkpoint.tensors().holds_only(key, 0):
                 kind = key.rpartition(".")[2]
                 raise ValueError(f"{checkpoint.describe(key)} is not zero, but the config gives that layer no {kind}")
-        elif not is_layer and not re.search(r"\.\d+(\.|$)", owner) and re.match(rf"({known.OTHER_PARTS})\b", name):
+        elif not is_layer and not re.search(r"\.\d+(\.|$)", owner) and re.match(rf"({_OTHER_PARTS})\b", name):
             left_out.append(key)
         elif is_layer or not any(re.search(pattern, key) for pattern in model._keys_to_ignore_on_load_unexpected):
             place = "the layer's format" if isinstance(modules[owner], Part) else "the config's model"

@@ -16,9 +16,9 @@ from .._tensors.quantized import Quantized
 
 
 @dataclass
-class _Half(Linear):
+class _Unpaired(Linear):
     is_up: Tensor
-    """Not a constant, since only a graph in which both halves meet reads the gated layout."""
+    """Not a constant, since only a graph in which gate and up meet reads the paired layout."""
 
     def build(self, trace: Trace) -> list[Value]:
         y = self._matmul(trace)
@@ -28,18 +28,18 @@ class _Half(Linear):
         return self.output.build(trace, _core.select(is_up, up, gate), self.x.default_result_type())
 
 
-_half = operator("_linear_half", _Half, "linear")
+_unpaired = operator("_unpaired_linear", _Unpaired, "linear")
 
 
-def linear_half(
+def unpaired_linear(
     x: Tensor | Quantized,
     weight: PackedWeight,
     bias: Tensor | None,
-    half: int,
+    is_up: bool,
     dtype: torch.dtype,
     counts: Tensor | None = None,
 ) -> Tensor:
-    """Half 0 is the gate. Either takes as long as both. With `counts`, the matmul is that of `grouped_linear`."""
+    """Either takes as long as both. With `counts`, the matmul is that of `grouped_linear`."""
     inputs = *flat_operand(x), *flat_operand(weight), counts, bias
-    is_up = torch.full((), half == 1, device=weight.device)
-    return _half(*inputs, None, None, None, "precise", *flat_output(dtype, None), is_up)[0]
+    flag = torch.full((), is_up, device=weight.device)
+    return _unpaired(*inputs, None, None, None, "precise", *flat_output(dtype, None), flag)[0]

@@ -5,15 +5,19 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-
-class Written(dict[str, Any]):
-    """A `quantization_config` that a save left in a model's config, which unquantized models may share."""
+from ..layers import is_quantized
 
 
-def install() -> None:
-    """On the base class: a layer cannot know which models hold it, and transformers writes before it asks a layer."""
-    if modeling := sys.modules.get("transformers.modeling_utils"):
-        _wrap(modeling.PreTrainedModel)
+class SaveHook:
+    """Each quantized layer holds one, since a process that unpickles a model may never have quantized one."""
+
+    def __init__(self) -> None:
+        # On the base class: a layer cannot know which models hold it, and transformers writes before it asks a layer.
+        if modeling := sys.modules.get("transformers.modeling_utils"):
+            _wrap(modeling.PreTrainedModel)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return SaveHook, ()
 
 
 @functools.cache
@@ -22,11 +26,9 @@ def _wrap(base: Any) -> None:
 
     @functools.wraps(plain)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> None:
-        from .layers import Part
+        from .save import Written, save
 
-        if any(isinstance(module, Part) for module in self.modules()):
-            from .saving import save
-
+        if is_quantized(self):
             return save(plain, self, *args, **kwargs)
         if isinstance(getattr(self.config, "quantization_config", None), Written):
             del self.config.quantization_config

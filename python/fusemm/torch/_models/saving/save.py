@@ -5,51 +5,45 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from . import architecture, parallel, recognize, saved
-from .compressed import Inexpressible
-from .compressed_model import compress
-from .files import Section
-from .layers import Part, _StateDict
-from .leftovers import ScaledActivation
-from .save_hook import Written
+from ...._formats import saved
+from ...._formats.config import Section
+from ...._formats.methods import SIDE_FILES
+from .. import parallel
+from ..analysis import recognize
+from ..layers import Part
+from ..loading import architecture
+from ..loading.files import INDEX
+from ..loading.leftovers import ScaledActivation
+from .compressed import Inexpressible, compress
 from .staging import staged
-from .tensors import LayerTensors
-from .weights import Weights
 
 _CONFIG = "config.json"
 _ADAPTER_CONFIG = "adapter_config.json"
-_INDEX = "model.safetensors.index.json"
 _WEIGHTS = re.compile(r"(model(-\d+(-of-\d+)?)?|gptq_model.*)\.safetensors")
-_SIDE_CONFIGS = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
+
+
+class Written(dict[str, Any]):
+    """A `quantization_config` that a save left in a model's config, which unquantized models may share."""
 
 
 def _refusal(model: Any, cause: str) -> ValueError:
     return ValueError(f"this {type(model).__name__} was not saved, since it could not be loaded again: {cause}")
 
 
-def _configs(config: Any) -> Iterator[Any]:
-    yield config
-    for key in config.sub_configs:
-        if (part := getattr(config, key, None)) is not None:
-            yield from _configs(part)
-
-
 def _skeleton(model: Any, folder: Path) -> Any:
     """What a loader will build from the config, and then fill."""
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
-    for part, key in product(_configs(config), ("quantization_config", "compression_config")):
-        vars(part).pop(key, None)
+    architecture.drop_quantization(config)
     try:
         skeleton = architecture.skeleton(Section(json.loads(config.to_json_string()), folder / _CONFIG), model.dtype)
     except ValueError as error:
@@ -63,10 +57,6 @@ def _skeleton(model: Any, folder: Path) -> Any:
     return skeleton
 
 
-def _shape(part: Part) -> tuple[int, ...]:
-    return *part.matmul.shape[:-2], part.out_features, part.in_features
-
-
 def _check_fit(model: Any, skeleton: Any, parts: dict[str, Part], others: dict[str, Tensor]) -> None:
     """Adapters, new heads and removed layers are in the model, and not in its config."""
     expected = {key: tuple(tensor.shape) for key, tensor in skeleton.state_dict().items()}
@@ -76,9 +66,9 @@ def _check_fit(model: Any, skeleton: Any, parts: dict[str, Part], others: dict[s
     }
     for name, part in parts.items():
         if name not in linears:
-            found[name] = _shape(part)
+            found[name] = part._shape
             continue
-        found[f"{name}.weight"] = _shape(part)
+        found[f"{name}.weight"] = part._shape
         expected[f"{name}.weight"] = tuple(recognize.weight_of(linears[name]).shape)
         if part.bias is not None:
             expected.pop(f"{name}.bias", None)
@@ -97,10 +87,6 @@ def _check_fit(model: Any, skeleton: Any, parts: dict[str, Part], others: dict[s
             raise _refusal(model, f"{key} is on the meta device")
 
 
-def _read(state: dict[str, Tensor], name: str, part: Part) -> Weights:
-    return saved.read(LayerTensors(_StateDict(state), f"{name}.", part.matmul.packed.device), _shape(part))
-
-
 def _contents(
     model: Any, skeleton: Any, state: dict[str, Tensor], is_original: bool
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -110,7 +96,7 @@ def _contents(
     others = {key: tensor for key, tensor in state.items() if key not in quantized}
     _check_fit(model, skeleton, parts, others)
     others = remove_tied_weights_from_state_dict(others, skeleton)
-    layers = {name: partial(_read, state, name, part) for name, part in parts.items()}
+    layers = {name: partial(part._params_in, state, f"{name}.") for name, part in parts.items()}
     try:
         return compress(skeleton, layers, others, is_original=is_original)
     except Inexpressible as cause:
@@ -122,9 +108,10 @@ def _contents(
 
 def _outdated_files(folder: Path) -> set[str]:
     """Those of the model that is there, which a reader would take in place of the new ones, or beside them."""
-    names = {_INDEX, *_SIDE_CONFIGS} | {file.name for file in folder.glob("*") if _WEIGHTS.fullmatch(file.name)}
+    names = {INDEX, *SIDE_FILES, "hf_quant_config.json"}
+    names |= {file.name for file in folder.glob("*") if _WEIGHTS.fullmatch(file.name)}
     with suppress(OSError, ValueError):
-        shards = Section.of_file(folder / _INDEX).section("weight_map").values.values()
+        shards = Section.of_file(folder / INDEX).section("weight_map").values.values()
         names |= {shard for shard in map(str, shards) if shard.endswith(".safetensors")}
     return names
 

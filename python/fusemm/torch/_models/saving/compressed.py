@@ -17,13 +17,20 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter, WeightRenaming, rename_source_key
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
-from .compressed import Inexpressible, Scheme
-from .load import EXPERT_LAYERS
-from .weights import Weights
+from ...._formats.compressed_tensors import Scheme
+from ..._tensors.slicing import LinearParams, block_of, repeats
+from ..._tensors.stored import write
+from ..loading.architecture import EXPERT_LAYERS
 
 _ANY_EXPERT = r"re:.*\.experts\.\d+\.\w+$"
 _EACH = "*"
 """After the name of experts, it stands for a dot and an expert's number."""
+_SMALLEST_GROUP = 16
+"""With smaller groups the scales would outweigh the codes."""
+
+
+class Inexpressible(Exception):
+    """compressed-tensors cannot hold the model, or transformers would silently misread it."""
 
 
 class _Names:
@@ -80,15 +87,25 @@ class _Names:
         return (target, pattern) == (key, None) or (stored == key and target.rpartition(".")[0] not in self._modules)
 
 
-def _check_linear(model: Any, name: str, weights: Weights) -> None:
-    layer = model.get_submodule(name)
-    if not isinstance(layer, nn.Linear):
-        raise Inexpressible(f"{name} is a {type(layer).__name__}, and not an nn.Linear")
-    if weights.bias is not None and layer.bias is None:
-        raise Inexpressible(f"{name} has a bias, for which its class has no place")
+def _scheme(name: str, params: LinearParams) -> Scheme:
+    weight, _, input_block, input_scale = params
+    (height, width), columns, is_int4 = block_of(weight), weight.shape[-1], weight.bits == 4
+    if weight.order is not None:
+        raise Inexpressible(f"{name} has an activation order")
+    if input_block and columns > input_block and columns % input_block:
+        raise Inexpressible(f"{name} rounds its input in groups of {input_block}, which do not divide {columns}")
+    if is_int4 or width == 0:
+        height = 1
+    elif height == 1 and repeats(weight.scale, width, dim=-2):  # Merging gave each row a copy of the scales.
+        height = width
+    group = math.gcd(width, columns) if height == 1 and width else width
+    if group < min(width, _SMALLEST_GROUP):
+        raise Inexpressible(f"{name} has groups of {width}, which do not divide {columns}")
+    inputs = (0, input_block) if input_block and input_block > columns else (input_block, 0)
+    return Scheme(is_int4, weight.zero is not None, (height, group), width, *inputs, input_scale is not None)
 
 
-def _schemes(model: Any, layers: Mapping[str, Callable[[], Weights]]) -> tuple[dict[str, Scheme], Scheme | None]:
+def _schemes(model: Any, layers: Mapping[str, Callable[[], LinearParams]]) -> tuple[dict[str, Scheme], Scheme | None]:
     """Each linear layer's, and the one that readers take for all experts."""
     tied = {key for pair in model.all_tied_weights_keys.items() for key in pair}
     linears: dict[str, Scheme] = {}
@@ -96,11 +113,14 @@ def _schemes(model: Any, layers: Mapping[str, Callable[[], Weights]]) -> tuple[d
     for name, read in layers.items():
         if not tied.isdisjoint((name, f"{name}.weight")):
             raise Inexpressible(f"{name} is tied to another layer")
-        if (weights := read()).codes.ndim == 2:
-            _check_linear(model, name, weights)
-            linears[name] = Scheme.of(name, weights)
+        if (params := read()).weight.codes.ndim == 3:
+            experts += [_scheme(name, part) for _, _, part in _expert_layers(name, params)]
+        elif not isinstance(layer := model.get_submodule(name), nn.Linear):
+            raise Inexpressible(f"{name} is a {type(layer).__name__}, and not an nn.Linear")
+        elif params.bias is not None and layer.bias is None:
+            raise Inexpressible(f"{name} has a bias, for which its class has no place")
         else:
-            experts += [Scheme.of(name, part) for _, _, part in _expert_layers(name, weights)]
+            linears[name] = _scheme(name, params)
 
     # Layers that a reader merges need one scheme, and a layer may lack zero points by chance.
     has_zero = any(scheme.has_zero for scheme in (*linears.values(), *experts))
@@ -117,15 +137,11 @@ def _common_scheme(experts: list[Scheme]) -> Scheme:
     return shared.pop()
 
 
-def _expert_layers(name: str, weights: Weights) -> Iterator[tuple[int, int, Weights]]:
+def _expert_layers(name: str, params: LinearParams) -> Iterator[tuple[int, int, LinearParams]]:
     """Each expert's number, with 0 and its gate, 1 and its up, or 2 and its down."""
-    half = weights.rows // 2
-    for number, expert in enumerate(weights.experts()):
-        if name.endswith(".down_proj"):
-            yield number, 2, expert
-        else:
-            yield number, 0, expert.take_rows(range(half))
-            yield number, 1, expert.take_rows(range(half, weights.rows))
+    for number, expert in enumerate(params.experts()):
+        for layer in [2] if name.endswith(".down_proj") else [0, 1]:
+            yield number, layer, expert if layer == 2 else expert.chunk(layer, 2)
 
 
 def _unquantized_layers(others: Mapping[str, Tensor], model: Any, names: _Names) -> Iterator[str]:
@@ -179,7 +195,7 @@ def _config(schemes: Mapping[str, Scheme | None], experts: Scheme | None) -> dic
         scheme.config() | {"targets": sorted(found) if len(targets) > 1 else ["Linear"]}
         for scheme, found in targets.items()
     ]
-    formats = {scheme.format for scheme in targets}
+    formats = {group["format"] for group in groups}
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
@@ -190,7 +206,7 @@ def _config(schemes: Mapping[str, Scheme | None], experts: Scheme | None) -> dic
 
 
 def compress(
-    model: Any, layers: Mapping[str, Callable[[], Weights]], others: Mapping[str, Tensor], *, is_original: bool
+    model: Any, layers: Mapping[str, Callable[[], LinearParams]], others: Mapping[str, Tensor], *, is_original: bool
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors and the `quantization_config`, or `Inexpressible`.
 
@@ -206,19 +222,21 @@ def compress(
     tensors = {names.key(key): tensor for key, tensor in others.items()}
     schemes: dict[str, Scheme | None] = dict.fromkeys(_unquantized_layers(others, model, names))
 
-    def add(stored: str, scheme: Scheme, weights: Weights) -> None:
-        tensors.update({f"{stored}.{key}": tensor for key, tensor in scheme.tensors(weights).items()})
+    def add(stored: str, scheme: Scheme, params: LinearParams) -> None:
+        # On the host, so that saving needs little of the GPU's memory.
+        written = write(params, scheme.layer(params.weight.shape), "cpu")
+        tensors.update({f"{stored}.{key}": tensor for key, tensor in written.items()})
 
     for name, read in layers.items():
         if name in linears:
-            weights = read()
-            stored = names.layer(name, weights.scale.dtype)
+            params = read()
+            stored = names.layer(name, params.weight.scale.dtype)
             schemes |= dict.fromkeys((name, stored), linears[name])
-            add(stored, linears[name], weights)
+            add(stored, linears[name], params)
         elif experts:
             owner = name.rpartition(".")[0]
             stored, projections = names.experts(owner)
             schemes |= dict.fromkeys(_each_expert(owner, stored), experts)
-            for number, projection, weights in _expert_layers(name, read()):
-                add(f"{stored}.{number}.{projections[projection]}", experts, weights)
+            for number, projection, params in _expert_layers(name, read()):
+                add(f"{stored}.{number}.{projections[projection]}", experts, params)
     return tensors, _config(schemes, experts)

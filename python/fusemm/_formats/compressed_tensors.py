@@ -1,0 +1,194 @@
+"""The format of compressed-tensors 0.5 to 0.21, which fusemm reads and writes."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .config import CACHE, PER_TOKEN, UNROUNDED, Keys, Section, say_coarser
+from .fp8 import CODES
+from .layer import E4M3, CheckpointFormat, LayerFormat, Site, Stored, scaled
+
+_KEYS = Keys(
+    "quant_method format config_groups ignore sparsity_config",
+    "version quantization_status global_compression_ratio run_compressed dequantize use_optimized_inference",
+    coarser=CACHE,
+    refused={
+        "transform_config": "fusemm applies no transforms to activations",
+        "moe_sparsity_config": "fusemm builds each layer with all its experts",
+    },
+)
+_SPARSITY = Keys("format", "targets ignore global_sparsity sparsity_structure registry_requires_subclass")
+_GROUP = Keys("targets format weights input_activations", coarser={"output_activations": UNROUNDED})
+_WEIGHTS = Keys(
+    "type num_bits symmetric strategy group_size block_structure dynamic actorder",
+    "observer observer_kwargs zp_dtype",
+    only={"scale_dtype": [None, "torch.bfloat16", "torch.float16", "torch.float32"]},
+)
+_INPUTS = replace(_WEIGHTS, only={**_WEIGHTS.only, "num_bits": [8], "symmetric": [True], "actorder": [False]})
+
+_ROUNDED_IN = "fusemm_group_size"
+"""In `observer_kwargs`, which no reader acts on: the size of the groups before they were cut to divide K."""
+_OURS = "fusemm_keeps_dtypes"
+"""There too, the format's only place for a writer's own keys: each tensor has the type it ran in."""
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """One entry of `config_groups`: what its layers have in common."""
+
+    is_int4: bool
+    has_zero: bool
+    block: tuple[int, int]
+    """As it is written. Readers take only groups that divide K, so a group may be cut into parts with one scale."""
+    uncut_group: int
+    input_block: int | None = None
+    uncut_input: int = 0
+    """The size of the input's groups, if they are longer than K and so written as one for each token."""
+    has_input_scale: bool = False
+    has_order: bool = False
+    why: str = ""
+
+    @staticmethod
+    def parse(group: Section, default_format: str) -> "Scheme":
+        weights = group.section("weights")
+        is_int = weights.choice("type", ["int", "float"], "int") == "int"
+        weights.choice("num_bits", [4] if is_int else [8], 8)
+        weights.choice("dynamic", [False], False)
+        formats = ["pack-quantized"] if is_int else ["float-quantized", "naive-quantized"]
+        group.choice("format", formats, formats[0] if default_format == "mixed-precision" else default_format)
+        has_zero = not weights.choice("symmetric", [True, False] if is_int else [True], True)
+        orders = [True, "group", "dynamic"] if is_int else []
+        has_order = weights.choice("actorder", [False, "weight", "static", *orders], False) in orders
+        strategy = _strategy(weights, _WEIGHTS, ["channel", "group"] + ([] if is_int else ["tensor", "block"]))
+        block, why = (0, 0) if strategy == "tensor" else (1, 0), f"{'num_bits 4, ' * is_int}strategy {strategy}"
+        if key := {"block": "block_structure", "group": "group_size"}.get(strategy):
+            block = weights.block(key) if strategy == "block" else (1, weights.group_size(key))
+            why += f", {key} {weights.values[key]}"
+        scheme = Scheme(is_int, has_zero, block, _remark(weights, _ROUNDED_IN, 0), has_order=has_order, why=why)
+        return scheme._with_inputs(group.section("input_activations")) if "input_activations" in group else scheme
+
+    def _with_inputs(self, inputs: Section) -> "Scheme":
+        inputs.choice("type", ["float"])
+        is_dynamic = inputs.choice("dynamic", [True, False], False)
+        strategy = _strategy(inputs, _INPUTS, ["token", "group", "tensor"] if is_dynamic else ["tensor"])
+        if not is_dynamic:
+            return replace(self, has_input_scale=True)
+        if strategy == "tensor":
+            say_coarser(inputs.describe("strategy"), PER_TOKEN)
+        block = inputs.group_size("group_size") if strategy == "group" else 0
+        return replace(self, input_block=block, uncut_input=_remark(inputs, _ROUNDED_IN, 0))
+
+    def config(self) -> dict[str, Any]:
+        """What `parse` reads."""
+        inputs = None
+        if self.has_input_scale:
+            inputs = _arguments(False, (0, 0))
+        elif self.input_block is not None:
+            inputs = _arguments(False, (1, self.input_block), "token") | {"dynamic": True}
+            inputs |= {"observer_kwargs": {_ROUNDED_IN: self.uncut_input}} if self.uncut_input else {}
+        remarks = {_OURS: True} | ({_ROUNDED_IN: self.uncut_group} if self.block[1] != self.uncut_group else {})
+        weights = _arguments(self.is_int4, self.block) | {"symmetric": not self.has_zero, "observer_kwargs": remarks}
+        form = "pack-quantized" if self.is_int4 else "float-quantized"
+        return {"format": form, "weights": weights, "input_activations": inputs}
+
+    def layer(self, shape: tuple[int, ...]) -> LayerFormat:
+        is_uncut = self.input_block == 0 and self.uncut_input > shape[-1]
+        return LayerFormat(
+            Stored("weight_packed", ("int32",), packed="k") if self.is_int4 else CODES,
+            Stored("weight_scale"),
+            scaled("u4" if self.is_int4 else E4M3, self.block, zero="u4" if self.has_zero else None),
+            Stored("weight_zero_point", ("int32",), packed="n") if self.has_zero else None,
+            input_block=self.uncut_input if is_uncut else self.input_block,
+            input_scale=Stored("input_scale", axes="1") if self.has_input_scale else None,
+            uncut_group=self.uncut_group,
+            constants={"weight_shape": list(shape)} if self.is_int4 else {},
+            why=self.why,
+        )
+
+
+def _strategy(rounding: Section, keys: Keys, supported: list[str]) -> str:
+    """Without a strategy, the group size implies one."""
+    keys.check(rounding)
+    implied = "tensor" if "group_size" not in rounding else "group" if rounding.group_size("group_size") else "channel"
+    return str(rounding.choice("strategy", supported, implied))
+
+
+def _arguments(is_int4: bool, block: tuple[int, int], whole_rows: str = "channel") -> dict[str, Any]:
+    kind, bits = ("int", 4) if is_int4 else ("float", 8)
+    strategy = whole_rows if block[0] else "tensor"
+    common = {"type": kind, "num_bits": bits, "strategy": strategy, "symmetric": True, "dynamic": False}
+    if block[0] > 1:
+        return common | {"strategy": "block", "block_structure": list(block)}
+    return common | ({"strategy": "group", "group_size": block[1]} if block[1] else {})
+
+
+def _remark(rounding: Section, key: str, default: Any) -> Any:
+    if "observer_kwargs" not in rounding:
+        return default
+    return rounding.section("observer_kwargs").get(key, type(default), default)
+
+
+class _Targets:
+    """Lists of layers, each under `key` of one of the objects. A target is its last object's."""
+
+    def __init__(self, owners: Iterable[Section], key: str) -> None:
+        self._key = key
+        self._owners = {str(target): owner for owner in owners for target in owner.get(key, list, [])}
+        self._patterns = sorted(target for target in self._owners if target.startswith("re:"))
+
+    def find(self, names: Iterable[str], classes: Iterable[str]) -> Section | None:
+        """By the format's precedence: a layer's name, then patterns as they sort, then its classes as they sort."""
+        for name in names:
+            if name in self._owners:
+                return self._owners[name]
+            for pattern in self._patterns:
+                if self._owners[pattern].matches(self._key, pattern.removeprefix("re:"), name):
+                    return self._owners[pattern]
+        return next((self._owners[kind] for kind in sorted(classes) if kind in self._owners), None)
+
+
+class CompressedTensors(CheckpointFormat):
+    codes = "weight_packed", "weight"
+    has_rounding_scales = True
+
+    def __init__(self, config: Section) -> None:
+        form = config.choice("format", ["pack-quantized", "float-quantized", "naive-quantized", "mixed-precision"])
+        _KEYS.check(config)
+        if config.values.get("sparsity_config"):
+            config.section("sparsity_config").choice("format", ["dense"])
+            _SPARSITY.check(config.section("sparsity_config"))
+        groups = [*map(config.section("config_groups").section, config.section("config_groups").values)]
+        self._ignored, self._targets = _Targets([config], "ignore"), _Targets(groups, "targets")
+        self._schemes: dict[str, Scheme] = {}
+        for group in groups:
+            _GROUP.check(group)
+            if "weights" in group:
+                self._schemes[group.path] = Scheme.parse(group, form)
+                self.keeps_dtypes |= _remark(group.section("weights"), _OURS, False)
+            elif "input_activations" in group:
+                say_coarser(group.describe("input_activations"), UNROUNDED)
+
+    def _scheme(self, site: Site) -> Scheme:
+        if self._ignored.find(site.names[:1], site.classes):
+            owner = "layer that the config's ignore leaves out"
+        elif "Linear" not in site.classes:  # The format does not say which way round such a weight lies.
+            owner = f"{site.classes[0]}, but the format has only Linear layers"
+        elif (group := self._targets.find(site.names, site.classes)) is None:
+            owner = "layer that no `targets` of the config's config_groups names"
+        elif "weights" not in group:
+            raise group.error("weights", f"the group's layer {site.names[0]} is quantized")
+        else:
+            return self._schemes[group.path]
+        raise site.tensors.error("weight_scale", f"belongs to a {owner}")
+
+    def layer(self, site: Site) -> LayerFormat:
+        scheme, tensors, zero, groups = self._scheme(site), site.tensors, "weight_zero_point", "weight_g_idx"
+        layer = scheme.layer(site.shape)
+        if not scheme.has_zero and zero in tensors and not tensors.holds_only(zero, 0):
+            raise tensors.error(zero, "holds zero points, which the config (symmetric true) rules out")
+        if scheme.has_zero and tensors.dtype_of(zero) == "int8":  # Older writers pack none.
+            layer = replace(layer, zero=Stored(zero, ("int8",), bias=8))
+        # The writer starts the groups at -1, and leaves them so where it found no order.
+        if scheme.is_int4 and (not tensors.holds_only(groups, -1) if groups in tensors else scheme.has_order):
+            layer = replace(layer, groups=Stored(groups, ("int32", "int64"), "k"))
+        return layer

@@ -1,0 +1,57 @@
+"""DeepSeek's and Qwen's FP8 blocks, and AutoFP8's form with one scale for a tensor. The scales multiply."""
+
+from dataclasses import replace
+
+from .config import CACHE, PER_TOKEN, SPARED_LAYERS, Keys, Section, say_coarser
+from .layer import E4M3, CheckpointFormat, LayerFormat, Site, Stored, scaled
+
+CODES = Stored("weight", ("float8_e4m3fn",))
+E4M3_NAMES = ["e4m3", "e4m3fn", "float8_e4m3fn"]
+_KEYS = Keys(
+    "quant_method activation_scheme weight_block_size weight_per_tensor scale_fmt dequantize",
+    f"{SPARED_LAYERS} packed_modules_mapping",
+    only={"fmt": E4M3_NAMES},
+    coarser=CACHE | {"act_per_tensor": PER_TOKEN},
+)
+_SCALES = ("weight_scale_inv", "weight_scale", "scale")
+_DEFAULT_BLOCK = 128
+
+
+class Fp8(CheckpointFormat):
+    has_rounding_scales = True
+
+    def __init__(self, config: Section) -> None:
+        _KEYS.check(config)
+        self._is_static = config.choice("activation_scheme", ["dynamic", "static"], "dynamic") == "static"
+        self._keeps_input = config.get("dequantize", bool, False)
+        self._has_exponents = config.choice("scale_fmt", ["float", "ue8m0"], "float") == "ue8m0"
+        if self._has_exponents and not self._is_static and not self._keeps_input:
+            say_coarser(config.describe("scale_fmt"), "the activations' scales are not rounded to powers of two")
+        self._block: tuple[int, int] | None = None
+        if (is_per_tensor := config.get("weight_per_tensor", bool, False)) or "weight_block_size" in config.values:
+            self._block = (
+                (0, 0) if is_per_tensor or "weight_block_size" not in config else config.block("weight_block_size")
+            )
+
+    def layer(self, site: Site) -> LayerFormat:
+        scale = next((name for name in _SCALES if name in site.tensors), _SCALES[0])
+        block = self._block or _unstated_block(site, scale)
+        layer = LayerFormat(
+            CODES, Stored(scale), scaled(E4M3, block), why=f"weight_block_size {block if any(block) else None}"
+        )
+        if self._has_exponents and site.tensors.dtype_of(scale) == "uint8":
+            layer = replace(layer, scale=Stored(scale, ("uint8",)), weight=scaled(E4M3, block, scale="f8e8m0fnu"))
+        if self._keeps_input:
+            return layer
+        if not self._is_static:
+            return replace(layer, input_block=block[1])
+        input_scale = "activation_scale" if "activation_scale" in site.tensors else "input_scale"
+        return replace(layer, input_scale=Stored(input_scale, axes=""))
+
+
+def _unstated_block(site: Site, scale: str) -> tuple[int, int]:
+    """transformers then means its default, and AutoFP8, whose name for it is `weight_scale`, one scale."""
+    if scale == "weight_scale" or scale not in site.tensors:
+        return 0, 0
+    fits = max(site.shape) <= _DEFAULT_BLOCK or site.tensors.size_of(scale) > 1
+    return (_DEFAULT_BLOCK, _DEFAULT_BLOCK) if fits else (0, 0)

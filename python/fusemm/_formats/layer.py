@@ -1,0 +1,118 @@
+"""How a checkpoint stores a quantized layer of [N, K] weights. Stored types go by NumPy's and PyTorch's names."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from .weight_format import Factor, WeightFormat
+
+FLOATS = ("bfloat16", "float16", "float32", "float64")
+WORDS = ("int32", "int16", "int8", "int64")
+E4M3 = "f8e4m3fn"
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One tensor of a layer. Integer codes and zero points are unsigned, once `bias` has been added."""
+
+    name: str
+    dtypes: tuple[str, ...] = FLOATS
+    axes: str = "nk"
+    """The weight's axis along each dimension, which a shard of N or K cuts. "1" is a dimension of one element."""
+    packed: str = ""
+    """The axis along which several values share a word, from its lowest bits up."""
+    fields: tuple[int, ...] = ()
+    """The field of its word that holds each value, if they are not in order."""
+    bias: int = 0
+    """The writer took it from each field in one subtraction for the word, so borrows crossed the fields."""
+    may_be_overwritten: bool = False
+    """Where that subtraction gave -1, the writer may have filled the rest of the word."""
+    is_inverse: bool = False
+    """A scale that divides."""
+    ruled_out: str = ""
+    """If the tensor must leave the weight as it is, what is wrong with one that does not."""
+
+    def shape(self, n: int, k: int, bits: int) -> tuple[int, ...]:
+        """For `n` x `k` values, which have `bits` each if they are packed."""
+        sizes = {"n": n, "k": k, "1": 1}
+        if self.packed:
+            sizes[self.packed] = ceil_div(sizes[self.packed] * bits, int(self.dtypes[0].rpartition("int")[2]))
+        return tuple(sizes[axis] for axis in self.axes)
+
+
+@dataclass(frozen=True)
+class LayerFormat:
+    codes: Stored
+    scale: Stored
+    weight: WeightFormat
+    """Unsigned codes with no zero points have the middle of their range for one."""
+    zero: Stored | None = None
+    groups: Stored | None = None
+    """Each column's group, which gives an activation order."""
+    order: Stored | None = None
+    """The columns in the order in which they make up the groups."""
+    has_bias: bool = False
+    input_block: int | None = None
+    """The input is rounded to E4M3, with a dynamic scale for this many columns of a token. 0 is all of them."""
+    input_scale: Stored | None = None
+    """The input is rounded to E4M3 against this static scale."""
+    uncut_group: int = 0
+    """The size that the groups had, if the writer cut each into parts with one scale."""
+    constants: Mapping[str, list[int]] = field(default_factory=dict)
+    """Tensors of integers that say what is known already."""
+    is_verbatim: bool = False
+    """The layer must give back the very tensors that it was read from, even those that change nothing."""
+    why: str = ""
+    """The settings that call for these types and shapes."""
+
+    @property
+    def block(self) -> tuple[int, int]:
+        return (self.weight.scale.rows, self.weight.scale.k) if self.weight.scale else (0, 0)
+
+    @property
+    def bits(self) -> int:
+        return int(self.weight.codes[1])
+
+
+def scaled(codes: str, block: tuple[int, int], *, zero: str | None = None, scale: str = "f32") -> WeightFormat:
+    """A config does not say which float its scales are, so "f32" stands for any."""
+    return WeightFormat(codes, Factor(scale, *block), Factor(zero, *block) if zero else None)
+
+
+class Tensors(Protocol):
+    """Those of one layer. A config leaves some things open, such as the name of a scale."""
+
+    def __contains__(self, name: str) -> bool: ...
+    def dtype_of(self, name: str) -> str | None: ...
+    def size_of(self, name: str) -> int: ...
+    def holds_only(self, name: str, value: int) -> bool: ...
+    def read(self, name: str, dtypes: Collection[str], shape: tuple[int, ...] | None) -> Any: ...
+    def error(self, name: str, problem: str) -> ValueError: ...
+
+
+class Site(NamedTuple):
+    """What a format may ask of a layer."""
+
+    tensors: Tensors
+    shape: tuple[int, ...]
+    names: tuple[str, ...] = ()
+    """In the checkpoint, and in the model's present class."""
+    classes: tuple[str, ...] = ()
+
+
+class CheckpointFormat:
+    """A `quant_method` with its settings."""
+
+    codes: tuple[str, ...] = ("weight",)
+    """The names that a quantized layer's codes may have, and others that only such a layer has."""
+    has_rounding_scales = False
+    """Scales of inputs and outputs divide a value only for it to be rounded, and multiplied again."""
+    keeps_dtypes = False
+    """Each tensor has the type that it ran in."""
+
+    def layer(self, site: Site) -> LayerFormat:
+        raise NotImplementedError

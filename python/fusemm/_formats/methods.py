@@ -1,0 +1,61 @@
+"""Finds a checkpoint's quantization settings, and the format that they name."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from itertools import product
+
+from .compressed_tensors import CompressedTensors
+from .config import Section
+from .fp8 import Fp8
+from .gptq import COPIES_AGREE, Awq, Gptq, InverseFp8
+from .layer import CheckpointFormat
+from .saved import Saved
+
+CONFIG_KEYS = ("quantization_config", "compression_config")
+SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+"""AutoGPTQ's and AutoAWQ's own, with the method that they may leave unsaid. GPTQModel writes the first."""
+
+
+def _fp8(config: Section) -> CheckpointFormat:
+    is_gptqmodels = any(key in config for key in ("method", "weight_scale_method", "weight_scale_semantics"))
+    return InverseFp8(config) if is_gptqmodels else Fp8(config)
+
+
+_METHODS: dict[str, Callable[[Section], CheckpointFormat]] = {
+    "gptq": Gptq,
+    "awq": Awq,
+    "compressed-tensors": CompressedTensors,
+    "fp8": _fp8,
+    "fusemm": Saved,
+}
+
+
+def format_of(settings: Section) -> CheckpointFormat:
+    default = "fusemm" if settings.says("format", "fusemm") else None
+    return _METHODS[settings.choice(settings.spelling("quant_method", "method"), _METHODS, default)](settings)
+
+
+def settings_of(top: Section, keys: Collection[str]) -> Section | None:
+    """Those in config.json, and those that only a tool's own file beside it has. `keys` name the tensors."""
+    configs = [top, top.section("text_config")] if "text_config" in top else [top]
+    found = next((config.section(key) for config, key in product(configs, CONFIG_KEYS) if key in config), None)
+    if found is not None and not any(found.says("quant_method", method) for method in ("gptq", "awq", "fp8")):
+        return found  # Its writer has no file of its own, so any that lies here is left from another model.
+    for name, method in SIDE_FILES.items():
+        if (file := top.file.with_name(name)).exists():
+            side = Section.of_file(file)
+            unsaid = replace(side, values={"quant_method": side.values.get("method", method)})
+            found = unsaid | side if found is None else _joined(found, side)
+    # A model of which only a part was quantized has our layers, and a config that does not say so.
+    if found is None and any(key.endswith(".codes") and key.removesuffix("codes") + "format" in keys for key in keys):
+        return Section({"quant_method": "fusemm", "version": 1}, top.file)
+    return found
+
+
+def _joined(config: Section, side: Section) -> Section:
+    for key in sorted(COPIES_AGREE):
+        if key in config and key in side:
+            side.check_agrees(key, config, key)
+    # The order of `dynamic` counts, and transformers sorts its copy.
+    taken = [key for key in side.values if key in side and (key not in config or key == "dynamic")]
+    return config | replace(side, values={key: side.values[key] for key in taken})

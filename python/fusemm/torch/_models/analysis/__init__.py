@@ -1,0 +1,1 @@
+"""Proofs, from its source, of what a module computes."""

@@ -1,0 +1,1 @@
+"""`from_pretrained`. These modules need transformers and safetensors."""

@@ -1,0 +1,1 @@
+"""`save_pretrained`."""

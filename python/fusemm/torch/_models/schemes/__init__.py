@@ -1,0 +1,1 @@
+"""`quantize`: which layers a scheme rounds, and how."""

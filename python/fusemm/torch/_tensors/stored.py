@@ -1,0 +1,222 @@
+"""Reads and writes a layer's tensors as a `LayerFormat` describes them, with no rounding."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..._formats import saved
+from ..._formats.layer import FLOATS, WORDS, LayerFormat, Site, Stored, ceil_div
+from .quantized import Quantized
+from .slicing import LinearParams, block_of, repeats, with_blocks, with_zero
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """A tensor may lie at any byte of a mapped file: older safetensors writers did not pad the header."""
+    return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
+
+
+def powers_of_two(exponents: Tensor) -> Tensor:
+    """From the bytes of E8M0, where 127 stands for 1 and 255 for NaN."""
+    return (exponents.double() - 127).exp2().float().masked_fill(exponents == 255, torch.nan)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class LayerTensors:
+    """A layer's tensors by name, checked as they are read."""
+
+    store: Mapping[str, Tensor]
+    prefix: str
+    device: torch.device | str
+    describe: Callable[[str], str] = str
+    """Where a key is or should be, to begin a message with."""
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.store
+
+    def dtype_of(self, name: str) -> str | None:
+        return dtype_name(self.store[self.prefix + name].dtype) if name in self else None
+
+    def size_of(self, name: str) -> int:
+        return self.store[self.prefix + name].numel()
+
+    def holds_only(self, name: str, value: int) -> bool:
+        return bool((self.store[self.prefix + name].float() == value).all())
+
+    def error(self, name: str, problem: str) -> ValueError:
+        return ValueError(f"{self.describe(self.prefix + name)} {problem}")
+
+    def read(self, name: str, dtypes: Collection[str], shape: tuple[int, ...] | None, why: str = "") -> Tensor:
+        """`why` names what, beside the layer's size, calls for this type and shape."""
+        if name not in self:
+            raise self.error(name, "is missing")
+        tensor = self.store[self.prefix + name]
+        cause = f"the config ({why})" if why else "the config"
+        if dtype_name(tensor.dtype) not in dtypes:
+            raise self.error(name, f"is {tensor.dtype}, but {cause} calls for torch.{' or torch.'.join(dtypes)}")
+        if shape is not None and tensor.shape != shape:
+            # Tools differ on whether they write dimensions of size 1.
+            if tensor.squeeze().shape != tuple(size for size in shape if size != 1):
+                raise self.error(name, f"has the shape {list(tensor.shape)}, but {cause} calls for {list(shape)}")
+            tensor = tensor.reshape(shape)
+        return tensor.to(self.device)
+
+    def read_float(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
+        return self.read(name, FLOATS, shape)
+
+    def as_scale(self, name: str, values: Tensor, problem: str = "holds NaN or infinity") -> Tensor:
+        scale = values if values.element_size() == 2 else values.float()
+        if not scale.isfinite().all():
+            raise self.error(name, problem)
+        return scale
+
+
+def _split(words: Tensor, bits: int) -> Tensor:
+    """The fields of integer words, lowest first, along the last dimension."""
+    # Flat, because a last dimension of one element may have any stride, which `view` refuses.
+    each_byte = words.contiguous().flatten().view(torch.uint8).view(*words.shape[:-1], -1)
+    return torch.stack([each_byte >> shift & 2**bits - 1 for shift in range(0, 8, bits)], dim=-1).flatten(-2)
+
+
+def _join(fields: Tensor, bits: int, word: torch.dtype) -> Tensor:
+    padded = torch.nn.functional.pad(fields, (0, -fields.shape[-1] % (8 * word.itemsize // bits)))
+    each_byte = padded[..., :: 8 // bits].clone()
+    for place in range(1, 8 // bits):
+        each_byte |= padded[..., place :: 8 // bits] << place * bits
+    return each_byte.flatten().view(word).view(*fields.shape[:-1], -1)
+
+
+def _is_overwritten(words: Tensor, bits: int) -> bool:
+    """AutoGPTQ stores a zero point of 0 as a -1 that fills the rest of its word. All full fields then do so."""
+    is_full = _split(words.unsqueeze(-1), bits) == 2**bits - 1
+    return bool(is_full[..., :-1].any() and (is_full[..., :-1] <= is_full[..., 1:]).all())
+
+
+def _read_part(tensors: LayerTensors, layer: LayerFormat, part: Stored, shape: tuple[int, ...]) -> Tensor:
+    """With one element for each value, and N before K."""
+    bits = layer.bits
+    tensor = tensors.read(part.name, part.dtypes, (*shape[:-2], *part.shape(shape[-2], shape[-1], bits)), layer.why)
+    tensor = tensor.mT if part.axes == "kn" else tensor
+    if not part.packed:
+        return (tensor + part.bias).view(torch.uint8) if part.bias else tensor
+    axis = -2 if part.packed == "n" else -1
+    words = tensor.movedim(axis, -1)
+    if part.may_be_overwritten and _is_overwritten(words, bits):
+        raise tensors.error(part.name, "lacks zero points: AutoGPTQ wrote over those that follow one of 0")
+    if part.bias:
+        words = words + sum(part.bias << shift for shift in range(0, 8 * words.element_size(), bits))
+    values = _split(words, bits)
+    if part.fields:
+        values = values.unflatten(-1, (-1, len(part.fields)))[..., part.fields].flatten(-2)
+    return values[..., : shape[axis]].movedim(-1, axis)
+
+
+def _unless_neutral(tensors: LayerTensors, part: Stored, values: Tensor, neutral: Tensor | int) -> Tensor | None:
+    if (values == neutral).all():
+        return None
+    if part.ruled_out:
+        raise tensors.error(part.name, part.ruled_out)
+    return values
+
+
+def _read_zero(tensors: LayerTensors, layer: LayerFormat, blocks: tuple[int, ...]) -> Tensor | None:
+    if (part := layer.zero) is None or layer.weight.zero is None:
+        return None
+    zero, bits = _read_part(tensors, layer, part, blocks), int(layer.weight.zero.dtype[1:])
+    if int(zero.max()) >> bits:
+        raise tensors.error(part.name, f"holds a value that needs more than {bits} bits")
+    return zero if layer.is_verbatim else _unless_neutral(tensors, part, zero, 2 ** (bits - 1))
+
+
+def _read_order(tensors: LayerTensors, layer: LayerFormat, shape: tuple[int, ...]) -> Tensor | None:
+    if (part := layer.order or layer.groups) is None:
+        return None
+    values, size = _read_part(tensors, layer, part, shape), layer.block[1] or shape[-1]
+    (ascending, order), natural = values.sort(stable=True), torch.arange(shape[-1], device=values.device)
+    if layer.order:
+        if (ascending != natural).any():
+            raise tensors.error(part.name, "is not a permutation of the columns")
+        return values
+    if (ascending != natural // size).any():
+        raise tensors.error(part.name, f"does not give each group {size} columns, as group_size calls for")
+    return _unless_neutral(tensors, part, order.int(), natural)
+
+
+def _read_scale(tensors: LayerTensors, layer: LayerFormat, blocks: tuple[int, ...]) -> Tensor:
+    name, scale = layer.scale.name, _read_part(tensors, layer, layer.scale, blocks)
+    is_exponent = layer.weight.scale is not None and layer.weight.scale.dtype == "f8e8m0fnu"
+    scale = powers_of_two(scale) if is_exponent else tensors.as_scale(name, scale)
+    scale = 1 / scale.float() if layer.scale.is_inverse else scale
+    return tensors.as_scale(name, scale, "gives a scale that is NaN or infinite")
+
+
+def _in_own_blocks(weight: Quantized, uncut: int) -> Quantized:
+    """From the blocks that a format can hold to those that a layer is to have."""
+    height, width = block_of(weight)
+    if height == 0:  # Each row gets a copy of the one scale, so that the layer can merge with others.
+        return with_blocks(weight, (1, width), lambda values: values.repeat(weight.shape[-2], 1))
+    if 0 < width < uncut and uncut % width == 0:
+        count = uncut // width
+        if all(values is None or repeats(values, count, dim=-1) for values in (weight.scale, weight.zero)):
+            return with_blocks(weight, (height, uncut), lambda values: values[:, ::count])
+    return weight
+
+
+def read(tensors: LayerTensors, layer: LayerFormat, shape: tuple[int, ...]) -> LinearParams:
+    """`shape` is the weight's."""
+    blocks = (*shape[:-2], *(ceil_div(size, step or size) for size, step in zip(shape[-2:], layer.block, strict=True)))
+    codes = _read_part(tensors, layer, layer.codes, shape)
+    for name, expected in layer.constants.items():
+        if name in tensors and (found := tensors.read(name, WORDS, (len(expected),)).tolist()) != expected:
+            raise tensors.error(name, f"is {found}, but the config calls for {expected}")
+    zero = _read_zero(tensors, layer, blocks)
+    order, scale = _read_order(tensors, layer, shape), _read_scale(tensors, layer, blocks)
+    bits = None if codes.is_floating_point() else layer.bits
+    if bits and zero is None:  # Symmetric codes become signed, so that no kernel reads a zero point for them.
+        codes = (codes - 2 ** (bits - 1)).view(torch.int8)
+    weight = Quantized(codes, scale, zero=zero, block=layer.block, order=order, bits=bits)
+    bias, input_scale = tensors.read_float("bias", shape[:-1]) if layer.has_bias else None, None
+    if part := layer.input_scale:
+        input_scale = tensors.as_scale(part.name, tensors.read(part.name, part.dtypes, (), "a static scale"))
+        input_scale = input_scale if layer.is_verbatim else input_scale.float()
+    return LinearParams(_in_own_blocks(weight, layer.uncut_group), bias, layer.input_block, input_scale)
+
+
+def write(params: LinearParams, layer: LayerFormat, device: torch.device | str) -> dict[str, Tensor]:
+    """What `read` reads, for the formats that fusemm writes. Copies, since safetensors refuses views."""
+    weight = with_zero(params.weight)
+
+    def spread(values: Tensor) -> Tensor:
+        for dim, size, old, new in zip((-2, -1), weight.shape[-2:], block_of(weight), layer.block, strict=True):
+            values = values.index_select(dim, torch.arange(0, size, new or size, device=values.device) // (old or size))
+        return values
+
+    stored = with_blocks(weight, layer.block, spread)
+    tensors = {name: torch.tensor(values) for name, values in layer.constants.items()}
+    for role in "codes", "scale", "zero", "order", "bias", "input_scale":
+        part = Stored("bias") if role == "bias" else getattr(layer, role)
+        if part is None or (tensor := getattr(params if role in params._fields else stored, role)) is None:
+            continue
+        assert not (part.bias or part.fields or part.is_inverse or part.axes == "kn")
+        if part.packed:
+            axis = -2 if part.packed == "n" else -1
+            tensor = _join(tensor.movedim(axis, -1), layer.bits, getattr(torch, part.dtypes[0])).movedim(-1, axis)
+        tensors[part.name] = tensor.reshape(1) if part.axes == "1" else tensor
+    return {name: each.to(device, memory_format=torch.contiguous_format, copy=True) for name, each in tensors.items()}
+
+
+def read_state(state: Mapping[str, Tensor], prefix: str, shape: tuple[int, ...], device: torch.device) -> LinearParams:
+    tensors = LayerTensors(state, prefix, device)
+    return read(tensors, saved.Saved.layer(Site(tensors, shape)), shape)
+
+
+def write_state(params: LinearParams) -> dict[str, Tensor]:
+    weight, bias, input_block, input_scale = params
+    optional = zip(saved.OPTIONAL, (weight.zero, weight.order, bias, input_scale), strict=True)
+    has = [name for name, tensor in optional if tensor is not None]
+    return write(params, saved.layer_format(weight.bits == 4, block_of(weight), input_block, has), weight.device)
