@@ -1,0 +1,95 @@
+"""The descriptions of checkpoint formats, and their reader, as a server that loads its own files would use them."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import checkpoint_writers as writers
+import pytest
+import torch
+from fusemm._formats.config import Section
+from fusemm._formats.layer import LayerFormat, Site, Stored, scaled
+from fusemm._formats.methods import format_of
+from fusemm.torch._tensors.quantized import format_of as weight_format_of
+from fusemm.torch._tensors.stored import LayerTensors, read, write
+
+SHAPE = 256, 384
+FORMATS = {
+    "gptq": writers.gptq(),
+    "awq": writers.awq(),
+    "compressed-int4": writers.compressed_int4(symmetric=False),
+    "compressed-fp8": writers.compressed_fp8("block", "tensor"),
+    "fp8": writers.block_fp8(),
+    "inverse-fp8": writers.inverse_fp8("block"),
+}
+
+
+def describe(form, tensors, shape=SHAPE):
+    site = Site(LayerTensors(tensors, "", "cpu"), shape, ("proj",), ("Linear",))
+    return format_of(Section(form.config, Path("config.json"))).layer(site)
+
+
+def test_the_descriptions_import_no_framework():
+    script = """
+import importlib, pkgutil, sys
+import fusemm._formats as package
+for module in pkgutil.iter_modules(package.__path__):
+    importlib.import_module(f"{package.__name__}.{module.name}")
+print(*sys.modules)
+"""
+    modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert "fusemm._formats.gptq" in modules
+    assert not {"torch", "numpy", "jax", "transformers", "safetensors"} & set(modules)
+
+
+@pytest.mark.parametrize("axis", "nk")
+@pytest.mark.parametrize("name", FORMATS)
+def test_stored_tensors_are_sharded_along_the_described_axes(name, axis):
+    tensors, weight = FORMATS[name].layer(*SHAPE)
+    layer, count = describe(FORMATS[name], tensors), {"n": 2, "k": 3}[axis]
+    shard = {
+        part.name: tensors[part.name].chunk(count, part.axes.index(axis))[-1]
+        for part in (layer.codes, layer.scale, layer.zero)
+        if part
+    }
+    expected = weight.chunk(count, "nk".index(axis))[-1]
+    layer = replace(layer, groups=None, input_scale=None)
+    assert torch.equal(read(LayerTensors(shard, "", "cpu"), layer, expected.shape).weight.dequantize(), expected)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_described_weight_format_is_that_of_the_weight(name):
+    tensors, _ = FORMATS[name].layer(*SHAPE)
+    layer = describe(FORMATS[name], tensors)
+    found = weight_format_of(read(LayerTensors(tensors, "", "cpu"), layer, SHAPE).weight)
+    assert replace(found, scale=replace(found.scale, dtype="f32")) == layer.weight
+
+
+@pytest.mark.parametrize("name", ["compressed-int4", "compressed-fp8"])
+def test_writing_gives_the_tensors_that_were_read(name):
+    tensors, _ = FORMATS[name].layer(*SHAPE)
+    layer = describe(FORMATS[name], tensors)
+    written = write(read(LayerTensors(tensors, "", "cpu"), layer, SHAPE), layer, "cpu")
+    assert {key: (part.dtype, part.tolist()) for key, part in written.items()} == {
+        key: (part.dtype, part.tolist()) for key, part in tensors.items()
+    }
+
+
+@pytest.mark.parametrize("zero", [128, 3])
+def test_gptq_of_8_bits_needs_only_a_description(zero):
+    codes, scale = torch.randint(256, (8, 16), dtype=torch.uint8), torch.rand(8, 2)
+    tensors = {
+        "qweight": codes.view(torch.int32).T,
+        "qzeros": torch.full((2, 8), zero - 1, dtype=torch.uint8).view(torch.int32),
+        "scales": scale.T,
+    }
+    layer = LayerFormat(
+        Stored("qweight", ("int32",), "kn", packed="k"),
+        Stored("scales", axes="kn"),
+        scaled("u8", (1, 8), zero="u8"),
+        Stored("qzeros", ("int32",), "kn", packed="n", bias=1),
+    )
+    weight = read(LayerTensors(tensors, "", "cpu"), layer, (8, 16)).weight
+    assert (weight.zero is None) == (zero == 128)
+    assert torch.equal(weight.dequantize(), (codes.float() - zero) * scale.repeat_interleave(8, 1))
