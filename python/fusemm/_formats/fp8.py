@@ -27,18 +27,15 @@ class Fp8(CheckpointFormat):
         self._has_exponents = config.choice("scale_fmt", ["float", "ue8m0"], "float") == "ue8m0"
         if self._has_exponents and not self._is_static and not self._keeps_input:
             say_coarser(config.describe("scale_fmt"), "the activations' scales are not rounded to powers of two")
-        self._block: tuple[int, int] | None = None
-        if (is_per_tensor := config.get("weight_per_tensor", bool, False)) or "weight_block_size" in config.values:
-            self._block = (
-                (0, 0) if is_per_tensor or "weight_block_size" not in config else config.block("weight_block_size")
-            )
+        self._block = (0, 0) if config.get("weight_per_tensor", bool, False) else None
+        if self._block is None and "weight_block_size" in config.values:  # Null means one scale.
+            self._block = config.block("weight_block_size") if "weight_block_size" in config else (0, 0)
 
     def layer(self, site: Site) -> LayerFormat:
         scale = next((name for name in _SCALES if name in site.tensors), _SCALES[0])
         block = self._block or _unstated_block(site, scale)
-        layer = LayerFormat(
-            CODES, Stored(scale), scaled(E4M3, block), why=f"weight_block_size {block if any(block) else None}"
-        )
+        why = f"weight_block_size {block if any(block) else None}"
+        layer = LayerFormat(CODES, Stored(scale), scaled(E4M3, block), why=why)
         if self._has_exponents and site.tensors.dtype_of(scale) == "uint8":
             layer = replace(layer, scale=Stored(scale, ("uint8",)), weight=scaled(E4M3, block, scale="f8e8m0fnu"))
         if self._keeps_input:

@@ -4,6 +4,7 @@ The keys follow the sources of GPTQModel 7.7, AutoGPTQ, optimum 2.3, AutoRound 0
 and 5.17.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -37,113 +38,80 @@ _REFUSED = {
     "is_marlin_format": "fusemm does not read Marlin's layout",
 }
 _keys = partial(Keys, coarser={"activation": UNROUNDED, "act_bits": UNROUNDED}, refused=_REFUSED)
+_GPTQ = _keys(f"{_INT} sym desc_act", _INT_HARMLESS, _INT_ONLY)
+_AWQ = _keys(_INT, f"{_INT_HARMLESS} sym desc_act zero_point", {**_INT_ONLY, "pack_dtype": ["int32"]})
+_FP8 = _keys(
+    f"{_SHARED} weight_scale_method weight_block_size",
+    f"{SPARED_LAYERS} {_GPTQMODEL} desc_act",
+    {key: [*E4M3_NAMES, "fp8"] for key in ("format", "checkpoint_format", "fmt")}
+    | {"bits": [8], "group_size": [-1], "sym": [True], "weight_scale_semantics": ["inverse"]},
+)
+_MAY_DIFFER = {"bits", "group_size", "desc_act", "sym", "backend"}
+COPIES_AGREE = {*_GPTQ.followed.split(), *_FP8.followed.split(), *_GPTQ.only, *_FP8.only, *_REFUSED} - _MAY_DIFFER
+"""In config.json and a tool's own file. Published copies differ on the rest, where a wrong value fits no tensor."""
 
-_SCALES = Stored("scales", axes="kn")
-_GROUPS = Stored("g_idx", ("int32", "int64"), "k")
+_LAYOUT = ("checkpoint_format", "format", "version")
+_GROUPS = Stored("g_idx", ("int32", "int64"), "k", is_optional=True)
+
+
+def _integers(config: Section, codes: Stored, groups: Stored) -> LayerFormat:
+    bits = config.choice(config.spelling("bits", "w_bit", "wbits"), [4])
+    if config.says("backend", "llm-awq"):
+        raise config.error("backend", "fusemm does not read that layout")
+    size = config.group_size(config.spelling("group_size", "q_group_size"))
+    weight, why = scaled(f"u{bits}", (1, size), zero=f"u{bits}"), f"bits {bits}, group_size {size or -1}"
+    return LayerFormat(codes, Stored("scales", axes="kn"), weight, replace(codes, name="qzeros"), groups, why=why)
+
+
+def _gptq(config: Section) -> LayerFormat:
+    layout = config.choice(layout_key := config.spelling(*_LAYOUT), ["gptq", "gptq_v2"], "gptq")
+    codes = Stored("qweight", (config.choice("pack_dtype", WORDS, "int32"),), "kn", packed="k")
+    layer = _integers(config, codes, replace(_GROUPS, is_optional=not config.get("desc_act", bool, False)))
+    zero = replace(codes, name="qzeros", packed="n")
+    if layout == "gptq":
+        zero = replace(zero, bias=1, may_be_overwritten="gptqmodel" not in str(config.values.get("meta")))
+    if config.get("sym", bool, False):
+        problem = f"holds zero points other than {2 ** (layer.bits - 1)}"
+        zero = replace(zero, ruled_out=f"{problem}, which the config (sym true, {layout_key} {layout}) rules out")
+    return replace(layer, zero=zero)
+
+
+def _awq(config: Section) -> LayerFormat:
+    config.choice(config.spelling(*_LAYOUT), ["gemm"], "gemm")
+    codes = Stored("qweight", ("int32",), "kn", packed="n", fields=(0, 4, 1, 5, 2, 6, 3, 7))
+    return _integers(config, codes, replace(_GROUPS, ruled_out="holds an activation order, which AWQ does not have"))
+
+
+def _inverse_fp8(config: Section) -> LayerFormat:
+    """For weights only. It has the same `quant_method` and tensors as `Fp8`, but its scales divide."""
+    default = "block" if "weight_block_size" in config else "row"
+    method = config.choice("weight_scale_method", ["tensor", "row", "block"], default)
+    block = {"tensor": (0, 0), "row": (1, 0)}.get(method) or config.block("weight_block_size")
+    scale = Stored("weight_scale_inv", is_inverse=True)
+    return LayerFormat(CODES, scale, scaled(E4M3, block), why=f"weight_scale_method {method}")
 
 
 class _Overridable(CheckpointFormat):
     """`dynamic` gives other settings to the layers that match a pattern. The first match counts."""
 
-    keys: Keys
+    def __init__(self, keys: Keys, describe: Callable[[Section], LayerFormat], config: Section) -> None:
+        def checked(settings: Section) -> LayerFormat:
+            keys.check(settings)
+            return describe(config | settings)
 
-    def __init__(self, config: Section) -> None:
-        self._config = config
+        self._default = checked(config)
+        self.codes = (self._default.codes.name,)
         self._patterns = config.section("dynamic") if "dynamic" in config else replace(config, values={})
         # "-:" names layers that stay unquantized, which their tensors show.
-        self._overrides = {key: self._patterns.section(key) for key in self._patterns.values if key[:2] != "-:"}
-        for settings in config, *self._overrides.values():
-            self._check(config | settings)
-            self.keys.check(settings)
+        self._layers = {key: checked(self._patterns.section(key)) for key in self._patterns.values if key[:2] != "-:"}
 
-    def _check(self, config: Section) -> None:
-        """For the settings that have several names."""
-
-    def _settings(self, site: Site) -> Section:
-        for name, (pattern, override) in product(site.names, self._overrides.items()):
+    def layer(self, site: Site) -> LayerFormat:
+        for name, (pattern, layer) in product(site.names, self._layers.items()):
             if self._patterns.matches(pattern, pattern.removeprefix("+:"), name):
-                return self._config | override
-        return self._config
+                return layer
+        return self._default
 
 
-class _Integer(_Overridable):
-    codes = ("qweight",)
-    layouts: tuple[str, ...]
-
-    def _check(self, config: Section) -> None:
-        _bits(config)
-        if config.says("backend", "llm-awq"):
-            raise config.error("backend", "fusemm does not read that layout")
-        config.choice(_layout_key(config), self.layouts, self.layouts[0])
-
-
-def _bits(config: Section) -> int:
-    return int(config.choice(config.spelling("bits", "w_bit", "wbits"), [4]))
-
-
-def _layout_key(config: Section) -> str:
-    return config.spelling("checkpoint_format", "format", "version")
-
-
-def _integer_layer(config: Section, codes: Stored, zero: Stored, groups: Stored | None) -> LayerFormat:
-    bits, size = _bits(config), config.group_size(config.spelling("group_size", "q_group_size"))
-    weight = scaled(f"u{bits}", (1, size), zero=f"u{bits}")
-    return LayerFormat(codes, _SCALES, weight, zero, groups, why=f"bits {bits}, group_size {size or -1}")
-
-
-class Gptq(_Integer):
-    keys = _keys(f"{_INT} sym desc_act", _INT_HARMLESS, _INT_ONLY)
-    layouts = "gptq", "gptq_v2"
-
-    def layer(self, site: Site) -> LayerFormat:
-        config = self._settings(site)
-        codes = Stored("qweight", (config.choice("pack_dtype", WORDS, "int32"),), "kn", packed="k")
-        zero, layout = (
-            replace(codes, name="qzeros", packed="n"),
-            config.choice(_layout_key(config), self.layouts, "gptq"),
-        )
-        if layout == "gptq":
-            zero = replace(zero, bias=1, may_be_overwritten="gptqmodel" not in str(self._config.values.get("meta")))
-        if config.get("sym", bool, False):
-            claim, middle = f"sym true, {_layout_key(config)} {layout}", 2 ** (_bits(config) - 1)
-            zero = replace(
-                zero, ruled_out=f"holds zero points other than {middle}, which the config ({claim}) rules out"
-            )
-        has_order = "g_idx" in site.tensors or config.get("desc_act", bool, False)
-        return _integer_layer(config, codes, zero, _GROUPS if has_order else None)
-
-
-class Awq(_Integer):
-    keys = _keys(_INT, f"{_INT_HARMLESS} sym desc_act zero_point", {**_INT_ONLY, "pack_dtype": ["int32"]})
-    layouts = ("gemm",)
-
-    def layer(self, site: Site) -> LayerFormat:
-        codes = Stored("qweight", ("int32",), "kn", packed="n", fields=(0, 4, 1, 5, 2, 6, 3, 7))
-        no_order = replace(_GROUPS, ruled_out="holds an activation order, which AWQ does not have")
-        groups = no_order if "g_idx" in site.tensors else None
-        return _integer_layer(self._settings(site), codes, replace(codes, name="qzeros"), groups)
-
-
-class InverseFp8(_Overridable):
-    """For weights only. It has the same `quant_method` and tensors as `Fp8`, but its scales divide."""
-
-    keys = _keys(
-        f"{_SHARED} weight_scale_method weight_block_size",
-        f"{SPARED_LAYERS} {_GPTQMODEL} desc_act",
-        {key: [*E4M3_NAMES, "fp8"] for key in ("format", "checkpoint_format", "fmt")}
-        | {"bits": [8], "group_size": [-1], "sym": [True], "weight_scale_semantics": ["inverse"]},
-    )
-
-    def layer(self, site: Site) -> LayerFormat:
-        config = self._settings(site)
-        default = "block" if "weight_block_size" in config else "row"
-        method = config.choice("weight_scale_method", ["tensor", "row", "block"], default)
-        block = {"tensor": (0, 0), "row": (1, 0)}.get(method) or config.block("weight_block_size")
-        scale = Stored("weight_scale_inv", is_inverse=True)
-        return LayerFormat(CODES, scale, scaled(E4M3, block), why=f"weight_scale_method {method}")
-
-
-COPIES_AGREE = {
-    key for keys in (Gptq.keys, InverseFp8.keys) for key in (*keys.followed.split(), *keys.only, *keys.refused)
-} - {"bits", "group_size", "desc_act", "sym", "backend"}
-"""In config.json and a tool's own file. Published copies differ on the rest, where a wrong value fits no tensor."""
+gptq = partial(_Overridable, _GPTQ, _gptq)
+awq = partial(_Overridable, _AWQ, _awq)
+inverse_fp8 = partial(_Overridable, _FP8, _inverse_fp8)

@@ -31,6 +31,8 @@ class Stored:
     """The writer took it from each field in one subtraction for the word, so borrows crossed the fields."""
     may_be_overwritten: bool = False
     """Where that subtraction gave -1, the writer may have filled the rest of the word."""
+    is_optional: bool = False
+    """Only an activation order may be."""
     is_inverse: bool = False
     """A scale that divides."""
     ruled_out: str = ""

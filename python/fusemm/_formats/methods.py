@@ -7,7 +7,7 @@ from itertools import product
 from .compressed_tensors import CompressedTensors
 from .config import Section
 from .fp8 import Fp8
-from .gptq import COPIES_AGREE, Awq, Gptq, InverseFp8
+from .gptq import COPIES_AGREE, awq, gptq, inverse_fp8
 from .layer import CheckpointFormat
 from .saved import Saved
 
@@ -18,12 +18,12 @@ SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 def _fp8(config: Section) -> CheckpointFormat:
     is_gptqmodels = any(key in config for key in ("method", "weight_scale_method", "weight_scale_semantics"))
-    return InverseFp8(config) if is_gptqmodels else Fp8(config)
+    return inverse_fp8(config) if is_gptqmodels else Fp8(config)
 
 
 _METHODS: dict[str, Callable[[Section], CheckpointFormat]] = {
-    "gptq": Gptq,
-    "awq": Awq,
+    "gptq": gptq,
+    "awq": awq,
     "compressed-tensors": CompressedTensors,
     "fp8": _fp8,
     "fusemm": Saved,

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from ..._formats import saved
 from .._backup import HoldsPacked, before_write
@@ -132,7 +133,7 @@ class PackedMatmul(nn.Module, HoldsPacked):
         if target.dtype not in FLOATS:
             raise TypeError(f"a quantized layer cannot become {target.dtype}, but only bfloat16, float16 or float32")
         if (target.dtype, target.device) != (self.dtype, self.packed.device):
-            params = slicing.map_tensors(self._unpack(), lambda tensor: tensor.to(target.device))
+            params = tree_map_only(Tensor, lambda tensor: tensor.to(target.device), self._unpack())
             self.dtype = target.dtype
             self._pack(params)
         return self

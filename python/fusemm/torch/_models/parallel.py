@@ -73,10 +73,8 @@ class _Ranks:
 
 
 def _params_of(layer: QuantizedLinear) -> LinearParams:
-    if type(layer) is not QuantizedLinear:
-        raise TypeError(
-            f"layer must be a QuantizedLinear, as quantize(layer, scheme) gives, not {type(layer).__name__}"
-        )
+    if (kind := type(layer)) is not QuantizedLinear:
+        raise TypeError(f"layer must be a QuantizedLinear, as quantize(layer, scheme) gives, not {kind.__name__}")
     return layer._params()
 
 

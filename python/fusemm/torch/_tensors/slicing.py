@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,17 +16,10 @@ from torch.utils._pytree import tree_map_only
 from ..._formats.layer import ceil_div
 from .quantized import Quantized
 
-Tree = TypeVar("Tree")
-
 
 def block_of(weight: Quantized) -> tuple[int, int]:
     assert weight.block is not None
     return weight.block
-
-
-def map_tensors(tree: Tree, change: Callable[[Tensor], Tensor]) -> Tree:
-    changed: Tree = tree_map_only(Tensor, change, tree)
-    return changed
 
 
 def with_blocks(weight: Quantized, block: tuple[int, int], change: Callable[[Tensor], Tensor]) -> Quantized:
@@ -125,7 +118,7 @@ class LinearParams(NamedTuple):
         return self.rows(range(index * size, (index + 1) * size))
 
     def experts(self) -> list["LinearParams"]:
-        return [map_tensors(self, itemgetter(index)) for index in range(self.weight.shape[0])]
+        return [tree_map_only(Tensor, itemgetter(index), self) for index in range(self.weight.shape[0])]
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         if len(self.weight.shape) == 3:

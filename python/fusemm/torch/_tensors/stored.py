@@ -134,7 +134,7 @@ def _read_zero(tensors: LayerTensors, layer: LayerFormat, blocks: tuple[int, ...
 
 
 def _read_order(tensors: LayerTensors, layer: LayerFormat, shape: tuple[int, ...]) -> Tensor | None:
-    if (part := layer.order or layer.groups) is None:
+    if (part := layer.order or layer.groups) is None or (part.is_optional and part.name not in tensors):
         return None
     values, size = _read_part(tensors, layer, part, shape), layer.block[1] or shape[-1]
     (ascending, order), natural = values.sort(stable=True), torch.arange(shape[-1], device=values.device)
@@ -176,7 +176,8 @@ def read(tensors: LayerTensors, layer: LayerFormat, shape: tuple[int, ...]) -> L
             raise tensors.error(name, f"is {found}, but the config calls for {expected}")
     zero = _read_zero(tensors, layer, blocks)
     order, scale = _read_order(tensors, layer, shape), _read_scale(tensors, layer, blocks)
-    bits = None if codes.is_floating_point() else layer.bits
+    bits = layer.bits if layer.weight.codes.startswith("u") else None
+    assert bits or codes.is_floating_point(), f"Quantized holds no {layer.weight.codes}"
     if bits and zero is None:  # Symmetric codes become signed, so that no kernel reads a zero point for them.
         codes = (codes - 2 ** (bits - 1)).view(torch.int8)
     weight = Quantized(codes, scale, zero=zero, block=layer.block, order=order, bits=bits)
@@ -196,11 +197,12 @@ def write(params: LinearParams, layer: LayerFormat, device: torch.device | str) 
             values = values.index_select(dim, torch.arange(0, size, new or size, device=values.device) // (old or size))
         return values
 
-    stored = with_blocks(weight, layer.block, spread)
-    tensors = {name: torch.tensor(values) for name, values in layer.constants.items()}
-    for role in "codes", "scale", "zero", "order", "bias", "input_scale":
-        part = Stored("bias") if role == "bias" else getattr(layer, role)
-        if part is None or (tensor := getattr(params if role in params._fields else stored, role)) is None:
+    weight = with_blocks(weight, layer.block, spread)
+    tensors = {name: torch.tensor(numbers) for name, numbers in layer.constants.items()}
+    parts = layer.codes, layer.scale, layer.zero, layer.order, Stored("bias"), layer.input_scale
+    values = weight.codes, weight.scale, weight.zero, weight.order, params.bias, params.input_scale
+    for part, tensor in zip(parts, values, strict=True):
+        if part is None or tensor is None:
             continue
         assert not (part.bias or part.fields or part.is_inverse or part.axes == "kn")
         if part.packed:

@@ -48,9 +48,9 @@ def drop_quantization(config: Any) -> None:
     """Those settings describe a checkpoint's files, and would outlive them in a save."""
     for key in CONFIG_KEYS:
         vars(config).pop(key, None)
-        vars(config.get_text_config()).pop(key, None)
-    for part in filter(None, (getattr(config, key, None) for key in config.sub_configs)):
-        drop_quantization(part)
+    for part in vars(config).values():
+        if isinstance(part, transformers.PreTrainedConfig):
+            drop_quantization(part)
 
 
 def _build(settings: Section, dtype: torch.dtype | None) -> Any:

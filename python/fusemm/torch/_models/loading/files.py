@@ -129,9 +129,7 @@ def _weight_map(index: Path) -> dict[str, str]:
 
 def _is_sharded(folder: Path) -> bool:
     """Saving one file over shards removes them, but leaves their index."""
-    if not (folder / INDEX).exists():
-        return False
-    return not (folder / _SINGLE).exists() or _has_a_shard(folder)
+    return (folder / INDEX).exists() and (not (folder / _SINGLE).exists() or _has_a_shard(folder))
 
 
 def _has_a_shard(folder: Path) -> bool:

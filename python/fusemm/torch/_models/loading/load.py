@@ -50,9 +50,8 @@ class _CheckpointSource:
             return gate_up, self._read(f"{name}.down_proj", (count, hidden, inner))
         for gate, up, down in EXPERT_LAYERS:
             if self._is_quantized(f"{name}.0.{down}"):
-                return self._stack(name, count, [gate, up], (inner, hidden)), self._stack(
-                    name, count, [down], (hidden, inner)
-                )
+                gate_up = self._stack(name, count, [gate, up], (inner, hidden))
+                return gate_up, self._stack(name, count, [down], (hidden, inner))
         return None
 
     def _stack(self, name: str, count: int, layers: list[str], shape: tuple[int, int]) -> LinearParams:
@@ -90,10 +89,8 @@ class _CheckpointSource:
         tensors = self._layer(name)
         present = [key for key in (*self._format.codes, *_SCALES) if key in tensors]
         stored_name = self._checkpoint.stored_key(f"{name}.{present[0]}").rpartition(".")[0] if present else name
-        layer = self._format.layer(
-            Site(tensors, shape, (stored_name, name), tuple(base.__name__ for base in kind.__mro__))
-        )
-        return stored.read(tensors, replace(layer, has_bias=has_bias), shape)
+        site = Site(tensors, shape, (stored_name, name), tuple(base.__name__ for base in kind.__mro__))
+        return stored.read(tensors, replace(self._format.layer(site), has_bias=has_bias), shape)
 
 
 def _renaming(model: Any, *, is_ours: bool) -> Callable[[str], str]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..layers import is_quantized
+from . import Written
 
 
 class SaveHook:
@@ -26,9 +27,9 @@ def _wrap(base: Any) -> None:
 
     @functools.wraps(plain)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> None:
-        from .save import Written, save
-
         if is_quantized(self):
+            from .save import save
+
             return save(plain, self, *args, **kwargs)
         if isinstance(getattr(self.config, "quantization_config", None), Written):
             del self.config.quantization_config

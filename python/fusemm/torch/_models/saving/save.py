@@ -23,16 +23,13 @@ from ..layers import Part
 from ..loading import architecture
 from ..loading.files import INDEX
 from ..loading.leftovers import ScaledActivation
+from . import Written
 from .compressed import Inexpressible, compress
 from .staging import staged
 
 _CONFIG = "config.json"
 _ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHTS = re.compile(r"(model(-\d+(-of-\d+)?)?|gptq_model.*)\.safetensors")
-
-
-class Written(dict[str, Any]):
-    """A `quantization_config` that a save left in a model's config, which unquantized models may share."""
 
 
 def _refusal(model: Any, cause: str) -> ValueError:
@@ -61,15 +58,13 @@ def _check_fit(model: Any, skeleton: Any, parts: dict[str, Part], others: dict[s
     """Adapters, new heads and removed layers are in the model, and not in its config."""
     expected = {key: tuple(tensor.shape) for key, tensor in skeleton.state_dict().items()}
     found = {key: tuple(tensor.shape) for key, tensor in others.items()}
-    linears = {
-        name: layer for name, layer in skeleton.named_modules(remove_duplicate=False) if recognize.is_linear(layer)
-    }
+    modules = dict(skeleton.named_modules(remove_duplicate=False))
     for name, part in parts.items():
-        if name not in linears:
+        if name not in modules or not recognize.is_linear(modules[name]):
             found[name] = part._shape
             continue
         found[f"{name}.weight"] = part._shape
-        expected[f"{name}.weight"] = tuple(recognize.weight_of(linears[name]).shape)
+        expected[f"{name}.weight"] = tuple(recognize.weight_of(modules[name]).shape)
         if part.bias is not None:
             expected.pop(f"{name}.bias", None)
     for name, module in model.named_modules():
