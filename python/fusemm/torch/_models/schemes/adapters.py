@@ -75,8 +75,8 @@ def _pairs_beside_a_weight(module: nn.Module) -> set[nn.Module]:
         return set()
     weights = _shapes(module).union(*map(_shapes, filter(recognize.is_linear, module.children())))
     near = {layer: _shapes(layer) for layer in _below(module, _DEPTH if weights else 0)}
-    halves = {half for a, b in _pairs(set().union(*near.values())) if (b[0], a[1]) in weights for half in (a, b)}
-    return {layer for layer, shapes in near.items() if shapes & halves}
+    matched = {shape for a, b in _pairs(set().union(*near.values())) if (b[0], a[1]) in weights for shape in (a, b)}
+    return {layer for layer, shapes in near.items() if shapes & matched}
 
 
 def _narrow_pairs(modules: Iterable[nn.Module]) -> set[nn.Module]:
@@ -85,10 +85,10 @@ def _narrow_pairs(modules: Iterable[nn.Module]) -> set[nn.Module]:
     for mlp in list(filter(_is_gated_mlp, layers)):
         layers |= {layer: set() for layer in mlp.children()}
     every = set().union(*layers.values())
-    halves = set()
+    matched = set()
     for a, b in _pairs(every):
         rank, widths = a[0], {a[1], b[0]}
         adapts = any(min(shape) > rank and not widths.isdisjoint(shape) for shape in every)
         if adapts and rank <= min(_MOST_NARROW_RANK, min(widths) // _NARROW):
-            halves |= {a, b}
-    return {layer for layer, shapes in layers.items() if shapes & halves}
+            matched |= {a, b}
+    return {layer for layer, shapes in layers.items() if shapes & matched}
