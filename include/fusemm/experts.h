@@ -45,17 +45,30 @@ struct ExpertWeights {
   Value down;  ///< [G, H, I]
 };
 
+/// Experts as checkpoints hold them, with gate and up in one weight.
+struct JoinedExperts {
+  MatmulOperand gate_up;              ///< [G, 2 I, H]
+  MatmulOperand down;                 ///< [G, H, I]
+  bool interleaved = false;           ///< As in GluOptions.
+  std::optional<Value> gate_up_bias;  ///< [G, 2 I]
+  std::optional<Value> down_bias;     ///< [G, H]
+};
+
 struct ExpertLayerOptions {
   Activation activation = Activation::Silu;
-  /// Such as E4M3. The rows of both matmuls then go through `quantize_dynamic`; otherwise they have the type of x.
+  /// Such as E4M3. The rows of both matmuls are then quantized; otherwise they have the type of x.
   std::optional<DType> quantize_to;
-  std::int64_t block = 128;  ///< The columns that share a scale. 0 means whole rows.
+  /// The columns that share a dynamic scale. 0 means whole rows, and without it all rows have one scale.
+  std::optional<std::int64_t> block = 128;
   Precision precision = Precision::Precise;
+  std::optional<Value> scale;  ///< One static scale, in place of the dynamic ones.
 };
 
 /// For each token of x[T, H], the sum over its choices of weight * down(activation(gate(x)) * up(x)), in the type of x.
 /// `indices` and `weights` are [T, k], as for `route` and `combine`.
 Value expert_layer(const Value& x, const Value& indices, const Value& weights, const ExpertWeights& experts,
+                   const ExpertLayerOptions& options = {});
+Value expert_layer(const Value& x, const Value& indices, const Value& weights, const JoinedExperts& experts,
                    const ExpertLayerOptions& options = {});
 
 }  // namespace fusemm

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <variant>
 
 #include "fusemm/graph.h"
 
@@ -68,12 +69,17 @@ struct QuantizeOptions {
 /// x / scale, clamped to the finite range of `dtype` and rounded to the nearest, ties to even. No scale may be 0.
 Value quantize(const Value& x, const Value& scale, DType dtype, const QuantizeOptions& options = {});
 
-/// A tensor whose value is codes * scale.
+/// A tensor whose value is (codes - zero) * scale + offset.
 struct QuantizedValue {
   Value codes;
   Value scale;
-  Shape block;  ///< As in QuantizeOptions.
+  Shape block;                  ///< As in QuantizeOptions.
+  std::optional<Value> zero;    ///< Like the scale, or one for all.
+  std::optional<Value> offset;  ///< Likewise.
+  std::optional<Value> order;   ///< Only for a weight. As in QuantizedWeights.
 };
+
+using MatmulOperand = std::variant<Value, QuantizedValue>;
 
 struct DynamicQuantizeOptions {
   /// What shares a scale, in the last dimensions: {1, 128}, {128, 128}, or {1, 0} for rows, as 0 means all of a

@@ -42,6 +42,10 @@ struct Options {
   bool overlap_neighbours = true;
   /// Prefer the kernels that `tune` has recorded to the cost model's.
   bool use_tuning_records = true;
+  /// In place of `constants`: the parameters of each weight, such as {{1, 2}, {3, 4}} for two with codes and scales.
+  /// Each weight has packed memory of its own, which any program accepts that lists its parts in the same order and
+  /// uses them in the same way.
+  std::vector<std::vector<int>> weights;
 };
 
 /// How far a long job has come.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <initializer_list>
 #include <memory>
 #include <span>
 #include <string>
@@ -28,25 +29,34 @@ struct BufferSpec {
   Tensor decode(std::span<const std::byte> buffer) const;
 };
 
+/// Constants that are packed together: all of Options::constants, or one of Options::weights.
+struct WeightSpec {
+  std::size_t packed_bytes = 0;
+  std::string packing;  ///< As Program::packing. It depends on no other weight.
+};
+
 /// A program's constants in the form that its kernels read. Copies share the memory. Programs that differ only in
 /// their token count accept the same handle. Keep one copy alive until the runs that use it have finished.
 class PackedWeights {
  public:
   /// No weights, which is all that a program without constants needs.
   PackedWeights() = default;
+  /// A handle for each of Options::weights, in their order, from whichever programs packed them. One may come twice.
+  explicit PackedWeights(std::span<const PackedWeights> each);
+  PackedWeights(std::initializer_list<PackedWeights> each) : PackedWeights(std::span(each)) {}
 
   std::size_t bytes() const;
 
  private:
   friend class Program;
   struct Impl;
-  std::shared_ptr<const Impl> impl_;
+  std::shared_ptr<Impl> impl_;
 };
 
 /// What a run needs beside its tensors. The memory is the device's; on the CPU, the host's.
 struct RunContext {
   void* stream = nullptr;  ///< A cudaStream_t or CUstream.
-  PackedWeights weights;
+  PackedWeights weights;   ///< What `pack` returns, or a handle for each weight: {gate_up, down}.
   /// Aligned to 256 bytes. Holds anything, and nothing between runs.
   void* workspace = nullptr;
   std::size_t workspace_bytes = 0;
@@ -62,6 +72,7 @@ class Program {
   Device device() const;
   const std::vector<BufferSpec>& parameters() const;
   const std::vector<BufferSpec>& results() const;
+  const std::vector<WeightSpec>& weights() const;
   std::size_t workspace_bytes() const;
   std::size_t state_bytes() const;
   /// The kernels that were really loaded.
@@ -75,6 +86,8 @@ class Program {
   PackedWeights pack_into(std::span<const void* const> inputs, void* memory, void* stream = nullptr) const;
   /// A handle to the caller's memory, which holds what `pack_into` wrote for a program with the same `packing()`.
   PackedWeights adopt(const void* memory) const;
+  /// The same with an address for each of `weights()`.
+  PackedWeights adopt(std::span<const void* const> memory) const;
   std::size_t packed_bytes() const;
   /// A digest of the packed form. Programs with the same one accept each other's weights. It may change in any release.
   const std::string& packing() const;

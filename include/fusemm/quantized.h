@@ -9,7 +9,7 @@
 
 namespace fusemm {
 
-/// A weight [N, K] whose value is (codes - zero) * scale + offset.
+/// A QuantizedValue [N, K], in the terms of checkpoints.
 struct QuantizedWeights {
   Value codes;                  ///< [N, K], usually S4, U4 or E4M3.
   Value scale;                  ///< [N, groups]

@@ -22,8 +22,8 @@ using namespace nb::literals;
 /// How to run one program on the arguments of a call. Tensors go by their position among the call's tensors.
 struct Call {
   Program program;
-  std::vector<std::optional<int>> inputs;  ///< For each parameter. Constants have none.
-  std::optional<int> packed;
+  /// For each parameter, and then for each packed weight. Constants have none.
+  std::vector<std::optional<int>> inputs;
   std::vector<nb::object> make_results;
   nb::object make_workspace;  ///< None if the framework need not give one.
 };
@@ -87,7 +87,7 @@ class Dispatcher {
 
   nb::object run(const Call& call, const std::vector<void*>& addresses, void* stream) const {
     const auto address_at = [&](std::optional<int> position) { return position ? addresses.at(*position) : nullptr; };
-    std::vector<void*> inputs(call.inputs.size());
+    std::vector<const void*> inputs(call.inputs.size());
     std::ranges::transform(call.inputs, inputs.begin(), address_at);
     nb::list results;
     std::vector<void*> outputs;
@@ -100,7 +100,9 @@ class Dispatcher {
     void* const workspace_address = workspace.is_valid() ? framework_.address_of(workspace) : nullptr;
     {
       const nb::gil_scoped_release released;
-      launch(call.program, inputs, outputs, address_at(call.packed), workspace_address, stream);
+      const std::size_t parameters = call.program.parameters().size();
+      launch(call.program, std::span(inputs).first(parameters), outputs,
+             call.program.adopt(std::span(inputs).subspan(parameters)), workspace_address, stream);
     }
     return results;
   }
@@ -120,9 +122,8 @@ void bind_dispatcher(nb::module_& module) {
            "describe"_a, "stream_of"_a)
       .def("are_plain", &Framework::are_plain);
   nb::class_<Call>(module, "Call")
-      .def(
-          nb::init<Program, std::vector<std::optional<int>>, std::optional<int>, std::vector<nb::object>, nb::object>(),
-          "program"_a, "inputs"_a, "packed"_a.none(), "make_results"_a, "make_workspace"_a.none());
+      .def(nb::init<Program, std::vector<std::optional<int>>, std::vector<nb::object>, nb::object>(), "program"_a,
+           "inputs"_a, "make_results"_a, "make_workspace"_a.none());
   nb::class_<Dispatcher>(module, "Dispatcher")
       .def(nb::init<Framework, nb::object, std::size_t>(), "framework"_a, "prepare"_a, "capacity"_a)
       .def("__call__", &Dispatcher::operator());

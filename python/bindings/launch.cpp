@@ -30,12 +30,12 @@ void shield_captures(const std::function<void()>& work) {
 }
 
 void launch(const Program& program, std::span<const void* const> inputs, std::span<void* const> outputs,
-            const void* packed, [[maybe_unused]] void* workspace, [[maybe_unused]] void* stream) {
+            PackedWeights weights, [[maybe_unused]] void* workspace, [[maybe_unused]] void* stream) {
 #ifndef FUSEMM_CPU_ONLY
   if (program.device() == Device::Cuda) {
     return program.run(inputs, outputs,
                        {.stream = stream,
-                        .weights = program.adopt(packed),
+                        .weights = std::move(weights),
                         .workspace = workspace,
                         .workspace_bytes = program.workspace_bytes(),
                         .state = state_for(program, stream),
@@ -43,7 +43,7 @@ void launch(const Program& program, std::span<const void* const> inputs, std::sp
   }
 #endif
   const Workspace own(program);
-  program.run(inputs, outputs, own.context(nullptr, program.adopt(packed)));
+  program.run(inputs, outputs, own.context(nullptr, std::move(weights)));
 }
 
 }  // namespace fusemm::python

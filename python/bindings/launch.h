@@ -18,6 +18,6 @@ void shield_captures(const std::function<void()>& work);
 /// Enqueues one run, in the calling thread's CUDA context. Each stream has a state of its own, and so has each
 /// captured graph, which also keeps `program` alive. On the CPU, `workspace` is not used.
 void launch(const Program& program, std::span<const void* const> inputs, std::span<void* const> outputs,
-            const void* packed, void* workspace, void* stream);
+            PackedWeights weights, void* workspace, void* stream);
 
 }  // namespace fusemm::python

@@ -4,7 +4,7 @@
 #include "casters.h"
 #include "fusemm/experts.h"
 #include "fusemm/quantized.h"
-#include "ops/grouping.h"
+#include "ops/operands.h"
 
 namespace fusemm::python {
 namespace {
@@ -21,10 +21,6 @@ void bind_quantizers(nb::module_& module) {
     const QuantizedValue quantized = quantize_dynamic(x, dtype, {.block = block});
     return Values{quantized.codes, quantized.scale};
   });
-  module.def("spread", [](const Value& factor, const Value& codes, const Shape& block, const std::string& caller,
-                          const std::string& role) {
-    return ops::Grouping{caller, codes.type(), block}.spread(factor, role, DType::F32);
-  });
   module.def("quantize_weights", [](const Value& weight, std::int64_t group_size, bool symmetric, DType scale_type) {
     const QuantizedWeights weights =
         quantize_weights(weight, {.group_size = group_size, .symmetric = symmetric, .scale_type = scale_type});
@@ -35,35 +31,27 @@ void bind_quantizers(nb::module_& module) {
 }
 
 void bind_matmuls(nb::module_& module) {
+  nb::class_<QuantizedValue>(module, "QuantizedValue")
+      .def(nb::init<Value, Value, Shape, std::optional<Value>, std::optional<Value>, std::optional<Value>>(), "codes"_a,
+           "scale"_a, "block"_a, "zero"_a = nb::none(), "offset"_a = nb::none(), "order"_a = nb::none());
   module.def(
-      "dense",
-      [](const Value& x, const Value& weight, Maybe bias, DType result_type, Precision precision) {
-        return dense(x, weight, {.bias = bias, .result_type = result_type, .precision = precision});
+      "project",
+      [](const MatmulOperand& x, const MatmulOperand& weight, Maybe counts, Maybe bias, Precision precision) {
+        return ops::project(x, weight, {.counts = counts, .bias = bias, .precision = precision});
       },
-      "x"_a, "weight"_a, "bias"_a.none(), "result_type"_a, "precision"_a);
-  for (const auto& [name, matmul] : {std::pair("grouped_dense", &grouped_dense), {"masked_dense", &masked_dense}}) {
-    module.def(
-        name,
-        [function = matmul](const Value& x, const Value& weights, const Value& counts, Maybe bias, DType result_type,
-                            Precision precision) {
-          return function(x, weights, counts, {.bias = bias, .result_type = result_type, .precision = precision});
-        },
-        "x"_a, "weights"_a, "counts"_a, "bias"_a.none(), "result_type"_a, "precision"_a);
-  }
-  module.def("batch_matmul", [](const Value& a, const Value& b, DType result_type, Precision precision) {
-    return batch_matmul(a, b, {.result_type = result_type, .precision = precision});
+      "x"_a, "weight"_a, "counts"_a.none(), "bias"_a = nb::none(), "precision"_a = "precise");
+  module.def("batch_matmul", [](const MatmulOperand& left, const MatmulOperand& right, Precision precision) {
+    const Value a = ops::value_of(left, "a");
+    const Value b = ops::value_of(right, "b");
+    return batch_matmul(a, b, {.result_type = ops::accumulator_type(a, b), .precision = precision});
   });
 }
 
-void bind_routing(nb::module_& module) {
-  module.def("route", [](const Value& indices, std::int64_t experts) {
-    const Routing routing = route(indices, experts);
-    return Values{routing.counts, routing.tokens, routing.rows};
-  });
-  // Of a routing, `combine` reads only the rows.
-  module.def("combine", [](const Value& y, const Value& rows, const Value& weights) {
-    return combine(y, {.counts = rows, .tokens = rows, .rows = rows}, weights);
-  });
+Value experts(const Value& x, const Value& indices, const Value& weights, const MatmulOperand& gate_up,
+              const MatmulOperand& down, bool interleaved, Maybe gate_up_bias, Maybe down_bias, Activation activation,
+              std::optional<DType> quantize_to, std::optional<std::int64_t> block, Precision precision, Maybe scale) {
+  return expert_layer(x, indices, weights, JoinedExperts{gate_up, down, interleaved, gate_up_bias, down_bias},
+                      {activation, quantize_to, block, precision, scale});
 }
 
 Values attend(const Value& query, const Value& keys, const Value& values, Maybe lengths, Maybe slots, Maybe page_table,
@@ -98,7 +86,9 @@ void bind_layers(nb::module_& module) {
   module.def("rms_norm", rms_norm, "x"_a, "weight"_a.none(), "epsilon"_a);
   bind_quantizers(module);
   bind_matmuls(module);
-  bind_routing(module);
+  module.def("expert_layer", experts, "x"_a, "indices"_a, "weights"_a, "gate_up"_a, "down"_a, nb::kw_only(),
+             "interleaved"_a, "gate_up_bias"_a.none(), "down_bias"_a.none(), "activation"_a, "quantize_to"_a.none(),
+             "block"_a.none(), "precision"_a, "scale"_a.none());
   module.def("decode_attention", attend, "query"_a, "keys"_a, "values"_a, nb::kw_only(), "lengths"_a = nb::none(),
              "slots"_a = nb::none(), "page_table"_a = nb::none(), "query_scale"_a = nb::none(),
              "key_scale"_a = nb::none(), "value_scale"_a = nb::none(), "layout"_a = "NHD", "scale"_a = nb::none(),

@@ -7,8 +7,8 @@
 
 #include "bindings.h"
 #include "casters.h"
-#include "compiler/fingerprint.h"
 #include "compiler/kernels.h"
+#include "compiler/static_layout.h"
 #include "cuda/jit.h"
 #include "ir/public.h"
 #include "launch.h"
@@ -35,8 +35,9 @@ std::vector<std::size_t> sizes_of(const std::vector<BufferSpec>& specs) {
 }
 
 void make_options(Options* options, Device device, const std::string& target, const std::vector<int>& constants,
-                  const std::string& backend, const std::string& kernel, std::optional<Precision> precision,
-                  bool strict, bool overlap, bool overlap_neighbours, bool use_tuning_records) {
+                  const std::vector<std::vector<int>>& weights, const std::string& backend, const std::string& kernel,
+                  std::optional<Precision> precision, bool strict, bool overlap, bool overlap_neighbours,
+                  bool use_tuning_records) {
   new (options) Options{.device = device,
                         .target = target,
                         .constants = constants,
@@ -46,7 +47,8 @@ void make_options(Options* options, Device device, const std::string& target, co
                         .strict = strict,
                         .overlap = overlap,
                         .overlap_neighbours = overlap_neighbours,
-                        .use_tuning_records = use_tuning_records};
+                        .use_tuning_records = use_tuning_records,
+                        .weights = weights};
 }
 
 nb::bytearray unpack(const Program& program, Address packed, int parameter, Address stream) {
@@ -63,7 +65,7 @@ compiler::Lowering lower_for(const Graph& graph, const Options& options) {
 
 /// Program::packing, without compiling and so for any target.
 std::string packing_of(const Graph& graph, const Options& options) {
-  return compiler::packing_fingerprint(lower_for(graph, options));
+  return compiler::StaticLayout(lower_for(graph, options)).whole.packing;
 }
 
 /// Gathers the distinct generated kernels of many graphs, to compile them all at once. For one thread at a time.
@@ -114,15 +116,21 @@ class KernelSet {
 void bind_program(nb::module_& module) {
   nb::class_<Options>(module, "Options")
       .def("__init__", make_options, nb::kw_only(), "device"_a = "auto", "target"_a = "",
-           "constants"_a = std::vector<int>(), "backend"_a = "", "kernel"_a = "", "precision"_a = nb::none(),
-           "strict"_a = false, "overlap"_a = true, "overlap_neighbours"_a = true, "use_tuning_records"_a = true);
+           "constants"_a = std::vector<int>(), "weights"_a = std::vector<std::vector<int>>(), "backend"_a = "",
+           "kernel"_a = "", "precision"_a = nb::none(), "strict"_a = false, "overlap"_a = true,
+           "overlap_neighbours"_a = true, "use_tuning_records"_a = true);
 
   nb::class_<Explanation>(module, "Explanation")
       .def("text", &Explanation::text)
       .def("json", &Explanation::json)
       .def_ro("warnings", &Explanation::warnings);
 
+  nb::class_<WeightSpec>(module, "WeightSpec")
+      .def_ro("packed_bytes", &WeightSpec::packed_bytes)
+      .def_ro("packing", &WeightSpec::packing);
+
   nb::class_<Program>(module, "Program")
+      .def_prop_ro("weights", &Program::weights)
       .def_prop_ro("parameter_bytes", [](const Program& program) { return sizes_of(program.parameters()); })
       .def_prop_ro("workspace_bytes", &Program::workspace_bytes)
       .def_prop_ro("packed_bytes", &Program::packed_bytes)

@@ -127,7 +127,7 @@ void run(Call call) {
     std::size_t room = program.workspace_bytes() + kWorkspaceAlignment;
     std::align(kWorkspaceAlignment, program.workspace_bytes(), workspace, room);
   }
-  launch(program, inputs, outputs, packed, workspace, call.stream());
+  launch(program, inputs, outputs, program.adopt(packed), workspace, call.stream());
 }
 
 /// XLA refuses a handler that is newer than itself, so an older XLA hears its own version. A newer one hears the

@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 
 _Ints: TypeAlias = Sequence[int]
 _Operand: TypeAlias = Value | float
+_Maybe: TypeAlias = Value | None
+_Matrix: TypeAlias = Value | QuantizedValue
 
 version: str
 
@@ -88,34 +90,46 @@ def dot_general(
 
 # fusemm/ops.h, quantized.h, experts.h and attention.h
 
+class QuantizedValue:
+    def __init__(
+        self, codes: Value, scale: Value, block: _Ints, zero: _Maybe = None, offset: _Maybe = None, order: _Maybe = None
+    ) -> None: ...
+
 def activate(x: Value, activation: str, /) -> Value: ...
 def glu(x: Value, activation: str, interleaved: bool = False) -> Value: ...
-def rms_norm(x: Value, weight: Value | None, epsilon: float) -> Value: ...
+def rms_norm(x: Value, weight: _Maybe, epsilon: float) -> Value: ...
 def quantize(x: Value, scale: Value, dtype: str, block: _Ints, /) -> Value: ...
 def quantize_dynamic(x: Value, dtype: str, block: _Ints, /) -> list[Value]: ...
-def spread(factor: Value, codes: Value, block: _Ints, caller: str, role: str, /) -> Value: ...
 def quantize_weights(weight: Value, group_size: int, symmetric: bool, scale_type: str, /) -> list[Value]: ...
-def dense(x: Value, weight: Value, bias: Value | None, result_type: str, precision: str) -> Value: ...
-def grouped_dense(
-    x: Value, weights: Value, counts: Value, bias: Value | None, result_type: str, precision: str
+def project(x: _Matrix, weight: _Matrix, counts: _Maybe, bias: _Maybe = None, precision: str = "precise") -> Value: ...
+def batch_matmul(a: _Matrix, b: _Matrix, precision: str, /) -> Value: ...
+def expert_layer(
+    x: Value,
+    indices: Value,
+    weights: Value,
+    gate_up: _Matrix,
+    down: _Matrix,
+    *,
+    interleaved: bool,
+    gate_up_bias: _Maybe,
+    down_bias: _Maybe,
+    activation: str,
+    quantize_to: str | None,
+    block: int | None,
+    precision: str,
+    scale: _Maybe,
 ) -> Value: ...
-def masked_dense(
-    x: Value, weights: Value, counts: Value, bias: Value | None, result_type: str, precision: str
-) -> Value: ...
-def batch_matmul(a: Value, b: Value, result_type: str, precision: str, /) -> Value: ...
-def route(indices: Value, experts: int, /) -> list[Value]: ...
-def combine(y: Value, rows: Value, weights: Value, /) -> Value: ...
 def decode_attention(
     query: Value,
     keys: Value,
     values: Value,
     *,
-    lengths: Value | None = None,
-    slots: Value | None = None,
-    page_table: Value | None = None,
-    query_scale: Value | None = None,
-    key_scale: Value | None = None,
-    value_scale: Value | None = None,
+    lengths: _Maybe = None,
+    slots: _Maybe = None,
+    page_table: _Maybe = None,
+    query_scale: _Maybe = None,
+    key_scale: _Maybe = None,
+    value_scale: _Maybe = None,
     layout: str = "NHD",
     scale: float | None = None,
     window: int = 0,
@@ -133,6 +147,7 @@ class Options:
         device: str = "auto",
         target: str = "",
         constants: _Ints = (),
+        weights: Sequence[_Ints] = (),
         backend: str = "",
         kernel: str = "",
         precision: str | None = None,
@@ -148,6 +163,10 @@ class Explanation:
     def text(self) -> str: ...
     def json(self) -> str: ...
 
+class WeightSpec:
+    packed_bytes: int
+    packing: str
+
 class Program:
     @property
     def parameter_bytes(self) -> list[int]: ...
@@ -157,6 +176,8 @@ class Program:
     def packed_bytes(self) -> int: ...
     @property
     def packing(self) -> str: ...
+    @property
+    def weights(self) -> list[WeightSpec]: ...
     @property
     def explanation(self) -> Explanation: ...
     def pack(self, inputs: _Ints, packed: int, stream: int, /) -> None: ...
@@ -189,7 +210,6 @@ class Call:
         self,
         program: Program,
         inputs: Sequence[int | None],
-        packed: int | None,
         make_results: Sequence[Callable[[], object]],
         make_workspace: Callable[[], object] | None,
     ) -> None: ...

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
+#include <set>
 #include <unordered_map>
 
 #include "backends/cublaslt/backend.h"
@@ -24,13 +26,20 @@ std::string description_of(const plan::Step& step, const Task& task) {
   return format("the {} ({}){}", task.kind(), sizes, step.fused.empty() ? "" : " that ends in " + step.fused.back());
 }
 
-void check_constants(const ir::Graph& graph, const std::vector<int>& constants) {
-  for (const int index : constants) {
+std::vector<std::vector<int>> weights_of(const ir::Graph& graph, const Options& options) {
+  std::vector<std::vector<int>> weights = options.weights;
+  if (const std::set constants(options.constants.begin(), options.constants.end()); !constants.empty()) {
+    if (!weights.empty()) fail("the options name both constants and weights; list the constants as one of the weights");
+    weights.emplace_back(constants.begin(), constants.end());
+  }
+  for (std::set<int> seen; const int index : std::views::join(weights)) {
     if (index < 0 || index >= graph.parameters().size()) {
       fail("constant {} is not a parameter: the program has {}", index,
            count_text(std::ssize(graph.parameters()), "parameter"));
     }
+    if (!seen.insert(index).second) fail("parameter {} is listed twice among the weights", index);
   }
+  return weights;
 }
 
 // More than any GPU has, and so little that no sum of sizes overflows.
@@ -132,10 +141,12 @@ void apply_records(Lowering& lowering) {
 
 }  // namespace
 
-Lowering lower(const ir::Graph& graph, const Options& options, Platform platform) {
-  check_constants(graph, options.constants);
+Lowering lower(const ir::Graph& graph, Options options, Platform platform) {
+  const std::vector<std::vector<int>> weights = weights_of(graph, options);
+  options.constants.clear();
+  std::ranges::copy(std::views::join(weights), std::back_inserter(options.constants));
   check_interface(graph);
-  Lowering lowering{.platform = std::move(platform), .graph = passes::simplify(graph)};
+  Lowering lowering{.platform = std::move(platform), .graph = passes::simplify(graph), .weights = weights};
   lowering.plan = fuse_for(lowering.platform, lowering.graph, options);
   for (const plan::Buffer& buffer : lowering.plan.buffers) check_bytes(buffer.name, buffer.bytes);
   if (options.backend == "cublaslt") passes::hoist_scalars(lowering.plan, lowering.platform.target, cublaslt::offer);

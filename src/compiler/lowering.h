@@ -33,10 +33,11 @@ struct Lowering {
   std::vector<Call> prepare;  ///< One for each of the plan's.
   std::vector<Call> steps;
   std::vector<std::string> warnings;
+  std::vector<std::vector<int>> weights;  ///< The parameters of each.
 };
 
 /// Simplifies, fuses, and collects the back ends' offers. Throws if a step has no taker.
-Lowering lower(const ir::Graph& graph, const Options& options, Platform platform);
+Lowering lower(const ir::Graph& graph, Options options, Platform platform);
 
 /// The same for the run steps of a plan that comes from no graph.
 Lowering lower(plan::Plan plan, Platform platform);

@@ -2,9 +2,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <ranges>
+#include <utility>
 
 #include "compiler/explain/explain.h"
-#include "compiler/fingerprint.h"
 #include "compiler/kernels.h"
 #include "compiler/memory.h"
 #include "compiler/schedule.h"
@@ -22,10 +23,11 @@ namespace fusemm {
 using compiler::Memory;
 
 struct PackedWeights::Impl {
-  std::string fingerprint;
-  std::byte* data = nullptr;
-  std::size_t bytes = 0;
-  Memory owned;  // Empty if the memory is the caller's.
+  std::vector<compiler::PackedBlock> blocks;  // By weight.
+
+  static std::span<const compiler::PackedBlock> blocks_of(const PackedWeights& weights) {
+    return weights.impl_ ? weights.impl_->blocks : std::span<const compiler::PackedBlock>();
+  }
 };
 
 struct Program::Impl {
@@ -37,8 +39,7 @@ struct Program::Impl {
   compiler::Schedule prepare;
   compiler::Schedule steps;
   Memory literals;
-  std::size_t packed_bytes = 0;
-  std::string fingerprint;
+  std::shared_ptr<const compiler::StaticLayout> layout;  // Handles share it, and may outlive the program.
   compiler::Platform platform;
   plan::Plan packing;  // Without the run steps.
 };
@@ -115,6 +116,16 @@ bool is_read(const std::vector<plan::Step>& prepare, plan::BufferId buffer) {
   });
 }
 
+// The first weight that `blocks` hold in another form. A weight of no bytes takes any.
+std::optional<std::size_t> first_misfit(std::span<const WeightSpec> weights,
+                                        std::span<const compiler::PackedBlock> blocks) {
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    if (weights[i].packed_bytes == 0) continue;
+    if (blocks.size() != weights.size() || !blocks[i].spec || blocks[i].spec->packing != weights[i].packing) return i;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::vector<std::byte> BufferSpec::encode(const Tensor& tensor) const {
@@ -134,25 +145,35 @@ Tensor BufferSpec::decode(std::span<const std::byte> buffer) const {
   return host::from_memory(type, layout, buffer);
 }
 
-std::size_t PackedWeights::bytes() const { return impl_ ? impl_->bytes : 0; }
+PackedWeights::PackedWeights(std::span<const PackedWeights> each) : impl_(std::make_shared<Impl>()) {
+  for (const PackedWeights& weights : each) {
+    if (!weights.impl_) impl_->blocks.emplace_back();
+    std::ranges::copy(Impl::blocks_of(weights), std::back_inserter(impl_->blocks));
+  }
+}
+
+std::size_t PackedWeights::bytes() const {
+  std::size_t sum = 0;
+  for (const compiler::PackedBlock& block : Impl::blocks_of(*this)) sum += block.spec ? block.spec->packed_bytes : 0;
+  return sum;
+}
 
 Program compile(const Graph& graph, const Options& options) {
   compiler::Lowering lowering = compiler::lower(ir_of(graph), options, compiler::platform_to_run_on(options));
   const std::vector<plan::Launcher> launchers = compiler::load_best_candidates(lowering);
-  const compiler::StaticLayout layout(lowering.plan);
+  const auto layout = std::make_shared<const compiler::StaticLayout>(lowering);
   Program::Impl impl{.device = lowering.platform.device(),
                      .home = lowering.platform.target.is_cpu() ? cuda::Home() : cuda::Home::current(),
                      .parameters = specs_of(graph.parameter_types(), graph.parameter_layouts()),
                      .results = specs_of(graph.result_types(), graph.result_layouts()),
                      .explanation = compiler::explanation_of(lowering),
-                     .prepare = {lowering, lowering.prepare, launchers, layout},
-                     .steps = {lowering, lowering.steps, launchers, layout},
-                     .literals = upload_literals(lowering.plan, layout, lowering.platform.device()),
-                     .packed_bytes = static_cast<std::size_t>(layout.packed_bytes),
-                     .fingerprint = compiler::packing_fingerprint(lowering),
+                     .prepare = {lowering, lowering.prepare, launchers, *layout},
+                     .steps = {lowering, lowering.steps, launchers, *layout},
+                     .literals = upload_literals(lowering.plan, *layout, lowering.platform.device()),
+                     .layout = layout,
                      .platform = lowering.platform,
                      .packing = {lowering.plan.buffers, lowering.plan.prepare}};
-  for (const int index : options.constants) impl.parameters[index].constant = true;
+  for (const int index : std::views::join(lowering.weights)) impl.parameters[index].constant = true;
   return Program(std::make_shared<const Program::Impl>(std::move(impl)));
 }
 
@@ -163,16 +184,15 @@ std::size_t Program::workspace_bytes() const { return impl_->steps.workspace_byt
 std::size_t Program::state_bytes() const { return impl_->steps.state_bytes(); }
 const Explanation& Program::explanation() const { return impl_->explanation; }
 
-std::size_t Program::packed_bytes() const { return impl_->packed_bytes; }
-const std::string& Program::packing() const { return impl_->fingerprint; }
+const std::vector<WeightSpec>& Program::weights() const { return impl_->layout->weights; }
+std::size_t Program::packed_bytes() const { return impl_->layout->whole.packed_bytes; }
+const std::string& Program::packing() const { return impl_->layout->whole.packing; }
 
 PackedWeights Program::pack(std::span<const void* const> inputs, void* stream) const {
   const cuda::ContextScope scope = impl_->home.enter();
   const Memory memory(device(), packed_bytes());
   PackedWeights weights = pack_into(inputs, memory.data(), stream);
-  if (weights.impl_)
-    weights.impl_ =
-        std::make_shared<PackedWeights::Impl>(PackedWeights::Impl{packing(), memory.data(), memory.size(), memory});
+  if (weights.impl_) weights.impl_->blocks.front().owned = memory;
   return weights;
 }
 
@@ -184,7 +204,7 @@ PackedWeights Program::pack_into(std::span<const void* const> inputs, void* memo
     fail("pack: the stream is being captured; pack the weights before the capture begins");
   }
   PackedWeights weights = adopt(memory);
-  std::byte* const packed = weights.impl_->data;
+  std::byte* const packed = static_cast<std::byte*>(memory);
   // An allocator that follows the stream may hand out memory that earlier work still uses.
   compiler::synchronize(device(), stream);
   if (device() == Device::Cuda) {
@@ -196,7 +216,7 @@ PackedWeights Program::pack_into(std::span<const void* const> inputs, void* memo
   const Memory state = compiler::filled_memory(device(), impl_->prepare.state_bytes(), {});
   impl_->prepare.enqueue({.inputs = inputs,
                           .workspace = workspace.data(),
-                          .packed = packed,
+                          .packed = weights.impl_->blocks,
                           .literals = impl_->literals.data(),
                           .state = state.data(),
                           .stream = stream});
@@ -205,15 +225,27 @@ PackedWeights Program::pack_into(std::span<const void* const> inputs, void* memo
 }
 
 PackedWeights Program::adopt(const void* memory) const {
-  if (packed_bytes() == 0) return {};
-  if (memory == nullptr) fail("the memory for {} bytes of packed weights is null", packed_bytes());
-  if (const int64_t needed = device() == Device::Cuda ? compiler::kAlignment : 16; alignment_of(memory) < needed) {
-    fail("the address of packed weights must be a multiple of {}", needed);
+  std::vector<const void*> each;
+  for (auto address = reinterpret_cast<std::uintptr_t>(memory); const WeightSpec& weight : weights()) {
+    each.push_back(reinterpret_cast<const void*>(std::exchange(address, address + weight.packed_bytes)));
   }
-  PackedWeights weights;
-  weights.impl_ = std::make_shared<PackedWeights::Impl>(
-      PackedWeights::Impl{packing(), static_cast<std::byte*>(const_cast<void*>(memory)), packed_bytes()});
-  return weights;
+  return adopt(each);
+}
+
+PackedWeights Program::adopt(std::span<const void* const> memory) const {
+  check_count("adopt", memory.size(), weights().size(), "weight");
+  PackedWeights handle;
+  if (packed_bytes() == 0) return handle;
+  handle.impl_ = std::make_shared<PackedWeights::Impl>();
+  std::vector<compiler::PackedBlock>& blocks = handle.impl_->blocks;
+  const int64_t needed = device() == Device::Cuda ? compiler::kAlignment : 16;
+  for (const WeightSpec& spec : weights()) {
+    void* const data = spec.packed_bytes == 0 ? nullptr : const_cast<void*>(memory[blocks.size()]);
+    if (spec.packed_bytes != 0 && !data) fail("the memory for {} bytes of packed weights is null", spec.packed_bytes);
+    if (alignment_of(data) < needed) fail("the address of packed weights must be a multiple of {}", needed);
+    blocks.push_back({{impl_->layout, &spec}, static_cast<std::byte*>(data)});
+  }
+  return handle;
 }
 
 Tensor Program::unpack(const PackedWeights& weights, int parameter, void* stream) const {
@@ -237,13 +269,13 @@ Tensor Program::unpack(const PackedWeights& weights, int parameter, void* stream
   const cuda::ContextScope scope = impl_->home.enter();
   compiler::Lowering lowering = compiler::lower(*std::move(inverse), impl_->platform);
   const std::vector<plan::Launcher> launchers = compiler::load_best_candidates(lowering);
-  const compiler::Schedule schedule(lowering, lowering.steps, launchers, compiler::StaticLayout(lowering.plan));
+  const compiler::Schedule schedule(lowering, lowering.steps, launchers, *impl_->layout);
   const auto restore_over = [&](std::byte filler) {
     const Memory result = compiler::filled_memory(device(), spec.bytes, filler, spec.layout.alignment);
     const Memory workspace = compiler::filled_memory(device(), schedule.workspace_bytes(), filler);
     schedule.enqueue({.outputs = std::array<void*, 1>{result.data()},
                       .workspace = workspace.data(),
-                      .packed = weights.impl_->data,
+                      .packed = weights.impl_->blocks,
                       .literals = impl_->literals.data(),
                       .stream = stream});
     compiler::synchronize(device(), stream);
@@ -256,7 +288,7 @@ Tensor Program::unpack(const PackedWeights& weights, int parameter, void* stream
 }
 
 bool Program::accepts(const PackedWeights& weights) const {
-  return impl_->packed_bytes == 0 || (weights.impl_ && weights.impl_->fingerprint == impl_->fingerprint);
+  return !first_misfit(this->weights(), PackedWeights::Impl::blocks_of(weights));
 }
 
 void Program::run(std::span<const void* const> inputs, std::span<void* const> outputs,
@@ -265,16 +297,18 @@ void Program::run(std::span<const void* const> inputs, std::span<void* const> ou
   check_buffers("run", "result", outputs, results(), /*constants=*/false);
   check_block("workspace", context.workspace, context.workspace_bytes, workspace_bytes());
   check_block("state", context.state, context.state_bytes, state_bytes());
-  const PackedWeights::Impl* weights = context.weights.impl_.get();
-  if (!accepts(context.weights)) {
-    if (weights == nullptr) fail("run: the program has constants; give it the weights that Program::pack returns");
-    fail("run: the weights were packed by a program with another target, or other constants, shapes or layouts");
+  const std::span<const compiler::PackedBlock> blocks = PackedWeights::Impl::blocks_of(context.weights);
+  if (const std::optional<std::size_t> misfit = first_misfit(weights(), blocks)) {
+    if (blocks.empty()) fail("run: the program has constants; give it the weights that Program::pack returns");
+    check_count("run", blocks.size(), weights().size(), "weight");
+    if (!blocks[*misfit].spec) fail("run: the handle of weight {} is empty", *misfit);
+    fail("run: weight {} was packed by a program with another target, or other constants, shapes or layouts", *misfit);
   }
   const cuda::ContextScope scope = impl_->home.enter();
   impl_->steps.enqueue({.inputs = inputs,
                         .outputs = outputs,
                         .workspace = static_cast<std::byte*>(context.workspace),
-                        .packed = weights == nullptr ? nullptr : weights->data,
+                        .packed = blocks,
                         .literals = impl_->literals.data(),
                         .state = context.state,
                         .stream = context.stream});

@@ -10,14 +10,6 @@ namespace fusemm::compiler {
 
 using Role = plan::Buffer::Role;
 
-StaticLayout::StaticLayout(const plan::Plan& plan) {
-  for (const plan::Buffer& buffer : plan.buffers) {
-    int64_t& end = buffer.role == Role::Packed ? packed_bytes : literal_bytes;
-    offsets.push_back(end);
-    if (buffer.is_immutable()) end += round_up(buffer.bytes, kAlignment);
-  }
-}
-
 Schedule::Schedule(const Lowering& lowering, std::span<const Call> calls, std::span<const plan::Launcher> launchers,
                    const StaticLayout& layout)
     : launchers_(launchers.size()) {
@@ -31,7 +23,7 @@ Schedule::Schedule(const Lowering& lowering, std::span<const Call> calls, std::s
       int64_t position = buffer.index;
       if (buffer.role == Role::Temporary) position = placement.temporaries[id];
       if (buffer.is_immutable()) position = layout.offsets[id];
-      launch.buffers.push_back({buffer.role, position});
+      launch.buffers.push_back({buffer.role, position, layout.owners[id]});
     }
     if (!launchers_[call.job]) launchers_[call.job] = launchers[call.job];
     most_buffers_ = std::max(most_buffers_, call.buffers.size());
@@ -44,7 +36,8 @@ void* Schedule::Location::in(const Addresses& addresses) const {
     case Role::Parameter: return const_cast<void*>(addresses.inputs[position]);  // No step writes one.
     case Role::Result: return addresses.outputs[position];
     case Role::Temporary: return addresses.workspace + position;
-    case Role::Packed: return addresses.packed + position;
+    case Role::Packed:
+      return weight < std::ssize(addresses.packed) ? addresses.packed[weight].data + position : nullptr;
     case Role::Literal: break;
   }
   return addresses.literals + position;

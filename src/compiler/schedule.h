@@ -3,18 +3,16 @@
 #include <span>
 #include <vector>
 
-#include "compiler/lowering.h"
 #include "compiler/memory.h"
+#include "compiler/static_layout.h"
 
 namespace fusemm::compiler {
 
-/// The buffers that outlast a run: the packed ones share one block of memory, and the literals another.
-struct StaticLayout {
-  explicit StaticLayout(const plan::Plan& plan);
-
-  std::vector<int64_t> offsets;  ///< By the plan's BufferId.
-  int64_t packed_bytes = 0;
-  int64_t literal_bytes = 0;
+/// The memory of one weight.
+struct PackedBlock {
+  std::shared_ptr<const WeightSpec> spec;  ///< Of the program that packed or adopted it. Null for no memory.
+  std::byte* data = nullptr;
+  Memory owned;  ///< Keeps what `pack` allocated for this block and those after it.
 };
 
 /// The addresses of one run.
@@ -22,7 +20,7 @@ struct Addresses {
   std::span<const void* const> inputs;
   std::span<void* const> outputs;
   std::byte* workspace = nullptr;
-  std::byte* packed = nullptr;
+  std::span<const PackedBlock> packed;  ///< By weight. It may be empty if none has any bytes.
   std::byte* literals = nullptr;
   void* state = nullptr;
   void* stream = nullptr;
@@ -45,6 +43,7 @@ class Schedule {
   struct Location {
     plan::Buffer::Role role;
     int64_t position;  // Which parameter or result; for the other roles, an offset.
+    int weight;        // Whose memory a packed buffer lies in.
 
     void* in(const Addresses& addresses) const;
   };

@@ -5,7 +5,7 @@
 #include "host/scalar.h"
 #include "ir/dtype.h"
 #include "ir/layout.h"
-#include "ops/grouping.h"
+#include "ops/operands.h"
 #include "support/text.h"
 
 namespace fusemm {
@@ -19,23 +19,20 @@ Shape block_of(const QuantizedWeights& weights) {
   return {weights.group_rows, std::max<int64_t>(weights.codes.shape()[1] / std::max<int64_t>(groups, 1), 1)};
 }
 
-// In F32, and with its columns in the order of the groups.
-Value dequantized(const QuantizedWeights& weights) {
-  const ops::Grouping grouping{"linear", weights.codes.type(), block_of(weights)};
-  grouping.check_scale(weights.scale);
-  const auto spread = [&](const Value& factor, std::string_view role) {
-    // Left to its shape, a checkpoint's [groups, N] would pass for blocks of rows.
+QuantizedValue described(const QuantizedWeights& weights) {
+  const QuantizedValue value{weights.codes, weights.scale,  block_of(weights),
+                             weights.zero,  weights.offset, weights.order};
+  // Left to its shape, a checkpoint's [groups, N] would pass for blocks of rows.
+  const auto check = [&](const std::optional<Value>& factor, std::string_view role) {
     const int64_t rows = weights.codes.shape()[0];
-    if (grouping.given_block.empty() && factor.type().elements() != 1 && factor.shape()[0] != rows) {
-      grouping.refuse(format("the {} is {}, but must have shape [{},groups] unless group_rows is set", role,
-                             to_string(factor.type()), rows));
-    }
-    return grouping.spread(factor, role, DType::F32);
+    if (!factor || !value.block.empty() || factor->type().elements() == 1 || factor->shape()[0] == rows) return;
+    fail("linear({}): the {} is {}, but must have shape [{},groups] unless group_rows is set",
+         to_string(weights.codes.type()), role, to_string(factor->type()), rows);
   };
-  Value value = convert(weights.order ? take(weights.codes, *weights.order, 1) : weights.codes, DType::F32);
-  if (weights.zero) value = value - spread(*weights.zero, "zero point");
-  value = value * spread(weights.scale, "scale");
-  return weights.offset ? value + spread(*weights.offset, "offset") : value;
+  check(weights.zero, "zero point");
+  check(weights.scale, "scale");
+  check(weights.offset, "offset");
+  return value;
 }
 
 Value scaled_tokens(const Value& x, const Value& scale) {
@@ -49,15 +46,28 @@ Value scaled_tokens(const Value& x, const Value& scale) {
   return wide * convert(scale.rank() == 0 ? scale : reshape(scale, column), wide.dtype());
 }
 
-bool has_one_scale_per_token(const QuantizedValue& x) {
-  if (x.codes.rank() == 0 || x.codes.shape().back() == 0) return false;
-  return x.scale.rank() < x.codes.rank() || x.scale.shape().back() == 1;
-}
-
-Value first_column(const Value& x) {
-  Shape limit = x.shape();
-  limit.back() = 1;
-  return slice(x, Shape(x.rank(), 0), limit);
+Value linear_of(const MatmulOperand& tokens, const QuantizedWeights& weights, const LinearOptions& options) {
+  const Value& x = ops::data_of(tokens);
+  const bool is_quantized = std::holds_alternative<QuantizedValue>(tokens);
+  const auto refuse = [&](std::string_view cause) {
+    fail("linear({}, {}): {}", to_string(x.type()), to_string(weights.codes.type()), cause);
+  };
+  if (x.rank() < 1 || weights.codes.rank() != 2 || x.shape().back() != weights.codes.shape()[1]) {
+    refuse("x must be [...,K] and the codes [N,K], with the same K");
+  }
+  if (!is_quantized && !ir::is_float(x.dtype())) refuse("x must be a float");
+  if (const int64_t rows = weights.codes.shape()[0]; options.bias && options.bias->shape() != Shape{rows}) {
+    refuse(format("the bias is {}, but must have shape [{}]", to_string(options.bias->type()), rows));
+  }
+  const QuantizedValue weight = described(weights);
+  Value a = ops::tokens_for(tokens, weight, "linear");
+  if (options.token_scale) a = scaled_tokens(a, *options.token_scale);
+  const DType usual = is_quantized || ir::is_fp8(x.dtype()) ? DType::BF16 : x.dtype();
+  return dense(a, ops::value_of(weight, "linear"),
+               {.bias = options.bias,
+                .activation = options.activation,
+                .result_type = options.result_type.value_or(usual),
+                .precision = options.precision});
 }
 
 // The step between codes as it is stored. Where it is 0, any other serves as well and can be divided by.
@@ -72,41 +82,11 @@ Value stored_scale(const Value& step, DType dtype) {
 }  // namespace
 
 Value linear(const Value& x, const QuantizedWeights& weights, const LinearOptions& options) {
-  const auto refuse = [&](std::string_view cause) {
-    fail("linear({}, {}): {}", to_string(x.type()), to_string(weights.codes.type()), cause);
-  };
-  if (x.rank() < 1 || weights.codes.rank() != 2 || x.shape().back() != weights.codes.shape()[1]) {
-    refuse("x must be [...,K] and the codes [N,K], with the same K");
-  }
-  if (!ir::is_float(x.dtype())) refuse("x must be a float");
-  const auto expect_vector = [&](const std::optional<Value>& vector, std::string_view role, int64_t length) {
-    if (!vector || vector->shape() == Shape{length}) return;
-    refuse(format("the {} is {}, but must have shape [{}]", role, to_string(vector->type()), length));
-  };
-  expect_vector(options.bias, "bias", weights.codes.shape()[0]);
-  expect_vector(weights.order, "order", x.shape().back());
-
-  Value tokens = weights.order ? take(x, *weights.order, -1) : x;
-  if (options.token_scale) tokens = scaled_tokens(tokens, *options.token_scale);
-  return dense(tokens, dequantized(weights),
-               {.bias = options.bias,
-                .activation = options.activation,
-                .result_type = options.result_type.value_or(ir::is_fp8(x.dtype()) ? DType::BF16 : x.dtype()),
-                .precision = options.precision});
+  return linear_of(x, weights, options);
 }
 
 Value linear(const QuantizedValue& x, const QuantizedWeights& weights, const LinearOptions& options) {
-  const ops::Grouping grouping{"linear", x.codes.type(), x.block};
-  grouping.check_scale(x.scale);
-  LinearOptions typed = options;
-  typed.result_type = options.result_type.value_or(DType::BF16);
-  const Value codes = convert(x.codes, DType::F32);
-  const Value scale = grouping.spread(x.scale, "tokens' scale", DType::F32);
-  if (!weights.order || options.token_scale || !has_one_scale_per_token(x))
-    return linear(codes * scale, weights, typed);
-  // Only the codes are then reordered, so the matmul still sees their narrow type.
-  typed.token_scale = first_column(scale);
-  return linear(codes, weights, typed);
+  return linear_of(x, weights, options);
 }
 
 Tensor activation_order(const Tensor& group_indices, int64_t group_size) {
@@ -114,11 +94,11 @@ Tensor activation_order(const Tensor& group_indices, int64_t group_size) {
   const auto refuse = [&](std::string_view cause) { fail("activation_order({}): {}", to_string(type), cause); };
   if (type.shape.size() != 1 || !ir::is_integer(type.dtype)) refuse("expected integers of shape [K]");
   if (group_size < 1) refuse(format("the group size is {}, but must be positive", group_size));
-  const int64_t depth = type.shape[0];
-  group_size = std::clamp<int64_t>(depth, 1, group_size);
+  const int64_t k = type.shape[0];
+  group_size = std::clamp<int64_t>(k, 1, group_size);
 
-  std::vector<std::vector<int64_t>> groups(ceil_div(depth, group_size));
-  for (int64_t column = 0; column < depth; ++column) {
+  std::vector<std::vector<int64_t>> groups(ceil_div(k, group_size));
+  for (int64_t column = 0; column < k; ++column) {
     const double group = group_indices.at(column);
     if (group < 0 || group >= static_cast<double>(groups.size())) {
       refuse(format("column {} is in group {}, but groups of {} are numbered 0 to {}", column, group, group_size,
@@ -126,9 +106,9 @@ Tensor activation_order(const Tensor& group_indices, int64_t group_size) {
     }
     groups[static_cast<std::size_t>(group)].push_back(column);
   }
-  Tensor order({DType::S32, {depth}});
+  Tensor order({DType::S32, {k}});
   for (int64_t next = 0; const std::vector<int64_t>& columns : groups) {
-    if (const int64_t expected = std::min(group_size, depth - next); std::ssize(columns) != expected) {
+    if (const int64_t expected = std::min(group_size, k - next); std::ssize(columns) != expected) {
       refuse(format("group {} has {} columns, not {}; only the last group may be smaller than the others",
                     next / group_size, columns.size(), expected));
     }
@@ -148,16 +128,16 @@ QuantizedWeights quantize_weights(const Value& weight, const WeightQuantizeOptio
     refuse(format("scales are f16, bf16 or f32, not {}", name_of(scale_type)));
   }
   const int64_t rows = weight.shape()[0];
-  const int64_t depth = weight.shape()[1];
-  const int64_t size = std::max<int64_t>(options.group_size == 0 ? depth : std::min(options.group_size, depth), 1);
-  const int64_t groups = ceil_div(depth, size);
+  const int64_t k = weight.shape()[1];
+  const int64_t size = std::max<int64_t>(options.group_size == 0 ? k : std::min(options.group_size, k), 1);
+  const int64_t groups = ceil_div(k, size);
 
   // Every group's range holds 0, so zeros can fill up the last one.
-  const Value padded = pad(weight, 0, {0, 0}, {0, groups * size - depth});
+  const Value padded = pad(weight, 0, {0, 0}, {0, groups * size - k});
   const Value grouped = convert(reshape(padded, {rows, groups, size}), DType::F32);
   const auto steps_in = [](const Value& x, const Value& scale) { return round_even(x / convert(scale, DType::F32)); };
   const auto ungrouped = [&](const Value& codes) {
-    return slice(reshape(codes, {rows, groups * size}), {0, 0}, {rows, depth});
+    return slice(reshape(codes, {rows, groups * size}), {0, 0}, {rows, k});
   };
   if (options.symmetric) {
     const Value scale = stored_scale(amax(grouped, {2}, true) / 7, scale_type);

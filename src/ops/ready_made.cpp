@@ -32,12 +32,12 @@ DType matmul_type(const Value& a, const Value& b, std::optional<DType> named) {
 void check_matrices(std::string_view caller, int64_t rank, const Value& a, const Value& b,
                     const MatmulOptions& options) {
   if (a.rank() != rank || b.rank() != rank) refuse_matmul(caller, a, b, format("both must have {} dimensions", rank));
-  const int64_t a_depth = a.shape()[rank - (options.transpose_a ? 2 : 1)];
-  const int64_t b_depth = b.shape()[rank - (options.transpose_b ? 1 : 2)];
-  if (a_depth != b_depth) {
+  const int64_t a_k = a.shape()[rank - (options.transpose_a ? 2 : 1)];
+  const int64_t b_k = b.shape()[rank - (options.transpose_b ? 1 : 2)];
+  if (a_k != b_k) {
     refuse_matmul(caller, a, b,
-                  format("K is {} in a, taken as {}, but {} in b, taken as {}", a_depth,
-                         options.transpose_a ? "[K,M]" : "[M,K]", b_depth, options.transpose_b ? "[N,K]" : "[K,N]"));
+                  format("K is {} in a, taken as {}, but {} in b, taken as {}", a_k,
+                         options.transpose_a ? "[K,M]" : "[M,K]", b_k, options.transpose_b ? "[N,K]" : "[K,N]"));
   }
 }
 
@@ -66,10 +66,10 @@ Value layer(std::string_view caller, const std::vector<Value>& operands, ir::Dot
     refuse(format("a bias of {} needs a float result type, not {}", name_of(bias->dtype()), name_of(result)));
   }
   const bool has_epilogue = bias || options.activation != Activation::None;
-  const DType sum_type = has_epilogue ? std::max(result, ir::is_float(result) ? DType::F32 : DType::S32) : result;
+  const DType accumulator = has_epilogue ? std::max(result, ir::is_float(result) ? DType::F32 : DType::S32) : result;
   dot.precision = options.precision;
-  Value y = ir::emit(ir::Op::Dot, operands, dot, {sum_type, {}});
-  if (bias) y = y + convert(spread(*bias), sum_type);
+  Value y = ir::emit(ir::Op::Dot, operands, dot, {accumulator, {}});
+  if (bias) y = y + convert(spread(*bias), accumulator);
   return convert(activate(y, options.activation), result);
 }
 

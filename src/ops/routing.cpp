@@ -9,6 +9,7 @@
 #include "ir/dtype.h"
 #include "ir/layout.h"
 #include "ir/public.h"
+#include "ops/operands.h"
 #include "support/text.h"
 
 namespace fusemm {
@@ -90,21 +91,40 @@ Value column_of(const Value& matrix, int64_t column) {
   return slice(matrix, {0, column}, {matrix.shape()[0], column + 1});
 }
 
-void check_layer(const Value& x, const Value& indices, const ExpertWeights& experts) {
-  const auto refuse = [&](std::string_view cause) {
-    fail("expert_layer({}, {}): {}", to_string(x.type()), to_string(indices.type()), cause);
-  };
+// H, once the tokens and the options have been checked.
+int64_t checked_width(const Value& x, const Value& indices, const ExpertLayerOptions& options) {
   if (x.rank() != 2 || !ir::is_float(x.dtype()) || ir::is_fp8(x.dtype()) || indices.rank() != 2 ||
       indices.shape()[0] != x.shape()[0]) {
-    refuse("x must be [T,H] floats of 16 bits or more, and the indices [T,k]");
+    fail("expert_layer({}, {}): x must be [T,H] floats of 16 bits or more, and the indices [T,k]", to_string(x.type()),
+         to_string(indices.type()));
   }
-  const Shape& gate = experts.gate.shape();
-  if (gate.size() != 3 || gate[2] != x.shape()[1] || experts.up.shape() != gate ||
-      experts.down.shape() != Shape{gate[0], gate[2], gate[1]}) {
-    refuse(format("gate, up and down are {0}, {1} and {2}, but must be [G,I,{3}], [G,I,{3}] and [G,{3},I]",
-                  to_string(experts.gate.type()), to_string(experts.up.type()), to_string(experts.down.type()),
-                  x.shape()[1]));
+  if (const auto& scale = options.scale; scale && (!options.quantize_to || scale->type().elements() != 1)) {
+    fail("expert_layer: the scale is {}, but must have one element, and needs quantize_to", to_string(scale->type()));
   }
+  return x.shape()[1];
+}
+
+// All of the layer but its first matmul: `hidden` takes the sorted tokens and the counts to activation(gate) * up.
+Value routed(const Value& x, const Value& indices, const Value& weights,
+             const std::function<Value(const MatmulOperand&, const Value&)>& hidden, const MatmulOperand& down,
+             const std::optional<Value>& down_bias, const ExpertLayerOptions& options) {
+  const Routing routing = route(indices, ops::data_of(down).shape()[0]);
+  // Each token is quantized once, and its codes and scales are gathered.
+  const auto operand = [&](const Value& rows, const auto& gather) -> MatmulOperand {
+    if (!options.quantize_to) return gather(convert(rows, x.dtype()));
+    const DType dtype = *options.quantize_to;
+    const std::optional<Value> scale = options.scale ? std::optional(reshape(*options.scale, {})) : std::nullopt;
+    QuantizedValue quantized =
+        scale ? QuantizedValue{quantize(rows, *scale, dtype), *scale}
+              : quantize_dynamic(rows, dtype, {options.block ? Shape{1, *options.block} : Shape()});
+    quantized.codes = gather(quantized.codes);
+    if (quantized.scale.rank() > 0) quantized.scale = gather(quantized.scale);
+    return quantized;
+  };
+  const MatmulOperand sorted = operand(x, [&](const Value& rows) { return take(rows, routing.tokens, 0); });
+  const Value y = ops::project(operand(hidden(sorted, routing.counts), std::identity()), down,
+                               {"down", routing.counts, down_bias, options.precision});
+  return combine(convert(y, x.dtype()), routing, weights);
 }
 
 }  // namespace
@@ -150,22 +170,34 @@ Value combine(const Value& y, const Routing& routing, const Value& weights) {
 
 Value expert_layer(const Value& x, const Value& indices, const Value& weights, const ExpertWeights& experts,
                    const ExpertLayerOptions& options) {
-  check_layer(x, indices, experts);
-  const Routing routing = route(indices, experts.gate.shape()[0]);
-  // Each token is quantized once, and its codes and scales are gathered.
-  const auto operand = [&](const Value& rows, const auto& gather) -> Value {
-    if (!options.quantize_to) return gather(convert(rows, x.dtype()));
-    const QuantizedValue quantized = quantize_dynamic(rows, *options.quantize_to, {.block = {1, options.block}});
-    return dequantize(gather(quantized.codes), gather(quantized.scale), {.block = quantized.block});
+  const int64_t width = checked_width(x, indices, options);
+  if (const Shape& gate = experts.gate.shape(); gate.size() != 3 || gate[2] != width || experts.up.shape() != gate ||
+                                                experts.down.shape() != Shape{gate[0], width, gate[1]}) {
+    fail("expert_layer: gate, up and down are {0}, {1} and {2}, but must be [G,I,{3}], [G,I,{3}] and [G,{3},I]",
+         to_string(experts.gate.type()), to_string(experts.up.type()), to_string(experts.down.type()), width);
+  }
+  const auto hidden = [&](const MatmulOperand& sorted, const Value& counts) {
+    const ops::Projection projection{.counts = counts, .precision = options.precision};
+    const Value gate = ops::project(sorted, experts.gate, projection);
+    return activate(gate, options.activation) * ops::project(sorted, experts.up, projection);
   };
-  const auto project = [&](const Value& rows, const Value& weight, DType result) {
-    return grouped_dense(rows, weight, routing.counts, {.result_type = result, .precision = options.precision});
+  return routed(x, indices, weights, hidden, experts.down, {}, options);
+}
+
+Value expert_layer(const Value& x, const Value& indices, const Value& weights, const JoinedExperts& experts,
+                   const ExpertLayerOptions& options) {
+  const int64_t width = checked_width(x, indices, options);
+  const Shape& gate_up = ops::data_of(experts.gate_up).shape();
+  const Shape& down = ops::data_of(experts.down).shape();
+  if (down.size() != 3 || down[1] != width || gate_up != Shape{down[0], 2 * down[2], width}) {
+    fail("expert_layer: gate_up and down are [{0}] and [{1}], but must be [G,2I,{2}] and [G,{2},I]", join(gate_up, ","),
+         join(down, ","), width);
+  }
+  const auto hidden = [&](const MatmulOperand& sorted, const Value& counts) {
+    const ops::Projection projection{"gate_up", counts, experts.gate_up_bias, options.precision};
+    return glu(ops::project(sorted, experts.gate_up, projection), options.activation, {experts.interleaved});
   };
-  const DType wide = std::max(x.dtype(), DType::F32);
-  const Value sorted = operand(x, [&](const Value& rows) { return take(rows, routing.tokens, 0); });
-  const Value gate = project(sorted, experts.gate, wide);
-  const Value hidden = activate(gate, options.activation) * project(sorted, experts.up, wide);
-  return combine(project(operand(hidden, std::identity()), experts.down, x.dtype()), routing, weights);
+  return routed(x, indices, weights, hidden, experts.down, experts.down_bias, options);
 }
 
 }  // namespace fusemm

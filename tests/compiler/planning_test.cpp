@@ -3,9 +3,10 @@
 #include "backends/cpu/backend.h"
 #include "compiler/arena.h"
 #include "compiler/explain/explain.h"
-#include "compiler/fingerprint.h"
 #include "compiler/kernels.h"
 #include "compiler/placement.h"
+#include "compiler/static_layout.h"
+#include "fusemm/quantized.h"
 #include "ir/public.h"
 #include "support/text.h"
 #include "tests/compiler/fixtures.h"
@@ -123,12 +124,31 @@ TEST_F(Choosing, StrictNamesWhatWasLeftOut) {
 TEST(Packing, FingerprintIgnoresOnlyTheTokenCount) {
   const auto fingerprint = [](const Graph& graph, const std::string& target = "sm_90") {
     const Options options{.target = target, .constants = {1, 2}};
-    return packing_fingerprint(lower(ir_of(graph), options, platform_to_plan_for(options)));
+    return StaticLayout(lower(ir_of(graph), options, platform_to_plan_for(options))).whole.packing;
   };
   const std::string usual = fingerprint(fp8_layer(5, 128, 256));
   for (const int64_t m : {1, 200, 16384}) EXPECT_EQ(fingerprint(fp8_layer(m, 128, 256)), usual) << m;
   EXPECT_NE(fingerprint(fp8_layer(5, 256, 128)), usual);
   EXPECT_NE(fingerprint(fp8_layer(5, 128, 256), "cpu"), usual);
+}
+
+TEST(Packing, ALiteralScaleIsPackedWithItsOwnCodes) {
+  const auto layout_of = [](int count) {
+    Graph graph;
+    Options options{.target = "sm_90"};
+    Value x = graph.parameter({DType::BF16, {16, 256}});
+    for (int layer = 1; layer <= count; ++layer) {
+      const Value scale = graph.constant(Tensor::random({DType::BF16, {256, 2}}, count - layer));
+      x = linear(x, {.codes = graph.parameter({DType::S4, {256, 256}}), .scale = scale});
+      options.weights.push_back({layer});
+    }
+    graph.output(x);
+    return StaticLayout(lower(ir_of(graph), options, platform_to_plan_for(options)));
+  };
+  const StaticLayout alone = layout_of(1), both = layout_of(2);
+  EXPECT_EQ(alone.whole.packed_bytes, 256 * 256 / 2 + 256 * 2 * 2);
+  EXPECT_EQ(both.weights[1].packing, alone.whole.packing);
+  EXPECT_NE(both.weights[0].packing, alone.whole.packing);
 }
 
 TEST(Placement, FusedStepNeedsNoTemporary) {

@@ -8,7 +8,7 @@
 #include "cuda/info.h"
 #include "cuda/jit.h"
 #include "cuda/stream.h"
-#include "fusemm/ops.h"
+#include "fusemm/quantized.h"
 #include "tests/compiler/fixtures.h"
 
 namespace fusemm::compiler {
@@ -154,6 +154,66 @@ TEST_P(Running, PackedWeightsMayLieInTheCallersMemory) {
 
   EXPECT_THAT([&] { program.adopt(memory.data() + 8); }, FailsWith("must be a multiple of"));
   EXPECT_THAT([&] { program.adopt(nullptr); }, FailsWith("is null"));
+}
+
+/// `count` int4 layers of one shape, one after another. Parameter 0 is x, and each weight's codes, scale and offset
+/// follow, in this order or backwards.
+Graph int4_chain(int64_t m, int count, bool backwards = false) {
+  Graph graph;
+  Value x = graph.parameter({DType::BF16, {m, 256}});
+  for (int layer = 0; layer < count; ++layer) {
+    std::vector<TensorType> types{{DType::S4, {256, 256}}, {DType::BF16, {256, 2}}, {DType::BF16, {256, 2}}};
+    if (backwards) std::ranges::reverse(types);
+    std::vector<Value> parts;
+    for (const TensorType& type : types) parts.push_back(graph.parameter(type));
+    if (backwards) std::ranges::reverse(parts);
+    x = linear(x, {.codes = parts[0], .scale = parts[1], .offset = parts[2]}, {.result_type = DType::F32});
+    x = convert(tanh(x / 256), DType::BF16);
+  }
+  graph.output(x);
+  return graph;
+}
+
+TEST_P(Running, WeightsPackedAloneServeAProgramOfSeveral) {
+  const Program packer = build(int4_chain(16, 1), {1, 2, 3});
+  const Graph graph = int4_chain(5, 3, /*backwards=*/true);
+  const Program program = compile(graph, {.device = GetParam(), .weights = {{3, 2, 1}, {6, 5, 4}, {9, 8, 7}}});
+  ASSERT_EQ(program.weights().size(), 3);
+  for (const WeightSpec& weight : program.weights()) EXPECT_EQ(weight.packing, packer.packing());
+
+  std::vector<Tensor> inputs = random_inputs(graph);
+  std::copy_n(inputs.begin() + 1, 3, inputs.begin() + 7);
+  const auto pack_alone = [&](int last) {
+    const std::vector parts{Tensor({DType::BF16, {16, 256}}), inputs[last], inputs[last - 1], inputs[last - 2]};
+    return packer.pack(Buffers(packer, parts).inputs);
+  };
+  const PackedWeights outer = pack_alone(3);
+  Buffers buffers(program, inputs);
+  for (int constant = 1; constant <= 9; ++constant) buffers.free_input(constant);
+  const Workspace workspace(program);
+  const RunContext context = workspace.context(nullptr, {outer, pack_alone(6), outer});
+  program.run(buffers.inputs, buffers.outputs, context);
+  synchronize(GetParam(), nullptr);
+  expect_right(graph, inputs, buffers.results());
+  EXPECT_EQ(program.unpack(context.weights, 6), inputs[6]);
+  EXPECT_EQ(context.weights.bytes(), program.packed_bytes());
+}
+
+TEST_P(Running, OneHandleMayHoldSeveralWeights) {
+  const Graph graph = int4_chain(5, 2);
+  const Program program = compile(graph, {.device = GetParam(), .weights = {{1, 2, 3}, {4, 5, 6}}});
+  const std::vector<Tensor> inputs = random_inputs(graph);
+  expect_right(graph, inputs, program.run(inputs));
+
+  const Buffers buffers(program, inputs);
+  const Memory memory(GetParam(), program.packed_bytes());
+  program.pack_into(buffers.inputs, memory.data());
+  const std::array<const void*, 2> each{memory.data(), memory.data() + program.weights()[0].packed_bytes};
+  const Workspace workspace(program);
+  program.run(buffers.inputs, buffers.outputs, workspace.context(nullptr, program.adopt(each)));
+  synchronize(GetParam(), nullptr);
+  expect_right(graph, inputs, buffers.results());
+  EXPECT_THAT([&] { program.adopt(std::span(each).first(1)); }, FailsWith("the program has 2 weights, but 1 came"));
 }
 
 TEST_P(Running, TwoThreadsOnTwoStreams) {
@@ -304,9 +364,21 @@ TEST_F(BadRun, WorkspaceThatIsMisalignedMissingOrSmall) {
 TEST_F(BadRun, WeightsThatAreMissingOrAnotherProgramsOwn) {
   context.weights = {};
   EXPECT_THAT(running(), FailsWith("Program::pack"));
-  context.weights = compile(graph, {.device = Device::Cpu, .constants = {2}}).pack(buffers.inputs);
+  context.weights = compile(graph, {.device = Device::Cpu, .constants = {1, 2}}).pack(buffers.inputs);
   EXPECT_FALSE(program.accepts(context.weights));
   EXPECT_THAT(running(), FailsWith("packed by a program with"));
+}
+
+TEST_F(BadRun, TheWeightThatDoesNotFitIsNamed) {
+  const Program two = compile(graph, {.device = Device::Cpu, .weights = {{1}, {2, 3}}});
+  const PackedWeights one = context.weights;
+  const auto running_with = [&](const PackedWeights& weights) {
+    return [&, weights] { two.run(buffers.inputs, buffers.outputs, workspace.context(nullptr, weights)); };
+  };
+  EXPECT_THAT(running_with(one), FailsWith("run: the program has 2 weights, but 1 came"));
+  EXPECT_THAT(running_with({one, PackedWeights()}), FailsWith("the handle of weight 1 is empty"));
+  EXPECT_THAT(running_with({one, one}), FailsWith("weight 1 was packed by a program with"));
+  EXPECT_FALSE(two.accepts({one, one}));
 }
 
 TEST_F(BadRun, TensorOfAnotherType) {
@@ -320,11 +392,23 @@ TEST_F(BadRun, TensorOfAnotherType) {
 TEST(Compile, RefusesBadOptions) {
   const auto compiling = [](Options options) { return [=] { compile(dense_layer(4, 8, 8), options); }; };
   EXPECT_THAT(compiling({.constants = {3}}), FailsWith("constant 3 is not a parameter"));
+  EXPECT_THAT(compiling({.weights = {{1}, {3}}}), FailsWith("constant 3 is not a parameter"));
+  EXPECT_THAT(compiling({.weights = {{1}, {2, 1}}}), FailsWith("parameter 1 is listed twice"));
+  EXPECT_THAT(compiling({.constants = {1}, .weights = {{2}}}), FailsWith("both constants and weights"));
   EXPECT_THAT(compiling({.backend = "cutlass"}), FailsWith("the back ends are native, cublaslt, cudnn, cpu"));
   EXPECT_THAT(compiling({.target = "sm_9"}), FailsWith("unknown target 'sm_9'"));
   EXPECT_THAT(compiling({.cudnn_fusion_level = 3}), FailsWith("it must be 0, 1 or 2"));
   EXPECT_THAT(compiling({.device = Device::Cpu, .target = "sm_90"}), FailsWith("contradicts"));
   EXPECT_THAT(compiling({.device = Device::Cpu, .backend = "native"}), FailsWith("does not run on the CPU"));
+}
+
+TEST(Compile, RefusesWeightsThatArePreparedTogether) {
+  Graph graph;
+  const Value x = graph.parameter({DType::BF16, {8, 64}});
+  const Value w = graph.parameter({DType::BF16, {64, 64}});
+  graph.output(project(x, w + graph.parameter(w.type())));
+  EXPECT_THAT([&] { explain(graph, {.weights = {{1}, {2}}}); }, FailsWith("weights 0 and 1 cannot be packed apart"));
+  EXPECT_EQ(explain(graph, {.weights = {{1, 2}}}).steps.size(), 1);
 }
 
 TEST(Run, ABroadcastLayoutTakesOnlyTensorsThatFitIt) {

@@ -267,6 +267,37 @@ TEST(ExpertLayer, EqualsEveryExpertRunDensely) {
 
 TEST(ExpertLayer, EachFp8StageMatchesTheReference) { expect_exact_stages({19, 3, 5}, {.device = Device::Cpu}); }
 
+TEST(ExpertLayer, JoinedExpertsEqualTheLayerMadeOfParts) {
+  const Sizes sizes{7, 2, 3, 128, 128};
+  const auto result = [&](bool by_parts) {
+    Layer layer{{.options = {.device = Device::Cpu}}};
+    const Value x = layer.input(Tensor::random({BF16, {7, 128}}, 1));
+    const Value indices = layer.input(indices_of(sizes));
+    const Value shares = layer.input(shares_of(indices_of(sizes), 3));
+    const QuantizedValue gate_up{.codes = layer.input(Tensor::random({U4, {3, 256, 128}}, 2), true),
+                                 .scale = layer.input(test::uniform({F32, {3, 256, 2}}, 3, 0.01, 0.02), true),
+                                 .zero = layer.input(Tensor::random({U4, {3, 256, 2}}, 4), true)};
+    const Value down = layer.weights(Format::Bf16, {3, 128, 128});
+    const Value b1 = layer.input(Tensor::random({F32, {3, 256}}, 5));
+    const Value b2 = layer.input(Tensor::random({F32, {3, 128}}, 6));
+    if (by_parts) {
+      const Routing routing = route(indices, 3);
+      const Value both =
+          grouped_dense(take(x, routing.tokens, 0), dequantize(gate_up.codes, gate_up.scale, *gate_up.zero),
+                        routing.counts, {.bias = b1});
+      const Value hidden = convert(glu(both, Activation::Gelu, {.interleaved = true}), BF16);
+      layer.made.graph.output(combine(grouped_dense(hidden, down, routing.counts, {.bias = b2}), routing, shares));
+      return reference_of(layer.made)[0];
+    }
+    const JoinedExperts experts{
+        .gate_up = gate_up, .down = down, .interleaved = true, .gate_up_bias = b1, .down_bias = b2};
+    layer.made.graph.output(expert_layer(x, indices, shares, experts, {.activation = Activation::Gelu}));
+    return results_of(layer.made)[0];
+  };
+  const Comparison comparison = compare(result(false), result(true));
+  EXPECT_TRUE(comparison.within(default_tolerance(BF16))) << to_string(comparison);
+}
+
 TEST(ExpertLayer, TakesFewStepsForFewTokens) {
   for (const Format kind : kLayerFormats) {
     const test::Case made = Routed(kind, {4, 2, 40}, {.target = "sm_90"}).fused();
@@ -294,6 +325,11 @@ TEST(ExpertLayer, BadShapesAreNamed) {
   EXPECT_THAT(test::error_of([&] { expert_layer(x, indices, indices, {w, w, w}); }), HasSubstr("and [G,8,I]"));
   EXPECT_THAT(test::error_of([&] { expert_layer(x, indices, x, {w, w, transpose(w)}); }),
               HasSubstr("weights of shape [4,2]"));
+  EXPECT_THAT(test::error_of([&] { expert_layer(x, indices, indices, {.gate_up = w, .down = w}); }),
+              HasSubstr("must be [G,2I,8] and [G,8,I]"));
+  EXPECT_THAT(test::error_of(
+                  [&] { expert_layer(x, indices, indices, {w, w, transpose(w)}, {.quantize_to = E4M3, .scale = x}); }),
+              HasSubstr("the scale is bf16[4,8], but must have one element"));
   EXPECT_THAT(test::error_of([&] { route(x, 3); }), HasSubstr("integers of shape [T,k]"));
   EXPECT_THAT(test::error_of([&] { route(indices, 0); }), HasSubstr("experts, not 0"));
 }

@@ -61,8 +61,9 @@ def test_every_operator_passes_opcheck(device, monkeypatch):
     block, x = Block(device, ROWS), randn(3, 128, device=device)
     with Calls() as calls:
         block(x)
+        ft.grouped_linear(x, block.experts[0], torch.tensor([1, 2], device=device))
         ft.quantize_int4(x, group_size=48, symmetric=False)
-    names = {"linear", "grouped_linear", "batch_matmul", "decode_attention", "route", "combine", "rms_norm"}
+    names = {"linear", "grouped_linear", "batch_matmul", "decode_attention", "expert_layer", "rms_norm"}
     assert {operator._opname for operator, _ in calls.seen} == names | {"quantize_tensor", "quantize_int4"}
     for operator, args in calls.seen:
         torch.library.opcheck(operator, [arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args])

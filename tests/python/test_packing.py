@@ -8,8 +8,7 @@ import pytest
 import torch
 from fusemm import _core
 from fusemm.torch import _runtime
-from fusemm.torch._ops import packing as _packing
-from fusemm.torch._tensors import format as _format
+from fusemm.torch._tensors.packing import matmul_of, parse
 from layers import BLOCKS, FORMATS, assert_close, assert_same_bits, dtype_of, exact, operands, randn
 
 
@@ -48,7 +47,7 @@ def test_on_a_gpu_the_packing_does_not_depend_on_tf32(name, target):
     with _runtime.recording() as records:
         for precision in "fast", "highest":
             ft.linear(randn(5, 256, dtype=torch.float32), packed, precision=precision)
-    traces = [_packing.layer_of(_format.parse(packed.format), torch.device("cpu")), *(each.trace() for each in records)]
+    traces = [matmul_of(parse(packed.format), torch.device("cpu")), *(each.trace() for each in records)]
     assert len({_core.packing_of(trace.graph, trace.options(device="auto", target=target)) for trace in traces}) == 1
 
 
@@ -97,5 +96,5 @@ def test_on_a_gpu_the_packing_depends_on_neither_tokens_nor_epilogue(name, gate,
             x = FORMATS[name][0](randn(m, 256))
             ft.linear(x, packed, bias, residual=randn(m, 256 if gate else 512) if m == 300 else None, quantize=quantize)
     traces = [record.trace() for record in records]
-    plain = _packing.layer_of(_format.parse(packed.format), torch.device("cpu"))
+    plain = matmul_of(parse(packed.format), torch.device("cpu"))
     assert {packing_of(trace) for trace in traces if trace.has_matmul} == {packing_of(plain)}

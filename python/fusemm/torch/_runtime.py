@@ -72,8 +72,8 @@ class Trace:
         self.settings = settings or _settings.current()
         self.graph = _core.Graph()
         self.inputs: list[Tensor | None] = []  # For each parameter. Constants have none.
-        self.packed: Tensor | None = None
-        self.check_packing: Callable[[str, int], None] = lambda digest, size: None
+        self.weights: list[tuple[Tensor | None, list[int]]] = []  # The packed bytes of each, and its parameters.
+        self.checks: list[Callable[[_core.Program], object]] = []  # For when it has been compiled.
         self.precision: str | None = None  # For all FP8 matmuls, whatever the graph says.
         self.has_matmul = True  # Without one there is nothing to fuse into, and so nothing to be strict about.
 
@@ -86,23 +86,27 @@ class Trace:
     def optional(self, tensor: Tensor | None, name: str) -> Value | None:
         return None if tensor is None else self.input(tensor, name)
 
+    def start_weight(self, packed: Tensor | None) -> None:
+        self.weights.append((packed, []))
+
     def constant(self, dtype: str, shape: Sequence[int], name: str, strides: Sequence[int] = ()) -> Value:
-        """A parameter that is part of `packed`."""
+        """A part of the weight that was started last."""
+        self.weights[-1][1].append(len(self.inputs))
         self.inputs.append(None)
         return self.graph.parameter(dtype, shape, strides).named(name)
 
     def options(self, **more: Any) -> _core.Options:
-        constants = [index for index, tensor in enumerate(self.inputs) if tensor is None]
         relaxed = {} if self.has_matmul else {"strict": False}
-        own = {"device": self.device.type, "constants": constants, "precision": self.precision}
+        own = {"device": self.device.type, "weights": [parts for _, parts in self.weights], "precision": self.precision}
         return self.settings.core(**{**own, **relaxed, **more})
 
     def compile(self) -> _core.Program:
         with on_device(self.device):
             program = _core.compile(self.graph, self.options())
+            for check in self.checks:
+                check(program)
         for warning in program.explanation.warnings:
             warnings.warn(f"fusemm: {warning}", RuntimeWarning, stacklevel=2)
-        self.check_packing(program.packing, program.packed_bytes)
         return program
 
 
@@ -207,10 +211,10 @@ def _call_of(trace: Trace, tensors: list[Tensor]) -> _core.Call:
     program = trace.compile()
     is_cuda = trace.device.type == "cuda"
     positions = {id(tensor): position for position, tensor in enumerate(tensors)}
+    inputs = [*trace.inputs, *(packed for packed, _ in trace.weights)]
     return _core.Call(
         program,
-        [None if tensor is None else positions[id(tensor)] for tensor in trace.inputs],
-        positions.get(id(trace.packed)),
+        [None if tensor is None else positions[id(tensor)] for tensor in inputs],
         [allocator(shape, TORCH_DTYPES[dtype]) for dtype, shape in trace.graph.result_types],
         allocator([program.workspace_bytes], torch.uint8) if is_cuda and program.workspace_bytes else None,
     )

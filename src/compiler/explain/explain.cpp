@@ -1,7 +1,7 @@
 #include "compiler/explain/explain.h"
 
 #include "compiler/placement.h"
-#include "compiler/schedule.h"
+#include "compiler/static_layout.h"
 #include "compiler/units.h"
 #include "ir/public.h"
 #include "plan/print.h"
@@ -91,7 +91,7 @@ Explanation explanation_of(const Lowering& lowering) {
                           .target = target.name(),
                           .card = target.gpu,
                           .workspace_bytes = place(lowering, lowering.steps).workspace_bytes,
-                          .packed_bytes = StaticLayout(plan).packed_bytes,
+                          .packed_bytes = static_cast<int64_t>(StaticLayout(lowering).whole.packed_bytes),
                           .warnings = lowering.warnings};
   std::vector<Explanation::Step> jobs;
   for (const Job& job : lowering.jobs) jobs.push_back(describe(job, target));

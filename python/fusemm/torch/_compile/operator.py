@@ -57,7 +57,7 @@ def _build(
     if entry.choices.strict:
         trace.settings = replace(trace.settings, strict=True)
     trace.precision = entry.choices.precision
-    trace.packed = packed
+    trace.start_weight(packed)
     tensors = [*(trace.constant(dtype, shape, "weight") for dtype, shape in weights), *map(trace.input, inputs)]
     return entry.region.build(trace.graph, [*tensors, *sizes], dict(narrow))
 

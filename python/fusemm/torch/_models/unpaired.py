@@ -25,7 +25,7 @@ class _Unpaired(Linear):
         *leading, width = y.shape
         gate, up = (_core.slice(y, [0] * len(leading) + [at], [*leading, at + width // 2]) for at in (0, width // 2))
         is_up = _core.broadcast_to(trace.input(self.is_up, "is_up"), gate.shape)
-        return self.output.build(trace, _core.select(is_up, up, gate), self.x.default_result_type())
+        return self.output.build(trace, _core.select(is_up, up, gate), self.x)
 
 
 _unpaired = operator("_unpaired_linear", _Unpaired, "linear")

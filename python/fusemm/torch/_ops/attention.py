@@ -1,16 +1,18 @@
 """Attention for decoding."""
 
 from dataclasses import dataclass
-from typing import Literal, overload
+from typing import Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ... import _core
 from ..._core import Value
 from .._runtime import DTYPES, Trace
 from .._tensors.checks import FLOATS, INDICES, expect_choice, expect_dtype, expect_shape
-from .operators import Arguments, Result, operator
+from .operands import Result
+from .operators import Arguments, operator
 
 _HALVES = (torch.bfloat16, torch.float16)
 _INDICES = ("lengths", "slots", "page_table")
@@ -76,43 +78,29 @@ class DecodeAttention(Arguments):
 _decode_attention = operator("decode_attention", DecodeAttention)
 
 
+class _Options(TypedDict, total=False):
+    """The keywords that do not bear on the type of the result."""
+
+    lengths: Tensor | None
+    slots: Tensor | None
+    page_table: Tensor | None
+    layout: Literal["NHD", "HND"]
+    scale: float | None
+    query_scale: Tensor | None
+    key_scale: Tensor | None
+    value_scale: Tensor | None
+    window: int
+    soft_cap: float
+    out_dtype: torch.dtype | None
+
+
 @overload
 def decode_attention(
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    *,
-    lengths: Tensor | None = None,
-    slots: Tensor | None = None,
-    page_table: Tensor | None = None,
-    layout: Literal["NHD", "HND"] = "NHD",
-    scale: float | None = None,
-    query_scale: Tensor | None = None,
-    key_scale: Tensor | None = None,
-    value_scale: Tensor | None = None,
-    window: int = 0,
-    soft_cap: float = 0.0,
-    out_dtype: torch.dtype | None = None,
-    return_lse: Literal[False] = False,
+    query: Tensor, keys: Tensor, values: Tensor, *, return_lse: Literal[False] = False, **options: Unpack[_Options]
 ) -> Tensor: ...
 @overload
 def decode_attention(
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    *,
-    lengths: Tensor | None = None,
-    slots: Tensor | None = None,
-    page_table: Tensor | None = None,
-    layout: Literal["NHD", "HND"] = "NHD",
-    scale: float | None = None,
-    query_scale: Tensor | None = None,
-    key_scale: Tensor | None = None,
-    value_scale: Tensor | None = None,
-    window: int = 0,
-    soft_cap: float = 0.0,
-    out_dtype: torch.dtype | None = None,
-    return_lse: Literal[True],
+    query: Tensor, keys: Tensor, values: Tensor, *, return_lse: Literal[True], **options: Unpack[_Options]
 ) -> tuple[Tensor, Tensor]: ...
 def decode_attention(
     query: Tensor,

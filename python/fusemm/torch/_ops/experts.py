@@ -1,6 +1,6 @@
-"""The routed expert layer: the steps of the C++ `expert_layer`, with a packed weight of its own for each matmul."""
+"""The routed expert layer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -8,93 +8,109 @@ from torch import Tensor
 
 from ... import _core
 from ..._core import Value
-from .._runtime import Trace
+from .._runtime import DTYPES, Run, Trace
 from .._tensors.checks import FLOATS, INDICES, expect_dtype, expect_shape
 from .._tensors.packed import PackedWeight
-from .._tensors.quantized import Quantization, Quantized
-from .matmul import Activation, Gate, Precision, Weight, grouped_linear
-from .operands import Output, flat_output, output_of
-from .operators import Arguments, Result, operator
+from .._tensors.quantized import Quantization
+from .matmul import Activation, Gate, Linear, Precision, check_options, gate_of, supervise_operands
+from .operands import Operand, Output, Result, check_operand, declare, flat_operand, flat_output, operand_of
+from .operators import Arguments, operator
 
 
 @dataclass
-class Route(Arguments):
-    """Gives each choice's token, sorted by expert; then its scales if there are any; the counts; and the rows."""
-
+class ExpertLayer(Arguments):
     x: Tensor
     indices: Tensor
-    experts: int
-    output: Output
+    weights: Tensor
+    gate_up: Operand
+    down: Operand
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+    activation: str | None
+    gate: str | None
+    precision: str
+    inputs: Output  # How those of both matmuls are made.
 
     def results(self) -> list[Result]:
+        check_options(self.activation, self.gate, self.precision)
+        for name, weight, bias in ("gate_up", self.gate_up, self.gate_up_bias), ("down", self.down, self.down_bias):
+            check_operand(name, weight, is_weight=True)
+            expect_dtype(f"{name}_bias", bias, FLOATS)
+            expect_shape(f"{name}_bias", bias, weight.shape[:2])
+        first, second = list(self.gate_up.shape), list(self.down.shape)
+        if len(second) != 3 or first != [second[0], 2 * second[2], second[1]]:
+            raise ValueError(
+                f"gate_up and down have shapes {first} and {second}, but must have shapes [G, 2 I, H] and [G, H, I]"
+            )
+        if not self._gate():
+            raise ValueError("gate_up must be packed with gate='halves' or gate='interleaved'")
+        if gate_of("down", self.down, None):
+            raise ValueError("down must be packed without gate")
         expect_dtype("x", self.x, FLOATS)
-        expect_shape("x", self.x, ["T", "H"])
+        expect_shape("x", self.x, ["T", first[2]])
         expect_dtype("indices", self.indices, INDICES)
         expect_shape("indices", self.indices, [self.x.shape[0], "k"])
-        sorted_tokens = self.output.results([self.indices.numel(), self.x.shape[1]], self.x.dtype)
-        block, scale = self.output.block, self.output.scale
+        expect_dtype("weights", self.weights, FLOATS)
+        expect_shape("weights", self.weights, self.indices.shape)
+        self.inputs.results(self.x.shape, self.x)
+        block, scale = self.inputs.block, self.inputs.scale
         if (block is not None and block[0] != 1) or (scale is not None and scale.numel() != 1):
             raise ValueError("quantize must have blocks of one row, or a single scale")
-        return [*sorted_tokens, Result([self.experts], torch.int32), Result(self.indices.shape, torch.int32)]
+        return [Result(self.x.shape, self.x.dtype)]
+
+    def _gate(self) -> str | None:
+        usual = None if isinstance(self.gate_up, PackedWeight) else "halves"
+        return gate_of("gate_up", self.gate_up, self.gate or usual)
 
     def build(self, trace: Trace) -> list[Value]:
-        trace.has_matmul = False
-        counts, tokens, rows = _core.route(trace.input(self.indices, "indices"), self.experts)
-        # Each token is quantized once, and its codes and scales are gathered.
-        parts = self.output.build(trace, trace.input(self.x, "x"), self.x.dtype)
-        return [*(_core.take(part, tokens, 0) if part.shape else part for part in parts), counts, rows]
-
-
-@dataclass
-class Combine(Arguments):
-    x: Tensor
-    rows: Tensor
-    weights: Tensor
-
-    def results(self) -> list[Result]:
-        expect_dtype("weights", self.weights, FLOATS)
-        expect_shape("weights", self.weights, self.rows.shape)
-        return [Result([self.rows.shape[0], self.x.shape[1]], self.x.dtype)]
-
-    def build(self, trace: Trace) -> list[Value]:
-        trace.has_matmul = False
-        return [_core.combine(trace.input(self.x, "x"), trace.input(self.rows), trace.input(self.weights, "weights"))]
-
-
-_route = operator("route", Route, "expert_layer")
-_combine = operator("combine", Combine, "expert_layer")
-
-
-def _check(x: Tensor, gate_up: Weight, down: Weight, gate_up_bias: Tensor | None, down_bias: Tensor | None) -> None:
-    """The matmuls know these by other names."""
-    for name, weight in ("gate_up", gate_up), ("down", down):
-        if not isinstance(weight, (Tensor, Quantized, PackedWeight)):
-            raise TypeError(
-                f"expert_layer: {name} must be a tensor, Quantized or PackedWeight, not {type(weight).__name__}"
-            )
-    first, second = gate_up.shape, down.shape
-    if len(first) != 3 or len(second) != 3 or first[0] != second[0] or first[1] != 2 * second[2]:
-        raise ValueError(
-            f"expert_layer: gate_up and down have shapes {list(first)} and {list(second)}, but must have shapes "
-            "[G, 2 I, H] and [G, H, I]"
+        if (settings := trace.settings).strict:  # The routing is exempt, so each matmul is judged alone.
+            trace.settings = replace(settings, strict=False)
+            trace.checks.append(lambda _: self._plan_matmuls(Trace(trace.device, settings)))
+        y = _core.expert_layer(
+            trace.input(self.x, "x"),
+            trace.input(self.indices, "indices"),
+            trace.input(self.weights, "weights"),
+            declare(trace, "gate_up", self.gate_up, is_weight=True),
+            declare(trace, "down", self.down, is_weight=True),
+            gate_up_bias=trace.optional(self.gate_up_bias, "gate_up_bias"),
+            down_bias=trace.optional(self.down_bias, "down_bias"),
+            interleaved=self._gate() == "interleaved",
+            activation=self.activation or "none",
+            quantize_to=DTYPES[self.inputs.code_type] if self.inputs.code_type else None,
+            block=self.inputs.block[1] if self.inputs.block else None,
+            precision=self.precision,
+            scale=trace.optional(self.inputs.scale, "quantize.scale"),
         )
-    if isinstance(gate_up, PackedWeight) and not gate_up.gate:
-        raise ValueError("expert_layer: gate_up must be packed with gate='halves' or gate='interleaved'")
-    if isinstance(down, PackedWeight) and down.gate:
-        raise ValueError("expert_layer: down must be packed without gate")
-    if isinstance(x, Tensor):
-        expect_shape("expert_layer: x", x, ["T", first[2]])
-    for name, bias, shape in ("gate_up_bias", gate_up_bias, first), ("down_bias", down_bias, second):
-        if isinstance(bias, Tensor):
-            expect_shape(f"expert_layer: {name}", bias, shape[:2])
+        return [y]
+
+    def _plan_matmuls(self, trace: Trace) -> None:
+        counts = torch.empty(self.down.shape[0], dtype=torch.int32, device="meta")
+        for weight, bias, activation, gate, output in (
+            (self.gate_up, self.gate_up_bias, self.activation, self._gate(), self.inputs),
+            (self.down, self.down_bias, None, None, Output(self.x.dtype, None, None, None)),
+        ):
+            results = self.inputs.results([self.indices.numel(), weight.shape[-1]], self.x)
+            x, *scales = (torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in results)
+            rows = operand_of(x, None, scale=scales[0] if scales else self.inputs.scale, block=self.inputs.block)
+            for y in Linear(rows, weight, counts, bias, None, activation, gate, self.precision, output).build(trace):
+                trace.graph.output(y)
+        _core.explain(trace.graph, trace.options())
+
+    @staticmethod
+    def supervise(caller: str, given: dict[str, Any], run: Run) -> list[Tensor] | None:
+        tokens = ["x"] if given["quantize.dtype"] is None else []
+        return supervise_operands(caller, given, run, *tokens, "gate_up", "down")
+
+
+_expert_layer = operator("expert_layer", ExpertLayer)
 
 
 def expert_layer(
     x: Tensor,
     indices: Tensor,
     weights: Tensor,
-    gate_up: Weight,
-    down: Weight,
+    gate_up: Operand,
+    down: Operand,
     *,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
@@ -114,12 +130,5 @@ def expert_layer(
         gate: As for `linear`. By default the packed weight's, or else "halves".
         quantize: How the inputs of both matmuls are quantized, for 8-bit experts.
     """
-    _check(x, gate_up, down, gate_up_bias, down_bias)
-    if gate is None and not isinstance(gate_up, PackedWeight):
-        gate = "halves"
-    *parts, counts, rows = _route(x, indices, gate_up.shape[0], *flat_output(None, quantize))
-    tokens = output_of(parts, quantize)
-    options: dict[str, Any] = {"activation": activation, "gate": gate, "quantize": quantize, "precision": precision}
-    hidden = grouped_linear(tokens, gate_up, counts, gate_up_bias, **options)
-    y = grouped_linear(hidden, down, counts, down_bias, out_dtype=x.dtype, precision=precision)
-    return _combine(y, rows, weights)[0]
+    experts = *flat_operand(gate_up), *flat_operand(down), gate_up_bias, down_bias
+    return _expert_layer(x, indices, weights, *experts, activation, gate, precision, *flat_output(None, quantize))[0]

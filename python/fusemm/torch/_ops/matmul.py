@@ -2,47 +2,67 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ... import _core
 from ..._core import Value
 from .._runtime import Run, Trace, allows_tf32
-from .._tensors import format as _format
 from .._tensors.checks import FLOATS, INDICES, expect_choice, expect_dtype, expect_shape
 from .._tensors.packed import PackedWeight
+from .._tensors.packing import parse
 from .._tensors.quantized import Quantization, Quantized
 from .._tensors.values import require_permutation
-from .operands import Operand, Output, flat_operand, flat_output, output_of
-from .operators import Arguments, Result, operator
+from .operands import Operand, Output, Result, check_operand, declare, flat_operand, flat_output, output_of
+from .operators import Arguments, operator
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
 Gate = Literal["halves", "interleaved"]
 Precision = Literal["fast", "precise", "highest"]
-Weight = Tensor | Quantized | PackedWeight
 
 _ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
 _PRECISIONS = ("fast", "precise", "highest")
 GATES = (None, "halves", "interleaved")
 
 
-def _sum_type(a: Value, b: Value) -> str:
-    return "s32" if {a.dtype, b.dtype} <= {"s8", "u8"} else "f32"
+def check_options(activation: str | None, gate: str | None, precision: str) -> None:
+    expect_choice("activation", activation, _ACTIVATIONS)
+    expect_choice("gate", gate, GATES)
+    expect_choice("precision", precision, _PRECISIONS)
+
+
+def gate_of(name: str, weight: Operand, gate: str | None) -> str | None:
+    """A packed weight brings its own."""
+    if not isinstance(weight, PackedWeight):
+        if gate is not None and weight.shape[-2] % 2 != 0:
+            raise ValueError(f"{name} has {weight.shape[-2]} rows, but gate needs an even number")
+        return gate
+    if gate not in (None, weight.gate):
+        raise ValueError(f"gate is {gate!r}, but {name} was packed with gate={weight.gate!r}")
+    return weight.gate
 
 
 def _is_float32(given: dict[str, Any], operand: str) -> bool:
-    if isinstance(text := given[f"{operand}.format"], str):
-        return _format.parse(text).parts[0].dtype == "f32"
+    if isinstance(text := given.get(f"{operand}.format"), str):
+        return parse(text, operand).parts[0][1] == "f32"
     return getattr(given[operand], "dtype", None) is torch.float32
 
 
-def _run_as_exactly_as_pytorch(given: dict[str, Any], run: Run) -> list[Tensor]:
-    """For an operand of float32, which "precise" rounds to tf32 only if PyTorch's own matmuls may."""
-    if given["precision"] == "precise" and not allows_tf32():
-        given["precision"] = "highest"
-    return run(*given.values())
+def supervise_operands(caller: str, given: dict[str, Any], run: Run, *operands: str) -> list[Tensor] | None:
+    """Checks each order, and has "precise" round float32 to tf32 only if PyTorch's own matmuls may."""
+    orders = {name: order for name in operands if (order := given.get(f"{name}.order")) is not None}
+    if any(_is_float32(given, name) for name in operands):
+        if given["precision"] == "precise" and not allows_tf32():
+            given["precision"] = "highest"
+    elif not orders:
+        return None
+    results = run(*given.values())
+    for name, order in orders.items():
+        require_permutation(f"{caller}: {name}.order", order)
+    return results
 
 
 @dataclass
@@ -58,17 +78,16 @@ class Linear(Arguments):
     output: Output
 
     def results(self) -> list[Result]:
-        self.x.check("x")
-        self.weight.check("weight", is_weight=True)
-        expect_choice("activation", self.activation, _ACTIVATIONS)
-        expect_choice("gate", self.gate, GATES)
-        expect_choice("precision", self.precision, _PRECISIONS)
+        check_operand("x", self.x)
+        check_operand("weight", self.weight, is_weight=True)
+        check_options(self.activation, self.gate, self.precision)
         self._check_shapes()
-        shape = [*self.x.shape[:-1], self._width()]
+        rows = self.weight.shape[-2]
+        shape = [*self.x.shape[:-1], rows // 2 if gate_of("weight", self.weight, self.gate) else rows]
         for name, tensor, wanted in ("bias", self.bias, self.weight.shape[:-1]), ("residual", self.residual, shape):
             expect_dtype(name, tensor, FLOATS)
             expect_shape(name, tensor, wanted)
-        return self.output.results(shape, self.x.default_result_type())
+        return self.output.results(shape, self.x)
 
     def _check_shapes(self) -> None:
         weight = self.weight.shape
@@ -80,55 +99,23 @@ class Linear(Arguments):
             leading = [weight[0], "M"] if len(leading) > 1 else ["M"]
         expect_shape("x", self.x.shape, [*leading, weight[-1]])
 
-    def _gating(self) -> str | None:
-        packing = self.weight.packing
-        if packing is None:
-            return self.gate
-        if self.gate not in (None, packing.gate):
-            raise ValueError(f"gate is {self.gate!r}, but weight was packed with gate={packing.gate!r}")
-        return packing.gate
-
-    def _width(self) -> int:
-        rows = self.weight.shape[-2]
-        if self._gating() is None:
-            return rows
-        if rows % 2 != 0:
-            raise ValueError(f"weight has {rows} rows, but gate needs an even number")
-        return rows // 2
-
     def build(self, trace: Trace) -> list[Value]:
         y = self._matmul(trace)
         activation = self.activation or "none"
-        gate = self._gating()
+        gate = gate_of("weight", self.weight, self.gate)
         y = _core.glu(y, activation, gate == "interleaved") if gate else _core.activate(y, activation)
         if self.residual is not None:
             y = y + _core.convert(trace.input(self.residual, "residual"), "f32")
-        return self.output.build(trace, y, self.x.default_result_type())
+        return self.output.build(trace, y, self.x)
 
     def _matmul(self, trace: Trace) -> Value:
-        parts = self.weight.parts(trace, "weight")
-        x = self.x.parts(trace, "x").value(parts.order)
-        weight = parts.value(parts.order)
+        weight, x = declare(trace, "weight", self.weight, is_weight=True), declare(trace, "x", self.x)
         bias = trace.optional(self.bias, "bias")
-        sum_type = "f32" if bias else _sum_type(x, weight)
-        if self.counts is None:
-            y = _core.dense(x, weight, bias, sum_type, self.precision)
-        else:
-            matmul = _core.grouped_dense if len(x.shape) == 2 else _core.masked_dense
-            y = matmul(x, weight, trace.input(self.counts, "counts"), bias, sum_type, self.precision)
-        return _core.convert(y, "f32")
+        return _core.project(x, weight, trace.optional(self.counts, "counts"), bias, self.precision)
 
     @staticmethod
     def supervise(caller: str, given: dict[str, Any], run: Run) -> list[Tensor] | None:
-        order = given["weight.order"]
-        if _is_float32(given, "x") or _is_float32(given, "weight"):
-            results = _run_as_exactly_as_pytorch(given, run)
-        elif order is not None:
-            results = run(*given.values())
-        else:
-            return None
-        require_permutation(f"{caller}: weight.order", order)
-        return results
+        return supervise_operands(caller, given, run, "x", "weight")
 
 
 @dataclass
@@ -140,25 +127,25 @@ class BatchMatmul(Arguments):
     output: Output
 
     def results(self) -> list[Result]:
-        self.a.check("a")
-        self.b.check("b")
-        expect_choice("activation", self.activation, _ACTIVATIONS)
-        expect_choice("precision", self.precision, _PRECISIONS)
+        check_operand("a", self.a)
+        check_operand("b", self.b)
+        check_options(self.activation, None, self.precision)
         a, b = self.a.shape, self.b.shape
         expect_shape("a", a, ["B", "M", "K"])
         expect_shape("b", b, ["B", a[2], "N"])
         if a[0] != b[0] and a[0] != 1 and b[0] != 1:
             raise ValueError(f"a has {a[0]} matrices and b has {b[0]}, but they must have as many, or one of them 1")
-        return self.output.results([b[0] if a[0] == 1 else a[0], a[1], b[2]], self.a.default_result_type())
+        return self.output.results([b[0] if a[0] == 1 else a[0], a[1], b[2]], self.a)
 
     def build(self, trace: Trace) -> list[Value]:
-        a, b = self.a.parts(trace, "a").value(), self.b.parts(trace, "b").value()
-        y = _core.convert(_core.batch_matmul(a, b, _sum_type(a, b), self.precision), "f32")
-        return self.output.build(trace, _core.activate(y, self.activation or "none"), self.a.default_result_type())
+        y = _core.convert(
+            _core.batch_matmul(declare(trace, "a", self.a), declare(trace, "b", self.b), self.precision), "f32"
+        )
+        return self.output.build(trace, _core.activate(y, self.activation or "none"), self.a)
 
     @staticmethod
     def supervise(caller: str, given: dict[str, Any], run: Run) -> list[Tensor] | None:
-        return _run_as_exactly_as_pytorch(given, run) if _is_float32(given, "a") or _is_float32(given, "b") else None
+        return supervise_operands(caller, given, run, "a", "b")
 
 
 _linear = operator("linear", Linear)
@@ -166,34 +153,40 @@ _grouped_linear = operator("grouped_linear", Linear)
 _batch_matmul = operator("batch_matmul", BatchMatmul)
 
 
+class _Options(TypedDict, total=False):
+    """The keywords that do not bear on the type of the result."""
+
+    activation: Activation | None
+    precision: Precision
+
+
+class _LinearOptions(_Options, total=False):
+    gate: Gate | None
+    residual: Tensor | None
+
+
 @overload
 def linear(
     x: Tensor | Quantized,
-    weight: Weight,
+    weight: Operand,
     bias: Tensor | None = None,
     *,
-    activation: Activation | None = None,
-    gate: Gate | None = None,
-    residual: Tensor | None = None,
     quantize: None = None,
     out_dtype: torch.dtype | None = None,
-    precision: Precision = "precise",
+    **options: Unpack[_LinearOptions],
 ) -> Tensor: ...
 @overload
 def linear(
     x: Tensor | Quantized,
-    weight: Weight,
+    weight: Operand,
     bias: Tensor | None = None,
     *,
-    activation: Activation | None = None,
-    gate: Gate | None = None,
-    residual: Tensor | None = None,
     quantize: Quantization,
-    precision: Precision = "precise",
+    **options: Unpack[_LinearOptions],
 ) -> Quantized: ...
 def linear(
     x: Tensor | Quantized,
-    weight: Weight,
+    weight: Operand,
     bias: Tensor | None = None,
     *,
     activation: Activation | None = None,
@@ -214,8 +207,8 @@ def linear(
         residual: In the shape of the result.
         quantize: Return the result quantized.
         out_dtype: By default that of `x`, but bfloat16 for 8 bits.
-        precision: "fast" lets FP8 sums stay in the tensor cores, and float32 round to tf32. "precise" rounds it only if
-            PyTorch's own setting allows tf32, and "highest" never does.
+        precision: "fast" lets FP8 accumulate in the tensor cores, and float32 round to tf32. "precise" rounds it only
+            if PyTorch's own setting allows tf32, and "highest" never does.
     """
     output = flat_output(out_dtype, quantize)
     flat = *flat_operand(x), *flat_operand(weight), None, bias, residual, activation, gate, precision, *output
@@ -225,33 +218,27 @@ def linear(
 @overload
 def grouped_linear(
     x: Tensor | Quantized,
-    weight: Weight,
+    weight: Operand,
     counts: Tensor,
     bias: Tensor | None = None,
     *,
-    activation: Activation | None = None,
-    gate: Gate | None = None,
-    residual: Tensor | None = None,
     quantize: None = None,
     out_dtype: torch.dtype | None = None,
-    precision: Precision = "precise",
+    **options: Unpack[_LinearOptions],
 ) -> Tensor: ...
 @overload
 def grouped_linear(
     x: Tensor | Quantized,
-    weight: Weight,
+    weight: Operand,
     counts: Tensor,
     bias: Tensor | None = None,
     *,
-    activation: Activation | None = None,
-    gate: Gate | None = None,
-    residual: Tensor | None = None,
     quantize: Quantization,
-    precision: Precision = "precise",
+    **options: Unpack[_LinearOptions],
 ) -> Quantized: ...
 def grouped_linear(
     x: Tensor | Quantized,
-    weight: Weight,
+    weight: Operand,
     counts: Tensor,
     bias: Tensor | None = None,
     *,
@@ -280,19 +267,13 @@ def batch_matmul(
     a: Tensor | Quantized,
     b: Tensor | Quantized,
     *,
-    activation: Activation | None = None,
     quantize: None = None,
     out_dtype: torch.dtype | None = None,
-    precision: Precision = "precise",
+    **options: Unpack[_Options],
 ) -> Tensor: ...
 @overload
 def batch_matmul(
-    a: Tensor | Quantized,
-    b: Tensor | Quantized,
-    *,
-    activation: Activation | None = None,
-    quantize: Quantization,
-    precision: Precision = "precise",
+    a: Tensor | Quantized, b: Tensor | Quantized, *, quantize: Quantization, **options: Unpack[_Options]
 ) -> Quantized: ...
 def batch_matmul(
     a: Tensor | Quantized,

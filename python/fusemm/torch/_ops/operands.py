@@ -1,92 +1,42 @@
 """A matmul's operands and its output, as operators take them: flat tensors and numbers."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ... import _core
 from ..._core import Value
-from .._runtime import DTYPES, TORCH_DTYPES, Trace
-from .._tensors import format as _format
+from .._runtime import DTYPES, Trace
+from .._tensors.blocks import block_count, block_sizes, in_blocks
 from .._tensors.checks import CODES, FLOATS, FP8, INDICES, expect_block, expect_dtype, expect_shape
 from .._tensors.packed import PackedWeight
-from .._tensors.quantized import Quantization, Quantized
+from .._tensors.packing import parse
+from .._tensors.quantized import Quantization, Quantized, parts_of
 from .._tensors.values import require_permutation
-from .operators import Result
 
 Flat = tuple[object, ...]
+Operand = Tensor | Quantized | PackedWeight
+
+# What follows an operand's first tensor among the flat arguments.
+OPERAND_FIELDS = {
+    "scale": Tensor,
+    "zero": Tensor,
+    "offset": Tensor,
+    "order": Tensor,
+    "block": Sequence[int],
+    "format": str,
+}
 
 
-def block_sizes(block: Sequence[int] | None, shape: Sequence[int]) -> list[int]:
-    """For the last dimensions of `shape`, with 0 spelled out."""
-    pairs = zip(reversed(block or ()), reversed(shape), strict=False)
-    return [size or max(extent, 1) for size, extent in pairs][::-1]
+class Result(NamedTuple):
+    shape: Sequence[int]
+    dtype: torch.dtype
 
 
-def block_count(extent: int, size: int) -> int:
-    """`extent` may be symbolic."""
-    return (extent + size - 1) // size if size else torch.sym_min(extent, 1)
-
-
-def _has_one_row_for_all(factor: Sequence[int], codes: Sequence[int]) -> bool:
-    """Of factors that are as many as the rows, and so were likely meant for those."""
-    return len(factor) == len(codes) and codes[-2] > 1 and list(factor[-2:]) == [1, codes[-2]]
-
-
-@dataclass
-class Parts:
-    """An operand in a graph."""
-
-    name: str
-    block: Sequence[int] | None
-    codes: Value
-    scale: Value | None = None
-    zero: Value | None = None
-    offset: Value | None = None
-    order: Value | None = None
-
-    def value(self, columns: Value | None = None) -> Value:
-        """Dequantized, with its columns in the order given."""
-        factors = [factor for factor in (self.scale, self.zero, self.offset) if factor is not None]
-        rank = len(self.codes.shape)
-        follow_columns = any(len(factor.shape) == rank and factor.shape[-1] > 1 for factor in factors)
-        if columns is not None and follow_columns and columns is not self.order:
-            return _core.take(self.value(), columns, -1)
-        # Codes are reordered before they widen, so that the matmul still sees their narrow type.
-        value = self.codes if columns is None else _core.take(self.codes, columns, -1)
-        if self.scale is None:
-            return value
-        value = _core.convert(value, "f32")
-        if self.zero is not None:
-            value = value - self._spread(self.zero, "zero point")
-        value = value * self._spread(self.scale, "scale")
-        return value if self.offset is None else value + self._spread(self.offset, "offset")
-
-    def _spread(self, factor: Value, role: str) -> Value:
-        shape = self.codes.shape
-        if math.prod(factor.shape) == 1 and (self.block is None or role != "scale"):
-            factor = _core.reshape(factor, [])
-        # Left to its shape, a checkpoint's [groups, N] would pass for blocks of rows.
-        leading = zip(factor.shape, shape[:-1], strict=False)
-        if self.block is None and any(count not in (1, size) for count, size in leading):
-            raise ValueError(
-                f"the {role} of {self.name} has shape {factor.shape}, but must have shape {shape[:-1]} and then any "
-                f"number of groups, unless {self.name}.block is given"
-            )
-        # And _scaled_mm's [1, N] for groups of columns.
-        if self.block is None and self.name == "weight" and _has_one_row_for_all(factor.shape, shape):
-            raise ValueError(
-                f"the {role} of weight has shape {factor.shape}; one for each row has shape {[*shape[:-1], 1]}, and "
-                "one for each column, or group of columns, needs weight.block"
-            )
-        return _core.spread(factor, self.codes, block_sizes(self.block, shape), self.name, role)
-
-
-def flat_operand(operand: Tensor | Quantized | PackedWeight) -> Flat:
-    """The fields of an Operand."""
+def flat_operand(operand: Operand) -> Flat:
     if isinstance(operand, PackedWeight):
         return operand.data, None, None, None, None, None, operand.format
     if isinstance(operand, Quantized):
@@ -96,69 +46,56 @@ def flat_operand(operand: Tensor | Quantized | PackedWeight) -> Flat:
     return operand, None, None, None, None, None, None
 
 
-@dataclass
-class Operand:
-    data: Tensor = field(metadata={"name": "{prefix}"})
-    scale: Tensor | None
-    zero: Tensor | None
-    offset: Tensor | None
-    order: Tensor | None
-    block: Sequence[int] | None
-    format: str | None
+def operand_of(data: Tensor, format: str | None, **parts: Any) -> Operand:
+    """The inverse of `flat_operand`."""
+    if format is not None:
+        return PackedWeight(data, format)
+    return data if all(part is None for part in parts.values()) else Quantized(data, **parts)
 
-    @property
-    def packing(self) -> _format.Format | None:
-        return None if self.format is None else _format.parse(self.format)
 
-    @property
-    def shape(self) -> Sequence[int]:
-        return self.packing.parts[0].shape if self.packing else self.data.shape
-
-    def check(self, name: str, *, is_weight: bool = False) -> None:
-        if self.format is not None and not is_weight:
+def check_operand(name: str, operand: Operand, *, is_weight: bool = False) -> None:
+    if isinstance(operand, PackedWeight):
+        if not is_weight:
             raise TypeError(f"{name} must be a tensor or Quantized, not a PackedWeight")
-        if self.order is not None and not is_weight:
-            raise ValueError(f"{name} has an order, which only the weight of a linear layer may have")
-        if len(self.shape) == 0:
-            raise ValueError(f"{name} must have at least one dimension")
-        expect_dtype(name, self.data, (*FLOATS, *CODES))
-        expect_dtype(f"{name}.scale", self.scale, (*FLOATS, *FP8))
-        expect_dtype(f"{name}.zero", self.zero, (*FLOATS, torch.int8, torch.uint8))
-        expect_dtype(f"{name}.offset", self.offset, FLOATS)
-        expect_dtype(f"{name}.order", self.order, INDICES)
-        expect_shape(f"{name}.order", self.order, [self.shape[-1]])
-        expect_block(f"{name}.block", self.block)
-        if self.scale is None and (self.zero is not None or self.offset is not None):
-            raise TypeError(f"{name}.scale must be a tensor, not None")
-
-    def default_result_type(self) -> torch.dtype:
-        return self.data.dtype if self.data.dtype in FLOATS else torch.bfloat16
-
-    def parts(self, trace: Trace, name: str) -> Parts:
-        """A packed weight must come first in its graph, for every program to number its constants alike."""
-        if (packing := self.packing) is not None:
-            trace.packed = self.data
-            trace.check_packing = lambda digest, size: check_packing(self.data, packing, digest, size)
-            constants = {
-                part.name: trace.constant(part.dtype, part.shape, f"{name}.{part.name}") for part in packing.parts
-            }
-            return Parts(name, packing.block, **constants)
-        # A first call is slow anyway, and an assertion on the device would cost the process its CUDA context.
-        require_permutation(f"{name}.order", self.order, may_wait=True)
-        factors = (trace.optional(getattr(self, part), f"{name}.{part}") for part in _format.PARTS[1:])
-        return Parts(name, self.block, trace.input(self.data, name), *factors)
-
-
-def check_packing(data: Tensor, packing: _format.Format, digest: str, size: int) -> None:
-    if size == 0:
+        parse(operand.format, name)
         return
-    if digest != packing.digest:
-        raise ValueError(
-            f"weight was packed for x of {TORCH_DTYPES[packing.input_dtype]}, and this call reads another layout. Pack "
-            "it with the input_dtype of x, on this device and under the same options; PackedWeight.to moves one"
-        )
-    if data.dtype != torch.uint8 or data.shape != (size,) or not data.is_contiguous():
-        raise ValueError(f"weight.data must be the {size} contiguous bytes that pack returned")
+    if len(operand.shape) == 0:
+        raise ValueError(f"{name} must have at least one dimension")
+    expect_dtype(name, parts_of(operand)["codes"], (*FLOATS, *CODES))
+    if isinstance(operand, Tensor):
+        return
+    if operand.scale is None:
+        raise TypeError(f"{name}.scale must be a tensor, not None")
+    if operand.order is not None and not is_weight:
+        raise ValueError(f"{name} has an order, which only the weight of a linear layer may have")
+    expect_dtype(f"{name}.scale", operand.scale, (*FLOATS, *FP8))
+    expect_dtype(f"{name}.zero", operand.zero, (*FLOATS, torch.int8, torch.uint8))
+    expect_dtype(f"{name}.offset", operand.offset, FLOATS)
+    expect_dtype(f"{name}.order", operand.order, INDICES)
+    expect_shape(f"{name}.order", operand.order, [operand.shape[-1]])
+    expect_block(f"{name}.block", operand.block)
+
+
+def declare(trace: Trace, name: str, operand: Operand, *, is_weight: bool = False) -> Value | _core.QuantizedValue:
+    """The operand in a graph."""
+    if isinstance(operand, Tensor):
+        return trace.input(operand, name)
+    if isinstance(operand, PackedWeight):
+        packing, index = parse(operand.format, name), len(trace.weights)
+        trace.checks.append(lambda program: packing.check(name, operand.data, program.weights[index]))
+        return packing.declare(trace, name, operand.data)
+    # A first call is slow anyway, and an assertion on the device would cost the process its CUDA context.
+    require_permutation(f"{name}.order", operand.order, may_wait=True)
+    parts = {
+        part: trace.input(tensor, name if part == "codes" else f"{name}.{part}")
+        for part, tensor in parts_of(operand).items()
+    }
+    return in_blocks(name, parts, operand.block, is_weight)
+
+
+def _result_type(x: Operand) -> torch.dtype:
+    data = x.codes if isinstance(x, Quantized) else x
+    return data.dtype if isinstance(data, Tensor) and data.dtype in FLOATS else torch.bfloat16
 
 
 def flat_output(out_dtype: torch.dtype | None, quantize: Quantization | None) -> Flat:
@@ -185,10 +122,11 @@ class Output:
     block: Sequence[int] | None = field(metadata={"name": "quantize.block"})
     scale: Tensor | None = field(metadata={"name": "quantize.scale"})
 
-    def results(self, shape: Sequence[int], default: torch.dtype) -> list[Result]:
+    def results(self, shape: Sequence[int], x: Operand) -> list[Result]:
+        """Unless told otherwise, the result takes its type from the first operand, `x`."""
         expect_dtype("out_dtype", self.dtype, FLOATS)
         if self.code_type is None:
-            return [Result(shape, self.dtype or default)]
+            return [Result(shape, self.dtype or _result_type(x))]
         if self.dtype is not None:
             raise ValueError("out_dtype and quantize exclude each other")
         expect_dtype("quantize.dtype", self.code_type, (*FP8, torch.int8))
@@ -205,9 +143,9 @@ class Output:
             counts[axis] = block_count(shape[axis], self.block[axis])
         return counts
 
-    def build(self, trace: Trace, y: Value, default: torch.dtype) -> list[Value]:
+    def build(self, trace: Trace, y: Value, x: Operand) -> list[Value]:
         if self.code_type is None:
-            return [_core.convert(y, DTYPES[self.dtype or default])]
+            return [_core.convert(y, DTYPES[self.dtype or _result_type(x)])]
         block = block_sizes(self.block, y.shape)
         if self.scale is None:
             return _core.quantize_dynamic(y, DTYPES[self.code_type], block)

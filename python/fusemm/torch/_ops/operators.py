@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from ... import _core
 from ..._core import Value
 from .._runtime import DTYPES, FRAMEWORK, Run, Trace, dispatcher
+from .operands import OPERAND_FIELDS, Operand, Result, operand_of
 
 LIBRARY: Any = torch.library.Library("fusemm", "FRAGMENT")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order)
@@ -22,13 +23,8 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 IMPLEMENTATIONS: dict[object, Run] = {}  # By operator.
 
 
-class Result(NamedTuple):
-    shape: Sequence[int]
-    dtype: torch.dtype
-
-
 class Arguments:
-    """An operator's arguments, as the fields of a dataclass. A field that is a dataclass stands for its own fields."""
+    """An operator's arguments, as the fields of a dataclass. An Operand or a dataclass stands for its own fields."""
 
     def results(self) -> list[Result]:
         """Checks what it can. Sizes may be symbolic."""
@@ -75,20 +71,26 @@ class _Parameter(NamedTuple):
         return f"{self.kind.schema}{'?' if self.is_optional else ''} {self.name.replace('.', '_')}"
 
 
-def _parameters_of(group: Any, prefix: str = "") -> Iterator[_Parameter]:
+def _parameters_of(group: Any) -> Iterator[_Parameter]:
     for field in dataclasses.fields(group):
-        name = field.metadata.get("name", "{prefix}{field}").format(prefix=prefix, field=field.name).rstrip(".")
+        name = field.metadata.get("name", field.name)
         if dataclasses.is_dataclass(field.type):
-            yield from _parameters_of(field.type, name + ".")
+            yield from _parameters_of(field.type)
+        elif field.type == Operand:
+            yield _Parameter(name, _KINDS[Tensor], False)
+            yield from (_Parameter(f"{name}.{part}", _KINDS[kind], True) for part, kind in OPERAND_FIELDS.items())
         elif type(None) in typing.get_args(field.type):
             yield _Parameter(name, _KINDS[typing.get_args(field.type)[0]], True)
         else:
             yield _Parameter(name, _KINDS[field.type], False)
 
 
-def _grouped(group: Any, flat: Iterator[object]) -> Any:
-    types = (field.type for field in dataclasses.fields(group))
-    return group(*[_grouped(kind, flat) if dataclasses.is_dataclass(kind) else next(flat) for kind in types])
+def _grouped(kind: Any, flat: Iterator[Any]) -> Any:
+    if kind == Operand:
+        return operand_of(next(flat), **{part: next(flat) for part in OPERAND_FIELDS})
+    if dataclasses.is_dataclass(kind) and isinstance(kind, type):
+        return kind(*[_grouped(field.type, flat) for field in dataclasses.fields(kind)])
+    return next(flat)
 
 
 def _type_text(value: object, wanted: _Kind) -> str:

@@ -10,10 +10,11 @@ from torch import Tensor
 from ... import _core
 from ..._core import Value
 from .._runtime import DTYPES, Trace
+from .._tensors.blocks import block_count
 from .._tensors.checks import FLOATS, expect_dtype, expect_shape
 from .._tensors.quantized import Quantization, Quantized
-from .operands import Output, block_count, flat_output, output_of
-from .operators import Arguments, Result, operator
+from .operands import Output, Result, flat_output, output_of
+from .operators import Arguments, operator
 
 
 @dataclass
@@ -23,11 +24,11 @@ class Quantize(Arguments):
 
     def results(self) -> list[Result]:
         expect_dtype("x", self.x, FLOATS)
-        return self.output.results(self.x.shape, self.x.dtype)
+        return self.output.results(self.x.shape, self.x)
 
     def build(self, trace: Trace) -> list[Value]:
         trace.has_matmul = False
-        return self.output.build(trace, trace.input(self.x, "x"), self.x.dtype)
+        return self.output.build(trace, trace.input(self.x, "x"), self.x)
 
 
 @dataclass
@@ -42,14 +43,12 @@ class RmsNorm(Arguments):
         expect_dtype("weight", self.weight, FLOATS)
         expect_shape("x", self.x, [*self.x.shape[:-1], "K"])
         expect_shape("weight", self.weight, self.x.shape[-1:])
-        return self.output.results(self.x.shape, self.x.dtype)
+        return self.output.results(self.x.shape, self.x)
 
     def build(self, trace: Trace) -> list[Value]:
         trace.has_matmul = False
         x = _core.convert(trace.input(self.x, "x"), "f32")
-        return self.output.build(
-            trace, _core.rms_norm(x, trace.optional(self.weight, "weight"), self.eps), self.x.dtype
-        )
+        return self.output.build(trace, _core.rms_norm(x, trace.optional(self.weight, "weight"), self.eps), self.x)
 
 
 @dataclass
@@ -65,16 +64,16 @@ class QuantizeInt4(Arguments):
         expect_shape("weight", self.weight, [*self.weight.shape[:-2], "N", "K"])
         if self.group_size < 0:
             raise ValueError(f"group_size is {self.group_size}, but must be positive, or 0 for whole rows")
-        *rows, depth = self.weight.shape
-        groups = [*rows, block_count(depth, self.group_size)]
+        *rows, k = self.weight.shape
+        groups = [*rows, block_count(k, self.group_size)]
         codes = Result(self.weight.shape, torch.int8 if self.symmetric else torch.uint8)
         scale = Result(groups, self.scale_dtype or self.weight.dtype)
         return [codes, scale] if self.symmetric else [codes, scale, Result(groups, torch.uint8)]
 
     def build(self, trace: Trace) -> list[Value]:
         trace.has_matmul = False
-        *rows, depth = self.weight.shape
-        matrix = _core.reshape(trace.input(self.weight, "weight"), [math.prod(rows), depth])
+        *rows, k = self.weight.shape
+        matrix = _core.reshape(trace.input(self.weight, "weight"), [math.prod(rows), k])
         results = self.results()
         parts = _core.quantize_weights(matrix, self.group_size, self.symmetric, DTYPES[results[1].dtype])
         pairs = zip(parts, results, strict=True)

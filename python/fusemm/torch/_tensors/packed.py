@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._runtime import is_capturing
-from . import format as _format
+from .packing import from_bytes, parse, to_bytes
 from .quantized import Quantized, device_of, register_pytree
 
 
@@ -22,13 +22,14 @@ class PackedWeight:
     data: Tensor
     format: str
 
+    # These two do not call `parse`, so that Dynamo can trace them.
     @property
     def shape(self) -> torch.Size:
-        return torch.Size(_format.shape_of(self.format))
+        return torch.Size([int(size) for size in self.format.split(";")[5].split(":")[2].split(",")])
 
     @property
     def gate(self) -> str | None:
-        return _format.gate_of(self.format)
+        return self.format.split(";")[1] or None
 
     @property
     def device(self) -> torch.device:
@@ -36,15 +37,13 @@ class PackedWeight:
 
     def unpack(self) -> Tensor | Quantized:
         """What was packed, bit for bit but for NaNs, on the same device."""
-        from .._ops.packing import unpack
-
-        return unpack(self)
+        return from_bytes(self.data, parse(self.format))
 
     def to(self, device: torch.device | str | int) -> "PackedWeight":
         """Packs the weight anew for another device."""
-        from .._ops.packing import move
-
-        return move(self, device_of(device))
+        if (target := device_of(device)) == self.device:
+            return self
+        return PackedWeight(*to_bytes(self.unpack().to(target), parse(self.format).input_dtype, self.gate))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Ends a copy or an unpickling. Kernels read `data` early, so it must be whole before they are launched."""

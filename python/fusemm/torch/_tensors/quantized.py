@@ -1,6 +1,7 @@
 """Quantized tensors in their logical form, and how to make them."""
 
 import dataclasses
+import json
 from dataclasses import KW_ONLY, dataclass
 
 import torch
@@ -13,6 +14,7 @@ from .._runtime import DTYPES
 from .checks import INDICES, expect_block, expect_dtype, expect_shape
 from .values import inverse_of
 
+PARTS = ("codes", "scale", "zero", "offset", "order")
 NIBBLES = {torch.int8: "s4", torch.uint8: "u4"}
 
 
@@ -98,6 +100,13 @@ class Quantized:
         return factor
 
 
+def parts_of(value: Tensor | Quantized) -> dict[str, Tensor]:
+    """Those that it has. A plain tensor counts as its codes."""
+    if not isinstance(value, Quantized):
+        return {"codes": value}
+    return {name: part for name in PARTS if (part := getattr(value, name)) is not None}
+
+
 def format_of(quantized: Quantized) -> WeightFormat:
     """It reads no values, so the tensors may be on the meta device."""
     codes = quantized.codes
@@ -148,10 +157,12 @@ def register_pytree(kind: type, tensors: tuple[str, ...]) -> None:
         flatten,
         lambda values, rest: kind(**dict(zip((*tensors, *others), (*values, *rest), strict=True))),
         serialized_type_name=f"fusemm.torch.{kind.__name__}",
+        to_dumpable_context=json.dumps,
+        from_dumpable_context=lambda text: tuple(tuple(x) if isinstance(x, list) else x for x in json.loads(text)),
         flatten_with_keys_fn=flatten_with_keys,
     )
     register_pytree_flatten_spec(kind, lambda value, spec: flatten(value)[0])  # Older releases of PyTorch need both.
 
 
-register_pytree(Quantized, ("codes", "scale", "zero", "offset", "order"))
+register_pytree(Quantized, PARTS)
 register_pytree(Quantization, ("scale",))

@@ -1,0 +1,147 @@
+"""Between a weight's logical form and its packed bytes, which a line of text describes to the operators."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import _core, _settings
+from .._runtime import DTYPES, TORCH_DTYPES, Trace, on_device, stream_of
+from .blocks import in_blocks
+from .checks import FLOATS
+from .quantized import NIBBLES, PARTS, Quantized, parts_of
+from .values import require_permutation
+
+_VERSION = "fusemm-1"
+_LOGICAL_DTYPES = {**TORCH_DTYPES, **{name: dtype for dtype, name in NIBBLES.items()}}
+_TOKENS = 16  # Any count gives the same packing.
+
+
+def _sizes(text: str) -> tuple[int, ...]:
+    return tuple(int(size) for size in text.split(",") if size)
+
+
+class Packing(NamedTuple):
+    """All that the program which packs a weight depends on, and that program's digest."""
+
+    gate: str | None
+    block: tuple[int, ...] | None
+    input_dtype: str
+    digest: str
+    parts: tuple[
+        tuple[str, str, tuple[int, ...]], ...
+    ]  # The name, stored type and shape of each. The codes come first.
+
+    def __str__(self) -> str:
+        block = ",".join(map(str, self.block or ()))
+        parts = (f"{name}:{dtype}:{','.join(map(str, shape))}" for name, dtype, shape in self.parts)
+        return ";".join([_VERSION, self.gate or "", block, self.input_dtype, self.digest, *parts])
+
+    def declare(self, trace: Trace, name: str, data: Tensor | None) -> _core.Value | _core.QuantizedValue:
+        """The weight in a graph, which reads it from `data`."""
+        trace.start_weight(data)
+        parts = {part: trace.constant(dtype, shape, f"{name}.{part}") for part, dtype, shape in self.parts}
+        return in_blocks(name, parts, self.block, is_weight=True)
+
+    def check(self, name: str, data: Tensor, wanted: _core.WeightSpec) -> None:
+        if (size := wanted.packed_bytes) == 0:
+            return
+        if wanted.packing != self.digest:
+            raise ValueError(
+                f"{name} was packed for x of {TORCH_DTYPES[self.input_dtype]}, and this call reads another layout. "
+                "Pack it with the input_dtype of x, on this device and under the same options; "
+                "PackedWeight.to moves one"
+            )
+        if data.dtype != torch.uint8 or data.shape != (size,) or not data.is_contiguous():
+            raise ValueError(f"{name}.data must be the {size} contiguous bytes that pack returned")
+
+
+@functools.lru_cache(maxsize=1024)
+def parse(text: str, name: str = "weight") -> Packing:
+    try:
+        version, gate, block, input_dtype, digest, *rest = text.split(";")
+        parts = tuple((part, dtype, _sizes(shape)) for part, dtype, shape in (each.split(":") for each in rest))
+        names = [part for part, _, _ in parts]
+        if version == _VERSION and names[:1] == ["codes"] and names == [part for part in PARTS if part in names]:
+            return Packing(gate or None, _sizes(block) or None, input_dtype, digest, parts)
+    except ValueError:
+        pass
+    raise ValueError(f"{name}.format is not that of a weight that this release has packed: {text!r}")
+
+
+def matmul_of(packing: Packing, device: torch.device) -> Trace:
+    """The smallest graph that reads such a weight. It prepares the weight as every other graph does."""
+    *experts, _, k = packing.parts[0][2]
+    trace = Trace(device)
+    weight = packing.declare(trace, "weight", None)
+    counts = trace.graph.parameter("s32", experts) if experts else None
+    y = _core.project(trace.graph.parameter(packing.input_dtype, [_TOKENS, k]), weight, counts)
+    y = _core.glu(y, "none", packing.gate == "interleaved") if packing.gate else y
+    trace.graph.output(_core.convert(y, packing.input_dtype if TORCH_DTYPES[packing.input_dtype] in FLOATS else "bf16"))
+    return trace
+
+
+@functools.lru_cache(maxsize=256)
+def _program(packing: Packing, device: torch.device, settings: _settings.Settings) -> _core.Program:
+    try:
+        trace = matmul_of(packing, device)
+    except (ValueError, _core.Error) as error:
+        raise ValueError(f"pack: {error}") from None
+    with on_device(device):
+        return _core.compile(trace.graph, trace.options(strict=False))
+
+
+def _stored(name: str, tensor: Tensor, has_nibbles: bool) -> tuple[str, Tensor]:
+    """A part as the library reads it, with its type: dense, aligned, and with 4-bit codes two to a byte."""
+    if not (has_nibbles and tensor.dtype in NIBBLES):
+        dense = tensor.detach().resolve_neg().contiguous()
+        is_usable = type(dense) is Tensor and dense.data_ptr() % 16 == 0  # A quantized layer's weight has no address.
+        return DTYPES[tensor.dtype], dense if is_usable else dense.clone()
+    least, most = (-8, 7) if tensor.dtype.is_signed else (0, 15)
+    if tensor.numel() > 0:
+        low, high = map(int, tensor.aminmax())
+        if low < least or high > most:
+            if name == "zero":  # GPTQ's first format can hold a zero point of 16.
+                return _stored(name, tensor, has_nibbles=False)
+            raise ValueError(f"pack: weight.codes go from {low} to {high}, but 4 bits hold only {least} to {most}")
+    flat = tensor.reshape(-1).view(torch.uint8)
+    pairs = flat[0::2] & 15
+    pairs[: flat.numel() // 2] |= flat[1::2] << 4
+    return NIBBLES[tensor.dtype], pairs
+
+
+def to_bytes(weight: Tensor | Quantized, input_dtype: str, gate: str | None) -> tuple[Tensor, str]:
+    """The packed bytes of a weight that has been checked, and their text."""
+    device, parts = weight.device, parts_of(weight)
+    block, bits = (weight.block, weight.bits) if isinstance(weight, Quantized) else (None, None)
+    with on_device(device):
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise _core.Error("pack: the stream is being captured; pack the weights before the capture begins")
+        require_permutation("pack: weight.order", parts.get("order"), may_wait=True)
+        stored = {name: _stored(name, tensor, bits == 4) for name, tensor in parts.items()}
+        types = tuple((name, dtype, tuple(parts[name].shape)) for name, (dtype, _) in stored.items())
+        packing = Packing(gate, tuple(block) if block else None, input_dtype, "", types)
+        program = _program(packing, device, _settings.current())
+        data = torch.empty(program.packed_bytes, dtype=torch.uint8, device=device)
+        addresses = [tensor.data_ptr() for _, tensor in stored.values()]
+        others = [0] * (len(program.parameter_bytes) - len(stored))
+        program.pack(addresses + others, data.data_ptr(), stream_of(device))
+    return data, str(packing._replace(digest=program.packing))
+
+
+def from_bytes(data: Tensor, packing: Packing) -> Tensor | Quantized:
+    device = data.device
+    program = _program(packing._replace(digest=""), device, _settings.current())
+    packing.check("weight", data, program.weights[0])
+    tensors: dict[str, Any] = {}
+    for index, (name, dtype, shape) in enumerate(packing.parts):
+        with on_device(device):
+            part = program.unpack(data.data_ptr(), index, stream_of(device))
+        elements = torch.frombuffer(part, dtype=torch.uint8) if part else torch.empty(0, dtype=torch.uint8)
+        tensors[name] = elements.to(device, copy=True).view(_LOGICAL_DTYPES[dtype]).view(shape)
+    if "scale" not in tensors:
+        codes: Tensor = tensors["codes"]
+        return codes
+    block = (packing.block[0], packing.block[1]) if packing.block else None
+    return Quantized(**tensors, block=block, bits=4 if packing.parts[0][1] in NIBBLES.values() else None)
