@@ -68,6 +68,8 @@ CASES = [
     (TypeError, "dequantize: scale must be a tensor", lambda: int4(scale=0.5).dequantize()),
     (TypeError, "to: device must be", lambda: INT4.to(torch.float16)),
     (TypeError, "device must be a torch.device", lambda: PACKED.to(torch.float16)),
+    (ValueError, "pack: weight is on the meta device", lambda: ft.pack(W.to("meta"))),
+    (ValueError, "weight is on the meta device, but", lambda: PACKED.to("meta")),
     (TypeError, "packed already", lambda: ft.pack(PACKED)),
     (TypeError, "counts is torch.float32", lambda: ft.grouped_linear(X, EXPERTS, torch.ones(2))),
     (ValueError, "counts has shape", lambda: ft.grouped_linear(X, EXPERTS, CHOICES[:, 0])),

@@ -63,9 +63,9 @@ class ExpertLayer(Arguments):
         return gate_of("gate_up", self.gate_up, self.gate or usual)
 
     def build(self, trace: Trace) -> list[Value]:
-        if (settings := trace.settings).strict:  # The routing is exempt, so each matmul is judged alone.
-            trace.settings = replace(settings, strict=False)
-            trace.checks.append(lambda _: self._plan_matmuls(Trace(trace.device, settings)))
+        if trace.settings.strict:  # The routing is exempt, so the matmuls are judged without it.
+            alone, trace.settings = Trace(trace.device, trace.settings), replace(trace.settings, strict=False)
+            trace.checks.append(lambda _: self._plan_matmuls(alone))
         y = _core.expert_layer(
             trace.input(self.x, "x"),
             trace.input(self.indices, "indices"),

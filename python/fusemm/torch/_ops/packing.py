@@ -33,8 +33,6 @@ class _Pack(Arguments):
         expect_dtype("input_dtype", self.input_dtype, (*FLOATS, *CODES))
         expect_choice("gate", self.gate, GATES)
         gate_of("weight", self.weight, self.gate)
-        if self.weight.device.type == "meta":
-            raise ValueError("weight is on the meta device, and so has nothing to pack")
         return []
 
 

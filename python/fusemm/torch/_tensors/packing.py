@@ -115,6 +115,8 @@ def to_bytes(weight: Tensor | Quantized, input_dtype: str, gate: str | None) -> 
     """The packed bytes of a weight that has been checked, and their text."""
     device, parts = weight.device, parts_of(weight)
     block, bits = (weight.block, weight.bits) if isinstance(weight, Quantized) else (None, None)
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"pack: weight is on the {device.type} device, but only the CPU and CUDA devices can pack")
     with on_device(device):
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise _core.Error("pack: the stream is being captured; pack the weights before the capture begins")
