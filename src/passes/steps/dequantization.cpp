@@ -94,6 +94,7 @@ class Parser {
     const bool is_float = ir::is_wide_float(dtype);
     if (walker_.traits[piece.node].is_deep || !(is_float || ir::is_integer(dtype))) return std::nullopt;
     if (stop_ == Stop::AtInteger && !is_float) return std::nullopt;
+    const std::set<NodeId> passed = walker_.passed;
     std::optional<Piece> inner;
     if (node.op == Op::Convert) {
       const DType from = graph_[node.operands[0]].type.dtype;
@@ -106,6 +107,7 @@ class Parser {
       inner = step_through_arithmetic(piece, node.op, is_float);
     }
     if (inner) types_.push_back(dtype);
+    if (!inner) walker_.passed = passed;  // The data is read from memory, so the step computes none of it.
     return inner;
   }
 
