@@ -1,6 +1,6 @@
 """fusemm's operators for PyTorch. They run eagerly, under `torch.compile` and in CUDA graphs, for inference only."""
 
-from .. import _dynamo
+from . import _dynamo
 from ._models import ColumnParallelLinear, QuantizedLinear, RowParallelLinear, from_pretrained, parallelize, quantize
 from ._ops.attention import decode_attention
 from ._ops.experts import expert_layer

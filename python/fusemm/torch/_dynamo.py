@@ -11,13 +11,13 @@ class _Backend:
     def __call__(
         self, module: Any, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
     ) -> Callable[..., Any]:
-        from .torch._compile.backend import compile_graph
+        from ._compile.backend import compile_graph
 
         return compile_graph(module, inputs, mode, options or {})
 
     def reset(self) -> None:
         """torch.compiler.reset() calls it."""
-        from .torch._compile.weights import forget_all
+        from ._compile.weights import forget_all
 
         forget_all()
 
