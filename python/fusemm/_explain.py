@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import _core
-
 
 @dataclass(frozen=True)
 class Explanation:
@@ -75,17 +73,9 @@ def explain(
         plans = [(function if isinstance(function, Function) else jit(function))._explain(args, target or "")]
     else:
         raise TypeError("args must hold PyTorch tensors or JAX arrays")
-    return _combine(plans, outside)
-
-
-def _combine(plans: Sequence[_core.Explanation], outside: list[str]) -> Explanation:
     data = [json.loads(plan.json()) for plan in plans]
     parts = [plan.text().rstrip() for plan in plans]
     if outside:
         parts.append("\n  ".join(["Outside fusemm:", *outside]))
-    return Explanation(
-        [step for plan in data for step in plan["steps"]],
-        [step for plan in data for step in plan["prepare"]],
-        outside,
-        "\n\n".join(parts) or "Nothing is computed.",
-    )
+    steps, prepare = ([step for plan in data for step in plan[key]] for key in ("steps", "prepare"))
+    return Explanation(steps, prepare, outside, "\n\n".join(parts) or "Nothing is computed.")

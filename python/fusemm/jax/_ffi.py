@@ -35,13 +35,9 @@ def _check_version() -> None:
         )
 
 
-def _register() -> None:
-    _check_version()
-    for name, platform, handler in _core.xla_handlers():
-        jax.ffi.register_ffi_target(name, handler, platform=platform)
-
-
-_register()
+_check_version()
+for _name, _platform, _handler in _core.xla_handlers():
+    jax.ffi.register_ffi_target(_name, _handler, platform=_platform)
 
 
 def platform_of(arrays: Iterable[Any]) -> str:
@@ -109,7 +105,7 @@ def _varying_like(operands: Sequence[Any], result: jax.Array) -> jax.Array:
 
 def options_of(settings: Settings, **more: Any) -> _core.Options:
     """XLA's kernel before a call may have written its packed weights, and the one after may load its results before
-    its own wait, unless XLA knows that it is released early. So only the kernels within a call overlap.
+    its own wait, unless XLA knows that it is released early. So PDL is only for the kernels within a call.
     """
     return settings.core(overlap_neighbours=False, **more)
 

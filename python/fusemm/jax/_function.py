@@ -32,7 +32,7 @@ class _Packings:
         for captured, data in candidates:
             if len(captured) == len(lowered.captured) and all(map(_are_same, captured, lowered.captured)):
                 return data
-        data = _pack(loaded, lowered.constant_values())
+        data = _pack(loaded, lowered)
         candidates.append((lowered.captured, data))
         return data
 
@@ -69,7 +69,7 @@ class Function:
         """
         lowered = self._lower(args, kwargs)
         loaded = load(lowered, self._settings(), platform_of(lowered.values), self._precision)
-        return Packed(_pack(loaded, lowered.constant_values()), self._format(args, loaded))
+        return Packed(_pack(loaded, lowered), self._format(args, loaded))
 
     def warm_up(
         self, arguments: Callable[[int], Sequence[Any]], tokens: int | Iterable[int], *, progress: bool = True
@@ -162,15 +162,9 @@ class Function:
 
     def _stage(self, settings: Settings, platform: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         packed = _packed_among(args)
-        if packed is None:
-            lowered = lower(self._function, args, kwargs, constants=())
-            loaded = load(lowered, settings, platform, self._precision)
-            data = _pack(loaded, lowered.constant_values())
-        else:
-            lowered = self._lower(args, kwargs)
-            loaded = load(lowered, settings, platform, self._precision)
-            _check_fit(packed, loaded)
-            data = packed._data
+        lowered = lower(self._function, args, kwargs, constants=()) if packed is None else self._lower(args, kwargs)
+        loaded = load(lowered, settings, platform, self._precision)
+        data = _pack(loaded, lowered) if packed is None else _checked_data(packed, loaded)
         return lowered.result_tree.unflatten(loaded.run(lowered.variable_values(), data, lowered.results))
 
 
@@ -186,9 +180,9 @@ def _packed_among(args: Sequence[Any]) -> Packed | None:
     return packed[0] if packed else None
 
 
-def _check_fit(packed: Packed, loaded: Loaded) -> None:
+def _checked_data(packed: Packed, loaded: Loaded) -> Any:
     if loaded.packed_bytes == 0:  # As for no tokens.
-        return
+        return packed._data
     if packed._format.packing != loaded.packing:
         raise ValueError(
             f"{packed!r} was packed for another function, device or options, or for arguments of other types"
@@ -198,9 +192,11 @@ def _check_fit(packed: Packed, loaded: Loaded) -> None:
             f"{packed!r} should hold {loaded.packed_bytes} bytes, but holds {packed._data.dtype}"
             f"{list(packed._data.shape)}; split it as it was joined or stacked"
         )
+    return packed._data
 
 
-def _pack(loaded: Loaded, constants: Sequence[Any]) -> jax.Array:
+def _pack(loaded: Loaded, lowered: Lowered) -> jax.Array:
+    constants = [lowered.values[index] for index in lowered.constants]
     if any(isinstance(constant, jax.ShapeDtypeStruct) for constant in constants):
         raise TypeError("pack needs the values of the constant arguments, not only their types")
     if loaded.packed_bytes == 0 or any(isinstance(constant, jax.core.Tracer) for constant in constants):

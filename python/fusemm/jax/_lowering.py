@@ -35,9 +35,6 @@ class Lowered:
     def graph(self) -> _core.Graph:
         return _core.Graph.parse(self.text, self.name)
 
-    def constant_values(self) -> list[Any]:
-        return [self.values[index] for index in self.constants]
-
     def variable_values(self) -> list[Any]:
         constants = set(self.constants)
         return [value for index, value in enumerate(self.values) if index not in constants]
