@@ -129,7 +129,7 @@ def test_scaled_mm_takes_each_shape_of_scales(rows, columns, device):
 def test_scaled_mm_with_recipes(device):
     x, w = fp8(32, K).to(device), fp8(N, K).to(device)
     sx = scales(K // GROUP, 32, mean=1 / 50).to(device).T
-    sw = scales(N // GROUP, 4, mean=1 / 800).to(device)  # The depth is padded to four blocks.
+    sw = scales(N // GROUP, 4, mean=1 / 800).to(device)  # K is padded to four blocks.
     rows, tiles = [F.ScalingType.BlockWise1x128.value], [F.ScalingType.BlockWise128x128.value]
     scaled_mm = torch.ops.aten._scaled_mm_v2
     matmul = compiled(lambda: scaled_mm(x, w.T, [sx], rows, [], [sw.T], tiles, [], None, BF16), strict=True)
@@ -221,7 +221,16 @@ def _long_chain(x, w):
     return y.sum()
 
 
-@pytest.mark.parametrize("model", [_sum_of_one_input, _sum_at_the_end, _layers_and_their_sum, _long_chain])
+def _quantized_stream(x, w):
+    for part in w.unbind():
+        y = F.gelu((x > 0).float() @ part, approximate="tanh")
+        x = x + F.hardswish(y.flip(-1))
+    return x
+
+
+@pytest.mark.parametrize(
+    "model", [_sum_of_one_input, _sum_at_the_end, _layers_and_their_sum, _long_chain, _quantized_stream]
+)
 def test_the_work_of_rewriting_grows_linearly(model, monkeypatch):
     counts, rewrite = [], backend.rewrite
 
@@ -289,6 +298,67 @@ def test_the_rest_stays_with_pytorch(device):
     assert [sum(line.startswith("out") for line in step["formulas"]) for step in explanation.steps] == [1, 1, 1, 2]
     assert "cumsum (aten.cumsum.default): fusemm lacks this operation" in explanation.outside
     assert "Outside fusemm:" in str(explanation)
+
+
+def _outside(explanation):
+    """The operators, without their namespace and overload."""
+    return [line.split(".")[1] for line in explanation.outside]
+
+
+def test_one_matmul_quantizes_and_the_next_dequantizes(device):
+    def model(x, first, second):
+        blocks = (x @ first.T).float().unflatten(-1, (-1, GROUP))
+        scale = blocks.abs().amax(-1, keepdim=True) / 448
+        return ((blocks / scale).to(E4M3).float() * scale).flatten(-2) @ second.float().T
+
+    inputs = [x.to(device) for x in (half(24, K), half(N, K), fp8(N, N))]
+    explanation = fusemm.explain(model, *inputs, target="sm_90")
+    assert explanation.outside == [] and [step["kind"] for step in explanation.steps] == ["matmul"] * 2
+    assert explanation.steps[1]["operands"].startswith("f8e4m3fn (scale per 1 x 128) times f8e4m3fn")
+    assert_close(compiled(model, strict=True)(*inputs), model(*inputs), TOLERANCE[E4M3])
+
+
+def test_an_input_that_is_quantized_twice_is_left_to_inductor_twice():
+    def model(x, gate, up):
+        gate, up = ((x * 4).to(E4M3).to(BF16) @ w.to(BF16).T for w in (gate, up))
+        return gate.relu() * up
+
+    explanation = fusemm.explain(model, half(24, K), fp8(N, K), fp8(N, K), target="sm_90")
+    assert [step["operands"].split(",")[0] for step in explanation.steps] == ["f8e4m3fn times f8e4m3fn"] * 2
+    assert _outside(explanation) == ["mul", "convert_element_type"] * 2
+
+
+def test_gate_and_up_pair_past_their_adapters():
+    def model(x, w, a, b):
+        gate, up = (x @ w[i].T + x @ a[i].T @ b[i].T for i in range(2))
+        return F.silu(gate) * up
+
+    inputs = half(24, K), half(2, N, K) / 16, half(2, 16, K) / 16, half(2, N, 16) / 4
+    explanation = fusemm.explain(model, *inputs, target="sm_90")
+    assert explanation.outside == [] and len(explanation.steps) == 5
+    assert_near(compiled(model, strict=True)(*inputs), model(*inputs))
+
+
+@pytest.mark.parametrize("is_fixed", [True, False])
+def test_the_planner_decides_what_is_a_block_scale(is_fixed):
+    def model(x, w, s, groups):
+        return x @ (w.to(BF16) * s[:, torch.arange(K) // GROUP if is_fixed else groups]).T
+
+    inputs = half(24, K), codes(-8, 7, N, K), scales(N, K // GROUP, mean=0.01, dtype=BF16), torch.arange(K) % 2
+    explanation = fusemm.explain(model, *inputs, target="sm_90")
+    (step,) = explanation.steps
+    assert ("s8 (scale per 1 x 128)" in step["operands"]) == is_fixed
+    assert sorted(_outside(explanation)) == ([] if is_fixed else ["convert_element_type", "index", "mul"])
+    assert_near(compiled(model)(*inputs), model(*inputs))
+
+
+def test_only_the_end_that_would_cost_a_fast_kernel_is_given_up():
+    inputs = half(24, 50), half(30, 50)  # The tuned kernels need aligned rows.
+    if fusemm.explain(F.linear, *inputs, target="sm_90").steps[0]["caveat"]:
+        pytest.skip("needs cuBLASLt")
+    explanation = fusemm.explain(lambda x, w: (F.linear(x, w) * 2).sin(), *inputs, target="sm_90")
+    (step,) = explanation.steps
+    assert not step["caveat"] and "mul" in step["fused"] and _outside(explanation) == ["sin"]
 
 
 def test_a_value_that_leaves_and_comes_back_makes_no_cycle():

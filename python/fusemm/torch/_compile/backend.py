@@ -48,7 +48,7 @@ class Splitter:
 
 
 def _decompositions() -> dict[Any, Any]:
-    """Inductor's, but for those that turn small matmuls into sums. It leaves `glu` whole, which is a gate."""
+    """Inductor's, but for those that turn small matmuls into sums. And one for `glu`, which it leaves whole."""
     kept = aten.mm, aten.bmm, aten.addmm, aten.baddbmm
     table = {**select_decomp_table(), **get_decompositions([aten.glu])}
     return {

@@ -1,54 +1,26 @@
-"""What joins a matmul from after it, and where that ends."""
+"""What is offered to the planner from after a matmul, and what of that Inductor does better."""
 
 import heapq
-from collections.abc import Callable, Iterable
+from collections import OrderedDict
+from collections.abc import Iterable
 
 from torch.fx import Node
 
-from .nodes import (
-    aten,
-    dtype_of,
-    elements,
-    is_extremum,
-    is_matmul,
-    is_pointwise,
-    is_slice,
-    is_view,
-    is_widening,
-    operation,
-    tensor_inputs,
-)
+from .nodes import aten, dtype_of, elements, is_matmul, is_pointwise, is_view, is_widening, operation, walk
 from .support import is_supported
-
-Limit = Callable[[Node, set[Node]], bool]
-"""Whether a node is kept out, given the members that come from a maximum or a minimum."""
 
 _INDUCTOR_FUSES = (aten.sum, aten.mean, aten.var_mean, aten.var, aten.amax, aten.amin, aten.cat, aten.clone)
 # These bound the work for each matmul, which a long sum or a long chain would make grow with the graph.
 _MOST_MEETINGS = 8
 _MOST_PASSED = 32
-_LONGEST_TAIL = 32
-
-
-def _spreads_extremum(node: Node, reduced: set[Node]) -> bool:
-    return any(source in reduced and elements(source) < elements(node) for source in tensor_inputs(node))
-
-
-# From the most that a kernel might take to the least.
-LIMITS: list[Limit] = [
-    lambda node, reduced: False,
-    _spreads_extremum,
-    lambda node, reduced: is_slice(node) or _spreads_extremum(node, reduced),
-    lambda node, reduced: is_extremum(node),
-    lambda node, reduced: is_slice(node) or is_extremum(node),
-]
+LONGEST_TAIL = 32
 
 
 class Epilogues:
     """Finds the nodes after a matmul that can join it."""
 
     def __init__(self, nodes: Iterable[Node], matmuls: list[Node], reserved: set[Node]) -> None:
-        self.waiting = dict.fromkeys(matmuls)  # Those that no call has taken yet.
+        self.waiting = OrderedDict.fromkeys(matmuls)  # Those that no call has taken yet.
         self._reserved = reserved
         self._feeders: dict[Node, list[Node]] = {}  # The first few matmuls whose epilogue a node may be part of.
         for node in nodes:
@@ -66,11 +38,10 @@ class Epilogues:
         sources = (source for node in members if not is_matmul(node) for source in node.all_input_nodes)
         return self._feeders_of(source for source in sources if source not in inside)
 
-    def grow(self, matmuls: list[Node], limit: Limit) -> list[Node] | None:
-        """The matmuls and what can follow them in one call, in order. None if the matmuls cannot share one."""
+    def grow(self, matmuls: list[Node]) -> list[Node]:
+        """The matmuls and what can follow them in one call, in order. Empty if the matmuls cannot share one."""
         members: dict[Node, None] = {}
         later: set[Node] = set()  # Outside, and after a member. Taking a user of these would make a cycle.
-        reduced: set[Node] = set()
         meetings = 0  # With the results of waiting matmuls, which can take the rest of a long sum themselves.
         candidates, queued, queue = set(matmuls), set(matmuls), sorted(matmuls)
         while candidates and len(later) < _MOST_PASSED:
@@ -78,43 +49,33 @@ class Epilogues:
             inputs = node.all_input_nodes
             waits, follows = any(source in later for source in inputs), any(source in members for source in inputs)
             if node in matmuls and (waits or follows):
-                return None
+                return []
             meets = node in candidates and bool(self._feeders_of(source for source in inputs if source not in members))
-            joins = node in candidates and not waits and meetings + meets <= _MOST_MEETINGS
-            candidates.discard(node)
-            if node in matmuls or (joins and not limit(node, reduced)):
+            if node in matmuls or (node in candidates and not waits and meetings + meets <= _MOST_MEETINGS):
                 members[node] = None
                 meetings += meets
                 candidates.update(user for user in node.users if _can_follow(user, self._reserved))
-                if is_extremum(node) or any(
-                    source in reduced and elements(source) >= elements(node) for source in inputs
-                ):
-                    reduced.add(node)
             else:
                 later.add(node)
                 candidates.difference_update(user for user in node.users if user not in matmuls)
+            candidates.discard(node)
             for user in node.users.keys() - queued:
                 queued.add(user)
                 heapq.heappush(queue, user)
-        return list(members) if all(matmul in members for matmul in matmuls) else None
+        return list(members) if all(matmul in members for matmul in matmuls) else []
 
 
 def _can_follow(node: Node, reserved: set[Node]) -> bool:
-    if node in reserved or is_matmul(node):
-        return False
-    return (is_pointwise(node) or is_view(node) or is_extremum(node)) and is_supported(node)
+    is_extremum = operation(node) in (aten.amax, aten.amin) or node.target in (aten.max.default, aten.min.default)
+    return node not in reserved and (is_pointwise(node) or is_view(node) or is_extremum) and is_supported(node)
 
 
 def _is_stored(node: Node, members: set[Node]) -> bool:
     """Whether something outside needs the value in memory, so that Inductor could not compute it on the way."""
-    for user in node.users.keys() - members:
-        if _is_stored(user, members) if is_view(user) else not _inductor_fuses(user):
-            return True
-    return False
-
-
-def _inductor_fuses(node: Node) -> bool:
-    return is_pointwise(node) or operation(node) in _INDUCTOR_FUSES
+    return any(
+        _is_stored(user, members) if is_view(user) else not (is_pointwise(user) or operation(user) in _INDUCTOR_FUSES)
+        for user in node.users.keys() - members
+    )
 
 
 def results_of(members: list[Node]) -> list[Node]:
@@ -135,20 +96,19 @@ def _bytes_written(members: list[Node]) -> int:
     return sum(elements(node) * dtype_of(node).itemsize for node in results_of(members))
 
 
-def _without(members: list[Node], first: Node) -> list[Node]:
-    dropped = {first}
-    for node in members:
-        if not dropped.isdisjoint(node.all_input_nodes):
-            dropped.add(node)
+def without(members: list[Node], nodes: set[Node]) -> list[Node]:
+    """The members but for those among the nodes, and for all that follows from these."""
+    inside = set(members)
+    dropped = set(walk(nodes, inside.__contains__, forward=True))
     return [node for node in members if node not in dropped]
 
 
 def trim(members: list[Node]) -> list[Node]:
     """Hands back a tail that runs into a kernel of Inductor's, if less is then written: the square of an RMS norm."""
-    for node in reversed(members[-_LONGEST_TAIL:]):
+    for node in reversed(members[-LONGEST_TAIL:]):
         if is_matmul(node) or node not in members:
             continue
-        rest, inside = _without(members, node), set(members)
+        rest, inside = without(members, {node}), set(members)
         is_loose = not any(_is_stored(dropped, inside) for dropped in inside.difference(rest))
         if is_loose and _bytes_written(rest) < _bytes_written(members):
             members = rest

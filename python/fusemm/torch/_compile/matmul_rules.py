@@ -98,13 +98,13 @@ def _scaled_mm(
     return _scaled(site, a, b, scale_a, scale_b, bias, use_fast_accum, blocked)
 
 
-def _by_recipe(scale: Value, recipe: int, depth: int) -> Value:
-    """Block scales as [rows, depth], from the layouts that scaled_mm prescribes."""
+def _by_recipe(scale: Value, recipe: int, k: int) -> Value:
+    """Block scales as [rows, K], from the layouts that scaled_mm prescribes."""
     if recipe == _BLOCKS_1X128:
         return scale
     if recipe != _BLOCKS_128X128 or len(scale.shape) != 2:
         raise Unsupported("fusemm lacks this recipe of scales")
-    return _core.transpose(_core.slice(scale, [0, 0], [_blocks(depth), scale.shape[1]]), [1, 0])
+    return _core.transpose(_core.slice(scale, [0, 0], [_blocks(k), scale.shape[1]]), [1, 0])
 
 
 @rule(*SCALED_MM_V2)

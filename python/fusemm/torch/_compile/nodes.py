@@ -3,6 +3,7 @@
 import itertools
 import math
 import operator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,8 +12,7 @@ from torch.fx import Graph, Node
 aten = torch.ops.aten
 prims = torch.ops.prims
 
-WIDE_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
+_WIDE_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _VIEWS = {
     *(aten.view, aten._unsafe_view, aten.reshape, aten.unsqueeze, aten.squeeze, aten.permute, aten.expand),
     *(aten.slice, aten.select, aten.alias, aten.detach),
@@ -57,7 +57,8 @@ def example(size: int | torch.SymInt) -> int:
 
 
 def example_shape(node: Node) -> list[int]:
-    return [example(size) for size in node.meta["val"].shape]
+    """Of a tensor, or else the one size that the node is."""
+    return [example(size) for size in (node.meta["val"].shape if is_tensor(node) else [node.meta["val"]])]
 
 
 def elements(node: Node) -> int:
@@ -68,16 +69,17 @@ def is_matmul(node: Node) -> bool:
     return operation(node) in _MATMULS
 
 
+def operands_of(matmul: Node) -> list[Node]:
+    first = 1 if operation(matmul) in (aten.addmm, aten.baddbmm) else 0
+    return [operand for operand in matmul.args[first : first + 2] if isinstance(operand, Node)]
+
+
+def is_narrow(node: Node) -> bool:
+    return dtype_of(node) not in _WIDE_FLOATS
+
+
 def is_view(node: Node) -> bool:
     return operation(node) in _VIEWS
-
-
-def is_slice(node: Node) -> bool:
-    return operation(node) in (aten.slice, aten.select)
-
-
-def is_extremum(node: Node) -> bool:
-    return operation(node) in (aten.amax, aten.amin) or node.target in (aten.max.default, aten.min.default)
 
 
 def is_conversion(node: Node) -> bool:
@@ -89,7 +91,7 @@ def is_widening(node: Node) -> bool:
     if not is_conversion(node):
         return False
     source, result = dtype_of(tensor_inputs(node)[0]), dtype_of(node)
-    return source in WIDE_FLOATS and result in WIDE_FLOATS and source.itemsize < result.itemsize
+    return source in _WIDE_FLOATS and result in _WIDE_FLOATS and source.itemsize < result.itemsize
 
 
 def is_pointwise(node: Node) -> bool:
@@ -110,6 +112,16 @@ def source_of(node: Node) -> Node:
     while is_view(node) or operation(node) in (aten.clone, aten.repeat):
         node = tensor_inputs(node)[0]
     return node
+
+
+def walk(nodes: Iterable[Node], passes: Callable[[Node], bool] = bool, *, forward: bool = False) -> Iterator[Node]:
+    """The nodes that pass, and likewise their inputs or, going forward, their users. The nearest come first."""
+    pending, seen = list(nodes), set()
+    for node in pending:
+        if node not in seen and passes(node):
+            yield node
+            pending += node.users if forward else node.all_input_nodes
+        seen.add(node)
 
 
 def describe_literals(graph: Graph) -> None:

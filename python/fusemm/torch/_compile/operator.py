@@ -107,18 +107,17 @@ def _run(key: str, inputs: list[Tensor], weights: list[Tensor], sizes: list[int]
     arguments = entry, inputs, sizes, types, narrow
     layouts = [(tensor.shape, tensor.stride(), tensor.data_ptr() % 16) for tensor in inputs]
     kind = _settings.current(), packings.device, types, narrow, *sizes, *layouts
-    packed = packings.find(entry.digests.get(kind, ""))
-    if packed is None:
+    if (digest := entry.digests.get(kind, "")) not in packings.by_digest:
         trace = Trace(packings.device)
         for result in _build(trace, *arguments, None):
             trace.graph.output(result)
         if len(entry.digests) >= _MOST_DIGESTS:
             entry.digests.clear()
         with _runtime.on_device(packings.device):
-            entry.digests[kind] = _core.packing_of(trace.graph, trace.options())
-        packed = packings.find(entry.digests[kind])
-        if packed is None:
-            packed = packings.add(trace.compile(), weights)
+            digest = entry.digests[kind] = _core.packing_of(trace.graph, trace.options())
+        if digest not in packings.by_digest:
+            packings.add(digest, trace.compile(), weights)
+    _, packed = packings.by_digest[digest]
     return _dispatch(*arguments, packed)
 
 

@@ -15,7 +15,7 @@ from .nodes import aten, prims
 from .translation import Operand, Site, Unsupported, name_of, rule
 
 _SIGNIFICANT_BITS = {"bf16": 8, "f16": 11}
-_LARGEST_MATMUL_POWER = 4
+_LARGEST_MULTIPLIED_POWER = 4
 
 
 def _loses_bits(operand: Operand, dtype: str) -> bool:
@@ -99,7 +99,7 @@ def _remainder(site: Site, x: Operand, y: Operand) -> Value:
 
 @rule(aten.pow)
 def _power(site: Site, x: Operand, y: Operand) -> Value:
-    if not isinstance(y, Value) and y in range(1, _LARGEST_MATMUL_POWER + 1):
+    if not isinstance(y, Value) and y in range(1, _LARGEST_MULTIPLIED_POWER + 1):
         return functools.reduce(operator.mul, [site.cast(x)] * int(y))
     if not site.is_float:
         raise Unsupported("fusemm lacks this power of integers")

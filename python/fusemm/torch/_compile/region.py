@@ -2,7 +2,7 @@
 
 import hashlib
 import operator
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +14,9 @@ from ... import _core
 from ..._core import Value
 from .._runtime import is_capturing
 from .._tensors.values import require
-from .nodes import aten, dtype_of, example, example_shape, is_tensor, lookup_of
+from .nodes import aten, dtype_of, example, example_shape, is_tensor, lookup_of, walk
 from .shape_rules import literal
-from .translation import name_of, translate
+from .translation import stand_in, translate
 
 # The copy may meet other strides than the original, and takes its literals as ordinary tensors.
 _SUBSTITUTES: dict[Any, Any] = {
@@ -41,7 +41,6 @@ class Region:
     """
 
     def __init__(self, nodes: list[Node], results: list[Node], constants: set[Node], keeps_f32: bool) -> None:
-        nodes = _needed(nodes, results)
         sources = [source for node in nodes for source in node.all_input_nodes]
         inside = set(nodes)
         outside = [source for source in dict.fromkeys(sources) if source not in inside]
@@ -51,19 +50,16 @@ class Region:
         self.orders = [memory_order(result) for result in results]
         self.keeps_f32 = keeps_f32
         self.graph = _copy([*self.weights, *self.inputs, *self.sizes], nodes, results)
-        self.parameters = list(self.graph.find_nodes(op="placeholder"))
+        self.parameters = list(self.graph.find_nodes(op="placeholder"))  # The weights come first.
         types = [dtype_of(node) for node in self.graph.nodes if is_tensor(node)]
         self.device = results[0].meta["val"].device
         # A kernel clamps an index, so those that PyTorch would refuse must be found before it runs.
         self.lookups = [(found[0], int(found[1])) for node in self.graph.nodes if (found := lookup_of(node))]
-        behind = _behind([indices for indices, _ in self.lookups], ())
+        behind = set(walk(indices for indices, _ in self.lookups))
         self.looks_up_by_inputs = not behind.isdisjoint(self.parameters[len(self.weights) :])
         self._has_fixed_indices = behind.isdisjoint(self.parameters)
         identity = str(self.graph), types, len(self.inputs), len(self.weights), self.orders, keeps_f32, self.lookups
         self.key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
-
-    def weight_nodes(self) -> list[Node]:
-        return self.parameters[: len(self.weights)]
 
     def build(self, graph: _core.Graph, arguments: Sequence[Value | int], narrow: Mapping[str, str]) -> list[Value]:
         """`narrow` gives, by the name of a node, a 4-bit type that holds all its values."""
@@ -71,27 +67,21 @@ class Region:
         values: dict[Node, Any] = {}
         *nodes, output = self.graph.nodes
         for node in nodes:
-            value = given[node] if node in given else translate(node, values.__getitem__, graph, self.keeps_f32)
-            if isinstance(value, Value):
-                value = value.named(node.meta["name"])
-                if node.name in narrow:
-                    value = _core.convert(_core.convert(value, narrow[node.name]), value.dtype)
+            value: Any = given[node] if node in given else translate(node, values.__getitem__, graph, self.keeps_f32)
+            if node.name in narrow:
+                value = _core.convert(_core.convert(value, narrow[node.name]), value.dtype)
             values[node] = value
+        for node in filter(is_tensor, reversed(nodes)):  # A node that changes nothing must leave its input's name.
+            values[node].named(node.meta["name"])
         results = zip(map_arg(output.args[0], values.__getitem__), self.orders, strict=True)
         return [result if order == sorted(order) else _core.transpose(result, order) for result, order in results]
 
-    def example_graph(self) -> tuple[_core.Graph, list[int]]:
-        """For the shapes of the call being compiled, with the positions of its constants."""
+    def example_graph(self) -> _core.Graph:
+        """For the shapes of the call being compiled."""
         graph = _core.Graph()
-        arguments: list[Value | int] = [
-            graph.parameter(name_of(dtype_of(node)), example_shape(node))
-            if is_tensor(node)
-            else example(node.meta["val"])
-            for node in self.parameters
-        ]
-        for result in self.build(graph, arguments, {}):
+        for result in self.build(graph, [stand_in(graph, node) for node in self.parameters], {}):
             graph.output(result)
-        return graph, list(range(len(self.weights)))
+        return graph
 
     def check_indices(self, tensors: Sequence[torch.Tensor], *, may_wait: bool = False) -> None:
         """Takes the first arguments, as far as the indices need them."""
@@ -103,40 +93,25 @@ class Region:
         if self._has_fixed_indices and not is_capturing():  # Once is enough.
             self.lookups = []
 
-    def infer(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
-        """The results for fake tensors."""
-        results = evaluate(self.graph.output_node().args[0], dict(zip(self.parameters, arguments, strict=True)))
+    def dense(self, results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """What a call returns in the place of these fake results."""
         pairs = zip(results, self.orders, strict=True)
         return [result.new_empty([result.shape[axis] for axis in order]) for result, order in pairs]
+
+    def infer(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
+        return self.dense(
+            evaluate(self.graph.output_node().args[0], dict(zip(self.parameters, arguments, strict=True)))
+        )
 
 
 def evaluate(argument: Any, known: dict[Node, Any]) -> Any:
     """Runs the nodes in `argument` in PyTorch, and adds to `known`."""
     wanted: list[Node] = []
     map_arg(argument, wanted.append)
-    for node in sorted(_behind(wanted, known)):
+    for node in sorted(walk(wanted, lambda node: node not in known)):
         function: Any = node.target
         known[node] = function(*map_arg(node.args, known.__getitem__), **map_arg(node.kwargs, known.__getitem__))
     return map_arg(argument, known.__getitem__)
-
-
-def _behind(nodes: list[Node], known: Container[Node]) -> set[Node]:
-    """The nodes and all that they are computed from, as far as what is known."""
-    found: set[Node] = set()
-    pending = list(nodes)
-    while pending:
-        if (node := pending.pop()) not in found and node not in known:
-            found.add(node)
-            pending += node.all_input_nodes
-    return found
-
-
-def _needed(nodes: list[Node], results: list[Node]) -> list[Node]:
-    needed = set(results)
-    for node in reversed(nodes):
-        if node in needed:
-            needed.update(node.all_input_nodes)
-    return [node for node in nodes if node in needed]
 
 
 def _copy(parameters: list[Node], nodes: list[Node], results: list[Node]) -> Graph:

@@ -1,26 +1,12 @@
 """Which nodes fusemm can take, found by trying to translate each one alone."""
 
-from typing import Any
-
 import torch
 from torch.fx import Node
 
 from ... import _core
 from . import matmul_rules, pointwise_rules, shape_rules  # noqa: F401  They register the rules.
-from .nodes import (
-    aten,
-    dtype_of,
-    elements,
-    example,
-    example_shape,
-    has_symbols,
-    is_tensor,
-    is_view,
-    operation,
-    prims,
-    tensor_inputs,
-)
-from .translation import Unsupported, name_of, translate
+from .nodes import aten, dtype_of, elements, example_shape, is_tensor, is_view, operation, prims, tensor_inputs
+from .translation import Unsupported, name_of, stand_in, translate
 
 _LARGEST_LITERAL = 64
 
@@ -58,26 +44,17 @@ def _try(node: Node) -> None:
         if not 0 < elements(node) <= _LARGEST_LITERAL:
             raise Unsupported("it is too large to be written into a program")
         return
-    if has_symbols(node) and not _takes_only_sizes(node):
+    numbers = [source.meta.get("val") for source in node.all_input_nodes if not is_tensor(source)]
+    if numbers and not (all(isinstance(number, torch.SymInt) for number in numbers) and _takes_only_sizes(node)):
         raise Unsupported("it computes with a number that changes from call to call")
     graph = _core.Graph()
-
-    def stand_in(source: Node) -> Any:
-        if is_tensor(source):
-            return graph.parameter(name_of(dtype_of(source)), example_shape(source))
-        return example(source.meta["val"])
-
-    value = translate(node, stand_in, graph, keeps_f32=False)
+    value = translate(node, lambda source: stand_in(graph, source), graph, keeps_f32=False)
     if (value.dtype, value.shape) != (name_of(dtype_of(node)), example_shape(node)):
         raise Unsupported("fusemm lacks this form of the operation")
 
 
 def _takes_only_sizes(node: Node) -> bool:
     """A size makes a new plan, but a number in a formula would make a new kernel."""
-    if not all(
-        is_tensor(source) or isinstance(source.meta.get("val"), torch.SymInt) for source in node.all_input_nodes
-    ):
-        return False
     if operation(node) == aten.full:
         return not isinstance(node.args[1], Node)
     if operation(node) == prims.iota:

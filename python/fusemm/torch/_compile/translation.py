@@ -11,7 +11,7 @@ from torch.fx.node import map_arg
 from ... import _core
 from ..._core import Value
 from .._runtime import DTYPES, TORCH_DTYPES
-from .nodes import dtype_of, operation
+from .nodes import dtype_of, example_shape, is_tensor, operation
 
 Operand = Value | float
 
@@ -84,6 +84,11 @@ def name_of(dtype: torch.dtype) -> str:
     if dtype not in DTYPES:
         raise Unsupported(f"fusemm lacks the type {dtype}")
     return DTYPES[dtype]
+
+
+def stand_in(graph: _core.Graph, node: Node) -> Value | int:
+    """A parameter or a size, as the node was in the call being compiled."""
+    return graph.parameter(name_of(dtype_of(node)), example_shape(node)) if is_tensor(node) else example_shape(node)[0]
 
 
 Rule = TypeVar("Rule", bound=Callable[..., Value])

@@ -13,7 +13,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from ... import _core
 from .._runtime import on_device, stream_of
-from .nodes import aten, dtype_of, is_matmul, is_tensor, operation, source_of, tensor_inputs
+from .nodes import aten, dtype_of, is_matmul, is_tensor, operation, source_of, tensor_inputs, walk
 from .region import Region, evaluate
 
 _RANGES = {"u4": (0, 15), "s4": (-8, 7)}
@@ -24,21 +24,11 @@ Narrow = tuple[tuple[str, str], ...]
 _Key = tuple[tuple[object, ...], ...]  # For each weight, its identity first.
 
 
-def _from_weights(region: Region) -> set[Node]:
-    """The nodes that follow from weights, and from nothing that a call brings."""
-    from_weights = set(region.weight_nodes())
-    from_call = set(region.parameters) - from_weights
-    for node in region.graph.nodes:
-        if not from_call.isdisjoint(node.all_input_nodes) or is_matmul(node):
-            from_call.add(node)
-        elif not from_weights.isdisjoint(node.all_input_nodes):
-            from_weights.add(node)
-    return from_weights
-
-
 def _may_be_codes(region: Region) -> list[Node]:
-    """The integers among those that are about to meet a zero point or to become floats."""
-    from_weights = _from_weights(region)
+    """The integers that follow from the weights alone, and are about to be added to or to become floats."""
+    from_weights = set(walk(region.parameters[: len(region.weights)], forward=True))
+    varying = [*region.parameters[len(region.weights) :], *filter(is_matmul, region.graph.nodes)]
+    from_weights.difference_update(walk(varying, forward=True))
     found: dict[Node, None] = {}
     for node in filter(is_tensor, region.graph.nodes):
         inputs = tensor_inputs(node)
@@ -54,7 +44,7 @@ def find_narrow(region: Region, weights: Sequence[Tensor]) -> Narrow:
         _refuse_capture(weights[0].device)
     if not region.looks_up_by_inputs:
         region.check_indices(weights, may_wait=True)
-    known = dict(zip(region.weight_nodes(), weights, strict=True))
+    known = dict(zip(region.parameters, weights, strict=False))
     narrow = []
     for node in candidates:
         codes = evaluate(node, known)
@@ -93,25 +83,20 @@ class Packings:
         self._stamp = _stamp_of(weights)
         self.is_outdated = False  # By a change that the stamp may not show.
         self._narrow: dict[Region, Narrow] = {}
-        self._by_digest: dict[str, tuple[_core.Program, Tensor]] = {}
-        self._retired: list[Tensor] = []  # Outdated, but a CUDA graph may still read them.
+        self.by_digest: dict[str, tuple[_core.Program, Tensor]] = {}
+        self.retired: list[Tensor] = []  # Outdated, but a CUDA graph may still read them.
 
     def narrow(self, region: Region, weights: Sequence[Tensor]) -> Narrow:
         if region not in self._narrow:
             self._narrow[region] = find_narrow(region, weights)
         return self._narrow[region]
 
-    def find(self, digest: str) -> Tensor | None:
-        packing = self._by_digest.get(digest)
-        return None if packing is None else packing[1]
-
-    def add(self, program: _core.Program, weights: Sequence[Tensor]) -> Tensor:
+    def add(self, digest: str, program: _core.Program, weights: Sequence[Tensor]) -> None:
         _refuse_capture(self.device)
         data = _lasting_bytes(program.packed_bytes, self.device)
         if program.packed_bytes:
             self._pack(program, data, weights)
-        self._by_digest[program.packing] = program, data
-        return data
+        self.by_digest[digest] = program, data
 
     def follow(self, weights: Sequence[Tensor]) -> None:
         """Packs again if the weights have changed: into the same memory if it can, which keeps CUDA graphs right."""
@@ -120,17 +105,12 @@ class Packings:
             return
         _refuse_capture(self.device)
         if any([find_narrow(region, weights) != old for region, old in self._narrow.items()]):
-            self._retired += [data for _, data in self._by_digest.values() if data.is_cuda]
-            self._by_digest.clear()
+            self.retired += [data for _, data in self.by_digest.values() if data.is_cuda]
+            self.by_digest.clear()
             self._narrow.clear()
-        for program, data in self._by_digest.values():
+        for program, data in self.by_digest.values():
             self._pack(program, data, weights)
         self._stamp, self.is_outdated = stamp, False
-
-    def follow_for_replay(self, weights: Sequence[Tensor]) -> bool:
-        """Whether a CUDA graph that reads these packings is still right."""
-        self.follow(weights)
-        return not self._retired
 
     def _pack(self, program: _core.Program, data: Tensor, weights: Sequence[Tensor]) -> None:
         dense = [weight.detach().contiguous() for weight in weights]
@@ -141,17 +121,7 @@ class Packings:
 
 
 def _key_of(weights: Sequence[Tensor]) -> _Key:
-    return tuple(
-        (
-            id(weight),
-            weight.untyped_storage()._cdata,
-            weight.storage_offset(),
-            weight.shape,
-            weight.stride(),
-            weight.dtype,
-        )
-        for weight in weights
-    )
+    return tuple((id(w), w.untyped_storage()._cdata, w.storage_offset(), w.shape, w.stride(), w.dtype) for w in weights)
 
 
 def _stamp_of(weights: Sequence[Tensor]) -> list[tuple[int, int]]:
@@ -204,7 +174,8 @@ def follow_for_replay(arguments: Iterable[object]) -> bool:
         for key, packings in list(_BY_FIRST_WEIGHT.get(identity, {}).items()):
             weights = [given[part[0]] for part in key if part[0] in given]
             if _key_of(weights) == key:
-                is_right &= packings.follow_for_replay(weights)
+                packings.follow(weights)
+                is_right &= not packings.retired
     return is_right
 
 
