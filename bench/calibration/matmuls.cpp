@@ -4,6 +4,7 @@
 #include <map>
 
 #include "backends/native/gemm/sm90/source.h"
+#include "compiler/fusion_options.h"
 #include "cuda/jit.h"
 #include "ir/public.h"
 #include "passes/fuse.h"
@@ -20,8 +21,8 @@ std::vector<Subject> matmuls_of(const std::string& suite) {
   std::vector<Subject> subjects;
   for (const Case& item : select_cases({.suite = suite}).cases) {
     const Graph graph = item.family->graph(item.size);
-    const plan::Plan plan =
-        passes::fuse(passes::simplify(ir_of(graph)), {.target = target, .constants = item.family->constants()});
+    const plan::Plan plan = passes::fuse(passes::simplify(ir_of(graph)),
+                                         compiler::fusion_options(target, {.constants = item.family->constants()}));
     for (std::size_t step = 0; step < plan.steps.size(); ++step) {
       std::vector<plan::BufferId> ids;
       const compiler::Task task = compiler::isolate(plan.steps[step], plan, ids);

@@ -8,7 +8,7 @@
 #include "compiler/records.h"
 #include "compiler/task.h"
 #include "fusemm/explain.h"
-#include "plan/backend.h"
+#include "plan/family.h"
 
 namespace fusemm::compiler {
 
@@ -16,6 +16,7 @@ struct Backend {
   std::string name;
   plan::Backend offer = nullptr;
   std::string exclusion;  ///< Why the options keep it from matmuls, if they do.
+  std::vector<plan::Family> families;
 };
 
 struct Contender {

@@ -6,8 +6,8 @@
 #include <set>
 #include <unordered_map>
 
-#include "backends/cublaslt/backend.h"
 #include "compiler/explain/page.h"
+#include "compiler/fusion_options.h"
 #include "compiler/units.h"
 #include "fusemm/tune.h"
 #include "ir/layout.h"
@@ -81,7 +81,8 @@ std::string reasons_against(const Choice& choice, const Platform& platform) {
 
 plan::Plan fuse_for(const Platform& platform, const ir::Graph& graph, const Options& options) {
   std::unordered_map<std::string, passes::Refusal> refusals;
-  const auto refusal = [&](const plan::Step& step, const plan::Plan& plan) {
+  passes::FuseOptions fusion = fusion_options(platform, options);
+  fusion.refusal = [&](const plan::Step& step, const plan::Plan& plan) {
     std::vector<plan::BufferId> buffers;
     const Task task = isolate(step, plan, buffers);
     const auto [known, is_new] = refusals.try_emplace(task.identity());
@@ -91,12 +92,7 @@ plan::Plan fuse_for(const Platform& platform, const ir::Graph& graph, const Opti
     }
     return known->second;
   };
-  return passes::fuse(graph, {.target = platform.target,
-                              .constants = options.constants,
-                              .precision = options.precision,
-                              .plain_weights = options.backend == "cudnn" || options.backend == "cublaslt",
-                              .transposes_int8 = options.backend == "cublaslt",
-                              .refusal = refusal});
+  return passes::fuse(graph, fusion);
 }
 
 plan::Pdl pdl_of(std::size_t step, std::size_t steps, const Options& options) {
@@ -149,7 +145,12 @@ Lowering lower(const ir::Graph& graph, Options options, Platform platform) {
   Lowering lowering{.platform = std::move(platform), .graph = passes::simplify(graph), .weights = weights};
   lowering.plan = fuse_for(lowering.platform, lowering.graph, options);
   for (const plan::Buffer& buffer : lowering.plan.buffers) check_bytes(buffer.name, buffer.bytes);
-  if (options.backend == "cublaslt") passes::hoist_scalars(lowering.plan, lowering.platform.target, cublaslt::offer);
+  for (const plan::Family& family : families_for(lowering.platform, options.kernel)) {
+    if (!family.needs_stored_scales) continue;
+    passes::hoist_scalars(lowering.plan, [&](const plan::Step& step, const plan::Plan& plan) {
+      return !family.offer({step, plan.buffers, lowering.platform.target}).candidates.empty();
+    });
+  }
   plan::verify(lowering.plan);
   if (options.strict) check_strict(lowering.plan);
 

@@ -29,23 +29,6 @@ std::string cudnn_exclusion(int level, const plan::Target& target) {
   return "";
 }
 
-std::vector<Backend> backends_for(const plan::Target& target, const Options& options) {
-  std::vector<Backend> backends{{"cpu", cpu::offer}};
-  if (!target.is_cpu()) {
-    backends = {{"native", native::offer},
-                {"cublaslt", cublaslt::offer},
-                {"cudnn", cudnn::offer, cudnn_exclusion(options.cudnn_fusion_level, target)}};
-  }
-  if (options.backend.empty()) return backends;
-  if (std::ranges::count(backends, options.backend, &Backend::name) == 0) {
-    fail("the back end {} does not run on {}", options.backend, target.is_cpu() ? "the CPU" : "a GPU");
-  }
-  for (Backend& backend : backends) {
-    backend.exclusion = backend.name == options.backend ? "" : format("{} was asked for", options.backend);
-  }
-  return backends;
-}
-
 plan::Target named_target(const Options& options) {
   plan::Target target = plan::target_named(options.target);
   if (options.device == (target.is_cpu() ? Device::Cuda : Device::Cpu)) {
@@ -69,6 +52,23 @@ plan::Target present_target(const Options& options) {
 }
 
 }  // namespace
+
+std::vector<Backend> backends_for(const plan::Target& target, const Options& options) {
+  std::vector<Backend> backends{{"cpu", cpu::offer}};
+  if (!target.is_cpu()) {
+    backends = {{"native", native::offer, "", native::families(target)},
+                {"cublaslt", cublaslt::offer, "", {cublaslt::family(target)}},
+                {"cudnn", cudnn::offer, cudnn_exclusion(options.cudnn_fusion_level, target), {cudnn::family(target)}}};
+  }
+  if (options.backend.empty()) return backends;
+  if (std::ranges::count(backends, options.backend, &Backend::name) == 0) {
+    fail("the back end {} does not run on {}", options.backend, target.is_cpu() ? "the CPU" : "a GPU");
+  }
+  for (Backend& backend : backends) {
+    backend.exclusion = backend.name == options.backend ? "" : format("{} was asked for", options.backend);
+  }
+  return backends;
+}
 
 Platform platform_to_plan_for(const Options& options) {
   check(options);

@@ -16,6 +16,8 @@ struct Platform {
   Device device() const { return target.is_cpu() ? Device::Cpu : Device::Cuda; }
 };
 
+std::vector<Backend> backends_for(const plan::Target& target, const Options& options);
+
 /// The platform that the options name. It need not be in this machine.
 Platform platform_to_plan_for(const Options& options);
 /// The same, but it must be.

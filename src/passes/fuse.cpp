@@ -64,19 +64,18 @@ std::optional<FusionLimit> tightened(FusionLimit limit, bool is_half, const plan
     limit.why_no_blocks = "It reduces no blocks: they lie across the tokens, not along the outputs.";
   } else {
     const bool can_yield = has_blocks || matmul.paired_b || (was_gated && limit.why_bare.empty());
-    // Where all back ends compete, the native one takes any plain epilogue.
-    const bool may_lose_epilogue = options.plain_weights && limit.why_bare.empty();
+    const bool may_lose_epilogue = options.has_fixed_epilogues && limit.why_bare.empty();
     if (!options.refusal || !(can_yield || may_lose_epilogue)) return std::nullopt;
     const auto [refusal, blames_epilogue] = options.refusal(step, plan);
     if (refusal.empty() || !(can_yield || blames_epilogue)) return std::nullopt;
     if (has_blocks) {
       limit.why_no_blocks = format("It reduces no blocks, as no back end would take it then. {}.", refusal);
     } else if (matmul.paired_b) {
-      // The tuned kernels may take the same weights at another token count, and all counts share one packing.
-      const bool keeps_halves = options.target.is_hopper() && !options.plain_weights &&
-                                plan.buffers[matmul.b.data.buffer].role == plan::Buffer::Role::Packed;
+      // A kernel may take the same weights at another token count, and all counts share one packing.
+      const bool stays_split =
+          options.has_paired_b && plan.buffers[matmul.b.data.buffer].role == plan::Buffer::Role::Packed;
       limit = {.why_single = format("It is not gated, as no back end would take it then. {}.", refusal),
-               .is_whole = limit.is_whole || !keeps_halves};
+               .is_whole = limit.is_whole || !stays_split};
     } else {
       limit.why_bare = format("It has no epilogue, as no back end would take it then. {}.", refusal);
     }

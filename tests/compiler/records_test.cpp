@@ -8,6 +8,7 @@
 
 #include "backends/cpu/backend.h"
 #include "compiler/explain/explain.h"
+#include "compiler/fusion_options.h"
 #include "fusemm/tune.h"
 #include "ir/public.h"
 #include "passes/fuse.h"
@@ -26,7 +27,8 @@ constexpr const char* kGoldenFile = "tests/compiler/tuning_v1.json";
 
 RecordKey key_of_last_step(const Graph& graph, std::vector<int> constants = {}) {
   const plan::Target target = plan::target_named("sm_90");
-  const plan::Plan plan = passes::fuse(passes::simplify(ir_of(graph)), {target, std::move(constants)});
+  const plan::Plan plan =
+      passes::fuse(passes::simplify(ir_of(graph)), fusion_options(target, {.constants = std::move(constants)}));
   std::vector<plan::BufferId> ids;
   return record_key(isolate(plan.steps.back(), plan, ids), target);
 }

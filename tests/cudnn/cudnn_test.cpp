@@ -7,6 +7,7 @@
 
 #include "backends/cudnn/descriptor.h"
 #include "backends/cudnn/launch.h"
+#include "compiler/fusion_options.h"
 #include "cuda/library.h"
 #include "fusemm/explain.h"
 #include "ir/public.h"
@@ -137,7 +138,7 @@ std::vector<Example> accepted() {
 
 cudnn::Graph translate(const Graph& graph) {
   const plan::Target target = plan::target_named("sm_90");
-  const plan::Plan plan = passes::fuse(passes::simplify(ir_of(graph)), {.target = target});
+  const plan::Plan plan = passes::fuse(passes::simplify(ir_of(graph)), compiler::fusion_options(target, {}));
   EXPECT_EQ(plan.steps.size(), 1);
   return cudnn::make_graph({plan.steps.back(), plan.buffers, target});
 }

@@ -1,4 +1,4 @@
-#include "plan/fragment_order.h"
+#include "backends/native/gemm/common/fragment_order.h"
 #include "support/text.h"
 #include "tests/support/fusion.h"
 
@@ -52,7 +52,7 @@ TEST(Fragments, EverySizeAndSourceLayoutKeepsItsValues) {
         EXPECT_TRUE(computes(plan, graph, kConstants));
         if (k == 1) continue;  // There, zero points are as many as codes.
         EXPECT_EQ(plan.steps.size(), 1);
-        EXPECT_EQ(weights_of(plan).data.terms, (plan::FragmentOrder{1, n, k, activations != "bf16"}.terms()));
+        EXPECT_EQ(weights_of(plan).data.terms, (native::FragmentOrder{1, n, k, activations != "bf16"}.terms()));
       }
     }
   }
@@ -86,8 +86,8 @@ TEST(Fragments, OtherKernelsGetKMajorCodes) {
   EXPECT_FALSE(is_k_major(plan_of(graph, kConstants)));
   EXPECT_TRUE(is_k_major(plan_of(graph, {.constants = {1, 2, 3}, .target = "sm_80"})));
   EXPECT_TRUE(is_k_major(plan_of(layer("f32", 4, 64, 128, true), kConstants)));
-  EXPECT_TRUE(is_k_major(
-      passes::fuse(graph, {.target = plan::target_named("sm_90"), .constants = {1, 2, 3}, .plain_weights = true})));
+  EXPECT_TRUE(is_k_major(passes::fuse(
+      graph, compiler::fusion_options(plan::target_named("sm_90"), {.constants = {1, 2, 3}, .backend = "cudnn"}))));
 }
 
 }  // namespace

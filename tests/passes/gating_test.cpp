@@ -1,9 +1,9 @@
 // Gated matmuls, maxima over blocks, and the FP8 layers that are made of them.
 
+#include "backends/native/gemm/common/fragment_order.h"
 #include "fusemm/fusemm.h"
 #include "ir/public.h"
 #include "plan/features.h"
-#include "plan/fragment_order.h"
 #include "plan/print.h"
 #include "plan/verify.h"
 #include "support/text.h"
@@ -167,7 +167,7 @@ TEST(Gating, Int4HalvesArePackedEachInFragmentOrder) {
       const Setting setting{.constants = {0, 1, 2}};
       const plan::Plan plan = checked_plan(graph, setting);
       ASSERT_EQ(outline(plan), "gated");
-      EXPECT_EQ(std::get<plan::Matmul>(plan.steps[0].work).b.data.terms, (plan::FragmentOrder{1, 64, 128}.terms()));
+      EXPECT_EQ(std::get<plan::Matmul>(plan.steps[0].work).b.data.terms, (native::FragmentOrder{1, 64, 128}.terms()));
       EXPECT_EQ(packed_bytes(plan), 128 * (64 + 4 + 1));
       EXPECT_TRUE(unpacks(plan, ir_of(graph), setting));
       packings.push_back(packing_of(plan));
@@ -194,7 +194,7 @@ TEST(Gating, ACutThroughABlockOfScalesIsNotMade) {
 
 TEST(Gating, PackingIsTheSameWhereABackEndRefuses) {
   for (const Graph& graph : {two_weights(3), mlp({3, 128}, 128)}) {
-    passes::FuseOptions options{plan::target_named("sm_90"), {0, 1}};
+    passes::FuseOptions options = compiler::fusion_options(plan::target_named("sm_90"), {.constants = {0, 1}});
     const ir::Graph simplified = passes::simplify(ir_of(graph));
     const plan::Plan gated = passes::fuse(simplified, options);
     options.refusal = [](const plan::Step& step, const plan::Plan&) {

@@ -24,16 +24,16 @@ constexpr std::string_view kDividedScales = R"(
     biased = f32[8,16] add(scaled, b)
     ROOT result = f32[8,16] divide(biased, ratios))";
 
-plan::Plan hoisted(const ir::Graph& graph, const plan::Offer& offer) {
+plan::Plan hoisted(const ir::Graph& graph, bool is_taken) {
   plan::Plan plan = plan_of(graph);
-  passes::hoist_scalars(plan, plan::target_named("sm_90"), [&](const plan::Request&) { return offer; });
+  passes::hoist_scalars(plan, [&](const plan::Step&, const plan::Plan&) { return is_taken; });
   plan::verify(plan);
   return plan;
 }
 
 TEST(Hoist, LeavesOnlyMultiplicationsByLoadedScales) {
   const ir::Graph graph = graph_of(kDividedScales);
-  plan::Plan plan = hoisted(graph, plan::Offer::refuse("no"));
+  plan::Plan plan = hoisted(graph, false);
   EXPECT_TRUE(computes(plan, graph)) << to_string(plan);
   ASSERT_EQ(plan.steps.size(), 2);
   EXPECT_EQ(std::get<plan::Map>(plan.steps[0].work).body.stores.size(), 2);
@@ -43,7 +43,7 @@ TEST(Hoist, LeavesOnlyMultiplicationsByLoadedScales) {
 
 TEST(Hoist, LeavesAnAcceptedMatmulAlone) {
   const ir::Graph graph = graph_of(kDividedScales);
-  EXPECT_EQ(to_string(hoisted(graph, {.candidates = {{}}})), to_string(plan_of(graph)));
+  EXPECT_EQ(to_string(hoisted(graph, true)), to_string(plan_of(graph)));
 }
 
 }  // namespace

@@ -40,7 +40,8 @@ TEST(RandomGraphs, PlansAgreeWithTheReference) {
     }
     plan::Plan plan;
     const std::string error = error_of([&] {
-      passes::FuseOptions options{plan::target_named(setting.target), setting.constants};
+      passes::FuseOptions options =
+          compiler::fusion_options(plan::target_named(setting.target), {.constants = setting.constants});
       if (seed % 7 == 0)
         options.refusal = [](const plan::Step&, const plan::Plan&) { return passes::Refusal{"it is asked to"}; };
       plan = passes::fuse(given, options);

@@ -1,4 +1,4 @@
-#include "plan/fragment_order.h"
+#include "backends/native/gemm/common/fragment_order.h"
 
 #include <gtest/gtest.h>
 
@@ -6,6 +6,8 @@
 
 namespace fusemm::plan {
 namespace {
+
+using native::FragmentOrder;
 
 Access access_of(const FragmentOrder& order) { return {.dtype = DType::U4, .terms = order.terms()}; }
 

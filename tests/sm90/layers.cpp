@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/native/kernels.h"
+#include "compiler/fusion_options.h"
 #include "cuda/device.h"
 #include "ir/public.h"
 #include "passes/fuse.h"
@@ -136,8 +137,8 @@ plan::Target target() {
 
 plan::Offer offer_for(const Layer& layer, const plan::Target& target) {
   const Graph graph = layer.graph();
-  const plan::Plan plan =
-      passes::fuse(passes::simplify(ir_of(graph)), {.target = target, .constants = layer.options().constants});
+  const plan::Plan plan = passes::fuse(passes::simplify(ir_of(graph)),
+                                       compiler::fusion_options(target, {.constants = layer.options().constants}));
   for (const plan::Step& step : plan.steps) {
     if (const auto* matmul = std::get_if<plan::Matmul>(&step.work)) {
       return native::offer_sm90(*matmul, {step, plan.buffers, target, {layer.pdl, layer.pdl, layer.pdl}});

@@ -75,7 +75,9 @@ ir::Graph graph_of(std::string_view instructions) {
 
 plan::Plan plan_of(const ir::Graph& graph, const Setting& setting) {
   plan::Plan plan =
-      passes::fuse(passes::simplify(graph), {plan::target_named(setting.target), setting.constants, setting.precision});
+      passes::fuse(passes::simplify(graph),
+                   compiler::fusion_options(plan::target_named(setting.target),
+                                            {.constants = setting.constants, .precision = setting.precision}));
   plan::verify(plan);
   return plan;
 }

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "compiler/fusion_options.h"
 #include "passes/fuse.h"
 #include "passes/simplify/simplify.h"
 

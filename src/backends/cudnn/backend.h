@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/backend.h"
+#include "plan/family.h"
 
 namespace fusemm::cudnn {
 
@@ -12,5 +12,11 @@ inline plan::Offer offer(const plan::Request&) {
 /// Runs a matmul as one cuDNN graph, with pointwise work before and after it.
 plan::Offer offer(const plan::Request& request);
 #endif
+
+inline plan::Family family(const plan::Target& target) {
+  return {.offer = offer,
+          .transposes = target.is_hopper() ? plan::repays_transposing : nullptr,
+          .has_fixed_epilogues = true};
+}
 
 }  // namespace fusemm::cudnn

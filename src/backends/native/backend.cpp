@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "backends/native/gemm/sm90/packing.h"
 #include "backends/native/kernels.h"
+#include "support/text.h"
 
 namespace fusemm::native {
 namespace {
@@ -12,22 +14,47 @@ plan::Offer ranked(plan::Offer offer) {
   return offer;
 }
 
+const plan::Matmul& matmul_of(const plan::Request& request) { return std::get<plan::Matmul>(request.step.work); }
+
+plan::Family sm90_family(const plan::Target& target) {
+  const plan::Backend offer = [](const plan::Request& request) { return offer_sm90(matmul_of(request), request); };
+  // Elsewhere it only refuses, which tells the user why a slower family runs.
+  if (!target.is_hopper()) return {.offer = offer};
+  return {{"tiled", "streamed"}, offer, sm90::packing, plan::repays_transposing, /*has_paired_b=*/true};
+}
+
+plan::Family portable_family() {
+  return {{"portable"},
+          [](const plan::Request& request) { return ranked(offer_portable(matmul_of(request), request)); }};
+}
+
 }  // namespace
+
+std::vector<plan::Family> families(const plan::Target& target) { return {sm90_family(target), portable_family()}; }
 
 plan::Offer offer(const plan::Request& request) {
   if (request.target.is_cpu()) return plan::Offer::refuse("it needs a GPU");
   if (const auto* map = std::get_if<plan::Map>(&request.step.work)) return ranked(offer_map(*map, request));
   if (const auto* attention = std::get_if<plan::Attention>(&request.step.work))
     return ranked(offer_attention(*attention, request));
-  const auto& matmul = std::get<plan::Matmul>(request.step.work);
-  plan::Offer tuned = offer_sm90(matmul, request);
-  plan::Offer portable = ranked(offer_portable(matmul, request));
-  for (plan::Candidate& candidate : portable.candidates) {
-    candidate.caveat = tuned.refusal;
-    tuned.candidates.push_back(std::move(candidate));
+  plan::Offer all;
+  std::vector<std::string> refusals;
+  for (const plan::Family& family : families(request.target)) {
+    plan::Offer own = family.offer(request);
+    if (own.candidates.empty()) refusals.push_back(own.refusal);
+    for (plan::Candidate& candidate : own.candidates) {
+      candidate.caveat = join(refusals, "; ");
+      all.candidates.push_back(std::move(candidate));
+    }
+    if (own.unlisted) {
+      all.unlisted = [earlier = all.unlisted, find = own.unlisted](std::string_view kernel) {
+        auto found = earlier ? earlier(kernel) : std::nullopt;
+        return found ? found : find(kernel);
+      };
+    }
   }
-  tuned.refusal = tuned.candidates.empty() ? tuned.refusal + "; " + portable.refusal : "";
-  return tuned;
+  if (all.candidates.empty()) all.refusal = join(refusals, "; ");
+  return all;
 }
 
 }  // namespace fusemm::native

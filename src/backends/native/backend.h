@@ -1,8 +1,11 @@
 #pragma once
 
-#include "plan/backend.h"
+#include "plan/family.h"
 
 namespace fusemm::native {
+
+/// The GEMM families, the fastest first.
+std::vector<plan::Family> families(const plan::Target& target);
 
 /// Our own kernels: `tiled` and `streamed` on Hopper, `portable` for every other matmul, and `map`.
 plan::Offer offer(const plan::Request& request);

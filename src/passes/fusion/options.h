@@ -5,8 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "plan/plan.h"
-#include "plan/target.h"
+#include "plan/packing.h"
 
 namespace fusemm::passes {
 
@@ -16,16 +15,20 @@ struct Refusal {
   bool blames_epilogue = false;  ///< A library would take it, but not keep the epilogue's numerics.
 };
 
+/// Fusion knows no GPU and no back end. All that it needs of them comes through these; plan/family.h is the source.
 struct FuseOptions {
-  plan::Target target;
   /// The indices of the parameters that are weights. Only prepare steps read them.
   std::vector<int> constants;
   /// Replaces the precision of every matmul of FP8 operands.
   std::optional<Precision> precision;
-  /// Packs 4-bit weights K-major like all others, which is the only layout that the vendors' libraries read.
-  bool plain_weights = false;
-  /// Transposes operands into K-major for every matmul of s8 with an s32 result, however small.
-  bool transposes_int8 = false;
+  /// The layout of a constant weight, if it is not K-major.
+  std::function<std::optional<plan::Packing>(const plan::WeightUse&)> packing;
+  /// Whether an operand that is neither constant nor K-major is to be transposed on every run.
+  std::function<bool(const plan::Matmul&, const plan::Access&)> transposes;
+  /// Some kernel multiplies by a paired B, if not at every token count.
+  bool has_paired_b = false;
+  /// Even a plain pointwise epilogue may be refused.
+  bool has_fixed_epilogues = false;
   /// A matmul that is refused is fused with less, if it is gated, reduces blocks or has its epilogue blamed.
   std::function<Refusal(const plan::Step&, const plan::Plan&)> refusal;
 };

@@ -39,8 +39,8 @@ bool suits_matmul(const plan::Access& access) {
 
 }  // namespace
 
-int64_t padded_row(DType dtype, int64_t depth) {
-  const int64_t bytes = ir::bytes_of(dtype, depth);
+int64_t padded_row(DType dtype, int64_t k) {
+  const int64_t bytes = ir::bytes_of(dtype, k);
   return round_up(bytes, bytes >= 1024 ? 128 : 16) * 8 / bits_of(dtype);
 }
 

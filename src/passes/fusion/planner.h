@@ -93,7 +93,7 @@ class Planner {
   std::map<Slot, std::vector<Write>> pending_;
 };
 
-/// The distance between rows of `depth` elements that suits the tuned kernels.
-int64_t padded_row(DType dtype, int64_t depth);
+/// The distance between rows of `k` elements that keeps them aligned for vector loads.
+int64_t padded_row(DType dtype, int64_t k);
 
 }  // namespace fusemm::passes

@@ -119,11 +119,10 @@ void tabulate(plan::Access& scale, const plan::ScaleTable& table, const Point& e
 
 }  // namespace
 
-void hoist_scalars(plan::Plan& plan, const plan::Target& target,
-                   const std::function<plan::Offer(const plan::Request&)>& offer) {
+void hoist_scalars(plan::Plan& plan, const std::function<bool(const plan::Step&, const plan::Plan&)>& takes) {
   for (plan::Step& step : std::exchange(plan.steps, {})) {
     auto* matmul = std::get_if<plan::Matmul>(&step.work);
-    if (matmul != nullptr && offer({step, plan.buffers, target}).candidates.empty()) {
+    if (matmul != nullptr && !takes(step, plan)) {
       if (const auto tables = plan::scale_tables_for(*matmul)) {
         tabulate(*matmul->a.scale, (*tables)[0], {1, matmul->m, matmul->k}, plan);
         tabulate(*matmul->b.scale, (*tables)[1], {1, matmul->n, matmul->k}, plan);

@@ -18,9 +18,6 @@ using plan::Access;
 using plan::BufferId;
 using Role = plan::Buffer::Role;
 
-// The multiply-adds above which transposing int8 for the tuned kernels repays its step.
-constexpr double kLargeMatmul = 1 << 28;
-
 class Packer {
  public:
   Packer(plan::Plan& plan, const FuseOptions& options)
@@ -59,32 +56,31 @@ class Packer {
     if (packs ? lies_in(data, arrangement) : !needs_transposing(matmul, data)) return;
     const auto make = [&](const Access& to) { return copying(data, to, extent); };
     data = copy(data, extent, arrangement, packs, make,
-                packs ? "is packed K-major."
+                packs ? format("is packed {}.", arrangement.name)
                       : "is transposed on every run, as the tensor cores read 8-bit operands K-major. Store it that "
                         "way, or make it a constant.");
   }
 
   void arrange_weights(const plan::Matmul& matmul, plan::Operand& weights) {
-    if (!pack_fragments(matmul, weights)) arrange(matmul, weights, matmul.n);
+    const plan::WeightUse use = plan::use_of(matmul, weights);
+    const Point extent{use.batch, use.n, use.k};
+    const bool asks =
+        options_.packing && is_weight(weights.data.buffer) && distinct_extent(weights.data, extent) == extent;
+    const std::optional<plan::Packing> packing = asks ? options_.packing(use) : std::nullopt;
+    if (!packing) return arrange(matmul, weights, matmul.n);
+    rearrange(weights.data, packing->codes, extent);
+    if (weights.scale) rearrange(*weights.scale, packing->scale.value(), extent);
+    if (weights.zero) rearrange(*weights.zero, packing->zero.value(), extent);
+    if (weights.offset) rearrange(*weights.offset, packing->offset.value(), extent);
   }
 
-  bool pack_fragments(const plan::Matmul& matmul, plan::Operand& weights) {
-    if (!options_.target.is_hopper() || options_.plain_weights || !is_weight(weights.data.buffer)) return false;
-    const std::optional<plan::FragmentOrder> order = fragment_order_for(matmul, weights);
-    if (!order) return false;
-    const Point extent{order->batch, order->rows, order->depth};
-    const auto move = [&](Access& from, const Arrangement& arrangement, std::string_view note) {
-      if (lies_in(from, arrangement)) return;
-      const bool packs = is_weight(from.buffer) || plan_.buffers[from.buffer].is_immutable();
-      const auto make = [&](const Access& to) { return filling(from, to.buffer, arrangement, extent); };
-      from = copy(from, extent, arrangement, packs, make,
-                  packs ? note : "is rearranged on every run, to suit the packed 4-bit codes. Make it a constant too.");
-    };
-    move(weights.data, arrangement_of(*order), "is packed in the order of the tensor cores' registers.");
-    for (auto* values : {&weights.scale, &weights.zero, &weights.offset}) {
-      if (*values) move(**values, by_groups(**values, *order), "is packed group by group.");
-    }
-    return true;
+  void rearrange(Access& part, const Arrangement& arrangement, const Point& extent) {
+    if (lies_in(part, arrangement)) return;
+    const bool packs = is_weight(part.buffer) || plan_.buffers[part.buffer].is_immutable();
+    const auto make = [&](const Access& to) { return filling(part, to.buffer, arrangement, extent); };
+    part = copy(part, extent, arrangement, packs, make,
+                packs ? format("is packed {}.", arrangement.name)
+                      : "is rearranged on every run, to suit the packed codes. Make it a constant too.");
   }
 
   // Whether a run step can use the data where it is. A part of a buffer is copied, so that the whole can go.
@@ -98,16 +94,8 @@ class Packer {
     return ir::bytes_of(dtype, arrangement.lines * arrangement.line_length);
   }
 
-  // Hopper's 8-bit tensor cores read only K-major operands.
   bool needs_transposing(const plan::Matmul& matmul, const Access& data) const {
-    if (data.stride(Column) == 1 || matmul.k <= 1) return false;
-    const auto is_s32 = [](const plan::Store& store) { return store.access.dtype == DType::S32; };
-    if (options_.transposes_int8 && matmul.compute == DType::S8 && std::ranges::any_of(matmul.epilogue.stores, is_s32))
-      return true;
-    if (!options_.target.is_hopper() || matmul.k % 16 != 0) return false;
-    if (matmul.compute == DType::E4M3) return ir::is_fp8(data.dtype);
-    const double size = static_cast<double>(matmul.batch * matmul.m * matmul.n) * static_cast<double>(matmul.k);
-    return matmul.compute == DType::S8 && size > kLargeMatmul;
+    return data.stride(Column) != 1 && matmul.k > 1 && options_.transposes && options_.transposes(matmul, data);
   }
 
   BufferId add_buffer(Role role, int64_t bytes, BufferId source) {

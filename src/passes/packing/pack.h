@@ -4,7 +4,7 @@
 
 namespace fusemm::passes {
 
-/// Moves run steps off the constant parameters, gives operands the layouts that the target's kernels need, and puts
+/// Moves run steps off the constant parameters, gives operands the layouts that the kernels ask for, and puts
 /// the buffers in their final order.
 void pack(plan::Plan& plan, const FuseOptions& options);
 

@@ -127,7 +127,7 @@ class Finder {
     return graph_[id].type.dtype;
   }
 
-  // A wide operand would be written out scaled, and other pairs of codes would lose their tuned kernel.
+  // A wide operand would be written out scaled, and other pairs of codes would lose their 8-bit MMA.
   bool takes_block_scales(const ir::Node& dot, int side) const {
     const DType own = data_type(dot.operands[side]), other = data_type(dot.operands[1 - side]);
     if (bits_of(other) > 8) return bits_of(own) <= 8;

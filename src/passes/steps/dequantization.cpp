@@ -133,7 +133,7 @@ class Parser {
   }
 
   // Constant codes are packed as 4 bits if they fit, however the graph computes them. Bytes without block scales stay
-  // bytes, which have tuned kernels of their own.
+  // bytes, which the tensor cores multiply as they are.
   DType stored_type(const Dequantization& parts) const {
     const DType own = dtype_of(parts.data);
     const bool gains = ir::is_integer(own) && (bits_of(own) > 8 || (bits_of(own) == 8 && !parts.scales.empty()));

@@ -1,4 +1,5 @@
-// 4-bit weights in fragment order (plan/fragment_order.h), with their scales, zero points and offsets.
+// 4-bit weights in fragment order (backends/native/gemm/common/fragment_order.h), with their scales, zero points and
+// offsets.
 #pragma once
 
 #include "kernels/common/memory.cuh"

@@ -56,7 +56,7 @@ struct Loader {
 Loader int4_loader(const Int4& weights, int rows, const Variant& variant) {
   // A unit is a line of 256 eight-byte words, the longest that a box can have.
   constexpr int64_t kUnitWords = 256;
-  const plan::FragmentOrder& order = weights.order;
+  const FragmentOrder& order = weights.order;
   const TmaTensor units{weights.codes.buffer,
                         DType::F64,
                         weights.codes.base / 16,

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "backends/native/codegen/epilogue.h"
+#include "backends/native/gemm/common/fragment_order.h"
 #include "plan/backend.h"
-#include "plan/fragment_order.h"
 
 namespace fusemm::native::sm90 {
 
@@ -39,7 +39,7 @@ struct GroupValues {
 
 struct Int4 {
   plan::Access codes;
-  plan::FragmentOrder order;
+  FragmentOrder order;
   std::optional<GroupValues> scale, zero, offset;
   int constant_zero = 0;
   bool immutable = false;

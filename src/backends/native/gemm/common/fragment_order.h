@@ -1,8 +1,8 @@
 #pragma once
 
-#include "plan/access.h"
+#include "plan/packing.h"
 
-namespace fusemm::plan {
+namespace fusemm::native {
 
 /// The layout of packed 4-bit weights. It is private: files hold only the logical form.
 ///
@@ -21,7 +21,8 @@ struct FragmentOrder {
   /// With the padding to whole units.
   int64_t elements() const { return batch * row_units() * depth_units() * kUnitRows * kUnitDepth; }
   /// Over (batch, row, depth).
-  std::vector<Term> terms() const;
+  std::vector<plan::Term> terms() const;
+  plan::Arrangement arrangement() const;
 };
 
-}  // namespace fusemm::plan
+}  // namespace fusemm::native

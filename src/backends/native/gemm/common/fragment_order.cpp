@@ -1,11 +1,12 @@
-#include "plan/fragment_order.h"
+#include "backends/native/gemm/common/fragment_order.h"
 
-namespace fusemm::plan {
+namespace fusemm::native {
 
-std::vector<Term> FragmentOrder::terms() const {
+std::vector<plan::Term> FragmentOrder::terms() const {
+  using enum plan::Axis;
   constexpr int64_t kWord = 8, kThread = 4 * kWord, kQuad = 4 * kThread;
-  std::vector<Term> terms;
-  const auto add = [&](Axis axis, int64_t divisor, int64_t modulus, int64_t stride) {
+  std::vector<plan::Term> terms;
+  const auto add = [&](plan::Axis axis, int64_t divisor, int64_t modulus, int64_t stride) {
     terms.push_back({.axis = axis, .stride = stride, .divisor = divisor, .modulus = modulus});
   };
   if (batch > 1) add(Batch, 1, 0, elements() / batch);
@@ -24,4 +25,9 @@ std::vector<Term> FragmentOrder::terms() const {
   return terms;
 }
 
-}  // namespace fusemm::plan
+plan::Arrangement FragmentOrder::arrangement() const {
+  const int64_t lines = batch * depth_units();
+  return {terms(), lines, elements() / lines, "in the order of the tensor cores' registers"};
+}
+
+}  // namespace fusemm::native
