@@ -24,7 +24,7 @@ bool may_be_scale(const TensorType& type, std::int64_t largest) {
 }
 
 bool may_be_length(const TensorType& type) {
-  return (type.dtype == DType::S32 || type.dtype == DType::S64) && type.shape.size() < 2;
+  return ir::is_integer(type.dtype) && bits_of(type.dtype) > 8 && type.shape.size() < 2;
 }
 
 void transform(Tensor& tensor, double (*function)(double)) {

@@ -14,6 +14,7 @@
 #include "fusemm/attention.h"
 #include "fusemm/ops.h"
 #include "fusemm/options.h"
+#include "ir/dtype.h"
 
 // Enumerations cross as their names.
 
@@ -23,8 +24,11 @@ namespace fusemm::python {
 template <class Enum>
 inline constexpr std::nullptr_t kNames = nullptr;
 template <>
-inline constexpr std::array kNames<DType>{"pred",     "s4",     "u4",  "s8",   "u8",  "s32", "s64",
-                                          "f8e4m3fn", "f8e5m2", "f16", "bf16", "f32", "f64"};
+inline constexpr std::array kNames<DType> = [] {
+  std::array<const char*, ir::kTypes.size()> names{};
+  std::ranges::transform(ir::kTypesByEnumerator, names.begin(), [](const auto& type) { return type.hlo.data(); });
+  return names;
+}();
 template <>
 inline constexpr std::array kNames<Precision>{"fast", "precise", "highest"};
 template <>

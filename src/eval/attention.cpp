@@ -10,7 +10,7 @@ namespace {
 host::Attending::Reader reader_of(const Tensor& heads) {
   const Shape& shape = heads.type().shape;
   return [&heads, rows = shape[1] * shape[2]](int64_t batch, int64_t row, std::span<host::Lane> lanes) {
-    read(heads, (batch * rows + row) * std::ssize(lanes), lanes);
+    host::read_lanes(heads, (batch * rows + row) * std::ssize(lanes), lanes);
   };
 }
 
@@ -50,10 +50,10 @@ Attended attend(const ir::Node& node, Operands operands) {
   for (const Tensor* factor : given.value_factors) attending.value_factors.push_back(elements_of<double>(*factor));
 
   Attended attended{Tensor({node.type.dtype, query}),
-                    Tensor({std::max(node.type.dtype, DType::F32), {query[0], query[1], query[2]}})};
+                    Tensor({ir::promote(node.type.dtype, DType::F32), {query[0], query[1], query[2]}})};
   host::attend(attending, [&](int64_t request, int64_t row, std::span<host::Lane> result, double log_sum_exp) {
     const int64_t head = request * query[1] * query[2] + row;
-    write(attended.output, head * query[3], result);
+    host::write_lanes(attended.output, head * query[3], result);
     attended.log_sum_exp.set(head, log_sum_exp);
   });
   return attended;

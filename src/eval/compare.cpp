@@ -110,22 +110,11 @@ std::string to_string(const Comparison& comparison) {
 }
 
 double default_tolerance(DType dtype) {
-  switch (dtype) {
-    case DType::Pred:
-    case DType::S32:
-    case DType::S64: return 0;
-    case DType::F64: return 1e-9;
-    case DType::F32: return 0.01;
-    case DType::F16:
-    case DType::BF16:
-    case DType::S8:
-    case DType::U8: return 0.02;
-    case DType::E4M3: return 0.04;
-    case DType::E5M2:
-    case DType::S4:
-    case DType::U4: break;
-  }
-  return 0.08;
+  const ir::TypeInfo& type = ir::info(dtype);
+  if (ir::is_narrow_float(dtype)) return std::ldexp(0.32, -type.mantissa);
+  if (type.bits <= 16) return dtype == DType::Pred ? 0 : (ir::is_sub_byte(dtype) ? 0.08 : 0.02);
+  if (!ir::is_float(dtype)) return 0;
+  return dtype == DType::F32 ? 0.01 : 1e-9;
 }
 
 }  // namespace fusemm

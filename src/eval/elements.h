@@ -14,18 +14,10 @@ namespace fusemm::eval {
 inline constexpr int64_t kChunkSize = 512;
 using Chunk = std::array<host::Lane, kChunkSize>;
 
-inline void read(const Tensor& tensor, int64_t first, std::span<host::Lane> lanes) {
-  host::read_lanes(tensor.bytes().data(), ir::host_type(tensor.type().dtype), first, 1, lanes);
-}
-
 /// Reads and converts.
 inline void read_as(DType dtype, const Tensor& tensor, int64_t first, std::span<host::Lane> lanes) {
-  read(tensor, first, lanes);
+  host::read_lanes(tensor, first, lanes);
   host::convert_lanes(lanes, tensor.type().dtype, dtype);
-}
-
-inline void write(Tensor& tensor, int64_t first, std::span<const host::Lane> lanes) {
-  host::write_lanes(tensor.bytes().data(), ir::host_type(tensor.type().dtype), first, 1, lanes);
 }
 
 /// Calls `body(first, count)` on all cores for the aligned chunks that cover [0, elements).
@@ -44,7 +36,7 @@ Tensor generate(const TensorType& type, const Fill& fill) {
     Chunk chunk;
     const std::span<host::Lane> lanes = std::span(chunk).first(count);
     fill(first, lanes);
-    write(tensor, first, lanes);
+    host::write_lanes(tensor, first, lanes);
   });
   return tensor;
 }

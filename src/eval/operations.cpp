@@ -42,7 +42,8 @@ Tensor iota(const ir::Node& node) {
 Tensor pointwise(const ir::Node& node, Operands operands) {
   return generate(node.type, [&](int64_t first, std::span<Lane> lanes) {
     std::array<Chunk, 3> in;
-    for (std::size_t i = 0; i < operands.size(); ++i) read(*operands[i], first, std::span(in[i]).first(lanes.size()));
+    for (std::size_t i = 0; i < operands.size(); ++i)
+      host::read_lanes(*operands[i], first, std::span(in[i]).first(lanes.size()));
     const std::array<const Lane*, 3> pointers{in[0].data(), in[1].data(), in[2].data()};
     host::apply_lanes(node.op, node.type.dtype, operands.back()->type().dtype, pointers, lanes);
   });
@@ -82,7 +83,8 @@ Tensor dot(const ir::Node& node, Operands operands) {
   host::multiply(matmul, [&](const host::Tile& tile) {
     for (int64_t i = 0; i < tile.rows; ++i) {
       host::convert_lanes(tile.sums_of_row(i), wide, node.type.dtype);
-      write(result, (tile.batch * a.batch_step + tile.row + i) * matmul.n + tile.column, tile.sums_of_row(i));
+      host::write_lanes(result, (tile.batch * a.batch_step + tile.row + i) * matmul.n + tile.column,
+                        tile.sums_of_row(i));
     }
   });
   return result;
@@ -106,13 +108,13 @@ Tensor reduce(const ir::Node& node, const Tensor& tensor, const Tensor& initial)
     Chunk chunk;
     for (int64_t row = begin; row < end; ++row) {
       Lane total{};
-      read(initial, 0, {&total, 1});
+      host::read_lanes(initial, 0, {&total, 1});
       for (int64_t first = 0; first < length; first += kChunkSize) {
         const std::span<Lane> lanes = std::span(chunk).first(std::min(kChunkSize, length - first));
-        read(rows.get(), row * length + first, lanes);
+        host::read_lanes(rows.get(), row * length + first, lanes);
         total = host::fold_lanes(reduce.combiner, tensor.type().dtype, total, lanes);
       }
-      write(result, row, {&total, 1});
+      host::write_lanes(result, row, {&total, 1});
     }
   });
   return result;

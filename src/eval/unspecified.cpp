@@ -117,7 +117,7 @@ void overwrite_unspecified(const ir::Graph& graph, std::span<const Tensor> input
   }
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     const auto& [value, mask] = all[graph.results()[i].node];
-    const int64_t width = bits_of(ir::host_type(value.type().dtype)) / 8;
+    const int64_t width = ir::bytes_of(value.type().dtype, 1);
     for (int64_t at = 0; at < std::ssize(mask.bytes()); ++at) {
       if (mask.bytes()[at] == kTrue) std::copy_n(&value.bytes()[at * width], width, &outputs[i].bytes()[at * width]);
     }

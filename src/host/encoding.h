@@ -4,22 +4,27 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
-#include <limits>
+#include <tuple>
 #include <type_traits>
+#include <utility>
 
-#include "fusemm/types.h"
-#include "support/integers.h"
+#include "ir/dtype.h"
 
 // How each element type is held in bits. `encode` rounds or wraps; `decode` is exact.
 namespace fusemm::host::encoding {
 
-template <class BitsType, int kExponent, int kMantissa, bool kHasInfinity>
+template <int kWidth>
+using Unsigned = std::tuple_element_t<std::bit_width((kWidth - 1U) / 8),
+                                      std::tuple<std::uint8_t, std::uint16_t, std::uint32_t, std::uint64_t>>;
+
+template <DType kType>
 struct SmallFloat {
-  using Bits = BitsType;
+  using Bits = Unsigned<ir::info(kType).bits>;
   using Number = double;
 
-  /// Rounds once, to nearest even. Overflow gives infinity, or NaN in a type that has none.
+  /// Rounds once, to nearest even. Overflow gives infinity, or else NaN, or else the largest value.
   static Bits encode(double number) {
+    if (!kInfo.has_nan && std::isnan(number)) return kSign;  // -0, as in XLA.
     const auto wide = std::bit_cast<std::uint64_t>(number);
     return static_cast<Bits>((wide >> 63) * kSign | encode_magnitude(wide & ~(1ULL << 63)));
   }
@@ -29,14 +34,14 @@ struct SmallFloat {
     return std::bit_cast<double>(sign | decode_magnitude(bits & (kSign - 1)));
   }
 
-  static double largest() { return decode(kLargest); }
-
  private:
+  static constexpr ir::TypeInfo kInfo = ir::info(kType);
+  static constexpr int kExponent = kInfo.exponent, kMantissa = kInfo.mantissa;
   static constexpr int kBias = (1 << (kExponent - 1)) - 1;
   static constexpr int kDropped = 52 - kMantissa;
   static constexpr std::uint64_t kSign = 1ULL << (kExponent + kMantissa);
   static constexpr std::uint64_t kFraction = (1ULL << kMantissa) - 1;
-  static constexpr std::uint64_t kLargest = kHasInfinity ? kSign - kFraction - 2 : kSign - 2;
+  static constexpr std::uint64_t kLargest = ir::largest_code(kInfo);
   static constexpr std::uint64_t kRebias = std::uint64_t{1023 - kBias} << kMantissa;
   static constexpr std::uint64_t kWideInfinity = 0x7ffULL << 52;
   static constexpr std::uint64_t kWideNormal = std::uint64_t{1024 - kBias} << 52;
@@ -53,7 +58,7 @@ struct SmallFloat {
       return std::bit_cast<std::uint64_t>(rounded) - kWideRounder;
     }
     const std::uint64_t half = (1ULL << (kDropped - 1)) - 1 + ((wide >> kDropped) & 1);
-    return std::min(((wide + half) >> kDropped) - kRebias, kLargest + 1);
+    return std::min(((wide + half) >> kDropped) - kRebias, kLargest + kInfo.has_nan);
   }
 
   static std::uint64_t decode_magnitude(std::uint64_t bits) {
@@ -64,20 +69,19 @@ struct SmallFloat {
   }
 };
 
-template <class Float, class BitsType>
+template <class Float>
 struct NativeFloat {
-  using Bits = BitsType;
+  using Bits = Unsigned<8 * sizeof(Float)>;
   using Number = double;
 
   static Bits encode(double number) { return std::bit_cast<Bits>(static_cast<Float>(number)); }
   static double decode(Bits bits) { return std::bit_cast<Float>(bits); }
-  static double largest() { return std::numeric_limits<Float>::max(); }
 };
 
 /// A 4-bit value fills a byte here, as in a Tensor; decoding ignores the upper nibble.
-template <class BitsType, int kWidth, bool kSigned>
+template <int kWidth, bool kSigned>
 struct Integer {
-  using Bits = BitsType;
+  using Bits = Unsigned<kWidth>;
   using Number = int64_t;
 
   static Bits encode(int64_t number) { return static_cast<Bits>(wrap(number)); }
@@ -105,25 +109,26 @@ struct Pred {
 template <class Encoding>
 inline constexpr bool kIsFloat = std::is_same_v<typename Encoding::Number, double>;
 
+template <DType kType>
+constexpr auto encoding_of() {
+  constexpr ir::TypeInfo kInfo = ir::info(kType);
+  if constexpr (kInfo.kind == ir::TypeInfo::Boolean) {
+    return Pred{};
+  } else if constexpr (kInfo.kind == ir::TypeInfo::Integer) {
+    return Integer<kInfo.bits, kInfo.has_sign>{};
+  } else if constexpr (kInfo.bits >= 32) {
+    return NativeFloat<std::conditional_t<kInfo.bits == 32, float, double>>{};
+  } else {
+    return SmallFloat<kType>{};
+  }
+}
+
 /// Calls `function` with the encoding of a type, so that a loop inside it is compiled for each.
 template <class Function>
-decltype(auto) dispatch(DType dtype, Function&& function) {
-  switch (dtype) {
-    case DType::Pred: return function(Pred{});
-    case DType::S4: return function(Integer<std::uint8_t, 4, true>{});
-    case DType::U4: return function(Integer<std::uint8_t, 4, false>{});
-    case DType::S8: return function(Integer<std::uint8_t, 8, true>{});
-    case DType::U8: return function(Integer<std::uint8_t, 8, false>{});
-    case DType::S32: return function(Integer<std::uint32_t, 32, true>{});
-    case DType::S64: return function(Integer<std::uint64_t, 64, true>{});
-    case DType::E4M3: return function(SmallFloat<std::uint8_t, 4, 3, false>{});
-    case DType::E5M2: return function(SmallFloat<std::uint8_t, 5, 2, true>{});
-    case DType::F16: return function(SmallFloat<std::uint16_t, 5, 10, true>{});
-    case DType::BF16: return function(SmallFloat<std::uint16_t, 8, 7, true>{});
-    case DType::F32: return function(NativeFloat<float, std::uint32_t>{});
-    case DType::F64: break;
-  }
-  return function(NativeFloat<double, std::uint64_t>{});
+void dispatch(DType dtype, Function&& function) {
+  [&]<std::size_t... I>(std::index_sequence<I...>) {
+    ((dtype == ir::kTypes[I].dtype ? function(encoding_of<ir::kTypes[I].dtype>()) : void()), ...);
+  }(std::make_index_sequence<ir::kTypes.size()>());
 }
 
 }  // namespace fusemm::host::encoding

@@ -194,6 +194,41 @@ void bitcast_lanes(std::span<Lane> lanes, DType from, DType to) {
   });
 }
 
+void decode_lanes(const std::byte* memory, DType dtype, bool packed, int64_t first, int64_t stride,
+                  std::span<Lane> lanes) {
+  dispatch(dtype, [&]<class E>(E) {
+    int64_t index = first;
+    for (Lane& lane : lanes) {
+      typename E::Bits bits;
+      if (sizeof bits == 1 && packed) {
+        bits = std::to_integer<std::uint8_t>(memory[index >> 1] >> (index & 1) * 4);
+      } else {
+        std::memcpy(&bits, memory + index * sizeof bits, sizeof bits);
+      }
+      view<typename E::Number>(lane) = E::decode(bits);
+      index += stride;
+    }
+  });
+}
+
+void encode_lanes(std::byte* memory, DType dtype, bool packed, int64_t first, int64_t stride,
+                  std::span<const Lane> lanes) {
+  dispatch(dtype, [&]<class E>(E) {
+    int64_t index = first;
+    for (const Lane& lane : lanes) {
+      const typename E::Bits bits = E::encode(view<typename E::Number>(lane));
+      if (sizeof bits == 1 && packed) {
+        const int64_t shift = (index & 1) * 4;
+        std::byte& pair = memory[index >> 1];
+        pair = (pair & (std::byte{0xf0} >> shift)) | (static_cast<std::byte>(bits & 0xf) << shift);
+      } else {
+        std::memcpy(memory + index * sizeof bits, &bits, sizeof bits);
+      }
+      index += stride;
+    }
+  });
+}
+
 }  // namespace
 
 Lane to_lane(Scalar value) {
@@ -256,36 +291,19 @@ Lane fold_lanes(Op combiner, DType dtype, Lane total, std::span<const Lane> lane
 }
 
 void read_lanes(const std::byte* memory, DType dtype, int64_t first, int64_t stride, std::span<Lane> lanes) {
-  dispatch(dtype, [&, packed = ir::is_int4(dtype)]<class E>(E) {
-    int64_t index = first;
-    for (Lane& lane : lanes) {
-      typename E::Bits bits;
-      if (sizeof bits == 1 && packed) {
-        bits = std::to_integer<std::uint8_t>(memory[index >> 1] >> (index & 1) * 4);
-      } else {
-        std::memcpy(&bits, memory + index * sizeof bits, sizeof bits);
-      }
-      view<typename E::Number>(lane) = E::decode(bits);
-      index += stride;
-    }
-  });
+  decode_lanes(memory, dtype, ir::is_sub_byte(dtype), first, stride, lanes);
 }
 
 void write_lanes(std::byte* memory, DType dtype, int64_t first, int64_t stride, std::span<const Lane> lanes) {
-  dispatch(dtype, [&, packed = ir::is_int4(dtype)]<class E>(E) {
-    int64_t index = first;
-    for (const Lane& lane : lanes) {
-      const typename E::Bits bits = E::encode(view<typename E::Number>(lane));
-      if (sizeof bits == 1 && packed) {
-        const int64_t shift = (index & 1) * 4;
-        std::byte& pair = memory[index >> 1];
-        pair = (pair & (std::byte{0xf0} >> shift)) | (static_cast<std::byte>(bits & 0xf) << shift);
-      } else {
-        std::memcpy(memory + index * sizeof bits, &bits, sizeof bits);
-      }
-      index += stride;
-    }
-  });
+  encode_lanes(memory, dtype, ir::is_sub_byte(dtype), first, stride, lanes);
+}
+
+void read_lanes(const Tensor& tensor, int64_t first, std::span<Lane> lanes) {
+  decode_lanes(tensor.bytes().data(), tensor.type().dtype, /*packed=*/false, first, 1, lanes);
+}
+
+void write_lanes(Tensor& tensor, int64_t first, std::span<const Lane> lanes) {
+  encode_lanes(tensor.bytes().data(), tensor.type().dtype, /*packed=*/false, first, 1, lanes);
 }
 
 }  // namespace fusemm::host

@@ -33,4 +33,8 @@ Lane fold_lanes(Op combiner, DType dtype, Lane total, std::span<const Lane> lane
 void read_lanes(const std::byte* memory, DType dtype, int64_t first, int64_t stride, std::span<Lane> lanes);
 void write_lanes(std::byte* memory, DType dtype, int64_t first, int64_t stride, std::span<const Lane> lanes);
 
+/// Adjacent elements of a Tensor.
+void read_lanes(const Tensor& tensor, int64_t first, std::span<Lane> lanes);
+void write_lanes(Tensor& tensor, int64_t first, std::span<const Lane> lanes);
+
 }  // namespace fusemm::host

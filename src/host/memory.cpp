@@ -59,7 +59,7 @@ std::span<Byte> used_part(std::span<Byte> memory, const TensorType& type, const 
 }
 
 std::vector<std::byte> unpack_nibbles(std::span<const std::byte> packed, DType dtype) {
-  const int sign = ir::is_unsigned(dtype) ? 0 : 8;
+  const int sign = ir::is_integer(dtype) && ir::info(dtype).has_sign ? 8 : 0;
   std::vector<std::byte> nibbles(2 * packed.size());
   parallel_for(std::ssize(nibbles), kGrain, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
@@ -85,8 +85,9 @@ void copy_window(DType dtype, const Shape& shape, const std::byte* source, const
   const int64_t elements = TensorType{dtype, shape}.elements();
   if (elements == 0) return;
   const std::vector<Loop> loops = loops_of(shape, from, to);
-  const int64_t bytes = bits_of(ir::host_type(dtype)) / 8;
-  const auto copy = encoding::dispatch(dtype, []<class E>(E) { return &copy_run<sizeof(typename E::Bits)>; });
+  const int64_t bytes = ir::bytes_of(dtype, 1);
+  auto* copy = &copy_run<1>;
+  encoding::dispatch(dtype, [&]<class E>(E) { copy = &copy_run<sizeof(typename E::Bits)>; });
   parallel_for(elements, ir::may_overlap(shape, to.strides) ? elements : kGrain, [&](int64_t next, int64_t end) {
     while (next < end) {
       int64_t read = from.base, write = to.base, rest = next;
@@ -123,7 +124,7 @@ void write_memory(const Tensor& tensor, const Layout& layout, std::span<std::byt
   const Window dense = Window::row_major(type.shape);
   const Window window = window_of(type, layout);
   memory = used_part(memory, type, layout);
-  if (!ir::is_int4(type.dtype))
+  if (!ir::is_sub_byte(type.dtype))
     return copy_window(type.dtype, type.shape, tensor.bytes().data(), dense, memory.data(), window);
   if (window.strides == dense.strides && type.elements() % 2 == 0) return pack_nibbles(tensor.bytes(), memory);
   std::vector<std::byte> nibbles = unpack_nibbles(memory, type.dtype);
@@ -135,7 +136,7 @@ Tensor from_memory(const TensorType& type, const Layout& layout, std::span<const
   Tensor tensor(type);
   memory = used_part(memory, type, layout);
   std::vector<std::byte> nibbles;
-  if (ir::is_int4(type.dtype)) memory = nibbles = unpack_nibbles(memory, type.dtype);
+  if (ir::is_sub_byte(type.dtype)) memory = nibbles = unpack_nibbles(memory, type.dtype);
   copy_window(type.dtype, type.shape, memory.data(), window_of(type, layout), tensor.bytes().data(),
               Window::row_major(type.shape));
   return tensor;

@@ -44,4 +44,15 @@ void write_element(std::byte* memory, DType dtype, int64_t index, Scalar value) 
   write_lanes(memory, dtype, index, 1, {&lane, 1});
 }
 
+Scalar element_of(const Tensor& tensor, int64_t index) {
+  Lane lane{};
+  read_lanes(tensor, index, {&lane, 1});
+  return to_scalar(lane, tensor.type().dtype);
+}
+
+void set_element(Tensor& tensor, int64_t index, Scalar value) {
+  const Lane lane = to_lane(convert(value, tensor.type().dtype));
+  write_lanes(tensor, index, {&lane, 1});
+}
+
 }  // namespace fusemm::host

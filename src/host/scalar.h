@@ -4,7 +4,7 @@
 #include <span>
 #include <variant>
 
-#include "fusemm/types.h"
+#include "fusemm/tensor.h"
 #include "ir/op.h"
 #include "support/integers.h"
 
@@ -27,6 +27,10 @@ Scalar identity_of(Op combiner, DType dtype);
 /// Element `index` of device-format memory, where 4-bit types are two to a byte.
 Scalar read_element(const std::byte* memory, DType dtype, int64_t index);
 void write_element(std::byte* memory, DType dtype, int64_t index, Scalar value);
+
+/// The same of a Tensor, where they take a byte each.
+Scalar element_of(const Tensor& tensor, int64_t index);
+void set_element(Tensor& tensor, int64_t index, Scalar value);
 
 inline double to_double(Scalar value) {
   return std::visit([](auto number) { return static_cast<double>(number); }, value);

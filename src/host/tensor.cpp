@@ -20,7 +20,7 @@ constexpr int kTableSize = 1 << 14;
 constexpr int kDrawsPerHash = 4;
 
 std::vector<std::byte> zeros_for(const TensorType& type) {
-  int64_t bytes = bits_of(ir::host_type(type.dtype)) / 8;
+  int64_t bytes = ir::bytes_of(type.dtype, 1);
   for (const int64_t size : type.shape) {
     if (size < 0) fail("tensor {} has a negative dimension", to_string(type));
     if (__builtin_mul_overflow(bytes, size, &bytes)) fail("tensor {} is too large", to_string(type));
@@ -58,15 +58,19 @@ std::vector<double> normal_quantiles() {
 }
 
 template <class E>
-std::vector<typename E::Bits> random_table(double deviation) {
+std::vector<typename E::Bits> random_table(DType dtype, double deviation) {
   std::vector<typename E::Bits> table(kTableSize);
+  const bool has_sign = ir::info(dtype).has_sign;
   if constexpr (host::encoding::kIsFloat<E>) {
     static const std::vector<double> quantiles = normal_quantiles();
+    const double lowest = ir::lowest(dtype), largest = ir::largest(dtype);
     for (int i = 0; i < kTableSize; ++i) {
-      table[i] = E::encode(std::clamp(quantiles[i] * deviation, -E::largest(), E::largest()));
+      const double value = quantiles[i] * deviation;
+      table[i] = E::encode(std::clamp(has_sign ? value : std::abs(value), lowest, largest));
     }
   } else {
-    for (int i = 0; i < kTableSize; ++i) table[i] = E::encode(E::largest() == 1 ? i % 2 : static_cast<std::int8_t>(i));
+    const int count = dtype == DType::Pred ? 2 : 256;
+    for (int i = 0; i < kTableSize; ++i) table[i] = E::encode(has_sign ? static_cast<std::int8_t>(i) : i % count);
   }
   return table;
 }
@@ -101,19 +105,20 @@ Tensor::Tensor(TensorType type, std::span<const double> values) : Tensor(std::mo
 Tensor Tensor::random(TensorType type, uint64_t seed, double deviation) {
   if (!std::isfinite(deviation)) fail("a random {} needs a finite deviation, not {}", to_string(type), deviation);
   Tensor tensor(std::move(type));
-  host::encoding::dispatch(tensor.type_.dtype,
-                           [&]<class E>(E) { draw(tensor.bytes_, random_table<E>(deviation), seed); });
+  host::encoding::dispatch(tensor.type_.dtype, [&]<class E>(E) {
+    draw(tensor.bytes_, random_table<E>(tensor.type_.dtype, deviation), seed);
+  });
   return tensor;
 }
 
 double Tensor::at(int64_t index) const {
   check_index(type_, index);
-  return host::to_double(host::read_element(bytes_.data(), ir::host_type(type_.dtype), index));
+  return host::to_double(host::element_of(*this, index));
 }
 
 void Tensor::set(int64_t index, double value) {
   check_index(type_, index);
-  host::write_element(bytes_.data(), ir::host_type(type_.dtype), index, host::convert(value, type_.dtype));
+  host::set_element(*this, index, value);
 }
 
 }  // namespace fusemm

@@ -33,7 +33,7 @@ class AttentionCall {
                    .window = options.window};
     operands_ = operands.list(attributes_);
 
-    const DType widest = std::max(query.dtype(), keys.dtype());
+    const DType widest = ir::promote(query.dtype(), keys.dtype());
     result_type_ = options.result_type.value_or(ir::is_half(widest) ? widest : DType::BF16);
     std::vector<TensorType> types;
     for (const Value& operand : operands_) types.push_back(operand.type());

@@ -161,7 +161,7 @@ Value dot_general(const Value& lhs, const Value& rhs, const DotOptions& options)
       .rhs_contracting = from_start(options.rhs_contracting, rhs.rank()),
       .precision = options.precision,
   };
-  const DType dtype = options.result_type.value_or(ir::default_dot_type(lhs.dtype(), rhs.dtype()));
+  const DType dtype = options.result_type.value_or(ir::promote(lhs.dtype(), rhs.dtype()));
   return ir::emit(Op::Dot, {lhs, rhs}, dot, {dtype, {}});
 }
 

@@ -346,6 +346,4 @@ NodeId add_inferred(Graph& graph, Node node) {
   return graph.add(std::move(node));
 }
 
-DType default_dot_type(DType lhs, DType rhs) { return std::max(lhs, rhs); }
-
 }  // namespace fusemm::ir

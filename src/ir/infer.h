@@ -12,7 +12,4 @@ TensorType infer_type(const Graph& graph, const Node& node);
 /// Sets the node's type by infer_type and adds it.
 NodeId add_inferred(Graph& graph, Node node);
 
-/// The element type of a dot that names none: that of the operand with the wider range.
-DType default_dot_type(DType lhs, DType rhs);
-
 }  // namespace fusemm::ir

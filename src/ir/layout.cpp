@@ -26,8 +26,8 @@ void verify_type(const TensorType& type) {
 
 void check_codes(const Tensor& tensor, std::string_view name) {
   const TensorType& type = tensor.type();
-  if (!is_int4(type.dtype)) return;
-  const int lowest = type.dtype == DType::S4 ? -8 : 0;
+  if (!is_sub_byte(type.dtype)) return;
+  const int lowest = is_float(type.dtype) ? 0 : static_cast<int>(ir::lowest(type.dtype));
   const std::span<const std::byte> codes = tensor.bytes();
   const auto stray = std::ranges::find_if(
       codes, [&](std::byte code) { return static_cast<std::uint8_t>(std::to_integer<int>(code) - lowest) > 15; });
@@ -36,7 +36,8 @@ void check_codes(const Tensor& tensor, std::string_view name) {
   Dims position = row_major_strides(type.shape);
   for (std::size_t i = 0; i < position.size(); ++i) position[i] = index / position[i] % type.shape[i];
   fail("{} holds {} at [{}], outside the range of {}, {} to {}; expected {} with one code to a byte", name,
-       tensor.at(index), join(position, ","), name_of(type.dtype), lowest, lowest + 15, to_string(type));
+       lowest < 0 ? std::to_integer<std::int8_t>(*stray) : std::to_integer<int>(*stray), join(position, ","),
+       name_of(type.dtype), lowest, lowest + 15, to_string(type));
 }
 
 Dims all_dimensions(int64_t rank) {

@@ -50,15 +50,16 @@ std::optional<Op> comparison_named(std::string_view direction) {
 }
 
 double identity_of(Op combiner, DType dtype) {
-  // e4m3fn has no infinity; its extremes serve.
-  const double top = dtype == DType::E4M3 ? 448 : std::numeric_limits<double>::infinity();
+  // Infinity saturates to the ends of an integer type.
+  const bool is_bounded = is_float(dtype) && !info(dtype).has_inf;
+  const double top = is_bounded ? largest(dtype) : std::numeric_limits<double>::infinity();
   switch (combiner) {
     case Op::Add:
     case Op::Or:
     case Op::Xor: return 0;
     case Op::Multiply: return 1;
     case Op::And: return is_unsigned(dtype) ? top : -1;
-    case Op::Maximum: return dtype == DType::Pred ? 0 : -top;
+    case Op::Maximum: return info(dtype).has_inf ? -top : lowest(dtype);
     case Op::Minimum: return top;
     default: fail("{} cannot combine a reduction", name_of(combiner));
   }

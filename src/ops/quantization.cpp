@@ -12,15 +12,9 @@ namespace fusemm {
 namespace {
 
 std::optional<std::pair<double, double>> finite_range(DType dtype) {
-  switch (dtype) {
-    case DType::S4: return {{-8, 7}};
-    case DType::U4: return {{0, 15}};
-    case DType::S8: return {{-128, 127}};
-    case DType::U8: return {{0, 255}};
-    case DType::E4M3: return {{-448, 448}};
-    case DType::E5M2: return {{-57344, 57344}};
-    default: return std::nullopt;
-  }
+  const bool is_code = bits_of(dtype) <= 8 && (ir::is_integer(dtype) || ir::info(dtype).mantissa > 0);
+  if (!is_code) return std::nullopt;
+  return {{ir::lowest(dtype), ir::largest(dtype)}};
 }
 
 Value to_codes(const Value& scaled, DType dtype) {
@@ -32,12 +26,12 @@ Value dequantize_around(const Value& codes, const Value& scale, const ValueOrNum
                         const DequantizeOptions& options) {
   const ops::Grouping grouping{"dequantize", codes.type(), options.block};
   grouping.check_scale(scale);
-  const DType result = options.result_type.value_or(ir::is_fp8(scale.dtype()) ? DType::BF16 : scale.dtype());
+  const DType result = options.result_type.value_or(ir::is_narrow_float(scale.dtype()) ? DType::BF16 : scale.dtype());
   if (!ir::is_float(result)) grouping.refuse(format("the result must be a float, not {}", name_of(result)));
   // Codes of 8 bits or fewer are exact in a 16-bit float, so one multiplication there rounds only once.
-  const bool stays_half =
-      ir::is_half(result) && bits_of(codes.dtype()) <= 8 && (scale.dtype() == result || ir::is_fp8(scale.dtype()));
-  const DType working = stays_half ? result : std::max({DType::F32, result, scale.dtype()});
+  const bool stays_half = ir::is_half(result) && bits_of(codes.dtype()) <= 8 && ir::holds(result, codes.dtype()) &&
+                          ir::holds(result, scale.dtype());
+  const DType working = stays_half ? result : ir::promote(DType::F32, result, scale.dtype());
   Value centered = convert(codes, working);
   if (zero != nullptr) centered = centered - grouping.spread(ir::value_like(centered, *zero), "zero point", working);
   return convert(centered * grouping.spread(scale, "scale", working), result);
@@ -75,7 +69,7 @@ Value quantize(const Value& x, const Value& scale, DType dtype, const QuantizeOp
   grouping.check_scale(scale);
   if (!finite_range(dtype))
     grouping.refuse(format("codes are integers or floats of 4 or 8 bits, not {}", name_of(dtype)));
-  const Value wide = convert(x, std::max({DType::F32, x.dtype(), scale.dtype()}));
+  const Value wide = convert(x, ir::promote(DType::F32, x.dtype(), scale.dtype()));
   return to_codes(wide / grouping.spread(scale, "scale", wide.dtype()), dtype);
 }
 
@@ -90,7 +84,7 @@ QuantizedValue quantize_dynamic(const Value& x, DType dtype, const DynamicQuanti
     grouping.refuse(format("[{}] is not a block of this tensor; expected at most {} sizes, none negative",
                            join(options.block, ","), x.rank()));
   }
-  const Value wide = convert(x, std::max(x.dtype(), DType::F32));
+  const Value wide = convert(x, ir::promote(x.dtype(), DType::F32));
   if (options.block.empty()) {
     const Value scale = scale_for(amax(wide), dtype);
     return {quantize(wide, scale, dtype), scale};

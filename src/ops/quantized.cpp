@@ -42,7 +42,7 @@ Value scaled_tokens(const Value& x, const Value& scale) {
     fail("linear({}): the token scale is {}, but must be a scalar or have shape [{}]", to_string(x.type()),
          to_string(scale.type()), join(column, ","));
   }
-  const Value wide = convert(x, std::max(x.dtype(), DType::F32));
+  const Value wide = convert(x, ir::promote(x.dtype(), DType::F32));
   return wide * convert(scale.rank() == 0 ? scale : reshape(scale, column), wide.dtype());
 }
 
@@ -123,7 +123,8 @@ QuantizedWeights quantize_weights(const Value& weight, const WeightQuantizeOptio
   };
   if (weight.rank() != 2 || !ir::is_float(weight.dtype())) refuse("expected floats of shape [N,K]");
   if (options.group_size < 0) refuse(format("the group size is {}; 0 means whole channels", options.group_size));
-  const DType scale_type = options.scale_type.value_or(std::clamp(weight.dtype(), DType::F16, DType::F32));
+  const DType own = weight.dtype() == DType::F64 ? DType::F32 : weight.dtype();
+  const DType scale_type = options.scale_type.value_or(ir::promote(own, DType::F16));
   if (!ir::is_half(scale_type) && scale_type != DType::F32) {
     refuse(format("scales are f16, bf16 or f32, not {}", name_of(scale_type)));
   }

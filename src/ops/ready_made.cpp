@@ -16,13 +16,13 @@ namespace {
 
 Value widened(std::string_view caller, const Value& x) {
   if (!ir::is_float(x.dtype())) fail("{}({}): takes only floats", caller, to_string(x.type()));
-  return convert(x, std::max(x.dtype(), DType::F32));
+  return convert(x, ir::promote(x.dtype(), DType::F32));
 }
 
 DType matmul_type(const Value& a, const Value& b, std::optional<DType> named) {
-  const DType wider = ir::default_dot_type(a.dtype(), b.dtype());
+  const DType wider = ir::promote(a.dtype(), b.dtype());
   if (ir::is_fp8(wider)) return named.value_or(DType::BF16);
-  return named.value_or(std::max(wider, DType::S32));
+  return named.value_or(ir::promote(wider, DType::S32));
 }
 
 [[noreturn]] void refuse_matmul(std::string_view caller, const Value& a, const Value& b, std::string_view cause) {
@@ -66,7 +66,7 @@ Value layer(std::string_view caller, const std::vector<Value>& operands, ir::Dot
     refuse(format("a bias of {} needs a float result type, not {}", name_of(bias->dtype()), name_of(result)));
   }
   const bool has_epilogue = bias || options.activation != Activation::None;
-  const DType accumulator = has_epilogue ? std::max(result, ir::is_float(result) ? DType::F32 : DType::S32) : result;
+  const DType accumulator = has_epilogue ? ir::promote(result, ir::is_float(result) ? DType::F32 : DType::S32) : result;
   dot.precision = options.precision;
   Value y = ir::emit(ir::Op::Dot, operands, dot, {accumulator, {}});
   if (bias) y = y + convert(spread(*bias), accumulator);

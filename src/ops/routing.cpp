@@ -139,7 +139,7 @@ Routing route(const Value& indices, int64_t experts) {
     refuse(format("there must be 1 to {} experts, not {}, and at most {} indices", kMostExperts, experts, kMostSlots));
   }
   const auto dropped = static_cast<double>(experts);
-  const Value wide = convert(indices, std::max(indices.dtype(), DType::S32));
+  const Value wide = convert(indices, ir::promote(indices.dtype(), DType::S32));
   const Value is_kept = (wide >= 0) & (wide < dropped);
   const Value keys = reshape(convert(select(is_kept, wide, dropped), DType::S32), {slots});
   // A power of two lets many token counts share their kernels. The padding sorts last.
@@ -157,7 +157,7 @@ Value combine(const Value& y, const Routing& routing, const Value& weights) {
     fail("combine({}, {}): expected floats of shape [{},N] and weights of shape [{}]", to_string(y.type()),
          to_string(weights.type()), rows.type().elements(), join(rows.shape(), ","));
   }
-  const DType wide = std::max(y.dtype(), DType::F32);
+  const DType wide = ir::promote(y.dtype(), DType::F32);
   const auto term = [&](int64_t choice) {
     const Value row = column_of(rows, choice);
     const Value result = take(y, reshape(row, {rows.shape()[0]}), 0);

@@ -11,11 +11,7 @@ using ir::Op;
 constexpr std::size_t kMostTerms = 8;
 constexpr std::size_t kMostFactors = 6;
 
-bool is_widening(DType from, DType to) {
-  if (from == to) return true;
-  if (to == DType::F32 || to == DType::F64) return bits_of(from) < bits_of(to);
-  return ir::is_half(to) && bits_of(from) <= 8;
-}
+bool is_widening(DType from, DType to) { return from == to || (ir::is_wide_float(to) && ir::holds(to, from)); }
 
 /// Whether an operation that only picks among its operands, or their magnitudes, has to round its result.
 bool narrows(const Expression& expression, const Value& value) {

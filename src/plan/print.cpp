@@ -16,10 +16,7 @@ using Kind = Value::Kind;
 
 constexpr std::size_t kLongestUnnamed = 80;
 
-std::string_view short_name(DType dtype) {
-  if (!ir::is_fp8(dtype)) return name_of(dtype);
-  return dtype == DType::E4M3 ? "e4m3" : "e5m2";
-}
+std::string_view short_name(DType dtype) { return ir::info(dtype).device; }
 
 std::string buffer_name(std::span<const Buffer> buffers, BufferId id) {
   if (id < 0 || id >= std::ssize(buffers)) return format("buffer{}", id);
@@ -162,7 +159,7 @@ class Printer {
     }
     if (value.op == Op::Convert) return converted(operand(value, 0), value.dtype);
     if (value.op == Op::Bitcast) return {format("bitcast_{}({})", short_name(value.dtype), operand(value, 0).text)};
-    const bool rounds = ir::is_half(value.dtype) || ir::is_fp8(value.dtype);
+    const bool rounds = ir::is_float(value.dtype) && bits_of(value.dtype) <= 16;
     return rounds ? converted(operation(value), value.dtype) : operation(value);
   }
 

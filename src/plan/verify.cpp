@@ -85,7 +85,7 @@ void verify_types(const Matmul& matmul) {
     return whole(operand.data) && whole(operand.scale) && whole(operand.zero) && whole(operand.offset);
   };
   const bool whole = is_whole(matmul.a) && is_whole(matmul.b);
-  bool fits = is_float(matmul.compute) && matmul.compute != DType::E5M2;
+  bool fits = ir::is_wide_float(matmul.compute);
   if (matmul.compute == DType::S8)
     fits = a == DType::S8 && b == DType::S8 && matmul.a.is_plain() && matmul.b.is_plain();
   if (matmul.compute == DType::S32) fits = whole;

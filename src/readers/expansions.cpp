@@ -14,7 +14,7 @@ namespace {
 
 Value widened(const Value& x) {
   if (!ir::is_float(x.dtype())) fail("the operand must be a float, not {}", to_string(x.type()));
-  return convert(x, std::max(x.dtype(), DType::F32));
+  return convert(x, ir::promote(x.dtype(), DType::F32));
 }
 
 // A formula of several steps rounds to a narrow type only once.
@@ -69,16 +69,6 @@ Value count_leading_zeros(const Value& x) {
   return population_count(~smeared);
 }
 
-int exponent_bits_of(DType dtype) {
-  switch (dtype) {
-    case DType::E4M3: return 4;
-    case DType::E5M2:
-    case DType::F16: return 5;
-    case DType::F64: return 11;
-    default: return 8;
-  }
-}
-
 // To nearest, ties to even.
 Value drop_mantissa_bits(const Value& wide, int dropped) {
   const Value bits = bits_of_float(wide);
@@ -114,7 +104,7 @@ Value reduce_precision(const Value& x, int64_t exponent_bits, int64_t mantissa_b
   Value y = widened(x);
   const int64_t dropped = (y.dtype() == DType::F64 ? 52 : 23) - mantissa_bits;
   if (dropped > 0) y = drop_mantissa_bits(y, static_cast<int>(dropped));
-  if (exponent_bits < exponent_bits_of(x.dtype())) {
+  if (exponent_bits < ir::info(x.dtype()).exponent) {
     const int largest_exponent = (1 << (exponent_bits - 1)) - 1;
     const Value size = abs(y);
     y = select(size >= std::ldexp(2.0, largest_exponent), y * std::numeric_limits<double>::infinity(), y);

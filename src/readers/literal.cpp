@@ -39,10 +39,6 @@ std::optional<host::Scalar> parse_element(std::string_view text, DType dtype) {
   return rounded;
 }
 
-void store(Tensor& tensor, int64_t index, host::Scalar value) {
-  host::write_element(tensor.bytes().data(), ir::host_type(tensor.type().dtype), index, value);
-}
-
 [[noreturn]] void fail_elided(Scanner& scanner) {
   scanner.fail(
       "this constant was elided when the program was printed, so its values are lost; print large constants "
@@ -67,7 +63,7 @@ class NestedLists {
  private:
   void read_level(Tensor& tensor, std::size_t depth) {
     const TensorType& type = tensor.type();
-    if (depth == type.shape.size()) return store(tensor, index_++, read_element(type.dtype));
+    if (depth == type.shape.size()) return host::set_element(tensor, index_++, read_element(type.dtype));
     const Position start = scanner_.position();
     const int64_t size = type.shape[depth];
     const auto refuse = [&](std::string_view found) {
@@ -110,7 +106,7 @@ std::vector<std::byte> read_hex_string(Scanner& scanner) {
   return bytes;
 }
 
-// MLIR's raw storage: little-endian, a byte for each 4-bit integer, and a bit or a byte for each boolean.
+// MLIR's raw storage: little-endian, a byte for each 4-bit number, and a bit or a byte for each boolean.
 Tensor read_raw_literal(Scanner& scanner, const TensorType& type) {
   const Position start = scanner.position();
   const std::vector<std::byte> bytes = read_hex_string(scanner);
@@ -126,8 +122,8 @@ Tensor read_raw_literal(Scanner& scanner, const TensorType& type) {
   for (int64_t i = 0; i < count; ++i) {
     if (type.dtype == DType::Pred) {
       tensor.set(i, (has_bits ? (bytes[i / 8] >> (i % 8)) & std::byte{1} : bytes[i]) == std::byte{0} ? 0 : 1);
-    } else if (ir::is_int4(type.dtype)) {
-      store(tensor, i, host::read_element(&bytes[i], type.dtype, 0));
+    } else if (ir::is_sub_byte(type.dtype)) {
+      host::set_element(tensor, i, host::read_element(&bytes[i], type.dtype, 0));
     } else {
       std::memcpy(&tensor.bytes()[i * width], &bytes[i * width], width);
     }

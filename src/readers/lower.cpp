@@ -122,7 +122,7 @@ ir::Op combiner_of(const ir::Graph& region, ir::NodeId result, ir::NodeId first,
   const DType dtype = region[first].type.dtype;
   const auto unwrapped = [&](ir::NodeId id) {
     while (region[id].op == ir::Op::Convert && ir::is_float(dtype) &&
-           (region[id].type.dtype == dtype || region[id].type.dtype >= std::max(dtype, DType::F32))) {
+           (region[id].type.dtype == dtype || ir::holds(region[id].type.dtype, ir::promote(dtype, DType::F32)))) {
       id = region[id].operands[0];
     }
     return id;

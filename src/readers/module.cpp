@@ -77,7 +77,7 @@ Type tensor_type(const Source& source, Position position, TensorType tensor, ir:
 
 void fail_unknown_type(const Source& source, Position position, std::string_view name) {
   std::vector<std::string_view> known;
-  for (int i = 0; i <= static_cast<int>(DType::F64); ++i) known.push_back(name_of(static_cast<DType>(i)));
+  for (const ir::TypeInfo& type : ir::kTypes) known.push_back(type.hlo);
   source.fail_at(position,
                  format("unknown or unsupported element type {}; the types are {}", quote(name), join(known)));
 }

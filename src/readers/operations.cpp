@@ -59,8 +59,7 @@ Value lower_dot(const Instruction& dot, std::vector<Value> operands) {
   if (dot.opcode == "ragged-dot") make_ragged(dot, operands, attributes);
   if (dot.opcode == "masked-dot") attributes.grouped = ir::Grouped::Masked;
   if (operands.size() == 3) operands[2] = ir::narrowed_counts(operands[2]);
-  const DType dtype =
-      dot.type ? declared_tensor(dot).dtype : ir::default_dot_type(operands[0].dtype(), operands[1].dtype());
+  const DType dtype = dot.type ? declared_tensor(dot).dtype : ir::promote(operands[0].dtype(), operands[1].dtype());
   return ir::emit(Op::Dot, operands, attributes, {dtype, {}});
 }
 

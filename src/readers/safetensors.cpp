@@ -1,7 +1,6 @@
 // A safetensors file is the length of its header in 8 little-endian bytes, that header in JSON, and then the data.
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <nlohmann/json.hpp>
 
@@ -23,24 +22,7 @@ constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;
 constexpr int64_t kMaxHeaderValues = 4'000'000;  // About 500,000 tensors.
 constexpr const char* kMetadata = "__metadata__";
 
-using TypeName = std::pair<DType, std::string_view>;
-constexpr auto kTypeNames = std::to_array<TypeName>({
-    {DType::Pred, "BOOL"},
-    {DType::S8, "I8"},
-    {DType::U8, "U8"},
-    {DType::S32, "I32"},
-    {DType::S64, "I64"},
-    {DType::E4M3, "F8_E4M3"},
-    {DType::E5M2, "F8_E5M2"},
-    {DType::F16, "F16"},
-    {DType::BF16, "BF16"},
-    {DType::F32, "F32"},
-    {DType::F64, "F64"},
-});
-
-std::string_view stored_name(DType dtype) {
-  return std::ranges::find(kTypeNames, ir::host_type(dtype), &TypeName::first)->second;
-}
+std::string_view stored_name(DType dtype) { return ir::info(dtype).safetensors; }
 
 struct Entry {
   std::string name;
@@ -62,9 +44,9 @@ DType dtype_in(const json& description) {
   const auto found = description.find("dtype");
   if (found == description.end() || !found->is_string()) fail("it has no \"dtype\"");
   const auto& name = found->get_ref<const std::string&>();
-  const auto* known = std::ranges::find(kTypeNames, name, &TypeName::second);
-  if (known == kTypeNames.end()) fail("its element type {} is not supported", quote(name));
-  return known->first;
+  const std::optional<DType> known = ir::dtype_named(name, &ir::TypeInfo::safetensors);
+  if (!known) fail("its element type {} is not supported", quote(name));
+  return *known;
 }
 
 Entry read_entry(const std::string& name, const json& description) try {
@@ -194,12 +176,13 @@ Tensor fit_tensor(Tensor tensor, const TensorType& expected, std::string_view na
     ir::check_codes(tensor, name);
     return tensor;
   }
-  if (tensor.type() != TensorType{ir::host_type(expected.dtype), expected.shape}) {
-    const bool right_element =
-        tensor.type().dtype == expected.dtype || tensor.type().dtype == ir::host_type(expected.dtype);
+  const DType given = tensor.type().dtype;
+  const bool right_element =
+      given == expected.dtype || given == ir::dtype_named(stored_name(expected.dtype), &ir::TypeInfo::safetensors);
+  if (!right_element || tensor.type().shape != expected.shape) {
     fail("{} has the wrong {}: it is {}, but the program expects {}{}", name, right_element ? "shape" : "element type",
          to_string(tensor.type()), to_string(expected),
-         ir::is_int4(expected.dtype) ? format(", stored one to a byte as {}", stored_name(expected.dtype)) : "");
+         ir::is_sub_byte(expected.dtype) ? format(", stored one to a byte as {}", stored_name(expected.dtype)) : "");
   }
   Tensor narrowed(expected);
   std::ranges::copy(tensor.bytes(), narrowed.bytes().begin());

@@ -9,14 +9,6 @@ namespace {
 
 using Names = std::map<std::string_view, std::string_view>;
 
-const std::map<std::string_view, DType> kElementTypes = {
-    {"i1", DType::Pred},     {"i4", DType::S4},   {"si4", DType::S4},    {"ui4", DType::U4},
-    {"i8", DType::S8},       {"si8", DType::S8},  {"ui8", DType::U8},    {"i32", DType::S32},
-    {"si32", DType::S32},    {"i64", DType::S64}, {"si64", DType::S64},  {"f8E4M3FN", DType::E4M3},
-    {"f8E5M2", DType::E5M2}, {"f16", DType::F16}, {"bf16", DType::BF16}, {"f32", DType::F32},
-    {"f64", DType::F64},
-};
-
 // clang-format off
 const Names kListAttributes = {
     {"dims", "dimensions"}, {"dim", "dimensions"}, {"dimension", "dimensions"}, {"dimensions", "dimensions"},
@@ -139,10 +131,11 @@ Type read_mlir_type(Scanner& scanner, int depth) {
   const Position element_position = scanner.position();
   scanner.accept("!");
   const std::string_view element = scanner.word("an element type");
-  const auto found = kElementTypes.find(element);
-  if (found == kElementTypes.end() && !scanner.at_end()) fail_unknown_type(scanner.source(), element_position, element);
+  const bool names_sign = element.starts_with("si") && element != "si1";
+  const auto dtype = ir::dtype_named(element.substr(names_sign ? 1 : 0), &ir::TypeInfo::mlir);
+  if (!dtype && !scanner.at_end()) fail_unknown_type(scanner.source(), element_position, element);
   scanner.expect(">");
-  return tensor_type(scanner.source(), start, {found->second, std::move(shape)});
+  return tensor_type(scanner.source(), start, {*dtype, std::move(shape)});
 }
 
 Scanner defer_dense_literal(Scanner& scanner) {

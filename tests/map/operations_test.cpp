@@ -17,8 +17,15 @@ namespace {
 
 using enum DType;
 
-constexpr std::array kFloats{E4M3, E5M2, F16, BF16, F32, F64};
-constexpr std::array kIntegers{S4, U4, S8, U8, S32, S64};
+std::vector<DType> types_that(bool (*is_wanted)(DType)) {
+  std::vector<DType> types;
+  for (const ir::TypeInfo& type : ir::kTypes) {
+    if (is_wanted(type.dtype)) types.push_back(type.dtype);
+  }
+  return types;
+}
+
+const std::vector<DType> kFloats = types_that(ir::is_float), kIntegers = types_that(ir::is_integer);
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 std::vector<double> with_negatives(std::vector<double> values) {
@@ -34,16 +41,16 @@ std::vector<double> special_values(DType dtype) {
 
 /// Every code of a narrow type. For a wide one, the ties and limits of the narrower ones, with their neighbours.
 Tensor conversion_inputs(DType dtype) {
-  if (ir::is_fp8(dtype) || ir::is_half(dtype)) {
+  if (dtype != Pred && dtype != S4 && bits_of(dtype) <= 16) {
     Tensor codes({dtype, {1 << bits_of(dtype)}});
-    const std::size_t width = bits_of(dtype) / 8;
+    const std::size_t width = ir::bytes_of(dtype, 1);
     for (std::size_t n = 0; n < codes.bytes().size(); ++n) codes.bytes()[n] = std::byte(n / width >> 8 * (n % width));
     return codes;
   }
   std::vector<double> values{0, 1e-46, 1e300, kInfinity, NAN, 464, 61440, 65520};
-  for (const int exponent :
-       {-149, -134, -126, -25, -17, -14, -10, -6, -1, 0, 2, 3, 7, 8, 15, 24, 30, 31, 55, 63, 127}) {
-    for (const int tie : {1, 3, 4, 8, 11, 24}) {
+  for (const int exponent : {-149, -134, -128, -127, -126, -25, -17, -14, -10, -6, -2, -1, 0,  1,
+                             2,    3,    7,    8,    15,   16,  24,  30,  31,  32, 55, 63, 127}) {
+    for (const int tie : {1, 2, 3, 4, 8, 11, 24}) {
       for (const double nudge : {-0x1p-40, -0x1p-23, 0., 0x1p-40, 0x1p-23}) {
         values.push_back(std::ldexp(1 + std::ldexp(1, -tie) + nudge, exponent));
         values.push_back(std::ldexp(2 - std::ldexp(1, -tie) + nudge, exponent));
@@ -145,7 +152,7 @@ Sheet conversions() {
   convert_to_all(Pred);
   for (const DType from : kFloats) {
     const Value x = convert_to_all(from);
-    if (ir::is_fp8(from)) continue;
+    if (ir::is_narrow_float(from)) continue;
     sheet.output(from, {convert(clamp(x, -448, 448), E4M3), convert(clamp(x, -57344, 57344), E5M2),
                         convert(convert(x, E4M3), F32), convert(convert(x, E5M2), F32)});
   }

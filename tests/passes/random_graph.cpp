@@ -52,7 +52,11 @@ class Generator {
   TensorType type(NodeId id) const { return graph_[id].type; }
   int64_t rank(NodeId id) const { return std::ssize(graph_[id].type.shape); }
   DType any_type() {
-    return pick<DType>({F32, F32, F32, BF16, BF16, F16, F64, E4M3, E4M3, E5M2, S8, U8, S4, U4, S32, S64});
+    std::vector<DType> types{F32, F32, BF16, E4M3};  // The commonest come up more often.
+    for (const ir::TypeInfo& type : ir::kTypes) {
+      if (type.dtype != Pred) types.push_back(type.dtype);
+    }
+    return pick(types);
   }
   int64_t any_size() { return one_in(80) ? 0 : pick<int64_t>({1, 2, 2, 3, 4, 4, 5, 6, 8, 12, 16, 32}); }
 

@@ -8,6 +8,7 @@
 #include <array>
 #include <filesystem>
 
+#include "ir/dtype.h"
 #include "support/files.h"
 #include "support/text.h"
 #include "tests/support/tensors.h"
@@ -39,9 +40,7 @@ std::string file_of(const std::string& header, const std::string& data) {
 
 TEST_F(Files, EveryTypeComesBack) {
   std::map<std::string, Tensor> tensors = {{"empty", Tensor({DType::F32, {0, 2}})}, {"\"scalar\" é", Tensor()}};
-  for (int i = 0; i <= static_cast<int>(DType::F64); ++i) {
-    tensors[std::to_string(i)] = Tensor::random({static_cast<DType>(i), {3, 5}}, i);
-  }
+  for (const ir::TypeInfo& type : ir::kTypes) tensors[std::string(type.hlo)] = Tensor::random({type.dtype, {3, 5}}, 1);
   save_tensors(path_, tensors);
   const auto loaded = load_tensors(path_);
   ASSERT_EQ(loaded.size(), tensors.size());

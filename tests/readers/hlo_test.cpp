@@ -204,8 +204,7 @@ TEST(Hlo, PrintedGraphsReadBack) {
                {{1, 8}});
   graph.output(slice(bitcast(x, U4), {0, 0, 0}, {4, 128, 1}, {2, 1, 1}) < graph.iota({U4, {2, 1, 1}}, 0));
   graph.output(graph.constant(Tensor({F32, {2, 0}})));
-  for (int i = 0; i <= static_cast<int>(F64); ++i)
-    graph.output(graph.constant(Tensor::random({static_cast<DType>(i), {3, 5}}, i)));
+  for (const ir::TypeInfo& type : ir::kTypes) graph.output(graph.constant(Tensor::random({type.dtype, {3, 5}}, 1)));
 
   const Graph again = Graph::parse(to_string(graph));
   ASSERT_EQ(ir_of(again).size(), ir_of(graph).size());

@@ -105,8 +105,8 @@ class Hull {
       include(lanes);
     }
     include(own);
-    eval::write(bounds.low, first, std::span(low_).first(count_));
-    eval::write(bounds.high, first, std::span(high_).first(count_));
+    host::write_lanes(bounds.low, first, std::span(low_).first(count_));
+    host::write_lanes(bounds.high, first, std::span(high_).first(count_));
   }
 
  private:
@@ -141,7 +141,7 @@ Bounds around(const Tensor& value, const Tensor& center, const Tensor& radius) {
     Chunk centers;
     Chunk radii;
     eval::read_as(DType::F64, center, first, std::span(centers).first(count));
-    eval::read(radius, first, std::span(radii).first(count));
+    host::read_lanes(radius, first, std::span(radii).first(count));
     Hull hull{std::span(centers).first(count)};
     for (int64_t i = 0; i < count; ++i) {
       if (!std::isfinite(centers[i].real)) continue;

@@ -50,7 +50,7 @@ void Memory::store(const plan::Access& access, plan::Point first, std::span<cons
   auto* memory = static_cast<std::byte*>(buffers_[access.buffer]);
   for_each_piece(access, first, lanes, [&](int64_t offset, int64_t stride, std::span<const host::Lane> piece) {
     offset += shift;
-    if (!ir::is_int4(access.dtype)) return host::write_lanes(memory, access.dtype, offset, stride, piece);
+    if (!ir::is_sub_byte(access.dtype)) return host::write_lanes(memory, access.dtype, offset, stride, piece);
     for (int64_t i = 0; i < std::ssize(piece); ++i) store_nibble(memory, access.dtype, offset + i * stride, piece[i]);
   });
 }

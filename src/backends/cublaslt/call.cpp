@@ -18,7 +18,7 @@ using plan::Matrix;
 bool is_supported(DType a, DType b, DType accumulator, DType result) {
   if (ir::is_fp8(a) && ir::is_fp8(b)) {
     if (accumulator != DType::F32 || (a == DType::E5M2 && b == DType::E5M2)) return false;
-    return result == DType::E5M2 ? a != b : ir::is_float(result) && result != DType::F64;
+    return result == DType::E5M2 ? a != b : ir::is_fp8(result) || ir::is_half_or_single(result);
   }
   if (a != b) return false;
   switch (a) {

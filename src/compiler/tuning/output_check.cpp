@@ -26,15 +26,8 @@ double noise_of(const Task& task) {
 
 /// How far a value moves, relative to its size, when noise tips its rounding the other way.
 double jump_of(DType from, DType to) {
-  switch (to) {
-    case DType::F64:
-    case DType::F32: return 0;
-    case DType::F16: return 0x1p-10;
-    case DType::BF16: return 0x1p-7;
-    case DType::E4M3: return 0x1p-3;
-    case DType::E5M2: return 0x1p-2;
-    default: return ir::is_float(from) ? 0x1p-2 : 0;
-  }
+  if (!ir::is_float(to)) return ir::is_float(from) ? 0x1p-2 : 0;
+  return bits_of(to) >= 32 ? 0 : std::ldexp(1, -ir::info(to).mantissa);
 }
 
 /// The coarsest rounding on the way to a buffer.
@@ -75,8 +68,9 @@ DType stored_type(const Task& task, plan::BufferId buffer) {
 
 /// Above this, noise may tip a right result into NaN or infinity.
 double near_overflow(DType dtype) {
-  if (dtype == DType::E4M3) return 384;
-  return dtype == DType::E5M2 || dtype == DType::F16 ? 49152 : 3e38;
+  constexpr double kOfF32 = 3e38;  // In which the outputs are compared.
+  const double largest = ir::largest(dtype);
+  return ir::is_float(dtype) && largest < kOfF32 ? std::ldexp(1.5, std::ilogb(largest)) : kOfF32;
 }
 
 Graph comparison_graph(DType dtype, int64_t chunks) {

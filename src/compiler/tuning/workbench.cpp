@@ -16,18 +16,18 @@ constexpr int64_t kRandomPeriod = 262139;
 
 // Small enough that sums, and chains of layers, stay within every result type, as they do in a model.
 double deviation_for(const TensorType& type) {
-  if (ir::is_fp8(type.dtype)) return 1;
+  if (ir::is_narrow_float(type.dtype)) return 1;
   return 1 / std::sqrt(static_cast<double>(std::ranges::max(type.shape)));
 }
 
 Tensor random_period(const TensorType& type, int64_t bytes, int seed) {
   // A lone float is a scale, which is positive, and may be a divisor.
   if (ir::is_float(type.dtype) && type.elements() == 1) return {{type.dtype, {1}}, std::array{0.25 + seed % 8 / 32.0}};
-  const int64_t period = ir::is_int4(type.dtype) ? 2 * kRandomPeriod : kRandomPeriod;
+  const int64_t period = ir::is_sub_byte(type.dtype) ? 2 * kRandomPeriod : kRandomPeriod;
   const TensorType period_type{type.dtype, {std::min(period, bytes * 8 / bits_of(type.dtype))}};
   Tensor tensor = Tensor::random(period_type, seed, type.elements() == 1 ? 1 : deviation_for(type));
   // Wide integers may be lengths, and a negative one would mask everything.
-  if (type.dtype == DType::S32 || type.dtype == DType::S64) {
+  if (ir::is_integer(type.dtype) && bits_of(type.dtype) > 8) {
     for (int64_t i = 0; i < period_type.elements(); ++i) tensor.set(i, 1 + std::abs(tensor.at(i)));
   }
   return tensor;

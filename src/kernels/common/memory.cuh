@@ -54,7 +54,8 @@ struct Run : Words<(Count * T::kBits + 7) / 8> {
     UNROLL
     for (int i = 0; i < Count; i += kStep) {
       if constexpr (T::kBits >= 32) {
-        memcpy(run.word + i * T::kBits / 32, values + i, sizeof(Value));
+        const typename T::Bits bits = T::encode(values[i]);
+        memcpy(run.word + i * T::kBits / 32, &bits, sizeof(bits));
       } else if constexpr (kStep == 2) {
         run.word[i * T::kBits / 32] |= T::encode_pair(values[i], values[i + 1]) << (i * T::kBits % 32);
       } else {

@@ -8,22 +8,12 @@
 
 namespace fusemm::passes {
 
-/// The whole numbers from `least` to `most`.
-struct Range {
-  double least = 0, most = 0;
-
-  bool contains(const Range& other) const { return least <= other.least && other.most <= most; }
-  Range operator-(const Range& other) const { return {least - other.most, most - other.least}; }
-};
+using ir::holds;
+using ir::Range;
+using ir::range_of;
 
 /// The least range that contains both.
 Range hull(const Range& first, const Range& second);
-
-/// The whole numbers that a type holds without a gap.
-Range range_of(DType dtype);
-
-/// Whether every value of `from` is a value of `to`.
-bool holds(DType to, DType from);
 
 /// Whether converting `from` -> `via` -> `to` is the same as converting `from` -> `to`.
 bool can_skip_conversion(DType from, DType via, DType to);
@@ -34,8 +24,6 @@ bool has_floats(const ir::Graph& graph, const ir::Node& node);
 /// Applies a pointwise instruction without floats, or a reduce's combiner, to lists of operands. A list of one repeats.
 std::vector<int64_t> apply_to_each(const ir::Graph& graph, const ir::Node& node,
                                    const std::vector<std::vector<int64_t>>& operands);
-
-host::Scalar element_of(const Tensor& tensor, int64_t index);
 
 /// The one value of all the tensor's elements, if they have the same bits.
 std::optional<host::Scalar> uniform_value(const Tensor& tensor);

@@ -51,7 +51,7 @@ std::optional<Values> evaluate(const ir::Graph& graph, NodeId id, const std::map
   if (node.op == Op::Constant) {
     Values values(count);
     const Tensor& tensor = *node.get<ir::ConstantAttributes>().value;
-    for (int64_t i = 0; i < count; ++i) values[i] = std::get<int64_t>(element_of(tensor, i));
+    for (int64_t i = 0; i < count; ++i) values[i] = std::get<int64_t>(host::element_of(tensor, i));
     return values;
   }
   std::vector<Values> operands;

@@ -108,7 +108,7 @@ class Expander {
     auto [reduced, combiner] = node.get<ir::ReduceAttributes>();
     std::ranges::sort(reduced);
     const Dims kept = ir::other_dimensions(std::ssize(graph_[node.operands[0]].type.shape), reduced);
-    const DType dtype = ir::is_float(node.type.dtype) ? std::max(node.type.dtype, DType::F32) : node.type.dtype;
+    const DType dtype = ir::is_float(node.type.dtype) ? ir::promote(node.type.dtype, DType::F32) : node.type.dtype;
     const int64_t length = piece_length(count);
     const int64_t pieces = ceil_div(count, length);
     const NodeId identity = graph_.add(scalar_constant(dtype, host::identity_of(combiner, dtype)));

@@ -103,8 +103,9 @@ Rewriter::Rewrite Rewriter::apply_identity(const ir::Node& node) {
   if (graph[x].operands.empty()) return std::nullopt;
   const Op inner = graph[x].op;
   const NodeId source = graph[x].operands[0];
-  if (node.op == Op::Negate && inner == Op::Negate) return source;
-  const bool skips = (node.op == Op::Abs && inner == Op::Negate && !ir::is_unsigned(node.type.dtype)) ||
+  const bool has_sign = ir::info(node.type.dtype).has_sign;
+  if (node.op == Op::Negate && inner == Op::Negate && has_sign) return source;
+  const bool skips = (node.op == Op::Abs && inner == Op::Negate && has_sign) ||
                      (node.op == Op::Convert && inner == Op::Convert &&
                       can_skip_conversion(graph[source].type.dtype, graph[x].type.dtype, node.type.dtype));
   return skips ? Rewrite(derive(node, node.op, {source}, node.type)) : std::nullopt;

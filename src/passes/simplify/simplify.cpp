@@ -114,7 +114,7 @@ Rewriter::Rewrite Rewriter::scalar_of(NodeId id) const {
 std::optional<host::Scalar> Rewriter::constant_of(NodeId id) const {
   const Rewrite scalar = scalar_of(id);
   if (!scalar || graph[*scalar].op != Op::Constant) return std::nullopt;
-  return element_of(*graph[*scalar].get<ir::ConstantAttributes>().value, 0);
+  return host::element_of(*graph[*scalar].get<ir::ConstantAttributes>().value, 0);
 }
 
 const Index& Rewriter::table_of(NodeId id) {

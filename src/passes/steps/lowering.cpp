@@ -144,7 +144,7 @@ ValueId Lowering::reduce(NodeId id, const Index& index) {
   const ir::Node& node = graph_[id];
   const int64_t count = reduced_count(graph_, node);
   if (count == 0) return value(node.operands[1], 0);
-  const DType dtype = ir::is_float(node.type.dtype) ? std::max(node.type.dtype, DType::F32) : node.type.dtype;
+  const DType dtype = ir::is_float(node.type.dtype) ? ir::promote(node.type.dtype, DType::F32) : node.type.dtype;
   ValueId total = builder.cast(count == 1 ? value(node.operands[0], index) : reduce_in_group(id, index, dtype), dtype);
   if (initial_value_matters(graph_, node, planner_.traits[node.operands[1]])) {
     const ValueId initial = builder.cast(value(node.operands[1], 0), dtype);

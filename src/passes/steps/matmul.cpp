@@ -33,7 +33,7 @@ DType float_compute_type(const plan::Matmul& matmul, DType written) {
   if (!holds(DType::F32, a) || !holds(DType::F32, b)) return DType::F64;
   if (is_plain && a == DType::S8 && b == DType::S8 && matmul.k <= kMaxExactDepth) return DType::S8;
   if ((ir::is_fp8(a) || ir::is_fp8(b)) && fits_fp8(matmul.a) && fits_fp8(matmul.b)) return DType::E4M3;
-  const DType widest = std::max(a, b);
+  const DType widest = ir::promote(a, b);
   // Dequantized values are rounded to 16 bits only where the graph itself shows such a type.
   if (!is_plain && !ir::is_half(written) && (!ir::is_half(widest) || matmul.precision == Precision::Highest)) {
     return DType::F32;
@@ -51,12 +51,12 @@ void choose_types(plan::Matmul& matmul, const Planner& planner, const ir::Node& 
       return operand.is_plain() && operand.data.dtype == DType::S8;
     };
     matmul.compute = is_s8(matmul.a) && is_s8(matmul.b) ? DType::S8 : DType::S32;
-  } else if (std::max({dot.type.dtype, lhs, rhs}) == DType::F64) {
+  } else if (ir::promote(dot.type.dtype, lhs, rhs) == DType::F64) {
     matmul.compute = DType::F64;
   } else {
-    matmul.compute = float_compute_type(matmul, std::max(lhs, rhs));
+    matmul.compute = float_compute_type(matmul, ir::promote(lhs, rhs));
   }
-  matmul.accumulator = ir::is_float(matmul.compute) ? std::max(matmul.compute, DType::F32) : DType::S32;
+  matmul.accumulator = ir::is_float(matmul.compute) ? ir::promote(matmul.compute, DType::F32) : DType::S32;
   if (matmul.compute == DType::E4M3) matmul.precision = planner.options.precision.value_or(matmul.precision);
 }
 
@@ -170,7 +170,7 @@ class MatmulStep {
   bool should_swap() const {
     if (second_) return group_.shared_side == 1;
     const auto weight = [](const Side& side) {
-      return std::pair(ir::is_int4(side.operand.data.dtype), side.is_constant);
+      return std::pair(ir::is_sub_byte(side.operand.data.dtype), side.is_constant);
     };
     if (weight(sides_[0]) != weight(sides_[1])) return weight(sides_[0]) > weight(sides_[1]);
     if (group_.block != 0 && group_.block_axis == Column) return false;
@@ -188,7 +188,7 @@ class MatmulStep {
     const ValueId sum =
         builder.add({.kind = plan::Value::Kind::Accumulator, .dtype = accumulator, .accumulator = number});
     ValueId scaled = sum;
-    const DType dtype = std::max(accumulator, DType::F32);
+    const DType dtype = ir::promote(accumulator, DType::F32);
     for (const int which : {0, 1}) {
       const Side& side = number == 1 && which != group_.shared_side ? *second_ : sides_[which];
       for (const Piece& factor : side.factors) {

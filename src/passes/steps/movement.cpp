@@ -38,7 +38,7 @@ class Lowering::Guard {
 };
 
 ValueId Lowering::choose(ValueId condition, ValueId yes, ValueId no) {
-  const DType dtype = std::max(builder[yes].dtype, builder[no].dtype);
+  const DType dtype = ir::promote(builder[yes].dtype, builder[no].dtype);
   return builder.apply(Op::Select, {condition, builder.cast(yes, dtype), builder.cast(no, dtype)});
 }
 

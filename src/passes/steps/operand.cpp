@@ -117,7 +117,7 @@ class SideReader {
       const Point blocks = walker_.blocks(piece);
       for (const Axis axis : plan::kAxes) table.blocks[axis] = std::gcd(table.blocks[axis], blocks[axis]);
       const DType own = piece.node == kMinusOne ? DType::F32 : graph_[piece.node].type.dtype;
-      if (is_product || ir::is_float(dot_.type.dtype)) dtype = std::max({dtype, own, DType::F32});
+      if (is_product || ir::is_float(dot_.type.dtype)) dtype = ir::promote(dtype, own, DType::F32);
       if (piece.node == kMinusOne) continue;
       varies = varies || planner_.traits[piece.node].varies;
       table.is_constant = table.is_constant || planner_.traits[piece.node].is_constant;

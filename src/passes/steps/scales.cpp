@@ -39,7 +39,7 @@ Chain find_chain(const plan::Expression& epilogue, int accumulator) {
   if (chain.first < 0) return chain;
   for (; uses[chain.last] == 1 && user[chain.last] >= 0; chain.last = user[chain.last]) {
     const Value& next = values[user[chain.last]];
-    if (next.kind != Kind::Pointwise || next.dtype < DType::F32) break;
+    if (next.kind != Kind::Pointwise || !holds(next.dtype, DType::F32)) break;
     if (next.op == Op::Convert && chain.factors.empty()) {
       chain.first = user[chain.last];
       continue;

@@ -67,7 +67,7 @@ DType common_type(const plan::Expression& expression, const Value& value) {
   DType common = expression.values[value.operands.back()].dtype;
   if (value.op == Op::Convert || value.op == Op::Bitcast || !ir::is_float(common)) return common;
   const auto include = [&](DType dtype) {
-    if (ir::is_float(dtype) && dtype != common) common = std::max({common, dtype, DType::F32});
+    if (ir::is_float(dtype) && dtype != common) common = ir::promote(common, dtype, DType::F32);
   };
   include(value.dtype);
   for (const ValueId operand : value.operands) include(expression.values[operand].dtype);
@@ -246,7 +246,7 @@ Emitter::Output Emitter::output(const plan::Store& store) const {
     output.source = last.operands[0];
   }
   if (const Value& clamp = (*this)[output.source]; ir::is_fp8(dtype) && is_operation(clamp, Op::Clamp)) {
-    const double largest = dtype == DType::E4M3 ? 448 : 57344;
+    const double largest = ir::largest(dtype);
     const auto is_constant = [&](ValueId id, double number) {
       return (*this)[id].kind == Kind::Constant && host::to_double((*this)[id].constant) == number;
     };

@@ -53,7 +53,8 @@ class Generator {
   }
 
   int64_t bytes_of(const std::vector<ValueId>& values) const {
-    const bool wide = std::ranges::any_of(values, [&](ValueId id) { return bits_of(emitter_[id].dtype) == 64; });
+    const bool wide =
+        std::ranges::any_of(values, [&](ValueId id) { return bits_of(register_dtype(emitter_[id].dtype)) == 64; });
     return std::max<int64_t>(std::ssize(values) * (wide ? 8 : 4), 1);
   }
 

@@ -102,28 +102,32 @@ std::string fill_in(std::string_view pattern, DType operand, std::span<const std
 
 /// Whether the result is always one of the operands' values, give or take its sign.
 bool only_chooses(Op op, DType operand) {
-  if (op == Op::Abs || op == Op::Negate) return ir::is_float(operand);
+  if (op == Op::Abs || op == Op::Negate) return ir::is_float(operand) && ir::info(operand).has_sign;
   return op == Op::Maximum || op == Op::Minimum || op == Op::Clamp || op == Op::Select;
 }
 
 std::string fitted(const std::string& value, DType dtype) {
-  if (dtype == DType::Pred || bits_of(dtype) >= 32) return value;
+  if (register_dtype(dtype) == dtype) return value;
   return format("fit<{}>({})", format_name(dtype), value);
 }
 
 }  // namespace
 
-std::string_view format_name(DType dtype) {
-  if (dtype == DType::E4M3) return "e4m3";
-  return dtype == DType::E5M2 ? "e5m2" : name_of(dtype);
+std::string_view format_name(DType dtype) { return ir::info(dtype).device; }
+
+DType register_dtype(DType dtype) {
+  if (dtype == DType::Pred) return dtype;
+  if (ir::is_float(dtype)) return ir::promote(dtype, DType::F32);
+  return ir::holds(DType::S32, dtype) ? DType::S32 : DType::S64;
 }
 
 std::string_view register_type(DType dtype) {
-  switch (dtype) {
+  switch (register_dtype(dtype)) {
     case DType::Pred: return "bool";
+    case DType::S32: return "int";
     case DType::S64: return "int64";
-    case DType::F64: return "double";
-    default: return ir::is_float(dtype) ? "float" : "int";
+    case DType::F32: return "float";
+    default: return "double";
   }
 }
 
@@ -145,9 +149,9 @@ std::string coerce(const std::string& value, DType from, DType to) {
   if (to == DType::Pred) return format("({} != 0)", value);
   if (ir::is_float(from) && ir::is_integer(to)) {
     std::string whole = format("truncate<{}>({})", type, value);
-    if (bits_of(to) >= 32) return whole;
-    const int low = ir::is_unsigned(to) ? 0 : -(1 << (bits_of(to) - 1));
-    return format("least(greatest({}, {}), {})", whole, low, low + (1 << bits_of(to)) - 1);
+    if (register_dtype(to) == to) return whole;
+    return format("least<{0}>(greatest<{0}>({1}, {2}), {3})", type, whole, std::llround(ir::lowest(to)),
+                  std::llround(ir::largest(to)));
   }
   const bool rounds_twice = ir::is_float(to) && bits_of(to) < 32 && bits_of(from) >= 32;
   return rounds_twice ? format("narrow({})", value) : format("{}({})", type, value);

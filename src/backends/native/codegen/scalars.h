@@ -19,7 +19,8 @@ enum class Accuracy : std::uint8_t {
 /// The type's name in kernels/common/formats.cuh.
 std::string_view format_name(DType dtype);
 
-/// The C++ type that holds its values in registers.
+/// The type that holds its values in registers, and that type's name in C++.
+DType register_dtype(DType dtype);
 std::string_view register_type(DType dtype);
 
 std::string literal(host::Scalar value, DType dtype);

@@ -25,12 +25,6 @@ bool spans(Axes axes, plan::Axis axis) { return (axes & plan::bit(axis)) != 0; }
 
 std::string block(std::string_view head, std::string_view body) { return format("{} {{\n{}}}\n", head, indent(body)); }
 
-/// Narrow types are combined in their registers' type, and rounded or wrapped once.
-DType combining_type(DType dtype) {
-  if (dtype == DType::Pred || bits_of(dtype) >= 32) return dtype;
-  return ir::is_float(dtype) ? DType::F32 : DType::S32;
-}
-
 std::string converted(const std::string& value, DType from, DType to) {
   return pointwise(ir::Op::Convert, to, from, {&value, 1}, Accuracy::Exact);
 }
@@ -152,14 +146,14 @@ class Generator {
   }
 
   std::string combiner(ValueId reduction) const {
-    const DType wide = combining_type(emitter_[reduction].dtype);
+    const DType wide = register_dtype(emitter_[reduction].dtype);
     const std::array<std::string, 2> operands{"a", "b"};
     return format("const auto combine{0} = []({1} a, {1} b) -> {1} {{ return {2}; }};\n", reduction,
                   register_type(wide), pointwise(emitter_[reduction].op, wide, wide, operands, Accuracy::Full));
   }
 
   Sink part_of(ValueId reduction, std::string use) const {
-    const DType wide = combining_type(emitter_[reduction].dtype);
+    const DType wide = register_dtype(emitter_[reduction].dtype);
     const ValueId source = emitter_[reduction].operands[0];
     return {source, register_type(wide), coerce(Emitter::name(source), emitter_[source].dtype, wide),
             format("part{}", reduction), std::move(use)};
@@ -171,7 +165,7 @@ class Generator {
     for (const ValueId id : values) {
       const plan::Value& value = emitter_[id];
       if (value.block == 0 || !blocks_in_scope_.insert(id).second) continue;
-      const DType wide = combining_type(value.dtype);
+      const DType wide = register_dtype(value.dtype);
       text += combiner(id);
       text += format("BlockTotals<{}, {}, Rows, Columns> totals{};\n", register_type(wide), value.block, id);
       text += cells({.sinks = {part_of(id, format("totals{0}.add(part{0}, combine{0});\n", id))}}, value.operands);
@@ -182,14 +176,15 @@ class Generator {
 
   /// Reductions with one combiner and one type go together, so that the threads meet just once for them all.
   std::string reduce(const std::vector<ValueId>& phase) {
-    std::map<std::pair<ir::Op, DType>, std::vector<ValueId>> alike;
-    for (const ValueId id : phase) alike[{emitter_[id].op, emitter_[id].dtype}].push_back(id);
+    std::map<std::pair<ir::Op, std::string_view>, std::vector<ValueId>> alike;
+    for (const ValueId id : phase) alike[{emitter_[id].op, name_of(emitter_[id].dtype)}].push_back(id);
     std::string before;
     std::string after;
     Pass pass;
     for (const auto& [sort, members] : alike) {
-      const auto [op, dtype] = sort;
-      const DType wide = combining_type(dtype);
+      const ir::Op op = sort.first;
+      const DType dtype = emitter_[members[0]].dtype;
+      const DType wide = register_dtype(dtype);
       const std::string_view type = register_type(wide);
       const ValueId first = members[0];
       before += combiner(first);
@@ -232,7 +227,7 @@ class Generator {
     const DType dtype = store.access.dtype;
     std::string_view type = register_type(dtype);
     if (copies_bits(output, dtype)) {
-      output.format = bits_of(dtype) == 8 ? "u8" : "u16";
+      output.format = format("u{}", bits_of(dtype));
       output.value = format("in{}.at<{}>(i, j)", output.source, output.format);
       type = "int";
     }
@@ -256,7 +251,8 @@ class Generator {
   bool copies_bits(const Emitter::Output& output, DType dtype) const {
     const plan::Value& source = emitter_[output.source];
     return is_fetched(output.source) && source.access.dtype == dtype && output.format == format_name(dtype) &&
-           ir::is_float(dtype) && bits_of(dtype) <= 16 && (source.dtype == dtype || source.dtype >= DType::F32);
+           ir::is_float(dtype) && bits_of(dtype) <= 16 &&
+           (source.dtype == dtype || ir::holds(source.dtype, DType::F32));
   }
 
   static std::string owns(Axes axes, std::string_view cell) {
