@@ -69,6 +69,23 @@ struct SmallFloat {
   }
 };
 
+/// E8M0: the exponent of an f32, with no sign and no zero.
+struct PowerOfTwo {
+  using Bits = std::uint8_t;
+  using Number = double;
+
+  /// As in XLA, a tie rounds up, and so does all above the least value that f32 has only as a subnormal.
+  static Bits encode(double number) {
+    if (!(number > 0 && number < 0x1.8p127)) return kNaN;
+    return number <= 0x1p-127 ? 0 : std::max<int>(((std::bit_cast<int64_t>(number) + (1LL << 51)) >> 52) - 896, 1);
+  }
+
+  static double decode(Bits bits) { return bits == kNaN ? NAN : std::ldexp(1, bits - 127); }
+
+ private:
+  static constexpr Bits kNaN = 255;
+};
+
 template <class Float>
 struct NativeFloat {
   using Bits = Unsigned<8 * sizeof(Float)>;
@@ -118,6 +135,8 @@ constexpr auto encoding_of() {
     return Integer<kInfo.bits, kInfo.has_sign>{};
   } else if constexpr (kInfo.bits >= 32) {
     return NativeFloat<std::conditional_t<kInfo.bits == 32, float, double>>{};
+  } else if constexpr (kInfo.mantissa == 0) {
+    return PowerOfTwo{};
   } else {
     return SmallFloat<kType>{};
   }

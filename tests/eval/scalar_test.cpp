@@ -62,6 +62,31 @@ TEST(Convert, KnowsTheEndsOfEachFloat) {
   EXPECT_TRUE(std::signbit(as(-1e-30, E4M3)));
 }
 
+TEST(Convert, GivesXlasCodesForE2m1) {
+  const std::array magnitudes{0., 0.5, 1., 1.5, 2., 3., 4., 6.};
+  for (int code = 0; code < 16; ++code) EXPECT_EQ(decoded(E2M1, code), (code < 8 ? 1 : -1) * magnitudes.at(code % 8));
+  const std::vector<std::pair<double, double>> rounded{{0.25, 0},  {0.26, 0.5},   {0.75, 1}, {1.25, 1}, {1.75, 2},
+                                                       {2.5, 2},   {3.5, 4},      {5, 4},    {5.1, 6},  {7, 6},
+                                                       {-100, -6}, {HUGE_VAL, 6}, {NAN, 0}};
+  for (const auto& [number, nearest] : rounded) EXPECT_EQ(as(number, E2M1), nearest) << number;
+  EXPECT_TRUE(std::signbit(as(NAN, E2M1)) && std::signbit(as(-0.1, E2M1)));
+}
+
+TEST(Convert, GivesXlasCodesForE8m0) {
+  for (int code = 0; code < 255; ++code) {
+    const double power = std::ldexp(1, code - 127);
+    EXPECT_EQ(decoded(E8M0, code), power);
+    EXPECT_EQ(as(power, E8M0), power);
+    if (code == 0 || code == 254) continue;
+    EXPECT_EQ(as(std::nextafter(1.5 * power, 0), E8M0), power);
+    EXPECT_EQ(as(1.5 * power, E8M0), 2 * power);
+  }
+  EXPECT_EQ(as(1e-45, E8M0), 0x1p-127);
+  EXPECT_EQ(as(0x1.2p-127, E8M0), 0x1p-126);
+  EXPECT_TRUE(std::isnan(decoded(E8M0, 255)));
+  for (const double number : {0., -1., 0x1.8p127, HUGE_VAL}) EXPECT_TRUE(std::isnan(as(number, E8M0))) << number;
+}
+
 TEST(Convert, RoundsALargeIntegerOnce) {
   const int64_t just_past_a_tie = (int64_t{1} << 60) + (int64_t{1} << 36) + 1;
   EXPECT_EQ(to_double(convert(just_past_a_tie, F32)), 0x1p60 + 0x1p37);

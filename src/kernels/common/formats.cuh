@@ -65,6 +65,15 @@ struct bf16 : Format<float, uint16> {
   static DEVICE uint16 encode(float value) { return encode_pair(value, 0); }
 };
 
+/// The bits of a small float for a magnitude within its range. Its normal numbers start at 2^LeastExponent.
+template <int Mantissa, int LeastExponent>
+DEVICE uint32 nearest_code(float magnitude) {
+  // Adding a number whose last place is the type's last place rounds to it, and leaves the significand in the low bits.
+  const int exponent = greatest(__float_as_int(magnitude) >> 23, 127 + LeastExponent);
+  const int significand = __float_as_int(magnitude + __int_as_float((exponent + 23 - Mantissa) << 23)) & 0xff;
+  return ((exponent - 127 - LeastExponent) << Mantissa) + significand;
+}
+
 /// An FP8 type that clamps to its finite range when it encodes, as the hardware does. NaN stays NaN.
 template <int Mantissa>
 struct SaturatingFp8 : Format<float, uint8> {
@@ -97,12 +106,8 @@ struct SaturatingFp8 : Format<float, uint8> {
   static DEVICE uint8 encode(float value) { return encode_pair(value, 0); }
 
   static DEVICE uint32 encode_in_software(float value) {
-    constexpr int kLeastExponent = Mantissa == 3 ? 127 - 6 : 127 - 14;
-    const float magnitude = fminf(fabsf(value), Mantissa == 3 ? 448.F : 57344.F);
-    // Adding a number whose last place is FP8's last place rounds to it, and leaves the significand in the low bits.
-    const int exponent = greatest(__float_as_int(magnitude) >> 23, kLeastExponent);
-    const int significand = __float_as_int(magnitude + __int_as_float((exponent + 23 - Mantissa) << 23)) & 0xff;
-    const uint32 code = ((exponent - kLeastExponent) << Mantissa) + significand;
+    const uint32 code = nearest_code < Mantissa,
+                 Mantissa == 3 ? -6 : -14 > (fminf(fabsf(value), Mantissa == 3 ? 448.F : 57344.F));
     return isnan(value) ? 0x7f : code | (__float_as_uint(value) >> 31 << 7);
   }
 };
@@ -126,6 +131,27 @@ struct e5m2 : e5m2_saturating {
     return e5m2_saturating::encode_pair(first, second) + overflows(first) + (overflows(second) << 8);
   }
   static DEVICE uint8 encode(float value) { return encode_pair(value, 0); }
+};
+
+/// Saturates. NaN becomes -0, as in XLA.
+struct e2m1 : Format<float, uint8, 4> {
+  static DEVICE float decode(uint32 bits) { return f16::decode((bits & 8) << 12 | (bits & 7) << 9) * 0x1p14F; }
+  static DEVICE uint8 encode(float value) {
+    return isnan(value) ? 8 : nearest_code<1, 0>(fminf(fabsf(value), 6)) | __float_as_uint(value) >> 31 << 3;
+  }
+  static DEVICE uint32 encode_pair(float first, float second) { return encode(first) | encode(second) << 4; }
+};
+
+/// The exponent of an f32, where 0 stands for 2^-127. Zero, negative numbers and overflow become NaN.
+struct e8m0 : Format<float, uint8> {
+  static constexpr uint32 kHalf = 1 << 22;  ///< Both half a unit of the exponent and the bits of 2^-127.
+
+  static DEVICE float decode(uint8 bits) { return __uint_as_float(uint32{bits} << 23 | (bits % 255 == 0 ? kHalf : 0)); }
+  static DEVICE uint8 encode(float value) {
+    const uint32 bits = __float_as_uint(value);
+    return value > 0 ? (bits <= kHalf ? 0 : (bits + kHalf) >> 23) : 255;
+  }
+  static DEVICE uint32 encode_pair(float first, float second) { return encode(first) | encode(second) << 8; }
 };
 
 /// Rounds or wraps a value to a format.
