@@ -8,7 +8,25 @@
 namespace fusemm {
 
 /// Element types. In device memory the 4-bit ones are two to a byte, low nibble first. The order means nothing.
-enum class DType : std::uint8_t { Pred, S4, U4, S8, U8, S32, S64, E4M3, E5M2, F16, BF16, F32, F64, E2M1, E8M0 };
+enum class DType : std::uint8_t {
+  Pred,
+  S4,
+  U4,
+  S8,
+  U8,
+  S32,
+  S64,
+  E4M3,
+  E5M2,
+  F16,
+  BF16,
+  F32,
+  F64,
+  E2M1,
+  E8M0,
+  U16,
+  U32
+};
 
 /// The type's name in HLO, such as "f8e4m3fn".
 std::string_view name_of(DType dtype);

@@ -51,39 +51,13 @@ Value same_width_bitcast(const Value& x, DType dtype) {
   return x.dtype() == dtype ? x : ir::emit(Op::Bitcast, {x}, {}, {dtype, {}});
 }
 
-// An integer type that holds the bits of any type of this width.
-DType integer_of_width(int bits) {
-  return bits <= 4 ? DType::U4 : bits <= 8 ? DType::U8 : bits <= 32 ? DType::S32 : DType::S64;
-}
+DType integer_of_width(int bits) { return ir::dtype_named(format("{}{}", bits < 32 ? "u" : "s", bits)).value(); }
 
-// There is no 16-bit integer type, so the bits of an f16 or bf16 are worked out from those of the same number in f32.
-Value half_to_bits(const Value& x) {
-  const Value bits = same_width_bitcast(convert(x, DType::F32), DType::S32);
-  const Value top = shift_right_logical(bits, 16);
-  if (x.dtype() == DType::BF16) return top;
-  const Value shortened = shift_right_logical(bits & 0x7fffffff, 13);
-  const Value normal = select(is_finite(x), shortened - (112 << 10), shortened & 0x7fff);
-  const Value subnormal = convert(convert(abs(x), DType::F32) * 0x1p24, DType::S32);
-  return (top & 0x8000) | select(abs(x) < 0x1p-14, subnormal, normal);
-}
+Value to_bits(const Value& x) { return same_width_bitcast(x, integer_of_width(bits_of(x.dtype()))); }
 
-Value half_from_bits(const Value& bits, DType dtype) {
-  const auto as_f32 = [](const Value& word) { return same_width_bitcast(word, DType::F32); };
-  if (dtype == DType::BF16) return convert(as_f32(shift_left(bits, 16)), dtype);
-  const Value field = bits & 0x7fff;
-  const Value normal = as_f32(shift_left(field + select(field >= 0x7c00, full_like(field, 224 << 10), 112 << 10), 13));
-  const Value magnitude = select(field < 0x400, convert(field, DType::F32) * 0x1p-24, normal);
-  return convert(select(equal(bits & 0x8000, 0), magnitude, -magnitude), dtype);
-}
-
-Value to_bits(const Value& x) {
-  return ir::is_half(x.dtype()) ? half_to_bits(x) : same_width_bitcast(x, integer_of_width(bits_of(x.dtype())));
-}
-
-// `bits` is an integer of at least the width of `dtype`, with nothing set above it.
+// `bits` is an integer of at least the width of `dtype`.
 Value from_bits(const Value& bits, DType dtype) {
-  const Value narrow = convert(bits, integer_of_width(bits_of(dtype)));
-  return ir::is_half(dtype) ? half_from_bits(narrow, dtype) : same_width_bitcast(narrow, dtype);
+  return same_width_bitcast(convert(bits, integer_of_width(bits_of(dtype))), dtype);
 }
 
 double mask_of(int bits) { return std::ldexp(1.0, bits) - 1; }

@@ -13,7 +13,8 @@ struct Format {
   static constexpr int kBits = Width;
 };
 
-/// A type whose values are its bits.
+/// A type whose values are its bits. An unsigned one is computed in a wider signed type, so all integers share their
+/// arithmetic.
 template <class V, class B = V>
 struct Plain : Format<V, B> {
   static DEVICE V decode(B bits) { return static_cast<V>(bits); }
@@ -21,8 +22,9 @@ struct Plain : Format<V, B> {
 };
 
 using pred = Plain<bool, uint8>;
-using u16 = Plain<int, uint16>;  ///< For moving 16-bit floats.
+using u16 = Plain<int, uint16>;
 using s32 = Plain<int>;
+using u32 = Plain<int64, uint32>;
 using s64 = Plain<int64>;
 using f32 = Plain<float>;
 using f64 = Plain<double>;
