@@ -25,7 +25,8 @@ enum class DType : std::uint8_t {
   E2M1,
   E8M0,
   U16,
-  U32
+  U32,
+  S16
 };
 
 /// The type's name in HLO, such as "f8e4m3fn".

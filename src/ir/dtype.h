@@ -41,6 +41,7 @@ inline constexpr auto kTypes = std::to_array<TypeInfo>({
     {DType::U4,   TypeInfo::Integer, 4,    0,  0,  false, false, false, "u4", "ui4", "uint4", "U8", "u4"},
     {DType::S8,   TypeInfo::Integer, 8,    0,  0,  true,  false, false, "s8", "i8", "int8", "I8", "s8"},
     {DType::U8,   TypeInfo::Integer, 8,    0,  0,  false, false, false, "u8", "ui8", "uint8", "U8", "u8"},
+    {DType::S16,  TypeInfo::Integer, 16,   0,  0,  true,  false, false, "s16", "i16", "int16", "I16", "s16"},
     {DType::U16,  TypeInfo::Integer, 16,   0,  0,  false, false, false, "u16", "ui16", "uint16", "U16", "u16"},
     {DType::S32,  TypeInfo::Integer, 32,   0,  0,  true,  false, false, "s32", "i32", "int32", "I32", "s32"},
     {DType::U32,  TypeInfo::Integer, 32,   0,  0,  false, false, false, "u32", "ui32", "uint32", "U32", "u32"},

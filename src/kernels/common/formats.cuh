@@ -29,19 +29,20 @@ using s64 = Plain<int64>;
 using f32 = Plain<float>;
 using f64 = Plain<double>;
 
-template <int Width, bool Signed>
-struct SmallInteger : Format<int, uint8, Width> {
+template <int Width, bool Signed, class Bits = uint8>
+struct SmallInteger : Format<int, Bits, Width> {
   static DEVICE int decode(uint32 bits) {
     if constexpr (Signed) return static_cast<int>(bits << (32 - Width)) >> (32 - Width);
     return static_cast<int>(bits & ((1 << Width) - 1));
   }
-  static DEVICE uint8 encode(int value) { return value & ((1 << Width) - 1); }
+  static DEVICE Bits encode(int value) { return value & ((1 << Width) - 1); }
 };
 
 using s4 = SmallInteger<4, true>;
 using u4 = SmallInteger<4, false>;
 using s8 = SmallInteger<8, true>;
 using u8 = SmallInteger<8, false>;
+using s16 = SmallInteger<16, true, uint16>;
 
 struct f16 : Format<float, uint16> {
   static DEVICE float decode(uint16 bits) {
