@@ -151,6 +151,24 @@ TEST(Packing, ALiteralScaleIsPackedWithItsOwnCodes) {
   EXPECT_NE(both.weights[0].packing, alone.whole.packing);
 }
 
+TEST(Packing, WeightsOfOneSizeAreReorderedApart) {
+  const auto layout_of = [](int count) {
+    Graph graph;
+    Options options{.target = "sm_90"};
+    Value x = graph.parameter({DType::BF16, {16, 256}});
+    for (int first = 1; first < 3 * count; first += 3) {
+      x = linear(x, {.codes = graph.parameter({DType::S4, {256, 256}}),
+                     .scale = graph.parameter({DType::BF16, {256, 2}}),
+                     .order = graph.parameter({DType::S32, {256}})});
+      options.weights.push_back({first, first + 1, first + 2});
+    }
+    graph.output(x);
+    return StaticLayout(lower(ir_of(graph), options, platform_to_plan_for(options)));
+  };
+  const std::string alone = layout_of(1).whole.packing;
+  EXPECT_EQ(layout_of(2).whole.packing, alone + alone);
+}
+
 TEST(Placement, FusedStepNeedsNoTemporary) {
   const Explanation explanation =
       explain(fp8_layer(4096, 4096, 4096), {.target = "sm_90", .constants = {1}, .backend = "native"});

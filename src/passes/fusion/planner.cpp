@@ -173,6 +173,7 @@ Storage Planner::write_out(NodeId node, const std::string& note) {
 // A map also takes work that could run at any time and has as many elements as it has points, such as the residual
 // sum that a norm starts from.
 void Planner::add_guests(Task& task, const Slot& host) {
+  if (task.is_prepare) return;  // A guest may be another weight's, and each is packed alone.
   const FusionGroup* group = task.group == kNoGroup ? nullptr : &schedule.groups[task.group];
   if (group != nullptr && has_own_kernel(graph[group->anchor].op)) return;
   const int64_t points = group ? group->extent[Row] * group->extent[Column] : graph[host.node].type.elements();
