@@ -14,10 +14,10 @@
 namespace fusemm::bench {
 namespace {
 
-using native::sm90::Machine;
+using native::sm90::CostConstants;
 using native::sm90::Option;
 using native::sm90::Share;
-using Constants = std::array<double, sizeof(Machine) / sizeof(double)>;
+using Constants = std::array<double, sizeof(CostConstants) / sizeof(double)>;
 
 struct Timed {
   const Option* option;
@@ -42,9 +42,9 @@ std::vector<Share> load_of(const Subject& subject) {
 }
 
 std::vector<Observed> read_times(const std::vector<Subject>& subjects, const std::string& path) {
-  std::istringstream file(read_file(path));
+  std::istringstream lines(read_file(path));
   std::map<std::string, double> times;
-  for (std::string line; std::getline(file, line);) {
+  for (std::string line; std::getline(lines, line);) {
     times[line.substr(0, line.rfind(','))] = std::atof(line.substr(line.rfind(',') + 1).c_str());
   }
   std::vector<Observed> all;
@@ -62,15 +62,15 @@ std::vector<Observed> read_times(const std::vector<Subject>& subjects, const std
 }
 
 /// Mostly the time lost by choosing as the model says, smoothed over near ties; then the error of the estimates.
-double loss_of(const std::vector<Observed>& all, const Constants& constants) {
+double loss_of(const std::vector<Observed>& all, const Constants& start, const Constants& constants) {
   constexpr double kSharpness = 250, kErrorWeight = 0.3, kStiffness = 1e-3;
-  const auto machine = std::bit_cast<Machine>(constants);
+  const auto trial = std::bit_cast<CostConstants>(constants);
   double loss = 0;
   for (const auto& [subject, load, options, best_us] : all) {
     double weights = 1e-300, lost = 0, error = 0;
     for (const auto& [option, us] : options) {
       const double estimate =
-          std::log(estimate_us(subject->problem, option->config, option->layout, load, machine) / best_us);
+          std::log(estimate_us(subject->problem, option->config, option->layout, load, trial) / best_us);
       const double actual = std::log(us / best_us);
       const double weight = std::exp(-kSharpness * std::clamp(estimate, -4.0, 4.0));
       weights += weight;
@@ -81,7 +81,6 @@ double loss_of(const std::vector<Observed>& all, const Constants& constants) {
         (lost / weights + kErrorWeight * error / static_cast<double>(options.size())) / static_cast<double>(all.size());
   }
   // A constant that the times say nothing about stays where it is.
-  const auto start = std::bit_cast<Constants>(Machine{});
   for (std::size_t i = 0; i < start.size(); ++i) loss += kStiffness * std::pow(std::log(constants[i] / start[i]), 2);
   return loss;
 }
@@ -108,29 +107,31 @@ void report(const std::vector<Observed>& all) {
   }
 }
 
-void write_constants(const std::string& header, const Constants& constants) {
-  const std::string whole = read_file(header);
-  const std::size_t start = whole.find("struct Machine {");
-  if (start == std::string::npos) fail("{} does not define Machine", header);
+void write_constants(const std::string& file, std::string_view gpu, const Constants& constants) {
+  const std::string whole = read_file(file);
+  const std::size_t start = whole.find(".fitted = {", whole.find(format("\"{}\"", gpu)));
+  if (start == std::string::npos) fail("{} has no constants for the {}", file, gpu);
   std::string text = whole.substr(0, start), rest = whole.substr(start);
   const std::regex initializer(" = [0-9][-0-9.e+]*");
   for (const double constant : constants) {
     std::smatch match;
-    if (!std::regex_search(rest, match, initializer)) fail("{} does not have {} constants", header, constants.size());
+    if (!std::regex_search(rest, match, initializer)) fail("{} does not have {} constants", file, constants.size());
     text += format("{} = {:g}", match.prefix().str(), std::stod(format("{:.3g}", constant)));
     rest = match.suffix();
   }
-  write_file_atomically(header, text + rest);
+  write_file_atomically(file, text + rest);
 }
 
 }  // namespace
 
-void fit_machine(const std::vector<Subject>& subjects, const std::string& times, const std::string& header,
-                 int rounds) {
+void fit_constants(const std::vector<Subject>& subjects, const std::string& times, const std::string& file,
+                   int rounds) {
   const std::vector<Observed> all = read_times(subjects, times);
   if (rounds == 0) return report(all);
-  auto best = std::bit_cast<Constants>(Machine{});
-  double least = loss_of(all, best);
+  const native::sm90::GpuModel& model = native::sm90::gpu_model(subjects.at(0).problem.target);
+  const auto start = std::bit_cast<Constants>(model.fitted);
+  Constants best = start;
+  double least = loss_of(all, start, best);
   std::cout << format("loss {:.4f}\n", least);
   std::mt19937 random;
   std::normal_distribution<double> normal;
@@ -139,13 +140,13 @@ void fit_machine(const std::vector<Subject>& subjects, const std::string& times,
     const double reach = 0.5 * std::pow(0.5, random() % 5);
     for (int changes = 1 + round % 3; changes > 0; --changes)
       trial[random() % trial.size()] *= std::exp(reach * normal(random));
-    if (const double loss = loss_of(all, trial); loss < least) {
+    if (const double loss = loss_of(all, start, trial); loss < least) {
       least = loss;
       best = trial;
     }
   }
   std::cout << format("loss {:.4f}\n", least);
-  write_constants(header, best);
+  write_constants(file, model.name, best);
 }
 
 }  // namespace fusemm::bench

@@ -12,7 +12,7 @@ int main(int count, char** words) try {
   const std::vector<std::string> arguments(words + 1, words + count);
   const std::string command = arguments.empty() ? "" : arguments[0];
   if (command == "fit" && arguments.size() == 5) {
-    fit_machine(matmuls_of(arguments[1]), arguments[2], arguments[3], std::stoi(arguments[4]));
+    fit_constants(matmuls_of(arguments[1]), arguments[2], arguments[3], std::stoi(arguments[4]));
   } else if ((command == "compile" || command == "time") && arguments.size() == 4) {
     std::vector<Subject> subjects = matmuls_of(arguments[1]);
     shortlist(subjects, std::stoi(arguments[2]), std::stod(arguments[3]));
@@ -25,7 +25,7 @@ int main(int count, char** words) try {
   } else {
     fusemm::fail(
         "usage: calibrate compile|time SUITE MOST_OPTIONS SLACK\n"
-        "       calibrate fit SUITE TIMES COST_HEADER ROUNDS    (0 rounds only report)");
+        "       calibrate fit SUITE TIMES GPU_MODELS_CPP ROUNDS    (0 rounds only report)");
   }
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

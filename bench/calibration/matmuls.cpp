@@ -3,7 +3,6 @@
 #include <iostream>
 #include <map>
 
-#include "backends/native/gemm/sm90/source.h"
 #include "compiler/fusion_options.h"
 #include "cuda/jit.h"
 #include "ir/public.h"
@@ -31,7 +30,7 @@ std::vector<Subject> matmuls_of(const std::string& suite) {
       const std::string name = format("{},{},{}", item.family->name, item.name(), step);
       if (const auto* refusal = std::get_if<std::string>(&described)) fail("{}: {}", name, *refusal);
       const auto& problem = std::get<sm90::Problem>(described);
-      subjects.push_back({name, task, problem, sm90::ranked_options(problem)});
+      subjects.push_back({name, task, problem, native::ranked_options(problem)});
       if (problem.expert_rows) subjects.back().counts = item.family->inputs(item.size).back().values;
     }
   }

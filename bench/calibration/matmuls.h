@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "backends/native/gemm/sm90/search.h"
+#include "backends/native/gemm/sm90/family.h"
 #include "bench/suite.h"
 #include "compiler/task.h"
 
@@ -29,7 +29,8 @@ void compile_options(const std::vector<Subject>& subjects);
 /// Prints "family,case,step,kernel,us" for each option, on the current device.
 void time_options(const std::vector<Subject>& subjects);
 
-/// Fits the cost model to the lines that `time_options` printed, and writes the constants into its `header`.
-void fit_machine(const std::vector<Subject>& subjects, const std::string& times, const std::string& header, int rounds);
+/// Fits the cost model to the lines that `time_options` printed, and writes the constants into the `file` of GPU
+/// models.
+void fit_constants(const std::vector<Subject>& subjects, const std::string& times, const std::string& file, int rounds);
 
 }  // namespace fusemm::bench

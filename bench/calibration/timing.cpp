@@ -1,9 +1,8 @@
 #include "cuda/timing.h"
 
 #include <iostream>
-#include <map>
+#include <unordered_map>
 
-#include "backends/native/gemm/sm90/launch.h"
 #include "bench/calibration/matmuls.h"
 #include "cuda/device.h"
 #include "support/text.h"
@@ -19,7 +18,7 @@ constexpr double kLongestShortUs = 60;
 /// Device memory that repeats a stretch of random numbers. The GPU's speed depends on the bits that it multiplies.
 cuda::DeviceBuffer random_pool(DType dtype) {
   constexpr int64_t kStretch = 1 << 22;
-  const bool is_nibbles = ir::is_int4(dtype);
+  const bool is_nibbles = ir::is_sub_byte(dtype);
   const Tensor stretch = Tensor::random({is_nibbles ? DType::U8 : dtype, {kStretch}}, 1, ir::is_fp8(dtype) ? 100 : 1);
   cuda::DeviceBuffer pool(kPoolBytes);
   cuda::upload(pool.data(), stretch.bytes());
@@ -46,7 +45,7 @@ class Stage {
     }
     for (const plan::Store& store : matmul.epilogue.stores) types[store.access.buffer] = kWritten;
 
-    std::map<DType, int64_t> used;
+    std::unordered_map<DType, int64_t> used;
     std::vector<std::vector<void*>> turn;
     std::vector<void*> launch(buffers.size());
     for (int64_t weights = 0; weights < kRingBytes; turn.push_back(launch)) {
@@ -70,7 +69,7 @@ class Stage {
  private:
   static constexpr DType kWritten = DType::S32;  ///< No family reads that pool.
 
-  std::map<DType, cuda::DeviceBuffer> pools_;
+  std::unordered_map<DType, cuda::DeviceBuffer> pools_;
   cuda::DeviceBuffer counts_{4096};
 };
 

@@ -52,7 +52,8 @@ TEST(Fragments, EverySizeAndSourceLayoutKeepsItsValues) {
         EXPECT_TRUE(computes(plan, graph, kConstants));
         if (k == 1) continue;  // There, zero points are as many as codes.
         EXPECT_EQ(plan.steps.size(), 1);
-        EXPECT_EQ(weights_of(plan).data.terms, (native::FragmentOrder{1, n, k, activations != "bf16"}.terms()));
+        EXPECT_EQ(weights_of(plan).data.terms,
+                  (native::FragmentOrder{1, n, k, 4, activations == "bf16" ? 16 : 8}.terms()));
       }
     }
   }

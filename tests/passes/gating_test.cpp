@@ -167,7 +167,8 @@ TEST(Gating, Int4HalvesArePackedEachInFragmentOrder) {
       const Setting setting{.constants = {0, 1, 2}};
       const plan::Plan plan = checked_plan(graph, setting);
       ASSERT_EQ(outline(plan), "gated");
-      EXPECT_EQ(std::get<plan::Matmul>(plan.steps[0].work).b.data.terms, (native::FragmentOrder{1, 64, 128}.terms()));
+      EXPECT_EQ(std::get<plan::Matmul>(plan.steps[0].work).b.data.terms,
+                (native::FragmentOrder{1, 64, 128, 4, 16}.terms()));
       EXPECT_EQ(packed_bytes(plan), 128 * (64 + 4 + 1));
       EXPECT_TRUE(unpacks(plan, ir_of(graph), setting));
       packings.push_back(packing_of(plan));

@@ -4,52 +4,51 @@
 
 #include <algorithm>
 
-namespace fusemm::plan {
+namespace fusemm::native {
 namespace {
 
-using native::FragmentOrder;
-
-Access access_of(const FragmentOrder& order) { return {.dtype = DType::U4, .terms = order.terms()}; }
+struct Widths {
+  int code, activation;
+};
+constexpr std::array kWidths{Widths{4, 16}, Widths{4, 8}, Widths{8, 16}};
 
 TEST(FragmentOrder, FillsItsUnitsExactlyOnce) {
-  for (const FragmentOrder& order : {FragmentOrder{1, 1, 1, false}, FragmentOrder{3, 130, 96, false},
-                                     FragmentOrder{1, 64, 64, true}, FragmentOrder{2, 75, 200, true}}) {
-    const Access access = access_of(order);
-    const int64_t rows = order.row_units() * FragmentOrder::kUnitRows;
-    const int64_t depth = order.depth_units() * FragmentOrder::kUnitDepth;
-    std::vector<int> visits(order.elements());
-    for (int64_t i = 0; i < order.batch * rows * depth; ++i) {
-      ++visits.at(access.offset({i / depth / rows, i / depth % rows, i % depth}));
+  for (const auto [code_bits, activation_bits] : kWidths) {
+    for (const auto [batch, n, k] : {plan::Point{1, 1, 1}, {3, 130, 96}, {1, 64, 64}, {2, 75, 200}}) {
+      const FragmentOrder order{batch, n, k, code_bits, activation_bits};
+      const plan::Access access{.terms = order.terms()};
+      const int64_t rows = order.row_units() * FragmentOrder::kUnitRows, columns = order.k_units() * order.unit_k();
+      std::vector<int> visits(order.elements());
+      for (int64_t i = 0; i < batch * rows * columns; ++i) {
+        ++visits.at(access.offset({i / columns / rows, i / columns % rows, i % columns}));
+      }
+      EXPECT_EQ(std::ranges::count(visits, 1), order.elements()) << n << "x" << k << " of " << code_bits << " bits";
     }
-    EXPECT_EQ(std::ranges::count(visits, 1), order.elements()) << order.rows << "x" << order.depth;
   }
 }
 
-// In wgmma's register operand, thread 32 w + 4 g + q holds rows 16 w + g and 16 w + g + 8 in its even and its odd
-// registers. Each register has `width` adjacent elements from K `width` q on, and the second two are 4 `width`
-// deeper. The decoders take a register's elements from one word, evenly spaced, and the odd registers' from the high
-// nibbles.
-TEST(FragmentOrder, GivesEachThreadItsRegistersOfWgmma) {
-  constexpr int64_t kWordCodes = 8, kThreadCodes = 32, kUnitCodes = 64 * 64;
-  for (const bool fp8 : {false, true}) {
-    const FragmentOrder order{2, 128, 192, fp8};
-    const Access access = access_of(order);
-    const int64_t width = fp8 ? 4 : 2;
-    for (int64_t offset = 0; offset < order.elements(); ++offset) {
-      const int64_t unit = offset / kUnitCodes;
-      const int64_t thread = offset % kUnitCodes / kThreadCodes;
-      const int64_t word = offset % kThreadCodes / kWordCodes;
-      const int64_t nibble = offset % kWordCodes;
-      const int64_t instruction = fp8 ? word / 2 : word;
-      const int64_t reg = 2 * (fp8 ? word % 2 : nibble / 2 % 2) + nibble % 2;
-      const int64_t element = nibble / (kWordCodes / width);
+// In PTX's A fragment, thread 32 w + 4 g + q holds rows 16 w + g and 16 w + g + 8 in its even and its odd registers.
+// Each register has `width` adjacent elements from column `width` q on, and the second two lie 4 `width` further.
+// The main loop takes the registers from a thread's words in turn, and a word's codes go to its registers in turn.
+TEST(FragmentOrder, GivesEachThreadItsRegistersOfTheMma) {
+  constexpr int64_t kBatch = 2, kRows = 128, kK = 192;
+  for (const auto [code_bits, activation_bits] : kWidths) {
+    const plan::Access access{.terms = FragmentOrder{kBatch, kRows, kK, code_bits, activation_bits}.terms()};
+    const int64_t width = 32 / activation_bits, registers_per_word = activation_bits / code_bits;
+    const int64_t mma_k = 8 * width, mmas_per_batch = kK / mma_k;
+    for (int64_t offset = 0; offset < kBatch * kRows * kK; ++offset) {
+      const int64_t bit = offset * code_bits, code = bit % 32 / code_bits;
+      const int64_t unit = bit / 8 / 2048, thread = bit / 8 % 2048 / 16, word = unit / 2 * 4 + bit / 32 % 4;
+      const int64_t registers_before = word * registers_per_word + code % registers_per_word;
+      const int64_t mma = registers_before / 4, reg = registers_before % 4, element = code / registers_per_word;
 
-      const int64_t depth = instruction * 8 * width + reg / 2 * 4 * width + thread % 4 * width + element;
+      const int64_t k = mma % mmas_per_batch * mma_k + reg / 2 * 4 * width + thread % 4 * width + element;
       const int64_t row = thread / 32 * 16 + thread % 32 / 4 * 2 + reg % 2;  // Rows g and g + 8 become neighbours.
-      ASSERT_EQ(access.offset({unit / 6, unit % 2 * 64 + row, unit / 2 % 3 * 64 + depth}), offset) << "fp8: " << fp8;
+      ASSERT_EQ(access.offset({mma / mmas_per_batch, unit % 2 * 64 + row, k}), offset)
+          << code_bits << " to " << activation_bits << " bits";
     }
   }
 }
 
 }  // namespace
-}  // namespace fusemm::plan
+}  // namespace fusemm::native

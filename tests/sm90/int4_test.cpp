@@ -26,6 +26,21 @@ Sweep half_formats() {
   return sweep;
 }
 
+/// Each wgmma then has scales of its own, and a stage up to 32 lines of them.
+Sweep groups_of_16() {
+  Sweep sweep;
+  const Layer symmetric = layer("groups of 16", BF16, S4, 3, 200, 2064, {.size = 16});
+  sweep.add_all(symmetric);
+  sweep.add({symmetric.sized(300, 200, 1032), symmetric.sized(300, 4400, 24)});
+  sweep.add(layer("zero points", F16, U4, 29, 75, 1048, {.size = 16, .zero = U4}));
+  sweep.add(layer("offsets and f32 scales", BF16, U4, 100, 130, 1040, {.size = 16, .scale = F32, .offset = true}));
+  Layer gated = layer("batches, gated", F16, U4, 13, 136, 528, {.size = 16, .zero = F16});
+  gated.a_batch = gated.b_batch = 3;
+  gated.gating = Gating::TwoWeights;
+  sweep.add(gated);
+  return sweep;
+}
+
 Sweep fp8_formats() {
   Sweep sweep;
   const Layer common{.name = "groups of 128", .a = E4M3, .b = S4};
@@ -45,7 +60,7 @@ Sweep batches_and_epilogues() {
     for (const Axes& axes : {Axes{1, 2}, Axes{1}, Axes{2}}) graph.output(reduce_max(-1 - abs(acc), axes));
   };
   Sweep sweep;
-  // The K ends inside a stage, whose rest is then the next batch's codes.
+  // K ends inside a stage, whose rest is then the next batch's codes.
   Layer batches = layer("batches", BF16, U4, 67, 136, 1040, {.zero = U4}).with(maxima);
   batches.a_batch = batches.b_batch = 3;
   Layer shared_tokens = batches;
@@ -59,7 +74,7 @@ Sweep batches_and_epilogues() {
 }
 
 TEST(HopperInt4, EachCaseIsOneStepOfItsKernel) {
-  for (const Sweep& sweep : {half_formats(), fp8_formats(), batches_and_epilogues()}) {
+  for (const Sweep& sweep : {half_formats(), groups_of_16(), fp8_formats(), batches_and_epilogues()}) {
     sweep.expect_one_step_of_each_kernel();
   }
 }
@@ -67,6 +82,11 @@ TEST(HopperInt4, EachCaseIsOneStepOfItsKernel) {
 TEST(GpuHopperInt4, With16BitActivations) {
   SKIP_WITHOUT_HOPPER();
   half_formats().expect_matches_reference();
+}
+
+TEST(GpuHopperInt4, WithGroupsOf16) {
+  SKIP_WITHOUT_HOPPER();
+  groups_of_16().expect_matches_reference();
 }
 
 TEST(GpuHopperInt4, WithFp8Activations) {

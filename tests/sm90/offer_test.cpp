@@ -124,6 +124,9 @@ TEST(HopperOffer, RefusesFourBitWeightsThatItCannotDecode) {
   };
   EXPECT_EQ(refusal(BF16, U4, {}), "accepted");
   EXPECT_THAT(refusal(BF16, U4, {}, /*constant=*/false), HasSubstr("only when they are constant"));
+  EXPECT_EQ(refusal(F16, U4, {.size = 16, .zero = U4}), "accepted");
+  EXPECT_THAT(refusal(E4M3, S4, {.size = 16}), HasSubstr("groups of 16, but an FP8 MMA adds 32 terms"));
+  EXPECT_THAT(refusal(BF16, U4, {.size = 8}), HasSubstr("groups of 8, not 16, 32 or a multiple of 64"));
   EXPECT_THAT(refusal(BF16, U4, {.size = 48}), HasSubstr("groups of 48"));
   EXPECT_THAT(refusal(BF16, U4, {.zero = S4}), HasSubstr("codes are unsigned and their zero point is not"));
   EXPECT_THAT(refusal(BF16, U4, {.constant_zero = 17}), HasSubstr("zero point 17"));
@@ -132,6 +135,28 @@ TEST(HopperOffer, RefusesFourBitWeightsThatItCannotDecode) {
 }
 
 #ifndef FUSEMM_CPU_ONLY
+TEST(GemmCommon, ServesAFamilyWithoutHoppersInstructions) {
+  const std::string text = R"(
+      #include "kernels/gemm/common/decoders.cuh"
+      #include "kernels/gemm/common/grouped_scheduler.cuh"
+      using namespace fusemm::device;
+      struct Config {
+        struct A { static constexpr int kPartRows = 64; };
+        using B = A;
+        static constexpr int kExperts = 8;
+        static constexpr bool kTransposed = true, kSplitsK = false, kMasked = false;
+        static DEVICE int count(const int* counts, int expert) { return counts[expert]; }
+      };
+      extern "C" __global__ void schedule(const TileGrid grid, const int* counts, Work* work) {
+        __shared__ GroupedScheduler<Config>::Table table;
+        GroupedScheduler<Config>::build(table, grid, counts);
+        const ClusterPosition place(grid);
+        work[0] = GroupedScheduler<Config>{place, table}.work(cluster_index());
+        work[1] = DenseScheduler<Config>{place, {}}.work(cluster_index());
+      })";
+  EXPECT_THAT(cuda::compile({"schedule", text}, plan::target_named("sm_80"))->log, HasSubstr("sm_80"));
+}
+
 /// The number that follows `label`.
 int number_after(const std::string& text, std::string_view label) {
   const std::size_t at = text.find(label);

@@ -38,16 +38,6 @@ struct Masked {
   }
 };
 
-/// The sum of this lane's value and those before it, but at most `most`. Neither may reach 2^31.
-DEVICE int sum_up_to_lane(uint32 value, uint32 most) {
-  UNROLL
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const uint32 before = __shfl_up_sync(kAllLanes, value, distance);
-    if (lane_index() >= distance) value = least(value + before, most);
-  }
-  return static_cast<int>(value);
-}
-
 /// Each expert starts a new tile. The experts' tiles are numbered in turn, and those of the spare rows come last.
 template <class Counts>
 struct Contiguous {
@@ -59,11 +49,10 @@ struct Contiguous {
     for (int first = 0; first < batches; first += 32) {
       const int batch = first + lane_index();
       const int left = p.rows - taken;
-      const int end = sum_up_to_lane(batch < batches ? count_of<Counts>(p, batch, left) : 0, left);
-      const int end_before = __shfl_up_sync(kAllLanes, end, 1);
-      const int begin = lane_index() == 0 ? 0 : end_before;
+      const uint32 count = batch < batches ? count_of<Counts>(p, batch, left) : 0;
+      const int begin = sum_below(count, left), end = least<uint32>(begin + count, left);
       const int tiles = ceil_div(end - begin, Rows);
-      const int tiles_so_far = sum_up_to_lane(tiles, left);
+      const int tiles_so_far = sum_below(tiles, left) + tiles;
       if (const uint32 reached = __ballot_sync(kAllLanes, row_tile < tiles_so_far); reached != 0) {
         const int owner = __ffs(reached) - 1;
         const int row = __shfl_sync(kAllLanes, begin + (row_tile - tiles_so_far + tiles) * Rows, owner);

@@ -57,7 +57,7 @@ class FragmentReader {
     if constexpr (!Stage::kTransposed || Stage::kElementBytes == 2) {
       load_matrices<Stage::kTransposed>(to, line);
     } else if constexpr (kInterleaved) {
-      // ldmatrix transposes pairs of bytes, so a word has two rows at two depths, and two words make two quarters.
+      // ldmatrix transposes pairs of bytes, so a word has two rows at two values of k, and two words make two quarters.
       uint32 pairs[4];
       load_matrices<true>(pairs, line);
       const uint32 even_bytes = lane_index() % 4 < 2 ? 0x6420 : 0x2064;

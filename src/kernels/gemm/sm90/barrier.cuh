@@ -1,27 +1,9 @@
 // Transaction barriers and clusters.
 #pragma once
 
-#include "kernels/common/base.cuh"
+#include "kernels/gemm/common/cluster.cuh"
 
 namespace fusemm::device {
-
-DEVICE int cluster_rank() {
-  int rank;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
-
-DEVICE uint32 cluster_index() {
-  uint32 index;
-  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
-  return index;
-}
-
-DEVICE uint32 cluster_count() {
-  uint32 count;
-  asm("mov.u32 %0, %%nclusterid.x;" : "=r"(count));
-  return count;
-}
 
 /// The same shared address in another block of the cluster.
 DEVICE uint32 in_block(uint32 address, int rank) {

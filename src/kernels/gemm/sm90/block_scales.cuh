@@ -8,7 +8,8 @@
 //   kPresent, kImmutable
 #pragma once
 
-#include "kernels/gemm/sm90/scheduler.cuh"
+#include "kernels/gemm/common/scheduler.cuh"
+#include "kernels/gemm/sm90/barrier.cuh"
 #include "kernels/gemm/sm90/wgmma.cuh"
 
 namespace fusemm::device {
@@ -42,26 +43,26 @@ class BlockScales {
  public:
   using Buffers = ScaleBuffers<C>;
 
-  DEVICE explicit BlockScales(Buffers& pages) : buffers_(pages) {}
+  DEVICE explicit BlockScales(Buffers& buffers) : buffers_(buffers) {}
 
   /// Brings in every buffer of a work tile. Called by kVectorThreads threads, numbered by `thread`.
-  DEVICE void supply(const auto& arguments, const Schedule& schedule, const Work& work, int thread) {
-    const int end = (work.first_step + work.steps) * Buffers::kAtomsPerStep;
-    const int a_end = C::kTransposed ? arguments.columns : work.token_end;
-    const int b_end = C::kTransposed ? work.token_end : arguments.columns;
+  DEVICE void supply(const auto& arguments, const TileGrid& grid, const Work& work, int thread) {
+    const int end = work.k_end * Buffers::kAtomsPerStep;
+    const int a_end = C::kTransposed ? arguments.columns : work.tile.token_end;
+    const int b_end = C::kTransposed ? work.tile.token_end : arguments.columns;
     ROLLED
-    for (int first = work.first_step * Buffers::kAtomsPerStep; first < end; first += C::kBufferAtoms, ++turn_) {
+    for (int first = work.k_begin * Buffers::kAtomsPerStep; first < end; first += C::kBufferAtoms, ++turn_) {
       buffers_.empty[buffer()].wait(parity() ^ 1);
-      const Atoms atoms{work.batch, first, least(end, schedule.scale_blocks) - first, uint32(thread)};
+      const Atoms atoms{work.tile.batch, first, least(end, grid.scale_blocks) - first, uint32(thread)};
       // On the first buffer, what is constant need not wait for the kernel before.
       ROLLED
       for (int waited = turn_ > 0; waited < 2; ++waited) {
         if (waited) wait_for_previous_kernel();
         if (waited != (turn_ == 0 && C::AScales::kImmutable)) {
-          copy<typename C::AScales, typename C::A>(arguments, atoms, Buffers::kFirstA, work.a_row, a_end);
+          copy<typename C::AScales, typename C::A>(arguments, atoms, Buffers::kFirstA, work.tile.a_row, a_end);
         }
         if (waited != (turn_ == 0 && C::BScales::kImmutable)) {
-          copy<typename C::BScales, typename C::B>(arguments, atoms, 0, work.b_row, b_end);
+          copy<typename C::BScales, typename C::B>(arguments, atoms, 0, work.tile.b_row, b_end);
         }
       }
       asm volatile("cp.async.wait_all;" ::: "memory");

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/gemm/sm90/dense_mainloop.cuh"
-#include "kernels/gemm/sm90/int4_mainloop.cuh"
+#include "kernels/gemm/sm90/mixed_input_mainloop.cuh"
 
 namespace fusemm::device {
 
@@ -16,18 +16,18 @@ DEVICE void sit_out(Pipeline<C>& pipeline, typename C::Scales& scales, int steps
   }
 }
 
-/// Consumes `steps` stages into one warpgroup's accumulators, by the loop that suits the operands.
+/// Consumes the stages of `work` into one warpgroup's accumulators, by the loop that suits the operands.
 template <class C>
 DEVICE void multiply(Accumulators<C>& acc, Pipeline<C>& pipeline, typename C::Scales& scales, int warpgroup,
-                     int steps) {
-  const int first_row = warpgroup * kWgmmaM;
+                     const Work& work) {
+  const int first_row = warpgroup * kWgmmaM, steps = work.k_steps();
   if (C::kExperts > 0 && steps == 0) {
     clear(acc.fragments);
   } else if (kSparesWarpgroups<C> && !pipeline.has_tokens_for(warpgroup)) {
     clear(acc.fragments);
     sit_out(pipeline, scales, steps);
   } else if constexpr (C::A::kInRegisters) {
-    Int4Mainloop<C>::run(acc, pipeline, first_row, steps);
+    MixedInputMainloop<C>::run(acc, pipeline, first_row, steps);
   } else if constexpr (!kSame<typename C::Scales, NoBlockScales>) {
     multiply_scaled(acc, pipeline, scales, first_row, steps);
   } else if constexpr (C::kPromoted) {

@@ -1,8 +1,8 @@
 // The pipeline of stages between the producer and the consumers.
 #pragma once
 
+#include "kernels/gemm/common/scheduler.cuh"
 #include "kernels/gemm/sm90/dense_loader.cuh"
-#include "kernels/gemm/sm90/scheduler.cuh"
 
 namespace fusemm::device {
 
@@ -34,10 +34,10 @@ class Pipeline {
  public:
   static constexpr int kStageBytes = ceil_div(C::B::kBytes + C::A::kBytes, 1024) * 1024;
 
-  DEVICE Pipeline(PipelineBarriers& barriers, char* memory, const ClusterPosition& place)
+  DEVICE Pipeline(PipelineBarriers& barriers, char* memory, int stages, const ClusterPosition& place)
       : barriers_(barriers),
         memory_(memory),
-        stages_(place.schedule.stages),
+        stages_(stages),
         releases_(lane_index() < place.multicast_blocks()),
         peer_empty_(in_block(barriers.empty[0].address(),
                              place.split_index * place.multicast_blocks() + (releases_ ? lane_index() : 0))) {

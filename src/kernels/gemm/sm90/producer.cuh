@@ -19,8 +19,8 @@ struct OperandCopier {
   Multicast multicast;
 
   DEVICE void load(uint32 tile, Barrier& full, const Work& work, int row, int step) const {
-    const uint64 policy = work.rereads_weights ? kEvictNormal : params.cache_policy;
-    Loader::for_each_box(maps, params, multicast, work.batch * params.batch_step, row, work.first_step + step,
+    const uint64 policy = work.tile.rereads_weights ? kEvictNormal : params.cache_policy;
+    Loader::for_each_box(maps, params, multicast, work.tile.batch * params.batch_step, row, work.k_begin + step,
                          [&](int offset, const TensorMap& map, TmaCoordinates at) {
                            tma_load(tile + offset, map, at, full, policy, multicast);
                          });
@@ -28,7 +28,7 @@ struct OperandCopier {
 
   DEVICE void prefetch(const Work& work, int row, int step) const {
     Loader::for_each_box(
-        maps, params, multicast, work.batch * params.batch_step, row, work.first_step + step,
+        maps, params, multicast, work.tile.batch * params.batch_step, row, work.k_begin + step,
         [&](int, const TensorMap& map, TmaCoordinates at) { tma_prefetch(map, at, params.cache_policy); });
   }
 };
@@ -38,13 +38,14 @@ struct OperandCopier {
 template <class C>
 class Producer {
  public:
-  DEVICE Producer(const OperandMaps<C>& maps, const typename C::Scheduler& scheduler, const Work& first)
+  DEVICE Producer(const OperandMaps<C>& maps, const Schedule& schedule, const typename C::Scheduler& scheduler,
+                  const Work& first)
       : scheduler_(scheduler),
-        s_(scheduler.place.schedule),
-        a_{maps.a, s_.a, scheduler.place.a_multicast()},
-        b_{maps.b, s_.b, scheduler.place.b_multicast()},
+        s_(schedule),
+        a_{maps.a, s_.a, a_multicast(scheduler.place)},
+        b_{maps.b, s_.b, b_multicast(scheduler.place)},
         work_(first),
-        head_(least(s_.stages, work_.steps)) {}
+        head_(least(s_.stages, work_.k_steps())) {}
 
   /// Called by one thread. Another, with the same first tile, may call `run` and overtake it: a stage is not full
   /// before the arrival here, whichever bytes come first.
@@ -64,19 +65,19 @@ class Producer {
     }
     if constexpr (C::kTransposed && C::kExperts == 0) {
       ROLLED
-      for (int step = head_; step < least(head_ + s_.prefetch_steps, work_.steps); ++step)
-        a_.prefetch(work_, work_.a_row, step);
+      for (int step = head_; step < least(head_ + s_.prefetch_steps, work_.k_steps()); ++step)
+        a_.prefetch(work_, work_.tile.a_row, step);
     }
-    if (work_.steps - head_ < s_.pdl_trigger_steps) allow_next_kernel();
+    if (work_.k_steps() - head_ < s_.pdl_trigger_steps) allow_next_kernel();
 
     int step = head_;
     ROLLED
     for (uint32 index = scheduler_.first(); index < scheduler_.count(); index += scheduler_.stride(), step = 0) {
       ROLLED
-      for (work_ = scheduler_.work(index); step < work_.steps; ++step, pipeline.advance()) {
+      for (work_ = scheduler_.work(index); step < work_.k_steps(); ++step, pipeline.advance()) {
         pipeline.wait_until_empty();
-        if (work_.steps - step == s_.pdl_trigger_steps) allow_next_kernel();
-        if (kSparesWarpgroups<C> && step == 0) pipeline.announce_tokens(work_.token_end - work_.a_row);
+        if (work_.k_steps() - step == s_.pdl_trigger_steps) allow_next_kernel();
+        if (kSparesWarpgroups<C> && step == 0) pipeline.announce_tokens(work_.tile.token_end - work_.tile.a_row);
         pipeline.full().arrive_expecting(stage_bytes());
         load(pipeline, step, true, true);
       }
@@ -90,13 +91,23 @@ class Producer {
   }
 
  private:
+  static DEVICE Multicast multicast(const OperandParams& params, int index, int first_rank) {
+    return {index * params.block_lines,
+            static_cast<uint16>(params.multicast_mask <= 1 ? 0 : params.multicast_mask << first_rank)};
+  }
+
+  DEVICE Multicast a_multicast(const ClusterPosition& at) const {
+    return multicast(s_.a, at.n, at.split_index * at.multicast_blocks() + at.m);
+  }
+  DEVICE Multicast b_multicast(const ClusterPosition& at) const { return multicast(s_.b, at.m, cluster_rank() - at.m); }
+
   DEVICE int stage_bytes() const {
-    return s_.stage_bytes - C::A::missing_bytes(s_.a, work_.a_row) - C::B::missing_bytes(s_.b, work_.b_row);
+    return s_.stage_bytes - C::A::missing_bytes(s_.a, work_.tile.a_row) - C::B::missing_bytes(s_.b, work_.tile.b_row);
   }
 
   DEVICE void load(const Pipeline<C>& into, int step, bool load_a, bool load_b) const {
-    if (load_a) a_.load(into.a(), into.full(), work_, work_.a_row, step);
-    if (load_b) b_.load(into.b(), into.full(), work_, work_.b_row, step);
+    if (load_a) a_.load(into.a(), into.full(), work_, work_.tile.a_row, step);
+    if (load_b) b_.load(into.b(), into.full(), work_, work_.tile.b_row, step);
   }
 
   const typename C::Scheduler& scheduler_;

@@ -4,7 +4,7 @@
 // is the kernel's choice, so the shared code speaks only of A and B.
 #pragma once
 
-#include "kernels/common/divisor.cuh"
+#include "kernels/gemm/common/tile_grid.cuh"
 
 namespace fusemm::device {
 
@@ -17,21 +17,11 @@ inline constexpr int kNoEdge = 0x7fffffff;
 inline constexpr unsigned long long kEvictNormal = 0x1000000000000000;
 inline constexpr unsigned long long kEvictFirst = 0x12F0000000000000;
 
-/// The fewest that do the tiles in as many rounds as all `clusters` would. Full rounds keep the memory evenly busy, and
-/// idle SMs leave their power to the others.
-#ifdef __CUDACC__
-__device__
-#endif
-    constexpr unsigned
-    fewest_clusters(unsigned tiles, unsigned clusters) {
-  return tiles == 0 ? 1 : (tiles - 1) / ((tiles - 1) / clusters + 1) + 1;
-}
-
 struct OperandParams {
   unsigned long long cache_policy;
   int batch_step;           ///< 0 where all batches read the same matrix.
   int immutable;            ///< Whether it may be read while the kernel before still runs.
-  int block_lines;          ///< The lines of a atom that one block fetches for all those that share it.
+  int block_lines;          ///< The lines of an atom that one block fetches for all those that share it.
   unsigned multicast_mask;  ///< Their ranks, a bit each, counted from the first.
   int rows;                 ///< Where loads stop short. kNoEdge if they must run into the end instead.
 };
@@ -39,20 +29,8 @@ struct OperandParams {
 struct Schedule {
   OperandParams a, b;
   int stages;
-  int stage_bytes;   ///< What arrives for one stage of a whole tile.
-  int k_steps;       ///< Stages along all of K.
-  int scale_blocks;  ///< The same in atoms of 128.
-  int tokens;
-  /// A cluster has `split` parts of K. For each, `cluster_m` by `cluster_n` blocks multicast what their tiles share.
-  Divisor split, multicast_blocks, cluster_m;
-  int cluster_n;
-  /// Tiles count one for each cluster. They go down a raster group along M before they move along N, which keeps their
-  /// operands in L2. Each batch has `whole_groups` of height `raster_group`, and perhaps a lower one.
-  unsigned tiles, whole_groups;
-  Divisor tiles_per_batch, tiles_per_group, raster_group, last_group;
-  /// For experts: the tokens that a cluster takes, and the clusters that span the weights.
-  Divisor cluster_tokens;
-  unsigned weight_clusters;
+  int stage_bytes;  ///< What arrives for one stage of a whole tile.
+  TileGrid grid;
   /// Where `streamed` gathers partial sums, counted from the pipeline's start. At 0 they must wait until it is drained.
   int reduction_offset;
   /// The next kernel may start when this many stages are left to fetch; 0 is at once. Then its first loads fill the

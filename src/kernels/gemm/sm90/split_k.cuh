@@ -57,13 +57,13 @@ class SplitKReduction {
         place_(place),
         split_(place.split()),
         octets_(ceil_div(greatest(tokens, 0), 8)),
-        owned_(divide(octets_ + split_ - 1 - place.split_index, place.schedule.split).quotient),
-        sender_bytes_(divide(kOctets + split_ - 1, place.schedule.split).quotient * kOctetBytes) {}
+        owned_(divide(octets_ + split_ - 1 - place.split_index, place.grid.split).quotient),
+        sender_bytes_(divide(kOctets + split_ - 1, place.grid.split).quotient * kOctetBytes) {}
 
   /// Called by every consumer thread. Returns when this block has all the accumulators that it owns.
-  DEVICE void share(const Accumulators<C>& acc, int warp) const {
+  DEVICE void share(const Accumulators<C>& acc, const Schedule& schedule, int warp) const {
     if (threadIdx.x == 0) barriers_.received.arrive_expecting((split_ - 1) * owned_ * C::kMmaM * 32);
-    const bool reuses_stages = place_.schedule.reduction_offset == 0;
+    const bool reuses_stages = schedule.reduction_offset == 0;
     if (reuses_stages) {
       sync_consumers();
       if (threadIdx.x < split_) barriers_.drained.arrive_in(rank_of(threadIdx.x));
@@ -134,7 +134,7 @@ class SplitKReduction {
 
   /// Lane n finds the route of octet n. One after another, they would take as long as the sending.
   DEVICE Routes find_routes(int warp) const {
-    const auto [slot, owner] = divide(lane_index(), place_.schedule.split);
+    const auto [slot, owner] = divide(lane_index(), place_.grid.split);
     const uint32 barrier = in_block(barriers_.received.address(), rank_of(owner));
     const int column = warp * 16 + lane_index() / 4 * (kAdjacent ? 2 : 1);
     char* const first_slot = memory_ + place_.split_index * sender_bytes_ + lane_index() % 4 * kLineBytes + column * 8;

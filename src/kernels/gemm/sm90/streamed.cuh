@@ -25,10 +25,10 @@ DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, c
   char* const memory = shared_memory();
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   char* const pipeline_memory = memory + C::kHeaderBytes;
-  const ClusterPosition place(schedule);
+  const ClusterPosition place(schedule.grid);
   const typename C::Scheduler::Table no_table;
   const typename C::Scheduler scheduler{place, no_table};
-  Pipeline<C> pipeline(shared.pipeline, pipeline_memory, place);
+  Pipeline<C> pipeline(shared.pipeline, pipeline_memory, schedule.stages, place);
   typename C::Scales scales(shared.scales);
   const int warp = warp_index();
 
@@ -42,8 +42,8 @@ DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, c
     shared.scales.init();
   }
   const Work work = scheduler.work(cluster_index());
-  Producer<C> producer(operands, scheduler, work);
-  const Tile tile = work.tile<C>();
+  Producer<C> producer(operands, schedule, scheduler, work);
+  const Tile tile = work.tile.of_result<C>();
   publish_barriers(place.multicast_blocks() * place.split());
 
   if (warp >= kConsumerWarps) {
@@ -55,7 +55,7 @@ DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, c
       }
     } else {
       const int thread = threadIdx.x - 32 * (kConsumerWarps + 1);
-      scales.supply(arguments, schedule, work, thread);
+      scales.supply(arguments, schedule.grid, work, thread);
       wait_for_previous_kernel();
       shared.vectors.fill(arguments, tile, thread, kVectorThreads);
       shared.vectors_ready.arrive();
@@ -64,12 +64,12 @@ DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, c
     grow_registers<C::kConsumerRegisters>();
     wait_for_previous_kernel();
     Accumulators<C> acc;
-    multiply(acc, pipeline, scales, warp / 4, work.steps);
+    multiply(acc, pipeline, scales, warp / 4, work);
 
     const SplitKReduction<C, E::kBlockMaxima == 0 ? 1 : 2> reduction(shared.reduction,
                                                                      pipeline_memory + schedule.reduction_offset, place,
                                                                      least(C::kMmaN, arguments.rows - tile.row));
-    reduction.share(acc, warp);
+    reduction.share(acc, schedule, warp);
 
     shared.vectors_ready.wait(0);
     EpilogueRunner<E> epilogue(arguments);

@@ -2,7 +2,7 @@
 // operands, three warps bring in block scales and the epilogue's vectors, and the consumer warpgroups do the rest.
 #pragma once
 
-#include "kernels/gemm/sm90/grouped_scheduler.cuh"
+#include "kernels/gemm/common/grouped_scheduler.cuh"
 #include "kernels/gemm/sm90/mainloop.cuh"
 #include "kernels/gemm/sm90/producer.cuh"
 #include "kernels/gemm/sm90/staging.cuh"
@@ -82,9 +82,9 @@ DEVICE void tiled(const OperandMaps<C>& operands, const ResultMaps<C>& results, 
   char* const memory = shared_memory();
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   char* const staging_memory = memory + C::kHeaderBytes;
-  const ClusterPosition place(schedule);
+  const ClusterPosition place(schedule.grid);
   const typename C::Scheduler scheduler{place, shared.scheduler};
-  Pipeline<C> pipeline(shared.pipeline, staging_memory + C::kConsumers * Staging<C>::kBytes, place);
+  Pipeline<C> pipeline(shared.pipeline, staging_memory + C::kConsumers * Staging<C>::kBytes, schedule.stages, place);
   typename C::Scales scales(shared.scales);
   const int warp = warp_index();
 
@@ -99,8 +99,9 @@ DEVICE void tiled(const OperandMaps<C>& operands, const ResultMaps<C>& results, 
   }
   // The two warps that load find their first tile meanwhile.
   const bool loads = warp == 0 || warp == C::kConsumers * 4;
-  Producer<C> producer(operands, scheduler, C::kExperts == 0 && loads ? scheduler.work(cluster_index()) : Work{});
-  if (warp == 2) C::Scheduler::build(shared.scheduler, schedule, arguments);
+  Producer<C> producer(operands, schedule, scheduler,
+                       C::kExperts == 0 && loads ? scheduler.work(cluster_index()) : Work{});
+  if (warp == 2) C::Scheduler::build(shared.scheduler, schedule.grid, arguments);
   publish_barriers(place.multicast_blocks() * place.split());
 
   uint32 parity = 0;
@@ -112,11 +113,11 @@ DEVICE void tiled(const OperandMaps<C>& operands, const ResultMaps<C>& results, 
       const int thread = threadIdx.x - kConsumerThreads - 32;
       for (uint32 index = scheduler.first(); index < scheduler.count(); index += scheduler.stride(), parity ^= 1) {
         const Work work = scheduler.work(index);
-        scales.supply(arguments, schedule, work, thread);
+        scales.supply(arguments, schedule.grid, work, thread);
         wait_for_previous_kernel();
         shared.vectors_used.wait(parity ^ 1);
-        if (thread == 0) shared.tile = work.tile<C>();
-        shared.vectors.fill(arguments, work.tile<C>(), thread, kVectorThreads);
+        if (thread == 0) shared.tile = work.tile.of_result<C>();
+        shared.vectors.fill(arguments, work.tile.of_result<C>(), thread, kVectorThreads);
         shared.vectors_ready.arrive();
       }
     }
@@ -131,7 +132,7 @@ DEVICE void tiled(const OperandMaps<C>& operands, const ResultMaps<C>& results, 
     wait_for_previous_kernel();
     for (uint32 index = scheduler.first(); index < scheduler.count(); index += scheduler.stride(), parity ^= 1) {
       Accumulators<C> acc;
-      multiply(acc, pipeline, scales, warpgroup, scheduler.steps(index));
+      multiply(acc, pipeline, scales, warpgroup, scheduler.work(index));
       shared.vectors_ready.wait(parity);
       write_results(acc, warpgroup, shared.tile, shared.vectors, epilogue, staging, arguments);
       shared.vectors_used.arrive();

@@ -4,29 +4,25 @@ namespace fusemm::native {
 
 std::vector<plan::Term> FragmentOrder::terms() const {
   using enum plan::Axis;
-  constexpr int64_t kWord = 8, kThread = 4 * kWord, kQuad = 4 * kThread;
+  const int64_t word = 32 / code_bits, thread = 4 * word, quad = 4 * thread;  // In codes.
+  const int64_t per_register = 32 / activation_bits, registers_per_word = word / per_register;
   std::vector<plan::Term> terms;
   const auto add = [&](plan::Axis axis, int64_t divisor, int64_t modulus, int64_t stride) {
     terms.push_back({.axis = axis, .stride = stride, .divisor = divisor, .modulus = modulus});
   };
   if (batch > 1) add(Batch, 1, 0, elements() / batch);
   add(Row, 1, 2, 1);
-  add(Row, 2, 0, kQuad);
-  if (fp8_activations) {
-    add(Column, 1, 4, 2);
-    add(Column, 4, 4, kThread);
-  } else {
-    add(Column, 1, 2, 4);
-    add(Column, 2, 4, kThread);
-    add(Column, 8, 2, 2);
-  }
-  add(Column, 16, 4, kWord);
-  add(Column, kUnitDepth, 0, row_units() * kUnitRows * kUnitDepth);
+  add(Row, 2, 0, quad);
+  add(Column, 1, per_register, registers_per_word);
+  add(Column, per_register, 4, thread);
+  if (registers_per_word == 4) add(Column, 4 * per_register, 2, 2);
+  add(Column, unit_k() / 4, 4, word);
+  add(Column, unit_k(), 0, row_units() * kUnitRows * unit_k());
   return terms;
 }
 
 plan::Arrangement FragmentOrder::arrangement() const {
-  const int64_t lines = batch * depth_units();
+  const int64_t lines = batch * k_units();
   return {terms(), lines, elements() / lines, "in the order of the tensor cores' registers"};
 }
 

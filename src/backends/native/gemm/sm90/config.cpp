@@ -19,10 +19,12 @@ int aligned(int64_t bytes) { return static_cast<int>(round_up(bytes, kTileAlignm
 
 /// Scaling accumulators costs less than scaling weights while the tokens are few, and is the only exact way for FP8.
 bool is_promoted(const Problem& problem, const Variant& variant) {
-  const Int4* weights = problem.int4();
+  const PackedWeights* weights = problem.packed();
   if (weights == nullptr) return problem.precise || problem.has_block_scales();
   if (problem.token_bytes() == 1) return true;
-  return weights->scale && !weights->offset && variant.mma_n <= 32 && weights->scale->group >= 2 * variant.mma_n;
+  // A promotion waits for the tensor cores, so a group must last for at least two wgmmas.
+  const plan::WeightFormat& format = weights->format;
+  return format.scale && !format.offset && variant.mma_n <= 32 && format.scale->k >= std::max(2 * variant.mma_n, 32);
 }
 
 /// Whether `multicast` blocks can fetch equal parts of an operand's tile, in whole groups of eight lines.
@@ -35,7 +37,8 @@ bool suits_operands(const Problem& problem, const Config& config, const Layout& 
   if (config.tile_k * problem.token_bytes() % kLineBytes != 0) return false;
   if (problem.accumulator == DType::S32 && config.mma_n > 32 && config.mma_n % 16 != 0) return false;
   if (!divides(problem.tokens, config.tokens(), config.token_multicast())) return false;
-  if (const Int4* weights = problem.int4()) return layout.columns <= 256 && weights->suits_tile_k(config.tile_k);
+  if (const PackedWeights* weights = problem.packed())
+    return layout.columns <= 256 && weights->suits_tile_k(config.tile_k);
   return divides(*problem.dense(), layout.columns, config.weight_multicast());
 }
 
@@ -54,9 +57,9 @@ int assign_scales(const Problem& problem, const Variant& variant, Layout& layout
     return common % 8 == 0 ? common : 1;
   };
   // An expert's tiles may start at any row.
-  const bool anywhere = problem.expert_rows && problem.token_scales.rows != 0;
-  layout.token_granularity = anywhere ? 1 : granularity(problem.token_scales.rows, variant.tokens());
-  layout.weight_granularity = granularity(problem.weight_scales.rows, layout.columns);
+  const bool anywhere = problem.expert_rows && problem.token_scales.factor.rows != 0;
+  layout.token_granularity = anywhere ? 1 : granularity(problem.token_scales.factor.rows, variant.tokens());
+  layout.weight_granularity = granularity(problem.weight_scales.factor.rows, layout.columns);
   const auto line = static_cast<int>(
       round_up(variant.tokens() / layout.token_granularity + variant.weight_rows() / layout.weight_granularity, 4) | 4);
   layout.buffer_atoms = std::clamp<int>(std::bit_floor<unsigned>(kScaleBufferFloats / line), 8, 32);
@@ -66,23 +69,23 @@ int assign_scales(const Problem& problem, const Variant& variant, Layout& layout
 bool assign_registers(const Problem& problem, const Variant& variant, Layout& layout) {
   constexpr int kAddressing = 30, kProducer = 40, kMost = 232;
   const int acc = variant.repeats_m * variant.mma_n / 2;
-  const bool is_int4 = problem.int4() != nullptr;
+  const bool is_mixed = problem.packed() != nullptr;
   const int at_entry = kRegistersPerSm / (variant.blocks_per_sm * variant.threads()) / 8 * 8;
   const int raised = std::min(kMost, (at_entry * (variant.consumers + 1) - kProducer) / variant.consumers / 8 * 8);
   const auto needed = [&] {
-    const int partial = is_int4 ? acc : layout.wgmma_n / 2;
+    const int partial = is_mixed ? acc : layout.wgmma_n / 2;
     const int granularity = variant.transposed ? layout.token_granularity : layout.weight_granularity;
     const int factors =
         granularity == 0 ? 0 : 4 + (granularity == 1 ? std::min(layout.wgmma_n / 4, 16) : layout.wgmma_n / granularity);
     const int decoding =
         8 * layout.mmas_in_flight + 25 + 32 * (variant.repeats_m - 1) + (problem.matrices > 1 ? 16 : 0);
-    return acc + (layout.promoted ? partial : 0) + factors + (is_int4 ? decoding : kAddressing);
+    return acc + (layout.promoted ? partial : 0) + factors + (is_mixed ? decoding : kAddressing);
   };
   layout.wgmma_n = variant.mma_n;
   // A warpgroup with no other beside it must hide the latency itself.
   layout.mmas_in_flight = variant.consumers == 1 && problem.token_bytes() == 2 ? 8 : 4;
-  if (layout.promoted && !is_int4 && needed() > raised && variant.mma_n % 16 == 0) layout.wgmma_n /= 2;
-  if (raised > at_entry && (is_int4 || variant.kind == Kind::Tiled || needed() + kAddressing > at_entry)) {
+  if (layout.promoted && !is_mixed && needed() > raised && variant.mma_n % 16 == 0) layout.wgmma_n /= 2;
+  if (raised > at_entry && (is_mixed || variant.kind == Kind::Tiled || needed() + kAddressing > at_entry)) {
     layout.producer_registers = kProducer;
     layout.consumer_registers = raised;
   }
@@ -92,14 +95,13 @@ bool assign_registers(const Problem& problem, const Variant& variant, Layout& la
 
 int stage_bytes(const Problem& problem, const Variant& variant) {
   const int row_bytes = variant.tile_k * problem.token_bytes();
-  const Int4* weights = problem.int4();
+  const PackedWeights* weights = problem.packed();
   if (weights == nullptr) return (variant.mma_m() + variant.mma_n) * row_bytes;
   const int rows = variant.mma_m() / problem.part_count();
-  int64_t part = rows * variant.tile_k / 2;
-  for (const auto* values : {&weights->scale, &weights->zero, &weights->offset}) {
-    if (!*values) continue;
-    const int64_t elements = int64_t{rows} * groups_per_stage(**values, variant);
-    part += round_up(ir::bytes_of((*values)->data.dtype, elements), kLineBytes);
+  int64_t part = ir::bytes_of(weights->format.codes, int64_t{rows} * variant.tile_k);
+  for (const std::optional<plan::Factor>& factor : factors_of(weights->format)) {
+    if (!factor) continue;
+    part += round_up(ir::bytes_of(factor->dtype, int64_t{rows} * groups_per_stage(*factor, variant)), kLineBytes);
   }
   return aligned(int64_t{variant.mma_n} * row_bytes + problem.part_count() * part);
 }
@@ -132,7 +134,7 @@ int assign_staging(const Problem& problem, const Variant& variant, int room, Lay
 
 int header_bytes(const Problem& problem, const Variant& variant, const Layout& layout, int scale_bytes) {
   const EpilogueCode& epilogue = problem.direct_epilogue.code;
-  const int64_t expert_table = problem.expert_rows ? 12 * (problem.batch + 2) + 32 : 0;
+  const int64_t expert_table = problem.expert_rows ? problem.expert_rows->table_bytes() : 0;
   return aligned(device::kBarrierBytes + expert_table + scale_bytes +
                  round_up(variant.tokens() * epilogue.row_bytes, 16) + layout.columns * epilogue.column_bytes);
 }
@@ -171,8 +173,8 @@ int prefetch_steps(const Config& config, const Layout& layout) {
 
 }  // namespace
 
-int groups_per_stage(const GroupValues& values, const Variant& variant) {
-  return values.group == 0 ? 1 : static_cast<int>(ceil_div(variant.tile_k, values.group));
+int groups_per_stage(const plan::Factor& factor, const Variant& variant) {
+  return factor.k == 0 ? 1 : static_cast<int>(ceil_div(variant.tile_k, factor.k));
 }
 
 std::optional<Layout> lay_out(const Problem& problem, const Config& config) {
@@ -180,8 +182,7 @@ std::optional<Layout> lay_out(const Problem& problem, const Config& config) {
   layout.token_clusters = ceil_div(problem.m, int64_t{config.tokens()} * config.weight_multicast());
   layout.weight_clusters = ceil_div(problem.n, int64_t{layout.columns} * config.token_multicast());
   layout.k_steps = ceil_div(problem.k, config.tile_k);
-  layout.weight_bytes =
-      config.weight_rows() * config.tile_k * (problem.int4() != nullptr ? 4 : 8 * problem.token_bytes()) / 8;
+  layout.weight_bytes = config.weight_rows() * config.tile_k * problem.weight_bits() / 8;
   const bool shaped =
       config.cluster_size() <= kMostClusterBlocks && config.split <= layout.k_steps &&
       (config.kind == Kind::Streamed ? !problem.expert_rows : config.split == 1 && config.mma_n % 16 == 0);

@@ -7,9 +7,6 @@
 namespace fusemm::native::sm90 {
 namespace {
 
-/// The share of the SMs that clusters of each size can use: a cluster lies within one group of at most 18.
-constexpr std::array kUsableShare{0.0, 1.0, 1.0, 0.89, 0.91, 0.84, 0.78, 0.8, 0.91};
-
 using Load = std::array<Share, 2>;
 
 /// A masked buffer is taken to be half full.
@@ -32,8 +29,9 @@ Load skewed_load(const Problem& problem) {
 }
 
 double weight_row_bytes(const Problem& problem) {
-  constexpr double kInt4WithScales = 0.52;
-  return static_cast<double>(problem.k) * (problem.int4() != nullptr ? kInt4WithScales : problem.token_bytes());
+  constexpr double kScaleBytes = 0.02;  // For each packed weight, with the usual groups.
+  return static_cast<double>(problem.k) *
+         (problem.weight_bits() / 8.0 + (problem.packed() != nullptr ? kScaleBytes : 0));
 }
 
 double reread_bytes(const Problem& problem, const Config& config, const Layout& layout, Share load) {
@@ -48,8 +46,9 @@ double reread_bytes(const Problem& problem, const Config& config, const Layout& 
   if (config.transposed && !problem.expert_rows) std::swap(down, across);
   const double raster_group = std::min<double>(config.raster_group, down.tiles);
   const double waves_per_group = std::max(1.0, raster_group * across.tiles / problem.target.sm_count);
-  const double across_reads = across.tiles * across.tile_bytes <= kKeptBytes ? 1 : std::ceil(down.tiles / raster_group);
-  const double down_reads = raster_group * down.tile_bytes <= kKeptBytes ? 1 : waves_per_group;
+  const double kept = gpu_model(problem.target).l2_kept_bytes;
+  const double across_reads = across.tiles * across.tile_bytes <= kept ? 1 : std::ceil(down.tiles / raster_group);
+  const double down_reads = raster_group * down.tile_bytes <= kept ? 1 : waves_per_group;
   return load.batch *
          ((across_reads - 1) * across.tiles * across.tile_bytes + (down_reads - 1) * down.tiles * down.tile_bytes);
 }
@@ -77,16 +76,16 @@ Totals totals_of(const Problem& problem, const Config& config, const Layout& lay
 
 class Estimate {
  public:
-  Estimate(const Problem& problem, const Config& config, const Layout& layout, const Machine& machine,
+  Estimate(const Problem& problem, const Config& config, const Layout& layout, const CostConstants& constants,
            const Totals& totals)
       : problem_(problem),
         config_(config),
         layout_(layout),
-        machine_(machine),
+        constants_(constants),
         totals_(totals),
         blocks_(totals.token_clusters * static_cast<double>(layout.weight_clusters * config.cluster_size())),
         steps_(static_cast<double>(ceil_div(layout.k_steps, config.split))),
-        sms_(std::floor(problem.target.sm_count * kUsableShare.at(config.cluster_size()))),
+        sms_(std::floor(problem.target.sm_count * gpu_model(problem.target).usable_share.at(config.cluster_size()))),
         rounds_(std::ceil(blocks_ / sms_)),
         waves_(std::ceil(rounds_ / config.blocks_per_sm)),
         early_(problem.pdl.is_on ? std::clamp(sms_ * config.blocks_per_sm / blocks_ - 1, 0.0, 1.0) : 0),
@@ -95,10 +94,10 @@ class Estimate {
             static_cast<double>(std::min<int64_t>(problem.m, config.tokens()) * config.tile_k * problem.token_bytes())),
         tensor_step_(tensor_step()) {}
 
-  double nanoseconds() const { return soft_max({sm_time() + fixed_time(), memory_time()}, machine_.outer_softness); }
+  double nanoseconds() const { return soft_max({sm_time() + fixed_time(), memory_time()}, constants_.outer_softness); }
 
  private:
-  double soft_max(std::initializer_list<double> limits) const { return soft_max(limits, machine_.softness); }
+  double soft_max(std::initializer_list<double> limits) const { return soft_max(limits, constants_.softness); }
 
   static double soft_max(std::initializer_list<double> limits, double order) {
     double sum = 0;
@@ -117,24 +116,24 @@ class Estimate {
 
   double sm_time() const {
     const double power =
-        l2_bytes() * machine_.power_per_l2_byte + totals_.reread_bytes * machine_.power_per_reread_byte;
-    const double latency = machine_.load_latency + missed_share() * machine_.miss_latency;
+        l2_bytes() * constants_.power_per_l2_byte + totals_.reread_bytes * constants_.power_per_reread_byte;
+    const double latency = constants_.load_latency + missed_share() * constants_.miss_latency;
     // An SM's blocks end together, so a later wave fills all its places even if other SMs get none.
     const double most_blocks = waves_ > 1 ? waves_ * config_.blocks_per_sm : rounds_;
     return soft_max({most_blocks * steps_ * tensor_step_ + power,
-                     rounds_ * steps_ * (layout_.weight_bytes + token_bytes_) / machine_.sm_bytes_per_ns,
+                     rounds_ * steps_ * (layout_.weight_bytes + token_bytes_) / constants_.sm_bytes_per_ns,
                      waves_ * steps_ * warpgroup_step(),
                      (waves_ * steps_ - preloaded_steps() - prefetched_steps()) * latency / (layout_.stages - 1)});
   }
 
   double fixed_time() const {
     const bool shares_sms = config_.blocks_per_sm > 1;
-    const double cluster = is_tiled() ? machine_.tiled_cluster : machine_.streamed_cluster;
-    const double cold_start = is_tiled() ? machine_.tiled_cold_start : waves_ * machine_.streamed_cold_start;
-    const double early_start = shares_sms ? machine_.shared_start : 0;
+    const double cluster = is_tiled() ? constants_.tiled_cluster : constants_.streamed_cluster;
+    const double cold_start = is_tiled() ? constants_.tiled_cold_start : waves_ * constants_.streamed_cold_start;
+    const double early_start = shares_sms ? constants_.shared_start : 0;
     const double preloading = shares_sms ? memory_ns(blocks_ * preloaded_steps() * layout_.weight_bytes) : 0;
-    return machine_.launch + (config_.cluster_size() > 1 ? cluster : 0) + (early_ < 1 ? cold_start : early_start) +
-           waves_ * tile_end() + (rounds_ > waves_ ? machine_.crowding : 0) + preloading * machine_.preload_share;
+    return constants_.launch + (config_.cluster_size() > 1 ? cluster : 0) + (early_ < 1 ? cold_start : early_start) +
+           waves_ * tile_end() + (rounds_ > waves_ ? constants_.crowding : 0) + preloading * constants_.preload_share;
   }
 
   double mmas_per_warpgroup() const { return config_.repeats_m * config_.tile_k * problem_.token_bytes() / 32.0; }
@@ -142,23 +141,23 @@ class Estimate {
   double promotion_per_row() const {
     const int granularity = config_.transposed ? layout_.token_granularity : layout_.weight_granularity;
     const double scaling =
-        granularity == 1 ? machine_.fine_scaling_per_row : machine_.scaling_per_row * 128 / granularity;
-    return layout_.promoted ? machine_.promotion_per_row + (granularity == 0 ? 0 : scaling) : 0;
+        granularity == 1 ? constants_.fine_scaling_per_row : constants_.scaling_per_row * 128 / granularity;
+    return layout_.promoted ? constants_.promotion_per_row + (granularity == 0 ? 0 : scaling) : 0;
   }
 
   /// What one stage costs an SM that has enough warps to stay busy.
   double tensor_step() const {
     const double mmas = config_.consumers * mmas_per_warpgroup();
-    const double multiplying = mmas * config_.mma_n * machine_.mma_per_row;
-    if (problem_.int4() != nullptr) {
-      const double word = problem_.token_bytes() == 2
-                              ? machine_.half_word + config_.mma_n * machine_.half_word_per_token
-                              : machine_.fp8_word + config_.mma_n * machine_.fp8_word_per_token;
-      return soft_max({multiplying, config_.consumers * config_.repeats_m * config_.tile_k / 16.0 * word});
+    const double multiplying = mmas * config_.mma_n * constants_.mma_per_row;
+    if (problem_.packed() != nullptr) {
+      const double decoding = problem_.token_bytes() == 2
+                                  ? constants_.half_decoding + config_.mma_n * constants_.half_decoding_per_token
+                                  : constants_.fp8_decoding + config_.mma_n * constants_.fp8_decoding_per_token;
+      return soft_max({multiplying, config_.consumers * config_.repeats_m * config_.tile_k / 16.0 * decoding});
     }
     const double read_bytes = mmas * 32 * (config_.mma_n + 64.0 * config_.mma_n / layout_.wgmma_n);
     return soft_max(
-        {multiplying + mmas * config_.mma_n * promotion_per_row(), read_bytes * machine_.mma_per_read_byte});
+        {multiplying + mmas * config_.mma_n * promotion_per_row(), read_bytes * constants_.mma_per_read_byte});
   }
 
   /// What one stage takes a warpgroup that has the SM to itself.
@@ -166,21 +165,21 @@ class Estimate {
     const double promotions = layout_.promoted ? config_.tile_k / 128.0 * config_.repeats_m * config_.mma_n / 128 : 0;
     const bool is_alone = !is_tiled() && config_.consumers * config_.blocks_per_sm == 1;
     const bool awaits_scales = is_alone && problem_.has_block_scales() && config_.mma_n <= 32;
-    return tensor_step_ / config_.consumers + machine_.stage_latency + mmas_per_warpgroup() * machine_.mma_latency +
-           promotions * machine_.promotion_latency +
-           (awaits_scales ? config_.tile_k / 128.0 * machine_.scales_latency : 0);
+    return tensor_step_ / config_.consumers + constants_.stage_latency + mmas_per_warpgroup() * constants_.mma_latency +
+           promotions * constants_.promotion_latency +
+           (awaits_scales ? config_.tile_k / 128.0 * constants_.scales_latency : 0);
   }
 
   double tile_end() const {
     const double tokens = totals_.tokens / totals_.token_tiles;
     if (!is_tiled()) {
-      return tokens * config_.mma_m() * machine_.reduction_per_element + (config_.split - 1) * machine_.per_split;
+      return tokens * config_.mma_m() * constants_.reduction_per_element + (config_.split - 1) * constants_.per_split;
     }
-    const double scattering = config_.transposed && problem_.int4() == nullptr ? machine_.scattered_per_element : 0;
+    const double scattering = config_.transposed && problem_.packed() == nullptr ? constants_.scattered_per_element : 0;
     const int64_t subtiles =
         ceil_div(config_.transposed ? config_.mma_n : config_.repeats_m * layout_.columns, layout_.subtile);
-    return machine_.tile_overhead + static_cast<double>(subtiles) * machine_.per_subtile +
-           tokens * layout_.columns * (problem_.result_bytes * machine_.staged_per_byte + scattering);
+    return constants_.tile_overhead + static_cast<double>(subtiles) * constants_.per_subtile +
+           tokens * layout_.columns * (problem_.result_bytes * constants_.staged_per_byte + scattering);
   }
 
   double l2_bytes() const {
@@ -191,25 +190,26 @@ class Estimate {
 
   double memory_time() const {
     const auto n = static_cast<double>(problem_.n), k = static_cast<double>(problem_.k);
-    const double short_runs =
-        problem_.int4() != nullptr ? 0 : machine_.short_run_penalty * 128 / (config_.tile_k * problem_.token_bytes());
+    const double short_runs = problem_.packed() != nullptr
+                                  ? 0
+                                  : constants_.short_run_penalty * 128 / (config_.tile_k * problem_.token_bytes());
     const double in_flight =
         std::min(blocks_, sms_ * config_.blocks_per_sm) * pipeline_steps_ * layout_.weight_bytes * missed_share();
-    const double reads = totals_.matmuls * (1 + short_runs + machine_.starving_bytes / in_flight) +
-                         totals_.rereading_matmuls * machine_.reread_penalty;
+    const double reads = totals_.matmuls * (1 + short_runs + constants_.starving_bytes / in_flight) +
+                         totals_.rereading_matmuls * constants_.reread_penalty;
     const double bytes = reads * n * problem_.part_count() * weight_row_bytes(problem_) + totals_.reread_bytes +
                          totals_.tokens * (k * problem_.token_bytes() + n * problem_.result_bytes);
     const double bridge = blocks_ * (preloaded_steps() + prefetched_steps()) * layout_.weight_bytes;
-    const double time = memory_ns(bytes) + machine_.memory_pause * std::exp(-bridge / machine_.bridging_bytes) +
-                        machine_.stalled_share * waves_ * tile_end() + machine_.tail_share * steps_ * tensor_step_;
+    const double time = memory_ns(bytes) + constants_.memory_pause * std::exp(-bridge / constants_.bridging_bytes) +
+                        constants_.stalled_share * waves_ * tile_end() + constants_.tail_share * steps_ * tensor_step_;
     const double empty_places = is_tiled() || rounds_ == 1 ? 0 : rounds_ * sms_ / blocks_ - 1;
-    return time * (1 + machine_.lopsided_penalty * empty_places);
+    return time * (1 + constants_.lopsided_penalty * empty_places);
   }
 
   const Problem& problem_;
   const Config& config_;
   const Layout& layout_;
-  const Machine& machine_;
+  const CostConstants& constants_;
   Totals totals_;
   double blocks_, steps_, sms_;
   double rounds_, waves_;  ///< The blocks of an SM, and the turns in which it takes them.
@@ -228,13 +228,15 @@ double reread_bytes(const Problem& problem, const Config& config, const Layout& 
 }
 
 double estimate_us(const Problem& problem, const Config& config, const Layout& layout, std::span<const Share> load,
-                   const Machine& machine) {
-  return Estimate(problem, config, layout, machine, totals_of(problem, config, layout, load)).nanoseconds() / 1e3;
+                   const CostConstants& constants) {
+  return Estimate(problem, config, layout, constants, totals_of(problem, config, layout, load)).nanoseconds() / 1e3;
 }
 
 double estimate_us(const Problem& problem, const Config& config, const Layout& layout) {
-  const double even = estimate_us(problem, config, layout, even_load(problem));
-  return problem.expert_rows ? std::sqrt(even * estimate_us(problem, config, layout, skewed_load(problem))) : even;
+  const CostConstants& constants = gpu_model(problem.target).fitted;
+  const double even = estimate_us(problem, config, layout, even_load(problem), constants);
+  return problem.expert_rows ? std::sqrt(even * estimate_us(problem, config, layout, skewed_load(problem), constants))
+                             : even;
 }
 
 }  // namespace fusemm::native::sm90

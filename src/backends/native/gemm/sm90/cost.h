@@ -1,49 +1,58 @@
 #pragma once
 
+#include <array>
 #include <span>
 
 #include "backends/native/gemm/sm90/config.h"
 
 namespace fusemm::native::sm90 {
 
-/// What L2 holds while other data stream through it. Each of its halves has a copy.
-inline constexpr double kKeptBytes = 24e6;
-
-/// The model's constants, fitted to an H100 over many shapes (docs/internals/kernels.md). Times are in nanoseconds.
-struct Machine {
+/// The model's constants, which are fitted to many shapes (docs/internals/kernels.md). Times are in nanoseconds.
+struct CostConstants {
   // Tensor cores, for one instruction: by its rows of B, by the shared memory that it reads, and a promotion.
-  double mma_per_row = 0.234;
-  double mma_per_read_byte = 0.00515;
-  double promotion_per_row = 0.0213;
-  double scaling_per_row = 0.00939, fine_scaling_per_row = 0.285;  ///< More, with a scale for each block or each row.
-  // Decoding 4-bit weights, for one word in each thread of a warpgroup.
-  double half_word = 17.9, half_word_per_token = 0.0943;
-  double fp8_word = 11.8, fp8_word_per_token = 0.0807;
+  double mma_per_row;
+  double mma_per_read_byte;
+  double promotion_per_row;
+  double scaling_per_row, fine_scaling_per_row;  ///< More, with a scale for each block or each row.
+  // Decoding 64 rows by 16 of K, to a 16-bit type or to FP8.
+  double half_decoding, half_decoding_per_token;
+  double fp8_decoding, fp8_decoding_per_token;
   // What one warpgroup cannot hide by itself, for each stage and for each of its instructions.
-  double stage_latency = 55.3, mma_latency = 4.65, promotion_latency = 9.67;
-  double scales_latency = 34.9;  ///< For each atom of a few tokens' block scales, with no other warpgroup on the SM.
+  double stage_latency, mma_latency, promotion_latency;
+  double scales_latency;  ///< For each atom of a few tokens' block scales, with no other warpgroup on the SM.
   // Memory.
-  double sm_bytes_per_ns = 176;
-  double load_latency = 740, miss_latency = 366;  ///< From L2, and more from the GPU's memory.
-  double short_run_penalty = 0.00963;             ///< Of reading weights 128 bytes at a time.
-  double reread_penalty = 0.204;        ///< Of several clusters asking for the same weights at about the same time.
-  double starving_bytes = 478000;       ///< With only so much asked for at a time, the memory has half its speed.
-  double power_per_l2_byte = 1.16e-05;  ///< Traffic takes power, which a busy GPU then lacks for its clock.
-  double power_per_reread_byte = 0.0001;
+  double sm_bytes_per_ns;
+  double load_latency, miss_latency;  ///< From L2, and more from the GPU's memory.
+  double short_run_penalty;           ///< Of reading weights 128 bytes at a time.
+  double reread_penalty;              ///< Of several clusters asking for the same weights at about the same time.
+  double starving_bytes;              ///< With only so much asked for at a time, the memory has half its speed.
+  double power_per_l2_byte;           ///< Traffic takes power, which a busy GPU then lacks for its clock.
+  double power_per_reread_byte;
   /// The memory waits for these shares of each tile's end, and of the last tile's multiplying.
-  double stalled_share = 0.396, tail_share = 0.199;
-  double lopsided_penalty = 0.021;  ///< Of SMs with a block fewer than others, which leave the memory to those.
+  double stalled_share, tail_share;
+  double lopsided_penalty;  ///< Of SMs with a block fewer than others, which leave the memory to those.
   // Ends of a tile, and of the kernel.
-  double staged_per_byte = 0.0232, scattered_per_element = 0.048, per_subtile = 28.3, tile_overhead = 338;
-  double reduction_per_element = 0.192, per_split = 183;
-  double tiled_cluster = 728, streamed_cluster = 219, tiled_cold_start = 899, streamed_cold_start = 2750;
-  double launch = 372, shared_start = 189, crowding = 1020;
+  double staged_per_byte, scattered_per_element, per_subtile, tile_overhead;
+  double reduction_per_element, per_split;
+  double tiled_cluster, streamed_cluster, tiled_cold_start, streamed_cold_start;
+  double launch, shared_start, crowding;
   /// The memory idles between two kernels, unless the second has about this much to preload.
-  double memory_pause = 1100, bridging_bytes = 9.02e+06;
-  double preload_share = 0.206;  ///< Of the time of those loads, for which they hold up the kernel before.
+  double memory_pause, bridging_bytes;
+  double preload_share;  ///< Of the time of those loads, for which they hold up the kernel before.
   /// Limits that are close add up somewhat: they combine as norms of these orders, within an SM and over the GPU.
-  double softness = 4.88, outer_softness = 7.2;
+  double softness, outer_softness;
 };
+
+/// What the model knows of one GPU.
+struct GpuModel {
+  std::string_view name;  ///< A part of the name that the driver gives it.
+  double l2_kept_bytes;   ///< What L2 holds while other data stream through it. Each of its halves has a copy.
+  std::array<double, 9> usable_share;  ///< Of the SMs, by cluster size: a cluster lies within one GPC.
+  CostConstants fitted;
+};
+
+/// A GPU that has not been measured gets the H100's.
+const GpuModel& gpu_model(const plan::Target& target);
 
 /// `batch` matmuls of `m` tokens each. A load is a list of these.
 struct Share {
@@ -55,7 +64,7 @@ double reread_bytes(const Problem& problem, const Config& config, const Layout& 
 
 /// The time of one launch in a chain of such launches.
 double estimate_us(const Problem& problem, const Config& config, const Layout& layout, std::span<const Share> load,
-                   const Machine& machine = {});
+                   const CostConstants& constants);
 /// With experts, whose load is unknown, the mean over an even and a skewed one.
 double estimate_us(const Problem& problem, const Config& config, const Layout& layout);
 

@@ -1,9 +1,7 @@
-#include "backends/native/gemm/sm90/launch.h"
-
 #include <algorithm>
 
 #include "backends/native/gemm/sm90/cost.h"
-#include "backends/native/gemm/sm90/source.h"
+#include "backends/native/gemm/sm90/family.h"
 #include "cuda/kernel.h"
 #include "cuda/tensor_map.h"
 #include "support/text.h"
@@ -53,23 +51,25 @@ struct Loader {
   device::OperandParams params{};
 };
 
-Loader int4_loader(const Int4& weights, int rows, const Variant& variant) {
+Loader packed_loader(const PackedWeights& weights, int rows, const Variant& variant) {
   // A unit is a line of 256 eight-byte words, the longest that a box can have.
-  constexpr int64_t kUnitWords = 256;
+  constexpr int64_t kUnitWords = FragmentOrder::kUnitBytes / 8;
   const FragmentOrder& order = weights.order;
   const TmaTensor units{weights.codes.buffer,
                         DType::F64,
-                        weights.codes.base / 16,
+                        weights.codes.base * order.code_bits / 64,
                         kUnitWords,
                         order.row_units(),
-                        order.batch * order.depth_units(),
+                        order.batch * order.k_units(),
                         kUnitWords,
                         kUnitWords * order.row_units()};
   Loader loader{.boxes = {box_of(units, kUnitWords, rows / order.kUnitRows, /*swizzled=*/false)},
                 .params = {kEvictNormal, order.batch > 1 ? 1 : 0, weights.immutable ? 1 : 0}};
-  loader.boxes[0].shape.box[2] = variant.tile_k / order.kUnitDepth;
-  for (const auto* values : {&weights.scale, &weights.zero, &weights.offset}) {
-    loader.boxes.push_back(*values ? box_of((*values)->data, rows, groups_per_stage(**values, variant), false) : Box{});
+  loader.boxes[0].shape.box[2] = variant.tile_k / order.unit_k();
+  const auto factors = factors_of(weights.format);
+  for (std::size_t i = 0; i < factors.size(); ++i) {
+    loader.boxes.push_back(factors[i] ? box_of(weights.factors[i], rows, groups_per_stage(*factors[i], variant), false)
+                                      : Box{});
   }
   for (const Box& box : loader.boxes) loader.stage_bytes += box.bytes();
   return loader;
@@ -101,8 +101,8 @@ Loader weight_loader(const Problem& problem, const Config& config, const Layout&
   Loader whole;
   bool immutable = true;
   for (const Weights& part : problem.parts) {
-    const Loader loader = problem.int4() != nullptr
-                              ? int4_loader(std::get<Int4>(part), layout.columns, config)
+    const Loader loader = problem.packed() != nullptr
+                              ? packed_loader(std::get<PackedWeights>(part), layout.columns, config)
                               : dense_loader(std::get<Dense>(part), layout.columns, config, config.transposed);
     whole.boxes.insert(whole.boxes.end(), loader.boxes.begin(), loader.boxes.end());
     whole.stage_bytes += loader.stage_bytes;
@@ -114,7 +114,8 @@ Loader weight_loader(const Problem& problem, const Config& config, const Layout&
   // take all of it, and weights would be dropped between the fetch of a line and that of its neighbour.
   const bool batches_share = problem.batch > 1 && whole.params.batch_step == 0;
   const int64_t results = (shares_rows(problem) ? 1 : problem.batch) * problem.m * problem.n;
-  const bool results_fit = static_cast<double>(results) * problem.result_bytes <= kKeptBytes;
+  const bool results_fit =
+      static_cast<double>(results) * problem.result_bytes <= gpu_model(problem.target).l2_kept_bytes;
   if ((problem.expert_rows || layout.token_clusters == 1) && !batches_share && results_fit)
     whole.params.cache_policy = kEvictFirst;
   return whole;
@@ -126,36 +127,23 @@ int64_t tile_count(const Problem& problem, const Layout& layout) {
          (shares_rows(problem) ? problem.batch + layout.token_clusters : problem.batch * layout.token_clusters);
 }
 
-device::Schedule schedule_of(const Problem& problem, const Config& config, const Layout& layout, const Loader& a,
-                             const Loader& b) {
+device::TileGrid grid_of(const Problem& problem, const Config& config, const Layout& layout) {
   // The clusters along the side that raster groups go down, and along the other.
   const bool down_weights = config.transposed && !problem.expert_rows;
   const int64_t down = down_weights ? layout.weight_clusters : layout.token_clusters;
   const int64_t across = down_weights ? layout.token_clusters : layout.weight_clusters;
-  const int64_t raster_group = std::clamp<int64_t>(
+  const int64_t group = std::clamp<int64_t>(
       config.raster_group / (down_weights ? config.token_multicast() : config.weight_multicast()), 1, down);
-  return {.a = a.params,
-          .b = b.params,
-          .stages = layout.stages,
-          .stage_bytes = static_cast<int>(a.stage_bytes + b.stage_bytes),
-          .k_steps = static_cast<int>(layout.k_steps),
+  return {.k_steps = static_cast<int>(layout.k_steps),
           .scale_blocks = static_cast<int>(ceil_div(problem.k, kScaleK)),
           .tokens = static_cast<int>(problem.m),
           .split = divisor(config.split),
           .multicast_blocks = divisor(int64_t{config.cluster_m} * config.cluster_n),
           .cluster_m = divisor(config.cluster_m),
           .cluster_n = config.cluster_n,
-          .tiles = static_cast<unsigned>(tile_count(problem, layout)),
-          .whole_groups = static_cast<unsigned>(down / raster_group),
-          .tiles_per_batch = divisor(down * across),
-          .tiles_per_group = divisor(raster_group * across),
-          .raster_group = divisor(raster_group),
-          .last_group = divisor(std::max<int64_t>(1, down % raster_group)),
+          .raster = device::raster_of(tile_count(problem, layout), down, across, group),
           .cluster_tokens = divisor(int64_t{config.tokens()} * config.weight_multicast()),
-          .weight_clusters = static_cast<unsigned>(layout.weight_clusters),
-          .reduction_offset = layout.reduction_offset,
-          .pdl_trigger_steps = layout.pdl_trigger_steps,
-          .prefetch_steps = layout.prefetch_steps};
+          .weight_clusters = static_cast<unsigned>(layout.weight_clusters)};
 }
 
 std::vector<Box> result_boxes(const Problem& problem, const Variant& variant, const Layout& layout) {
@@ -187,18 +175,26 @@ class Launch {
     if (config.transposed) std::swap(a, b);
     operands_ = a.boxes;
     operands_.insert(operands_.end(), b.boxes.begin(), b.boxes.end());
-    schedule_ = schedule_of(problem, config, layout, a, b);
+    schedule_ = {.a = a.params,
+                 .b = b.params,
+                 .stages = layout.stages,
+                 .stage_bytes = static_cast<int>(a.stage_bytes + b.stage_bytes),
+                 .grid = grid_of(problem, config, layout),
+                 .reduction_offset = layout.reduction_offset,
+                 .pdl_trigger_steps = layout.pdl_trigger_steps,
+                 .prefetch_steps = layout.prefetch_steps};
+    const unsigned tiles = schedule_.grid.raster.tiles;
     if (tiled_) results_ = result_boxes(problem, config, layout);
     shape_.threads = config.threads();
     shape_.cluster = config.cluster_size();
     shape_.shared_bytes = layout.shared_bytes;
     shape_.pdl = problem.pdl.starts_early;
-    shape_.grid[0] = schedule_.tiles * shape_.cluster;
+    shape_.grid[0] = tiles * shape_.cluster;
     const int resident = kernel_.resident_clusters(shape_);
     if (!tiled_) return;
     // With experts, only the device knows how many tiles there are.
-    const unsigned clusters = problem.expert_rows ? resident : device::fewest_clusters(schedule_.tiles, resident);
-    shape_.grid[0] = std::min(schedule_.tiles, clusters) * shape_.cluster;
+    const unsigned clusters = problem.expert_rows ? resident : device::fewest_clusters(tiles, resident);
+    shape_.grid[0] = std::min(tiles, clusters) * shape_.cluster;
   }
 
   void operator()(const plan::Bindings& bindings) const {

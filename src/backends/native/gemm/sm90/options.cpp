@@ -1,11 +1,13 @@
-#include "backends/native/gemm/sm90/options.h"
-
 #include <algorithm>
+#include <charconv>
 
 #include "backends/native/gemm/sm90/cost.h"
+#include "backends/native/gemm/sm90/family.h"
 
 namespace fusemm::native::sm90 {
 namespace {
+
+constexpr int kMostRasterGroup = 32;
 
 /// The widths of token tile that suit a bucket.
 std::vector<int> token_tiles(int64_t bucket) {
@@ -50,7 +52,7 @@ std::vector<Variant> dense_variants(const Problem& problem, int64_t bucket) {
   return variants;
 }
 
-std::vector<Variant> int4_variants(const Problem& problem, int64_t bucket) {
+std::vector<Variant> mixed_input_variants(const Problem& problem, int64_t bucket) {
   const int line = kLineBytes / problem.token_bytes();
   std::vector<Variant> variants;
   for (const int tokens : token_tiles(bucket)) {
@@ -58,7 +60,7 @@ std::vector<Variant> int4_variants(const Problem& problem, int64_t bucket) {
       // A smaller tile_k costs barriers and a larger one leaves too few stages, but groups of any size must find one.
       const int token_bytes = tokens * tile_k * problem.token_bytes();
       const bool usual = tile_k >= 128 && token_bytes <= 32 << 10 && (tile_k >= 256 || token_bytes >= 8 << 10);
-      if (!usual && problem.int4()->suits_tile_k(256)) continue;
+      if (!usual && problem.packed()->suits_tile_k(256)) continue;
       for (const int consumers : {1, 2, 3}) {
         if (consumers < 3 && token_bytes <= 16 << 10)
           variants.push_back(transposed(problem, Kind::Streamed, consumers, tokens, tile_k, 2));
@@ -97,7 +99,7 @@ std::vector<Config> configs_of(const Problem& problem, const Variant& variant) {
                               : Config{variant, along_tokens, along_weights};
   };
   std::vector<Config> configs{{variant}};
-  if (token_tiles > 1 && problem.int4() == nullptr) configs.push_back(cluster(2, 1));
+  if (token_tiles > 1 && problem.packed() == nullptr) configs.push_back(cluster(2, 1));
   if (variant.kind == Kind::Tiled) {
     if (weight_tiles > 1) configs.push_back(cluster(1, 2));
     return configs;
@@ -109,17 +111,17 @@ std::vector<Config> configs_of(const Problem& problem, const Variant& variant) {
   return configs;
 }
 
-}  // namespace
-
 std::optional<Option> option_of(const Problem& problem, const Config& config) {
   const std::optional<Layout> layout = lay_out(problem, config);
   if (!layout) return std::nullopt;
   return Option{config, *layout, estimate_us(problem, config, *layout)};
 }
 
+}  // namespace
+
 std::vector<Variant> variants_of(const Problem& problem) {
   const int64_t bucket = plan::bucket_of(problem.m);
-  return problem.int4() != nullptr ? int4_variants(problem, bucket) : dense_variants(problem, bucket);
+  return problem.packed() != nullptr ? mixed_input_variants(problem, bucket) : dense_variants(problem, bucket);
 }
 
 std::vector<Option> options_of(const Problem& problem, const Variant& variant) {
@@ -131,6 +133,44 @@ std::vector<Option> options_of(const Problem& problem, const Variant& variant) {
     options.push_back({config, *layout, estimate_us(problem, config, *layout)});
   }
   return options;
+}
+
+std::vector<Option> neighbours_of(const Problem& problem, const Option& option) {
+  std::vector<Config> configs;
+  for (const int raster_group : {1, 4, 8, 16, kMostRasterGroup}) {
+    if (option.config.kind != Kind::Tiled || option.layout.token_clusters == 1 ||
+        raster_group == option.config.raster_group)
+      continue;
+    configs.emplace_back(option.config).raster_group = raster_group;
+  }
+  for (int stages = option.layout.stages * 3 / 4; stages >= 3; stages = stages * 2 / 3) {
+    configs.emplace_back(option.config).most_stages = stages;
+  }
+  std::vector<Option> neighbours;
+  for (const Config& config : configs) {
+    if (const std::optional<Option> neighbour = option_of(problem, config)) neighbours.push_back(*neighbour);
+  }
+  return neighbours;
+}
+
+std::optional<Option> option_named(const Problem& problem, std::string_view name) {
+  const auto number_after = [&](std::string_view label, int& number) {
+    const std::size_t at = name.find(label);
+    if (at != std::string_view::npos)
+      std::from_chars(name.data() + at + label.size(), name.data() + name.size(), number);
+  };
+  for (const Variant& variant : variants_of(problem)) {
+    for (Option listed : options_of(problem, variant)) {
+      Config& config = listed.config;
+      number_after("swizzle=", config.raster_group);
+      number_after("stages=", config.most_stages);
+      if (config.raster_group < 1 || config.raster_group > kMostRasterGroup) return std::nullopt;
+      if (config.most_stages < 1 || config.most_stages > device::kMostStages) return std::nullopt;
+      const std::optional<Option> option = option_of(problem, config);
+      if (option && name_of(option->config, option->layout).starts_with(name)) return option;
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace fusemm::native::sm90

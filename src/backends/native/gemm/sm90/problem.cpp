@@ -1,10 +1,10 @@
 #include "backends/native/gemm/sm90/problem.h"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
 #include "backends/native/codegen/maxima.h"
+#include "backends/native/gemm/common/decoder.h"
 #include "support/text.h"
 
 namespace fusemm::native::sm90 {
@@ -17,7 +17,6 @@ using plan::Row;
 constexpr int64_t kCopyAlignment = 16;
 constexpr int64_t kLargestExtent = int64_t{1} << 30;
 constexpr int kMostStagedBytes = 8;
-constexpr int64_t kMostExperts = 1024;
 
 /// Reads the parts of a matmul, and keeps the first reason against it.
 class Reader {
@@ -64,57 +63,32 @@ class Reader {
             is_immutable(operand.data)};
   }
 
-  Int4 int4(const plan::Operand& operand, bool fp8_activations) {
-    require_decodable(operand, fp8_activations);
-    const int64_t batch = operand.data.block(Batch) == 0 ? 1 : matmul_.batch;
-    Int4 weights{.codes = operand.data, .order = {batch, matmul_.n, matmul_.k, fp8_activations}};
-    require(operand.data.terms == weights.order.terms(), "4-bit weights are packed only when they are constant");
+  PackedWeights packed(const plan::Operand& operand) {
+    const plan::WeightUse use = use_of(matmul_, operand);
+    PackedWeights weights{use.weights, decoder_for(use).type, operand.data, FragmentOrder::of(use)};
+    require(operand.data.terms == weights.order.terms(),
+            format("{}-bit weights are packed only when they are constant", weights.order.code_bits));
     weights.immutable = is_immutable(operand.data);
     const auto read = [&](const std::optional<plan::Access>& access, std::string_view what) {
-      if (!access) return std::optional<GroupValues>();
+      if (!access) return TmaTensor();
       weights.immutable &= is_immutable(*access);
-      require((access->block(Batch) != 0) == (batch > 1), format("{} is not batched as the codes are", what));
-      return std::optional(group_values(*access, what));
+      require((access->block(Batch) != 0) == (use.batch > 1), format("{} is not batched as the codes are", what));
+      return group_lines(*access, what);
     };
-    weights.scale = read(operand.scale, "the weights' scale");
-    weights.zero = read(operand.zero, "the weights' zero point");
-    weights.offset = read(operand.offset, "the weights' offset");
-    weights.constant_zero = refusal_.empty() ? static_cast<int>(operand.constant_zero) : 0;
+    weights.factors = {read(operand.scale, "the weights' scale"), read(operand.zero, "the weights' zero point"),
+                       read(operand.offset, "the weights' offset")};
     return weights;
   }
 
  private:
   bool is_immutable(const plan::Access& access) const { return buffers_[access.buffer].is_immutable(); }
 
-  /// Comes before the layout, since weights that fail here are not packed in fragment order either.
-  void require_decodable(const plan::Operand& operand, bool fp8_activations) {
-    for (const std::optional<plan::Access>& values : {operand.scale, operand.zero, operand.offset}) {
-      if (!values) continue;
-      const int64_t group = values->block(Column);
-      require(group == 32 || group % 64 == 0,
-              format("the weights have groups of {}, not 32 or a multiple of 64", group));
-      require(values->dtype != DType::F64, format("the weights' groups have {} values", name_of(values->dtype)));
-    }
-    // The decoders are exact while the whole zero point is a small integer, and code - zero is within 16 for FP8.
-    const double zero = operand.constant_zero;
-    const double least = operand.data.dtype == DType::S4 ? -8 : 0;
-    const bool in_range = zero >= (operand.zero ? 0 : least) && zero <= (operand.zero ? 1 : least + 16);
-    require(!operand.zero || operand.zero->dtype != DType::S4 || least < 0,
-            "the codes are unsigned and their zero point is not");
-    require(zero == std::round(zero) && in_range, format("the zero point {} is not one of the 4-bit codes", zero));
-    if (fp8_activations) {
-      require(!operand.offset && (!operand.zero || operand.zero->dtype == operand.data.dtype),
-              "with FP8 activations the weights can have only a 4-bit zero point, and no offset");
-      require(matmul_.compute == DType::E4M3, "the weights less their zero point are not exact in FP8");
-    }
-  }
-
-  GroupValues group_values(plan::Access access, std::string_view what) {
+  TmaTensor group_lines(plan::Access access, std::string_view what) {
     const int64_t group = access.block(Column);
     for (plan::Term& term : access.terms) {
       if (term.axis == Column) term.divisor /= group;
     }
-    return {lines(access, Row, {matmul_.batch, matmul_.n, group == 0 ? 1 : ceil_div(matmul_.k, group)}, what), group};
+    return lines(access, Row, {matmul_.batch, matmul_.n, group == 0 ? 1 : ceil_div(matmul_.k, group)}, what);
   }
 
   const plan::Matmul& matmul_;
@@ -122,10 +96,11 @@ class Reader {
   std::string refusal_;
 };
 
+/// For operands that the tensor cores read as they are.
 bool has_instruction(const plan::Matmul& matmul) {
   const DType a = matmul.a.data.dtype, b = matmul.b.data.dtype;
-  if (ir::is_fp8(a)) return ir::is_int4(b) || (matmul.compute == DType::E4M3 && ir::is_fp8(b));
-  if (ir::is_half(a)) return matmul.compute == a && (b == a || ir::is_int4(b));
+  if (ir::is_fp8(a)) return matmul.compute == DType::E4M3 && ir::is_fp8(b);
+  if (ir::is_half(a)) return matmul.compute == a && b == a;
   return matmul.compute == DType::S8 && matmul.accumulator == DType::S32;
 }
 
@@ -143,10 +118,10 @@ std::string address_of(Emitter& emitter, const plan::Access& access) {
 
 BlockScales block_scales(Emitter& emitter, const plan::Operand& operand, const std::optional<plan::Operand>& paired,
                          std::span<const plan::Buffer> buffers) {
-  if (!operand.scale || ir::is_int4(operand.data.dtype)) return {};
+  if (!operand.scale) return {};
   const plan::Access& scale = *operand.scale;
   const auto steps_by_one = [](const plan::Term& term) { return term.axis == Row && term.stride == 1; };
-  BlockScales scales{address_of(emitter, scale), scale.dtype, scale.block(Row),
+  BlockScales scales{address_of(emitter, scale), *format_of(operand).scale,
                      std::ranges::any_of(scale.terms, steps_by_one), buffers[scale.buffer].is_immutable()};
   if (paired) {
     scales.address = format("part == 0 ? {} : {}", scales.address, address_of(emitter, *paired->scale));
@@ -155,12 +130,16 @@ BlockScales block_scales(Emitter& emitter, const plan::Operand& operand, const s
   return scales;
 }
 
-ExpertRows expert_rows_of(Emitter& emitter, const plan::ExpertRows& expert_rows, const std::vector<int>& staged) {
-  ExpertRows result{expert_rows.masked, format("load<s32>({}, 0)", address_of(emitter, expert_rows.counts))};
-  for (const int store : staged) {
-    result.staged_addresses.push_back(address_of(emitter, emitter.expression().stores[store].access));
-  }
-  return result;
+std::optional<ExpertRows> expert_rows_of(Emitter& emitter, const plan::Matmul& matmul) {
+  if (!matmul.expert_rows) return std::nullopt;
+  const auto& [counts, masked] = *matmul.expert_rows;
+  return ExpertRows{matmul.batch, masked, format("load<s32>({}, 0)", address_of(emitter, counts))};
+}
+
+std::vector<std::string> addresses_of(Emitter& emitter, const std::vector<int>& stores) {
+  std::vector<std::string> addresses;
+  for (const int store : stores) addresses.push_back(address_of(emitter, emitter.expression().stores[store].access));
+  return addresses;
 }
 
 /// Finds the stores that TMA can do, as many as a subtile has room for.
@@ -203,28 +182,34 @@ std::vector<double> matrix_bytes(const plan::Expression& epilogue) {
 
 }  // namespace
 
-bool Int4::suits_tile_k(int tile_k) const {
-  return std::ranges::all_of(std::array{&scale, &zero, &offset}, [&](const std::optional<GroupValues>* values) {
-    return !*values || (*values)->group % tile_k == 0 || tile_k % (*values)->group == 0;
+bool PackedWeights::suits_tile_k(int tile_k) const {
+  return std::ranges::all_of(factors_of(format), [&](const std::optional<plan::Factor>& factor) {
+    return !factor || factor->k % tile_k == 0 || tile_k % factor->k == 0;
   });
 }
 
 std::variant<Problem, std::string> describe(const plan::Matmul& matmul, const plan::Request& request) {
   Reader reader(matmul, request.buffers);
   reader.require(request.target.is_hopper(), format("the tuned kernels are for sm_90, not {}", request.target.name()));
-  reader.require(has_instruction(matmul), format("the tuned kernels do not multiply {} by {}",
-                                                 name_of(matmul.a.data.dtype), name_of(matmul.b.data.dtype)));
+  const bool is_mixed = bits_of(matmul.b.data.dtype) < bits_of(matmul.a.data.dtype);
+  reader.require(
+      is_mixed || has_instruction(matmul),
+      format("the tuned kernels do not multiply {} by {}", name_of(matmul.a.data.dtype), name_of(matmul.b.data.dtype)));
   reader.require(matmul.k > 0, "K is 0");
   reader.require(!matmul.expert_rows || matmul.batch <= kMostExperts,
                  format("there are more than {} experts", kMostExperts));
   reader.require(fits_coordinates(matmul), "the matmul is too large for 32-bit tile coordinates");
   if (!reader.refusal().empty()) return reader.refusal();
+  if (is_mixed) {
+    const auto packed = packing(use_of(matmul, matmul.b));
+    if (const auto* refusal = std::get_if<std::string>(&packed)) return *refusal;
+  }
 
   const Dense tokens = reader.dense(matmul.a, matmul.m, "the first operand");
   // Along its lines a box must start at a multiple of 16 bytes, and an expert's rows start anywhere.
   reader.require(!tokens.mn_major || !matmul.shares_rows(), "the experts' rows are not contiguous along K");
   const auto weights = [&](const plan::Operand& operand) -> Weights {
-    if (ir::is_int4(operand.data.dtype)) return reader.int4(operand, ir::is_fp8(tokens.data.dtype));
+    if (is_mixed) return reader.packed(operand);
     return reader.dense(operand, matmul.n, "the second operand");
   };
   std::vector<Weights> parts{weights(matmul.b)};
@@ -236,25 +221,26 @@ std::variant<Problem, std::string> describe(const plan::Matmul& matmul, const pl
   const std::vector<int> staged = choose_staged(emitter, matmul, request, results);
   const std::vector<double> matrices = matrix_bytes(matmul.epilogue);
   // The fields are worked out in order, so the epilogues' arguments include those of the scales and experts.
-  return Problem{.batch = matmul.batch,
-                 .m = matmul.m,
-                 .n = matmul.n,
-                 .k = matmul.k,
-                 .tokens = tokens,
-                 .parts = parts,
-                 .token_scales = block_scales(emitter, matmul.a, {}, request.buffers),
-                 .weight_scales = block_scales(emitter, matmul.b, matmul.paired_b, request.buffers),
-                 .expert_rows = matmul.expert_rows ? std::optional(expert_rows_of(emitter, *matmul.expert_rows, staged))
-                                                   : std::nullopt,
-                 .accumulator = matmul.accumulator,
-                 .precise = ir::is_fp8(tokens.data.dtype) && matmul.precision != Precision::Fast,
-                 .direct_epilogue = bind_epilogue(emitter, matmul, {}),
-                 .staged_epilogue = bind_epilogue(emitter, matmul, staged),
-                 .staged = results,
-                 .matrices = static_cast<int>(matrices.size()),
-                 .result_bytes = std::reduce(matrices.begin(), matrices.end()),
-                 .target = request.target,
-                 .pdl = request.pdl};
+  return Problem{
+      .batch = matmul.batch,
+      .m = matmul.m,
+      .n = matmul.n,
+      .k = matmul.k,
+      .tokens = tokens,
+      .parts = parts,
+      .token_scales = block_scales(emitter, matmul.a, {}, request.buffers),
+      .weight_scales = is_mixed ? BlockScales{} : block_scales(emitter, matmul.b, matmul.paired_b, request.buffers),
+      .expert_rows = expert_rows_of(emitter, matmul),
+      .staged = results,
+      .staged_addresses = addresses_of(emitter, matmul.expert_rows ? staged : std::vector<int>()),
+      .accumulator = matmul.accumulator,
+      .precise = ir::is_fp8(tokens.data.dtype) && matmul.precision != Precision::Fast,
+      .direct_epilogue = bind_epilogue(emitter, matmul, {}),
+      .staged_epilogue = bind_epilogue(emitter, matmul, staged),
+      .matrices = static_cast<int>(matrices.size()),
+      .result_bytes = std::reduce(matrices.begin(), matrices.end()),
+      .target = request.target,
+      .pdl = request.pdl};
 }
 
 }  // namespace fusemm::native::sm90

@@ -7,6 +7,9 @@
 
 #include "backends/native/codegen/epilogue.h"
 #include "backends/native/gemm/common/fragment_order.h"
+#include "backends/native/gemm/common/scheduler.h"
+#include "backends/native/gemm/common/search.h"
+#include "backends/native/gemm/sm90/packing.h"
 #include "plan/backend.h"
 
 namespace fusemm::native::sm90 {
@@ -31,39 +34,27 @@ struct Dense {
   bool immutable = false;
 };
 
-/// A line of values for each `group` of K; 0 is all of K.
-struct GroupValues {
-  TmaTensor data;
-  int64_t group = 0;
-};
-
-struct Int4 {
+/// Weights that are narrower than the activations, and are decoded in registers.
+struct PackedWeights {
+  plan::WeightFormat format;
+  std::string decoder;
   plan::Access codes;
   FragmentOrder order;
-  std::optional<GroupValues> scale, zero, offset;
-  int constant_zero = 0;
+  std::array<TmaTensor, 3> factors;  ///< For those of `factors_of(format)` that it has: a line for each group.
   bool immutable = false;
 
   /// Whether every group nests with a stage.
   bool suits_tile_k(int tile_k) const;
 };
 
-using Weights = std::variant<Dense, Int4>;
+using Weights = std::variant<Dense, PackedWeights>;
 
 /// An FP8 operand's scales that vary along K (kernels/gemm/sm90/block_scales.cuh).
 struct BlockScales {
   std::string address;  ///< Text, in terms of `p`, `part`, `batch`, `row` and `column`. Empty if there are none.
-  DType dtype = DType::F32;
-  int64_t rows = 0;  ///< That share a scale; 0 is all.
+  plan::Factor factor;
   bool rows_adjacent = false;
   bool immutable = true;
-};
-
-/// Token counts on the device (kernels/gemm/sm90/grouped_scheduler.cuh).
-struct ExpertRows {
-  bool masked = false;
-  std::string count;                          ///< Text, in terms of `p` and `batch`.
-  std::vector<std::string> staged_addresses;  ///< The same, with `row` and `column`.
 };
 
 /// An epilogue's text with the arguments that it reads.
@@ -72,28 +63,38 @@ struct BoundEpilogue {
   ArgumentList arguments;
 };
 
+struct Variant;
+struct Config;
+struct Layout;
+
 /// A matmul in the terms of the Hopper kernels.
 struct Problem {
+  using Variant = sm90::Variant;
+  using Option = RatedConfig<Config, Layout>;
+
   int64_t batch = 1, m = 1, n = 1, k = 1;
   Dense tokens;
   std::vector<Weights> parts;  ///< The weights: one matrix, or gate and up.
   BlockScales token_scales, weight_scales;
   std::optional<ExpertRows> expert_rows;
+  std::vector<TmaTensor> staged;
+  std::vector<std::string> staged_addresses;  ///< For experts. Text, in terms of `p`, `batch`, `row` and `column`.
   DType accumulator = DType::F32;
-  bool precise = false;  ///< FP8 accumulators must move into f32 every 128 terms.
+  bool precise = false;  ///< FP8 sums must move into f32 every 128 terms.
   /// `streamed` writes every result directly; `tiled` sends the `staged` ones through shared memory.
   BoundEpilogue direct_epilogue, staged_epilogue;
-  std::vector<TmaTensor> staged;
   int matrices = 0;         ///< That the epilogue reads and writes.
   double result_bytes = 0;  ///< Theirs, for each element.
   plan::Target target;
   plan::Pdl pdl;
 
-  const Int4* int4() const { return std::get_if<Int4>(&parts.front()); }
+  const PackedWeights* packed() const { return std::get_if<PackedWeights>(&parts.front()); }
   const Dense* dense() const { return std::get_if<Dense>(&parts.front()); }
   int part_count() const { return static_cast<int>(parts.size()); }
   bool has_block_scales() const { return !token_scales.address.empty() || !weight_scales.address.empty(); }
   bool has_block_maxima() const { return direct_epilogue.code.block_maxima > 0; }
+  int64_t state_bytes() const { return direct_epilogue.code.state_bytes; }
+  int weight_bits() const { return bits_of(packed() ? packed()->format.codes : dense()->data.dtype); }
   int token_bytes() const { return bits_of(tokens.data.dtype) / 8; }
 };
 

@@ -1,11 +1,10 @@
-#include "backends/native/gemm/sm90/source.h"
-
+#include "backends/native/gemm/sm90/family.h"
 #include "support/text.h"
 
 namespace fusemm::native::sm90 {
 namespace {
 
-/// The operands in wgmma's order. `a` is null for 4-bit weights, which come from registers.
+/// The operands in wgmma's order. `a` is null for packed weights, which come from registers.
 struct MmaOperands {
   const Dense* a;
   const Dense* b;
@@ -65,38 +64,33 @@ std::string dense_loader(const Problem& problem, const Dense& operand, std::stri
                 &operand == &problem.tokens ? 1 : problem.part_count());
 }
 
-std::string decoder(const Int4& weights, DType activation) {
-  const bool is_signed = weights.codes.dtype == DType::S4;
-  if (ir::is_half(activation)) return format("HalfDecoder<{}, {}>", format_name(activation), is_signed);
-  if (is_signed && !weights.zero && weights.constant_zero == 0) return "SymmetricFp8Decoder";
-  return format("Fp8Decoder<{}>", is_signed);
-}
-
-std::string int4_loader(const Int4& weights, DType activation) {
-  const auto values = [](const std::optional<GroupValues>& each) {
-    return each ? format("GroupValues<{}, {}>", format_name(each->data.dtype), each->group) : "NoValues";
+std::string packed_loader(const PackedWeights& weights, DType activation) {
+  const auto& [codes, scale, zero, offset, constant_zero] = weights.format;
+  const auto values = [](const std::optional<plan::Factor>& factor) {
+    return factor ? format("GroupValues<{}, {}>", format_name(factor->dtype), factor->k) : "NoValues";
   };
-  const std::string_view type = format_name(activation);
   return format(
       "struct Weights {{\n"
-      "  using Scale = {};\n  using Zero = {};\n  using Offset = {};\n"
+      "  using Decoder = {};\n  using Scale = {};\n  using Zero = {};\n  using Offset = {};\n"
       "  static constexpr int kConstantZero = {}, kUnitsPerBatch = {};\n"
       "}};\n"
-      "using Activation = {};\nusing Decoder = {};\nusing A = Int4Loader<kMmaM / kRepeatsM, kTileK, Weights, "
-      "kRepeatsM>;\n",
-      values(weights.scale), values(weights.zero), values(weights.offset), weights.constant_zero,
-      weights.order.batch > 1 ? weights.order.depth_units() : 0, type, decoder(weights, activation));
+      "using Activation = {};\nusing A = PackedLoader<kMmaM / kRepeatsM, kTileK, Weights, kRepeatsM>;\n",
+      weights.decoder, values(scale), values(zero), values(offset), static_cast<int>(constant_zero),
+      weights.order.batch > 1 ? weights.order.k_units() : 0, format_name(activation));
 }
 
 std::string staging(const Problem& problem, const Layout& layout) {
-  std::string sizes;
+  std::string sizes, addresses;
   for (std::size_t n = 0; n < problem.staged.size(); ++n) {
     sizes += format("n == {} ? {} : ", n, bits_of(problem.staged[n].dtype) / 8);
+    if (problem.expert_rows) addresses += format("  if (n == {}) return {};\n", n, problem.staged_addresses[n]);
   }
   return format(
       "static constexpr int kSubtile = {}, kStagingBuffers = {}, kStaged = {};\n"
-      "static DEVICE constexpr int staged_element_bytes(int n) {{ return {}1; }}\n",
-      layout.subtile, layout.staging_buffers, problem.staged.size(), sizes);
+      "static DEVICE constexpr int staged_element_bytes(int n) {{ return {}1; }}\n"
+      "static DEVICE char* staged_address(const Arguments& p, int n, int batch, int row, int column) {{\n"
+      "{}  return nullptr;\n}}\n",
+      layout.subtile, layout.staging_buffers, problem.staged.size(), sizes, addresses);
 }
 
 std::string scale_source(std::string_view operand, const BlockScales& scales, int granularity) {
@@ -107,8 +101,8 @@ std::string scale_source(std::string_view operand, const BlockScales& scales, in
       "  static constexpr bool kPresent = {}, kRowsAdjacent = {}, kImmutable = {};\n"
       "  static DEVICE const char* address(const Arguments& p, int part, int batch, int row, int column) {{\n"
       "    return {};\n  }}\n}};\n",
-      operand, format_name(scales.dtype), granularity, !scales.address.empty(), scales.rows_adjacent, scales.immutable,
-      scales.address.empty() ? "nullptr" : scales.address);
+      operand, format_name(scales.factor.dtype), granularity, !scales.address.empty(), scales.rows_adjacent,
+      scales.immutable, scales.address.empty() ? "nullptr" : scales.address);
 }
 
 std::string scales(const Problem& problem, const Variant& variant, const Layout& layout) {
@@ -118,38 +112,21 @@ std::string scales(const Problem& problem, const Variant& variant, const Layout&
          format("static constexpr int kBufferAtoms = {};\nusing Scales = BlockScales<Config>;\n", layout.buffer_atoms);
 }
 
-std::string scheduler(const Problem& problem) {
-  const std::optional<ExpertRows>& expert_rows = problem.expert_rows;
-  const std::string sizes = format("static constexpr int kExperts = {};\nstatic constexpr bool kMasked = {};\n",
-                                   expert_rows ? problem.batch : 0, expert_rows && expert_rows->masked);
-  if (!expert_rows) return sizes + "using Scheduler = DenseScheduler<Config>;\n";
-  std::string addresses;
-  for (std::size_t n = 0; n < expert_rows->staged_addresses.size(); ++n) {
-    addresses += format("  if (n == {}) return {};\n", n, expert_rows->staged_addresses[n]);
-  }
-  return format(
-      "{}using Scheduler = GroupedScheduler<Config>;\n"
-      "static DEVICE int count(const Arguments& p, int batch) {{ return {}; }}\n"
-      "static DEVICE char* staged_address(const Arguments& p, int n, int batch, int row, int column) {{\n"
-      "{}  return nullptr;\n}}\n",
-      sizes, expert_rows->count, addresses);
-}
-
 std::string configuration(const Problem& problem, const Variant& variant, const Layout& layout) {
   std::string text = format(
       "static constexpr int kConsumers = {}, kRepeatsM = {}, kMmaM = {}, kMmaN = {}, kWgmmaN = {}, kTileK = {};\n"
       "static constexpr int kProducerRegisters = {}, kConsumerRegisters = {};\n"
       "static constexpr int kHeaderBytes = {}, kStageBytes = {};\n"
-      "static constexpr bool kTransposed = {}, kPromoted = {};\n",
+      "static constexpr bool kTransposed = {}, kPromoted = {}, kSplitsK = {};\n",
       variant.consumers, variant.repeats_m, variant.mma_m(), variant.mma_n, layout.wgmma_n, variant.tile_k,
       layout.producer_registers, layout.consumer_registers, layout.header_bytes, layout.stage_bytes, variant.transposed,
-      layout.promoted);
-  if (problem.int4() != nullptr) text += format("static constexpr int kMmasInFlight = {};\n", layout.mmas_in_flight);
+      layout.promoted, variant.kind == Kind::Streamed);
+  if (problem.packed() != nullptr) text += format("static constexpr int kMmasInFlight = {};\n", layout.mmas_in_flight);
   if (variant.kind == Kind::Tiled) text += staging(problem, layout);
-  text += scales(problem, variant, layout) + scheduler(problem);
+  text += scales(problem, variant, layout) + scheduler_source(problem.expert_rows);
   const MmaOperands operands = mma_operands(problem, variant);
   text += operands.a != nullptr ? format("using A = {};\n", dense_loader(problem, *operands.a, "kMmaM"))
-                                : int4_loader(*problem.int4(), problem.tokens.data.dtype);
+                                : packed_loader(*problem.packed(), problem.tokens.data.dtype);
   text += format("using B = {};\nusing Accumulator = {};\n", dense_loader(problem, *operands.b, "kMmaN"),
                  register_type(problem.accumulator));
   return format("struct Config {{\n{}}};\n", indent(text + mma(problem, operands, layout.wgmma_n)));

@@ -5,7 +5,7 @@
 // the tensor cores. Each kind has its queue, and the two are merged evenly so that neither goes idle.
 #pragma once
 
-#include "kernels/gemm/sm90/scheduler.cuh"
+#include "kernels/gemm/common/scheduler.cuh"
 
 namespace fusemm::device {
 
@@ -25,31 +25,31 @@ struct GroupedScheduler {
   const ClusterPosition& place;
   const Table& table;
 
-  static DEVICE void build(Table& table, const Schedule& s, const auto& arguments) {
+  static DEVICE void build(Table& table, const TileGrid& grid, const auto& arguments) {
     constexpr int kEach = ceil_div(kEntries, 32);
     constexpr uint32 kNoLimit = 1U << 30;
-    const uint32 row_limit = C::kMasked ? kNoLimit : s.tokens;
+    const uint32 row_limit = C::kMasked ? kNoLimit : grid.tokens;
     const int first = lane_index() * kEach;
     wait_for_previous_kernel();
     uint32 counts[kEach];
     uint32 rows = 0;
     UNROLL
     for (int i = 0; i < kEach; ++i) {
-      const int count = first + i < C::kExperts ? C::count(arguments, first + i) : C::kMasked ? 0 : s.tokens;
-      counts[i] = least(greatest(count, 0), s.tokens);
+      const int count = first + i < C::kExperts ? C::count(arguments, first + i) : C::kMasked ? 0 : grid.tokens;
+      counts[i] = least(greatest(count, 0), grid.tokens);
       rows = least(rows + counts[i], row_limit);
     }
     uint32 row = sum_below(rows, row_limit);
     const auto tiles_of = [&](int i, int queue) {
       const bool is_light = counts[i] == 1 && first + i < C::kExperts;
-      return is_light == (queue == kLight) ? counts[i] * s.weight_clusters : 0;
+      return is_light == (queue == kLight) ? counts[i] * grid.weight_clusters : 0;
     };
     UNROLL
     for (int i = 0; i < kEach; ++i) {
       if (first + i < kEntries) table.first_row[first + i] = row;
       const uint32 count = least(counts[i], row_limit - row);
       row += count;
-      counts[i] = token_clusters(s, count);
+      counts[i] = token_clusters(grid, count);
     }
     UNROLL
     for (int queue = kLight; queue <= kHeavy; ++queue) {
@@ -69,35 +69,31 @@ struct GroupedScheduler {
   DEVICE uint32 first() const { return cluster_index() < stride() ? cluster_index() : count(); }
   DEVICE uint32 stride() const { return table.busy_clusters; }
   DEVICE uint32 count() const { return table.tiles; }
-  DEVICE int steps(uint32 index) const {
-    return C::kMasked || index < table.tiles_with_steps ? place.schedule.k_steps : 0;
-  }
 
   /// Raster groups go down an expert's tokens, whichever side they are on.
   DEVICE Work work(uint32 index) const {
-    const Schedule& s = place.schedule;
+    const TileGrid& grid = place.grid;
     const uint32 lights = lights_before(index);
     const Queue queue = lights_before(index + 1) > lights ? kLight : kHeavy;
     const uint32 in_queue = queue == kLight ? lights : index - lights;
     const int expert = expert_of(table.first_tile[queue], in_queue);
     const int count = table.first_row[expert + 1] - table.first_row[expert];
     const int first_row = C::kMasked ? 0 : table.first_row[expert];
-    const Division group = divide(in_queue - table.first_tile[queue][expert], s.tiles_per_group);
-    const uint32 top = group.quotient * s.raster_group.value;
-    const uint32 height = least(s.raster_group.value, token_clusters(s, count) - top);
+    const Division group = divide(in_queue - table.first_tile[queue][expert], grid.raster.tiles_per_group);
+    const uint32 top = group.quotient * grid.raster.group.value;
+    const uint32 height = least(grid.raster.group.value, token_clusters(grid, count) - top);
     const int tokens = top + group.remainder % height, weights = group.remainder / height;
-    return {least(expert, C::kExperts - 1),
-            C::kTransposed ? place.first_a_row<C>(weights) : first_row + place.first_a_row<C>(tokens),
-            C::kTransposed ? first_row + place.first_b_row<C>(tokens) : place.first_b_row<C>(weights),
+    return {{least(expert, C::kExperts - 1),
+             C::kTransposed ? place.first_a_row<C>(weights) : first_row + place.first_a_row<C>(tokens),
+             C::kTransposed ? first_row + place.first_b_row<C>(tokens) : place.first_b_row<C>(weights),
+             first_row + count, height > 1},
             0,
-            steps(index),
-            first_row + count,
-            height > 1};
+            C::kMasked || index < table.tiles_with_steps ? grid.k_steps : 0};
   }
 
  private:
-  static DEVICE uint32 token_clusters(const Schedule& s, uint32 count) {
-    return divide(count + s.cluster_tokens.value - 1, s.cluster_tokens).quotient;
+  static DEVICE uint32 token_clusters(const TileGrid& grid, uint32 count) {
+    return divide(count + grid.cluster_tokens.value - 1, grid.cluster_tokens).quotient;
   }
 
   static DEVICE void sum_up(Table& table) {

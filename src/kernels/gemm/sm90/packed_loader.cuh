@@ -1,5 +1,4 @@
-// 4-bit weights in fragment order (backends/native/gemm/common/fragment_order.h), with their scales, zero points and
-// offsets.
+// Weights in fragment order (backends/native/gemm/common/fragment_order.h), with their scales, zero points and offsets.
 #pragma once
 
 #include "kernels/common/memory.cuh"
@@ -19,37 +18,38 @@ struct NoValues : GroupValues<f32, 0> {
   static constexpr bool kPresent = false;
 };
 
-/// W gives the weights' format: kSigned, kConstantZero, and Scale, Zero and Offset, each GroupValues or NoValues.
-/// A stage holds `Parts` of `Rows` rows each, one after the other: with two, gate and up.
+/// W gives the weights' Decoder, kConstantZero, kUnitsPerBatch, and Scale, Zero and Offset, each GroupValues or
+/// NoValues. A stage holds `Parts` of `Rows` rows each, one after the other: with two, gate and up.
 template <int Rows, int TileK, class W, int Parts>
-struct Int4Loader {
+struct PackedLoader {
   using Weights = W;
   static constexpr bool kInRegisters = true;
   static constexpr int kParts = Parts, kPartRows = Rows;
-  /// Codes come in units of 64 rows x 64 of K, where each thread of a warpgroup has four words of 16 of K each.
-  static constexpr int kUnitDepth = 64, kUnitBytes = 2048, kWordK = 16;
+  /// Codes come in units of 64 rows, in which each thread of a warpgroup has four words. A word is for two rows, and
+  /// four threads' words together span kWordK.
+  static constexpr int kWordK = 64 / W::Decoder::kBits, kUnitK = 4 * kWordK, kUnitBytes = 16 * kWarpgroup;
   static constexpr int kRowUnits = Rows / kWgmmaM;
 
   /// Where a part keeps one sort of GroupValues.
   template <class V, int Start>
   struct Section : V {
-    static constexpr int kSpan = V::kGroup == 0 ? TileK : least(V::kGroup, TileK);  ///< Constant over this K.
+    static constexpr int kSpan = V::kGroup == 0 ? TileK : least(V::kGroup, TileK);  ///< Of K, for one value.
     static constexpr int kGroupBytes = Rows * V::Type::kBits / 8;
     static constexpr int kEnd = Start + (V::kPresent ? ceil_div(TileK / kSpan * kGroupBytes, 128) * 128 : 0);
 
     template <class Copy>
     static DEVICE void copy_box(const TensorMap& map, int batch, int row, int step, Copy copy) {
       const int group = V::kGroup == 0 ? 0 : uint32(step * TileK) / greatest(V::kGroup, 1);
-      if (V::kPresent) copy(Start, map, {V::Type::kBits == 4 ? row / 2 : row, group, batch});
+      if (V::kPresent) copy(Start, map, {row / ceil_div(8, V::Type::kBits), group, batch});
     }
 
-    /// The values of rows `row` and `row + 1` at a K within the stage.
+    /// The values of rows `row` and `row + 1` at `k` within the stage.
     static DEVICE Run<typename V::Type, 2> pair(const char* part, uint32 row, int k) {
       const int offset = Start + k / kSpan * kGroupBytes + row / 2 * (V::Type::kBits / 4);
       return *reinterpret_cast<const Run<typename V::Type, 2>*>(part + offset);
     }
   };
-  using Scale = Section<typename W::Scale, TileK / kUnitDepth * kRowUnits * kUnitBytes>;
+  using Scale = Section<typename W::Scale, TileK / kUnitK * kRowUnits * kUnitBytes>;
   using Zero = Section<typename W::Zero, Scale::kEnd>;
   using Offset = Section<typename W::Offset, Zero::kEnd>;
   static constexpr int kPartBytes = Offset::kEnd, kBytes = Parts * kPartBytes;
@@ -82,7 +82,7 @@ struct Int4Loader {
       const auto into_part = [&](int offset, const TensorMap& map, TmaCoordinates at) {
         copy(i * kPartBytes + offset, map, at);
       };
-      into_part(0, part.codes, {0, row / kWgmmaM, batch * W::kUnitsPerBatch + step * (TileK / kUnitDepth)});
+      into_part(0, part.codes, {0, row / kWgmmaM, batch * W::kUnitsPerBatch + step * (TileK / kUnitK)});
       Scale::copy_box(part.scale, batch, row, step, into_part);
       Zero::copy_box(part.zero, batch, row, step, into_part);
       Offset::copy_box(part.offset, batch, row, step, into_part);

@@ -1,7 +1,12 @@
-// From words of eight 4-bit codes to the registers of a wgmma's A operand.
+// Decoders, which turn words of packed codes into the registers of an MMA's A operand. The host chooses one
+// (backends/native/gemm/common/decoder.cpp), and its FragmentOrder lays out the words.
 //
-// A thread holds two rows. In every byte the low nibble is the first row's and the high nibble the second's, so one
-// mask picks a whole register. A decoder is set up for one row and one group, and gives (code - zero) * kGain exactly.
+// A thread holds two rows, whose codes alternate in a word, so that one mask picks a whole register. A decoder has:
+//   kBits                    the width of a code
+//   kGain                    a power of two by which its results are too large, or its negative
+//   decode(word, row, half)  the word's register 2 * half + row, which holds (code - zero) * kGain exactly
+//   kZeroBits                the width of the integer zero points that it subtracts, or 0 if it takes none
+//   set_zero(row, zero)      if it does, for one row and one group
 #pragma once
 
 #include "kernels/common/formats.cuh"
@@ -35,16 +40,16 @@ DEVICE uint32 fma_pairs(uint32 a, uint32 b, uint32 c) {
   return a;
 }
 
-/// To f16 or bf16, with one mask and one FMA for two codes.
+/// From 4-bit integers to f16 or bf16, with one mask and one FMA for two codes.
 ///
 /// Masked in place, a nibble is a whole number of last places: under an exponent that makes them 1 in f16, and as a
 /// subnormal of 2^-133 each in bf16, whose mantissa is too short for that. The FMA rescales and subtracts the zero.
 /// The f16 exponents and constants are those that FasterTransformer introduced and Marlin uses.
 template <class T, bool Signed>
-struct HalfDecoder {
+struct Int4ToHalf {
   static constexpr bool kBf16 = kSame<T, bf16>;
   static constexpr float kGain = kBf16 ? 0x1p-7F : 1.F;
-  static constexpr int kRegistersPerWord = 4;
+  static constexpr int kBits = 4, kZeroBits = 4;
 
   uint32 addend;
 
@@ -58,7 +63,6 @@ struct HalfDecoder {
     }
   }
 
-  /// The word's register 2 * half + row.
   DEVICE uint32 decode(uint32 word, int row, int half) const {
     constexpr uint32 kExponent = kBf16 ? 0 : 0x64006400;
     const uint32 shift = 4 * row;
@@ -75,13 +79,11 @@ DEVICE uint32 top_bits(uint32 bytes) {
   return bytes;
 }
 
-/// To e4m3, whose codes 0 to 15 stand for that many times 2^-9. Four codes at a time, as the bytes of a word.
+/// From 4-bit integers to e4m3, whose codes 0 to 15 stand for that many times 2^-9. Four codes make a register.
 /// Signed codes without a zero point only have to go from two's complement to sign and magnitude.
-struct SymmetricFp8Decoder {
+struct SymmetricInt4ToFp8 {
   static constexpr float kGain = 0x1p-9F;
-  static constexpr int kRegistersPerWord = 2;
-
-  DEVICE void set_zero(int, int) {}
+  static constexpr int kBits = 4, kZeroBits = 0;
 
   DEVICE uint32 decode(uint32 word, int row, int) const {
     // A negative code is the complement of its low bits, plus 1, plus the sign. Each byte of the mask is 255 times its
@@ -94,9 +96,9 @@ struct SymmetricFp8Decoder {
 
 /// The same with a zero point.
 template <bool Signed>
-struct Fp8Decoder {
+struct Int4ToFp8 {
   static constexpr float kGain = -0x1p-9F;
-  static constexpr int kRegistersPerWord = 2;
+  static constexpr int kBits = 4, kZeroBits = 4;
 
   uint32 up, down;
 

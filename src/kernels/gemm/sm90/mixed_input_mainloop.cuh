@@ -1,35 +1,38 @@
-// A consumer warpgroup's pass along K, with 4-bit weights as the A operand. They are decoded in registers, one
-// batch of instructions ahead of the tensor cores.
+// A consumer warpgroup's pass along K, with weights that are narrower than the activations. They are the A operand,
+// and a decoder (common/decoders.cuh) widens them in registers, one batch of instructions ahead of the tensor cores.
 //
 // With C::kPromoted the codes are multiplied as they are and each group's partial sums are scaled, which is exact, and
 // less work when tokens are few. Otherwise the weights are scaled and the accumulators chained.
 #pragma once
 
+#include "kernels/gemm/common/decoders.cuh"
 #include "kernels/gemm/sm90/dense_mainloop.cuh"
-#include "kernels/gemm/sm90/int4_decode.cuh"
-#include "kernels/gemm/sm90/int4_loader.cuh"
+#include "kernels/gemm/sm90/packed_loader.cuh"
 
 namespace fusemm::device {
 
 template <class C>
-class Int4Mainloop {
+class MixedInputMainloop {
   using Loader = typename C::A;
   using Scale = typename Loader::Scale;
   using Zero = typename Loader::Zero;
   using Offset = typename Loader::Offset;
-  using Decoder = typename C::Decoder;
-  using Half = typename C::Activation;
+  using Decoder = typename Loader::Weights::Decoder;
+  using Activation = typename C::Activation;
   static_assert(C::kRepeatsM == Loader::kParts, "a warpgroup has one wgmma of each part");
 
-  static constexpr int kWordsPerMma = 4 / Decoder::kRegistersPerWord;
+  static constexpr int kRegistersPerWord = Activation::kBits / Decoder::kBits, kWordsPerMma = 4 / kRegistersPerWord;
+  static_assert(kRegistersPerWord == 2 || kRegistersPerWord == 4, "a word has one or two registers for each row");
   static constexpr int kWgmmaK = kWordsPerMma * Loader::kWordK;
-  /// The K over which the tensor cores sum before a promotion. FP8 accumulators must not run past 128 terms.
-  static constexpr int kRunK = least(Scale::kSpan, kWordsPerMma == 2 ? 128 : C::kTileK);
+  /// The K over which the tensor cores sum before a promotion. FP8 sums must not run past 128 terms.
+  static constexpr int kRunK = least(Scale::kSpan, Activation::kBits == 8 ? 128 : C::kTileK);
   static constexpr int kBatchK =
       least(least(C::kMmasInFlight / C::kRepeatsM * kWgmmaK, C::kTileK / 2), C::kPromoted ? kRunK : C::kTileK);
   static constexpr int kBatchMmas = kBatchK / kWgmmaK;
-  /// Only 4-bit zero points are sure to be small and whole enough for the decoder. Others are subtracted after it.
-  static constexpr bool kWholeZero = !Zero::kPresent || Zero::Type::kBits == 4;
+  /// Zero points that the decoder does not take are subtracted after it.
+  static constexpr bool kDecoderTakesZero =
+      !Zero::kPresent || (kSame<typename Zero::Type::Value, int> && Zero::Type::kBits == Decoder::kZeroBits);
+  static_assert(Scale::kSpan % kWgmmaK == 0, "one wgmma has one scale");
   static constexpr bool kScalesWeights = !C::kPromoted && (Scale::kPresent || Offset::kPresent);
   /// Wide runs last long enough to hide the decoding of the next. After narrow ones it goes faster among the additions.
   static constexpr bool kDecodesAhead = C::kRepeatsM * C::kWgmmaN > 64;
@@ -38,11 +41,11 @@ class Int4Mainloop {
 
  public:
   static DEVICE void run(Accumulators<C>& acc, Pipeline<C>& pipeline, int first_row, int steps) {
-    Int4Mainloop(acc, pipeline, first_row).multiply(steps);
+    MixedInputMainloop(acc, pipeline, first_row).multiply(steps);
   }
 
  private:
-  DEVICE Int4Mainloop(Accumulators<C>& acc, Pipeline<C>& pipeline, int first_row)
+  DEVICE MixedInputMainloop(Accumulators<C>& acc, Pipeline<C>& pipeline, int first_row)
       : acc_(acc),
         pipeline_(pipeline),
         row_unit_(first_row / kWgmmaM),
@@ -102,16 +105,17 @@ class Int4Mainloop {
         const int k = first_k + w * Loader::kWordK;
         read_group(repeat, k);
         // Codes are read a unit ahead, which hides the latency of shared memory.
-        const int unit = k / Loader::kUnitDepth;
+        const int unit = k / Loader::kUnitK;
         if (k == 0) read_codes(repeat, 0);
-        if (k % Loader::kUnitDepth == 0 && k + Loader::kUnitDepth < C::kTileK) read_codes(repeat, unit + 1);
-        const uint32 word = codes_[repeat][unit % 2].word[k % Loader::kUnitDepth / Loader::kWordK];
+        if (k % Loader::kUnitK == 0 && k + Loader::kUnitK < C::kTileK) read_codes(repeat, unit + 1);
+        const uint32 word = codes_[repeat][unit % 2].word[k % Loader::kUnitK / Loader::kWordK];
         UNROLL
-        for (int r = 0; r < Decoder::kRegistersPerWord; ++r) {
+        for (int r = 0; r < kRegistersPerWord; ++r) {
           const Row& row = rows_[repeat][r % 2];
           uint32 weights = row.decoder.decode(word, r % 2, r / 2);
-          if constexpr (!kWholeZero) weights = fma_pairs<Half>(weights, twice<Half>(1), row.minus_zero);
-          if constexpr (kScalesWeights) weights = fma_pairs<Half>(weights, row.scale, row.offset);
+          if constexpr (!kDecoderTakesZero)
+            weights = fma_pairs<Activation>(weights, twice<Activation>(1), row.minus_zero);
+          if constexpr (kScalesWeights) weights = fma_pairs<Activation>(weights, row.scale, row.offset);
           batch[repeat][w / kWordsPerMma][w % kWordsPerMma * 2 + r] = weights;
         }
       }
@@ -124,19 +128,21 @@ class Int4Mainloop {
     codes_[repeat][unit % 2] = Loader::codes(part(repeat), row_unit_, unit);
   }
 
-  /// Takes up whichever group values change at this K.
+  /// Takes up whichever group values change at `k`.
   DEVICE void read_group(int repeat, int k) {
     UNROLL
     for (int i = 0; i < 2; ++i) {
       Row& row = rows_[repeat][i];
       if (k % Zero::kSpan == 0) {
         const auto zero = value_of<Zero>(repeat, i, k, 0);
-        row.decoder.set_zero(i, Loader::Weights::kConstantZero + (kWholeZero ? static_cast<int>(zero) : 0));
-        if constexpr (!kWholeZero) row.minus_zero = twice<Half>(zero * -Decoder::kGain);
+        if constexpr (Decoder::kZeroBits > 0) {
+          row.decoder.set_zero(i, Loader::Weights::kConstantZero + (kDecoderTakesZero ? static_cast<int>(zero) : 0));
+        }
+        if constexpr (!kDecoderTakesZero) row.minus_zero = twice<Activation>(zero * -Decoder::kGain);
       }
       if constexpr (kScalesWeights) {
-        if (k % Scale::kSpan == 0) row.scale = twice<Half>(value_of<Scale>(repeat, i, k, 1) / Decoder::kGain);
-        if (k % Offset::kSpan == 0) row.offset = twice<Half>(value_of<Offset>(repeat, i, k, -0.F));
+        if (k % Scale::kSpan == 0) row.scale = twice<Activation>(value_of<Scale>(repeat, i, k, 1) / Decoder::kGain);
+        if (k % Offset::kSpan == 0) row.offset = twice<Activation>(value_of<Offset>(repeat, i, k, -0.F));
       }
     }
   }

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <vector>
+
+#include "backends/native/gemm/sm90/config.h"
+
+// What the candidate search (common/search.h) calls.
+namespace fusemm::native::sm90 {
+
+using Option = Problem::Option;
+
+/// The kernels that are worth trying for M's bucket.
+std::vector<Variant> variants_of(const Problem& problem);
+
+/// The clusters and splits that suit a kernel, each with its best raster group and its longest pipeline.
+std::vector<Option> options_of(const Problem& problem, const Variant& variant);
+
+/// The same kernel with other raster groups and with fewer stages.
+std::vector<Option> neighbours_of(const Problem& problem, const Option& option);
+
+/// By the start of its name, with any raster group and pipeline. Only those near the first option are ranked, and a
+/// tuning record may come from another M, or from a release that put another first.
+std::optional<Option> option_named(const Problem& problem, std::string_view name);
+
+/// The text that instantiates kernels/gemm/sm90/tiled.cuh or streamed.cuh. It does not depend on M, N or K.
+plan::KernelSource generate(const Problem& problem, const Variant& variant, const Layout& layout);
+
+/// Compiles the kernel and loads it on the current device.
+plan::Launcher load(const Problem& problem, const Config& config, const Layout& layout);
+
+}  // namespace fusemm::native::sm90

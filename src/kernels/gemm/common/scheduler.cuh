@@ -1,0 +1,93 @@
+// Tile schedulers, which tell each block its work. Of a family's generated configuration C they read:
+//   A::kPartRows, B::kPartRows  the rows of the MMA's operands in one tile
+//   kTransposed                 whether A holds the weights, and B the tokens
+//   kSplitsK                    whether a cluster may have several parts of K
+//   kExperts, kMasked, count()  for grouped_scheduler.cuh (backends/native/gemm/common/scheduler.h)
+#pragma once
+
+#include "kernels/common/epilogue.cuh"
+#include "kernels/gemm/common/cluster.cuh"
+#include "kernels/gemm/common/tile_grid.cuh"
+
+namespace fusemm::device {
+
+struct WorkTile {
+  int batch;
+  int a_row, b_row;  ///< The first rows.
+  int token_end;
+  bool rereads_weights;  ///< Set for an expert with several tiles of tokens, which only the device can tell.
+
+  template <class C>
+  DEVICE Tile of_result() const {
+    return C::kTransposed ? Tile{batch, b_row, a_row, token_end} : Tile{batch, a_row, b_row, token_end};
+  }
+};
+
+/// One tile and one range of K, which counts stages. Main loops and loaders know no other.
+struct Work {
+  WorkTile tile;
+  int k_begin, k_end;
+
+  DEVICE int k_steps() const { return k_end - k_begin; }
+};
+
+struct ClusterPosition {
+  const TileGrid& grid;
+  int split_index;  ///< Which part of K.
+  int m, n;         ///< Along the MMA's M and N.
+
+  DEVICE explicit ClusterPosition(const TileGrid& grid) : grid(grid) {
+    const Division rank = divide(cluster_rank(), grid.multicast_blocks);
+    const Division within = divide(rank.remainder, grid.cluster_m);
+    split_index = rank.quotient;
+    m = within.remainder;
+    n = within.quotient;
+  }
+
+  DEVICE int multicast_blocks() const { return grid.multicast_blocks.value; }
+  DEVICE int split() const { return grid.split.value; }
+
+  /// This block's first rows, where its cluster is the `index`-th along that side.
+  template <class C>
+  DEVICE int first_a_row(int index) const {
+    return (index * grid.cluster_m.value + m) * C::A::kPartRows;
+  }
+  template <class C>
+  DEVICE int first_b_row(int index) const {
+    return (index * grid.cluster_n + n) * C::B::kPartRows;
+  }
+};
+
+/// For a matmul whose sizes the host knows. Every scheduler has this interface.
+template <class C>
+struct DenseScheduler {
+  struct Table {};
+
+  const ClusterPosition& place;
+  const Table& table;
+
+  /// Called by one warp, before any thread asks for work.
+  static DEVICE void build(Table&, const TileGrid&, const auto&) {}
+
+  /// A cluster takes the work from `first` to `count`, `stride` apart.
+  DEVICE uint32 first() const { return cluster_index(); }
+  DEVICE uint32 stride() const { return cluster_count(); }
+  DEVICE uint32 count() const { return place.grid.raster.tiles; }
+
+  DEVICE Work work(uint32 index) const {
+    const TileGrid& grid = place.grid;
+    const Raster& raster = grid.raster;
+    const Division batch = divide(index, raster.tiles_per_batch);
+    const Division group = divide(batch.remainder, raster.tiles_per_group);
+    const Division within = group.quotient < raster.whole_groups ? divide(group.remainder, raster.group)
+                                                                 : divide(group.remainder, raster.last_group);
+    const auto k_at = [&](int split_index) { return divide(split_index * grid.k_steps, grid.split).quotient; };
+    const int k_begin = C::kSplitsK ? k_at(place.split_index) : 0;
+    return {{batch.quotient, place.first_a_row<C>(group.quotient * raster.group.value + within.remainder),
+             place.first_b_row<C>(within.quotient), grid.tokens},
+            k_begin,
+            C::kSplitsK ? k_at(place.split_index + 1) : grid.k_steps};
+  }
+};
+
+}  // namespace fusemm::device

@@ -1,0 +1,47 @@
+// What the host tells a tile scheduler. Plain C++: the host includes this too.
+#pragma once
+
+#include "kernels/common/divisor.cuh"
+
+namespace fusemm::device {
+
+/// The order of tiles. They go down a raster group before they move across, which keeps their operands in L2.
+/// Each batch has `whole_groups` of height `group`, and perhaps a lower one.
+struct Raster {
+  unsigned tiles, whole_groups;
+  Divisor tiles_per_batch, tiles_per_group, group, last_group;
+};
+
+/// A cluster is the blocks that take a place in the raster together; without hardware clusters, one block. It has
+/// `split` parts of K, and for each `cluster_m` by `cluster_n` tiles, whose common operands may be multicast.
+struct TileGrid {
+  int k_steps;       ///< The stages along all of K.
+  int scale_blocks;  ///< The same in blocks of 128, as FP8's scales have them.
+  int tokens;
+  Divisor split, multicast_blocks, cluster_m;
+  int cluster_n;
+  Raster raster;
+  /// For experts: the tokens that a cluster takes, and the clusters that span the weights.
+  Divisor cluster_tokens;
+  unsigned weight_clusters;
+};
+
+/// The fewest that do the tiles in as many rounds as all `clusters` would. Full rounds keep the memory evenly busy, and
+/// idle SMs leave their power to the others.
+constexpr unsigned fewest_clusters(unsigned tiles, unsigned clusters) {
+  return tiles == 0 ? 1 : (tiles - 1) / ((tiles - 1) / clusters + 1) + 1;
+}
+
+#ifndef __CUDACC__
+/// For batches of `down` by `across` tiles, in groups of `group` from 1 to `down`.
+constexpr Raster raster_of(long long tiles, long long down, long long across, long long group) {
+  return {static_cast<unsigned>(tiles),
+          static_cast<unsigned>(down / group),
+          divisor(down * across),
+          divisor(group * across),
+          divisor(group),
+          divisor(down % group == 0 ? 1 : down % group)};
+}
+#endif
+
+}  // namespace fusemm::device
