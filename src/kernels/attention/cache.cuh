@@ -5,7 +5,7 @@
 #pragma once
 
 #include "kernels/attention/segments.cuh"
-#include "kernels/gemm/portable/instructions.cuh"
+#include "kernels/common/mma_sync.cuh"
 
 namespace fusemm::device::attention {
 
@@ -51,8 +51,7 @@ class CachePipeline {
   /// Keys are outer and dimensions inner. Widening leaves the latter in the order of `key_dimension`.
   DEVICE void read_keys(Fragment (&into)[kFragments], int stage, int first_key, int index) const {
     uint32 words[4];
-    portable::load_matrices<false>(words,
-                                   chunk(2 * stage, first_key + lane_index() % 16, 2 * index + lane_index() / 16));
+    load_matrices<false>(words, chunk(2 * stage, first_key + lane_index() % 16, 2 * index + lane_index() / 16));
     UNROLL
     for (int i = 0; i < 4 * kFragments; ++i) {
       into[i / 4].quarters[i % 4] = kWidens ? widened(words[i / 4 * 2 + i % 2], i / 2 % 2) : words[i % 4];
@@ -64,8 +63,7 @@ class CachePipeline {
     const int lane = lane_index();
     const int key = kWidens ? lane % 16 : lane % 8 + lane / 16 * 8;
     uint32 words[4];
-    portable::load_matrices<true>(
-        words, chunk(2 * stage + 1, first_key + key, 2 * index + (kWidens ? lane / 16 : lane / 8 % 2)));
+    load_matrices<true>(words, chunk(2 * stage + 1, first_key + key, 2 * index + (kWidens ? lane / 16 : lane / 8 % 2)));
     UNROLL
     for (int i = 0; i < 4 * kFragments; ++i) {
       // ldmatrix transposes pairs of bytes, so a word holds two dimensions of each of two keys.
@@ -80,7 +78,7 @@ class CachePipeline {
   static DEVICE int value_dimension(int outer) { return kWidens ? outer % 8 * 2 + outer / 8 : outer; }
 
  private:
-  static DEVICE uint32 widened(uint32 word, int half) { return portable::widen_pair<e4m3>(word, half); }
+  static DEVICE uint32 widened(uint32 word, int half) { return widen_pair<e4m3>(word, half); }
 
   static DEVICE const char* from_lane(const char* address, int lane) {
     return reinterpret_cast<const char*>(__shfl_sync(kAllLanes, reinterpret_cast<uint64>(address), lane));

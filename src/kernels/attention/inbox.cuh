@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/attention/problem.cuh"
-#include "kernels/gemm/sm90/barrier.cuh"
+#include "kernels/common/barrier.cuh"
 
 namespace fusemm::device::attention {
 

@@ -29,7 +29,7 @@ struct KeysOnM {
   template <class T>
   static DEVICE void multiply(float (&acc)[kOctets][4], const Fragment& cache, const Octet (&rows)[kOctets]) {
     UNROLL
-    for (int i = 0; i < kOctets; ++i) portable::mma<T>(acc[i], cache.quarters, rows[i].halves);
+    for (int i = 0; i < kOctets; ++i) mma<T>(acc[i], cache.quarters, rows[i].halves);
   }
 
   /// Turns the first matmul's accumulators into the second's operand.
@@ -58,7 +58,7 @@ struct QueriesOnM {
     UNROLL
     for (int i = 0; i < 2; ++i) {
       const uint32 b[2]{cache.quarters[i], cache.quarters[i + 2]};
-      portable::mma<T>(acc[i], a, b);
+      mma<T>(acc[i], a, b);
     }
   }
 

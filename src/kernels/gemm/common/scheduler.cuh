@@ -5,8 +5,8 @@
 //   kExperts, kMasked, count()  for grouped_scheduler.cuh (backends/native/gemm/common/scheduler.h)
 #pragma once
 
+#include "kernels/common/cluster.cuh"
 #include "kernels/common/epilogue.cuh"
-#include "kernels/gemm/common/cluster.cuh"
 #include "kernels/gemm/common/tile_grid.cuh"
 
 namespace fusemm::device {

@@ -6,7 +6,7 @@
 //   kWidth, kTransposed                a thread moves runs of kWidth points, along the rows or else along K
 #pragma once
 
-#include "kernels/gemm/portable/instructions.cuh"
+#include "kernels/common/mma_sync.cuh"
 #include "kernels/gemm/portable/source.cuh"
 #include "kernels/gemm/portable/stage.cuh"
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/common/memory.cuh"
-#include "kernels/gemm/portable/instructions.cuh"
+#include "kernels/common/mma_sync.cuh"
 
 namespace fusemm::device::portable {
 

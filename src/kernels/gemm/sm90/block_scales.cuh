@@ -8,8 +8,8 @@
 //   kPresent, kImmutable
 #pragma once
 
+#include "kernels/common/barrier.cuh"
 #include "kernels/gemm/common/scheduler.cuh"
-#include "kernels/gemm/sm90/barrier.cuh"
 #include "kernels/gemm/sm90/wgmma.cuh"
 
 namespace fusemm::device {

@@ -1,7 +1,7 @@
 // TMA copies: boxes of rank-3 tensors between global and shared memory.
 #pragma once
 
-#include "kernels/gemm/sm90/barrier.cuh"
+#include "kernels/common/barrier.cuh"
 
 namespace fusemm::device {
 

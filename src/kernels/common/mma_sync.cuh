@@ -1,9 +1,9 @@
-// The PTX that the portable kernel needs. All of it runs on sm_80.
+// mma.sync, and the PTX that prepares its operands. All of it runs on sm_80.
 #pragma once
 
 #include "kernels/common/formats.cuh"
 
-namespace fusemm::device::portable {
+namespace fusemm::device {
 
 /// An f32 that has been rounded to what the tensor cores read of it.
 struct tf32 : f32 {};
@@ -78,4 +78,4 @@ DEVICE void mma(typename T::Value (&acc)[4], const uint32* a, const uint32* b) {
 
 #undef FUSEMM_MMA
 
-}  // namespace fusemm::device::portable
+}  // namespace fusemm::device

@@ -1,7 +1,7 @@
-// Transaction barriers and clusters.
+// Transaction barriers and distributed shared memory, which need sm_90.
 #pragma once
 
-#include "kernels/gemm/common/cluster.cuh"
+#include "kernels/common/cluster.cuh"
 
 namespace fusemm::device {
 
