@@ -36,7 +36,7 @@ struct Input {
   int64_t block = 1;           ///< How many channels share a row.
   std::vector<double> values;  ///< Its data, where that is not random: counts of rows, lengths or a page table.
 
-  /// Whether it is [groups, rows, depth].
+  /// Whether it is [groups, rows, k].
   bool has_experts() const { return type.shape.size() == 3; }
   /// Whether it holds the pages of keys or values.
   bool is_cache() const { return type.shape.size() == 4; }

@@ -52,7 +52,7 @@ struct Measured {
   std::vector<Buffer> outputs;
 };
 
-using InputSource = std::function<InputRing(const Program&)>;
+using InputSource = std::function<InputCopies(const Program&)>;
 
 /// Times one job on every back end, and reports those that decline or fail.
 class Stopwatch {
@@ -187,15 +187,15 @@ class CaseRunner {
       const auto cache_bytes = [&](std::size_t i) { return inputs[i].is_cache() ? program.parameters()[i].bytes : 0; };
       int64_t rotated = 0;
       for (std::size_t i = 0; i < inputs.size(); ++i) rotated += cache_bytes(i);
-      InputRing ring(copies_needed(program.device(), rotated));
+      InputCopies rotation(copies_needed(program.device(), rotated));
       for (std::size_t i = 0; i < inputs.size(); ++i) {
-        InputStore::Entry& entry = store_.find(inputs[i], program.device(), std::ssize(ring));
+        InputStore::Entry& entry = store_.find(inputs[i], program.device(), std::ssize(rotation));
         tensors[i] = entry.host;
-        for (int64_t copy = 0; copy < std::ssize(ring); ++copy) {
-          ring[copy].push_back(entry.device.data() + copy * cache_bytes(i));
+        for (int64_t copy = 0; copy < std::ssize(rotation); ++copy) {
+          rotation[copy].push_back(entry.device.data() + copy * cache_bytes(i));
         }
       }
-      return ring;
+      return rotation;
     };
     std::vector<Unchecked> unchecked;
     for (const Measured& measured : stopwatch_.measure(job_of(item, options_), addresses, weights_)) {
@@ -294,7 +294,7 @@ void run_job(const Job& job, std::span<const Tensor> inputs, const Listener& lis
       }
       all.push_back(buffers[i].data());
     }
-    return InputRing{all};
+    return InputCopies{all};
   };
   listener.progress({"timing", 0, 1});
   WeightRing weights;

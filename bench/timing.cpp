@@ -84,16 +84,16 @@ int64_t copies_needed(Device device, int64_t bytes) {
 }
 
 std::span<const PackedWeights> WeightRing::copies_for(const Program& program, std::span<const void* const> inputs) {
-  for (const std::vector<PackedWeights>& ring : rings_) {
-    if (program.accepts(ring.front())) return ring;
+  for (const std::vector<PackedWeights>& rotation : rotations_) {
+    if (program.accepts(rotation.front())) return rotation;
   }
-  std::vector<PackedWeights> ring{program.pack(inputs)};
-  const int64_t copies = copies_needed(program.device(), ring.front().bytes());
-  while (std::ssize(ring) < copies) ring.push_back(program.pack(inputs));
-  return rings_.emplace_back(std::move(ring));
+  std::vector<PackedWeights> rotation{program.pack(inputs)};
+  const int64_t copies = copies_needed(program.device(), rotation.front().bytes());
+  while (std::ssize(rotation) < copies) rotation.push_back(program.pack(inputs));
+  return rotations_.emplace_back(std::move(rotation));
 }
 
-Timing time_program(const Program& program, const InputRing& inputs, WeightRing& weights) {
+Timing time_program(const Program& program, const InputCopies& inputs, WeightRing& weights) {
   const std::span<const PackedWeights> copies = weights.copies_for(program, inputs.front());
   const Workspace workspace(program);
   Timing timing;
@@ -104,7 +104,7 @@ Timing time_program(const Program& program, const InputRing& inputs, WeightRing&
   const auto run = [&](int launch, void* stream) {
     program.run(inputs[launch % inputs.size()], outputs, workspace.context(stream, copies[launch % copies.size()]));
   };
-  // Whole turns of the ring, so that a replay does not start on the copy that the one before ended on.
+  // Whole turns of the rotation, so that a replay does not start on the copy that the one before ended on.
   const int launches = static_cast<int>(round_up(kLeastLaunches, std::lcm(std::ssize(copies), std::ssize(inputs))));
   timing.us = program.device() == Device::Cpu ? time_on_host(run) : cuda::time_launches(run, launches);
   return timing;

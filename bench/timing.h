@@ -39,7 +39,7 @@ class WeightRing {
   std::span<const PackedWeights> copies_for(const Program& program, std::span<const void* const> inputs);
 
  private:
-  std::vector<std::vector<PackedWeights>> rings_;
+  std::vector<std::vector<PackedWeights>> rotations_;
 };
 
 struct Timing {
@@ -48,9 +48,9 @@ struct Timing {
 };
 
 /// The addresses of a program's inputs, once for each copy of its caches.
-using InputRing = std::vector<std::vector<const void*>>;
+using InputCopies = std::vector<std::vector<const void*>>;
 
 /// Times back-to-back runs that rotate over the inputs and the weights. The outputs are poisoned first.
-Timing time_program(const Program& program, const InputRing& inputs, WeightRing& weights);
+Timing time_program(const Program& program, const InputCopies& inputs, WeightRing& weights);
 
 }  // namespace fusemm::bench

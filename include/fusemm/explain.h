@@ -34,7 +34,7 @@ struct Explanation {
 
     double bytes = 0, flops = 0;
     double floor_us = 0;      ///< The least time that the GPU's limits allow. 0 on the CPU.
-    std::string bound;        ///< What sets the floor: "memory" or "compute". Empty on the CPU.
+    std::string bound;        ///< What sets the roofline time: "memory" or "compute". Empty on the CPU.
     double estimated_us = 0;  ///< By the cost model.
     bool tuned = false;       ///< Whether a tuning record chose the kernel.
   };

@@ -35,7 +35,7 @@ struct Options {
   int cudnn_fusion_level = 0;
   /// Fail if any work of a run is left outside the matmul and attention steps.
   bool strict = false;
-  /// Let a kernel start while the one before it ends.
+  /// Programmatic dependent launch (PDL): let a kernel start while the one before it ends.
   bool overlap = true;
   /// Let that also happen between a run and the kernels before and after it. Turn it off where those may write the
   /// packed weights, or may read a result before their dependent-launch wait.

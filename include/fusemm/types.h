@@ -60,8 +60,8 @@ struct Layout {
 
 /// How exactly a matmul is summed.
 enum class Precision : std::uint8_t {
-  Fast,     ///< FP8 sums may stay in the tensor cores' short accumulator. f32 operands may be rounded to tf32.
-  Precise,  ///< FP8 sums move into f32 at least every 128 terms. f32 operands may be rounded to tf32.
+  Fast,     ///< FP8 may accumulate in the tensor cores' reduced precision. f32 operands may be rounded to tf32.
+  Precise,  ///< FP8 accumulators are promoted to f32 at least every 128 terms. f32 operands may be rounded to tf32.
   Highest,  ///< As Precise, and f32 operands keep every bit.
 };
 

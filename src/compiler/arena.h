@@ -8,7 +8,7 @@
 
 namespace fusemm::compiler {
 
-/// Hands out aligned offsets into one block of memory, reusing those that were released. It only does the sums.
+/// Hands out aligned offsets into one block of memory, reusing those that were released. It only does the arithmetic.
 class Arena {
  public:
   int64_t allocate(int64_t bytes);

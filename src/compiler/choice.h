@@ -24,7 +24,7 @@ struct Contender {
   plan::Candidate candidate;
 };
 
-/// The ways to run one task, and which of them leads.
+/// The ways to run one task, and which of them is the best candidate.
 class Choice {
  public:
   /// Maps and attention go to the first back end, and matmuls to all that are not excluded. Only kernels whose text
@@ -43,7 +43,7 @@ class Choice {
 
   /// Does nothing if the record's kernel is not on offer.
   void prefer(const Record& record);
-  /// Lets the next one lead, for one that would not load.
+  /// Makes the next one the best, for one that would not load.
   void drop_best(std::string_view failure);
 
   /// Those that refused, failed or lost.

@@ -21,7 +21,7 @@ class KernelBatch {
 
   /// Ignores a library's candidate, and a kernel that is already here.
   void add(const plan::Candidate& candidate);
-  /// With the best candidate come the kernels for the rest of its bucket, even if a library leads here. These spares
+  /// With the best candidate come the kernels for the rest of its bucket, even if a library is best here. These spares
   /// are only wanted in the cache, so `compile` neither counts nor returns them.
   void add_best(const Choice& choice);
   /// Compiles on all cores. A candidate's `load` then finds its kernel in the cache, or fails as it did here.

@@ -22,7 +22,7 @@ namespace {
 
 std::string description_of(const plan::Step& step, const Task& task) {
   const auto [batch, m, n] = task.extent();
-  const std::string sizes = sizes_text(task.kind(), batch, m, n, task.depth());
+  const std::string sizes = sizes_text(task.kind(), batch, m, n, task.k());
   return format("the {} ({}){}", task.kind(), sizes, step.fused.empty() ? "" : " that ends in " + step.fused.back());
 }
 
@@ -154,7 +154,7 @@ Lowering lower(const ir::Graph& graph, Options options, Platform platform) {
   plan::verify(lowering.plan);
   if (options.strict) check_strict(lowering.plan);
 
-  // A kernel that overlaps reads packed buffers early, and while packing they are still being written.
+  // With PDL a kernel reads packed buffers early, and while packing they are still being written.
   lowering.prepare = add_jobs(lowering, lowering.plan.prepare, {.kernel = options.kernel, .overlap = false});
   lowering.steps = add_jobs(lowering, lowering.plan.steps, options);
   if (options.use_tuning_records) apply_records(lowering);

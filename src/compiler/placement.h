@@ -16,7 +16,7 @@ struct Placement {
 };
 
 /// A temporary holds its place from the first call that touches it to the last; scratch, for one call.
-/// That is enough for overlapping launches too, since a kernel waits for all before it until it touches either.
+/// That is enough with PDL too, since a kernel waits for all before it until it touches either.
 Placement place(const Lowering& lowering, std::span<const Call> calls);
 
 }  // namespace fusemm::compiler

@@ -103,7 +103,7 @@ std::vector<plan::Access> Task::outputs() const {
   return outputs;
 }
 
-int64_t Task::depth() const {
+int64_t Task::k() const {
   if (attention() != nullptr) return attention()->head_size;
   return matmul() != nullptr ? matmul()->k : 0;
 }

@@ -20,7 +20,7 @@ struct Task {
   /// Where it writes.
   std::vector<plan::Access> outputs() const;
   plan::Point extent() const;
-  int64_t depth() const;
+  int64_t k() const;
   std::string kind() const;
 
   /// Bytes that are equal exactly when two tasks are. Never stored.

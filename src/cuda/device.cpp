@@ -38,12 +38,12 @@ double read_rate(CUdevice device, double known_rate) {
 
 plan::Target describe(CUdevice device) {
   check_capability(device);
-  std::array<char, 256> card{};
-  check(driver().cuDeviceGetName(card.data(), card.size(), device), "reading the GPU's name");
+  std::array<char, 256> name{};
+  check(driver().cuDeviceGetName(name.data(), name.size(), device), "reading the GPU's name");
 
   const plan::Target known = nearest_target(capability_of(device));
   plan::Target target = known;
-  target.gpu = card.data();
+  target.gpu = name.data();
   target.capability = capability_of(device);
   target.sm_count = attribute_of(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   target.shared_bytes = attribute_of(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);

@@ -49,23 +49,23 @@ Tensor pointwise(const ir::Node& node, Operands operands) {
   });
 }
 
-// One side of a dot, as [batch, row, depth].
+// One side of a dot, as [batch, row, k].
 struct Factor {
   Factor(const Tensor& tensor, const Dims& batch, const Dims& contracting)
       : free(ir::other_dimensions(std::ssize(tensor.type().shape), ir::concatenated(batch, contracting))),
         rows(size_of(tensor, free)),
         batch_step(batch.empty() ? 0 : rows),
-        depth(size_of(tensor, contracting)),
+        k_size(size_of(tensor, contracting)),
         elements(tensor, ir::concatenated(ir::concatenated(batch, free), contracting)) {}
 
   host::Matmul::Reader reader(DType wide) const {
     return [this, wide](int64_t batch, int64_t row, int64_t k, std::span<Lane> lanes) {
-      read_as(wide, elements.get(), (batch * batch_step + row) * depth + k, lanes);
+      read_as(wide, elements.get(), (batch * batch_step + row) * k_size + k, lanes);
     };
   }
 
   Dims free;
-  int64_t rows, batch_step, depth;
+  int64_t rows, batch_step, k_size;
   Arranged elements;
 };
 
@@ -76,15 +76,15 @@ Tensor dot(const ir::Node& node, Operands operands) {
   const Factor b(*operands[1], dot.rhs_batch, dot.rhs_contracting);
   const DType wide = ir::is_float(node.type.dtype) ? DType::F64 : DType::S64;
   host::Matmul matmul{
-      size_of(*operands[1], dot.rhs_batch), a.rows, b.rows, a.depth, wide, a.reader(wide), b.reader(wide)};
+      size_of(*operands[1], dot.rhs_batch), a.rows, b.rows, a.k_size, wide, a.reader(wide), b.reader(wide)};
   if (dot.grouped != ir::Grouped::No)
     matmul.ranges = deal_rows(*operands[2], a.rows, dot.grouped == ir::Grouped::Masked);
   Tensor result(node.type);
   host::multiply(matmul, [&](const host::Tile& tile) {
     for (int64_t i = 0; i < tile.rows; ++i) {
-      host::convert_lanes(tile.sums_of_row(i), wide, node.type.dtype);
+      host::convert_lanes(tile.row_of_accumulators(i), wide, node.type.dtype);
       host::write_lanes(result, (tile.batch * a.batch_step + tile.row + i) * matmul.n + tile.column,
-                        tile.sums_of_row(i));
+                        tile.row_of_accumulators(i));
     }
   });
   return result;

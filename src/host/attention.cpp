@@ -19,35 +19,35 @@ constexpr double kNoScore = -std::numeric_limits<double>::infinity();
 constexpr std::size_t kWidth = 8;
 
 double dot(std::span<const Lane> x, std::span<const Lane> y) {
-  std::array<double, kWidth> sums{};
+  std::array<double, kWidth> accumulators{};
   for (std::size_t first = 0; first < x.size(); first += kWidth) {
 #pragma GCC unroll 8
-    for (std::size_t i = 0; i < kWidth; ++i) sums[i] += x[first + i].real * y[first + i].real;
+    for (std::size_t i = 0; i < kWidth; ++i) accumulators[i] += x[first + i].real * y[first + i].real;
   }
-  return std::accumulate(sums.begin(), sums.end(), 0.0);
+  return std::accumulate(accumulators.begin(), accumulators.end(), 0.0);
 }
 
-// One query's sums over some of its keys, with weights of exp(score - peak).
+// One query's accumulators over some of its keys, with weights of exp(score - peak).
 struct Softmax {
   double peak = kNoScore, total = 0;
-  std::vector<Lane> sums;
+  std::vector<Lane> accumulators;
 
   // Takes in more keys, whose own weights are relative to `other_peak`.
-  void add(double other_peak, double other_total, std::span<const Lane> other_sums) {
+  void add(double other_peak, double other_total, std::span<const Lane> other_accumulators) {
     if (other_peak > peak) {
       const double shrink = std::exp(peak - other_peak);
       total *= shrink;
-      for (Lane& sum : sums) sum.real *= shrink;
+      for (Lane& sum : accumulators) sum.real *= shrink;
       peak = other_peak;
     }
     const double weight = other_peak == peak && peak == kNoScore ? 1 : std::exp(other_peak - peak);
     total += weight * other_total;
-    for (std::size_t first = 0; first < other_sums.size(); first += kWidth) {
+    for (std::size_t first = 0; first < other_accumulators.size(); first += kWidth) {
       std::array<double, kWidth> terms{};
 #pragma GCC unroll 8
-      for (std::size_t i = 0; i < kWidth; ++i) terms[i] = weight * other_sums[first + i].real;
+      for (std::size_t i = 0; i < kWidth; ++i) terms[i] = weight * other_accumulators[first + i].real;
 #pragma GCC unroll 8
-      for (std::size_t i = 0; i < kWidth; ++i) sums[first + i].real += terms[i];
+      for (std::size_t i = 0; i < kWidth; ++i) accumulators[first + i].real += terms[i];
     }
   }
 };
@@ -91,7 +91,7 @@ class Attender {
   void run(Task& task) const {
     const int64_t count = a_.tokens * a_.group;
     const std::vector<Lane> zeros(a_.head_size, Lane{.real = 0});
-    task.queries.assign(count, {.sums = zeros});
+    task.queries.assign(count, {.accumulators = zeros});
     std::vector<std::vector<Lane>> queries(count, zeros);
     for (int64_t i = 0; i < count; ++i) a_.query(task.request, row_of(task, i), queries[i]);
     const double scale = a_.scale * matmul_of(a_.score_factors, task);
@@ -120,11 +120,11 @@ class Attender {
     for (int64_t i = 0; i < std::ssize(first.queries); ++i) {
       Softmax& all = first.queries[i];
       for (const Task& part : parts.subspan(1))
-        all.add(part.queries[i].peak, part.queries[i].total, part.queries[i].sums);
+        all.add(part.queries[i].peak, part.queries[i].total, part.queries[i].accumulators);
       if (all.total != 0) {
-        for (Lane& sum : all.sums) sum.real *= factor / all.total;
+        for (Lane& sum : all.accumulators) sum.real *= factor / all.total;
       }
-      finish(first.request, row_of(first, i), all.sums, all.peak + std::log(all.total));
+      finish(first.request, row_of(first, i), all.accumulators, all.peak + std::log(all.total));
     }
   }
 

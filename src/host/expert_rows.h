@@ -11,7 +11,7 @@ namespace fusemm::host {
 /// The rows [begin, end) of one batch of a matmul.
 struct RowRange {
   int64_t batch = 0, begin = 0, end = 0;
-  bool is_spare = false;  ///< No group has these rows, so their sums are 0.
+  bool is_spare = false;  ///< No group has these rows, so their accumulators are 0.
 };
 
 /// One range for each count, clamped. Unless `masked` they follow one another, and a spare range of the last batch

@@ -10,37 +10,37 @@
 namespace fusemm::host {
 namespace {
 
-constexpr int64_t kDepth = Matmul::kDepth;
-constexpr int kPatch = 4;  // A square of sums this wide stays in registers.
+constexpr int64_t kTileK = Matmul::kTileK;
+constexpr int kPatch = 4;  // A square of accumulators this wide stays in registers.
 
-// Rows of an operand over a stretch of the depth. Each group of kPatch rows is interleaved, in the order of use.
+// Rows of an operand over a stretch of K. Each group of kPatch rows is interleaved, in the order of use.
 template <class Number>
 class Panel {
  public:
-  Panel(int64_t rows, int64_t depth) : rows_(rows), depth_(depth), numbers_(round_up(rows, kPatch) * depth) {}
+  Panel(int64_t rows, int64_t length) : rows_(rows), length_(length), numbers_(round_up(rows, kPatch) * length) {}
 
-  void load(const Matmul::Reader& read, int64_t batch, int64_t first_row, int64_t k, int64_t depth) {
-    std::array<Lane, kDepth> lanes;
+  void load(const Matmul::Reader& read, int64_t batch, int64_t first_row, int64_t k, int64_t length) {
+    std::array<Lane, kTileK> lanes;
     for (int64_t row = 0; row < rows_; ++row) {
-      read(batch, first_row + row, k, std::span(lanes).first(depth));
-      Number* out = &numbers_[(row - row % kPatch) * depth_ + row % kPatch];
-      for (int64_t i = 0; i < depth; ++i) out[i * kPatch] = std::bit_cast<Number>(lanes[i]);
+      read(batch, first_row + row, k, std::span(lanes).first(length));
+      Number* out = &numbers_[(row - row % kPatch) * length_ + row % kPatch];
+      for (int64_t i = 0; i < length; ++i) out[i * kPatch] = std::bit_cast<Number>(lanes[i]);
     }
   }
 
-  const Number* group_at(int64_t row) const { return &numbers_[row * depth_]; }
+  const Number* group_at(int64_t row) const { return &numbers_[row * length_]; }
 
  private:
-  int64_t rows_, depth_;
+  int64_t rows_, length_;
   std::vector<Number> numbers_;
 };
 
 template <class Number>
-void add_patch(const Number* a, const Number* b, int64_t depth, Lane* sums) {
+void add_patch(const Number* a, const Number* b, int64_t length, Lane* accumulators) {
   std::array<Number, kPatch * kPatch> patch;
-  const auto place = [&](int i) -> Lane& { return sums[i / kPatch * Tile::kSize + i % kPatch]; };
+  const auto place = [&](int i) -> Lane& { return accumulators[i / kPatch * Tile::kSize + i % kPatch]; };
   for (int i = 0; i < kPatch * kPatch; ++i) patch[i] = std::bit_cast<Number>(place(i));
-  for (int64_t k = 0; k < depth; ++k, a += kPatch, b += kPatch) {
+  for (int64_t k = 0; k < length; ++k, a += kPatch, b += kPatch) {
 #pragma GCC unroll 16
     for (int i = 0; i < kPatch * kPatch; ++i) patch[i] += a[i / kPatch] * b[i % kPatch];
   }
@@ -49,48 +49,48 @@ void add_patch(const Number* a, const Number* b, int64_t depth, Lane* sums) {
 
 template <class Number>
 void add_matmuls(const Matmul& matmul, const Matmul::Reader& read_b, const Tile& tile) {
-  Panel<Number> a(tile.rows, std::min(matmul.k, kDepth));
-  Panel<Number> b(tile.columns, std::min(matmul.k, kDepth));
-  for (int64_t k = 0; k < matmul.k; k += kDepth) {
-    const int64_t depth = std::min(kDepth, matmul.k - k);
-    a.load(matmul.a, tile.batch, tile.row, k, depth);
-    b.load(read_b, tile.batch, tile.column, k, depth);
+  Panel<Number> a(tile.rows, std::min(matmul.k, kTileK));
+  Panel<Number> b(tile.columns, std::min(matmul.k, kTileK));
+  for (int64_t k = 0; k < matmul.k; k += kTileK) {
+    const int64_t length = std::min(kTileK, matmul.k - k);
+    a.load(matmul.a, tile.batch, tile.row, k, length);
+    b.load(read_b, tile.batch, tile.column, k, length);
     for (int64_t i = 0; i < tile.rows; i += kPatch) {
       for (int64_t j = 0; j < tile.columns; j += kPatch) {
-        add_patch(a.group_at(i), b.group_at(j), depth, &tile.sums_of_row(i)[j]);
+        add_patch(a.group_at(i), b.group_at(j), length, &tile.row_of_accumulators(i)[j]);
       }
     }
   }
 }
 
 // The rows of each line of tiles.
-std::vector<RowRange> bands_of(const Matmul& matmul) {
-  std::vector<RowRange> bands;
+std::vector<RowRange> row_tiles_of(const Matmul& matmul) {
+  std::vector<RowRange> row_tiles;
   for (RowRange rest :
        matmul.ranges ? *matmul.ranges : deal_rows(std::vector(matmul.batch, matmul.m), matmul.m, true)) {
     for (; rest.begin < rest.end; rest.begin += Tile::kSize) {
-      bands.emplace_back(rest).end = std::min(rest.begin + Tile::kSize, rest.end);
+      row_tiles.emplace_back(rest).end = std::min(rest.begin + Tile::kSize, rest.end);
     }
   }
-  return bands;
+  return row_tiles;
 }
 
 }  // namespace
 
 void multiply(const Matmul& matmul, const std::function<void(const Tile&)>& finish) {
-  const std::vector<RowRange> bands = bands_of(matmul);
+  const std::vector<RowRange> row_tiles = row_tiles_of(matmul);
   const int64_t across = ceil_div(matmul.n, Tile::kSize);
-  parallel_for(std::ssize(bands) * across, 1, [&](int64_t index, int64_t /*end*/) {
-    const RowRange& band = bands[index / across];
-    Tile tile{band.batch, band.begin, index % across * Tile::kSize, band.end - band.begin};
+  parallel_for(std::ssize(row_tiles) * across, 1, [&](int64_t index, int64_t /*end*/) {
+    const RowRange& rows = row_tiles[index / across];
+    Tile tile{rows.batch, rows.begin, index % across * Tile::kSize, rows.end - rows.begin};
     tile.columns = std::min(Tile::kSize, matmul.n - tile.column);
     const int64_t size = round_up(tile.rows, kPatch) * Tile::kSize;
-    std::vector<Lane> sums(matmul.paired_b ? 2 * size : size);
+    std::vector<Lane> accumulators(matmul.paired_b ? 2 * size : size);
     const auto add = ir::is_float(matmul.wide) ? add_matmuls<double> : add_matmuls<std::uint64_t>;
-    tile.sums = sums.data();
-    if (matmul.paired_b) tile.second_sums = &sums[size];
-    if (!band.is_spare) add(matmul, matmul.b, tile);
-    if (!band.is_spare && matmul.paired_b) add(matmul, matmul.paired_b, tile.second());
+    tile.accumulators = accumulators.data();
+    if (matmul.paired_b) tile.paired_accumulators = &accumulators[size];
+    if (!rows.is_spare) add(matmul, matmul.b, tile);
+    if (!rows.is_spare && matmul.paired_b) add(matmul, matmul.paired_b, tile.paired());
     finish(tile);
   });
 }

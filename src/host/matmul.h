@@ -12,30 +12,32 @@ namespace fusemm::host {
 
 /// sum[batch, row, column] = sum over k of a[batch, row, k] * b[batch, column, k].
 struct Matmul {
-  static constexpr int64_t kDepth = 128;
-  /// Fills up to kDepth lanes of type `wide` with one row of an operand, from depth `k` on.
+  static constexpr int64_t kTileK = 128;
+  /// Fills up to kTileK lanes of type `wide` with one row of an operand, from `k` on.
   using Reader = std::function<void(int64_t batch, int64_t row, int64_t k, std::span<Lane> lanes)>;
 
   int64_t batch = 1, m = 1, n = 1, k = 0;
   DType wide = DType::F64;  ///< What is multiplied and summed: F64 or S64.
   Reader a, b;
-  Reader paired_b;                              ///< If there is one, every tile has its sums as well.
+  Reader paired_b;                              ///< If there is one, every tile has its accumulators as well.
   std::optional<std::vector<RowRange>> ranges;  ///< Of a grouped matmul: the only rows to compute.
 };
 
-/// A finished rectangle of sums.
+/// A finished rectangle of accumulators.
 struct Tile {
   static constexpr int64_t kSize = 128;
 
   int64_t batch = 0, row = 0, column = 0;
   int64_t rows = 0, columns = 0;
-  Lane* sums = nullptr;
-  Lane* second_sums = nullptr;
+  Lane* accumulators = nullptr;
+  Lane* paired_accumulators = nullptr;
 
   /// `i` counts from the tile's first row.
-  std::span<Lane> sums_of_row(int64_t i) const { return {sums + i * kSize, static_cast<std::size_t>(columns)}; }
+  std::span<Lane> row_of_accumulators(int64_t i) const {
+    return {accumulators + i * kSize, static_cast<std::size_t>(columns)};
+  }
   /// The same rectangle, for `paired_b`.
-  Tile second() const { return {batch, row, column, rows, columns, second_sums}; }
+  Tile paired() const { return {batch, row, column, rows, columns, paired_accumulators}; }
 };
 
 /// Hands over every tile, from all cores. Each sum adds its terms in the order of k.

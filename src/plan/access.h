@@ -9,7 +9,7 @@
 
 namespace fusemm::plan {
 
-/// Every step runs over three axes. For a matmul's operand, Row is its M or N and Column is the depth K.
+/// Every step runs over three axes. For a matmul's operand, Row is its M or N and Column is K.
 enum Axis : std::uint8_t { Batch, Row, Column };
 inline constexpr std::array kAxes{Batch, Row, Column};
 

@@ -33,9 +33,9 @@ struct Buffer {
   bool is_immutable() const { return role == Role::Packed || role == Role::Literal; }
 };
 
-/// One side of a matmul, over (batch, row, depth). Its value is (data - zero - constant_zero) * scale + offset.
+/// One side of a matmul, over (batch, row, k). Its value is (data - zero - constant_zero) * scale + offset.
 /// Per-channel zero points, 128x128 scales and int4 groups differ only in their accesses' blocks.
-/// A scale that is constant along the depth is in the epilogue instead, unless there is an offset.
+/// A scale that is constant along K is in the epilogue instead, unless there is an offset.
 struct Operand {
   Access data;
   std::optional<Access> scale;
@@ -71,7 +71,7 @@ struct Matmul {
   DType accumulator = DType::F32;  ///< F32, F64 or S32.
   Precision precision = Precision::Precise;
   Expression epilogue;
-  /// A second `b`, such as up beside gate, whose sums are accumulator 1. It differs from `b` only in its accesses'
+  /// A second `b`, such as up beside gate, which has accumulator 1. It differs from `b` only in its accesses'
   /// buffers and bases.
   std::optional<Operand> paired_b;
   std::optional<ExpertRows> expert_rows;  ///< The epilogue then has no grid maximum, and every store spans the rows.

@@ -8,7 +8,7 @@
 
 // Plans as text, for explanations and tests.
 //
-// The axes are b, m and n, and k for the depth. An access lists its terms from the coarsest stride to the finest, as in
+// The axes are b, m and n, and k. An access lists its terms from the coarsest stride to the finest, as in
 // `scale[n/128,k/128]`. A stride is shown only where the view is not dense, and an offset comes last: `x[m*576,k,+8]`.
 // Attention has b for requests, q for their tokens' heads, h for KV heads, p for pages, k for their keys' heads, and d.
 // A type's name is a conversion or a rounding to it. Values that are used twice, or are long, get the names t0, t1, ...

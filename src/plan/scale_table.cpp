@@ -7,8 +7,8 @@ namespace {
 
 constexpr int64_t kBlock = ScaleTable::kBlock;
 
-ScaleTable table_of(bool has_tiles, int64_t rows, int64_t depth) {
-  const int64_t blocks = ceil_div(depth, kBlock);
+ScaleTable table_of(bool has_tiles, int64_t rows, int64_t k) {
+  const int64_t blocks = ceil_div(k, kBlock);
   const int64_t block_rows = has_tiles ? kBlock : 1;
   const int64_t row_stride = has_tiles ? round_up(blocks, 4) : 1;
   ScaleTable table{.block_rows = block_rows,

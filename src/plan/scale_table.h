@@ -14,7 +14,7 @@ struct ScaleTable {
   static constexpr int64_t kBlock = 128;
 
   int64_t block_rows = 1;
-  std::vector<Term> terms;  ///< Over (row, depth).
+  std::vector<Term> terms;  ///< Over (row, k).
   int64_t elements = 0;
 
   bool holds(const Access& scale, std::span<const Buffer> buffers) const;

@@ -80,9 +80,9 @@ class Traffic {
 
 std::string Target::name() const { return is_cpu() ? "cpu" : format("sm_{}", capability); }
 
-int64_t Target::shared_bytes_for(int residents) const {
+int64_t Target::shared_bytes_for(int blocks_per_sm) const {
   constexpr int64_t kReservedBytes = 1024;  // The system's, in every block.
-  return (shared_bytes + kReservedBytes) / residents - kReservedBytes;
+  return (shared_bytes + kReservedBytes) / blocks_per_sm - kReservedBytes;
 }
 
 Target target_named(std::string_view name) {

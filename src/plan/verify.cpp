@@ -212,7 +212,7 @@ class StepVerifier {
       if (*part) access(**part, extent, reads);
     }
     require(!operand.scale || operand.offset || extent[Column] <= 1 || (operand.scale->axes() & bit(Column)) != 0,
-            "a scale that is constant along the depth belongs in the epilogue");
+            "a scale that is constant along K belongs in the epilogue");
   }
 
   void expert_rows(const Matmul& matmul) {

@@ -162,7 +162,7 @@ TEST(Cudnn, RefusesWhatItWouldComputeDifferently) {
   const std::vector<Example> refused{
       {"highest", graph_of({.a = F32, .b = F32, .precision = Precision::Highest}), "tf32"},
       {"f64", graph_of({.a = F64, .b = F64, .sum = F64}), "no f64"},
-      {"int4 as [K,N]", graph_of({.b = S4, .transpose_b = false}), "contiguous along the depth"},
+      {"int4 as [K,N]", graph_of({.b = S4, .transpose_b = false}), "contiguous along K"},
       {"zero points per group", with_zero_points(2), "no zero point"},
       {"zero points per row", with_zero_points(1), "no zero point"},
       {"u4", graph_of({.b = U4}), "no u4"},

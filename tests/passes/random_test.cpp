@@ -74,7 +74,7 @@ void expect_right_with_repeats(const ir::Graph& source, const std::vector<int>& 
   for (ir::NodeId id = 0; id < source.size(); ++id) {
     ir::Node node = source[id];
     if (auto* parameter = std::get_if<ir::ParameterAttributes>(&node.attributes)) {
-      // The tokens still vary along the depth: the bounds take the roundings of a sum's terms to be independent.
+      // The tokens still vary along K: the bounds take the roundings of a sum's terms to be independent.
       const std::span strides(parameter->layout.strides);
       for (int64_t& stride : strides.first(strides.size() - (parameter->index == 0 ? 1 : 0)))
         stride = random() % 3 == 0 ? 0 : stride;

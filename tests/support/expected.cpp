@@ -20,7 +20,7 @@ struct Sources {
   bool fp8 = false;
   bool integer = false;
   bool floats = false;        // Of 16 bits or more.
-  bool float_matrix = false;  // The same, with two or more dimensions: a scale like this may vary along the depth.
+  bool float_matrix = false;  // The same, with two or more dimensions: a scale like this may vary along K.
   bool shifted_fp8 = false;   // FP8 with a zero point or an offset, which no scale after the sum can stand for.
 
   static Sources of(const TensorType& type) {

@@ -45,7 +45,7 @@ host::Matmul::Reader reader_of(const plan::Operand& operand, DType wide, Memory 
   return [&operand, wide, memory](int64_t batch, int64_t row, int64_t k, std::span<Lane> lanes) {
     const Point first{batch, row, k};
     memory.load(operand.data, first, wide, lanes);
-    std::array<Lane, host::Matmul::kDepth> storage;
+    std::array<Lane, host::Matmul::kTileK> storage;
     const std::span<Lane> other = std::span(storage).first(lanes.size());
     const auto combine = [&](ir::Op op) {
       host::apply_lanes(op, wide, wide, std::array<const Lane*, 2>{lanes.data(), other.data()}, lanes);
@@ -91,10 +91,10 @@ void run_work(const plan::Matmul& matmul, Memory memory) {
   host::multiply(problem, [&](const host::Tile& tile) {
     Interpreter interpreter(launch);
     for (int64_t i = 0; i < tile.rows; ++i) {
-      Sums sums{tile.sums_of_row(i)};
-      if (matmul.paired_b) sums[1] = tile.second().sums_of_row(i);
-      for (const std::span<Lane> each : sums) host::convert_lanes(each, wide, matmul.accumulator);
-      interpreter.run(launch.schedule.early, {tile.batch, tile.row + i, tile.column}, tile.columns, sums);
+      Accumulators accumulators{tile.row_of_accumulators(i)};
+      if (matmul.paired_b) accumulators[1] = tile.paired().row_of_accumulators(i);
+      for (const std::span<Lane> each : accumulators) host::convert_lanes(each, wide, matmul.accumulator);
+      interpreter.run(launch.schedule.early, {tile.batch, tile.row + i, tile.column}, tile.columns, accumulators);
     }
   });
   run_late_sweeps(launch);

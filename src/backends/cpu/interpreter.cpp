@@ -81,7 +81,8 @@ Interpreter::Interpreter(Launch& launch)
       converted_(width_),
       row_totals_(launch.expression.values.size()) {}
 
-void Interpreter::run(std::span<const Sweep> sweeps, const Point& first, int64_t columns, const Sums& sums) {
+void Interpreter::run(std::span<const Sweep> sweeps, const Point& first, int64_t columns,
+                      const Accumulators& accumulators) {
   for (const ValueId id : launch_.schedule.row_reductions) {
     row_totals_[id] = host::to_lane(host::identity_of(value_of(id).op, value_of(id).dtype));
   }
@@ -90,7 +91,7 @@ void Interpreter::run(std::span<const Sweep> sweeps, const Point& first, int64_t
     if (!std::ranges::all_of(plan::kAxes, [&](plan::Axis axis) { return spans(axis) || first[axis] == 0; })) continue;
     const int64_t length = spans(Column) ? columns : 1;
     for (int64_t done = 0; done < length; done += width_) {
-      Sums rest = sums;
+      Accumulators rest = accumulators;
       for (std::span<Lane>& each : rest) each = each.subspan(each.empty() ? 0 : done);
       run_chunk(sweep, {first[plan::Batch], first[plan::Row], first[Column] + done}, std::min(width_, length - done),
                 rest);
@@ -98,13 +99,13 @@ void Interpreter::run(std::span<const Sweep> sweeps, const Point& first, int64_t
   }
 }
 
-void Interpreter::run_chunk(const Sweep& sweep, const Point& first, int64_t count, const Sums& sums) {
+void Interpreter::run_chunk(const Sweep& sweep, const Point& first, int64_t count, const Accumulators& accumulators) {
   for (const ValueId id : sweep.values) {
     const std::span<Lane> lanes = lanes_of(id, count);
     if (varies_in_row(id)) {
-      compute(id, first, lanes, sums);
+      compute(id, first, lanes, accumulators);
     } else {
-      compute(id, first, lanes.first(1), sums);
+      compute(id, first, lanes.first(1), accumulators);
       std::ranges::fill(lanes.subspan(1), Lane(lanes[0]));
     }
   }
@@ -112,11 +113,13 @@ void Interpreter::run_chunk(const Sweep& sweep, const Point& first, int64_t coun
   for (const plan::Store& each : sweep.stores) store(each, first, count);
 }
 
-void Interpreter::compute(ValueId id, const Point& first, std::span<Lane> out, const Sums& sums) {
+void Interpreter::compute(ValueId id, const Point& first, std::span<Lane> out, const Accumulators& accumulators) {
   const Value& value = value_of(id);
   switch (value.kind) {
     case Value::Kind::Constant: out[0] = host::to_lane(host::convert(value.constant, value.dtype)); break;
-    case Value::Kind::Accumulator: std::copy_n(sums.at(value.accumulator).begin(), out.size(), out.begin()); break;
+    case Value::Kind::Accumulator:
+      std::copy_n(accumulators.at(value.accumulator).begin(), out.size(), out.begin());
+      break;
     case Value::Kind::Coordinate:
       for (int64_t i = 0; i < std::ssize(out); ++i) out[i].whole = first[std::countr_zero(value.axes)] + i;
       break;

@@ -28,7 +28,7 @@ class GridMaximum {
 };
 
 /// A matmul's accumulators, along a row.
-using Sums = std::array<std::span<host::Lane>, 2>;
+using Accumulators = std::array<std::span<host::Lane>, 2>;
 
 /// What the threads of one launch share.
 struct Launch {
@@ -48,12 +48,13 @@ class Interpreter {
   explicit Interpreter(Launch& launch);
 
   /// Runs the sweeps over `columns` points from `first` on, which must be a whole row if there are row reductions,
-  /// and whole blocks. `sums` are those at these points.
-  void run(std::span<const Sweep> sweeps, const plan::Point& first, int64_t columns, const Sums& sums = {});
+  /// and whole blocks. `accumulators` are those at these points.
+  void run(std::span<const Sweep> sweeps, const plan::Point& first, int64_t columns,
+           const Accumulators& accumulators = {});
 
  private:
-  void run_chunk(const Sweep& sweep, const plan::Point& first, int64_t count, const Sums& sums);
-  void compute(plan::ValueId id, const plan::Point& first, std::span<host::Lane> out, const Sums& sums);
+  void run_chunk(const Sweep& sweep, const plan::Point& first, int64_t count, const Accumulators& accumulators);
+  void compute(plan::ValueId id, const plan::Point& first, std::span<host::Lane> out, const Accumulators& accumulators);
   void load(const plan::Value& value, plan::Point first, std::span<host::Lane> out);
   void reduce(plan::ValueId id, const plan::Point& first, int64_t count);
   void reduce_blocks(const plan::Value& value, std::span<host::Lane> out);

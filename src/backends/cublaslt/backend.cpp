@@ -15,7 +15,7 @@ constexpr int kHeuristics = 4;
 
 plan::Slowdown slowdown_of(const Call& call) {
   // These two miss the kernels that were written for the GPU. The factors are guesses, where the rest were fitted.
-  if (call.a.dtype == DType::S8 && !call.is_depth_major()) return {.memory = 2, .compute = 16};
+  if (call.a.dtype == DType::S8 && !call.is_k_major()) return {.memory = 2, .compute = 16};
   if (call.alignment() < 16) return {.memory = 2, .compute = 6};
   const auto varies = [](const std::optional<Scale>& scale) { return scale && scale->mode != ScaleMode::Tensor; };
   if (varies(call.a_scale) || varies(call.b_scale)) return {.memory = 1.35, .compute = 1.85};
@@ -35,7 +35,7 @@ bool is_erratic(const Call& call, const plan::Request& request) {
 }
 
 /// Where no kernel has the epilogue, a second one applies it to the stored result. An H100 did so for a residual, a
-/// bias and GELU at an odd depth. Either the depth or the residual may be the cause, so both count.
+/// bias and GELU at an odd K. Either K or the residual may be the cause, so both count.
 bool may_take_two_passes(const Call& call) {
   const auto is_ragged = [](const plan::Matrix& matrix) {
     return matrix.alignment() < 16 || ir::bytes_of(matrix.dtype, matrix.line_length) % 16 != 0;

@@ -36,7 +36,7 @@ void check_matmul(const plan::Matmul& matmul, const plan::Target& target) {
   if (const auto reason = plan::beyond_plain_epilogue(matmul, "cuBLASLt")) throw Error(*reason);
   if ((!matmul.a.is_plain() || !matmul.b.is_plain()) && !plan::scale_tables_for(matmul)) {
     fail(
-        "cuBLASLt takes no zero point, and scales that vary along the depth only for two FP8 operands that both have "
+        "cuBLASLt takes no zero point, and scales that vary along K only for two FP8 operands that both have "
         "them, in blocks of 128 and without a batch");
   }
   if (matmul.k == 0) fail("the sum is empty");
@@ -101,17 +101,16 @@ class CallBuilder {
   }
 
   void check_layouts() const {
-    if (call_.is_fp8() && !call_.is_depth_major()) {
-      fail(
-          "cuBLASLt needs both FP8 operands contiguous along the depth; store the weight as [N,K] or make it constant");
+    if (call_.is_fp8() && !call_.is_k_major()) {
+      fail("cuBLASLt needs both FP8 operands contiguous along K; store the weight as [N,K] or make it constant");
     }
     const int64_t int8_alignment = call_.a.dtype == DType::S8 ? 4 : 1;
     for (const Matrix& operand : {call_.a, call_.b})
       check_matrix(operand, call_.is_fp8() ? 16 : int8_alignment, "an operand");
     check_matrix(call_.d, call_.is_fp8() ? 16 : 1, "the result");
-    if (call_.d.dtype == DType::S32 && !call_.is_depth_major()) {
+    if (call_.d.dtype == DType::S32 && !call_.is_k_major()) {
       fail(
-          "for an s32 result, cuBLASLt needs both operands contiguous along the depth; store the weight as [N,K] or "
+          "for an s32 result, cuBLASLt needs both operands contiguous along K; store the weight as [N,K] or "
           "make it constant");
     }
   }

@@ -35,10 +35,10 @@ struct Call {
   std::optional<plan::Address> amax;
 
   bool is_fp8() const { return ir::is_fp8(a.dtype); }
-  /// An operand's Column axis is the depth.
+  /// An operand's Column axis is K.
   bool transposes_a() const { return a.inner == plan::Column; }
   bool transposes_b() const { return b.inner == plan::Row; }
-  bool is_depth_major() const { return transposes_a() && !transposes_b(); }
+  bool is_k_major() const { return transposes_a() && !transposes_b(); }
   /// The least of A's, B's and D's.
   int64_t alignment() const;
   /// C has a type even where it is not read.

@@ -197,10 +197,10 @@ class Matcher {
 
   Menu match_linear(ValueId id) const {
     Menu menu;
-    int sums = 0;
+    int uses = 0;
     for (Monomial& term : expand(id)) {
       const auto found = std::erase_if(term.factors, [&](ValueId factor) { return is_sum(factor); });
-      sums += static_cast<int>(found);
+      uses += static_cast<int>(found);
       std::vector<plan::Access> loads;
       for (const ValueId factor : term.factors) loads.push_back(load_of(factor));
       if (found != 0) {
@@ -212,7 +212,7 @@ class Matcher {
         fail("cuBLASLt cannot add a constant or a product of tensors; pass the bias as one tensor");
       }
     }
-    if (sums != 1) fail("the epilogue uses the matmul {} times, and cuBLASLt uses it once", sums);
+    if (uses != 1) fail("the epilogue uses the matmul {} times, and cuBLASLt uses it once", uses);
     return menu;
   }
 

@@ -146,14 +146,13 @@ class Builder {
             matrix->address};
   }
 
-  // The prologue. Both operands are built over (batch, row, depth), and the right one is transposed afterwards.
+  // The prologue. Both operands are built over (batch, row, k), and B is transposed afterwards.
 
   TensorId operand(const plan::Operand& operand, int64_t rows, DType dtype, const char* role) {
     const Point extent{matmul_.batch, rows, matmul_.k};
     const bool is_int4 = ir::is_int4(operand.data.dtype);
     inner_ = plan::either_matrix_of(operand.data, extent, request_.buffers, role).inner;
-    if (is_int4 && inner_ != Column)
-      fail("cuDNN needs a 4-bit operand contiguous along the depth; store the weight as [N,K]");
+    if (is_int4 && inner_ != Column) fail("cuDNN needs a 4-bit operand contiguous along K; store the weight as [N,K]");
     if (ir::is_fp8(operand.data.dtype) && request_.target.capability < 89) fail("cuDNN's FP8 needs sm_89 or later");
     // cuDNN 9.19 builds a plan that subtracts a vector from u4 codes, and its kernel faults on an H100.
     // Either may be the cause, so both are refused, with all other pointwise arithmetic on an operand.
@@ -166,7 +165,7 @@ class Builder {
     return operand.data.dtype == dtype ? data : pointwise(Op::Convert, dtype, {data});
   }
 
-  /// cuDNN 9.19 builds plans that convert an operand in any layout, but on an H100 some give wrong sums. Those had
+  /// cuDNN 9.19 builds plans that convert an operand in any layout, but on an H100 some give wrong results. Those had
   /// 8-bit lines that end inside a word, and one also had a transposed left operand, which is known to work
   /// only beside 4 bits.
   void check_mixed_layouts() const {
@@ -180,7 +179,7 @@ class Builder {
       return matrix.inner;
     };
     if (check(matmul_.a, matmul_.m, "the left operand") != Column && !ir::is_int4(matmul_.b.data.dtype))
-      fail("to convert an operand, cuDNN needs the left one contiguous along the depth, or a 4-bit right one");
+      fail("to convert an operand, cuDNN needs A contiguous along K, or a 4-bit B");
     check(matmul_.b, matmul_.n, "the right operand");
   }
 
@@ -188,8 +187,7 @@ class Builder {
     const int64_t group = scale.block(Column);
     if (group == 0 || group % kGroupUnit != 0 || extent[Column] % group != 0 ||
         (extent[Row] > 1 && scale.block(Row) != 1)) {
-      fail("cuDNN scales an operand only for each row, in whole groups of a multiple of {} along the depth",
-           kGroupUnit);
+      fail("cuDNN scales an operand only for each row, in whole groups of a multiple of {} along K", kGroupUnit);
     }
     for (plan::Term& term : scale.terms) {
       if (term.axis == Column && (term.modulus != 0 || std::exchange(term.divisor, 1) != group))

@@ -65,7 +65,7 @@ Explanation::Step describe(const Job& job, const plan::Target& target) {
           .batch = batch,
           .m = m,
           .n = n,
-          .k = job.task.depth(),
+          .k = job.task.k(),
           .operands = std::visit([](const auto& work) { return operands_text(work); }, job.task.step.work),
           .bytes = roofline.bytes,
           .flops = roofline.flops,

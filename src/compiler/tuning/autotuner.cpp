@@ -41,7 +41,7 @@ TuningReport::Step blank_report(const Job& job, const plan::Target& target) {
                             .batch = batch,
                             .m = m,
                             .n = n,
-                            .k = job.task.depth(),
+                            .k = job.task.k(),
                             .floor_us = plan::roofline_of(job.task.step, target).us(),
                             .untuned = job.choice.best_index()};
   for (const auto& [backend, candidate] : job.choice.contenders()) {
@@ -213,7 +213,7 @@ void Autotuner::time(int index, int least_launches, int repeats) {
   const int64_t launches = round_up(std::max<int64_t>(least_launches, enough), copies);
   const auto enqueue = [&](int i, void* stream) { launch(index, static_cast<int>(i % copies), stream); };
   report_.candidates[index].us = timer_(enqueue, static_cast<int>(launches), repeats);
-  check(index);  // Launches that overlap can go wrong where a lone one does not.
+  check(index);  // Launches with PDL can go wrong where a lone one does not.
 }
 
 }  // namespace fusemm::compiler

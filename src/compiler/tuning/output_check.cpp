@@ -14,7 +14,7 @@ namespace {
 constexpr int64_t kChunk = 1024;
 enum Sum : std::uint8_t { SquaredError, SquaredNorm, Lost, kSums };
 
-/// How far two right sums may lie apart, relative to their typical size.
+/// How far two right results may lie apart, relative to their typical size.
 double noise_of(const Task& task) {
   if (task.attention() != nullptr) return 5e-3;  // Its probabilities are rounded to 16 bits.
   const plan::Matmul* matmul = task.matmul();

@@ -18,7 +18,7 @@ constexpr double kProductsPerOperation = 16;
 bool shares_rows(const Task& task) { return task.matmul() != nullptr && task.matmul()->shares_rows(); }
 
 double cost_of(const Task& task, const plan::Point& extent) {
-  const auto k = static_cast<double>(task.depth());
+  const auto k = static_cast<double>(task.k());
   const double per_point = k / kProductsPerOperation + static_cast<double>(task.expression().values.size());
   const auto [batch, m, n] = extent;
   const double rows = static_cast<double>(m) * static_cast<double>(shares_rows(task) ? 1 : batch);

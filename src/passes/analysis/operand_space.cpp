@@ -9,12 +9,12 @@ namespace fusemm::passes {
 std::array<Dims, 3> operand_dimensions(const ir::Graph& graph, const ir::Node& dot, int side) {
   const auto& attributes = dot.get<ir::DotAttributes>();
   const Dims& batch = side == 0 ? attributes.lhs_batch : attributes.rhs_batch;
-  const Dims& depth = side == 0 ? attributes.lhs_contracting : attributes.rhs_contracting;
+  const Dims& contracting = side == 0 ? attributes.lhs_contracting : attributes.rhs_contracting;
   const int64_t rank = std::ssize(graph[dot.operands[side]].type.shape);
-  // The order of the sum is ours to choose, and the left operand's own order keeps its depth in one piece.
-  Dims order = ir::all_dimensions(std::ssize(depth));
+  // The order of the sum is ours to choose, and A's own order keeps its K in one piece.
+  Dims order = ir::all_dimensions(std::ssize(contracting));
   std::ranges::sort(order, {}, [&](int64_t i) { return attributes.lhs_contracting[i]; });
-  return {batch, ir::other_dimensions(rank, ir::concatenated(batch, depth)), ir::pick(depth, order)};
+  return {batch, ir::other_dimensions(rank, ir::concatenated(batch, contracting)), ir::pick(contracting, order)};
 }
 
 OperandSpace operand_space(const Shape& shape, const std::array<Dims, 3>& dimensions) {

@@ -13,7 +13,7 @@ namespace {
 using ir::Op;
 using Values = std::vector<int64_t>;
 
-// Enough for a table along any layer's depth, and little enough to evaluate in milliseconds.
+// Enough for a table along any layer's K, and little enough to evaluate in milliseconds.
 constexpr int64_t kMostElements = 1 << 16;
 constexpr std::size_t kMostInstructions = 48;
 constexpr int64_t kLargestValue = 1 << 30;

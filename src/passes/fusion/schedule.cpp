@@ -45,7 +45,7 @@ class Scheduler {
     for (const NodeId id : visiting_order(graph_, traits_)) {
       if (graph_[id].type.elements() > 0) place(id);
     }
-    choose_handovers();
+    choose_materialized();
     return {std::move(groups_), std::move(placements_)};
   }
 
@@ -304,7 +304,7 @@ class Scheduler {
   }
 
   // Hands over x alone, rather than x and |x|, to a step that divides by the largest |x|.
-  void choose_handovers() {
+  void choose_materialized() {
     std::vector<bool> is_available = find_escapes();
     std::vector<bool> is_result(graph_.size());
     for (const ir::Result& result : graph_.results()) is_result[traits_[result.node].origin] = true;
@@ -316,7 +316,7 @@ class Scheduler {
         return traits_[operand].is_broadcast ||
                (placements_[operand].group == placement.group && is_available[operand]);
       });
-      placement.is_handed_over = is_result[id] || !(follows || is_transparent(node));
+      placement.is_materialized = is_result[id] || !(follows || is_transparent(node));
       is_available[id] = is_available[id] || follows;
     }
   }

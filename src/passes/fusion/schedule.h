@@ -42,7 +42,7 @@ struct Placement {
   /// Without a home but after a group: the instruction at which the home was lost.
   NodeId obstacle = 0;
   /// Whether later steps read it from memory. If not, they make it again from what they read anyway.
-  bool is_handed_over = false;
+  bool is_materialized = false;
   /// Whether it depends on a reduction of blocks in its group.
   bool follows_block = false;
 

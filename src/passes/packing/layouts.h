@@ -11,7 +11,7 @@ using plan::Arrangement;
 /// The extent without the axes along which an access only repeats.
 Point distinct_extent(const plan::Access& access, Point extent);
 
-/// Rows that are contiguous along the depth and start at multiples of 16 bytes.
+/// Rows that are contiguous along K and start at multiples of 16 bytes.
 Arrangement k_major(DType dtype, const Point& extent);
 
 /// A map that copies each point of `extent` from one access to another. Batches become rows.

@@ -152,8 +152,8 @@ class Expander {
   NodeId multiply_and_reduce(const ir::Node& dot) {
     const std::array dimensions{operand_dimensions(graph_, dot, 0), operand_dimensions(graph_, dot, 1)};
     const int64_t rank = std::ssize(dot.type.shape);
-    const Shape depth = ir::pick(graph_[dot.operands[0]].type.shape, dimensions[0][Column]);
-    const TensorType wide{DType::S64, ir::concatenated(dot.type.shape, depth)};
+    const Shape contracting = ir::pick(graph_[dot.operands[0]].type.shape, dimensions[0][Column]);
+    const TensorType wide{DType::S64, ir::concatenated(dot.type.shape, contracting)};
     std::vector<NodeId> factors;
     for (const int side : {0, 1}) {
       const int64_t first_free = std::ssize(dimensions[0][Batch]) + side * std::ssize(dimensions[0][Row]);

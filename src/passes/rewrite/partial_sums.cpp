@@ -32,7 +32,7 @@ struct PartialSums {
   std::vector<Scale> scales;
 };
 
-// For each dimension of an operand, that of the matmul; -1 for the depth.
+// For each dimension of an operand, that of the matmul; -1 for K.
 Dims places_in_matmul(const ir::Graph& graph, const ir::Node& dot, int side) {
   const auto own = operand_dimensions(graph, dot, side);
   Dims places(graph[dot.operands[side]].type.shape.size(), -1);
@@ -134,12 +134,13 @@ class Finder {
     return ir::is_fp8(other) && (ir::is_fp8(own) || ir::is_int4(own));
   }
 
-  // Whether an operand's summed dimensions come just before its depth, so that the two are one run of memory.
-  bool has_groups_of_depth(const PartialSums& sums, int side) const {
+  // Whether an operand's summed dimensions come just before its K, so that the two are one run of memory.
+  bool has_groups_along_k(const PartialSums& sums, int side) const {
     const auto own = operand_dimensions(graph_, graph_[sums.dot], side);
     if (std::ranges::any_of(sums.summed, [&](int64_t i) { return i >= std::ssize(own[Batch]); })) return false;
-    const Dims depth = ir::concatenated(ir::pick(own[Batch], sums.summed), own[Column]);
-    return std::ranges::adjacent_find(depth, [](int64_t i, int64_t next) { return next != i + 1; }) == depth.end();
+    const Dims contracting = ir::concatenated(ir::pick(own[Batch], sums.summed), own[Column]);
+    return std::ranges::adjacent_find(contracting, [](int64_t i, int64_t next) { return next != i + 1; }) ==
+           contracting.end();
   }
 
   // Gives each scale its side.
@@ -149,7 +150,7 @@ class Finder {
       return std::ranges::any_of(scale.dimensions, [&](int64_t i) { return contains(sums.summed, i); });
     };
     for (const int side : {0, 1}) {
-      if (!has_groups_of_depth(sums, side) || !holds(DType::F32, graph_[dot.operands[side]].type.dtype)) return false;
+      if (!has_groups_along_k(sums, side) || !holds(DType::F32, graph_[dot.operands[side]].type.dtype)) return false;
     }
     // Scales of rows have no choice, so they go first. Without weights, one that could go either way, as a single
     // token's can, then takes the side that has none.
@@ -189,9 +190,9 @@ class Joiner {
     const std::vector<NodeId> operands{scaled_operand(sums, 0), scaled_operand(sums, 1)};
     ir::DotAttributes attributes = dot.get<ir::DotAttributes>();
     const Dims& summed = sums.summed;
-    for (const auto& [batch, depth] : {std::pair(&attributes.lhs_batch, &attributes.lhs_contracting),
-                                       std::pair(&attributes.rhs_batch, &attributes.rhs_contracting)}) {
-      *depth = ir::concatenated(ir::pick(*batch, summed), *depth);
+    for (const auto& [batch, contracting] : {std::pair(&attributes.lhs_batch, &attributes.lhs_contracting),
+                                             std::pair(&attributes.rhs_batch, &attributes.rhs_contracting)}) {
+      *contracting = ir::concatenated(ir::pick(*batch, summed), *contracting);
       *batch = ir::pick(*batch, ir::other_dimensions(std::ssize(*batch), summed));
     }
     const NodeId joined = ir::add_inferred(target_, {Op::Dot, {DType::F32}, operands, attributes, dot.name});

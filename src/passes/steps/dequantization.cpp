@@ -30,7 +30,7 @@ class Parser {
 
  private:
   DType dtype_of(const Piece& piece) const { return graph_[piece.node].type.dtype; }
-  bool varies_with_depth(const Piece& piece) { return walker_.blocks(piece)[Column] != 0; }
+  bool varies_with_k(const Piece& piece) { return walker_.blocks(piece)[Column] != 0; }
 
   int64_t footprint(const Piece& piece) {
     const Point counts = count_blocks(extent_, walker_.blocks(piece));
@@ -45,7 +45,7 @@ class Parser {
     return true;
   }
 
-  // A product that varies with the depth is split, since some of its factors may not. That gains nothing if the step
+  // A product that varies with K is split, since some of its factors may not. That gains nothing if the step
   // that makes those factors can as well store their product.
   void add_factor(const Piece& factor) {
     std::vector<Piece>& factors = layers_[layer_];
@@ -56,7 +56,7 @@ class Parser {
       const bool is_product = (op == Op::Multiply || op == Op::Divide) && ir::is_wide_float(dtype_of(piece));
       const bool is_free =
           walker_.planner.schedule.placements[piece.node].has_home() && !walker_.traits[piece.node].is_broadcast;
-      if (!is_product || is_free || factors.size() + stack.size() >= kMaxFactors || !varies_with_depth(piece)) {
+      if (!is_product || is_free || factors.size() + stack.size() >= kMaxFactors || !varies_with_k(piece)) {
         factors.push_back(piece);
         continue;
       }
@@ -114,7 +114,7 @@ class Parser {
   bool sort_layers(Dequantization& parts) {
     auto& [outer, terms, inner, inner_terms] = layers_;
     const bool has_offset = !inner.empty();
-    for (Piece& factor : outer) (varies_with_depth(factor) ? parts.scales : parts.factors).push_back(factor);
+    for (Piece& factor : outer) (varies_with_k(factor) ? parts.scales : parts.factors).push_back(factor);
     if (has_offset) {
       if (!parts.scales.empty()) return false;
       parts.scales = inner;

@@ -8,7 +8,7 @@
 
 namespace fusemm::passes {
 
-/// An instruction as a function of a matmul's (batch, row, depth).
+/// An instruction as a function of a matmul's (batch, row, k).
 struct Piece {
   NodeId node = 0;
   Index index;
@@ -58,7 +58,7 @@ class Walker {
 std::optional<Nibbles> match_nibbles(Walker& walker, const Piece& piece);
 
 /// An operand as ((data - sum of zeros - constant_zero) * product of scales + sum of offsets) * product of factors,
-/// where the factors are constant along the depth.
+/// where the factors are constant along K.
 struct Dequantization {
   Piece data;
   DType dtype = DType::F32;        ///< In which `data` is written out, if it must be.

@@ -54,7 +54,7 @@ bool Lowering::is_in_memory(NodeId node) const {
   const Traits& traits = planner_.traits[node];
   if (is_own(node)) return false;
   return is_prepared(node) || traits.is_deep || traits.is_shared ||
-         planner_.placement(node, is_prepare_).is_handed_over;
+         planner_.placement(node, is_prepare_).is_materialized;
 }
 
 DType Lowering::working_type(NodeId node) const {

@@ -11,7 +11,7 @@ namespace {
 using ir::Op;
 
 // Sums of more S8 products than this can overflow S32, which a float result must not show.
-constexpr int64_t kMaxExactDepth = (int64_t{1} << 17) - 1;
+constexpr int64_t kMaxExactK = (int64_t{1} << 17) - 1;
 
 bool is_shifted(const plan::Operand& operand) { return operand.zero || operand.offset || operand.constant_zero != 0; }
 
@@ -31,7 +31,7 @@ DType float_compute_type(const plan::Matmul& matmul, DType written) {
   const DType b = matmul.b.data.dtype;
   const bool is_plain = matmul.a.is_plain() && matmul.b.is_plain();
   if (!holds(DType::F32, a) || !holds(DType::F32, b)) return DType::F64;
-  if (is_plain && a == DType::S8 && b == DType::S8 && matmul.k <= kMaxExactDepth) return DType::S8;
+  if (is_plain && a == DType::S8 && b == DType::S8 && matmul.k <= kMaxExactK) return DType::S8;
   if ((ir::is_fp8(a) || ir::is_fp8(b)) && fits_fp8(matmul.a) && fits_fp8(matmul.b)) return DType::E4M3;
   const DType widest = ir::promote(a, b);
   // Dequantized values are rounded to 16 bits only where the graph itself shows such a type.

@@ -30,7 +30,7 @@ bool is_discontinuous(const Value& value) {
 
 std::vector<Accuracy> accuracy_of(const plan::Expression& expression) {
   std::vector<Accuracy> needs(expression.values.size(), Accuracy::Coarse);
-  const bool has_float_sums = std::ranges::any_of(expression.values, [](const Value& value) {
+  const bool has_f32_accumulators = std::ranges::any_of(expression.values, [](const Value& value) {
     return value.kind == Kind::Accumulator && value.dtype == DType::F32;
   });
   const auto demand = [&](ValueId id, Accuracy accuracy) { needs[id] = std::max(needs[id], accuracy); };
@@ -42,8 +42,9 @@ std::vector<Accuracy> accuracy_of(const plan::Expression& expression) {
   for (auto id = static_cast<ValueId>(needs.size()) - 1; id >= 0; --id) {
     const Value& value = expression.values[id];
     if (needs[id] == Accuracy::Full && is_short_float(value.dtype)) needs[id] = Accuracy::Coarse;
-    // The f32 scale of a requantized block would otherwise slow every element, for digits that the sums do not have.
-    if (needs[id] == Accuracy::Full && value.block != 0 && has_float_sums) needs[id] = Accuracy::Coarse;
+    // The f32 scale of a requantized block would otherwise slow every element, for digits that the accumulators do not
+    // have.
+    if (needs[id] == Accuracy::Full && value.block != 0 && has_f32_accumulators) needs[id] = Accuracy::Coarse;
     for (const ValueId operand : value.operands) demand(operand, is_discontinuous(value) ? Accuracy::Exact : needs[id]);
   }
   return needs;

@@ -67,9 +67,9 @@ class Generator {
     }
     body += tile_loop(tiles);
     // Few blocks make few atomics. A block whose maxima keep their columns must stay in those columns.
-    const int64_t resident = int64_t{target.sm_count} * std::max(2048 / tiling_.threads(), 1);
+    const int64_t wave = int64_t{target.sm_count} * std::max(2048 / tiling_.threads(), 1);
     const bool keeps_columns = std::ranges::any_of(maxima_.values(), [&](ValueId id) { return keeps(id, Column); });
-    const int64_t blocks = keeps_columns ? std::max(resident / across, int64_t{1}) * across : resident;
+    const int64_t blocks = keeps_columns ? std::max(wave / across, int64_t{1}) * across : wave;
     const std::string members = format("struct Maxima {{\n{}}};\n\n", indent(maxima_.members(emitter_)));
     return {source(members, body), std::min(tiles, blocks), maxima_.state_bytes()};
   }
