@@ -44,7 +44,7 @@ bool is_capturing(void*) { absent(); }
 std::shared_ptr<const Cubin> compile(const plan::KernelSource&, const plan::Target&) { absent(); }
 Kernel::Kernel(const std::shared_ptr<const Cubin>&) { absent(); }
 void Kernel::launch(const LaunchShape&, void**, void*) const { absent(); }
-int Kernel::resident_clusters(const LaunchShape&) const { absent(); }
+int Kernel::max_active_clusters(const LaunchShape&) const { absent(); }
 Stream::Stream() { absent(); }
 CapturedGraph::CapturedGraph(const std::function<void(void*)>&) { absent(); }
 void CapturedGraph::launch(void*) const { absent(); }

@@ -112,7 +112,7 @@ void Kernel::launch(const LaunchShape& shape, void** arguments, void* stream) co
                        module_->cubin->entry, join(shape.grid, "x"), shape.threads, shape.cluster, shape.shared_bytes));
 }
 
-int Kernel::resident_clusters(const LaunchShape& shape) const {
+int Kernel::max_active_clusters(const LaunchShape& shape) const {
   module_->choose_carveout(shape);
   CUfunction function = module_->load_into_context();
   const std::string action = format("finding the occupancy of {}", module_->cubin->entry);

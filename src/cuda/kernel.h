@@ -25,7 +25,7 @@ class Kernel {
   /// `arguments` points to each of the kernel's arguments in turn.
   void launch(const LaunchShape& shape, void** arguments, void* stream) const;
   /// How many clusters of this shape the current context runs at once. Throws if it has no room for one.
-  int resident_clusters(const LaunchShape& shape) const;
+  int max_active_clusters(const LaunchShape& shape) const;
 
  private:
   struct Module;

@@ -6,7 +6,7 @@
 
 namespace fusemm::cuda {
 
-/// The copy engine's description of a tensor, as kernels receive it.
+/// TMA's description of a tensor, as kernels receive it.
 struct alignas(64) TensorMap {
   std::array<std::byte, 128> opaque{};
 };

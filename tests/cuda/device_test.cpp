@@ -78,10 +78,10 @@ TEST_F(GpuDevice, CopiesBothWays) {
 TEST_F(GpuDevice, LaunchesWithAllTheSharedMemoryInClusters) {
   shape.shared_bytes = target.shared_bytes - 1024;
   shape.pdl = true;
-  EXPECT_EQ(kernel->resident_clusters(shape), target.sm_count);
+  EXPECT_EQ(kernel->max_active_clusters(shape), target.sm_count);
   if (target.is_hopper()) {
     shape.cluster = 2;
-    EXPECT_THAT(kernel->resident_clusters(shape),
+    EXPECT_THAT(kernel->max_active_clusters(shape),
                 ::testing::AllOf(::testing::Gt(0), ::testing::Le(target.sm_count / 2)));
   }
   launch(nullptr);

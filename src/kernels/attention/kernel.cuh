@@ -69,8 +69,8 @@ DEVICE void run(const Problem& p) {
   Segments<C> segments(p);
   // The cache is the caller's, so nothing can be read early. Letting the next kernel in only now has it find one free
   // place on each SM.
-  wait_for_previous_kernel();
-  allow_next_kernel();
+  pdl_wait();
+  pdl_trigger();
   ROLLED
   for (segments.start(); !segments.is_done();) {
     attend<C>(p, segments.next(), memory + C::kInboxBytes, inbox);

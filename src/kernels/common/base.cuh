@@ -73,14 +73,14 @@ DEVICE void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" 
 DEVICE uint32 shared_address(const void* pointer) { return static_cast<uint32>(__cvta_generic_to_shared(pointer)); }
 
 /// Lets the next kernel of the stream start. It still has to wait before it reads our results.
-DEVICE void allow_next_kernel() {
-#if __CUDA_ARCH__ >= 900 && !defined(FUSEMM_HOLD_NEXT_KERNEL)
+DEVICE void pdl_trigger() {
+#if __CUDA_ARCH__ >= 900 && !defined(FUSEMM_NO_PDL_TRIGGER)
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
 /// Before this a thread may read only packed weights, and write nothing.
-DEVICE void wait_for_previous_kernel() {
+DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif

@@ -122,7 +122,7 @@ plan::Launcher load(const Task& task, const Config& config) {
                                 .cluster = static_cast<unsigned>(config.cluster),
                                 .shared_bytes = static_cast<unsigned>(shared_bytes(attention, config)),
                                 .pdl = task.pdl.starts_early};
-  if (config.cluster > 1) kernel.resident_clusters(shape);  // Throws where a part of a GPU has no room for one.
+  if (config.cluster > 1) kernel.max_active_clusters(shape);  // Throws where a part of a GPU has no room for one.
   return [=, unbound = problem_of(attention, config)](const plan::Bindings& bindings) {
     Problem problem = unbound;
     bind(problem, attention, bindings);

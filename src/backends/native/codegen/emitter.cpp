@@ -278,7 +278,7 @@ std::string indent(std::string_view text, int levels) {
 
 std::string preamble(std::string_view header, const plan::Pdl& pdl) {
   return format("{}#include \"{}\"\n\nusing namespace fusemm::device;\n\n",
-                pdl.triggers_early ? "" : "#define FUSEMM_HOLD_NEXT_KERNEL\n", header);
+                pdl.triggers_early ? "" : "#define FUSEMM_NO_PDL_TRIGGER\n", header);
 }
 
 }  // namespace fusemm::native

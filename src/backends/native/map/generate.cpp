@@ -58,11 +58,11 @@ class Generator {
     const int64_t tiles = across * ceil_div(extent[Row], tiling_.rows.tile());
     if (tiles > INT32_MAX) fail("{} x {} points are too many for one kernel", extent[Row], extent[Column]);
 
-    std::string body = "allow_next_kernel();\n[[maybe_unused]] constexpr int batch = 0;\n";
+    std::string body = "pdl_trigger();\n[[maybe_unused]] constexpr int batch = 0;\n";
     body +=
         format("const uint32 across = {};\n", tiling_.reach == Reach::Tile ? emitter_.arguments().number(across) : "1");
     if (maxima_.values().empty()) {
-      body += place("blockIdx.x") + "wait_for_previous_kernel();\n" + tile();
+      body += place("blockIdx.x") + "pdl_wait();\n" + tile();
       return {source("", body), tiles, 0};
     }
     body += tile_loop(tiles);
@@ -105,8 +105,7 @@ class Generator {
     }
     const std::string head = format("for (uint32 tile = blockIdx.x; tile < uint32({}); tile += gridDim.x)",
                                     emitter_.arguments().number(tiles));
-    return declarations + "wait_for_previous_kernel();\n" + block(head, place("tile") + tile()) + place("blockIdx.x") +
-           publications +
+    return declarations + "pdl_wait();\n" + block(head, place("tile") + tile()) + place("blockIdx.x") + publications +
            format("if (is_last_block(p.state, {0})) Maxima::finish(p, threadIdx.x, {0});\n", tiling_.threads());
   }
 

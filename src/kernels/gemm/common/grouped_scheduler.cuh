@@ -30,7 +30,7 @@ struct GroupedScheduler {
     constexpr uint32 kNoLimit = 1U << 30;
     const uint32 row_limit = C::kMasked ? kNoLimit : grid.tokens;
     const int first = lane_index() * kEach;
-    wait_for_previous_kernel();
+    pdl_wait();
     uint32 counts[kEach];
     uint32 rows = 0;
     UNROLL

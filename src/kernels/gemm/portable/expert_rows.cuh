@@ -33,7 +33,7 @@ template <class Counts>
 struct Masked {
   template <int Rows, class Arguments>
   static DEVICE Share share_of(const Arguments& p, int /*batches*/, int batch, int row_tile) {
-    wait_for_previous_kernel();
+    pdl_wait();
     return {batch, row_tile * Rows, count_of<Counts>(p, batch, p.rows), false};
   }
 };
@@ -43,7 +43,7 @@ template <class Counts>
 struct Contiguous {
   template <int Rows, class Arguments>
   static DEVICE Share share_of(const Arguments& p, int batches, int /*batch*/, int row_tile) {
-    wait_for_previous_kernel();
+    pdl_wait();
     int taken = 0;
     ROLLED
     for (int first = 0; first < batches; first += 32) {

@@ -87,7 +87,7 @@ DEVICE void multiply(const Arguments& p, const Schedule& schedule) {
   extern __shared__ Words<16> shared_memory[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
 
-  allow_next_kernel();
+  pdl_trigger();
   const Tile place = place_of_block<C::kRows>(schedule);
   const Share share = C::ExpertRows::template share_of<C::kRows>(p, schedule.batches, place.batch, place.row);
   if (share.is_empty()) return;
@@ -113,7 +113,7 @@ DEVICE void multiply(const Arguments& p, const Schedule& schedule) {
     __syncwarp();  // Keeps ptxas from starting the loads early, in registers that it does not have.
     fetch(set, step + (part + 1) / C::kParts * C::kSets, (part + 1) % C::kParts);
   };
-  wait_for_previous_kernel();
+  pdl_wait();
 
   if (inner_steps > 0) {
     UNROLL

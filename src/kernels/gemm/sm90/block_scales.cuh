@@ -57,7 +57,7 @@ class BlockScales {
       // On the first buffer, what is constant need not wait for the kernel before.
       ROLLED
       for (int waited = turn_ > 0; waited < 2; ++waited) {
-        if (waited) wait_for_previous_kernel();
+        if (waited) pdl_wait();
         if (waited != (turn_ == 0 && C::AScales::kImmutable)) {
           copy<typename C::AScales, typename C::A>(arguments, atoms, Buffers::kFirstA, work.tile.a_row, a_end);
         }

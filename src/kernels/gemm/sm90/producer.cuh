@@ -58,7 +58,7 @@ class Producer {
   }
 
   DEVICE void run(Pipeline<C> pipeline) {
-    wait_for_previous_kernel();
+    pdl_wait();
     ROLLED
     for (int step = 0; step < head_; ++step, pipeline.advance()) {
       load(pipeline, step, !s_.a.immutable, !s_.b.immutable);
@@ -68,7 +68,7 @@ class Producer {
       for (int step = head_; step < least(head_ + s_.prefetch_steps, work_.k_steps()); ++step)
         a_.prefetch(work_, work_.tile.a_row, step);
     }
-    if (work_.k_steps() - head_ < s_.pdl_trigger_steps) allow_next_kernel();
+    if (work_.k_steps() - head_ < s_.pdl_trigger_steps) pdl_trigger();
 
     int step = head_;
     ROLLED
@@ -76,7 +76,7 @@ class Producer {
       ROLLED
       for (work_ = scheduler_.work(index); step < work_.k_steps(); ++step, pipeline.advance()) {
         pipeline.wait_until_empty();
-        if (work_.k_steps() - step == s_.pdl_trigger_steps) allow_next_kernel();
+        if (work_.k_steps() - step == s_.pdl_trigger_steps) pdl_trigger();
         if (kSparesWarpgroups<C> && step == 0) pipeline.announce_tokens(work_.tile.token_end - work_.tile.a_row);
         pipeline.full().arrive_expecting(stage_bytes());
         load(pipeline, step, true, true);

@@ -32,7 +32,7 @@ DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, c
   typename C::Scales scales(shared.scales);
   const int warp = warp_index();
 
-  if (schedule.pdl_trigger_steps == 0) allow_next_kernel();
+  if (schedule.pdl_trigger_steps == 0) pdl_trigger();
   if (warp == 3 && is_elected()) shared.pipeline.template init<C>(place.multicast_blocks() * kConsumerWarps);
   if (warp == 1 && is_elected()) {
     C::A::prepare(operands.a);
@@ -56,13 +56,13 @@ DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, c
     } else {
       const int thread = threadIdx.x - 32 * (kConsumerWarps + 1);
       scales.supply(arguments, schedule.grid, work, thread);
-      wait_for_previous_kernel();
+      pdl_wait();
       shared.vectors.fill(arguments, tile, thread, kVectorThreads);
       shared.vectors_ready.arrive();
     }
   } else {
     grow_registers<C::kConsumerRegisters>();
-    wait_for_previous_kernel();
+    pdl_wait();
     Accumulators<C> acc;
     multiply(acc, pipeline, scales, warp / 4, work);
 

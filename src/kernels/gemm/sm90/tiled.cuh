@@ -88,7 +88,7 @@ DEVICE void tiled(const OperandMaps<C>& operands, const ResultMaps<C>& results, 
   typename C::Scales scales(shared.scales);
   const int warp = warp_index();
 
-  allow_next_kernel();
+  pdl_trigger();
   if (warp == 3 && is_elected()) shared.pipeline.template init<C>(place.multicast_blocks() * C::kConsumers * 4);
   if (warp == 1 && is_elected()) {
     C::A::prepare(operands.a);
@@ -114,7 +114,7 @@ DEVICE void tiled(const OperandMaps<C>& operands, const ResultMaps<C>& results, 
       for (uint32 index = scheduler.first(); index < scheduler.count(); index += scheduler.stride(), parity ^= 1) {
         const Work work = scheduler.work(index);
         scales.supply(arguments, schedule.grid, work, thread);
-        wait_for_previous_kernel();
+        pdl_wait();
         shared.vectors_used.wait(parity ^ 1);
         if (thread == 0) shared.tile = work.tile.of_result<C>();
         shared.vectors.fill(arguments, work.tile.of_result<C>(), thread, kVectorThreads);
@@ -129,7 +129,7 @@ DEVICE void tiled(const OperandMaps<C>& operands, const ResultMaps<C>& results, 
     const int warpgroup = warp / 4;
     Staging<C> staging(staging_memory, results, warpgroup);
     EpilogueRunner<E> epilogue(arguments);
-    wait_for_previous_kernel();
+    pdl_wait();
     for (uint32 index = scheduler.first(); index < scheduler.count(); index += scheduler.stride(), parity ^= 1) {
       Accumulators<C> acc;
       multiply(acc, pipeline, scales, warpgroup, scheduler.work(index));

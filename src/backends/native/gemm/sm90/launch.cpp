@@ -190,7 +190,7 @@ class Launch {
     shape_.shared_bytes = layout.shared_bytes;
     shape_.pdl = problem.pdl.starts_early;
     shape_.grid[0] = tiles * shape_.cluster;
-    const int resident = kernel_.resident_clusters(shape_);
+    const int resident = kernel_.max_active_clusters(shape_);
     if (!tiled_) return;
     // With experts, only the device knows how many tiles there are.
     const unsigned clusters = problem.expert_rows ? resident : device::fewest_clusters(tiles, resident);
