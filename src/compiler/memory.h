@@ -11,7 +11,7 @@ namespace fusemm::compiler {
 /// Of every allocation, and of every temporary in the workspace.
 inline constexpr std::int64_t kAlignment = 256;
 
-/// Fills what a step is about to write: NaN in every float type, so that an element left out shows.
+/// Fills what a step is about to write: NaN in every float type that has it, so that an element left out shows.
 inline constexpr std::byte kPoison{0xFF};
 
 /// Bytes on the CPU or on the GPU. Copies share them. Every function returns once the bytes are in place.

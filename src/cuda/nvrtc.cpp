@@ -67,7 +67,7 @@ Owned<nvrtcProgram> make_program(const plan::KernelSource& source) {
   return {program, [](nvrtcProgram owned) { nvrtc().nvrtcDestroyProgram(&owned); }};
 }
 
-/// NVRTC hands out each matmul through two calls.
+/// NVRTC hands out each result through two calls.
 template <class GetSize, class GetBytes>
 std::string fetch(nvrtcProgram program, GetSize get_size, GetBytes get_bytes) {
   std::size_t size = 0;

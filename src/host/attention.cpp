@@ -59,7 +59,7 @@ struct Task {
   std::vector<Softmax> queries;  // By token, then by head.
 };
 
-double matmul_of(const std::vector<Attending::Factor>& factors, const Task& task) {
+double product_of(const std::vector<Attending::Factor>& factors, const Task& task) {
   double product = 1;
   for (const Attending::Factor& factor : factors) product *= factor(task.request, task.kv_head);
   return product;
@@ -94,7 +94,7 @@ class Attender {
     task.queries.assign(count, {.accumulators = zeros});
     std::vector<std::vector<Lane>> queries(count, zeros);
     for (int64_t i = 0; i < count; ++i) a_.query(task.request, row_of(task, i), queries[i]);
-    const double scale = a_.scale * matmul_of(a_.score_factors, task);
+    const double scale = a_.scale * product_of(a_.score_factors, task);
 
     std::vector<Lane> key = zeros;
     std::vector<Lane> value(a_.values ? a_.head_size : 0);
@@ -116,7 +116,7 @@ class Attender {
 
   void merge(std::span<Task> parts, const AttentionSink& finish) const {
     Task& first = parts.front();
-    const double factor = matmul_of(a_.value_factors, first);
+    const double factor = product_of(a_.value_factors, first);
     for (int64_t i = 0; i < std::ssize(first.queries); ++i) {
       Softmax& all = first.queries[i];
       for (const Task& part : parts.subspan(1))

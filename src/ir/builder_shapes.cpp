@@ -1,6 +1,7 @@
 // The builder's data movement and contractions.
 
 #include <algorithm>
+#include <cmath>
 
 #include "ir/infer.h"
 #include "ir/layout.h"
@@ -24,6 +25,7 @@ Dims from_start(Axes axes, int64_t rank) {
 Value reduce_from_identity(Op combiner, const Value& x, const Axes& axes, bool keep_axes) {
   Tensor identity({x.dtype(), {}});
   identity.set(0, ir::identity_of(combiner, x.dtype()));
+  if (std::isnan(identity.at(0))) fail("reduce({}): the type has no 0 to start from", to_string(x.type()));
   return ir::reduce(combiner, x, ir::constant_beside(x, std::move(identity)), axes, keep_axes);
 }
 

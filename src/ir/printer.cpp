@@ -24,7 +24,8 @@ std::string element_text(const Tensor& tensor, int64_t index) {
   const DType dtype = tensor.type().dtype;
   if (dtype == DType::Pred) return tensor.at(index) != 0 ? "true" : "false";
   if (dtype == DType::S64) return format("{}", reinterpret_cast<const int64_t*>(tensor.bytes().data())[index]);
-  if (is_float(dtype) && dtype != DType::F64) return format("{}", static_cast<float>(tensor.at(index)));
+  // The few digits that tell f32 values apart would read back as the second E8M0 value, for the first.
+  if (info(dtype).mantissa > 0 && dtype != DType::F64) return format("{}", static_cast<float>(tensor.at(index)));
   return format("{}", tensor.at(index));
 }
 

@@ -47,7 +47,9 @@ ir::Node constant_node(Tensor tensor) {
 
 Tensor scalar_tensor(DType dtype, double number) {
   Tensor tensor({dtype, {}}, std::span(&number, 1));
-  if (!ir::is_float(dtype) && tensor.at(0) != number) fail("{} is not a value of type {}", number, name_of(dtype));
+  // A float may round, but one without a sign has nothing near 0 or below it.
+  const bool is_lost = ir::is_float(dtype) ? !ir::info(dtype).has_sign && number <= 0 : tensor.at(0) != number;
+  if (is_lost) fail("{} is not a value of type {}", number, name_of(dtype));
   return tensor;
 }
 

@@ -45,6 +45,7 @@ Value value_of(const MatmulOperand& operand, std::string_view name) {
 Value tokens_for(const MatmulOperand& x, const MatmulOperand& weight, std::string_view name) {
   const Grouping tokens{name, data_of(x).type()};
   const std::optional<Value> order = order_of(weight);
+  if (tokens.type.shape.empty()) tokens.refuse("needs at least one dimension");
   if (order_of(x)) tokens.refuse("only a weight may have an order");
   if (const int64_t k = tokens.type.shape.back(); order && order->shape() != Shape{k}) {
     tokens.refuse(format("the order is {}, but must have shape [{}]", to_string(order->type()), k));

@@ -77,7 +77,7 @@ QuantizedValue quantize_dynamic(const Value& x, DType dtype, const DynamicQuanti
   const ops::Grouping grouping{"quantize_dynamic", x.type()};
   if (!ir::is_float(x.dtype())) grouping.refuse("takes only floats");
   if (!finite_range(dtype) || ir::is_unsigned(dtype)) {
-    grouping.refuse(format("codes are f8e4m3fn, f8e5m2, s8 or s4, not {}", name_of(dtype)));
+    grouping.refuse(format("codes are f8e4m3fn, f8e5m2, f4e2m1fn, s8 or s4, not {}", name_of(dtype)));
   }
   const int64_t leading = x.rank() - std::ssize(options.block);
   if (leading < 0 || std::ranges::any_of(options.block, [](int64_t size) { return size < 0; })) {

@@ -62,7 +62,7 @@ Value linear_of(const MatmulOperand& tokens, const QuantizedWeights& weights, co
   const QuantizedValue weight = described(weights);
   Value a = ops::tokens_for(tokens, weight, "linear");
   if (options.token_scale) a = scaled_tokens(a, *options.token_scale);
-  const DType usual = is_quantized || ir::is_fp8(x.dtype()) ? DType::BF16 : x.dtype();
+  const DType usual = is_quantized || ir::is_narrow_float(x.dtype()) ? DType::BF16 : x.dtype();
   return dense(a, ops::value_of(weight, "linear"),
                {.bias = options.bias,
                 .activation = options.activation,

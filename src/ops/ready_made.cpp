@@ -21,7 +21,7 @@ Value widened(std::string_view caller, const Value& x) {
 
 DType matmul_type(const Value& a, const Value& b, std::optional<DType> named) {
   const DType wider = ir::promote(a.dtype(), b.dtype());
-  if (ir::is_fp8(wider)) return named.value_or(DType::BF16);
+  if (ir::is_narrow_float(wider)) return named.value_or(DType::BF16);
   return named.value_or(ir::promote(wider, DType::S32));
 }
 
@@ -160,7 +160,7 @@ Value expert_of_rows(const Value& counts, int64_t rows) {
 
 Value ir::narrowed_counts(const Value& counts) {
   if (!is_integer(counts.dtype())) fail("the counts of rows are {}, but must be integers", to_string(counts.type()));
-  return convert(counts.dtype() == DType::S64 ? clamp(counts, 0, INT32_MAX) : counts, DType::S32);
+  return convert(holds(DType::S32, counts.dtype()) ? counts : clamp(counts, 0, INT32_MAX), DType::S32);
 }
 
 Value matmul(const Value& a, const Value& b, const MatmulOptions& options) {
@@ -181,7 +181,7 @@ Value batch_matmul(const Value& a, const Value& b, const MatmulOptions& options)
 Value amax(const Value& x) { return amax(x, ir::all_dimensions(x.rank())); }
 
 Value amax(const Value& x, const Axes& axes, bool keep_axes) {
-  return ir::reduce(ir::Op::Maximum, abs(x), ir::value_like(x, 0), axes, keep_axes);
+  return ir::reduce(ir::Op::Maximum, abs(x), ir::value_like(x, std::max(ir::lowest(x.dtype()), 0.0)), axes, keep_axes);
 }
 
 Value softmax(const Value& x, int64_t axis) {

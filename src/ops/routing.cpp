@@ -93,8 +93,7 @@ Value column_of(const Value& matrix, int64_t column) {
 
 // H, once the tokens and the options have been checked.
 int64_t checked_width(const Value& x, const Value& indices, const ExpertLayerOptions& options) {
-  if (x.rank() != 2 || !ir::is_float(x.dtype()) || ir::is_fp8(x.dtype()) || indices.rank() != 2 ||
-      indices.shape()[0] != x.shape()[0]) {
+  if (x.rank() != 2 || !ir::is_wide_float(x.dtype()) || indices.rank() != 2 || indices.shape()[0] != x.shape()[0]) {
     fail("expert_layer({}, {}): x must be [T,H] floats of 16 bits or more, and the indices [T,k]", to_string(x.type()),
          to_string(indices.type()));
   }

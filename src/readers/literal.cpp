@@ -33,7 +33,7 @@ std::optional<host::Scalar> parse_element(std::string_view text, DType dtype) {
     return *integer;
   }
   const auto real = parse_whole<double>(text);
-  if (!real) return std::nullopt;
+  if (!real || (!ir::info(dtype).has_nan && !(std::abs(*real) <= ir::largest(dtype)))) return std::nullopt;
   const host::Scalar rounded = host::convert(*real, dtype);
   if (std::isfinite(*real) && !std::isfinite(host::to_double(rounded))) return std::nullopt;
   return rounded;

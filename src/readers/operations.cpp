@@ -35,7 +35,7 @@ Precision precision_of(const Instruction& dot) {
   return operands.find("high") != std::string::npos ? Precision::Precise : Precision::Fast;
 }
 
-// XLA also lets the depth or a batch be ragged, and lets the groups differ from batch to batch.
+// XLA also lets K or a batch be ragged, and lets the groups differ from batch to batch.
 void make_ragged(const Instruction& dot, const std::vector<Value>& operands, ir::DotAttributes& attributes) {
   const Dims rows = ir::other_dimensions(operands[0].rank(), attributes.lhs_contracting);
   if (rows.size() != 1 || dot.list_or("lhs_ragged_dims", {}) != rows || !attributes.rhs_batch.empty()) {

@@ -125,6 +125,13 @@ TEST(Recognize, RepeatedHeads) {
   EXPECT_EQ(std::get<plan::Attention>(plan.steps[0].work).kv_heads, 2);
 }
 
+TEST(Recognize, UnsignedDifferencesWrap) {
+  Layer l;
+  l.key = l.graph.iota({U32, {kKeys}}, 0);
+  l.visible = l.key - convert(l.position, U32) < 2;
+  EXPECT_THAT(l.steps(), kStays);
+}
+
 TEST(Recognize, Masks) {
   const auto bias = [](Layer& l) { return select(l.visible, full_like(convert(l.visible, F32), 0), -INFINITY); };
   expect_each(

@@ -26,16 +26,16 @@ constexpr std::size_t kMostNodes = 50;  // cuDNN's limit for a graph.
 constexpr int64_t kGroupUnit = 32;
 constexpr int64_t kMixedUnit = 16;  // In elements for a line's length, and in bytes for its address.
 
+constexpr std::array kMemoryTypes{DType::S4,   DType::S8,  DType::U8,   DType::S32, DType::E4M3,
+                                  DType::E5M2, DType::F16, DType::BF16, DType::F32};
 constexpr std::array kFloatOps{Op::Abs,      Op::Negate,  Op::Floor,   Op::Ceil,     Op::Exp,      Op::Log,
                                Op::Logistic, Op::Tanh,    Op::Erf,     Op::Sqrt,     Op::Rsqrt,    Op::Sin,
                                Op::Cos,      Op::Tan,     Op::Add,     Op::Subtract, Op::Multiply, Op::Divide,
                                Op::Power,    Op::Maximum, Op::Minimum, Op::Select,   Op::Clamp};
 
-bool is_narrow_float(DType dtype) { return dtype == DType::F32 || ir::is_half(dtype); }
-
 bool is_supported(Op op, DType operand) {
   if (operand == DType::Pred) return op == Op::And || op == Op::Or || op == Op::Not;
-  return is_narrow_float(operand) && (ir::is_comparison(op) || std::ranges::count(kFloatOps, op) != 0);
+  return ir::is_half_or_single(operand) && (ir::is_comparison(op) || std::ranges::count(kFloatOps, op) != 0);
 }
 
 /// The type in which both operands enter the tensor cores, unless both are FP8.
@@ -132,7 +132,7 @@ class Builder {
 
   /// A tensor in memory whose lines run along `inner`. It has `extent` only along the axes that the access uses.
   GraphTensor in_memory(const Access& access, Point extent, Axis inner, const char* role) const {
-    if (access.dtype == DType::Pred || bits_of(access.dtype) > 32)
+    if (std::ranges::count(kMemoryTypes, access.dtype) == 0)
       fail("cuDNN cannot take {} as {}", role, name_of(access.dtype));
     extent = only(access.axes(), extent);
     const std::optional<plan::Matrix> matrix = plan::matrix_of(access, extent, inner, request_.buffers);
@@ -285,7 +285,7 @@ class Builder {
 
   void check_conversion(ValueId id, DType to) const {
     const DType from = epilogue_.values[id].dtype;
-    if (from == to || is_narrow_float(to)) return;
+    if (from == to || ir::is_half_or_single(to)) return;
     if (!ir::is_fp8(to)) fail("cuDNN does not convert {} to {} as the graph does", name_of(from), name_of(to));
     const double limit = to == DType::E4M3 ? 448 : 57344;
     bool has_floor = false;

@@ -104,8 +104,11 @@ OutputCheck::OutputCheck(const Task& task, plan::BufferId buffer, Device device)
       expected_(filled_memory(device, actual_.size(), poison())),
       sums_(device, kSums * padded(chunks_) * sizeof(float)) {}
 
-// 255 in the padding would swamp the norm.
-std::byte OutputCheck::poison() const { return ir::is_unsigned(dtype_) ? std::byte{1} : kPoison; }
+// Large numbers in the padding would swamp the norm.
+std::byte OutputCheck::poison() const {
+  if (!ir::is_unsigned(dtype_)) return kPoison;
+  return bits_of(dtype_) > 8 ? std::byte{0} : std::byte{1};
+}
 
 Verdict OutputCheck::compare() const {
   const auto part = [&](float* sums, Sum sum) { return std::span(sums + sum * padded(chunks_), chunks_); };

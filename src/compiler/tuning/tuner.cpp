@@ -28,7 +28,7 @@ class Tuner {
     report_.card = lowering_.platform.target.gpu;
   }
 
-  /// Walks the plan, and holds a autotuner at the first step of each record's key.
+  /// Walks the plan, and runs an autotuner at the first step of each record's key.
   TuningReport run() {
     compile_kernels();
     for (const Call& call : lowering_.prepare) advance(call);

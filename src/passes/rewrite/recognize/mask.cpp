@@ -55,7 +55,8 @@ std::optional<Affine> taken_apart(Tracer& tracer, const Place& place) {
     }
     default: break;
   }
-  if (bits_of(node.type.dtype) < 32) return std::nullopt;  // Such sums wrap around at the lengths of real requests.
+  // Narrow or unsigned sums wrap around at the lengths of real requests.
+  if (!holds(node.type.dtype, DType::S32)) return std::nullopt;
   if (op == Op::Negate) return Affine{}.plus(part(0), -1);
   if (op == Op::Add || op == Op::Subtract) return part(0).plus(part(1), op == Op::Add ? 1 : -1);
   if (op != Op::Multiply) return std::nullopt;

@@ -174,7 +174,7 @@ class Writer {
   // The operation clamps its integers to at most `most`, and so does this conversion.
   NodeId as_s32(NodeId x, int64_t most) {
     const TensorType type = target_[x].type;
-    if (type.dtype == DType::S64) x = add(Op::Clamp, {filled(type, int64_t{0}), x, filled(type, most)});
+    if (!holds(DType::S32, type.dtype)) x = add(Op::Clamp, {filled(type, int64_t{0}), x, filled(type, most)});
     return add(Op::Convert, {x}, {DType::S32});
   }
 
