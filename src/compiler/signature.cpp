@@ -6,6 +6,7 @@
 #include <set>
 
 #include "compiler/records.h"
+#include "plan/print.h"
 #include "support/text.h"
 
 // A step of one row has no terms along Row. So that it shares its signature with the other token counts, nothing here
@@ -60,15 +61,6 @@ std::string_view groups_text(const plan::Matmul& matmul) {
   return matmul.expert_rows->masked ? "/masked" : "/contiguous";
 }
 
-std::string_view precision_text(Precision precision) {
-  switch (precision) {
-    case Precision::Fast: return "fast";
-    case Precision::Precise: return "precise";
-    case Precision::Highest: break;
-  }
-  return "highest";
-}
-
 // Sorted, and without conversions and constants, so that it outlasts changes in how fusion orders and rounds values.
 std::string expression_text(const Task& task) {
   std::multiset<std::string> loads;
@@ -113,7 +105,7 @@ std::string signature_of(const Task& task) {
   return format("matmul batch={}{} n={} k={}{}{}{} compute={} sum={}/{}{}", matmul->batch, groups_text(*matmul),
                 matmul->n, matmul->k, operand_text('a', matmul->a, task), operand_text('b', matmul->b, task),
                 matmul->paired_b ? " gated=yes" : "", name_of(matmul->compute), name_of(matmul->accumulator),
-                precision_text(matmul->precision), expression_text(task));
+                plan::precision_text(matmul->precision), expression_text(task));
 }
 
 RecordKey record_key(const Task& task, const plan::Target& target) {

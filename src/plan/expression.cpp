@@ -21,6 +21,23 @@ std::vector<Axes> Expression::variation() const {
   return varies;
 }
 
+Expression Expression::pruned() const {
+  std::vector<bool> live(values.size());
+  for (const Store& store : stores) live[store.value] = live[store.shift.value_or(store.value)] = true;
+  for (std::size_t id = values.size(); id-- > 0;) {
+    for (const ValueId operand : values[id].operands) live[operand] = live[operand] || live[id];
+  }
+  Expression kept{.stores = stores};
+  std::vector<ValueId> renamed(values.size());
+  for (std::size_t id = 0; id < values.size(); ++id) {
+    if (!live[id]) continue;
+    renamed[id] = static_cast<ValueId>(kept.values.size());
+    for (ValueId& operand : kept.values.emplace_back(values[id]).operands) operand = renamed[operand];
+  }
+  kept.rename_stored(renamed);
+  return kept;
+}
+
 void Expression::rename_stored(const std::vector<ValueId>& renamed) {
   for (Store& store : stores) {
     store.value = renamed[store.value];

@@ -66,6 +66,8 @@ struct Expression {
 
   /// For each value, the axes along which it may vary.
   std::vector<Axes> variation() const;
+  /// Without the values that reach no store.
+  Expression pruned() const;
   /// Makes the stores follow their values to new ids.
   void rename_stored(const std::vector<ValueId>& renamed);
 

@@ -9,10 +9,7 @@ namespace fusemm::plan {
 namespace {
 
 Operand without_addresses(Operand operand) {
-  operand.data.base = operand.data.buffer = 0;
-  for (auto* part : {&operand.scale, &operand.zero, &operand.offset}) {
-    if (*part) (*part)->base = (*part)->buffer = 0;
-  }
+  for_each_part(operand, [](Access& part) { part.base = part.buffer = 0; });
   return operand;
 }
 

@@ -47,6 +47,14 @@ struct Operand {
   bool operator==(const Operand&) const = default;
 };
 
+/// Calls `visit` for the data of an Operand, and then for each other access that it has.
+void for_each_part(auto& operand, const auto& visit) {
+  visit(operand.data);
+  for (auto* part : {&operand.scale, &operand.zero, &operand.offset}) {
+    if (*part) visit(**part);
+  }
+}
+
 /// Deals a matmul's rows out to its batches, the experts, by counts that only the device knows. A count is clamped to
 /// at least 0 and to the rows that are left. The rows of `a` that no expert has may hold anything.
 struct ExpertRows {

@@ -50,6 +50,8 @@ struct Space {
     if (!shift.empty()) parts.push_back("+" + shift);
     return buffer_name(buffers, access.buffer) + (parts.empty() ? "" : format("[{}]", join(parts, ",")));
   }
+
+  std::string typed(const Access& access) const { return format("{} {}", short_name(access.dtype), text_of(access)); }
 };
 
 enum class Binding : std::uint8_t { Logic, Comparison, Sum, Product, Atom };
@@ -193,15 +195,12 @@ class Printer {
 };
 
 std::string operand_text(const Operand& operand, const Space& space) {
-  const auto typed = [&](const Access& access) {
-    return format("{} {}", short_name(access.dtype), space.text_of(access));
-  };
-  std::string text = typed(operand.data);
-  if (operand.zero) text += " - " + typed(*operand.zero);
+  std::string text = space.typed(operand.data);
+  if (operand.zero) text += " - " + space.typed(*operand.zero);
   if (operand.constant_zero != 0) text += format(" - {}", operand.constant_zero);
   if (operand.scale && (operand.zero || operand.constant_zero != 0)) text = format("({})", text);
-  if (operand.scale) text += " * " + typed(*operand.scale);
-  if (operand.offset) text += " + " + typed(*operand.offset);
+  if (operand.scale) text += " * " + space.typed(*operand.scale);
+  if (operand.offset) text += " + " + space.typed(*operand.offset);
   return text;
 }
 
@@ -212,13 +211,11 @@ std::string groups_text(const Matmul& matmul, std::span<const Buffer> buffers) {
 }
 
 std::string heading(const Matmul& matmul, std::span<const Buffer> buffers) {
-  constexpr std::array<std::string_view, 3> kPrecisions{"fast", "precise", "highest"};
   const Space weights{{matmul.batch, matmul.n, matmul.k}, "bnk", buffers};
   const std::string second = matmul.paired_b ? format("  rhs2 = {}\n", operand_text(*matmul.paired_b, weights)) : "";
   return format("matmul {}m={} n={} k={}, {} into {}, {}\n  lhs = {}\n  rhs = {}\n{}",
                 matmul.batch > 1 ? format("b={} ", matmul.batch) : "", matmul.m, matmul.n, matmul.k,
-                short_name(matmul.compute), short_name(matmul.accumulator),
-                kPrecisions.at(static_cast<std::size_t>(matmul.precision)),
+                short_name(matmul.compute), short_name(matmul.accumulator), precision_text(matmul.precision),
                 operand_text(matmul.a, {{matmul.batch, matmul.m, matmul.k}, "bmk", buffers}),
                 operand_text(matmul.b, weights), second);
 }
@@ -228,16 +225,13 @@ std::string heading(const Map& map, std::span<const Buffer> /*buffers*/) {
 }
 
 std::string heading(const Attention& attention, std::span<const Buffer> buffers) {
-  const auto typed = [&](const Access& access, const Space& space) {
-    return format("{} {}", short_name(access.dtype), space.text_of(access));
-  };
   const Space cache{attention.cache_extent(), "pkd", buffers};
   std::string text = format(
       "attention requests={} tokens={} kv_heads={} group={} head_size={} keys={}\n  query = {}\n  keys = {}\n"
       "  values = {}\n",
       attention.requests, attention.tokens, attention.kv_heads, attention.group, attention.head_size,
-      attention.capacity(), typed(attention.query, {attention.query_extent(), "bqd", buffers}),
-      typed(attention.keys, cache), typed(attention.values, cache));
+      attention.capacity(), Space{attention.query_extent(), "bqd", buffers}.typed(attention.query),
+      cache.typed(attention.keys), cache.typed(attention.values));
   const Space table{{attention.requests, 1, attention.pages_per_request}, "b_i", buffers};
   if (attention.lengths) text += format("  lengths = {}\n", table.text_of(*attention.lengths));
   if (attention.page_table) text += format("  pages = {}\n", table.text_of(*attention.page_table));

@@ -14,6 +14,10 @@
 // A type's name is a conversion or a rounding to it. Values that are used twice, or are long, get the names t0, t1, ...
 namespace fusemm::plan {
 
+inline std::string_view precision_text(Precision precision) {
+  return std::array{"fast", "precise", "highest"}.at(static_cast<std::size_t>(precision));
+}
+
 /// A line for each named value and each store, such as `out0[m,n] = e4m3(clamp(-448, t0 / scale, 448))`.
 std::vector<std::string> formulas_of(const Expression& expression, const Point& extent,
                                      std::span<const Buffer> buffers);

@@ -54,10 +54,7 @@ class Traffic {
   }
 
   void add(const Operand& operand, const Point& extent) {
-    add(operand.data, extent);
-    for (const auto* part : {&operand.scale, &operand.zero, &operand.offset}) {
-      if (*part) add(**part, extent);
-    }
+    for_each_part(operand, [&](const Access& part) { add(part, extent); });
   }
 
   void add(const Expression& expression, const Point& extent) {

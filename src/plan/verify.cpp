@@ -207,10 +207,7 @@ class StepVerifier {
   }
 
   void operand(const Operand& operand, const Point& extent) {
-    access(operand.data, extent, reads);
-    for (const auto* part : {&operand.scale, &operand.zero, &operand.offset}) {
-      if (*part) access(**part, extent, reads);
-    }
+    for_each_part(operand, [&](const Access& part) { access(part, extent, reads); });
     require(!operand.scale || operand.offset || extent[Column] <= 1 || (operand.scale->axes() & bit(Column)) != 0,
             "a scale that is constant along K belongs in the epilogue");
   }

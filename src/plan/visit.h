@@ -20,13 +20,9 @@ void for_each_access(Map& map, const Visit& visit) {
 
 template <class Visit>
 void for_each_access(Matmul& matmul, const Visit& visit) {
-  for (Operand* operand : {&matmul.a, &matmul.b, matmul.paired_b ? &*matmul.paired_b : nullptr}) {
-    if (operand == nullptr) continue;
-    visit(operand->data);
-    for (auto* part : {&operand->scale, &operand->zero, &operand->offset}) {
-      if (*part) visit(**part);
-    }
-  }
+  for_each_part(matmul.a, visit);
+  for_each_part(matmul.b, visit);
+  if (matmul.paired_b) for_each_part(*matmul.paired_b, visit);
   if (matmul.expert_rows) visit(matmul.expert_rows->counts);
   for_each_access(matmul.epilogue, visit);
 }

@@ -7,6 +7,7 @@
 
 #include "plan/algebra.h"
 #include "plan/features.h"
+#include "plan/footprint.h"
 #include "support/text.h"
 
 namespace fusemm::cudnn {
@@ -70,12 +71,6 @@ Point dense_strides(const Point& extent, Axis inner) {
   return strides_of(extent, inner, extent[inner], extent[Row] * extent[Column]);
 }
 
-/// `extent`, but 1 along the axes that are not in the set.
-Point only(plan::Axes axes, Point extent) {
-  for (const Axis axis : plan::kAxes) extent[axis] = (axes & bit(axis)) != 0 ? extent[axis] : 1;
-  return extent;
-}
-
 class Builder {
  public:
   Builder(const plan::Request& request, const plan::Matmul& matmul)
@@ -134,7 +129,7 @@ class Builder {
   GraphTensor in_memory(const Access& access, Point extent, Axis inner, const char* role) const {
     if (std::ranges::count(kMemoryTypes, access.dtype) == 0)
       fail("cuDNN cannot take {} as {}", role, name_of(access.dtype));
-    extent = only(access.axes(), extent);
+    extent = plan::restricted(extent, access.axes());
     const std::optional<plan::Matrix> matrix = plan::matrix_of(access, extent, inner, request_.buffers);
     if (!matrix || (matrix->line_length == 1 && matrix->lines > 1 && matrix->line_stride != 1)) {
       fail("{} is not a scalar, a contiguous vector, or a matrix in the order of the one that it meets", role);

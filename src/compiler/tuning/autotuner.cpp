@@ -25,10 +25,7 @@ std::set<plan::BufferId> weights_of(const Task& task) {
   if (matmul == nullptr) return weights;
   const auto is_packed = [&](const plan::Operand& operand) { return task.buffers[operand.data.buffer].is_immutable(); };
   const plan::Operand& operand = is_packed(matmul->a) && !is_packed(matmul->b) ? matmul->a : matmul->b;
-  weights.insert(operand.data.buffer);
-  for (const auto* part : {&operand.scale, &operand.zero, &operand.offset}) {
-    if (*part) weights.insert((*part)->buffer);
-  }
+  for_each_part(operand, [&](const plan::Access& part) { weights.insert(part.buffer); });
   return weights;
 }
 

@@ -4,6 +4,7 @@
 
 #include "ir/layout.h"
 #include "passes/fusion/attention_results.h"
+#include "plan/footprint.h"
 
 namespace fusemm::passes {
 namespace {
@@ -143,8 +144,7 @@ plan::Access Planner::read_operand(NodeId node, DType dtype, const Index& index,
     if (access && (given_.contains(node) || suits_matmul(*access))) return *access;
     if (!usable) usable = access;
   }
-  Point size = extent;
-  for (const Axis axis : plan::kAxes) size[axis] = (index.axes() & bit(axis)) != 0 ? extent[axis] : 1;
+  const Point size = plan::restricted(extent, index.axes());
   const int64_t row = padded_row(dtype, size[Column]);
   if (auto view = arranged(type.elements(), index, size, {size[Row] * row, row, 1})) {
     const Storage storage{0, dtype, *view};

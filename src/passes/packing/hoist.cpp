@@ -22,23 +22,6 @@ ValueId append(Expression& expression, Value value) {
   return static_cast<ValueId>(expression.values.size()) - 1;
 }
 
-Expression without_unused(const Expression& expression) {
-  std::vector<bool> is_used(expression.values.size());
-  for (const plan::Store& store : expression.stores) is_used[store.value] = true;
-  for (std::size_t id = is_used.size(); id-- > 0;) {
-    if (!is_used[id]) continue;
-    for (const ValueId operand : expression.values[id].operands) is_used[operand] = true;
-  }
-  Expression kept{.stores = expression.stores};
-  std::vector<ValueId> renamed;
-  for (Value value : expression.values) {
-    for (ValueId& operand : value.operands) operand = renamed[operand];
-    renamed.push_back(is_used[renamed.size()] ? append(kept, std::move(value)) : -1);
-  }
-  for (plan::Store& store : kept.stores) store.value = renamed[store.value];
-  return kept;
-}
-
 /// For each value, whether it is the same everywhere and known before the matmul is.
 std::vector<bool> scalars_of(const Expression& expression) {
   const std::vector<plan::Axes> variation = expression.variation();
@@ -59,8 +42,8 @@ class Hoister {
   std::pair<Expression, Expression> split() && {
     for (ValueId id = 0; id < std::ssize(original_.values); ++id) renamed_.push_back(append(rest_, rewritten(id)));
     rest_.stores = original_.stores;
-    for (plan::Store& store : rest_.stores) store.value = renamed_[store.value];
-    return {without_unused(scalars_), without_unused(rest_)};
+    rest_.rename_stored(renamed_);
+    return {scalars_.pruned(), rest_.pruned()};
   }
 
  private:

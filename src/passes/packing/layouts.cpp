@@ -25,13 +25,6 @@ Frame point_at(const Index& position, std::vector<plan::Term> terms) {
 
 }  // namespace
 
-Point distinct_extent(const Access& access, Point extent) {
-  for (const Axis axis : plan::kAxes) {
-    if ((access.axes() & bit(axis)) == 0) extent[axis] = 1;
-  }
-  return extent;
-}
-
 Arrangement k_major(DType dtype, const Point& extent) {
   const auto [batch, row, k] = frame_of(extent);
   const int64_t length = padded_row(dtype, extent[Column]);

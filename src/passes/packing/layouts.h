@@ -8,9 +8,6 @@ namespace fusemm::passes {
 
 using plan::Arrangement;
 
-/// The extent without the axes along which an access only repeats.
-Point distinct_extent(const plan::Access& access, Point extent);
-
 /// Rows that are contiguous along K and start at multiples of 16 bytes.
 Arrangement k_major(DType dtype, const Point& extent);
 

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "passes/packing/layouts.h"
+#include "plan/footprint.h"
 #include "plan/visit.h"
 #include "support/text.h"
 
@@ -50,7 +51,7 @@ class Packer {
 
   void arrange(const plan::Matmul& matmul, plan::Operand& operand, int64_t rows) {
     Access& data = operand.data;
-    const Point extent = distinct_extent(data, {matmul.batch, rows, matmul.k});
+    const Point extent = plan::restricted({matmul.batch, rows, matmul.k}, data.axes());
     const Arrangement arrangement = k_major(data.dtype, extent);
     const bool packs = is_weight(data.buffer);
     if (packs ? lies_in(data, arrangement) : !needs_transposing(matmul, data)) return;
@@ -65,7 +66,7 @@ class Packer {
     const plan::WeightUse use = plan::use_of(matmul, weights);
     const Point extent{use.batch, use.n, use.k};
     const bool asks =
-        options_.packing && is_weight(weights.data.buffer) && distinct_extent(weights.data, extent) == extent;
+        options_.packing && is_weight(weights.data.buffer) && plan::restricted(extent, weights.data.axes()) == extent;
     const std::optional<plan::Packing> packing = asks ? options_.packing(use) : std::nullopt;
     if (!packing) return arrange(matmul, weights, matmul.n);
     rearrange(weights.data, packing->codes, extent);

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "passes/analysis/numbers.h"
+#include "plan/algebra.h"
 
 namespace fusemm::passes {
 namespace {
@@ -33,8 +34,6 @@ std::vector<int64_t> key_of(const Value& value) {
   return key;
 }
 
-bool is_conversion(const Value& value) { return value.kind == Kind::Pointwise && value.op == Op::Convert; }
-
 }  // namespace
 
 ValueId Builder::add(Value value) {
@@ -50,7 +49,7 @@ ValueId Builder::constant(DType dtype, host::Scalar value) {
 ValueId Builder::cast(ValueId value, DType dtype) {
   const Value& source = (*this)[value];
   if (source.dtype == dtype) return value;
-  if (is_conversion(source) && can_skip_conversion((*this)[source.operands[0]].dtype, source.dtype, dtype)) {
+  if (plan::is_op(source, Op::Convert) && can_skip_conversion((*this)[source.operands[0]].dtype, source.dtype, dtype)) {
     value = source.operands[0];
   }
   return (*this)[value].dtype == dtype ? value : apply(Op::Convert, dtype, {value});
@@ -85,7 +84,7 @@ ValueId Builder::load(plan::BufferId buffer, DType dtype, const Index& offset) {
 
 void Builder::store(ValueId value, plan::Access access, plan::Axes axes, int64_t block) {
   const Value& stored = (*this)[value];
-  if (is_conversion(stored) && stored.dtype == access.dtype) value = stored.operands[0];
+  if (plan::is_op(stored, Op::Convert) && stored.dtype == access.dtype) value = stored.operands[0];
   expression_.stores.push_back({.value = value, .access = std::move(access), .axes = axes, .block = block});
 }
 
@@ -120,25 +119,6 @@ Index Builder::clamp(const Index& index, int64_t count) {
 
 Namer Builder::namer() {
   return [this](const Index& index) { return variable(compute(index), index.most() + 1); };
-}
-
-plan::Expression Builder::finish() const {
-  const std::vector<Value>& values = expression_.values;
-  std::vector<bool> live(values.size());
-  for (const plan::Store& store : expression_.stores)
-    live[store.value] = live[store.shift.value_or(store.value)] = true;
-  for (std::size_t id = values.size(); id-- > 0;) {
-    for (const ValueId operand : values[id].operands) live[operand] = live[operand] || live[id];
-  }
-  plan::Expression kept{.stores = expression_.stores};
-  std::vector<ValueId> renamed(values.size());
-  for (std::size_t id = 0; id < values.size(); ++id) {
-    if (!live[id]) continue;
-    renamed[id] = static_cast<ValueId>(kept.values.size());
-    for (ValueId& operand : kept.values.emplace_back(values[id]).operands) operand = renamed[operand];
-  }
-  kept.rename_stored(renamed);
-  return kept;
 }
 
 }  // namespace fusemm::passes

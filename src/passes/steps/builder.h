@@ -34,7 +34,7 @@ class Builder {
   Namer namer();
 
   /// The values that reach a store.
-  plan::Expression finish() const;
+  plan::Expression finish() const { return expression_.pruned(); }
 
  private:
   ValueId whole(int64_t number) { return constant(DType::S64, number); }

@@ -97,8 +97,6 @@ std::string why_apart(const Planner& planner, const Task& task) {
   return format("{} stays outside the step of {}: {}.", obstacle.name, anchor, reason);
 }
 
-}  // namespace
-
 std::vector<std::string> notes_of(const Task& task) {
   std::vector<std::string> notes;
   for (const Write& write : task.writes) {
@@ -106,6 +104,8 @@ std::vector<std::string> notes_of(const Task& task) {
   }
   return notes;
 }
+
+}  // namespace
 
 void add_map(Planner& planner, const Task& task) {
   const bool is_plain = task.group == kNoGroup;

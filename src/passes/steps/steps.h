@@ -9,9 +9,6 @@ void add_matmul(Planner& planner, const Task& task);
 void add_attention(Planner& planner, const Task& task);
 void add_map(Planner& planner, const Task& task);
 
-/// The distinct notes of a task's writes.
-std::vector<std::string> notes_of(const Task& task);
-
 /// Multiplies each accumulator once by all that is the same along a row, and once by all that is the same down a
 /// column.
 plan::Expression combine_scales(const plan::Expression& epilogue);
