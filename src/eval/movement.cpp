@@ -116,18 +116,17 @@ Tensor transposed(const Tensor& tensor, const Dims& permutation) {
 Tensor move_data(const ir::Node& node, Operands operands) {
   const Shape& shape = node.type.shape;
   const Tensor& first = *operands[0];
-  const auto dimensions = [&] { return node.get<ir::DimensionAttributes>().dimensions; };
   switch (node.op) {
-    case ir::Op::Broadcast: return broadcast(shape, first, dimensions());
+    case ir::Op::Broadcast: return broadcast(shape, first, node.dimensions());
     case ir::Op::Reshape: return copy_of(shape, first, Window::row_major(shape));
-    case ir::Op::Transpose: return transposed(first, dimensions());
+    case ir::Op::Transpose: return transposed(first, node.dimensions());
     case ir::Op::Slice: return slice(shape, first, node.get<ir::SliceAttributes>());
-    case ir::Op::Reverse: return reverse(shape, first, dimensions());
+    case ir::Op::Reverse: return reverse(shape, first, node.dimensions());
     case ir::Op::Pad: return pad(shape, first, *operands[1], node.get<ir::PadAttributes>());
-    case ir::Op::Concatenate: return concatenate(node.type, operands, dimensions()[0]);
+    case ir::Op::Concatenate: return concatenate(node.type, operands, node.dimensions()[0]);
     case ir::Op::DynamicSlice: return copy_of(shape, first, dynamic_window(first, shape, operands.subspan(1)));
     case ir::Op::DynamicUpdateSlice: return dynamic_update_slice(first, *operands[1], operands.subspan(2));
-    case ir::Op::Gather: return gather(node.type, first, *operands[1], dimensions()[0]);
+    case ir::Op::Gather: return gather(node.type, first, *operands[1], node.dimensions()[0]);
     default: fail("evaluate: {} moves no data", ir::name_of(node.op));
   }
 }

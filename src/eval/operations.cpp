@@ -31,7 +31,7 @@ class Arranged {
 };
 
 Tensor iota(const ir::Node& node) {
-  const int64_t dimension = node.get<ir::DimensionAttributes>().dimensions[0];
+  const int64_t dimension = node.dimensions()[0];
   const int64_t stride = ir::row_major_strides(node.type.shape)[dimension];
   return generate(node.type, [&](int64_t index, std::span<Lane> lanes) {
     for (Lane& lane : lanes) lane.whole = index++ / stride % node.type.shape[dimension];
@@ -131,7 +131,7 @@ std::vector<host::RowRange> deal_rows(const Tensor& counts, int64_t rows, bool m
 Tensor evaluate_node(const ir::Node& node, Operands operands) {
   if (node.type.elements() == 0) return Tensor(node.type);
   switch (node.op) {
-    case ir::Op::Constant: return *node.get<ir::ConstantAttributes>().value;
+    case ir::Op::Constant: return node.literal();
     case ir::Op::Iota: return iota(node);
     case ir::Op::Dot: return dot(node, operands);
     case ir::Op::RowGroups: return row_groups(node.type, *operands[0]);

@@ -22,9 +22,7 @@ struct Marked {
 
 using MarkedOperands = std::span<const Marked* const>;
 
-bool is_masked_matmul(const ir::Node& node) {
-  return node.op == Op::Dot && node.get<ir::DotAttributes>().grouped == ir::Grouped::Masked;
-}
+bool is_masked_matmul(const ir::Node& node) { return grouping_of(node) == ir::Grouped::Masked; }
 
 Tensor uniform_mask(const Shape& shape, bool is_marked) {
   Tensor mask({DType::Pred, shape});

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ir/infer.h"
+#include "ir/graph.h"
 #include "ir/layout.h"
 #include "ir/public.h"
 #include "support/text.h"
@@ -27,11 +27,6 @@ Value reduce_from_identity(Op combiner, const Value& x, const Axes& axes, bool k
   identity.set(0, ir::identity_of(combiner, x.dtype()));
   if (std::isnan(identity.at(0))) fail("reduce({}): the type has no 0 to start from", to_string(x.type()));
   return ir::reduce(combiner, x, ir::constant_beside(x, std::move(identity)), axes, keep_axes);
-}
-
-std::vector<Value> followed_by(std::vector<Value> values, const std::vector<Value>& more) {
-  values.insert(values.end(), more.begin(), more.end());
-  return values;
 }
 
 }  // namespace
@@ -113,11 +108,11 @@ Value concatenate(const std::vector<Value>& parts, int64_t axis) {
 }
 
 Value dynamic_slice(const Value& x, const std::vector<Value>& starts, const Shape& sizes) {
-  return ir::emit(Op::DynamicSlice, followed_by({x}, starts), {}, {x.dtype(), sizes});
+  return ir::emit(Op::DynamicSlice, ir::concatenated({x}, starts), {}, {x.dtype(), sizes});
 }
 
 Value dynamic_update_slice(const Value& x, const Value& update, const std::vector<Value>& starts) {
-  return ir::emit(Op::DynamicUpdateSlice, followed_by({x, update}, starts));
+  return ir::emit(Op::DynamicUpdateSlice, ir::concatenated({x, update}, starts));
 }
 
 Value take(const Value& x, const Value& indices, int64_t axis) {

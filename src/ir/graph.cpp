@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "ir/infer.h"
 #include "ir/layout.h"
 #include "support/text.h"
 

@@ -93,7 +93,14 @@ struct Node {
   const T& get() const {
     return std::get<T>(attributes);
   }
+  const Dims& dimensions() const { return get<DimensionAttributes>().dimensions; }
+  const Tensor& literal() const { return *get<ConstantAttributes>().value; }
 };
+
+/// Grouped::No for all but a grouped matmul.
+inline Grouped grouping_of(const Node& node) {
+  return node.op == Op::Dot ? node.get<DotAttributes>().grouped : Grouped::No;
+}
 
 struct Result {
   NodeId node = 0;
@@ -123,6 +130,27 @@ class Graph {
   std::vector<NodeId> parameters_;
   std::vector<Result> results_;
 };
+
+/// The type of a node that is about to join `graph`. Throws an Error if its operands and attributes do not fit.
+/// What they leave open is taken from `node.type`: the element type of convert, bitcast, dot and attention; the
+/// shape of broadcast, reshape and dynamic-slice; both for parameter and iota.
+TensorType infer_type(const Graph& graph, const Node& node);
+
+/// Sets the node's type by infer_type and adds it.
+NodeId add_inferred(Graph& graph, Node node);
+
+/// Fills `target` from `source`. `add(id, node, renamed)` gets each instruction with its operands renamed, and returns
+/// what stands for it. `renamed` has those answers for the earlier ones.
+void rebuild(const Graph& source, Graph& target, const auto& add) {
+  target.name = source.name;
+  std::vector<NodeId> renamed;
+  for (NodeId id = 0; id < source.size(); ++id) {
+    Node node = source[id];
+    for (NodeId& operand : node.operands) operand = renamed[operand];
+    renamed.push_back(add(id, std::move(node), renamed));
+  }
+  for (const Result& result : source.results()) target.add_result(renamed[result.node], result.layout);
+}
 
 inline constexpr NodeId kNoUser = -1, kOnlyResult = -2, kManyUsers = -3;
 

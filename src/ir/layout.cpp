@@ -59,11 +59,6 @@ Dims pick(const Dims& values, const Dims& positions) {
   return picked;
 }
 
-Dims concatenated(Dims first, const Dims& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
-
 Dims inverse_permutation(const Dims& permutation) {
   Dims inverse(permutation.size());
   for (int64_t i = 0; i < std::ssize(permutation); ++i) inverse[permutation[i]] = i;

@@ -24,7 +24,11 @@ Dims all_dimensions(int64_t rank);
 Dims other_dimensions(int64_t rank, const Dims& taken);
 /// values[positions[0]], values[positions[1]], ...
 Dims pick(const Dims& values, const Dims& positions);
-Dims concatenated(Dims first, const Dims& second);
+template <class T = int64_t>
+std::vector<T> concatenated(std::vector<T> first, const std::vector<T>& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
 Dims inverse_permutation(const Dims& permutation);
 
 /// A dimension of size 0 counts as one of size 1 here, so no stride is 0.

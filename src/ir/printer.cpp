@@ -86,7 +86,7 @@ std::string attention_text(const AttentionAttributes& attention) {
 }
 
 std::string_view opcode_of(const Node& node) {
-  const Grouped grouped = node.op == Op::Dot ? node.get<DotAttributes>().grouped : Grouped::No;
+  const Grouped grouped = grouping_of(node);
   if (grouped == Grouped::No) return name_of(node.op);
   return grouped == Grouped::Masked ? "masked-dot" : "ragged-dot";
 }
@@ -123,7 +123,7 @@ class Printer {
     if (node.op != Op::Constant) return names_of(node.operands);
     std::string text;
     int64_t index = 0;
-    append_literal(*node.get<ConstantAttributes>().value, 0, index, text);
+    append_literal(node.literal(), 0, index, text);
     return text;
   }
 
@@ -137,11 +137,11 @@ class Printer {
     if (is_comparison(node.op)) return format(", direction={}", direction_of(node.op));
     if (is_attention(node.op)) return attention_text(node.get<AttentionAttributes>());
     switch (node.op) {
-      case Op::Iota: return format(", iota_dimension={}", node.get<DimensionAttributes>().dimensions[0]);
+      case Op::Iota: return format(", iota_dimension={}", node.dimensions()[0]);
       case Op::Broadcast:
       case Op::Transpose:
       case Op::Reverse:
-      case Op::Concatenate: return ", dimensions=" + list(node.get<DimensionAttributes>().dimensions);
+      case Op::Concatenate: return ", dimensions=" + list(node.dimensions());
       case Op::Slice: return slice_text(node.get<SliceAttributes>());
       case Op::Pad: return pad_text(node.get<PadAttributes>());
       case Op::DynamicSlice: return ", dynamic_slice_sizes=" + list(node.type.shape);
@@ -154,7 +154,7 @@ class Printer {
   }
 
   std::string gather_text(const Node& gather) const {
-    const int64_t axis = gather.get<DimensionAttributes>().dimensions[0];
+    const int64_t axis = gather.dimensions()[0];
     const int64_t index_rank = std::ssize(graph_[gather.operands[1]].type.shape);
     Dims offsets = all_dimensions(std::ssize(gather.type.shape));
     offsets.erase(offsets.begin() + axis, offsets.begin() + axis + index_rank);

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "ir/infer.h"
+#include "ir/graph.h"
 #include "ir/layout.h"
 #include "ir/printer.h"
 #include "support/text.h"

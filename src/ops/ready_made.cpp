@@ -6,7 +6,7 @@
 #include <numbers>
 
 #include "fusemm/experts.h"
-#include "ir/infer.h"
+#include "ir/graph.h"
 #include "ir/layout.h"
 #include "ir/public.h"
 #include "support/text.h"

@@ -4,7 +4,7 @@
 #include <cctype>
 #include <charconv>
 
-#include "ir/infer.h"
+#include "ir/graph.h"
 #include "ir/layout.h"
 #include "ir/public.h"
 #include "readers/expansions.h"

@@ -2,7 +2,6 @@
 
 #include <gmock/gmock.h>
 
-#include "ir/infer.h"
 #include "ir/layout.h"
 #include "ir/public.h"
 #include "tests/support/tensors.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <random>
 
-#include "ir/infer.h"
+#include "ir/graph.h"
 #include "ir/layout.h"
 #include "passes/analysis/numbers.h"
 

@@ -183,7 +183,7 @@ Index source_of(const ir::Graph& graph, NodeId view, const Index& index, const N
     }
     return window.offset(index, namer);
   }
-  const Dims& dimensions = node.get<ir::DimensionAttributes>().dimensions;
+  const Dims& dimensions = node.dimensions();
   if (node.op == ir::Op::Broadcast) return project(node.type.shape, dimensions, index, namer);
   if (node.op == ir::Op::Transpose) return embed(source, dimensions, index, namer);
   for (const int64_t reversed : dimensions) {

@@ -50,7 +50,7 @@ std::optional<Range> combined(Op op, const Range& x, const Range& y) {
 std::optional<Range> before_wrapping(const ir::Node& node, std::span<const Range> operands) {
   switch (node.op) {
     case Op::Constant: {
-      const auto value = uniform_value(*node.get<ir::ConstantAttributes>().value);
+      const auto value = uniform_value(node.literal());
       return value ? std::optional(Range{host::to_double(*value), host::to_double(*value)}) : std::nullopt;
     }
     case Op::Convert:

@@ -50,7 +50,7 @@ std::optional<Values> evaluate(const ir::Graph& graph, NodeId id, const std::map
   const int64_t count = node.type.elements();
   if (node.op == Op::Constant) {
     Values values(count);
-    const Tensor& tensor = *node.get<ir::ConstantAttributes>().value;
+    const Tensor& tensor = node.literal();
     for (int64_t i = 0; i < count; ++i) values[i] = std::get<int64_t>(host::element_of(tensor, i));
     return values;
   }
@@ -59,9 +59,8 @@ std::optional<Values> evaluate(const ir::Graph& graph, NodeId id, const std::map
   if (node.op != Op::Iota && !is_view(node.op)) return apply_to_each(graph, node, operands);
 
   const Index each = Index::variable(Column, count);
-  const Index source = node.op == Op::Iota
-                           ? project(node.type.shape, node.get<ir::DimensionAttributes>().dimensions, each)
-                           : source_of(graph, id, each);
+  const Index source =
+      node.op == Op::Iota ? project(node.type.shape, node.dimensions(), each) : source_of(graph, id, each);
   if (!source.is_known()) return std::nullopt;
   Values values = values_of(source, count);
   for (int64_t& value : values)

@@ -57,7 +57,7 @@ class Analysis {
     const ir::Node& node = graph_[id];
     Traits& traits = traits_[id];
     traits.origin = node.op == Op::Reshape ? traits_[node.operands[0]].origin : id;
-    if (node.op == Op::Constant) traits.uniform = uniform_value(*node.get<ir::ConstantAttributes>().value);
+    if (node.op == Op::Constant) traits.uniform = uniform_value(node.literal());
     if (is_view(node.op)) traits.uniform = traits_[node.operands[0]].uniform;
     const bool inherits = (is_view(node.op) || ir::is_pointwise(node.op)) &&
                           !any_operand(id, [](NodeId, const Traits& operand) { return !operand.is_broadcast; });
@@ -153,10 +153,6 @@ int64_t reduced_count(const ir::Graph& graph, const ir::Node& reduce) {
 
 bool is_contraction(const ir::Graph& graph, const ir::Node& node) {
   return has_own_kernel(node.op) || (node.op == Op::Reduce && reduced_count(graph, node) > 1);
-}
-
-ir::Grouped grouping_of(const ir::Node& node) {
-  return node.op == Op::Dot ? node.get<ir::DotAttributes>().grouped : ir::Grouped::No;
 }
 
 bool fits_grid_maximum(const ir::Node& reduce) {

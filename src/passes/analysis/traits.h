@@ -52,9 +52,6 @@ constexpr bool has_own_kernel(ir::Op op) { return op == ir::Op::Dot || ir::is_at
 /// Whether the instruction has its own kernel or combines several elements, so that only one step can compute it.
 bool is_contraction(const ir::Graph& graph, const ir::Node& node);
 
-/// Grouped::No for all but a grouped matmul.
-ir::Grouped grouping_of(const ir::Node& node);
-
 /// Whether a reduce can be had exactly from a maximum over F32.
 bool fits_grid_maximum(const ir::Node& reduce);
 

@@ -50,8 +50,7 @@ std::optional<Write> as_attention_write(const Planner& planner, const Write& wri
   Index index = planner.schedule.placements[moved.node].home;
   for (const NodeId id : std::views::reverse(moved.through)) {
     if (graph[id].op != Op::Transpose) continue;
-    index =
-        project(graph[graph[id].operands[0]].type.shape, graph[id].get<ir::DimensionAttributes>().dimensions, index);
+    index = project(graph[graph[id].operands[0]].type.shape, graph[id].dimensions(), index);
   }
   const std::optional<View> view = attention_view(graph[moved.node], write.storage, index);
   if (!view) return std::nullopt;

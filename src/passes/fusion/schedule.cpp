@@ -229,7 +229,7 @@ class Scheduler {
   }
 
   Index home_of_broadcast(const ir::Node& node, const Placement& operand, Level& level) const {
-    const Dims& old = node.get<ir::DimensionAttributes>().dimensions;
+    const Dims& old = node.dimensions();
     const Dims added = ir::other_dimensions(std::ssize(node.type.shape), old);
     const int64_t copies = product_of(ir::pick(node.type.shape, added));
     const Index first = embed(node.type.shape, old, operand.home);
@@ -249,9 +249,7 @@ class Scheduler {
     switch (node.op) {
       case Op::Reshape:
       case Op::Reverse: return source_of(graph_, id, operand.home);
-      case Op::Transpose:
-        return project(graph_[node.operands[0]].type.shape, node.get<ir::DimensionAttributes>().dimensions,
-                       operand.home);
+      case Op::Transpose: return project(graph_[node.operands[0]].type.shape, node.dimensions(), operand.home);
       case Op::Broadcast: return home_of_broadcast(node, operand, level);
       default: return Index::unknown();
     }

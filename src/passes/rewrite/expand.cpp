@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "ir/attention.h"
-#include "ir/infer.h"
+#include "ir/graph.h"
 #include "ir/layout.h"
 #include "passes/analysis/numbers.h"
 #include "passes/fusion/attention_results.h"
@@ -29,21 +29,16 @@ int64_t piece_length(int64_t count) {
 class Expander {
  public:
   ir::Graph run(const ir::Graph& source) {
-    graph_.name = source.name;
     const std::map<NodeId, DType> absorbed = absorbed_conversions(source);
-    std::vector<NodeId> renamed;
-    for (NodeId id = 0; id < source.size(); ++id) {
-      ir::Node node = source[id];
-      for (NodeId& operand : node.operands) operand = renamed[operand];
+    ir::rebuild(source, graph_, [&](NodeId id, ir::Node node, const auto& /*renamed*/) {
       name_ = node.name;
       if (node.op == Op::RowGroups) node.operands.push_back(spell_row_groups(node));
       if (const auto found = absorbed.find(id); found != absorbed.end()) {
         node.type.dtype = found->second;
         if (node.op == Op::Convert) node.op = Op::Reshape;
       }
-      renamed.push_back(add_expanded(std::move(node)));
-    }
-    for (const ir::Result& result : source.results()) graph_.add_result(renamed[result.node], result.layout);
+      return add_expanded(std::move(node));
+    });
     return std::move(graph_);
   }
 

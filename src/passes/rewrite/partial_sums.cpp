@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <map>
 
-#include "ir/infer.h"
+#include "ir/graph.h"
 #include "ir/layout.h"
 #include "passes/analysis/numbers.h"
 #include "passes/analysis/operand_space.h"
@@ -80,7 +80,7 @@ class Finder {
       if (user.op == Op::Reshape && pick_long(shape, shape) == pick_long(user.type.shape, user.type.shape)) {
         order = after_reshape(order, shape, user.type.shape);
       } else if (user.op == Op::Transpose) {
-        order = ir::pick(order, user.get<ir::DimensionAttributes>().dimensions);
+        order = ir::pick(order, user.dimensions());
       } else if (user.op == Op::Multiply || (user.op == Op::Divide && user.operands[0] == id)) {
         add_scales(user.operands[user.operands[0] == id ? 1 : 0], order, user.op == Op::Divide, sums);
       } else if (is_plain_sum(user)) {
@@ -101,7 +101,7 @@ class Finder {
   bool is_plain_sum(const ir::Node& node) const {
     if (node.op != Op::Reduce || node.get<ir::ReduceAttributes>().combiner != Op::Add) return false;
     const ir::Node& initial = graph_[node.operands[1]];
-    return initial.op == Op::Constant && initial.get<ir::ConstantAttributes>().value->at(0) == 0;
+    return initial.op == Op::Constant && initial.literal().at(0) == 0;
   }
 
   // A product of scales may hold some for each operand, and a single token's may be inside the broadcast.
@@ -111,7 +111,7 @@ class Finder {
       stack.pop_back();
       const ir::Node& node = graph_[scale.node];
       if (node.op == Op::Broadcast) {
-        const Dims& own = node.get<ir::DimensionAttributes>().dimensions;
+        const Dims& own = node.dimensions();
         stack.push_back({node.operands[0], ir::pick(scale.dimensions, own), scale.is_inverse});
       } else if ((node.op == Op::Multiply || node.op == Op::Divide) && users_[scale.node] >= 0) {
         stack.push_back({node.operands[0], scale.dimensions, scale.is_inverse});

@@ -14,16 +14,11 @@ template <class Match, class Write>
 ir::Graph replace(const ir::Graph& graph, const std::map<ir::NodeId, Match>& matches, const Write& write) {
   if (matches.empty()) return graph;
   ir::Graph target;
-  target.name = graph.name;
-  std::vector<ir::NodeId> renamed;
-  for (ir::NodeId id = 0; id < graph.size(); ++id) {
+  ir::rebuild(graph, target, [&](ir::NodeId id, ir::Node node, const auto& renamed) {
     std::optional<ir::NodeId> written;
     if (const auto found = matches.find(id); found != matches.end()) written = write(found->second, renamed, target);
-    ir::Node node = graph[id];
-    for (ir::NodeId& operand : node.operands) operand = renamed[operand];
-    renamed.push_back(written ? *written : target.add(std::move(node)));
-  }
-  for (const ir::Result& result : graph.results()) target.add_result(renamed[result.node], result.layout);
+    return written ? *written : target.add(std::move(node));
+  });
   return simplify(target);
 }
 

@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "ir/infer.h"
+#include "ir/graph.h"
 #include "ir/layout.h"
 #include "passes/fusion/pairs.h"
 #include "passes/simplify/simplify.h"
@@ -125,7 +125,7 @@ class Splitter {
   }
 
   static Cut before_transpose(const ir::Node& transpose, const Cut& cut) {
-    return {transpose.get<ir::DimensionAttributes>().dimensions[cut.dimension], cut.run};
+    return {transpose.dimensions()[cut.dimension], cut.run};
   }
 
   ir::Node renamed(NodeId id) const {

@@ -18,8 +18,8 @@ bool changes_nothing(const ir::Node& node, const TensorType& operand) {
   if (node.type != operand) return false;
   switch (node.op) {
     case Op::Broadcast:
-    case Op::Transpose: return std::ranges::is_sorted(node.get<ir::DimensionAttributes>().dimensions);
-    case Op::Reverse: return node.get<ir::DimensionAttributes>().dimensions.empty();
+    case Op::Transpose: return std::ranges::is_sorted(node.dimensions());
+    case Op::Reverse: return node.dimensions().empty();
     case Op::Pad: {
       const auto& pad = node.get<ir::PadAttributes>();
       return std::ranges::all_of(pad.low, is_zero) && std::ranges::all_of(pad.high, is_zero);
@@ -47,8 +47,7 @@ Rewriter::Rewrite Rewriter::rewrite_movement(const ir::Node& node) {
     case Op::Reshape: return repeats ? Rewrite(derive(node, Op::Reshape, graph[x].operands, node.type)) : std::nullopt;
     case Op::Transpose: {
       if (!repeats) return std::nullopt;
-      const ir::DimensionAttributes both{
-          ir::pick(graph[x].get<ir::DimensionAttributes>().dimensions, node.get<ir::DimensionAttributes>().dimensions)};
+      const ir::DimensionAttributes both{ir::pick(graph[x].dimensions(), node.dimensions())};
       return derive(node, Op::Transpose, graph[x].operands, {}, both);
     }
     case Op::Pad:
@@ -65,9 +64,9 @@ Rewriter::Rewrite Rewriter::rewrite_movement(const ir::Node& node) {
 // A broadcast is left with an operand that is no broadcast and has no dimension of size 1, or becomes a reshape.
 Rewriter::Rewrite Rewriter::rewrite_broadcast(const ir::Node& node) {
   const ir::Node operand = graph[node.operands[0]];
-  const Dims& dimensions = node.get<ir::DimensionAttributes>().dimensions;
+  const Dims& dimensions = node.dimensions();
   if (operand.op == Op::Broadcast) {
-    const ir::DimensionAttributes both{ir::pick(dimensions, operand.get<ir::DimensionAttributes>().dimensions)};
+    const ir::DimensionAttributes both{ir::pick(dimensions, operand.dimensions())};
     return derive(node, Op::Broadcast, operand.operands, node.type, both);
   }
   Dims kept = dimensions;
@@ -107,7 +106,7 @@ Rewriter::Rewrite Rewriter::repeat_instead_of_gathering(const ir::Node& node) {
   if (indices.digits().size() != 1 || node.type.elements() == 0) return std::nullopt;
   const Digit run = indices.digits()[0];
   const Shape shape = graph[node.operands[0]].type.shape;
-  const int64_t dimension = node.get<ir::DimensionAttributes>().dimensions[0];
+  const int64_t dimension = node.dimensions()[0];
   const bool repeats = run.divisor > 1 && run.modulus == 0 && run.stride == 1;
   if (!repeats || indices.least() < 0 || indices.most() >= shape[dimension]) return std::nullopt;
 
@@ -141,7 +140,7 @@ Rewriter::Rewrite Rewriter::slice_before_computing(const ir::Node& node) {
   };
   Dims dimensions = ir::all_dimensions(std::ssize(node.type.shape));
   if (source.op == Op::Broadcast) {
-    dimensions = source.get<ir::DimensionAttributes>().dimensions;
+    dimensions = source.dimensions();
   } else if (!is_exact_conversion(graph, source)) {
     const auto is_broadcast = [&](NodeId id) { return graph[id].op == Op::Broadcast; };
     const bool scales = source.op == Op::Multiply || source.op == Op::Divide || source.op == Op::Subtract;

@@ -3,7 +3,7 @@
 #include <functional>
 #include <string_view>
 
-#include "ir/infer.h"
+#include "ir/graph.h"
 #include "passes/analysis/numbers.h"
 #include "passes/analysis/tables.h"
 #include "passes/simplify/rewriter.h"
@@ -56,15 +56,9 @@ std::vector<int> count_uses(const ir::Graph& graph) {
 // Hands `add` each parameter and each instruction that is used, with its operands renamed for `target`.
 template <class Add>
 void copy_live(const ir::Graph& source, const std::vector<int>& uses, ir::Graph& target, Add add) {
-  target.name = source.name;
-  std::vector<NodeId> renamed(source.size());
-  for (NodeId id = 0; id < source.size(); ++id) {
-    if (uses[id] == 0 && source[id].op != Op::Parameter) continue;
-    ir::Node node = source[id];
-    for (NodeId& operand : node.operands) operand = renamed[operand];
-    renamed[id] = add(source[id], std::move(node));
-  }
-  for (const ir::Result& result : source.results()) target.add_result(renamed[result.node], result.layout);
+  ir::rebuild(source, target, [&](NodeId id, ir::Node node, const auto& /*renamed*/) {
+    return uses[id] > 0 || node.op == Op::Parameter ? add(source[id], std::move(node)) : -1;
+  });
 }
 
 }  // namespace
@@ -78,7 +72,7 @@ NodeId Rewriter::add(ir::Node node) {
     --depth_;
   }
   if (node.op == Op::Constant && !node.type.shape.empty()) {
-    if (const auto value = uniform_value(*node.get<ir::ConstantAttributes>().value)) {
+    if (const auto value = uniform_value(node.literal())) {
       rewritten = spread(node, intern(scalar_constant(node.type.dtype, *value)));
     }
   }
@@ -114,7 +108,7 @@ Rewriter::Rewrite Rewriter::scalar_of(NodeId id) const {
 std::optional<host::Scalar> Rewriter::constant_of(NodeId id) const {
   const Rewrite scalar = scalar_of(id);
   if (!scalar || graph[*scalar].op != Op::Constant) return std::nullopt;
-  return host::element_of(*graph[*scalar].get<ir::ConstantAttributes>().value, 0);
+  return host::element_of(graph[*scalar].literal(), 0);
 }
 
 const Index& Rewriter::table_of(NodeId id) {

@@ -108,7 +108,7 @@ ValueId Lowering::compute(NodeId id, const Index& index) {
     case Op::Parameter:
     case Op::Constant: return load(id, index);
     case Op::Iota: {
-      const Index along = project(node.type.shape, node.get<ir::DimensionAttributes>().dimensions, index, namer_);
+      const Index along = project(node.type.shape, node.dimensions(), index, namer_);
       return builder.cast(builder.compute(along), node.type.dtype);
     }
     case Op::Pad: return pad(node, index);

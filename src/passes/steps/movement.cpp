@@ -77,7 +77,7 @@ ValueId Lowering::pad(const ir::Node& node, const Index& index) {
 }
 
 ValueId Lowering::concatenate(const ir::Node& node, const Index& index) {
-  const int64_t dimension = node.get<ir::DimensionAttributes>().dimensions[0];
+  const int64_t dimension = node.dimensions()[0];
   const Dims others = ir::other_dimensions(std::ssize(node.type.shape), {dimension});
   const Index along = coordinate(node.type.shape, dimension, index);
   const Index across = project(node.type.shape, others, index, namer_);
@@ -125,7 +125,7 @@ ValueId Lowering::dynamic_update_slice(const ir::Node& node, const Index& index)
 
 ValueId Lowering::gather(const ir::Node& node, const Index& index) {
   const Shape& shape = graph_[node.operands[0]].type.shape;
-  const int64_t dimension = node.get<ir::DimensionAttributes>().dimensions[0];
+  const int64_t dimension = node.dimensions()[0];
   const int64_t inner = ir::row_major_strides(shape)[dimension];
   const int64_t count = graph_[node.operands[1]].type.elements();
   const Shape flat{node.type.elements() / (count * inner), count, inner};

@@ -61,8 +61,7 @@ class Matcher {
     if (const auto value = walker_.uniform(piece)) {
       return *value >= 0 && *value <= 64 ? Index(static_cast<int64_t>(*value)) : Index::unknown();
     }
-    if (node.op == Op::Iota)
-      return project(node.type.shape, node.get<ir::DimensionAttributes>().dimensions, piece.index);
+    if (node.op == Op::Iota) return project(node.type.shape, node.dimensions(), piece.index);
     for (int which = 0; which < 2 && node.op == Op::Multiply; ++which) {
       if (walker_.uniform(walker_.operand(piece, which)) != 4) continue;
       const Index count = amount(walker_.operand(piece, 1 - which));
@@ -118,7 +117,7 @@ class Matcher {
   // Equal pieces that differ only in which nibble of the same words they take.
   std::optional<Nibbles> joined(const Piece& piece) {
     const ir::Node& node = graph_[piece.node];
-    const int64_t dimension = node.get<ir::DimensionAttributes>().dimensions[0];
+    const int64_t dimension = node.dimensions()[0];
     const Dims others = ir::other_dimensions(std::ssize(node.type.shape), {dimension});
     const Shape& shape = graph_[node.operands[0]].type.shape;
     if (shape[dimension] == 0) return std::nullopt;

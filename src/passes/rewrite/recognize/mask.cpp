@@ -42,8 +42,8 @@ std::optional<Affine> taken_apart(Tracer& tracer, const Place& place) {
   const auto part = [&](int which) { return affine_of(tracer, tracer.operand(place, which)); };
   const Op op = tracer.op_of(place);
   switch (op) {
-    case Op::Iota: return Affine{project(node.type.shape, node.get<ir::DimensionAttributes>().dimensions, place.index)};
-    case Op::Constant: return Affine{ramp_of(*node.get<ir::ConstantAttributes>().value, place.index)};
+    case Op::Iota: return Affine{project(node.type.shape, node.dimensions(), place.index)};
+    case Op::Constant: return Affine{ramp_of(node.literal(), place.index)};
     case Op::Slice:
     case Op::Reverse: {
       const Affine whole = part(0);

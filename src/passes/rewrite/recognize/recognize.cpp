@@ -7,7 +7,7 @@
 #include <cmath>
 
 #include "ir/attention.h"
-#include "ir/infer.h"
+#include "ir/graph.h"
 #include "ir/layout.h"
 #include "passes/analysis/numbers.h"
 #include "passes/rewrite/recognize/roles.h"
@@ -28,7 +28,7 @@ std::optional<Paging> paging_of(const ir::Graph& graph, const Place& cache, cons
   const ir::Node& gather = graph[cache.node];
   if (gather.op != Op::Gather) return std::nullopt;
   const Shape& pool = graph[gather.operands[0]].type.shape;
-  const int64_t axis = gather.get<ir::DimensionAttributes>().dimensions[0];
+  const int64_t axis = gather.dimensions()[0];
   const int64_t inner = ir::row_major_strides(pool)[axis];
   const Shape parts{product_of(pool) / (pool[axis] * inner), graph[gather.operands[1]].type.elements(), inner};
 

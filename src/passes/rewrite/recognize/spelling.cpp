@@ -171,8 +171,7 @@ class Reader {
       const ir::Node& user = graph_[id];
       if (!ir::is_half_or_single(user.type.dtype)) break;
       if (user.op == Op::Transpose) {
-        place.index =
-            project(graph_[place.node].type.shape, user.get<ir::DimensionAttributes>().dimensions, place.index);
+        place.index = project(graph_[place.node].type.shape, user.dimensions(), place.index);
       } else if (user.op == Op::Multiply || (user.op == Op::Divide && user.operands[0] == place.node)) {
         const NodeId other = user.operands[user.operands[0] == place.node ? 1 : 0];
         Weights more = weights;

@@ -38,7 +38,7 @@ std::optional<Switch> Tracer::as_switch(Place place) {
   while (is_view(op_of(place))) place = operand(place, 0);
   const ir::Node& node = graph[place.node];
   if (node.op == Op::Constant && node.type.elements() == 1) {
-    const host::Scalar value = host::element_of(*node.get<ir::ConstantAttributes>().value, 0);
+    const host::Scalar value = host::element_of(node.literal(), 0);
     return Switch{std::nullopt, value, value};
   }
   if (ir::is_pointwise(op_of(place))) {
