@@ -2,7 +2,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "cuda/packages.h"
+#include "cuda/library.h"
 #include "fusemm/error.h"
 
 namespace fusemm::python {

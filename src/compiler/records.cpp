@@ -60,32 +60,24 @@ std::string to_text(const Records& records) {
   return format("{{\"version\": {}, \"records\": [\n{}\n]}}\n", kVersion, join(lines, ",\n"));
 }
 
+int open_lock_file(const std::string& path) {
+  const int number = ::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+  // Another user's lock file may be read-only, and on a local disk that is enough.
+  return number < 0 && errno == EACCES && ::access(path.c_str(), R_OK) == 0 ? ::open(path.c_str(), O_CLOEXEC) : number;
+}
+
 /// Holds a lock file, against threads and processes alike. The system frees it if the process dies.
 class FileLock {
  public:
-  explicit FileLock(const std::string& path) : file_(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666)) {
-    // Another user's lock file may be read-only, and on a local disk that is enough.
-    if (file_ < 0 && errno == EACCES && ::access(path.c_str(), R_OK) == 0) file_ = ::open(path.c_str(), O_CLOEXEC);
-    while (file_ < 0 || ::flock(file_, LOCK_EX) != 0) {
-      const int code = errno;
-      if (file_ >= 0 && code == EINTR) continue;
-      if (file_ >= 0) ::close(file_);
-      fail("cannot lock {}: {}", path, std::generic_category().message(code));
+  explicit FileLock(const std::string& path) : file_(open_lock_file(path)) {
+    while (!file_.is_open() || ::flock(file_.get(), LOCK_EX) != 0) {
+      if (!file_.is_open() || errno != EINTR) fail("cannot lock {}: {}", path, std::generic_category().message(errno));
     }
   }
-  FileLock(const FileLock&) = delete;
-  FileLock& operator=(const FileLock&) = delete;
-  ~FileLock() { ::close(file_); }
 
  private:
-  int file_;
+  Descriptor file_;
 };
-
-// Private, because the kernel cache distrusts a folder that others can write to.
-void make_folders(const fs::path& folder) {
-  fs::path prefix;
-  for (const fs::path& part : folder) ::mkdir((prefix /= part).c_str(), S_IRWXU);
-}
 
 }  // namespace
 
@@ -111,7 +103,7 @@ std::shared_ptr<const Records> read_records(const std::string& path) {
 
 void add_records(const std::string& path, const Records& records) {
   if (path.empty()) fail("there is no folder for the tuning file; set FUSEMM_CACHE_DIR or FUSEMM_TUNING_FILE");
-  make_folders(fs::path(path).parent_path());
+  make_private_folders(fs::path(path).parent_path());
   std::error_code error;
   const fs::path real_path = fs::weakly_canonical(path, error);  // All links to one file share its lock.
   const FileLock lock((error ? path : real_path.string()) + ".lock");

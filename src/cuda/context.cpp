@@ -32,13 +32,9 @@ Context current_context() {
 }
 
 Context primary_context(int device) {
-  struct Retained {
-    std::mutex mutex;
-    std::map<int, CUcontext> by_device;
-  };
-  static Retained& retained = *new Retained;
+  static auto& retained = *new Guarded<std::map<int, CUcontext>>;
   const std::lock_guard lock(retained.mutex);
-  CUcontext& context = retained.by_device[device];
+  CUcontext& context = retained.value[device];
   if (context == nullptr) {
     CUdevice gpu = 0;
     check(driver().cuDeviceGet(&gpu, device), format("opening GPU {}", device));

@@ -84,15 +84,11 @@ std::optional<std::string> unavailable_reason() {
 }
 
 plan::Target current_target() {
-  struct Known {
-    std::mutex mutex;
-    std::map<CUdevice, plan::Target> targets;
-  };
-  static Known& known = *new Known;  // Reading the memory clock takes milliseconds.
+  static auto& known = *new Guarded<std::map<CUdevice, plan::Target>>;  // Reading the memory clock takes milliseconds.
   const CUdevice device = current_device();
   const std::lock_guard lock(known.mutex);
-  if (!known.targets.contains(device)) known.targets.emplace(device, describe(device));
-  return part_of(known.targets.at(device), current_sm_count());
+  if (!known.value.contains(device)) known.value.emplace(device, describe(device));
+  return part_of(known.value.at(device), current_sm_count());
 }
 
 DeviceBuffer::DeviceBuffer(std::size_t bytes) : size_(bytes) {

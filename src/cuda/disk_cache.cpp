@@ -80,11 +80,6 @@ std::string read_trusted(const std::string& path) {
   return file.read(kLargestEntry);
 }
 
-void make_private_folders(const fs::path& folder) {
-  fs::path prefix;
-  for (const fs::path& part : folder) mkdir((prefix /= part).c_str(), S_IRWXU);
-}
-
 }  // namespace
 
 DiskCache::DiskCache(const std::string& root, int64_t limit_bytes)

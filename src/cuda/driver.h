@@ -81,14 +81,10 @@ int capability_of(CUdevice device);
 /// The current context's own T, made on first use. It is never destroyed, since at exit the driver may go first.
 template <class T>
 T& per_context() {
-  struct All {
-    std::mutex mutex;
-    std::map<ContextId, T> by_context;
-  };
-  static All& all = *new All;
+  static auto& all = *new Guarded<std::map<ContextId, T>>;
   const ContextId id = id_of(current_context());
   const std::lock_guard lock(all.mutex);
-  return all.by_context[id];
+  return all.value[id];
 }
 
 /// Lets this thread allocate and load without invalidating a stream capture that is under way.

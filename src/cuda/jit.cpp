@@ -17,19 +17,12 @@ namespace {
 std::atomic<int64_t> compilations = 0;
 
 /// The lock is held while the kernel compiles, so that others who want the same one wait and the rest do not.
-struct Slot {
-  std::mutex mutex;
-  std::shared_ptr<const Cubin> cubin;
-};
+using Slot = Guarded<std::shared_ptr<const Cubin>>;
 
 Slot& slot_for(const std::string& key) {
-  struct Slots {
-    std::mutex mutex;
-    std::map<std::string, Slot> by_key;
-  };
-  static Slots& slots = *new Slots;  // Threads may still compile while the process exits.
+  static auto& slots = *new Guarded<std::map<std::string, Slot>>;  // Threads may still compile while the process exits.
   const std::lock_guard lock(slots.mutex);
-  return slots.by_key[key];
+  return slots.value[key];
 }
 
 std::vector<std::string> flags_for(const plan::Target& target) {
@@ -70,8 +63,8 @@ std::shared_ptr<const Cubin> compile(const plan::KernelSource& source, const pla
   const std::string key = key_of(source, flags);
   Slot& slot = slot_for(key);
   const std::lock_guard lock(slot.mutex);
-  if (!slot.cubin) slot.cubin = std::make_shared<const Cubin>(read_or_compile(key, source, flags));
-  return slot.cubin;
+  if (!slot.value) slot.value = std::make_shared<const Cubin>(read_or_compile(key, source, flags));
+  return slot.value;
 }
 
 int64_t compilation_count() { return compilations; }

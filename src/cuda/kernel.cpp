@@ -88,13 +88,9 @@ struct Kernel::Module {
 };
 
 Kernel::Kernel(const std::shared_ptr<const Cubin>& cubin) {
-  struct Loaded {
-    std::mutex mutex;
-    std::map<std::pair<const Cubin*, CUdevice>, std::shared_ptr<const Module>> modules;
-  };
-  static Loaded& loaded = *new Loaded;
+  static auto& loaded = *new Guarded<std::map<std::pair<const Cubin*, CUdevice>, std::shared_ptr<const Module>>>;
   const std::lock_guard lock(loaded.mutex);
-  std::shared_ptr<const Module>& module = loaded.modules[{cubin.get(), current_device()}];
+  std::shared_ptr<const Module>& module = loaded.value[{cubin.get(), current_device()}];
   if (!module) module = std::make_shared<const Module>(cubin);
   module->load_into_context();  // Else the first launch would.
   module_ = module;

@@ -8,7 +8,6 @@
 #include <filesystem>
 #include <mutex>
 
-#include "cuda/packages.h"
 #include "support/environment.h"
 #include "support/text.h"
 
@@ -45,13 +44,8 @@ void add_python_packages(const fs::path& prefix, std::vector<std::string>& folde
   }
 }
 
-struct HostFolders {
-  std::mutex mutex;
-  std::vector<std::string> folders;
-};
-
-HostFolders& host_folders() {
-  static HostFolders& host = *new HostFolders;
+auto& host_folders() {
+  static auto& host = *new Guarded<std::vector<std::string>>;
   return host;
 }
 
@@ -69,14 +63,14 @@ std::vector<std::string> package_folders(const std::string& nvidia) {
 
 void prefer_library_folders(std::vector<std::string> folders) {
   const std::scoped_lock lock(host_folders().mutex);
-  host_folders().folders = std::move(folders);
+  host_folders().value = std::move(folders);
 }
 
 std::vector<std::string> library_folders() {
   std::vector<std::string> folders = environment_list("FUSEMM_LIBRARY_PATH", ":");
   {
     const std::scoped_lock lock(host_folders().mutex);
-    std::ranges::copy(host_folders().folders, std::back_inserter(folders));
+    std::ranges::copy(host_folders().value, std::back_inserter(folders));
   }
   folders.emplace_back();
   for (const auto& toolkit : {environment("CUDA_HOME"), environment("CUDA_PATH"), {"/usr/local/cuda"}}) {

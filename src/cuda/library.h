@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <type_traits>
@@ -45,6 +46,11 @@ class Library {
 /// Where libraries are looked for, in order. The empty name stands for the dynamic linker's own search.
 std::vector<std::string> library_folders();
 
+/// The folders that hold libraries, under the folder called "nvidia" of NVIDIA's Python packages.
+std::vector<std::string> package_folders(const std::string& nvidia);
+/// Has these searched before the system's: an interpreter's frameworks expect the libraries that came with them.
+void prefer_library_folders(std::vector<std::string> folders);
+
 inline constexpr const char* kCudnnFile = "libcudnn.so.9";
 
 /// A member of a function table that begins with `Library library`. NVIDIA's headers turn some names into versioned
@@ -67,6 +73,13 @@ const auto& load_once() {
   if (kOutcome->index() == 1) throw Error(std::get<1>(*kOutcome));
   return std::get<0>(*kOutcome);
 }
+
+/// A value and its lock. Those of a whole process are never destroyed, since threads may use them while it exits.
+template <class T>
+struct Guarded {
+  std::mutex mutex;
+  T value;
+};
 
 /// The message of the Error that `action` throws, if it throws one.
 template <class Action>

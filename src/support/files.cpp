@@ -22,22 +22,6 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kUnfinishedPrefix = ".fusemm-", kUnfinishedSuffix = ".tmp";
 
-class Descriptor {
- public:
-  explicit Descriptor(int number) : number_(number) {}
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-  ~Descriptor() {
-    if (is_open()) ::close(number_);
-  }
-
-  bool is_open() const { return number_ >= 0; }
-  int get() const { return number_; }
-
- private:
-  int number_;
-};
-
 [[noreturn]] void fail_to(std::string_view action, const std::string& path, int code = errno) {
   fail("cannot {} {}: {}", action, path, std::generic_category().message(code));
 }
@@ -87,16 +71,18 @@ int create_beside(const fs::path& target, mode_t permissions, fs::path& created)
 
 }  // namespace
 
-FileReader::FileReader(const std::string& path) : path_(path), descriptor_(::open(path.c_str(), O_RDONLY | O_CLOEXEC)) {
-  if (descriptor_ < 0) fail_to("read", path);
+Descriptor::~Descriptor() {
+  if (is_open()) ::close(number_);
 }
 
-FileReader::~FileReader() { ::close(descriptor_); }
+FileReader::FileReader(const std::string& path) : path_(path), descriptor_(::open(path.c_str(), O_RDONLY | O_CLOEXEC)) {
+  if (!descriptor_.is_open()) fail_to("read", path);
+}
 
 std::optional<std::size_t> FileReader::remaining() const {
   struct stat status{};
-  if (::fstat(descriptor_, &status) != 0 || !S_ISREG(status.st_mode)) return std::nullopt;
-  return std::max<off_t>(status.st_size - ::lseek(descriptor_, 0, SEEK_CUR), 0);
+  if (::fstat(descriptor(), &status) != 0 || !S_ISREG(status.st_mode)) return std::nullopt;
+  return std::max<off_t>(status.st_size - ::lseek(descriptor(), 0, SEEK_CUR), 0);
 }
 
 std::string FileReader::read(std::size_t most) {
@@ -104,7 +90,7 @@ std::string FileReader::read(std::size_t most) {
   contents.reserve(std::min(most, remaining().value_or(0)));
   std::array<char, 1 << 16> buffer;
   while (contents.size() < most) {
-    const ssize_t count = ::read(descriptor_, buffer.data(), std::min(buffer.size(), most - contents.size()));
+    const ssize_t count = ::read(descriptor(), buffer.data(), std::min(buffer.size(), most - contents.size()));
     if (count == 0) break;
     if (count < 0 && errno != EINTR) fail_to("read", path_);
     if (count > 0) contents.append(buffer.data(), count);
@@ -138,6 +124,11 @@ void write_file_atomically(const std::string& path, std::span<const std::string_
     ::unlink(temporary.c_str());
     fail_to("write", path, code);
   }
+}
+
+void make_private_folders(const std::string& folder) {
+  fs::path prefix;
+  for (const fs::path& part : fs::path(folder)) ::mkdir((prefix /= part).c_str(), S_IRWXU);
 }
 
 bool is_unfinished_file(std::string_view name) {

@@ -6,33 +6,21 @@
 #include "fusemm/tune.h"
 
 namespace fusemm {
-namespace {
 
 using Json = nlohmann::ordered_json;
 
-Json json_of(const Explanation::Declined& declined);
-Json json_of(const Explanation::Step& step);
-Json json_of(const TuningReport::Candidate& candidate);
-Json json_of(const TuningReport::Step& step);
-
-template <class Item>
-Json json_of(const std::vector<Item>& items) {
-  Json list = Json::array();
-  for (const Item& item : items) list.push_back(json_of(item));
-  return list;
+// nlohmann finds these by argument-dependent lookup, which skips an unnamed namespace.
+static void to_json(Json& json, const Explanation::Declined& declined) {
+  json = {{"backend", declined.backend}, {"reason", declined.reason}};
 }
 
-Json json_of(const Explanation::Declined& declined) {
-  return {{"backend", declined.backend}, {"reason", declined.reason}};
-}
-
-Json json_of(const Explanation::Step& step) {
-  return {
+static void to_json(Json& json, const Explanation::Step& step) {
+  json = {
       {"kind", step.kind},
       {"backend", step.backend},
       {"kernel", step.kernel},
       {"fused", step.fused},
-      {"declined", json_of(step.declined)},
+      {"declined", step.declined},
       {"notes", step.notes},
       {"caveat", step.caveat},
       {"batch", step.batch},
@@ -50,16 +38,16 @@ Json json_of(const Explanation::Step& step) {
   };
 }
 
-Json json_of(const TuningReport::Candidate& candidate) {
-  return {
+static void to_json(Json& json, const TuningReport::Candidate& candidate) {
+  json = {
       {"backend", candidate.backend}, {"kernel", candidate.kernel},     {"estimated_us", candidate.estimated_us},
       {"us", candidate.us},           {"finalist", candidate.finalist}, {"relative_error", candidate.relative_error},
       {"failure", candidate.failure},
   };
 }
 
-Json json_of(const TuningReport::Step& step) {
-  return {
+static void to_json(Json& json, const TuningReport::Step& step) {
+  json = {
       {"kind", step.kind},
       {"signature", step.signature},
       {"bucket", step.bucket},
@@ -70,21 +58,19 @@ Json json_of(const TuningReport::Step& step) {
       {"floor_us", step.floor_us},
       {"winner", step.winner ? Json(*step.winner) : Json()},
       {"untuned", step.untuned},
-      {"candidates", json_of(step.candidates)},
+      {"candidates", step.candidates},
   };
 }
 
-std::string dump(const Json& json) { return json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n'; }
-
-}  // namespace
+static std::string dump(const Json& json) { return json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n'; }
 
 std::string Explanation::json() const {
   return dump({
       {"name", name},
       {"target", target},
       {"card", card},
-      {"steps", json_of(steps)},
-      {"prepare", json_of(prepare)},
+      {"steps", steps},
+      {"prepare", prepare},
       {"workspace_bytes", workspace_bytes},
       {"packed_bytes", packed_bytes},
       {"warnings", warnings},
@@ -92,7 +78,7 @@ std::string Explanation::json() const {
 }
 
 std::string TuningReport::json() const {
-  return dump({{"card", card}, {"steps", json_of(steps)}, {"file", file}, {"warnings", warnings}});
+  return dump({{"card", card}, {"steps", steps}, {"file", file}, {"warnings", warnings}});
 }
 
 }  // namespace fusemm
