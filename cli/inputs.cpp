@@ -6,7 +6,7 @@
 #include "cli/terminal.h"
 #include "fusemm/files.h"
 #include "host/attention.h"
-#include "host/expert_rows.h"
+#include "host/matmul.h"
 #include "host/memory.h"
 #include "ir/attention.h"
 #include "ir/dtype.h"

@@ -3,7 +3,6 @@
 #ifndef FUSEMM_CPU_ONLY
 #include "cuda/device.h"
 #include "cuda/driver.h"
-#include "states.h"
 #endif
 
 namespace fusemm::python {

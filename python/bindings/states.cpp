@@ -1,6 +1,6 @@
 #ifndef FUSEMM_CPU_ONLY
 
-#include "states.h"
+#include "launch.h"
 
 #include <algorithm>
 #include <atomic>

@@ -18,6 +18,9 @@ struct RecordKey {
   auto operator<=>(const RecordKey&) const = default;
 };
 
+/// A task's key in the tuning file: what its speed depends on, but for M and all that follows from M.
+/// This is a stored format, described in docs/reference/tuning.md. The text for a given task must never change.
+std::string signature_of(const Task& task);
 RecordKey record_key(const Task& task, const plan::Target& target);
 
 /// The winner of a tuning run.

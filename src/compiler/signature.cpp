@@ -1,4 +1,3 @@
-#include "compiler/signature.h"
 
 #include <algorithm>
 #include <bit>

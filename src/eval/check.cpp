@@ -1,7 +1,6 @@
 #include "eval/check.h"
 
 #include "eval/evaluate.h"
-#include "eval/unspecified.h"
 
 namespace fusemm::eval {
 namespace {

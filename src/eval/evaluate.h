@@ -17,4 +17,8 @@ void check_inputs(const ir::Graph& graph, std::span<const Tensor> inputs);
 /// For each node, the last node that needs it on the way to a result: `graph.size()` for a result, -1 if none does.
 std::vector<ir::NodeId> last_uses(const ir::Graph& graph);
 
+/// Gives the reference's value to each element of `outputs` that depends on a masked row of a matmul, so that a
+/// comparison passes over it.
+void overwrite_unspecified(const ir::Graph& graph, std::span<const Tensor> inputs, std::span<Tensor> outputs);
+
 }  // namespace fusemm::eval

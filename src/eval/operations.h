@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "host/expert_rows.h"
+#include "host/matmul.h"
 #include "ir/graph.h"
 
 namespace fusemm::eval {

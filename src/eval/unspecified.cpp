@@ -1,7 +1,5 @@
 // Runs the reference with a mask beside each value, which is true where the value is unspecified.
 
-#include "eval/unspecified.h"
-
 #include <algorithm>
 
 #include "eval/evaluate.h"

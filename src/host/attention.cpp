@@ -7,7 +7,7 @@
 #include <numeric>
 #include <random>
 
-#include "host/expert_rows.h"
+#include "host/matmul.h"
 #include "support/parallel.h"
 
 namespace fusemm::host {

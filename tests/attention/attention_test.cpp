@@ -7,7 +7,7 @@
 #include <cmath>
 
 #include "backends/cpu/backend.h"
-#include "compiler/signature.h"
+#include "compiler/records.h"
 #include "compiler/tuning/tuner.h"
 #include "fusemm/fusemm.h"
 #include "ir/public.h"

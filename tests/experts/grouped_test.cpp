@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "cuda/stream.h"
-#include "eval/unspecified.h"
+#include "eval/evaluate.h"
 #include "fusemm/fusemm.h"
 #include "ir/public.h"
 #include "tests/experts/matmuls.h"

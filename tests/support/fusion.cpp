@@ -4,7 +4,7 @@
 
 #include "backends/cpu/backend.h"
 #include "compiler/task.h"
-#include "eval/unspecified.h"
+#include "eval/evaluate.h"
 #include "host/memory.h"
 #include "ir/public.h"
 #include "passes/packing/unpack.h"

@@ -4,7 +4,7 @@
 #include <map>
 #include <mutex>
 
-#include "eval/unspecified.h"
+#include "eval/evaluate.h"
 #include "fusemm/evaluate.h"
 #include "fusemm/program.h"
 #include "host/memory.h"

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 
-#include "backends/cpu/attention.h"
 #include "backends/cpu/interpreter.h"
+#include "host/attention.h"
 #include "host/matmul.h"
 #include "plan/features.h"
 #include "plan/footprint.h"
@@ -105,6 +105,53 @@ void run_work(const plan::Map& map, Memory memory) {
   const bool whole_rows = !launch.schedule.row_reductions.empty() || plan::reduced_block(map.body) != 0;
   run_sweeps(launch, launch.schedule.early, map.extent(), whole_rows);
   run_late_sweeps(launch);
+}
+
+void run_work(const plan::Attention& attention, Memory memory) {
+  const auto reader_of = [&](const plan::Access& access) -> host::Attending::Reader {
+    return [&](int64_t batch, int64_t row, std::span<Lane> lanes) {
+      memory.load(access, {batch, row, 0}, DType::F64, lanes);
+    };
+  };
+  const auto element = [&](const plan::Access& access, const Point& point) {
+    Lane lane{};
+    memory.load(access, point, access.dtype, {&lane, 1});
+    return lane;
+  };
+  const auto factors_of = [&](const std::vector<plan::Access>& accesses) {
+    std::vector<host::Attending::Factor> factors;
+    for (const plan::Access& access : accesses) {
+      factors.emplace_back([&](int64_t request, int64_t head) { return element(access, {request, head, 0}).real; });
+    }
+    return factors;
+  };
+  host::Attending attending{.requests = attention.requests,
+                            .tokens = attention.tokens,
+                            .kv_heads = attention.kv_heads,
+                            .group = attention.group,
+                            .head_size = attention.head_size,
+                            .pages = attention.pages,
+                            .page_size = attention.page_size,
+                            .pages_per_request = attention.pages_per_request,
+                            .scale = attention.scale,
+                            .soft_cap = attention.soft_cap,
+                            .window = attention.window,
+                            .query = reader_of(attention.query),
+                            .keys = reader_of(attention.keys),
+                            .values = reader_of(attention.values),
+                            .score_factors = factors_of(attention.score_factors),
+                            .value_factors = factors_of(attention.value_factors)};
+  if (const auto& lengths = attention.lengths) {
+    attending.length = [&](int64_t request) { return element(*lengths, {request, 0, 0}).whole; };
+  }
+  if (const auto& table = attention.page_table) {
+    attending.page = [&](int64_t request, int64_t position) { return element(*table, {request, 0, position}).whole; };
+  }
+  host::attend(attending, [&](int64_t request, int64_t row, std::span<Lane> result, double log_sum_exp) {
+    memory.store(attention.result, {request, row, 0}, result);
+    const Lane lane{.real = log_sum_exp};
+    if (attention.log_sum_exp) memory.store(*attention.log_sum_exp, {request, row, 0}, {&lane, 1});
+  });
 }
 
 }  // namespace

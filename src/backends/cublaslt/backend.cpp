@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "backends/cublaslt/launch.h"
+#include "backends/cublaslt/call.h"
 #include "cuda/library.h"
 #include "plan/library_call.h"
 #include "support/text.h"

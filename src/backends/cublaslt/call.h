@@ -51,4 +51,7 @@ Call make_call(const plan::Request& request);
 /// Such as "f8e4m3fn*f8e4m3fn->bf16 TN fast scales bias relu".
 std::string describe(const Call& call);
 
+/// Takes the algorithm that cuBLASLt's heuristics rank at `rank`, counting from 0. Throws if there is none.
+plan::Launcher load(const Call& call, int rank, int64_t scratch_bytes);
+
 }  // namespace fusemm::cublaslt

@@ -1,4 +1,4 @@
-#include "backends/cublaslt/launch.h"
+#include "backends/cublaslt/call.h"
 
 #include <cublasLt.h>
 

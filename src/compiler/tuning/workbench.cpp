@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "host/attention.h"
-#include "host/expert_rows.h"
+#include "host/matmul.h"
 #include "host/memory.h"
 #include "host/scalar.h"
 

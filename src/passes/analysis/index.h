@@ -101,4 +101,14 @@ Index source_of(const ir::Graph& graph, NodeId view, const Index& index, const N
 plan::Access to_access(plan::BufferId buffer, DType dtype, const Index& offset);
 Index to_index(const plan::Access& access, const Point& extent);
 
+/// The dimensions of one operand of a matmul, by the axis that they make up.
+std::array<Dims, 3> operand_dimensions(const ir::Graph& graph, const ir::Node& dot, int side);
+
+/// An operand over (batch, row, k). An empty one has no index.
+struct OperandSpace {
+  Point extent{};
+  Index index;
+};
+OperandSpace operand_space(const Shape& shape, const std::array<Dims, 3>& dimensions);
+
 }  // namespace fusemm::passes

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "ir/graph.h"
 #include "plan/packing.h"
 
 namespace fusemm::passes {
@@ -32,5 +34,22 @@ struct FuseOptions {
   /// A matmul that is refused is fused with less, if it is gated, reduces blocks or has its epilogue blamed.
   std::function<Refusal(const plan::Step&, const plan::Plan&)> refusal;
 };
+
+/// What a matmul does without, because a step with it could not run. Each reason is a sentence for `explain`.
+struct FusionLimit {
+  std::string why_no_blocks;  ///< Unless empty, its epilogue reduces no blocks.
+  std::string why_single;     ///< Unless empty, it shares its step with no other matmul.
+  std::string why_bare;       ///< Unless empty, it has no epilogue.
+  bool is_whole = false;      ///< It is not cut into halves.
+};
+
+/// By matmul.
+using FusionLimits = std::map<ir::NodeId, FusionLimit>;
+
+inline const FusionLimit& limit_of(const FusionLimits& limits, ir::NodeId dot) {
+  static const FusionLimit kNone;
+  const auto found = limits.find(dot);
+  return found == limits.end() ? kNone : found->second;
+}
 
 }  // namespace fusemm::passes

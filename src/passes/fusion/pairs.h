@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "passes/analysis/traits.h"
-#include "passes/fusion/limit.h"
+#include "passes/fusion/options.h"
 
 // Gate and up: two matmuls that share an operand, and whose results meet element by element.
 namespace fusemm::passes {

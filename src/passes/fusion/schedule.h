@@ -4,9 +4,8 @@
 #include <vector>
 
 #include "passes/analysis/index.h"
-#include "passes/analysis/operand_space.h"
 #include "passes/analysis/traits.h"
-#include "passes/fusion/limit.h"
+#include "passes/fusion/options.h"
 
 namespace fusemm::passes {
 

@@ -7,8 +7,8 @@
 
 #include "ir/graph.h"
 #include "ir/layout.h"
+#include "passes/analysis/index.h"
 #include "passes/analysis/numbers.h"
-#include "passes/analysis/operand_space.h"
 #include "passes/analysis/traits.h"
 #include "passes/rewrite/replace.h"
 

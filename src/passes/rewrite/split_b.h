@@ -2,7 +2,6 @@
 
 #include <map>
 
-#include "passes/fusion/limit.h"
 #include "passes/fusion/options.h"
 
 namespace fusemm::passes {

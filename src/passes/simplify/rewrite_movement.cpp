@@ -2,8 +2,8 @@
 #include <bit>
 
 #include "ir/layout.h"
+#include "passes/analysis/index.h"
 #include "passes/analysis/numbers.h"
-#include "passes/analysis/operand_space.h"
 #include "passes/analysis/traits.h"
 #include "passes/simplify/rewriter.h"
 

@@ -44,6 +44,15 @@ bool Lowering::is_own(NodeId node) const {
   return placement.has_home() && placement.group == group_;
 }
 
+bool Lowering::is_own_batch(NodeId id, const Index& index) const {
+  const ir::Node& node = graph_[planner_.traits[id].origin];
+  if (node.op != ir::Op::RowGroups || group_ == kNoGroup) return false;
+  const FusionGroup& group = planner_.schedule.groups[group_];
+  const ir::Node& anchor = graph_[group.anchor];
+  return grouping_of(anchor) == ir::Grouped::Contiguous && anchor.operands[2] == node.operands[0] &&
+         index == frame[Row];
+}
+
 bool Lowering::is_prepared(NodeId node) const {
   const Traits& traits = planner_.traits[node];
   return !is_prepare_ && traits.is_weight && !traits.is_dequantized && !is_view(graph_[node].op) &&

@@ -43,7 +43,7 @@ class Lowering {
   ValueId reduce(NodeId node, const Index& index);
   ValueId reduce_in_group(NodeId node, const Index& index, DType dtype);
 
-  // In groups.cpp: whether this element of the instruction is the group of the row at which this step's matmul is.
+  // Whether this element of the instruction is the group of the row at which this step's matmul is.
   bool is_own_batch(NodeId node, const Index& index) const;
 
   // In movement.cpp.

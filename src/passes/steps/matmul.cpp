@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "passes/steps/expert_rows.h"
 #include "passes/steps/operand.h"
 #include "passes/steps/steps.h"
+#include "support/text.h"
 
 namespace fusemm::passes {
 namespace {
@@ -58,6 +58,19 @@ void choose_types(plan::Matmul& matmul, const Planner& planner, const ir::Node& 
   }
   matmul.accumulator = ir::is_float(matmul.compute) ? ir::promote(matmul.compute, DType::F32) : DType::S32;
   if (matmul.compute == DType::E4M3) matmul.precision = planner.options.precision.value_or(matmul.precision);
+}
+
+// Finds the counts of `dot` in memory, or has them put there. Empty unless it is grouped.
+std::optional<plan::ExpertRows> read_expert_rows(Planner& planner, Walker& walker, const ir::Node& dot) {
+  if (grouping_of(dot) == ir::Grouped::No) return std::nullopt;
+  const ir::Node& counts = planner.graph[dot.operands[2]];
+  const std::string note = format("{} is written out for {}, which groups its rows by it.", counts.name, dot.name);
+  const auto read = [&](const Piece& piece) { return planner.read(piece.node, false, note).access(piece.index); };
+  const Piece whole{dot.operands[2], Index::variable(Batch, counts.type.elements())};
+  const Piece source = walker.peel(whole);
+  std::optional<plan::Access> access;
+  if (planner.graph[source.node].type.dtype == DType::S32) access = read(source);
+  return plan::ExpertRows{access ? *access : read(whole).value(), grouping_of(dot) == ir::Grouped::Masked};
 }
 
 // The matmul as the kernel sees it, which may differ from the graph's in its batch and in which side is which.

@@ -5,7 +5,7 @@
 
 #include "ir/attention.h"
 #include "ir/layout.h"
-#include "passes/analysis/operand_space.h"
+#include "passes/analysis/index.h"
 #include "passes/analysis/traits.h"
 #include "passes/rewrite/recognize/softmax.h"
 
