@@ -2,7 +2,6 @@
 
 #include <nanobind/ndarray.h>
 
-#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>

@@ -1,6 +1,5 @@
 #include "ir/attention.h"
 
-#include "eval/elements.h"
 #include "eval/operations.h"
 #include "host/attention.h"
 

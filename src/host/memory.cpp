@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "host/encoding.h"
-#include "host/lanes.h"
 #include "ir/layout.h"
 #include "support/parallel.h"
 #include "support/text.h"

@@ -6,7 +6,7 @@
 #include <numbers>
 
 #include "host/encoding.h"
-#include "host/lanes.h"
+#include "host/scalar.h"
 #include "support/parallel.h"
 #include "support/text.h"
 

@@ -1,6 +1,5 @@
 // The builder's pointwise operations.
 
-#include <algorithm>
 #include <cmath>
 
 #include "ir/layout.h"

@@ -1,6 +1,5 @@
 #include "ir/dtype.h"
 
-#include <algorithm>
 #include <cmath>
 #include <functional>
 #include <numeric>

@@ -157,4 +157,7 @@ inline constexpr NodeId kNoUser = -1, kOnlyResult = -2, kManyUsers = -3;
 /// For each instruction whose only use is as an operand, its user; for the others, one of the above.
 std::vector<NodeId> only_users(const Graph& graph);
 
+/// HLO text that reads back as the same graph. Names are changed only to make them legal and unique.
+std::string to_hlo(const Graph& graph);
+
 }  // namespace fusemm::ir

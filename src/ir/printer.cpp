@@ -1,4 +1,4 @@
-#include "ir/printer.h"
+#include "ir/graph.h"
 
 #include <algorithm>
 #include <cctype>

@@ -4,7 +4,6 @@
 
 #include "ir/graph.h"
 #include "ir/layout.h"
-#include "ir/printer.h"
 #include "support/text.h"
 
 namespace fusemm {

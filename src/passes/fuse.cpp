@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "passes/fusion/pairs.h"
 #include "passes/packing/pack.h"
 #include "passes/rewrite/expand.h"
 #include "passes/rewrite/partial_sums.h"

@@ -1,6 +1,5 @@
 #include "readers/expansions.h"
 
-#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <map>

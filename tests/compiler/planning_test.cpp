@@ -1,7 +1,6 @@
 #include <random>
 
 #include "backends/cpu/backend.h"
-#include "compiler/arena.h"
 #include "compiler/explain/explain.h"
 #include "compiler/kernels.h"
 #include "compiler/placement.h"

@@ -175,7 +175,7 @@ TEST(Cudnn, RefusesWhatItWouldComputeDifferently) {
       {"int8 in padded rows", graph_of({.a = S8, .k = 590, .a_layout = {.strides = {592, 1}}}), "a multiple of 16 long"},
       {"int8 as [K,N] with an odd N", graph_of({.b = S8, .n = 35, .transpose_b = false}), "rows of the right operand"},
       {"unaligned int8", graph_of({.a = S8, .a_layout = {.strides = {130, 1}}}), "aligned to 16 bytes"},
-      {"int8 after a transposed operand", graph_of({.b = S8, .transpose_a = true}), "left one contiguous"},
+      {"int8 after a transposed operand", graph_of({.b = S8, .transpose_a = true}), "A contiguous along K"},
       {"no clamp", graph_of(kFp8, [](Graph&, Value x) { return convert(x, E4M3); }), "must clamp"},
       {"truncation", graph_of(kBf16, [](Graph&, Value x) { return convert(x, S8); }), "convert f32 to s8"},
       {"unknown operation", graph_of(kBf16, [](Graph&, Value x) { return cbrt(x); }), "'cbrt'"},

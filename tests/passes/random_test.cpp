@@ -2,7 +2,7 @@
 
 #include "eval/evaluate.h"
 #include "host/memory.h"
-#include "ir/printer.h"
+#include "ir/graph.h"
 #include "ir/public.h"
 #include "plan/print.h"
 #include "plan/verify.h"

@@ -5,7 +5,7 @@
 #include <functional>
 
 #include "fusemm/evaluate.h"
-#include "ir/printer.h"
+#include "ir/graph.h"
 #include "ir/public.h"
 #include "tests/support/fusion.h"
 #include "tests/support/tensors.h"

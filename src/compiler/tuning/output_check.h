@@ -1,7 +1,6 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "compiler/memory.h"
 #include "compiler/task.h"

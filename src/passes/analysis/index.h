@@ -3,7 +3,6 @@
 #include <array>
 #include <compare>
 #include <functional>
-#include <optional>
 #include <vector>
 
 #include "ir/graph.h"

@@ -2,8 +2,6 @@
 
 #include <ranges>
 
-#include "ir/attention.h"
-
 namespace fusemm::passes {
 namespace {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "passes/fusion/schedule.h"
+#include "passes/analysis/index.h"
 
 namespace fusemm::passes {
 namespace {

@@ -2,7 +2,6 @@
 
 // Everything that changes where data lies for the sake of a kernel, after fusion has decided what each step computes.
 
-#include <algorithm>
 #include <map>
 #include <set>
 #include <utility>

@@ -9,7 +9,6 @@
 #include "ir/layout.h"
 #include "passes/analysis/numbers.h"
 #include "passes/fusion/attention_results.h"
-#include "passes/simplify/simplify.h"
 
 namespace fusemm::passes {
 namespace {

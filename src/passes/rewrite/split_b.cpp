@@ -8,7 +8,6 @@
 #include "ir/graph.h"
 #include "ir/layout.h"
 #include "passes/fusion/pairs.h"
-#include "passes/simplify/simplify.h"
 #include "passes/steps/dequantization.h"
 
 namespace fusemm::passes {

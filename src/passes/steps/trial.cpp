@@ -1,7 +1,5 @@
 #include "passes/steps/trial.h"
 
-#include <algorithm>
-
 namespace fusemm::passes {
 namespace {
 

@@ -4,7 +4,6 @@
 #include "passes/rewrite/recognize/recognize.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "ir/attention.h"
 #include "ir/graph.h"

@@ -3,10 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ir/attention.h"
 #include "ir/layout.h"
 #include "passes/analysis/index.h"
-#include "passes/analysis/traits.h"
 #include "passes/rewrite/recognize/softmax.h"
 
 namespace fusemm::passes {
