@@ -26,6 +26,11 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   nb::exception<Error>(module, "Error", PyExc_RuntimeError).attr("__module__") = "fusemm";
   module.attr("version") = FUSEMM_VERSION;
+  nb::dict types;
+  for (const ir::TypeInfo& type : ir::kTypes) {
+    types[type.hlo.data()] = nb::make_tuple(type.numpy.data(), ir::lowest(type.dtype), ir::largest(type.dtype));
+  }
+  module.attr("TYPES") = types;
   module.def("use_nvidia_packages", use_nvidia_packages);
   bind_graph(module);
   bind_layers(module);

@@ -12,6 +12,7 @@ _Maybe: TypeAlias = Value | None
 _Matrix: TypeAlias = Value | QuantizedValue
 
 version: str
+TYPES: dict[str, tuple[str, float, float]]  # For each element type: its name in NumPy, and its least and largest value.
 
 class Error(RuntimeError): ...
 

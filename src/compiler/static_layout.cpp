@@ -21,7 +21,10 @@ std::vector<std::string> label_buffers(const Lowering& lowering, std::vector<int
   for (int weight = 0; weight < std::ssize(lowering.weights); ++weight) {
     for (int part = 0; const int parameter : lowering.weights[weight]) {  // Its index is also its buffer's.
       owners[parameter] = weight;
-      labels[parameter] = format("part {}", part++);
+      // A step that only copies bytes does not show what they mean.
+      const ir::Node& node = lowering.graph[lowering.graph.parameters()[parameter]];
+      const Layout& layout = node.get<ir::ParameterAttributes>().layout;
+      labels[parameter] = format("part {} {} {}", part++, to_string(node.type), join(layout.strides));
     }
   }
   for (const Call& call : lowering.prepare) {

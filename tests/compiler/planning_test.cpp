@@ -168,6 +168,35 @@ TEST(Packing, WeightsOfOneSizeAreReorderedApart) {
   EXPECT_EQ(layout_of(2).whole.packing, alone + alone);
 }
 
+TEST(Packing, WeightsOfOneSizeAreQuantizedApart) {
+  const auto layout_of = [](int count) {
+    Graph graph;
+    Options options{.target = "sm_90"};
+    Value x = graph.parameter({DType::BF16, {16, 256}});
+    for (int weight = 1; weight <= count; ++weight) {
+      x = linear(x, quantize_weights(graph.parameter({DType::BF16, {256, 256}}), {.symmetric = false}));
+      options.weights.push_back({weight});
+    }
+    graph.output(x);
+    return StaticLayout(lower(ir_of(graph), options, platform_to_plan_for(options)));
+  };
+  const std::string alone = layout_of(1).whole.packing;
+  EXPECT_EQ(layout_of(2).whole.packing, alone + alone);
+}
+
+TEST(Packing, ACopiedConstantIsKnownByItsTypeAndLayout) {
+  const auto digest_of = [](DType dtype, const Layout& layout) {
+    Graph graph;
+    const Value x = graph.parameter({DType::F32, {8, 8}});
+    graph.output(x + convert(graph.parameter({dtype, {8, 8}}, layout), DType::F32));
+    const Options options{.target = "sm_90", .constants = {1}};
+    return StaticLayout(lower(ir_of(graph), options, platform_to_plan_for(options))).whole.packing;
+  };
+  EXPECT_EQ(digest_of(DType::BF16, {}), digest_of(DType::BF16, {{8, 1}}));
+  EXPECT_NE(digest_of(DType::BF16, {}), digest_of(DType::F16, {}));
+  EXPECT_NE(digest_of(DType::BF16, {}), digest_of(DType::BF16, {{1, 8}}));
+}
+
 TEST(Placement, FusedStepNeedsNoTemporary) {
   const Explanation explanation =
       explain(fp8_layer(4096, 4096, 4096), {.target = "sm_90", .constants = {1}, .backend = "native"});

@@ -222,8 +222,9 @@ class Scheduler {
     const Point extent{1, product_of(ir::pick(shape, rows)), product_of(ir::pick(shape, reduced))};
     const Frame frame = frame_of(extent);
     const Index source = embed(shape, rows, frame[Row]) + embed(shape, reduced, frame[Column]);
-    // Reductions of one shape, such as a mean and a mean square, share a step.
-    int& group = siblings_.try_emplace({traits_[id].varies, extent, source}, kNoGroup).first->second;
+    // Reductions of one shape, such as a mean and a mean square, share a step. Those of constants do not, since each
+    // weight is packed alone.
+    int& group = siblings_.try_emplace({traits_[id].varies ? -1 : id, extent, source}, kNoGroup).first->second;
     if (group <= placements_[id].group) group = add_group(id, extent, why_apart(id));
     placements_[id] = {group, is_grid ? Index() : frame[Row], is_grid ? Level::Grid : Level::Row, source};
   }
@@ -325,7 +326,7 @@ class Scheduler {
   const std::map<NodeId, Partner> partners_;
   std::vector<Placement> placements_;
   std::vector<FusionGroup> groups_;
-  std::map<std::tuple<bool, Point, Index>, int> siblings_;
+  std::map<std::tuple<NodeId, Point, Index>, int> siblings_;
   std::map<std::vector<NodeId>, std::vector<int>> unpaired_attention_;  // Groups, by their operands.
 };
 
