@@ -286,6 +286,17 @@ def test_experts_with_no_gate_load_unquantized(tmp_path):
         assert torch.equal(model.get_parameter(key), original.get_parameter(key))
 
 
+@pytest.mark.parametrize("dropped", [-1, 3])
+@pytest.mark.parametrize("form", ["gptq-v1", "gptq-v2-ordered"])
+def test_a_choice_of_no_expert_is_dropped(form, dropped, tmp_path, device):
+    experts = load_both(tmp_path, "mixtral", form, device, torch.float16)[0].model.layers[0].mlp.experts
+    x = torch.randn(3, experts.down_proj.out_features).to(device, torch.float16)
+    choices, weights = torch.tensor([[2, 0], [1, 2], [0, 1]], device=device), torch.rand(3, 2).to(device)
+    is_dropped = choices == 2
+    got = experts(x, choices.masked_fill(is_dropped, dropped), weights.masked_fill(is_dropped, torch.nan))
+    assert error(got, experts(x, choices, weights.masked_fill(is_dropped, 0))) < 1e-3
+
+
 def test_an_experts_bias_must_be_zero(tmp_path):
     writers.write(tiny_model("qwen3_moe"), writers.gptq(), tmp_path)
     key = "model.layers.0.mlp.experts.1.down_proj.bias"

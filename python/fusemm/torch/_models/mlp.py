@@ -79,8 +79,11 @@ class FusedExperts(Fusion):
     def _run_in_parts(self, module: Any, x: Tensor, choices: Tensor, weights: Tensor, is_fused: bool) -> Tensor:
         """Before each grouped matmul, each row is put in its own expert's activation order."""
         gate_up, down = module.gate_up_proj.matmul, module.down_proj.matmul
-        experts, places = choices.flatten().sort(stable=True)
-        counts = (experts[:, None] == torch.arange(down.shape[0], device=x.device)).sum(0, dtype=torch.int32)
+        last = down.shape[0] - 1
+        is_kept = (choices >= 0) & (choices <= last)  # As in `expert_layer`. The others sort past the last expert's.
+        keys, places = choices.where(is_kept, last + 1).flatten().sort(stable=True)
+        counts = (keys[:, None] == torch.arange(last + 1, device=x.device)).sum(0, dtype=torch.int32)
+        experts, weights = keys.clamp(max=last), weights.where(is_kept, 0)
 
         def ordered(rows: Tensor, matmul: PackedMatmul) -> Tensor:
             return rows if matmul.expert_order is None else rows.gather(1, matmul.expert_order[experts].long())
