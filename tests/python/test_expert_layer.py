@@ -128,6 +128,16 @@ def test_strict_mode_exempts_only_the_routing(device):
             ft.expert_layer(*routed, *weights, quantize=ft.Quantization(E4M3))
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_single_scale_serves_every_block(strict, device):
+    routed, weights = tokens("fp8", 5, device), packed("fp8", *experts("fp8", device))
+    scale = torch.tensor(0.02, device=device)
+    want = ft.expert_layer(*routed, *weights, quantize=ft.Quantization(scale=scale))
+    with fusemm.options(strict=strict):
+        got = ft.expert_layer(*routed, *weights, quantize=ft.Quantization(block=(1, 0), scale=scale.view(1, 1)))
+    assert_same_bits(got, want)
+
+
 def test_an_exported_layer_takes_any_token_count():
     class Layer(torch.nn.Module):
         def forward(self, x, indices, shares, gate_up, down):

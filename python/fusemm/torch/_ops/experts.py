@@ -85,13 +85,14 @@ class ExpertLayer(Arguments):
 
     def _plan_matmuls(self, trace: Trace) -> None:
         counts = torch.empty(self.down.shape[0], dtype=torch.int32, device="meta")
+        inputs = self.inputs if self.inputs.scale is None else replace(self.inputs, block=None)  # It has one element.
         for weight, bias, activation, gate, output in (
-            (self.gate_up, self.gate_up_bias, self.activation, self._gate(), self.inputs),
+            (self.gate_up, self.gate_up_bias, self.activation, self._gate(), inputs),
             (self.down, self.down_bias, None, None, Output(self.x.dtype, None, None, None)),
         ):
-            results = self.inputs.results([self.indices.numel(), weight.shape[-1]], self.x)
+            results = inputs.results([self.indices.numel(), weight.shape[-1]], self.x)
             x, *scales = (torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in results)
-            rows = operand_of(x, None, scale=scales[0] if scales else self.inputs.scale, block=self.inputs.block)
+            rows = operand_of(x, None, scale=scales[0] if scales else inputs.scale, block=inputs.block)
             for y in Linear(rows, weight, counts, bias, None, activation, gate, self.precision, output).build(trace):
                 trace.graph.output(y)
         _core.explain(trace.graph, trace.options())
