@@ -47,8 +47,8 @@ def assert_near(got, expected):
 @pytest.fixture
 def packs(monkeypatch):
     """Gets an item for each time that weights are packed."""
-    calls, pack = [], weights.Packings._pack
-    monkeypatch.setattr(weights.Packings, "_pack", lambda *arguments: calls.append(pack(*arguments)))
+    calls, pack = [], weights.pack_into
+    monkeypatch.setattr(weights, "pack_into", lambda *arguments: calls.append(pack(*arguments)))
     return calls
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from fusemm import _core
 from fusemm.torch import _runtime
-from fusemm.torch._tensors.packing import matmul_of, parse
+from fusemm.torch._tensors.packed import matmul_of, parse
 from layers import BLOCKS, E4M3, FORMATS, ROWS, assert_close, assert_same_bits, dtype_of, randn
 
 # How the tokens are quantized, for the formats that take no 16-bit floats.

@@ -11,7 +11,6 @@ import torch
 from fusemm._formats.config import Section
 from fusemm._formats.layer import LayerFormat, Site, Stored, scaled
 from fusemm._formats.methods import format_of
-from fusemm.torch._tensors.quantized import format_of as weight_format_of
 from fusemm.torch._tensors.stored import LayerTensors, read, write
 
 SHAPE = 256, 384
@@ -62,8 +61,9 @@ def test_stored_tensors_are_sharded_along_the_described_axes(name, axis):
 def test_the_described_weight_format_is_that_of_the_weight(name):
     tensors, _ = FORMATS[name].layer(*SHAPE)
     layer = describe(FORMATS[name], tensors)
-    found = weight_format_of(read(LayerTensors(tensors, "", "cpu"), layer, SHAPE).weight)
-    assert replace(found, scale=replace(found.scale, dtype="f32")) == layer.weight
+    weight = read(LayerTensors(tensors, "", "cpu"), layer, SHAPE).weight
+    codes = {(torch.uint8, 4): "u4", (torch.float8_e4m3fn, None): "f8e4m3fn"}[weight.codes.dtype, weight.bits]
+    assert layer.weight == scaled(codes, weight.block, zero=None if weight.zero is None else codes)
 
 
 @pytest.mark.parametrize("name", ["compressed-int4", "compressed-fp8"])

@@ -8,7 +8,7 @@ import pytest
 import torch
 from fusemm import _core
 from fusemm.torch import _runtime
-from fusemm.torch._tensors.packing import matmul_of, parse
+from fusemm.torch._tensors.packed import matmul_of, parse
 from layers import BLOCKS, FORMATS, assert_close, assert_same_bits, dtype_of, exact, operands, randn
 
 

@@ -9,9 +9,7 @@ from pathlib import Path
 import fusemm.torch as ft
 import pytest
 import torch
-from fusemm._formats.weight_format import Factor, WeightFormat
-from fusemm.torch._tensors.quantized import format_of
-from layers import E4M3, assert_same_bits, randn
+from layers import assert_same_bits, randn
 from torch.utils import _pytree
 
 # What saved/quantized.pt holds. Release 0.1.0 wrote it with torch.save.
@@ -62,16 +60,3 @@ def test_a_serialized_tree_names_the_public_class():
     text = _pytree.treespec_dumps(tree)
     assert '"fusemm.torch.Quantized"' in text
     assert_same_bits(_pytree.tree_unflatten(leaves, _pytree.treespec_loads(text)), SAVED)
-
-
-@pytest.mark.parametrize(
-    "shape, block, rows, k",
-    [((), None, 0, 0), ((6,), None, 1, 0), ((6, 2), None, 1, 128), ((1, 2), (128, 128), 128, 128)],
-)
-def test_the_format_tells_the_blocks(shape, block, rows, k):
-    weight = ft.Quantized(torch.empty(6, 256, dtype=E4M3), torch.empty(shape), block=block)
-    assert format_of(weight) == WeightFormat("f8e4m3fn", Factor("f32", rows, k))
-
-
-def test_the_format_tells_4_bit_types():
-    assert format_of(SAVED) == WeightFormat("u4", Factor("f16", 1, 2), Factor("u4", 0, 0))

@@ -9,6 +9,8 @@ from typing import IO
 import torch
 from torch import Tensor
 
+from ._runtime import wait_for_weights
+
 _MOST_BYTES_IN_MEMORY = 1 << 30
 _PIECE_BYTES = 1 << 24
 
@@ -88,8 +90,7 @@ class Memory:
             for piece, old in zip(self._pieces, self._old_pieces(), strict=True):
                 piece.copy_(old)
         torch.autograd.graph.increment_version(self._tensors)
-        if self.bytes.is_cuda:  # A kernel reads packed weights before the work ahead of it has ended.
-            torch.cuda.current_stream(self.bytes.device).synchronize()
+        wait_for_weights(self.bytes)
 
 
 def _words(piece: Tensor) -> Tensor:

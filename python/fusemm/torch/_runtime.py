@@ -28,6 +28,7 @@ DTYPES = {
 }
 TORCH_DTYPES = {name: dtype for dtype, name in DTYPES.items()}
 
+LIBRARY: Any = torch.library.Library("fusemm", "FRAGMENT")
 PROGRAMS_PER_OPERATOR = 4096
 _FULL_ALIGNMENT = 16
 
@@ -53,6 +54,12 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def wait_for_weights(data: Tensor) -> None:
+    """A kernel reads packed weights before the work ahead of it has ended, so a write to them must end first."""
+    if data.is_cuda and not is_capturing():
+        torch.cuda.current_stream(data.device).synchronize()
+
+
 def allows_tf32() -> bool:
     """PyTorch's setting for matmuls of float32. Where it has two APIs, the older one raises once the newer is used."""
     matmul = torch.backends.cuda.matmul
@@ -62,6 +69,26 @@ def allows_tf32() -> bool:
 def on_device(device: torch.device) -> AbstractContextManager[object]:
     """Programs belong to the CUDA context in which they are compiled."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def pack_into(data: Tensor, program: _core.Program, parts: Sequence[Tensor]) -> None:
+    """`parts` are the program's first parameters. The library reads them dense and aligned."""
+    dense = [part.detach().resolve_neg().contiguous() for part in parts]
+    # A subclass, such as a quantized layer's weight, may have no address.
+    dense = [
+        part if type(part) is Tensor and part.data_ptr() % _FULL_ALIGNMENT == 0 else part.clone() for part in dense
+    ]
+    addresses = [part.data_ptr() for part in dense] + [0] * (len(program.parameter_bytes) - len(dense))
+    with on_device(data.device):
+        program.pack(addresses, data.data_ptr(), stream_of(data.device))
+
+
+def define(schema: str, run: Callable[..., object], fake: Callable[..., object], *tags: torch.Tag) -> Any:
+    """Returns the new operator of torch.ops.fusemm. `fake` is for tensors without values."""
+    name = LIBRARY.define(schema, tags=tags)
+    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fusemm::{name}", fake, lib=LIBRARY)
+    return getattr(torch.ops.fusemm, name).default
 
 
 class Trace:
@@ -89,11 +116,11 @@ class Trace:
     def start_weight(self, packed: Tensor | None) -> None:
         self.weights.append((packed, []))
 
-    def constant(self, dtype: str, shape: Sequence[int], name: str, strides: Sequence[int] = ()) -> Value:
+    def constant(self, dtype: str, shape: Sequence[int], name: str) -> Value:
         """A part of the weight that was started last."""
         self.weights[-1][1].append(len(self.inputs))
         self.inputs.append(None)
-        return self.graph.parameter(dtype, shape, strides).named(name)
+        return self.graph.parameter(dtype, shape).named(name)
 
     def options(self, **more: Any) -> _core.Options:
         relaxed = {} if self.has_matmul else {"strict": False}

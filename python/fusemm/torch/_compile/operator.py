@@ -6,13 +6,12 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ... import _core, _settings
 from ..._core import Value
 from .. import _runtime
-from .._runtime import DTYPES, Layout, Trace
+from .._runtime import DTYPES, Layout, Trace, define
 from .region import Region
 from .weights import Narrow, find_narrow, packings_of
 
@@ -125,8 +124,4 @@ def _infer(key: str, inputs: list[Tensor], weights: list[Tensor], sizes: list[An
     return _ENTRIES[key].region.infer([*weights, *inputs, *sizes])
 
 
-_LIBRARY = torch.library.Library("fusemm", "FRAGMENT")
-_LIBRARY.define("_region(str key, Tensor[] inputs, Tensor[] weights, SymInt[] sizes) -> Tensor[]")
-_LIBRARY.impl("_region", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("fusemm::_region", _infer, lib=_LIBRARY)
-OPERATOR = torch.ops.fusemm._region.default
+OPERATOR = define("_region(str key, Tensor[] inputs, Tensor[] weights, SymInt[] sizes) -> Tensor[]", _run, _infer)

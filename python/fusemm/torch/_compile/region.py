@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 from ... import _core
 from ..._core import Value
 from .._runtime import is_capturing
-from .._tensors.values import require
+from .._tensors.checks import require
 from .nodes import aten, dtype_of, example, example_shape, is_tensor, lookup_of, walk
 from .shape_rules import literal
 from .translation import stand_in, translate

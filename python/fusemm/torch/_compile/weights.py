@@ -12,13 +12,12 @@ from torch.fx import Node
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from ... import _core
-from .._runtime import on_device, stream_of
+from .._runtime import pack_into
 from .nodes import aten, dtype_of, is_matmul, is_tensor, operation, source_of, tensor_inputs, walk
 from .region import Region, evaluate
 
 _RANGES = {"u4": (0, 15), "s4": (-8, 7)}
 _INTEGERS = torch.int8, torch.uint8, torch.int32, torch.int64
-_ALIGNMENT = 16
 
 Narrow = tuple[tuple[str, str], ...]
 _Key = tuple[tuple[object, ...], ...]  # For each weight, its identity first.
@@ -95,7 +94,7 @@ class Packings:
         _refuse_capture(self.device)
         data = _lasting_bytes(program.packed_bytes, self.device)
         if program.packed_bytes:
-            self._pack(program, data, weights)
+            pack_into(data, program, weights)
         self.by_digest[digest] = program, data
 
     def follow(self, weights: Sequence[Tensor]) -> None:
@@ -109,15 +108,8 @@ class Packings:
             self.by_digest.clear()
             self._narrow.clear()
         for program, data in self.by_digest.values():
-            self._pack(program, data, weights)
+            pack_into(data, program, weights)
         self._stamp, self.is_outdated = stamp, False
-
-    def _pack(self, program: _core.Program, data: Tensor, weights: Sequence[Tensor]) -> None:
-        dense = [weight.detach().contiguous() for weight in weights]
-        dense = [weight.clone() if weight.data_ptr() % _ALIGNMENT else weight for weight in dense]
-        addresses = [weight.data_ptr() for weight in dense] + [0] * (len(program.parameter_bytes) - len(dense))
-        with on_device(self.device):
-            program.pack(addresses, data.data_ptr(), stream_of(self.device))
 
 
 def _key_of(weights: Sequence[Tensor]) -> _Key:

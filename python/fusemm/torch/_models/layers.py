@@ -14,6 +14,7 @@ from .._backup import HoldsPacked, before_write
 from .._ops.matmul import linear
 from .._ops.packing import pack
 from .._ops.quantizers import quantize_tensor
+from .._runtime import wait_for_weights
 from .._tensors import slicing, stored
 from .._tensors.checks import FLOATS
 from .._tensors.packed import PackedWeight
@@ -93,17 +94,12 @@ class PackedMatmul(nn.Module, HoldsPacked):
             if new is not None and (new.shape, new.dtype) == (old.shape, old.dtype) and not old.is_inference():
                 before_write(old)
                 setattr(self, name, old.copy_(new))
-        self._wait_for_weights()
+        wait_for_weights(self.packed)
         return True
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._wait_for_weights()
-
-    def _wait_for_weights(self) -> None:
-        """A kernel reads its weights before the work ahead of it has ended, so a copy of them must end first."""
-        if self.packed.is_cuda:
-            torch.cuda.current_stream(self.packed.device).synchronize()
+        wait_for_weights(self.packed)
 
     def _pack(self, params: LinearParams) -> None:
         weight, bias, self.input_block, input_scale = params

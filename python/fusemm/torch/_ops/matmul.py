@@ -11,11 +11,9 @@ from typing_extensions import Unpack
 from ... import _core
 from ..._core import Value
 from .._runtime import Run, Trace, allows_tf32
-from .._tensors.checks import FLOATS, INDICES, expect_choice, expect_dtype, expect_shape
-from .._tensors.packed import PackedWeight
-from .._tensors.packing import parse
+from .._tensors.checks import FLOATS, INDICES, expect_choice, expect_dtype, expect_shape, require_permutation
+from .._tensors.packed import PackedWeight, parse
 from .._tensors.quantized import Quantization, Quantized
-from .._tensors.values import require_permutation
 from .operands import Operand, Output, Result, check_operand, declare, flat_operand, flat_output, output_of
 from .operators import Arguments, operator
 

@@ -11,24 +11,15 @@ from ... import _core
 from ..._core import Value
 from .._runtime import DTYPES, Trace
 from .._tensors.blocks import block_count, block_sizes, in_blocks
-from .._tensors.checks import CODES, FLOATS, FP8, INDICES, expect_block, expect_dtype, expect_shape
-from .._tensors.packed import PackedWeight
-from .._tensors.packing import parse
-from .._tensors.quantized import Quantization, Quantized, parts_of
-from .._tensors.values import require_permutation
+from .._tensors.checks import CODES, FLOATS, FP8, INDICES, expect_block, expect_dtype, expect_shape, require_permutation
+from .._tensors.packed import PackedWeight, parse
+from .._tensors.quantized import PARTS, Quantization, Quantized, parts_of
 
 Flat = tuple[object, ...]
 Operand = Tensor | Quantized | PackedWeight
 
 # What follows an operand's first tensor among the flat arguments.
-OPERAND_FIELDS = {
-    "scale": Tensor,
-    "zero": Tensor,
-    "offset": Tensor,
-    "order": Tensor,
-    "block": Sequence[int],
-    "format": str,
-}
+OPERAND_FIELDS = dict.fromkeys(PARTS[1:], Tensor) | {"block": Sequence[int], "format": str}
 
 
 class Result(NamedTuple):

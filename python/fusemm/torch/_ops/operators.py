@@ -13,10 +13,9 @@ from torch.compiler import is_dynamo_compiling
 
 from ... import _core
 from ..._core import Value
-from .._runtime import DTYPES, FRAMEWORK, Run, Trace, dispatcher
+from .._runtime import DTYPES, FRAMEWORK, LIBRARY, Run, Trace, define, dispatcher
 from .operands import OPERAND_FIELDS, Operand, Result, operand_of
 
-LIBRARY: Any = torch.library.Library("fusemm", "FRAGMENT")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -150,16 +149,14 @@ class Signature:
                 _check_tensor(name, value, self.parameters[0].name, flat[0])
 
 
-LIBRARY.define("_refuse_backward(Tensor gradient, SymInt[] shape, ScalarType dtype, str caller) -> Tensor")
-
-
 def _refuse_backward(gradient: Tensor, shape: Sequence[int], dtype: torch.dtype, caller: str) -> Tensor:
     raise RuntimeError(f"fusemm.torch.{caller} is for inference only, and has no backward pass; detach its inputs")
 
 
-LIBRARY.impl("_refuse_backward", _refuse_backward, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "fusemm::_refuse_backward", lambda gradient, shape, dtype, _: gradient.new_empty(shape, dtype=dtype), lib=LIBRARY
+define(
+    "_refuse_backward(Tensor gradient, SymInt[] shape, ScalarType dtype, str caller) -> Tensor",
+    _refuse_backward,
+    lambda gradient, shape, dtype, _: gradient.new_empty(shape, dtype=dtype),
 )
 
 
@@ -217,10 +214,8 @@ def operator(name: str, group: type[Arguments], caller: str = "") -> Callable[..
             signature.results(*flat)  # What the schema refuses gets the same error as in a plain call.
             raise
 
-    LIBRARY.define(f"{name}({', '.join(map(_Parameter.declaration, signature.parameters))}) -> Tensor[]", tags=_TAGS)
-    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    schema = f"{name}({', '.join(map(_Parameter.declaration, signature.parameters))}) -> Tensor[]"
+    registered: Run = define(schema, run, fake, *_TAGS)
     LIBRARY.impl(name, enter_autograd, "Autograd")
-    torch.library.register_fake(f"fusemm::{name}", fake, lib=LIBRARY)
-    registered: Callable[..., list[Tensor]] = getattr(torch.ops.fusemm, name).default
     IMPLEMENTATIONS[registered] = run
     return call

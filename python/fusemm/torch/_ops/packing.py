@@ -7,8 +7,7 @@ from torch import Tensor
 
 from .._runtime import DTYPES
 from .._tensors.checks import CODES, FLOATS, expect_choice, expect_dtype, expect_shape
-from .._tensors.packed import PackedWeight
-from .._tensors.packing import to_bytes
+from .._tensors.packed import PackedWeight, pack_checked
 from .._tensors.quantized import NIBBLES, Quantized, parts_of
 from .matmul import GATES, Gate, gate_of
 from .operands import Operand, Result, check_operand, flat_operand
@@ -52,4 +51,4 @@ def pack(
     """
     bits = weight.bits if isinstance(weight, Quantized) else None
     _PACK.results(*flat_operand(weight), bits, input_dtype, gate)
-    return PackedWeight(*to_bytes(weight, DTYPES[input_dtype], gate))
+    return pack_checked(weight, DTYPES[input_dtype], gate)

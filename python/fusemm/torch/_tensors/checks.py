@@ -1,9 +1,14 @@
-"""Checks of one argument. They add no guard on a symbolic size that the operator would not need anyway."""
+"""Checks of one argument. They add no guard on a symbolic size that the operator would not need anyway.
+
+Those that `require` something of its values need not wait for a GPU.
+"""
 
 from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
+
+from .._runtime import define, is_capturing
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -40,3 +45,33 @@ def expect_shape(name: str, given: Tensor | Sequence[int] | None, wanted: Sequen
 def expect_block(name: str, block: Sequence[int] | None) -> None:
     if block is not None and (len(block) != 2 or min(block) < 0):
         raise ValueError(f"{name} is {tuple(block)}, but must be (rows, columns), where 0 means all")
+
+
+def require(condition: Tensor, error: type[Exception], message: str, *, may_wait: bool = False) -> None:
+    """Raises where the host can read the condition. Elsewhere the device asserts it, as PyTorch's own indexing does."""
+    if condition.is_meta or (condition.is_cuda and (is_capturing() or not may_wait)):
+        torch._assert_async(condition, message)
+    elif not condition:
+        raise error(message)
+
+
+def require_permutation(name: str, order: Tensor | None, *, may_wait: bool = False) -> None:
+    if order is not None:
+        is_whole = (order.sort().values == torch.arange(order.shape[0], device=order.device)).all()
+        message = f"{name} must hold each column once; for GPTQ it is g_idx.argsort(stable=True)"
+        require(is_whole, ValueError, message, may_wait=may_wait)
+
+
+def _invert(name: str, order: Tensor, may_wait: bool) -> Tensor:
+    require_permutation(name, order, may_wait=may_wait)
+    return order.argsort()
+
+
+# An operator, since a compiler may drop an assertion that no result depends on.
+define("_invert(str name, Tensor order, bool may_wait) -> Tensor", _invert, lambda name, order, _: order.argsort())
+
+
+def inverse_of(name: str, order: Tensor) -> Tensor:
+    """Of a permutation, which it checks."""
+    inverse: Tensor = torch.ops.fusemm._invert(name, order, not torch.compiler.is_compiling())
+    return inverse

@@ -9,10 +9,7 @@ from torch import Tensor
 from torch.fx._pytree import register_pytree_flatten_spec
 from torch.utils import _pytree
 
-from ..._formats.weight_format import Factor, WeightFormat
-from .._runtime import DTYPES
-from .checks import INDICES, expect_block, expect_dtype, expect_shape
-from .values import inverse_of
+from .checks import INDICES, expect_block, expect_dtype, expect_shape, inverse_of
 
 PARTS = ("codes", "scale", "zero", "offset", "order")
 NIBBLES = {torch.int8: "s4", torch.uint8: "u4"}
@@ -105,23 +102,6 @@ def parts_of(value: Tensor | Quantized) -> dict[str, Tensor]:
     if not isinstance(value, Quantized):
         return {"codes": value}
     return {name: part for name in PARTS if (part := getattr(value, name)) is not None}
-
-
-def format_of(quantized: Quantized) -> WeightFormat:
-    """It reads no values, so the tensors may be on the meta device."""
-    codes = quantized.codes
-    names = {**DTYPES, **NIBBLES} if quantized.bits == 4 else DTYPES
-
-    def factor(tensor: Tensor | None) -> Factor | None:
-        if tensor is None:
-            return None
-        if quantized.block is not None and tensor.dim() > 0:
-            return Factor(names[tensor.dtype], *quantized.block)
-        counts = [1, *tensor.shape, *[1] * (codes.dim() - tensor.dim())][-2:]
-        pairs = zip([1, *codes.shape][-2:], counts, strict=True)
-        return Factor(names[tensor.dtype], *(size // count if count > 1 else 0 for size, count in pairs))
-
-    return WeightFormat(names[codes.dtype], factor(quantized.scale), factor(quantized.zero), factor(quantized.offset))
 
 
 @dataclass(eq=False)

@@ -83,11 +83,12 @@ def _split(words: Tensor, bits: int) -> Tensor:
     return torch.stack([each_byte >> shift & 2**bits - 1 for shift in range(0, 8, bits)], dim=-1).flatten(-2)
 
 
-def _join(fields: Tensor, bits: int, word: torch.dtype) -> Tensor:
+def join_fields(fields: Tensor, bits: int, word: torch.dtype) -> Tensor:
+    """The inverse of `_split`. Only the lowest bits of each byte count, so they may be signed."""
     padded = torch.nn.functional.pad(fields, (0, -fields.shape[-1] % (8 * word.itemsize // bits)))
-    each_byte = padded[..., :: 8 // bits].clone()
+    each_byte = padded[..., :: 8 // bits] & 2**bits - 1
     for place in range(1, 8 // bits):
-        each_byte |= padded[..., place :: 8 // bits] << place * bits
+        each_byte |= (padded[..., place :: 8 // bits] & 2**bits - 1) << place * bits
     return each_byte.flatten().view(word).view(*fields.shape[:-1], -1)
 
 
@@ -207,7 +208,7 @@ def write(params: LinearParams, layer: LayerFormat, device: torch.device | str) 
         assert not (part.bias or part.fields or part.is_inverse or part.axes == "kn")
         if part.packed:
             axis = -2 if part.packed == "n" else -1
-            tensor = _join(tensor.movedim(axis, -1), layer.bits, getattr(torch, part.dtypes[0])).movedim(-1, axis)
+            tensor = join_fields(tensor.movedim(axis, -1), layer.bits, getattr(torch, part.dtypes[0])).movedim(-1, axis)
         tensors[part.name] = tensor.reshape(1) if part.axes == "1" else tensor
     return {name: each.to(device, memory_format=torch.contiguous_format, copy=True) for name, each in tensors.items()}
 
