@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from . import _core
@@ -17,6 +17,11 @@ class Settings:
     kernel: str = ""
     overlap: bool = True
     use_tuning_records: bool = True
+    precision: str | None = None  # For all FP8 matmuls, whatever the graph says. Only a compiled function sets it.
+
+    def tightened(self, strict: bool, precision: str | None) -> "Settings":
+        """With a compiled function's own options."""
+        return replace(self, strict=self.strict or strict, precision=precision) if strict or precision else self
 
     def core(self, **more: Any) -> _core.Options:
         return _core.Options(**{**asdict(self), **more})
@@ -52,7 +57,7 @@ def options(
         use_tuning_records: Prefer what `fusemm tune` recorded to the cost model.
     """
     values = asdict(current())
-    for name, value in zip(values, (strict, backend, kernel, overlap, use_tuning_records), strict=True):
+    for name, value in zip(values, (strict, backend, kernel, overlap, use_tuning_records), strict=False):
         if value is None:
             continue
         if not isinstance(value, type(values[name])):

@@ -107,7 +107,7 @@ def test_the_model_type_makes_up_for_a_missing_or_unknown_name(name, architectur
     assert type(load(tmp_path)).__name__ == name
 
 
-def test_a_quantized_layer_may_be_saved_under_the_name_of_its_twin(tmp_path):
+def test_a_quantized_layer_may_be_saved_under_the_name_of_a_tied_one(tmp_path):
     original = build("BlipForConditionalGeneration", {"text_config": TEXT, "vision_config": VISION})
     original.save_pretrained(tmp_path)
     got, expected = (model.text_decoder.cls.predictions.decoder for model in (load(tmp_path), original))

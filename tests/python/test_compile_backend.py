@@ -152,7 +152,7 @@ def test_epilogues_mean_what_they_mean_in_pytorch():
         lambda y: y[:, 0::2] * y[:, 1::2],
         lambda y: y.T + torch.arange(3, 11, 2),
     ]
-    x, w = torch.randint(-8, 9, (4, 16)) / 8, torch.randint(-8, 9, (16, 8)) / 4  # Their sums are exact.
+    x, w = torch.randint(-8, 9, (4, 16)) / 8, torch.randint(-8, 9, (16, 8)) / 4  # They accumulate exactly.
 
     def model(x, w):
         return [epilogue(x @ w) for epilogue in epilogues]

@@ -12,7 +12,7 @@ from fusemm.torch._models import attention  # isort: skip (It needs transformers
 CAPPED = {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4, "num_hidden_layers": 2, "sliding_window": 3}
 
 
-def eager_twin(original, model):
+def eager_reference(original, model):
     reference = reference_of(original, model)
     reference.set_attn_implementation("eager")
     return reference
@@ -28,7 +28,7 @@ def test_the_soft_cap_is_kept(architecture, way, tmp_path, monkeypatch):
     else:
         original.save_pretrained(tmp_path)
         model = from_pretrained(tmp_path, scheme="int4", device="cpu", dtype=torch.float32)
-    assert error(model(tokens()).logits, eager_twin(original, model)(tokens()).logits) < 1e-4
+    assert error(model(tokens()).logits, eager_reference(original, model)(tokens()).logits) < 1e-4
 
 
 @pytest.mark.parametrize(("cache", "padding"), [("dynamic", 0), ("static", 0), ("static", 2)])
@@ -43,7 +43,7 @@ def test_the_soft_cap_is_kept_while_decoding(cache, padding, device):
     def same_tokens(request, ids):
         return [got.sequences[request, len(ids)].item()]
 
-    reference = eager_twin(original, model)
+    reference = eager_reference(original, model)
     expected = reference.generate(prompt, attention_mask=mask, prefix_allowed_tokens_fn=same_tokens, **options)
     assert error(torch.stack(got.logits), torch.stack(expected.logits)) < 0.01
 
@@ -62,7 +62,7 @@ def test_a_capped_model_that_cannot_use_our_attention_leaves_sdpa(monkeypatch):
     original = tiny_model("gemma2", **CAPPED)
     monkeypatch.setattr(type(original), "_supports_attention_backend", False)
     model = quantize(copy.deepcopy(original), "int4")
-    assert error(model(tokens()).logits, eager_twin(original, model)(tokens()).logits) < 1e-4
+    assert error(model(tokens()).logits, eager_reference(original, model)(tokens()).logits) < 1e-4
 
 
 @pytest.mark.filterwarnings("ignore:.*stays unquantized")
@@ -71,7 +71,7 @@ def test_sinks_are_kept():
     model = copy.deepcopy(original)
     model.config._attn_implementation = "sdpa"
     quantize(model, "int4")
-    assert error(model(tokens()).logits, eager_twin(original, model)(tokens()).logits) < 1e-4
+    assert error(model(tokens()).logits, eager_reference(original, model)(tokens()).logits) < 1e-4
 
 
 def test_a_class_that_makes_its_own_mask_stays_causal():

@@ -140,7 +140,7 @@ def shift_by_patch(module):
     module.forward = lambda *args, **keywords: plain(*args, **keywords) + 1
 
 
-def exchange(module, first, second):
+def swap(module, first, second):
     module._modules[first], module._modules[second] = module._modules[second], module._modules[first]
 
 
@@ -155,7 +155,7 @@ CHANGES = {
     "wrapper": lambda m: setattr(m, "gate", Shifted(m.gate)),
     "other activation": lambda m: setattr(m, "act", nn.Tanh()),
     "other setting": lambda m: setattr(m.act, "approximate", "tanh"),
-    "exchanged layers": lambda m: exchange(m, "gate", "up"),
+    "swapped layers": lambda m: swap(m, "gate", "up"),
     "dropout": lambda m: m.drop.train(),
     "bias": lambda m: m.up.bias.data.add_(1),
 }

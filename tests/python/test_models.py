@@ -184,7 +184,7 @@ def test_skip_leaves_layers_alone():
 
 def test_a_refusal_leaves_the_model_whole():
     model = tiny_model()
-    with pytest.raises(ValueError, match="scheme is 'int8', but must be one of 'int4', 'fp8', 'fp8-block'"):
+    with pytest.raises(ValueError, match="scheme is 'int8', but must be 'int4', 'fp8' or 'fp8-block'"):
         quantize(model, "int8")
     with pytest.raises(ValueError, match="skip holds 'attn'"):
         quantize(model, "int4", skip=["attn"])

@@ -63,7 +63,7 @@ def with_unplanned_bias(folder):
     return loaded("llama", writers.Format(form.config, layer), folder)
 
 
-EXACT = 1e-5  # In float32 only the order of sums differs.
+EXACT = 1e-5  # In float32 only the order of accumulation differs.
 FLOAT16 = 1e-3  # transformers unpacks experts in the type of their scales.
 TIES = 0.02  # An input near the middle of two FP8 codes may take the other.
 BFLOAT16 = 0.02

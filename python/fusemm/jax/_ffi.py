@@ -110,19 +110,17 @@ def options_of(settings: Settings, **more: Any) -> _core.Options:
     return settings.core(overlap_neighbours=False, **more)
 
 
-def load(lowered: Lowered, settings: Settings, platform: str, precision: str | None) -> Loaded:
-    return _load(lowered.text, lowered.name, lowered.constants, settings, platform, precision)
+def load(lowered: Lowered, settings: Settings, platform: str) -> Loaded:
+    return _load(lowered.text, lowered.name, lowered.constants, settings, platform)
 
 
 @functools.lru_cache(maxsize=1024)
-def _load(
-    text: str, name: str, constants: tuple[int, ...], settings: Settings, platform: str, precision: str | None
-) -> Loaded:
+def _load(text: str, name: str, constants: tuple[int, ...], settings: Settings, platform: str) -> Loaded:
     # The key depends only on the program, so JAX's persistent cache finds the executable in a later process.
-    digest = hashlib.sha256(repr((text, constants, settings, platform, precision)).encode()).digest()
+    digest = hashlib.sha256(repr((text, constants, settings, platform)).encode()).digest()
     key = int.from_bytes(digest[:8], "little", signed=True)
     graph = _core.Graph.parse(text, name)
-    options = options_of(settings, device=platform, constants=constants, precision=precision)
+    options = options_of(settings, device=platform, constants=constants)
     devices = [_HOST] if platform == "cpu" else [gpu.local_hardware_id for gpu in jax.local_devices(backend="cuda")]
     programs = [_core.xla_load(key, graph, options, device) for device in devices]
     first = programs[0]

@@ -68,7 +68,7 @@ class Function:
         It works inside `jax.jit` and `shard_map`. The result does not refer to the originals, so they may be deleted.
         """
         lowered = self._lower(args, kwargs)
-        loaded = load(lowered, self._settings(), platform_of(lowered.values), self._precision)
+        loaded = load(lowered, self._settings(), platform_of(lowered.values))
         return Packed(_pack(loaded, lowered), self._format(args, loaded))
 
     def warm_up(
@@ -95,14 +95,11 @@ class Function:
         return _core.explain(lowered.graph(), self._options(lowered, relaxed, target))
 
     def _settings(self) -> Settings:
-        settings = _settings.current()
-        return replace(settings, strict=True) if self._strict else settings
+        return _settings.current().tightened(self._strict, self._precision)
 
     def _options(self, lowered: Lowered, settings: Settings, target: str = "") -> _core.Options:
         device = "auto" if target else platform_of(lowered.values)
-        return options_of(
-            settings, device=device, target=target, constants=lowered.constants, precision=self._precision
-        )
+        return options_of(settings, device=device, target=target, constants=lowered.constants)
 
     def _constant_args(self, args: Sequence[Any]) -> list[Any]:
         if self._constants and self._constants[-1] >= len(args):
@@ -156,14 +153,14 @@ class Function:
         packed = packings.by_call.get(call)
         if packed is None:
             lowered = self._lower(args, kwargs)
-            loaded = load(lowered, settings, platform, self._precision)
+            loaded = load(lowered, settings, platform)
             packed = packings.by_call[call] = Packed(packings.data_for(lowered, loaded), self._format(args, loaded))
         return (*(arg for position, arg in enumerate(args) if position not in self._constants), packed)
 
     def _stage(self, settings: Settings, platform: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         packed = _packed_among(args)
         lowered = lower(self._function, args, kwargs, constants=()) if packed is None else self._lower(args, kwargs)
-        loaded = load(lowered, settings, platform, self._precision)
+        loaded = load(lowered, settings, platform)
         data = _pack(loaded, lowered) if packed is None else _checked_data(packed, loaded)
         return lowered.result_tree.unflatten(loaded.run(lowered.variable_values(), data, lowered.results))
 

@@ -1,6 +1,6 @@
 """Packed weights, as a pytree."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -23,7 +23,8 @@ class Format:
         return args
 
 
-@jax.tree_util.register_pytree_node_class
+@jax.tree_util.register_dataclass
+@dataclass(eq=False)
 class Packed:
     """The constant arguments of a function, as its kernels read them. `Function.pack` makes one.
 
@@ -31,16 +32,8 @@ class Packed:
     by `shard_map` as it was joined, and be stacked for `lax.scan`.
     """
 
-    def __init__(self, _data: Any, _format: Format) -> None:
-        self._data = _data
-        self._format = _format
-
-    def tree_flatten(self) -> tuple[tuple[Any], Format]:
-        return (self._data,), self._format
-
-    @classmethod
-    def tree_unflatten(cls, description: Format, leaves: tuple[Any]) -> "Packed":
-        return cls(leaves[0], description)
+    _data: Any
+    _format: Format = field(metadata={"static": True})
 
     def __repr__(self) -> str:
         return f"Packed({', '.join(f'{kind.dtype}{list(kind.shape)}' for kind in self._format.types)})"

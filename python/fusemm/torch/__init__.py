@@ -1,7 +1,10 @@
 """fusemm's operators for PyTorch. They run eagerly, under `torch.compile` and in CUDA graphs, for inference only."""
 
 from . import _dynamo
-from ._models import ColumnParallelLinear, QuantizedLinear, RowParallelLinear, from_pretrained, parallelize, quantize
+from ._models import from_pretrained
+from ._models.layers import QuantizedLinear
+from ._models.parallel import ColumnParallelLinear, RowParallelLinear, parallelize
+from ._models.schemes.quantizer import quantize
 from ._ops.attention import decode_attention
 from ._ops.experts import expert_layer
 from ._ops.matmul import batch_matmul, grouped_linear, linear

@@ -101,7 +101,6 @@ class Trace:
         self.inputs: list[Tensor | None] = []  # For each parameter. Constants have none.
         self.weights: list[tuple[Tensor | None, list[int]]] = []  # The packed bytes of each, and its parameters.
         self.checks: list[Callable[[_core.Program], object]] = []  # For when it has been compiled.
-        self.precision: str | None = None  # For all FP8 matmuls, whatever the graph says.
         self.has_matmul = True  # Without one there is nothing to fuse into, and so nothing to be strict about.
 
     def input(self, tensor: Tensor, name: str = "") -> Value:
@@ -124,7 +123,7 @@ class Trace:
 
     def options(self, **more: Any) -> _core.Options:
         relaxed = {} if self.has_matmul else {"strict": False}
-        own = {"device": self.device.type, "weights": [parts for _, parts in self.weights], "precision": self.precision}
+        own = {"device": self.device.type, "weights": [parts for _, parts in self.weights]}
         return self.settings.core(**{**own, **relaxed, **more})
 
     def compile(self) -> _core.Program:

@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 from torch.fx import GraphModule, Node
 
 from ... import _core, _settings
+from .._tensors.checks import expect_choice
 from . import negative_indices, weights
 from .nodes import aten, is_tensor, source_of
 from .operator import Choices
@@ -48,7 +49,7 @@ class Splitter:
 
 
 def _decompositions() -> dict[Any, Any]:
-    """Inductor's, but for those that turn small matmuls into sums. And one for `glu`, which it leaves whole."""
+    """Inductor's, but for those that turn small matmuls into reductions. And one for `glu`, which it leaves whole."""
     kept = aten.mm, aten.bmm, aten.addmm, aten.baddbmm
     table = {**select_decomp_table(), **get_decompositions([aten.glu])}
     return {
@@ -101,8 +102,7 @@ def choices_from(options: dict[str, Any]) -> Choices:
     choices = Choices(**ours, replays=replays)
     if not isinstance(choices.strict, bool) or not isinstance(choices.pack, bool):
         raise TypeError("the options strict and pack must be True or False")
-    if choices.precision not in (None, "fast", "precise"):
-        raise ValueError(f"the option precision must be 'fast' or 'precise', not {choices.precision!r}")
+    expect_choice("the option precision", choices.precision, (None, "fast", "precise"))
     return choices
 
 
@@ -125,8 +125,7 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any], mode: str | None, 
     choices = choices_from(rest)
     fallback = rest.pop("fallback", "inductor")
     split = Splitter(choices)
-    if fallback not in ("inductor", "eager"):
-        raise ValueError(f"the option fallback must be 'inductor' or 'eager', not {fallback!r}")
+    expect_choice("the option fallback", fallback, ("inductor", "eager"))
     if fallback == "eager" and rest:
         raise ValueError(f"without Inductor, the options {', '.join(rest)} mean nothing")
     if fallback == "inductor" and not any(map(_is_lazily_negated, inputs)):

@@ -22,21 +22,21 @@ class Epilogues:
     def __init__(self, nodes: Iterable[Node], matmuls: list[Node], reserved: set[Node]) -> None:
         self.waiting = OrderedDict.fromkeys(matmuls)  # Those that no call has taken yet.
         self._reserved = reserved
-        self._feeders: dict[Node, list[Node]] = {}  # The first few matmuls whose epilogue a node may be part of.
+        self._origins: dict[Node, list[Node]] = {}  # The first few matmuls whose epilogue a node may be part of.
         for node in nodes:
             if node in self.waiting:
-                self._feeders[node] = [node]
-            elif (feeders := self._feeders_of(node.all_input_nodes)) and _can_follow(node, reserved):
-                self._feeders[node] = feeders[:_MOST_MEETINGS]
+                self._origins[node] = [node]
+            elif (origins := self._origins_of(node.all_input_nodes)) and _can_follow(node, reserved):
+                self._origins[node] = origins[:_MOST_MEETINGS]
 
-    def _feeders_of(self, nodes: Iterable[Node]) -> list[Node]:
-        return sorted({feeder for node in nodes for feeder in self._feeders.get(node, ()) if feeder in self.waiting})
+    def _origins_of(self, nodes: Iterable[Node]) -> list[Node]:
+        return sorted({matmul for node in nodes for matmul in self._origins.get(node, ()) if matmul in self.waiting})
 
     def met_by(self, members: list[Node]) -> list[Node]:
         """The waiting matmuls whose own epilogues run into this one, in order."""
         inside = set(members)
         sources = (source for node in members if not is_matmul(node) for source in node.all_input_nodes)
-        return self._feeders_of(source for source in sources if source not in inside)
+        return self._origins_of(source for source in sources if source not in inside)
 
     def grow(self, matmuls: list[Node]) -> list[Node]:
         """The matmuls and what can follow them in one call, in order. Empty if the matmuls cannot share one."""
@@ -50,7 +50,7 @@ class Epilogues:
             waits, follows = any(source in later for source in inputs), any(source in members for source in inputs)
             if node in matmuls and (waits or follows):
                 return []
-            meets = node in candidates and bool(self._feeders_of(source for source in inputs if source not in members))
+            meets = node in candidates and bool(self._origins_of(source for source in inputs if source not in members))
             if node in matmuls or (node in candidates and not waits and meetings + meets <= _MOST_MEETINGS):
                 members[node] = None
                 meetings += meets

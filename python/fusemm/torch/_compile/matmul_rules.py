@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ... import _core
 from ..._core import Value
+from .._tensors.blocks import block_count
 from .nodes import SCALED_MM_V2, aten
 from .translation import Site, Unsupported, rule
 
@@ -47,14 +48,11 @@ def _matmul_with_addend(
     return site.cast(total)
 
 
-def _blocks(size: int) -> int:
-    return -(-size // _BLOCK)
-
-
 def _spread(scale: Value, shape: Sequence[int]) -> Value:
     """A scale for each element of a matrix. Along each dimension there is one for each element, or for each block."""
     counts = scale.shape
-    if len(counts) != 2 or any(count not in (size, _blocks(size)) for count, size in zip(counts, shape, strict=True)):
+    pairs = zip(counts, shape, strict=True)
+    if len(counts) != 2 or any(count not in (size, block_count(size, _BLOCK)) for count, size in pairs):
         raise Unsupported(f"scales of the shape {counts} are not those of blocks of {list(shape)}")
     rows, columns = (1 if count == size else _BLOCK for count, size in zip(counts, shape, strict=True))
     repeated = _core.broadcast_in_dim(scale, [counts[0], rows, counts[1], columns], [0, 2])
@@ -104,7 +102,7 @@ def _by_recipe(scale: Value, recipe: int, k: int) -> Value:
         return scale
     if recipe != _BLOCKS_128X128 or len(scale.shape) != 2:
         raise Unsupported("fusemm lacks this recipe of scales")
-    return _core.transpose(_core.slice(scale, [0, 0], [_blocks(k), scale.shape[1]]), [1, 0])
+    return _core.transpose(_core.slice(scale, [0, 0], [block_count(k, _BLOCK), scale.shape[1]]), [1, 0])
 
 
 @rule(*SCALED_MM_V2)

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -53,9 +53,7 @@ def _build(
     narrow: Narrow,
     packed: Tensor | None,
 ) -> list[Value]:
-    if entry.choices.strict:
-        trace.settings = replace(trace.settings, strict=True)
-    trace.precision = entry.choices.precision
+    trace.settings = trace.settings.tightened(entry.choices.strict, entry.choices.precision)
     trace.start_weight(packed)
     tensors = [*(trace.constant(dtype, shape, "weight") for dtype, shape in weights), *map(trace.input, inputs)]
     return entry.region.build(trace.graph, [*tensors, *sizes], dict(narrow))

@@ -6,11 +6,8 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from .layers import QuantizedLinear
-from .parallel import ColumnParallelLinear, RowParallelLinear, parallelize
-from .schemes.quantizer import check_scheme, quantize
-
-__all__ = ["ColumnParallelLinear", "QuantizedLinear", "RowParallelLinear", "from_pretrained", "parallelize", "quantize"]
+from .._tensors.checks import FLOATS, expect_choice, expect_dtype
+from .schemes.quantizer import SCHEMES
 
 
 def from_pretrained(
@@ -29,10 +26,8 @@ def from_pretrained(
     the GPU if there is one, and `dtype`, that of activations, is the checkpoint's if it has 16 bits and else bfloat16.
     With `mesh`, each block is split as by `parallelize` before the next is read.
     """
-    if scheme is not None:
-        check_scheme(scheme)
-    if dtype not in (None, torch.bfloat16, torch.float16, torch.float32):
-        raise TypeError(f"dtype is {dtype}, but must be bfloat16, float16 or float32")
+    expect_choice("scheme", scheme, (None, *SCHEMES))
+    expect_dtype("dtype", dtype, FLOATS)
     target = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
     try:
         from .loading.files import Checkpoint

@@ -1,4 +1,4 @@
-"""Feed-forward blocks, dense and routed, whose activation runs in the first matmul's epilogue."""
+"""MLPs, dense and routed, whose activation runs in the first matmul's epilogue."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -32,7 +32,7 @@ class FusedMlp(Fusion):
         down._take_over(module.get_submodule(self.form.down))
 
     def inner_matmul(self, module: nn.Module) -> PackedMatmul | None:
-        """None if a layer has been exchanged for one that was packed otherwise."""
+        """None if a layer has been replaced by one that was packed otherwise."""
         layers = [getattr(module, name) for name in self.form.inner]
         if not all(isinstance(layer, QuantizedLinear) and layer.index == i for i, layer in enumerate(layers)):
             return None

@@ -137,7 +137,7 @@ class RowParallelLinear(_Summand):
 
 
 def _hidden_rows(inner: LinearParams, down: Quantized, share: range) -> LinearParams:
-    """The rows of gate, up or both that feed this share of down's columns, in down's activation order."""
+    """The rows of gate, up or both that give this share of down's columns, in down's activation order."""
     share, parts = from_group_start(down, share), []
     for start in range(0, inner.weight.shape[-2], down.shape[-1]):
         rows = range(start + share.start, start + share.stop)
@@ -146,7 +146,7 @@ def _hidden_rows(inner: LinearParams, down: Quantized, share: range) -> LinearPa
 
 
 def _split_mlp(module: nn.Module, mlp: FusedMlp, ranks: _Ranks) -> None:
-    """The activation sees whole sums: only those of the down projection are partial."""
+    """The activation sees whole results: only the down projection's are partial."""
     inner, layer = mlp.inner_matmul(module), module.get_submodule(mlp.form.down)
     if inner is not None and type(layer) is QuantizedLinear:  # A wrapper, such as LoRA's, needs all hidden features.
         down = layer._params()

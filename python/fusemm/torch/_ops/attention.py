@@ -14,7 +14,7 @@ from .._tensors.checks import FLOATS, INDICES, expect_choice, expect_dtype, expe
 from .operands import Result
 from .operators import Arguments, operator
 
-_HALVES = (torch.bfloat16, torch.float16)
+_16_BITS = (torch.bfloat16, torch.float16)
 _INDICES = ("lengths", "slots", "page_table")
 _SCALES = ("query_scale", "key_scale", "value_scale")
 
@@ -40,7 +40,7 @@ class DecodeAttention(Arguments):
     def results(self) -> list[Result]:
         expect_choice("layout", self.layout, ("NHD", "HND"))
         for name in "query", "keys", "values":
-            expect_dtype(name, getattr(self, name), (*_HALVES, torch.float8_e4m3fn))
+            expect_dtype(name, getattr(self, name), (*_16_BITS, torch.float8_e4m3fn))
         for name in _INDICES:
             expect_dtype(name, getattr(self, name), INDICES)
         for name in *_SCALES, "out_dtype":
@@ -56,8 +56,8 @@ class DecodeAttention(Arguments):
         return [output, Result(shape[:-1], torch.float32)] if self.return_lse else [output]
 
     def _result_type(self) -> torch.dtype:
-        halves = (tensor.dtype for tensor in (self.query, self.keys, self.values) if tensor.dtype in _HALVES)
-        return self.out_dtype or next(halves, torch.bfloat16)
+        wide = (tensor.dtype for tensor in (self.query, self.keys, self.values) if tensor.dtype in _16_BITS)
+        return self.out_dtype or next(wide, torch.bfloat16)
 
     def build(self, trace: Trace) -> list[Value]:
         query, keys, values = (trace.input(getattr(self, name), name) for name in ("query", "keys", "values"))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypedDict, overload
+from typing import Any, Literal, TypedDict, get_args, overload
 
 import torch
 from torch import Tensor
@@ -20,16 +20,13 @@ from .operators import Arguments, operator
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
 Gate = Literal["halves", "interleaved"]
 Precision = Literal["fast", "precise", "highest"]
-
-_ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
-_PRECISIONS = ("fast", "precise", "highest")
-GATES = (None, "halves", "interleaved")
+GATES = (None, *get_args(Gate))
 
 
 def check_options(activation: str | None, gate: str | None, precision: str) -> None:
-    expect_choice("activation", activation, _ACTIVATIONS)
+    expect_choice("activation", activation, (None, *get_args(Activation)))
     expect_choice("gate", gate, GATES)
-    expect_choice("precision", precision, _PRECISIONS)
+    expect_choice("precision", precision, get_args(Precision))
 
 
 def gate_of(name: str, weight: Operand, gate: str | None) -> str | None:
@@ -136,9 +133,8 @@ class BatchMatmul(Arguments):
         return self.output.results([b[0] if a[0] == 1 else a[0], a[1], b[2]], self.a)
 
     def build(self, trace: Trace) -> list[Value]:
-        y = _core.convert(
-            _core.batch_matmul(declare(trace, "a", self.a), declare(trace, "b", self.b), self.precision), "f32"
-        )
+        a, b = declare(trace, "a", self.a), declare(trace, "b", self.b)
+        y = _core.convert(_core.batch_matmul(a, b, self.precision), "f32")
         return self.output.build(trace, _core.activate(y, self.activation or "none"), self.a)
 
     @staticmethod

@@ -53,6 +53,10 @@ class Term:
         columns = range(self.width)[start:stop]
         return Term("columns", (self, columns), len(columns))
 
+    def split_in_two(self) -> tuple["Term", "Term"]:
+        half = (self.width or 0) // 2
+        return self.columns(None, half), self.columns(half, None)
+
 
 def spellings(activation: Activation, x: Term) -> list[Term]:
     slope = math.sqrt(2 / math.pi)

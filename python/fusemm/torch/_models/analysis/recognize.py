@@ -56,7 +56,7 @@ class MlpForm:
     """down(activation(up(x))), or down(activation(gate(x)) * up(x))."""
 
     inner: tuple[str, ...]
-    """Up; or gate and up; or one layer whose halves they are."""
+    """Up; or gate and up; or one layer that holds both, gate first."""
     down: str
     activation: Activation
     is_gated: bool
@@ -70,17 +70,12 @@ def _activation(hidden: Term, gate: Term, up: Term | None) -> Activation | None:
     return None
 
 
-def _halves(term: Term) -> tuple[Term, Term]:
-    half = (term.width or 0) // 2
-    return term.columns(None, half), term.columns(half, None)
-
-
 def _readings(results: dict[str, Term]) -> Iterator[tuple[tuple[str, ...], Term, Term | None]]:
     """Inner layers, with the gate and the up projection that they would give."""
     for name, result in results.items():
         yield (name,), result, None
         if (result.width or 0) % 2 == 0:
-            yield (name,), *_halves(result)
+            yield (name,), *result.split_in_two()
     for gate, up in permutations(results, 2):
         if results[gate].width == results[up].width:
             yield (gate, up), results[gate], results[up]
@@ -125,5 +120,5 @@ def experts_form(module: nn.Module) -> MlpForm | None:
     gate_up = Term("gate_up", width=module.get_parameter("gate_up_proj").shape[1])
     if (traced := trace(module, "_apply_gate", {}, gate_up)) is None:
         return None
-    activation = _activation(traced[0], *_halves(gate_up))
+    activation = _activation(traced[0], *gate_up.split_in_two())
     return None if activation is None else MlpForm(("gate_up_proj",), "down_proj", activation, True, traced[1])

@@ -36,7 +36,7 @@ def _split(input: Term, sizes: int | Sequence[int], dim: int = 0) -> tuple[Term,
     half = (input.width or 0) / 2
     if dim != -1 or sizes not in (half, (half, half)):
         raise Unproven
-    return input.columns(None, int(half)), input.columns(int(half), None)
+    return input.split_in_two()
 
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {

@@ -35,7 +35,7 @@ def staged(folder: Path, outdated: Collection[str], keystone: str) -> Iterator[P
         with _opened(folder) as descriptor:
             with suppress(OSError):  # Not every file system has locks.
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
-            _exchange(work, outdated, keystone)
+            _replace_files(work, outdated, keystone)
         is_done = True
     finally:
         # Files that could not be put back are the only copy.
@@ -54,7 +54,7 @@ def readable(folder: Path, keystone: str) -> Path:
     return max(saves, key=os.path.getmtime, default=folder)
 
 
-def _exchange(work: Path, outdated: Collection[str], keystone: str) -> None:
+def _replace_files(work: Path, outdated: Collection[str], keystone: str) -> None:
     folder, new = work.parent, work / _NEW
     for killed in [link.parent for link in folder.glob(f"{_WORK}*/{_CURRENT}")]:
         _settle(killed)

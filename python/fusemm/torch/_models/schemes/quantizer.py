@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._ops.quantizers import quantize_int4, quantize_tensor
+from ..._tensors.checks import FLOATS, expect_choice, expect_dtype
 from ..._tensors.quantized import Quantization
 from ..._tensors.slicing import LinearParams, merge
 from ..._tensors.stored import aligned
@@ -15,15 +16,10 @@ from ..analysis import recognize
 from ..convert import convert
 from .choice import chosen_names
 
-_SCHEMES = ("int4", "fp8", "fp8-block")
+SCHEMES = ("int4", "fp8", "fp8-block")
 _GROUP = 128
 
 Model = TypeVar("Model", bound=nn.Module)
-
-
-def check_scheme(scheme: object) -> None:
-    if scheme not in _SCHEMES:
-        raise ValueError(f"scheme is {scheme!r}, but must be one of {', '.join(map(repr, _SCHEMES))}")
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -36,7 +32,7 @@ class Quantizer:
         self, model: nn.Module, scheme: str, skip: Iterable[str], values: Callable[[str, Tensor], Tensor]
     ) -> None:
         """`values` gives a parameter's values, from its key and the parameter itself."""
-        check_scheme(scheme)
+        expect_choice("scheme", scheme, SCHEMES)
         self.names = chosen_names(model, skip)
         self._scheme, self._values = scheme, values
 
@@ -65,8 +61,7 @@ class Quantizer:
 def _check_parameter(key: str, tensor: Tensor) -> None:
     if tensor.is_meta:
         raise ValueError(f"model's {key} is on the meta device, and has no values to quantize")
-    if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
-        raise TypeError(f"model's {key} is {tensor.dtype}, but must be bfloat16, float16 or float32")
+    expect_dtype(f"model's {key}", tensor, FLOATS)
     if tensor.numel() == 0 or not is_finite(tensor.detach()):
         raise ValueError(f"model's {key} is empty, or holds NaN or infinity")
 
