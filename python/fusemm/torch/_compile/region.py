@@ -99,9 +99,8 @@ class Region:
         return [result.new_empty([result.shape[axis] for axis in order]) for result, order in pairs]
 
     def infer(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
-        return self.dense(
-            evaluate(self.graph.output_node().args[0], dict(zip(self.parameters, arguments, strict=True)))
-        )
+        known = dict(zip(self.parameters, arguments, strict=True))
+        return self.dense(evaluate(self.graph.output_node().args[0], known))
 
 
 def evaluate(argument: Any, known: dict[Node, Any]) -> Any:

@@ -30,11 +30,8 @@ def rewrite(module: GraphModule, weights: set[Node], choices: Choices, target: s
 
 
 def _is_work(node: Node) -> bool:
-    if (
-        node.op != "call_function"
-        or node.target is operator.getitem
-        or getattr(node.target, "namespace", "") == "fusemm"
-    ):
+    is_ours = getattr(node.target, "namespace", "") == "fusemm"
+    if node.op != "call_function" or node.target is operator.getitem or is_ours:
         return False
     if is_view(node) or getattr(node.target, "is_view", False):  # Also the views that fusemm cannot follow.
         return False

@@ -154,7 +154,6 @@ def _attend(
         if is_plain_step and not has_sinks and _kernel_takes(query, key, value):
             tokens = query.transpose(1, 2)
             y = decode_attention(tokens, key, value, lengths=mask.flatten(), layout="HND", scale=scale, soft_cap=cap)
-            assert isinstance(y, Tensor)
             return y, None
         mask = _first_keys(mask, key.shape[2])
 

@@ -217,8 +217,7 @@ class Splitter:
         heads, kv_heads = module.o_proj.in_features // module.head_dim, module.k_proj.out_features // module.head_dim
         return (
             all(tensor.shape == (module.head_dim,) for tensor in module.parameters())
-            and len([child for child in module.children() if isinstance(child, QuantizedLinear)])
-            == len(_ATTENTION_PLAN)
+            and sum(isinstance(child, QuantizedLinear) for child in module.children()) == len(_ATTENTION_PLAN)
             and heads % self._ranks.count == 0
             and (kv_heads % self._ranks.count == 0 or self._ranks.count % kv_heads == 0)
         )

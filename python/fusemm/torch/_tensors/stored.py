@@ -86,7 +86,7 @@ def _split(words: Tensor, bits: int) -> Tensor:
 def join_fields(fields: Tensor, bits: int, word: torch.dtype) -> Tensor:
     """The inverse of `_split`. Only the lowest bits of each byte count, so they may be signed."""
     padded = torch.nn.functional.pad(fields, (0, -fields.shape[-1] % (8 * word.itemsize // bits)))
-    each_byte = padded[..., :: 8 // bits] & 2**bits - 1
+    each_byte: Tensor = padded[..., :: 8 // bits] & 2**bits - 1
     for place in range(1, 8 // bits):
         each_byte |= (padded[..., place :: 8 // bits] & 2**bits - 1) << place * bits
     return each_byte.flatten().view(word).view(*fields.shape[:-1], -1)

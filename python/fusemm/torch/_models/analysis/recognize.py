@@ -108,9 +108,8 @@ def experts_form(module: nn.Module) -> MlpForm | None:
     Their loop cannot be traced. transformers vouches for its own classes, in which only `_apply_gate` differs.
     """
     forward = type(module).forward
-    is_known = home_of(forward) == "transformers.integrations.moe" and home_of(inspect.unwrap(forward)).startswith(
-        "transformers.models."
-    )
+    wrapper, loop = home_of(forward), home_of(inspect.unwrap(forward))
+    is_known = wrapper == "transformers.integrations.moe" and loop.startswith("transformers.models.")
     if not is_known or len(inspect.signature(forward).parameters) != 4 or getattr(module, "is_transposed", True):
         return None
     if "forward" in vars(module) and not forward_aliases(module):  # The patch would go on calling the loop.
