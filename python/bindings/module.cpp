@@ -4,6 +4,7 @@
 #include "bindings.h"
 #include "cuda/library.h"
 #include "fusemm/error.h"
+#include "ir/dtype.h"
 
 namespace fusemm::python {
 namespace {

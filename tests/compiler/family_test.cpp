@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 
 #include "compiler/fusion_options.h"
+#include "compiler/lowering.h"
 #include "fusemm/ops.h"
 #include "ir/public.h"
 #include "tests/compiler/fixtures.h"

@@ -13,20 +13,10 @@ from torch import Tensor
 from .. import _core, _settings
 from .._core import Value
 
-DTYPES = {
-    torch.bool: "pred",
-    torch.int8: "s8",
-    torch.uint8: "u8",
-    torch.int32: "s32",
-    torch.int64: "s64",
-    torch.float8_e4m3fn: "f8e4m3fn",
-    torch.float8_e5m2: "f8e5m2",
-    torch.float16: "f16",
-    torch.bfloat16: "bf16",
-    torch.float32: "f32",
-    torch.float64: "f64",
-}
-TORCH_DTYPES = {name: dtype for dtype, name in DTYPES.items()}
+# The types whose meaning in PyTorch the operators and the compiler's rules account for.
+_TYPES = ("pred", "s8", "u8", "s32", "s64", "f8e4m3fn", "f8e5m2", "f16", "bf16", "f32", "f64")
+TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, _core.TYPES[name][0]) for name in _TYPES}
+DTYPES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
 LIBRARY: Any = torch.library.Library("fusemm", "FRAGMENT")
 PROGRAMS_PER_OPERATOR = 4096

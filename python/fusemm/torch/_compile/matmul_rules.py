@@ -10,7 +10,7 @@ from .nodes import SCALED_MM_V2, aten
 from .translation import Site, Unsupported, rule
 
 _BLOCK = 128
-_LARGEST = {"f8e4m3fn": 448.0, "f8e5m2": 57344.0}
+_LARGEST = {name: _core.TYPES[name][2] for name in ("f8e4m3fn", "f8e5m2")}
 # torch.nn.functional.ScalingType
 _TENSOR_WISE, _ROW_WISE, _BLOCKS_1X128, _BLOCKS_128X128 = 0, 1, 4, 5
 

@@ -16,7 +16,7 @@ from .._runtime import pack_into
 from .nodes import aten, dtype_of, is_matmul, is_tensor, operation, source_of, tensor_inputs, walk
 from .region import Region, evaluate
 
-_RANGES = {"u4": (0, 15), "s4": (-8, 7)}
+_RANGES = {name: _core.TYPES[name][1:] for name in ("u4", "s4")}
 _INTEGERS = torch.int8, torch.uint8, torch.int32, torch.int64
 
 Narrow = tuple[tuple[str, str], ...]
