@@ -4,7 +4,7 @@ FUSEMM := $(BUILD)/fusemm
 MAIN_JOB := examples/fp8_relu_amax.hlo --constant 1
 configure = scripts/setup.sh $(1) && cmake -S . -B $(BUILD)$(2) -G Ninja --log-level=NOTICE $(CMAKE_ARGS)
 
-.PHONY: cli configure run test lint lint-all bench clean
+.PHONY: cli configure run test stub lint lint-all bench clean
 
 cli: configure
 	cmake --build $(BUILD) --target fusemm_cli
@@ -21,9 +21,15 @@ test:
 	cmake --build $(BUILD)
 	@scripts/test.sh $(BUILD)
 
+# The extension module's types, for mypy and editors.
+stub:
+	@$(call configure,lint)
+	cmake --build $(BUILD) --target fusemm_stub
+	cp $(BUILD)/python/fusemm/_core.pyi python/fusemm/
+
 # `make lint` runs clang-tidy only on what has changed. `make lint FILES="src/a.cpp src/a.h"` checks only those.
 lint-all: FILES = --all
-lint lint-all:
+lint lint-all: stub
 	@$(call configure,lint,/lint) -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
 	@scripts/lint.sh $(BUILD)/lint $(FILES)
 

@@ -38,14 +38,17 @@ else()
   message(NOTICE "fusemm: jaxlib was not found, so fusemm.jax is left out")
 endif()
 
+nanobind_add_stub(fusemm_stub MODULE _core OUTPUT ${package}/_core.pyi PYTHON_PATH ${package} DEPENDS fusemm_python)
+
 if(SKBUILD)
+  install(FILES ${package}/_core.pyi DESTINATION fusemm COMPONENT python)
   install(TARGETS fusemm_python DESTINATION fusemm COMPONENT python)
   install(TARGETS fusemm_cli DESTINATION fusemm/bin COMPONENT python)
   return()
 endif()
 
 file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/fusemm fusemm/*)
-list(FILTER modules EXCLUDE REGEX "^__pycache__$|\\.so$")
+list(FILTER modules EXCLUDE REGEX "^__pycache__$|\\.(so|pyi)$")
 file(MAKE_DIRECTORY ${package}/bin)
 foreach(module IN LISTS modules)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/fusemm/${module} ${package}/${module} SYMBOLIC)

@@ -126,7 +126,7 @@ void bind_dispatcher(nb::module_& module) {
            "inputs"_a, "make_results"_a, "make_workspace"_a.none());
   nb::class_<Dispatcher>(module, "Dispatcher")
       .def(nb::init<Framework, nb::object, std::size_t>(), "framework"_a, "prepare"_a, "capacity"_a)
-      .def("__call__", &Dispatcher::operator());
+      .def("__call__", &Dispatcher::operator(), nb::sig("def __call__(self, *arguments: object) -> list"));
   module.def("shielding_captures", [](const nb::callable& work) {
     nb::object result;
     shield_captures([&] { result = work(); });

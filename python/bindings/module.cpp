@@ -25,9 +25,12 @@ std::vector<std::string> use_nvidia_packages([[maybe_unused]] const std::vector<
 NB_MODULE(_core, module) {
   // Frameworks keep their operators, and so our programs, until the process ends.
   nb::set_leak_warnings(false);
-  nb::exception<Error>(module, "Error", PyExc_RuntimeError).attr("__module__") = "fusemm";
+  nb::exception<Error>(module, "Error", PyExc_RuntimeError);
+  module.doc() =
+      "The C++ library. Private: it may change in any release. Element types and other enumerations cross as their "
+      "names, and addresses and streams as integers.";
   module.attr("version") = FUSEMM_VERSION;
-  nb::dict types;
+  nb::dict types;  // For each element type: its name in NumPy, and its least and largest value.
   for (const ir::TypeInfo& type : ir::kTypes) {
     types[type.hlo.data()] = nb::make_tuple(type.numpy.data(), ir::lowest(type.dtype), ir::largest(type.dtype));
   }

@@ -9,3 +9,4 @@ __all__ = ["Error", "Explanation", "explain", "options"]
 __version__: str = _core.version
 
 _libraries.find()
+Error.__module__ = __name__

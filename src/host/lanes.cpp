@@ -264,6 +264,8 @@ void apply_lanes(Op op, DType result, DType operand, std::span<const Lane* const
     for (std::size_t i = 0; i < out.size(); ++i) out[i] = operands[operands[0][i].whole != 0 ? 1 : 2][i];
   } else if (ir::is_float(operand)) {
     compute_floats(op, operand, {operands, out});
+    // XLA computes in f32. A result that underflows there is 0, and so NaN in a type that has no zero.
+    if (ir::is_float(result) && !ir::info(result).has_sign) round_lanes(out, DType::F32);
   } else {
     compute_integers(op, operand, {operands, out});
   }

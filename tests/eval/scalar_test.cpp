@@ -84,6 +84,8 @@ TEST(Convert, GivesXlasCodesForE8m0) {
   EXPECT_EQ(as(1e-45, E8M0), 0x1p-127);
   EXPECT_EQ(as(0x1.2p-127, E8M0), 0x1p-126);
   EXPECT_TRUE(std::isnan(decoded(E8M0, 255)));
+  EXPECT_EQ(of(Op::Multiply, E8M0, 0x1p-70, 0x1p-70), 0x1p-127);
+  EXPECT_TRUE(std::isnan(of(Op::Multiply, E8M0, 0x1p-80, 0x1p-80)));
   for (const double number : {0., -1., 0x1.8p127, HUGE_VAL}) EXPECT_TRUE(std::isnan(as(number, E8M0))) << number;
 }
 

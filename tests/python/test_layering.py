@@ -99,8 +99,7 @@ def imports():
     """The package's modules, each with those of them that it imports anywhere, in functions too."""
     paths = {
         ".".join(path.relative_to(ROOT / "python").with_suffix("").parts).removesuffix(".__init__"): path
-        for path in (ROOT / "python/fusemm").rglob("*.py*")
-        if path.suffix in (".py", ".pyi")
+        for path in (ROOT / "python/fusemm").rglob("*.py")
     }
 
     def imported(node, package):
@@ -126,7 +125,7 @@ def imports():
 
 def test_python_has_no_import_cycle(imports):
     order = list(graphlib.TopologicalSorter(imports).static_order())  # Raises CycleError, which names the cycle.
-    assert order.index("fusemm._core") < order.index("fusemm.torch")
+    assert order.index("fusemm._settings") < order.index("fusemm.torch")
 
 
 def test_each_part_of_the_package_imports_only_those_below_it(imports):

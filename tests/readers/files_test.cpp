@@ -62,7 +62,7 @@ TEST_F(Files, ReportsInconsistentFiles) {
     return load_error(
         file_of(format(R"({{"x":{{"dtype":"{}","shape":[{}],"data_offsets":[{}]}}}})", dtype, shape, offsets), "abcd"));
   };
-  EXPECT_THAT(error("U16", "2", "0,4"), HasSubstr("tensor 'x': its element type 'U16' is not supported"));
+  EXPECT_THAT(error("U64", "2", "0,16"), HasSubstr("tensor 'x': its element type 'U64' is not supported"));
   EXPECT_THAT(error("F32", "2", "0,4"), HasSubstr("f32[2] takes 8 bytes"));
   EXPECT_THAT(error("F32", "-1", "0,4"), HasSubstr("\"shape\" must be a list of integers"));
   EXPECT_THAT(error("F32", "4294967296,4294967296", "0,0"), HasSubstr("too large"));

@@ -102,7 +102,7 @@ TEST(StableHlo, ErrorsGiveThePlaceAndTheCause) {
   const std::vector<std::pair<std::string, std::string>> refused = {
       {"stablehlo.sort %x :", "p:2:6: unknown or unsupported operation 'stablehlo.sort'"},
       {"stablehlo.abs %y :", "p:2:20: '%y' is not defined"},
-      {"stablehlo.abs %x : (tensor<ui16>) ->", "p:2:33: unknown or unsupported element type 'ui16'"},
+      {"stablehlo.abs %x : (tensor<ui64>) ->", "p:2:33: unknown or unsupported element type 'ui64'"},
       {"stablehlo.abs %x : (tensor<?xf32>) ->", "p:2:33: dynamic sizes"},
       {"stablehlo.not %x :", "p:2:1: in 'not.0': not(f32[]): takes only integers or pred"},
       {"stablehlo.constant dense_resource<__elided__> :", "p:2:25: this constant was elided"},
