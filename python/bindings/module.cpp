@@ -25,7 +25,7 @@ std::vector<std::string> use_nvidia_packages([[maybe_unused]] const std::vector<
 NB_MODULE(_core, module) {
   // Frameworks keep their operators, and so our programs, until the process ends.
   nb::set_leak_warnings(false);
-  nb::exception<Error>(module, "Error", PyExc_RuntimeError);
+  const nb::exception<Error> error(module, "Error", PyExc_RuntimeError);
   module.doc() =
       "The C++ library. Private: it may change in any release. Element types and other enumerations cross as their "
       "names, and addresses and streams as integers.";

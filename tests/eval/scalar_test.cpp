@@ -69,6 +69,7 @@ TEST(Convert, GivesXlasCodesForE2m1) {
                                                        {2.5, 2},   {3.5, 4},      {5, 4},    {5.1, 6},  {7, 6},
                                                        {-100, -6}, {HUGE_VAL, 6}, {NAN, 0}};
   for (const auto& [number, nearest] : rounded) EXPECT_EQ(as(number, E2M1), nearest) << number;
+  EXPECT_EQ(apply(Op::Convert, S32, E2M1, std::array{Scalar(6.0)}), Scalar(int64_t{6}));
   EXPECT_TRUE(std::signbit(as(NAN, E2M1)) && std::signbit(as(-0.1, E2M1)));
 }
 

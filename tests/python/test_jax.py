@@ -106,6 +106,35 @@ def test_int4_crosses_in_both_directions():
     np.testing.assert_array_equal(np.asarray(got).astype(int), np.asarray(codes).astype(int) + 8)
 
 
+@pytest.mark.parametrize("name", ["float4_e2m1fn", "float8_e8m0fnu", "int16", "uint16", "uint32"])
+def test_conversions_and_arithmetic_give_xlas_bits(name):
+    def function(x):
+        y = x.astype(name)
+        z = y[::-1]
+        results = [y, y.astype(jnp.float32), y < z, y * z, jnp.maximum(y, z)]
+        return results + ([y.astype(jnp.int32), y + z, y - z, y // (z | 1), y >> (z & 15), ~y] if "int" in name else [])
+
+    magnitudes = np.outer(2.0 ** np.arange(-4, 34), [1, 1.25, 1.4, 1.5, 1.75]).ravel()
+    x = jnp.asarray(np.concatenate([magnitudes, [0], -magnitudes[::3]]), jnp.float32)
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.jit(function)(np.asarray(x))
+    for ours, theirs in zip(fusemm.jax.jit(function)(x), expected, strict=True):
+        assert ours.dtype == theirs.dtype
+        np.testing.assert_array_equal(*(np.asarray(array).astype(np.float64) for array in (ours, theirs)))
+
+
+def test_mxfp4_weights():
+    def layer(x, codes, scale):
+        return x @ (codes.astype(BF16) * jnp.repeat(scale.astype(BF16), 32, axis=1)).T
+
+    codes = normal(N, K, dtype=jnp.float4_e2m1fn, deviation=3)
+    scale = jnp.asarray((2.0 ** random.integers(-9, -2, (N, K // 32))).astype(jnp.float8_e8m0fnu))
+    x = normal(16, K)
+    weight = np.asarray(codes).astype(np.float32) * np.repeat(np.asarray(scale).astype(np.float32), 32, axis=1)
+    expected = (np.asarray(x).astype(np.float32) @ weight.T).astype(BF16)
+    assert_near(fusemm.jax.jit(layer, constants=(1, 2))(x, codes, scale), expected)
+
+
 def test_inside_jit(packs):
     ours, x, weights = fusemm.jax.jit(int4_layer, constants=1), normal(16, K), int4_weights()
     expected = int4_reference(x, weights)
