@@ -216,8 +216,8 @@ Value matmul_of_few_rows(const Value& x, const Value& w, const Value& scale) {
   const Value copies =
       dequantize(broadcast_to(x, {blocks, m, k}), reshape(scale, {blocks, 1, -1}), {.block = {kGroup}});
   const Value slabs = reshape(pad(w, 0, {0, 0}, {blocks * kGroup - n, 0}), {blocks, kGroup, k});
-  const Value sums = transpose(batch_matmul(copies, slabs, {.transpose_b = true}), {1, 0, 2});
-  return slice(reshape(sums, {m, -1}), {0, 0}, {m, n});
+  const Value accumulators = transpose(batch_matmul(copies, slabs, {.transpose_b = true}), {1, 0, 2});
+  return slice(reshape(accumulators, {m, -1}), {0, 0}, {m, n});
 }
 
 std::vector<Value> mlp_fp8_block(Values in, Purpose purpose) {

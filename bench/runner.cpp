@@ -59,7 +59,7 @@ class Stopwatch {
  public:
   explicit Stopwatch(const Listener& listener) : listener_(listener) {}
 
-  std::vector<Measured> measure(const Job& job, const InputSource& inputs, WeightRing& weights) {
+  std::vector<Measured> measure(const Job& job, const InputSource& inputs, WeightRotation& weights) {
     std::vector<Measured> all;
     std::vector<std::string> refusals;
     const std::vector<std::string> backends = backends_to_time(job.options);
@@ -88,7 +88,7 @@ class Stopwatch {
   }
 
  private:
-  static Measured time(const Program& program, const InputSource& inputs, WeightRing& weights, Result& result) {
+  static Measured time(const Program& program, const InputSource& inputs, WeightRotation& weights, Result& result) {
     std::vector<std::string> kernels;
     for (const Explanation::Step& step : program.explanation().steps) {
       kernels.push_back(step.kernel);
@@ -231,7 +231,7 @@ class CaseRunner {
   const Listener& listener_;
   Stopwatch stopwatch_;
   InputStore store_;
-  WeightRing weights_;
+  WeightRotation weights_;
   Case last_;
   std::deque<std::future<std::vector<Result>>> checks_;
 };
@@ -297,7 +297,7 @@ void run_job(const Job& job, std::span<const Tensor> inputs, const Listener& lis
     return InputCopies{all};
   };
   listener.progress({"timing", 0, 1});
-  WeightRing weights;
+  WeightRotation weights;
   std::vector<Measured> all = Stopwatch(listener).measure(job, addresses, weights);
   if (all.empty()) return;
 

@@ -83,7 +83,7 @@ int64_t copies_needed(Device device, int64_t bytes) {
   return device == Device::Cpu || bytes == 0 ? 1 : std::min(ceil_div(kRingBytes, bytes), kMostCopies);
 }
 
-std::span<const PackedWeights> WeightRing::copies_for(const Program& program, std::span<const void* const> inputs) {
+std::span<const PackedWeights> WeightRotation::copies_for(const Program& program, std::span<const void* const> inputs) {
   for (const std::vector<PackedWeights>& rotation : rotations_) {
     if (program.accepts(rotation.front())) return rotation;
   }
@@ -93,7 +93,7 @@ std::span<const PackedWeights> WeightRing::copies_for(const Program& program, st
   return rotations_.emplace_back(std::move(rotation));
 }
 
-Timing time_program(const Program& program, const InputCopies& inputs, WeightRing& weights) {
+Timing time_program(const Program& program, const InputCopies& inputs, WeightRotation& weights) {
   const std::span<const PackedWeights> copies = weights.copies_for(program, inputs.front());
   const Workspace workspace(program);
   Timing timing;

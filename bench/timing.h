@@ -33,7 +33,7 @@ class Buffer {
 int64_t copies_needed(Device device, int64_t bytes);
 
 /// Packed copies of one set of weights.
-class WeightRing {
+class WeightRotation {
  public:
   /// Packs unless an earlier program's copies will do.
   std::span<const PackedWeights> copies_for(const Program& program, std::span<const void* const> inputs);
@@ -51,6 +51,6 @@ struct Timing {
 using InputCopies = std::vector<std::vector<const void*>>;
 
 /// Times back-to-back runs that rotate over the inputs and the weights. The outputs are poisoned first.
-Timing time_program(const Program& program, const InputCopies& inputs, WeightRing& weights);
+Timing time_program(const Program& program, const InputCopies& inputs, WeightRotation& weights);
 
 }  // namespace fusemm::bench

@@ -44,12 +44,12 @@ class Data:
     """A layer is called as `layer(x, *weights, *rest)`, on each copy of the weights in turn."""
 
     x: Tensor
-    ring: list[tuple[Tensor, ...]]
+    rotation: list[tuple[Tensor, ...]]
     rest: tuple[Tensor, ...]
 
     def turns(self) -> list[int]:
         """Which copy each launch reads. Whole turns, so that a replay does not start where the last one ended."""
-        return list(range(len(self.ring))) * math.ceil(_LEAST_LAUNCHES / len(self.ring))
+        return list(range(len(self.rotation))) * math.ceil(_LEAST_LAUNCHES / len(self.rotation))
 
 
 def make_data(case: Case, device: str) -> Data:
@@ -59,7 +59,7 @@ def make_data(case: Case, device: str) -> Data:
     def fp8(*shape: int) -> Tensor:
         return (normal(*shape) * _FP8_DEVIATION).clamp(-LARGEST_E4M3, LARGEST_E4M3).to(E4M3)
 
-    def ring(weights: tuple[Tensor, ...], packed_bytes: int) -> list[tuple[Tensor, ...]]:
+    def rotation(weights: tuple[Tensor, ...], packed_bytes: int) -> list[tuple[Tensor, ...]]:
         copies = 2 if device == "cpu" else min(math.ceil(_RING_BYTES / packed_bytes), 1024)
         return [tuple(weight.clone() for weight in weights) for _ in range(copies)]
 
@@ -67,16 +67,16 @@ def make_data(case: Case, device: str) -> Data:
     if case.family == "w4a16":
         codes = torch.randint(-8, 8, (case.n, case.k), dtype=torch.int8, device=device)
         scale = ((1 + normal(case.n, case.k // GROUP) / 5) / (_INT4_DEVIATION * math.sqrt(case.k))).bfloat16()
-        return Data(normal(case.m, case.k).bfloat16(), ring((codes, scale), codes.nbytes // 2 + scale.nbytes), ())
+        return Data(normal(case.m, case.k).bfloat16(), rotation((codes, scale), codes.nbytes // 2 + scale.nbytes), ())
     numbers = 1 / _FP8_DEVIATION, 1 / (_FP8_DEVIATION * math.sqrt(case.k)), LARGEST_E4M3 / 8
     sx, sw, so = (torch.tensor(number, device=device) for number in numbers)
     rest = (sx, sw) if case.family == "fp8_tensor" else (sx, sw, (normal(case.n) / 4).bfloat16(), so)
-    return Data(fp8(case.m, case.k), ring((fp8(case.n, case.k),), case.n * case.k), rest)
+    return Data(fp8(case.m, case.k), rotation((fp8(case.n, case.k),), case.n * case.k), rest)
 
 
 def reference(case: Case, data: Data) -> Tensor:
     """The first result, in f32 throughout."""
-    weight, *scale = (tensor.float() for tensor in data.ring[0])
+    weight, *scale = (tensor.float() for tensor in data.rotation[0])
     if case.family == "w4a16":
         return data.x.float() @ (weight * scale[0].repeat_interleave(GROUP, dim=1)).T
     y = data.x.float() @ weight.T * data.rest[0] * data.rest[1]

@@ -66,10 +66,10 @@ def measure(case: Case, data: Data) -> Iterator[tuple[str, float, torch.Tensor]]
     """Each contender's name, microseconds and first result."""
     if case.family not in _LAYERS:
         return
-    x, rest, ring = jax.tree.map(_to_jax, (data.x, data.rest, data.ring))
+    x, rest, rotation = jax.tree.map(_to_jax, (data.x, data.rest, data.rotation))
     layer = _LAYERS[case.family]
-    yield "XLA", *_time(layer, data, [(x, *ring[turn], *rest) for turn in data.turns()])
+    yield "XLA", *_time(layer, data, [(x, *rotation[turn], *rest) for turn in data.turns()])
 
-    ours = fusemm.jax.jit(layer, constants=range(1, 1 + len(ring[0])), strict=True)
-    packed = [ours.pack(x, *weights, *rest) for weights in ring]
+    ours = fusemm.jax.jit(layer, constants=range(1, 1 + len(rotation[0])), strict=True)
+    packed = [ours.pack(x, *weights, *rest) for weights in rotation]
     yield "fusemm.jax.jit", *_time(ours, data, [(x, packed[turn], *rest) for turn in data.turns()])

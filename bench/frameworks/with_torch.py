@@ -35,17 +35,17 @@ _LAYERS: dict[str, Callable[..., Any]] = {layer.__name__: layer for layer in (fp
 
 def _on_each_copy(layer: Callable[..., Any], data: Data) -> list[Launch]:
     # As parameters, so that torch.compile knows them for weights.
-    ring = [[torch.nn.Parameter(weight, requires_grad=False) for weight in weights] for weights in data.ring]
-    return [functools.partial(layer, data.x, *weights, *data.rest) for weights in ring]
+    rotation = [[torch.nn.Parameter(weight, requires_grad=False) for weight in weights] for weights in data.rotation]
+    return [functools.partial(layer, data.x, *weights, *data.rest) for weights in rotation]
 
 
 def _operator(case: Case, data: Data) -> list[Launch]:
     x: Tensor | fusemm.torch.Quantized
     if case.family == "w4a16":
-        x, weights = data.x, [fusemm.torch.Quantized(*copy, block=(1, GROUP), bits=4) for copy in data.ring]
+        x, weights = data.x, [fusemm.torch.Quantized(*copy, block=(1, GROUP), bits=4) for copy in data.rotation]
     else:
         x = fusemm.torch.Quantized(data.x, data.rest[0])
-        weights = [fusemm.torch.Quantized(codes, data.rest[1]) for (codes,) in data.ring]
+        weights = [fusemm.torch.Quantized(codes, data.rest[1]) for (codes,) in data.rotation]
     packed = [fusemm.torch.pack(weight, input_dtype=data.x.dtype) for weight in weights]
     return [functools.partial(fusemm.torch.linear, x, weight) for weight in packed]
 
@@ -84,9 +84,9 @@ def measure(case: Case, data: Data) -> Iterator[tuple[str, float, Tensor]]:
 
 def measure_host(case: Case, data: Data) -> dict[str, float]:
     """Microseconds that an eager call keeps the host busy. The case is so small that the GPU keeps up."""
-    x, (weight,), (sx, sw) = data.x, data.ring[0], data.rest
+    x, (weight,), (sx, sw) = data.x, data.rotation[0], data.rest
     theirs = functools.partial(torch._scaled_mm, x, weight.T, sx, sw, out_dtype=torch.bfloat16)
-    (ours,) = _operator(case, Data(x, data.ring[:1], data.rest))
+    (ours,) = _operator(case, Data(x, data.rotation[:1], data.rest))
     calls: dict[str, Launch] = {"fusemm.torch.linear": ours, "torch._scaled_mm": theirs}
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(REPEATS):

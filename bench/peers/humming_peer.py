@@ -76,7 +76,7 @@ def spread(size: int, count: int) -> torch.Tensor:
 
 
 class Weights:
-    """Uniform codes that stand for code - 8, their scales, and a ring of copies in Humming's layout."""
+    """Uniform codes that stand for code - 8, their scales, and a rotation of copies in Humming's layout."""
 
     def __init__(self, family: str, n: int, k: int) -> None:
         self.code_pairs = torch.randint(256, (n, k // 2), dtype=torch.uint8, device=DEVICE)
@@ -84,7 +84,7 @@ class Weights:
         plain = {"weight": self.code_pairs.view(torch.int32), "weight_scale": self.scales}
         packed = transform.transform_humming_tensors(layer_of(family, n, k), plain)
         copies = min(math.ceil(RING_BYTES / sum(t.nbytes for t in packed.values())), MOST_COPIES)
-        self.ring = [{name: t.clone() for name, t in packed.items()} for _ in range(copies)]
+        self.rotation = [{name: t.clone() for name, t in packed.items()} for _ in range(copies)]
 
     def values(self, columns: torch.Tensor) -> torch.Tensor:
         pairs = self.code_pairs[columns]
@@ -127,10 +127,10 @@ def measure(case: Case, compiled: torch.Tensor) -> tuple[float, float]:
     x, token_scales = make_activations(case)
     out = torch.empty(case.m, case.n, dtype=torch.bfloat16, device=DEVICE)
     locks = torch.zeros(ops.get_stream_k_locks_numel(), dtype=torch.int32, device=DEVICE)
-    copies = len(weights.ring)
+    copies = len(weights.rotation)
 
     def launch(index: int) -> None:
-        copy = weights.ring[index % copies]
+        copy = weights.rotation[index % copies]
         ops.launch_kernel(configs=compiled, inputs=x, input_scale=token_scales, outputs=out, locks=locks, **copy)
 
     launch(0)  # Loads the kernel before the capture.

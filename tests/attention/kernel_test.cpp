@@ -34,7 +34,7 @@ void expect_every_kernel_right(const std::vector<Problem>& problems, const std::
   std::vector<test::Case> cases;
   for (const Problem& problem : problems) {
     test::Case made = case_of(problem);
-    made.twin = std::to_string(cases.size());
+    made.reference_key = std::to_string(cases.size());
     for (const std::string& kernel : kernels.empty() ? kernels_for(problem) : kernels) {
       cases.emplace_back(made).options = forcing(kernel);
     }
@@ -164,7 +164,7 @@ TEST(GpuAttention, ViewsAndNeighbours) {
   SKIP_WITHOUT_GPU();
   std::vector<test::Case> cases;
   for (test::Case made : views_and_neighbours()) {
-    made.twin = made.name;
+    made.reference_key = made.name;
     for (const std::string& kernel : kernels_for({})) {
       Options& options = cases.emplace_back(made).options;
       options.device = Device::Cuda;

@@ -35,10 +35,10 @@ Graph fp8_layer(int64_t m, int64_t n, int64_t k) {
   return graph;
 }
 
-Graph chain(int64_t m, int depth) {
+Graph chain(int64_t m, int layers) {
   Graph graph;
   Value x = graph.parameter({DType::BF16, {m, 64}});
-  for (int layer = 0; layer < depth; ++layer) {
+  for (int layer = 0; layer < layers; ++layer) {
     x = convert(tanh(project(x, graph.parameter({DType::BF16, {64, 64}})) * 0.125), DType::BF16);
   }
   graph.output(x);

@@ -21,8 +21,8 @@ Value project(const Value& x, const Value& w, Precision precision = Precision::P
 Graph dense_layer(int64_t m, int64_t n, int64_t k, const Layout& x_layout = {}, const Layout& out_layout = {});
 /// FP8 x and w, two scales, ReLU, amax and an FP8 result. The weight is [K,N], so packing it takes a step.
 Graph fp8_layer(int64_t m, int64_t n, int64_t k);
-/// `depth` matmuls of width 64, each with a weight of its own. Parameter 0 is the input.
-Graph chain(int64_t m, int depth);
+/// `layers` matmuls of width 64, each with a weight of its own. Parameter 0 is the input.
+Graph chain(int64_t m, int layers);
 /// A matmul, then a softmax, which no epilogue takes.
 Graph softmax_layer(int64_t m, int64_t n, int64_t k);
 

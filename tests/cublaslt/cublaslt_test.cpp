@@ -151,7 +151,7 @@ const std::vector<Example> kRefused{
     {"e5m2 twice", {.a = E5M2, .b = E5M2}, {}, "no matmul of f8e5m2 and f8e5m2"},
     {"int4", {.b = S4}, {}, "no matmul of bf16 and s4"},
     {"FP8 with odd rows", {.a = E4M3, .b = E4M3, .n = 81}, {}, "16 bytes"},
-    {"int8 with an odd depth", {.a = S8, .b = S8, .sum = S32, .m = 24, .n = 12, .k = 17, .a_batch = 3, .b_batch = 3}, {},
+    {"int8 with an odd K", {.a = S8, .b = S8, .sum = S32, .m = 24, .n = 12, .k = 17, .a_batch = 3, .b_batch = 3}, {},
      "aligned to 4 bytes"},
     {"int8 with ReLU", {.a = S8, .b = S8, .sum = S32}, [](Graph&, Value x) { return maximum(x, 0); }, "bare s32 sum"},
     {"empty sum", {.k = 0}, {}, "empty"},

@@ -117,7 +117,7 @@ TEST_F(GpuDevice, TimingReplaysTwiceForEachSample) {
 }
 
 TEST_F(GpuDevice, EncodesTensorMaps) {
-  if (target.capability < 90) GTEST_SKIP() << "no copy engine";
+  if (target.capability < 90) GTEST_SKIP() << "no TMA";
   TensorMapShape map{.extent = {128, 8, 1}, .stride_bytes = {128, 1024}, .box = {128, 8, 1}, .swizzle_bytes = 128};
   EXPECT_NE(encode_tensor_map(map, counters.data()).opaque, TensorMap().opaque);
   map.stride_bytes[0] = 129;

@@ -10,10 +10,10 @@ namespace {
 
 using enum DType;
 
-Tensor shuffled_order(int64_t depth, int64_t group) {
+Tensor shuffled_order(int64_t k_size, int64_t group) {
   constexpr int64_t kPrime = 7919;
-  Tensor groups({S32, {depth}});
-  for (int64_t i = 0; i < depth; ++i) groups.set(i * kPrime % depth, static_cast<int>(i / group));
+  Tensor groups({S32, {k_size}});
+  for (int64_t i = 0; i < k_size; ++i) groups.set(i * kPrime % k_size, static_cast<int>(i / group));
   return activation_order(groups, group);
 }
 

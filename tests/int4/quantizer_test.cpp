@@ -15,9 +15,9 @@ using enum DType;
 
 constexpr int64_t kRows = 6;
 
-Graph quantizer(int64_t depth, const WeightQuantizeOptions& options) {
+Graph quantizer(int64_t k_size, const WeightQuantizeOptions& options) {
   Graph graph;
-  const QuantizedWeights weights = quantize_weights(graph.parameter({BF16, {kRows, depth}}), options);
+  const QuantizedWeights weights = quantize_weights(graph.parameter({BF16, {kRows, k_size}}), options);
   graph.output(weights.codes);
   graph.output(weights.scale);
   if (weights.zero) graph.output(*weights.zero);
@@ -25,25 +25,25 @@ Graph quantizer(int64_t depth, const WeightQuantizeOptions& options) {
 }
 
 // Row 0 is all zeros, row 1 positive, and row 2 too small for a scale in F16.
-Tensor weight_of(int64_t depth) {
-  Tensor weight = Tensor::random({BF16, {kRows, depth}}, 1);
-  for (int64_t k = 0; k < depth; ++k) {
+Tensor weight_of(int64_t k_size) {
+  Tensor weight = Tensor::random({BF16, {kRows, k_size}}, 1);
+  for (int64_t k = 0; k < k_size; ++k) {
     weight.set(k, 0);
-    weight.set(depth + k, 1 + std::abs(weight.at(depth + k)));
-    weight.set(2 * depth + k, 1e-9 * weight.at(2 * depth + k));
+    weight.set(k_size + k, 1 + std::abs(weight.at(k_size + k)));
+    weight.set(2 * k_size + k, 1e-9 * weight.at(2 * k_size + k));
   }
   return weight;
 }
 
-void expect_nearest_codes(Device device, int64_t depth, const WeightQuantizeOptions& options) {
-  SCOPED_TRACE(format("K = {}, groups of {}, symmetric: {}", depth, options.group_size, options.symmetric));
-  const Tensor weight = weight_of(depth);
-  const std::vector<Tensor> parts = compile(quantizer(depth, options), {.device = device}).run({&weight, 1});
-  const int64_t size = options.group_size == 0 ? depth : options.group_size;
-  const int64_t groups = (depth + size - 1) / size;
+void expect_nearest_codes(Device device, int64_t k_size, const WeightQuantizeOptions& options) {
+  SCOPED_TRACE(format("K = {}, groups of {}, symmetric: {}", k_size, options.group_size, options.symmetric));
+  const Tensor weight = weight_of(k_size);
+  const std::vector<Tensor> parts = compile(quantizer(k_size, options), {.device = device}).run({&weight, 1});
+  const int64_t size = options.group_size == 0 ? k_size : options.group_size;
+  const int64_t groups = (k_size + size - 1) / size;
   ASSERT_EQ(parts[1].type(), (TensorType{options.scale_type.value_or(BF16), {kRows, groups}}));
-  for (int64_t i = 0; i < kRows * depth; ++i) {
-    const int64_t group = i / depth * groups + i % depth / size;
+  for (int64_t i = 0; i < kRows * k_size; ++i) {
+    const int64_t group = i / k_size * groups + i % k_size / size;
     const double code = parts[0].at(i);
     const double scale = parts[1].at(group);
     const double steps = code - (options.symmetric ? 0 : parts[2].at(group));

@@ -94,9 +94,9 @@ TEST(MapKernel, CompilesCleanlyForAmpere) { expect_clean_compilation("sm_80", 3)
 #endif
 
 /// One sample's buffers, on the host and on the GPU. Both sets start with the same random contents.
-class TwinBuffers {
+class MirroredBuffers {
  public:
-  explicit TwinBuffers(const MapBuilder& builder) {
+  explicit MirroredBuffers(const MapBuilder& builder) {
     for (const plan::Buffer& buffer : builder.buffers()) {
       const DType dtype = builder.dtype_of(static_cast<plan::BufferId>(types_.size()));
       types_.push_back({dtype, {buffer.bytes * 8 / bits_of(dtype)}});
@@ -139,7 +139,7 @@ TEST(GpuMapKernel, SamplesAgreeWithTheCpuBackEnd) {
     const MapBuilder builder = sample.build();
     const plan::Candidate candidate = candidate_for(builder, target);
     SCOPED_TRACE(sample.name + ": " + candidate.kernel);
-    const TwinBuffers buffers(builder);
+    const MirroredBuffers buffers(builder);
     test::GuardedBuffer state(Device::Cuda, candidate.state_bytes);
     state.fill(std::byte{0});
     candidate.load()({.buffers = buffers.device_pointers, .state = state.data()});

@@ -120,8 +120,8 @@ TEST(Gating, AnySpellingOfTheHalvesIsOneStep) {
       [&](const Value& x, const Value& w) { return gate(reshape(dense(x, w), {6, 24, 2}), 2); },
       [&](const Value& x, const Value& w) { return gate(reshape(tanh(dense(x, w)), {6, 3, 2, 8}), 2); },
       [&](const Value& x, const Value& w) {
-        const DotOptions depth{.lhs_contracting = {2}, .rhs_contracting = {2}};
-        return gate(transpose(dot_general(reshape(w, {2, 24, 32}), x, depth), {0, 2, 3, 1}), 0);
+        const DotOptions contracting{.lhs_contracting = {2}, .rhs_contracting = {2}};
+        return gate(transpose(dot_general(reshape(w, {2, 24, 32}), x, contracting), {0, 2, 3, 1}), 0);
       }};
   for (const Spelling& spelling : spellings) {
     Graph graph;

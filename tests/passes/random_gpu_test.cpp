@@ -149,7 +149,7 @@ TEST(GpuRandomGraphs, EveryBackEndAgreesWithTheReference) {
     });
     std::set<std::string> covered;
     for (Case& each : cases) {
-      each.twin = each.name;
+      each.reference_key = each.name;
       ++counts[each.options.backend];
       add_coverage(each, covered);
     }

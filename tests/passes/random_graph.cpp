@@ -229,11 +229,11 @@ class Generator {
 
   // x[..., K] times a weight [N, K], on either side of the matmul.
   NodeId layer(NodeId x, NodeId weight, bool is_flipped) {
-    const Dims depth{rank(x) - 1};
-    if (!is_flipped) return add(Op::Dot, {x, weight}, {F32}, ir::DotAttributes{{}, depth, {}, {1}});
+    const Dims contracting{rank(x) - 1};
+    if (!is_flipped) return add(Op::Dot, {x, weight}, {F32}, ir::DotAttributes{{}, contracting, {}, {1}});
     Dims order = ir::all_dimensions(rank(x));
     std::ranges::rotate(order, order.begin() + 1);
-    const NodeId flipped = add(Op::Dot, {weight, x}, {F32}, ir::DotAttributes{{}, {1}, {}, depth});
+    const NodeId flipped = add(Op::Dot, {weight, x}, {F32}, ir::DotAttributes{{}, {1}, {}, contracting});
     return add(Op::Transpose, {flipped}, {}, ir::DimensionAttributes{order});
   }
 

@@ -132,7 +132,7 @@ class Generator {
     }
   }
 
-  Value sums(const Value& x, const Value& w) {
+  Value accumulators(const Value& x, const Value& w) {
     const DType dtype = format_ == Format::Int8 ? S32 : F32;
     const Precision precision = pick({Precision::Fast, Precision::Precise});
     if (structure_ == Structure::Grouped || structure_ == Structure::Masked) {
@@ -152,7 +152,7 @@ class Generator {
   // Near 1 in size, so that nothing after it overflows f16.
   Value project(const Value& x, int64_t n) {
     const double code_size = format_ == Format::Int8 ? 5000 : format_ == Format::Int8WithHalf ? 70 : 2;
-    return convert(sums(x, weights(n)), F32) * (1 / (code_size * std::sqrt(k_)));
+    return convert(accumulators(x, weights(n)), F32) * (1 / (code_size * std::sqrt(k_)));
   }
 
   Value pointwise(const Value& y) {

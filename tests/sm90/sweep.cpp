@@ -56,8 +56,10 @@ void Sweep::add(const std::vector<Layer>& layers) {
 
 void Sweep::add_variants(const Layer& layer, const std::vector<std::string>& kernels,
                          const std::set<std::string>& variants) {
-  test::Case each{
-      .graph = layer.graph(), .options = layer.options(), .most_steps = 1, .twin = std::to_string(cases_.size())};
+  test::Case each{.graph = layer.graph(),
+                  .options = layer.options(),
+                  .most_steps = 1,
+                  .reference_key = std::to_string(cases_.size())};
   if (layer.plant) {
     each.inputs = test::random_inputs(each.graph);
     layer.plant(each.inputs);

@@ -70,7 +70,7 @@ std::vector<std::pair<std::string, Layer>> hopper_layers() {
           {"int4_fp8", {.b = S4, .epilogue = sm90_test::scaled}}};
 }
 
-void to_bf16(Graph& graph, const Value& sums) { graph.output(convert(sums, BF16)); }
+void to_bf16(Graph& graph, const Value& accumulators) { graph.output(convert(accumulators, BF16)); }
 
 }  // namespace
 

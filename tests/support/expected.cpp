@@ -122,9 +122,9 @@ class Propagation {
     const auto& dot = node.get<ir::DotAttributes>();
     const Sources& a = sources_[node.operands[0]];
     const Sources& b = sources_[node.operands[1]];
-    const Shape depths = ir::pick(graph_[node.operands[0]].type.shape, dot.lhs_contracting);
+    const Shape k_sizes = ir::pick(graph_[node.operands[0]].type.shape, dot.lhs_contracting);
     // Tensor cores truncate each term to `unit` of the running sum, which holds up to `run` terms.
-    double run = static_cast<double>(std::max<int64_t>(TensorType{.shape = depths}.elements(), 32));
+    double run = static_cast<double>(std::max<int64_t>(TensorType{.shape = k_sizes}.elements(), 32));
     double unit = operand_type(node) == DType::F64 && node.type.dtype == DType::F64 ? 0x1p-51 : 0x1p-22;
     if (on_gpu_ && (a.fp8 || b.fp8) && a.is_quantized() && b.is_quantized()) {
       unit = 0x1p-13;

@@ -187,10 +187,11 @@ void expect_all_match_reference(const std::vector<Case>& cases) {
   Turns turns;
   std::vector<std::string> complaints(cases.size());
   std::map<std::string, Reference> shared;
-  for (const Case& each : cases) shared[each.twin];
+  for (const Case& each : cases) shared[each.reference_key];
   parallel_for(std::ssize(cases), 1, [&](int64_t i, int64_t /*end*/) {
     Reference own;
-    complaints[i] = complaint_about(cases[i], cases[i].twin.empty() ? own : shared.at(cases[i].twin), turns);
+    complaints[i] =
+        complaint_about(cases[i], cases[i].reference_key.empty() ? own : shared.at(cases[i].reference_key), turns);
   });
   for (const std::string& complaint : complaints) {
     if (!complaint.empty()) ADD_FAILURE() << complaint;

@@ -16,8 +16,8 @@ struct Case {
   Options options;
   std::vector<Tensor> inputs;  ///< Random if there are none.
   std::optional<int> most_steps;
-  std::string
-      twin;  ///< Unless it is empty, cases that agree in it have one graph and inputs, and share a reference's run.
+  std::string reference_key;  ///< Unless it is empty, cases that agree in it have one graph and inputs, and share a
+                              ///< reference's run.
 };
 
 /// Compiles and runs a graph, and fails the test unless

@@ -24,7 +24,7 @@ class MixedInputMainloop {
   static constexpr int kRegistersPerWord = Activation::kBits / Decoder::kBits, kWordsPerMma = 4 / kRegistersPerWord;
   static_assert(kRegistersPerWord == 2 || kRegistersPerWord == 4, "a word has one or two registers for each row");
   static constexpr int kWgmmaK = kWordsPerMma * Loader::kWordK;
-  /// The K over which the tensor cores sum before a promotion. FP8 sums must not run past 128 terms.
+  /// The K over which the tensor cores sum before a promotion. For FP8 it must not exceed 128 terms.
   static constexpr int kRunK = least(Scale::kSpan, Activation::kBits == 8 ? 128 : C::kTileK);
   static constexpr int kBatchK =
       least(least(C::kMmasInFlight / C::kRepeatsM * kWgmmaK, C::kTileK / 2), C::kPromoted ? kRunK : C::kTileK);

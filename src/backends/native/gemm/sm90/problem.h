@@ -80,7 +80,7 @@ struct Problem {
   std::vector<TmaTensor> staged;
   std::vector<std::string> staged_addresses;  ///< For experts. Text, in terms of `p`, `batch`, `row` and `column`.
   DType accumulator = DType::F32;
-  bool precise = false;  ///< FP8 sums must move into f32 every 128 terms.
+  bool precise = false;  ///< FP8 accumulators must be promoted to f32 every 128 terms.
   /// `streamed` writes every result directly; `tiled` sends the `staged` ones through shared memory.
   BoundEpilogue direct_epilogue, staged_epilogue;
   int matrices = 0;         ///< That the epilogue reads and writes.
