@@ -101,6 +101,7 @@ def imports():
         ".".join(path.relative_to(ROOT / "python").with_suffix("").parts).removesuffix(".__init__"): path
         for path in (ROOT / "python/fusemm").rglob("*.py")
     }
+    modules = {*paths, "fusemm._core"}
 
     def imported(node, package):
         if isinstance(node, ast.Import):
@@ -110,14 +111,14 @@ def imports():
         base = ".".join(
             [*(package[: len(package) - node.level + 1] if node.level else []), *filter(None, [node.module])]
         )
-        return [f"{base}.{alias.name}" if f"{base}.{alias.name}" in paths else base for alias in node.names]
+        return [f"{base}.{alias.name}" if f"{base}.{alias.name}" in modules else base for alias in node.names]
 
     return {
         module: {
             name
             for node in ast.walk(ast.parse(path.read_text()))
             for name in imported(node, path.parent.relative_to(ROOT / "python").parts)
-            if name in paths
+            if name in modules
         }
         for module, path in paths.items()
     }
@@ -125,7 +126,7 @@ def imports():
 
 def test_python_has_no_import_cycle(imports):
     order = list(graphlib.TopologicalSorter(imports).static_order())  # Raises CycleError, which names the cycle.
-    assert order.index("fusemm._settings") < order.index("fusemm.torch")
+    assert order.index("fusemm._core") < order.index("fusemm.torch")
 
 
 def test_each_part_of_the_package_imports_only_those_below_it(imports):
