@@ -25,3 +25,10 @@ def gpu():
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def fresh_dynamo():
+    torch.compiler.reset()
+    with torch.no_grad():
+        yield

@@ -111,7 +111,7 @@ class Matcher {
   }
 
   Menu match_requantized(ValueId stored, DType dtype, const plan::Store* amax) const {
-    const double limit = dtype == DType::E4M3 ? 448 : 57344;
+    const double limit = ir::largest(dtype);
     const Bounded clamped = without_saturation(stored, limit);
     if (const auto relu = plan::bounded_of(epilogue_, clamped.operand);
         relu && relu->low == 0 && relu->high == limit && amax == nullptr) {

@@ -282,7 +282,7 @@ class Builder {
     const DType from = epilogue_.values[id].dtype;
     if (from == to || ir::is_half_or_single(to)) return;
     if (!ir::is_fp8(to)) fail("cuDNN does not convert {} to {} as the graph does", name_of(from), name_of(to));
-    const double limit = to == DType::E4M3 ? 448 : 57344;
+    const double limit = ir::largest(to);
     bool has_floor = false;
     bool has_ceiling = false;
     for (auto bounded = plan::bounded_of(epilogue_, plan::without_widening(epilogue_, id));

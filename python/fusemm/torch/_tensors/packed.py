@@ -95,7 +95,7 @@ def _stored(name: str, tensor: Tensor, has_nibbles: bool) -> tuple[str, Tensor]:
     """A part as the library reads it, with its type. 4-bit codes are two to a byte."""
     if not (has_nibbles and tensor.dtype in NIBBLES):
         return DTYPES[tensor.dtype], tensor
-    least, most = (-8, 7) if tensor.dtype.is_signed else (0, 15)
+    least, most = map(int, _core.TYPES[NIBBLES[tensor.dtype]][1:])
     if tensor.numel() > 0:
         low, high = map(int, tensor.aminmax())
         if low < least or high > most:
