@@ -54,3 +54,8 @@ foreach(module IN LISTS modules)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/fusemm/${module} ${package}/${module} SYMBOLIC)
 endforeach()
 file(CREATE_LINK ${PROJECT_BINARY_DIR}/fusemm ${package}/bin/fusemm SYMBOLIC)
+
+# vLLM finds its plug-ins only through the metadata of a distribution. This stands in for a wheel's.
+set(metadata ${CMAKE_CURRENT_BINARY_DIR}/fusemm.dist-info)
+file(WRITE ${metadata}/METADATA "Metadata-Version: 2.1\nName: fusemm\nVersion: ${PROJECT_VERSION}\n")
+file(WRITE ${metadata}/entry_points.txt "[vllm.general_plugins]\nfusemm = fusemm.vllm:register\n")

@@ -1,4 +1,7 @@
-"""count_tests.py REPORTS: sums up ctest.xml, pytest.xml and gtest/NAME.xml, and exits with 1 if a test failed."""
+"""count_tests.py REPORTS [VLLM_RELEASE...]: sums up the test reports, and exits with 1 if a test failed.
+
+They are ctest.xml, gtest/NAME.xml, pytest.xml, and vllm-RELEASE.xml for each release given.
+"""
 
 import sys
 from collections import Counter
@@ -40,10 +43,12 @@ def ctest_results(reports: Path) -> Iterator[Result]:
             yield Result("passed", name)
 
 
-def main(reports: Path) -> int:
-    python = [Result(outcome_of(case), "Python") for case in read_cases(reports / "pytest.xml")]
+def main(reports: Path, vllm_releases: list[str]) -> int:
     # A runner that reported nothing has crashed.
-    results = (list(ctest_results(reports)) or [Result("failed", "CTest")]) + (python or [Result("failed", "Python")])
+    results = list(ctest_results(reports)) or [Result("failed", "CTest")]
+    pytest_runs = {"Python": "pytest.xml"} | {f"vLLM {release}": f"vllm-{release}.xml" for release in vllm_releases}
+    for suite, name in pytest_runs.items():
+        results += [Result(outcome_of(case), suite) for case in read_cases(reports / name)] or [Result("failed", suite)]
     skipped = Counter(result.suite for result in results if result.outcome == "skipped")
     for suite, count in sorted(skipped.items()):
         print(f"skipped: {suite} ({count})")
@@ -53,4 +58,4 @@ def main(reports: Path) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    sys.exit(main(Path(sys.argv[1]), sys.argv[2:]))

@@ -74,13 +74,29 @@ set_up_python() {
   install_groups "${groups[@]}"
 }
 
+# Each release of vLLM pins its own PyTorch. uv links the files that environments have in common, so they are
+# downloaded and stored once.
+set_up_vllm() {
+  local release=$1 folder=.venv/vllm/$1 excludes=scripts/vllm_excludes.txt wanted
+  ! nvidia-smi -L >/dev/null 2>&1 || excludes=/dev/null
+  wanted=$(grep -F "\"vllm-$release\"" pyproject.toml | cat - "$excludes")
+  [ "$wanted" != "$(cat "$folder/installed" 2>/dev/null)" ] || return 0
+  echo "Installing vLLM $release into $folder"
+  .venv/bin/uv venv -q --clear --no-project --python .venv/bin/python "$folder"
+  # vLLM's wheel does not load beside PyTorch's CPU build.
+  env -u UV_TORCH_BACKEND .venv/bin/uv pip install -q --system-certs --python "$folder/bin/python" \
+    --excludes "$excludes" --group "vllm-$release"
+  echo "$wanted" >"$folder/installed"
+}
+
 # The tests compile kernels with the oldest and the newest NVRTC that fusemm accepts, beside the usual one.
 set_up_test() {
   set_up_python test
-  local age
+  local age release
   for age in oldest newest; do
     .venv/bin/uv pip install -q --system-certs --python .venv/bin/python --target ".venv/nvrtc/$age" --group "nvrtc-$age"
   done
+  for release in $(scripts/vllm_releases.sh); do set_up_vllm "$release"; done
 }
 
 set_up_lint() {

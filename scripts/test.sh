@@ -11,5 +11,26 @@ ctest --test-dir "$build" --parallel "$(nproc)" --output-on-failure --no-tests=e
   --output-junit "$reports/ctest.xml" || status=1
 PYTHONPATH=$build/python OMP_NUM_THREADS=1 .venv/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal \
   --junitxml "$reports/pytest.xml" || status=1
-.venv/bin/python scripts/count_tests.py "$reports" || status=1
+
+# Without a GPU most of the time goes into importing vLLM, so each release gets one process and they run side by side.
+test_vllm() {
+  PYTHONPATH=$build/python OMP_NUM_THREADS=1 ".venv/vllm/$1/bin/python" -m pytest -q tests/vllm "${@:2}" \
+    -o "cache_dir=.cache/pytest-vllm-$1" --junitxml "$reports/vllm-$1.xml"
+}
+releases=$(scripts/vllm_releases.sh)
+if nvidia-smi -L >/dev/null 2>&1; then
+  for release in $releases; do test_vllm "$release" -n auto --maxprocesses 10 --dist worksteal || status=1; done
+else
+  declare -A jobs
+  for release in $releases; do
+    test_vllm "$release" >"$reports/vllm-$release.log" 2>&1 &
+    jobs[$release]=$!
+  done
+  for release in $releases; do
+    wait "${jobs[$release]}" || status=1
+    echo "vLLM $release" && cat "$reports/vllm-$release.log"
+  done
+fi
+
+.venv/bin/python scripts/count_tests.py "$reports" $releases || status=1
 exit $status

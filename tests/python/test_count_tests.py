@@ -15,11 +15,11 @@ def report(*cases):
     return f"<testsuites><testsuite>{''.join(cases)}</testsuite></testsuites>"
 
 
-def count(folder, reports):
+def count(folder, reports, *releases):
     (folder / "gtest").mkdir()
     for name, text in reports.items():
         (folder / f"{name}.xml").write_text(text)
-    run = subprocess.run([sys.executable, SCRIPT, folder], capture_output=True, text=True, check=False)
+    run = subprocess.run([sys.executable, SCRIPT, folder, *releases], capture_output=True, text=True, check=False)
     return run.returncode, run.stdout.splitlines()
 
 
@@ -61,3 +61,9 @@ def test_a_runner_that_reports_nothing_has_failed(tmp_path):
 def test_an_error_in_a_fixture_is_a_failure(tmp_path):
     reports = {"ctest": report(case("script")), "pytest": report(case(child="error"))}
     assert count(tmp_path, reports) == (1, ["1 passed, 1 failed, 0 skipped"])
+
+
+def test_each_release_of_vllm_must_report(tmp_path):
+    reports = {"ctest": report(case("script")), "pytest": report(case())}
+    reports["vllm-1.0"] = report(case(), case(child="skipped"))
+    assert count(tmp_path, reports, "1.0", "2.0") == (1, ["skipped: vLLM 1.0 (1)", "3 passed, 1 failed, 1 skipped"])
