@@ -1,0 +1,262 @@
+"""Checkpoint folders of two tiny models, laid out as GPTQModel, AutoAWQ, llm-compressor and AutoFP8 write them.
+
+A model has the same random weights in every format, rounded to nearest. 16-bit tensors, scales included, hold values
+that bfloat16 and float16 both represent, so a checkpoint means the same whichever of them vLLM runs in.
+"""
+
+import json
+import re
+import zlib
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from checkpoint_writers import compressed, words
+from safetensors.torch import save_file
+
+VOCABULARY = 1024
+GROUP = 128
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 512,
+    "intermediate_size": 1024,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "hidden_act": "silu",
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+    "attention_bias": False,
+    "tie_word_embeddings": False,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "torch_dtype": "bfloat16",
+}
+MODELS = {
+    "dense": {"architectures": ["LlamaForCausalLM"], "model_type": "llama", **_COMMON},
+    "moe": {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 256,
+        "norm_topk_prob": True,
+        **_COMMON,
+    },
+}
+
+
+def generator_for(name):
+    return torch.Generator().manual_seed(zlib.crc32(name.encode()))
+
+
+def in_16_bits(x):
+    return x.bfloat16().half().float()
+
+
+def input_of(layer):
+    """Layers with one input have one activation order and one input scale."""
+    return re.sub(r"([qkv]|gate|up)_proj$", "input", layer)
+
+
+def random_weights(config, seed=0):
+    """Every layer keeps its input's magnitude, and logits have a deviation of about 2."""
+    hidden, head, weights = config["hidden_size"], config["head_dim"], {}
+    queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
+
+    def normal(name, *shape):
+        return torch.randn(shape, generator=generator_for(f"{seed} {name}"))
+
+    def linear(name, rows, columns, gain=1.0, bias=False):
+        # Rows and blocks differ in spread, so that a scale read from the wrong place shows.
+        blocks = normal(f"{name} blocks", -(-rows // GROUP), -(-columns // GROUP))
+        blocks = blocks.repeat_interleave(GROUP, 0).repeat_interleave(GROUP, 1)[:rows, :columns]
+        spread = (0.2 * normal(f"{name} rows", rows, 1) + 0.2 * blocks).exp()
+        weights[f"{name}.weight"] = normal(name, rows, columns) * spread * gain / columns**0.5
+        if bias:
+            weights[f"{name}.bias"] = 0.3 * normal(f"{name} bias", rows)
+
+    def norm(name, size):
+        weights[f"{name}.weight"] = 1 + 0.1 * normal(name, size)
+
+    def mlp(name, width):
+        for part, shape in {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}.items():
+            linear(f"{name}.{part}_proj", *shape, bias=config.get("mlp_bias", False))
+
+    weights["model.embed_tokens.weight"] = normal("embedding", config["vocab_size"], hidden)
+    for layer in (f"model.layers.{number}" for number in range(config["num_hidden_layers"])):
+        norm(f"{layer}.input_layernorm", hidden)
+        norm(f"{layer}.post_attention_layernorm", hidden)
+        shapes = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, queries)}
+        for part, shape in shapes.items():
+            linear(f"{layer}.self_attn.{part}_proj", *shape, bias=config["attention_bias"])
+        if config["model_type"] == "qwen3_moe":
+            norm(f"{layer}.self_attn.q_norm", head)
+            norm(f"{layer}.self_attn.k_norm", head)
+            linear(f"{layer}.mlp.gate", config["num_experts"], hidden)
+            for expert in range(config["num_experts"]):
+                mlp(f"{layer}.mlp.experts.{expert}", config["moe_intermediate_size"])
+        else:
+            mlp(f"{layer}.mlp", config["intermediate_size"])
+    norm("model.norm", hidden)
+    if not config["tie_word_embeddings"]:
+        linear("lm_head", config["vocab_size"], hidden, gain=2)
+    return {name: in_16_bits(weight) for name, weight in weights.items()}
+
+
+@dataclass(frozen=True)
+class Format:
+    config: dict | None
+    layer: object
+    """From a layer's name and weight to its tensors and the weight that they mean."""
+
+
+def round_to_int4(name, weight, group, symmetric, ordered=False):
+    columns = weight.shape[1]
+    group = columns if group == -1 else group
+    order = torch.randperm(columns, generator=generator_for(input_of(name))) if ordered else torch.arange(columns)
+    group_of = order.argsort() // group
+    low, high = weight[:, order].unflatten(1, (-1, group)).aminmax(dim=-1)
+    scale = in_16_bits(torch.maximum(-low, high) / 7.5 if symmetric else (high - low) / 15)
+    # GPTQ's first version stores the zero point less one, and so cannot hold 0.
+    zero = torch.full_like(scale, 8) if symmetric else (-low / scale).round().clamp(1, 15)
+    codes = ((weight / scale[:, group_of]).round() + zero[:, group_of]).clamp(0, 15)
+    return codes, zero, scale, group_of.int(), (codes - zero[:, group_of]) * scale[:, group_of]
+
+
+def gptq(group=GROUP, symmetric=True, ordered=False, version=1):
+    def layer(name, weight):
+        codes, zero, scale, group_of, meant = round_to_int4(name, weight, group, symmetric, ordered)
+        zeros = words(zero.T - 1 if version == 1 else zero.T).int()
+        return {"qweight": words(codes).T.int(), "qzeros": zeros, "scales": scale.T.half(), "g_idx": group_of}, meant
+
+    config = {"quant_method": "gptq", "bits": 4, "group_size": group, "sym": symmetric, "desc_act": ordered}
+    return Format(config | {"lm_head": False, "checkpoint_format": "gptq" if version == 1 else "gptq_v2"}, layer)
+
+
+def awq(group=GROUP):
+    def layer(name, weight):
+        codes, zero, scale, _, meant = round_to_int4(name, weight, group, symmetric=False)
+        pack = partial(words, order=[0, 2, 4, 6, 1, 3, 5, 7])
+        return {"qweight": pack(codes.T).int(), "qzeros": pack(zero.T).int(), "scales": scale.T.half()}, meant
+
+    config = {"quant_method": "awq", "bits": 4, "group_size": group, "zero_point": True, "version": "gemm"}
+    return Format(config | {"modules_to_not_convert": None}, layer)
+
+
+def _compressed(layout, weights, inputs=None):
+    return compressed(layout, weights | {"dynamic": False}, inputs) | {"quantization_status": "compressed"}
+
+
+def compressed_int4(group=GROUP, symmetric=True):
+    def layer(name, weight):
+        codes, zero, scale, _, meant = round_to_int4(name, weight, group, symmetric)
+        tensors = {"weight_packed": words(codes).int(), "weight_scale": scale.bfloat16()}
+        tensors["weight_shape"] = torch.tensor(weight.shape)
+        return tensors | ({} if symmetric else {"weight_zero_point": words(zero.T).T.int()}), meant
+
+    grouping = {"strategy": "channel"} if group == -1 else {"strategy": "group", "group_size": group}
+    weights = {"num_bits": 4, "type": "int", "symmetric": symmetric} | grouping
+    return Format(_compressed("pack-quantized", weights), layer)
+
+
+def fp8_layer(name, weight, block, scale_name="weight_scale", scale_type=torch.float32, static=False):
+    """A side of `block` that is 0 spans the weight."""
+    rows, columns = weight.shape
+    height, width = block[0] or rows, block[1] or columns
+    peaks = torch.nn.functional.max_pool2d(weight.abs()[None], (height, width), ceil_mode=True)[0]
+    scale = in_16_bits(peaks / 448)
+    spread = scale[torch.arange(rows) // height][:, torch.arange(columns) // width]
+    codes = (weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
+    tensors = {"weight": codes, scale_name: (scale if any(block) else scale.flatten()).to(scale_type)}
+    if static:
+        input_scale = 0.04 + 0.04 * torch.rand(1, generator=generator_for(input_of(name)))
+        tensors["input_scale"] = in_16_bits(input_scale).to(scale_type)
+    return tensors, codes.float() * spread
+
+
+def compressed_fp8(strategy="channel"):
+    block, inputs = {
+        "tensor": ((0, 0), {"strategy": "tensor", "dynamic": False}),
+        "channel": ((1, 0), {"strategy": "token", "dynamic": True}),
+        "block": ((GROUP, GROUP), {"strategy": "group", "dynamic": True, "group_size": GROUP}),
+    }[strategy]
+    e4m3 = {"num_bits": 8, "type": "float", "symmetric": True}
+    weights = e4m3 | {"strategy": strategy} | ({"block_structure": list(block)} if strategy == "block" else {})
+    layer = partial(fp8_layer, block=block, scale_type=torch.bfloat16, static=strategy == "tensor")
+    return Format(_compressed("float-quantized", weights, e4m3 | inputs), layer)
+
+
+def tensor_fp8(inputs):
+    config = {"quant_method": "fp8", "activation_scheme": inputs}
+    return Format(config, partial(fp8_layer, block=(0, 0), static=inputs == "static"))
+
+
+def block_fp8():
+    config = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [GROUP, GROUP]}
+    return Format(config, partial(fp8_layer, block=(GROUP, GROUP), scale_name="weight_scale_inv"))
+
+
+FORMATS = {
+    "gptq": gptq(),
+    "gptq_ordered": gptq(ordered=True),
+    "gptq_asymmetric": gptq(symmetric=False),
+    "awq": awq(),
+    "ct_int4": compressed_int4(),
+    "ct_int4_asymmetric": compressed_int4(symmetric=False),
+    "ct_fp8": compressed_fp8(),
+    "fp8_static": tensor_fp8("static"),
+    "fp8_dynamic": tensor_fp8("dynamic"),
+    "fp8_block": block_fp8(),
+    "bf16": Format(None, lambda name, weight: ({"weight": weight.bfloat16()}, weight)),
+}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    config: dict
+    tensors: dict
+    """What model.safetensors holds."""
+    weights: dict
+    """What they mean, exactly and in float32, under the names of a 16-bit checkpoint."""
+
+    def dequantized(self, folder, dtype=torch.bfloat16):
+        config = {key: value for key, value in self.config.items() if key != "quantization_config"}
+        config["torch_dtype"] = str(dtype).removeprefix("torch.")
+        tensors = {name: weight.to(dtype) for name, weight in self.weights.items()}
+        return _save(folder, config, tensors, {name: tensor.float() for name, tensor in tensors.items()})
+
+
+def _save(folder, config, tensors, weights):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return Checkpoint(folder, config, tensors, weights)
+
+
+def write(folder, model="dense", form="bf16", *, seed=0, **changes):
+    """`form` is a key of FORMATS or a Format. `changes` go into config.json, and the weights follow its sizes."""
+    form = FORMATS[form] if isinstance(form, str) else form
+    config = MODELS[model] | changes
+    weights, tensors = random_weights(config, seed), {}
+    for key, weight in weights.items():
+        if key.endswith("_proj.weight"):
+            layer = key.removesuffix(".weight")
+            parts, weights[key] = form.layer(layer, weight)
+            tensors |= {f"{layer}.{name}": part.contiguous() for name, part in parts.items()}
+        else:
+            tensors[key] = weight.to(getattr(torch, config["torch_dtype"]))
+
+    if form.config:
+        routers = [key.removesuffix(".weight") for key in weights if key.endswith(".mlp.gate.weight")]
+        unquantized = {
+            "compressed-tensors": {"ignore": [*routers, "lm_head"]},
+            "fp8": {"modules_to_not_convert" if "fmt" in form.config else "ignored_layers": [*routers, "lm_head"]},
+            "awq": {"modules_to_not_convert": ["mlp.gate"] if routers else None},
+        }
+        config = {"quantization_config": form.config | unquantized.get(form.config["quant_method"], {})} | config
+    return _save(folder, config, tensors, weights)
