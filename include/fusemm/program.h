@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <initializer_list>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -23,6 +25,7 @@ struct BufferSpec {
   Layout layout;          ///< Its strides are spelled out.
   std::size_t bytes = 0;  ///< From the first element to the end of the last.
   bool constant = false;  ///< Read by `Program::pack`, and not by `Program::run`.
+  bool by_token = false;  ///< It has a row for each token, and a run touches no row past `RunContext::tokens`.
 
   /// The bytes of a buffer that holds `tensor`, which must have this type.
   std::vector<std::byte> encode(const Tensor& tensor) const;
@@ -63,6 +66,8 @@ struct RunContext {
   /// Aligned to 256 bytes. Zeroed once by the caller; every run leaves it zero. All programs on a stream may share it.
   void* state = nullptr;
   std::size_t state_bytes = 0;
+  /// From 1 to `Program::tokens()`: compute only so many rows of the results. By default all.
+  std::optional<std::int64_t> tokens;
 };
 
 /// A compiled graph. It is immutable, cheap to copy, and may be used from several threads at once.
@@ -75,6 +80,8 @@ class Program {
   const std::vector<WeightSpec>& weights() const;
   std::size_t workspace_bytes() const;
   std::size_t state_bytes() const;
+  /// The leading dimension of all results, if a run can take fewer tokens than that. Otherwise 0.
+  std::int64_t tokens() const;
   /// The kernels that were really loaded.
   const Explanation& explanation() const;
 

@@ -9,6 +9,7 @@
 #include "compiler/kernels.h"
 #include "compiler/memory.h"
 #include "compiler/schedule.h"
+#include "compiler/tokens.h"
 #include "compiler/units.h"
 #include "cuda/context.h"
 #include "cuda/device.h"
@@ -35,6 +36,7 @@ struct Program::Impl {
   cuda::Home home;
   std::vector<BufferSpec> parameters;
   std::vector<BufferSpec> results;
+  int64_t tokens = 0;
   Explanation explanation;
   compiler::Schedule prepare;
   compiler::Schedule steps;
@@ -107,6 +109,14 @@ void check_block(std::string_view name, const void* pointer, std::size_t given, 
   }
 }
 
+void check_tokens(std::optional<int64_t> given, int64_t most) {
+  if (!given) return;
+  if (most == 0)
+    fail("run: the context sets tokens to {}, but this program runs only whole; its tokens() is 0", *given);
+  if (*given < 1 || *given > most)
+    fail("run: the context sets tokens to {}, and the program takes 1 to {}", *given, most);
+}
+
 bool is_read(const std::vector<plan::Step>& prepare, plan::BufferId buffer) {
   const auto loads_it = [&](const plan::Value& value) {
     return value.kind == plan::Value::Kind::Load && value.access.buffer == buffer;
@@ -162,18 +172,22 @@ Program compile(const Graph& graph, const Options& options) {
   compiler::Lowering lowering = compiler::lower(ir_of(graph), options, compiler::platform_to_run_on(options));
   const std::vector<plan::Launcher> launchers = compiler::load_best_candidates(lowering);
   const auto layout = std::make_shared<const compiler::StaticLayout>(lowering);
+  const compiler::Tokens tokens = compiler::tokens_of(lowering);
   Program::Impl impl{.device = lowering.platform.device(),
                      .home = lowering.platform.target.is_cpu() ? cuda::Home() : cuda::Home::current(),
                      .parameters = specs_of(graph.parameter_types(), graph.parameter_layouts()),
                      .results = specs_of(graph.result_types(), graph.result_layouts()),
+                     .tokens = tokens.count,
                      .explanation = compiler::explanation_of(lowering),
                      .prepare = {lowering, lowering.prepare, launchers, *layout},
-                     .steps = {lowering, lowering.steps, launchers, *layout},
+                     .steps = {lowering, lowering.steps, launchers, *layout, tokens.rows_per_token},
                      .literals = upload_literals(lowering.plan, *layout, lowering.platform.device()),
                      .layout = layout,
                      .platform = lowering.platform,
                      .packing = {lowering.plan.buffers, lowering.plan.prepare}};
   for (const int index : std::views::join(lowering.weights)) impl.parameters[index].constant = true;
+  for (const int index : tokens.parameters) impl.parameters[index].by_token = true;
+  for (BufferSpec& result : impl.results) result.by_token = tokens.count != 0;
   return Program(std::make_shared<const Program::Impl>(std::move(impl)));
 }
 
@@ -182,6 +196,7 @@ const std::vector<BufferSpec>& Program::parameters() const { return impl_->param
 const std::vector<BufferSpec>& Program::results() const { return impl_->results; }
 std::size_t Program::workspace_bytes() const { return impl_->steps.workspace_bytes(); }
 std::size_t Program::state_bytes() const { return impl_->steps.state_bytes(); }
+int64_t Program::tokens() const { return impl_->tokens; }
 const Explanation& Program::explanation() const { return impl_->explanation; }
 
 const std::vector<WeightSpec>& Program::weights() const { return impl_->layout->weights; }
@@ -297,6 +312,7 @@ void Program::run(std::span<const void* const> inputs, std::span<void* const> ou
   check_buffers("run", "result", outputs, results(), /*constants=*/false);
   check_block("workspace", context.workspace, context.workspace_bytes, workspace_bytes());
   check_block("state", context.state, context.state_bytes, state_bytes());
+  check_tokens(context.tokens, tokens());
   const std::span<const compiler::PackedBlock> blocks = PackedWeights::Impl::blocks_of(context.weights);
   if (const std::optional<std::size_t> misfit = first_misfit(weights(), blocks)) {
     if (blocks.empty()) fail("run: the program has constants; give it the weights that Program::pack returns");
@@ -311,7 +327,8 @@ void Program::run(std::span<const void* const> inputs, std::span<void* const> ou
                         .packed = blocks,
                         .literals = impl_->literals.data(),
                         .state = context.state,
-                        .stream = context.stream});
+                        .stream = context.stream,
+                        .tokens = context.tokens.value_or(0)});
 }
 
 std::vector<Tensor> Program::run(std::span<const Tensor> inputs) const {

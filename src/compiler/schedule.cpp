@@ -11,13 +11,14 @@ namespace fusemm::compiler {
 using Role = plan::Buffer::Role;
 
 Schedule::Schedule(const Lowering& lowering, std::span<const Call> calls, std::span<const plan::Launcher> launchers,
-                   const StaticLayout& layout)
+                   const StaticLayout& layout, std::span<const int64_t> rows_per_token)
     : launchers_(launchers.size()) {
   const Placement placement = place(lowering, calls);
   workspace_bytes_ = placement.workspace_bytes;
   state_bytes_ = placement.state_bytes;
   for (const Call& call : calls) {
     Launch launch{.job = call.job, .scratch = placement.scratch[launches_.size()]};
+    if (!rows_per_token.empty()) launch.rows_per_token = rows_per_token[launches_.size()];
     for (const plan::BufferId id : call.buffers) {
       const plan::Buffer& buffer = lowering.plan.buffers[id];
       int64_t position = buffer.index;
@@ -51,7 +52,8 @@ void Schedule::enqueue(const Addresses& addresses) const {
     launchers_[launch.job]({.buffers = {pointers, launch.buffers.size()},
                             .scratch = addresses.workspace + launch.scratch,
                             .state = addresses.state,
-                            .stream = addresses.stream});
+                            .stream = addresses.stream,
+                            .rows = addresses.tokens * launch.rows_per_token});
   }
 }
 

@@ -24,15 +24,16 @@ struct Addresses {
   std::byte* literals = nullptr;
   void* state = nullptr;
   void* stream = nullptr;
+  int64_t tokens = 0;  ///< 0 means all.
 };
 
 /// Loaded calls, in order, each knowing where its buffers lie.
 class Schedule {
  public:
   Schedule() = default;
-  /// `launchers` has one for each job.
+  /// `launchers` has one for each job. `rows_per_token` is as in Tokens, or empty if every call runs whole.
   Schedule(const Lowering& lowering, std::span<const Call> calls, std::span<const plan::Launcher> launchers,
-           const StaticLayout& layout);
+           const StaticLayout& layout, std::span<const int64_t> rows_per_token = {});
 
   int64_t workspace_bytes() const { return workspace_bytes_; }
   int64_t state_bytes() const { return state_bytes_; }
@@ -51,6 +52,7 @@ class Schedule {
     int job;
     std::vector<Location> buffers;
     int64_t scratch;
+    int64_t rows_per_token = 0;
   };
 
   std::vector<plan::Launcher> launchers_;  // By job; empty for those that no launch calls.

@@ -18,6 +18,9 @@ struct Bindings {
   void* scratch = nullptr;         ///< Holds anything; aligned to 256 bytes.
   void* state = nullptr;           ///< Zero before the launch and zero after it.
   void* stream = nullptr;
+  /// Unless 0, the step runs over only its first so many rows, and touches nothing that only the others would. It is
+  /// set only for a candidate that `takes_fewer_rows`, and a step with one batch, no experts and no grid maximum.
+  int64_t rows = 0;
 };
 
 /// Enqueues one step. It never allocates, compiles or synchronizes, and may be called from several threads.
@@ -41,6 +44,8 @@ struct Candidate {
   std::string caveat;
   /// Set where the real time jumps far around the estimate from one token count to the next.
   bool is_erratic = false;
+  /// Set where the launcher honours any `Bindings::rows`.
+  bool takes_fewer_rows = false;
   /// Set for generated kernels. Needs no GPU.
   std::function<KernelSource()> source;
   /// Compiles and loads on the current device. Throws an Error if a vendor's library turns the step down after all.

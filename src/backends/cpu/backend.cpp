@@ -76,11 +76,11 @@ std::optional<std::vector<host::RowRange>> ranges_of(const plan::Matmul& matmul,
   return host::deal_rows(counts, matmul.m, matmul.expert_rows->masked);
 }
 
-void run_work(const plan::Matmul& matmul, Memory memory) {
-  Launch launch(matmul.epilogue, matmul.extent(), false, memory);
+void run_work(const plan::Matmul& matmul, const Point& extent, Memory memory) {
+  Launch launch(matmul.epilogue, extent, false, memory);
   const DType wide = ir::is_float(matmul.accumulator) ? DType::F64 : DType::S64;
   const host::Matmul problem{matmul.batch,
-                             matmul.m,
+                             extent[plan::Row],
                              matmul.n,
                              matmul.k,
                              wide,
@@ -100,14 +100,14 @@ void run_work(const plan::Matmul& matmul, Memory memory) {
   run_late_sweeps(launch);
 }
 
-void run_work(const plan::Map& map, Memory memory) {
-  Launch launch(map.body, map.extent(), true, memory);
+void run_work(const plan::Map& map, const Point& extent, Memory memory) {
+  Launch launch(map.body, extent, true, memory);
   const bool whole_rows = !launch.schedule.row_reductions.empty() || plan::reduced_block(map.body) != 0;
-  run_sweeps(launch, launch.schedule.early, map.extent(), whole_rows);
+  run_sweeps(launch, launch.schedule.early, extent, whole_rows);
   run_late_sweeps(launch);
 }
 
-void run_work(const plan::Attention& attention, Memory memory) {
+void run_work(const plan::Attention& attention, const Point& /*extent*/, Memory memory) {
   const auto reader_of = [&](const plan::Access& access) -> host::Attending::Reader {
     return [&](int64_t batch, int64_t row, std::span<Lane> lanes) {
       memory.load(access, {batch, row, 0}, DType::F64, lanes);
@@ -156,15 +156,22 @@ void run_work(const plan::Attention& attention, Memory memory) {
 
 }  // namespace
 
-void run(const plan::Step& step, std::span<void* const> buffers) {
-  std::visit([&](const auto& work) { run_work(work, Memory(buffers)); }, step.work);
+void run(const plan::Step& step, std::span<void* const> buffers, int64_t rows) {
+  const auto run_rows = [&](const auto& work) {
+    Point extent = work.extent();
+    if (rows != 0) extent[plan::Row] = rows;
+    run_work(work, extent, Memory(buffers));
+  };
+  std::visit(run_rows, step.work);
 }
 
 plan::Offer offer(const plan::Request& request) {
   if (!request.target.is_cpu()) return plan::Offer::refuse("it runs on host memory, and the target is a GPU");
   const auto step = std::make_shared<const plan::Step>(plan::Step{request.step.work});
-  const plan::Launcher launcher = [step](const plan::Bindings& bindings) { run(*step, bindings.buffers); };
-  return {{{.kernel = "interpreted", .load = [launcher] { return launcher; }}}};
+  const plan::Launcher launcher = [step](const plan::Bindings& bindings) {
+    run(*step, bindings.buffers, bindings.rows);
+  };
+  return {{{.kernel = "interpreted", .takes_fewer_rows = true, .load = [launcher] { return launcher; }}}};
 }
 
 }  // namespace fusemm::cpu

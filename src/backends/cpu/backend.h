@@ -9,7 +9,7 @@ namespace fusemm::cpu {
 /// tiles' worth of memory from the heap, and a grid maximum takes one float for each of its values.
 plan::Offer offer(const plan::Request& request);
 
-/// What the candidate's launcher does. `buffers` is indexed by BufferId.
-void run(const plan::Step& step, std::span<void* const> buffers);
+/// What the candidate's launcher does. `buffers` and `rows` are as in plan::Bindings.
+void run(const plan::Step& step, std::span<void* const> buffers, int64_t rows = 0);
 
 }  // namespace fusemm::cpu

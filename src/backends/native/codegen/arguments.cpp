@@ -46,7 +46,7 @@ std::string ArgumentList::declaration() const {
 void ArgumentList::bind(const plan::Bindings& bindings, Words& words) const {
   std::size_t next = 0;
   words[next++] = std::bit_cast<std::uint64_t>(bindings.state);
-  words[next++] = extent_[plan::Row];
+  words[next++] = bindings.rows != 0 ? bindings.rows : extent_[plan::Row];
   words[next++] = extent_[plan::Column];
   for (const plan::BufferId buffer : buffers_) words[next++] = std::bit_cast<std::uint64_t>(bindings.buffers[buffer]);
   for (const int64_t number : numbers_) words[next++] = number;

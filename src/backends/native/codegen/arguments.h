@@ -16,7 +16,7 @@ class ArgumentList {
   static constexpr std::size_t kCapacity = 1024;
   using Words = std::array<std::uint64_t, kCapacity>;
 
-  /// `p.rows` and `p.columns` are the extent's, and `p.state` is the state buffer.
+  /// `p.rows` and `p.columns` are the extent's, unless a launch has fewer rows. `p.state` is the state buffer.
   explicit ArgumentList(const plan::Point& extent);
 
   // Each returns the text that reads the argument.

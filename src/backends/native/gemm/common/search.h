@@ -5,8 +5,9 @@
 #include "backends/native/gemm/common/buckets.h"
 #include "plan/backend.h"
 
-// The candidate search of every tuned GEMM family. A family's `Problem` has `m`, `expert_rows` and `state_bytes()`, and
-// names two types: `Variant`, the choices that are compiled into a kernel, and `Option`, a RatedConfig. Beside it are:
+// The candidate search of every tuned GEMM family. A family's `Problem` has `m`, `expert_rows`, `state_bytes()` and
+// `takes_fewer_rows()`, and names two types: `Variant`, the choices that are compiled into a kernel, and `Option`, a
+// RatedConfig. Beside it are:
 //   variants_of(problem)            the kernels that are worth trying for M's bucket
 //   options_of(problem, variant)    the ways to launch one
 //   neighbours_of(problem, option)  further options near the best, for the tuner
@@ -51,6 +52,7 @@ plan::Offer offer_of(Problem described) {
                            .estimated_us = option.us,
                            .state_bytes = problem->state_bytes(),
                            .serves_bucket = option.serves_bucket,
+                           .takes_fewer_rows = problem->takes_fewer_rows(),
                            .source = [=] { return generate(*problem, option.config, option.layout); },
                            .load = [=] { return load(*problem, option.config, option.layout); }};
   };

@@ -46,12 +46,18 @@ plan::Candidate candidate_of(const std::shared_ptr<const SourceWriter>& writer, 
       ArgumentList::Words words;
       writer->arguments().bind(bindings, words);
       Schedule copy = schedule;
+      cuda::LaunchShape launched = shape;
+      if (bindings.rows != 0) {
+        copy.row_tiles = static_cast<int>(ceil_div(bindings.rows, config.tile.rows));
+        launched.grid[0] = copy.row_tiles * copy.column_tiles;
+      }
       std::array<void*, 2> arguments{words.data(), &copy};
-      kernel.launch(shape, arguments.data(), bindings.stream);
+      kernel.launch(launched, arguments.data(), bindings.stream);
     };
   };
   return {.kernel = format("portable {}x{}", config.tile.rows, config.tile.columns),
           .state_bytes = writer->state_bytes(),
+          .takes_fewer_rows = !config.a.transposed,  // A vector along the rows must divide them.
           .source = source,
           .load = load};
 }

@@ -15,11 +15,24 @@ using device::kEvictNormal;
 
 constexpr std::size_t kMostMaps = 10;
 
+constexpr int64_t edge_lines(int64_t lines, int64_t whole) { return (lines - 1) % whole + 1; }
+
 /// A tensor map but for the buffer's address.
 struct Box {
   plan::BufferId buffer = -1;  ///< None: the kernel has the slot and does not use it.
   int64_t byte_offset = 0;
   cuda::TensorMapShape shape;
+  bool has_token_lines = false;
+  int64_t edge_of = 0;  ///< For the lower box that crosses the end, the lines of a whole one.
+
+  /// For a launch with fewer rows. TMA then neither reads nor writes those past the last.
+  cuda::TensorMapShape shape_for(int64_t rows) const {
+    cuda::TensorMapShape cut = shape;
+    if (rows == 0 || !has_token_lines) return cut;
+    cut.extent[1] = rows;
+    if (edge_of != 0) cut.box[1] = edge_lines(rows, edge_of);
+    return cut;
+  }
 
   int64_t bytes() const {
     return buffer < 0 ? 0 : int64_t{shape.element_bytes} * shape.box[0] * shape.box[1] * shape.box[2];
@@ -83,7 +96,8 @@ Loader dense_loader(const Dense& operand, int rows, const Config& config, bool i
   int64_t lines = (operand.mn_major ? atom_k : rows) / multicast;
   if (anywhere && !operand.mn_major && multicast == 1) lines = std::min(lines, operand.data.lines);
   const Box whole = box_of(operand.data, atom_k, lines, /*swizzled=*/true);
-  const Box edge = box_of(operand.data, atom_k, (operand.data.lines - 1) % lines + 1, /*swizzled=*/true);
+  Box edge = box_of(operand.data, atom_k, edge_lines(operand.data.lines, lines), /*swizzled=*/true);
+  edge.edge_of = lines;
   const int boxes = multicast * (config.tile_k / atom_k) * (operand.mn_major ? rows / 64 : 1);
   device::OperandParams params{.cache_policy = kEvictNormal,
                                .batch_step = operand.data.batches > 1 ? 1 : 0,
@@ -127,13 +141,17 @@ int64_t tile_count(const Problem& problem, const Layout& layout) {
          (shares_rows(problem) ? problem.batch + layout.token_clusters : problem.batch * layout.token_clusters);
 }
 
-device::TileGrid grid_of(const Problem& problem, const Config& config, const Layout& layout) {
+device::Raster raster_of(const Config& config, const Layout& layout, int64_t tiles, bool has_experts) {
   // The clusters along the side that raster groups go down, and along the other.
-  const bool down_weights = config.transposed && !problem.expert_rows;
+  const bool down_weights = config.transposed && !has_experts;
   const int64_t down = down_weights ? layout.weight_clusters : layout.token_clusters;
   const int64_t across = down_weights ? layout.token_clusters : layout.weight_clusters;
   const int64_t group = std::clamp<int64_t>(
       config.raster_group / (down_weights ? config.token_multicast() : config.weight_multicast()), 1, down);
+  return device::raster_of(tiles, down, across, group);
+}
+
+device::TileGrid grid_of(const Problem& problem, const Config& config, const Layout& layout) {
   return {.k_steps = static_cast<int>(layout.k_steps),
           .scale_blocks = static_cast<int>(ceil_div(problem.k, kScaleK)),
           .tokens = static_cast<int>(problem.m),
@@ -141,7 +159,7 @@ device::TileGrid grid_of(const Problem& problem, const Config& config, const Lay
           .multicast_blocks = divisor(int64_t{config.cluster_m} * config.cluster_n),
           .cluster_m = divisor(config.cluster_m),
           .cluster_n = config.cluster_n,
-          .raster = device::raster_of(tile_count(problem, layout), down, across, group),
+          .raster = raster_of(config, layout, tile_count(problem, layout), problem.expert_rows.has_value()),
           .cluster_tokens = divisor(int64_t{config.tokens()} * config.weight_multicast()),
           .weight_clusters = static_cast<unsigned>(layout.weight_clusters)};
 }
@@ -152,6 +170,7 @@ std::vector<Box> result_boxes(const Problem& problem, const Variant& variant, co
   std::vector<Box> boxes;
   for (const TmaTensor& result : problem.staged) {
     boxes.push_back(box_of(result, std::min(columns, 8 * kLineBytes / bits_of(result.dtype)), rows, /*swizzled=*/true));
+    boxes.back().has_token_lines = true;
   }
   return boxes;
 }
@@ -160,7 +179,7 @@ void encode(const std::vector<Box>& boxes, const plan::Bindings& bindings, std::
   for (std::size_t i = 0; i < boxes.size(); ++i) {
     if (boxes[i].buffer < 0) continue;
     const auto* address = static_cast<const std::byte*>(bindings.buffers[boxes[i].buffer]) + boxes[i].byte_offset;
-    maps[i] = cuda::encode_tensor_map(boxes[i].shape, address);
+    maps[i] = cuda::encode_tensor_map(boxes[i].shape_for(bindings.rows), address);
   }
 }
 
@@ -168,9 +187,12 @@ class Launch {
  public:
   Launch(const Problem& problem, const Config& config, const Layout& layout)
       : kernel_(cuda::compile(generate(problem, config, layout), problem.target)),
+        config_(config),
+        layout_(layout),
         tiled_(config.kind == Kind::Tiled),
         arguments_((tiled_ ? problem.staged_epilogue : problem.direct_epilogue).arguments) {
     Loader a = dense_loader(problem.tokens, config.tokens(), config, !config.transposed, shares_rows(problem));
+    for (Box& box : a.boxes) box.has_token_lines = true;
     Loader b = weight_loader(problem, config, layout);
     if (config.transposed) std::swap(a, b);
     operands_ = a.boxes;
@@ -190,11 +212,9 @@ class Launch {
     shape_.shared_bytes = layout.shared_bytes;
     shape_.pdl = problem.pdl.starts_early;
     shape_.grid[0] = tiles * shape_.cluster;
-    const int resident = kernel_.max_active_clusters(shape_);
-    if (!tiled_) return;
+    resident_ = kernel_.max_active_clusters(shape_);
     // With experts, only the device knows how many tiles there are.
-    const unsigned clusters = problem.expert_rows ? resident : device::fewest_clusters(tiles, resident);
-    shape_.grid[0] = std::min(tiles, clusters) * shape_.cluster;
+    shape_.grid[0] = (problem.expert_rows ? std::min(tiles, resident_) : clusters_for(tiles)) * shape_.cluster;
   }
 
   void operator()(const plan::Bindings& bindings) const {
@@ -203,18 +223,35 @@ class Launch {
     encode(operands_, bindings, operands);
     encode(results_, bindings, results);
     device::Schedule schedule = schedule_;
+    cuda::LaunchShape shape = shape_;
+    if (bindings.rows != 0) cut_to(bindings.rows, schedule, shape);
     ArgumentList::Words words;
     arguments_.bind(bindings, words);
     std::array<void*, 4> with_results{&operands, &results, &schedule, &words};
     std::array<void*, 4> without{&operands, &schedule, &words};
-    kernel_.launch(shape_, (tiled_ ? with_results : without).data(), bindings.stream);
+    kernel_.launch(shape, (tiled_ ? with_results : without).data(), bindings.stream);
   }
 
  private:
+  unsigned clusters_for(unsigned tiles) const { return tiled_ ? device::fewest_clusters(tiles, resident_) : tiles; }
+
+  /// Makes them what this configuration would have for a matmul of so many rows.
+  void cut_to(int64_t rows, device::Schedule& schedule, cuda::LaunchShape& shape) const {
+    Layout layout = layout_;
+    layout.token_clusters = ceil_div(rows, schedule.grid.cluster_tokens.value);
+    (config_.transposed ? schedule.b : schedule.a).rows = schedule.grid.tokens = static_cast<int>(rows);
+    schedule.grid.raster =
+        raster_of(config_, layout, layout.token_clusters * layout.weight_clusters, /*has_experts=*/false);
+    shape.grid[0] = clusters_for(schedule.grid.raster.tiles) * shape.cluster;
+  }
+
   cuda::Kernel kernel_;
+  Config config_;
+  Layout layout_;
   bool tiled_;
   ArgumentList arguments_;
   cuda::LaunchShape shape_;
+  unsigned resident_ = 0;  // The clusters that run at once.
   device::Schedule schedule_{};
   std::vector<Box> operands_, results_;
 };

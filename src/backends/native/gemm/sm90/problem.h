@@ -94,6 +94,7 @@ struct Problem {
   bool has_block_scales() const { return !token_scales.address.empty() || !weight_scales.address.empty(); }
   bool has_block_maxima() const { return direct_epilogue.code.block_maxima > 0; }
   int64_t state_bytes() const { return direct_epilogue.code.state_bytes; }
+  bool takes_fewer_rows() const { return !tokens.mn_major; }
   int weight_bits() const { return bits_of(packed() ? packed()->format.codes : dense()->data.dtype); }
   int token_bytes() const { return bits_of(tokens.data.dtype) / 8; }
 };
