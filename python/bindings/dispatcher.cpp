@@ -7,8 +7,10 @@
 #include <list>
 #include <optional>
 #include <unordered_map>
+#include <utility>
 
 #include "bindings.h"
+#include "buckets.h"
 #include "cuda/context.h"
 #include "cuda/device.h"
 #include "launch.h"
@@ -24,21 +26,25 @@ struct Call {
   Program program;
   /// For each parameter, and then for each packed weight. Constants have none.
   std::vector<std::optional<int>> inputs;
-  std::vector<nb::object> make_results;
-  nb::object make_workspace;  ///< None if the framework need not give one.
+  std::vector<nb::object> make_results;  ///< For a bucket, each takes the sizes that count the tokens.
+  nb::object make_workspace;             ///< None if the framework need not give one.
+  bool serves_bucket = false;
 };
 
 /// Keeps the calls that were used last. The GIL guards it.
 class Dispatcher {
  public:
-  Dispatcher(Framework framework, nb::object prepare, std::size_t capacity)
-      : framework_(std::move(framework)), prepare_(std::move(prepare)), capacity_(capacity) {}
+  /// `prepare(has_bucket, *arguments)` returns a Call, or else the results. Without a bucket, the Call must be for
+  /// these very sizes. `by_token` has the positions of the arguments that may have a row for each token.
+  Dispatcher(Framework framework, nb::object prepare, std::size_t capacity, std::vector<std::size_t> by_token)
+      : framework_(std::move(framework)),
+        prepare_(std::move(prepare)),
+        capacity_(capacity),
+        by_token_(std::move(by_token)) {}
 
   nb::object operator()(const nb::args& arguments) {
     Signature signature;
-    signature.key.reserve(1024);
-    signature.addresses.reserve(arguments.size());
-    for (const nb::handle argument : arguments) framework_.add(argument, signature);
+    std::optional<Bucket> bucket = read(arguments, signature);
 
     // A program is planned for the SMs of the context in which the caller's stream runs.
     void* const stream = signature.cuda_device ? framework_.current_stream(*signature.cuda_device) : nullptr;
@@ -49,33 +55,62 @@ class Dispatcher {
     }
     const cuda::ContextScope scope(context);
 
-    if (const auto found = by_key_.find(signature.key); found != by_key_.end()) {
-      recent_.splice(recent_.begin(), recent_, found->second);
-      // Another thread may drop the entry while this one runs.
-      const std::shared_ptr<const Call> call = found->second->call;
-      return run(*call, signature.addresses, stream);
+    // Each call is copied, since another thread may drop its entry while this one runs.
+    if (const Entry* entry = bucket ? find(key_of(signature, bucket)) : nullptr) {
+      if (const std::shared_ptr<const Call> call = entry->call) return run(*call, signature, bucket, stream);
+      bucket.reset();
     }
-    nb::object prepared = prepare_(*arguments);
+    if (const Entry* entry = bucket ? nullptr : find(key_of(signature, bucket))) {
+      const std::shared_ptr<const Call> call = entry->call;
+      return run(*call, signature, bucket, stream);
+    }
+
+    nb::object prepared = prepare_(bucket.has_value(), *arguments);
     if (!nb::isinstance<Call>(prepared)) return prepared;
     if (!signature.is_complete)
       throw nb::type_error("a tensor among the arguments has no memory that DLPack can describe");
     const auto call = std::make_shared<const Call>(nb::cast<const Call&>(prepared));
-    remember(signature, call, stream);
-    return run(*call, signature.addresses, stream);
+    if (bucket && !call->serves_bucket) remember(signature, std::exchange(bucket, std::nullopt), nullptr, stream);
+    remember(signature, bucket, call, stream);
+    return run(*call, signature, bucket, stream);
   }
 
  private:
   struct Entry {
     std::string key;
     std::vector<nb::object> identities;  // So that no other object takes an address that is part of the key.
-    std::shared_ptr<const Call> call;
+    std::shared_ptr<const Call> call;    // Null for a bucket in which each count needs its own.
   };
 
-  void remember(const Signature& signature, const std::shared_ptr<const Call>& call, void* stream) {
+  std::optional<Bucket> read(const nb::args& arguments, Signature& signature) const {
+    signature.key.reserve(1024);
+    signature.tensors.reserve(arguments.size());
+    signature.sizes.reserve(4 * arguments.size());
+    std::vector<int> declared(by_token_.size(), -1);
+    for (std::size_t position = 0; const nb::handle argument : arguments) {
+      const auto first = static_cast<int>(signature.tensors.size());
+      framework_.add(argument, signature);
+      const auto found = std::ranges::find(by_token_, position++);
+      if (found != by_token_.end() && std::ssize(signature.tensors) > first)
+        declared[found - by_token_.begin()] = first;
+    }
+    return bucket_of(signature, declared);
+  }
+
+  const Entry* find(std::string_view key) {
+    const auto found = by_key_.find(key);
+    if (found == by_key_.end()) return nullptr;
+    recent_.splice(recent_.begin(), recent_, found->second);
+    return &*found->second;
+  }
+
+  void remember(const Signature& signature, const std::optional<Bucket>& bucket,
+                const std::shared_ptr<const Call>& call, void* stream) {
     // Dropping a program frees device memory, which is not for the middle of a capture.
     const bool may_drop = recent_.size() >= capacity_ && !(signature.cuda_device && cuda::is_capturing(stream));
-    if (by_key_.contains(signature.key)) return;
-    Entry& entry = recent_.emplace_front(Entry{.key = signature.key, .call = call});
+    std::string key = key_of(signature, bucket);
+    if (by_key_.contains(key)) return;
+    Entry& entry = recent_.emplace_front(Entry{.key = std::move(key), .call = call});
     for (const nb::handle object : signature.identities) entry.identities.push_back(nb::borrow(object));
     by_key_.emplace(entry.key, recent_.begin());
     std::list<Entry> dropped;
@@ -85,14 +120,21 @@ class Dispatcher {
     }
   }
 
-  nb::object run(const Call& call, const std::vector<void*>& addresses, void* stream) const {
-    const auto address_at = [&](std::optional<int> position) { return position ? addresses.at(*position) : nullptr; };
+  nb::object run(const Call& call, const Signature& signature, const std::optional<Bucket>& bucket,
+                 void* stream) const {
+    const auto address_at = [&](std::optional<int> position) {
+      return position ? signature.tensors.at(*position).address : nullptr;
+    };
     std::vector<const void*> inputs(call.inputs.size());
     std::ranges::transform(call.inputs, inputs.begin(), address_at);
+    nb::list counts;
+    if (bucket) {
+      for (const std::int64_t size : signature.shape_of(bucket->tensors[0]).first(bucket->rank)) counts.append(size);
+    }
     nb::list results;
     std::vector<void*> outputs;
     for (const nb::object& make : call.make_results) {
-      const nb::object result = make();
+      const nb::object result = bucket ? make(*counts) : make();
       outputs.push_back(framework_.address_of(result));
       results.append(result);
     }
@@ -102,7 +144,8 @@ class Dispatcher {
       const nb::gil_scoped_release released;
       const std::size_t parameters = call.program.parameters().size();
       launch(call.program, std::span(inputs).first(parameters), outputs,
-             call.program.adopt(std::span(inputs).subspan(parameters)), workspace_address, stream);
+             call.program.adopt(std::span(inputs).subspan(parameters)), workspace_address, stream,
+             bucket ? std::optional(bucket->tokens) : std::nullopt);
     }
     return results;
   }
@@ -110,6 +153,7 @@ class Dispatcher {
   Framework framework_;
   nb::object prepare_;
   std::size_t capacity_;
+  std::vector<std::size_t> by_token_;
   std::list<Entry> recent_;  // The latest first.
   std::unordered_map<std::string_view, std::list<Entry>::iterator> by_key_;
 };
@@ -121,11 +165,13 @@ void bind_dispatcher(nb::module_& module) {
       .def(nb::init<nb::handle, nb::handle, nb::object, nb::object>(), "tensor_type"_a, "exchange_api"_a.none(),
            "describe"_a, "stream_of"_a)
       .def("are_plain", &Framework::are_plain);
+  module.def("top_of_bucket", top_of_bucket, "tokens"_a);
   nb::class_<Call>(module, "Call")
-      .def(nb::init<Program, std::vector<std::optional<int>>, std::vector<nb::object>, nb::object>(), "program"_a,
-           "inputs"_a, "make_results"_a, "make_workspace"_a.none());
+      .def(nb::init<Program, std::vector<std::optional<int>>, std::vector<nb::object>, nb::object, bool>(), "program"_a,
+           "inputs"_a, "make_results"_a, "make_workspace"_a.none(), "serves_bucket"_a);
   nb::class_<Dispatcher>(module, "Dispatcher")
-      .def(nb::init<Framework, nb::object, std::size_t>(), "framework"_a, "prepare"_a, "capacity"_a)
+      .def(nb::init<Framework, nb::object, std::size_t, std::vector<std::size_t>>(), "framework"_a, "prepare"_a,
+           "capacity"_a, "by_token"_a)
       .def("__call__", &Dispatcher::operator(), nb::sig("def __call__(self, *arguments: object) -> list"));
   module.def("shielding_captures", [](const nb::callable& work) {
     nb::object result;

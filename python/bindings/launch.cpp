@@ -29,7 +29,8 @@ void shield_captures(const std::function<void()>& work) {
 }
 
 void launch(const Program& program, std::span<const void* const> inputs, std::span<void* const> outputs,
-            PackedWeights weights, [[maybe_unused]] void* workspace, [[maybe_unused]] void* stream) {
+            PackedWeights weights, [[maybe_unused]] void* workspace, [[maybe_unused]] void* stream,
+            std::optional<std::int64_t> tokens) {
 #ifndef FUSEMM_CPU_ONLY
   if (program.device() == Device::Cuda) {
     return program.run(inputs, outputs,
@@ -38,11 +39,14 @@ void launch(const Program& program, std::span<const void* const> inputs, std::sp
                         .workspace = workspace,
                         .workspace_bytes = program.workspace_bytes(),
                         .state = state_for(program, stream),
-                        .state_bytes = program.state_bytes()});
+                        .state_bytes = program.state_bytes(),
+                        .tokens = tokens});
   }
 #endif
   const Workspace own(program);
-  program.run(inputs, outputs, own.context(nullptr, std::move(weights)));
+  RunContext context = own.context(nullptr, std::move(weights));
+  context.tokens = tokens;
+  program.run(inputs, outputs, context);
 }
 
 }  // namespace fusemm::python

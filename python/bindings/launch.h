@@ -18,7 +18,7 @@ void shield_captures(const std::function<void()>& work);
 /// Enqueues one run, in the calling thread's CUDA context. Each stream has a state of its own, and so has each
 /// captured graph, which also keeps `program` alive. On the CPU, `workspace` is not used.
 void launch(const Program& program, std::span<const void* const> inputs, std::span<void* const> outputs,
-            PackedWeights weights, void* workspace, void* stream);
+            PackedWeights weights, void* workspace, void* stream, std::optional<std::int64_t> tokens = {});
 
 /// The zeroed state for a run of `program` that is about to be enqueued on `stream`, in the current CUDA context.
 ///

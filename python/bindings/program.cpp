@@ -34,6 +34,12 @@ std::vector<std::size_t> sizes_of(const std::vector<BufferSpec>& specs) {
   return sizes;
 }
 
+std::vector<bool> by_token_of(const std::vector<BufferSpec>& specs) {
+  std::vector<bool> flags;
+  std::ranges::transform(specs, std::back_inserter(flags), &BufferSpec::by_token);
+  return flags;
+}
+
 void make_options(Options* options, Device device, const std::string& target, const std::vector<int>& constants,
                   const std::vector<std::vector<int>>& weights, const std::string& backend, const std::string& kernel,
                   std::optional<Precision> precision, bool strict, bool overlap, bool overlap_neighbours,
@@ -132,6 +138,8 @@ void bind_program(nb::module_& module) {
   nb::class_<Program>(module, "Program")
       .def_prop_ro("weights", &Program::weights)
       .def_prop_ro("parameter_bytes", [](const Program& program) { return sizes_of(program.parameters()); })
+      .def_prop_ro("tokens", &Program::tokens)
+      .def_prop_ro("parameters_by_token", [](const Program& program) { return by_token_of(program.parameters()); })
       .def_prop_ro("workspace_bytes", &Program::workspace_bytes)
       .def_prop_ro("packed_bytes", &Program::packed_bytes)
       .def_prop_ro("packing", &Program::packing)

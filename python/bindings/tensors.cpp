@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
 #include <bit>
 
@@ -28,10 +29,23 @@ void append(std::string& key, const Plain&... values) {
   (key.append(reinterpret_cast<const char*>(&values), sizeof values), ...);
 }
 
+void add_sizes(std::span<const std::int64_t> shape, const std::int64_t* strides, std::vector<std::int64_t>& sizes) {
+  sizes.insert(sizes.end(), shape.begin(), shape.end());
+  for (std::size_t i = 0; i < shape.size(); ++i) sizes.push_back(shape[i] > 1 ? strides[i] : 0);
+}
+
 void* start_of(const nb::dlpack::dltensor& view) { return static_cast<char*>(view.data) + view.byte_offset; }
 void* pointer_from(nb::handle integer) { return reinterpret_cast<void*>(nb::cast<std::uintptr_t>(integer)); }
 
 }  // namespace
+
+std::span<const std::int64_t> Signature::shape_of(int tensor) const {
+  return std::span(sizes).subspan(tensors[tensor].start, tensors[tensor].rank);
+}
+
+std::span<const std::int64_t> Signature::strides_of(int tensor) const {
+  return std::span(sizes).subspan(tensors[tensor].start + tensors[tensor].rank, tensors[tensor].rank);
+}
 
 Framework::Framework(nb::handle tensor_type, nb::handle exchange_api, nb::object describe, nb::object stream_of)
     : tensor_type_(nb::borrow(tensor_type)), describe_(std::move(describe)), stream_of_(std::move(stream_of)) {
@@ -58,28 +72,29 @@ bool Framework::are_plain(const nb::tuple& arguments, const nb::tuple& types, bo
 }
 
 void Framework::add_tensor(nb::handle tensor, Signature& signature) const {
-  void* address = nullptr;
+  std::vector<std::int64_t>& sizes = signature.sizes;
+  Signature::Tensor added{.start = sizes.size()};
   std::optional<int> cuda_device;
   append(signature.key, Tag::Tensor);
   if (api_ == nullptr) {
     const nb::object description = describe_(tensor);
-    address = pointer_from(description[0]);
-    add(description[1], signature);
-    cuda_device = nb::cast<std::optional<int>>(description[2]);
+    added.address = pointer_from(description[0]);
+    const auto shape = nb::cast<std::vector<std::int64_t>>(description[1]);
+    add_sizes(shape, nb::cast<std::vector<std::int64_t>>(description[2]).data(), sizes);
+    add(description[3], signature);
+    cuda_device = nb::cast<std::optional<int>>(description[4]);
   } else if (nb::dlpack::dltensor view; api_->view_of(tensor.ptr(), &view) != 0) {
     PyErr_Clear();  // The operator's own checks can name the argument.
     signature.is_complete = false;
   } else {
-    address = start_of(view);
+    added.address = start_of(view);
     if (view.device.device_type == nb::device::cuda::value) cuda_device = view.device.device_id;
-    append(signature.key, view.device, view.dtype, view.ndim);
-    for (int i = 0; i < view.ndim; ++i) {
-      append(signature.key, view.shape[i]);
-      if (view.shape[i] > 1) append(signature.key, view.strides[i]);
-    }
+    append(signature.key, view.device, view.dtype);
+    add_sizes({view.shape, view.shape + view.ndim}, view.strides, sizes);
   }
-  append(signature.key, std::countr_zero(reinterpret_cast<std::uintptr_t>(address) | kFullAlignment));
-  signature.addresses.push_back(address);
+  added.rank = (sizes.size() - added.start) / 2;
+  append(signature.key, added.rank, std::countr_zero(reinterpret_cast<std::uintptr_t>(added.address) | kFullAlignment));
+  signature.tensors.push_back(added);
   if (!signature.cuda_device) signature.cuda_device = cuda_device;
 }
 

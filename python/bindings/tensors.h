@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -12,8 +13,17 @@ namespace fusemm::python {
 
 /// The arguments of one call: all that its program depends on, and where its tensors lie.
 struct Signature {
-  std::string key;
-  std::vector<void*> addresses;
+  struct Tensor {
+    void* address = nullptr;
+    std::size_t start = 0, rank = 0;  ///< Within `sizes`.
+  };
+
+  std::span<const std::int64_t> shape_of(int tensor) const;
+  std::span<const std::int64_t> strides_of(int tensor) const;
+
+  std::string key;  ///< All but the `sizes`.
+  std::vector<Tensor> tensors;
+  std::vector<std::int64_t> sizes;     ///< Each tensor's shape, then its strides. Those that are never taken are 0.
   std::vector<nb::handle> identities;  ///< The objects that `key` knows only by their address.
   std::optional<int> cuda_device;      ///< That of the first tensor on a GPU.
   bool is_complete = true;             ///< False if DLPack cannot describe one of the tensors.
@@ -23,8 +33,8 @@ struct Signature {
 /// API where the tensor type has that, and else through two Python functions.
 class Framework {
  public:
-  /// `describe(tensor)` gives (address, what else tells it apart, its GPU or None), and `stream_of(device)` the current
-  /// stream.
+  /// `describe(tensor)` gives (address, shape, strides, what else tells it apart, its GPU or None), and
+  /// `stream_of(device)` the current stream.
   Framework(nb::handle tensor_type, nb::handle exchange_api, nb::object describe, nb::object stream_of);
 
   /// Adds tensors, numbers, strings and sequences of these by what they hold, and anything else by identity.

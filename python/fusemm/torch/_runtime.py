@@ -1,6 +1,7 @@
 """From a call on tensors to a program, and from then on to that program's launch."""
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -23,12 +24,12 @@ PROGRAMS_PER_OPERATOR = 4096
 _FULL_ALIGNMENT = 16
 
 
-def _describe(tensor: Tensor) -> tuple[int, object, int | None]:
+def _describe(tensor: Tensor) -> tuple[int, Sequence[int], Sequence[int], object, int | None]:
     if tensor.layout != torch.strided:
-        return 0, None, None
+        return 0, (), (), None, None
     device = tensor.device
-    kind = device.type, device.index, tensor.dtype, tensor.shape, tensor.stride()
-    return tensor.data_ptr(), kind, device.index if tensor.is_cuda else None
+    kind = device.type, device.index, tensor.dtype
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), kind, device.index if tensor.is_cuda else None
 
 
 def stream_of(device: torch.device | int) -> int:
@@ -38,6 +39,14 @@ def stream_of(device: torch.device | int) -> int:
 
 
 FRAMEWORK = _core.Framework(Tensor, getattr(Tensor, "__dlpack_c_exchange_api__", None), _describe, stream_of)
+
+
+def token_buckets(most: int) -> list[int]:
+    """The largest count of each bucket that shares a program, for 1 to `most` tokens. The last may exceed `most`."""
+    tops = [0]
+    while tops[-1] < most:
+        tops.append(_core.top_of_bucket(tops[-1] + 1))
+    return tops[1:]
 
 
 def is_capturing() -> bool:
@@ -155,6 +164,11 @@ class Layout(NamedTuple):
     def of(cls, tensor: Tensor) -> "Layout":
         return cls(tensor.dtype, tuple(tensor.shape), tuple(_strides_of(tensor)), tensor.data_ptr() % _FULL_ALIGNMENT)
 
+    def as_rows(self, rank: int, rows: int) -> "Layout":
+        """With one dimension of so many rows in the place of the first `rank`."""
+        taken = [stride for size, stride in zip(self.shape[:rank], self.strides, strict=False) if size > 1]
+        return self._replace(shape=(rows, *self.shape[rank:]), strides=(*taken[-1:], *self.strides[rank:]))
+
     def on_meta(self) -> Tensor:
         strides = self.strides or torch.empty(self.shape, device="meta").stride()
         offset = self.address % _FULL_ALIGNMENT // self.dtype.itemsize
@@ -190,13 +204,31 @@ def _device_of(arguments: Sequence[object]) -> torch.device:
     return tensors[0].device if tensors else torch.device("cpu")
 
 
+def _at_top(arguments: Sequence[Any], by_token: Sequence[int]) -> tuple[object, ...]:
+    """With a `Layout` for the top of the bucket in the place of each tensor or layout that has a row for each token."""
+    counts = tuple(arguments[by_token[0]].shape[:-1])
+    top = _core.top_of_bucket(math.prod(counts))
+    grown = list(arguments)
+    for position in by_token:
+        layout = Layout.of(grown[position]) if isinstance(grown[position], Tensor) else grown[position]
+        if layout is not None and layout.shape[: len(counts)] == counts:
+            grown[position] = layout.as_rows(len(counts), top)
+    return tuple(grown)
+
+
 class Record(NamedTuple):
     """A call of an operator, with a `Layout` in the place of each tensor."""
 
     build: Build
     settings: _settings.Settings
     device: torch.device
-    arguments: tuple[object, ...]
+    arguments: tuple[Any, ...]
+    by_token: tuple[int, ...]
+
+    def at_top(self) -> "Record":
+        """The call whose program this one tries first."""
+        counts = self.arguments[self.by_token[0]].shape[:-1] if self.by_token else ()
+        return self._replace(arguments=_at_top(self.arguments, self.by_token)) if math.prod(counts) > 1 else self
 
     def trace(self) -> Trace:
         trace = Trace(self.device, self.settings)
@@ -218,28 +250,50 @@ def recording() -> Iterator[list[Record]]:
         _recorded.reset(token)
 
 
-def _call_of(trace: Trace, tensors: list[Tensor]) -> _core.Call:
+def _call_of(trace: Trace, tensors: list[Tensor], program: _core.Program, serves_bucket: bool = False) -> _core.Call:
     def allocator(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
         # PyTorch parses separate sizes twice as fast as a tuple of them.
         sizes: Any = shape or [()]
         return functools.partial(torch.empty, *sizes, dtype=dtype, device=trace.device)
 
-    program = trace.compile()
+    def row_allocator(shape: Sequence[int], dtype: torch.dtype) -> Callable[..., Tensor]:
+        row, device = shape[1:], trace.device
+        return lambda *counts: torch.empty(*counts, *row, dtype=dtype, device=device)
+
+    for_result = row_allocator if serves_bucket else allocator
     is_cuda = trace.device.type == "cuda"
     positions = {id(tensor): position for position, tensor in enumerate(tensors)}
     inputs = [*trace.inputs, *(packed for packed, _ in trace.weights)]
     return _core.Call(
         program,
         [None if tensor is None else positions[id(tensor)] for tensor in inputs],
-        [allocator(shape, TORCH_DTYPES[dtype]) for dtype, shape in trace.graph.result_types],
+        [for_result(shape, TORCH_DTYPES[dtype]) for dtype, shape in trace.graph.result_types],
         allocator([program.workspace_bytes], torch.uint8) if is_cuda and program.workspace_bytes else None,
+        serves_bucket,
     )
+
+
+def _call_for_bucket(build: Build, arguments: Sequence[Any], by_token: Sequence[int]) -> _core.Call | None:
+    """Where the program for the top of the bucket cannot take fewer tokens, it serves only a call that is the top."""
+    grown: Any = _at_top(arguments, by_token)
+    trace = Trace(_device_of(arguments))
+    try:
+        tensors = _trace(build, _converted(grown, Layout, Layout.on_meta), trace)
+        program = trace.compile()
+    except (ValueError, _core.Error):
+        return None  # If the call itself is wrong, its own trace says so with the caller's sizes.
+    shape = grown[by_token[0]].shape
+    stand_ins = [tensor is not None and tensor.is_meta for tensor in trace.inputs]
+    if program.tokens == shape[0] and program.parameters_by_token == stand_ins:
+        return _call_of(trace, tensors, program, serves_bucket=True)
+    return _call_of(trace, tensors, program) if shape == arguments[by_token[0]].shape else None
 
 
 def dispatcher(
     build: Build,
     check: Callable[..., object] = lambda *arguments: None,
     supervise: Callable[..., list[Tensor] | None] = lambda run, *arguments: None,
+    by_token: tuple[int, ...] = (),
 ) -> Run:
     """A function that runs the graph of `build(trace, *arguments)`, which is called once for each kind of arguments.
 
@@ -249,39 +303,47 @@ def dispatcher(
     `supervise(run, *arguments)` is for the kinds that depend on more than that, such as a setting or a tensor's
     values. It sees each call of those, and returns the results. For any other kind it returns None, and is not asked
     again, so that their warm calls pay nothing for it.
+
+    `by_token` has the positions of the arguments that may have a row for each token, as in `Arguments`. Calls that
+    differ only in their token count are then of one kind within a bucket, where its program can take fewer tokens.
     """
 
-    def prepare(settings: _settings.Settings, is_recorded: bool, *arguments: object) -> object:
+    def prepare(has_bucket: bool, settings: _settings.Settings, is_recorded: bool, *arguments: object) -> object:
         results = supervise(run_supervised, *arguments)
-        return admit(settings, is_recorded, *arguments) if results is None else results
+        return admit(has_bucket, settings, is_recorded, *arguments) if results is None else results
 
-    def admit(settings: _settings.Settings, is_recorded: bool, *arguments: object) -> object:
+    def admit(has_bucket: bool, settings: _settings.Settings, is_recorded: bool, *arguments: object) -> object:
         # This much Python may start the garbage collector, and freeing an old CUDA graph or module ends a capture.
         shield = _core.shielding_captures if is_capturing() else lambda work: work()
         if not is_recorded:
-            return shield(lambda: first_call(arguments))
+            return shield(lambda: first_call(has_bucket, arguments))
         results = supervised(settings, False, *arguments)
         shield(lambda: record(settings, arguments))
         return results
 
-    def first_call(arguments: Sequence[object]) -> _core.Call | list[Tensor]:
+    def first_call(has_bucket: bool, arguments: Sequence[object]) -> _core.Call | list[Tensor]:
         check(*arguments)
-        trace = Trace(_device_of(arguments))
+        device = _device_of(arguments)
+        if has_bucket and device.type != "meta" and (call := _call_for_bucket(build, arguments, by_token)):
+            return call
+        trace = Trace(device)
         tensors = _trace(build, arguments, trace)
-        if trace.device.type != "meta":
-            return _call_of(trace, tensors)
+        if device.type != "meta":
+            return _call_of(trace, tensors, trace.compile())
         return [
             torch.empty(shape, dtype=TORCH_DTYPES[dtype], device="meta") for dtype, shape in trace.graph.result_types
         ]
 
     def record(settings: _settings.Settings, arguments: Sequence[object]) -> None:
         if (records := recorded()) is not None:
-            records.append(Record(build, settings, _device_of(arguments), _converted(arguments, Tensor, Layout.of)))
+            layouts = _converted(arguments, Tensor, Layout.of)
+            records.append(Record(build, settings, _device_of(arguments), layouts, by_token))
 
     def run_supervised(*arguments: object) -> list[Tensor]:
         return supervised(settings(), recorded() is not None, *arguments)
 
-    warm = _core.Dispatcher(FRAMEWORK, prepare, PROGRAMS_PER_OPERATOR)
-    supervised = _core.Dispatcher(FRAMEWORK, admit, PROGRAMS_PER_OPERATOR)
+    positions = [2 + position for position in by_token]  # After the settings and whether the call is recorded.
+    warm = _core.Dispatcher(FRAMEWORK, prepare, PROGRAMS_PER_OPERATOR, positions)
+    supervised = _core.Dispatcher(FRAMEWORK, admit, PROGRAMS_PER_OPERATOR, positions)
     settings, recorded = _settings.current, _recorded.get
     return lambda *arguments: warm(settings(), recorded() is not None, *arguments)

@@ -37,7 +37,9 @@ class _Calls:
 
 def _forecast(earlier: _Calls, later: _Calls) -> Callable[[int, AddGraph], None]:
     def add_graphs(tokens: int, add: AddGraph) -> None:
-        for record in later.extrapolate(earlier, tokens):
+        calls = later.extrapolate(earlier, tokens)
+        # Only compiling tells whether a call keeps the program for the top of its bucket, or needs its own too.
+        for record in dict.fromkeys([*calls, *(call.at_top() for call in calls)]):
             # A wrong guess costs only time: the step's own call compiles what it needs, or says what is wrong.
             with contextlib.suppress(ValueError, RuntimeError), on_device(record.device):
                 trace = record.trace()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypedDict, get_args, overload
+from typing import Any, ClassVar, Literal, TypedDict, get_args, overload
 
 import torch
 from torch import Tensor
@@ -62,6 +62,8 @@ def supervise_operands(caller: str, given: dict[str, Any], run: Run, *operands: 
 
 @dataclass
 class Linear(Arguments):
+    by_token: ClassVar[tuple[str, ...]] = ("x", "x.scale", "x.zero", "x.offset", "residual", "quantize.scale")
+
     x: Operand
     weight: Operand
     counts: Tensor | None
@@ -113,6 +115,10 @@ class Linear(Arguments):
         return supervise_operands(caller, given, run, "x", "weight")
 
 
+class GroupedLinear(Linear):
+    by_token = ()
+
+
 @dataclass
 class BatchMatmul(Arguments):
     a: Operand
@@ -143,7 +149,7 @@ class BatchMatmul(Arguments):
 
 
 _linear = operator("linear", Linear)
-_grouped_linear = operator("grouped_linear", Linear)
+_grouped_linear = operator("grouped_linear", GroupedLinear)
 _batch_matmul = operator("batch_matmul", BatchMatmul)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import typing
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -24,6 +24,11 @@ IMPLEMENTATIONS: dict[object, Run] = {}  # By operator.
 
 class Arguments:
     """An operator's arguments, as the fields of a dataclass. An Operand or a dataclass stands for its own fields."""
+
+    # Where rows are independent: the flat arguments that may have a row for each token, such as "x.scale". All but the
+    # last dimension of the first count the tokens, and every result starts with those. A bucket of counts then shares
+    # one program, for which `build` gets meta tensors in their place, with one dimension of tokens.
+    by_token: ClassVar[tuple[str, ...]] = ()
 
     def results(self) -> list[Result]:
         """Checks what it can. Sizes may be symbolic."""
@@ -117,6 +122,7 @@ class Signature:
         self._group = group
         self.parameters = list(_parameters_of(group))
         self._names = [parameter.name for parameter in self.parameters]
+        self.by_token = tuple(map(self._names.index, group.by_token))
 
     def results(self, *flat: Any) -> list[Result]:
         try:
@@ -193,7 +199,7 @@ def _needs_no_dispatcher(flat: tuple[object, ...]) -> bool:
 def operator(name: str, group: type[Arguments], caller: str = "") -> Callable[..., list[Tensor]]:
     """Defines torch.ops.fusemm.<name>, and returns a faster way to call it."""
     signature = Signature(caller or name, group)
-    run = dispatcher(signature.build, signature.results, signature.supervise)
+    run = dispatcher(signature.build, signature.results, signature.supervise, signature.by_token)
 
     def fake(*flat: Any) -> list[Tensor]:
         return [flat[0].new_empty(shape, dtype=dtype) for shape, dtype in signature.results(*flat)]

@@ -19,6 +19,8 @@ from .operators import Arguments, operator
 
 @dataclass
 class Quantize(Arguments):
+    by_token = ("x", "quantize.scale")
+
     x: Tensor
     output: Output
 
@@ -33,6 +35,8 @@ class Quantize(Arguments):
 
 @dataclass
 class RmsNorm(Arguments):
+    by_token = ("x", "quantize.scale")
+
     x: Tensor
     weight: Tensor | None
     eps: float
