@@ -82,10 +82,14 @@ def compile_ahead(add_graphs: Callable[[int, AddGraph], None], tokens: int | Ite
     """Fills the kernel cache. `add_graphs(m, add)` calls `add(graph, options)` for each program of m tokens."""
     survey = _Survey(add_graphs, counts_of(tokens))
     survey.explore(progress)
+    compile_kernels(survey.kernels, progress)
+
+
+def compile_kernels(kernels: _core.KernelSet, progress: bool) -> None:
     with tqdm(total=0, desc="fusemm: compiling", unit="kernel", disable=not progress) as bar:
 
         def report(done: int, total: int) -> None:
             bar.total = total
             bar.update(done - bar.n)
 
-        survey.kernels.compile(report)
+        kernels.compile(report)

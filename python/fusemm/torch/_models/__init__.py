@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from .._ops.schemes import SCHEMES
 from .._tensors.checks import FLOATS, expect_choice, expect_dtype
-from .schemes.quantizer import SCHEMES
 
 
 def from_pretrained(

@@ -21,6 +21,11 @@ def _alternatives(choices: Collection[object]) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
+def is_finite(tensor: Tensor) -> bool:
+    """With no temporary of the tensor's size."""
+    return bool(torch.stack(tensor.aminmax()).isfinite().all())
+
+
 def expect_dtype(name: str, given: Tensor | torch.dtype | None, dtypes: Collection[torch.dtype]) -> None:
     dtype = given.dtype if isinstance(given, Tensor) else given
     if dtype is not None and dtype not in dtypes:

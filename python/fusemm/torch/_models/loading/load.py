@@ -19,13 +19,14 @@ from ...._formats.layer import FLOATS, CheckpointFormat, Site
 from ...._formats.methods import format_of, settings_of
 from ...._formats.saved import Saved
 from ..._tensors import stored
+from ..._tensors.checks import is_finite
 from ..._tensors.slicing import LinearParams, can_merge, merge, stack
 from ..._tensors.stored import LayerTensors, dtype_name
 from .. import parallel
 from ..analysis import recognize
 from ..convert import Source, convert
 from ..layers import is_quantized
-from ..schemes.quantizer import Quantizer, is_finite
+from ..schemes.quantizer import Quantizer
 from . import architecture, leftovers
 from .architecture import EXPERT_LAYERS
 from .files import Checkpoint

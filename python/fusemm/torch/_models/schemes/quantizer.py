@@ -4,27 +4,17 @@ import copy
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-import torch
 from torch import Tensor, nn
 
-from ..._ops.quantizers import quantize_int4, quantize_tensor
-from ..._tensors.checks import FLOATS, expect_choice, expect_dtype
-from ..._tensors.quantized import Quantization
+from ..._ops.schemes import SCHEMES, rounded
+from ..._tensors.checks import FLOATS, expect_choice, expect_dtype, is_finite
 from ..._tensors.slicing import LinearParams, merge
 from ..._tensors.stored import aligned
 from ..analysis import recognize
 from ..convert import convert
 from .choice import chosen_names
 
-SCHEMES = ("int4", "fp8", "fp8-block")
-_GROUP = 128
-
 Model = TypeVar("Model", bound=nn.Module)
-
-
-def is_finite(tensor: Tensor) -> bool:
-    """With no temporary of the tensor's size."""
-    return bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
 class Quantizer:
@@ -34,28 +24,23 @@ class Quantizer:
         """`values` gives a parameter's values, from its key and the parameter itself."""
         expect_choice("scheme", scheme, SCHEMES)
         self.names = chosen_names(model, skip)
-        self._scheme, self._values = scheme, values
+        self._scheme, self._values = SCHEMES[scheme], values
 
     def linear(self, name: str, module: nn.Module) -> LinearParams | None:
         if name not in self.names:
             return None
         bias = None if module._parameters.get("bias") is None else self._parameter(name, module, "bias")
-        return self._round(recognize.weight_of(module, self._parameter(name, module, "weight")), bias)
+        return rounded(recognize.weight_of(module, self._parameter(name, module, "weight")), self._scheme, bias)
 
     def experts(self, name: str, module: nn.Module) -> tuple[LinearParams, LinearParams] | None:
         if name not in self.names:
             return None
-        gate_up = merge([self._round(half) for half in self._parameter(name, module, "gate_up_proj").chunk(2, 1)])
-        return gate_up, self._round(self._parameter(name, module, "down_proj"))
+        halves = self._parameter(name, module, "gate_up_proj").chunk(2, 1)
+        gate_up = merge([rounded(half, self._scheme) for half in halves])
+        return gate_up, rounded(self._parameter(name, module, "down_proj"), self._scheme)
 
     def _parameter(self, name: str, module: nn.Module, key: str) -> Tensor:
         return self._values(f"{name}.{key}", aligned(module.get_parameter(key).detach()))
-
-    def _round(self, weight: Tensor, bias: Tensor | None = None) -> LinearParams:
-        if self._scheme == "int4":
-            return LinearParams(quantize_int4(weight, group_size=_GROUP, symmetric=False), bias)
-        block = (_GROUP, _GROUP) if self._scheme == "fp8-block" else (1, 0)
-        return LinearParams(quantize_tensor(weight, Quantization(block=block)), bias, input_block=block[1])
 
 
 def _check_parameter(key: str, tensor: Tensor) -> None:

@@ -1,0 +1,133 @@
+"""The quantized checkpoints that the plug-in claims.
+
+Each config extends vLLM's own. That one still says which layers are quantized, reads the KV cache's scales and provides
+the kernels for what we leave, and the models that look at a config's class find what they expect.
+"""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, get_quantization_config
+from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
+from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+
+from .._formats.config import CACHE, Section
+from .._formats.layer import CheckpointFormat, LayerFormat, Site
+from .._formats.methods import SIDE_FILES, format_of
+from . import _releases
+from ._claims import method_for_checkpoint
+
+_VLLMS_KEYS = {*CACHE, "total_num_heads", "total_num_kv_heads"}
+_PLAINEST = {"sym": True, "desc_act": False, "actorder": None}
+
+
+def _plainest(settings: Any) -> Any:
+    """Without zero points and activation orders, for some of which vLLM has no kernel."""
+    if not isinstance(settings, dict):
+        return settings
+    return {key: _PLAINEST.get(key, _plainest(value)) for key, value in settings.items()}
+
+
+class _Unread:
+    """A layer's tensors before the files are opened. Where the settings leave a name open, vLLM's loader has one."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._names
+
+    def dtype_of(self, name: str) -> None:
+        return None
+
+    def error(self, name: str, problem: str) -> ValueError:
+        return ValueError(f"its {name} {problem}")
+
+    def _unknown(self, name: str, *_: object) -> NoReturn:
+        raise self.error(name, "would have to be read before vLLM's loader starts")
+
+    size_of = holds_only = read = _unknown
+
+
+class Claiming(QuantizationConfig):
+    format: CheckpointFormat
+    vllm_refusal = ""
+    """Why vLLM's own kernels cannot run this checkpoint, if so."""
+    get_checkpoint_weight_mapper = _releases.get_checkpoint_weight_mapper
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Claiming":
+        refusal = ""
+        try:
+            self: Claiming = super().from_config(config)
+        except ValueError as error:
+            refusal = str(error)
+        # After vLLM, which takes out the groups that it applies to attention.
+        ours = {key: value for key, value in config.items() if key not in _VLLMS_KEYS}
+        format = format_of(Section(ours, Path("config.json"), "quantization_config."))
+        if refusal:
+            self = super().from_config(_PLAINEST | _plainest(config))
+        self.format, self.vllm_refusal = format, refusal
+        return self
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        return method_for_checkpoint(self, layer, prefix, super().get_quant_method(layer, prefix))
+
+    def layer_format(self, names: list[str], shape: tuple[int, ...]) -> LayerFormat:
+        """That of the layers of the checkpoint which vLLM merges into one."""
+        tensors = _Unread([] if getattr(self, "weight_block_size", None) else ["weight_scale"])
+        first, *others = (self.format.layer(Site(tensors, shape, (name,), ("Linear",))) for name in names)
+        if any(other != first for other in others):
+            raise ValueError("its parts differ in their formats")
+        return first
+
+
+class Gptq(Claiming, AutoGPTQConfig):
+    pass
+
+
+class Awq(Claiming, AutoAWQConfig):
+    pass
+
+
+class CompressedTensors(Claiming, CompressedTensorsConfig):
+    pass
+
+
+class Fp8(Claiming, Fp8Config):
+    pass
+
+
+CONFIGS = Gptq, Awq, CompressedTensors, Fp8
+
+
+def config_class(settings: dict[str, Any], hf_config: Any = None) -> type[Claiming]:
+    """Ours that extends the one which vLLM would choose without the switch."""
+    method = settings.get("quant_method")
+    if "fusemm" in (method, settings.get("format")):
+        raise ValueError("the checkpoint is in fusemm's own format, which only fusemm.torch.from_pretrained reads")
+    configs = (get_quantization_config(name) for name in QUANTIZATION_METHODS)
+    overrides = (config.override_quantization_method(settings, None, hf_config=hf_config) for config in configs)
+    method = next(filter(None, overrides), method)
+    vllms = get_quantization_config(method) if method in QUANTIZATION_METHODS else None
+    for ours in CONFIGS:
+        if vllms in ours.__bases__:
+            return ours
+    raise ValueError(
+        f"the checkpoint's quant_method is {method!r}, but fusemm reads only gptq, awq, compressed-tensors and fp8; "
+        "serve it without --quantization fusemm"
+    )
+
+
+def side_file_settings(model: str, revision: str | None) -> dict[str, Any] | None:
+    """Older tools wrote a file of their own, and nothing in config.json."""
+    for name, method in SIDE_FILES.items():
+        if (settings := get_hf_file_to_dict(name, model, revision)) is not None:
+            return {"quant_method": method, **settings}
+    return None

@@ -1,0 +1,142 @@
+"""Routed experts. vLLM chooses each token's experts, runs the shared ones, and sums over the ranks."""
+
+import bisect
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.utils import set_weight_attrs
+
+from ..torch._ops.experts import ExpertLayer, expert_layer
+from ..torch._ops.operands import Output, flat_output
+from ..torch._ops.operators import Arguments
+from ..torch._runtime import token_buckets
+from ..torch._tensors.slicing import LinearParams
+from ._method import Method, unpacked
+from ._weights import Blank, Shard, Weight
+
+_GATE_UP, _DOWN = "w13_", "w2_"
+_ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+_DROPPED = -1
+
+
+def _parameter_of(blank: Blank, attributes: dict[str, Any]) -> nn.Parameter:
+    """vLLM's loader cuts a tensor by its name and these two attributes."""
+    rows, columns = blank.block or (0, 0)
+    strategy = "tensor" if rows == 0 else "channel" if columns == 0 else "group" if rows == 1 else "block"
+    parameter = nn.Parameter(blank.data, requires_grad=False)
+    set_weight_attrs(parameter, attributes | {"quant_method": strategy, "is_transposed": blank.stored.axes == "kn"})
+    return parameter
+
+
+def _with_one_input_scale(gate_up: LinearParams, down: LinearParams) -> tuple[LinearParams, LinearParams]:
+    """`expert_layer` takes one static scale for both matmuls. The up projection can carry their ratio."""
+    if gate_up.input_scale is None or down.input_scale is None:
+        return gate_up, down
+    ratio = gate_up.input_scale / down.input_scale
+    gate, up = gate_up.weight.scale.chunk(2, dim=-2)
+    first = replace(gate_up.weight, scale=torch.cat([gate, up * ratio], dim=-2))
+    return gate_up._replace(weight=first), LinearParams(replace(down.weight, scale=down.weight.scale / ratio))
+
+
+class FusemmExpertsMethod(Method, FusedMoEMethodBase):
+    def __init__(self, layer: Any, name: str, weight_of: Callable[[list[str], Shard], Weight]) -> None:
+        moe, config = layer.moe_config, get_current_vllm_config()
+        FusedMoEMethodBase.__init__(self, moe)
+        hidden, inner, is_cut = moe.hidden_dim, moe.intermediate_size_per_partition, moe.tp_size > 1
+        shard = partial(Shard, dtype=layer.params_dtype, experts=(moe.num_local_experts,))
+        parts = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
+        names = [f"{name}.0.{part}" for part in parts if part]
+        gate_up = weight_of(names, shard((inner, inner), hidden, cuts_n=is_cut))
+        Method.__init__(
+            self, name, {_GATE_UP: gate_up, _DOWN: weight_of(names, shard((hidden,), inner, cuts_k=is_cut))}
+        )
+        self.activation = moe.activation.value
+        # The sort depends on every token, so a program cannot take fewer. CUDA graphs need not pay for the padding.
+        captured = config.compilation_config.cudagraph_capture_sizes or ()
+        self._counts = sorted({*token_buckets(config.scheduler_config.max_num_batched_tokens), *captured})
+
+    def obstacle(self, layer: Any) -> str:
+        moe = self.moe
+        reasons = {
+            f"the experts' activation is {self.activation}": self.activation not in _ACTIVATIONS,
+            "the experts clamp their gate": any((layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta)),
+            "the experts have biases": moe.has_bias,
+            "the router scales the experts' inputs": layer.apply_router_weight_on_input,
+            "LoRA adapts experts inside vLLM's kernel": get_current_vllm_config().lora_config is not None,
+            "vLLM's kernel also moves the tokens": moe.dp_size > 1 or moe.moe_parallel_config.use_all2all_kernels,
+            "load balancing (EPLB) moves the experts": moe.moe_parallel_config.enable_eplb,
+        }
+        return next((reason for reason, holds in reasons.items() if holds), "") or super().obstacle(layer)
+
+    def create_weights(
+        self,
+        layer: Any,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        **extra_weight_attrs: Any,
+    ) -> None:
+        block = self.weights[_DOWN].format.block
+        layer.weight_block_size = list(block) if block[0] > 1 else None
+        self.add_parameters(layer, partial(_parameter_of, attributes=extra_weight_attrs))
+
+    def pack_weights(self, layer: nn.Module) -> None:
+        gate_up, down = _with_one_input_scale(self.take(layer, _GATE_UP), self.take(layer, _DOWN))
+        if gate_up.weight.order is not None or down.weight.order is not None:
+            raise ValueError(f"{self.name}: g_idx holds an activation order, which the config (desc_act) rules out")
+        self.put(layer, _GATE_UP, gate_up, gate=True)
+        self.put(layer, _DOWN, down, gate=False)
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        """Only vLLM's own kernels read one."""
+
+    def apply(
+        self,
+        layer: Any,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        shared_experts: Any = None,
+        shared_experts_input: Tensor | None = None,
+    ) -> Tensor:
+        if layer.expert_map is not None:  # It has -1 for the experts of other ranks.
+            topk_ids = layer.expert_map[topk_ids].where(topk_ids >= 0, _DROPPED)
+        tokens = len(x)
+        padded = self._counts[bisect.bisect_left(self._counts, tokens)] if tokens <= self._counts[-1] else tokens
+        inputs = [x, topk_ids.int(), topk_weights.float()]
+        if padded > tokens:
+            inputs = [pad(each, (0, 0, 0, padded - tokens), value=_DROPPED) for each in inputs]
+        x, indices, weights = (each.contiguous() for each in inputs)
+        quantize = self.weights[_GATE_UP].input_quantization(layer.w13_input_scale)
+        gate_up, down = self.packed(layer, _GATE_UP), self.packed(layer, _DOWN)
+        y = expert_layer(x, indices, weights, gate_up, down, activation=self.activation, quantize=quantize)  # type: ignore[arg-type]
+        return y[:tokens] if padded > tokens else y
+
+    def kind(self) -> str:
+        return repr((super().kind(), self.moe.experts_per_token))
+
+    def call(self, tokens: int) -> Arguments:
+        scale = torch.empty((), dtype=torch.float32, device="meta")
+        inputs = Output(*flat_output(None, self.weights[_GATE_UP].input_quantization(scale)))  # type: ignore[arg-type]
+        x, weights, indices = self._routed(tokens, scale.device)
+        gate_up, down = map(unpacked, self.packings())
+        return ExpertLayer(x, indices, weights, gate_up, down, None, None, self.activation, None, "precise", inputs)
+
+    def token_counts(self) -> Sequence[int]:
+        return self._counts
+
+    def trial(self, layer: Any, tokens: int) -> None:
+        self.apply(layer, *self._routed(tokens, layer.w2_weight_packed.device))
+
+    def _routed(self, tokens: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        shard, choices = self.weights[_GATE_UP].shard, (tokens, self.moe.experts_per_token)
+        x = torch.zeros(tokens, shard.k, dtype=shard.dtype, device=device)
+        return x, x.new_zeros(choices, dtype=torch.float32), x.new_full(choices, _DROPPED, dtype=torch.int32)

@@ -1,0 +1,168 @@
+"""Linear layers, and the first half of a gated MLP."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.config import get_current_vllm_config
+from vllm.model_executor import parameter
+from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_loader_v2_supported_method
+
+from .. import _core
+from .._core import Value
+from ..torch._ops.matmul import Linear, gate_of
+from ..torch._ops.operands import Operand, Output, Result, declare, flat_operand, flat_output
+from ..torch._ops.operators import Arguments, operator
+from ..torch._runtime import DTYPES, Trace, token_buckets
+from ..torch._tensors.blocks import in_blocks
+from ._method import Method, unpacked
+from ._weights import Blank, Shard, Weight
+
+_TOWER_TOKENS = 8192  # The scheduler does not limit an image's patches. Greater counts have the kernels of this one.
+
+
+@dataclass
+class Projection(Arguments):
+    """`linear` that also quantizes its input, so that a layer is one call."""
+
+    x: Tensor
+    weight: Operand
+    bias: Tensor | None
+    activation: str | None
+    inputs: Output
+
+    by_token = ("x",)
+
+    def results(self) -> list[Result]:
+        output = Output(None, None, None, None)
+        return Linear(self.x, self.weight, None, self.bias, None, self.activation, None, "precise", output).results()
+
+    def build(self, trace: Trace) -> list[Value]:
+        if trace.device.type == "cuda":  # A library's call would need a program for each token count.
+            trace.settings = replace(trace.settings, backend="native")
+        weight = declare(trace, "weight", self.weight, is_weight=True)
+        y = _core.project(self._input(trace), weight, None, trace.optional(self.bias, "bias"))
+        if gate_of("weight", self.weight, None):
+            y = _core.glu(y, self.activation or "none")
+        return [_core.convert(y, DTYPES[self.x.dtype])]
+
+    def _input(self, trace: Trace) -> Value | _core.QuantizedValue:
+        x = trace.input(self.x, "x")
+        if self.inputs.code_type is None:
+            return x
+        codes, *dynamic = self.inputs.build(trace, x, self.x)
+        scale = dynamic[0] if self.inputs.scale is None else trace.input(self.inputs.scale, "x.scale")
+        return in_blocks("x", {"codes": codes, "scale": scale}, self.inputs.block, is_weight=False)
+
+
+_projection = operator("vllm_linear", Projection)
+
+
+def _parameter_of(blank: Blank, weight_loader: Callable[..., None]) -> nn.Parameter:
+    """vLLM's loader cuts a tensor by the class of its parameter."""
+    part, common = blank.stored, {"data": blank.data, "weight_loader": weight_loader}
+    kind: Any
+    if blank.block is None:
+        kind = parameter.BasevLLMParameter
+    elif blank.block == (0, 0):
+        kind = parameter.PerTensorScaleParameter
+    elif part.axes == "k":
+        kind = partial(parameter.RowvLLMParameter, input_dim=0)
+    else:
+        rows, columns = blank.block
+        axes = {"output_dim": part.axes.index("n")} | ({"input_dim": part.axes.index("k")} if columns else {})
+        if part.packed:
+            kind = parameter.PackedvLLMParameter if columns else parameter.PackedColumnParameter
+            axes |= {"packed_dim": part.axes.index(part.packed), "packed_factor": 2 * blank.data.element_size()}
+        elif rows > 1:
+            kind = parameter.BlockQuantScaleParameter
+        else:
+            kind = parameter.ModelWeightParameter if columns else parameter.ChannelQuantScaleParameter
+        kind = partial(kind, **axes)
+    made: nn.Parameter = kind(**common)
+    return made
+
+
+@register_weight_loader_v2_supported_method
+class FusemmLinearMethod(Method, LinearMethodBase):
+    def __init__(self, layer: Any, name: str, weight_of: Callable[[list[str], Shard], Weight]) -> None:
+        """The layer is half built: it knows its sizes, but has no tensors yet."""
+        parts, k = layer.output_partition_sizes, getattr(layer, "input_size_per_partition", layer.input_size)
+        shard = Shard(tuple(parts), k, layer.params_dtype, sum(parts) != layer.output_size, k != layer.input_size)
+        parent, dot, own = name.rpartition(".")
+        names = [parent + dot + part for part in layer.quant_config.packed_modules_mapping.get(own, [own])]
+        self.weight = weight_of(names, shard)
+        super().__init__(name, {"": self.weight})
+        self.has_bias: bool = layer.has_bias and not layer.skip_bias_add
+        config = get_current_vllm_config()
+        least = _TOWER_TOKENS if config.model_config.is_multimodal_model else 1
+        self._most_tokens: int = max(config.scheduler_config.max_num_batched_tokens, least)
+        self._orders: list[Tensor] = []
+
+    def obstacle(self, layer: nn.Module) -> str:
+        return "attention reads its weight" if self.name.endswith("kv_b_proj") else super().obstacle(layer)
+
+    def create_weights(
+        self,
+        layer: Any,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        **extra_weight_attrs: Any,
+    ) -> None:
+        # The loader and the models read these, as vLLM's own methods set them.
+        block = self.weight.format.block
+        layer.weight_block_size = list(block) if block[0] > 1 else None
+        layer.input_size_per_partition = input_size_per_partition
+        layer.output_size_per_partition = sum(output_partition_sizes)
+        # RowParallelLinear adds its bias on the first rank only.
+        self.has_bias &= not (self.weight.shard.cuts_k and layer.tp_rank > 0)
+        load = extra_weight_attrs["weight_loader"]
+        self.add_parameters(
+            layer, lambda blank: _parameter_of(blank, self._noting(load) if blank.stored.axes == "k" else load)
+        )
+
+    def _noting(self, load: Callable[..., None]) -> Callable[..., None]:
+        """Each merged part brings an activation order, and the last would silently win."""
+        weak_load = weakref.WeakMethod(load)  # vLLM keeps loaders in a global table, which must not keep the layer.
+
+        def load_order(param: nn.Parameter, loaded_weight: Tensor, *args: Any, **keywords: Any) -> None:
+            self._orders.append(loaded_weight.cpu())
+            weak_load()(param, loaded_weight, *args, **keywords)  # type: ignore[misc]
+
+        return load_order
+
+    def pack_weights(self, layer: nn.Module) -> None:
+        orders, self._orders = self._orders, []
+        if not all(torch.equal(order, orders[0]) for order in orders):
+            raise ValueError(f"{self.name}: vLLM merges layers here whose activation orders (g_idx) differ")
+        self.put(layer, "", self.take(layer, ""), gate=self.activation is not None)
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        inputs = flat_output(None, self.weight.input_quantization(layer.input_scale))
+        rows = x.reshape(-1, x.shape[-1]).contiguous()
+        y = _projection(rows, *flat_operand(self.packed(layer, "")), bias, self.activation, *inputs)[0]
+        return y.view(*x.shape[:-1], y.shape[-1])
+
+    def kind(self) -> str:
+        return repr((super().kind(), self.has_bias))
+
+    def call(self, tokens: int) -> Arguments:
+        shard = self.weight.shard
+        empty = partial(torch.empty, dtype=shard.dtype, device="meta")
+        inputs = flat_output(None, self.weight.input_quantization(empty((), dtype=torch.float32)))
+        bias = empty(sum(shard.parts)) if self.has_bias else None
+        return Projection(empty(tokens, shard.k), unpacked(*self.packings()), bias, self.activation, Output(*inputs))  # type: ignore[arg-type]
+
+    def token_counts(self) -> Sequence[int]:
+        return token_buckets(self._most_tokens)
+
+    def trial(self, layer: Any, tokens: int) -> None:
+        x = layer.weight_packed.new_zeros(tokens, self.weight.shard.k, dtype=self.weight.shard.dtype)
+        self.apply(layer, x, layer.bias if self.has_bias else None)

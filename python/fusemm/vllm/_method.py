@@ -1,0 +1,129 @@
+"""What the plug-in's linear and expert methods have in common."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
+from vllm.platforms import current_platform
+
+from .. import _core
+from ..torch._ops.operators import Arguments
+from ..torch._ops.packing import pack
+from ..torch._runtime import Trace
+from ..torch._tensors.packed import PackedWeight, Packing, matmul_of
+from ..torch._tensors.slicing import LinearParams
+from ._weights import Blank, RoundedWeight, Weight
+
+Planned = tuple[_core.Graph, _core.Options]
+_PLANNED_TOKENS = 16  # One kernel family takes every count.
+_slowness: dict[tuple[str, str], str] = {}
+
+
+def gpu_target() -> str:
+    return f"sm_{current_platform.get_device_capability().to_int()}"
+
+
+def unpacked(packing: Packing) -> PackedWeight:
+    """Stands for a weight that is yet to be loaded."""
+    return PackedWeight(torch.empty(0, dtype=torch.uint8, device="meta"), str(packing))
+
+
+class Method:
+    """Takes a layer from the checkpoint's tensors to packed weights. It is mixed into a method class of vLLM's."""
+
+    def __init__(self, name: str, weights: dict[str, Weight]) -> None:
+        """The keys of `weights` are what the names of their tensors start with."""
+        self.name, self.weights = name, weights
+        self.uses_meta_device = any(isinstance(weight, RoundedWeight) for weight in weights.values())
+        self.activation: str | None = None
+        self.formats: dict[str, str] = {}  # Of the packed weights.
+        self._loaded_names: dict[str, list[str]] = {}
+
+    def obstacle(self, layer: nn.Module) -> str:
+        """Why fusemm cannot run the layer, if so."""
+        return next(filter(None, (weight.obstacle() for weight in self.weights.values())), "")
+
+    def packings(self) -> list[Packing]:
+        """The first weight holds the gate and up projections, if there is an activation."""
+        gates = ["halves" if self.activation else None, None]
+        return [weight.packing(gate) for weight, gate in zip(self.weights.values(), gates, strict=False)]
+
+    def call(self, tokens: int) -> Arguments:
+        """The arguments of the layer's operator, on the meta device."""
+        raise NotImplementedError
+
+    def token_counts(self) -> Sequence[int]:
+        """Those whose programs serve every count that the scheduler can send."""
+        raise NotImplementedError
+
+    def trial(self, layer: nn.Module, tokens: int) -> None:
+        """Runs the layer, so that its program for this count is ready."""
+        raise NotImplementedError
+
+    def kind(self) -> str:
+        """Layers of one kind share their programs."""
+        return repr((self.weights, self.activation, self.formats))
+
+    def planned(self, tokens: int) -> Planned:
+        trace = Trace(torch.device("cuda"))
+        for value in self.call(tokens).build(trace):
+            trace.graph.output(value)
+        return trace.graph, trace.options(target=gpu_target())
+
+    def packing_programs(self) -> Iterable[Planned]:
+        for packing in self.packings():
+            trace = matmul_of(packing, torch.device("cuda"))
+            yield trace.graph, trace.options(target=gpu_target())
+
+    def slowness(self) -> str:
+        """Why the layer would not run on fusemm's tuned kernels, if so. The portable one is slower than vLLM's."""
+        key = self.kind(), gpu_target()
+        if key not in _slowness:
+            try:
+                steps = json.loads(_core.explain(*self.planned(_PLANNED_TOKENS)).json())["steps"]
+                _slowness[key] = next((f"fusemm would be slower: {s['caveat']}" for s in steps if s["caveat"]), "")
+            except _core.Error as error:
+                _slowness[key] = str(error)
+        return _slowness[key]
+
+    def describe(self) -> str:
+        formats = dict.fromkeys(weight.describe() for weight in self.weights.values())
+        return ", ".join([*formats, *([f"gated {self.activation} in the epilogue"] if self.activation else [])])
+
+    def add_parameters(self, layer: nn.Module, parameter_of: Callable[[Blank], nn.Parameter]) -> None:
+        for prefix, weight in self.weights.items():
+            blanks = weight.blanks()
+            self._loaded_names[prefix] = [blank.stored.name for blank in blanks]
+            for blank in blanks:
+                layer.register_parameter(prefix + blank.stored.name, parameter_of(blank))
+        if self.uses_meta_device:
+            initialize_online_processing(layer)
+
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
+        # vLLM comes here twice if the layer is rounded as it loads, and with new tensors after each reload.
+        if not any(parameter.dtype == torch.uint8 for parameter in layer.parameters(recurse=False)):
+            self.pack_weights(layer)
+
+    def pack_weights(self, layer: nn.Module) -> None:
+        raise NotImplementedError
+
+    def take(self, layer: nn.Module, prefix: str) -> LinearParams:
+        """Reads a weight's tensors, and removes them from the layer."""
+        loaded = {name: layer.get_parameter(prefix + name).data for name in self._loaded_names[prefix]}
+        for name in loaded:
+            delattr(layer, prefix + name)
+        return self.weights[prefix].read(loaded, f"{self.name}.{prefix}")
+
+    def put(self, layer: nn.Module, prefix: str, params: LinearParams, gate: bool) -> None:
+        """As parameters, vLLM can offload them in its sleep, and reload them in place under its CUDA graphs."""
+        packed = pack(params.weight, input_dtype=self.weights[prefix].input_dtype, gate="halves" if gate else None)
+        if self.formats.setdefault(prefix, packed.format) != packed.format:
+            raise ValueError(f"{self.name}: the new weights have another format than those that they replace")
+        for name, tensor in {"weight_packed": packed.data, "input_scale": params.input_scale}.items():
+            layer.register_parameter(prefix + name, None if tensor is None else nn.Parameter(tensor, False))
+
+    def packed(self, layer: nn.Module, prefix: str) -> PackedWeight:
+        data: Tensor = getattr(layer, f"{prefix}weight_packed")
+        return PackedWeight(data, self.formats[prefix])

@@ -1,0 +1,59 @@
+"""How vLLM's releases differ, and whether this one fits."""
+
+import importlib
+import inspect
+from collections.abc import Iterator
+from importlib.metadata import version
+from typing import Any
+
+TESTED = ("0.26.0", "0.36.0")
+
+
+def get_checkpoint_weight_mapper(self: Any) -> Any:
+    """0.36.0 has no kernel for an activation order, and asks a config's method of this name to drop `g_idx`."""
+    mapper = type(self).__bases__[-1].get_checkpoint_weight_mapper()
+    return type(mapper)() if self.vllm_refusal else mapper
+
+
+def requantizes(quant_config: Any) -> bool:
+    """0.36.0 can lay its own --quantization-config over any method."""
+    return getattr(quant_config, "online_quantization_config", None) is not None
+
+
+def misfit(cause: object) -> str:
+    return (
+        f"fusemm's plug-in does not fit vLLM {version('vllm')}: {cause}. "
+        f"It is tested with {' and '.join(TESTED)}; install one of those, or a newer fusemm"
+    )
+
+
+def _arguments(method: Any) -> list[str] | None:
+    """None if it takes any."""
+    parameters = inspect.signature(method).parameters.values()
+    if any(each.kind is each.VAR_POSITIONAL for each in parameters):
+        return None
+    return [each.name for each in parameters if each.kind is not each.VAR_KEYWORD and each.name != "self"]
+
+
+def _differences(ours: type) -> Iterator[str]:
+    """What vLLM could ask of this subclass of one of its classes, and not get."""
+    theirs = next(base for base in ours.__mro__ if base.__module__.startswith("vllm."))
+    for name in sorted(getattr(ours, "__abstractmethods__", ())):
+        yield f"{theirs.__name__} requires the method {name}"
+    for name, method in inspect.getmembers(ours, inspect.isroutine):
+        if name.startswith("_") or not hasattr(theirs, name):
+            continue
+        given = _arguments(getattr(theirs, name))
+        if given is not None and given != _arguments(method):
+            yield f"{theirs.__name__}.{name} takes ({', '.join(given)})"
+
+
+def check_fit(switch: type) -> None:
+    """Raises unless all that the plug-in imports is there, and all that it overrides is as it expects."""
+    try:
+        claims, checkpoints = (importlib.import_module(name, __package__) for name in ("._claims", "._checkpoints"))
+    except ImportError as error:
+        raise ValueError(misfit(error)) from error
+    subclasses = switch, *claims.METHODS.values(), *checkpoints.CONFIGS
+    if differences := [difference for subclass in subclasses for difference in _differences(subclass)]:
+        raise ValueError(misfit("; ".join(dict.fromkeys(differences))))

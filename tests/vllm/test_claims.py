@@ -1,0 +1,158 @@
+"""Which layers the plug-in takes, which it leaves to vLLM, and what it refuses to start with."""
+
+import json
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import checkpoints
+import pytest
+import ranks
+from vllm.platforms import current_platform
+from vllm.platforms.interface import DeviceCapability
+
+from fusemm.vllm import _start_up
+
+UNQUANTIZED = "the checkpoint has it in 16 bits"
+ATTENTION = {"qkv_proj": None, "o_proj": None}
+
+
+def verdicts(checkpoint, count=1, **arguments):
+    found = ranks.verdicts(ranks.build(ranks.configure(checkpoint, count, **arguments)))
+    return {name: reason for name, reason in found.items() if name != "lm_head"}
+
+
+def with_settings(folder, form, model="dense", **changes):
+    settings = checkpoints.FORMATS[form].config | changes
+    return checkpoints.write(folder, model, form, quantization_config=settings)
+
+
+@pytest.mark.parametrize("form", checkpoints.FORMATS)
+def test_every_layer_of_a_dense_model(tmp_path, form):
+    assert verdicts(checkpoints.write(tmp_path, "dense", form)) == ATTENTION | {"gate_up_proj": None, "down_proj": None}
+
+
+@pytest.mark.parametrize("form", [name for name in checkpoints.FORMATS if name != "gptq_ordered"])
+def test_experts_but_not_their_router(tmp_path, form):
+    found = verdicts(checkpoints.write(tmp_path, "moe", form))
+    assert "16 bits" in found.pop("gate", "16 bits")
+    assert found == ATTENTION | {"experts": None}
+
+
+@pytest.mark.parametrize("form", ["gptq", "awq", "ct_int4", "fp8_block", "bf16"])
+def test_without_the_switch_nothing_changes(tmp_path, form):
+    config = ranks.configure(checkpoints.write(tmp_path, "moe", form), quantization=None)
+    assert not type(config.quant_config).__module__.startswith("fusemm")
+    assert ranks.verdicts(ranks.build(config)) == {}
+
+
+def test_without_the_switch_only_the_switch_is_imported():
+    script = """if True:
+        import sys, torch, without_gpu
+        if not torch.cuda.is_available():
+            without_gpu.pretend_h100()
+        from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
+        from vllm.plugins import load_general_plugins
+        load_general_plugins()
+        print(QUANTIZATION_METHODS.count("fusemm"), "fusemm.torch" in sys.modules)
+    """
+    run = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, capture_output=True, check=True)
+    assert run.stdout.splitlines()[-1] == b"1 False"
+
+
+def test_the_config_reaches_a_worker_process(tmp_path):
+    config = ranks.configure(checkpoints.write(tmp_path, "dense", "gptq_asymmetric"))
+    config.quant_config = pickle.loads(pickle.dumps(config.quant_config))
+    assert ranks.verdicts(ranks.build(config))["qkv_proj"] is None
+
+
+def test_layers_that_the_checkpoint_spares(tmp_path):
+    found = verdicts(with_settings(tmp_path, "ct_int4", ignore=["lm_head", "re:.*down_proj"]))
+    assert found == ATTENTION | {"gate_up_proj": None, "down_proj": UNQUANTIZED}
+
+
+def test_a_format_without_a_tuned_kernel_keeps_vllms(tmp_path):
+    groups = json.loads(json.dumps(checkpoints.FORMATS["ct_fp8"].config["config_groups"]))
+    for group in groups.values():
+        group["input_activations"] = None
+    assert all(
+        "slower" in reason for reason in verdicts(with_settings(tmp_path, "ct_fp8", config_groups=groups)).values()
+    )
+
+
+@pytest.mark.parametrize("form", ["gptq", "bf16"])
+def test_an_ampere_gpu_keeps_vllms_kernels(tmp_path, monkeypatch, form):
+    ampere = classmethod(lambda *_, **__: DeviceCapability(8, 0))
+    monkeypatch.setattr(type(current_platform), "get_device_capability", ampere)
+    assert all("slower" in reason for reason in verdicts(checkpoints.write(tmp_path, "dense", form)).values())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "kept", "reason"),
+    [
+        ({"enable_lora": True}, {"experts"}, "LoRA"),
+        ({"cpu_offload_gb": 1}, {"experts", *ATTENTION}, "offloaded"),
+    ],
+)
+def test_settings_that_need_vllms_kernels(tmp_path, arguments, kept, reason):
+    found = verdicts(checkpoints.write(tmp_path, "moe", "fp8_block"), **arguments)
+    assert {name for name, text in found.items() if reason in (text or "")} == kept
+
+
+def test_batch_invariance_keeps_vllms_kernels(tmp_path, monkeypatch):
+    checkpoint = checkpoints.write(tmp_path, "dense", "ct_fp8")
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert set(verdicts(checkpoint).values()) == {"VLLM_BATCH_INVARIANT is set"}
+
+
+def test_what_neither_can_run_fails_with_its_name(tmp_path):
+    checkpoint = checkpoints.write(tmp_path, "dense", checkpoints.gptq(symmetric=False, ordered=True))
+    with pytest.raises(
+        ValueError, match=r"o_proj cannot run on fusemm, as tensor parallelism cuts an activation order"
+    ):
+        verdicts(checkpoint, 2)
+
+
+@pytest.mark.parametrize(
+    ("form", "changes", "message"),
+    [
+        ("gptq", {"bits": 8}, "quantization_config.bits is 8"),
+        ("gptq", {"rotation": "hadamard"}, "quantization_config.rotation"),
+        ("awq", {"version": "gemv"}, "quantization_config.version"),
+        ("fp8_block", {"smoothing": True}, "quantization_config.smoothing"),
+        ("fp8_block", {"quant_method": "mxfp4"}, "quant_method is '.*mxfp4'"),
+        ("fp8_block", {"quant_method": "hqq"}, "quant_method is 'hqq'"),
+        ("fp8_block", {"quant_method": "fusemm"}, "fusemm's own format"),
+    ],
+)
+def test_a_checkpoint_that_we_cannot_follow_is_named(tmp_path, form, changes, message):
+    with pytest.raises(ValueError, match=message):
+        ranks.configure(with_settings(tmp_path, form, **changes))
+
+
+@pytest.mark.parametrize(
+    ("form", "options", "message"),
+    [
+        ("bf16", {"scheme": "int3"}, "int3.*int4, fp8, fp8-block"),
+        ("bf16", {"schema": "int4"}, "schema"),
+        ("bf16", "int4", "only option is a scheme"),
+        ("awq", {"scheme": "fp8"}, "quantized already"),
+    ],
+)
+def test_an_option_that_we_cannot_follow_is_named(tmp_path, form, options, message):
+    with pytest.raises(ValueError, match=message):
+        verdicts(checkpoints.write(tmp_path, "dense", form), additional_config={"fusemm": options})
+
+
+def test_the_table_has_a_row_for_each_kind_of_layer(tmp_path):
+    model = ranks.build(ranks.configure(with_settings(tmp_path, "ct_int4", ignore=["lm_head", "re:.*o_proj"])))
+    table = _start_up.table([layer for layer in model.modules() if hasattr(layer, "fusemm_verdict")])
+    assert sorted(table.splitlines()) == [
+        "Layers                             Count  Runs on",
+        f"lm_head                            1      vLLM     {UNQUANTIZED}",
+        "model.layers.*.mlp.down_proj       2      fusemm   W4A16 1x128",
+        "model.layers.*.mlp.gate_up_proj    2      fusemm   W4A16 1x128",
+        f"model.layers.*.self_attn.o_proj    2      vLLM     {UNQUANTIZED}",
+        "model.layers.*.self_attn.qkv_proj  2      fusemm   W4A16 1x128",
+    ]

@@ -1,0 +1,219 @@
+"""Layers that vLLM's loader has read and sharded, against the checkpoint's exact weights. They run on the CPU."""
+
+import dataclasses
+import json
+
+import checkpoints
+import pytest
+import ranks
+import torch
+from safetensors.torch import save_file
+from torch.nn import functional
+from vllm.compilation.caching import aot_compile_hash_factors
+
+from fusemm import _core
+
+BLOCK = "model.layers.1."
+SMALL = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 256}
+MORE = {
+    "gptq_per_row": checkpoints.gptq(-1, True, False, 1),
+    "gptq_version_2": checkpoints.gptq(64, False, False, 2),
+    "awq_32": checkpoints.awq(32),
+    "ct_int4_per_row": checkpoints.compressed_int4(-1, False),
+    "ct_fp8_tensor": checkpoints.compressed_fp8("tensor"),
+    "ct_fp8_block": checkpoints.compressed_fp8("block"),
+}
+QUANTIZED = {name: form for name, form in (checkpoints.FORMATS | MORE).items() if name != "bf16"}
+SHARDABLE = [name for name in QUANTIZED if name != "gptq_ordered"]
+
+
+def bound(form):
+    """Of the relative error: rounding to bf16, or twice rounding an input to E4M3."""
+    return 0.07 if "fp8" in form else 0.008
+
+
+def error(y, expected):
+    return float((y.float() - expected).norm() / expected.norm())
+
+
+def project(checkpoint, name, x):
+    bias = checkpoint.weights.get(f"{BLOCK}{name}.bias", 0)
+    return x.float() @ checkpoint.weights[f"{BLOCK}{name}.weight"].T + bias
+
+
+def mlp(checkpoint, name, x, activation=functional.silu):
+    hidden = activation(project(checkpoint, f"{name}.gate_proj", x)) * project(checkpoint, f"{name}.up_proj", x)
+    return project(checkpoint, f"{name}.down_proj", hidden)
+
+
+def tokens(count, width, dtype=torch.bfloat16):
+    return torch.randn(count, width).to(dtype)
+
+
+def result(layer, x):
+    return layer(x)[0] if layer.return_bias else layer(x)
+
+
+def on_each_rank(checkpoint, count, run, **arguments):
+    results = []
+    for rank in range(count):
+        config = ranks.configure(checkpoint, count, **arguments)
+        block = ranks.load(config, rank).model.layers[1]
+        with ranks.as_rank(config, rank):
+            results.append(run(block, rank))
+    return results
+
+
+def dense_errors(checkpoint, count, dtype=torch.bfloat16, **arguments):
+    """Those of the whole layers, put together from the ranks' results."""
+    x, heads = tokens(19, SMALL["hidden_size"], dtype), tokens(19, 512, dtype)
+
+    def run(block, rank):
+        attention = block.self_attn
+        qkv = result(attention.qkv_proj, x).split(attention.qkv_proj.output_partition_sizes, -1)
+        return *qkv, result(attention.o_proj, heads.chunk(count, -1)[rank]), block.mlp(x)
+
+    *qkv, output, hidden = zip(*on_each_rank(checkpoint, count, run, **arguments), strict=True)
+    errors = {}
+    for name, parts in zip("qkv", qkv, strict=True):
+        step = 1 if name == "q" else max(count // 2, 1)  # Beyond two ranks, neighbours hold the same KV head.
+        errors[name] = error(torch.cat(parts[::step], -1), project(checkpoint, f"self_attn.{name}_proj", x))
+    errors["o"] = error(sum(part.float() for part in output), project(checkpoint, "self_attn.o_proj", heads))
+    errors["mlp"] = error(sum(part.float() for part in hidden), mlp(checkpoint, "mlp", x))
+    return errors
+
+
+def experts_error(checkpoint, count, **arguments):
+    x, (weights, ids) = tokens(19, SMALL["hidden_size"]), torch.randn(19, 8).softmax(-1).topk(2)
+
+    def run(block, rank):
+        experts = block.mlp.experts.routed_experts
+        return experts.forward_modular(x, weights, ids.int()).float()
+
+    each = torch.stack([mlp(checkpoint, f"mlp.experts.{expert}", x) for expert in range(8)], 1)
+    expected = (each.take_along_dim(ids[..., None], 1) * weights[..., None]).sum(1)
+    return error(sum(on_each_rank(checkpoint, count, run, **arguments)), expected)
+
+
+@pytest.mark.parametrize("form", QUANTIZED)
+def test_dense_layers_match_the_checkpoint(tmp_path, form):
+    checkpoint = checkpoints.write(tmp_path, "dense", QUANTIZED[form], **SMALL)
+    assert max(dense_errors(checkpoint, 1).values()) < bound(form)
+
+
+@pytest.mark.parametrize("form", SHARDABLE)
+def test_shards_add_up_to_the_whole_layer(tmp_path, form):
+    checkpoint = checkpoints.write(tmp_path, "dense", QUANTIZED[form], attention_bias=True, mlp_bias=True, **SMALL)
+    assert max(dense_errors(checkpoint, 2).values()) < bound(form)
+
+
+@pytest.mark.parametrize("form", ["awq", "fp8_block"])
+def test_more_ranks_than_kv_heads(tmp_path, form):
+    assert max(dense_errors(checkpoints.write(tmp_path, "dense", form, **SMALL), 4).values()) < bound(form)
+
+
+def test_float16(tmp_path):
+    checkpoint = checkpoints.write(tmp_path, "dense", "gptq", torch_dtype="float16", **SMALL)
+    assert max(dense_errors(checkpoint, 1, torch.float16).values()) < 0.001
+
+
+@pytest.mark.parametrize("form", SHARDABLE)
+def test_experts_under_tensor_parallelism(tmp_path, form):
+    assert experts_error(checkpoints.write(tmp_path, "moe", QUANTIZED[form], **SMALL), 2) < bound(form)
+
+
+@pytest.mark.parametrize("form", ["gptq", "ct_int4_asymmetric", "fp8_static", "fp8_block"])
+def test_experts_under_expert_parallelism(tmp_path, form):
+    checkpoint = checkpoints.write(tmp_path, "moe", form, **SMALL)
+    assert experts_error(checkpoint, 2, enable_expert_parallel=True) < bound(form)
+
+
+@pytest.mark.parametrize(("scheme", "most"), [(None, 0.09), ("fp8-block", 0.09), ("int4", 0.2)])
+def test_a_16_bit_checkpoint_is_rounded(tmp_path, scheme, most):
+    options = {"additional_config": {"fusemm": {"scheme": scheme}}} if scheme else {}
+    dense, moe = (checkpoints.write(tmp_path / model, model, "bf16", **SMALL) for model in ("dense", "moe"))
+    errors = [*dense_errors(dense, 2, **options).values(), experts_error(moe, 2, **options)]
+    assert most / 4 < min(errors) < max(errors) < most
+
+
+def test_the_activation_moves_into_the_epilogue(tmp_path):
+    block = ranks.load(ranks.configure(checkpoints.write(tmp_path, "dense", "gptq", **SMALL))).model.layers[1]
+    assert result(block.mlp.gate_up_proj, tokens(3, 256)).shape == (3, 512)
+
+
+def test_with_lora_the_gate_and_up_projections_stay_apart(tmp_path):
+    checkpoint, x = checkpoints.write(tmp_path, "dense", "gptq", **SMALL), tokens(3, 256)
+    block = ranks.load(ranks.configure(checkpoint, enable_lora=True)).model.layers[1]
+    expected = torch.cat([project(checkpoint, f"mlp.{name}_proj", x) for name in ("gate", "up")], -1)
+    assert error(result(block.mlp.gate_up_proj, x), expected) < bound("gptq")
+
+
+@pytest.mark.parametrize(("model", "form"), [("dense", "ct_int4"), ("moe", "fp8_block")])
+def test_after_start_up_no_token_count_is_planned(tmp_path, monkeypatch, model, form):
+    block = ranks.load(ranks.configure(checkpoints.write(tmp_path, model, form, **SMALL), most_tokens=20)).model.layers[
+        1
+    ]
+    monkeypatch.setattr(_core, "compile", lambda *_: pytest.fail("planned a program"))
+    for count in range(1, 21):
+        x = tokens(count, 256)
+        assert result(block.self_attn.qkv_proj, x).shape == (count, 1024)
+        if model == "dense":
+            assert block.mlp(x).shape == x.shape
+        else:
+            routing = torch.randn(count, 8).topk(2)
+            assert block.mlp.experts.routed_experts.forward_modular(x, *routing).shape == x.shape
+
+
+@pytest.mark.parametrize("form", ["gptq", "awq", "ct_int4", "ct_fp8", "fp8_block"])
+def test_only_the_packed_weight_stays(tmp_path, form):
+    checkpoint = checkpoints.write(tmp_path, "dense", form, **SMALL)
+    layer = ranks.load(ranks.configure(checkpoint)).model.layers[1].mlp.down_proj
+    assert [name for name, _ in layer.named_parameters()] == ["weight_packed"]
+
+
+def rewritten(checkpoint, changes):
+    """A tensor that is given as None is left out."""
+    tensors = {name: tensor for name, tensor in (checkpoint.tensors | changes).items() if tensor is not None}
+    save_file(tensors, checkpoint.folder / "model.safetensors")
+    return dataclasses.replace(checkpoint, tensors=tensors)
+
+
+@pytest.mark.parametrize(
+    ("form", "scale"), [("gptq", "scales"), ("fp8_static", "input_scale"), ("ct_fp8", "weight_scale")]
+)
+def test_a_missing_scale_is_named(tmp_path, form, scale):
+    checkpoint = rewritten(checkpoints.write(tmp_path, "dense", form, **SMALL), {f"{BLOCK}mlp.up_proj.{scale}": None})
+    with pytest.raises(ValueError, match=f"{BLOCK}mlp.gate_up_proj.{scale} holds NaN"):
+        ranks.load(ranks.configure(checkpoint))
+
+
+def test_merged_layers_with_different_activation_orders_are_refused(tmp_path):
+    checkpoint, name = checkpoints.write(tmp_path, "dense", "gptq_ordered", **SMALL), f"{BLOCK}self_attn.k_proj.g_idx"
+    with pytest.raises(ValueError, match=r"qkv_proj: .* activation orders \(g_idx\) differ"):
+        ranks.load(ranks.configure(rewritten(checkpoint, {name: checkpoint.tensors[name].flip(0)})))
+
+
+def test_a_16_bit_weight_with_infinity_is_named(tmp_path):
+    checkpoint, name = checkpoints.write(tmp_path, "dense", "bf16", **SMALL), f"{BLOCK}mlp.down_proj.weight"
+    with pytest.raises(ValueError, match=f"{name} holds NaN or infinity"):
+        ranks.load(ranks.configure(rewritten(checkpoint, {name: checkpoint.tensors[name] / 0})))
+
+
+def test_settings_in_a_file_of_their_own(tmp_path):
+    checkpoint = checkpoints.write(tmp_path, "dense", "gptq", **SMALL)
+    config = dict(checkpoint.config)
+    settings = {key: value for key, value in config.pop("quantization_config").items() if key != "quant_method"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "quantize_config.json").write_text(json.dumps(settings))
+    assert max(dense_errors(checkpoint, 1).values()) < bound("gptq")
+
+
+def test_the_compile_cache_key_follows_the_weights_formats(tmp_path):
+    def key(form):
+        """The config says that there are zero points, and only the tensors whether they count."""
+        asymmetric = checkpoints.write(tmp_path, "dense", "gptq_asymmetric", **SMALL).config["quantization_config"]
+        config = ranks.configure(checkpoints.write(tmp_path, "dense", form, quantization_config=asymmetric, **SMALL))
+        ranks.load(config)
+        return aot_compile_hash_factors(config)
+
+    assert key("gptq") == key("gptq") != key("gptq_asymmetric")
