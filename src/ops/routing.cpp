@@ -108,7 +108,6 @@ Value routed(const Value& x, const Value& indices, const Value& weights,
              const std::function<Value(const MatmulOperand&, const Value&)>& hidden, const MatmulOperand& down,
              const std::optional<Value>& down_bias, const ExpertLayerOptions& options) {
   const Routing routing = route(indices, ops::data_of(down).shape()[0]);
-  // Each token is quantized once, and its codes and scales are gathered.
   const auto operand = [&](const Value& rows, const auto& gather) -> MatmulOperand {
     if (!options.quantize_to) return gather(convert(rows, x.dtype()));
     const DType dtype = *options.quantize_to;
@@ -120,7 +119,10 @@ Value routed(const Value& x, const Value& indices, const Value& weights,
     if (quantized.scale.rank() > 0) quantized.scale = gather(quantized.scale);
     return quantized;
   };
-  const MatmulOperand sorted = operand(x, [&](const Value& rows) { return take(rows, routing.tokens, 0); });
+  const auto gather = [&](const Value& rows) { return take(rows, routing.tokens, 0); };
+  // Few tokens are quantized again for each choice, as they are gathered, which saves two launches.
+  const bool are_few = indices.type().elements() <= kFewSlots;
+  const MatmulOperand sorted = are_few ? operand(gather(x), std::identity()) : operand(x, gather);
   const Value y = ops::project(operand(hidden(sorted, routing.counts), std::identity()), down,
                                {"down", routing.counts, down_bias, options.precision});
   return combine(convert(y, x.dtype()), routing, weights);
