@@ -35,11 +35,30 @@ def pytest_pycollect_makemodule(module_path, parent):
     return None if CAN_IMPORT_VLLM else SkippedModule.from_parent(parent, path=module_path)
 
 
-def pytest_configure():
+def pytest_configure(config):
     if not entry_points(group="vllm.general_plugins", name="fusemm"):
         raise pytest.UsageError("vLLM cannot see fusemm: install it, or build it and set PYTHONPATH=build/python")
     if CAN_IMPORT_VLLM and not HAS_GPU:
         without_gpu.pretend_h100()
+    config.pluginmanager.register(Reporter(config))
+
+
+class Reporter:
+    """Prints what a test has measured as soon as it ends, also from a worker of pytest-xdist."""
+
+    def __init__(self, config):
+        self._config = config
+
+    def pytest_runtest_logreport(self, report):
+        lines = [f"    {line}" for name, line in report.user_properties if name == "measured"]
+        terminal = self._config.pluginmanager.get_plugin("terminalreporter")
+        if lines and terminal and report.when == "call":
+            terminal.write_line("\n".join(["", f"{report.head_line} {report.outcome}", *lines]))
+
+
+@pytest.fixture
+def report(request):
+    return lambda line: request.node.user_properties.append(("measured", line))
 
 
 @pytest.fixture
