@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Scores fusemm's own kernels against the fastest recorded peer of each case, on an H100.
 
-RESULTS is what `fusemm bench --csv` writes. Rows of the back end `native` are scored; a later row replaces an earlier
-one. Exits 0 when every line of targets.csv holds.
+RESULTS is what `fusemm bench --csv` or serve.py writes. Rows of the back end `native` are scored; a later row replaces
+an earlier one. Exits 0 when every line of targets.csv holds.
 """
 
 import argparse
@@ -86,14 +86,14 @@ def report_line(target: Row, ours: dict[tuple[str, str], Row], peers: list[Row],
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("results", type=Path, metavar="RESULTS")
+    parser.add_argument("results", type=Path, nargs="+", metavar="RESULTS")
     parser.add_argument("--family", nargs="*", help="score only these families")
     parser.add_argument("--measured", action="store_true", help="score only the families that RESULTS has")
     parser.add_argument("--cases", action="store_true", help="print every case")
     parser.add_argument("--goal", action="store_true", help="hold the lines to `goal`, not `must`")
     args = parser.parse_args()
     try:
-        results = read(args.results)
+        results = [row for path in args.results for row in read(path)]
     except OSError as error:
         parser.error(str(error))
     peers = read(HERE / "peers_h100.csv")
