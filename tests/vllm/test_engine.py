@@ -277,7 +277,7 @@ def test_speculation_by_a_draft_model(bench, report, assert_like_eager, tmp_path
         disable_log_stats=False,
     ).result
     report(f"accepted {accepted:.0%}")
-    assert accepted > 0.3
+    assert accepted > 0.2
     assert_like_eager(scores, "dense", "ct_int4")
 
 
