@@ -5,14 +5,13 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from fusemm.vllm import _start_up
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
-
-from fusemm.vllm import _start_up
 
 
 def configure(checkpoint, ranks=1, quantization="fusemm", most_tokens=1, **arguments):

@@ -9,10 +9,9 @@ from pathlib import Path
 import checkpoints
 import pytest
 import ranks
+from fusemm.vllm import _start_up
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
-
-from fusemm.vllm import _start_up
 
 UNQUANTIZED = "the checkpoint has it in 16 bits"
 ATTENTION = {"qkv_proj": None, "o_proj": None}

@@ -4,9 +4,8 @@ import checkpoints
 import pytest
 import ranks
 import torch
-from vllm.model_executor.layers.activation import GeluAndMul, MulAndSilu, SiluAndMul
-
 from fusemm.vllm._gating import fuse_activation
+from vllm.model_executor.layers.activation import GeluAndMul, MulAndSilu, SiluAndMul
 
 
 def plain(self, x):

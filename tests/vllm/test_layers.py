@@ -7,11 +7,11 @@ import checkpoints
 import pytest
 import ranks
 import torch
+from fusemm import _core
 from safetensors.torch import save_file
 from torch.nn import functional
 from vllm.compilation.caching import aot_compile_hash_factors
-
-from fusemm import _core
+from vllm.model_executor.model_loader.reload.layerwise import finalize_layerwise_reload, initialize_layerwise_reload
 
 BLOCK = "model.layers.1."
 SMALL = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 256}
@@ -25,6 +25,12 @@ MORE = {
 }
 QUANTIZED = {name: form for name, form in (checkpoints.FORMATS | MORE).items() if name != "bf16"}
 SHARDABLE = [name for name in QUANTIZED if name != "gptq_ordered"]
+PHI_LAYERS = {
+    "self_attn.qkv_proj": "qkv",
+    "self_attn.o_proj": "o",
+    "mlp.gate_up_proj": ("gate", "up"),
+    "mlp.down_proj": ("down",),
+}
 
 
 def bound(form):
@@ -168,7 +174,62 @@ def test_after_start_up_no_token_count_is_planned(tmp_path, monkeypatch, model, 
 def test_only_the_packed_weight_stays(tmp_path, form):
     checkpoint = checkpoints.write(tmp_path, "dense", form, **SMALL)
     layer = ranks.load(ranks.configure(checkpoint)).model.layers[1].mlp.down_proj
-    assert [name for name, _ in layer.named_parameters()] == ["weight_packed"]
+    assert [name for name, tensor in layer.named_parameters() if tensor.numel()] == ["weight_packed"]
+
+
+@pytest.mark.parametrize("form", ["awq", "fp8_static", "fp8_block"])
+def test_one_traced_graph_serves_every_token_count(tmp_path, form):
+    layers = ranks.load(config := ranks.configure(checkpoints.write(tmp_path, "dense", form, **SMALL))).model.layers[1]
+    torch.compiler.reset()
+    compiled = torch.compile(layers.mlp, backend="aot_eager", fullgraph=True, dynamic=True)
+    with ranks.as_rank(config), torch._dynamo.config.patch(error_on_recompile=True):
+        for x in tokens(5, 256), tokens(37, 256):
+            assert torch.equal(compiled(x), layers.mlp(x))
+
+
+@pytest.mark.parametrize(
+    ("model", "form"), [("moe", "gptq"), ("dense", "ct_int4"), ("moe", "fp8_block"), ("dense", "bf16")]
+)
+def test_new_weights_take_the_place_of_the_old(tmp_path, model, form):
+    """As in reinforcement learning. CUDA graphs keep the old addresses."""
+    old, new = (checkpoints.write(tmp_path / str(seed), model, form, seed=seed, **SMALL) for seed in (0, 1))
+    config, expected = ranks.configure(old), ranks.load(ranks.configure(new)).state_dict()
+    net = ranks.load(config)
+    addresses = {name: tensor.data_ptr() for name, tensor in net.state_dict().items()}
+    with ranks.as_rank(config):
+        initialize_layerwise_reload(net)
+        net.load_weights(new.tensors.items())
+        finalize_layerwise_reload(net, config.model_config)
+    assert {name: tensor.data_ptr() for name, tensor in net.state_dict().items()} == addresses
+    assert [name for name, tensor in net.state_dict().items() if not torch.equal(tensor, expected[name])] == []
+
+
+@pytest.mark.parametrize("form", ["gptq_ordered", "awq", "ct_int4", "fp8_static", "bf16"])
+def test_vllms_dummy_weights(tmp_path, form):
+    config = ranks.configure(checkpoints.write(tmp_path, "dense", form, **SMALL), load_format="dummy")
+    block = ranks.load(config).model.layers[1]
+    assert block.mlp(tokens(3, 256)).isfinite().all()
+
+
+@pytest.mark.parametrize("form", ["gptq_ordered", "awq", "ct_int4_asymmetric", "fp8_static", "fp8_block"])
+def test_projections_that_are_merged_on_disk(tmp_path, form):
+    """As Phi-3's are."""
+    phi = {"architectures": ["Phi3ForCausalLM"], "model_type": "phi3", "pad_token_id": 0, "num_key_value_heads": 4}
+    checkpoint = checkpoints.write(tmp_path, "dense", "bf16", **SMALL | phi | {"head_dim": 64})
+    weights, tensors, meant = dict(checkpoint.weights), dict(checkpoint.tensors), {}
+    for block in "model.layers.0.", BLOCK:
+        for merged, parts in PHI_LAYERS.items():
+            names = [f"{block}{merged.partition('.')[0]}.{part}_proj.weight" for part in parts]
+            stored, whole = QUANTIZED[form].layer(block + merged, torch.cat([weights[name] for name in names]))
+            meant |= dict(zip(names, whole.chunk(len(parts)), strict=True))
+            tensors |= dict.fromkeys(names) | {f"{block}{merged}.{key}": t.contiguous() for key, t in stored.items()}
+    config = checkpoint.config | {"quantization_config": QUANTIZED[form].config}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    checkpoint = dataclasses.replace(rewritten(checkpoint, tensors), weights=meant)
+    block, x = ranks.load(ranks.configure(checkpoint)).model.layers[1], tokens(3, 256)
+    qkv = torch.cat([project(checkpoint, f"self_attn.{name}_proj", x) for name in "qkv"], -1)
+    assert error(result(block.self_attn.qkv_proj, x), qkv) < bound(form)
+    assert error(block.mlp(x), mlp(checkpoint, "mlp", x)) < bound(form)
 
 
 def rewritten(checkpoint, changes):
@@ -191,6 +252,12 @@ def test_merged_layers_with_different_activation_orders_are_refused(tmp_path):
     checkpoint, name = checkpoints.write(tmp_path, "dense", "gptq_ordered", **SMALL), f"{BLOCK}self_attn.k_proj.g_idx"
     with pytest.raises(ValueError, match=r"qkv_proj: .* activation orders \(g_idx\) differ"):
         ranks.load(ranks.configure(rewritten(checkpoint, {name: checkpoint.tensors[name].flip(0)})))
+
+
+def test_a_missing_activation_order_is_named(tmp_path):
+    checkpoint, name = checkpoints.write(tmp_path, "dense", "gptq_ordered", **SMALL), f"{BLOCK}mlp.down_proj.g_idx"
+    with pytest.raises(ValueError, match=f"{name} is missing"):
+        ranks.load(ranks.configure(rewritten(checkpoint, {name: None})))
 
 
 def test_a_16_bit_weight_with_infinity_is_named(tmp_path):

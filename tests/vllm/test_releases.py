@@ -4,14 +4,13 @@ import sys
 from importlib.metadata import version
 
 import checkpoints
+import fusemm.vllm
 import pytest
 import ranks
-from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
-from vllm.model_executor.layers.linear import LinearMethodBase
-
-import fusemm.vllm
 from fusemm.vllm import _releases
 from fusemm.vllm._switch import FusemmConfig
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.linear import LinearMethodBase
 
 MISFIT = f"does not fit vLLM {version('vllm')}: "
 

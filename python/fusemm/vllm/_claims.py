@@ -29,15 +29,12 @@ _DEFAULT_SCHEME = "fp8"
 
 def _chosen_scheme() -> Scheme | None:
     """From `--additional-config '{"fusemm": {"scheme": "int4"}}'`."""
-    match get_current_vllm_config().additional_config.get("fusemm", {}):
-        case {**options} if not options:
-            return None
-        case {"scheme": str(name), **others} if name in SCHEMES and not others:
-            return SCHEMES[name]
-        case options:
-            raise ValueError(
-                f"--additional-config has {options!r} for fusemm, whose only option is a scheme: {', '.join(SCHEMES)}"
-            )
+    options = get_current_vllm_config().additional_config.get("fusemm", {})
+    if options not in [{}, *({"scheme": name} for name in SCHEMES)]:
+        raise ValueError(
+            f"--additional-config has {options!r} for fusemm, whose only option is a scheme: {', '.join(SCHEMES)}"
+        )
+    return SCHEMES[options["scheme"]] if options else None
 
 
 def _server_obstacle(quant_config: Any) -> str:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
-from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.utils import set_weight_attrs
 
@@ -28,7 +27,7 @@ _DROPPED = -1
 
 def _parameter_of(blank: Blank, attributes: dict[str, Any]) -> nn.Parameter:
     """vLLM's loader cuts a tensor by its name and these two attributes."""
-    rows, columns = blank.block or (0, 0)
+    rows, columns = blank.block
     strategy = "tensor" if rows == 0 else "channel" if columns == 0 else "group" if rows == 1 else "block"
     parameter = nn.Parameter(blank.data, requires_grad=False)
     set_weight_attrs(parameter, attributes | {"quant_method": strategy, "is_transposed": blank.stored.axes == "kn"})
@@ -47,7 +46,7 @@ def _with_one_input_scale(gate_up: LinearParams, down: LinearParams) -> tuple[Li
 
 class FusemmExpertsMethod(Method, FusedMoEMethodBase):
     def __init__(self, layer: Any, name: str, weight_of: Callable[[list[str], Shard], Weight]) -> None:
-        moe, config = layer.moe_config, get_current_vllm_config()
+        moe = layer.moe_config
         FusedMoEMethodBase.__init__(self, moe)
         hidden, inner, is_cut = moe.hidden_dim, moe.intermediate_size_per_partition, moe.tp_size > 1
         shard = partial(Shard, dtype=layer.params_dtype, experts=(moe.num_local_experts,))
@@ -59,8 +58,8 @@ class FusemmExpertsMethod(Method, FusedMoEMethodBase):
         )
         self.activation = moe.activation.value
         # The sort depends on every token, so a program cannot take fewer. CUDA graphs need not pay for the padding.
-        captured = config.compilation_config.cudagraph_capture_sizes or ()
-        self._counts = sorted({*token_buckets(config.scheduler_config.max_num_batched_tokens), *captured})
+        captured = self.config.compilation_config.cudagraph_capture_sizes or ()
+        self._counts = sorted({*token_buckets(self.config.scheduler_config.max_num_batched_tokens), *captured})
 
     def obstacle(self, layer: Any) -> str:
         moe = self.moe
@@ -69,7 +68,7 @@ class FusemmExpertsMethod(Method, FusedMoEMethodBase):
             "the experts clamp their gate": any((layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta)),
             "the experts have biases": moe.has_bias,
             "the router scales the experts' inputs": layer.apply_router_weight_on_input,
-            "LoRA adapts experts inside vLLM's kernel": get_current_vllm_config().lora_config is not None,
+            "LoRA adapts experts inside vLLM's kernel": self.config.lora_config is not None,
             "vLLM's kernel also moves the tokens": moe.dp_size > 1 or moe.moe_parallel_config.use_all2all_kernels,
             "load balancing (EPLB) moves the experts": moe.moe_parallel_config.enable_eplb,
         }
@@ -84,14 +83,10 @@ class FusemmExpertsMethod(Method, FusedMoEMethodBase):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        block = self.weights[_DOWN].format.block
-        layer.weight_block_size = list(block) if block[0] > 1 else None
         self.add_parameters(layer, partial(_parameter_of, attributes=extra_weight_attrs))
 
     def pack_weights(self, layer: nn.Module) -> None:
         gate_up, down = _with_one_input_scale(self.take(layer, _GATE_UP), self.take(layer, _DOWN))
-        if gate_up.weight.order is not None or down.weight.order is not None:
-            raise ValueError(f"{self.name}: g_idx holds an activation order, which the config (desc_act) rules out")
         self.put(layer, _GATE_UP, gate_up, gate=True)
         self.put(layer, _DOWN, down, gate=False)
 

@@ -1,6 +1,5 @@
 """Linear layers, and the first half of a gated MLP."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.config import get_current_vllm_config
 from vllm.model_executor import parameter
 from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_loader_v2_supported_method
 
@@ -66,12 +64,8 @@ def _parameter_of(blank: Blank, weight_loader: Callable[..., None]) -> nn.Parame
     """vLLM's loader cuts a tensor by the class of its parameter."""
     part, common = blank.stored, {"data": blank.data, "weight_loader": weight_loader}
     kind: Any
-    if blank.block is None:
-        kind = parameter.BasevLLMParameter
-    elif blank.block == (0, 0):
+    if blank.block == (0, 0):
         kind = parameter.PerTensorScaleParameter
-    elif part.axes == "k":
-        kind = partial(parameter.RowvLLMParameter, input_dim=0)
     else:
         rows, columns = blank.block
         axes = {"output_dim": part.axes.index("n")} | ({"input_dim": part.axes.index("k")} if columns else {})
@@ -98,10 +92,6 @@ class FusemmLinearMethod(Method, LinearMethodBase):
         self.weight = weight_of(names, shard)
         super().__init__(name, {"": self.weight})
         self.has_bias: bool = layer.has_bias and not layer.skip_bias_add
-        config = get_current_vllm_config()
-        least = _TOWER_TOKENS if config.model_config.is_multimodal_model else 1
-        self._most_tokens: int = max(config.scheduler_config.max_num_batched_tokens, least)
-        self._orders: list[Tensor] = []
 
     def obstacle(self, layer: nn.Module) -> str:
         return "attention reads its weight" if self.name.endswith("kv_b_proj") else super().obstacle(layer)
@@ -116,32 +106,14 @@ class FusemmLinearMethod(Method, LinearMethodBase):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        # The loader and the models read these, as vLLM's own methods set them.
-        block = self.weight.format.block
-        layer.weight_block_size = list(block) if block[0] > 1 else None
+        # Some models read these, which all of vLLM's own methods set.
         layer.input_size_per_partition = input_size_per_partition
         layer.output_size_per_partition = sum(output_partition_sizes)
         # RowParallelLinear adds its bias on the first rank only.
         self.has_bias &= not (self.weight.shard.cuts_k and layer.tp_rank > 0)
-        load = extra_weight_attrs["weight_loader"]
-        self.add_parameters(
-            layer, lambda blank: _parameter_of(blank, self._noting(load) if blank.stored.axes == "k" else load)
-        )
-
-    def _noting(self, load: Callable[..., None]) -> Callable[..., None]:
-        """Each merged part brings an activation order, and the last would silently win."""
-        weak_load = weakref.WeakMethod(load)  # vLLM keeps loaders in a global table, which must not keep the layer.
-
-        def load_order(param: nn.Parameter, loaded_weight: Tensor, *args: Any, **keywords: Any) -> None:
-            self._orders.append(loaded_weight.cpu())
-            weak_load()(param, loaded_weight, *args, **keywords)  # type: ignore[misc]
-
-        return load_order
+        self.add_parameters(layer, partial(_parameter_of, weight_loader=extra_weight_attrs["weight_loader"]))
 
     def pack_weights(self, layer: nn.Module) -> None:
-        orders, self._orders = self._orders, []
-        if not all(torch.equal(order, orders[0]) for order in orders):
-            raise ValueError(f"{self.name}: vLLM merges layers here whose activation orders (g_idx) differ")
         self.put(layer, "", self.take(layer, ""), gate=self.activation is not None)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -161,7 +133,8 @@ class FusemmLinearMethod(Method, LinearMethodBase):
         return Projection(empty(tokens, shard.k), unpacked(*self.packings()), bias, self.activation, Output(*inputs))  # type: ignore[arg-type]
 
     def token_counts(self) -> Sequence[int]:
-        return token_buckets(self._most_tokens)
+        least = _TOWER_TOKENS if self.config.model_config.is_multimodal_model else 1
+        return token_buckets(max(self.config.scheduler_config.max_num_batched_tokens, least))
 
     def trial(self, layer: Any, tokens: int) -> None:
         x = layer.weight_packed.new_zeros(tokens, self.weight.shard.k, dtype=self.weight.shard.dtype)

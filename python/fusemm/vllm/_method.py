@@ -2,9 +2,12 @@
 
 import json
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
 from vllm.platforms import current_platform
 
@@ -30,16 +33,26 @@ def unpacked(packing: Packing) -> PackedWeight:
     return PackedWeight(torch.empty(0, dtype=torch.uint8, device="meta"), str(packing))
 
 
+def _parameter_for(load: Callable[[Tensor], bool]) -> nn.Parameter:
+    def weight_loader(param: nn.Parameter, loaded_weight: Tensor, *shard: Any, **more: Any) -> bool:
+        return load(loaded_weight)
+
+    parameter = nn.Parameter(torch.empty(0, dtype=torch.int32), requires_grad=False)
+    vars(parameter)["weight_loader"] = weight_loader
+    return parameter
+
+
 class Method:
     """Takes a layer from the checkpoint's tensors to packed weights. It is mixed into a method class of vLLM's."""
 
     def __init__(self, name: str, weights: dict[str, Weight]) -> None:
         """The keys of `weights` are what the names of their tensors start with."""
-        self.name, self.weights = name, weights
+        self.name, self.weights, self.config = name, weights, get_current_vllm_config()
         self.uses_meta_device = any(isinstance(weight, RoundedWeight) for weight in weights.values())
         self.activation: str | None = None
         self.formats: dict[str, str] = {}  # Of the packed weights.
         self._loaded_names: dict[str, list[str]] = {}
+        self._groups: dict[str, Tensor] = {}
 
     def obstacle(self, layer: nn.Module) -> str:
         """Why fusemm cannot run the layer, if so."""
@@ -92,14 +105,26 @@ class Method:
         formats = dict.fromkeys(weight.describe() for weight in self.weights.values())
         return ", ".join([*formats, *([f"gated {self.activation} in the epilogue"] if self.activation else [])])
 
-    def add_parameters(self, layer: nn.Module, parameter_of: Callable[[Blank], nn.Parameter]) -> None:
+    def add_parameters(self, layer: Any, parameter_of: Callable[[Blank], nn.Parameter]) -> None:
         for prefix, weight in self.weights.items():
             blanks = weight.blanks()
             self._loaded_names[prefix] = [blank.stored.name for blank in blanks]
             for blank in blanks:
                 layer.register_parameter(prefix + blank.stored.name, parameter_of(blank))
+            # Every merged part brings these whole, so they get loaders of our own, and no memory.
+            loaders: dict[str, Callable[[Tensor], bool]] = dict.fromkeys(weight.format.constants, lambda _: True)
+            if weight.format.groups:
+                loaders[weight.format.groups.name] = partial(self._load_groups, prefix)
+            for name, loader in loaders.items():
+                layer.register_parameter(prefix + name, _parameter_for(loader))
+            layer.weight_block_size = list(weight.format.block) if weight.format.block[0] > 1 else None
         if self.uses_meta_device:
             initialize_online_processing(layer)
+
+    def _load_groups(self, prefix: str, loaded: Tensor) -> bool:
+        if not torch.equal(self._groups.setdefault(prefix, loaded.cpu()), loaded.cpu()):
+            raise ValueError(f"{self.name}: vLLM merges layers here whose activation orders (g_idx) differ")
+        return True
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         # vLLM comes here twice if the layer is rounded as it loads, and with new tensors after each reload.
@@ -114,7 +139,12 @@ class Method:
         loaded = {name: layer.get_parameter(prefix + name).data for name in self._loaded_names[prefix]}
         for name in loaded:
             delattr(layer, prefix + name)
-        return self.weights[prefix].read(loaded, f"{self.name}.{prefix}")
+        weight = self.weights[prefix]
+        if (part := weight.format.groups) and prefix in self._groups:
+            loaded[part.name] = self._groups.pop(prefix)
+        elif part and weight.has_order and self.config.load_config.load_format != "dummy":
+            raise ValueError(f"{self.name}.{part.name} is missing")
+        return weight.read(loaded, f"{self.name}.{prefix}")
 
     def put(self, layer: nn.Module, prefix: str, params: LinearParams, gate: bool) -> None:
         """As parameters, vLLM can offload them in its sleep, and reload them in place under its CUDA graphs."""

@@ -11,7 +11,8 @@ TESTED = ("0.26.0", "0.36.0")
 
 def get_checkpoint_weight_mapper(self: Any) -> Any:
     """0.36.0 has no kernel for an activation order, and asks a config's method of this name to drop `g_idx`."""
-    mapper = type(self).__bases__[-1].get_checkpoint_weight_mapper()
+    vllms: Any = type(self).__bases__[-1]
+    mapper = vllms.get_checkpoint_weight_mapper()
     return type(mapper)() if self.vllm_refusal else mapper
 
 

@@ -18,7 +18,7 @@ class FusemmConfig(QuantizationConfig):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """In a worker process. The check also imports the plug-in, which must see the model being built."""
         check_fit(FusemmConfig)
-        vars(self).update(state)
+        self.__dict__ = state
 
     @classmethod
     def get_name(cls) -> str:

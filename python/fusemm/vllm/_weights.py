@@ -37,8 +37,8 @@ class Blank(NamedTuple):
 
     stored: Stored
     data: Tensor
-    block: tuple[int, int] | None = (1, 1)
-    """How many rows and columns of the weight a value stands for, where 0 means all. None if it describes the layer."""
+    block: tuple[int, int] = (1, 1)
+    """How many rows and columns of the weight a value stands for, where 0 means all."""
 
 
 @dataclass(frozen=True)
@@ -94,8 +94,8 @@ class Weight:
         return Packing(gate, block, DTYPES[self.input_dtype], "", tuple(parts))
 
     def blanks(self) -> list[Blank]:
-        """Scales start as NaN, so that `read` notices what the checkpoint lacks. The others start as neutral."""
-        format, experts, k = self.format, self.shard.experts, self.shard.k
+        """Scales start as NaN, so that `read` notices what the checkpoint lacks. Zero points start as neutral."""
+        format, experts = self.format, self.shard.experts
 
         def filled(part: Stored, block: tuple[int, int], value: float, dtype: torch.dtype) -> Blank:
             shape = part.shape(*self._blocks(block), format.bits) if any(block) else self._one_for_each_part(part)
@@ -108,15 +108,10 @@ class Weight:
         if part := format.zero:
             blanks.append(filled(part, format.block, 0, _dtype_of(part)))
             blanks[-1].data.view(torch.uint8).fill_((8 - part.bias) * 0x11)
-        if part := format.groups:
-            natural = torch.arange(k, dtype=torch.int32) // (format.block[1] or k)
-            blanks.append(Blank(part, natural.repeat(*experts, 1), (0, 1)))
-        for name, numbers in format.constants.items():
-            blanks.append(Blank(Stored(name), torch.zeros(*experts, len(numbers), dtype=torch.int64), None))
         return blanks
 
     def read(self, loaded: Mapping[str, Tensor], prefix: str) -> LinearParams:
-        """`prefix` names the layer in errors."""
+        """`loaded` has the blanks, and perhaps the groups of the whole layer's columns. `prefix` is for errors."""
         format, tensors = self.format, dict(loaded)
         if not any(format.block):  # Each part keeps its own scale, where vLLM would round it again to the largest.
             scales = tensors[format.scale.name].view(*self.shard.experts, -1, 1)
@@ -124,13 +119,18 @@ class Weight:
             tensors[format.scale.name] = scales.repeat_interleave(rows, -2)
         if part := format.input_scale:  # One input serves all the parts and experts.
             tensors[part.name] = tensors[part.name].max()
-        if part := format.groups:
-            groups = tensors.pop(part.name)
-            if groups.max() >= 0:  # compressed-tensors writes -1 for no order. A shard's groups start anywhere.
-                tensors[part.name] = groups - groups.amin(-1, keepdim=True)
+        if (part := format.groups) and (groups := tensors.get(part.name)) is not None and self._is_natural(groups):
+            del tensors[part.name]
+        elif part and part.name in tensors and (self.shard.cuts_k or self.shard.experts):
+            raise ValueError(f"{prefix}{part.name} holds an activation order, which the config rules out")
         store = {prefix + name: tensor for name, tensor in tensors.items()}
         device = tensors[format.codes.name].device
         return stored.read(stored.LayerTensors(store, prefix, device), self._row_format(), self.shard.shape)
+
+    def _is_natural(self, groups: Tensor) -> bool:
+        """compressed-tensors writes -1 where it found no order."""
+        natural = torch.arange(len(groups), device=groups.device) // (self.format.block[1] or len(groups))
+        return bool((groups == natural).all() or (groups == -1).all())
 
     @property
     def _is_int4(self) -> bool:
