@@ -12,7 +12,7 @@ namespace {
 
 using Sizes = std::span<const int64_t>;
 
-constexpr int kSignificantBits = 4;
+constexpr int64_t kBucketsPerOctave = 8;  // At least.
 
 int64_t product_of(Sizes sizes) { return std::reduce(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies<>()); }
 
@@ -30,8 +30,10 @@ int64_t pitch_of(Sizes shape, Sizes strides, std::size_t rank) {
 }  // namespace
 
 int64_t top_of_bucket(int64_t tokens) {
-  const int dropped = std::max<int>(std::bit_width<std::uint64_t>(tokens), kSignificantBits) - kSignificantBits;
-  return round_up(tokens, int64_t{1} << dropped);
+  // One more row of tiles can mean one more wave, and so another best kernel, until the waves are many.
+  constexpr int64_t kTileRows = 128;
+  const auto octave = static_cast<int64_t>(std::bit_floor<std::uint64_t>(tokens));
+  return round_up(tokens, std::max({int64_t{1}, std::min(octave / kBucketsPerOctave, kTileRows), octave / 32}));
 }
 
 std::optional<Bucket> bucket_of(const Signature& signature, std::span<const int> declared) {
@@ -39,7 +41,7 @@ std::optional<Bucket> bucket_of(const Signature& signature, std::span<const int>
   const Sizes first = signature.shape_of(declared[0]);
   const Sizes counts = first.first(first.size() - 1);
   const int64_t tokens = product_of(counts);
-  if (tokens <= 1 << kSignificantBits) return std::nullopt;
+  if (tokens <= 2 * kBucketsPerOctave) return std::nullopt;
   Bucket bucket{.tokens = tokens, .rank = counts.size()};
   for (const int tensor : declared) {
     if (tensor < 0) continue;

@@ -11,7 +11,7 @@
 
 namespace fusemm::python {
 
-/// Rounds up to 4 significant bits, so a program is planned for at most an eighth more tokens than it gets.
+/// A program is planned for at most an eighth more tokens than it gets.
 std::int64_t top_of_bucket(std::int64_t tokens);
 
 /// The tokens of one call.

@@ -36,11 +36,12 @@ def first_rows(x, m):
     return x[:m]
 
 
-def test_buckets_have_four_significant_bits():
+def test_the_tops_of_the_buckets():
     assert _runtime.token_buckets(0) == []
     assert _runtime.token_buckets(33) == [*range(1, 17), *range(18, 33, 2), 36]
     tops = _runtime.token_buckets(8192)
-    assert (len(tops), tops[-2:]) == (88, [7680, 8192])
+    assert (len(tops), tops[-2:]) == (120, [8064, 8192])
+    assert _runtime.token_buckets(8193)[-1] == 8448
 
 
 @pytest.mark.parametrize("name", ["bf16", "fp8-static", "fp8-rows", "fp8-blocks", "int4", "int4-order", "int4-fp8"])

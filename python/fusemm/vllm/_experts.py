@@ -128,8 +128,9 @@ class FusemmExpertsMethod(Method, FusedMoEMethodBase):
     def token_counts(self) -> Sequence[int]:
         return self._counts
 
-    def trial(self, layer: Any, tokens: int) -> None:
-        self.apply(layer, *self._routed(tokens, layer.w2_weight_packed.device))
+    def trial(self, layer: Any) -> Callable[[int], object]:
+        inputs = self._routed(self._counts[-1], layer.w2_weight_packed.device)
+        return lambda tokens: self.apply(layer, *(each[:tokens] for each in inputs))
 
     def _routed(self, tokens: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         shard, choices = self.weights[_GATE_UP].shard, (tokens, self.moe.experts_per_token)

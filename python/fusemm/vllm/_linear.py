@@ -136,6 +136,6 @@ class FusemmLinearMethod(Method, LinearMethodBase):
         least = _TOWER_TOKENS if self.config.model_config.is_multimodal_model else 1
         return token_buckets(max(self.config.scheduler_config.max_num_batched_tokens, least))
 
-    def trial(self, layer: Any, tokens: int) -> None:
-        x = layer.weight_packed.new_zeros(tokens, self.weight.shard.k, dtype=self.weight.shard.dtype)
-        self.apply(layer, x, layer.bias if self.has_bias else None)
+    def trial(self, layer: Any) -> Callable[[int], object]:
+        x = layer.weight_packed.new_zeros(self.token_counts()[-1], self.weight.shard.k, dtype=self.weight.shard.dtype)
+        return lambda tokens: self.apply(layer, x[:tokens], layer.bias if self.has_bias else None)

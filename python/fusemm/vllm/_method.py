@@ -71,8 +71,8 @@ class Method:
         """Those whose programs serve every count that the scheduler can send."""
         raise NotImplementedError
 
-    def trial(self, layer: nn.Module, tokens: int) -> None:
-        """Runs the layer, so that its program for this count is ready."""
+    def trial(self, layer: nn.Module) -> Callable[[int], object]:
+        """A function that runs the layer on so many tokens, which makes their program ready."""
         raise NotImplementedError
 
     def kind(self) -> str:

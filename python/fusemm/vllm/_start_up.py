@@ -25,6 +25,7 @@ from ._gating import fuse_activation
 from ._linear import FusemmLinearMethod
 from ._method import Method
 
+_LOADING_THREADS = 4  # Each may hold a result as large as a full batch's.
 _parents: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
 
 
@@ -84,9 +85,8 @@ class _StartUp:
         model = layer
         while (parent := _parent_of(model)) is not None:
             model = parent
-        layers: list[Any] = [
-            m for m in model.modules() if hasattr(m, "fusemm_verdict") and not hasattr(m, "fusemm_start_up")
-        ]
+        enlisted: list[Any] = [module for module in model.modules() if hasattr(module, "fusemm_verdict")]
+        layers = [each for each in enlisted if not hasattr(each, "fusemm_start_up")]  # A draft model may share some.
         for each in layers:
             each.fusemm_start_up = self
         self._layers = [each for each in layers if not each.fusemm_verdict.reason]
@@ -131,12 +131,14 @@ class _StartUp:
 
     def _load_programs(self) -> None:
         start = time.perf_counter()
-        trials = [(method, layer, tokens) for layer, method in self._kinds() for tokens in method.token_counts()]
-        trials.sort(key=lambda trial: -trial[2])  # The smaller ones then reuse the memory.
-        run = torch.inference_mode()(lambda method, layer, tokens: method.trial(layer, tokens))
-        with ThreadPoolExecutor() as pool:
-            done = pool.map(run, *zip(*trials, strict=True))
-            list(tqdm(done, "fusemm: loading", len(trials), unit="program", disable=not is_local_first_rank()))
+        kinds = self._kinds()
+        total = sum(len(method.token_counts()) for _, method in kinds)
+        bar = tqdm(desc="fusemm: loading", total=total, unit="program", disable=not is_local_first_rank())
+        with bar, ThreadPoolExecutor(_LOADING_THREADS) as pool:
+            for layer, method in kinds:
+                # The largest first, so that the others reuse its memory.
+                for _ in pool.map(torch.inference_mode()(method.trial(layer)), reversed(method.token_counts())):
+                    bar.update()
         self._seconds += time.perf_counter() - start
 
     def _key_compile_cache(self) -> None:
