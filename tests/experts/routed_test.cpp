@@ -302,7 +302,7 @@ TEST(ExpertLayer, TakesFewStepsForFewTokens) {
   for (const Format kind : kLayerFormats) {
     const test::Case made = Routed(kind, {4, 2, 40}, {.target = "sm_90"}).fused();
     const Explanation explanation = explain(made.graph, made.options);
-    EXPECT_EQ(explanation.steps.size(), kind == Format::Fp8Block ? 8 : 6) << explanation.text();
+    EXPECT_EQ(explanation.steps.size(), 6) << explanation.text();
     EXPECT_EQ(std::ranges::count(explanation.steps, "matmul", &Explanation::Step::kind), 2);
   }
 }

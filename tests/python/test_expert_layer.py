@@ -77,7 +77,7 @@ def test_on_a_gpu_each_weight_is_read_as_it_is_packed_alone(name, model, inner):
         assert {packing_of(record.trace(), target) for record in records} == {alone}
 
 
-@pytest.mark.parametrize("name, steps", [("bf16", 6), ("int4", 6), ("int4-order", 7), ("fp8-blocks", 8)])
+@pytest.mark.parametrize("name, steps", [("bf16", 6), ("int4", 6), ("int4-order", 7), ("fp8-blocks", 6)])
 def test_few_tokens_take_few_steps(name, steps):
     weights = packed(name, *experts(name, model=256))
 

@@ -54,7 +54,7 @@ MAY_INCLUDE = {
 }
 
 # The same for the package's parts. Each may import those before it.
-PYTHON_LAYERS = ["fusemm._formats", "fusemm.torch._tensors", "fusemm.torch._ops", "fusemm.torch._models"]
+PYTHON_LAYERS = ["fusemm._formats", "fusemm.torch._tensors", "fusemm.torch._ops", "fusemm.vllm", "fusemm.torch._models"]
 
 
 def layer_of(path):

@@ -9,9 +9,14 @@ from pathlib import Path
 import checkpoints
 import pytest
 import ranks
+import torch
 from fusemm.vllm import _start_up
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.models.deepseek_v2 import DeepSeekV2FusedQkvAProjLinear
+from vllm.model_executor.models.utils import WeightsMapper
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
+from vllm.utils.torch_utils import set_default_torch_dtype
 
 UNQUANTIZED = "the checkpoint has it in 16 bits"
 ATTENTION = {"qkv_proj": None, "o_proj": None}
@@ -71,6 +76,46 @@ def test_layers_that_the_checkpoint_spares(tmp_path):
     assert found == ATTENTION | {"gate_up_proj": None, "down_proj": UNQUANTIZED}
 
 
+def test_a_layer_with_settings_of_its_own_that_vllm_cannot_run(tmp_path):
+    assert verdicts(with_settings(tmp_path, "gptq", dynamic={"+:.*down_proj": {"sym": False}}))["down_proj"] is None
+
+
+def test_targets_follow_a_models_own_names(tmp_path):
+    (fp8,), (int4,) = (checkpoints.FORMATS[form].config["config_groups"].values() for form in ("ct_fp8", "ct_int4"))
+    groups = {
+        "rest": fp8 | {"format": "float-quantized"},
+        "one": int4 | {"targets": ["text.up"], "format": "pack-quantized"},
+    }
+    config = ranks.configure(
+        with_settings(tmp_path, "ct_fp8", config_groups=groups, format="mixed-precision")
+    ).quant_config
+    config.apply_vllm_mapper(WeightsMapper(orig_to_new_prefix={"text.": "language."}))
+    assert [config.layer_format([f"language.{name}"], (256, 256)).bits for name in ("up", "down")] == [4, 8]
+
+
+def test_a_classifiers_head_is_not_rounded(tmp_path):
+    classifier = checkpoints.write(tmp_path, "dense", "bf16", architectures=["LlamaForSequenceClassification"])
+    found = verdicts(classifier)
+    assert "16 bits" in found["score"] and found["down_proj"] is None
+
+
+def test_a_layer_whose_own_code_reads_its_weight_is_not_rounded(tmp_path):
+    config = ranks.configure(checkpoints.write(tmp_path, "dense", "bf16"))
+    with ranks.as_rank(config), set_default_torch_dtype(torch.bfloat16):
+        layer = DeepSeekV2FusedQkvAProjLinear(256, [128, 128], config.quant_config, "fused_qkv_a_proj")
+    assert "reads its 16-bit weight" in layer.fusemm_verdict.reason
+
+
+def test_a_method_that_the_model_replaces_is_not_ours(tmp_path, monkeypatch):
+    config = ranks.configure(checkpoints.write(tmp_path, "dense", "fp8_block"))
+    model = ranks.build(config)
+    model.model.layers[0].self_attn.o_proj.quant_method = UnquantizedLinearMethod()
+    monkeypatch.setattr(_start_up, "compile_kernels", lambda *_, **__: None)
+    with ranks.as_rank(config):
+        _start_up._StartUp(model.model.layers[1].mlp.down_proj)
+    assert ranks.verdicts(model)["o_proj"] == "the model gave it a method of its own"
+
+
 def test_a_format_without_a_tuned_kernel_keeps_vllms(tmp_path):
     groups = json.loads(json.dumps(checkpoints.FORMATS["ct_fp8"].config["config_groups"]))
     for group in groups.values():
@@ -91,6 +136,7 @@ def test_an_ampere_gpu_keeps_vllms_kernels(tmp_path, monkeypatch, form):
     ("arguments", "kept", "reason"),
     [
         ({"enable_lora": True}, {"experts"}, "LoRA"),
+        ({"load_format": "sharded_state"}, {"experts", *ATTENTION}, "layouts of vLLM's kernels"),
         ({"cpu_offload_gb": 1}, {"experts", *ATTENTION}, "offloaded"),
     ],
 )

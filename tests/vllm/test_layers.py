@@ -4,12 +4,14 @@ import dataclasses
 import json
 
 import checkpoints
+import fusemm.torch
 import pytest
 import ranks
 import torch
 from fusemm import _core
 from safetensors.torch import save_file
 from torch.nn import functional
+from transformers import AutoModelForCausalLM
 from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.model_executor.model_loader.reload.layerwise import finalize_layerwise_reload, initialize_layerwise_reload
 
@@ -142,6 +144,16 @@ def test_a_16_bit_checkpoint_is_rounded(tmp_path, scheme, most):
     assert most / 4 < min(errors) < max(errors) < most
 
 
+@pytest.mark.parametrize("scheme", ["int4", "fp8", "fp8-block"])
+def test_a_folder_that_fusemm_saved(tmp_path, scheme):
+    original = checkpoints.write(tmp_path / "bf16", "dense", "bf16", **SMALL)
+    model = fusemm.torch.quantize(AutoModelForCausalLM.from_pretrained(original.folder), scheme, progress=False)
+    model.save_pretrained(tmp_path / "saved")
+    block = ranks.load(ranks.configure(dataclasses.replace(original, folder=tmp_path / "saved"))).model.layers[1]
+    x = tokens(3, 256)
+    assert error(block.mlp(x), model.model.layers[1].mlp(x).float()) < bound(scheme) / 2
+
+
 def test_the_activation_moves_into_the_epilogue(tmp_path):
     block = ranks.load(ranks.configure(checkpoints.write(tmp_path, "dense", "gptq", **SMALL))).model.layers[1]
     assert result(block.mlp.gate_up_proj, tokens(3, 256)).shape == (3, 512)
@@ -240,12 +252,27 @@ def rewritten(checkpoint, changes):
 
 
 @pytest.mark.parametrize(
-    ("form", "scale"), [("gptq", "scales"), ("fp8_static", "input_scale"), ("ct_fp8", "weight_scale")]
+    ("form", "tensor"),
+    [
+        ("gptq", "qweight"),
+        ("gptq", "scales"),
+        ("awq", "qzeros"),
+        ("fp8_static", "input_scale"),
+        ("ct_fp8", "weight"),
+        ("ct_fp8", "weight_scale"),
+        ("bf16", "weight"),
+    ],
 )
-def test_a_missing_scale_is_named(tmp_path, form, scale):
-    checkpoint = rewritten(checkpoints.write(tmp_path, "dense", form, **SMALL), {f"{BLOCK}mlp.up_proj.{scale}": None})
-    with pytest.raises(ValueError, match=f"{BLOCK}mlp.gate_up_proj.{scale} holds NaN"):
+def test_a_missing_tensor_is_named(tmp_path, form, tensor):
+    checkpoint = rewritten(checkpoints.write(tmp_path, "dense", form, **SMALL), {f"{BLOCK}mlp.up_proj.{tensor}": None})
+    with pytest.raises(ValueError, match=f"{BLOCK}mlp.gate_up_proj.{tensor} is missing"):
         ranks.load(ranks.configure(checkpoint))
+
+
+def test_a_missing_expert_is_named(tmp_path):
+    name = f"{BLOCK}mlp.experts.5.down_proj.weight_packed"
+    with pytest.raises(ValueError, match=f"{BLOCK}mlp.experts.w2_weight_packed is missing"):
+        ranks.load(ranks.configure(rewritten(checkpoints.write(tmp_path, "moe", "ct_int4", **SMALL), {name: None})))
 
 
 def test_merged_layers_with_different_activation_orders_are_refused(tmp_path):

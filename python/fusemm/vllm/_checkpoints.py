@@ -5,6 +5,7 @@ the kernels for what we leave, and the models that look at a config's class find
 """
 
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -23,8 +24,17 @@ from .._formats.methods import SIDE_FILES, format_of
 from . import _releases
 from ._claims import method_for_checkpoint
 
-_VLLMS_KEYS = {*CACHE, "total_num_heads", "total_num_kv_heads"}
+_VLLMS_KEYS = {*CACHE, "total_num_heads", "total_num_kv_heads", "is_checkpoint_fp8_serialized"}
+_WAY_OUT = "serve it without --quantization fusemm"
 _PLAINEST = {"sym": True, "desc_act": False, "actorder": None}
+
+
+def _format_of(settings: dict[str, Any]) -> CheckpointFormat:
+    ours = {key: value for key, value in settings.items() if key not in _VLLMS_KEYS}
+    try:
+        return format_of(Section(ours, Path("config.json"), "quantization_config."))
+    except ValueError as error:
+        raise ValueError(f"{error}; {_WAY_OUT}") from None
 
 
 def _plainest(settings: Any) -> Any:
@@ -56,6 +66,7 @@ class _Unread:
 
 
 class Claiming(QuantizationConfig):
+    settings: dict[str, Any]
     format: CheckpointFormat
     vllm_refusal = ""
     """Why vLLM's own kernels cannot run this checkpoint, if so."""
@@ -69,15 +80,14 @@ class Claiming(QuantizationConfig):
         except ValueError as error:
             refusal = str(error)
         # After vLLM, which takes out the groups that it applies to attention.
-        ours = {key: value for key, value in config.items() if key not in _VLLMS_KEYS}
-        format = format_of(Section(ours, Path("config.json"), "quantization_config."))
+        format = _format_of(config)
         if refusal:
             self = super().from_config(_PLAINEST | _plainest(config))
-        self.format, self.vllm_refusal = format, refusal
+        self.settings, self.format, self.vllm_refusal = config, format, refusal
         return self
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        return method_for_checkpoint(self, layer, prefix, super().get_quant_method(layer, prefix))
+        return method_for_checkpoint(self, layer, prefix, partial(super().get_quant_method, layer, prefix))
 
     def layer_format(self, names: list[str], shape: tuple[int, ...]) -> LayerFormat:
         """That of the layers of the checkpoint which vLLM merges into one."""
@@ -97,7 +107,19 @@ class Awq(Claiming, AutoAWQConfig):
 
 
 class CompressedTensors(Claiming, CompressedTensorsConfig):
-    pass
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        """The model has names of its own for the layers, and our targets must follow vLLM's to them."""
+        before = dict(self.target_scheme_map)
+        super().apply_vllm_mapper(hf_to_vllm_mapper)
+        renamed = {
+            old: new for new, scheme in self.target_scheme_map.items() for old in before if before[old] is scheme
+        }
+        groups = {
+            name: group | {"targets": [renamed[target] for target in group["targets"] if target in renamed]}
+            for name, group in self.settings["config_groups"].items()
+        }
+        self.settings = self.settings | {"config_groups": groups, "ignore": self.ignore}
+        self.format = _format_of(self.settings)
 
 
 class Fp8(Claiming, Fp8Config):
@@ -121,7 +143,7 @@ def config_class(settings: dict[str, Any], hf_config: Any = None) -> type[Claimi
             return ours
     raise ValueError(
         f"the checkpoint's quant_method is {method!r}, but fusemm reads only gptq, awq, compressed-tensors and fp8; "
-        "serve it without --quantization fusemm"
+        f"{_WAY_OUT}"
     )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from vllm import envs
 from vllm.config import get_current_vllm_config
@@ -17,7 +18,7 @@ from .._formats.compressed_tensors import Scheme
 from ..torch._ops.schemes import SCHEMES
 from ._experts import FusemmExpertsMethod
 from ._linear import FusemmLinearMethod
-from ._method import Method
+from ._method import Method, first_reason
 from ._releases import requantizes
 from ._start_up import enlist
 from ._weights import RoundedWeight, Shard, Weight
@@ -25,6 +26,15 @@ from ._weights import RoundedWeight, Shard, Weight
 METHODS: dict[type, Callable[..., Method]] = {LinearBase: FusemmLinearMethod, RoutedExperts: FusemmExpertsMethod}
 _UNQUANTIZED = type(None), UnquantizedLinearMethod, UnquantizedFusedMoEMethod, UnquantizedEmbeddingMethod
 _DEFAULT_SCHEME = "fp8"
+_PROCESSED_LOAD_FORMATS = (
+    "sharded_state",
+    "runai_streamer_sharded",
+    "tensorizer",
+    "ipc_cache",
+    "model_share",
+    "modelexpress",
+)
+_SENSITIVE_LAYERS = "gate", "router", "score", "classifier", "input_proj"
 
 
 def _chosen_scheme() -> Scheme | None:
@@ -39,14 +49,27 @@ def _chosen_scheme() -> Scheme | None:
 
 def _server_obstacle(quant_config: Any) -> str:
     """Why no layer of this server can run on fusemm, if so."""
-    offload = get_current_vllm_config().offload_config
+    config = get_current_vllm_config()
+    offload, load_format = config.offload_config, config.load_config.load_format
     reasons = {
         "fusemm needs an NVIDIA GPU": not current_platform.is_cuda(),
         "VLLM_BATCH_INVARIANT is set": envs.VLLM_BATCH_INVARIANT,
         "weights are offloaded to the host": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
+        f"{load_format} holds weights in the layouts of vLLM's kernels": load_format in _PROCESSED_LOAD_FORMATS,
         "--quantization-config asks for vLLM's own": requantizes(quant_config),
     }
-    return next((reason for reason, holds in reasons.items() if holds), "")
+    return first_reason(reasons)
+
+
+def _reason_to_spare(layer: Any, name: str) -> str:
+    """Why a layer of a 16-bit checkpoint is not to be rounded, if so."""
+    is_sensitive = isinstance(layer, ReplicatedLinear) and name.endswith(_SENSITIVE_LAYERS)
+    reasons = {
+        "a router, a head or a patch embedding stays in 16 bits": is_sensitive,
+        "the model has it in float32": layer.params_dtype == torch.float32,
+        "its own code reads its 16-bit weight": "weight" in type(layer).forward.__code__.co_names,
+    }
+    return first_reason(reasons) if isinstance(layer, LinearBase) else ""
 
 
 def _claim(
@@ -62,35 +85,41 @@ def _claim(
         method = make(layer, name, weight_of)
     except ValueError as error:
         return str(error)
-    return method.obstacle(layer) or ("" if at_any_speed else method.slowness()) or method
+    reason = method.obstacle(layer) or ("" if at_any_speed else method.slowness())
+    return reason or method
 
 
-def method_for_checkpoint(quant_config: Any, layer: nn.Module, name: str, vllms: Any) -> Any:
-    """`vllms` is the method that the layer would have without the switch."""
+def method_for_checkpoint(quant_config: Any, layer: nn.Module, name: str, ask_vllm: Callable[[], Any]) -> Any:
+    """`ask_vllm` gives the method that the layer would have without the switch."""
     if not isinstance(layer, (*METHODS, ParallelLMHead)):
-        return vllms
+        return ask_vllm()
     if _chosen_scheme() is not None:
         raise ValueError("--additional-config names a scheme for fusemm, but the checkpoint is quantized already")
-    if isinstance(vllms, _UNQUANTIZED):
-        return enlist(layer, name, vllms, "the checkpoint has it in 16 bits")
+    try:
+        vllms, refusal = ask_vllm(), quant_config.vllm_refusal
+    except ValueError as error:  # This layer has settings of its own.
+        refusal = str(error)
+    else:
+        if isinstance(vllms, _UNQUANTIZED):
+            return enlist(layer, name, vllms, "the checkpoint has it in 16 bits")
 
     def weight_of(names: list[str], shard: Shard) -> Weight:
         return Weight(quant_config.layer_format(names, shard.shape[-2:]), shard)
 
-    claim = _claim(quant_config, layer, name, weight_of, at_any_speed=bool(quant_config.vllm_refusal))
+    claim = _claim(quant_config, layer, name, weight_of, at_any_speed=bool(refusal))
     if isinstance(claim, Method):
         return enlist(layer, name, claim)
-    if quant_config.vllm_refusal:
-        raise ValueError(f"{name} cannot run on fusemm, as {claim}, nor on vLLM's kernels: {quant_config.vllm_refusal}")
+    if refusal:
+        raise ValueError(f"{name} cannot run on fusemm, as {claim}, nor on vLLM's kernels: {refusal}")
     return enlist(layer, name, vllms, claim)
 
 
 def method_for_16_bits(quant_config: Any, layer: nn.Module, name: str) -> Any:
-    """The layers that `fusemm.torch.quantize` would round are rounded as they load, by fusemm or else by vLLM."""
+    """Layers are rounded as they load, by fusemm or else by vLLM."""
     if not isinstance(layer, tuple(METHODS)):
         return None
-    if isinstance(layer, ReplicatedLinear) and name.endswith(("gate", "router")):
-        return enlist(layer, name, UnquantizedLinearMethod(), "a router stays in 16 bits")
+    if reason := _reason_to_spare(layer, name):
+        return enlist(layer, name, UnquantizedLinearMethod(), reason)
     scheme = _chosen_scheme() or SCHEMES[_DEFAULT_SCHEME]
 
     def weight_of(names: list[str], shard: Shard) -> Weight:

@@ -17,7 +17,7 @@ from ..torch._ops.operands import Output, flat_output
 from ..torch._ops.operators import Arguments
 from ..torch._runtime import token_buckets
 from ..torch._tensors.slicing import LinearParams
-from ._method import Method, unpacked
+from ._method import Method, first_reason, unpacked
 from ._weights import Blank, Shard, Weight
 
 _GATE_UP, _DOWN = "w13_", "w2_"
@@ -72,7 +72,7 @@ class FusemmExpertsMethod(Method, FusedMoEMethodBase):
             "vLLM's kernel also moves the tokens": moe.dp_size > 1 or moe.moe_parallel_config.use_all2all_kernels,
             "load balancing (EPLB) moves the experts": moe.moe_parallel_config.enable_eplb,
         }
-        return next((reason for reason, holds in reasons.items() if holds), "") or super().obstacle(layer)
+        return first_reason(reasons) or super().obstacle(layer)
 
     def create_weights(
         self,

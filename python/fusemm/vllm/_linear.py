@@ -107,6 +107,7 @@ class FusemmLinearMethod(Method, LinearMethodBase):
         **extra_weight_attrs: Any,
     ) -> None:
         # Some models read these, which all of vLLM's own methods set.
+        layer.logical_widths = output_partition_sizes
         layer.input_size_per_partition = input_size_per_partition
         layer.output_size_per_partition = sum(output_partition_sizes)
         # RowParallelLinear adds its bias on the first rank only.

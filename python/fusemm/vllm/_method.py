@@ -1,14 +1,15 @@
 """What the plug-in's linear and expert methods have in common."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info, initialize_online_processing
 from vllm.platforms import current_platform
 
 from .. import _core
@@ -17,11 +18,16 @@ from ..torch._ops.packing import pack
 from ..torch._runtime import Trace
 from ..torch._tensors.packed import PackedWeight, Packing, matmul_of
 from ..torch._tensors.slicing import LinearParams
-from ._weights import Blank, RoundedWeight, Weight
+from ._weights import Blank, RoundedWeight, Weight, is_unloaded
 
 Planned = tuple[_core.Graph, _core.Options]
 _PLANNED_TOKENS = 16  # One kernel family takes every count.
 _slowness: dict[tuple[str, str], str] = {}
+
+
+def first_reason(reasons: Mapping[str, object]) -> str:
+    """The first whose condition holds, or nothing."""
+    return next((reason for reason, holds in reasons.items() if holds), "")
 
 
 def gpu_target() -> str:
@@ -129,7 +135,21 @@ class Method:
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         # vLLM comes here twice if the layer is rounded as it loads, and with new tensors after each reload.
         if not any(parameter.dtype == torch.uint8 for parameter in layer.parameters(recurse=False)):
+            if self.config.load_config.load_format != "dummy":
+                self._check_loaded(layer)
             self.pack_weights(layer)
+
+    def _check_loaded(self, layer: nn.Module) -> None:
+        """With any quantization, vLLM no longer looks for tensors that the files lack."""
+        if self.uses_meta_device:  # vLLM has counted what it loaded.
+            wanted = sum(math.prod(weight.shard.shape) for weight in self.weights.values())
+            missing = ["weight"] * (get_layerwise_info(layer).load_numel < wanted)
+        else:
+            names = [prefix + name for prefix, own in self._loaded_names.items() for name in own]
+            missing = [name for name in names if is_unloaded(layer.get_parameter(name))]
+            missing += ["g_idx" for prefix, w in self.weights.items() if w.has_order and prefix not in self._groups]
+        if missing:
+            raise ValueError(f"{self.name}.{missing[0]} is missing from the checkpoint, or a part of it is")
 
     def pack_weights(self, layer: nn.Module) -> None:
         raise NotImplementedError
@@ -142,8 +162,6 @@ class Method:
         weight = self.weights[prefix]
         if (part := weight.format.groups) and prefix in self._groups:
             loaded[part.name] = self._groups.pop(prefix)
-        elif part and weight.has_order and self.config.load_config.load_format != "dummy":
-            raise ValueError(f"{self.name}.{part.name} is missing")
         return weight.read(loaded, f"{self.name}.{prefix}")
 
     def put(self, layer: nn.Module, prefix: str, params: LinearParams, gate: bool) -> None:

@@ -89,6 +89,8 @@ class _StartUp:
         layers = [each for each in enlisted if not hasattr(each, "fusemm_start_up")]  # A draft model may share some.
         for each in layers:
             each.fusemm_start_up = self
+            if not each.fusemm_verdict.reason and not isinstance(each.quant_method, Method):
+                each.fusemm_verdict = each.fusemm_verdict._replace(reason="the model gave it a method of its own")
         self._layers = [each for each in layers if not each.fusemm_verdict.reason]
         self._pending = set(self._layers)
         self._seconds, self._compilations = 0.0, _core.compilation_count()

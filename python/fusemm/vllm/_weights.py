@@ -17,6 +17,8 @@ from ..torch._tensors.packed import Packing
 from ..torch._tensors.quantized import Quantization
 from ..torch._tensors.slicing import LinearParams
 
+_UNLOADED = 0x7F  # In every byte it makes NaN or 3e38 of a float, and codes that alternate between 15 and 7.
+
 
 class Shard(NamedTuple):
     parts: tuple[int, ...]
@@ -39,6 +41,14 @@ class Blank(NamedTuple):
     data: Tensor
     block: tuple[int, int] = (1, 1)
     """How many rows and columns of the weight a value stands for, where 0 means all."""
+
+
+def is_unloaded(blank: Tensor) -> bool:
+    """Whether a scale, or a run of 16 codes, is still as `Weight.blanks` made it."""
+    data = blank.data.view(-1).view(torch.uint8)
+    word = {2: torch.int16, 4: torch.int32}.get(blank.element_size() * blank.is_floating_point(), torch.int64)
+    words = data[: len(data) // word.itemsize * word.itemsize].view(word)
+    return bool((words == int.from_bytes([_UNLOADED] * word.itemsize, "little")).any())
 
 
 @dataclass(frozen=True)
@@ -94,20 +104,19 @@ class Weight:
         return Packing(gate, block, DTYPES[self.input_dtype], "", tuple(parts))
 
     def blanks(self) -> list[Blank]:
-        """Scales start as NaN, so that `read` notices what the checkpoint lacks. Zero points start as neutral."""
+        """They start so that `is_unloaded` notices what the checkpoint lacks."""
         format, experts = self.format, self.shard.experts
 
-        def filled(part: Stored, block: tuple[int, int], value: float, dtype: torch.dtype) -> Blank:
+        def blank(part: Stored, block: tuple[int, int], dtype: torch.dtype | None = None) -> Blank:
             shape = part.shape(*self._blocks(block), format.bits) if any(block) else self._one_for_each_part(part)
-            return Blank(part, torch.full((*experts, *shape), value, dtype=dtype), block)
+            data = torch.empty(*experts, *shape, dtype=dtype or getattr(torch, part.dtypes[0]))
+            # A symmetric checkpoint need not hold its zero points.
+            data.view(-1).view(torch.uint8).fill_((8 - part.bias) * 0x11 if part.ruled_out else _UNLOADED)
+            return Blank(part, data, block)
 
-        blanks = [filled(format.codes, (1, 1), 0, _dtype_of(format.codes))]
-        blanks.append(filled(format.scale, format.block, torch.nan, self._scale_dtype))
-        if part := format.input_scale:
-            blanks.append(filled(part, (0, 0), torch.nan, torch.float32))
-        if part := format.zero:
-            blanks.append(filled(part, format.block, 0, _dtype_of(part)))
-            blanks[-1].data.view(torch.uint8).fill_((8 - part.bias) * 0x11)
+        blanks = [blank(format.codes, (1, 1)), blank(format.scale, format.block, self._scale_dtype)]
+        blanks += [blank(format.zero, format.block)] if format.zero else []
+        blanks += [blank(format.input_scale, (0, 0), torch.float32)] if format.input_scale else []
         return blanks
 
     def read(self, loaded: Mapping[str, Tensor], prefix: str) -> LinearParams:
@@ -173,8 +182,3 @@ class RoundedWeight(Weight):
         if not is_finite(loaded["weight"]):
             raise ValueError(f"{prefix}weight holds NaN or infinity")
         return rounded(loaded["weight"], self.scheme)
-
-
-def _dtype_of(part: Stored) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, part.dtypes[0])
-    return dtype
