@@ -6,6 +6,10 @@ build=$(realpath "$1")
 reports=$build/reports # tests/CMakeLists.txt has each GoogleTest program write its report here.
 rm -rf "$reports" && mkdir "$reports" || exit 1
 
+# Many tests start an interpreter, which would otherwise compile PyTorch's and vLLM's sources again.
+unset PYTHONDONTWRITEBYTECODE
+export PYTHONPYCACHEPREFIX=$build/pycache
+
 status=0
 ctest --test-dir "$build" --parallel "$(nproc)" --output-on-failure --no-tests=error \
   --output-junit "$reports/ctest.xml" || status=1
