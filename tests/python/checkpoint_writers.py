@@ -16,36 +16,38 @@ class Format:
     """From (rows, columns) to a layer's tensors and the weight that they mean."""
 
 
-def words(fields, order=range(8)):
-    """Eight 4-bit fields of the last dimension to each word, as unsigned int64."""
-    fields = torch.nn.functional.pad(fields.long(), (0, -fields.shape[-1] % 8)).unflatten(-1, (-1, 8))
-    return sum(fields[..., column] << 4 * place for place, column in enumerate(order))
+def words(fields, bits=4, order=None):
+    """32 bits of fields of the last dimension to each word, as unsigned int64."""
+    count = 32 // bits
+    fields = torch.nn.functional.pad(fields.long(), (0, -fields.shape[-1] % count)).unflatten(-1, (-1, count))
+    return sum(fields[..., column] << bits * place for place, column in enumerate(order or range(count)))
 
 
-def int4_layer(rows, columns, group, symmetric, shuffled):
+def int_layer(rows, columns, group, symmetric, shuffled, bits=4):
     groups = torch.arange(columns) // group
     count = groups.max() + 1
     if shuffled:  # Layers with one input have one order.
         groups = groups[torch.randperm(columns, generator=torch.Generator().manual_seed(columns))]
-    codes = torch.randint(16, (rows, columns))
-    zero = torch.full((rows, count), 8) if symmetric else torch.randint(16, (rows, count))
-    scale = (torch.rand(rows, count) * 0.02 + 0.005).half()
+    codes = torch.randint(2**bits, (rows, columns))
+    zero = torch.full((rows, count), 2**bits // 2) if symmetric else torch.randint(2**bits, (rows, count))
+    scale = ((torch.rand(rows, count) * 0.02 + 0.005) * 16 / 2**bits).half()
     return codes, zero, scale, groups.int(), (codes - zero[:, groups]) * scale[:, groups].float()
 
 
-def gptq(version=1, group=32, symmetric=False, shuffled=False):
+def gptq(version=1, group=32, symmetric=False, shuffled=False, bits=4):
     def layer(rows, columns):
-        codes, zero, scale, groups, weight = int4_layer(rows, columns, max(group, 0) or columns, symmetric, shuffled)
-        zeros = words(zero.T) - (0x11111111 if version == 1 else 0)
-        return {"qweight": words(codes).T.int(), "qzeros": zeros.int(), "scales": scale.T, "g_idx": groups}, weight
+        size, pack = max(group, 0) or columns, partial(words, bits=bits)
+        codes, zero, scale, groups, weight = int_layer(rows, columns, size, symmetric, shuffled, bits)
+        zeros = pack(zero.T) - (pack(torch.ones(32 // bits)) if version == 1 else 0)
+        return {"qweight": pack(codes).T.int(), "qzeros": zeros.int(), "scales": scale.T, "g_idx": groups}, weight
 
-    config = {"quant_method": "gptq", "bits": 4, "group_size": group, "sym": symmetric, "desc_act": shuffled}
+    config = {"quant_method": "gptq", "bits": bits, "group_size": group, "sym": symmetric, "desc_act": shuffled}
     return Format(config | {"checkpoint_format": "gptq" if version == 1 else "gptq_v2"}, layer)
 
 
 def awq():
     def layer(rows, columns):
-        codes, zero, scale, _, weight = int4_layer(rows, columns, 32, False, False)
+        codes, zero, scale, _, weight = int_layer(rows, columns, 32, False, False)
         pack = partial(words, order=[0, 2, 4, 6, 1, 3, 5, 7])
         return {"qweight": pack(codes.T).int(), "qzeros": pack(zero.T).int(), "scales": scale.T}, weight
 
@@ -57,19 +59,35 @@ def compressed(form, weights, inputs=None):
     return {"quant_method": "compressed-tensors", "format": form, "config_groups": {"group_0": group}}
 
 
-def compressed_int4(symmetric=True, shuffled=False):
+def compressed_packed(symmetric=True, shuffled=False, bits=4):
     def layer(rows, columns):
-        codes, zero, scale, groups, weight = int4_layer(rows, columns, 32, symmetric, shuffled)
+        codes, zero, scale, groups, weight = int_layer(rows, columns, 32, symmetric, shuffled, bits)
         tensors = {
-            "weight_packed": words(codes).int(),
+            "weight_packed": words(codes, bits).int(),
             "weight_scale": scale,
             "weight_shape": torch.tensor(codes.shape),
         }
-        tensors |= {} if symmetric else {"weight_zero_point": words(zero.T).T.int()}
+        tensors |= {} if symmetric else {"weight_zero_point": words(zero.T, bits).T.int()}
         return tensors | ({"weight_g_idx": groups} if shuffled else {}), weight
 
-    weights = {"num_bits": 4, "type": "int", "symmetric": symmetric, "strategy": "group", "group_size": 32}
+    weights = {"num_bits": bits, "type": "int", "symmetric": symmetric, "strategy": "group", "group_size": 32}
     return Format(compressed("pack-quantized", weights | {"actorder": "group" if shuffled else None}), layer)
+
+
+def compressed_int8(strategy, inputs, symmetric=True):
+    """With a byte for each code."""
+
+    def layer(rows, columns):
+        codes, zero, scale, *_ = int_layer(rows, columns, columns, symmetric, False, 8)
+        zero, scale = (part[: 1 if strategy == "tensor" else rows] for part in (zero, scale))
+        tensors = {"weight": (codes - 128).to(torch.int8), "weight_scale": scale}
+        tensors |= {} if symmetric else {"weight_zero_point": (zero - 128).to(torch.int8)}
+        tensors |= {"input_scale": torch.tensor([0.03])} if inputs == "tensor" else {}
+        return tensors, (codes - zero) * scale.float()
+
+    weights = {"num_bits": 8, "type": "int", "symmetric": symmetric, "strategy": strategy}
+    activations = {"num_bits": 8, "type": "int", "strategy": inputs, "dynamic": inputs != "tensor"}
+    return Format(compressed("int-quantized", weights, activations if inputs else None), layer)
 
 
 def fp8_layer(rows, columns, block, scale_name="weight_scale", static=False):

@@ -13,7 +13,7 @@ from tiny_models import tiny_model, transformers
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 GPTQ, AWQ, FP8, INVERSE = writers.gptq(), writers.awq(), writers.block_fp8(), writers.inverse_fp8("row")
-INT4, ROWS = writers.compressed_int4(), writers.compressed_fp8("channel", "token")
+INT4, ROWS = writers.compressed_packed(), writers.compressed_fp8("channel", "token")
 GROUP = "config_groups__group_0__"
 LAYER = "model.layers.0."
 Q, DOWN = LAYER + "self_attn.q_proj", LAYER + "mlp.down_proj"
@@ -211,11 +211,11 @@ def test_scales_may_be_exponents_even_where_pytorch_has_no_such_type(stored, wri
 
 def test_older_compressed_tensors_have_bare_zero_points_and_an_unset_order(write):
     def layer(rows, columns):
-        codes, zero, scale, _, weight = writers.int4_layer(rows, columns, 32, symmetric=False, shuffled=False)
+        codes, zero, scale, _, weight = writers.int_layer(rows, columns, 32, symmetric=False, shuffled=False)
         tensors = {"weight_packed": writers.words(codes).int(), "weight_scale": scale}
         return tensors | {"weight_zero_point": (zero - 8).char(), "weight_g_idx": torch.full((columns,), -1)}, weight
 
-    assert_loads_exactly(write(Format(writers.compressed_int4(symmetric=False).config, layer)))
+    assert_loads_exactly(write(Format(writers.compressed_packed(symmetric=False).config, layer)))
 
 
 def test_zero_points_that_autogptq_wrote_over_are_refused(write):

@@ -15,9 +15,16 @@ FORMATS = {
     "gptq-v1-symmetric": writers.gptq(symmetric=True),
     "gptq-v2-ordered": writers.gptq(version=2, group=64, shuffled=True),
     "gptq-rows": writers.gptq(group=-1),
+    "gptq-8-bits": writers.gptq(symmetric=True, bits=8),
+    "gptq-8-bits-ordered": writers.gptq(shuffled=True, bits=8),
     "awq": writers.awq(),
-    "compressed-int4": writers.compressed_int4(),
-    "compressed-int4-ordered": writers.compressed_int4(symmetric=False, shuffled=True),
+    "compressed-int4": writers.compressed_packed(),
+    "compressed-int4-ordered": writers.compressed_packed(symmetric=False, shuffled=True),
+    "compressed-8-bits": writers.compressed_packed(symmetric=False, bits=8),
+    "compressed-int8": writers.compressed_int8("channel", "token"),
+    "compressed-int8-tensor": writers.compressed_int8("tensor", "tensor"),
+    "compressed-int8-asymmetric": writers.compressed_int8("channel", "token", symmetric=False),
+    "compressed-8-bits-in-bytes": writers.compressed_int8("tensor", None, symmetric=False),
     "compressed-fp8-tensor": writers.compressed_fp8("tensor", "tensor"),
     "compressed-fp8-channel": writers.compressed_fp8("channel", "token"),
     "compressed-fp8-weights-only": writers.compressed_fp8("channel", None),
@@ -49,7 +56,7 @@ def test_a_format_loads_without_loss_and_computes_what_it_means(form, tmp_path, 
     assert len(matmuls(model)) == 4
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert_same_weights(model, plain)
-    tolerance = 0.06 if "fp8" in form else 0.01
+    tolerance = 0.06 if "fp8" in form or "int8" in form else 0.01
     assert error(model(tokens(device)).logits, reference_of(plain, model)(tokens(device)).logits) < tolerance
 
 
@@ -60,7 +67,12 @@ def test_a_format_loads_without_loss_and_computes_what_it_means(form, tmp_path, 
         ("mixtral", "fp8-tensor"),
         ("qwen2_moe", "awq"),
         ("qwen3_moe", "fp8-block"),
+        ("qwen3_moe", "compressed-int8"),
+        ("mixtral", "gptq-8-bits"),
         ("phi3", "fp8-block"),
+        ("phi3", "compressed-int8-tensor"),
+        ("llama", "compressed-int8-asymmetric"),
+        ("llama", "gptq-8-bits-ordered"),
         ("gpt_neox", "gptq-v1"),
     ],
 )
@@ -69,7 +81,8 @@ def test_other_architectures_load_and_save(architecture, form, tmp_path, device)
     model, plain = load_both(tmp_path, architecture, form, device, torch.float16)
     assert_same_weights(model, plain)
     logits = model(tokens(device)).logits
-    assert error(logits, reference_of(plain, model)(tokens(device)).logits) < (0.1 if "fp8" in form else 0.01)
+    tolerance = 0.1 if "fp8" in form or "int8" in form else 0.01
+    assert error(logits, reference_of(plain, model)(tokens(device)).logits) < tolerance
     model.save_pretrained(tmp_path / "saved")
     assert torch.equal(from_pretrained(tmp_path / "saved", device=device)(tokens(device)).logits, logits)
 
@@ -151,7 +164,13 @@ def test_settings_may_lie_in_their_own_file_and_differ_by_layer(tmp_path):
         ("awq", {"version": "gemv"}, r'config\.json: quantization_config\.version is "gemv"'),
         ("fp8-block", {"weight_block_size": [32, 32]}, r"q_proj\.weight_scale_inv has the shape .*weight_block_size"),
         ("fp8-block", {"quantization_config": None}, r"model\.safetensors: .*q_proj\.weight is torch\.float8_e4m3fn"),
-        ("compressed-int4", {"config_groups__group_0__weights__num_bits": 8}, r"group_0\.weights\.num_bits is 8"),
+        ("awq", {"bits": 8}, r"config\.json: quantization_config\.bits is 8, but fusemm supports only 4"),
+        ("gptq-v1", {"bits": 8}, r"q_proj\.qweight has the shape .*bits 8"),
+        ("compressed-int4", {"config_groups__group_0__weights__num_bits": 3}, r"group_0\.weights\.num_bits is 3"),
+        ("compressed-int4", {"config_groups__group_0__weights__num_bits": 8}, r"weight_packed has .*num_bits 8"),
+        ("compressed-int8", {"config_groups__group_0__weights__num_bits": 4}, r"group_0\.format .*pack-quantized"),
+        ("compressed-int8", {"config_groups__group_0__input_activations__symmetric": False}, "symmetric is false"),
+        ("compressed-fp8-channel", {"config_groups__group_0__input_activations__type": "int"}, 'type is "int"'),
         ("compressed-int4", {"format": "nvfp4-pack-quantized"}, r"config\.json: quantization_config\.format is"),
         ("compressed-int4-ordered", {"config_groups__group_0__weights__symmetric": True}, "weight_zero_point holds"),
         ("compressed-fp8-channel", {"config_groups__group_0__weights__strategy": "tensor"}, "strategy tensor"),

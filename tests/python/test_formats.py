@@ -9,15 +9,17 @@ import checkpoint_writers as writers
 import pytest
 import torch
 from fusemm._formats.config import Section
-from fusemm._formats.layer import LayerFormat, Site, Stored, scaled
+from fusemm._formats.layer import Site, scaled
 from fusemm._formats.methods import format_of
 from fusemm.torch._tensors.stored import LayerTensors, read, write
 
 SHAPE = 256, 384
 FORMATS = {
     "gptq": writers.gptq(),
+    "gptq-8-bits": writers.gptq(bits=8),
     "awq": writers.awq(),
-    "compressed-int4": writers.compressed_int4(symmetric=False),
+    "compressed-8-bits": writers.compressed_packed(symmetric=False, bits=8),
+    "compressed-int4": writers.compressed_packed(symmetric=False),
     "compressed-fp8": writers.compressed_fp8("block", "tensor"),
     "fp8": writers.block_fp8(),
     "inverse-fp8": writers.inverse_fp8("block"),
@@ -62,11 +64,11 @@ def test_the_described_weight_format_is_that_of_the_weight(name):
     tensors, _ = FORMATS[name].layer(*SHAPE)
     layer = describe(FORMATS[name], tensors)
     weight = read(LayerTensors(tensors, "", "cpu"), layer, SHAPE).weight
-    codes = {(torch.uint8, 4): "u4", (torch.float8_e4m3fn, None): "f8e4m3fn"}[weight.codes.dtype, weight.bits]
+    codes = {torch.uint8: f"u{weight.bits or 8}", torch.float8_e4m3fn: "f8e4m3fn"}[weight.codes.dtype]
     assert layer.weight == scaled(codes, weight.block, zero=None if weight.zero is None else codes)
 
 
-@pytest.mark.parametrize("name", ["compressed-int4", "compressed-fp8"])
+@pytest.mark.parametrize("name", ["compressed-int4", "compressed-8-bits", "compressed-fp8"])
 def test_writing_gives_the_tensors_that_were_read(name):
     tensors, _ = FORMATS[name].layer(*SHAPE)
     layer = describe(FORMATS[name], tensors)
@@ -74,22 +76,3 @@ def test_writing_gives_the_tensors_that_were_read(name):
     assert {key: (part.dtype, part.tolist()) for key, part in written.items()} == {
         key: (part.dtype, part.tolist()) for key, part in tensors.items()
     }
-
-
-@pytest.mark.parametrize("zero", [128, 3])
-def test_gptq_of_8_bits_needs_only_a_description(zero):
-    codes, scale = torch.randint(256, (8, 16), dtype=torch.uint8), torch.rand(8, 2)
-    tensors = {
-        "qweight": codes.view(torch.int32).T,
-        "qzeros": torch.full((2, 8), zero - 1, dtype=torch.uint8).view(torch.int32),
-        "scales": scale.T,
-    }
-    layer = LayerFormat(
-        Stored("qweight", ("int32",), "kn", packed="k"),
-        Stored("scales", axes="kn"),
-        scaled("u8", (1, 8), zero="u8"),
-        Stored("qzeros", ("int32",), "kn", packed="n", bias=1),
-    )
-    weight = read(LayerTensors(tensors, "", "cpu"), layer, (8, 16)).weight
-    assert (weight.zero is None) == (zero == 128)
-    assert torch.equal(weight.dequantize(), (codes.float() - zero) * scale.repeat_interleave(8, 1))

@@ -156,6 +156,22 @@ def test_a_state_dict_with_a_bias_and_an_odd_width():
         layer.load_state_dict(state | {"format": tensor([1, 1, 2, -1, 5])})
 
 
+def test_a_state_dict_of_int8_weights_and_inputs():
+    state = {
+        "format": tensor([1, 1, 0, -1, 25]),
+        "codes": tensor([[-128, 127, 3]], dtype=torch.int8),
+        "scale": tensor([[0.5]]),
+        "zero": tensor([[-1]], dtype=torch.int8),
+        "input_scale": tensor(2.0),
+    }
+    layer = quantize(nn.Linear(3, 1, bias=False), "fp8")
+    layer.load_state_dict(state)
+    assert layer.weight.tolist() == [[-63.5, 64, 2]]
+    # Against 2, 34.4 rounds to 34, and the others stop at 254 and -256.
+    assert layer(tensor([34.4, 1000, -1000])).tolist() == [-63.5 * 34 + 64 * 254 - 2 * 256]
+    assert_same_tensors(layer.state_dict(), state)
+
+
 def test_a_folder_outlives_a_renaming_in_transformers(tmp_path, monkeypatch):
     rules = [load.WeightRenaming(".attention.", ".self_attn."), load.WeightRenaming(".gate_up_proj.", ".down_proj.")]
     monkeypatch.setattr(load, "get_model_conversion_mapping", lambda model: rules)
@@ -179,7 +195,7 @@ def test_an_unknown_version_is_refused(tmp_path):
         ({"self_attn.o_proj.input_scale": None}, r"o_proj\.input_scale is missing"),
         ({"mlp.experts.down_proj.zero": None}, r"down_proj\.zero is missing"),
         ({"self_attn.q_proj.zero": uint8([[0]] * 4)}, r"q_proj\.zero is not among those that `format` lists"),
-        ({"self_attn.q_proj.format": tensor([1, 1, 0, -1, 16])}, r"q_proj\.format is \[1, 1, 0, -1, 16\]"),
+        ({"self_attn.q_proj.format": tensor([1, 1, 0, -1, 32])}, r"q_proj\.format is \[1, 1, 0, -1, 32\]"),
         (
             {"mlp.experts.down_proj.format": tensor([1, 1, 0, -1, 5]), "mlp.experts.down_proj.bias": torch.ones(2, 4)},
             r"down_proj\.bias belongs to experts",

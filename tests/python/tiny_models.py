@@ -64,12 +64,13 @@ def error(got, expected):
     return ((got.double().cpu() - expected.double().cpu()).norm() / expected.double().norm().cpu()).item()
 
 
-def rounded_to_fp8(x, block, scale=None):
+def rounded_input(x, block, scale=None, is_int8=False):
     """With `scale`, or else one for each `block` columns of a token; 0 is all of them."""
-    parts = []
+    parts, largest = [], 127 if is_int8 else 448
     for part in x.float().split(block or x.shape[-1], dim=-1):
-        step = (part.abs().amax(dim=-1, keepdim=True) / 448).clamp(min=1e-30) if scale is None else scale
-        parts.append((part / step).clamp(-448, 448).to(torch.float8_e4m3fn).float() * step)
+        step = (part.abs().amax(dim=-1, keepdim=True) / largest).clamp(min=1e-30) if scale is None else scale
+        steps = (part / step).clamp(-largest - is_int8, largest)
+        parts.append((steps.round() if is_int8 else steps.to(torch.float8_e4m3fn).float()) * step)
     return torch.cat(parts, dim=-1).to(x.dtype)
 
 
@@ -84,7 +85,7 @@ def saved_weight(state, name, columns):
         return rows.take_along_dim((place // (width or columns)).unsqueeze(-2).expand(*rows.shape[:-1], -1), dim=-1)
 
     if codes.dtype != torch.uint8:
-        return codes.float() * spread(state[f"{name}.scale"])
+        return (codes.float() - (0 if zero is None else spread(zero))) * spread(state[f"{name}.scale"])
     values = torch.stack((codes % 16, codes // 16), dim=-1).flatten(-2)[..., :columns].float()
     return (values - (8 if zero is None else spread(zero))) * spread(state[f"{name}.scale"])
 
@@ -98,9 +99,10 @@ def reference_of(original, quantized):
         else:
             layer = reference.get_submodule(name)
             weight = layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.T
-            block, scale = state[f"{name}.format"][3].item(), state.get(f"{name}.input_scale")
+            (*_, block, mask), scale = state[f"{name}.format"].tolist(), state.get(f"{name}.input_scale")
             if block >= 0 or scale is not None:
-                layer.register_forward_pre_hook(lambda _, xs, b=block, s=scale: rounded_to_fp8(xs[0], max(b, 0), s))
+                rounding = max(block, 0), scale, mask >= 16
+                layer.register_forward_pre_hook(lambda _, xs, rounding=rounding: rounded_input(xs[0], *rounding))
         weight.data.copy_(saved_weight(state, name, weight.shape[-1]))
     return reference
 

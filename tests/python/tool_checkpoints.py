@@ -125,6 +125,7 @@ WRITERS = {
         gptq, format="gptq", sym=True, group_size=32, dynamic={".*down": {"group_size": -1}}
     ),
     "gptqmodel-v2-rows": partial(gptq, format="gptq_v2", sym=False, desc_act=False, group_size=-1),
+    "gptqmodel-8-bits": partial(gptq, bits=8, format="gptq", sym=False, desc_act=True, group_size=32),
     "gptqmodel-fp8-rows": partial(gptqmodel, bits=8, method="fp8", format="fp8"),
     "gptqmodel-fp8-blocks": partial(
         gptqmodel, bits=8, method="fp8", format="fp8", weight_scale_method="block", weight_block_size=[32, 32]
@@ -132,7 +133,7 @@ WRITERS = {
     "autoawq": autoawq,
     **{
         f"compressed-tensors-{preset.lower().replace('_', '-')}": partial(compressed_tensors, preset=preset)
-        for preset in ("W4A16", "W4A16_ASYM", "FP8", "FP8_DYNAMIC", "FP8_BLOCK")
+        for preset in ("W4A16", "W4A16_ASYM", "W8A16", "W8A8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK")
     },
     "transformers-fp8": partial(transformers_fp8, scale_format="float"),
     "transformers-fp8-ue8m0": partial(transformers_fp8, scale_format="ue8m0"),

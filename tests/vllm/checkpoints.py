@@ -114,32 +114,32 @@ class Format:
     """From a layer's name and weight to its tensors and the weight that they mean."""
 
 
-def round_to_int4(name, weight, group, symmetric, ordered=False):
-    columns = weight.shape[1]
+def round_to_int(name, weight, group, symmetric, ordered=False, bits=4):
+    columns, last = weight.shape[1], 2**bits - 1
     group = columns if group == -1 else group
     order = torch.randperm(columns, generator=generator_for(input_of(name))) if ordered else torch.arange(columns)
     group_of = order.argsort() // group
     low, high = weight[:, order].unflatten(1, (-1, group)).aminmax(dim=-1)
-    scale = in_16_bits(torch.maximum(-low, high) / 7.5 if symmetric else (high - low) / 15)
+    scale = in_16_bits((2 * torch.maximum(-low, high) if symmetric else high - low) / last)
     # GPTQ's first version stores the zero point less one, and so cannot hold 0.
-    zero = torch.full_like(scale, 8) if symmetric else (-low / scale).round().clamp(1, 15)
-    codes = ((weight / scale[:, group_of]).round() + zero[:, group_of]).clamp(0, 15)
+    zero = torch.full_like(scale, 2 ** (bits - 1)) if symmetric else (-low / scale).round().clamp(1, last)
+    codes = ((weight / scale[:, group_of]).round() + zero[:, group_of]).clamp(0, last)
     return codes, zero, scale, group_of.int(), (codes - zero[:, group_of]) * scale[:, group_of]
 
 
-def gptq(group=GROUP, symmetric=True, ordered=False, version=1):
+def gptq(group=GROUP, symmetric=True, ordered=False, version=1, bits=4):
     def layer(name, weight):
-        codes, zero, scale, group_of, meant = round_to_int4(name, weight, group, symmetric, ordered)
-        zeros = words(zero.T - 1 if version == 1 else zero.T).int()
-        return {"qweight": words(codes).T.int(), "qzeros": zeros, "scales": scale.T.half(), "g_idx": group_of}, meant
+        codes, zero, scale, group_of, meant = round_to_int(name, weight, group, symmetric, ordered, bits)
+        codes, zeros = words(codes, bits).T.int(), words(zero.T - 1 if version == 1 else zero.T, bits).int()
+        return {"qweight": codes, "qzeros": zeros, "scales": scale.T.half(), "g_idx": group_of}, meant
 
-    config = {"quant_method": "gptq", "bits": 4, "group_size": group, "sym": symmetric, "desc_act": ordered}
+    config = {"quant_method": "gptq", "bits": bits, "group_size": group, "sym": symmetric, "desc_act": ordered}
     return Format(config | {"lm_head": False, "checkpoint_format": "gptq" if version == 1 else "gptq_v2"}, layer)
 
 
 def awq(group=GROUP):
     def layer(name, weight):
-        codes, zero, scale, _, meant = round_to_int4(name, weight, group, symmetric=False)
+        codes, zero, scale, _, meant = round_to_int(name, weight, group, symmetric=False)
         pack = partial(words, order=[0, 2, 4, 6, 1, 3, 5, 7])
         return {"qweight": pack(codes.T).int(), "qzeros": pack(zero.T).int(), "scales": scale.T.half()}, meant
 
@@ -153,7 +153,7 @@ def _compressed(layout, weights, inputs=None):
 
 def compressed_int4(group=GROUP, symmetric=True):
     def layer(name, weight):
-        codes, zero, scale, _, meant = round_to_int4(name, weight, group, symmetric)
+        codes, zero, scale, _, meant = round_to_int(name, weight, group, symmetric)
         tensors = {"weight_packed": words(codes).int(), "weight_scale": scale.bfloat16()}
         tensors["weight_shape"] = torch.tensor(weight.shape)
         return tensors | ({} if symmetric else {"weight_zero_point": words(zero.T).T.int()}), meant
@@ -161,6 +161,21 @@ def compressed_int4(group=GROUP, symmetric=True):
     grouping = {"strategy": "channel"} if group == -1 else {"strategy": "group", "group_size": group}
     weights = {"num_bits": 4, "type": "int", "symmetric": symmetric} | grouping
     return Format(_compressed("pack-quantized", weights), layer)
+
+
+def input_scale_of(name):
+    return in_16_bits(0.04 + 0.04 * torch.rand(1, generator=generator_for(input_of(name))))
+
+
+def compressed_int8(static=False):
+    def layer(name, weight):
+        codes, zero, scale, _, meant = round_to_int(name, weight, -1, symmetric=True, bits=8)
+        tensors = {"weight": (codes - zero).to(torch.int8), "weight_scale": scale.bfloat16()}
+        return tensors | ({"input_scale": input_scale_of(name)} if static else {}), meant
+
+    int8 = {"num_bits": 8, "type": "int", "symmetric": True}
+    inputs = int8 | {"strategy": "tensor" if static else "token", "dynamic": not static}
+    return Format(_compressed("int-quantized", int8 | {"strategy": "channel"}, inputs), layer)
 
 
 def fp8_layer(name, weight, block, scale_name="weight_scale", scale_type=torch.float32, static=False):
@@ -173,8 +188,7 @@ def fp8_layer(name, weight, block, scale_name="weight_scale", scale_type=torch.f
     codes = (weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
     tensors = {"weight": codes, scale_name: (scale if any(block) else scale.flatten()).to(scale_type)}
     if static:
-        input_scale = 0.04 + 0.04 * torch.rand(1, generator=generator_for(input_of(name)))
-        tensors["input_scale"] = in_16_bits(input_scale).to(scale_type)
+        tensors["input_scale"] = input_scale_of(name).to(scale_type)
     return tensors, codes.float() * spread
 
 
@@ -207,12 +221,17 @@ FORMATS = {
     "awq": awq(),
     "ct_int4": compressed_int4(),
     "ct_int4_asymmetric": compressed_int4(symmetric=False),
+    "ct_int8": compressed_int8(),
     "ct_fp8": compressed_fp8(),
     "fp8_static": tensor_fp8("static"),
     "fp8_dynamic": tensor_fp8("dynamic"),
     "fp8_block": block_fp8(),
     "bf16": Format(None, lambda name, weight: ({"weight": weight.bfloat16()}, weight)),
 }
+
+
+def rounds_inputs(form):
+    return "fp8" in form or "int8" in form
 
 
 @dataclass(frozen=True)

@@ -69,5 +69,6 @@ def gpu():
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _same_random_numbers():
+    torch.set_default_dtype(torch.float32)  # vLLM 0.26 leaves it changed if a model fails to build.
     torch.manual_seed(0)

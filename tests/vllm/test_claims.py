@@ -125,6 +125,11 @@ def test_a_format_without_a_tuned_kernel_keeps_vllms(tmp_path):
     )
 
 
+def test_8_bit_gptq_keeps_vllms_kernel_where_there_is_one(tmp_path):
+    assert all("slower" in reason for reason in verdicts(with_settings(tmp_path, "gptq", bits=8)).values())
+    assert not any(verdicts(with_settings(tmp_path, "gptq_asymmetric", bits=8)).values())
+
+
 @pytest.mark.parametrize("form", ["gptq", "bf16"])
 def test_an_ampere_gpu_keeps_vllms_kernels(tmp_path, monkeypatch, form):
     ampere = classmethod(lambda *_, **__: DeviceCapability(8, 0))
@@ -162,7 +167,7 @@ def test_what_neither_can_run_fails_with_its_name(tmp_path):
 @pytest.mark.parametrize(
     ("form", "changes", "message"),
     [
-        ("gptq", {"bits": 8}, "quantization_config.bits is 8"),
+        ("gptq", {"bits": 3}, "quantization_config.bits is 3"),
         ("gptq", {"rotation": "hadamard"}, "quantization_config.rotation"),
         ("awq", {"version": "gemv"}, "quantization_config.version"),
         ("fp8_block", {"smoothing": True}, "quantization_config.smoothing"),

@@ -16,6 +16,7 @@ import checkpoints
 import engines
 import pytest
 import torch
+from checkpoints import rounds_inputs
 from safetensors.torch import save_file
 from scoring import distance, prompts, score, worst_distance
 
@@ -109,6 +110,8 @@ def vllm_kernels(model, form):
     """The arguments of a run for each of vLLM's kernels that is compared."""
     if form == "gptq_asymmetric" or (form == "gptq_ordered" and not READS_ACTIVATION_ORDER):
         return []
+    if form == "ct_int8":
+        return [{}, {"linear_backend": "triton"}]
     if "fp8" not in form:
         return [{}, {"linear_backend": "marlin"}] if model == "dense" else [{}]
     return [{}, {"linear_backend": "triton" if form == "fp8_block" else "torch", "moe_backend": "triton"}]
@@ -118,7 +121,7 @@ def format_cases():
     """`-k marlin` selects the cases that wait for the driver to compile Marlin."""
     for model, form in itertools.product(checkpoints.MODELS, checkpoints.FORMATS):
         if form != "bf16":
-            needs_marlin = "fp8" not in form and vllm_kernels(model, form)
+            needs_marlin = not rounds_inputs(form) and vllm_kernels(model, form)
             yield pytest.param(model, form, id=f"{model}-{form}" + ("-marlin" if needs_marlin else ""))
 
 
@@ -132,7 +135,7 @@ def test_log_probabilities_match_vllms_as_closely_as_its_own_do(bench, report, m
         layers = layers - Counter(experts=2)
     ours, exact = bench.fusemm(model, form, layers=layers).result, bench.exact(model, form)
     for phase in PHASES:  # Wrong results need not wait for vLLM's kernels.
-        assert distance(ours, exact, phase) < (0.3 if "fp8" in form else 0.05)
+        assert distance(ours, exact, phase) < (0.3 if rounds_inputs(form) else 0.05)
 
     checkpoint, theirs = bench.checkpoint(model, form), {}
     for name, arguments in zip(("first", "second"), vllm_kernels(model, form), strict=False):

@@ -22,6 +22,8 @@ MORE = {
     "gptq_version_2": checkpoints.gptq(64, False, False, 2),
     "awq_32": checkpoints.awq(32),
     "ct_int4_per_row": checkpoints.compressed_int4(-1, False),
+    "gptq_8_bits": checkpoints.gptq(symmetric=False, bits=8),
+    "ct_int8_static": checkpoints.compressed_int8(static=True),
     "ct_fp8_tensor": checkpoints.compressed_fp8("tensor"),
     "ct_fp8_block": checkpoints.compressed_fp8("block"),
 }
@@ -36,8 +38,8 @@ PHI_LAYERS = {
 
 
 def bound(form):
-    """Of the relative error: rounding to bf16, or twice rounding an input to E4M3."""
-    return 0.07 if "fp8" in form else 0.008
+    """Of the relative error: rounding to bf16, or twice rounding an input to 8 bits."""
+    return 0.07 if checkpoints.rounds_inputs(form) else 0.008
 
 
 def error(y, expected):

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from .config import CACHE, PER_TOKEN, UNROUNDED, Keys, Section, say_coarser
 from .fp8 import CODES
-from .layer import E4M3, CheckpointFormat, LayerFormat, Site, Stored, scaled
+from .layer import E4M3, INT8, CheckpointFormat, LayerFormat, Site, Stored, bits_of, is_integer, scaled, signed_bytes
 
 _KEYS = Keys(
     "quant_method format config_groups ignore sparsity_config",
@@ -26,6 +27,13 @@ _WEIGHTS = Keys(
 )
 _INPUTS = replace(_WEIGHTS, only={**_WEIGHTS.only, "num_bits": [8], "symmetric": [True], "actorder": [False]})
 
+_PACKED, _ZERO = "pack-quantized", "weight_zero_point"
+_FORMATS = {
+    "u4": [_PACKED],
+    "u8": [_PACKED, "int-quantized", "naive-quantized"],
+    E4M3: ["float-quantized", "naive-quantized"],
+}
+
 _ROUNDED_IN = "fusemm_group_size"
 """In `observer_kwargs`, which no reader acts on: the size of the groups before they were cut to divide K."""
 _OURS = "fusemm_keeps_dtypes"
@@ -36,7 +44,7 @@ _OURS = "fusemm_keeps_dtypes"
 class Scheme:
     """One entry of `config_groups`: what its layers have in common."""
 
-    is_int4: bool
+    codes: str
     has_zero: bool
     block: tuple[int, int]
     """As it is written. Readers take only groups that divide K, so a group may be cut into parts with one scale."""
@@ -45,63 +53,76 @@ class Scheme:
     uncut_input: int = 0
     """The size of the input's groups, if they are longer than K and so written as one for each token."""
     has_input_scale: bool = False
+    input_codes: str = E4M3
     has_order: bool = False
+    format: str = ""
+    """By default, the one that compressed-tensors would choose."""
     why: str = ""
 
     @staticmethod
     def parse(group: Section, default_format: str) -> "Scheme":
         weights = group.section("weights")
         is_int = weights.choice("type", ["int", "float"], "int") == "int"
-        weights.choice("num_bits", [4] if is_int else [8], 8)
+        bits = weights.choice("num_bits", [4, 8] if is_int else [8], 8)
+        codes = f"u{bits}" if is_int else E4M3
         weights.choice("dynamic", [False], False)
-        formats = ["pack-quantized"] if is_int else ["float-quantized", "naive-quantized"]
-        group.choice("format", formats, formats[0] if default_format == "mixed-precision" else default_format)
+        form = ""
+        if "format" in group or default_format != "mixed-precision":
+            form = group.choice("format", _FORMATS[codes], default_format)
         has_zero = not weights.choice("symmetric", [True, False] if is_int else [True], True)
         orders = [True, "group", "dynamic"] if is_int else []
         has_order = weights.choice("actorder", [False, "weight", "static", *orders], False) in orders
-        strategy = _strategy(weights, _WEIGHTS, ["channel", "group"] + ([] if is_int else ["tensor", "block"]))
-        block, why = (0, 0) if strategy == "tensor" else (1, 0), f"{'num_bits 4, ' * is_int}strategy {strategy}"
+        strategy = _strategy(weights, _WEIGHTS, ["channel", "group"] + ([] if bits == 4 else ["tensor", "block"]))
+        block, why = (0, 0) if strategy == "tensor" else (1, 0), f"num_bits {bits}, " * is_int + f"strategy {strategy}"
         if key := {"block": "block_structure", "group": "group_size"}.get(strategy):
             block = weights.block(key) if strategy == "block" else (1, weights.group_size(key))
             why += f", {key} {weights.values[key]}"
-        scheme = Scheme(is_int, has_zero, block, _remark(weights, _ROUNDED_IN, 0), has_order=has_order, why=why)
+        uncut = _remark(weights, _ROUNDED_IN, 0)
+        scheme = Scheme(codes, has_zero, block, uncut, has_order=has_order, format=form, why=why)
         return scheme._with_inputs(group.section("input_activations")) if "input_activations" in group else scheme
 
     def _with_inputs(self, inputs: Section) -> "Scheme":
-        inputs.choice("type", ["float"])
+        codes = INT8 if inputs.choice("type", ["float", "int"] if self.codes == "u8" else ["float"]) == "int" else E4M3
         is_dynamic = inputs.choice("dynamic", [True, False], False)
         strategy = _strategy(inputs, _INPUTS, ["token", "group", "tensor"] if is_dynamic else ["tensor"])
         if not is_dynamic:
-            return replace(self, has_input_scale=True)
+            return replace(self, has_input_scale=True, input_codes=codes)
         if strategy == "tensor":
             say_coarser(inputs.describe("strategy"), PER_TOKEN)
         block = inputs.group_size("group_size") if strategy == "group" else 0
-        return replace(self, input_block=block, uncut_input=_remark(inputs, _ROUNDED_IN, 0))
+        return replace(self, input_block=block, uncut_input=_remark(inputs, _ROUNDED_IN, 0), input_codes=codes)
+
+    @property
+    def _format(self) -> str:
+        return self.format or ("int-quantized" if self.input_codes == INT8 else _FORMATS[self.codes][0])
 
     def config(self) -> dict[str, Any]:
         """What `parse` reads."""
         inputs = None
         if self.has_input_scale:
-            inputs = _arguments(False, (0, 0))
+            inputs = _arguments(self.input_codes, (0, 0))
         elif self.input_block is not None:
-            inputs = _arguments(False, (1, self.input_block), "token") | {"dynamic": True}
+            inputs = _arguments(self.input_codes, (1, self.input_block), "token") | {"dynamic": True}
             inputs |= {"observer_kwargs": {_ROUNDED_IN: self.uncut_input}} if self.uncut_input else {}
         remarks = {_OURS: True} | ({_ROUNDED_IN: self.uncut_group} if self.block[1] != self.uncut_group else {})
-        weights = _arguments(self.is_int4, self.block) | {"symmetric": not self.has_zero, "observer_kwargs": remarks}
-        form = "pack-quantized" if self.is_int4 else "float-quantized"
-        return {"format": form, "weights": weights, "input_activations": inputs}
+        weights = _arguments(self.codes, self.block) | {"symmetric": not self.has_zero, "observer_kwargs": remarks}
+        return {"format": self._format, "weights": weights, "input_activations": inputs}
 
     def layer(self, shape: tuple[int, ...]) -> LayerFormat:
         is_uncut = self.input_block == 0 and self.uncut_input > shape[-1]
+        codes, zero = signed_bytes("weight") if is_integer(self.codes) else CODES, signed_bytes(_ZERO)
+        if is_packed := self._format == _PACKED:
+            codes, zero = Stored("weight_packed", ("int32",), packed="k"), Stored(_ZERO, ("int32",), packed="n")
         return LayerFormat(
-            Stored("weight_packed", ("int32",), packed="k") if self.is_int4 else CODES,
+            codes,
             Stored("weight_scale"),
-            scaled("u4" if self.is_int4 else E4M3, self.block, zero="u4" if self.has_zero else None),
-            Stored("weight_zero_point", ("int32",), packed="n") if self.has_zero else None,
+            scaled(self.codes, self.block, zero=self.codes if self.has_zero else None),
+            zero if self.has_zero else None,
             input_block=self.uncut_input if is_uncut else self.input_block,
             input_scale=Stored("input_scale", axes="1") if self.has_input_scale else None,
+            input_codes=self.input_codes,
             uncut_group=self.uncut_group,
-            constants={"weight_shape": list(shape)} if self.is_int4 else {},
+            constants={"weight_shape": list(shape)} if is_packed else {},
             why=self.why,
         )
 
@@ -113,8 +134,8 @@ def _strategy(rounding: Section, keys: Keys, supported: list[str]) -> str:
     return str(rounding.choice("strategy", supported, implied))
 
 
-def _arguments(is_int4: bool, block: tuple[int, int], whole_rows: str = "channel") -> dict[str, Any]:
-    kind, bits = ("int", 4) if is_int4 else ("float", 8)
+def _arguments(codes: str, block: tuple[int, int], whole_rows: str = "channel") -> dict[str, Any]:
+    kind, bits = "int" if is_integer(codes) else "float", bits_of(codes)
     strategy = whole_rows if block[0] else "tensor"
     common = {"type": kind, "num_bits": bits, "strategy": strategy, "symmetric": True, "dynamic": False}
     if block[0] > 1:
@@ -152,7 +173,7 @@ class CompressedTensors(CheckpointFormat):
     has_rounding_scales = True
 
     def __init__(self, config: Section) -> None:
-        form = config.choice("format", ["pack-quantized", "float-quantized", "naive-quantized", "mixed-precision"])
+        form = config.choice("format", [*dict.fromkeys(chain(*_FORMATS.values())), "mixed-precision"])
         _KEYS.check(config)
         if config.values.get("sparsity_config"):
             config.section("sparsity_config").choice("format", ["dense"])
@@ -182,13 +203,13 @@ class CompressedTensors(CheckpointFormat):
         raise site.tensors.error("weight_scale", f"belongs to a {owner}")
 
     def layer(self, site: Site) -> LayerFormat:
-        scheme, tensors, zero, groups = self._scheme(site), site.tensors, "weight_zero_point", "weight_g_idx"
+        scheme, tensors, groups = self._scheme(site), site.tensors, "weight_g_idx"
         layer = scheme.layer(site.shape)
-        if not scheme.has_zero and zero in tensors and not tensors.holds_only(zero, 0):
-            raise tensors.error(zero, "holds zero points, which the config (symmetric true) rules out")
-        if scheme.has_zero and tensors.dtype_of(zero) == "int8":  # Older writers pack none.
-            layer = replace(layer, zero=Stored(zero, ("int8",), bias=8))
+        if not scheme.has_zero and _ZERO in tensors and not tensors.holds_only(_ZERO, 0):
+            raise tensors.error(_ZERO, "holds zero points, which the config (symmetric true) rules out")
+        if scheme.has_zero and tensors.dtype_of(_ZERO) == "int8":  # Older writers pack none.
+            layer = replace(layer, zero=signed_bytes(_ZERO, layer.bits))
         # The writer starts the groups at -1, and leaves them so where it found no order.
-        if scheme.is_int4 and (not tensors.holds_only(groups, -1) if groups in tensors else scheme.has_order):
+        if is_integer(scheme.codes) and (not tensors.holds_only(groups, -1) if groups in tensors else scheme.has_order):
             layer = replace(layer, groups=Stored(groups, ("int32", "int64"), "k"))
         return layer

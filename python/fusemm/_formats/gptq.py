@@ -54,8 +54,8 @@ _LAYOUT = ("checkpoint_format", "format", "version")
 _GROUPS = Stored("g_idx", ("int32", "int64"), "k", is_optional=True)
 
 
-def _integers(config: Section, codes: Stored, groups: Stored) -> LayerFormat:
-    bits = config.choice(config.spelling("bits", "w_bit", "wbits"), [4])
+def _integers(config: Section, codes: Stored, groups: Stored, widths: list[int]) -> LayerFormat:
+    bits = config.choice(config.spelling("bits", "w_bit", "wbits"), widths)
     if config.says("backend", "llm-awq"):
         raise config.error("backend", "fusemm does not read that layout")
     size = config.group_size(config.spelling("group_size", "q_group_size"))
@@ -66,7 +66,7 @@ def _integers(config: Section, codes: Stored, groups: Stored) -> LayerFormat:
 def _gptq(config: Section) -> LayerFormat:
     layout = config.choice(layout_key := config.spelling(*_LAYOUT), ["gptq", "gptq_v2"], "gptq")
     codes = Stored("qweight", (config.choice("pack_dtype", WORDS, "int32"),), "kn", packed="k")
-    layer = _integers(config, codes, replace(_GROUPS, is_optional=not config.get("desc_act", bool, False)))
+    layer = _integers(config, codes, replace(_GROUPS, is_optional=not config.get("desc_act", bool, False)), [4, 8])
     zero = replace(codes, name="qzeros", packed="n")
     if layout == "gptq":
         zero = replace(zero, bias=1, may_be_overwritten="gptqmodel" not in str(config.values.get("meta")))
@@ -79,7 +79,9 @@ def _gptq(config: Section) -> LayerFormat:
 def _awq(config: Section) -> LayerFormat:
     config.choice(config.spelling(*_LAYOUT), ["gemm"], "gemm")
     codes = Stored("qweight", ("int32",), "kn", packed="n", fields=(0, 4, 1, 5, 2, 6, 3, 7))
-    return _integers(config, codes, replace(_GROUPS, ruled_out="holds an activation order, which AWQ does not have"))
+    return _integers(
+        config, codes, replace(_GROUPS, ruled_out="holds an activation order, which AWQ does not have"), [4]
+    )
 
 
 def _inverse_fp8(config: Section) -> LayerFormat:

@@ -8,11 +8,19 @@ from .weight_format import Factor, WeightFormat
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 WORDS = ("int32", "int16", "int8", "int64")
-E4M3 = "f8e4m3fn"
+E4M3, INT8 = "f8e4m3fn", "s8"
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def bits_of(codes: str) -> int:
+    return int(codes[1])
+
+
+def is_integer(codes: str) -> bool:
+    return not codes.startswith("f")
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,11 @@ class Stored:
         return tuple(sizes[axis] for axis in self.axes)
 
 
+def signed_bytes(name: str, bits: int = 8) -> Stored:
+    """Codes or zero points that have a byte each, and lie around 0."""
+    return Stored(name, ("int8",), bias=2 ** (bits - 1))
+
+
 @dataclass(frozen=True)
 class LayerFormat:
     codes: Stored
@@ -59,9 +72,11 @@ class LayerFormat:
     """The columns in the order in which they make up the groups."""
     has_bias: bool = False
     input_block: int | None = None
-    """The input is rounded to E4M3, with a dynamic scale for this many columns of a token. 0 is all of them."""
+    """The input is rounded, with a dynamic scale for this many columns of a token. 0 is all of them."""
     input_scale: Stored | None = None
-    """The input is rounded to E4M3 against this static scale."""
+    """The input is rounded against this static scale."""
+    input_codes: str = E4M3
+    """What it is rounded to, if it is."""
     uncut_group: int = 0
     """The size that the groups had, if the writer cut each into parts with one scale."""
     constants: Mapping[str, list[int]] = field(default_factory=dict)
@@ -77,7 +92,7 @@ class LayerFormat:
 
     @property
     def bits(self) -> int:
-        return int(self.weight.codes[1])
+        return bits_of(self.weight.codes)
 
 
 def scaled(codes: str, block: tuple[int, int], *, zero: str | None = None, scale: str = "f32") -> WeightFormat:

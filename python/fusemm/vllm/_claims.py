@@ -97,7 +97,7 @@ def method_for_checkpoint(quant_config: Any, layer: nn.Module, name: str, ask_vl
         raise ValueError("--additional-config names a scheme for fusemm, but the checkpoint is quantized already")
     try:
         vllms, refusal = ask_vllm(), quant_config.vllm_refusal
-    except ValueError as error:  # This layer has settings of its own.
+    except (ValueError, RuntimeError) as error:  # vLLM has no kernel for this layer's settings.
         refusal = str(error)
     else:
         if isinstance(vllms, _UNQUANTIZED):

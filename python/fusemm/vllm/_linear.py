@@ -71,7 +71,7 @@ def _parameter_of(blank: Blank, weight_loader: Callable[..., None]) -> nn.Parame
         axes = {"output_dim": part.axes.index("n")} | ({"input_dim": part.axes.index("k")} if columns else {})
         if part.packed:
             kind = parameter.PackedvLLMParameter if columns else parameter.PackedColumnParameter
-            axes |= {"packed_dim": part.axes.index(part.packed), "packed_factor": 2 * blank.data.element_size()}
+            axes |= {"packed_dim": part.axes.index(part.packed), "packed_factor": blank.per_word}
         elif rows > 1:
             kind = parameter.BlockQuantScaleParameter
         else:

@@ -10,14 +10,15 @@ from torch import Tensor
 from .._formats.compressed_tensors import Scheme
 from .._formats.layer import FLOATS, LayerFormat, Stored, ceil_div, scaled
 from ..torch._ops.schemes import rounded
-from ..torch._runtime import DTYPES
+from ..torch._runtime import DTYPES, TORCH_DTYPES
 from ..torch._tensors import stored
 from ..torch._tensors.checks import is_finite
 from ..torch._tensors.packed import Packing
 from ..torch._tensors.quantized import Quantization
 from ..torch._tensors.slicing import LinearParams
 
-_UNLOADED = 0x7F  # In every byte it makes NaN or 3e38 of a float, and codes that alternate between 15 and 7.
+_UNLOADED_BYTE = 0x7F  # In every byte it makes NaN or 3e38 of a float.
+_UNLOADED_CODES = 0x1E_F0_A5_3C_96_0F_69_D2  # No quantizer would give these in a row.
 
 
 class Shard(NamedTuple):
@@ -41,14 +42,22 @@ class Blank(NamedTuple):
     data: Tensor
     block: tuple[int, int] = (1, 1)
     """How many rows and columns of the weight a value stands for, where 0 means all."""
+    per_word: int = 1
+    """How many values an element holds, if they are packed."""
+
+
+def _words_and_mark(blank: Tensor) -> tuple[Tensor, int]:
+    """Its scales or its runs of codes as integers, and what each holds until it is loaded."""
+    data = blank.data.view(-1).view(torch.uint8)
+    word = {2: torch.int16, 4: torch.int32}.get(blank.element_size() * blank.is_floating_point(), torch.int64)
+    mark = int.from_bytes([_UNLOADED_BYTE] * word.itemsize, "little") if blank.is_floating_point() else _UNLOADED_CODES
+    return data[: len(data) // word.itemsize * word.itemsize].view(word), mark
 
 
 def is_unloaded(blank: Tensor) -> bool:
-    """Whether a scale, or a run of 16 codes, is still as `Weight.blanks` made it."""
-    data = blank.data.view(-1).view(torch.uint8)
-    word = {2: torch.int16, 4: torch.int32}.get(blank.element_size() * blank.is_floating_point(), torch.int64)
-    words = data[: len(data) // word.itemsize * word.itemsize].view(word)
-    return bool((words == int.from_bytes([_UNLOADED] * word.itemsize, "little")).any())
+    """Whether any part is still as `Weight.blanks` made it."""
+    words, mark = _words_and_mark(blank)
+    return bool((words == mark).any())
 
 
 @dataclass(frozen=True)
@@ -71,34 +80,38 @@ class Weight:
         rows, columns = self.format.block
         scales = {(0, 0): "per tensor", (1, 0): "per row"}.get((rows, columns), f"{rows}x{columns}")
         inputs = "A16" if self.input_quantization(torch.empty(())) is None else "A8"
-        return f"W{4 if self._is_int4 else 8}{inputs} {scales}"
+        return f"W{self.format.bits}{inputs}{' int8' * (self.format.weight.codes == 'u8')} {scales}"
 
     def obstacle(self) -> str:
         """Why fusemm cannot take this shard, if so."""
         (rows, columns), shard = self.format.block, self.shard
-        rows = max(rows, 8 if self._is_int4 else 1)  # Some tensors pack eight rows into a word.
+        rows = max(rows, 8 if self.format.codes.packed else 1)  # Some tensors pack up to eight rows into a word.
         if any(part % rows for part in (shard.parts if shard.cuts_n or shard.experts else shard.parts[:-1])):
             return f"its parts or shards do not end at multiples of {rows} rows"
         if shard.cuts_k and shard.k % (columns or 8):
             return f"its shards do not end at multiples of {columns or 8} columns"
+        if self.has_zero and self.format.block == (0, 0):
+            return "it has one zero point for a whole tensor"
         if self.has_order and (shard.cuts_k or shard.experts):
             return f"{'each expert has' if shard.experts else 'tensor parallelism cuts'} an activation order"
         return ""
 
     def input_quantization(self, static_scale: Tensor | None) -> Quantization | None:
+        dtype = TORCH_DTYPES[self.format.input_codes]
         if self.format.input_scale is not None:
-            return Quantization(scale=static_scale)
-        return None if self.format.input_block is None else Quantization(block=(1, self.format.input_block))
+            return Quantization(dtype, scale=static_scale)
+        return None if self.format.input_block is None else Quantization(dtype, block=(1, self.format.input_block))
 
     @property
     def input_dtype(self) -> torch.dtype:
-        return self.shard.dtype if self.input_quantization(None) is None else torch.float8_e4m3fn
+        rounding = self.input_quantization(None)
+        return self.shard.dtype if rounding is None else rounding.dtype
 
     def packing(self, gate: str | None) -> Packing:
         """What `pack` will make of it, unless its values show that a part of it changes nothing."""
         block, shape = self._row_format().block, self.shard.shape
         blocks = (*self.shard.experts, *self._blocks(block))
-        codes = ("u4" if self.has_zero else "s4") if self._is_int4 else self.format.weight.codes
+        codes = self.format.weight.codes.replace("u", "u" if self.has_zero else "s")
         parts = [("codes", codes, shape), ("scale", DTYPES[self._scale_dtype], blocks)]
         parts += [("zero", codes, blocks)] * self.has_zero + [("order", "s32", shape[-1:])] * self.has_order
         return Packing(gate, block, DTYPES[self.input_dtype], "", tuple(parts))
@@ -110,9 +123,12 @@ class Weight:
         def blank(part: Stored, block: tuple[int, int], dtype: torch.dtype | None = None) -> Blank:
             shape = part.shape(*self._blocks(block), format.bits) if any(block) else self._one_for_each_part(part)
             data = torch.empty(*experts, *shape, dtype=dtype or getattr(torch, part.dtypes[0]))
-            # A symmetric checkpoint need not hold its zero points.
-            data.view(-1).view(torch.uint8).fill_((8 - part.bias) * 0x11 if part.ruled_out else _UNLOADED)
-            return Blank(part, data, block)
+            if part.ruled_out:  # A symmetric checkpoint need not hold its zero points.
+                middle, in_each_field = 2 ** (format.bits - 1) - part.bias, 0xFF // (2**format.bits - 1)
+                data.view(-1).view(torch.uint8).fill_(middle * in_each_field)
+            else:
+                Tensor.fill_(*_words_and_mark(data))
+            return Blank(part, data, block, 8 * data.element_size() // format.bits)
 
         blanks = [blank(format.codes, (1, 1)), blank(format.scale, format.block, self._scale_dtype)]
         blanks += [blank(format.zero, format.block)] if format.zero else []
@@ -142,12 +158,8 @@ class Weight:
         return bool((groups == natural).all() or (groups == -1).all())
 
     @property
-    def _is_int4(self) -> bool:
-        return self.format.weight.codes == "u4"
-
-    @property
     def _scale_dtype(self) -> torch.dtype:
-        return self.shard.dtype if self._is_int4 else torch.float32
+        return self.shard.dtype if self.format.bits == 4 else torch.float32
 
     def _blocks(self, block: tuple[int, int]) -> tuple[int, int]:
         *_, n, k = self.shard.shape

@@ -14,7 +14,7 @@ from .._backup import HoldsPacked, before_write
 from .._ops.matmul import linear
 from .._ops.packing import pack
 from .._ops.quantizers import quantize_tensor
-from .._runtime import wait_for_weights
+from .._runtime import TORCH_DTYPES, wait_for_weights
 from .._tensors import slicing, stored
 from .._tensors.checks import FLOATS
 from .._tensors.packed import PackedWeight
@@ -67,9 +67,10 @@ class PackedMatmul(nn.Module, HoldsPacked):
         return PackedWeight(self.packed, self._format)
 
     def input_quantization(self) -> Quantization | None:
+        dtype = TORCH_DTYPES[self.input_codes]
         if self.input_scale is not None:
-            return Quantization(scale=self.input_scale)
-        return None if self.input_block is None else Quantization(block=(1, self.input_block))
+            return Quantization(dtype, scale=self.input_scale)
+        return None if self.input_block is None else Quantization(dtype, block=(1, self.input_block))
 
     def rounded(self, x: Tensor) -> Tensor | Quantized:
         quantization = self.input_quantization()
@@ -102,12 +103,13 @@ class PackedMatmul(nn.Module, HoldsPacked):
         wait_for_weights(self.packed)
 
     def _pack(self, params: LinearParams) -> None:
-        weight, bias, self.input_block, input_scale = params
+        weight, bias, self.input_block, input_scale, self.input_codes = params
+        is_rounded = self.input_block is not None or input_scale is not None
         # A grouped matmul takes no order, as each expert has its own. Its caller permutes the rows of x.
         expert_order = weight.order if weight.codes.ndim == 3 else None
         packed = pack(
             weight if expert_order is None else slicing.in_group_order(weight),
-            input_dtype=self.dtype if self.input_block is None and input_scale is None else torch.float8_e4m3fn,
+            input_dtype=TORCH_DTYPES[self.input_codes] if is_rounded else self.dtype,
             gate="halves" if self.is_gated else None,
         )
         self._format, self.shape, self.block = packed.format, tuple(weight.shape), weight.block
@@ -121,7 +123,7 @@ class PackedMatmul(nn.Module, HoldsPacked):
         assert isinstance(weight, Quantized)
         if order is not None:
             weight = replace(weight, codes=slicing.permuted(weight.codes, order.argsort()), order=order)
-        return LinearParams(weight, self.bias, self.input_block, self.input_scale)
+        return LinearParams(weight, self.bias, self.input_block, self.input_scale, self.input_codes)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedMatmul":
         """The packed layout depends on the device and on the type of x, so `to`, `cuda` and `half` pack anew."""

@@ -69,7 +69,8 @@ class FusedExperts(Fusion):
         x, choices, weights = arguments
         gate_up, down, is_fused = module.gate_up_proj.matmul, module.down_proj.matmul, self._guards.hold(module)
         has_order = gate_up.expert_order is not None or down.expert_order is not None
-        if not is_fused or has_order or gate_up.input_block != down.input_block:
+        rounds_alike = (gate_up.input_block, gate_up.input_codes) == (down.input_block, down.input_codes)
+        if not is_fused or has_order or not rounds_alike:
             return self._run_in_parts(module, x, choices, weights, is_fused)
         activation, quantize = self.form.activation, down.input_quantization()
         return expert_layer(

@@ -13,13 +13,18 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ..._formats.layer import ceil_div
+from ..._formats.layer import E4M3, ceil_div
 from .quantized import Quantized
 
 
 def block_of(weight: Quantized) -> tuple[int, int]:
     assert weight.block is not None
     return weight.block
+
+
+def stored_codes(weight: Quantized) -> str:
+    """Their type in a `LayerFormat`."""
+    return E4M3 if weight.codes.is_floating_point() else f"u{weight.bits or 8}"
 
 
 def with_blocks(weight: Quantized, block: tuple[int, int], change: Callable[[Tensor], Tensor]) -> Quantized:
@@ -107,6 +112,7 @@ class LinearParams(NamedTuple):
     bias: Tensor | None = None
     input_block: int | None = None
     input_scale: Tensor | None = None
+    input_codes: str = E4M3
 
     def rows(self, rows: range | Tensor) -> "LinearParams":
         bias = None if self.bias is None else self.bias[torch.as_tensor(rows, device=self.bias.device)]
@@ -127,9 +133,8 @@ class LinearParams(NamedTuple):
 
     def scheme(self) -> tuple[object, ...]:
         """What layers must have in common to share a kernel."""
-        codes = self.weight.codes
-        kind = codes.dtype if codes.is_floating_point() else self.weight.bits
-        return kind, codes.shape[-1], block_of(self.weight)[1], self.input_block
+        weight = self.weight
+        return stored_codes(weight), weight.shape[-1], block_of(weight)[1], self.input_block, self.input_codes
 
 
 def _same(a: Tensor | None, b: Tensor | None) -> bool:

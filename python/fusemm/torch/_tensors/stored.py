@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..._formats import saved
-from ..._formats.layer import FLOATS, WORDS, LayerFormat, Site, Stored, ceil_div
+from ..._formats.layer import FLOATS, WORDS, LayerFormat, Site, Stored, ceil_div, is_integer
 from .quantized import Quantized
-from .slicing import LinearParams, block_of, repeats, with_blocks, with_zero
+from .slicing import LinearParams, block_of, repeats, stored_codes, with_blocks, with_zero
 
 
 def aligned(tensor: Tensor) -> Tensor:
@@ -104,7 +104,7 @@ def _read_part(tensors: LayerTensors, layer: LayerFormat, part: Stored, shape: t
     tensor = tensors.read(part.name, part.dtypes, (*shape[:-2], *part.shape(shape[-2], shape[-1], bits)), layer.why)
     tensor = tensor.mT if part.axes == "kn" else tensor
     if not part.packed:
-        return (tensor + part.bias).view(torch.uint8) if part.bias else tensor
+        return tensor.view(torch.uint8) + part.bias if part.bias else tensor
     axis = -2 if part.packed == "n" else -1
     words = tensor.movedim(axis, -1)
     if part.may_be_overwritten and _is_overwritten(words, bits):
@@ -177,16 +177,15 @@ def read(tensors: LayerTensors, layer: LayerFormat, shape: tuple[int, ...]) -> L
             raise tensors.error(name, f"is {found}, but the config calls for {expected}")
     zero = _read_zero(tensors, layer, blocks)
     order, scale = _read_order(tensors, layer, shape), _read_scale(tensors, layer, blocks)
-    bits = layer.bits if layer.weight.codes.startswith("u") else None
-    assert bits or codes.is_floating_point(), f"Quantized holds no {layer.weight.codes}"
-    if bits and zero is None:  # Symmetric codes become signed, so that no kernel reads a zero point for them.
-        codes = (codes - 2 ** (bits - 1)).view(torch.int8)
-    weight = Quantized(codes, scale, zero=zero, block=layer.block, order=order, bits=bits)
+    if is_integer(layer.weight.codes) and zero is None:  # Signed, so that no kernel reads a zero point for them.
+        codes = (codes - 2 ** (layer.bits - 1)).view(torch.int8)
+    weight = Quantized(codes, scale, zero=zero, block=layer.block, order=order, bits=4 if layer.bits == 4 else None)
     bias, input_scale = tensors.read_float("bias", shape[:-1]) if layer.has_bias else None, None
     if part := layer.input_scale:
         input_scale = tensors.as_scale(part.name, tensors.read(part.name, part.dtypes, (), "a static scale"))
         input_scale = input_scale if layer.is_verbatim else input_scale.float()
-    return LinearParams(_in_own_blocks(weight, layer.uncut_group), bias, layer.input_block, input_scale)
+    weight = _in_own_blocks(weight, layer.uncut_group)
+    return LinearParams(weight, bias, layer.input_block, input_scale, layer.input_codes)
 
 
 def write(params: LinearParams, layer: LayerFormat, device: torch.device | str) -> dict[str, Tensor]:
@@ -205,7 +204,9 @@ def write(params: LinearParams, layer: LayerFormat, device: torch.device | str) 
     for part, tensor in zip(parts, values, strict=True):
         if part is None or tensor is None:
             continue
-        assert not (part.bias or part.fields or part.is_inverse or part.axes == "kn")
+        assert not ((part.bias and part.packed) or part.fields or part.is_inverse or part.axes == "kn")
+        if part.bias:
+            tensor = (tensor - part.bias).view(torch.int8)
         if part.packed:
             axis = -2 if part.packed == "n" else -1
             tensor = join_fields(tensor.movedim(axis, -1), layer.bits, getattr(torch, part.dtypes[0])).movedim(-1, axis)
@@ -219,7 +220,8 @@ def read_state(state: Mapping[str, Tensor], prefix: str, shape: tuple[int, ...],
 
 
 def write_state(params: LinearParams) -> dict[str, Tensor]:
-    weight, bias, input_block, input_scale = params
+    weight, bias, input_block, input_scale, input_codes = params
     optional = zip(saved.OPTIONAL, (weight.zero, weight.order, bias, input_scale), strict=True)
     has = [name for name, tensor in optional if tensor is not None]
-    return write(params, saved.layer_format(weight.bits == 4, block_of(weight), input_block, has), weight.device)
+    layer = saved.layer_format(stored_codes(weight), block_of(weight), input_block, input_codes, has)
+    return write(params, layer, weight.device)

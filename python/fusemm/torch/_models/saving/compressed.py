@@ -18,7 +18,8 @@ from transformers.core_model_loading import PrefixChange, WeightConverter, Weigh
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from ...._formats.compressed_tensors import Scheme
-from ..._tensors.slicing import LinearParams, block_of, repeats
+from ...._formats.layer import is_integer
+from ..._tensors.slicing import LinearParams, block_of, repeats, stored_codes
 from ..._tensors.stored import write
 from ..loading.architecture import EXPERT_LAYERS
 
@@ -88,13 +89,13 @@ class _Names:
 
 
 def _scheme(name: str, params: LinearParams) -> Scheme:
-    weight, _, input_block, input_scale = params
-    (height, width), columns, is_int4 = block_of(weight), weight.shape[-1], weight.bits == 4
+    weight, _, input_block, input_scale, input_codes = params
+    (height, width), columns, codes = block_of(weight), weight.shape[-1], stored_codes(weight)
     if weight.order is not None:
         raise Inexpressible(f"{name} has an activation order")
     if input_block and columns > input_block and columns % input_block:
         raise Inexpressible(f"{name} rounds its input in groups of {input_block}, which do not divide {columns}")
-    if is_int4 or width == 0:
+    if is_integer(codes) or width == 0:
         height = 1
     elif height == 1 and repeats(weight.scale, width, dim=-2):  # Merging gave each row a copy of the scales.
         height = width
@@ -102,7 +103,7 @@ def _scheme(name: str, params: LinearParams) -> Scheme:
     if group < min(width, _SMALLEST_GROUP):
         raise Inexpressible(f"{name} has groups of {width}, which do not divide {columns}")
     inputs = (0, input_block) if input_block and input_block > columns else (input_block, 0)
-    return Scheme(is_int4, weight.zero is not None, (height, group), width, *inputs, input_scale is not None)
+    return Scheme(codes, weight.zero is not None, (height, group), width, *inputs, input_scale is not None, input_codes)
 
 
 def _schemes(model: Any, layers: Mapping[str, Callable[[], LinearParams]]) -> tuple[dict[str, Scheme], Scheme | None]:
@@ -123,8 +124,8 @@ def _schemes(model: Any, layers: Mapping[str, Callable[[], LinearParams]]) -> tu
             linears[name] = _scheme(name, params)
 
     # Layers that a reader merges need one scheme, and a layer may lack zero points by chance.
-    has_zero = any(scheme.has_zero for scheme in (*linears.values(), *experts))
-    linears = {name: replace(scheme, has_zero=has_zero and scheme.is_int4) for name, scheme in linears.items()}
+    with_zero = {scheme.codes for scheme in (*linears.values(), *experts) if scheme.has_zero}
+    linears = {name: replace(scheme, has_zero=scheme.codes in with_zero) for name, scheme in linears.items()}
     return linears, _common_scheme(experts) if experts else None
 
 
