@@ -9,6 +9,7 @@ import pytest
 import ranks
 import torch
 from fusemm import _core
+from fusemm.vllm import _slabs
 from safetensors.torch import save_file
 from torch.nn import functional
 from transformers import AutoModelForCausalLM
@@ -189,6 +190,17 @@ def test_only_the_packed_weight_stays(tmp_path, form):
     checkpoint = checkpoints.write(tmp_path, "dense", form, **SMALL)
     layer = ranks.load(ranks.configure(checkpoint)).model.layers[1].mlp.down_proj
     assert [name for name, tensor in layer.named_parameters() if tensor.numel()] == ["weight_packed"]
+
+
+@pytest.mark.parametrize(("model", "form"), [("dense", "bf16"), ("moe", "ct_fp8")])
+def test_packed_weights_share_slabs(tmp_path, monkeypatch, model, form):
+    monkeypatch.setattr(_slabs, "_SLAB_BYTES", 400_000)
+    checkpoint = checkpoints.write(tmp_path, model, form, **SMALL)
+    packed = [each for each in ranks.load(ranks.configure(checkpoint)).parameters() if each.dtype == torch.uint8]
+    starts = {each.data_ptr() for each in packed}
+    followed = [each for each in packed if each.data_ptr() + len(each) + -len(each) % 512 in starts]
+    assert 0 < len(followed) < len(packed) - 1
+    assert (dense_errors(checkpoint, 1)["mlp"] if model == "dense" else experts_error(checkpoint, 1)) < 0.09
 
 
 @pytest.mark.parametrize("form", ["awq", "fp8_static", "fp8_block"])

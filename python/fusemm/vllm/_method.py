@@ -39,6 +39,10 @@ def unpacked(packing: Packing) -> PackedWeight:
     return PackedWeight(torch.empty(0, dtype=torch.uint8, device="meta"), str(packing))
 
 
+def packed_parameters(layer: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in layer.parameters(recurse=False) if parameter.dtype == torch.uint8]
+
+
 def _parameter_for(load: Callable[[Tensor], bool]) -> nn.Parameter:
     def weight_loader(param: nn.Parameter, loaded_weight: Tensor, *shard: Any, **more: Any) -> bool:
         return load(loaded_weight)
@@ -134,7 +138,7 @@ class Method:
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         # vLLM comes here twice if the layer is rounded as it loads, and with new tensors after each reload.
-        if not any(parameter.dtype == torch.uint8 for parameter in layer.parameters(recurse=False)):
+        if not packed_parameters(layer):
             if self.config.load_config.load_format != "dummy":
                 self._check_loaded(layer)
             self.pack_weights(layer)

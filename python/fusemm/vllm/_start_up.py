@@ -23,7 +23,8 @@ from .. import __version__, _core
 from .._warm_up import compile_kernels
 from ._gating import fuse_activation
 from ._linear import FusemmLinearMethod
-from ._method import Method
+from ._method import Method, packed_parameters
+from ._slabs import Slabs
 
 _LOADING_THREADS = 4  # Each may hold a result as large as a full batch's.
 _parents: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
@@ -92,7 +93,7 @@ class _StartUp:
             if not each.fusemm_verdict.reason and not isinstance(each.quant_method, Method):
                 each.fusemm_verdict = each.fusemm_verdict._replace(reason="the model gave it a method of its own")
         self._layers = [each for each in layers if not each.fusemm_verdict.reason]
-        self._pending = set(self._layers)
+        self._pending, self._slabs = set(self._layers), Slabs()
         self._seconds, self._compilations = 0.0, _core.compilation_count()
         self._fuse_activations()
         self._table = table(layers)
@@ -103,8 +104,12 @@ class _StartUp:
     def count(self, layer: nn.Module) -> None:
         """Notes that a layer has its weights."""
         is_last = self._pending == {layer}
-        self._pending.discard(layer)
+        if layer in self._pending:
+            self._pending.remove(layer)
+            for packed in packed_parameters(layer):
+                self._slabs.add(packed)
         if is_last:
+            self._slabs.flush()
             self._load_programs()
             compiled = _core.compilation_count() - self._compilations
             _log(f"fusemm: {compiled} kernels compiled, and every token count ready, in {self._seconds:.1f} s")
