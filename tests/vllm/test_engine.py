@@ -31,6 +31,7 @@ LAYERS = {
     "moe": Counter(qkv_proj=2, o_proj=2, experts=2),
 }
 READS_ACTIVATION_ORDER = version("vllm").startswith("0.26.")
+ROUNDS_INT8_EXPERTS = not version("vllm").startswith("0.26.")  # It passes over their dynamic input_activations.
 
 
 class Bench:
@@ -158,6 +159,8 @@ def test_log_probabilities_match_vllms_as_closely_as_its_own_do(bench, report, m
             "as accurate": to_ours["exact"] <= AS_ACCURATE * their_error,
             "without outliers": model == "moe" or worst_distance(ours, exact, phase) <= OUTLIER * their_worst,
         }
+        if (model, form) == ("moe", "ct_int8") and not ROUNDS_INT8_EXPERTS:
+            del checks["as accurate"]
         verdicts += [f"the {phase} is not {check}" for check, holds in checks.items() if not holds]
     assert not verdicts
 
