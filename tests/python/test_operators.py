@@ -116,6 +116,20 @@ def test_only_running_a_backward_pass_is_an_error(is_compiled):
         y.sum().backward()
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_integer_codes_do_not_hide_a_backward_pass(is_compiled):
+    def layer(x, weight):
+        return ft.linear(ft.quantize_tensor(x, ft.Quantization(torch.int8, scale=torch.tensor(0.1))), weight) + x
+
+    x, weight = operands("bf16", (3, 32), (32, 32))
+    expected = layer(x, weight)
+    layer = torch.compile(layer, fullgraph=True, backend="aot_eager") if is_compiled else layer
+    y = layer(x.requires_grad_(), weight)
+    assert_same_bits(y.detach(), expected)
+    with pytest.raises(RuntimeError, match="is for inference only"):
+        y.sum().backward()
+
+
 @pytest.mark.parametrize("records_gradients", [False, True])
 def test_a_tangent_is_an_error_and_is_not_dropped(records_gradients):
     x, weight = operands("bf16", (3, 32), (16, 32))

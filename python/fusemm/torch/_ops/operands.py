@@ -103,7 +103,10 @@ def flat_output(out_dtype: torch.dtype | None, quantize: Quantization | None) ->
 def output_of(results: list[Tensor], quantize: Quantization | None) -> Tensor | Quantized:
     if quantize is None:
         return results[0]
-    return Quantized(results[0], results[1] if quantize.scale is None else quantize.scale, block=quantize.block)
+    codes, *rest = results
+    if quantize.scale is None:
+        return Quantized(codes, rest[0], block=quantize.block)
+    return Quantized(codes, quantize.scale + rest[0] if rest else quantize.scale, block=quantize.block)
 
 
 @dataclass

@@ -174,7 +174,11 @@ class _InferenceOnly(torch.autograd.Function):
         ctx.caller = caller
         ctx.types = [(value.shape, value.dtype) if isinstance(value, Tensor) else None for value in flat]
         with torch._C._AutoDispatchBelowAutograd():
-            return tuple(run(*flat))
+            results = run(*flat)
+        # Integer codes alone would cut the graph without a word. `output_of` adds this zero to their static scale.
+        if not any(result.is_floating_point() for result in results):
+            return *results, results[0].new_zeros((), dtype=torch.float32)
+        return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
