@@ -208,3 +208,18 @@ def test_merged_layers_keep_their_blocks_and_routers_are_ignored(root, saved):
     assert (group["targets"], group["weights"]["block_structure"]) == (["Linear"], [128, 128])
     assert tensors["model.layers.0.self_attn.k_proj.weight_scale"].shape == (1, 1)
     assert config["ignore"] == ["lm_head", r"re:(.*\.)?gate$"]
+
+
+def test_zero_points_do_not_spread_to_layers_with_other_inputs(tmp_path):
+    """vLLM has no kernel for int8 inputs with zero points in the weights."""
+    forms = {"Linear": writers.compressed_int8("channel", "token")}
+    forms["re:.*down_proj"] = writers.compressed_packed(symmetric=False, bits=8)
+    groups = {
+        target: form.config["config_groups"]["group_0"] | {"targets": [target], "format": form.config["format"]}
+        for target, form in forms.items()
+    }
+    config = forms["Linear"].config | {"format": "mixed-precision", "config_groups": groups}
+    mixed = writers.Format(config, lambda n, k: forms["re:.*down_proj" if k == 256 else "Linear"].layer(n, k))
+    loaded("llama", mixed, tmp_path).save_pretrained(tmp_path / "saved")
+    saved = load_file(tmp_path / "saved" / "model.safetensors")
+    assert [key.split(".")[-2] for key in saved if key.endswith("zero_point")] == ["down_proj"]

@@ -9,6 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -124,8 +125,9 @@ def _schemes(model: Any, layers: Mapping[str, Callable[[], LinearParams]]) -> tu
             linears[name] = _scheme(name, params)
 
     # Layers that a reader merges need one scheme, and a layer may lack zero points by chance.
-    with_zero = {scheme.codes for scheme in (*linears.values(), *experts) if scheme.has_zero}
-    linears = {name: replace(scheme, has_zero=scheme.codes in with_zero) for name, scheme in linears.items()}
+    kind = attrgetter("codes", "input_codes", "input_block", "has_input_scale")
+    with_zero = {kind(scheme) for scheme in (*linears.values(), *experts) if scheme.has_zero}
+    linears = {name: replace(scheme, has_zero=kind(scheme) in with_zero) for name, scheme in linears.items()}
     return linears, _common_scheme(experts) if experts else None
 
 
