@@ -127,7 +127,14 @@ def test_a_format_without_a_tuned_kernel_keeps_vllms(tmp_path):
 
 def test_8_bit_gptq_keeps_vllms_kernel_where_there_is_one(tmp_path):
     assert all("slower" in reason for reason in verdicts(with_settings(tmp_path, "gptq", bits=8)).values())
-    assert not any(verdicts(with_settings(tmp_path, "gptq_asymmetric", bits=8)).values())
+    model = ranks.build(ranks.configure(with_settings(tmp_path, "gptq_asymmetric", bits=8)))
+    assert model.model.layers[0].mlp.down_proj.quant_method.describe().endswith("slowly, but vLLM has no kernel for it")
+
+
+def test_settings_that_vllms_loader_rejects_are_named(tmp_path):
+    (group,) = checkpoints.FORMATS["ct_int8"].config["config_groups"].values()
+    with pytest.raises(ValueError, match=r"vLLM's loader rejects config\.json's quantization_config"):
+        ranks.configure(with_settings(tmp_path, "ct_int8", config_groups={"all": group | {"input_activations": None}}))
 
 
 @pytest.mark.parametrize("form", ["gptq", "bf16"])

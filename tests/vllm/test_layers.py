@@ -214,7 +214,8 @@ def test_one_traced_graph_serves_every_token_count(tmp_path, form):
 
 
 @pytest.mark.parametrize(
-    ("model", "form"), [("moe", "gptq"), ("dense", "ct_int4"), ("moe", "fp8_block"), ("dense", "bf16")]
+    ("model", "form"),
+    [("moe", "gptq"), ("dense", "ct_int4"), ("moe", "fp8_block"), ("moe", "fp8_static"), ("dense", "bf16")],
 )
 def test_new_weights_take_the_place_of_the_old(tmp_path, model, form):
     """As in reinforcement learning. CUDA graphs keep the old addresses."""

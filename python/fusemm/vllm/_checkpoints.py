@@ -77,12 +77,15 @@ class Claiming(QuantizationConfig):
         refusal = ""
         try:
             self: Claiming = super().from_config(config)
-        except ValueError as error:
-            refusal = str(error)
+        except (ValueError, AssertionError) as error:
+            refusal = repr(error)
         # After vLLM, which takes out the groups that it applies to attention.
         format = _format_of(config)
         if refusal:
-            self = super().from_config(_PLAINEST | _plainest(config))
+            try:
+                self = super().from_config(_PLAINEST | _plainest(config))
+            except (ValueError, AssertionError) as error:
+                raise ValueError(f"vLLM's loader rejects config.json's quantization_config: {refusal}") from error
         self.settings, self.format, self.vllm_refusal = config, format, refusal
         return self
 

@@ -85,8 +85,10 @@ def _claim(
         method = make(layer, name, weight_of)
     except ValueError as error:
         return str(error)
-    reason = method.obstacle(layer) or ("" if at_any_speed else method.slowness())
-    return reason or method
+    if reason := method.obstacle(layer):
+        return reason
+    method.is_slow = bool(reason := method.slowness())
+    return method if at_any_speed else reason or method
 
 
 def method_for_checkpoint(quant_config: Any, layer: nn.Module, name: str, ask_vllm: Callable[[], Any]) -> Any:
@@ -97,8 +99,8 @@ def method_for_checkpoint(quant_config: Any, layer: nn.Module, name: str, ask_vl
         raise ValueError("--additional-config names a scheme for fusemm, but the checkpoint is quantized already")
     try:
         vllms, refusal = ask_vllm(), quant_config.vllm_refusal
-    except (ValueError, RuntimeError) as error:  # vLLM has no kernel for this layer's settings.
-        refusal = str(error)
+    except Exception as error:  # vLLM has no one way to say that it lacks a kernel for this layer's settings.
+        refusal = repr(error)
     else:
         if isinstance(vllms, _UNQUANTIZED):
             return enlist(layer, name, vllms, "the checkpoint has it in 16 bits")

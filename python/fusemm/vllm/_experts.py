@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -25,11 +25,23 @@ _ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 _DROPPED = -1
 
 
+def _as_weight_scales(load: Callable[..., Any]) -> Callable[..., Any]:
+    """vLLM would load the gate's and up's input scales into one place, and so count a reload as done too early."""
+
+    @wraps(load)
+    def weight_loader(param: nn.Parameter, loaded_weight: Tensor, weight_name: str, *shard: Any, **more: Any) -> Any:
+        return load(param, loaded_weight, weight_name.replace("input_scale", "weight_scale"), *shard, **more)
+
+    return weight_loader
+
+
 def _parameter_of(blank: Blank, attributes: dict[str, Any]) -> nn.Parameter:
     """vLLM's loader cuts a tensor by its name and these two attributes."""
     rows, columns = blank.block
     strategy = "tensor" if rows == 0 else "channel" if columns == 0 else "group" if rows == 1 else "block"
     parameter = nn.Parameter(blank.data, requires_grad=False)
+    if "input_scale" in blank.stored.name:
+        attributes = attributes | {"weight_loader": _as_weight_scales(attributes["weight_loader"])}
     set_weight_attrs(parameter, attributes | {"quant_method": strategy, "is_transposed": blank.stored.axes == "kn"})
     return parameter
 

@@ -60,6 +60,7 @@ class Method:
         self.name, self.weights, self.config = name, weights, get_current_vllm_config()
         self.uses_meta_device = any(isinstance(weight, RoundedWeight) for weight in weights.values())
         self.activation: str | None = None
+        self.is_slow = False
         self.formats: dict[str, str] = {}  # Of the packed weights.
         self._loaded_names: dict[str, list[str]] = {}
         self._groups: dict[str, Tensor] = {}
@@ -113,7 +114,11 @@ class Method:
 
     def describe(self) -> str:
         formats = dict.fromkeys(weight.describe() for weight in self.weights.values())
-        return ", ".join([*formats, *([f"gated {self.activation} in the epilogue"] if self.activation else [])])
+        notes = {
+            f"gated {self.activation} in the epilogue": self.activation,
+            "slowly, but vLLM has no kernel for it": self.is_slow,
+        }
+        return ", ".join([*formats, *(note for note, holds in notes.items() if holds)])
 
     def add_parameters(self, layer: Any, parameter_of: Callable[[Blank], nn.Parameter]) -> None:
         for prefix, weight in self.weights.items():

@@ -121,7 +121,7 @@ class Weight:
         format, experts = self.format, self.shard.experts
 
         def blank(part: Stored, block: tuple[int, int], dtype: torch.dtype | None = None) -> Blank:
-            shape = part.shape(*self._blocks(block), format.bits) if any(block) else self._one_for_each_part(part)
+            shape = part.shape(*self._blocks(block), format.bits) if any(block) else self._one_for_each_part()
             data = torch.empty(*experts, *shape, dtype=dtype or getattr(torch, part.dtypes[0]))
             if part.ruled_out:  # A symmetric checkpoint need not hold its zero points.
                 middle, in_each_field = 2 ** (format.bits - 1) - part.bias, 0xFF // (2**format.bits - 1)
@@ -165,10 +165,9 @@ class Weight:
         *_, n, k = self.shard.shape
         return ceil_div(n, block[0] or n), ceil_div(k, block[1] or k)
 
-    def _one_for_each_part(self, part: Stored) -> tuple[int, ...]:
-        """The loader gives each expert one input scale, and no dimension for a single part."""
-        is_single = part is self.format.input_scale or len(self.shard.parts) == 1
-        return () if self.shard.experts and is_single else (len(self.shard.parts),)
+    def _one_for_each_part(self) -> tuple[int, ...]:
+        """The loader gives an expert no dimension for a single part."""
+        return () if self.shard.experts and len(self.shard.parts) == 1 else (len(self.shard.parts),)
 
     def _row_format(self) -> LayerFormat:
         """That of the tensors as `read` has prepared them."""
