@@ -85,10 +85,10 @@ def _claim(
         method = make(layer, name, weight_of)
     except ValueError as error:
         return str(error)
-    if reason := method.obstacle(layer):
+    if reason := method.obstacle(layer) or ("" if at_any_speed else method.slowness()):
         return reason
-    method.is_slow = bool(reason := method.slowness())
-    return method if at_any_speed else reason or method
+    method.is_slow = bool(method.slowness())
+    return method
 
 
 def method_for_checkpoint(quant_config: Any, layer: nn.Module, name: str, ask_vllm: Callable[[], Any]) -> Any:

@@ -10,12 +10,12 @@ from torch import Tensor
 from .._formats.compressed_tensors import Scheme
 from .._formats.layer import FLOATS, LayerFormat, Stored, ceil_div, scaled
 from ..torch._ops.schemes import rounded
-from ..torch._runtime import DTYPES, TORCH_DTYPES
+from ..torch._runtime import DTYPES
 from ..torch._tensors import stored
 from ..torch._tensors.checks import is_finite
 from ..torch._tensors.packed import Packing
 from ..torch._tensors.quantized import Quantization
-from ..torch._tensors.slicing import LinearParams
+from ..torch._tensors.slicing import LinearParams, input_quantization
 
 _UNLOADED_BYTE = 0x7F  # In every byte it makes NaN or 3e38 of a float.
 _UNLOADED_CODES = 0x1E_F0_A5_3C_96_0F_69_D2  # No quantizer would give these in a row.
@@ -79,7 +79,7 @@ class Weight:
     def describe(self) -> str:
         rows, columns = self.format.block
         scales = {(0, 0): "per tensor", (1, 0): "per row"}.get((rows, columns), f"{rows}x{columns}")
-        inputs = "A16" if self.input_quantization(torch.empty(())) is None else "A8"
+        inputs = f"A{8 * self.input_dtype.itemsize}"
         return f"W{self.format.bits}{inputs}{' int8' * (self.format.weight.codes == 'u8')} {scales}"
 
     def obstacle(self) -> str:
@@ -97,14 +97,12 @@ class Weight:
         return ""
 
     def input_quantization(self, static_scale: Tensor | None) -> Quantization | None:
-        dtype = TORCH_DTYPES[self.format.input_codes]
-        if self.format.input_scale is not None:
-            return Quantization(dtype, scale=static_scale)
-        return None if self.format.input_block is None else Quantization(dtype, block=(1, self.format.input_block))
+        format = self.format
+        return input_quantization(format.input_block, static_scale if format.input_scale else None, format.input_codes)
 
     @property
     def input_dtype(self) -> torch.dtype:
-        rounding = self.input_quantization(None)
+        rounding = self.input_quantization(torch.empty(()))
         return self.shard.dtype if rounding is None else rounding.dtype
 
     def packing(self, gate: str | None) -> Packing:

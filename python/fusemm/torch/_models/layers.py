@@ -14,7 +14,7 @@ from .._backup import HoldsPacked, before_write
 from .._ops.matmul import linear
 from .._ops.packing import pack
 from .._ops.quantizers import quantize_tensor
-from .._runtime import TORCH_DTYPES, wait_for_weights
+from .._runtime import wait_for_weights
 from .._tensors import slicing, stored
 from .._tensors.checks import FLOATS
 from .._tensors.packed import PackedWeight
@@ -67,10 +67,7 @@ class PackedMatmul(nn.Module, HoldsPacked):
         return PackedWeight(self.packed, self._format)
 
     def input_quantization(self) -> Quantization | None:
-        dtype = TORCH_DTYPES[self.input_codes]
-        if self.input_scale is not None:
-            return Quantization(dtype, scale=self.input_scale)
-        return None if self.input_block is None else Quantization(dtype, block=(1, self.input_block))
+        return slicing.input_quantization(self.input_block, self.input_scale, self.input_codes)
 
     def rounded(self, x: Tensor) -> Tensor | Quantized:
         quantization = self.input_quantization()
@@ -104,12 +101,12 @@ class PackedMatmul(nn.Module, HoldsPacked):
 
     def _pack(self, params: LinearParams) -> None:
         weight, bias, self.input_block, input_scale, self.input_codes = params
-        is_rounded = self.input_block is not None or input_scale is not None
+        rounding = slicing.input_quantization(self.input_block, input_scale, self.input_codes)
         # A grouped matmul takes no order, as each expert has its own. Its caller permutes the rows of x.
         expert_order = weight.order if weight.codes.ndim == 3 else None
         packed = pack(
             weight if expert_order is None else slicing.in_group_order(weight),
-            input_dtype=TORCH_DTYPES[self.input_codes] if is_rounded else self.dtype,
+            input_dtype=self.dtype if rounding is None else rounding.dtype,
             gate="halves" if self.is_gated else None,
         )
         self._format, self.shape, self.block = packed.format, tuple(weight.shape), weight.block

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ..._formats.layer import E4M3, ceil_div
-from .quantized import Quantized
+from .._runtime import TORCH_DTYPES
+from .quantized import Quantization, Quantized
 
 
 def block_of(weight: Quantized) -> tuple[int, int]:
@@ -135,6 +136,13 @@ class LinearParams(NamedTuple):
         """What layers must have in common to share a kernel."""
         weight = self.weight
         return stored_codes(weight), weight.shape[-1], block_of(weight)[1], self.input_block, self.input_codes
+
+
+def input_quantization(block: int | None, scale: Tensor | None, codes: str) -> Quantization | None:
+    """What the input's fields of a `LinearParams` ask for."""
+    if scale is not None:
+        return Quantization(TORCH_DTYPES[codes], scale=scale)
+    return None if block is None else Quantization(TORCH_DTYPES[codes], block=(1, block))
 
 
 def _same(a: Tensor | None, b: Tensor | None) -> bool:
