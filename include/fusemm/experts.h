@@ -62,6 +62,7 @@ struct ExpertLayerOptions {
   std::optional<std::int64_t> block = 128;
   Precision precision = Precision::Precise;
   std::optional<Value> scale;  ///< One static scale, in place of the dynamic ones.
+  GluConstants glu;
 };
 
 /// For each token of x[T, H], the sum over its choices of weight * down(activation(gate(x)) * up(x)), in the type of x.

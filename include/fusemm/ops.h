@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <variant>
@@ -20,11 +21,22 @@ Value gelu_tanh(const Value& x);
 Value silu(const Value& x);
 Value activate(const Value& x, Activation activation);
 
-struct GluOptions {
-  bool interleaved = false;  ///< Gate and up are the even and the odd columns, not the first and the second half.
+/// The constants of a clamped GLU. Those of gpt-oss are {.limit = 7, .alpha = 1.702, .beta = 1}.
+struct GluConstants {
+  std::optional<double> limit;  ///< The gate is first clamped to at most this, and up to within it of 0.
+  double alpha = 1;             ///< Silu becomes gate * sigmoid(alpha * gate). The other activations take only 1.
+  double beta = 0;              ///< Added to up.
 };
 
-/// activation(gate) * up, from x[..., 2 I] to [..., I]. With Silu it is SwiGLU, and with Gelu GeGLU.
+/// activation(gate) * up. With Silu it is SwiGLU, and with Gelu GeGLU.
+Value glu(const Value& gate, const Value& up, Activation activation, const GluConstants& constants = {});
+
+struct GluOptions {
+  bool interleaved = false;  ///< Gate and up are the even and the odd columns, not the first and the second half.
+  GluConstants constants;
+};
+
+/// The same from x[..., 2 I], which holds both, to [..., I].
 Value glu(const Value& x, Activation activation, const GluOptions& options = {});
 
 // The operands of a matmul may differ in element type. Unless one is named, the result has that of the wider operand;
@@ -69,6 +81,9 @@ struct QuantizeOptions {
 /// x / scale, clamped to the finite range of `dtype` and rounded to the nearest, ties to even. No scale may be 0.
 Value quantize(const Value& x, const Value& scale, DType dtype, const QuantizeOptions& options = {});
 
+/// What each 4-bit code stands for, as in NF4.
+using CodeTable = std::array<float, 16>;
+
 /// A tensor whose value is (codes - zero) * scale + offset.
 struct QuantizedValue {
   Value codes;
@@ -77,6 +92,11 @@ struct QuantizedValue {
   std::optional<Value> zero;    ///< Like the scale, or one for all.
   std::optional<Value> offset;  ///< Likewise.
   std::optional<Value> order;   ///< Only for a weight. As in QuantizedWeights.
+  /// The codes, U4 or U8, are places in this table.
+  std::optional<CodeTable> table;
+  /// NVFP4's second level, which multiplies the scale. A scalar, or one for each run of whole rows, such as [N] or [G].
+  std::optional<Value> global_scale;
+  bool global_scale_divides = false;  ///< As compressed-tensors stores it.
 };
 
 using MatmulOperand = std::variant<Value, QuantizedValue>;

@@ -9,9 +9,10 @@
 
 namespace fusemm {
 
-/// A QuantizedValue [N, K], in the terms of checkpoints.
+/// A QuantizedValue [N, K], in the terms of checkpoints. MXFP4 is E2M1 codes with an E8M0 scale for each 32. NVFP4 is
+/// E2M1 codes with an E4M3 scale for each 16, and a global scale.
 struct QuantizedWeights {
-  Value codes;                  ///< [N, K], usually S4, U4 or E4M3.
+  Value codes;                  ///< [N, K], of 4 or 8 bits.
   Value scale;                  ///< [N, groups]
   std::optional<Value> zero;    ///< [N, groups], or a scalar.
   std::optional<Value> offset;  ///< [N, groups], or a scalar.
@@ -21,6 +22,10 @@ struct QuantizedWeights {
   std::optional<Value> order;
   /// The rows that share a group's scale, zero point and offset, which then have ceil(N / group_rows) rows themselves.
   std::int64_t group_rows = 1;
+  // As in QuantizedValue.
+  std::optional<CodeTable> table;
+  std::optional<Value> global_scale;
+  bool global_scale_divides = false;
 };
 
 struct LinearOptions {

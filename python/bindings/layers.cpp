@@ -32,8 +32,9 @@ void bind_quantizers(nb::module_& module) {
 
 void bind_matmuls(nb::module_& module) {
   nb::class_<QuantizedValue>(module, "QuantizedValue")
-      .def(nb::init<Value, Value, Shape, std::optional<Value>, std::optional<Value>, std::optional<Value>>(), "codes"_a,
-           "scale"_a, "block"_a, "zero"_a = nb::none(), "offset"_a = nb::none(), "order"_a = nb::none());
+      .def(nb::init<Value, Value, Shape, Maybe, Maybe, Maybe, std::optional<CodeTable>, Maybe, bool>(), "codes"_a,
+           "scale"_a, "block"_a, "zero"_a = nb::none(), "offset"_a = nb::none(), "order"_a = nb::none(),
+           "table"_a = nb::none(), "global_scale"_a = nb::none(), "global_scale_divides"_a = false);
   module.def(
       "project",
       [](const MatmulOperand& x, const MatmulOperand& weight, Maybe counts, Maybe bias, Precision precision) {
@@ -49,9 +50,10 @@ void bind_matmuls(nb::module_& module) {
 
 Value experts(const Value& x, const Value& indices, const Value& weights, const MatmulOperand& gate_up,
               const MatmulOperand& down, bool interleaved, Maybe gate_up_bias, Maybe down_bias, Activation activation,
-              std::optional<DType> quantize_to, std::optional<std::int64_t> block, Precision precision, Maybe scale) {
+              std::optional<DType> quantize_to, std::optional<std::int64_t> block, Precision precision, Maybe scale,
+              const GluConstants& constants) {
   return expert_layer(x, indices, weights, JoinedExperts{gate_up, down, interleaved, gate_up_bias, down_bias},
-                      {activation, quantize_to, block, precision, scale});
+                      {activation, quantize_to, block, precision, scale, constants});
 }
 
 Values attend(const Value& query, const Value& keys, const Value& values, Maybe lengths, Maybe slots, Maybe page_table,
@@ -77,18 +79,20 @@ Values attend(const Value& query, const Value& keys, const Value& values, Maybe 
 
 void bind_layers(nb::module_& module) {
   module.def("activate", activate);
+  nb::class_<GluConstants>(module, "GluConstants")
+      .def(nb::init<std::optional<double>, double, double>(), "limit"_a.none(), "alpha"_a, "beta"_a);
   module.def(
       "glu",
-      [](const Value& x, Activation activation, bool interleaved) {
-        return glu(x, activation, {.interleaved = interleaved});
+      [](const Value& x, Activation activation, bool interleaved, const GluConstants& constants) {
+        return glu(x, activation, {interleaved, constants});
       },
-      "x"_a, "activation"_a, "interleaved"_a = false);
+      "x"_a, "activation"_a, "interleaved"_a = false, "constants"_a = GluConstants());
   module.def("rms_norm", rms_norm, "x"_a, "weight"_a.none(), "epsilon"_a);
   bind_quantizers(module);
   bind_matmuls(module);
   module.def("expert_layer", experts, "x"_a, "indices"_a, "weights"_a, "gate_up"_a, "down"_a, nb::kw_only(),
              "interleaved"_a, "gate_up_bias"_a.none(), "down_bias"_a.none(), "activation"_a, "quantize_to"_a.none(),
-             "block"_a.none(), "precision"_a, "scale"_a.none());
+             "block"_a.none(), "precision"_a, "scale"_a.none(), "constants"_a = GluConstants());
   module.def("decode_attention", attend, "query"_a, "keys"_a, "values"_a, nb::kw_only(), "lengths"_a = nb::none(),
              "slots"_a = nb::none(), "page_table"_a = nb::none(), "query_scale"_a = nb::none(),
              "key_scale"_a = nb::none(), "value_scale"_a = nb::none(), "layout"_a = "NHD", "scale"_a = nb::none(),

@@ -1,6 +1,9 @@
 #include "ops/operands.h"
 
+#include <cmath>
+
 #include "fusemm/experts.h"
+#include "ir/public.h"
 #include "ops/grouping.h"
 #include "support/text.h"
 
@@ -8,6 +11,26 @@ namespace fusemm::ops {
 namespace {
 
 Value reordered(const Value& x, const std::optional<Value>& order) { return order ? take(x, *order, -1) : x; }
+
+Value looked_up(const Value& codes, const CodeTable& table, const Grouping& grouping) {
+  if (codes.dtype() != DType::U4 && codes.dtype() != DType::U8) grouping.refuse("a table needs u4 or u8 codes");
+  Tensor values({DType::F32, {std::ssize(table)}});
+  for (int i = 0; i < std::ssize(table); ++i) {
+    if (!std::isfinite(table[i])) grouping.refuse(format("value {} of the table is {}", i, table[i]));
+    values.set(i, table[i]);
+  }
+  return take(ir::constant_beside(codes, std::move(values)), codes, 0);
+}
+
+Value global_scale_of(const QuantizedValue& x, std::string_view name) {
+  const Grouping rows{name, x.codes.type()};
+  const Value& global = x.global_scale.value();
+  if (!ir::is_float(global.dtype()) || (global.rank() >= x.codes.rank() && global.type().elements() != 1 &&
+                                        global.shape().back() != 1)) {
+    rows.refuse(format("the global scale is {}, but must be a float, and the same along K", to_string(global.type())));
+  }
+  return rows.spread(global.type().elements() == 1 ? reshape(global, {}) : global, "global scale", DType::F32);
+}
 
 Value dequantized(const QuantizedValue& x, const std::optional<Value>& order, std::string_view name,
                   std::string_view whose = "") {
@@ -19,9 +42,15 @@ Value dequantized(const QuantizedValue& x, const std::optional<Value>& order, st
     return grouping.spread(serves_all ? reshape(factor, {}) : factor, format("{}{}", whose, role), DType::F32);
   };
   // Codes are reordered before they widen, so that the matmul still sees their narrow type.
-  Value value = convert(reordered(x.codes, order), DType::F32);
+  const Value codes = reordered(x.codes, order);
+  Value value = x.table ? looked_up(codes, *x.table, grouping) : convert(codes, DType::F32);
   if (x.zero) value = value - spread(*x.zero, "zero point");
-  value = value * spread(x.scale, "scale");
+  Value scale = spread(x.scale, "scale");
+  if (x.global_scale) {
+    const Value global = global_scale_of(x, name);
+    scale = x.global_scale_divides ? scale / global : scale * global;
+  }
+  value = value * scale;
   return x.offset ? value + spread(*x.offset, "offset") : value;
 }
 

@@ -20,8 +20,9 @@ Shape block_of(const QuantizedWeights& weights) {
 }
 
 QuantizedValue described(const QuantizedWeights& weights) {
-  const QuantizedValue value{weights.codes, weights.scale,  block_of(weights),
-                             weights.zero,  weights.offset, weights.order};
+  const QuantizedValue value{weights.codes, weights.scale,        block_of(weights),
+                             weights.zero,  weights.offset,       weights.order,
+                             weights.table, weights.global_scale, weights.global_scale_divides};
   // Left to its shape, a checkpoint's [groups, N] would pass for blocks of rows.
   const auto check = [&](const std::optional<Value>& factor, std::string_view role) {
     const int64_t rows = weights.codes.shape()[0];

@@ -105,6 +105,16 @@ Value activate(const Value& x, Activation activation) {
   fail("activate: unknown activation {}", static_cast<int>(activation));
 }
 
+Value glu(const Value& gate, const Value& up, Activation activation, const GluConstants& constants) {
+  const auto& [limit, alpha, beta] = constants;
+  if (alpha != 1 && activation != Activation::Silu) fail("glu: alpha is {}, but only SiLU takes one", alpha);
+  if (limit && !(*limit > 0)) fail("glu: the limit is {}, but must be positive", *limit);
+  Value left = widened("glu", gate), right = widened("glu", up);
+  if (limit) left = minimum(left, *limit), right = clamp(right, -*limit, *limit);
+  left = alpha == 1 ? activate(left, activation) : left * logistic(left * alpha);
+  return convert(left * (beta == 0 ? right : right + beta), gate.dtype());
+}
+
 Value glu(const Value& x, Activation activation, const GluOptions& options) {
   if (x.rank() < 1 || x.shape().back() % 2 != 0) {
     fail("glu({}): expected a shape [...,2I], with gate and up along its last dimension", to_string(x.type()));
@@ -118,8 +128,8 @@ Value glu(const Value& x, Activation activation, const GluOptions& options) {
     step.back() = options.interleaved ? 2 : 1;
     return slice(wide, start, limit, step);
   };
-  const Value gate = activate(half(0), activation);
-  return convert(gate * half(1), x.dtype());
+  const Value gate = half(0);
+  return convert(glu(gate, half(1), activation, options.constants), x.dtype());
 }
 
 Value dense(const Value& x, const Value& weight, const DenseOptions& options) {

@@ -180,7 +180,7 @@ Value expert_layer(const Value& x, const Value& indices, const Value& weights, c
   const auto hidden = [&](const MatmulOperand& sorted, const Value& counts) {
     const ops::Projection projection{.counts = counts, .precision = options.precision};
     const Value gate = ops::project(sorted, experts.gate, projection);
-    return activate(gate, options.activation) * ops::project(sorted, experts.up, projection);
+    return glu(gate, ops::project(sorted, experts.up, projection), options.activation, options.glu);
   };
   return routed(x, indices, weights, hidden, experts.down, {}, options);
 }
@@ -196,7 +196,8 @@ Value expert_layer(const Value& x, const Value& indices, const Value& weights, c
   }
   const auto hidden = [&](const MatmulOperand& sorted, const Value& counts) {
     const ops::Projection projection{"gate_up", counts, experts.gate_up_bias, options.precision};
-    return glu(ops::project(sorted, experts.gate_up, projection), options.activation, {experts.interleaved});
+    const Value both = ops::project(sorted, experts.gate_up, projection);
+    return glu(both, options.activation, {experts.interleaved, options.glu});
   };
   return routed(x, indices, weights, hidden, experts.down, experts.down_bias, options);
 }
