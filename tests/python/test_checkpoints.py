@@ -171,7 +171,7 @@ def test_settings_may_lie_in_their_own_file_and_differ_by_layer(tmp_path):
         ("compressed-int8", {"config_groups__group_0__weights__num_bits": 4}, r"group_0\.format .*pack-quantized"),
         ("compressed-int8", {"config_groups__group_0__input_activations__symmetric": False}, "symmetric is false"),
         ("compressed-fp8-channel", {"config_groups__group_0__input_activations__type": "int"}, 'type is "int"'),
-        ("compressed-int4", {"format": "nvfp4-pack-quantized"}, r"config\.json: quantization_config\.format is"),
+        ("compressed-int4", {"format": "marlin-24"}, r"config\.json: quantization_config\.format is"),
         ("compressed-int4-ordered", {"config_groups__group_0__weights__symmetric": True}, "weight_zero_point holds"),
         ("compressed-fp8-channel", {"config_groups__group_0__weights__strategy": "tensor"}, "strategy tensor"),
     ],

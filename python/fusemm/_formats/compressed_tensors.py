@@ -2,12 +2,29 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from .config import CACHE, PER_TOKEN, UNROUNDED, Keys, Section, say_coarser
 from .fp8 import CODES
-from .layer import E4M3, INT8, CheckpointFormat, LayerFormat, Site, Stored, bits_of, is_integer, scaled, signed_bytes
+from .layer import (
+    E2M1,
+    E4M3,
+    EXPONENTS,
+    INT8,
+    MXFP4,
+    NVFP4,
+    CheckpointFormat,
+    LayerFormat,
+    Site,
+    Stored,
+    bits_of,
+    is_integer,
+    nibbles,
+    scaled,
+    signed_bytes,
+)
 
 _KEYS = Keys(
     "quant_method format config_groups ignore sparsity_config",
@@ -26,6 +43,7 @@ _WEIGHTS = Keys(
     only={"scale_dtype": [None, "torch.bfloat16", "torch.float16", "torch.float32"]},
 )
 _INPUTS = replace(_WEIGHTS, only={**_WEIGHTS.only, "num_bits": [8], "symmetric": [True], "actorder": [False]})
+_ANY_ROUNDING = Keys(f"{_WEIGHTS.followed} scale_dtype", _WEIGHTS.harmless)
 
 _PACKED, _ZERO = "pack-quantized", "weight_zero_point"
 _FORMATS = {
@@ -33,6 +51,29 @@ _FORMATS = {
     "u8": [_PACKED, "int-quantized", "naive-quantized"],
     E4M3: ["float-quantized", "naive-quantized"],
 }
+
+
+class _Fp4(NamedTuple):
+    format: str
+    strategy: str
+    layer: LayerFormat
+
+    @property
+    def scale_dtype(self) -> str:
+        return f"torch.{self.layer.scale.dtypes[0]}"
+
+
+_fp4_layer = partial(LayerFormat, nibbles("weight_packed"), unused=("input_global_scale",))
+_GLOBAL_SCALE = Stored("weight_global_scale", axes="1", is_inverse=True)
+_FP4 = {
+    32: _Fp4("mxfp4-pack-quantized", "group", _fp4_layer(Stored("weight_scale", EXPONENTS), MXFP4)),
+    16: _Fp4(
+        "nvfp4-pack-quantized",
+        "tensor_group",
+        _fp4_layer(Stored("weight_scale", CODES.dtypes), NVFP4, global_scale=_GLOBAL_SCALE),
+    ),
+}
+"""By the size of their groups."""
 
 _ROUNDED_IN = "fusemm_group_size"
 """In `observer_kwargs`, which no reader acts on: the size of the groups before they were cut to divide K."""
@@ -63,12 +104,12 @@ class Scheme:
     def parse(group: Section, default_format: str) -> "Scheme":
         weights = group.section("weights")
         is_int = weights.choice("type", ["int", "float"], "int") == "int"
-        bits = weights.choice("num_bits", [4, 8] if is_int else [8], 8)
-        codes = f"u{bits}" if is_int else E4M3
+        bits = weights.choice("num_bits", [4, 8], 8)
         weights.choice("dynamic", [False], False)
-        form = ""
-        if "format" in group or default_format != "mixed-precision":
-            form = group.choice("format", _FORMATS[codes], default_format)
+        if bits == 4 and not is_int:
+            return Scheme._parse_fp4(group, default_format)
+        codes = f"u{bits}" if is_int else E4M3
+        form = _format_of(group, _FORMATS[codes], default_format)
         has_zero = not weights.choice("symmetric", [True, False] if is_int else [True], True)
         orders = [True, "group", "dynamic"] if is_int else []
         has_order = weights.choice("actorder", [False, "weight", "static", *orders], False) in orders
@@ -80,6 +121,19 @@ class Scheme:
         uncut = _remark(weights, _ROUNDED_IN, 0)
         scheme = Scheme(codes, has_zero, block, uncut, has_order=has_order, format=form, why=why)
         return scheme._with_inputs(group.section("input_activations")) if "input_activations" in group else scheme
+
+    @staticmethod
+    def _parse_fp4(group: Section, default_format: str) -> "Scheme":
+        """Hopper has no MMA for FP4, so the weights are widened and meet inputs of 16 bits."""
+        weights = group.section("weights")
+        kind = _FP4[size := weights.choice("group_size", _FP4)]
+        only: dict[str, list[Any]] = {"symmetric": [True], "actorder": [False, "weight", "static"]}
+        _strategy(weights, replace(_WEIGHTS, only=only | {"scale_dtype": [kind.scale_dtype]}), [kind.strategy])
+        form = _format_of(group, [kind.format], default_format)
+        if "input_activations" in group:
+            _ANY_ROUNDING.check(group.section("input_activations"))
+            say_coarser(group.describe("input_activations"), UNROUNDED)
+        return Scheme(E2M1, False, (1, size), size, format=form, why=f"format {kind.format}")
 
     def _with_inputs(self, inputs: Section) -> "Scheme":
         codes = INT8 if inputs.choice("type", ["float", "int"] if self.codes == "u8" else ["float"]) == "int" else E4M3
@@ -94,6 +148,8 @@ class Scheme:
 
     @property
     def _format(self) -> str:
+        if self.codes == E2M1:
+            return _FP4[self.block[1]].format
         return self.format or ("int-quantized" if self.input_codes == INT8 else _FORMATS[self.codes][0])
 
     def config(self) -> dict[str, Any]:
@@ -106,9 +162,13 @@ class Scheme:
             inputs |= {"observer_kwargs": {_ROUNDED_IN: self.uncut_input}} if self.uncut_input else {}
         remarks = {_OURS: True} | ({_ROUNDED_IN: self.uncut_group} if self.block[1] != self.uncut_group else {})
         weights = _arguments(self.codes, self.block) | {"symmetric": not self.has_zero, "observer_kwargs": remarks}
+        if self.codes == E2M1:
+            weights |= {"strategy": _FP4[self.block[1]].strategy, "scale_dtype": _FP4[self.block[1]].scale_dtype}
         return {"format": self._format, "weights": weights, "input_activations": inputs}
 
     def layer(self, shape: tuple[int, ...]) -> LayerFormat:
+        if self.codes == E2M1:
+            return replace(_FP4[self.block[1]].layer, why=self.why)
         is_uncut = self.input_block == 0 and self.uncut_input > shape[-1]
         codes, zero = signed_bytes("weight") if is_integer(self.codes) else CODES, signed_bytes(_ZERO)
         if is_packed := self._format == _PACKED:
@@ -125,6 +185,10 @@ class Scheme:
             constants={"weight_shape": list(shape)} if is_packed else {},
             why=self.why,
         )
+
+
+def _format_of(group: Section, supported: list[str], default: str) -> str:
+    return group.choice("format", supported, default) if "format" in group or default != "mixed-precision" else ""
 
 
 def _strategy(rounding: Section, keys: Keys, supported: list[str]) -> str:
@@ -173,7 +237,8 @@ class CompressedTensors(CheckpointFormat):
     has_rounding_scales = True
 
     def __init__(self, config: Section) -> None:
-        form = config.choice("format", [*dict.fromkeys(chain(*_FORMATS.values())), "mixed-precision"])
+        formats = chain(*_FORMATS.values(), (kind.format for kind in _FP4.values()), ["mixed-precision"])
+        form = config.choice("format", dict.fromkeys(formats))
         _KEYS.check(config)
         if config.values.get("sparsity_config"):
             config.section("sparsity_config").choice("format", ["dense"])

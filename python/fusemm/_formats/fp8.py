@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from .config import CACHE, PER_TOKEN, SPARED_LAYERS, Keys, Section, say_coarser
-from .layer import E4M3, CheckpointFormat, LayerFormat, Site, Stored, scaled
+from .layer import E4M3, E8M0, EXPONENTS, CheckpointFormat, LayerFormat, Site, Stored, scaled
 
 CODES = Stored("weight", ("float8_e4m3fn",))
 E4M3_NAMES = ["e4m3", "e4m3fn", "float8_e4m3fn"]
@@ -37,7 +37,7 @@ class Fp8(CheckpointFormat):
         why = f"weight_block_size {block if any(block) else None}"
         layer = LayerFormat(CODES, Stored(scale), scaled(E4M3, block), why=why)
         if self._has_exponents and site.tensors.dtype_of(scale) == "uint8":
-            layer = replace(layer, scale=Stored(scale, ("uint8",)), weight=scaled(E4M3, block, scale="f8e8m0fnu"))
+            layer = replace(layer, scale=Stored(scale, EXPONENTS), weight=scaled(E4M3, block, scale=E8M0))
         if self._keeps_input:
             return layer
         if not self._is_static:

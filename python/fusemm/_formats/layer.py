@@ -8,7 +8,9 @@ from .weight_format import Factor, WeightFormat
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 WORDS = ("int32", "int16", "int8", "int64")
-E4M3, INT8 = "f8e4m3fn", "s8"
+EXPONENTS = ("uint8",)
+"""How E8M0 is stored."""
+E2M1, E4M3, E8M0, INT8 = "f4e2m1fn", "f8e4m3fn", "f8e8m0fnu", "s8"
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -35,6 +37,8 @@ class Stored:
     """The axis along which several values share a word, from its lowest bits up."""
     fields: tuple[int, ...] = ()
     """The field of its word that holds each value, if they are not in order."""
+    run: int = 0
+    """The last dimension is stored as two, of which the second has this size."""
     bias: int = 0
     """The writer took it from each field in one subtraction for the word, so borrows crossed the fields."""
     may_be_overwritten: bool = False
@@ -51,12 +55,17 @@ class Stored:
         sizes = {"n": n, "k": k, "1": 1}
         if self.packed:
             sizes[self.packed] = ceil_div(sizes[self.packed] * bits, int(self.dtypes[0].rpartition("int")[2]))
-        return tuple(sizes[axis] for axis in self.axes)
+        shape = tuple(sizes[axis] for axis in self.axes)
+        return (*shape[:-1], ceil_div(shape[-1], self.run), self.run) if self.run else shape
 
 
 def signed_bytes(name: str, bits: int = 8) -> Stored:
     """Codes or zero points that have a byte each, and lie around 0."""
     return Stored(name, ("int8",), bias=2 ** (bits - 1))
+
+
+def nibbles(name: str) -> Stored:
+    return Stored(name, ("uint8",), packed="k")
 
 
 @dataclass(frozen=True)
@@ -70,6 +79,8 @@ class LayerFormat:
     """Each column's group, which gives an activation order."""
     order: Stored | None = None
     """The columns in the order in which they make up the groups."""
+    global_scale: Stored | None = None
+    """A second scale, for whole rows."""
     has_bias: bool = False
     input_block: int | None = None
     """The input is rounded, with a dynamic scale for this many columns of a token. 0 is all of them."""
@@ -81,6 +92,8 @@ class LayerFormat:
     """The size that the groups had, if the writer cut each into parts with one scale."""
     constants: Mapping[str, list[int]] = field(default_factory=dict)
     """Tensors of integers that say what is known already."""
+    unused: tuple[str, ...] = ()
+    """Tensors that the layer may have for a rounding that we leave out."""
     is_verbatim: bool = False
     """The layer must give back the very tensors that it was read from, even those that change nothing."""
     why: str = ""
@@ -94,10 +107,17 @@ class LayerFormat:
     def bits(self) -> int:
         return bits_of(self.weight.codes)
 
+    @property
+    def scale_type(self) -> str:
+        return self.weight.scale.dtype if self.weight.scale else "f32"
+
 
 def scaled(codes: str, block: tuple[int, int], *, zero: str | None = None, scale: str = "f32") -> WeightFormat:
     """A config does not say which float its scales are, so "f32" stands for any."""
     return WeightFormat(codes, Factor(scale, *block), Factor(zero, *block) if zero else None)
+
+
+MXFP4, NVFP4 = scaled(E2M1, (1, 32), scale=E8M0), scaled(E2M1, (1, 16), scale=E4M3)
 
 
 class Tensors(Protocol):

@@ -4,9 +4,11 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from itertools import product
 
+from . import modelopt
 from .compressed_tensors import CompressedTensors
 from .config import Section
 from .fp8 import Fp8
+from .gpt_oss import GptOss
 from .gptq import COPIES_AGREE, awq, gptq, inverse_fp8
 from .layer import CheckpointFormat
 from .saved import Saved
@@ -26,12 +28,15 @@ _METHODS: dict[str, Callable[[Section], CheckpointFormat]] = {
     "awq": awq,
     "compressed-tensors": CompressedTensors,
     "fp8": _fp8,
+    "mxfp4": GptOss,
+    "modelopt": modelopt.ModelOpt,
+    "modelopt_fp4": modelopt.ModelOpt,
     "fusemm": Saved,
 }
 
 
 def format_of(settings: Section) -> CheckpointFormat:
-    default = "fusemm" if settings.says("format", "fusemm") else None
+    default = "fusemm" if settings.says("format", "fusemm") else "modelopt" if modelopt.is_producer(settings) else None
     return _METHODS[settings.choice(settings.spelling("quant_method", "method"), _METHODS, default)](settings)
 
 
@@ -39,6 +44,9 @@ def settings_of(top: Section, keys: Collection[str]) -> Section | None:
     """Those in config.json, and those that only a tool's own file beside it has. `keys` name the tensors."""
     configs = [top, top.section("text_config")] if "text_config" in top else [top]
     found = next((config.section(key) for config, key in product(configs, CONFIG_KEYS) if key in config), None)
+    if (file := top.file.with_name(modelopt.SIDE_FILE)).exists() and (found is None or _is_modelopts(found)):
+        side = Section.of_file(file)
+        return replace(side, values={"quant_method": "modelopt"}) | side | (found or replace(side, values={}))
     if found is not None and not any(found.says("quant_method", method) for method in ("gptq", "awq", "fp8")):
         return found  # Its writer has no file of its own, so any that lies here is left from another model.
     for name, method in SIDE_FILES.items():
@@ -50,6 +58,10 @@ def settings_of(top: Section, keys: Collection[str]) -> Section | None:
     if found is None and any(key.endswith(".codes") and key.removesuffix("codes") + "format" in keys for key in keys):
         return Section({"quant_method": "fusemm", "version": 1}, top.file)
     return found
+
+
+def _is_modelopts(settings: Section) -> bool:
+    return str(settings.values.get("quant_method", "modelopt")).startswith("modelopt") and "quant_algo" in settings
 
 
 def _joined(config: Section, side: Section) -> Section:
