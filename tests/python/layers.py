@@ -49,6 +49,25 @@ def _with_bf16_scales(weight):
     return dataclasses.replace(quantized, scale=quantized.scale.bfloat16())
 
 
+def _in_table(table, size, scales, **more):
+    """Random codes in the place of a weight's, under `scales(shape)`."""
+
+    def make(weight):
+        codes = torch.randint(16, weight.shape, dtype=torch.uint8)
+        scale = scales((*weight.shape[:-1], -(-weight.shape[-1] // size)))
+        return ft.Quantized(codes, scale, block=(1, size), bits=4, table=table, **more).to(weight.device)
+
+    return make
+
+
+def _exponents(shape):
+    return torch.randint(120, 123, shape, dtype=torch.uint8).view(torch.float8_e8m0fnu)
+
+
+def _fp8_scales(shape):
+    return (torch.rand(shape) * 448).to(E4M3)
+
+
 def _static(x):
     return ft.quantize_tensor(x, ft.Quantization(scale=torch.tensor(0.02, device=x.device)))
 
@@ -77,6 +96,9 @@ FORMATS = {
     "int4-offset": (same, _with_offset),
     "int4-fp8": (_quantizer(ROWS), ft.quantize_int4),
     "int4-fp8-order": (_quantizer(ROWS), _with_order),
+    "mxfp4": (same, _in_table(ft.E2M1, 32, _exponents)),
+    "nvfp4": (same, _in_table(ft.E2M1, 16, _fp8_scales, global_scale=torch.tensor(1e-4))),
+    "nf4": (same, _in_table(ft.NF4, 64, lambda shape: torch.rand(shape) / 5)),
 }
 
 
@@ -112,7 +134,8 @@ def assert_close(got, want, tolerance=None):
 def assert_same_bits(got, want):
     if isinstance(want, ft.Quantized):
         assert (got.block, got.bits) == (want.block, want.bits)
-        for part in "codes", "scale", "zero", "offset", "order":
+        assert (got.table, got.global_scale_divides) == (want.table, want.global_scale_divides)
+        for part in "codes", "scale", "zero", "offset", "order", "global_scale":
             assert_same_bits(getattr(got, part), getattr(want, part))
     elif want is None:
         assert got is None

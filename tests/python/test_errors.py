@@ -17,6 +17,11 @@ def int4(**changes):
     return dataclasses.replace(INT4, **changes)
 
 
+def fp4(**changes):
+    weight = ft.Quantized(INT4.codes.view(torch.uint8) % 16, INT4.scale, block=(1, 64), table=ft.E2M1)
+    return dataclasses.replace(weight, **changes)
+
+
 def experts(x=X, gate_up=EXPERTS, down=DOWN, **options):
     return ft.expert_layer(x, CHOICES, X[:, :1], gate_up, down, **options)
 
@@ -66,6 +71,26 @@ CASES = [
     (ValueError, "dequantize: scale has shape", lambda: int4(block=(1, 128)).dequantize()),
     (ValueError, "dequantize: zero has shape", lambda: int4(zero=INT4.codes[:, :3], block=None).dequantize()),
     (TypeError, "dequantize: scale must be a tensor", lambda: int4(scale=0.5).dequantize()),
+    (TypeError, "weight.scale is torch.uint8.*e8m0fnu", lambda: ft.linear(X, fp4(scale=INT4.scale.byte()))),
+    (TypeError, "dequantize: scale is torch.uint8", lambda: fp4(scale=INT4.scale.byte()).dequantize()),
+    (ValueError, r"weight.*need shape \[64,8\]", lambda: ft.linear(X, fp4(block=(1, 16)))),
+    (ValueError, "weight.table has 8 values, but must have 16", lambda: ft.linear(X, fp4(table=ft.E2M1[:8]))),
+    (ValueError, "dequantize: table has 0 values", lambda: fp4(table=()).dequantize()),
+    (ValueError, "pack: weight.table is .* finite", lambda: ft.pack(fp4(table=(1e39,) * 16))),
+    (TypeError, "weight.table must be a tuple of numbers, not Tensor", lambda: ft.linear(X, fp4(table=W[0, :16]))),
+    (TypeError, "weight.codes is torch.int8, but must be torch.uint8", lambda: ft.linear(X, int4(table=ft.NF4))),
+    (ValueError, "linear: weight.codes go above 15", lambda: ft.linear(X, fp4(codes=fp4().codes + 1))),
+    (ValueError, "dequantize: codes go above 15", lambda: fp4(codes=fp4().codes + 1).dequantize()),
+    (ValueError, "to 16, but 4 bits hold only 0 to 15", lambda: ft.pack(fp4(codes=fp4().codes + 1))),
+    (ValueError, "pack: weight.bits is 8", lambda: ft.pack(fp4(bits=8))),
+    (TypeError, "weight.global_scale must be a tensor", lambda: ft.linear(X, fp4(global_scale=2.0))),
+    (TypeError, "weight.global_scale is torch.int64", lambda: ft.linear(X, fp4(global_scale=torch.tensor(2)))),
+    (ValueError, r"global_scale has shape \[3\], but .* \[64\]", lambda: ft.pack(fp4(global_scale=X[:, 0]))),
+    (ValueError, r"global_scale has shape \[64, 2\]", lambda: fp4(global_scale=INT4.scale).dequantize()),
+    (ValueError, r"x.global_scale has shape \[2\]", lambda: ft.linear(fp4(global_scale=X[:2, 0]), W)),
+    (ValueError, "limit, alpha and beta need a gate", lambda: ft.linear(X, W, limit=7.0)),
+    (ValueError, "only the activation 'silu' takes one", lambda: experts(activation="gelu", alpha=1.702)),
+    (ValueError, "limit is -7.0, but must be positive", lambda: experts(limit=-7.0)),
     (TypeError, "to: device must be", lambda: INT4.to(torch.float16)),
     (TypeError, "device must be a torch.device", lambda: PACKED.to(torch.float16)),
     (ValueError, "pack: weight is on the meta device", lambda: ft.pack(W.to("meta"))),

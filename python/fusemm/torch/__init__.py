@@ -13,9 +13,12 @@ from ._ops.quantizers import quantize_int4, quantize_tensor, rms_norm
 from ._quantized import Quantized
 from ._tensors.packed import PackedWeight
 from ._tensors.quantized import Quantization
+from ._tensors.tables import E2M1, NF4
 from ._warm_up import warm_up
 
 __all__ = [
+    "E2M1",
+    "NF4",
     "ColumnParallelLinear",
     "PackedWeight",
     "Quantization",

@@ -14,10 +14,14 @@ from torch import Tensor
 from .. import _core, _settings
 from .._core import Value
 
-# The types whose meaning in PyTorch the operators and the compiler's rules account for.
-_TYPES = ("pred", "s8", "u8", "s32", "s64", "f8e4m3fn", "f8e5m2", "f16", "bf16", "f32", "f64")
-TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, _core.TYPES[name][0]) for name in _TYPES}
+# The types whose meaning in PyTorch the operators and the compiler's rules account for. PyTorch 2.6 lacks e8m0.
+_TYPES = ("pred", "s8", "u8", "s32", "s64", "f8e4m3fn", "f8e5m2", "f8e8m0fnu", "f16", "bf16", "f32", "f64")
+TORCH_DTYPES: dict[str, torch.dtype] = {
+    name: getattr(torch, _core.TYPES[name][0]) for name in _TYPES if hasattr(torch, _core.TYPES[name][0])
+}
 DTYPES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+# Where PyTorch has it. Each element holds two neighbours of a row, the first in its low bits.
+FP4_PAIRS: tuple[torch.dtype, ...] = (torch.float4_e2m1fn_x2,) if hasattr(torch, "float4_e2m1fn_x2") else ()
 
 LIBRARY: Any = torch.library.Library("fusemm", "FRAGMENT")
 PROGRAMS_PER_OPERATOR = 4096
@@ -105,8 +109,12 @@ class Trace:
     def input(self, tensor: Tensor, name: str = "") -> Value:
         address = (tensor.data_ptr() if type(tensor) is Tensor else 0) | _FULL_ALIGNMENT
         self.inputs.append(tensor)
-        value = self.graph.parameter(DTYPES[tensor.dtype], tensor.shape, _strides_of(tensor), address & -address)
-        return value.named(name) if name else value
+        dtype = "u8" if tensor.dtype in FP4_PAIRS else DTYPES[tensor.dtype]
+        value = self.graph.parameter(dtype, tensor.shape, _strides_of(tensor), address & -address)
+        value = value.named(name) if name else value
+        if tensor.dtype in FP4_PAIRS:
+            return _core.reshape(_core.bitcast(value, "f4e2m1fn"), [*tensor.shape[:-1], 2 * tensor.shape[-1]])
+        return value
 
     def optional(self, tensor: Tensor | None, name: str) -> Value | None:
         return None if tensor is None else self.input(tensor, name)

@@ -42,4 +42,4 @@ def unpaired_linear(
     """Either takes as long as both. With `counts`, the matmul is that of `grouped_linear`."""
     inputs = *flat_operand(x), *flat_operand(weight), counts, bias
     flag = torch.full((), is_up, device=weight.device)
-    return _unpaired(*inputs, None, None, None, "precise", *flat_output(dtype, None), flag)[0]
+    return _unpaired(*inputs, None, None, None, "precise", *flat_output(dtype, None), None, 1.0, 0.0, flag)[0]

@@ -12,7 +12,7 @@ from .._runtime import DTYPES, Run, Trace
 from .._tensors.checks import FLOATS, INDICES, expect_dtype, expect_shape
 from .._tensors.packed import PackedWeight
 from .._tensors.quantized import Quantization
-from .matmul import Activation, Gate, Linear, Precision, check_options, gate_of, supervise_operands
+from .matmul import Activation, Gate, Glu, Linear, Precision, check_options, gate_of, supervise_operands
 from .operands import Operand, Output, Result, check_operand, declare, flat_operand, flat_output, operand_of
 from .operators import Arguments, operator
 
@@ -30,6 +30,7 @@ class ExpertLayer(Arguments):
     gate: str | None
     precision: str
     inputs: Output  # How those of both matmuls are made.
+    glu: Glu
 
     def results(self) -> list[Result]:
         check_options(self.activation, self.gate, self.precision)
@@ -44,6 +45,7 @@ class ExpertLayer(Arguments):
             )
         if not self._gate():
             raise ValueError("gate_up must be packed with gate='halves' or gate='interleaved'")
+        self.glu.check(self.activation, self._gate())
         if gate_of("down", self.down, None):
             raise ValueError("down must be packed without gate")
         expect_dtype("x", self.x, FLOATS)
@@ -80,20 +82,22 @@ class ExpertLayer(Arguments):
             block=self.inputs.block[1] if self.inputs.block else None,
             precision=self.precision,
             scale=trace.optional(self.inputs.scale, "quantize.scale"),
+            constants=self.glu.constants(),
         )
         return [y]
 
     def _plan_matmuls(self, trace: Trace) -> None:
         counts = torch.empty(self.down.shape[0], dtype=torch.int32, device="meta")
         inputs = self.inputs if self.inputs.scale is None else replace(self.inputs, block=None)  # It has one element.
-        for weight, bias, activation, gate, output in (
-            (self.gate_up, self.gate_up_bias, self.activation, self._gate(), inputs),
-            (self.down, self.down_bias, None, None, Output(self.x.dtype, None, None, None)),
+        for weight, bias, activation, gate, output, glu in (
+            (self.gate_up, self.gate_up_bias, self.activation, self._gate(), inputs, self.glu),
+            (self.down, self.down_bias, None, None, Output(self.x.dtype, None, None, None), Glu()),
         ):
             results = inputs.results([self.indices.numel(), weight.shape[-1]], self.x)
             x, *scales = (torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in results)
             rows = operand_of(x, None, scale=scales[0] if scales else inputs.scale, block=inputs.block)
-            for y in Linear(rows, weight, counts, bias, None, activation, gate, self.precision, output).build(trace):
+            matmul = Linear(rows, weight, counts, bias, None, activation, gate, self.precision, output, glu=glu)
+            for y in matmul.build(trace):
                 trace.graph.output(y)
         _core.explain(trace.graph, trace.options())
 
@@ -117,6 +121,9 @@ def expert_layer(
     down_bias: Tensor | None = None,
     activation: Activation | None = "silu",
     gate: Gate | None = None,
+    limit: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
     quantize: Quantization | None = None,
     precision: Precision = "precise",
 ) -> Tensor:
@@ -129,7 +136,9 @@ def expert_layer(
         gate_up: `[G, 2 I, H]`.
         down: `[G, H, I]`.
         gate: As for `linear`. By default the packed weight's, or else "halves".
+        limit, alpha, beta: As for `linear`. gpt-oss's clamped SwiGLU is `limit=7.0, alpha=1.702, beta=1.0`.
         quantize: How the inputs of both matmuls are quantized, for 8-bit experts.
     """
     experts = *flat_operand(gate_up), *flat_operand(down), gate_up_bias, down_bias
-    return _expert_layer(x, indices, weights, *experts, activation, gate, precision, *flat_output(None, quantize))[0]
+    options = activation, gate, precision, *flat_output(None, quantize), limit, alpha, beta
+    return _expert_layer(x, indices, weights, *experts, *options)[0]

@@ -1,7 +1,8 @@
 """Matmuls with their epilogues."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypedDict, get_args, overload
 
 import torch
@@ -14,6 +15,7 @@ from .._runtime import Run, Trace, allows_tf32
 from .._tensors.checks import FLOATS, INDICES, expect_choice, expect_dtype, expect_shape, require_permutation
 from .._tensors.packed import PackedWeight, parse
 from .._tensors.quantized import Quantization, Quantized
+from .._tensors.tables import require_places
 from .operands import Operand, Output, Result, check_operand, declare, flat_operand, flat_output, output_of
 from .operators import Arguments, operator
 
@@ -27,6 +29,28 @@ def check_options(activation: str | None, gate: str | None, precision: str) -> N
     expect_choice("activation", activation, (None, *get_args(Activation)))
     expect_choice("gate", gate, GATES)
     expect_choice("precision", precision, get_args(Precision))
+
+
+@dataclass(frozen=True)
+class Glu:
+    """The constants of a clamped GLU, as `linear` describes them."""
+
+    limit: float | None = None
+    alpha: float = 1.0
+    beta: float = 0.0
+
+    def check(self, activation: str | None, gate: str | None) -> None:
+        if gate is None and self != Glu():
+            raise ValueError("limit, alpha and beta need a gate")
+        if self.alpha != 1 and activation != "silu":
+            raise ValueError(f"alpha is {self.alpha}, but only the activation 'silu' takes one")
+        if self.limit is not None and not self.limit > 0:
+            raise ValueError(f"limit is {self.limit}, but must be positive")
+        if not (math.isfinite(self.alpha) and math.isfinite(self.beta)):
+            raise ValueError(f"alpha and beta are {self.alpha} and {self.beta}, but must be finite")
+
+    def constants(self) -> _core.GluConstants:
+        return _core.GluConstants(self.limit, self.alpha, self.beta)
 
 
 def gate_of(name: str, weight: Operand, gate: str | None) -> str | None:
@@ -46,23 +70,34 @@ def _is_float32(given: dict[str, Any], operand: str) -> bool:
     return getattr(given[operand], "dtype", None) is torch.float32
 
 
+def _is_on_cpu(argument: object) -> bool:
+    return isinstance(argument, Tensor) and argument.is_cpu
+
+
 def supervise_operands(caller: str, given: dict[str, Any], run: Run, *operands: str) -> list[Tensor] | None:
-    """Checks each order, and has "precise" round float32 to tf32 only if PyTorch's own matmuls may."""
+    """Checks orders and codes, and has "precise" round float32 to tf32 only if PyTorch's own matmuls may."""
+    # On a GPU, reading the codes again would take as long as the matmul, so only a first call does.
+    places = [name for name in operands if given.get(f"{name}.table") is not None and _is_on_cpu(given[name])]
     orders = {name: order for name in operands if (order := given.get(f"{name}.order")) is not None}
     if any(_is_float32(given, name) for name in operands):
         if given["precision"] == "precise" and not allows_tf32():
             given["precision"] = "highest"
-    elif not orders:
+    elif not orders and not places:
         return None
     results = run(*given.values())
     for name, order in orders.items():
         require_permutation(f"{caller}: {name}.order", order)
+    for name in places:
+        require_places(f"{caller}: {name}.codes", given[name])
     return results
 
 
 @dataclass
 class Linear(Arguments):
-    by_token: ClassVar[tuple[str, ...]] = ("x", "x.scale", "x.zero", "x.offset", "residual", "quantize.scale")
+    by_token: ClassVar[tuple[str, ...]] = (
+        *("x", "x.scale", "x.zero", "x.offset", "x.global_scale"),
+        *("residual", "quantize.scale"),
+    )
 
     x: Operand
     weight: Operand
@@ -73,14 +108,16 @@ class Linear(Arguments):
     gate: str | None
     precision: str
     output: Output
+    glu: Glu = field(default=Glu(), kw_only=True)
 
     def results(self) -> list[Result]:
         check_operand("x", self.x)
         check_operand("weight", self.weight, is_weight=True)
         check_options(self.activation, self.gate, self.precision)
         self._check_shapes()
-        rows = self.weight.shape[-2]
-        shape = [*self.x.shape[:-1], rows // 2 if gate_of("weight", self.weight, self.gate) else rows]
+        rows, gate = self.weight.shape[-2], gate_of("weight", self.weight, self.gate)
+        self.glu.check(self.activation, gate)
+        shape = [*self.x.shape[:-1], rows // 2 if gate else rows]
         for name, tensor, wanted in ("bias", self.bias, self.weight.shape[:-1]), ("residual", self.residual, shape):
             expect_dtype(name, tensor, FLOATS)
             expect_shape(name, tensor, wanted)
@@ -100,7 +137,10 @@ class Linear(Arguments):
         y = self._matmul(trace)
         activation = self.activation or "none"
         gate = gate_of("weight", self.weight, self.gate)
-        y = _core.glu(y, activation, gate == "interleaved") if gate else _core.activate(y, activation)
+        if gate:
+            y = _core.glu(y, activation, gate == "interleaved", self.glu.constants())
+        else:
+            y = _core.activate(y, activation)
         if self.residual is not None:
             y = y + _core.convert(trace.input(self.residual, "residual"), "f32")
         return self.output.build(trace, y, self.x)
@@ -162,6 +202,9 @@ class _Options(TypedDict, total=False):
 
 class _LinearOptions(_Options, total=False):
     gate: Gate | None
+    limit: float | None
+    alpha: float
+    beta: float
     residual: Tensor | None
 
 
@@ -191,6 +234,9 @@ def linear(
     *,
     activation: Activation | None = None,
     gate: Gate | None = None,
+    limit: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
     residual: Tensor | None = None,
     quantize: Quantization | None = None,
     out_dtype: torch.dtype | None = None,
@@ -204,6 +250,9 @@ def linear(
         bias: `[N]`.
         gate: The weight holds a gate and an up projection, as its two halves or its even and odd rows. The result is
             then `activation(gate) * up + residual`, of width N / 2. A packed weight brings its own.
+        limit: With a gate, it is first clamped to at most this, and up to between `-limit` and `limit`.
+        alpha: With a gate, "silu" becomes `gate * sigmoid(alpha * gate)`.
+        beta: With a gate, it is added to up. gpt-oss has `limit=7.0, alpha=1.702, beta=1.0`.
         residual: In the shape of the result.
         quantize: Return the result quantized.
         out_dtype: By default that of `x`, but bfloat16 for 8 bits.
@@ -212,7 +261,7 @@ def linear(
     """
     output = flat_output(out_dtype, quantize)
     flat = *flat_operand(x), *flat_operand(weight), None, bias, residual, activation, gate, precision, *output
-    return output_of(_linear(*flat), quantize)
+    return output_of(_linear(*flat, limit, alpha, beta), quantize)
 
 
 @overload
@@ -244,6 +293,9 @@ def grouped_linear(
     *,
     activation: Activation | None = None,
     gate: Gate | None = None,
+    limit: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
     residual: Tensor | None = None,
     quantize: Quantization | None = None,
     out_dtype: torch.dtype | None = None,
@@ -259,7 +311,7 @@ def grouped_linear(
         raise TypeError("grouped_linear: counts must be a tensor, not None")
     output = flat_output(out_dtype, quantize)
     flat = *flat_operand(x), *flat_operand(weight), counts, bias, residual, activation, gate, precision, *output
-    return output_of(_grouped_linear(*flat), quantize)
+    return output_of(_grouped_linear(*flat, limit, alpha, beta), quantize)
 
 
 @overload

@@ -9,17 +9,35 @@ from torch import Tensor
 
 from ... import _core
 from ..._core import Value
-from .._runtime import DTYPES, Trace
+from .._runtime import DTYPES, FP4_PAIRS, Trace, is_capturing
 from .._tensors.blocks import block_count, block_sizes, in_blocks
-from .._tensors.checks import CODES, FLOATS, FP8, INDICES, expect_block, expect_dtype, expect_shape, require_permutation
+from .._tensors.checks import (
+    CODES,
+    FLOATS,
+    FP8,
+    INDICES,
+    expect_block,
+    expect_by_rows,
+    expect_dtype,
+    expect_scale,
+    expect_shape,
+    require_permutation,
+)
 from .._tensors.packed import PackedWeight, parse
 from .._tensors.quantized import PARTS, Quantization, Quantized, parts_of
+from .._tensors.tables import expect_table, require_places
 
 Flat = tuple[object, ...]
 Operand = Tensor | Quantized | PackedWeight
 
 # What follows an operand's first tensor among the flat arguments.
-OPERAND_FIELDS = dict.fromkeys(PARTS[1:], Tensor) | {"block": Sequence[int], "format": str}
+OPERAND_FIELDS = dict.fromkeys(PARTS[1:], Tensor) | {
+    "block": Sequence[int],
+    "table": Sequence[float],
+    "global_scale_divides": bool,
+    "format": str,
+}
+_NOT_QUANTIZED = (None,) * (len(OPERAND_FIELDS) - 1)
 
 
 class Result(NamedTuple):
@@ -29,12 +47,13 @@ class Result(NamedTuple):
 
 def flat_operand(operand: Operand) -> Flat:
     if isinstance(operand, PackedWeight):
-        return operand.data, None, None, None, None, None, operand.format
+        return operand.data, *_NOT_QUANTIZED, operand.format
     if isinstance(operand, Quantized):
         if operand.scale is None:
             raise TypeError("Quantized.scale must be a tensor, not None")
-        return operand.codes, operand.scale, operand.zero, operand.offset, operand.order, operand.block, None
-    return operand, None, None, None, None, None, None
+        tensors = operand.codes, operand.scale, operand.zero, operand.offset, operand.order, operand.global_scale
+        return *tensors, operand.block, operand.table, operand.global_scale_divides, None
+    return operand, *_NOT_QUANTIZED, None
 
 
 def operand_of(data: Tensor, format: str | None, **parts: Any) -> Operand:
@@ -52,14 +71,19 @@ def check_operand(name: str, operand: Operand, *, is_weight: bool = False) -> No
         return
     if len(operand.shape) == 0:
         raise ValueError(f"{name} must have at least one dimension")
-    expect_dtype(name, parts_of(operand)["codes"], (*FLOATS, *CODES))
     if isinstance(operand, Tensor):
+        expect_dtype(name, operand, (*FLOATS, *CODES))
         return
+    expect_dtype(name, operand.codes, (*FLOATS, *CODES, *FP4_PAIRS))
+    expect_table(f"{name}.", operand.table, operand.codes)
     if operand.scale is None:
         raise TypeError(f"{name}.scale must be a tensor, not None")
     if operand.order is not None and not is_weight:
         raise ValueError(f"{name} has an order, which only the weight of a linear layer may have")
-    expect_dtype(f"{name}.scale", operand.scale, (*FLOATS, *FP8))
+    expect_scale(f"{name}.scale", operand.scale)
+    expect_dtype(f"{name}.global_scale", operand.global_scale, FLOATS)
+    # Runs of tokens would move with the count for which a program is built.
+    expect_by_rows(f"{name}.global_scale", operand.global_scale, operand.shape, in_runs=is_weight)
     expect_dtype(f"{name}.zero", operand.zero, (*FLOATS, torch.int8, torch.uint8))
     expect_dtype(f"{name}.offset", operand.offset, FLOATS)
     expect_dtype(f"{name}.order", operand.order, INDICES)
@@ -77,11 +101,13 @@ def declare(trace: Trace, name: str, operand: Operand, *, is_weight: bool = Fals
         return packing.declare(trace, name, operand.data)
     # A first call is slow anyway, and an assertion on the device would cost the process its CUDA context.
     require_permutation(f"{name}.order", operand.order, may_wait=True)
+    if operand.table is not None and not is_capturing():
+        require_places(f"{name}.codes", operand.codes)
     parts = {
         part: trace.input(tensor, name if part == "codes" else f"{name}.{part}")
         for part, tensor in parts_of(operand).items()
     }
-    return in_blocks(name, parts, operand.block, is_weight)
+    return in_blocks(name, parts, operand.block, is_weight, operand.table, bool(operand.global_scale_divides))
 
 
 def _result_type(x: Operand) -> torch.dtype:

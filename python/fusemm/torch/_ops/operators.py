@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ... import _core
 from ..._core import Value
-from .._runtime import DTYPES, FRAMEWORK, LIBRARY, Run, Trace, define, dispatcher
+from .._runtime import DTYPES, FP4_PAIRS, FRAMEWORK, LIBRARY, Run, Trace, define, dispatcher
 from .operands import OPERAND_FIELDS, Operand, Result, operand_of
 
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order)
@@ -53,16 +53,23 @@ def _is_integer(value: object) -> bool:
     return isinstance(value, int | torch.SymInt) and not isinstance(value, bool)
 
 
+def _is_number(value: object) -> bool:
+    return isinstance(value, float) or _is_integer(value)
+
+
+def _tuple_of(accepts: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, tuple | list) and all(map(accepts, value))
+
+
 _KINDS: dict[object, _Kind] = {
     Tensor: _Kind("Tensor", "a tensor", lambda value: isinstance(value, Tensor)),
     str: _Kind("str", "a string", lambda value: isinstance(value, str)),
     bool: _Kind("bool", "True or False", lambda value: isinstance(value, bool)),
     int: _Kind("int", "an integer", _is_integer),
-    float: _Kind("float", "a number", lambda value: isinstance(value, float) or _is_integer(value)),
+    float: _Kind("float", "a number", _is_number),
     torch.dtype: _Kind("ScalarType", "a torch.dtype", lambda value: isinstance(value, torch.dtype)),
-    Sequence[int]: _Kind(
-        "int[]", "a tuple of integers", lambda value: isinstance(value, tuple | list) and all(map(_is_integer, value))
-    ),
+    Sequence[int]: _Kind("int[]", "a tuple of integers", _tuple_of(_is_integer)),
+    Sequence[float]: _Kind("float[]", "a tuple of numbers", _tuple_of(_is_number)),
 }
 
 
@@ -93,12 +100,12 @@ def _grouped(kind: Any, flat: Iterator[Any]) -> Any:
     if kind == Operand:
         return operand_of(next(flat), **{part: next(flat) for part in OPERAND_FIELDS})
     if dataclasses.is_dataclass(kind) and isinstance(kind, type):
-        return kind(*[_grouped(field.type, flat) for field in dataclasses.fields(kind)])
+        return kind(**{field.name: _grouped(field.type, flat) for field in dataclasses.fields(kind)})
     return next(flat)
 
 
 def _type_text(value: object, wanted: _Kind) -> str:
-    if isinstance(value, tuple | list) and wanted is _KINDS[Sequence[int]]:
+    if isinstance(value, tuple | list) and wanted.schema.endswith("[]"):
         return f"({', '.join(type(element).__name__ for element in value)})"
     return type(value).__name__
 
@@ -106,7 +113,7 @@ def _type_text(value: object, wanted: _Kind) -> str:
 def _check_tensor(name: str, tensor: Tensor, first_name: str, first: Tensor) -> None:
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} must be a dense tensor")
-    if tensor.dtype not in DTYPES:
+    if tensor.dtype not in (*DTYPES, *FP4_PAIRS):
         raise TypeError(f"{name} is {tensor.dtype}, which fusemm does not have")
     if tensor.device.type not in ("cpu", "cuda", "meta"):
         raise ValueError(f"{name} is on {tensor.device}, but must be on the CPU or a CUDA device")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from .._runtime import DTYPES
+from .._runtime import DTYPES, FP4_PAIRS
 from .._tensors.checks import CODES, FLOATS, expect_choice, expect_dtype, expect_shape
 from .._tensors.packed import PackedWeight, pack_checked
 from .._tensors.quantized import NIBBLES, Quantized, parts_of
@@ -26,9 +26,11 @@ class _Pack(Arguments):
             raise TypeError("weight is packed already")
         check_operand("weight", self.weight, is_weight=True)
         expect_shape("weight", self.weight.shape, ["N", "K"] if len(self.weight.shape) < 3 else ["G", "N", "K"])
-        expect_choice("weight.bits", self.bits, (None, 4, 8))
+        codes = parts_of(self.weight)["codes"]
+        has_table = isinstance(self.weight, Quantized) and self.weight.table is not None
+        expect_choice("weight.bits", self.bits, (None, 4) if has_table or codes.dtype in FP4_PAIRS else (None, 4, 8))
         if self.bits == 4:
-            expect_dtype("weight.codes", parts_of(self.weight)["codes"], NIBBLES)
+            expect_dtype("weight.codes", codes, (*NIBBLES, *FP4_PAIRS))
         expect_dtype("input_dtype", self.input_dtype, (*FLOATS, *CODES))
         expect_choice("gate", self.gate, GATES)
         gate_of("weight", self.weight, self.gate)

@@ -20,7 +20,12 @@ def block_count(extent: int, size: int) -> int:
 
 
 def in_blocks(
-    name: str, parts: dict[str, Value], block: Sequence[int] | None, is_weight: bool
+    name: str,
+    parts: dict[str, Value],
+    block: Sequence[int] | None,
+    is_weight: bool,
+    table: Sequence[float] | None = None,
+    global_scale_divides: bool = False,
 ) -> Value | QuantizedValue:
     """`parts` go by the fields of Quantized. Without a block, it refuses shapes that were likely meant otherwise."""
     shape = parts["codes"].shape
@@ -39,4 +44,7 @@ def in_blocks(
                 f"the {role} of {name} has shape {counts}; one for each row has shape {[*shape[:-1], 1]}, and one for "
                 f"each column, or group of columns, needs {name}.block"
             )
-    return QuantizedValue(**parts, block=block_sizes(block, shape)) if "scale" in parts else parts["codes"]
+    if "scale" not in parts:
+        return parts["codes"]
+    sizes = block_sizes(block, shape)
+    return QuantizedValue(**parts, block=sizes, table=table, global_scale_divides=global_scale_divides)

@@ -8,11 +8,12 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from .._runtime import define, is_capturing
+from .._runtime import TORCH_DTYPES, define, is_capturing
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 CODES = (*FP8, torch.int8, torch.uint8)
+SCALES = (*FLOATS, *FP8, *(dtype for name, dtype in TORCH_DTYPES.items() if name == "f8e8m0fnu"))
 INDICES = (torch.int32, torch.int64)
 
 
@@ -50,6 +51,27 @@ def expect_shape(name: str, given: Tensor | Sequence[int] | None, wanted: Sequen
 def expect_block(name: str, block: Sequence[int] | None) -> None:
     if block is not None and (len(block) != 2 or min(block) < 0):
         raise ValueError(f"{name} is {tuple(block)}, but must be (rows, columns), where 0 means all")
+
+
+def expect_scale(name: str, scale: Tensor) -> None:
+    if scale.dtype == torch.uint8:
+        raise TypeError(f"{name} is torch.uint8, but must be a float; view MXFP4's exponents as torch.float8_e8m0fnu")
+    expect_dtype(name, scale, SCALES)
+
+
+def expect_by_rows(name: str, factor: Tensor | None, shape: Sequence[int], *, in_runs: bool = True) -> None:
+    """For a factor that is the same along each row of a tensor of `shape`. Rows may share one only `in_runs`."""
+    if factor is None or all(count == 1 for count in factor.shape):
+        return
+    rows = (*shape[:-1], 1)
+    pairs = zip(factor.shape, rows, strict=False)
+    if factor.dim() > len(rows) or not all(
+        count == 1 or count == size or (in_runs and count > 0 and size % count == 0) for count, size in pairs
+    ):
+        runs = ", or sizes that divide those" if in_runs else ""
+        raise ValueError(
+            f"{name} has shape {list(factor.shape)}, but must be a scalar or have shape {list(shape[:-1])}{runs}"
+        )
 
 
 def require(condition: Tensor, error: type[Exception], message: str, *, may_wait: bool = False) -> None:

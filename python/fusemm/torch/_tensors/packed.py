@@ -8,14 +8,17 @@ import torch
 from torch import Tensor
 
 from ... import _core, _settings
-from .._runtime import DTYPES, TORCH_DTYPES, Trace, on_device, pack_into, stream_of, wait_for_weights
+from .._runtime import DTYPES, FP4_PAIRS, TORCH_DTYPES, Trace, on_device, pack_into, stream_of, wait_for_weights
 from .blocks import in_blocks
 from .checks import FLOATS, require_permutation
 from .quantized import NIBBLES, PARTS, Quantized, device_of, parts_of, register_pytree
 from .stored import join_fields
+from .tables import to_pairs
 
-_VERSION = "fusemm-1"
-_LOGICAL_DTYPES = {**TORCH_DTYPES, **{name: dtype for dtype, name in NIBBLES.items()}}
+_VERSION = "fusemm-2"
+_FP4 = "f4e2m1fn"
+_LOGICAL_DTYPES = {**TORCH_DTYPES, **{name: dtype for dtype, name in NIBBLES.items()}, _FP4: torch.uint8}
+_FIRST_PART = 7  # Among the fields of the text.
 _TOKENS = 16  # Any count gives the same packing.
 
 
@@ -31,17 +34,20 @@ class Packing(NamedTuple):
     input_dtype: str
     digest: str
     parts: tuple[tuple[str, str, tuple[int, ...]], ...]  # Name, stored type and shape. The codes come first.
+    table: tuple[float, ...] | None = None
+    global_scale_divides: bool = False
 
     def __str__(self) -> str:
-        block = ",".join(map(str, self.block or ()))
+        block, table = (",".join(map(str, numbers or ())) for numbers in (self.block, self.table))
+        divides = "divides" if self.global_scale_divides else ""
         parts = (f"{name}:{dtype}:{','.join(map(str, shape))}" for name, dtype, shape in self.parts)
-        return ";".join([_VERSION, self.gate or "", block, self.input_dtype, self.digest, *parts])
+        return ";".join([_VERSION, self.gate or "", block, self.input_dtype, self.digest, table, divides, *parts])
 
     def declare(self, trace: Trace, name: str, data: Tensor | None) -> _core.Value | _core.QuantizedValue:
         """The weight in a graph, which reads it from `data`."""
         trace.start_weight(data)
         parts = {part: trace.constant(dtype, shape, f"{name}.{part}") for part, dtype, shape in self.parts}
-        return in_blocks(name, parts, self.block, is_weight=True)
+        return in_blocks(name, parts, self.block, True, self.table, self.global_scale_divides)
 
     def check(self, name: str, data: Tensor, wanted: _core.WeightSpec) -> None:
         if (size := wanted.packed_bytes) == 0:
@@ -59,11 +65,12 @@ class Packing(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def parse(text: str, name: str = "weight") -> Packing:
     try:
-        version, gate, block, input_dtype, digest, *rest = text.split(";")
+        version, gate, block, input_dtype, digest, table, divides, *rest = text.split(";")
         parts = tuple((part, dtype, _sizes(shape)) for part, dtype, shape in (each.split(":") for each in rest))
         names = [part for part, _, _ in parts]
         if version == _VERSION and names[:1] == ["codes"] and names == [part for part in PARTS if part in names]:
-            return Packing(gate or None, _sizes(block) or None, input_dtype, digest, parts)
+            values = tuple(map(float, table.split(","))) if table else None
+            return Packing(gate or None, _sizes(block) or None, input_dtype, digest, parts, values, bool(divides))
     except ValueError:
         pass
     raise ValueError(f"{name}.format is not that of a weight that this release has packed: {text!r}")
@@ -82,9 +89,10 @@ def matmul_of(packing: Packing, device: torch.device) -> Trace:
 
 
 @functools.lru_cache(maxsize=256)
-def _program(packing: Packing, device: torch.device, settings: _settings.Settings) -> _core.Program:
+def _program(text: str, device: torch.device, settings: _settings.Settings) -> _core.Program:
+    """By the text of a `Packing`, which tells a table's -0 from 0."""
     try:
-        trace = matmul_of(packing, device)
+        trace = matmul_of(parse(text), device)
     except (ValueError, _core.Error) as error:
         raise ValueError(f"pack: {error}") from None
     with on_device(device):
@@ -93,6 +101,8 @@ def _program(packing: Packing, device: torch.device, settings: _settings.Setting
 
 def _stored(name: str, tensor: Tensor, has_nibbles: bool) -> tuple[str, Tensor]:
     """A part as the library reads it, with its type. 4-bit codes are two to a byte."""
+    if tensor.dtype in FP4_PAIRS:
+        return _FP4, tensor.view(torch.uint8)
     if not (has_nibbles and tensor.dtype in NIBBLES):
         return DTYPES[tensor.dtype], tensor
     least, most = map(int, _core.TYPES[NIBBLES[tensor.dtype]][1:])
@@ -119,7 +129,7 @@ class PackedWeight:
     # These two do not call `parse`, so that Dynamo can trace them.
     @property
     def shape(self) -> torch.Size:
-        return torch.Size([int(size) for size in self.format.split(";")[5].split(":")[2].split(",")])
+        return torch.Size([int(size) for size in self.format.split(";")[_FIRST_PART].split(":")[2].split(",")])
 
     @property
     def gate(self) -> str | None:
@@ -132,7 +142,7 @@ class PackedWeight:
     def unpack(self) -> Tensor | Quantized:
         """What was packed, bit for bit but for NaNs, on the same device."""
         packing, device = parse(self.format), self.device
-        program = _program(packing._replace(digest=""), device, _settings.current())
+        program = _program(str(packing._replace(digest="")), device, _settings.current())
         packing.check("weight", self.data, program.weights[0])
         tensors: dict[str, Any] = {}
         for index, (name, dtype, shape) in enumerate(packing.parts):
@@ -144,7 +154,10 @@ class PackedWeight:
             codes: Tensor = tensors["codes"]
             return codes
         block = (packing.block[0], packing.block[1]) if packing.block else None
-        return Quantized(**tensors, block=block, bits=4 if packing.parts[0][1] in NIBBLES.values() else None)
+        if (stored := packing.parts[0][1]) == _FP4:
+            tensors["codes"] = to_pairs(tensors["codes"], *FP4_PAIRS)
+        bits, divides = 4 if stored in NIBBLES.values() else None, packing.global_scale_divides
+        return Quantized(**tensors, block=block, bits=bits, table=packing.table, global_scale_divides=divides)
 
     def to(self, device: torch.device | str | int) -> "PackedWeight":
         """Packs the weight anew for another device."""
@@ -163,17 +176,21 @@ register_pytree(PackedWeight, ("data",))
 
 def pack_checked(weight: Tensor | Quantized, input_dtype: str, gate: str | None) -> PackedWeight:
     device, parts = weight.device, parts_of(weight)
-    block, bits = (weight.block, weight.bits) if isinstance(weight, Quantized) else (None, None)
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"pack: weight is on the {device.type} device, but only the CPU and CUDA devices can pack")
     with on_device(device):
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise _core.Error("pack: the stream is being captured; pack the weights before the capture begins")
         require_permutation("pack: weight.order", parts.get("order"), may_wait=True)
-    stored = {name: _stored(name, tensor, bits == 4) for name, tensor in parts.items()}
-    types = tuple((name, dtype, tuple(parts[name].shape)) for name, (dtype, _) in stored.items())
-    packing = Packing(gate, tuple(block) if block else None, input_dtype, "", types)
-    program = _program(packing, device, _settings.current())
+    has_nibbles = isinstance(weight, Quantized) and (weight.bits == 4 or weight.table is not None)
+    stored = {name: _stored(name, tensor, has_nibbles) for name, tensor in parts.items()}
+    shapes = {name: tuple(tensor.shape) for name, tensor in parts.items()} | {"codes": tuple(weight.shape)}
+    types = tuple((name, dtype, shapes[name]) for name, (dtype, _) in stored.items())
+    packing = Packing(gate, None, input_dtype, "", types)
+    if isinstance(weight, Quantized):
+        block, table = weight.block and tuple(weight.block), weight.table and tuple(map(float, weight.table))
+        packing = packing._replace(block=block, table=table, global_scale_divides=weight.global_scale_divides)
+    program = _program(str(packing), device, _settings.current())
     data = torch.empty(program.packed_bytes, dtype=torch.uint8, device=device)
     pack_into(data, program, [tensor for _, tensor in stored.values()])
     return PackedWeight(data, str(packing._replace(digest=program.packing)))

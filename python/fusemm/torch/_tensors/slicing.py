@@ -1,13 +1,14 @@
 """Cuts and joins quantized weights of [N, K] or [experts, N, K], with no rounding.
 
-They have a `block` and no `offset`. Signed codes have no zero points, and each expert has an `order` of its own.
+They have a `block` and no `offset`. Signed codes and FP4 have no zero points, and each expert has an `order` of its
+own. FP4 has the table E2M1. What is cut or joined gets a global scale for each row, if it has any.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 from ..._formats.layer import E4M3, ceil_div
 from .._runtime import TORCH_DTYPES
 from .quantized import Quantization, Quantized
+from .tables import E2M1
 
 
 def block_of(weight: Quantized) -> tuple[int, int]:
@@ -25,17 +27,36 @@ def block_of(weight: Quantized) -> tuple[int, int]:
 
 def stored_codes(weight: Quantized) -> str:
     """Their type in a `LayerFormat`."""
+    if weight.table is not None:
+        assert weight.table == E2M1
+        return "f4e2m1fn"
     return E4M3 if weight.codes.is_floating_point() else f"u{weight.bits or 8}"
+
+
+def _as_bytes(values: Tensor) -> Tensor:
+    """PyTorch neither indexes nor joins 8-bit floats in every release and on every device."""
+    return values.view(torch.uint8) if values.element_size() == 1 else values
 
 
 def with_blocks(weight: Quantized, block: tuple[int, int], change: Callable[[Tensor], Tensor]) -> Quantized:
     zero = None if weight.zero is None else change(weight.zero)
-    return replace(weight, block=block, scale=change(weight.scale), zero=zero)
+    return replace(weight, block=block, scale=change(_as_bytes(weight.scale)).view(weight.scale.dtype), zero=zero)
+
+
+def by_row(weight: Quantized) -> Quantized:
+    """The same value, with its global scale as [N] or [experts, N]."""
+    if (values := weight.global_scale) is None:
+        return weight
+    rows = weight.shape[:-1]
+    values = values.reshape([*values.shape, *[1] * len(rows)][: len(rows)])
+    for dim, size in enumerate(rows):
+        values = values.repeat_interleave(size // values.shape[dim], dim)
+    return replace(weight, global_scale=values)
 
 
 def with_zero(weight: Quantized) -> Quantized:
-    """The same value, with zero points, and so with integer codes that are unsigned."""
-    if weight.zero is not None:
+    """The same value, with zero points, and so with integer codes that are unsigned. FP4 stays as it is."""
+    if weight.zero is not None or weight.table is not None:
         return weight
     middle = 2 ** ((weight.bits or 8) - 1) if weight.codes.dtype == torch.int8 else 0
     codes = weight.codes.view(torch.uint8) + middle if middle else weight.codes
@@ -57,8 +78,9 @@ def take_rows(weight: Quantized, rows: range | Tensor) -> Quantized:
     else:
         chosen = torch.as_tensor(rows, device=weight.device)
         blocks, height = chosen // height, 1
-    codes = weight.codes.view(torch.uint8)[..., chosen, :].view(weight.codes.dtype)  # PyTorch 2.6 indexes no FP8.
-    return replace(with_blocks(weight, (height, width), lambda values: values[..., blocks, :]), codes=codes)
+    codes, second = _as_bytes(weight.codes)[..., chosen, :].view(weight.codes.dtype), by_row(weight).global_scale
+    part = with_blocks(weight, (height, width), lambda values: values[..., blocks, :])
+    return replace(part, codes=codes, global_scale=None if second is None else second[..., chosen])
 
 
 def from_group_start(weight: Quantized, columns: range) -> range:
@@ -89,7 +111,7 @@ def concatenate(parts: Sequence[Quantized]) -> Quantized:
     height = block_of(parts[0])[0]
     if any(block_of(part)[0] != height or part.shape[-2] % height for part in parts):
         parts = [take_rows(part, torch.arange(part.shape[-2])) for part in parts]
-    return _join(parts, partial(torch.cat, dim=-2))
+    return _join(parts, partial(torch.cat, dim=len(parts[0].shape) - 2))
 
 
 def stack(experts: Sequence[Quantized]) -> Quantized:
@@ -101,9 +123,13 @@ def stack(experts: Sequence[Quantized]) -> Quantized:
 
 def _join(parts: Sequence[Quantized], join: Callable[[list[Tensor]], Tensor]) -> Quantized:
     has_zero = any(part.zero is not None for part in parts)
-    parts = [with_zero(part) for part in parts] if has_zero else parts
-    names = ("codes", "scale", "zero") if has_zero else ("codes", "scale")
-    return replace(parts[0], **{name: join([getattr(part, name) for part in parts]) for name in names})  # type: ignore[arg-type]
+    parts = [by_row(with_zero(part) if has_zero else part) for part in parts]
+    joined: dict[str, Any] = {}
+    for name in "codes", "scale", "zero", "global_scale":
+        if (first := getattr(parts[0], name)) is not None:
+            whole = join([_as_bytes(getattr(part, name)) for part in parts])
+            joined[name] = whole.view(first.dtype) if first.element_size() == 1 else whole
+    return replace(parts[0], **joined)
 
 
 class LinearParams(NamedTuple):
@@ -116,7 +142,7 @@ class LinearParams(NamedTuple):
     input_codes: str = E4M3
 
     def rows(self, rows: range | Tensor) -> "LinearParams":
-        bias = None if self.bias is None else self.bias[torch.as_tensor(rows, device=self.bias.device)]
+        bias = None if self.bias is None else self.bias[..., torch.as_tensor(rows, device=self.bias.device)]
         return self._replace(weight=take_rows(self.weight, rows), bias=bias)
 
     def chunk(self, index: int, count: int) -> "LinearParams":
@@ -125,7 +151,8 @@ class LinearParams(NamedTuple):
         return self.rows(range(index * size, (index + 1) * size))
 
     def experts(self) -> list["LinearParams"]:
-        return [tree_map_only(Tensor, itemgetter(index), self) for index in range(self.weight.shape[0])]
+        whole = self._replace(weight=by_row(self.weight))
+        return [tree_map_only(Tensor, itemgetter(index), whole) for index in range(self.weight.shape[0])]
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         if len(self.weight.shape) == 3:
@@ -135,7 +162,10 @@ class LinearParams(NamedTuple):
     def scheme(self) -> tuple[object, ...]:
         """What layers must have in common to share a kernel."""
         weight = self.weight
-        return stored_codes(weight), weight.shape[-1], block_of(weight)[1], self.input_block, self.input_codes
+        narrow_scale = weight.scale.dtype if weight.scale.element_size() == 1 else None  # Wider ones promote.
+        divides = None if weight.global_scale is None else weight.global_scale_divides
+        scales = block_of(weight)[1], narrow_scale, divides
+        return stored_codes(weight), weight.shape[-1], *scales, self.input_block, self.input_codes
 
 
 def input_quantization(block: int | None, scale: Tensor | None, codes: str) -> Quantization | None:
@@ -163,7 +193,7 @@ def can_merge(parts: Sequence[LinearParams]) -> bool:
 def merge(parts: Sequence[LinearParams]) -> LinearParams:
     if len(parts) == 1:
         return parts[0]
-    bias = None
-    if any(part.bias is not None for part in parts):
-        bias = torch.cat([w.scale.new_zeros(w.shape[-2]) if own is None else own for w, own, *_ in parts])
+    bias = next((part.bias for part in parts if part.bias is not None), None)
+    if bias is not None:
+        bias = torch.cat([bias.new_zeros(w.shape[:-1]) if own is None else own for w, own, *_ in parts], dim=-1)
     return parts[0]._replace(weight=concatenate([part.weight for part in parts]), bias=bias)
