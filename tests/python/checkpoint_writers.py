@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 class Format:
     config: dict
     layer: object
-    """From (rows, columns) to a layer's tensors and the weight that they mean."""
+    """From (rows, columns) to a layer's tensors and the weight that they mean. gpt-oss has none."""
 
 
 def words(fields, bits=4, order=None):
@@ -131,6 +131,73 @@ def inverse_fp8(method):
     return Format(config | ({"weight_block_size": [height, width]} if method == "block" else {}), layer)
 
 
+def to_fp4(weight, group, global_scale=None):
+    """Pairs of codes, their scales as they are stored, and the codes' values."""
+    groups = weight.unflatten(-1, (-1, group)) / (1 if global_scale is None else global_scale)
+    scale = groups.abs().amax(-1) / 6
+    if global_scale is None:
+        stored = (scale.log2().ceil() + 127).to(torch.uint8)
+        scale = 2.0 ** (stored.float() - 127)
+    else:
+        stored = scale.clamp(max=448).to(torch.float8_e4m3fn)
+        scale = stored.float()
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    places = torch.bucketize(groups.abs() / scale[..., None], (magnitudes[1:] + magnitudes[:-1]) / 2)
+    codes = (places + 8 * (groups < 0)).flatten(-2).to(torch.uint8)
+    return codes[..., 0::2] + 16 * codes[..., 1::2], stored, (magnitudes[places] * groups.sign()).flatten(-2)
+
+
+def fp4_layer(weight, form, peak=1.0):
+    """NVFP4's global scale makes room for weights up to `peak`."""
+    group, second = (32, None) if form == "mxfp4" else (16, torch.tensor(peak / 6 / 448))
+    pairs, stored, values = to_fp4(weight, group, second)
+    if form == "mxfp4":
+        tensors, scale = {"weight_packed": pairs}, 2.0 ** (stored.float() - 127)
+    elif form == "nvfp4":
+        tensors = {"weight_packed": pairs, "weight_global_scale": 1 / second[None]}
+        scale = stored.float() / tensors["weight_global_scale"]
+    else:
+        tensors = {"weight": pairs, "weight_scale_2": second, "input_scale": torch.tensor(0.003)}
+        scale = stored.float() * second
+    return tensors | {"weight_scale": stored}, values * scale.repeat_interleave(group, -1)
+
+
+def modelopt_config(algorithm):
+    return {"quant_method": "modelopt", "quant_algo": algorithm, "producer": {"name": "modelopt", "version": "0.49.0"}}
+
+
+def fp4_config(form, rounds_inputs=False):
+    if form == "modelopt":
+        return modelopt_config("NVFP4") | {"group_size": 16}
+    strategy, group, dtype = ("group", 32, "uint8") if form == "mxfp4" else ("tensor_group", 16, "float8_e4m3fn")
+    weights = {"num_bits": 4, "type": "float", "symmetric": True, "strategy": strategy, "group_size": group}
+    weights |= {"dynamic": False, "scale_dtype": f"torch.{dtype}"}
+    inputs = weights | {"dynamic": form == "mxfp4" or "local"}
+    return compressed(f"{form}-pack-quantized", weights, inputs if rounds_inputs else None)
+
+
+def fp4(form):
+    """`form` is "mxfp4" or "nvfp4" of compressed-tensors, or "modelopt". No two layers have one global scale."""
+    return Format(
+        fp4_config(form), lambda *shape: fp4_layer(0.1 * torch.randn(shape), form, 1 + 4 * torch.rand(()).item())
+    )
+
+
+def modelopt_fp8():
+    return Format(modelopt_config("FP8"), partial(fp8_layer, block=(0, 0), static=True))
+
+
+def gpt_oss_experts(key, weight):
+    """The tensors for a parameter of [experts, K, N], and the value that they give it."""
+    tensors, meant = fp4_layer(weight.mT.contiguous(), "mxfp4")
+    blocks = tensors["weight_packed"].unflatten(-1, (-1, 16))
+    return {f"{key}_blocks": blocks, f"{key}_scales": tensors["weight_scale"]}, meant.mT.contiguous()
+
+
+def gpt_oss():
+    return Format({"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}, None)
+
+
 def write(model, form, folder, *, shards=1, pattern=r"(_proj|\.w[123]|dense\w*|query_key_value)\.weight$"):
     """Gives an unquantized folder with the same weights."""
     plain = folder / "plain"
@@ -138,7 +205,10 @@ def write(model, form, folder, *, shards=1, pattern=r"(_proj|\.w[123]|dense\w*|q
     weights, tensors = load_file(plain / "model.safetensors"), {}
     torch.manual_seed(2)
     for key, weight in weights.items():
-        if re.search(pattern, key):
+        if form.layer is None and key.endswith("_proj"):  # Large enough to be clamped.
+            parts, weights[key] = gpt_oss_experts(key, weight * (6 if "gate_up" in key else 0.05))
+            tensors |= parts
+        elif form.layer and re.search(pattern, key):
             parts, weights[key] = form.layer(*weight.shape)
             tensors |= {key.removesuffix("weight") + name: part.contiguous() for name, part in parts.items()}
         else:

@@ -9,9 +9,10 @@ from tool_checkpoints import FOLDER, WRITERS, digest, projections
 
 
 @pytest.mark.parametrize("name", WRITERS)
-@pytest.mark.filterwarnings("ignore:.*scale_fmt asks for less precision")
+@pytest.mark.filterwarnings("ignore:.*asks for less precision")
 def test_the_weights_are_those_that_the_tool_means(name):
-    dtype = torch.float16 if name.startswith("gptqmodel") else None  # Its scales are that, and its config bfloat16.
+    # The types of these tools' scales, though their configs say bfloat16.
+    dtype = {"gptqmodel": torch.float16, "modelopt": torch.float32}.get(name.partition("-")[0])
     layers = projections(from_pretrained(FOLDER / name, device="cpu", dtype=dtype))
     expected = json.loads((FOLDER / name / "weights.json").read_text())
-    assert {key: digest(layer.weight) for key, layer in layers.items()} == expected
+    assert {key: digest(layer.weight) for key, layer in layers.items() if hasattr(layer, "matmul")} == expected

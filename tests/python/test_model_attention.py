@@ -65,7 +65,6 @@ def test_a_capped_model_that_cannot_use_our_attention_leaves_sdpa(monkeypatch):
     assert error(model(tokens()).logits, eager_reference(original, model)(tokens()).logits) < 1e-4
 
 
-@pytest.mark.filterwarnings("ignore:.*stays unquantized")
 def test_sinks_are_kept():
     original = tiny_model("gpt_oss", num_local_experts=2, num_experts_per_tok=1, num_hidden_layers=2, sliding_window=3)
     model = copy.deepcopy(original)

@@ -9,13 +9,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from fusemm.torch import ColumnParallelLinear, RowParallelLinear, from_pretrained, parallelize, quantize
-from tiny_models import VOCABULARY, error, matmuls, tiny_model, tokens
+from tiny_models import VOCABULARY, error, gpt_oss, matmuls, tiny_model, tokens
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 CHECKPOINTS = {
     "ordered": ("qwen2", writers.gptq(shuffled=True)),
     "ordered-experts": ("mixtral", writers.gptq(shuffled=True)),
+    "nvfp4-experts": ("mixtral", writers.fp4("nvfp4")),
     "static-fp8": ("llama", writers.compressed_fp8("block", "tensor")),
 }
 # Their plans split attention. But later layers borrow keys, or the sinks, one for each head, look like a head's norm.
@@ -82,6 +83,8 @@ def check_models(mesh, device, dtype, tolerance, folder):
     for name in CHECKPOINTS:
         whole, split = (from_pretrained(folder / name, device=device, dtype=dtype, mesh=m) for m in (None, mesh))
         check_same_model(split, whole, mesh, device, tolerance * (5 if "fp8" in name else 1))
+    experts = [from_pretrained(folder / "gpt-oss", device=device, dtype=dtype, mesh=m) for m in (mesh, None)]
+    check_same_model(*experts, mesh, device, tolerance, attention_is_split=False)
     if device == "cpu":
         options = {"max_new_tokens": 3, "do_sample": False, "cache_implementation": "static"}
         assert torch.equal(split.generate(tokens(), **options), whole.generate(tokens(), **options))
@@ -126,6 +129,7 @@ def run_rank(rank, count, device, folder):
 def run_ranks(count, device, folder):
     for name, (architecture, form) in CHECKPOINTS.items():
         writers.write(tiny_model(architecture), form, folder / name)
+    writers.write(gpt_oss(), writers.gpt_oss(), folder / "gpt-oss")
     # The server imports these once for all ranks.
     classes = [f"transformers.models.{name}.modeling_{name}" for name in ("llama", "gpt2")]
     torch.multiprocessing.set_forkserver_preload(["fusemm.torch._models.loading.load", "torch._dynamo", *classes])

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from fusemm.torch import quantize
+from fusemm.torch import E2M1, quantize
 
 transformers = pytest.importorskip("transformers")
 
@@ -56,6 +56,11 @@ def tiny_model(architecture="llama", dtype=torch.float32, seed=0, **changes):
     return model
 
 
+def gpt_oss(dtype=torch.float32, **changes):
+    sizes = {"intermediate_size": 96, "num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 3}
+    return tiny_model("gpt_oss", dtype, **sizes | changes)
+
+
 def tokens(device="cpu", batch=2, length=5):
     return torch.randint(3, VOCABULARY, (batch, length), generator=torch.Generator().manual_seed(1)).to(device)
 
@@ -76,7 +81,7 @@ def rounded_input(x, block, scale=None, is_int8=False):
 
 def saved_weight(state, name, columns):
     """Decodes a layer of a state dict by what docs/guide/saving.md says."""
-    _, height, width, *_ = state[f"{name}.format"].tolist()
+    _, height, width, _, mask = state[f"{name}.format"].tolist()
     codes, zero, order = state[f"{name}.codes"], state.get(f"{name}.zero"), state.get(f"{name}.order")
     place = torch.arange(columns, device=codes.device) if order is None else order.argsort()
 
@@ -87,6 +92,11 @@ def saved_weight(state, name, columns):
     if codes.dtype != torch.uint8:
         return (codes.float() - (0 if zero is None else spread(zero))) * spread(state[f"{name}.scale"])
     values = torch.stack((codes % 16, codes // 16), dim=-1).flatten(-2)[..., :columns].float()
+    if mask & 32:
+        scale, second = state[f"{name}.scale"], state.get(f"{name}.global_scale", torch.tensor(1.0))[..., None]
+        scale = spread(2 ** (scale.double() - 127) if scale.dtype == torch.uint8 else scale)
+        second = second.to(scale.device)
+        return torch.tensor(E2M1, device=codes.device)[values.long()] * (scale / second if mask & 128 else scale * second)
     return (values - (8 if zero is None else spread(zero))) * spread(state[f"{name}.scale"])
 
 
@@ -101,9 +111,13 @@ def reference_of(original, quantized):
             weight = layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.T
             (*_, block, mask), scale = state[f"{name}.format"].tolist(), state.get(f"{name}.input_scale")
             if block >= 0 or scale is not None:
-                rounding = max(block, 0), scale, mask >= 16
+                rounding = max(block, 0), scale, bool(mask & 16)
                 layer.register_forward_pre_hook(lambda _, xs, rounding=rounding: rounded_input(xs[0], *rounding))
-        weight.data.copy_(saved_weight(state, name, weight.shape[-1]))
+        is_gpt_oss = weight.ndim == 3 and f"{name}.bias" in state
+        values = saved_weight(state, name, weight.shape[-2 if is_gpt_oss else -1])
+        if is_gpt_oss and name.endswith("gate_up_proj"):
+            values = torch.stack(values.chunk(2, dim=1), dim=2).flatten(1, 2)
+        weight.data.copy_(values.mT if is_gpt_oss else values)
     return reference
 
 

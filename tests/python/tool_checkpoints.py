@@ -2,8 +2,8 @@
 
     python tests/python/tool_checkpoints.py [NAME ...]
 
-It needs gptqmodel, autoawq and compressed-tensors. Beside each checkpoint, weights.json holds a digest of each weight
-as the tool dequantizes it.
+It needs gptqmodel, autoawq, compressed-tensors and nvidia-modelopt. Beside each checkpoint, weights.json holds a digest
+of each weight as the tool dequantizes it.
 """
 
 import contextlib
@@ -18,10 +18,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
-from safetensors.torch import save_file
-from tiny_models import VOCABULARY, tiny_model, tokens, transformers
+from safetensors.torch import load_file, save_file
+from tiny_models import VOCABULARY, gpt_oss, tiny_model, tokens, transformers
 
 FOLDER = Path(__file__).parent / "checkpoints"
+E4M3 = torch.float8_e4m3fn
 
 
 def projections(model):
@@ -88,11 +89,18 @@ def compressed_tensors(folder, preset):
 
     model, scheme = llama(torch.bfloat16), tool.preset_name_to_scheme(preset, ["Linear"])
     for rounding in filter(None, (scheme.weights, scheme.input_activations)):
-        rounding.group_size = rounding.group_size and 32
+        rounding.group_size = rounding.group_size and min(rounding.group_size, 32)
         rounding.block_structure = rounding.block_structure and [32, 32]
     tool.apply_quantization_config(model, tool.QuantizationConfig(config_groups={preset: scheme}, ignore=["lm_head"]))
     for layer in projections(model).values():
         layer.weight_scale.data.uniform_(0.5, 1).mul_(0.05 if preset.startswith("W4") else 0.002)
+        if preset.startswith("MXFP4"):
+            layer.weight_scale.data = 2.0 ** torch.randint(-6, -3, layer.weight_scale.shape).bfloat16()
+        if preset.startswith("NVFP4"):
+            layer.weight_scale.data = torch.empty(layer.weight_scale.shape).uniform_(100, 448).to(E4M3).bfloat16()
+            layer.weight_global_scale.data.uniform_(4000, 8000)
+        if hasattr(layer, "input_global_scale"):
+            layer.input_global_scale.data.fill_(200)
         if preset.endswith("ASYM"):
             layer.weight_zero_point.data.random_(-8, 8)
         if hasattr(layer, "input_scale"):
@@ -118,6 +126,48 @@ def transformers_fp8(folder, scale_format):
     return {name: layer.weight for name, layer in projections(theirs).items()}
 
 
+def transformers_mxfp4(folder):
+    """Its quantizer needs a GPU, so the blocks are random bytes. Its loader says what they mean."""
+    model = gpt_oss(torch.bfloat16, tie_word_embeddings=True)
+    tensors, config = model.state_dict(), transformers.Mxfp4Config()
+    for key in [key for key in tensors if key.endswith("_proj")]:
+        experts, columns, rows = tensors.pop(key).shape
+        tensors[f"{key}_blocks"] = torch.randint(256, (experts, rows, columns // 32, 16), dtype=torch.uint8)
+        tensors[f"{key}_scales"] = torch.randint(120, 125, (experts, rows, columns // 32), dtype=torch.uint8)
+    save(folder, model, tensors, config.to_dict())
+    config.dequantize = True
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
+    (experts,) = (layer.mlp.experts for layer in theirs.model.layers)
+    gate_up = torch.cat([experts.gate_up_proj.mT[:, first::2] for first in (0, 1)], dim=1)
+    return {
+        f"model.layers.0.mlp.experts.{name}_proj": w
+        for name, w in [("gate_up", gate_up), ("down", experts.down_proj.mT)]
+    }
+
+
+def modelopt(folder, recipe, cache=None):
+    import modelopt.torch.quantization as tool
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+
+    model, config = llama(torch.bfloat16), getattr(tool, recipe)
+    shapes = {name: layer.weight.shape for name, layer in projections(model).items()}
+    model.config.architectures = [type(model).__name__]
+    if cache:
+        config = tool.update_quant_cfg_with_kv_cache_quant(config, getattr(tool, cache)["quant_cfg"])
+    export_hf_checkpoint(tool.quantize(model, config, lambda model: model(tokens())), export_dir=folder)
+    tensors = load_file(folder / "model.safetensors")
+
+    def dequantized(name):
+        codes, scale, second = (tensors.get(f"{name}.weight{part}") for part in ("", "_scale", "_scale_2"))
+        if second is None:
+            return FP8QTensor(shapes[name], torch.float32, codes).dequantize(scale=scale.view(-1, 1))
+        weight = NVFP4QTensor(shapes[name], torch.float32, codes)
+        return weight.dequantize(scale=scale, double_scale=second, block_sizes={-1: 16})
+
+    return {name: dequantized(name) for name in shapes}
+
+
 gptq = partial(gptqmodel, bits=4, act_group_aware=False)
 WRITERS = {
     "gptqmodel-v1-ordered": partial(gptq, format="gptq", sym=False, desc_act=True, group_size=32),
@@ -133,10 +183,25 @@ WRITERS = {
     "autoawq": autoawq,
     **{
         f"compressed-tensors-{preset.lower().replace('_', '-')}": partial(compressed_tensors, preset=preset)
-        for preset in ("W4A16", "W4A16_ASYM", "W8A16", "W8A8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK")
+        for preset in (
+            "W4A16",
+            "W4A16_ASYM",
+            "W8A16",
+            "W8A8",
+            "FP8",
+            "FP8_DYNAMIC",
+            "FP8_BLOCK",
+            "MXFP4",
+            "NVFP4",
+            "NVFP4A16",
+        )
     },
     "transformers-fp8": partial(transformers_fp8, scale_format="float"),
     "transformers-fp8-ue8m0": partial(transformers_fp8, scale_format="ue8m0"),
+    "transformers-mxfp4": transformers_mxfp4,
+    "modelopt-fp8": partial(modelopt, recipe="FP8_DEFAULT_CFG", cache="FP8_KV_CFG"),
+    "modelopt-fp8-rows": partial(modelopt, recipe="FP8_PER_CHANNEL_PER_TOKEN_CFG"),
+    "modelopt-nvfp4": partial(modelopt, recipe="NVFP4_DEFAULT_CFG"),
 }
 
 
@@ -146,7 +211,7 @@ def write(name):
         (folder := Path("quantized")).mkdir()
         weights = WRITERS[name](folder)
         target.mkdir(parents=True, exist_ok=True)
-        for file in "config.json", "quantize_config.json", "model.safetensors":
+        for file in "config.json", "quantize_config.json", "hf_quant_config.json", "model.safetensors":
             if (folder / file).exists():
                 shutil.copyfile(folder / file, target / file)
     (target / "weights.json").write_text(json.dumps({key: digest(w) for key, w in weights.items()}, indent=2) + "\n")

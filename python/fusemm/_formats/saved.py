@@ -3,36 +3,56 @@
 from collections.abc import Collection
 
 from .config import Keys, Section
-from .layer import E4M3, INT8, CheckpointFormat, LayerFormat, Site, Stored, scaled, signed_bytes
+from .layer import (
+    E2M1,
+    E4M3,
+    EXPONENTS,
+    INT8,
+    MXFP4,
+    NVFP4,
+    CheckpointFormat,
+    LayerFormat,
+    Site,
+    Stored,
+    nibbles,
+    scaled,
+    signed_bytes,
+)
 
 VERSION = 1
 CONFIG = {"format": "fusemm", "version": VERSION}
 """It has no `quant_method`, so transformers raises. An unknown one would only make it warn, and give random layers."""
-OPTIONAL = ("zero", "order", "bias", "input_scale")
-"""In the order of their bits in `format`."""
+OPTIONAL = ("zero", "order", "bias", "input_scale", "global_scale")
 NAMES = ("format", "codes", "scale", *OPTIONAL)
 _NO_INPUT_BLOCK = -1
-_INT8_INPUT = 1 << len(OPTIONAL)
-"""The next bit."""
+_FLAGS = ("zero", "order", "bias", "input_scale", "int8 input", "fp4", "global_scale", "divides")
+"""In the order of their bits in `format`. A release refuses a bit that it does not know."""
 _CODES = {
-    "u4": Stored("codes", ("uint8",), packed="k"),
+    "u4": nibbles("codes"),
     "u8": signed_bytes("codes"),
     E4M3: Stored("codes", ("float8_e4m3fn",)),
+    E2M1: nibbles("codes"),
 }
+_FP4 = {(1, 32): (Stored("scale", EXPONENTS), MXFP4), (1, 16): (Stored("scale", ("float8_e4m3fn",)), NVFP4)}
+"""By their blocks."""
 
 
 def layer_format(
     codes: str, block: tuple[int, int], input_block: int | None, input_codes: str, has: Collection[str]
 ) -> LayerFormat:
-    """`has` names the optional tensors."""
-    present = sum(1 << bit for bit, name in enumerate(OPTIONAL) if name in has) | _INT8_INPUT * (input_codes == INT8)
+    """`has` names the optional tensors, and holds "divides" if the global scale does."""
+    flags = {*has, *["int8 input"] * (input_codes == INT8), *["fp4"] * (codes == E2M1)}
+    present = sum(1 << bit for bit, name in enumerate(_FLAGS) if name in flags)
+    zero_type = ("u8" if codes == "u8" else "u4") if "zero" in has else None
+    scale, weight = _FP4[block] if codes == E2M1 else (Stored("scale"), scaled(codes, block, zero=zero_type))
     zero = signed_bytes("zero") if codes == "u8" else Stored("zero", ("uint8",))
     return LayerFormat(
         _CODES[codes],
-        Stored("scale"),
-        scaled(codes, block, zero=("u8" if codes == "u8" else "u4") if "zero" in has else None),
+        scale,
+        weight,
         zero if "zero" in has else None,
         order=Stored("order", ("int32",), "k") if "order" in has else None,
+        global_scale=Stored("global_scale", axes="n", is_inverse="divides" in has) if "global_scale" in has else None,
         has_bias="bias" in has,
         input_block=input_block,
         input_scale=Stored("input_scale", axes="") if "input_scale" in has else None,
@@ -40,6 +60,19 @@ def layer_format(
         constants={"format": [VERSION, *block, _NO_INPUT_BLOCK if input_block is None else input_block, present]},
         is_verbatim=True,
     )
+
+
+def _flags_in(present: int) -> list[str]:
+    return [name for bit, name in enumerate(_FLAGS) if present >> bit & 1]
+
+
+def _is_possible(block: tuple[int, int], present: int) -> bool:
+    flags = _flags_in(present)
+    if not 0 <= present < 1 << len(_FLAGS) or ("divides" in flags and "global_scale" not in flags):
+        return False
+    if "fp4" in flags:
+        return block in _FP4 and "zero" not in flags
+    return block[0] > 0 and block[1] >= 0 and "global_scale" not in flags
 
 
 class Saved(CheckpointFormat):
@@ -59,17 +92,17 @@ class Saved(CheckpointFormat):
             case [version, *_] if version != VERSION:
                 raise tensors.error("format", f"has the version {version}, but this fusemm reads version {VERSION}")
             case [_, int(height), int(width), int(input_block), int(present)] if (
-                height > 0 and width >= 0 and input_block >= _NO_INPUT_BLOCK and 0 <= present < 2 * _INT8_INPUT
+                _is_possible((height, width), present) and input_block >= _NO_INPUT_BLOCK
             ):
-                has = [name for bit, name in enumerate(OPTIONAL) if present >> bit & 1]
+                has = _flags_in(present)
             case other:
                 fields = "version, block rows, block columns, input block, optional tensors"
                 raise tensors.error("format", f"is {other}, which is not [{fields}]")
         for name in OPTIONAL:  # Without its zero points or its order a layer would still load, and be wrong.
             if (name in tensors) != (name in has):
                 raise tensors.error(name, "is missing" if name in has else "is not among those that `format` lists")
-            if name in has and len(site.shape) > 2 and name in ("bias", "input_scale"):
+            if name in has and len(site.shape) > 2 and name == "input_scale":
                 raise tensors.error(name, "belongs to experts, which take none")
         codes = next((name for name, part in _CODES.items() if tensors.dtype_of("codes") in part.dtypes), E4M3)
-        inputs = None if input_block == _NO_INPUT_BLOCK else input_block, INT8 if present & _INT8_INPUT else E4M3
-        return layer_format(codes, (height, width), *inputs, has)
+        inputs = None if input_block == _NO_INPUT_BLOCK else input_block, INT8 if "int8 input" in has else E4M3
+        return layer_format(E2M1 if "fp4" in has else codes, (height, width), *inputs, has)

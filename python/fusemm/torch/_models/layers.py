@@ -193,7 +193,7 @@ class Part(nn.Module):
         try:
             if missing:  # With strict=False, a bias may come alone.
                 if bias is not None and "bias" in tensors:
-                    bias.copy_(tensors.read_float("bias", (self.out_features,)).detach())
+                    bias.copy_(tensors.read_float("bias", self._shape[:-1]).detach())
                 return
             params = self._params_in(state, prefix)
         except ValueError as error:

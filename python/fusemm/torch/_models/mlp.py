@@ -10,7 +10,7 @@ from .._ops.experts import expert_layer
 from .._ops.matmul import grouped_linear
 from .._tensors.slicing import LinearParams, merge
 from .analysis.reading import is_same
-from .analysis.recognize import MlpForm
+from .analysis.recognize import MlpForm, is_like_gpt_oss
 from .fusion import Fusion
 from .layers import PackedMatmul, Part, QuantizedLinear, take_over
 
@@ -61,6 +61,7 @@ class FusedExperts(Fusion):
         matmuls = _inner_matmul([gate_up], dtype, is_gated=True), PackedMatmul([down], dtype)
         for name, matmul in zip((*self.form.inner, self.form.down), matmuls, strict=True):
             delattr(module, name)
+            module._parameters.pop(f"{name}_bias", None)  # The matmul has it.
             module.add_module(name, Part(matmul).eval())
 
     def run(self, module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -72,10 +73,12 @@ class FusedExperts(Fusion):
         rounds_alike = (gate_up.input_block, gate_up.input_codes) == (down.input_block, down.input_codes)
         if not is_fused or has_order or not rounds_alike:
             return self._run_in_parts(module, x, choices, weights, is_fused)
-        activation, quantize = self.form.activation, down.input_quantization()
-        return expert_layer(
-            x, choices, weights, gate_up.weight(), down.weight(), activation=activation, quantize=quantize
-        )
+        options = {"gate_up_bias": gate_up.bias, "down_bias": down.bias, "quantize": down.input_quantization()}
+        return expert_layer(x, choices, weights, gate_up.weight(), down.weight(), **options, **self._gating())
+
+    def _gating(self) -> dict[str, Any]:
+        glu = self.form.glu
+        return {"activation": self.form.activation, "limit": glu.limit, "alpha": glu.alpha, "beta": glu.beta}
 
     def _run_in_parts(self, module: Any, x: Tensor, choices: Tensor, weights: Tensor, is_fused: bool) -> Tensor:
         """Before each grouped matmul, each row is put in its own expert's activation order."""
@@ -91,12 +94,13 @@ class FusedExperts(Fusion):
 
         def multiply(rows: Tensor, matmul: PackedMatmul, **epilogue: Any) -> Any:
             rounded = matmul.rounded(ordered(rows, matmul))
-            return grouped_linear(rounded, matmul.weight(), counts, out_dtype=x.dtype, **epilogue)
+            return grouped_linear(rounded, matmul.weight(), counts, matmul.bias, out_dtype=x.dtype, **epilogue)
 
         tokens = x[places // choices.shape[1]]
         if is_fused:
-            hidden = multiply(tokens, gate_up, activation=self.form.activation)
+            hidden = multiply(tokens, gate_up, **self._gating())
         else:
-            hidden = module._apply_gate(gate_up.unpaired(ordered(tokens, gate_up), [0, 1], counts))
+            both = gate_up.unpaired(ordered(tokens, gate_up), [0, 1], counts)
+            hidden = module._apply_gate(both.unflatten(1, (2, -1)).mT.flatten(1) if is_like_gpt_oss(module) else both)
         rows: Tensor = multiply(hidden, down)[places.argsort()]
         return (rows.view(*choices.shape, rows.shape[1]).float() * weights[..., None]).sum(1).to(x.dtype)

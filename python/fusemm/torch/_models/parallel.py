@@ -162,7 +162,11 @@ class _ParallelExperts(FusedExperts):
         super().__init__(module, experts.form)
         gate_up, down = module.gate_up_proj._params(), module.down_proj._params()
         share, pairs = ranks.whole_groups(down.weight), zip(gate_up.experts(), down.experts(), strict=True)
-        hidden = gate_up._replace(weight=stack([_hidden_rows(up, own.weight, share).weight for up, own in pairs]))
+        rows = [_hidden_rows(up, own.weight, share) for up, own in pairs]
+        biases = [each.bias for each in rows if each.bias is not None]
+        hidden = gate_up._replace(
+            weight=stack([each.weight for each in rows]), bias=torch.stack(biases) if biases else None
+        )
         self.set_weights(module, hidden, ranks.summand(down, share), module.down_proj.matmul.dtype)
         self._ranks = ranks
 

@@ -1,15 +1,18 @@
 """Reads and writes a layer's tensors as a `LayerFormat` describes them, with no rounding."""
 
+import warnings
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ..._formats import saved
-from ..._formats.layer import FLOATS, WORDS, LayerFormat, Site, Stored, ceil_div, is_integer
+from ..._formats.layer import E2M1, E4M3, E8M0, FLOATS, WORDS, LayerFormat, Site, Stored, ceil_div, is_integer
+from .._runtime import TORCH_DTYPES
+from . import tables
 from .quantized import Quantized
-from .slicing import LinearParams, block_of, repeats, stored_codes, with_blocks, with_zero
+from .slicing import LinearParams, block_of, by_row, repeats, stored_codes, with_blocks, with_zero
 
 
 def aligned(tensor: Tensor) -> Tensor:
@@ -102,7 +105,7 @@ def _read_part(tensors: LayerTensors, layer: LayerFormat, part: Stored, shape: t
     """With one element for each value, and N before K."""
     bits = layer.bits
     tensor = tensors.read(part.name, part.dtypes, (*shape[:-2], *part.shape(shape[-2], shape[-1], bits)), layer.why)
-    tensor = tensor.mT if part.axes == "kn" else tensor
+    tensor = tensor.flatten(-2) if part.run else tensor.mT if part.axes == "kn" else tensor
     if not part.packed:
         return tensor.view(torch.uint8) + part.bias if part.bias else tensor
     axis = -2 if part.packed == "n" else -1
@@ -148,10 +151,27 @@ def _read_order(tensors: LayerTensors, layer: LayerFormat, shape: tuple[int, ...
     return _unless_neutral(tensors, part, order.int(), natural)
 
 
+def _fp4_scale(tensors: LayerTensors, layer: LayerFormat, scale: Tensor) -> Tensor:
+    """It stays a byte. Both types have a code for NaN, which MX defines as the value of its block."""
+    codes = scale.view(torch.uint8)
+    if ((codes | 0x80 if layer.scale_type == E4M3 else codes) == 0xFF).any():
+        where = tensors.describe(tensors.prefix + layer.scale.name)
+        warnings.warn(f"{where} holds NaN, and so will the results of those rows", stacklevel=1)
+    return codes.view(TORCH_DTYPES[layer.scale_type]) if layer.scale_type in TORCH_DTYPES else powers_of_two(codes)
+
+
+def _read_global_scale(tensors: LayerTensors, layer: LayerFormat, part: Stored, shape: tuple[int, ...]) -> Tensor:
+    scale = tensors.as_scale(part.name, _read_part(tensors, layer, part, shape)).float()
+    if part.is_inverse and not scale.all():
+        raise tensors.error(part.name, "holds 0, but it is a divisor")
+    return scale
+
+
 def _read_scale(tensors: LayerTensors, layer: LayerFormat, blocks: tuple[int, ...]) -> Tensor:
-    name, scale = layer.scale.name, _read_part(tensors, layer, layer.scale, blocks)
-    is_exponent = layer.weight.scale is not None and layer.weight.scale.dtype == "f8e8m0fnu"
-    scale = powers_of_two(scale) if is_exponent else tensors.as_scale(name, scale)
+    name, scale = layer.scale.name, _read_part(tensors, layer, layer.scale, blocks).reshape(blocks)
+    if layer.weight.codes == E2M1 and scale.element_size() == 1:
+        return _fp4_scale(tensors, layer, scale)
+    scale = powers_of_two(scale) if layer.scale_type == E8M0 else tensors.as_scale(name, scale)
     scale = 1 / scale.float() if layer.scale.is_inverse else scale
     return tensors.as_scale(name, scale, "gives a scale that is NaN or infinite")
 
@@ -180,12 +200,25 @@ def read(tensors: LayerTensors, layer: LayerFormat, shape: tuple[int, ...]) -> L
     if is_integer(layer.weight.codes) and zero is None:  # Signed, so that no kernel reads a zero point for them.
         codes = (codes - 2 ** (layer.bits - 1)).view(torch.int8)
     weight = Quantized(codes, scale, zero=zero, block=layer.block, order=order, bits=4 if layer.bits == 4 else None)
+    weight = replace(weight, table=tables.E2M1) if layer.weight.codes == E2M1 else weight
+    if part := layer.global_scale:
+        second = _read_global_scale(tensors, layer, part, shape)
+        weight = replace(weight, global_scale=second, global_scale_divides=part.is_inverse)
     bias, input_scale = tensors.read_float("bias", shape[:-1]) if layer.has_bias else None, None
     if part := layer.input_scale:
         input_scale = tensors.as_scale(part.name, tensors.read(part.name, part.dtypes, (), "a static scale"))
         input_scale = input_scale if layer.is_verbatim else input_scale.float()
     weight = _in_own_blocks(weight, layer.uncut_group)
     return LinearParams(weight, bias, layer.input_block, input_scale, layer.input_codes)
+
+
+def _global_scale_for(weight: Quantized, part: Stored | None) -> Tensor | None:
+    values = by_row(weight).global_scale
+    if values is None or part is None:
+        assert values is None and part is None
+        return None
+    assert part.is_inverse == weight.global_scale_divides and (part.axes == "n" or repeats(values, len(values), dim=0))
+    return values if part.axes == "n" else values[0]
 
 
 def write(params: LinearParams, layer: LayerFormat, device: torch.device | str) -> dict[str, Tensor]:
@@ -199,12 +232,17 @@ def write(params: LinearParams, layer: LayerFormat, device: torch.device | str) 
 
     weight = with_blocks(weight, layer.block, spread)
     tensors = {name: torch.tensor(numbers) for name, numbers in layer.constants.items()}
-    parts = layer.codes, layer.scale, layer.zero, layer.order, Stored("bias"), layer.input_scale
-    values = weight.codes, weight.scale, weight.zero, weight.order, params.bias, params.input_scale
+    scale, second = weight.scale, _global_scale_for(weight, layer.global_scale)
+    if layer.scale_type == E8M0:  # Where PyTorch has no such type, they are the exponents of float32.
+        scale = (scale if scale.element_size() == 1 else (scale.view(torch.int32) >> 23).byte()).view(torch.uint8)
+    parts = layer.codes, layer.scale, layer.zero, layer.order, Stored("bias"), layer.input_scale, layer.global_scale
+    values = weight.codes, scale, weight.zero, weight.order, params.bias, params.input_scale, second
     for part, tensor in zip(parts, values, strict=True):
         if part is None or tensor is None:
             continue
-        assert not ((part.bias and part.packed) or part.fields or part.is_inverse or part.axes == "kn")
+        assert not (
+            (part.bias and part.packed) or part.fields or part.run or layer.scale.is_inverse or part.axes == "kn"
+        )
         if part.bias:
             tensor = (tensor - part.bias).view(torch.int8)
         if part.packed:
@@ -221,7 +259,7 @@ def read_state(state: Mapping[str, Tensor], prefix: str, shape: tuple[int, ...],
 
 def write_state(params: LinearParams) -> dict[str, Tensor]:
     weight, bias, input_block, input_scale, input_codes = params
-    optional = zip(saved.OPTIONAL, (weight.zero, weight.order, bias, input_scale), strict=True)
-    has = [name for name, tensor in optional if tensor is not None]
+    optional = zip(saved.OPTIONAL, (weight.zero, weight.order, bias, input_scale, weight.global_scale), strict=True)
+    has = [name for name, tensor in optional if tensor is not None] + ["divides"] * weight.global_scale_divides
     layer = saved.layer_format(stored_codes(weight), block_of(weight), input_block, input_codes, has)
     return write(params, layer, weight.device)

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..._ops.matmul import Activation
+from ..._ops.matmul import Activation, Glu
 from .reading import Unproven
 
 
@@ -47,10 +47,13 @@ class Term:
     def __matmul__(self, other: "Term") -> "Term":
         return Term("matmul", (self, other))
 
-    def columns(self, start: int | None, stop: int | None) -> "Term":
+    def clamp(self, min: float | None = None, max: float | None = None) -> "Term":
+        return Term("clamp", (self, min, max))
+
+    def columns(self, start: int | None, stop: int | None, step: int | None = None) -> "Term":
         if self.width is None:
             raise Unproven
-        columns = range(self.width)[start:stop]
+        columns = range(self.width)[start:stop:step]
         return Term("columns", (self, columns), len(columns))
 
     def split_in_two(self) -> tuple["Term", "Term"]:
@@ -69,6 +72,11 @@ def spellings(activation: Activation, x: Term) -> list[Term]:
             0.5 * x * (1 + Term("tanh", slope * x * (1 + 0.044715 * x * x))),
         ],
     }[activation]
+
+
+def clamped_swiglu(glu: Glu, gate: Term, up: Term) -> Term:
+    gate, up = gate.clamp(max=glu.limit), up.clamp(glu.limit and -glu.limit, glu.limit)
+    return gate * Term("sigmoid", glu.alpha * gate) * (up + glu.beta)
 
 
 def linear(input: Term, weight: Term, bias: Term | None = None) -> Term:

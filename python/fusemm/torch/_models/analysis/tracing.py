@@ -42,6 +42,7 @@ def _split(input: Term, sizes: int | Sequence[int], dim: int = 0) -> tuple[Term,
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "chunk": lambda input, chunks, dim=0: _split(input, input.width / chunks, dim),
+    "clamp": Term.clamp,
     "dropout": _dropout,
     "erf": lambda input: Term("erf", input),
     "gelu": _gelu,
@@ -150,7 +151,7 @@ class _Tracer(Reader):
                 return None
             case ast.Constant(constant):
                 return constant
-            case ast.UnaryOp(ast.USub(), ast.Constant(int(number) | float(number))):
+            case ast.UnaryOp(ast.USub(), operand) if type(number := evaluate(operand)) in (int, float):
                 return -number
             case ast.Tuple(elements) | ast.List(elements):
                 return tuple(map(evaluate, elements))
@@ -165,8 +166,8 @@ class _Tracer(Reader):
                 return self._attribute(evaluate(value), name)
             case ast.BinOp(left, op, right):
                 return self._apply(_OPERATORS[type(op)], (evaluate(left), evaluate(right)), {})
-            case ast.Subscript(value, ast.Tuple([ast.Constant(rest), ast.Slice(start, stop, None)])) if rest is ...:
-                return self._apply(Term.columns, (evaluate(value), evaluate(start), evaluate(stop)), {})
+            case ast.Subscript(value, ast.Tuple([ast.Constant(rest), ast.Slice(start, stop, step)])) if rest is ...:
+                return self._apply(Term.columns, (evaluate(value), *map(evaluate, (start, stop, step))), {})
             case ast.Subscript(value, ast.Constant(int(index))) if type(pair := evaluate(value)) is tuple:
                 return pair[index]
             case ast.Call(func, args, keywords) if all(keyword.arg for keyword in keywords):

@@ -12,9 +12,9 @@ from .files import Checkpoint
 
 _COMPUTED = r"(^|\.)(inv_freq|position_ids|masked_bias|(attn|attention)\.(bias|causal_mask)|_float_tensor)$"
 """Buffers that transformers once saved."""
-_CACHE_SCALES = r"\.(q|k|v|kv|prob)_(scale|zero_point)$"
+_CACHE_SCALES = r"\.(q|k|v|kv|prob)_(scale|zero_point)$|\.[kv]_proj\.[kv]_bias$"
 _DRAFT_LAYERS = r"(^|\.)mtp(_\w+)?\."
-_ROUNDING_SCALES = r"\.((input|output|activation)_scale|output_zero_point)$"
+_ROUNDING_SCALES = r"\.((input|input_global|output|activation)_scale|output_zero_point)$"
 _OTHER_PARTS = (
     r"\w*(vision|visual|audio|speech|image|projector|pooler)\w*"
     r"|(\w+_)?heads?|cls|seq_relationship|score|classifier"

@@ -14,7 +14,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
+from ...._formats.compressed_tensors import Scheme
 from ...._formats.config import PER_TOKEN, Section, say_coarser
+from ...._formats.gpt_oss import GptOss
 from ...._formats.layer import FLOATS, CheckpointFormat, Site
 from ...._formats.methods import format_of, settings_of
 from ...._formats.saved import Saved
@@ -45,15 +47,24 @@ class _CheckpointSource:
         return self._read(name, tuple(recognize.weight_of(module).shape), type(module), has_bias)
 
     def experts(self, name: str, module: nn.Module) -> tuple[LinearParams, LinearParams] | None:
-        count, hidden, inner = module.get_parameter("down_proj").shape
+        (count, hidden, inner), has_bias = recognize.expert_sizes(module), recognize.is_like_gpt_oss(module)
+        shapes = {f"{name}.gate_up_proj": (count, 2 * inner, hidden), f"{name}.down_proj": (count, hidden, inner)}
         if isinstance(self._format, Saved) and self._is_quantized(f"{name}.down_proj"):
-            gate_up = self._read(f"{name}.gate_up_proj", (count, 2 * inner, hidden))
-            return gate_up, self._read(f"{name}.down_proj", (count, hidden, inner))
-        for gate, up, down in EXPERT_LAYERS:
+            first, second = (self._read(key, shape, has_bias=has_bias) for key, shape in shapes.items())
+            return first, second
+        if isinstance(self._format, GptOss) and has_bias and f"{name}.down_proj" not in self._checkpoint:
+            first, second = (self._read_blocks(key, shape) for key, shape in shapes.items())
+            return first.rows(torch.arange(2 * inner).view(inner, 2).T.flatten()), second  # All gates, then all ups.
+        for gate, up, down in () if has_bias else EXPERT_LAYERS:
             if self._is_quantized(f"{name}.0.{down}"):
                 gate_up = self._stack(name, count, [gate, up], (inner, hidden))
                 return gate_up, self._stack(name, count, [down], (hidden, inner))
         return None
+
+    def _read_blocks(self, parameter: str, shape: tuple[int, ...]) -> LinearParams:
+        """The names of its tensors, the bias included, extend the parameter's own."""
+        tensors = self._checkpoint.tensors(f"{parameter}_", self._device)
+        return stored.read(tensors, replace(self._format.layer(Site(tensors, shape)), has_bias=True), shape)
 
     def _stack(self, name: str, count: int, layers: list[str], shape: tuple[int, int]) -> LinearParams:
         experts: list[LinearParams] = []
@@ -217,6 +228,7 @@ def _generation_config(checkpoint: Checkpoint) -> Any:
 def load(
     checkpoint: Checkpoint,
     scheme: str | None,
+    rounding: Scheme,
     target: torch.device,
     dtype: torch.dtype | None,
     mesh: DeviceMesh | None,
@@ -242,7 +254,7 @@ def load(
     source: Source
     if form is None:
         values = partial(_read_finite, checkpoint.tensors(device=target), stored_keys)
-        source = Quantizer(model, scheme or "fp8", architecture.tower_layers(model), values)
+        source = Quantizer(model, rounding, architecture.tower_layers(model), values)
     else:
         source = _CheckpointSource(checkpoint, form, target)
     convert(model, source, progress=progress, after=None if splitter is None else splitter.split)

@@ -43,6 +43,8 @@ def _shapes(module: nn.Module) -> set[_Shape]:
     """Of its own matrices. Only a linear layer says which side is the input."""
     if isinstance(module, nn.Linear):
         return {(module.out_features, module.in_features)}
+    if recognize.holds_experts(module):  # Its matrices are biases, a row for each expert.
+        return set()
     matrices = [parameter for parameter in module.parameters(recurse=False) if parameter.ndim == 2]
     return {
         shape for rows, columns in (each.shape for each in matrices) for shape in [(rows, columns), (columns, rows)]

@@ -1,17 +1,21 @@
-"""Rounds a model's own weights to the nearest codes."""
+"""Rounds a model's own weights to a scheme."""
 
 import copy
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
 
-from ..._ops.schemes import SCHEMES, rounded
-from ..._tensors.checks import FLOATS, expect_choice, expect_dtype, is_finite
+from ...._formats.compressed_tensors import Scheme
+from ..._ops.schemes import has_global_scale, rounded, scheme_named
+from ..._ops.search import largest_of
+from ..._tensors.checks import FLOATS, expect_dtype, is_finite
 from ..._tensors.slicing import LinearParams, merge
 from ..._tensors.stored import aligned
 from ..analysis import recognize
-from ..convert import convert
+from ..convert import SAME_INPUT, convert
 from .choice import chosen_names
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -19,25 +23,38 @@ Model = TypeVar("Model", bound=nn.Module)
 
 class Quantizer:
     def __init__(
-        self, model: nn.Module, scheme: str, skip: Iterable[str], values: Callable[[str, Tensor], Tensor]
+        self, model: nn.Module, scheme: Scheme, skip: Iterable[str], values: Callable[[str, Tensor], Tensor]
     ) -> None:
         """`values` gives a parameter's values, from its key and the parameter itself."""
-        expect_choice("scheme", scheme, SCHEMES)
         self.names = chosen_names(model, skip)
-        self._scheme, self._values = SCHEMES[scheme], values
+        self._model, self._scheme, self._values = model, scheme, values
+        self._largest: dict[tuple[str, ...], Tensor] = {}
 
     def linear(self, name: str, module: nn.Module) -> LinearParams | None:
         if name not in self.names:
             return None
         bias = None if module._parameters.get("bias") is None else self._parameter(name, module, "bias")
-        return rounded(recognize.weight_of(module, self._parameter(name, module, "weight")), self._scheme, bias)
+        largest = self._shared_largest(name) if has_global_scale(self._scheme) else None
+        weight = recognize.weight_of(module, self._parameter(name, module, "weight"))
+        return rounded(weight, self._scheme, bias, largest)
 
     def experts(self, name: str, module: nn.Module) -> tuple[LinearParams, LinearParams] | None:
         if name not in self.names:
             return None
-        halves = self._parameter(name, module, "gate_up_proj").chunk(2, 1)
-        gate_up = merge([rounded(half, self._scheme) for half in halves])
-        return gate_up, rounded(self._parameter(name, module, "down_proj"), self._scheme)
+        gate, up, down = recognize.expert_layers(module, partial(self._parameter, name, module))
+        largest = largest_of(gate[0]).maximum(largest_of(up[0])) if has_global_scale(self._scheme) else None
+        gate_up = merge([rounded(weight, self._scheme, bias, largest) for weight, bias in (gate, up)])
+        return gate_up, rounded(down[0], self._scheme, down[1])
+
+    def _shared_largest(self, name: str) -> Tensor | None:
+        """Other programs merge the layers that share an input, and then keep only one of their global scales."""
+        own = name.rpartition(".")[2]
+        keys = next((keys for keys in SAME_INPUT if own in keys), ())
+        names = tuple(other for key in keys if (other := name.removesuffix(own) + key) in self.names)
+        if names and names not in self._largest:
+            weights = (self._parameter(other, self._model.get_submodule(other), "weight") for other in names)
+            self._largest[names] = torch.stack([largest_of(weight).cpu() for weight in weights]).max()
+        return self._largest.get(names)
 
     def _parameter(self, name: str, module: nn.Module, key: str) -> Tensor:
         return self._values(f"{name}.{key}", aligned(module.get_parameter(key).detach()))
@@ -61,8 +78,14 @@ def _stand_in(layer: nn.Module) -> nn.Module:
     return stand_in
 
 
-def quantize(model: Model, scheme: str, *, skip: Iterable[str] = (), progress: bool = True) -> Model:
-    """Rounds a model's linear layers and experts to "int4", "fp8" or "fp8-block", in place, and returns the model.
+def quantize(
+    model: Model, scheme: str, *, group_size: int | None = None, skip: Iterable[str] = (), progress: bool = True
+) -> Model:
+    """Rounds a model's linear layers and experts in place, and returns the model.
+
+    The schemes "int4", "mxfp4", "nvfp4", "int8" and "fp8-weights" round only weights, and "fp8" and "fp8-block" also
+    activations. `group_size` is the number of columns that share a scale, where 0 means all: by default 128 for
+    "int4", and 0 for "int8" and "fp8-weights". The other schemes have their own.
 
     The output head, routers, adapters, and modules with a name that matches a pattern in `skip` stay as they are. So
     does a lone linear layer, which gives a new `QuantizedLinear`.
@@ -70,8 +93,9 @@ def quantize(model: Model, scheme: str, *, skip: Iterable[str] = (), progress: b
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     if recognize.is_linear(model):
-        return quantize(nn.Sequential(_stand_in(model)), scheme, skip=skip, progress=False)[0]  # type: ignore[return-value]
-    quantizer = Quantizer(model, scheme, skip, lambda _, parameter: parameter)
+        holder = nn.Sequential(_stand_in(model))
+        return quantize(holder, scheme, group_size=group_size, skip=skip, progress=False)[0]  # type: ignore[return-value]
+    quantizer = Quantizer(model, scheme_named(scheme, group_size), skip, lambda _, parameter: parameter)
     # Before anything is replaced, so that a refusal leaves the model whole.
     for name in quantizer.names:
         for key, parameter in model.get_submodule(name).named_parameters(name):
