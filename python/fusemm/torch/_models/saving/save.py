@@ -62,6 +62,8 @@ def _check_fit(model: Any, skeleton: Any, parts: dict[str, Part], others: dict[s
     for name, part in parts.items():
         if name not in modules or not recognize.is_linear(modules[name]):
             found[name] = part._shape
+            if part.bias is not None and (bias := f"{name}_bias") in expected:  # The experts of gpt-oss are [K, N].
+                found[name], found[bias] = (part._shape[0], *part._shape[:0:-1]), part._shape[:-1]
             continue
         found[f"{name}.weight"] = part._shape
         expected[f"{name}.weight"] = tuple(recognize.weight_of(modules[name]).shape)
