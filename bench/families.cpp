@@ -15,12 +15,13 @@ using Values = std::span<const Value>;
 
 constexpr double kInt4Deviation = 4.6;
 constexpr double kInt8Deviation = 74;
+constexpr double kFp4Deviation = 2.9;
 constexpr double kLargestE4M3 = 448;
 constexpr int64_t kGroup = 128;
 
 // Inputs. The scales give results a deviation near 1.
 
-double deviation_of(DType dtype) { return dtype == E4M3 ? kFp8Deviation : 1; }
+double deviation_of(DType dtype) { return dtype == E4M3 ? kFp8Deviation : dtype == E2M1 ? kFp4Deviation : 1; }
 
 Input activations(DType dtype, const Size& size) {
   return {.name = "x", .type = {dtype, {size.rows(), size.k}}, .rows = Rows::Tokens, .deviation = deviation_of(dtype)};
@@ -40,9 +41,9 @@ Input token_scales(const Size& size) { return scales("sx", {F32, {size.m, 1}}, R
 
 double fp8_weight_scale(const Size& size) { return 1 / (kFp8Deviation * std::sqrt(size.k)); }
 
-Input group_scales(DType dtype, const Size& size) {
-  const TensorType type{dtype, {size.n, ceil_div(size.k, kGroup)}};
-  Input input = scales("sw", type, Rows::Channels, 1 / (kInt4Deviation * std::sqrt(size.k)));
+Input group_scales(DType dtype, const Size& size, double code_deviation = kInt4Deviation, int64_t group = kGroup) {
+  const TensorType type{dtype, {size.n, ceil_div(size.k, group)}};
+  Input input = scales("sw", type, Rows::Channels, 1 / (code_deviation * std::sqrt(size.k)));
   input.constant = true;
   return input;
 }
@@ -67,6 +68,32 @@ std::vector<Input> int8_row_inputs(const Size& size) {
 std::vector<Input> w8a16_fp8_inputs(const Size& size) {
   return {activations(BF16, size), weights(E4M3, size),
           scales("sw", {F32, {size.n}}, Rows::Channels, fp8_weight_scale(size))};
+}
+
+std::vector<Input> w8a16_int8_inputs(const Size& size) {
+  return {activations(BF16, size), weights(S8, size), group_scales(BF16, size, kInt8Deviation)};
+}
+
+std::vector<Input> mxfp4_inputs(const Size& size) {
+  return {activations(BF16, size), weights(E2M1, size), group_scales(E8M0, size, kFp4Deviation, 32)};
+}
+
+/// The groups' scales use e4m3's range, and the global one makes up for that.
+std::vector<Input> nvfp4_inputs(const Size& size) {
+  constexpr double kMeanScale = 64;
+  Input scale = group_scales(E4M3, size, kFp4Deviation, 16);
+  const double global = scale.mean / kMeanScale;
+  scale.mean /= global;
+  scale.deviation /= global;
+  return {activations(BF16, size), weights(E2M1, size), scale, scalar("global", global)};
+}
+
+/// The same weights, read where they lie.
+template <auto kPacked>
+std::vector<Input> unpacked_inputs(const Size& size) {
+  std::vector<Input> inputs = kPacked(size);
+  for (Input& input : inputs) input.constant = false;
+  return inputs;
 }
 
 std::vector<Input> requantize_inputs(const Size& size) {
@@ -178,8 +205,17 @@ std::vector<Value> relu_requantize(Values in, Purpose purpose) {
   return {convert(clamp(y * in[5], -kLargestE4M3, kLargestE4M3), rounded(E4M3, purpose)), reduce_max(abs(y), {0, 1})};
 }
 
+/// With a global scale if there is a fourth input.
+template <int64_t kGroupSize>
+std::vector<Value> fp4(Values in, Purpose purpose) {
+  const DType dtype = rounded(in[0].dtype(), purpose);
+  const Value w = dequantize(in[1], in[2], {.block = {1, kGroupSize}, .result_type = dtype});
+  const Value y = project(convert(in[0], dtype), w, F32);
+  return {convert(in.size() > 3 ? y * in[3] : y, dtype)};
+}
+
 /// With zero points if there is a fourth input.
-std::vector<Value> w4a16(Values in, Purpose purpose) {
+std::vector<Value> int_groups(Values in, Purpose purpose) {
   const DType dtype = rounded(in[0].dtype(), purpose);
   Value w = convert(in[1], dtype);
   if (in.size() > 3) w = w - per_weight(in[3], dtype, w);
@@ -248,6 +284,11 @@ constexpr Family grouped(std::string_view name, decltype(Family::inputs) inputs,
   return {.name = name, .inputs = inputs, .outputs = outputs, .form = Form::GxMxNxK, .sibling = "fp8_block_grouped"};
 }
 
+template <auto kPacked>
+constexpr Family unpacked(std::string_view name, decltype(Family::outputs) outputs, std::string_view sibling) {
+  return {.name = name, .inputs = unpacked_inputs<kPacked>, .outputs = outputs, .sibling = sibling};
+}
+
 template <DType kCache, CacheLayout kLayout = CacheLayout::HND, Lengths kLengths = Lengths::Equal>
 constexpr Family decode(std::string_view name) {
   return {.name = name,
@@ -267,9 +308,17 @@ constexpr std::array kFamilies{
     Family{"fp8_relu_requant", requantize_inputs, relu_requantize, 7e-2},
     Family{"int8_row", int8_row_inputs, int8_row},
     Family{"w8a16_fp8", w8a16_fp8_inputs, w8a16_fp8},
-    Family{"w4a16", w4a16_inputs<BF16>, w4a16},
-    Family{.name = "w4a16_f16", .inputs = w4a16_inputs<F16>, .outputs = w4a16, .sibling = "w4a16"},
-    Family{.name = "w4a16_zero", .inputs = w4a16_zero_inputs, .outputs = w4a16, .sibling = "w4a16"},
+    Family{"w8a16_int8", w8a16_int8_inputs, int_groups},
+    Family{"mxfp4", mxfp4_inputs, fp4<32>},
+    Family{"nvfp4", nvfp4_inputs, fp4<16>},
+    unpacked<w8a16_fp8_inputs>("w8a16_fp8_unpacked", w8a16_fp8, "w8a16_fp8"),
+    unpacked<w8a16_int8_inputs>("w8a16_int8_unpacked", int_groups, "w8a16_int8"),
+    unpacked<mxfp4_inputs>("mxfp4_unpacked", fp4<32>, "mxfp4"),
+    unpacked<nvfp4_inputs>("nvfp4_unpacked", fp4<16>, "nvfp4"),
+    unpacked<w4a16_inputs<BF16>>("w4a16_unpacked", int_groups, "w4a16"),
+    Family{"w4a16", w4a16_inputs<BF16>, int_groups},
+    Family{.name = "w4a16_f16", .inputs = w4a16_inputs<F16>, .outputs = int_groups, .sibling = "w4a16"},
+    Family{.name = "w4a16_zero", .inputs = w4a16_zero_inputs, .outputs = int_groups, .sibling = "w4a16"},
     Family{"w4a8", w4a8_inputs, w4a8},
     Family{"fp8_block", fp8_block_inputs, fp8_block},
     Family{"mlp_fp8_block", mlp_inputs, mlp_fp8_block, 3e-2},

@@ -62,8 +62,8 @@ class IdentityWriter {
     write(values, stores);
   }
   void add(const plan::Operand& operand) {
-    const auto& [data, scale, zero, offset, constant_zero] = operand;
-    write(data, scale, zero, offset, constant_zero);
+    const auto& [data, scale, zero, offset, constant_zero, table] = operand;
+    write(data, scale, zero, offset, constant_zero, table);
   }
   void add(const plan::Matmul& matmul) {
     const auto& [batch, m, n, k, a, b, compute, accumulator, precision, epilogue, paired_b, expert_rows] = matmul;

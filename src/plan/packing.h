@@ -16,7 +16,7 @@ struct Arrangement {
   std::string_view name;  ///< For `explain`, which says that a weight "is packed" so.
 };
 
-/// A layout for each part of a weight.
+/// A layout for each part of a weight. A factor without one stays as it is.
 struct Packing {
   Arrangement codes;
   std::optional<Arrangement> scale, zero, offset;

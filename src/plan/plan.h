@@ -42,8 +42,10 @@ struct Operand {
   std::optional<Access> zero;
   std::optional<Access> offset;
   double constant_zero = 0;
+  /// If there is one, it has 16 numbers, and the data are U4 or U8 places in it. A greater place means the last.
+  std::vector<double> table;
 
-  bool is_plain() const { return !scale && !zero && !offset && constant_zero == 0; }
+  bool is_plain() const { return !scale && !zero && !offset && constant_zero == 0 && table.empty(); }
   bool operator==(const Operand&) const = default;
 };
 

@@ -78,6 +78,11 @@ void verify_constant(const Value& value) {
 }
 
 void verify_types(const Matmul& matmul) {
+  for (const Operand* operand : {&matmul.a, &matmul.b}) {
+    const bool has_places = operand->data.dtype == DType::U4 || operand->data.dtype == DType::U8;
+    require(operand->table.empty() || (operand->table.size() == 16 && has_places && matmul.compute != DType::E4M3),
+            "a table needs 16 numbers, u4 or u8 places, and a wider type than FP8");
+  }
   const DType a = matmul.a.data.dtype;
   const DType b = matmul.b.data.dtype;
   const auto is_whole = [](const Operand& operand) {

@@ -21,8 +21,9 @@ struct WeightFormat {
   DType codes = DType::F32;
   std::optional<Factor> scale, zero, offset;
   double constant_zero = 0;
+  std::vector<double> table;  ///< As in Operand.
 
-  bool is_plain() const { return !scale && !zero && !offset && constant_zero == 0; }
+  bool is_plain() const { return !scale && !zero && !offset && constant_zero == 0 && table.empty(); }
   bool operator==(const WeightFormat&) const = default;
 };
 
@@ -32,7 +33,7 @@ inline WeightFormat format_of(const Operand& operand) {
     return Factor{values->dtype, values->block(Batch), values->block(Row), values->block(Column)};
   };
   return {operand.data.dtype, factor(operand.scale), factor(operand.zero), factor(operand.offset),
-          operand.constant_zero};
+          operand.constant_zero, operand.table};
 }
 
 }  // namespace fusemm::plan

@@ -29,7 +29,8 @@ TEST(FragmentOrder, FillsItsUnitsExactlyOnce) {
 
 // In PTX's A fragment, thread 32 w + 4 g + q holds rows 16 w + g and 16 w + g + 8 in its even and its odd registers.
 // Each register has `width` adjacent elements from column `width` q on, and the second two lie 4 `width` further.
-// The main loop takes the registers from a thread's words in turn, and a word's codes go to its registers in turn.
+// The main loop takes the registers from a thread's words in turn, and a word's nibbles go to its registers in turn. Its
+// bytes fill one register after the other.
 TEST(FragmentOrder, GivesEachThreadItsRegistersOfTheMma) {
   constexpr int64_t kBatch = 2, kRows = 128, kK = 192;
   for (const auto [code_bits, activation_bits] : kWidths) {
@@ -39,8 +40,10 @@ TEST(FragmentOrder, GivesEachThreadItsRegistersOfTheMma) {
     for (int64_t offset = 0; offset < kBatch * kRows * kK; ++offset) {
       const int64_t bit = offset * code_bits, code = bit % 32 / code_bits;
       const int64_t unit = bit / 8 / 2048, thread = bit / 8 % 2048 / 16, word = unit / 2 * 4 + bit / 32 % 4;
-      const int64_t registers_before = word * registers_per_word + code % registers_per_word;
-      const int64_t mma = registers_before / 4, reg = registers_before % 4, element = code / registers_per_word;
+      const int64_t element = code_bits == 4 ? code / registers_per_word : code % width;
+      const int64_t registers_before =
+          word * registers_per_word + (code_bits == 4 ? code % registers_per_word : code / width);
+      const int64_t mma = registers_before / 4, reg = registers_before % 4;
 
       const int64_t k = mma % mmas_per_batch * mma_k + reg / 2 * 4 * width + thread % 4 * width + element;
       const int64_t row = thread / 32 * 16 + thread % 32 / 4 * 2 + reg % 2;  // Rows g and g + 8 become neighbours.

@@ -28,9 +28,11 @@ Layout layout_of(const Layer& layer, int64_t batch, int64_t rows, bool rows_inne
   return {shape_of(layer, batch_stride, rows_inner ? 1 : pitch, rows_inner ? pitch : 1)};
 }
 
-Value dequantized(const Layer& layer, Graph& graph, const Value& codes) {
+Value dequantized(const Layer& layer, Graph& graph, Value codes) {
   const Groups& groups = layer.groups;
   const DType half = ir::is_half(layer.a) ? layer.a : BF16;
+  if (const auto& table = groups.table)
+    codes = take(graph.constant(Tensor({F32, {16}}, std::vector<double>(table->begin(), table->end()))), codes, 0);
   const int64_t size = groups.size == 0 ? layer.k : groups.size;
   const Shape shape = shape_of(layer, layer.b_batch, codes.shape().end()[-2], ceil_div(layer.k, size));
   const DequantizeOptions options{.block = {1, size}, .result_type = half};
@@ -56,7 +58,7 @@ Value block_scaled(const Layer& layer, Graph& graph, const Value& codes, const s
 Value weights_of(const Layer& layer, Graph& graph, int64_t rows) {
   const Value codes = graph.parameter({layer.b, shape_of(layer, layer.b_batch, rows, layer.k)},
                                       layout_of(layer, layer.b_batch, rows, layer.b_rows_inner, false));
-  return ir::is_int4(layer.b) ? dequantized(layer, graph, codes) : block_scaled(layer, graph, codes, layer.b_blocks);
+  return layer.has_groups() ? dequantized(layer, graph, codes) : block_scaled(layer, graph, codes, layer.b_blocks);
 }
 
 /// Gate or up, out of the accumulators of both.
@@ -122,7 +124,7 @@ Graph Layer::graph() const {
 
 Options Layer::options() const {
   Options options{.backend = "native", .overlap = pdl, .use_tuning_records = false};
-  const int parts = ir::is_int4(b) ? 2 + (groups.zero ? 1 : 0) + (groups.offset ? 1 : 0) : 1 + (b_blocks ? 1 : 0);
+  const int parts = has_groups() ? 2 + (groups.zero ? 1 : 0) + (groups.offset ? 1 : 0) : 1 + (b_blocks ? 1 : 0);
   for (int i = 1; constant && i <= parts * (gating == Gating::TwoWeights ? 2 : 1); ++i) options.constants.push_back(i);
   return options;
 }

@@ -12,16 +12,17 @@
 // Matmuls for the Hopper kernels' tests, as graphs.
 namespace fusemm::sm90_test {
 
-/// How 4-bit weights become numbers: (code - zero) * scale + offset.
+/// How weights that are narrower than the tokens become numbers: (code - zero) * scale + offset.
 struct Groups {
   int64_t size = 128;          ///< 0 is the whole channel.
   std::optional<DType> scale;  ///< By default the activations' type, or BF16 for FP8.
   std::optional<DType> zero;
   int constant_zero = 0;
   bool offset = false;
+  std::optional<CodeTable> table;
 };
 
-/// An FP8 operand's scales, one for each block of `rows` by `k`.
+/// An operand's scales, one for each block of `rows` by `k`.
 struct Blocks {
   int64_t rows = 1, k = 128;
   DType dtype = DType::F32;
@@ -55,6 +56,7 @@ struct Layer {
   Layer sized(int64_t rows, int64_t columns, int64_t length) const;
   Layer with(Epilogue other) const;
 
+  bool has_groups() const { return bits_of(b) < bits_of(a) && !b_blocks; }
   std::string description() const;
   Graph graph() const;
   Options options() const;

@@ -19,7 +19,9 @@ std::vector<Layer> formats() {
   return {{.name = "precise"},    {.name = "fast", .precision = Precision::Fast},
           {.a = BF16, .b = BF16}, {.a = S8, .b = S8},
           {.a = BF16, .b = S4},   {.a = F16, .b = U4, .groups = {.zero = U4}},
-          {.a = E4M3, .b = S4},   {.name = "block scales", .a_blocks = Blocks{}, .b_blocks = Blocks{.rows = 128}}};
+          {.a = E4M3, .b = S4},   {.name = "block scales", .a_blocks = Blocks{}, .b_blocks = Blocks{.rows = 128}},
+          {.a = BF16, .b = E2M1, .groups = {.size = 32, .scale = E8M0}},
+          {.name = "unpacked", .a = BF16, .b = E4M3, .b_blocks = Blocks{.rows = 128}, .constant = false}};
 }
 
 std::string refusal_of(const Layer& layer, std::string_view target = "sm_90") {
@@ -89,7 +91,7 @@ TEST(HopperOffer, RefusesOtherGpusTypesAndSizes) {
   EXPECT_EQ(refusal_of(fp8), "accepted");
   EXPECT_THAT(refusal_of(fp8, "sm_100"), HasSubstr("for sm_90, not sm_100"));
   EXPECT_THAT(refusal_of({.a = F32, .b = F32, .m = 16, .n = 64, .k = 128}), HasSubstr("do not multiply f32 by f32"));
-  EXPECT_THAT(refusal_of({.a = BF16, .b = S8, .m = 16, .n = 64, .k = 128}), HasSubstr("do not multiply bf16 by s8"));
+  EXPECT_THAT(refusal_of({.a = BF16, .b = F16, .m = 16, .n = 64, .k = 128}), HasSubstr("do not multiply bf16 by f16"));
   EXPECT_THAT(refusal_of(fp8.sized(16, 64, 0)), HasSubstr("K is 0"));
   EXPECT_EQ(refusal_of(fp8.sized(1 << 20, 1 << 14, 1 << 12)), "accepted");
   EXPECT_THAT(refusal_of(fp8.sized((1 << 30) + 1, 16, 16)), HasSubstr("too large"));
@@ -118,17 +120,18 @@ TEST(HopperOffer, RefusesScalesAlongK) {
   EXPECT_THAT(caveat_of(graph), HasSubstr("first operand has scales that vary along K"));
 }
 
-TEST(HopperOffer, RefusesFourBitWeightsThatItCannotDecode) {
+TEST(HopperOffer, RefusesNarrowWeightsThatItCannotDecode) {
   const auto refusal = [](DType a, DType b, const Groups& groups, bool constant = true) {
     return refusal_of({.a = a, .b = b, .m = 16, .n = 64, .k = 768, .groups = groups, .constant = constant});
   };
   EXPECT_EQ(refusal(BF16, U4, {}), "accepted");
-  EXPECT_THAT(refusal(BF16, U4, {}, /*constant=*/false), HasSubstr("only when they are constant"));
+  EXPECT_EQ(refusal(BF16, U4, {}, /*constant=*/false), "accepted");
   EXPECT_EQ(refusal(F16, U4, {.size = 16, .zero = U4}), "accepted");
   EXPECT_THAT(refusal(E4M3, S4, {.size = 16}), HasSubstr("groups of 16, but an FP8 MMA adds 32 terms"));
   EXPECT_THAT(refusal(BF16, U4, {.size = 8}), HasSubstr("groups of 8, not 16, 32 or a multiple of 64"));
   EXPECT_THAT(refusal(BF16, U4, {.size = 48}), HasSubstr("groups of 48"));
-  EXPECT_THAT(refusal(BF16, U4, {.zero = S4}), HasSubstr("codes are unsigned and their zero point is not"));
+  EXPECT_THAT(refusal(BF16, E2M1, {.constant_zero = 1}), HasSubstr("constant zero point, but are not integers"));
+  EXPECT_THAT(refusal(F16, U4, {.table = CodeTable{1e-9F}}), HasSubstr("beyond the range of f16"));
   EXPECT_THAT(refusal(BF16, U4, {.constant_zero = 17}), HasSubstr("zero point 17"));
   EXPECT_THAT(refusal(E4M3, U4, {.zero = U8}), HasSubstr("only a 4-bit zero point"));
   EXPECT_THAT(refusal(E4M3, S4, {.size = 192}), HasSubstr("no tile"));

@@ -45,6 +45,10 @@ host::Matmul::Reader reader_of(const plan::Operand& operand, DType wide, Memory 
   return [&operand, wide, memory](int64_t batch, int64_t row, int64_t k, std::span<Lane> lanes) {
     const Point first{batch, row, k};
     memory.load(operand.data, first, wide, lanes);
+    for (Lane& lane : operand.table.empty() ? std::span<Lane>() : lanes) {
+      const auto place = static_cast<std::size_t>(host::to_double(host::to_scalar(lane, wide)));
+      lane = host::to_lane(host::convert(operand.table[std::min(place, operand.table.size() - 1)], wide));
+    }
     std::array<Lane, host::Matmul::kTileK> storage;
     const std::span<Lane> other = std::span(storage).first(lanes.size());
     const auto combine = [&](ir::Op op) {

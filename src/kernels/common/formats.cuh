@@ -149,7 +149,10 @@ struct e2m1 : Format<float, uint8, 4> {
 struct e8m0 : Format<float, uint8> {
   static constexpr uint32 kHalf = 1 << 22;  ///< Both half a unit of the exponent and the bits of 2^-127.
 
-  static DEVICE float decode(uint8 bits) { return __uint_as_float(uint32{bits} << 23 | (bits % 255 == 0 ? kHalf : 0)); }
+  static DEVICE float decode(uint8 bits) {
+    const float value = __uint_as_float(greatest(uint32{bits} << 23, kHalf));
+    return fmaf(value, 0, value);  // Infinity times 0 is NaN.
+  }
   static DEVICE uint8 encode(float value) {
     const uint32 bits = __float_as_uint(value);
     return value > 0 ? (bits <= kHalf ? 0 : (bits + kHalf) >> 23) : 255;

@@ -69,18 +69,16 @@ class Packer {
     const std::optional<plan::Packing> packing = asks ? options_.packing(use) : std::nullopt;
     if (!packing) return arrange(matmul, weights, matmul.n);
     rearrange(weights.data, packing->codes, extent);
-    if (weights.scale) rearrange(*weights.scale, packing->scale.value(), extent);
-    if (weights.zero) rearrange(*weights.zero, packing->zero.value(), extent);
-    if (weights.offset) rearrange(*weights.offset, packing->offset.value(), extent);
+    if (packing->scale) rearrange(weights.scale.value(), *packing->scale, extent);
+    if (packing->zero) rearrange(weights.zero.value(), *packing->zero, extent);
+    if (packing->offset) rearrange(weights.offset.value(), *packing->offset, extent);
   }
 
   void rearrange(Access& part, const Arrangement& arrangement, const Point& extent) {
-    if (lies_in(part, arrangement)) return;
-    const bool packs = is_weight(part.buffer) || plan_.buffers[part.buffer].is_immutable();
+    const bool is_fixed = is_weight(part.buffer) || plan_.buffers[part.buffer].is_immutable();
+    if (!is_fixed || lies_in(part, arrangement)) return;
     const auto make = [&](const Access& to) { return filling(part, to.buffer, arrangement, extent); };
-    part = copy(part, extent, arrangement, packs, make,
-                packs ? format("is packed {}.", arrangement.name)
-                      : "is rearranged on every run, to suit the packed codes. Make it a constant too.");
+    part = copy(part, extent, arrangement, /*is_prepare=*/true, make, format("is packed {}.", arrangement.name));
   }
 
   // Whether a run step can use the data where it is. A part of a buffer is copied, so that the whole can go.

@@ -203,7 +203,7 @@ class Splitter {
       const Index& place = locate(index);
       if (!place.is_known()) return kMinusOne;
       const Dequantization parts = take_apart(walker, {operand, place}, extent);
-      return parts.nibbles ? parts.nibbles->word.node : parts.data.node;
+      return parts.fields ? parts.fields->word.node : parts.data.node;
     };
     const NodeId whole = data_of(shape, std::identity());
     return std::ranges::all_of(std::array{0, 1}, [&](int half) {

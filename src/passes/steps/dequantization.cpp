@@ -22,7 +22,8 @@ class Parser {
 
   std::optional<Dequantization> parse(Piece piece) {
     while (const auto inner = step(piece)) piece = *inner;
-    Dequantization parts{.data = piece, .nibbles = match_nibbles(walker_, piece)};
+    Dequantization parts{.data = piece, .fields = match_fields(walker_, piece)};
+    if (parts.fields && !parts.fields->is_exact) parts.fields.reset();
     if (!sort_layers(parts)) return std::nullopt;
     parts.dtype = stored_type(parts);
     return is_exact(parts) && spares_memory(parts) ? std::optional(parts) : std::nullopt;
@@ -120,7 +121,7 @@ class Parser {
       parts.scales = inner;
       parts.offsets = terms;
     }
-    if (parts.nibbles) parts.constant_zero = parts.nibbles->zero;
+    if (parts.fields) parts.constant_zero = parts.fields->zero;
     for (Piece zero : has_offset ? inner_terms : terms) {
       zero.is_inverse = !zero.is_inverse;
       if (const auto value = walker_.uniform(zero)) {
@@ -132,27 +133,28 @@ class Parser {
     return std::isfinite(parts.constant_zero);
   }
 
-  // Constant codes are packed as 4 bits if they fit, however the graph computes them. Bytes without block scales stay
-  // bytes, which the tensor cores multiply as they are.
+  // Constant codes are packed as 4 or 8 bits if they fit, however the graph computes them. Bytes without block scales
+  // stay bytes, which the tensor cores multiply as they are.
   DType stored_type(const Dequantization& parts) const {
     const DType own = dtype_of(parts.data);
     const bool gains = ir::is_integer(own) && (bits_of(own) > 8 || (bits_of(own) == 8 && !parts.scales.empty()));
     if (!gains || !walker_.traits[parts.data.node].is_constant) return own;
-    for (const DType narrow : {DType::U4, DType::S4}) {
-      if (range_of(narrow).contains(walker_.planner.ranges[parts.data.node])) return narrow;
+    for (const DType narrow : {DType::U4, DType::S4, DType::S8, DType::U8}) {
+      const bool fits = range_of(narrow).contains(walker_.planner.ranges[parts.data.node]);
+      if (fits && bits_of(narrow) < bits_of(own)) return narrow;
     }
     return own;
   }
 
   Range range_of_term(const Piece& piece) {
     if (const auto value = walker_.uniform(piece)) return {*value, *value};
-    const auto nibbles = match_nibbles(walker_, piece);
-    return nibbles ? nibbles->range() : walker_.planner.ranges[piece.node];
+    const auto fields = match_fields(walker_, piece);
+    return fields ? fields->range() : walker_.planner.ranges[piece.node];
   }
 
   // Whether no integer on the way can wrap.
   bool is_exact(const Dequantization& parts) {
-    Range range = parts.nibbles ? parts.nibbles->range() : range_of(parts.dtype);
+    Range range = parts.fields ? parts.fields->range() : range_of(parts.dtype);
     Range all = range;
     const std::vector<Piece>& terms = layers_[2].empty() ? layers_[1] : layers_[3];
     for (auto term = terms.rbegin(); term != terms.rend() && !ir::is_float(dtype_of(*term)); ++term) {
@@ -166,7 +168,7 @@ class Parser {
   // Wide data is taken apart only where that leaves a plain operand, and no more of it to write or to read.
   bool spares_memory(const Dequantization& parts) const {
     const DType dtype = parts.dtype;
-    if (parts.nibbles || bits_of(dtype) <= 8) return true;
+    if (parts.fields || bits_of(dtype) <= 8) return true;
     if (!parts.zeros.empty() || !parts.scales.empty() || !parts.offsets.empty() || parts.constant_zero != 0)
       return false;
     const bool is_given = graph_[parts.data.node].op == Op::Parameter;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <set>
 
@@ -21,14 +22,20 @@ struct Piece {
 /// The node of the factor -1.
 inline constexpr NodeId kMinusOne = -1;
 
-/// 4-bit numbers that the graph takes out of wider integers.
-struct Nibbles {
+/// Numbers of 4 or 8 bits that the graph takes out of integers, which may be wider or of another type.
+struct Fields {
   Piece word;
-  Index position;  ///< Within the word, from its low end.
+  Index position;  ///< In fields, from the word's low end.
   DType dtype = DType::U4;
   double zero = 0;  ///< What the graph subtracts from each before it joins them.
+  std::vector<double> table;  ///< As in plan::Operand.
+  bool is_exact = true;       ///< Or else only as near as an exp in f32.
 
-  Range range() const { return range_of(dtype) - Range{zero, zero}; }
+  bool are_integers() const { return ir::is_integer(dtype) && table.empty(); }
+  Range range() const {
+    if (table.empty()) return range_of(dtype) - Range{zero, zero};
+    return {std::ranges::min(table), std::ranges::max(table)};
+  }
 };
 
 /// Walks from an instruction towards its inputs, keeping track of the index and of the instructions passed.
@@ -55,14 +62,14 @@ class Walker {
   std::map<Piece, Point> blocks_;
 };
 
-std::optional<Nibbles> match_nibbles(Walker& walker, const Piece& piece);
+std::optional<Fields> match_fields(Walker& walker, const Piece& piece);
 
 /// An operand as ((data - sum of zeros - constant_zero) * product of scales + sum of offsets) * product of factors,
 /// where the factors are constant along K.
 struct Dequantization {
   Piece data;
   DType dtype = DType::F32;        ///< In which `data` is written out, if it must be.
-  std::optional<Nibbles> nibbles;  ///< What `data` is made of.
+  std::optional<Fields> fields;  ///< What `data` is made of.
   std::vector<Piece> zeros, scales, offsets, factors;
   double constant_zero = 0;
 };

@@ -20,15 +20,15 @@ bool initial_value_matters(const ir::Graph& graph, const ir::Node& reduce, const
 
 // Codes that the graph takes out of a parameter's words, as one load: packing can undo that, and not a mask and a
 // shift.
-std::optional<ValueId> load_nibble(Planner& planner, Builder& builder, const Piece& piece) {
+std::optional<ValueId> load_field(Planner& planner, Builder& builder, const Piece& piece) {
   const DType dtype = planner.graph[piece.node].type.dtype;
   Walker walker(planner);
-  const std::optional<Nibbles> nibbles = ir::is_integer(dtype) ? match_nibbles(walker, piece) : std::nullopt;
-  if (!nibbles || nibbles->zero != 0 || planner.graph[nibbles->word.node].op != Op::Parameter) return std::nullopt;
-  const Storage words = planner.read(nibbles->word.node, /*is_prepare=*/true, "");
-  const Index word = words.view.offset(nibbles->word.index, builder.namer());
-  const Index offset = word * (bits_of(words.dtype) / 4) + nibbles->position;
-  return builder.cast(builder.load(words.buffer, nibbles->dtype, offset), dtype);
+  const std::optional<Fields> fields = ir::is_integer(dtype) ? match_fields(walker, piece) : std::nullopt;
+  if (!fields || !fields->are_integers() || fields->zero != 0 || planner.graph[fields->word.node].op != Op::Parameter) return std::nullopt;
+  const Storage words = planner.read(fields->word.node, /*is_prepare=*/true, "");
+  const Index word = words.view.offset(fields->word.index, builder.namer());
+  const Index offset = word * (bits_of(words.dtype) / bits_of(fields->dtype)) + fields->position;
+  return builder.cast(builder.load(words.buffer, fields->dtype, offset), dtype);
 }
 
 }  // namespace
@@ -112,7 +112,7 @@ ValueId Lowering::compute(NodeId id, const Index& index) {
   computed.insert(id);
   if (const auto& uniform = planner_.traits[id].uniform) return builder.constant(node.type.dtype, *uniform);
   if (is_view(node.op)) return value(node.operands[0], source_of(graph_, id, index, namer_));
-  if (const auto nibble = is_prepare_ ? load_nibble(planner_, builder, {id, index}) : std::nullopt) return *nibble;
+  if (const auto nibble = is_prepare_ ? load_field(planner_, builder, {id, index}) : std::nullopt) return *nibble;
   switch (node.op) {
     case Op::Parameter:
     case Op::Constant: return load(id, index);

@@ -17,6 +17,7 @@ bool is_shifted(const plan::Operand& operand) { return operand.zero || operand.o
 
 // Whether an operand's values, before any scale, are FP8 values.
 bool fits_fp8(const plan::Operand& operand) {
+  if (!operand.table.empty()) return false;
   if (ir::is_fp8(operand.data.dtype)) return !is_shifted(operand);
   if (!ir::is_int4(operand.data.dtype) || operand.offset) return false;
   if (operand.zero && !ir::is_int4(operand.zero->dtype)) return false;
@@ -182,10 +183,11 @@ class MatmulStep {
   // The weight should be b. Failing that, blocks and the largest store should lie along Column.
   bool should_swap() const {
     if (second_) return group_.shared_side == 1;
-    const auto weight = [](const Side& side) {
-      return std::pair(ir::is_sub_byte(side.operand.data.dtype), side.is_constant);
+    const auto weight = [&](int which) {
+      const DType own = sides_[which].operand.data.dtype, other = sides_[1 - which].operand.data.dtype;
+      return std::tuple(ir::is_sub_byte(own), sides_[which].is_constant, bits_of(own) == 8 && ir::is_half(other));
     };
-    if (weight(sides_[0]) != weight(sides_[1])) return weight(sides_[0]) > weight(sides_[1]);
+    if (weight(0) != weight(1)) return weight(0) > weight(1);
     if (group_.block != 0 && group_.block_axis == Column) return false;
     const Write& main = *std::ranges::max_element(task_.writes, {}, [&](const Write& write) {
       return product_of(write.storage.view.shape) * bits_of(write.storage.dtype);

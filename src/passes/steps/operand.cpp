@@ -27,11 +27,12 @@ class SideReader {
     Dequantization parts = multiplies_bytes() ? Dequantization{walker_.peel({node, index}), DType::S8}
                                               : take_apart(walker_, {node, index}, side_.extent);
     const std::optional<plan::Access> biased_zero = read_biased_zero(parts);
-    side_.operand = {.data = parts.nibbles ? read_nibbles(*parts.nibbles) : read_data(parts.data, parts.dtype),
+    side_.operand = {.data = parts.fields ? read_fields(*parts.fields) : read_data(parts.data, parts.dtype),
                      .scale = read_pieces(parts.scales, true),
                      .zero = biased_zero ? biased_zero : read_pieces(parts.zeros, false),
                      .offset = read_pieces(parts.offsets, false),
-                     .constant_zero = parts.constant_zero};
+                     .constant_zero = parts.constant_zero,
+                     .table = parts.fields ? parts.fields->table : std::vector<double>()};
     side_.factors = parts.factors;
     side_.is_constant = planner_.traits[parts.data.node].is_constant;
     return side_;
@@ -53,10 +54,10 @@ class SideReader {
     return planner_.read_operand(piece.node, dtype, piece.index, side_.extent, note);
   }
 
-  plan::Access read_nibbles(const Nibbles& nibbles) {
-    const plan::Access words = read_data(nibbles.word, graph_[nibbles.word.node].type.dtype);
-    const Index offset = to_index(words, side_.extent) * (bits_of(words.dtype) / 4) + nibbles.position;
-    return to_access(words.buffer, nibbles.dtype, offset);
+  plan::Access read_fields(const Fields& fields) {
+    const plan::Access words = read_data(fields.word, graph_[fields.word.node].type.dtype);
+    const Index offset = to_index(words, side_.extent) * (bits_of(words.dtype) / bits_of(fields.dtype)) + fields.position;
+    return to_access(words.buffer, fields.dtype, offset);
   }
 
   // GPTQ files hold each zero point less one, and the kernels can add that back themselves.
@@ -71,11 +72,12 @@ class SideReader {
     if (!is_wide(sum, Op::Add)) return std::nullopt;
     for (const int which : {0, 1}) {
       if (trial.uniform(trial.operand(sum, which)) != 1) continue;
-      const auto nibbles = match_nibbles(trial, trial.operand(sum, 1 - which));
-      if (!nibbles || nibbles->zero != 0 || nibbles->dtype != DType::U4) continue;
+      const auto fields = match_fields(trial, trial.operand(sum, 1 - which));
+      if (!fields || fields->zero != 0 || !fields->are_integers() || !ir::is_unsigned(fields->dtype)) continue;
+      if (bits_of(fields->dtype) == 8 && bits_of(graph_[sum.node].type.dtype) == 8) continue;  // It would wrap.
       walker_.passed.merge(trial.passed);
       parts.constant_zero = 1;
-      return read_nibbles(*nibbles);
+      return read_fields(*fields);
     }
     return std::nullopt;
   }
@@ -92,8 +94,11 @@ class SideReader {
   }
 
   std::optional<plan::Access> read_in_place(Piece piece, bool is_scale) {
-    if (const auto nibbles = match_nibbles(walker_, piece); nibbles && nibbles->zero == 0)
-      return read_nibbles(*nibbles);
+    const bool needs_every_bit =
+        dot_.type.dtype == DType::F64 || dot_.get<ir::DotAttributes>().precision == Precision::Highest;
+    const auto fields = match_fields(walker_, piece);
+    if (fields && fields->zero == 0 && fields->table.empty() && (fields->is_exact || !needs_every_bit))
+      return read_fields(*fields);
     piece = before_conversion(piece, is_scale);
     const bool is_given = graph_[piece.node].op == Op::Constant;
     if (planner_.traits[piece.node].is_broadcast && !is_given) return std::nullopt;

@@ -1,51 +1,148 @@
 #include "passes/steps/trial.h"
 
+#include <algorithm>
+#include <cmath>
+
 namespace fusemm::passes {
 namespace {
 
-using Values = std::vector<int64_t>;
+using host::Scalar;
+using ir::Op;
+using Scalars = std::vector<Scalar>;
+/// A function's results, by the bits of its argument.
+using Outputs = std::vector<double>;
 
 // Room for NumPy's signed `//` and `%`, which take a dozen instructions each.
 constexpr std::size_t kLongestChain = 12;
 constexpr int kMostInstructions = 64;
+constexpr int kTableSize = 16;
 
-int64_t as_type(int64_t bits, DType dtype) { return std::get<int64_t>(host::convert(bits, dtype)); }
+Scalar from_bits(int bits, DType dtype) {
+  const auto byte = static_cast<std::byte>(bits);
+  return host::read_element(&byte, dtype, 0);
+}
+
+double number_of(int bits, DType dtype) { return host::to_double(from_bits(bits, dtype)); }
+
+bool are_same(double x, double y) { return x == y || (std::isnan(x) && std::isnan(y)); }
+
+bool is_lookup(const ir::Graph& graph, const ir::Node& node) {
+  if (node.op != Op::Gather) return false;
+  const ir::Node& table = graph[node.operands[0]];
+  return table.op == Op::Constant && table.type.shape.size() == 1 && table.type.elements() > 0;
+}
+
+// Whether each element depends only on those at the same place in the operands.
+bool is_elementwise(const Walker& walker, const Piece& piece) {
+  const ir::Node& node = walker.graph[piece.node];
+  const bool reduces_one = node.op == Op::Reduce && reduced_count(walker.graph, node) == 1;
+  return !walker.traits[piece.node].is_deep && (ir::is_pointwise(node.op) || reduces_one || is_lookup(walker.graph, node));
+}
 
 // Evaluates pieces for each of a source's values.
 class Trial {
  public:
-  Trial(Walker& walker, const Piece& source, Values inputs)
-      : walker_(walker), source_(source), inputs_(std::move(inputs)) {}
+  Trial(Walker& walker, const Piece& source, Scalars inputs)
+      : walker_(walker), graph_(walker.graph), source_(source), inputs_(std::move(inputs)) {}
 
-  std::optional<Values> evaluate(const Piece& piece) {
-    if (piece == source_) return inputs_;
-    if (const auto& value = walker_.traits[piece.node].uniform)
-      return Values(inputs_.size(), std::get<int64_t>(*value));
-    if (!is_integer_arithmetic(walker_, piece) || ++instructions_ > kMostInstructions) return std::nullopt;
-    const ir::Node& node = walker_.graph[piece.node];
-    std::vector<Values> operands;
+  bool has_looked_up() const { return has_looked_up_; }
+
+  std::optional<Scalars> evaluate(const Piece& piece) {
+    if (piece.node == source_.node && piece.index == source_.index) return inputs_;
+    if (const auto& value = walker_.traits[piece.node].uniform) return Scalars(inputs_.size(), *value);
+    if (!is_elementwise(walker_, piece) || ++instructions_ > kMostInstructions) return std::nullopt;
+    const ir::Node& node = graph_[piece.node];
+    if (node.op == Op::Gather) return look_up(graph_[node.operands[0]].literal(), operand(piece, 1));
+    std::vector<Scalars> operands;
     for (int which = 0; which < std::ssize(node.operands); ++which) {
-      std::optional<Values> operand = evaluate(walker_.operand(piece, which));
-      if (!operand) return std::nullopt;
-      operands.push_back(*std::move(operand));
+      std::optional<Scalars> values = operand(piece, which);
+      if (!values) return std::nullopt;
+      operands.push_back(*std::move(values));
     }
-    return apply_to_each(walker_.graph, node, operands);
+    const Op op = node.op == Op::Reduce ? node.get<ir::ReduceAttributes>().combiner : node.op;
+    Scalars results, each(operands.size());
+    for (std::size_t i = 0; i < inputs_.size(); ++i) {
+      std::ranges::transform(operands, each.begin(), [&](const Scalars& all) { return all[i]; });
+      results.push_back(host::apply(op, node.type.dtype, graph_[node.operands.back()].type.dtype, each));
+    }
+    return results;
   }
 
  private:
+  // In the type that the instruction takes, since the walk passes over exact conversions.
+  std::optional<Scalars> operand(const Piece& piece, int which) {
+    const NodeId node = graph_[piece.node].operands[which];
+    const std::optional<Scalar>& uniform = walker_.traits[node].uniform;
+    std::optional<Scalars> values = uniform ? Scalars(inputs_.size(), *uniform) : evaluate(walker_.operand(piece, which));
+    if (!values) return std::nullopt;
+    for (Scalar& value : *values) value = host::convert(value, graph_[node].type.dtype);
+    return values;
+  }
+
+  std::optional<Scalars> look_up(const Tensor& table, std::optional<Scalars> places) {
+    if (!places) return std::nullopt;
+    has_looked_up_ = true;
+    for (Scalar& place : *places)
+      place = host::element_of(table, std::clamp<int64_t>(std::get<int64_t>(place), 0, table.type().elements() - 1));
+    return places;
+  }
+
   Walker& walker_;
+  const ir::Graph& graph_;
   const Piece& source_;
-  Values inputs_;
+  Scalars inputs_;
   int instructions_ = 0;
+  bool has_looked_up_ = false;
 };
 
-// The number by which the outputs fall short of one nibble of their own position, if it is always the same.
-std::optional<int64_t> zero_of(const Values& outputs, int position, DType dtype) {
-  const int64_t zero = -as_type(outputs[0], DType::S8);
-  for (int64_t bits = 0; bits < std::ssize(outputs); ++bits) {
-    if (outputs[bits] != as_type(bits >> (4 * position), dtype) - zero) return std::nullopt;
+bool follow(const Outputs& outputs, const auto& expected) {
+  for (int bits = 0; bits < std::ssize(outputs); ++bits) {
+    if (!are_same(outputs[bits], expected(bits))) return false;
   }
-  return zero;
+  return true;
+}
+
+// The first 16 of the outputs that lie `step` apart, if a kernel can hold them.
+std::optional<std::vector<double>> table_of(const Outputs& outputs, int step) {
+  std::vector<double> table;
+  for (std::size_t i = 0; i < kTableSize; ++i) table.push_back(outputs[i * step]);
+  const auto is_f32 = [](double x) { return std::isfinite(x) && x == host::to_double(host::convert(x, DType::F32)); };
+  return std::ranges::all_of(table, is_f32) ? std::optional(table) : std::nullopt;
+}
+
+std::optional<Fields> as_nibble(const Outputs& outputs, const Fields& from, int which, bool allows_table) {
+  Fields nibble{from.word, from.position * (bits_of(from.dtype) / 4) + which};
+  const bool is_small_integer = outputs[0] == std::floor(outputs[0]) && std::abs(outputs[0]) < 128;
+  for (const DType dtype : {DType::U4, DType::S4, DType::E2M1}) {
+    const double zero = is_small_integer && ir::is_integer(dtype) ? 0 - outputs[0] : 0;
+    if (follow(outputs, [&](int bits) { return number_of(bits >> 4 * which, dtype) - zero; }))
+      return Fields{nibble.word, nibble.position, dtype, zero};
+  }
+  const auto table = allows_table ? table_of(outputs, 1 << 4 * which) : std::nullopt;
+  if (!table || !follow(outputs, [&](int bits) { return (*table)[bits >> 4 * which & 15]; })) return std::nullopt;
+  nibble.table = *table;
+  return nibble;
+}
+
+// 2^(byte - 127), as an exp gives it, or the byte's bits in an f32. Those differ from e8m0 at its two ends.
+bool is_nearly_e8m0(const Outputs& outputs) {
+  for (int bits = 0; bits < 255; ++bits) {
+    const bool is_near = std::abs(outputs[bits] / number_of(bits, DType::E8M0) - 1) < 0x1p-16;
+    if (!is_near && (bits > 0 || outputs[0] != 0)) return false;
+  }
+  return !(outputs[255] < 0x1.fffp127);
+}
+
+std::optional<Fields> as_byte(const Outputs& outputs, const Fields& from, bool allows_table) {
+  Fields byte{from.word, from.position, DType::U8};
+  for (const DType dtype : {DType::S8, DType::U8, DType::E4M3, DType::E5M2, DType::E8M0}) {
+    if (follow(outputs, [&](int bits) { return number_of(bits, dtype); })) return Fields{byte.word, byte.position, dtype};
+  }
+  if (is_nearly_e8m0(outputs)) return Fields{byte.word, byte.position, DType::E8M0, 0, {}, /*is_exact=*/false};
+  const auto table = allows_table ? table_of(outputs, 1) : std::nullopt;
+  if (!table || !follow(outputs, [&](int bits) { return (*table)[std::min(bits, kTableSize - 1)]; })) return std::nullopt;
+  byte.table = *table;
+  return byte;
 }
 
 }  // namespace
@@ -58,29 +155,31 @@ bool is_integer_arithmetic(const Walker& walker, const Piece& piece) {
 std::vector<Piece> sources_of(const Walker& walker, Piece piece) {
   Walker scout(walker.planner);
   std::vector<Piece> sources;
-  while (is_integer_arithmetic(walker, piece) && sources.size() < kLongestChain) {
-    int which = static_cast<int>(walker.graph[piece.node].operands.size()) - 1;
-    while (which > 0 && scout.uniform(scout.operand(piece, which))) --which;
+  while (is_elementwise(walker, piece) && sources.size() < kLongestChain) {
+    const std::vector<NodeId>& operands = walker.graph[piece.node].operands;
+    int which = static_cast<int>(operands.size()) - 1;
+    while (which > 0 && (walker.traits[operands[which]].uniform || scout.uniform(scout.operand(piece, which)))) --which;
     piece = sources.emplace_back(scout.operand(piece, which));
+    if (ir::is_int4(walker.graph[piece.node].type.dtype)) break;
   }
   return sources;
 }
 
-std::optional<Nibbles> try_source(Walker& walker, const Piece& piece, const Piece& source,
-                                  const std::optional<Nibbles>& given) {
-  const DType own = walker.graph[source.node].type.dtype;
-  if (!given && own != DType::S8 && own != DType::U8) return std::nullopt;
-  const Nibbles from = given.value_or(Nibbles{source, 0, own});
-  Values inputs(1 << bits_of(from.dtype));
-  for (int64_t bits = 0; int64_t& input : inputs) input = as_type(bits++, from.dtype) - static_cast<int64_t>(from.zero);
-  const std::optional<Values> outputs = Trial(walker, source, std::move(inputs)).evaluate(piece);
-  for (int position = 0; outputs && 4 * position < bits_of(from.dtype); ++position) {
-    for (const DType dtype : {DType::U4, DType::S4}) {
-      if (const auto zero = zero_of(*outputs, position, dtype))
-        return Nibbles{from.word, from.position + position, dtype, static_cast<double>(*zero)};
-    }
+std::optional<Fields> try_source(Walker& walker, const Piece& piece, const Piece& source, const Fields& from) {
+  Scalars inputs;
+  for (int bits = 0; bits < 1 << bits_of(from.dtype); ++bits)
+    inputs.emplace_back(static_cast<int64_t>(number_of(bits, from.dtype) - from.zero));
+  Trial trial(walker, source, std::move(inputs));
+  const std::optional<Scalars> results = trial.evaluate(piece);
+  if (!results) return std::nullopt;
+  Outputs outputs(results->size());
+  std::ranges::transform(*results, outputs.begin(), host::to_double);
+  // Other arithmetic is better left as it is written, since a table is the slowest to decode.
+  const bool allows_table = trial.has_looked_up();
+  for (int which = 0; 4 * which < bits_of(from.dtype); ++which) {
+    if (auto nibble = as_nibble(outputs, from, which, allows_table)) return nibble;
   }
-  return std::nullopt;
+  return bits_of(from.dtype) == 8 ? as_byte(outputs, from, allows_table) : std::nullopt;
 }
 
 }  // namespace fusemm::passes

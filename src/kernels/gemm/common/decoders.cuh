@@ -1,44 +1,18 @@
 // Decoders, which turn words of packed codes into the registers of an MMA's A operand. The host chooses one
 // (backends/native/gemm/common/decoder.cpp), and its FragmentOrder lays out the words.
 //
-// A thread holds two rows, whose codes alternate in a word, so that one mask picks a whole register. A decoder has:
+// A word has codes of a thread's two rows. Nibbles alternate between them, so that one mask picks a whole register, and
+// bytes lie in pairs. A decoder has:
 //   kBits                    the width of a code
 //   kGain                    a power of two by which its results are too large, or its negative
 //   decode(word, row, half)  the word's register 2 * half + row, which holds (code - zero) * kGain exactly
-//   kZeroBits                the width of the integer zero points that it subtracts, or 0 if it takes none
-//   set_zero(row, zero)      if it does, for one row and one group
+//   set_zero(row, zero)      if its codes are integers: the zero point of one row and one group
 #pragma once
 
-#include "kernels/common/formats.cuh"
+#include "kernels/common/mma_sync.cuh"
+#include "kernels/gemm/common/bit_tricks.cuh"
 
 namespace fusemm::device {
-
-/// (a & b) ^ c in one instruction, which the compiler does not find when b and c are both constants.
-DEVICE uint32 mask_and_flip(uint32 a, uint32 b, uint32 c) {
-  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
-  return a;
-}
-
-/// (a ^ b) & c, likewise.
-DEVICE uint32 flip_and_mask(uint32 a, uint32 b, uint32 c) {
-  asm("lop3.b32 %0, %1, %2, %3, 0x28;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
-  return a;
-}
-
-template <class T>
-DEVICE uint32 twice(float value) {
-  return T::encode_pair(value, value);
-}
-
-template <class T>
-DEVICE uint32 fma_pairs(uint32 a, uint32 b, uint32 c) {
-  if constexpr (kSame<T, bf16>) {
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
-  } else {
-    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
-  }
-  return a;
-}
 
 /// From 4-bit integers to f16 or bf16, with one mask and one FMA for two codes.
 ///
@@ -49,7 +23,7 @@ template <class T, bool Signed>
 struct Int4ToHalf {
   static constexpr bool kBf16 = kSame<T, bf16>;
   static constexpr float kGain = kBf16 ? 0x1p-7F : 1.F;
-  static constexpr int kBits = 4, kZeroBits = 4;
+  static constexpr int kBits = 4;
 
   uint32 addend;
 
@@ -73,17 +47,95 @@ struct Int4ToHalf {
   }
 };
 
-/// Each byte's top bit, spread over the byte.
-DEVICE uint32 top_bits(uint32 bytes) {
-  asm("prmt.b32 %0, %0, 0, 0xba98;" : "+r"(bytes));
-  return bytes;
-}
+/// From 8-bit integers, in the same way. A whole byte fits, as bf16's first normal numbers go on in steps of 2^-133.
+template <class T, bool Signed>
+struct Int8ToHalf {
+  static constexpr bool kBf16 = kSame<T, bf16>;
+  static constexpr float kGain = kBf16 ? 0x1p-6F : 1.F;
+  static constexpr int kBits = 8;
+
+  uint32 addend;
+
+  DEVICE void set_zero(int, int zero) {
+    zero += Signed ? 128 : 0;
+    addend = kBf16 ? __byte_perm(__float_as_uint(static_cast<float>(zero) * -kGain), 0, 0x3232)
+                   : 0xe400e400 + zero * 0x00010001;
+  }
+
+  DEVICE uint32 decode(uint32 word, int row, int) const {
+    const uint32 bits = pick_bytes(word ^ (Signed ? 0x80808080 : 0), kBf16 ? 0 : 0x64, row == 0 ? 0x4140 : 0x4342);
+    return fma_pairs<T>(bits, kBf16 ? 0x7f007f00 : 0x3c003c00, addend);
+  }
+};
+
+/// From e4m3 or e5m2. Moving the bits into a bf16 would be shorter, but would make numbers of NaN and infinity.
+template <class T, class Code>
+struct Fp8ToHalf {
+  static constexpr float kGain = 1;
+  static constexpr int kBits = 8;
+
+  static DEVICE uint32 decode(uint32 word, int row, int) {
+    const uint32 halves = widen_pair<Code>(word, row);
+    if constexpr (kSame<T, f16>) return halves;
+    return __byte_perm(__float_as_uint(f16::decode(halves)), __float_as_uint(f16::decode(halves >> 16)), 0x7632);
+  }
+};
+
+/// From e2m1, whose three low bits are those of a tiny f16 or bf16, be it normal or subnormal. One multiplication
+/// puts them there, and the sign on top. With `Rescales`, an FMA then takes out the gain.
+template <class T, bool Rescales>
+struct E2m1ToHalf {
+  static constexpr bool kBf16 = kSame<T, bf16>;
+  static constexpr float kTiny = kBf16 ? 0x1p-126F : 0x1p-14F, kGain = Rescales ? 1 : kTiny;
+  static constexpr int kBits = 4;
+
+  static DEVICE uint32 decode(uint32 word, int row, int half) {
+    constexpr uint32 kBoth = 0x00010001;
+    const uint32 nibbles = mask_and_flip(word >> 8 * half, 0xf * kBoth << 4 * row, 0);
+    // In f16 two copies would overlap, so a run of ones carries the sign up. Its factor is odd only to keep it a
+    // multiplication: a shift would go to the pipe that the masks fill.
+    const uint32 tiny = kBf16 ? nibbles * (0x1040 >> 4 * row) & 0x81c0 * kBoth
+                              : nibbles * ((0x200 >> 4 * row) + 1) + 0x7000 * kBoth & 0x8e00 * kBoth;
+    return Rescales ? multiply_pairs<T>(tiny, twice<T>(1 / kTiny)) : tiny;
+  }
+};
+
+/// From places in a table of 16 numbers, which are given by their bits. A place is a nibble, or a byte that is clamped.
+template <int Bits, uint32... Numbers>
+struct TableToHalf {
+  static constexpr float kGain = 1;
+  static constexpr int kBits = Bits;
+
+  static DEVICE uint32 decode(uint32 word, int row, int half) {
+    if constexpr (Bits == 4) {
+      return look_up(pick_bytes(word, 0, half == 0 ? 0x20 : 0x31), row == 0 ? 0x6240 : 0x7351);
+    } else {
+      const uint32 places = __vminu4(word, 0x0f0f0f0f);
+      return look_up(pick_bytes(places | places >> 4, 0, 0x20), row == 0 ? 0x5140 : 0x7362);
+    }
+  }
+
+ private:
+  /// Finds the low and the high bytes for four nibbles, which serve both rows, and joins two of them.
+  static DEVICE uint32 look_up(uint32 places, uint32 pair) {
+    return pick_bytes(bytes_at<0>(places), bytes_at<8>(places), pair);
+  }
+
+  template <int Shift>
+  static DEVICE uint32 bytes_at(uint32 places) {
+    constexpr uint32 kBytes[] = {(Numbers >> Shift & 0xff)...};
+    const auto four = [&](int i) { return kBytes[i] | kBytes[i + 1] << 8 | kBytes[i + 2] << 16 | kBytes[i + 3] << 24; };
+    const uint32 among_eight = places & 0x7777;
+    return pick_bytes(pick_bytes(four(0), four(4), among_eight), pick_bytes(four(8), four(12), among_eight),
+                      mask_and_flip(places >> 1, 0x4444, 0x3210));
+  }
+};
 
 /// From 4-bit integers to e4m3, whose codes 0 to 15 stand for that many times 2^-9. Four codes make a register.
 /// Signed codes without a zero point only have to go from two's complement to sign and magnitude.
 struct SymmetricInt4ToFp8 {
   static constexpr float kGain = 0x1p-9F;
-  static constexpr int kBits = 4, kZeroBits = 0;
+  static constexpr int kBits = 4;
 
   DEVICE uint32 decode(uint32 word, int row, int) const {
     // A negative code is the complement of its low bits, plus 1, plus the sign. Each byte of the mask is 255 times its
@@ -98,7 +150,7 @@ struct SymmetricInt4ToFp8 {
 template <bool Signed>
 struct Int4ToFp8 {
   static constexpr float kGain = -0x1p-9F;
-  static constexpr int kBits = 4, kZeroBits = 4;
+  static constexpr int kBits = 4;
 
   uint32 up, down;
 

@@ -3,6 +3,7 @@
 // The generated struct O (backends/native/gemm/portable/source.cpp) provides:
 //   Data, Scale, Zero, Offset          its sources, or Absent
 //   kHasConstantZero, constant_zero()  its value is (data - zero - constant_zero) * scale + offset
+//   kHasTable, decoded()               what a code of the data stands for
 //   kWidth, kTransposed                a thread moves runs of kWidth points, along the rows or else along K
 #pragma once
 
@@ -85,7 +86,7 @@ class Loader {
   using Value = typename Stored::Value;
 
   static constexpr bool kPlain = kSame<typename O::Scale, Absent> && kSame<typename O::Zero, Absent> &&
-                                 kSame<typename O::Offset, Absent> && !O::kHasConstantZero;
+                                 kSame<typename O::Offset, Absent> && !O::kHasConstantZero && !O::kHasTable;
   static constexpr int kRunsInLine = Stage::kLength / O::kWidth;
   static constexpr int kLinesAtOnce = Threads / kRunsInLine;
   static constexpr int kRuns = Stage::kLines / kLinesAtOnce;
@@ -124,7 +125,7 @@ class Loader {
         return static_cast<Value>(x);
       }
     };
-    auto value = number(held.data[point]);
+    auto value = number(O::decoded(held.data[point]));
     if constexpr (!kSame<typename O::Zero, Absent>) value -= number(held.zero[point]);
     if constexpr (O::kHasConstantZero) value -= number(O::constant_zero());
     if constexpr (!kSame<typename O::Scale, Absent>) value *= number(held.scale[point]);

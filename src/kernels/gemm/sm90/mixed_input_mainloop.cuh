@@ -5,9 +5,9 @@
 // less work when tokens are few. Otherwise the weights are scaled and the accumulators chained.
 #pragma once
 
-#include "kernels/gemm/common/decoders.cuh"
+#include "kernels/gemm/common/weight_scaling.cuh"
 #include "kernels/gemm/sm90/dense_mainloop.cuh"
-#include "kernels/gemm/sm90/packed_loader.cuh"
+#include "kernels/gemm/sm90/mixed_input_loader.cuh"
 
 namespace fusemm::device {
 
@@ -17,26 +17,28 @@ class MixedInputMainloop {
   using Scale = typename Loader::Scale;
   using Zero = typename Loader::Zero;
   using Offset = typename Loader::Offset;
-  using Decoder = typename Loader::Weights::Decoder;
+  using Weights = typename Loader::Weights;
+  using Decoder = typename Weights::Decoder;
+  using Codes = typename Loader::Codes;
   using Activation = typename C::Activation;
   static_assert(C::kRepeatsM == Loader::kParts, "a warpgroup has one wgmma of each part");
 
   static constexpr int kRegistersPerWord = Activation::kBits / Decoder::kBits, kWordsPerMma = 4 / kRegistersPerWord;
   static_assert(kRegistersPerWord == 2 || kRegistersPerWord == 4, "a word has one or two registers for each row");
-  static constexpr int kWgmmaK = kWordsPerMma * Loader::kWordK;
+  static constexpr int kWordK = Loader::kWordK, kUnitK = Codes::kUnitK, kWgmmaK = kWordsPerMma * kWordK;
   /// The K over which the tensor cores sum before a promotion. For FP8 it must not exceed 128 terms.
   static constexpr int kRunK = least(Scale::kSpan, Activation::kBits == 8 ? 128 : C::kTileK);
   static constexpr int kBatchK =
       least(least(C::kMmasInFlight / C::kRepeatsM * kWgmmaK, C::kTileK / 2), C::kPromoted ? kRunK : C::kTileK);
   static constexpr int kBatchMmas = kBatchK / kWgmmaK;
   /// Zero points that the decoder does not take are subtracted after it.
-  static constexpr bool kDecoderTakesZero =
-      !Zero::kPresent || (kSame<typename Zero::Type::Value, int> && Zero::Type::kBits == Decoder::kZeroBits);
+  static constexpr bool kDecoderTakesZero = Weights::kDecoderTakesZero;
   static_assert(Scale::kSpan % kWgmmaK == 0, "one wgmma has one scale");
   static constexpr bool kScalesWeights = !C::kPromoted && (Scale::kPresent || Offset::kPresent);
   /// Wide runs last long enough to hide the decoding of the next. After narrow ones it goes faster among the additions.
   static constexpr bool kDecodesAhead = C::kRepeatsM * C::kWgmmaN > 64;
 
+  using Scaling = typename Weights::Scaling;
   using Batch = uint32[C::kRepeatsM][kBatchMmas][4];
 
  public:
@@ -48,7 +50,7 @@ class MixedInputMainloop {
   DEVICE MixedInputMainloop(Accumulators<C>& acc, Pipeline<C>& pipeline, int first_row)
       : acc_(acc),
         pipeline_(pipeline),
-        row_unit_(first_row / kWgmmaM),
+        codes_(first_row),
         row_(first_row + static_cast<int>(threadIdx.x % kWarpgroup / 4 * 2)) {}
 
   DEVICE void multiply(int steps) {
@@ -94,28 +96,28 @@ class MixedInputMainloop {
     if constexpr (C::kPromoted) promote();
     fence_operand(acc_.fragments);
     pipeline_.release(previous);
-    if constexpr (!kScalesWeights) remove_gain();
+    remove_gain();
   }
 
   DEVICE void decode(Batch& batch, int first_k) {
     UNROLL
     for (int repeat = 0; repeat < C::kRepeatsM; ++repeat) {
       UNROLL
-      for (int w = 0; w < kBatchK / Loader::kWordK; ++w) {
-        const int k = first_k + w * Loader::kWordK;
+      for (int w = 0; w < kBatchK / kWordK; ++w) {
+        const int k = first_k + w * kWordK;
         read_group(repeat, k);
         // Codes are read a unit ahead, which hides the latency of shared memory.
-        const int unit = k / Loader::kUnitK;
+        const int unit = k / kUnitK;
         if (k == 0) read_codes(repeat, 0);
-        if (k % Loader::kUnitK == 0 && k + Loader::kUnitK < C::kTileK) read_codes(repeat, unit + 1);
-        const uint32 word = codes_[repeat][unit % 2].word[k % Loader::kUnitK / Loader::kWordK];
+        if (k % kUnitK == 0 && k + kUnitK < C::kTileK) read_codes(repeat, unit + 1);
+        const uint32 word = codes_.word(units_[repeat][unit % 2], k % kUnitK / kWordK);
         UNROLL
         for (int r = 0; r < kRegistersPerWord; ++r) {
           const Row& row = rows_[repeat][r % 2];
           uint32 weights = row.decoder.decode(word, r % 2, r / 2);
           if constexpr (!kDecoderTakesZero)
             weights = fma_pairs<Activation>(weights, twice<Activation>(1), row.minus_zero);
-          if constexpr (kScalesWeights) weights = fma_pairs<Activation>(weights, row.scale, row.offset);
+          if constexpr (kScalesWeights) weights = row.scaling.apply(weights, row.offset);
           batch[repeat][w / kWordsPerMma][w % kWordsPerMma * 2 + r] = weights;
         }
       }
@@ -124,9 +126,7 @@ class MixedInputMainloop {
 
   DEVICE const char* part(int repeat) const { return pipeline_.a_tile() + repeat * Loader::kPartBytes; }
 
-  DEVICE void read_codes(int repeat, int unit) {
-    codes_[repeat][unit % 2] = Loader::codes(part(repeat), row_unit_, unit);
-  }
+  DEVICE void read_codes(int repeat, int unit) { units_[repeat][unit % 2] = codes_.read(part(repeat), unit); }
 
   /// Takes up whichever group values change at `k`.
   DEVICE void read_group(int repeat, int k) {
@@ -135,13 +135,13 @@ class MixedInputMainloop {
       Row& row = rows_[repeat][i];
       if (k % Zero::kSpan == 0) {
         const auto zero = value_of<Zero>(repeat, i, k, 0);
-        if constexpr (Decoder::kZeroBits > 0) {
-          row.decoder.set_zero(i, Loader::Weights::kConstantZero + (kDecoderTakesZero ? static_cast<int>(zero) : 0));
+        if constexpr (requires { row.decoder.set_zero(0, 0); }) {
+          row.decoder.set_zero(i, Weights::kConstantZero + (kDecoderTakesZero ? static_cast<int>(zero) : 0));
         }
         if constexpr (!kDecoderTakesZero) row.minus_zero = twice<Activation>(zero * -Decoder::kGain);
       }
       if constexpr (kScalesWeights) {
-        if (k % Scale::kSpan == 0) row.scale = twice<Activation>(value_of<Scale>(repeat, i, k, 1) / Decoder::kGain);
+        if (k % Scale::kSpan == 0) row.scaling.set(scales_at(repeat, k), i, 1 / Decoder::kGain);
         if (k % Offset::kSpan == 0) row.offset = twice<Activation>(value_of<Offset>(repeat, i, k, -0.F));
       }
     }
@@ -153,6 +153,15 @@ class MixedInputMainloop {
       return Section::pair(part(repeat), row_, k)[i];
     } else {
       return otherwise;
+    }
+  }
+
+  DEVICE auto scales_at(int repeat, int k) const {
+    if constexpr (Scale::kPresent) {
+      return Scale::pair(part(repeat), row_, k);
+    } else {
+      constexpr float kOnes[] = {1, 1};
+      return Run<f32, 2>::of(kOnes);
     }
   }
 
@@ -176,27 +185,29 @@ class MixedInputMainloop {
   }
 
   DEVICE void remove_gain() {
+    constexpr float kGain = kScalesWeights ? Scaling::kGain : Decoder::kGain;
     UNROLL
     for (auto& repeat : acc_.fragments) {
       UNROLL
-      for (float& value : repeat[0]) value *= 1 / Decoder::kGain;
+      for (float& value : repeat[0]) value *= 1 / kGain;
     }
   }
 
   /// What decoding one of this thread's rows needs. The words hold a 16-bit number twice.
   struct Row {
     Decoder decoder;
-    uint32 minus_zero, scale, offset;
+    Scaling scaling;
+    uint32 minus_zero, offset;
   };
 
   Accumulators<C>& acc_;
   Pipeline<C>& pipeline_;
-  const int row_unit_;
+  const Codes codes_;
   const int row_;  ///< This thread's first, within a part. Its second is the next.
   Accumulators<C> partial_;
   float run_scales_[C::kRepeatsM][2];
   Row rows_[C::kRepeatsM][2];
-  Words<16> codes_[C::kRepeatsM][2];
+  typename Codes::Unit units_[C::kRepeatsM][2];
 };
 
 }  // namespace fusemm::device

@@ -18,7 +18,7 @@ struct PipelineBarriers {
   DEVICE void init(int consumer_warps) {
     UNROLL
     for (int stage = 0; stage < least(kMostStages, kMostSharedBytes / C::kStageBytes); ++stage) {
-      full[stage].init(1);
+      full[stage].init(C::A::kIsSupplied ? 2 : 1);
       empty[stage].init(consumer_warps);
     }
   }

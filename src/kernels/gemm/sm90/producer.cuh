@@ -54,6 +54,8 @@ class Producer {
     for (int step = 0; step < head_; ++step, pipeline.advance()) {
       pipeline.full().arrive_expecting(stage_bytes());
       load(pipeline, step, s_.a.immutable, s_.b.immutable);
+      // The caller's weights may not be read yet. But L2 is coherent, so they may be on their way.
+      if (C::A::kInRegisters && !s_.a.immutable) a_.prefetch(work_, work_.tile.a_row, step);
     }
   }
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/common/epilogue.cuh"
+#include "kernels/gemm/sm90/group_supplier.cuh"
 #include "kernels/gemm/sm90/mainloop.cuh"
 #include "kernels/gemm/sm90/producer.cuh"
 #include "kernels/gemm/sm90/split_k.cuh"
@@ -56,6 +57,7 @@ DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, c
     } else {
       const int thread = threadIdx.x - 32 * (kConsumerWarps + 1);
       scales.supply(arguments, schedule.grid, work, thread);
+      GroupSupplier<C>(pipeline, thread).supply(arguments, work);
       pdl_wait();
       shared.vectors.fill(arguments, tile, thread, kVectorThreads);
       shared.vectors_ready.arrive();

@@ -1,37 +1,99 @@
 #include "backends/native/gemm/common/decoder.h"
 
+#include <bit>
 #include <cmath>
 
+#include "host/scalar.h"
 #include "support/text.h"
 
 namespace fusemm::native {
 namespace {
 
-/// These are exact while the whole zero point is a small integer, and code - zero is within 16 for FP8.
-Decoder int4_decoder(const plan::WeightUse& use) {
-  const auto& [codes, scale, zero, offset, constant_zero] = use.weights;
+using enum DType;
+using Answer = std::variant<Decoder, std::string>;
+
+std::string_view device_name(DType dtype) { return ir::info(dtype).device; }
+
+/// f16 has a short range, so a scale of another type may lie outside it where the weights do not.
+Decoder scaled(const plan::WeightUse& use, Decoder decoder, bool has_gain) {
+  const DType half = use.activations.codes;
+  const std::optional<plan::Factor>& scale = use.weights.scale;
+  decoder.scaling = format("OneFactor<{}>", device_name(half));
+  if (scale && half == F16 && (has_gain || !ir::holds(F16, scale->dtype))) {
+    decoder.scaling = "TwoFactors";
+    ++decoder.extra_instructions;
+  } else if (scale && scale->dtype == E8M0 && !has_gain) {
+    decoder.scaling = "E8m0Factor";
+  }
+  return decoder;
+}
+
+/// These are exact while the whole zero point is one of the codes, or the integer after the last.
+Answer integer_decoder(const plan::WeightUse& use) {
+  const auto& [codes, scale, zero, offset, constant_zero, table] = use.weights;
   const DType activations = use.activations.codes;
-  const bool is_signed = codes == DType::S4;
-  const double least = is_signed ? -8 : 0;
-  const bool in_range = constant_zero >= (zero ? 0 : least) && constant_zero <= (zero ? 1 : least + 16);
-  if (zero && zero->dtype == DType::S4 && !is_signed)
-    return {.refusal = "the codes are unsigned and their zero point is not"};
-  if (constant_zero != std::round(constant_zero) || !in_range)
-    return {.refusal = format("the zero point {} is not one of the 4-bit codes", constant_zero)};
-  if (ir::is_half(activations)) return {format("Int4ToHalf<{}, {}>", ir::info(activations).device, is_signed)};
-  if (offset || (zero && zero->dtype != codes))
-    return {.refusal = "with FP8 activations the weights can have only a 4-bit zero point, and no offset"};
-  if (use.compute != DType::E4M3) return {.refusal = "the weights less their zero point are not exact in FP8"};
-  return {is_signed && !zero && constant_zero == 0 ? "SymmetricInt4ToFp8" : format("Int4ToFp8<{}>", is_signed)};
+  const bool is_signed = !ir::is_unsigned(codes);
+  const int bits = bits_of(codes);
+  // One with fewer bits or another sign can be in range too, but is rare.
+  const bool takes_zero = !zero || zero->dtype == codes;
+  const ir::Range allowed = zero ? ir::Range{0, 1} : ir::Range{ir::lowest(codes), ir::largest(codes) + 1};
+  if (constant_zero != std::round(constant_zero) || !allowed.contains({constant_zero, constant_zero}))
+    return format("the zero point {} is not one of the {}-bit codes", constant_zero, bits);
+  if (ir::is_half(activations)) {
+    const Decoder decoder{format("Int{}ToHalf<{}, {}>", bits, device_name(activations), is_signed), "", takes_zero};
+    return scaled(use, decoder, /*has_gain=*/activations == BF16);
+  }
+  if (offset || !takes_zero) return "with FP8 activations the weights can have only a 4-bit zero point, and no offset";
+  if (use.compute != E4M3) return "the weights less their zero point are not exact in FP8";
+  // It scales partial sums, never weights.
+  return Decoder{is_signed && !zero && constant_zero == 0 ? "SymmetricInt4ToFp8" : format("Int4ToFp8<{}>", is_signed),
+                 "OneFactor<f16>"};
+}
+
+Decoder e2m1_decoder(const plan::WeightUse& use) {
+  const auto& [codes, scale, zero, offset, constant_zero, table] = use.weights;
+  const std::string_view half = device_name(use.activations.codes);
+  const auto type = [&](bool rescales) { return format("E2m1ToHalf<{}, {}>", half, rescales); };
+  // NVFP4. Groups of 16 always scale the weights, so the gain never reaches the tensor cores.
+  if (scale && scale->dtype == E4M3 && scale->k == 16 && !zero && !offset)
+    return {type(false), format("E4m3Factor<{}>", half), true, 2};
+  const bool rescales = use.activations.codes == BF16 || zero || offset;
+  return scaled(use, {type(rescales), "", !zero, rescales ? 2.0 : 1.0}, /*has_gain=*/!rescales);
+}
+
+Answer table_decoder(const plan::WeightUse& use) {
+  const DType half = use.activations.codes;
+  std::vector<std::uint16_t> numbers;
+  for (const double number : use.weights.table) {
+    const double rounded = host::to_double(host::convert(number, half));
+    if (!(std::abs(rounded - number) <= std::ldexp(std::abs(number), -ir::info(half).mantissa)))
+      return format("the table's {} is beyond the range of {}", number, name_of(half));
+    std::array<std::byte, 2> bytes{};
+    host::write_element(bytes.data(), half, 0, number);
+    numbers.push_back(std::bit_cast<std::uint16_t>(bytes));
+  }
+  const std::string type = format("TableToHalf<{}, {}>", bits_of(use.weights.codes), join(numbers));
+  return scaled(use, {type, "", !use.weights.zero, 5}, /*has_gain=*/false);
 }
 
 }  // namespace
 
-Decoder decoder_for(const plan::WeightUse& use) {
-  const DType codes = use.weights.codes, activations = use.activations.codes;
-  const bool has_mma = ir::is_fp8(activations) || (ir::is_half(activations) && use.compute == activations);
-  if (has_mma && ir::is_int4(codes)) return int4_decoder(use);
-  return {.refusal = format("the tuned kernels do not multiply {} by {}", name_of(activations), name_of(codes))};
+Answer decoder_for(const plan::WeightUse& use) {
+  const plan::WeightFormat& weights = use.weights;
+  const DType codes = weights.codes, activations = use.activations.codes;
+  const bool is_half = ir::is_half(activations) && use.compute == activations;
+  const bool is_integer = ir::is_integer(codes) && weights.table.empty();
+  if (is_integer && (is_half ? bits_of(codes) <= 8 : ir::is_fp8(activations) && ir::is_int4(codes)))
+    return integer_decoder(use);
+  if (!is_half || !(ir::is_fp8(codes) || codes == E2M1 || !weights.table.empty())) {
+    return format("the tuned kernels do not multiply {} by {}", name_of(activations),
+                  weights.table.empty() ? name_of(codes) : "a table's numbers");
+  }
+  if (weights.constant_zero != 0) return "the weights have a constant zero point, but are not integers";
+  if (!weights.table.empty()) return table_decoder(use);
+  if (codes == E2M1) return e2m1_decoder(use);
+  const std::string type = format("Fp8ToHalf<{}, {}>", device_name(activations), device_name(codes));
+  return scaled(use, {type, "", !weights.zero, activations == BF16 ? 2.0 : 0.0}, /*has_gain=*/false);
 }
 
 }  // namespace fusemm::native

@@ -1,16 +1,22 @@
 #pragma once
 
 #include <string>
+#include <variant>
 
 #include "plan/packing.h"
 
 namespace fusemm::native {
 
-/// A type of kernels/gemm/common/decoders.cuh, or else why none gives these weights exactly.
+/// How codes become an MMA's operand.
 struct Decoder {
-  std::string type, refusal;
+  std::string type;        ///< Of kernels/gemm/common/decoders.cuh.
+  std::string scaling;     ///< Of kernels/gemm/common/weight_scaling.cuh.
+  bool takes_zero = true;  ///< Or else the main loop subtracts the zero point after it.
+  /// What it needs for each register beyond the two instructions of 4-bit integers.
+  double extra_instructions = 0;
 };
 
-Decoder decoder_for(const plan::WeightUse& use);
+/// Or why none gives these weights exactly.
+std::variant<Decoder, std::string> decoder_for(const plan::WeightUse& use);
 
 }  // namespace fusemm::native

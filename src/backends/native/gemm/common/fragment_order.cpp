@@ -11,9 +11,10 @@ std::vector<plan::Term> FragmentOrder::terms() const {
     terms.push_back({.axis = axis, .stride = stride, .divisor = divisor, .modulus = modulus});
   };
   if (batch > 1) add(Batch, 1, 0, elements() / batch);
-  add(Row, 1, 2, 1);
+  // A register's nibbles lie as far apart as its elements, for a mask. Its bytes are adjacent, for a conversion.
+  add(Row, 1, 2, code_bits == 4 ? 1 : per_register);
   add(Row, 2, 0, quad);
-  add(Column, 1, per_register, registers_per_word);
+  add(Column, 1, per_register, code_bits == 4 ? registers_per_word : 1);
   add(Column, per_register, 4, thread);
   if (registers_per_word == 4) add(Column, 4 * per_register, 2, 2);
   add(Column, unit_k() / 4, 4, word);

@@ -83,7 +83,8 @@ class OperandPlanner {
             .scale = optional(operand_.scale),
             .zero = optional(operand_.zero),
             .offset = optional(operand_.offset),
-            .constant_zero = operand_.constant_zero};
+            .constant_zero = operand_.constant_zero,
+            .table = operand_.table};
   }
 
   static int widest_vector(const Access& access, int width) { return std::min(width, 128 / bits_of(access.dtype)); }

@@ -43,6 +43,14 @@ std::string addresses(Emitter& emitter, const std::string& side, const plan::Ope
   return text;
 }
 
+std::string look_up(const std::vector<double>& table) {
+  if (table.empty()) return "return code;";
+  std::vector<std::string> numbers;
+  for (const double number : table) numbers.push_back(literal(number, DType::F32));
+  return format("static constexpr float kTable[] = {{{}}}; return kTable[least(code, {})];", join(numbers),
+                table.size() - 1);
+}
+
 std::string operand_struct(std::string_view side, const OperandConfig& operand) {
   const auto alias = [&](std::string_view name, const SourceConfig& source) {
     if (!source.dtype) return format("  using {} = Absent;\n", name);
@@ -55,6 +63,8 @@ std::string operand_struct(std::string_view side, const OperandConfig& operand) 
   text += format("  static constexpr bool kHasConstantZero = {};\n", operand.constant_zero != 0);
   text +=
       format("  static DEVICE double constant_zero() {{ return {}; }}\n", literal(operand.constant_zero, DType::F64));
+  text += format("  static constexpr bool kHasTable = {};\n", !operand.table.empty());
+  text += format("  static DEVICE auto decoded(auto code) {{ {} }}\n", look_up(operand.table));
   text += format("  static constexpr bool kTransposed = {};\n", operand.transposed);
   return text + format("  static constexpr int kWidth = {};\n}};\n", operand.width);
 }

@@ -19,11 +19,12 @@ int aligned(int64_t bytes) { return static_cast<int>(round_up(bytes, kTileAlignm
 
 /// Scaling accumulators costs less than scaling weights while the tokens are few, and is the only exact way for FP8.
 bool is_promoted(const Problem& problem, const Variant& variant) {
-  const PackedWeights* weights = problem.packed();
+  const NarrowWeights* weights = problem.narrow();
   if (weights == nullptr) return problem.precise || problem.has_block_scales();
   if (problem.token_bytes() == 1) return true;
   // A promotion waits for the tensor cores, so a group must last for at least two wgmmas.
   const plan::WeightFormat& format = weights->format;
+  if (getenv("NO_PROMOTE")) return false;
   return format.scale && !format.offset && variant.mma_n <= 32 && format.scale->k >= std::max(2 * variant.mma_n, 32);
 }
 
@@ -37,7 +38,7 @@ bool suits_operands(const Problem& problem, const Config& config, const Layout& 
   if (config.tile_k * problem.token_bytes() % kLineBytes != 0) return false;
   if (problem.accumulator == DType::S32 && config.mma_n > 32 && config.mma_n % 16 != 0) return false;
   if (!divides(problem.tokens, config.tokens(), config.token_multicast())) return false;
-  if (const PackedWeights* weights = problem.packed())
+  if (const NarrowWeights* weights = problem.narrow())
     return layout.columns <= 256 && weights->suits_tile_k(config.tile_k);
   return divides(*problem.dense(), layout.columns, config.weight_multicast());
 }
@@ -69,7 +70,7 @@ int assign_scales(const Problem& problem, const Variant& variant, Layout& layout
 bool assign_registers(const Problem& problem, const Variant& variant, Layout& layout) {
   constexpr int kAddressing = 30, kProducer = 40, kMost = 232;
   const int acc = variant.repeats_m * variant.mma_n / 2;
-  const bool is_mixed = problem.packed() != nullptr;
+  const bool is_mixed = problem.narrow() != nullptr;
   const int at_entry = kRegistersPerSm / (variant.blocks_per_sm * variant.threads()) / 8 * 8;
   const int raised = std::min(kMost, (at_entry * (variant.consumers + 1) - kProducer) / variant.consumers / 8 * 8);
   const auto needed = [&] {
@@ -77,8 +78,9 @@ bool assign_registers(const Problem& problem, const Variant& variant, Layout& la
     const int granularity = variant.transposed ? layout.token_granularity : layout.weight_granularity;
     const int factors =
         granularity == 0 ? 0 : 4 + (granularity == 1 ? std::min(layout.wgmma_n / 4, 16) : layout.wgmma_n / granularity);
+    const int gathering = is_mixed && !problem.narrow()->is_packed ? 8 * variant.repeats_m : 0;
     const int decoding =
-        8 * layout.mmas_in_flight + 25 + 32 * (variant.repeats_m - 1) + (problem.matrices > 1 ? 16 : 0);
+        8 * layout.mmas_in_flight + 25 + 32 * (variant.repeats_m - 1) + gathering + (problem.matrices > 1 ? 16 : 0);
     return acc + (layout.promoted ? partial : 0) + factors + (is_mixed ? decoding : kAddressing);
   };
   layout.wgmma_n = variant.mma_n;
@@ -95,14 +97,17 @@ bool assign_registers(const Problem& problem, const Variant& variant, Layout& la
 
 int stage_bytes(const Problem& problem, const Variant& variant) {
   const int row_bytes = variant.tile_k * problem.token_bytes();
-  const PackedWeights* weights = problem.packed();
+  const NarrowWeights* weights = problem.narrow();
   if (weights == nullptr) return (variant.mma_m() + variant.mma_n) * row_bytes;
   const int rows = variant.mma_m() / problem.part_count();
   int64_t part = ir::bytes_of(weights->format.codes, int64_t{rows} * variant.tile_k);
-  for (const std::optional<plan::Factor>& factor : factors_of(weights->format)) {
+  for (std::size_t i = 0; const std::optional<plan::Factor>& factor : factors_of(weights->format)) {
+    const bool is_supplied = problem.supplied[i++].has_value();
     if (!factor) continue;
-    part += round_up(ir::bytes_of(factor->dtype, int64_t{rows} * groups_per_stage(*factor, variant)), kLineBytes);
+    const DType dtype = is_supplied ? supplied_type(factor->dtype) : factor->dtype;
+    part += round_up(ir::bytes_of(dtype, int64_t{rows} * groups_per_stage(*factor, variant)), kLineBytes);
   }
+  if (!weights->is_packed) part = aligned(part);  // For the swizzle.
   return aligned(int64_t{variant.mma_n} * row_bytes + problem.part_count() * part);
 }
 

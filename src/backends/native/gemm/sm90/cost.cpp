@@ -7,6 +7,8 @@
 namespace fusemm::native::sm90 {
 namespace {
 
+constexpr double kGatheringInstructions = 1.5;  // For each register of weights that are not packed.
+
 using Load = std::array<Share, 2>;
 
 /// A masked buffer is taken to be half full.
@@ -29,9 +31,13 @@ Load skewed_load(const Problem& problem) {
 }
 
 double weight_row_bytes(const Problem& problem) {
-  constexpr double kScaleBytes = 0.02;  // For each packed weight, with the usual groups.
-  return static_cast<double>(problem.k) *
-         (problem.weight_bits() / 8.0 + (problem.packed() != nullptr ? kScaleBytes : 0));
+  double bits = problem.weight_bits();
+  if (const NarrowWeights* weights = problem.narrow()) {
+    for (const std::optional<plan::Factor>& factor : factors_of(weights->format)) {
+      if (factor && factor->rows == 1 && factor->k != 0) bits += bits_of(factor->dtype) / static_cast<double>(factor->k);
+    }
+  }
+  return static_cast<double>(problem.k) * bits / 8;
 }
 
 double reread_bytes(const Problem& problem, const Config& config, const Layout& layout, Share load) {
@@ -149,11 +155,13 @@ class Estimate {
   double tensor_step() const {
     const double mmas = config_.consumers * mmas_per_warpgroup();
     const double multiplying = mmas * config_.mma_n * constants_.mma_per_row;
-    if (problem_.packed() != nullptr) {
+    if (const NarrowWeights* weights = problem_.narrow()) {
+      const double extra = weights->decoder.extra_instructions + (weights->is_packed ? 0 : kGatheringInstructions);
       const double decoding = problem_.token_bytes() == 2
                                   ? constants_.half_decoding + config_.mma_n * constants_.half_decoding_per_token
                                   : constants_.fp8_decoding + config_.mma_n * constants_.fp8_decoding_per_token;
-      return soft_max({multiplying, config_.consumers * config_.repeats_m * config_.tile_k / 16.0 * decoding});
+      return soft_max({multiplying, config_.consumers * config_.repeats_m * config_.tile_k / 16.0 *
+                                        (decoding + extra * constants_.per_decoding_instruction)});
     }
     const double read_bytes = mmas * 32 * (config_.mma_n + 64.0 * config_.mma_n / layout_.wgmma_n);
     return soft_max(
@@ -175,7 +183,7 @@ class Estimate {
     if (!is_tiled()) {
       return tokens * config_.mma_m() * constants_.reduction_per_element + (config_.split - 1) * constants_.per_split;
     }
-    const double scattering = config_.transposed && problem_.packed() == nullptr ? constants_.scattered_per_element : 0;
+    const double scattering = config_.transposed && problem_.narrow() == nullptr ? constants_.scattered_per_element : 0;
     const int64_t subtiles =
         ceil_div(config_.transposed ? config_.mma_n : config_.repeats_m * layout_.columns, layout_.subtile);
     return constants_.tile_overhead + static_cast<double>(subtiles) * constants_.per_subtile +
@@ -190,7 +198,7 @@ class Estimate {
 
   double memory_time() const {
     const auto n = static_cast<double>(problem_.n), k = static_cast<double>(problem_.k);
-    const double short_runs = problem_.packed() != nullptr
+    const double short_runs = problem_.narrow() != nullptr
                                   ? 0
                                   : constants_.short_run_penalty * 128 / (config_.tile_k * problem_.token_bytes());
     const double in_flight =

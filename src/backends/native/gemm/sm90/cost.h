@@ -17,6 +17,7 @@ struct CostConstants {
   // Decoding 64 rows by 16 of K, to a 16-bit type or to FP8.
   double half_decoding, half_decoding_per_token;
   double fp8_decoding, fp8_decoding_per_token;
+  double per_decoding_instruction;  ///< For each that a register needs beyond those of 4-bit integers.
   // What one warpgroup cannot hide by itself, for each stage and for each of its instructions.
   double stage_latency, mma_latency, promotion_latency;
   double scales_latency;  ///< For each atom of a few tokens' block scales, with no other warpgroup on the SM.

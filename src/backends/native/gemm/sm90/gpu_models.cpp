@@ -10,6 +10,7 @@ constexpr GpuModel kH100{
       .mma_per_row = 0.234, .mma_per_read_byte = 0.00515, .promotion_per_row = 0.0213,
       .scaling_per_row = 0.00939, .fine_scaling_per_row = 0.285,
       .half_decoding = 17.9, .half_decoding_per_token = 0.0943, .fp8_decoding = 11.8, .fp8_decoding_per_token = 0.0807,
+      .per_decoding_instruction = 2,
       .stage_latency = 55.3, .mma_latency = 4.65, .promotion_latency = 9.67, .scales_latency = 34.9,
       .sm_bytes_per_ns = 176, .load_latency = 740, .miss_latency = 366, .short_run_penalty = 0.00963,
       .reread_penalty = 0.204, .starving_bytes = 478000, .power_per_l2_byte = 1.16e-05,

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "backends/native/gemm/common/fragment_order.h"
 #include "backends/native/gemm/sm90/cost.h"
 #include "backends/native/gemm/sm90/family.h"
 #include "cuda/kernel.h"
@@ -64,27 +65,20 @@ struct Loader {
   device::OperandParams params{};
 };
 
-Loader packed_loader(const PackedWeights& weights, int rows, const Variant& variant) {
-  // A unit is a line of 256 eight-byte words, the longest that a box can have.
-  constexpr int64_t kUnitWords = FragmentOrder::kUnitBytes / 8;
-  const FragmentOrder& order = weights.order;
-  const TmaTensor units{weights.codes.buffer,
-                        DType::F64,
-                        weights.codes.base * order.code_bits / 64,
-                        kUnitWords,
-                        order.row_units(),
-                        order.batch * order.k_units(),
-                        kUnitWords,
-                        kUnitWords * order.row_units()};
-  Loader loader{.boxes = {box_of(units, kUnitWords, rows / order.kUnitRows, /*swizzled=*/false)},
-                .params = {kEvictNormal, order.batch > 1 ? 1 : 0, weights.immutable ? 1 : 0}};
-  loader.boxes[0].shape.box[2] = variant.tile_k / order.unit_k();
-  const auto factors = factors_of(weights.format);
-  for (std::size_t i = 0; i < factors.size(); ++i) {
-    loader.boxes.push_back(factors[i] ? box_of(weights.factors[i], rows, groups_per_stage(*factors[i], variant), false)
-                                      : Box{});
+Loader mixed_input_loader(const NarrowWeights& weights, int rows, const Variant& variant) {
+  const int bits = bits_of(weights.format.codes);
+  const int code_bytes = rows * variant.tile_k * bits / 8;
+  // A unit is 256 eight-byte words, the longest line that a box can have.
+  const int64_t units = FragmentOrder::kUnitRows * variant.tile_k * bits / 8 / FragmentOrder::kUnitBytes;
+  const Box codes = weights.is_packed
+                        ? box_of(weights.codes, FragmentOrder::kUnitBytes / 8, units, /*swizzled=*/false)
+                        : box_of(weights.codes, std::min(variant.tile_k, 8 * kLineBytes / bits), rows, true);
+  Loader loader{{codes}, code_bytes, {kEvictNormal, weights.codes.batches > 1 ? 1 : 0, weights.immutable ? 1 : 0}};
+  for (std::size_t i = 0; i < weights.factors.size(); ++i) {
+    const std::optional<TmaTensor>& lines = weights.factors[i];
+    const int groups = lines ? groups_per_stage(factors_of(weights.format)[i].value(), variant) : 0;
+    loader.stage_bytes += loader.boxes.emplace_back(lines ? box_of(*lines, rows, groups, false) : Box{}).bytes();
   }
-  for (const Box& box : loader.boxes) loader.stage_bytes += box.bytes();
   return loader;
 }
 
@@ -115,8 +109,8 @@ Loader weight_loader(const Problem& problem, const Config& config, const Layout&
   Loader whole;
   bool immutable = true;
   for (const Weights& part : problem.parts) {
-    const Loader loader = problem.packed() != nullptr
-                              ? packed_loader(std::get<PackedWeights>(part), layout.columns, config)
+    const Loader loader = problem.narrow() != nullptr
+                              ? mixed_input_loader(std::get<NarrowWeights>(part), layout.columns, config)
                               : dense_loader(std::get<Dense>(part), layout.columns, config, config.transposed);
     whole.boxes.insert(whole.boxes.end(), loader.boxes.begin(), loader.boxes.end());
     whole.stage_bytes += loader.stage_bytes;

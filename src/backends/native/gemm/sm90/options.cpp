@@ -59,8 +59,10 @@ std::vector<Variant> mixed_input_variants(const Problem& problem, int64_t bucket
     for (const int tile_k : {64, 128, 256, 512}) {
       // A smaller tile_k costs barriers and a larger one leaves too few stages, but groups of any size must find one.
       const int token_bytes = tokens * tile_k * problem.token_bytes();
-      const bool usual = tile_k >= 128 && token_bytes <= 32 << 10 && (tile_k >= 256 || token_bytes >= 8 << 10);
-      if (!usual && problem.packed()->suits_tile_k(256)) continue;
+      const int row_bytes = tile_k * problem.weight_bits() / 8;
+      const bool usual = row_bytes >= 64 && row_bytes <= 256 && token_bytes <= 32 << 10 &&
+                         (row_bytes >= 128 || token_bytes >= 8 << 10);
+      if (!usual && problem.narrow()->suits_tile_k(256)) continue;
       for (const int consumers : {1, 2, 3}) {
         if (consumers < 3 && token_bytes <= 16 << 10)
           variants.push_back(transposed(problem, Kind::Streamed, consumers, tokens, tile_k, 2));
@@ -75,7 +77,7 @@ std::vector<Variant> mixed_input_variants(const Problem& problem, int64_t bucket
       for (const int tile_k : {line, 2 * line, 4 * line}) {
         const int lines = tile_k / line;
         const bool usual =
-            tokens < 64 ? tile_k == 256 : lines < 4 && (tile_k >= 128 || tokens >= 160) && lines * tokens <= 384;
+            tokens < 64 ? tile_k * problem.weight_bits() == 1024 : lines < 4 && (tile_k >= 128 || tokens >= 160) && lines * tokens <= 384;
         if (usual) variants.push_back(transposed(problem, Kind::Tiled, consumers, tokens, tile_k));
       }
     }
@@ -99,7 +101,7 @@ std::vector<Config> configs_of(const Problem& problem, const Variant& variant) {
                               : Config{variant, along_tokens, along_weights};
   };
   std::vector<Config> configs{{variant}};
-  if (token_tiles > 1 && problem.packed() == nullptr) configs.push_back(cluster(2, 1));
+  if (token_tiles > 1 && problem.narrow() == nullptr) configs.push_back(cluster(2, 1));
   if (variant.kind == Kind::Tiled) {
     if (weight_tiles > 1) configs.push_back(cluster(1, 2));
     return configs;
@@ -121,7 +123,7 @@ std::optional<Option> option_of(const Problem& problem, const Config& config) {
 
 std::vector<Variant> variants_of(const Problem& problem) {
   const int64_t bucket = plan::bucket_of(problem.m);
-  return problem.packed() != nullptr ? mixed_input_variants(problem, bucket) : dense_variants(problem, bucket);
+  return problem.narrow() != nullptr ? mixed_input_variants(problem, bucket) : dense_variants(problem, bucket);
 }
 
 std::vector<Option> options_of(const Problem& problem, const Variant& variant) {

@@ -8,7 +8,8 @@ namespace fusemm::native::sm90 {
 namespace {
 
 std::string refusal_of(const plan::WeightUse& use) {
-  if (const Decoder decoder = decoder_for(use); decoder.type.empty()) return decoder.refusal;
+  const auto decoder = decoder_for(use);
+  if (const auto* refusal = std::get_if<std::string>(&decoder)) return *refusal;
   if (!use.activations.is_plain()) return "the activations of narrower weights have a zero point, or scales along K";
   for (const std::optional<plan::Factor>& factor : factors_of(use.weights)) {
     if (!factor) continue;
@@ -26,8 +27,9 @@ std::string refusal_of(const plan::WeightUse& use) {
 
 std::variant<plan::Packing, std::string> packing(const plan::WeightUse& use) {
   if (std::string refusal = refusal_of(use); !refusal.empty()) return refusal;
+  // TMA needs a value for each row. Those of blocks of rows would grow by that, so the kernel reads them as they are.
   const auto grouped = [&](const std::optional<plan::Factor>& factor) {
-    return factor ? std::optional(plan::group_major(*factor, use)) : std::nullopt;
+    return factor && (factor->rows == 1 || factor->k == 0 || use.n == 1) ? std::optional(plan::group_major(*factor, use)) : std::nullopt;
   };
   return plan::Packing{FragmentOrder::of(use).arrangement(), grouped(use.weights.scale), grouped(use.weights.zero),
                        grouped(use.weights.offset)};

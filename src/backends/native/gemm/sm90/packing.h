@@ -8,7 +8,7 @@
 
 namespace fusemm::native::sm90 {
 
-/// In the order of the packed loader's tensor maps.
+/// In the order of the mixed-input loader's tensor maps.
 inline std::array<std::optional<plan::Factor>, 3> factors_of(const plan::WeightFormat& format) {
   return {format.scale, format.zero, format.offset};
 }

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "backends/native/codegen/maxima.h"
-#include "backends/native/gemm/common/decoder.h"
+#include "backends/native/gemm/common/fragment_order.h"
 #include "support/text.h"
 
 namespace fusemm::native::sm90 {
@@ -17,6 +17,23 @@ using plan::Row;
 constexpr int64_t kCopyAlignment = 16;
 constexpr int64_t kLargestExtent = int64_t{1} << 30;
 constexpr int kMostStagedBytes = 8;
+
+const std::optional<plan::Access>& factor_of(const plan::Operand& operand, std::size_t which) {
+  return which == 0 ? operand.scale : which == 1 ? operand.zero : operand.offset;
+}
+
+int64_t groups_of(const plan::Access& factor, int64_t k) {
+  return factor.block(Column) == 0 ? 1 : ceil_div(k, factor.block(Column));
+}
+
+/// With columns that count groups, and not K.
+plan::Access by_groups(plan::Access factor) {
+  const int64_t group = factor.block(Column);
+  for (plan::Term& term : factor.terms) {
+    if (term.axis == Column) term.divisor /= group;
+  }
+  return factor;
+}
 
 /// Reads the parts of a matmul, and keeps the first reason against it.
 class Reader {
@@ -63,32 +80,35 @@ class Reader {
             is_immutable(operand.data)};
   }
 
-  PackedWeights packed(const plan::Operand& operand) {
+  /// `copied` says which factors go by TMA.
+  NarrowWeights narrow(const plan::Operand& operand, const std::array<bool, 3>& copied) {
     const plan::WeightUse use = use_of(matmul_, operand);
-    PackedWeights weights{use.weights, decoder_for(use).type, operand.data, FragmentOrder::of(use)};
-    require(operand.data.terms == weights.order.terms(),
-            format("{}-bit weights are packed only when they are constant", weights.order.code_bits));
+    const FragmentOrder order = FragmentOrder::of(use);
+    NarrowWeights weights{use.weights, std::get<Decoder>(decoder_for(use)), operand.data.terms == order.terms()};
+    weights.codes = weights.is_packed ? units(operand.data, order)
+                                      : lines(operand.data, Column, {matmul_.batch, matmul_.n, matmul_.k},
+                                              "the second operand, which is not constant,");
     weights.immutable = is_immutable(operand.data);
-    const auto read = [&](const std::optional<plan::Access>& access, std::string_view what) {
-      if (!access) return TmaTensor();
-      weights.immutable &= is_immutable(*access);
-      require((access->block(Batch) != 0) == (use.batch > 1), format("{} is not batched as the codes are", what));
-      return group_lines(*access, what);
-    };
-    weights.factors = {read(operand.scale, "the weights' scale"), read(operand.zero, "the weights' zero point"),
-                       read(operand.offset, "the weights' offset")};
+    for (std::size_t i = 0; i < copied.size(); ++i) {
+      if (!copied[i]) continue;
+      weights.factors[i] = group_lines(operand, factor_of(operand, i).value());
+      weights.immutable &= is_immutable(factor_of(operand, i).value());
+    }
     return weights;
+  }
+
+  TmaTensor group_lines(const plan::Operand& operand, const plan::Access& factor) {
+    require((factor.block(Batch) != 0) == (operand.data.block(Batch) != 0), "it is not batched as the codes are");
+    return lines(by_groups(factor), Row, {matmul_.batch, matmul_.n, groups_of(factor, matmul_.k)}, "it");
   }
 
  private:
   bool is_immutable(const plan::Access& access) const { return buffers_[access.buffer].is_immutable(); }
 
-  TmaTensor group_lines(plan::Access access, std::string_view what) {
-    const int64_t group = access.block(Column);
-    for (plan::Term& term : access.terms) {
-      if (term.axis == Column) term.divisor /= group;
-    }
-    return lines(access, Row, {matmul_.batch, matmul_.n, group == 0 ? 1 : ceil_div(matmul_.k, group)}, what);
+  static TmaTensor units(const plan::Access& codes, const FragmentOrder& order) {
+    const int64_t line = order.row_units() * FragmentOrder::kUnitBytes / 8;
+    return {codes.buffer, DType::F64, codes.base * order.code_bits / 64, line, order.k_units(), order.batch,
+            line,         line * order.k_units()};
   }
 
   const plan::Matmul& matmul_;
@@ -128,6 +148,43 @@ BlockScales block_scales(Emitter& emitter, const plan::Operand& operand, const s
     scales.immutable &= buffers[paired->scale->buffer].is_immutable();
   }
   return scales;
+}
+
+std::vector<plan::Operand> weights_of(const plan::Matmul& matmul) {
+  return matmul.paired_b ? std::vector{matmul.b, *matmul.paired_b} : std::vector{matmul.b};
+}
+
+std::array<bool, 3> factors_for_tma(const plan::Matmul& matmul, std::span<const plan::Buffer> buffers) {
+  std::array<bool, 3> copied{};
+  for (std::size_t i = 0; i < copied.size(); ++i) {
+    if (!factor_of(matmul.b, i)) continue;
+    Reader trial(matmul, buffers);
+    for (const plan::Operand& part : weights_of(matmul)) trial.group_lines(part, factor_of(part, i).value());
+    copied[i] = trial.refusal().empty();
+  }
+  return copied;
+}
+
+SuppliedFactor supplied_factor(Emitter& emitter, const plan::Matmul& matmul, std::size_t which,
+                               std::span<const plan::Buffer> buffers) {
+  const plan::Access& first = factor_of(matmul.b, which).value();
+  const int64_t groups = groups_of(first, matmul.k);
+  SuppliedFactor supplied{.groups = emitter.arguments().number(groups),
+                          .vector = static_cast<int>(std::gcd(groups, 128 / bits_of(first.dtype)))};
+  std::vector<std::string> pointers, offsets;
+  for (const plan::Operand& part : weights_of(matmul)) {
+    const plan::Access& factor = factor_of(part, which).value();
+    supplied.vector = by_groups(factor).vector_width(Column, buffers[factor.buffer].alignment, supplied.vector);
+    supplied.immutable &= buffers[factor.buffer].is_immutable();
+    pointers.push_back(emitter.arguments().pointer(factor.buffer));
+    offsets.push_back(emitter.offset(by_groups(factor)));
+  }
+  const auto by_part = [](const std::vector<std::string>& texts) {
+    return texts.size() == 1 ? texts[0] : format("part == 0 ? {} : {}", texts[0], texts[1]);
+  };
+  supplied.buffer = by_part(pointers);
+  supplied.offset = by_part(offsets);
+  return supplied;
 }
 
 std::optional<ExpertRows> expert_rows_of(Emitter& emitter, const plan::Matmul& matmul) {
@@ -182,7 +239,7 @@ std::vector<double> matrix_bytes(const plan::Expression& epilogue) {
 
 }  // namespace
 
-bool PackedWeights::suits_tile_k(int tile_k) const {
+bool NarrowWeights::suits_tile_k(int tile_k) const {
   return std::ranges::all_of(factors_of(format), [&](const std::optional<plan::Factor>& factor) {
     return !factor || factor->k % tile_k == 0 || tile_k % factor->k == 0;
   });
@@ -208,18 +265,23 @@ std::variant<Problem, std::string> describe(const plan::Matmul& matmul, const pl
   const Dense tokens = reader.dense(matmul.a, matmul.m, "the first operand");
   // Along its lines a box must start at a multiple of 16 bytes, and an expert's rows start anywhere.
   reader.require(!tokens.mn_major || !matmul.shares_rows(), "the experts' rows are not contiguous along K");
-  const auto weights = [&](const plan::Operand& operand) -> Weights {
-    if (is_mixed) return reader.packed(operand);
-    return reader.dense(operand, matmul.n, "the second operand");
-  };
-  std::vector<Weights> parts{weights(matmul.b)};
-  if (matmul.paired_b) parts.push_back(weights(*matmul.paired_b));
+  const std::array<bool, 3> copied = factors_for_tma(matmul, request.buffers);
+  std::vector<Weights> parts;
+  for (const plan::Operand& part : weights_of(matmul)) {
+    parts.push_back(is_mixed ? Weights(reader.narrow(part, copied))
+                             : Weights(reader.dense(part, matmul.n, "the second operand")));
+  }
   if (!reader.refusal().empty()) return reader.refusal();
 
   Emitter emitter(matmul.epilogue, matmul.extent(), request.buffers);
   std::vector<TmaTensor> results;
   const std::vector<int> staged = choose_staged(emitter, matmul, request, results);
   const std::vector<double> matrices = matrix_bytes(matmul.epilogue);
+  std::array<std::optional<SuppliedFactor>, 3> supplied;
+  for (std::size_t i = 0; i < supplied.size(); ++i) {
+    if (is_mixed && factor_of(matmul.b, i) && !copied[i])
+      supplied[i] = supplied_factor(emitter, matmul, i, request.buffers);
+  }
   // The fields are worked out in order, so the epilogues' arguments include those of the scales and experts.
   return Problem{
       .batch = matmul.batch,
@@ -230,6 +292,7 @@ std::variant<Problem, std::string> describe(const plan::Matmul& matmul, const pl
       .parts = parts,
       .token_scales = block_scales(emitter, matmul.a, {}, request.buffers),
       .weight_scales = is_mixed ? BlockScales{} : block_scales(emitter, matmul.b, matmul.paired_b, request.buffers),
+      .supplied = supplied,
       .expert_rows = expert_rows_of(emitter, matmul),
       .staged = results,
       .staged_addresses = addresses_of(emitter, matmul.expert_rows ? staged : std::vector<int>()),

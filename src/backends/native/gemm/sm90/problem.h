@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "backends/native/codegen/epilogue.h"
-#include "backends/native/gemm/common/fragment_order.h"
+#include "backends/native/gemm/common/decoder.h"
 #include "backends/native/gemm/common/scheduler.h"
 #include "backends/native/gemm/common/search.h"
 #include "backends/native/gemm/sm90/packing.h"
@@ -35,19 +35,33 @@ struct Dense {
 };
 
 /// Weights that are narrower than the activations, and are decoded in registers.
-struct PackedWeights {
+struct NarrowWeights {
   plan::WeightFormat format;
-  std::string decoder;
-  plan::Access codes;
-  FragmentOrder order;
-  std::array<TmaTensor, 3> factors;  ///< For those of `factors_of(format)` that it has: a line for each group.
+  Decoder decoder;
+  bool is_packed = false;  ///< In fragment order, and not K-major.
+  TmaTensor codes;         ///< If packed, a line of 8-byte words for each unit of K.
+  /// For those of `factors_of(format)` that TMA copies: a line for each group.
+  std::array<std::optional<TmaTensor>, 3> factors;
   bool immutable = false;
 
   /// Whether every group nests with a stage.
   bool suits_tile_k(int tile_k) const;
 };
 
-using Weights = std::variant<Dense, PackedWeights>;
+using Weights = std::variant<Dense, NarrowWeights>;
+
+/// A factor of narrow weights that TMA cannot copy (kernels/gemm/sm90/group_supplier.cuh).
+struct SuppliedFactor {
+  std::string buffer, offset;  ///< Text, in terms of `p`, `part`, `batch`, `row` and `column`, which is a group.
+  std::string groups;          ///< Text, in terms of `p`.
+  int vector = 1;
+  bool immutable = true;
+};
+
+/// The type in which a stage holds such a factor.
+inline DType supplied_type(DType stored) {
+  return !ir::is_sub_byte(stored) ? stored : ir::is_float(stored) ? DType::F16 : DType::S8;
+}
 
 /// An FP8 operand's scales that vary along K (kernels/gemm/sm90/block_scales.cuh).
 struct BlockScales {
@@ -76,6 +90,7 @@ struct Problem {
   Dense tokens;
   std::vector<Weights> parts;  ///< The weights: one matrix, or gate and up.
   BlockScales token_scales, weight_scales;
+  std::array<std::optional<SuppliedFactor>, 3> supplied;  ///< In the order of `factors_of`.
   std::optional<ExpertRows> expert_rows;
   std::vector<TmaTensor> staged;
   std::vector<std::string> staged_addresses;  ///< For experts. Text, in terms of `p`, `batch`, `row` and `column`.
@@ -88,14 +103,14 @@ struct Problem {
   plan::Target target;
   plan::Pdl pdl;
 
-  const PackedWeights* packed() const { return std::get_if<PackedWeights>(&parts.front()); }
+  const NarrowWeights* narrow() const { return std::get_if<NarrowWeights>(&parts.front()); }
   const Dense* dense() const { return std::get_if<Dense>(&parts.front()); }
   int part_count() const { return static_cast<int>(parts.size()); }
   bool has_block_scales() const { return !token_scales.address.empty() || !weight_scales.address.empty(); }
   bool has_block_maxima() const { return direct_epilogue.code.block_maxima > 0; }
   int64_t state_bytes() const { return direct_epilogue.code.state_bytes; }
   bool takes_fewer_rows() const { return !tokens.mn_major; }
-  int weight_bits() const { return bits_of(packed() ? packed()->format.codes : dense()->data.dtype); }
+  int weight_bits() const { return bits_of(narrow() ? narrow()->format.codes : dense()->data.dtype); }
   int token_bytes() const { return bits_of(tokens.data.dtype) / 8; }
 };
 

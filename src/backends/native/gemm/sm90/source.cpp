@@ -4,7 +4,7 @@
 namespace fusemm::native::sm90 {
 namespace {
 
-/// The operands in wgmma's order. `a` is null for packed weights, which come from registers.
+/// The operands in wgmma's order. `a` is null for narrow weights, which come from registers.
 struct MmaOperands {
   const Dense* a;
   const Dense* b;
@@ -64,19 +64,37 @@ std::string dense_loader(const Problem& problem, const Dense& operand, std::stri
                 &operand == &problem.tokens ? 1 : problem.part_count());
 }
 
-std::string packed_loader(const PackedWeights& weights, DType activation) {
-  const auto& [codes, scale, zero, offset, constant_zero] = weights.format;
-  const auto values = [](const std::optional<plan::Factor>& factor) {
-    return factor ? format("GroupValues<{}, {}>", format_name(factor->dtype), factor->k) : "NoValues";
-  };
+std::string group_values(std::string_view name, const std::optional<plan::Factor>& factor,
+                         const std::optional<SuppliedFactor>& supplied) {
+  if (!factor) return format("using {} = NoValues;\n", name);
+  if (!supplied) return format("using {} = GroupValues<{}, {}>;\n", name, format_name(factor->dtype), factor->k);
   return format(
-      "struct Weights {{\n"
-      "  using Decoder = {};\n  using Scale = {};\n  using Zero = {};\n  using Offset = {};\n"
-      "  static constexpr int kConstantZero = {}, kUnitsPerBatch = {};\n"
-      "}};\n"
-      "using Activation = {};\nusing A = PackedLoader<kMmaM / kRepeatsM, kTileK, Weights, kRepeatsM>;\n",
-      weights.decoder, values(scale), values(zero), values(offset), static_cast<int>(constant_zero),
-      weights.order.batch > 1 ? weights.order.k_units() : 0, format_name(activation));
+      "struct {} : GroupValues<{}, {}> {{\n"
+      "  using Stored = {};\n"
+      "  static constexpr bool kIsSupplied = true, kImmutable = {};\n"
+      "  static constexpr int kVector = {};\n"
+      "  static DEVICE int groups(const Arguments& p) {{ return {}; }}\n"
+      "  template <int Count>\n"
+      "  static DEVICE auto load(const Arguments& p, int part, int batch, int row, int column) {{\n"
+      "    return Run<Stored, Count>::load({}, {});\n  }}\n}};\n",
+      name, format_name(supplied_type(factor->dtype)), factor->k, format_name(factor->dtype), supplied->immutable,
+      supplied->vector, supplied->groups, supplied->buffer, supplied->offset);
+}
+
+std::string mixed_input_loader(const Problem& problem) {
+  const NarrowWeights& weights = *problem.narrow();
+  const Decoder& decoder = weights.decoder;
+  std::string members = format(
+      "using Decoder = {};\nusing Scaling = {};\n"
+      "static constexpr bool kDecoderTakesZero = {};\nstatic constexpr int kConstantZero = {};\n",
+      decoder.type, decoder.scaling, decoder.takes_zero, static_cast<int>(weights.format.constant_zero));
+  constexpr std::array kNames{"Scale", "Zero", "Offset"};
+  for (std::size_t i = 0; i < kNames.size(); ++i)
+    members += group_values(kNames[i], factors_of(weights.format)[i], problem.supplied[i]);
+  return format(
+      "struct Weights {{\n{}}};\nusing Activation = {};\n"
+      "using A = MixedInputLoader<kMmaM / kRepeatsM, kTileK, Weights, kRepeatsM, {}, Activation::kBits>;\n",
+      indent(members), format_name(problem.tokens.data.dtype), weights.is_packed ? "FragmentOrder" : "KMajor");
 }
 
 std::string staging(const Problem& problem, const Layout& layout) {
@@ -121,12 +139,12 @@ std::string configuration(const Problem& problem, const Variant& variant, const 
       variant.consumers, variant.repeats_m, variant.mma_m(), variant.mma_n, layout.wgmma_n, variant.tile_k,
       layout.producer_registers, layout.consumer_registers, layout.header_bytes, layout.stage_bytes, variant.transposed,
       layout.promoted, variant.kind == Kind::Streamed);
-  if (problem.packed() != nullptr) text += format("static constexpr int kMmasInFlight = {};\n", layout.mmas_in_flight);
+  if (problem.narrow() != nullptr) text += format("static constexpr int kMmasInFlight = {};\n", layout.mmas_in_flight);
   if (variant.kind == Kind::Tiled) text += staging(problem, layout);
   text += scales(problem, variant, layout) + scheduler_source(problem.expert_rows);
   const MmaOperands operands = mma_operands(problem, variant);
   text += operands.a != nullptr ? format("using A = {};\n", dense_loader(problem, *operands.a, "kMmaM"))
-                                : packed_loader(*problem.packed(), problem.tokens.data.dtype);
+                                : mixed_input_loader(problem);
   text += format("using B = {};\nusing Accumulator = {};\n", dense_loader(problem, *operands.b, "kMmaN"),
                  register_type(problem.accumulator));
   return format("struct Config {{\n{}}};\n", indent(text + mma(problem, operands, layout.wgmma_n)));
