@@ -34,7 +34,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("model", metavar="MODEL", help="a folder, or a name on the Hugging Face hub")
     parser.add_argument("prompt", metavar="PROMPT")
     parser.add_argument(
-        "--scheme", choices=["int4", "fp8", "fp8-block"], help="for a model that is not quantized yet (default: fp8)"
+        "--scheme",
+        choices=["int4", "mxfp4", "nvfp4", "int8", "fp8-weights", "fp8", "fp8-block"],
+        help="for a model that is not quantized yet (default: fp8)",
     )
     parser.add_argument("--max-new-tokens", type=int, default=64, metavar="N", help="default: 64")
     parser.add_argument("--chat", action="store_true", help="put the prompt in the model's chat template")

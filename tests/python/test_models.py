@@ -17,7 +17,16 @@ from tiny_models import (
 )
 from torch import nn
 
-SCHEMES = ["int4", "fp8", "fp8-block"]
+# How far a scheme may move normally distributed weights.
+SCHEMES = {
+    "int4": 0.11,
+    "mxfp4": 0.125,
+    "nvfp4": 0.09,
+    "int8": 0.01,
+    "fp8-weights": 0.03,
+    "fp8": 0.03,
+    "fp8-block": 0.03,
+}
 # A layer has four matmuls if q, k, v and gate, up are merged. OPT projects its embeddings, and Qwen2 shares an expert.
 MATMULS = {"opt": 6, "qwen2_moe": 6}
 
@@ -41,9 +50,9 @@ def test_a_scheme_stays_near_the_weights_and_its_state_reloads(architecture, sch
     original = tiny_model(architecture, torch.bfloat16).to(device)
     model, reference = quantized_and_reference(original, scheme)
     for (key, got), expected in zip(reference.named_parameters(), original.parameters(), strict=True):
-        assert error(got, expected) < (0.11 if scheme == "int4" else 0.03), key
+        assert error(got, expected) < SCHEMES[scheme], key
     logits = model(tokens(device)).logits
-    assert error(logits, reference(tokens(device)).logits) < (0.03 if scheme == "int4" else 0.1)
+    assert error(logits, reference(tokens(device)).logits) < (0.1 if scheme in ("fp8", "fp8-block") else 0.03)
 
     other = quantize(tiny_model(architecture, torch.bfloat16, seed=5).to(device), scheme)
     buffers = dict(other.named_buffers())
@@ -184,8 +193,8 @@ def test_skip_leaves_layers_alone():
 
 def test_a_refusal_leaves_the_model_whole():
     model = tiny_model()
-    with pytest.raises(ValueError, match="scheme is 'int8', but must be 'int4', 'fp8' or 'fp8-block'"):
-        quantize(model, "int8")
+    with pytest.raises(ValueError, match="scheme is 'int3', but must be 'int4', 'fp8', .* or 'nvfp4'"):
+        quantize(model, "int3")
     with pytest.raises(ValueError, match="skip holds 'attn'"):
         quantize(model, "int4", skip=["attn"])
     model.model.layers[0].mlp.down_proj.weight[3, 3] = torch.nan

@@ -69,6 +69,15 @@ def test_codes_and_scales_come_back_whether_or_not_groups_divide_k(architecture,
     assert_comes_back(quantize(model, scheme), tmp_path)
 
 
+@pytest.mark.parametrize("scheme", ["fp8-weights", "int8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("architecture, inner", [("llama", 96), ("mixtral", 96), ("mixtral", 50)])
+def test_weights_of_8_bits_and_fp4_come_back(architecture, inner, scheme, tmp_path, device):
+    model = tiny_model(architecture, torch.bfloat16, intermediate_size=inner).to(device)
+    assert_comes_back(quantize(model, scheme), tmp_path)
+    is_only_ours = (scheme, inner) == ("mxfp4", 50) or (scheme, architecture) == ("nvfp4", "mixtral")
+    assert ("quant_method" not in quantization_config(tmp_path)) == is_only_ours
+
+
 @pytest.mark.parametrize("name", CLASSES)
 def test_a_model_comes_back_as_its_own_class(name, tmp_path):
     model_type, settings = CLASSES[name]

@@ -96,7 +96,9 @@ def saved_weight(state, name, columns):
         scale, second = state[f"{name}.scale"], state.get(f"{name}.global_scale", torch.tensor(1.0))[..., None]
         scale = spread(2 ** (scale.double() - 127) if scale.dtype == torch.uint8 else scale)
         second = second.to(scale.device)
-        return torch.tensor(E2M1, device=codes.device)[values.long()] * (scale / second if mask & 128 else scale * second)
+        return torch.tensor(E2M1, device=codes.device)[values.long()] * (
+            scale / second if mask & 128 else scale * second
+        )
     return (values - (8 if zero is None else spread(zero))) * spread(state[f"{name}.scale"])
 
 

@@ -17,7 +17,7 @@ from .layers import PackedMatmul, QuantizedLinear, take_over
 from .mlp import FusedExperts, FusedMlp
 from .saving.hook import SaveHook
 
-_SAME_INPUT = (
+SAME_INPUT = (
     ("q_proj", "k_proj", "v_proj"),
     ("query", "key", "value"),
     ("wq", "wk", "wv"),
@@ -67,7 +67,7 @@ def _convert_linears(name: str, module: nn.Module, source: Source) -> None:
         mlp, down = FusedMlp(module, form), QuantizedLinear(PackedMatmul([found.pop(form.down)], dtypes[form.down]))
         mlp.set_weights(module, [found.pop(key) for key in form.inner], down)
         mlp.install(module)
-    elif proof := same_input.prove(module, [keys for keys in _SAME_INPUT if can_merge(keys)], plain):
+    elif proof := same_input.prove(module, [keys for keys in SAME_INPUT if can_merge(keys)], plain):
         for keys in proof.groups:
             replace(keys)
         MergedLayers(module, proof).install(module)

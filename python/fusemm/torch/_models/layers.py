@@ -101,6 +101,7 @@ class PackedMatmul(nn.Module, HoldsPacked):
 
     def _pack(self, params: LinearParams) -> None:
         weight, bias, self.input_block, input_scale, self.input_codes = params
+        weight = slicing.by_row(weight)  # As a state dict has it, so that loading one keeps the size and the address.
         rounding = slicing.input_quantization(self.input_block, input_scale, self.input_codes)
         # A grouped matmul takes no order, as each expert has its own. Its caller permutes the rows of x.
         expert_order = weight.order if weight.codes.ndim == 3 else None

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ..._formats.layer import E4M3, ceil_div
+from ..._formats.layer import E2M1, E4M3, ceil_div
 from .._runtime import TORCH_DTYPES
+from . import tables
 from .quantized import Quantization, Quantized
-from .tables import E2M1
 
 
 def block_of(weight: Quantized) -> tuple[int, int]:
@@ -28,8 +28,8 @@ def block_of(weight: Quantized) -> tuple[int, int]:
 def stored_codes(weight: Quantized) -> str:
     """Their type in a `LayerFormat`."""
     if weight.table is not None:
-        assert weight.table == E2M1
-        return "f4e2m1fn"
+        assert weight.table == tables.E2M1
+        return E2M1
     return E4M3 if weight.codes.is_floating_point() else f"u{weight.bits or 8}"
 
 

@@ -19,8 +19,9 @@ from transformers.core_model_loading import PrefixChange, WeightConverter, Weigh
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from ...._formats.compressed_tensors import Scheme
-from ...._formats.layer import is_integer
-from ..._tensors.slicing import LinearParams, block_of, repeats, stored_codes
+from ...._formats.layer import E2M1, is_integer
+from ..._tensors.quantized import Quantized
+from ..._tensors.slicing import LinearParams, block_of, by_row, repeats, stored_codes
 from ..._tensors.stored import write
 from ..loading.architecture import EXPERT_LAYERS
 
@@ -60,7 +61,8 @@ class _Names:
 
     def layer(self, name: str, scale_dtype: torch.dtype) -> str:
         """transformers converts a scale to the model's type only if it need not rename it, and else fails to run."""
-        keys = [f"{name}.{tensor}" for tensor in ("weight", "weight_packed", "weight_scale", "input_scale", "bias")]
+        tensors = "weight", "weight_packed", "weight_scale", "weight_global_scale", "input_scale", "bias"
+        keys = [f"{name}.{tensor}" for tensor in tensors]
         published = self._published(keys[0]).removesuffix(".weight")
         for stored in [published, name] if scale_dtype == self._state[keys[0]].dtype else [name]:
             if all(self._arrives(stored + key.removeprefix(name), key) for key in keys):
@@ -89,11 +91,27 @@ class _Names:
         return (target, pattern) == (key, None) or (stored == key and target.rpartition(".")[0] not in self._modules)
 
 
+def _fp4_scheme(name: str, weight: Quantized) -> Scheme:
+    block, second = block_of(weight), by_row(weight).global_scale
+    scheme = Scheme(E2M1, False, block, block[1])
+    if weight.shape[-1] % block[1]:
+        raise Inexpressible(f"{name} has groups of {block[1]}, which do not divide {weight.shape[-1]}")
+    if (second is None) != (scheme.layer(weight.shape).global_scale is None):
+        raise Inexpressible(f"{name} is neither MXFP4 nor NVFP4")
+    if second is not None and not (weight.global_scale_divides and repeats(second, len(second), dim=0)):
+        raise Inexpressible(f"{name} has a global scale that is not one divisor")  # A reciprocal would round.
+    return scheme
+
+
 def _scheme(name: str, params: LinearParams) -> Scheme:
     weight, _, input_block, input_scale, input_codes = params
     (height, width), columns, codes = block_of(weight), weight.shape[-1], stored_codes(weight)
     if weight.order is not None:
         raise Inexpressible(f"{name} has an activation order")
+    if codes == E2M1:
+        if input_block is not None or input_scale is not None:
+            raise Inexpressible(f"{name} rounds its input to 8 bits, for weights of FP4")
+        return _fp4_scheme(name, weight)
     if input_block and columns > input_block and columns % input_block:
         raise Inexpressible(f"{name} rounds its input in groups of {input_block}, which do not divide {columns}")
     if is_integer(codes) or width == 0:
@@ -116,6 +134,8 @@ def _schemes(model: Any, layers: Mapping[str, Callable[[], LinearParams]]) -> tu
         if not tied.isdisjoint((name, f"{name}.weight")):
             raise Inexpressible(f"{name} is tied to another layer")
         if (params := read()).weight.codes.ndim == 3:
+            if params.weight.global_scale is not None:
+                raise Inexpressible(f"transformers would pass over the global scales of {name}")
             experts += [_scheme(name, part) for _, _, part in _expert_layers(name, params)]
         elif not isinstance(layer := model.get_submodule(name), nn.Linear):
             raise Inexpressible(f"{name} is a {type(layer).__name__}, and not an nn.Linear")
