@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+from fusemm.torch import E2M1, NF4
 from torch import nn
 
 E4M3 = torch.float8_e4m3fn
@@ -117,6 +118,85 @@ def int4_from_words(m):
     return Layer(forward, w=words[0], z=words[1], shifts=shifts, s=group_scales(K // GROUP, N)), (half(m, K),)
 
 
+def nibbles(pairs):
+    return torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(-2)
+
+
+def in_groups(values, scale):
+    return (values.unflatten(-1, (scale.shape[-1], -1)) * scale[..., None]).flatten(-2)
+
+
+def fp4_layer(forward, scale=None, **buffers):
+    """By default with the exponents of MXFP4."""
+    scale = codes(120, 123, N, K // 32, dtype=torch.uint8) if scale is None else scale
+    return Layer(forward, **{"w": codes(0, 255, N, K // 2, dtype=torch.uint8), "s": scale, **buffers})
+
+
+def mxfp4_by_a_list(m):
+    def forward(self, x):
+        values = torch.tensor(E2M1, dtype=BF16, device=x.device)[nibbles(self.w).long()]
+        return F.linear(x, values * self.s.view(torch.float8_e8m0fnu).to(BF16).repeat_interleave(32, dim=1))
+
+    return fp4_layer(forward), (half(m, K),)
+
+
+def mxfp4_by_a_buffer_and_exp2(m):
+    def forward(self, x):
+        w = in_groups(self.table[nibbles(self.w).int()], torch.exp2(self.s.float() - 127))
+        y = F.linear(x, w.to(BF16), self.bias)
+        gate, up = y[:, 0::2].clamp(max=7), y[:, 1::2].clamp(-7, 7)
+        return gate * torch.sigmoid(1.702 * gate) * (up + 1)
+
+    return fp4_layer(forward, table=torch.tensor(E2M1), bias=half(N)), (half(m, K),)
+
+
+def mxfp4_by_assignment_and_ldexp(m):
+    def forward(self, x):
+        blocks, w = self.w.view(N, -1, 16), x.new_empty(N, K // 32, 32)
+        w[..., 0::2] = self.table[(blocks & 0x0F).long()]
+        w[..., 1::2] = self.table[(blocks >> 4).long()]
+        return F.linear(x, torch.ldexp(w, self.s.int()[..., None] - 127).to(BF16).view(N, K))
+
+    return fp4_layer(forward, table=torch.tensor(E2M1, dtype=BF16)), (half(m, K),)
+
+
+def mxfp4_from_words(m):
+    def forward(self, x):
+        places = self.w[..., None] >> torch.arange(0, 32, 4, dtype=torch.int32, device=x.device) & 15
+        values = self.table.index_select(0, places.flatten()).view(N, K)
+        return F.linear(x, in_groups(values, 2.0 ** (self.s.float() - 127)).to(BF16))
+
+    words = codes(-(2**31), 2**31 - 1, N, K // 8, dtype=torch.int32)
+    return fp4_layer(forward, w=words, table=torch.tensor(E2M1)), (half(m, K),)
+
+
+def nvfp4_by_sign_and_magnitude(m):
+    def forward(self, x):
+        w = nibbles(self.w)
+        values = self.table[(w & 7).long()] * torch.where((w & 8).bool(), -1.0, 1.0)
+        return F.linear(x, in_groups(values, self.s.float() / self.whole).to(BF16))
+
+    buffers = {"table": torch.tensor(E2M1[:8]), "whole": torch.tensor(4000.0)}
+    return fp4_layer(forward, scales(N, K // 16, mean=100, dtype=E4M3), **buffers), (half(m, K),)
+
+
+def nvfp4_by_embedding(m):
+    def forward(self, x):
+        values = F.embedding(nibbles(self.w).long(), self.table[:, None]).squeeze(-1)
+        return F.linear(x, (in_groups(values, self.s.float()) * self.whole).to(BF16))
+
+    buffers = {"table": torch.tensor(E2M1), "whole": torch.tensor(1 / 4000)}
+    return fp4_layer(forward, scales(N, K // 16, mean=100, dtype=E4M3), **buffers), (half(m, K),)
+
+
+def nf4_divided_by_its_scales(m):
+    def forward(self, x):
+        return F.linear(x, self.table.to(BF16)[self.w.long()] / self.s.repeat_interleave(64, dim=1))
+
+    w, s = codes(0, 15, N, K, dtype=torch.uint8), scales(N, K // 64, mean=8, dtype=BF16)
+    return Layer(forward, w=w, s=s, table=torch.tensor(NF4)), (half(m, K),)
+
+
 def two_weights_gated(m):
     def forward(self, x):
         return F.silu(F.linear(x, self.gate)) * F.linear(x, self.up)
@@ -151,6 +231,16 @@ def batched(m):
     return Layer(forward), (half(3, m, 64), half(3, 32, 64), half(3, 1, 32))
 
 
+# These look their codes up in a table.
+TABLES = {
+    mxfp4_by_a_list: "f4e2m1fn",
+    mxfp4_by_a_buffer_and_exp2: "each of two f4e2m1fn",
+    mxfp4_by_assignment_and_ldexp: "f4e2m1fn",
+    mxfp4_from_words: "f4e2m1fn",
+    nvfp4_by_sign_and_magnitude: "f4e2m1fn",
+    nvfp4_by_embedding: "f4e2m1fn",
+    nf4_divided_by_its_scales: "table",
+}
 # Each is one step, with these in the description of its operands.
 SPELLINGS = {
     fp8_per_tensor: "f8e4m3fn",
@@ -159,11 +249,12 @@ SPELLINGS = {
     scaled_mm: "fast",
     int4_in_int8: "s4",
     int4_from_bytes: "u4",
-    int4_by_assignment: "s4",
+    int4_by_assignment: "u4 (scale per 1 x 128, zero point 8)",
     int4_from_words: "u4",
     two_weights_gated: "bf16",
     gated_by_unbind: "each of two bf16",
     gated_by_glu: "each of two bf16",
     int8_sums: "s8",
     batched: "bf16",
+    **TABLES,
 }

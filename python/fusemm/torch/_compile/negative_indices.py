@@ -5,13 +5,14 @@ Moving those indices far out of range lets the check that follows anyway refuse 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
-from .nodes import aten, operation
+from .nodes import add_call, aten, operation
 
 _FAR = -(2**31)
 # Where each takes its indices.
@@ -36,13 +37,7 @@ def refuse_in_decomposition(op: Any, decompose: Callable[..., Any]) -> Callable[
 
 def refuse_in_graph(graph: Graph) -> None:
     """For the operations that Inductor lowers whole."""
-
-    def add(target: Any, *args: Any, **kwargs: Any) -> Node:
-        node = graph.call_function(target, args, kwargs)
-        with indices.meta["val"].fake_mode:
-            node.meta["val"] = target(*(arg.meta["val"] if isinstance(arg, Node) else arg for arg in args), **kwargs)
-        return node
-
+    add = partial(add_call, graph)
     for node in list(graph.nodes):
         if (position := _POSITIONS.get(operation(node))) is not None:
             indices = node.args[position]

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch._guards import detect_fake_mode
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 aten = torch.ops.aten
 prims = torch.ops.prims
@@ -122,6 +124,15 @@ def walk(nodes: Iterable[Node], passes: Callable[[Node], bool] = bool, *, forwar
             yield node
             pending += node.users if forward else node.all_input_nodes
         seen.add(node)
+
+
+def add_call(graph: Graph, target: Any, *args: Any, **kwargs: Any) -> Node:
+    """A new node, with the type and the shape of its result."""
+    node, values = graph.call_function(target, args, kwargs), map_arg(args, lambda source: source.meta["val"])
+    mode: Any = detect_fake_mode(values)
+    with mode:
+        node.meta["val"] = target(*values, **kwargs)
+    return node
 
 
 def describe_literals(graph: Graph) -> None:

@@ -12,8 +12,9 @@ from ... import _core, _settings
 from ..._core import Value
 from .. import _runtime
 from .._runtime import DTYPES, Layout, Trace, define
-from .region import Region
-from .weights import Narrow, find_narrow, packings_of
+from .region import Facts, Region
+from .tables import Tables
+from .weights import find_facts, packings_of
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Choices:
 class _Entry:
     region: Region
     choices: Choices
+    tables: Tables
     digests: dict[Hashable, str] = field(default_factory=dict)  # Of the packing that each kind of call needs.
 
 
@@ -40,7 +42,7 @@ _MOST_DIGESTS = 1 << 16
 def register(region: Region, choices: Choices) -> str:
     """The name by which a graph calls the region. It is the same in every process, as Inductor's caches need."""
     key = f"{region.key} {choices}"
-    _ENTRIES.setdefault(key, _Entry(region, choices))
+    _ENTRIES.setdefault(key, _Entry(region, choices, Tables(region)))
     return key
 
 
@@ -50,13 +52,13 @@ def _build(
     inputs: Sequence[Tensor],
     sizes: Sequence[int],
     weights: Sequence[tuple[str, Sequence[int]]],
-    narrow: Narrow,
+    facts: Facts,
     packed: Tensor | None,
 ) -> list[Value]:
     trace.settings = trace.settings.tightened(entry.choices.strict, entry.choices.precision)
     trace.start_weight(packed)
     tensors = [*(trace.constant(dtype, shape, "weight") for dtype, shape in weights), *map(trace.input, inputs)]
-    return entry.region.build(trace.graph, [*tensors, *sizes], dict(narrow))
+    return entry.region.build(trace.graph, [*tensors, *sizes], facts)
 
 
 _dispatch = _runtime.dispatcher(_build)
@@ -83,12 +85,13 @@ def _types_of(weights: Sequence[Tensor]) -> tuple[tuple[str, tuple[int, ...]], .
 
 
 def run_on_meta(key: str, inputs: list[Tensor], weights: list[Tensor], sizes: list[int]) -> list[Tensor]:
-    """Takes inputs on the meta device beside real weights, whose values decide how they would be packed."""
+    """Inputs other than tables may be on the meta device. The values of the rest decide what the program would be."""
     entry = _ENTRIES[key]
-    stand_ins = [Layout.of(weight).on_meta() for weight in weights]
+    tensors = [each if each.is_meta else Layout.of(each).on_meta() for each in weights + inputs]
     if not _can_pack(weights):
-        return _dispatch(entry, stand_ins + inputs, sizes, (), (), None)
-    return _dispatch(entry, inputs, sizes, _types_of(weights), find_narrow(entry.region, weights), stand_ins[0])
+        return _dispatch(entry, tensors, sizes, (), entry.tables.facts(weights + inputs), None)
+    facts = find_facts(entry.region, weights) + entry.tables.facts(inputs)
+    return _dispatch(entry, tensors[len(weights) :], sizes, _types_of(weights), facts, tensors[0])
 
 
 def _run(key: str, inputs: list[Tensor], weights: list[Tensor], sizes: list[int]) -> list[Tensor]:
@@ -97,13 +100,13 @@ def _run(key: str, inputs: list[Tensor], weights: list[Tensor], sizes: list[int]
     if entry.region.lookups and (entry.region.looks_up_by_inputs or not packs):
         entry.region.check_indices([*weights, *inputs])
     if not packs:
-        return _dispatch(entry, weights + inputs, sizes, (), (), None)
+        return _dispatch(entry, weights + inputs, sizes, (), entry.tables.facts(weights + inputs), None)
     types = _types_of(weights)
     packings = packings_of(weights)
-    narrow = packings.narrow(entry.region, weights)
-    arguments = entry, inputs, sizes, types, narrow
+    facts = packings.facts(entry.region, weights) + entry.tables.facts(inputs)
+    arguments = entry, inputs, sizes, types, facts
     layouts = [(tensor.shape, tensor.stride(), tensor.data_ptr() % 16) for tensor in inputs]
-    kind = _settings.current(), packings.device, types, narrow, *sizes, *layouts
+    kind = _settings.current(), packings.device, types, facts, *sizes, *layouts
     if (digest := entry.digests.get(kind, "")) not in packings.by_digest:
         trace = Trace(packings.device)
         for result in _build(trace, *arguments, None):

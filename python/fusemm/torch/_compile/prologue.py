@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from torch.fx import Node
 
+from .lookups import decodes
 from .nodes import (
     aten,
     elements,
@@ -39,7 +40,7 @@ class Prologues:
         self._static = set(weights)  # What follows from the weights alone.
         self._raw: set[Node] = set()  # What follows from the graph's narrow inputs alone, without float arithmetic.
         for node in nodes:
-            if (lookup := lookup_of(node)) and (lookup[0] not in self._static or not isinstance(lookup[1], int)):
+            if (lookup := lookup_of(node)) and not (isinstance(lookup[1], int) and self._can_check(node, lookup[0])):
                 refuse(node, "its indices may change from call to call, and only PyTorch's kernels check them")
             if not is_tensor(node) or is_matmul(node):
                 continue
@@ -47,8 +48,13 @@ class Prologues:
             if self._static.issuperset(inputs) and not has_symbols(node) and is_supported(node):
                 self._static.add(node)
             is_exact = is_narrow(node) or is_conversion(node) or operation(node) in _MOVES
-            if self._raw.issuperset(inputs) and is_exact and (node.op == "placeholder" or is_supported(node)):
+            is_input = node.op == "placeholder" or node.target is aten.view.dtype  # Such as the bytes of FP4 pairs.
+            if self._raw.issuperset(inputs) and is_exact and (is_input or is_supported(node)):
                 self._raw.add(node)
+
+    def _can_check(self, lookup: Node, indices: Node) -> bool:
+        """Once for each change of the weights. Codes are worth a check in every call, if their bounds do not suffice."""
+        return indices in self._static or (decodes(lookup) and indices in self._raw)
 
     def suits_a_map(self, node: Node) -> bool:
         """Inductor has no kernel to merge such work with, and a map writes an operand as its matmul reads it best."""

@@ -2,7 +2,7 @@
 
 import hashlib
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,9 @@ from ... import _core
 from ..._core import Value
 from .._runtime import is_capturing
 from .._tensors.checks import require
-from .nodes import aten, dtype_of, example, example_shape, is_tensor, lookup_of, walk
+from .._tensors.tables import E2M1
+from .lookups import is_table, unchecked_indices
+from .nodes import aten, dtype_of, elements, example, example_shape, is_tensor, walk
 from .shape_rules import literal
 from .translation import stand_in, translate
 
@@ -24,6 +26,14 @@ _SUBSTITUTES: dict[Any, Any] = {
     aten._unsafe_view.default: aten.reshape.default,
     aten.lift_fresh_copy.default: aten.clone.default,
 }
+
+
+Facts = tuple[tuple[str, str | tuple[int, ...]], ...]
+"""What only values tell, by the name of a node: a 4-bit type that holds them all, or the bytes of a table."""
+
+
+def bytes_of(table: torch.Tensor) -> torch.Tensor:
+    return table.detach().resolve_neg().contiguous().flatten().view(torch.uint8)
 
 
 def memory_order(node: Node) -> list[int]:
@@ -49,27 +59,31 @@ class Region:
         self.sizes = [source for source in outside if not is_tensor(source)]
         self.orders = [memory_order(result) for result in results]
         self.keeps_f32 = keeps_f32
-        self.graph = _copy([*self.weights, *self.inputs, *self.sizes], nodes, results)
+        originals = [*self.weights, *self.inputs, *self.sizes]
+        self.graph = _copy(originals, nodes, results)
         self.parameters = list(self.graph.find_nodes(op="placeholder"))  # The weights come first.
+        self.tables = [copy for copy, node in zip(self.parameters, originals, strict=True) if is_table(node)]
         types = [dtype_of(node) for node in self.graph.nodes if is_tensor(node)]
         self.device = results[0].meta["val"].device
         # A kernel clamps an index, so those that PyTorch would refuse must be found before it runs.
-        self.lookups = [(found[0], int(found[1])) for node in self.graph.nodes if (found := lookup_of(node))]
+        self.lookups = [found for node in self.graph.nodes if (found := unchecked_indices(node))]
         behind = set(walk(indices for indices, _ in self.lookups))
         self.looks_up_by_inputs = not behind.isdisjoint(self.parameters[len(self.weights) :])
         self._has_fixed_indices = behind.isdisjoint(self.parameters)
-        identity = str(self.graph), types, len(self.inputs), len(self.weights), self.orders, keeps_f32, self.lookups
+        counts = len(self.inputs), len(self.weights)
+        identity = str(self.graph), types, counts, self.orders, keeps_f32, self.lookups, self.tables
         self.key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
-    def build(self, graph: _core.Graph, arguments: Sequence[Value | int], narrow: Mapping[str, str]) -> list[Value]:
-        """`narrow` gives, by the name of a node, a 4-bit type that holds all its values."""
-        given = dict(zip(self.parameters, arguments, strict=True))
+    def build(self, graph: _core.Graph, arguments: Sequence[Value | int], facts: Facts) -> list[Value]:
+        given, known = dict(zip(self.parameters, arguments, strict=True)), dict(facts)
         values: dict[Node, Any] = {}
         *nodes, output = self.graph.nodes
         for node in nodes:
             value: Any = given[node] if node in given else translate(node, values.__getitem__, graph, self.keeps_f32)
-            if node.name in narrow:
-                value = _core.convert(_core.convert(value, narrow[node.name]), value.dtype)
+            if isinstance(fact := known.get(node.name), str):
+                value = _core.convert(_core.convert(value, fact), value.dtype)
+            elif fact is not None:
+                value = graph.constant(value.dtype, value.shape, bytes(fact))
             values[node] = value
         for node in filter(is_tensor, reversed(nodes)):  # A node that changes nothing must leave its input's name.
             values[node].named(node.meta["name"])
@@ -77,9 +91,12 @@ class Region:
         return [result if order == sorted(order) else _core.transpose(result, order) for result, order in results]
 
     def example_graph(self) -> _core.Graph:
-        """For the shapes of the call being compiled."""
+        """For the shapes of the call being compiled. Its tables have no values yet, and any will do for a plan."""
         graph = _core.Graph()
-        for result in self.build(graph, [stand_in(graph, node) for node in self.parameters], {}):
+        with unset_fake_temporarily():
+            tables = [torch.tensor(E2M1[: elements(node)], device="cpu").to(dtype_of(node)) for node in self.tables]
+            facts = tuple((node.name, tuple(bytes_of(t).tolist())) for node, t in zip(self.tables, tables, strict=True))
+        for result in self.build(graph, [stand_in(graph, node) for node in self.parameters], facts):
             graph.output(result)
         return graph
 
@@ -87,9 +104,11 @@ class Region:
         """Takes the first arguments, as far as the indices need them."""
         known = dict(zip(self.parameters, tensors, strict=False))
         for node, size in self.lookups:
-            indices = evaluate(node, known)
+            if (indices := evaluate(node, known)).numel() == 0:
+                continue
+            least, most = torch.stack(indices.aminmax()).long()
             message = f"an index in {node.meta['name']} is out of bounds for a dimension of size {size}"
-            require(((indices >= -size) & (indices < size)).all(), IndexError, message, may_wait=may_wait)
+            require((least >= -size) & (most < size), IndexError, message, may_wait=may_wait)
         if self._has_fixed_indices and not is_capturing():  # Once is enough.
             self.lookups = []
 

@@ -7,16 +7,20 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from .fusion import Cut, Fuser
+from .interleaving import stack_assignments
+from .lookups import mark_tables
 from .nodes import aten, describe_literals, is_view, take_tuples_apart, walk
 from .operator import OPERATOR, Choices, register
 from .support import refusal_of
 
 
-def rewrite(module: GraphModule, weights: set[Node], choices: Choices, target: str = "") -> list[str]:
-    """Returns the work that stays outside, with reasons."""
+def rewrite(module: GraphModule, weights: set[Node], tables: set[Node], choices: Choices, target: str) -> list[str]:
+    """Returns the work that stays outside, with reasons. `tables` are the inputs whose values a call may read."""
     graph = module.graph
     describe_literals(graph)
     take_tuples_apart(graph)
+    stack_assignments(graph)
+    mark_tables(graph, tables)
     graph.eliminate_dead_code()
     for cut in Fuser(graph, weights, choices.strict, target).cuts():
         _replace(graph, cut, register(cut.region, choices))

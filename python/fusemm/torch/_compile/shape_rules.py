@@ -1,5 +1,6 @@
 """Sources, data movement, maxima and minima."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -163,7 +164,14 @@ def _index(site: Site, x: Value, indices: list[Value | None]) -> Value:
     if len(given) != 1 or given[0][1].dtype not in ("s32", "s64"):
         raise Unsupported("fusemm indexes only one dimension, and only by integers")
     axis, index = given[0]
-    return _core.take(x, _core.select(index < 0, index + x.shape[axis], index), axis)
+    size = x.shape[axis]
+    index = _core.select(index < 0, index + size, index)
+    if math.prod(x.shape) != size:
+        return _core.take(x, index, axis)
+    # The planner knows a table by its one dimension, and `embedding` gives it two.
+    return _core.reshape(
+        _core.take(_core.reshape(x, [size]), index, 0), [*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]]
+    )
 
 
 def _extremum(kind: str, *operators: Any) -> None:

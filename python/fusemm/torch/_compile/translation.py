@@ -36,6 +36,8 @@ class Site:
     def cast(self, operand: Operand, dtype: str | None = None) -> Value:
         """A tensor or a number in the result's type, as PyTorch converts it."""
         dtype = dtype or self.dtype
+        if dtype == "f8e8m0fnu" and not (isinstance(operand, Value) and operand.dtype == dtype):
+            raise Unsupported("fusemm does not round to float8_e8m0fnu as PyTorch does")
         if not isinstance(operand, Value):
             return self.graph.scalar(dtype, _as_number(operand, TORCH_DTYPES[dtype]))
         if operand.dtype == dtype:

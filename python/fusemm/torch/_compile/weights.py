@@ -14,12 +14,11 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from ... import _core
 from .._runtime import pack_into
 from .nodes import aten, dtype_of, is_matmul, is_tensor, operation, source_of, tensor_inputs, walk
-from .region import Region, evaluate
+from .region import Facts, Region, bytes_of, evaluate
 
 _RANGES = {name: _core.TYPES[name][1:] for name in ("u4", "s4")}
 _INTEGERS = torch.int8, torch.uint8, torch.int32, torch.int64
 
-Narrow = tuple[tuple[str, str], ...]
 _Key = tuple[tuple[object, ...], ...]  # For each weight, its identity first.
 
 
@@ -33,23 +32,25 @@ def _may_be_codes(region: Region) -> list[Node]:
         inputs = tensor_inputs(node)
         if dtype_of(node).is_floating_point or (operation(node) in (aten.add, aten.sub) and len(inputs) == 2):
             found.update(dict.fromkeys(source_of(source) for source in inputs if source in from_weights))
-    return [node for node in found if dtype_of(node) in _INTEGERS]
+    return [node for node in found if dtype_of(node) in _INTEGERS and node not in region.tables]
 
 
-def find_narrow(region: Region, weights: Sequence[Tensor]) -> Narrow:
+def find_facts(region: Region, weights: Sequence[Tensor]) -> Facts:
     """PyTorch has no 4-bit tensors, so only the values tell that an int8 holds int4. It checks indices on the way."""
     candidates = _may_be_codes(region)
-    if candidates or region.lookups:
+    if candidates or region.lookups or region.tables:
         _refuse_capture(weights[0].device)
     if not region.looks_up_by_inputs:
         region.check_indices(weights, may_wait=True)
     known = dict(zip(region.parameters, weights, strict=False))
-    narrow = []
+    facts: list[tuple[str, str | tuple[int, ...]]] = [
+        (node.name, tuple(bytes_of(known[node]).tolist())) for node in region.tables if node in known
+    ]
     for node in candidates:
         codes = evaluate(node, known)
         least, most = map(int, torch.aminmax(codes)) if codes.numel() else (0, 0)
-        narrow += [(node.name, name) for name, (low, high) in _RANGES.items() if low <= least and most <= high][:1]
-    return tuple(narrow)
+        facts += [(node.name, name) for name, (low, high) in _RANGES.items() if low <= least and most <= high][:1]
+    return tuple(facts)
 
 
 def _refuse_capture(device: torch.device) -> None:
@@ -81,14 +82,14 @@ class Packings:
         self._storages = [weakref.ref(weight.untyped_storage(), lambda _: _forget(key)) for weight in weights]
         self._stamp = _stamp_of(weights)
         self.is_outdated = False  # By a change that the stamp may not show.
-        self._narrow: dict[Region, Narrow] = {}
+        self._facts: dict[Region, Facts] = {}
         self.by_digest: dict[str, tuple[_core.Program, Tensor]] = {}
         self.retired: list[Tensor] = []  # Outdated, but a CUDA graph may still read them.
 
-    def narrow(self, region: Region, weights: Sequence[Tensor]) -> Narrow:
-        if region not in self._narrow:
-            self._narrow[region] = find_narrow(region, weights)
-        return self._narrow[region]
+    def facts(self, region: Region, weights: Sequence[Tensor]) -> Facts:
+        if region not in self._facts:
+            self._facts[region] = find_facts(region, weights)
+        return self._facts[region]
 
     def add(self, digest: str, program: _core.Program, weights: Sequence[Tensor]) -> None:
         _refuse_capture(self.device)
@@ -103,10 +104,10 @@ class Packings:
         if stamp == self._stamp and not self.is_outdated:
             return
         _refuse_capture(self.device)
-        if any([find_narrow(region, weights) != old for region, old in self._narrow.items()]):
+        if any([find_facts(region, weights) != old for region, old in self._facts.items()]):
             self.retired += [data for _, data in self.by_digest.values() if data.is_cuda]
             self.by_digest.clear()
-            self._narrow.clear()
+            self._facts.clear()
         for program, data in self.by_digest.values():
             pack_into(data, program, weights)
         self._stamp, self.is_outdated = stamp, False
