@@ -135,6 +135,8 @@ struct EveryCode {
   /// Whether fusion has no rounding to choose, and the format's other weights under this scale are finite too.
   bool is_exact(double weight, double factor) const {
     const double largest = table ? 1 : ir::largest(codes);
+    // Infinity times a scale that is 0 in the tokens' type may be NaN.
+    if (std::isinf(weight) && host::to_double(host::convert(factor, half)) == 0) return false;
     return host::to_double(host::convert(weight, half)) == weight && largest * std::abs(factor) <= ir::largest(half);
   }
 

@@ -81,8 +81,8 @@ struct Fp8ToHalf {
   }
 };
 
-/// From e2m1, whose three low bits are those of a tiny f16 or bf16, be it normal or subnormal. One multiplication
-/// puts them there, and the sign on top. With `Rescales`, an FMA then takes out the gain.
+/// From e2m1, whose three low bits are those of a tiny f16 or bf16, be it normal or subnormal. They only have to move
+/// there, and the sign to the top. With `Rescales`, an FMA then takes out the gain.
 template <class T, bool Rescales>
 struct E2m1ToHalf {
   static constexpr bool kBf16 = kSame<T, bf16>;
@@ -90,13 +90,22 @@ struct E2m1ToHalf {
   static constexpr int kBits = 4;
 
   static DEVICE uint32 decode(uint32 word, int row, int half) {
-    constexpr uint32 kBoth = 0x00010001;
-    const uint32 nibbles = mask_and_flip(word >> 8 * half, 0xf * kBoth << 4 * row, 0);
-    // In f16 two copies would overlap, so a run of ones carries the sign up. Its factor is odd only to keep it a
-    // multiplication: a shift would go to the pipe that the masks fill.
-    const uint32 tiny = kBf16 ? nibbles * (0x1040 >> 4 * row) & 0x81c0 * kBoth
-                              : nibbles * ((0x200 >> 4 * row) + 1) + 0x7000 * kBoth & 0x8e00 * kBoth;
+    const uint32 tiny = kBf16 ? tiny_bf16(word, row, half) : tiny_f16(word, row, half);
     return Rescales ? multiply_pairs<T>(tiny, twice<T>(1 / kTiny)) : tiny;
+  }
+
+ private:
+  /// Both rows' signs move away from their magnitudes at once.
+  static DEVICE uint32 tiny_bf16(uint32 word, int row, int half) {
+    const uint32 apart = half == 0 ? blend(word << 8, word << 2, 0x88008800) : blend(word, word >> 6, 0x88008800);
+    return apart << 4 * (1 - row) & 0x81c081c0;
+  }
+
+  /// There a sign would land on the other row's magnitude, so a run of ones carries it up. The factor is odd only to
+  /// keep this a multiplication: a shift would go to the pipe that the masks fill.
+  static DEVICE uint32 tiny_f16(uint32 word, int row, int half) {
+    const uint32 nibbles = mask_and_flip(word >> 8 * half, 0x000f000f << 4 * row, 0);
+    return (nibbles * ((0x200 >> 4 * row) + 1) + 0x70007000) & 0x8e008e00;
   }
 };
 

@@ -1,8 +1,9 @@
 // Ways to multiply decoded weights by their group's scale, in the activations' 16-bit type T. The host chooses the
 // cheapest whose range suffices (backends/native/gemm/common/decoder.cpp). Each has:
-//   kGain                     a power of two by which its results are too large
-//   set(scales, row, factor)  takes up one of two rows' scales, times the factor that undoes the decoder's gain
-//   apply(weights, offset)    two weights times that, plus the offset
+//   kGain                        a power of two by which its results are too large
+//   factors                      words with a half for each of a thread's two rows
+//   of(scales, decoder_gain)     makes them from those rows' scales
+//   apply(weights, row, offset)  two weights of a row times its scale, plus the offset
 #pragma once
 
 #include "kernels/common/memory.cuh"
@@ -14,47 +15,77 @@ template <class T>
 struct OneFactor {
   static constexpr float kGain = 1;
 
-  uint32 scale;
+  uint32 factors[1];
 
-  DEVICE void set(const auto& scales, int row, float factor) { scale = twice<T>(scales[row] * factor); }
-  DEVICE uint32 apply(uint32 weights, uint32 offset) const { return fma_pairs<T>(weights, scale, offset); }
+  static DEVICE OneFactor of(const auto& scales, float decoder_gain) {
+    return {T::encode_pair(scales[0] / decoder_gain, scales[1] / decoder_gain)};
+  }
+
+  DEVICE uint32 apply(uint32 weights, int row, uint32 offset) const {
+    return fma_pairs<T>(weights, both_halves(factors[0], row), offset);
+  }
 };
 
-/// An e8m0 scale is a bf16's exponent, but for its least value and for NaN. The decoder must have no gain.
-struct E8m0Factor : OneFactor<bf16> {
-  DEVICE void set(const Run<e8m0, 2>& scales, int row, float) {
-    uint32 pair = pick_bytes(scales.word[0], 0, 0x4140) * 0x80;
-    asm("max.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x00400040));
-    scale = both_halves(fma_pairs<bf16>(pair, 0, pair), row);  // Infinity times 0 is NaN.
+/// For a scale that f16 may not hold, though it holds the weights: a power of two near its root, and the rest.
+struct TwoFactors {
+  static constexpr float kGain = 1;
+
+  uint32 factors[2];
+
+  static DEVICE TwoFactors of(const auto& scales, float decoder_gain) {
+    constexpr uint32 kExponent = 0x7f800000, kOne = 0x3f800000;
+    float powers[2], rests[2];
+    UNROLL
+    for (int row = 0; row < 2; ++row) {
+      const float whole = scales[row] / decoder_gain;
+      const uint32 root = ((__float_as_uint(whole) & kExponent) + kOne) / 2 & kExponent;
+      powers[row] = __uint_as_float(root);
+      rests[row] = whole * __uint_as_float(2 * kOne - root);
+    }
+    return {f16::encode_pair(powers[0], powers[1]), f16::encode_pair(rests[0], rests[1])};
+  }
+
+  DEVICE uint32 apply(uint32 weights, int row, uint32 offset) const {
+    return fma_pairs<f16>(multiply_pairs<f16>(weights, both_halves(factors[0], row)), both_halves(factors[1], row), offset);
   }
 };
 
 /// An e4m3 scale is small enough to undo all but 2^-8 of e2m1's gain. There can be no offset.
 template <class T>
-struct E4m3Factor : OneFactor<T> {
+struct Nvfp4Factor : OneFactor<T> {
   static constexpr float kGain = 0x1p-8F;
 
-  DEVICE void set(const Run<e4m3, 2>& scales, int row, float factor) {
-    const uint32 pair = Fp8ToHalf<T, e4m3>::decode(scales.word[0], 0, 0);
-    this->scale = both_halves(multiply_pairs<T>(pair, twice<T>(factor * kGain)), row);
+  static DEVICE Nvfp4Factor of(const Run<e4m3, 2>& scales, float decoder_gain) {
+    return {multiply_pairs<T>(Fp8ToHalf<T, e4m3>::decode(scales.word[0], 0, 0), twice<T>(kGain / decoder_gain))};
   }
 };
 
-/// For a scale that f16 may not hold, though it holds the weights: a power of two near its root, and the rest.
-struct TwoFactors : OneFactor<f16> {
-  uint32 power;
+/// An e8m0 scale only has to move into the exponent, unless it is too large to undo e2m1's gain as well. Trained
+/// weights have none such, so the factor is capped, and the main loop branches to multiply by what is left.
+template <class T>
+struct Mxfp4Factor : OneFactor<T> {
+  static constexpr bool kBf16 = kSame<T, bf16>;
+  /// As much as leaves the least weight exact. It raises the cap from 2 to 64.
+  static constexpr float kGain = kBf16 ? 0x1p-5F : 1, kCap = 2 / kGain;
 
-  DEVICE void set(const auto& scales, int row, float factor) {
-    constexpr uint32 kExponent = 0x7f800000, kOne = 0x3f800000;
-    const float whole = scales[row] * factor;
-    const uint32 root = ((__float_as_uint(whole) & kExponent) + kOne) / 2 & kExponent;
-    power = twice<f16>(__uint_as_float(root));
-    scale = twice<f16>(whole * __uint_as_float(2 * kOne - root));
+  static DEVICE Mxfp4Factor of(const Run<e8m0, 2>& scales, float) {
+    const uint32 capped = __vminu2(exponents(scales), kCapExponents);
+    if constexpr (kBf16) return {capped * 0x80 + (254 * kBoth - kCapExponents) * 0x80};
+    // Under an f16 exponent of 0 every weight rounds to 0.
+    constexpr uint32 kLeast = kCapExponents - 30 * kBoth;
+    return {__vmaxu2(capped, kLeast) * 0x400 - kLeast * 0x400};
   }
 
-  DEVICE uint32 apply(uint32 weights, uint32 offset) const {
-    return OneFactor::apply(multiply_pairs<f16>(weights, power), offset);
+  static DEVICE bool is_capped(const Run<e8m0, 2>& scales) {
+    return __vminu2(exponents(scales), kCapExponents) != exponents(scales);
   }
+
+  static DEVICE uint32 rest_of(float scale) { return twice<T>(scale <= kCap ? 1 : scale / kCap); }
+
+ private:
+  static constexpr uint32 kBoth = 0x00010001, kCapExponents = (kBf16 ? 133 : 128) * kBoth;
+
+  static DEVICE uint32 exponents(const Run<e8m0, 2>& scales) { return pick_bytes(scales.word[0], 0, 0x4140); }
 };
 
 }  // namespace fusemm::device

@@ -48,7 +48,7 @@ struct MixedInputLoader {
     }
 
     /// The values of rows `row` and `row + 1` at `k` within the stage.
-    static DEVICE Run<typename V::Type, 2> pair(const char* part, uint32 row, int k) {
+    static DEVICE Run<typename V::Type, 2> pair(const char* part, uint32 row, uint32 k) {
       const int offset = Start + k / kSpan * kGroupBytes + row / 2 * (V::Type::kBits / 4);
       return *reinterpret_cast<const Run<typename V::Type, 2>*>(part + offset);
     }

@@ -39,6 +39,10 @@ class MixedInputMainloop {
   static constexpr bool kDecodesAhead = C::kRepeatsM * C::kWgmmaN > 64;
 
   using Scaling = typename Weights::Scaling;
+  /// Four threads have the same rows. With small groups, each prepares the scales of one in four for all.
+  static constexpr int kSharers = Scale::kGroups % 4 == 0 ? 4 : 1, kReadK = kSharers * Scale::kSpan;
+  static constexpr bool kCapsScales = kScalesWeights && requires { Scaling::kCap; };
+
   using Batch = uint32[C::kRepeatsM][kBatchMmas][4];
 
  public:
@@ -106,6 +110,7 @@ class MixedInputMainloop {
       for (int w = 0; w < kBatchK / kWordK; ++w) {
         const int k = first_k + w * kWordK;
         read_group(repeat, k);
+        if constexpr (kScalesWeights) read_scales(repeat, k);
         // Codes are read a unit ahead, which hides the latency of shared memory.
         const int unit = k / kUnitK;
         if (k == 0) read_codes(repeat, 0);
@@ -117,10 +122,23 @@ class MixedInputMainloop {
           uint32 weights = row.decoder.decode(word, r % 2, r / 2);
           if constexpr (!kDecoderTakesZero)
             weights = fma_pairs<Activation>(weights, twice<Activation>(1), row.minus_zero);
-          if constexpr (kScalesWeights) weights = row.scaling.apply(weights, row.offset);
+          if constexpr (kScalesWeights) weights = scalings_[repeat].apply(weights, r % 2, row.offset);
           batch[repeat][w / kWordsPerMma][w % kWordsPerMma * 2 + r] = weights;
         }
       }
+    }
+    if constexpr (kCapsScales) {
+      if (__builtin_expect(__any_sync(kAllLanes, is_capped_), 0)) scale_by_rest(batch, first_k);
+      if ((first_k + kBatchK) % kReadK == 0) is_capped_ = false;
+    }
+  }
+
+  DEVICE void scale_by_rest(Batch& batch, int first_k) const {
+    UNROLL
+    for (int i = 0; i < C::kRepeatsM * kBatchMmas * 4; ++i) {
+      const int repeat = i / 4 / kBatchMmas, mma = i / 4 % kBatchMmas;
+      uint32& weights = batch[repeat][mma][i % 4];
+      weights = multiply_pairs<Activation>(weights, Scaling::rest_of(scales_at(repeat, first_k + mma * kWgmmaK)[i % 2]));
     }
   }
 
@@ -128,7 +146,7 @@ class MixedInputMainloop {
 
   DEVICE void read_codes(int repeat, int unit) { units_[repeat][unit % 2] = codes_.read(part(repeat), unit); }
 
-  /// Takes up whichever group values change at `k`.
+  /// Takes up the zero points and offsets, if they change at `k`.
   DEVICE void read_group(int repeat, int k) {
     UNROLL
     for (int i = 0; i < 2; ++i) {
@@ -140,10 +158,21 @@ class MixedInputMainloop {
         }
         if constexpr (!kDecoderTakesZero) row.minus_zero = twice<Activation>(zero * -Decoder::kGain);
       }
-      if constexpr (kScalesWeights) {
-        if (k % Scale::kSpan == 0) row.scaling.set(scales_at(repeat, k), i, 1 / Decoder::kGain);
-        if (k % Offset::kSpan == 0) row.offset = twice<Activation>(value_of<Offset>(repeat, i, k, -0.F));
-      }
+      if (kScalesWeights && k % Offset::kSpan == 0) row.offset = twice<Activation>(value_of<Offset>(repeat, i, k, -0.F));
+    }
+  }
+
+  DEVICE void read_scales(int repeat, int k) {
+    if (k % kReadK == 0) {
+      const auto scales = scales_at(repeat, k + threadIdx.x % kSharers * Scale::kSpan);
+      own_scalings_[repeat] = Scaling::of(scales, Decoder::kGain);
+      if constexpr (kCapsScales) is_capped_ |= Scaling::is_capped(scales);
+    }
+    if (k % Scale::kSpan != 0) return;
+    scalings_[repeat] = own_scalings_[repeat];
+    UNROLL
+    for (uint32& factor : scalings_[repeat].factors) {
+      if (kSharers > 1) factor = __shfl_sync(kAllLanes, factor, k / Scale::kSpan % kSharers, kSharers);
     }
   }
 
@@ -196,7 +225,6 @@ class MixedInputMainloop {
   /// What decoding one of this thread's rows needs. The words hold a 16-bit number twice.
   struct Row {
     Decoder decoder;
-    Scaling scaling;
     uint32 minus_zero, offset;
   };
 
@@ -207,6 +235,8 @@ class MixedInputMainloop {
   Accumulators<C> partial_;
   float run_scales_[C::kRepeatsM][2];
   Row rows_[C::kRepeatsM][2];
+  Scaling own_scalings_[C::kRepeatsM], scalings_[C::kRepeatsM];
+  bool is_capped_ = false;
   typename Codes::Unit units_[C::kRepeatsM][2];
 };
 

@@ -15,15 +15,13 @@ using Answer = std::variant<Decoder, std::string>;
 std::string_view device_name(DType dtype) { return ir::info(dtype).device; }
 
 /// f16 has a short range, so a scale of another type may lie outside it where the weights do not.
-Decoder scaled(const plan::WeightUse& use, Decoder decoder, bool has_gain) {
+Decoder scaled(const plan::WeightUse& use, Decoder decoder, bool has_gain = false) {
   const DType half = use.activations.codes;
   const std::optional<plan::Factor>& scale = use.weights.scale;
   decoder.scaling = format("OneFactor<{}>", device_name(half));
   if (scale && half == F16 && (has_gain || !ir::holds(F16, scale->dtype))) {
     decoder.scaling = "TwoFactors";
     ++decoder.extra_instructions;
-  } else if (scale && scale->dtype == E8M0 && !has_gain) {
-    decoder.scaling = "E8m0Factor";
   }
   return decoder;
 }
@@ -40,8 +38,8 @@ Answer integer_decoder(const plan::WeightUse& use) {
   if (constant_zero != std::round(constant_zero) || !allowed.contains({constant_zero, constant_zero}))
     return format("the zero point {} is not one of the {}-bit codes", constant_zero, bits);
   if (ir::is_half(activations)) {
-    const Decoder decoder{format("Int{}ToHalf<{}, {}>", bits, device_name(activations), is_signed), "", takes_zero};
-    return scaled(use, decoder, /*has_gain=*/activations == BF16);
+    const std::string type = format("Int{}ToHalf<{}, {}>", bits, device_name(activations), is_signed);
+    return scaled(use, {.type = type, .takes_zero = takes_zero});
   }
   if (offset || !takes_zero) return "with FP8 activations the weights can have only a 4-bit zero point, and no offset";
   if (use.compute != E4M3) return "the weights less their zero point are not exact in FP8";
@@ -54,11 +52,14 @@ Decoder e2m1_decoder(const plan::WeightUse& use) {
   const auto& [codes, scale, zero, offset, constant_zero, table] = use.weights;
   const std::string_view half = device_name(use.activations.codes);
   const auto type = [&](bool rescales) { return format("E2m1ToHalf<{}, {}>", half, rescales); };
-  // NVFP4. Groups of 16 always scale the weights, so the gain never reaches the tensor cores.
-  if (scale && scale->dtype == E4M3 && scale->k == 16 && !zero && !offset)
-    return {type(false), format("E4m3Factor<{}>", half), true, 2};
+  if (scale && (scale->dtype == E4M3 || scale->dtype == E8M0) && !zero && !offset) {
+    return {.type = type(false),
+            .scaling = format("{}<{}>", scale->dtype == E4M3 ? "Nvfp4Factor" : "Mxfp4Factor", half),
+            .needs_scaling = true,
+            .extra_instructions = 2};
+  }
   const bool rescales = use.activations.codes == BF16 || zero || offset;
-  return scaled(use, {type(rescales), "", !zero, rescales ? 2.0 : 1.0}, /*has_gain=*/!rescales);
+  return scaled(use, {.type = type(rescales), .takes_zero = !zero, .extra_instructions = rescales ? 2.5 : 1.5}, /*has_gain=*/!rescales);
 }
 
 Answer table_decoder(const plan::WeightUse& use) {
@@ -73,7 +74,7 @@ Answer table_decoder(const plan::WeightUse& use) {
     numbers.push_back(std::bit_cast<std::uint16_t>(bytes));
   }
   const std::string type = format("TableToHalf<{}, {}>", bits_of(use.weights.codes), join(numbers));
-  return scaled(use, {type, "", !use.weights.zero, 5}, /*has_gain=*/false);
+  return scaled(use, {.type = type, .takes_zero = !use.weights.zero, .extra_instructions = 5});
 }
 
 }  // namespace
@@ -93,7 +94,7 @@ Answer decoder_for(const plan::WeightUse& use) {
   if (!weights.table.empty()) return table_decoder(use);
   if (codes == E2M1) return e2m1_decoder(use);
   const std::string type = format("Fp8ToHalf<{}, {}>", device_name(activations), device_name(codes));
-  return scaled(use, {type, "", !weights.zero, activations == BF16 ? 2.0 : 0.0}, /*has_gain=*/false);
+  return scaled(use, {.type = type, .takes_zero = !weights.zero, .extra_instructions = activations == BF16 ? 2.0 : 0.0});
 }
 
 }  // namespace fusemm::native

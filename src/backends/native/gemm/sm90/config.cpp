@@ -24,7 +24,7 @@ bool is_promoted(const Problem& problem, const Variant& variant) {
   if (problem.token_bytes() == 1) return true;
   // A promotion waits for the tensor cores, so a group must last for at least two wgmmas.
   const plan::WeightFormat& format = weights->format;
-  if (getenv("NO_PROMOTE")) return false;
+  if (weights->decoder.needs_scaling) return false;
   return format.scale && !format.offset && variant.mma_n <= 32 && format.scale->k >= std::max(2 * variant.mma_n, 32);
 }
 
