@@ -5,9 +5,11 @@
 //   kUnitK, Unit       the K for which a thread reads its codes at once, and the registers that hold them
 //   read(part, unit)   does that, for a warpgroup that starts at the constructor's row
 //   word(unit, i)      the unit's i-th word
+//   kReordersTokens    whether the words have K in another order, which `reorder` gives the tokens too
 #pragma once
 
 #include "kernels/common/memory.cuh"
+#include "kernels/common/mma_sync.cuh"
 #include "kernels/gemm/common/bit_tricks.cuh"
 #include "kernels/gemm/sm90/tma.cuh"
 #include "kernels/gemm/sm90/wgmma.cuh"
@@ -19,6 +21,7 @@ template <int Rows, int TileK, int Bits, int ActivationBits>
 class FragmentOrder {
  public:
   static constexpr int kUnitK = 256 / Bits, kAlignment = 128;
+  static constexpr bool kReordersTokens = false;
   using Unit = Words<16>;
 
   /// A box for each 64 rows leaves the map a dimension for batches, so that K ends in zeros and not in another's codes.
@@ -42,33 +45,57 @@ class FragmentOrder {
   int strip_;
 };
 
-/// Codes as the caller keeps them, in swizzled lines along K. Four threads read the same 16 bytes of a row, which costs
-/// shared memory no more than one would, and each picks its own out of them.
-template <int Rows, int TileK, int Bits, int ActivationBits>
-class KMajor {
+/// Codes as the caller keeps them, in swizzled lines along K. A line is cut into chunks of 16 bytes.
+template <int Rows, int TileK, int Bits>
+class SwizzledLines {
  public:
-  static constexpr int kUnitK = 128 / Bits, kAlignment = 1024;
-  struct Unit {
-    Words<16> rows[2];
-  };
+  static constexpr int kAlignment = 1024;
 
   static DEVICE void for_each_box(int batch, int row, int step, auto copy) {
     UNROLL
     for (int i = 0; i < kRowBytes / kLine; ++i) copy(i * Rows * kLine, {step * kRowBytes + i * kLine, row, batch});
   }
 
-  DEVICE explicit KMajor(int first_row) {
-    const uint32 thread = threadIdx.x % kWarpgroup, start = (first_row + thread / 4 * 2) * kLine;
-    start_ = start | start / 128 % kUnitsInLine * 16;
-    // Of each eight bytes: two that are adjacent, or two that are four apart.
-    own_bytes_ = kTakesAdjacentBytes ? 0x10 + thread % 4 * 0x22 : 0x40 + thread % 4 * 0x11;
+ protected:
+  static constexpr int kRowBytes = TileK * Bits / 8, kLine = least(kRowBytes, 128), kChunksInLine = kLine / 16;
+
+  DEVICE SwizzledLines(uint32 row, uint32 chunk) : start_(swizzled(row, chunk)) {}
+
+  /// A chunk, counted from the constructor's. The two counts must have no bit in common.
+  DEVICE const char* at(const char* part, int row, int chunk) const {
+    const uint32 within = swizzled(row, chunk % kChunksInLine) % kLine;
+    return part + (chunk / kChunksInLine * Rows + row) * kLine + (start_ ^ within);
   }
 
+ private:
+  static DEVICE uint32 swizzled(uint32 row, uint32 chunk) {
+    return row * kLine + (chunk ^ row * kLine / 128 % kChunksInLine) * 16;
+  }
+
+  uint32 start_;
+};
+
+/// Two words with the nibbles of two rows in turn: the even ones, and the odd ones.
+DEVICE uint32 interleave_nibbles(uint32 first, uint32 second, bool odd) {
+  return odd ? blend(first >> 4, second, 0x0f0f0f0f) : blend(first, second << 4, 0x0f0f0f0f);
+}
+
+/// Four threads read the same chunk, which costs shared memory no more than one would, and each picks out its codes.
+template <int Rows, int TileK, int Bits, int ActivationBits>
+class KMajor : public SwizzledLines<Rows, TileK, Bits> {
+ public:
+  static constexpr int kUnitK = 128 / Bits;
+  static constexpr bool kReordersTokens = false;
+  struct Unit {
+    Words<16> rows[2];
+  };
+
+  DEVICE explicit KMajor(int first_row)
+      : SwizzledLines<Rows, TileK, Bits>(first_row + threadIdx.x % kWarpgroup / 4 * 2, 0),
+        own_bytes_(kTakesAdjacentBytes ? 0x10 + threadIdx.x % 4 * 0x22 : 0x40 + threadIdx.x % 4 * 0x11) {}
+
   DEVICE Unit read(const char* part, int unit) const {
-    const auto line = [&](int row) {
-      const uint32 within = (unit % kUnitsInLine ^ row * kLine / 128) * 16;
-      return *reinterpret_cast<const Words<16>*>(part + (unit / kUnitsInLine * Rows + row) * kLine + (start_ ^ within));
-    };
+    const auto line = [&](int row) { return *reinterpret_cast<const Words<16>*>(this->at(part, row, unit)); };
     return {line(0), line(1)};
   }
 
@@ -76,18 +103,60 @@ class KMajor {
     const auto own = [&](int row, int eight) {
       return pick_bytes(unit.rows[row].word[2 * eight], unit.rows[row].word[2 * eight + 1], own_bytes_);
     };
-    if constexpr (Bits == 8) return pick_bytes(own(0, i), own(1, i), 0x5410);
-    // The rows' nibbles are interleaved for both of the unit's words at once.
-    const uint32 first = pick_bytes(own(0, 0), own(0, 1), 0x5410), second = pick_bytes(own(1, 0), own(1, 1), 0x5410);
-    const uint32 low = blend(first, second * 16, 0x0f0f0f0f), high = blend(first >> 4, second, 0x0f0f0f0f);
-    return pick_bytes(low, high, (kTakesAdjacentBytes ? 0x5140 : 0x5410) + i * 0x2222);
+    if constexpr (Bits == 8) {
+      return pick_bytes(own(0, i), own(1, i), 0x5410);
+    } else {  // Nibbles are interleaved for both of the unit's words at once.
+      const uint32 first = pick_bytes(own(0, 0), own(0, 1), 0x5410), second = pick_bytes(own(1, 0), own(1, 1), 0x5410);
+      return pick_bytes(interleave_nibbles(first, second, false), interleave_nibbles(first, second, true),
+                        (kTakesAdjacentBytes ? 0x5140 : 0x5410) + i * 0x2222);
+    }
   }
 
  private:
-  static constexpr int kRowBytes = TileK * Bits / 8, kLine = least(kRowBytes, 128), kUnitsInLine = kLine / 16;
+  /// Of each eight bytes a thread takes two that are adjacent, or two that are four apart.
   static constexpr bool kTakesAdjacentBytes = ActivationBits == 2 * Bits;
 
-  uint32 start_, own_bytes_;
+  uint32 own_bytes_;
+};
+
+/// With few tokens it is less work to suit them to the nibbles. Each thread takes a quarter of a chunk as it is, and
+/// multiplies its even nibbles in one wgmma and its odd ones in the next.
+template <int Rows, int TileK, int Bits, int ActivationBits>
+class KMajorByWords : public SwizzledLines<Rows, TileK, Bits> {
+  static_assert(Bits == 4 && ActivationBits == 16);
+
+ public:
+  static constexpr int kUnitK = 64;
+  static constexpr bool kReordersTokens = true;
+  struct Unit {
+    uint32 words[4];  ///< Both rows of one chunk, and then of the next.
+  };
+
+  DEVICE explicit KMajorByWords(int first_row)
+      : SwizzledLines<Rows, TileK, Bits>(
+            first_row + threadIdx.x % kWarpgroup / 32 * 16 + lane_index() % 8 * 2 + lane_index() / 8 % 2,
+            lane_index() / 16) {}
+
+  DEVICE Unit read(const char* part, int unit) const {
+    Unit loaded;
+    load_matrices<false>(loaded.words, this->at(part, 0, 2 * unit));
+    return loaded;
+  }
+
+  static DEVICE uint32 word(const Unit& unit, int i) {
+    return interleave_nibbles(unit.words[i / 2 * 2], unit.words[i / 2 * 2 + 1], i % 2 == 1);
+  }
+
+  /// From the four chunks of a token's 32 elements, the one that belongs in place `i`.
+  static DEVICE Words<16> reorder(const Words<16> (&chunks)[4], int i) {
+    Words<16> result;
+    UNROLL
+    for (int thread = 0; thread < 4; ++thread) {
+      const uint32* words = chunks[thread].word + i % 2;
+      result.word[thread] = pick_bytes(words[0], words[2], i < 2 ? 0x5410 : 0x7632);
+    }
+    return result;
+  }
 };
 
 }  // namespace fusemm::device

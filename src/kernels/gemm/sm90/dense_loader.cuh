@@ -11,7 +11,7 @@ namespace fusemm::device {
 /// `MnMajor`, that is, contiguous along their rows and not K. With two `Parts`, gate and up, each is half of the rows.
 template <int Rows, int TileK, int ElementBytes, bool MnMajor, int Parts>
 struct DenseLoader {
-  static constexpr bool kInRegisters = false, kIsSupplied = false;
+  static constexpr bool kInRegisters = false, kIsSupplied = false, kReordersTokens = false;
   static constexpr int kParts = Parts, kPartRows = Rows / Parts;
   static constexpr int kLine = 128;
   static constexpr int kAtomK = kLine / ElementBytes;

@@ -7,7 +7,7 @@
 namespace fusemm::device {
 
 /// One number for each row and each `Group` of K. A Group of 0 is all of K. TMA copies them if their rows are
-/// contiguous; group_supplier.cuh brings in the others.
+/// contiguous; supplier.cuh brings in the others.
 template <class T, int Group>
 struct GroupValues {
   using Type = T;
@@ -25,8 +25,9 @@ template <int Rows, int TileK, class W, int Parts, template <int, int, int, int>
 struct MixedInputLoader {
   using Weights = W;
   using Codes = CodeLayout<Rows, TileK, W::Decoder::kBits, ActivationBits>;
-  static constexpr bool kInRegisters = true;
-  static constexpr bool kIsSupplied = W::Scale::kIsSupplied || W::Zero::kIsSupplied || W::Offset::kIsSupplied;
+  static constexpr bool kInRegisters = true, kReordersTokens = Codes::kReordersTokens;
+  static constexpr bool kIsSupplied =
+      Codes::kReordersTokens || W::Scale::kIsSupplied || W::Zero::kIsSupplied || W::Offset::kIsSupplied;
   static constexpr int kParts = Parts, kPartRows = Rows;
   static constexpr int kWordK = 64 / W::Decoder::kBits;
 

@@ -138,7 +138,7 @@ class MixedInputMainloop {
     for (int i = 0; i < C::kRepeatsM * kBatchMmas * 4; ++i) {
       const int repeat = i / 4 / kBatchMmas, mma = i / 4 % kBatchMmas;
       uint32& weights = batch[repeat][mma][i % 4];
-      weights = multiply_pairs<Activation>(weights, Scaling::rest_of(scales_at(repeat, first_k + mma * kWgmmaK)[i % 2]));
+      weights = multiply_pairs<Activation>(weights, Scaling::rest_of(scales_at(repeat, own_k<Scale>(first_k + mma * kWgmmaK))[i % 2]));
     }
   }
 
@@ -151,14 +151,14 @@ class MixedInputMainloop {
     UNROLL
     for (int i = 0; i < 2; ++i) {
       Row& row = rows_[repeat][i];
-      if (k % Zero::kSpan == 0) {
+      if (k % kPeriod<Zero> == 0) {
         const auto zero = value_of<Zero>(repeat, i, k, 0);
         if constexpr (requires { row.decoder.set_zero(0, 0); }) {
           row.decoder.set_zero(i, Weights::kConstantZero + (kDecoderTakesZero ? static_cast<int>(zero) : 0));
         }
         if constexpr (!kDecoderTakesZero) row.minus_zero = twice<Activation>(zero * -Decoder::kGain);
       }
-      if (kScalesWeights && k % Offset::kSpan == 0) row.offset = twice<Activation>(value_of<Offset>(repeat, i, k, -0.F));
+      if (kScalesWeights && k % kPeriod<Offset> == 0) row.offset = twice<Activation>(value_of<Offset>(repeat, i, k, -0.F));
     }
   }
 
@@ -168,18 +168,28 @@ class MixedInputMainloop {
       own_scalings_[repeat] = Scaling::of(scales, Decoder::kGain);
       if constexpr (kCapsScales) is_capped_ |= Scaling::is_capped(scales);
     }
-    if (k % Scale::kSpan != 0) return;
+    if (k % kPeriod<Scale> != 0) return;
     scalings_[repeat] = own_scalings_[repeat];
     UNROLL
     for (uint32& factor : scalings_[repeat].factors) {
-      if (kSharers > 1) factor = __shfl_sync(kAllLanes, factor, k / Scale::kSpan % kSharers, kSharers);
+      if (kSharers > 1) factor = __shfl_sync(kAllLanes, factor, own_k<Scale>(k) / Scale::kSpan % kSharers, kSharers);
     }
+  }
+
+  /// Where tokens are reordered, a thread has eight adjacent codes of every 32, and so one group of 16 for two wgmmas.
+  template <class Section>
+  static constexpr int kPeriod = Codes::kReordersTokens ? greatest(Section::kSpan, 32) : Section::kSpan;
+
+  /// A place in the group that this thread's codes of the wgmma at `k` belong to.
+  template <class Section>
+  static DEVICE int own_k(int k) {
+    return kPeriod<Section> == Section::kSpan ? k : k / 32 * 32 + threadIdx.x % 4 / 2 * 16;
   }
 
   template <class Section>
   DEVICE auto value_of(int repeat, int i, int k, float otherwise) const {
     if constexpr (Section::kPresent) {
-      return Section::pair(part(repeat), row_, k)[i];
+      return Section::pair(part(repeat), row_, own_k<Section>(k))[i];
     } else {
       return otherwise;
     }

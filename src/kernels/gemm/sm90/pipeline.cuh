@@ -9,6 +9,7 @@ namespace fusemm::device {
 inline constexpr int kMostSharedBytes = 227 << 10;
 
 struct PipelineBarriers {
+  /// Where tokens are reordered there are half as many stages, and the second half says when that is done.
   Barrier full[kMostStages];
   Barrier empty[kMostStages];
   uint8 busy_warpgroups[kMostStages];
@@ -16,9 +17,11 @@ struct PipelineBarriers {
   /// Called by one thread, for as many stages as could fit. A rolled loop would have a fence for each.
   template <class C>
   DEVICE void init(int consumer_warps) {
+    constexpr bool kReorders = C::A::kReordersTokens;
     UNROLL
-    for (int stage = 0; stage < least(kMostStages, kMostSharedBytes / C::kStageBytes); ++stage) {
-      full[stage].init(C::A::kIsSupplied ? 2 : 1);
+    for (int stage = 0; stage < least(kMostStages / (kReorders ? 2 : 1), kMostSharedBytes / C::kStageBytes); ++stage) {
+      full[stage].init(C::A::kIsSupplied && !kReorders ? 2 : 1);
+      if (kReorders) full[kMostStages / 2 + stage].init(1);
       empty[stage].init(consumer_warps);
     }
   }
@@ -50,7 +53,10 @@ class Pipeline {
   DEVICE uint32 b() const { return shared_address(memory_) + stage_ * kStageBytes; }
   DEVICE uint32 a_origin() const { return origin_ + C::B::kBytes / 16; }
   DEVICE uint32 b_origin() const { return origin_; }
-  DEVICE Barrier& full() const { return barriers_.full[stage_]; }
+  DEVICE char* b_tile() const { return memory_ + stage_ * kStageBytes; }
+  /// The barrier on which TMA's loads land, and the one for which consumers wait.
+  DEVICE Barrier& landed() const { return barriers_.full[stage_]; }
+  DEVICE Barrier& full() const { return barriers_.full[(C::A::kReordersTokens ? kMostStages / 2 : 0) + stage_]; }
 
   /// The producer says, with a tile's first stage, how many of the tile's rows of A exist.
   DEVICE void announce_tokens(int tokens) const {
@@ -62,6 +68,7 @@ class Pipeline {
     return warpgroup < __shfl_sync(kAllLanes, barriers_.busy_warpgroups[stage_], 0);
   }
 
+  DEVICE void wait_until_landed() const { landed().wait(phase_); }
   DEVICE void wait_until_full() const { full().wait(phase_); }
   DEVICE bool is_full() const { return full().is_complete(phase_); }
   DEVICE void wait_until_empty() const { barriers_.empty[stage_].wait(phase_ ^ 1); }

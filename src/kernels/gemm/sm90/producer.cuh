@@ -52,7 +52,7 @@ class Producer {
   DEVICE void fill_early(Pipeline<C> pipeline) const {
     ROLLED
     for (int step = 0; step < head_; ++step, pipeline.advance()) {
-      pipeline.full().arrive_expecting(stage_bytes());
+      pipeline.landed().arrive_expecting(stage_bytes());
       load(pipeline, step, s_.a.immutable, s_.b.immutable);
       // The caller's weights may not be read yet. But L2 is coherent, so they may be on their way.
       if (C::A::kInRegisters && !s_.a.immutable) a_.prefetch(work_, work_.tile.a_row, step);
@@ -80,7 +80,7 @@ class Producer {
         pipeline.wait_until_empty();
         if (work_.k_steps() - step == s_.pdl_trigger_steps) pdl_trigger();
         if (kSparesWarpgroups<C> && step == 0) pipeline.announce_tokens(work_.tile.token_end - work_.tile.a_row);
-        pipeline.full().arrive_expecting(stage_bytes());
+        pipeline.landed().arrive_expecting(stage_bytes());
         load(pipeline, step, true, true);
       }
     }
@@ -108,8 +108,8 @@ class Producer {
   }
 
   DEVICE void load(const Pipeline<C>& into, int step, bool load_a, bool load_b) const {
-    if (load_a) a_.load(into.a(), into.full(), work_, work_.tile.a_row, step);
-    if (load_b) b_.load(into.b(), into.full(), work_, work_.tile.b_row, step);
+    if (load_a) a_.load(into.a(), into.landed(), work_, work_.tile.a_row, step);
+    if (load_b) b_.load(into.b(), into.landed(), work_, work_.tile.b_row, step);
   }
 
   const typename C::Scheduler& scheduler_;

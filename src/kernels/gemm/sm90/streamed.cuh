@@ -4,10 +4,10 @@
 #pragma once
 
 #include "kernels/common/epilogue.cuh"
-#include "kernels/gemm/sm90/group_supplier.cuh"
 #include "kernels/gemm/sm90/mainloop.cuh"
 #include "kernels/gemm/sm90/producer.cuh"
 #include "kernels/gemm/sm90/split_k.cuh"
+#include "kernels/gemm/sm90/supplier.cuh"
 
 namespace fusemm::device {
 
@@ -57,10 +57,11 @@ DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, c
     } else {
       const int thread = threadIdx.x - 32 * (kConsumerWarps + 1);
       scales.supply(arguments, schedule.grid, work, thread);
-      GroupSupplier<C>(pipeline, thread).supply(arguments, work);
-      pdl_wait();
-      shared.vectors.fill(arguments, tile, thread, kVectorThreads);
-      shared.vectors_ready.arrive();
+      Supplier<C>(pipeline, thread).supply(arguments, work, [&] {
+        pdl_wait();
+        shared.vectors.fill(arguments, tile, thread, kVectorThreads);
+        shared.vectors_ready.arrive();
+      });
     }
   } else {
     grow_registers<C::kConsumerRegisters>();

@@ -3,10 +3,10 @@
 #pragma once
 
 #include "kernels/gemm/common/grouped_scheduler.cuh"
-#include "kernels/gemm/sm90/group_supplier.cuh"
 #include "kernels/gemm/sm90/mainloop.cuh"
 #include "kernels/gemm/sm90/producer.cuh"
 #include "kernels/gemm/sm90/staging.cuh"
+#include "kernels/gemm/sm90/supplier.cuh"
 
 namespace fusemm::device {
 
@@ -112,16 +112,17 @@ DEVICE void tiled(const OperandMaps<C>& operands, const ResultMaps<C>& results, 
       if (is_elected()) producer.run(pipeline);
     } else {
       const int thread = threadIdx.x - kConsumerThreads - 32;
-      GroupSupplier<C> groups(pipeline, thread);
+      Supplier<C> supplier(pipeline, thread);
       for (uint32 index = scheduler.first(); index < scheduler.count(); index += scheduler.stride(), parity ^= 1) {
         const Work work = scheduler.work(index);
         scales.supply(arguments, schedule.grid, work, thread);
-        groups.supply(arguments, work);
-        pdl_wait();
-        shared.vectors_used.wait(parity ^ 1);
-        if (thread == 0) shared.tile = work.tile.of_result<C>();
-        shared.vectors.fill(arguments, work.tile.of_result<C>(), thread, kVectorThreads);
-        shared.vectors_ready.arrive();
+        supplier.supply(arguments, work, [&] {
+          pdl_wait();
+          shared.vectors_used.wait(parity ^ 1);
+          if (thread == 0) shared.tile = work.tile.of_result<C>();
+          shared.vectors.fill(arguments, work.tile.of_result<C>(), thread, kVectorThreads);
+          shared.vectors_ready.arrive();
+        });
       }
     }
   } else {

@@ -44,6 +44,7 @@ struct Config : Variant {
 struct Layout {
   int columns = 0;         ///< Of the result, in one tile.
   bool promoted = false;   ///< Partial sums are added to f32 ones outside the tensor cores.
+  bool reorders_tokens = false;  ///< To suit nibbles that are not packed (kernels/gemm/sm90/code_layouts.cuh).
   int wgmma_n = 0;         ///< The rows of B of one instruction.
   int mmas_in_flight = 0;  ///< How many instructions of narrow weights are decoded and issued together.
   int producer_registers = 0, consumer_registers = 0;  ///< 0 where both keep what they start with.

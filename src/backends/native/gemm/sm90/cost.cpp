@@ -7,8 +7,6 @@
 namespace fusemm::native::sm90 {
 namespace {
 
-constexpr double kGatheringInstructions = 1.5;  // For each register of weights that are not packed.
-
 using Load = std::array<Share, 2>;
 
 /// A masked buffer is taken to be half full.
@@ -156,7 +154,9 @@ class Estimate {
     const double mmas = config_.consumers * mmas_per_warpgroup();
     const double multiplying = mmas * config_.mma_n * constants_.mma_per_row;
     if (const NarrowWeights* weights = problem_.narrow()) {
-      const double extra = weights->decoder.extra_instructions + (weights->is_packed ? 0 : kGatheringInstructions);
+      // The instructions for each register that bring its codes together.
+      const double gathering = weights->is_packed ? 0 : layout_.reorders_tokens ? 0.5 : 1.5;
+      const double extra = weights->decoder.extra_instructions + gathering;
       const double decoding = problem_.token_bytes() == 2
                                   ? constants_.half_decoding + config_.mma_n * constants_.half_decoding_per_token
                                   : constants_.fp8_decoding + config_.mma_n * constants_.fp8_decoding_per_token;

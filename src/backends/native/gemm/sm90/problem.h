@@ -50,7 +50,7 @@ struct NarrowWeights {
 
 using Weights = std::variant<Dense, NarrowWeights>;
 
-/// A factor of narrow weights that TMA cannot copy (kernels/gemm/sm90/group_supplier.cuh).
+/// A factor of narrow weights that TMA cannot copy (kernels/gemm/sm90/supplier.cuh).
 struct SuppliedFactor {
   std::string buffer, offset;  ///< Text, in terms of `p`, `part`, `batch`, `row` and `column`, which is a group.
   std::string groups;          ///< Text, in terms of `p`.

@@ -81,7 +81,7 @@ std::string group_values(std::string_view name, const std::optional<plan::Factor
       supplied->vector, supplied->groups, supplied->buffer, supplied->offset);
 }
 
-std::string mixed_input_loader(const Problem& problem) {
+std::string mixed_input_loader(const Problem& problem, const Layout& layout) {
   const NarrowWeights& weights = *problem.narrow();
   const Decoder& decoder = weights.decoder;
   std::string members = format(
@@ -94,7 +94,7 @@ std::string mixed_input_loader(const Problem& problem) {
   return format(
       "struct Weights {{\n{}}};\nusing Activation = {};\n"
       "using A = MixedInputLoader<kMmaM / kRepeatsM, kTileK, Weights, kRepeatsM, {}, Activation::kBits>;\n",
-      indent(members), format_name(problem.tokens.data.dtype), weights.is_packed ? "FragmentOrder" : "KMajor");
+      indent(members), format_name(problem.tokens.data.dtype), weights.is_packed ? "FragmentOrder" : layout.reorders_tokens ? "KMajorByWords" : "KMajor");
 }
 
 std::string staging(const Problem& problem, const Layout& layout) {
@@ -144,7 +144,7 @@ std::string configuration(const Problem& problem, const Variant& variant, const 
   text += scales(problem, variant, layout) + scheduler_source(problem.expert_rows);
   const MmaOperands operands = mma_operands(problem, variant);
   text += operands.a != nullptr ? format("using A = {};\n", dense_loader(problem, *operands.a, "kMmaM"))
-                                : mixed_input_loader(problem);
+                                : mixed_input_loader(problem, layout);
   text += format("using B = {};\nusing Accumulator = {};\n", dense_loader(problem, *operands.b, "kMmaN"),
                  register_type(problem.accumulator));
   return format("struct Config {{\n{}}};\n", indent(text + mma(problem, operands, layout.wgmma_n)));

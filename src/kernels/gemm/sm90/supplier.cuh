@@ -1,5 +1,5 @@
-// Scales, zero points and offsets of narrow weights in a layout that TMA cannot turn into a stage's. The warps that
-// fill the epilogue's vectors take turns to bring in a stage of them, and arrive at its barrier beside the producer.
+// What TMA cannot do for a stage of narrow weights: bringing in scales, zero points and offsets whose rows are not
+// contiguous, and reordering the tokens. The warps that fill the epilogue's vectors take turns at the stages.
 //
 // Such GroupValues provide:
 //   Stored, kVector                   their type in memory, and how many groups one load can take
@@ -14,30 +14,51 @@
 namespace fusemm::device {
 
 template <class C>
-class GroupSupplier {
+class Supplier {
   using Loader = typename C::A;
 
  public:
   /// For kVectorThreads threads, numbered by `thread`.
-  DEVICE GroupSupplier(Pipeline<C>& pipeline, int thread) : pipeline_(pipeline), turns_away_(thread / 32) {}
+  DEVICE Supplier(Pipeline<C>& pipeline, int thread) : pipeline_(pipeline), turns_away_(thread / 32) {}
 
-  DEVICE void supply(const auto& arguments, const Work& work) {
+  /// Calls `fill_vectors` after each warp's first stage, when it holds up neither the start of the tile nor its end.
+  DEVICE void supply(const auto& arguments, const Work& work, auto fill_vectors) {
     if constexpr (Loader::kIsSupplied) {
       ROLLED
       for (int step = work.k_begin; step < work.k_end; ++step, pipeline_.advance()) {
+        if (step == work.k_begin + kWarps) fill_vectors();
         if (turns_away_-- > 0) continue;
-        turns_away_ = kVectorThreads / 32 - 1;
+        turns_away_ = kWarps - 1;
         pipeline_.wait_until_empty();
         if constexpr (Loader::Scale::kIsSupplied) copy<typename Loader::Scale>(arguments, work.tile, step);
         if constexpr (Loader::Zero::kIsSupplied) copy<typename Loader::Zero>(arguments, work.tile, step);
         if constexpr (Loader::Offset::kIsSupplied) copy<typename Loader::Offset>(arguments, work.tile, step);
+        if constexpr (Loader::kReordersTokens) reorder_tokens();
         __syncwarp();
         if (lane_index() == 0) pipeline_.full().arrive();
       }
     }
+    if (!Loader::kIsSupplied || work.k_steps() <= kWarps) fill_vectors();
   }
 
  private:
+  static constexpr int kWarps = kVectorThreads / 32;
+
+  /// A lane takes 32 elements of a token at a time, which are half of a swizzled line.
+  DEVICE void reorder_tokens() const {
+    pipeline_.wait_until_landed();
+    ROLLED
+    for (uint32 i = lane_index(); i < C::kMmaN * C::kTileK / 32; i += 32) {
+      const uint32 token = i % C::kMmaN, half_line = i / C::kMmaN;
+      const uint32 start = (half_line / 2 * C::kMmaN + token) * 128 + (half_line % 2 * 4 ^ token % 8) * 16;
+      const auto chunk = [&](int j) { return reinterpret_cast<Words<16>*>(pipeline_.b_tile() + (start ^ j * 16)); };
+      const Words<16> chunks[] = {*chunk(0), *chunk(1), *chunk(2), *chunk(3)};
+      UNROLL
+      for (int j = 0; j < 4; ++j) *chunk(j) = Loader::Codes::reorder(chunks, j);
+    }
+    tma_store_fence();  // wgmma reads through the same proxy.
+  }
+
   /// Lanes lie along the rows. What is past the end becomes 0, since it may be another row's NaN.
   template <class Section>
   DEVICE void copy(const auto& arguments, const WorkTile& tile, int step) const {
@@ -46,7 +67,7 @@ class GroupSupplier {
     using Vector = Run<typename Section::Stored, kVector>;
     constexpr int kStrips = Loader::kPartRows / 32, kLoads = Loader::kParts * kStrips;
     // These warps have few registers.
-    constexpr int kTogether = least(kLoads, 12 / ceil_div<int>(sizeof(Vector), 4));
+    constexpr int kTogether = least(kLoads, 16 / ceil_div<int>(sizeof(Vector), 4));
     if (!Section::kImmutable) pdl_wait();
     ROLLED
     for (int first = 0; first < Section::kGroups; first += kVector) {
