@@ -145,27 +145,31 @@ def transformers_mxfp4(folder):
     }
 
 
-def modelopt(folder, recipe, cache=None):
+def modelopt(folder, recipe, cache=None, has_experts=False):
     import modelopt.torch.quantization as tool
     from modelopt.torch.export import export_hf_checkpoint
     from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
 
-    model, config = llama(torch.bfloat16), getattr(tool, recipe)
-    shapes = {name: layer.weight.shape for name, layer in projections(model).items()}
+    model = tiny_model("qwen3_moe", torch.bfloat16, tie_word_embeddings=True) if has_experts else llama(torch.bfloat16)
+    names, config = list(projections(model)), getattr(tool, recipe)
     model.config.architectures = [type(model).__name__]
     if cache:
         config = tool.update_quant_cfg_with_kv_cache_quant(config, getattr(tool, cache)["quant_cfg"])
-    export_hf_checkpoint(tool.quantize(model, config, lambda model: model(tokens())), export_dir=folder)
+    export_hf_checkpoint(tool.quantize(model, config, lambda model: model(tokens(length=32))), export_dir=folder)
     tensors = load_file(folder / "model.safetensors")
 
     def dequantized(name):
         codes, scale, second = (tensors.get(f"{name}.weight{part}") for part in ("", "_scale", "_scale_2"))
         if second is None:
-            return FP8QTensor(shapes[name], torch.float32, codes).dequantize(scale=scale.view(-1, 1))
-        weight = NVFP4QTensor(shapes[name], torch.float32, codes)
+            return FP8QTensor(codes.shape, torch.float32, codes).dequantize(scale=scale.view(-1, 1))
+        weight = NVFP4QTensor((len(codes), 2 * codes.shape[1]), torch.float32, codes)
         return weight.dequantize(scale=scale, double_scale=second, block_sizes={-1: 16})
 
-    return {name: dequantized(name) for name in shapes}
+    weights, experts = {name: dequantized(name) for name in names}, "model.layers.0.mlp.experts"
+    for parts in [("gate", "up"), ("down",)] if has_experts else []:
+        each = [torch.cat([dequantized(f"{experts}.{number}.{part}_proj") for part in parts]) for number in range(3)]
+        weights[f"{experts}.{'_'.join(parts)}_proj"] = torch.stack(each)
+    return weights
 
 
 gptq = partial(gptqmodel, bits=4, act_group_aware=False)
@@ -202,6 +206,7 @@ WRITERS = {
     "modelopt-fp8": partial(modelopt, recipe="FP8_DEFAULT_CFG", cache="FP8_KV_CFG"),
     "modelopt-fp8-rows": partial(modelopt, recipe="FP8_PER_CHANNEL_PER_TOKEN_CFG"),
     "modelopt-nvfp4": partial(modelopt, recipe="NVFP4_DEFAULT_CFG"),
+    "modelopt-nvfp4-experts": partial(modelopt, recipe="NVFP4_DEFAULT_CFG", has_experts=True),
 }
 
 

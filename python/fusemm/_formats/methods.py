@@ -61,7 +61,9 @@ def settings_of(top: Section, keys: Collection[str]) -> Section | None:
 
 
 def _is_modelopts(settings: Section) -> bool:
-    return str(settings.values.get("quant_method", "modelopt")).startswith("modelopt") and "quant_algo" in settings
+    if "quant_method" not in settings:
+        return modelopt.is_producer(settings)
+    return str(settings.values["quant_method"]).startswith("modelopt")
 
 
 def _joined(config: Section, side: Section) -> Section:
