@@ -1,4 +1,4 @@
-"""Checkpoint folders of two tiny models, laid out as GPTQModel, AutoAWQ, llm-compressor and AutoFP8 write them.
+"""Checkpoint folders of tiny models, laid out as GPTQModel, AutoAWQ, llm-compressor, ModelOpt and others write them.
 
 A model has the same random weights in every format, rounded to nearest. 16-bit tensors, scales included, hold values
 that bfloat16 and float16 both represent, so a checkpoint means the same whichever of them vLLM runs in.
@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from checkpoint_writers import compressed, words
+from checkpoint_writers import compressed, fp4_config, fp4_layer, gpt_oss_experts, modelopt_config, words
 from safetensors.torch import save_file
 
 VOCABULARY = 1024
@@ -45,6 +45,28 @@ MODELS = {
         "moe_intermediate_size": 256,
         "norm_topk_prob": True,
         **_COMMON,
+    },
+}
+
+
+# As in the real one, no size is a multiple of 128.
+GPT_OSS = _COMMON | {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "hidden_size": 576,
+    "intermediate_size": 320,
+    "head_dim": 64,
+    "attention_bias": True,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+    "sliding_window": 128,
+    "rope_scaling": {
+        "rope_type": "yarn",
+        "factor": 2.0,
+        "original_max_position_embeddings": 1024,
+        "beta_fast": 32.0,
+        "beta_slow": 1.0,
+        "truncate": False,
     },
 }
 
@@ -86,6 +108,13 @@ def random_weights(config, seed=0):
         for part, shape in {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}.items():
             linear(f"{name}.{part}_proj", *shape, bias=config.get("mlp_bias", False))
 
+    def stacked_experts(name, count, inner):
+        """About one gate and one up in 30 is clamped."""
+        for part, (k, n, gain) in {"gate_up": (hidden, 2 * inner, 3.5), "down": (inner, hidden, 0.1)}.items():
+            key = f"{name}.{part}_proj"
+            weights[key] = normal(key, count, k, n) * (0.2 * normal(f"{key} rows", count, 1, n)).exp() * gain / k**0.5
+            weights[f"{key}_bias"] = 0.3 * normal(f"{key} bias", count, n)
+
     weights["model.embed_tokens.weight"] = normal("embedding", config["vocab_size"], hidden)
     for layer in (f"model.layers.{number}" for number in range(config["num_hidden_layers"])):
         norm(f"{layer}.input_layernorm", hidden)
@@ -99,6 +128,10 @@ def random_weights(config, seed=0):
             linear(f"{layer}.mlp.gate", config["num_experts"], hidden)
             for expert in range(config["num_experts"]):
                 mlp(f"{layer}.mlp.experts.{expert}", config["moe_intermediate_size"])
+        elif config["model_type"] == "gpt_oss":
+            weights[f"{layer}.self_attn.sinks"] = normal(f"{layer} sinks", config["num_attention_heads"])
+            linear(f"{layer}.mlp.router", config["num_local_experts"], hidden, bias=True)
+            stacked_experts(f"{layer}.mlp.experts", config["num_local_experts"], config["intermediate_size"])
         else:
             mlp(f"{layer}.mlp", config["intermediate_size"])
     norm("model.norm", hidden)
@@ -192,7 +225,7 @@ def fp8_layer(name, weight, block, scale_name="weight_scale", scale_type=torch.f
     return tensors, codes.float() * spread
 
 
-def compressed_fp8(strategy="channel"):
+def compressed_fp8(strategy="channel", rounds_inputs=True):
     block, inputs = {
         "tensor": ((0, 0), {"strategy": "tensor", "dynamic": False}),
         "channel": ((1, 0), {"strategy": "token", "dynamic": True}),
@@ -201,7 +234,7 @@ def compressed_fp8(strategy="channel"):
     e4m3 = {"num_bits": 8, "type": "float", "symmetric": True}
     weights = e4m3 | {"strategy": strategy} | ({"block_structure": list(block)} if strategy == "block" else {})
     layer = partial(fp8_layer, block=block, scale_type=torch.bfloat16, static=strategy == "tensor")
-    return Format(_compressed("float-quantized", weights, e4m3 | inputs), layer)
+    return Format(_compressed("float-quantized", weights, e4m3 | inputs if rounds_inputs else None), layer)
 
 
 def tensor_fp8(inputs):
@@ -214,6 +247,28 @@ def block_fp8():
     return Format(config, partial(fp8_layer, block=(GROUP, GROUP), scale_name="weight_scale_inv"))
 
 
+def modelopt_fp8(by_row=False):
+    def layer(name, weight):
+        tensors, meant = fp8_layer(name, weight, (1, 0) if by_row else (0, 0), static=not by_row)
+        return {key: tensor.squeeze() for key, tensor in tensors.items()}, meant
+
+    return Format(modelopt_config("FP8_PER_CHANNEL_PER_TOKEN" if by_row else "FP8"), layer)
+
+
+def fp4(form, rounds_inputs=False, own_scales=False):
+    """The tools give layers with one input one global scale, and vLLM's own kernels rely on that."""
+
+    def layer(name, weight):
+        peak = 8 ** torch.rand((), generator=generator_for(name if own_scales else input_of(name))).item()
+        tensors, meant = fp4_layer(weight, form, peak)
+        has_input_scale = rounds_inputs and form == "nvfp4"
+        return tensors | ({"input_global_scale": torch.tensor([300.0])} if has_input_scale else {}), meant
+
+    status = {} if form == "modelopt" else {"quantization_status": "compressed"}
+    return Format(fp4_config(form, rounds_inputs) | status, layer)
+
+
+GPT_OSS_MXFP4 = Format({"quant_method": "mxfp4"}, lambda name, weight: ({"weight": weight.bfloat16()}, weight))
 FORMATS = {
     "gptq": gptq(),
     "gptq_ordered": gptq(ordered=True),
@@ -226,6 +281,12 @@ FORMATS = {
     "fp8_static": tensor_fp8("static"),
     "fp8_dynamic": tensor_fp8("dynamic"),
     "fp8_block": block_fp8(),
+    "gptq_8_bits": gptq(bits=8),
+    "ct_e4m3_weights": compressed_fp8(rounds_inputs=False),
+    "ct_mxfp4": fp4("mxfp4"),
+    "ct_nvfp4": fp4("nvfp4"),
+    "modelopt_fp8": modelopt_fp8(),
+    "modelopt_nvfp4": fp4("modelopt"),
     "bf16": Format(None, lambda name, weight: ({"weight": weight.bfloat16()}, weight)),
 }
 
@@ -258,15 +319,18 @@ def _save(folder, config, tensors, weights):
 
 
 def write(folder, model="dense", form="bf16", *, seed=0, **changes):
-    """`form` is a key of FORMATS or a Format. `changes` go into config.json, and the weights follow its sizes."""
-    form = FORMATS[form] if isinstance(form, str) else form
-    config = MODELS[model] | changes
+    """`form` is a Format, its key, or "mxfp4" for "gpt_oss". `changes` go into config.json, and the weights follow."""
+    form = (FORMATS | {"mxfp4": GPT_OSS_MXFP4})[form] if isinstance(form, str) else form
+    config = (MODELS | {"gpt_oss": GPT_OSS})[model] | changes
     weights, tensors = random_weights(config, seed), {}
     for key, weight in weights.items():
         if key.endswith("_proj.weight"):
             layer = key.removesuffix(".weight")
             parts, weights[key] = form.layer(layer, weight)
             tensors |= {f"{layer}.{name}": part.contiguous() for name, part in parts.items()}
+        elif key.endswith("_proj") and form is GPT_OSS_MXFP4:
+            parts, weights[key] = gpt_oss_experts(key, weight)
+            tensors |= parts
         else:
             tensors[key] = weight.to(getattr(torch, config["torch_dtype"]))
 
@@ -274,6 +338,7 @@ def write(folder, model="dense", form="bf16", *, seed=0, **changes):
         routers = [key.removesuffix(".weight") for key in weights if key.endswith(".mlp.gate.weight")]
         unquantized = {
             "compressed-tensors": {"ignore": [*routers, "lm_head"]},
+            "modelopt": {"ignore": [*routers, "lm_head"]},
             "fp8": {"modules_to_not_convert" if "fmt" in form.config else "ignored_layers": [*routers, "lm_head"]},
             "awq": {"modules_to_not_convert": ["mlp.gate"] if routers else None},
         }

@@ -1,6 +1,5 @@
 """Which layers the plug-in takes, which it leaves to vLLM, and what it refuses to start with."""
 
-import json
 import pickle
 import subprocess
 import sys
@@ -44,7 +43,7 @@ def test_experts_but_not_their_router(tmp_path, form):
     assert found == ATTENTION | {"experts": None}
 
 
-@pytest.mark.parametrize("form", ["gptq", "awq", "ct_int4", "fp8_block", "bf16"])
+@pytest.mark.parametrize("form", ["gptq", "awq", "ct_int4", "fp8_block", "modelopt_nvfp4", "bf16"])
 def test_without_the_switch_nothing_changes(tmp_path, form):
     config = ranks.configure(checkpoints.write(tmp_path, "moe", form), quantization=None)
     assert not type(config.quant_config).__module__.startswith("fusemm")
@@ -116,19 +115,28 @@ def test_a_method_that_the_model_replaces_is_not_ours(tmp_path, monkeypatch):
     assert ranks.verdicts(model)["o_proj"] == "the model gave it a method of its own"
 
 
-def test_a_format_without_a_tuned_kernel_keeps_vllms(tmp_path):
-    groups = json.loads(json.dumps(checkpoints.FORMATS["ct_fp8"].config["config_groups"]))
-    for group in groups.values():
-        group["input_activations"] = None
-    assert all(
-        "slower" in reason for reason in verdicts(with_settings(tmp_path, "ct_fp8", config_groups=groups)).values()
-    )
-
-
-def test_8_bit_gptq_keeps_vllms_kernel_where_there_is_one(tmp_path):
-    assert all("slower" in reason for reason in verdicts(with_settings(tmp_path, "gptq", bits=8)).values())
-    model = ranks.build(ranks.configure(with_settings(tmp_path, "gptq_asymmetric", bits=8)))
+def test_a_slow_layer_that_vllm_cannot_run_says_so(tmp_path):
+    model = ranks.build(ranks.configure(with_settings(tmp_path, "gptq_asymmetric", group_size=8)))
     assert model.model.layers[0].mlp.down_proj.quant_method.describe().endswith("slowly, but vLLM has no kernel for it")
+
+
+@pytest.mark.parametrize("count", [1, 2, 4, 8])
+def test_gpt_oss_at_its_real_size(tmp_path, count):
+    """Only the last rank may have zeros, up to a whole block."""
+    checkpoint = checkpoints.write(tmp_path, "gpt_oss", "mxfp4")
+    sizes = {"hidden_size": 2880, "intermediate_size": 2880, "num_attention_heads": 64, "num_key_value_heads": 8}
+    model = ranks.build(ranks.configure(checkpoint, count, hf_overrides=sizes))
+    assert ranks.verdicts(model) == {"qkv_proj": UNQUANTIZED, "o_proj": UNQUANTIZED, "experts": None}
+    experts = model.model.layers[0].mlp.experts.routed_experts
+    assert experts.w2_weight_scale.shape == (8, 2880, -(-90 // count))
+    assert experts.quant_method.describe() == "W4A16 MXFP4, gated silu in the epilogue"
+
+
+@pytest.mark.parametrize(
+    ("form", "arguments", "reason"), [("mxfp4", {"enable_lora": True}, "LoRA"), ("bf16", {}, "swigluoai")]
+)
+def test_the_experts_of_gpt_oss_that_keep_vllms_kernel(tmp_path, form, arguments, reason):
+    assert reason in verdicts(checkpoints.write(tmp_path, "gpt_oss", form), **arguments)["experts"]
 
 
 def test_settings_that_vllms_loader_rejects_are_named(tmp_path):
@@ -179,6 +187,9 @@ def test_what_neither_can_run_fails_with_its_name(tmp_path):
         ("awq", {"version": "gemv"}, "quantization_config.version"),
         ("fp8_block", {"smoothing": True}, "quantization_config.smoothing"),
         ("fp8_block", {"quant_method": "mxfp4"}, "quant_method is '.*mxfp4'"),
+        ("modelopt_nvfp4", {"quant_algo": "NVFP4_AWQ"}, "quantization_config.quant_algo"),
+        ("modelopt_nvfp4", {"quant_algo": "MIXED_PRECISION"}, "quant_method is 'modelopt_mixed'"),
+        ("modelopt_nvfp4", {"group_size": 32}, "quantization_config.group_size is 32"),
         ("fp8_block", {"quant_method": "hqq"}, "quant_method is 'hqq'"),
         ("fp8_block", {"quant_method": "fusemm"}, "fusemm's own format"),
     ],

@@ -29,6 +29,7 @@ OUTLIER = 4  # For the worst position, in a model without experts.
 LAYERS = {
     "dense": Counter(qkv_proj=2, o_proj=2, gate_up_proj=2, down_proj=2),
     "moe": Counter(qkv_proj=2, o_proj=2, experts=2),
+    "gpt_oss": Counter(experts=2),
 }
 READS_ACTIVATION_ORDER = version("vllm").startswith("0.26.")
 ROUNDS_INT8_EXPERTS = not version("vllm").startswith("0.26.")  # It passes over their dynamic input_activations.
@@ -52,7 +53,10 @@ class Bench:
         return self.fusemm(model, form)
 
     def dequantized(self, checkpoint, dtype):
-        return self.child.run(score, checkpoint.dequantized(self._folders.mktemp("plain"), dtype).folder).result
+        folder = checkpoint.dequantized(self._folders.mktemp("plain"), dtype).folder
+        has_half_sinks = checkpoint.config["model_type"] == "gpt_oss" and dtype == torch.float16
+        arguments = {"attention_backend": "TRITON_ATTN"} if has_half_sinks else {}  # FlashAttention's are bfloat16.
+        return self.child.run(score, folder, **arguments).result
 
     def fusemm(self, model, form, task=score, *, layers=None, cache=None, **arguments):
         """With a folder for vLLM's `cache`, the model passes through torch.compile."""
@@ -113,6 +117,10 @@ def vllm_kernels(model, form):
         return []
     if form == "ct_int8":
         return [{}, {"linear_backend": "triton"}]
+    if form == "ct_e4m3_weights":
+        return [{}] if model == "dense" else []  # 0.26.0 has none for such experts.
+    if "fp4" in form:
+        return [{"linear_backend": "marlin", "moe_backend": "marlin"}]  # Others may round FP4's inputs.
     if "fp8" not in form:
         return [{}, {"linear_backend": "marlin"}] if model == "dense" else [{}]
     return [{}, {"linear_backend": "triton" if form == "fp8_block" else "torch", "moe_backend": "triton"}]
@@ -120,7 +128,7 @@ def vllm_kernels(model, form):
 
 def format_cases():
     """`-k marlin` selects the cases that wait for the driver to compile Marlin."""
-    for model, form in itertools.product(checkpoints.MODELS, checkpoints.FORMATS):
+    for model, form in *itertools.product(checkpoints.MODELS, checkpoints.FORMATS), ("gpt_oss", "mxfp4"):
         if form != "bf16":
             needs_marlin = not rounds_inputs(form) and vllm_kernels(model, form)
             yield pytest.param(model, form, id=f"{model}-{form}" + ("-marlin" if needs_marlin else ""))
@@ -144,9 +152,29 @@ def test_log_probabilities_match_vllms_as_closely_as_its_own_do(bench, report, m
         assert not run.on_fusemm
         report(f"{name}: {', '.join(sorted(run.vllm_kernels))}")
         theirs[name] = run.result
-    theirs = (theirs or {"bfloat16": bench.dequantized(checkpoint, torch.bfloat16)}) | {"exact": exact}
+    theirs = theirs or {"bfloat16": bench.dequantized(checkpoint, torch.bfloat16)}
+    assert not shortfalls(report, model, form, ours, theirs | {"exact": exact})
 
-    verdicts = []
+
+@pytest.mark.parametrize(
+    ("model", "form"),
+    [
+        ("gpt_oss", "mxfp4"),
+        ("moe", "modelopt_nvfp4"),
+        ("dense", "ct_nvfp4"),
+        ("dense", "ct_mxfp4"),
+        ("dense", "gptq_8_bits"),
+    ],
+)
+def test_weights_alone_are_as_accurate_as_bfloat16(bench, report, model, form):
+    """It need not wait for Marlin."""
+    ours, exact = bench.eager(model, form).result, bench.exact(model, form)
+    theirs = {"bfloat16": bench.dequantized(bench.checkpoint(model, form), torch.bfloat16), "exact": exact}
+    assert not shortfalls(report, model, form, ours, theirs)
+
+
+def shortfalls(report, model, form, ours, theirs):
+    verdicts, exact = [], theirs["exact"]
     for phase in PHASES:
         to_ours = {name: distance(ours, scores, phase) for name, scores in theirs.items()}
         among = {(a, b): distance(theirs[a], theirs[b], phase) for a, b in itertools.combinations(theirs, 2)}
@@ -157,16 +185,16 @@ def test_log_probabilities_match_vllms_as_closely_as_its_own_do(bench, report, m
         checks = {
             "as close": max(to_ours.values()) <= AS_CLOSE * max(among.values()),
             "as accurate": to_ours["exact"] <= AS_ACCURATE * their_error,
-            "without outliers": model == "moe" or worst_distance(ours, exact, phase) <= OUTLIER * their_worst,
+            "without outliers": model != "dense" or worst_distance(ours, exact, phase) <= OUTLIER * their_worst,
         }
         if (model, form) == ("moe", "ct_int8") and not ROUNDS_INT8_EXPERTS:
             del checks["as accurate"]
         verdicts += [f"the {phase} is not {check}" for check, holds in checks.items() if not holds]
-    assert not verdicts
+    return verdicts
 
 
 @pytest.mark.parametrize("mode", ["PIECEWISE", "FULL"])
-@pytest.mark.parametrize(("model", "form"), [("dense", "gptq"), ("moe", "fp8_block")])
+@pytest.mark.parametrize(("model", "form"), [("dense", "gptq"), ("moe", "fp8_block"), ("gpt_oss", "mxfp4")])
 def test_torch_compile_and_cuda_graphs(bench, assert_like_eager, tmp_path, model, form, mode):
     run = bench.fusemm(model, form, cache=tmp_path, compilation_config=graphs(mode))
     assert run.counters["num_backend_compilations"] > 0 and run.counters["num_cudagraph_captured"] > 0

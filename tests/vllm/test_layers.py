@@ -9,10 +9,12 @@ import pytest
 import ranks
 import torch
 from fusemm import _core
+from fusemm.torch._tensors.packed import parse
 from fusemm.vllm import _slabs
 from safetensors.torch import save_file
 from torch.nn import functional
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GptOssConfig
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.model_executor.model_loader.reload.layerwise import finalize_layerwise_reload, initialize_layerwise_reload
 
@@ -23,10 +25,15 @@ MORE = {
     "gptq_version_2": checkpoints.gptq(64, False, False, 2),
     "awq_32": checkpoints.awq(32),
     "ct_int4_per_row": checkpoints.compressed_int4(-1, False),
-    "gptq_8_bits": checkpoints.gptq(symmetric=False, bits=8),
+    "gptq_8_bits_asymmetric": checkpoints.gptq(symmetric=False, bits=8),
     "ct_int8_static": checkpoints.compressed_int8(static=True),
     "ct_fp8_tensor": checkpoints.compressed_fp8("tensor"),
     "ct_fp8_block": checkpoints.compressed_fp8("block"),
+    "modelopt_fp8_per_row": checkpoints.modelopt_fp8(by_row=True),
+    # These three take the places of the usual ones.
+    "ct_mxfp4": checkpoints.fp4("mxfp4", rounds_inputs=True),
+    "ct_nvfp4": checkpoints.fp4("nvfp4", rounds_inputs=True, own_scales=True),
+    "modelopt_nvfp4": checkpoints.fp4("modelopt", own_scales=True),
 }
 QUANTIZED = {name: form for name, form in (checkpoints.FORMATS | MORE).items() if name != "bf16"}
 SHARDABLE = [name for name in QUANTIZED if name != "gptq_ordered"]
@@ -118,9 +125,9 @@ def test_shards_add_up_to_the_whole_layer(tmp_path, form):
     assert max(dense_errors(checkpoint, 2).values()) < bound(form)
 
 
-@pytest.mark.parametrize("form", ["awq", "fp8_block"])
+@pytest.mark.parametrize("form", ["awq", "fp8_block", "ct_nvfp4"])
 def test_more_ranks_than_kv_heads(tmp_path, form):
-    assert max(dense_errors(checkpoints.write(tmp_path, "dense", form, **SMALL), 4).values()) < bound(form)
+    assert max(dense_errors(checkpoints.write(tmp_path, "dense", QUANTIZED[form], **SMALL), 4).values()) < bound(form)
 
 
 def test_float16(tmp_path):
@@ -133,13 +140,43 @@ def test_experts_under_tensor_parallelism(tmp_path, form):
     assert experts_error(checkpoints.write(tmp_path, "moe", QUANTIZED[form], **SMALL), 2) < bound(form)
 
 
-@pytest.mark.parametrize("form", ["gptq", "ct_int4_asymmetric", "fp8_static", "fp8_block"])
+@pytest.mark.parametrize(
+    "form", ["gptq", "ct_int4_asymmetric", "fp8_static", "fp8_block", "ct_mxfp4", "modelopt_nvfp4"]
+)
 def test_experts_under_expert_parallelism(tmp_path, form):
-    checkpoint = checkpoints.write(tmp_path, "moe", form, **SMALL)
+    checkpoint = checkpoints.write(tmp_path, "moe", QUANTIZED[form], **SMALL)
     assert experts_error(checkpoint, 2, enable_expert_parallel=True) < bound(form)
 
 
-@pytest.mark.parametrize(("scheme", "most"), [(None, 0.09), ("fp8-block", 0.09), ("int4", 0.2)])
+@pytest.mark.parametrize(("count", "by_experts"), [(1, False), (2, False), (4, False), (2, True)])
+def test_the_experts_of_gpt_oss_match_transformers(tmp_path, count, by_experts):
+    """Four ranks do not divide its ten blocks."""
+    checkpoint = checkpoints.write(tmp_path, "gpt_oss", "mxfp4", vocab_size=256, num_key_value_heads=4)
+    x, (weights, ids) = tokens(7, 576), torch.randn(7, 8).softmax(-1).topk(2)
+
+    def run(block, rank):
+        experts = block.mlp.experts.routed_experts
+        assert experts.moe_config.hidden_dim == 576
+        return experts.forward_modular(x, weights, ids.int()).float()
+
+    theirs, prefix = GptOssExperts(GptOssConfig(**checkpoint.config)), f"{BLOCK}mlp.experts."
+    theirs.load_state_dict({name: checkpoint.weights[prefix + name] for name in theirs.state_dict()})
+    ours = sum(on_each_rank(checkpoint, count, run, enable_expert_parallel=by_experts))
+    assert error(ours, theirs(x.float(), ids, weights).detach()) < bound("mxfp4")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "most"),
+    [
+        (None, 0.09),
+        ("fp8-block", 0.09),
+        ("int4", 0.2),
+        ("fp8-weights", 0.07),
+        ("int8", 0.025),
+        ("mxfp4", 0.25),
+        ("nvfp4", 0.2),
+    ],
+)
 def test_a_16_bit_checkpoint_is_rounded(tmp_path, scheme, most):
     options = {"additional_config": {"fusemm": {"scheme": scheme}}} if scheme else {}
     dense, moe = (checkpoints.write(tmp_path / model, model, "bf16", **SMALL) for model in ("dense", "moe"))
@@ -155,6 +192,23 @@ def test_a_folder_that_fusemm_saved(tmp_path, scheme):
     block = ranks.load(ranks.configure(dataclasses.replace(original, folder=tmp_path / "saved"))).model.layers[1]
     x = tokens(3, 256)
     assert error(block.mlp(x), model.model.layers[1].mlp(x).float()) < bound(scheme) / 2
+
+
+@pytest.mark.parametrize(
+    ("model", "form", "scheme"),
+    [
+        ("gpt_oss", "mxfp4", None),
+        ("moe", "ct_nvfp4", None),
+        ("dense", "modelopt_nvfp4", None),
+        ("moe", "bf16", "nvfp4"),
+    ],
+)
+def test_start_up_compiles_for_the_fp4_weights_that_then_load(tmp_path, model, form, scheme):
+    options = {"additional_config": {"fusemm": {"scheme": scheme}}} if scheme else {}
+    net = ranks.load(ranks.configure(checkpoints.write(tmp_path, model, form, **SMALL), **options))
+    methods = [each.quant_method for each in net.modules() if hasattr(getattr(each, "quant_method", None), "packings")]
+    loaded = [parse(text)._replace(digest="") for method in methods for text in method.formats.values()]
+    assert loaded and loaded == [packing for method in methods for packing in method.packings()]
 
 
 def test_the_activation_moves_into_the_epilogue(tmp_path):
@@ -185,7 +239,7 @@ def test_after_start_up_no_token_count_is_planned(tmp_path, monkeypatch, model, 
             assert block.mlp.experts.routed_experts.forward_modular(x, *routing).shape == x.shape
 
 
-@pytest.mark.parametrize("form", ["gptq", "awq", "ct_int4", "ct_fp8", "fp8_block"])
+@pytest.mark.parametrize("form", ["gptq", "awq", "ct_int4", "ct_fp8", "fp8_block", "modelopt_nvfp4"])
 def test_only_the_packed_weight_stays(tmp_path, form):
     checkpoint = checkpoints.write(tmp_path, "dense", form, **SMALL)
     layer = ranks.load(ranks.configure(checkpoint)).model.layers[1].mlp.down_proj
@@ -203,7 +257,7 @@ def test_packed_weights_share_slabs(tmp_path, monkeypatch, model, form):
     assert (dense_errors(checkpoint, 1)["mlp"] if model == "dense" else experts_error(checkpoint, 1)) < 0.09
 
 
-@pytest.mark.parametrize("form", ["awq", "fp8_static", "fp8_block"])
+@pytest.mark.parametrize("form", ["awq", "fp8_static", "fp8_block", "ct_nvfp4"])
 def test_one_traced_graph_serves_every_token_count(tmp_path, form):
     layers = ranks.load(config := ranks.configure(checkpoints.write(tmp_path, "dense", form, **SMALL))).model.layers[1]
     torch.compiler.reset()
@@ -215,7 +269,16 @@ def test_one_traced_graph_serves_every_token_count(tmp_path, form):
 
 @pytest.mark.parametrize(
     ("model", "form"),
-    [("moe", "gptq"), ("dense", "ct_int4"), ("moe", "fp8_block"), ("moe", "fp8_static"), ("dense", "bf16")],
+    [
+        ("moe", "gptq"),
+        ("dense", "ct_int4"),
+        ("moe", "fp8_block"),
+        ("moe", "fp8_static"),
+        ("dense", "bf16"),
+        ("dense", "ct_nvfp4"),
+        ("moe", "modelopt_nvfp4"),
+        ("gpt_oss", "mxfp4"),
+    ],
 )
 def test_new_weights_take_the_place_of_the_old(tmp_path, model, form):
     """As in reinforcement learning. CUDA graphs keep the old addresses."""
@@ -228,17 +291,18 @@ def test_new_weights_take_the_place_of_the_old(tmp_path, model, form):
         net.load_weights(new.tensors.items())
         finalize_layerwise_reload(net, config.model_config)
     assert {name: tensor.data_ptr() for name, tensor in net.state_dict().items()} == addresses
-    assert [name for name, tensor in net.state_dict().items() if not torch.equal(tensor, expected[name])] == []
+    stale = [name for name, tensor in net.state_dict().items() if not torch.equal(tensor, expected[name])]
+    assert [name for name in stale if not name.endswith("attn.sinks")] == []  # vLLM 0.26.0 does not reload those.
 
 
-@pytest.mark.parametrize("form", ["gptq_ordered", "awq", "ct_int4", "fp8_static", "bf16"])
+@pytest.mark.parametrize("form", ["gptq_ordered", "awq", "ct_int4", "fp8_static", "ct_mxfp4", "ct_nvfp4", "bf16"])
 def test_vllms_dummy_weights(tmp_path, form):
     config = ranks.configure(checkpoints.write(tmp_path, "dense", form, **SMALL), load_format="dummy")
     block = ranks.load(config).model.layers[1]
     assert block.mlp(tokens(3, 256)).isfinite().all()
 
 
-@pytest.mark.parametrize("form", ["gptq_ordered", "awq", "ct_int4_asymmetric", "fp8_static", "fp8_block"])
+@pytest.mark.parametrize("form", ["gptq_ordered", "awq", "ct_int4_asymmetric", "fp8_static", "fp8_block", "ct_nvfp4"])
 def test_projections_that_are_merged_on_disk(tmp_path, form):
     """As Phi-3's are."""
     phi = {"architectures": ["Phi3ForCausalLM"], "model_type": "phi3", "pad_token_id": 0, "num_key_value_heads": 4}
@@ -275,6 +339,9 @@ def rewritten(checkpoint, changes):
         ("fp8_static", "input_scale"),
         ("ct_fp8", "weight"),
         ("ct_fp8", "weight_scale"),
+        ("ct_mxfp4", "weight_scale"),
+        ("ct_nvfp4", "weight_global_scale"),
+        ("modelopt_nvfp4", "weight_scale"),
         ("bf16", "weight"),
     ],
 )
@@ -288,6 +355,55 @@ def test_a_missing_expert_is_named(tmp_path):
     name = f"{BLOCK}mlp.experts.5.down_proj.weight_packed"
     with pytest.raises(ValueError, match=f"{BLOCK}mlp.experts.w2_weight_packed is missing"):
         ranks.load(ranks.configure(rewritten(checkpoints.write(tmp_path, "moe", "ct_int4", **SMALL), {name: None})))
+
+
+@pytest.mark.parametrize(
+    ("model", "form", "key", "change", "message"),
+    [
+        ("dense", "ct_mxfp4", "down_proj.weight_scale", torch.Tensor.float, "down_proj.weight_scale is torch.float32"),
+        (
+            "dense",
+            "ct_nvfp4",
+            "down_proj.weight_scale",
+            lambda s: s.repeat(1, 2),
+            "down_proj.weight_scale has the shape",
+        ),
+        ("dense", "ct_nvfp4", "up_proj.weight_global_scale", lambda s: s.repeat(2), "global_scale has the shape"),
+        ("dense", "ct_nvfp4", "up_proj.weight_global_scale", torch.zeros_like, "global_scale holds 0"),
+        (
+            "moe",
+            "modelopt_nvfp4",
+            "experts.1.up_proj.weight_scale",
+            torch.Tensor.float,
+            "w13_weight_scale is torch.float32",
+        ),
+        ("gpt_oss", "mxfp4", "experts.down_proj_scales", lambda s: s[:, 1:].clone(), "w2_weight_scale has the shape"),
+        ("gpt_oss", "mxfp4", "experts.down_proj_bias", lambda _: None, "w2_bias is missing"),
+    ],
+)
+def test_a_bad_tensor_of_fp4_is_named(tmp_path, model, form, key, change, message):
+    checkpoint, key = checkpoints.write(tmp_path, model, form, **SMALL), f"{BLOCK}mlp.{key}"
+    with pytest.raises(ValueError, match=rf"{BLOCK}mlp\.\S*{message}"):
+        ranks.load(ranks.configure(rewritten(checkpoint, {key: change(checkpoint.tensors[key])})))
+
+
+@pytest.mark.parametrize("form", ["modelopt_fp8", "modelopt_nvfp4"])
+def test_modelopts_own_file_with_scales_for_the_cache(tmp_path, form):
+    checkpoint = checkpoints.write(tmp_path, "dense", QUANTIZED[form], **SMALL)
+    config = dict(checkpoint.config)
+    settings = config.pop("quantization_config")
+    own = {"quant_algo": settings["quant_algo"], "group_size": settings.get("group_size")}
+    own |= {"kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head", "model.layers.0*"]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"producer": settings["producer"], "quantization": own}))
+    first = {key: None for key in checkpoint.tensors if key.startswith("model.layers.0.")}
+    first |= {key: weight.bfloat16() for key, weight in checkpoint.weights.items() if key in first}
+    scales = {f"{BLOCK}self_attn.{kind}_proj.{kind}_scale": torch.tensor(0.25) for kind in "kv"}
+    checkpoint = rewritten(checkpoint, first | scales)
+    assert max(dense_errors(checkpoint, 1).values()) < bound(form)
+    model = ranks.load(ranks.configure(checkpoint))
+    assert ranks.verdicts(model)["qkv_proj"] == "the checkpoint has it in 16 bits"
+    assert model.model.layers[1].self_attn.attn._k_scale == 0.25
 
 
 def test_merged_layers_with_different_activation_orders_are_refused(tmp_path):

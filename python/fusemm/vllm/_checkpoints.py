@@ -5,34 +5,48 @@ the kernels for what we leave, and the models that look at a config's class find
 """
 
 from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, get_quantization_config
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
 from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+from vllm.model_executor.layers.quantization.modelopt import ModelOptFp8Config, ModelOptNvFp4Config
+from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from .._formats.config import CACHE, Section
+from .._formats import modelopt
+from .._formats.config import Section
 from .._formats.layer import CheckpointFormat, LayerFormat, Site
 from .._formats.methods import SIDE_FILES, format_of
 from . import _releases
 from ._claims import method_for_checkpoint
+from ._gpt_oss import FusemmGptOssMethod
 
-_VLLMS_KEYS = {*CACHE, "total_num_heads", "total_num_kv_heads", "is_checkpoint_fp8_serialized"}
+_VLLMS_KEYS = {*modelopt.CACHE_KEYS, "total_num_heads", "total_num_kv_heads", "is_checkpoint_fp8_serialized"}
 _WAY_OUT = "serve it without --quantization fusemm"
 _PLAINEST = {"sym": True, "desc_act": False, "actorder": None}
 
 
-def _format_of(settings: dict[str, Any]) -> CheckpointFormat:
+def _ours(settings: dict[str, Any]) -> dict[str, Any]:
+    """Without those that vLLM follows or has added, and with the method as the checkpoint names it."""
     ours = {key: value for key, value in settings.items() if key not in _VLLMS_KEYS}
+    if isinstance(nested := ours.get(modelopt.NESTED), dict):
+        ours[modelopt.NESTED] = _ours(nested)
+    return ours | ({"quant_method": "mxfp4"} if ours.get("quant_method") == "gpt_oss_mxfp4" else {})
+
+
+def _format_of(settings: dict[str, Any]) -> CheckpointFormat:
+    place = (modelopt.SIDE_FILE, "") if modelopt.NESTED in settings else ("config.json", "quantization_config.")
     try:
-        return format_of(Section(ours, Path("config.json"), "quantization_config."))
+        return format_of(Section(_ours(settings), Path(place[0]), place[1]))
     except ValueError as error:
         raise ValueError(f"{error}; {_WAY_OUT}") from None
 
@@ -70,6 +84,8 @@ class Claiming(QuantizationConfig):
     format: CheckpointFormat
     vllm_refusal = ""
     """Why vLLM's own kernels cannot run this checkpoint, if so."""
+    own_methods: ClassVar[dict[type, type]] = {}
+    """For the kinds of layer that the usual one does not fit."""
     get_checkpoint_weight_mapper = _releases.get_checkpoint_weight_mapper
 
     @classmethod
@@ -129,7 +145,25 @@ class Fp8(Claiming, Fp8Config):
     pass
 
 
-CONFIGS = Gptq, Awq, CompressedTensors, Fp8
+class ModelOptFp8(Claiming, ModelOptFp8Config):
+    pass
+
+
+class ModelOptNvFp4(Claiming, ModelOptNvFp4Config):
+    pass
+
+
+class GptOss(Claiming, GptOssMxfp4Config):
+    own_methods: ClassVar = {RoutedExperts: FusemmGptOssMethod}
+
+    def layer_format(self, names: list[str], shape: tuple[int, ...]) -> LayerFormat:
+        """The model renames the tensors, and joins a row's blocks."""
+        stored = super().layer_format(names, shape)
+        codes, scale = replace(stored.codes, name="weight", run=0), replace(stored.scale, name="weight_scale")
+        return replace(stored, codes=codes, scale=scale, has_bias=True)
+
+
+CONFIGS = Gptq, Awq, CompressedTensors, Fp8, ModelOptFp8, ModelOptNvFp4, GptOss
 
 
 def config_class(settings: dict[str, Any], hf_config: Any = None) -> type[Claiming]:
@@ -145,8 +179,8 @@ def config_class(settings: dict[str, Any], hf_config: Any = None) -> type[Claimi
         if vllms in ours.__bases__:
             return ours
     raise ValueError(
-        f"the checkpoint's quant_method is {method!r}, but fusemm reads only gptq, awq, compressed-tensors and fp8; "
-        f"{_WAY_OUT}"
+        f"the checkpoint's quant_method is {method!r}, but fusemm reads only gptq, awq, compressed-tensors, fp8, "
+        f"modelopt's FP8 and NVFP4, and gpt-oss's mxfp4; {_WAY_OUT}"
     )
 
 

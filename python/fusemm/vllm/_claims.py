@@ -76,7 +76,8 @@ def _claim(
     quant_config: Any, layer: nn.Module, name: str, weight_of: Callable[[list[str], Shard], Weight], at_any_speed: bool
 ) -> Method | str:
     """Our method for the layer, or the reason against it."""
-    make = next((method for kind, method in METHODS.items() if isinstance(layer, kind)), None)
+    methods = METHODS | getattr(quant_config, "own_methods", {})
+    make = next((method for kind, method in methods.items() if isinstance(layer, kind)), None)
     if make is None:
         return "it is the output head"
     if reason := _server_obstacle(quant_config):

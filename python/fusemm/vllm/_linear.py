@@ -86,7 +86,7 @@ class FusemmLinearMethod(Method, LinearMethodBase):
     def __init__(self, layer: Any, name: str, weight_of: Callable[[list[str], Shard], Weight]) -> None:
         """The layer is half built: it knows its sizes, but has no tensors yet."""
         parts, k = layer.output_partition_sizes, getattr(layer, "input_size_per_partition", layer.input_size)
-        shard = Shard(tuple(parts), k, layer.params_dtype, sum(parts) != layer.output_size, k != layer.input_size)
+        shard = Shard(tuple(parts), k, layer.params_dtype, sum(parts) != layer.output_size, layer.input_size // k)
         parent, dot, own = name.rpartition(".")
         names = [parent + dot + part for part in layer.quant_config.packed_modules_mapping.get(own, [own])]
         self.weight = weight_of(names, shard)
@@ -112,7 +112,7 @@ class FusemmLinearMethod(Method, LinearMethodBase):
         layer.output_size_per_partition = sum(output_partition_sizes)
         # RowParallelLinear adds its bias on the first rank only.
         self.has_bias &= not (self.weight.shard.cuts_k and layer.tp_rank > 0)
-        self.add_parameters(layer, partial(_parameter_of, weight_loader=extra_weight_attrs["weight_loader"]))
+        self.add_parameters(layer, lambda _, blank: _parameter_of(blank, extra_weight_attrs["weight_loader"]))
 
     def pack_weights(self, layer: nn.Module) -> None:
         self.put(layer, "", self.take(layer, ""), gate=self.activation is not None)

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -13,11 +13,14 @@ from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.platforms import current_platform
 
 from .. import _core
+from .._formats.layer import E2M1, Stored
+from ..torch._ops.matmul import Gate
 from ..torch._ops.operators import Arguments
 from ..torch._ops.packing import pack
 from ..torch._runtime import Trace
 from ..torch._tensors.packed import PackedWeight, Packing, matmul_of
 from ..torch._tensors.slicing import LinearParams
+from ..torch._tensors.stored import dtype_name
 from ._weights import Blank, RoundedWeight, Weight, is_unloaded
 
 Planned = tuple[_core.Graph, _core.Options]
@@ -40,7 +43,26 @@ def unpacked(packing: Packing) -> PackedWeight:
 
 
 def packed_parameters(layer: nn.Module) -> list[nn.Parameter]:
-    return [parameter for parameter in layer.parameters(recurse=False) if parameter.dtype == torch.uint8]
+    """A checkpoint's tensors of bytes have more dimensions."""
+    return [each for each in layer.parameters(recurse=False) if each.dtype == torch.uint8 and each.dim() == 1]
+
+
+def _checking(load: Callable[..., Any], name: str, part: Stored, columns: int | None) -> Callable[..., Any]:
+    """vLLM's loaders convert any type, take what they need of a longer row, and assert without a name."""
+
+    @wraps(load)
+    def weight_loader(param: nn.Parameter, loaded_weight: Tensor, *shard: Any, **more: Any) -> Any:
+        if dtype_name(loaded_weight.dtype) not in part.dtypes:
+            raise ValueError(f"{name} is {loaded_weight.dtype}, but the config calls for torch.{part.dtypes[0]}")
+        misfit = ValueError(f"{name} has the shape {list(loaded_weight.shape)}, which does not fit the layer")
+        if columns is not None and loaded_weight.shape[-1:] != (columns,):
+            raise misfit
+        try:
+            return load(param, loaded_weight, *shard, **more)
+        except (AssertionError, RuntimeError) as error:
+            raise misfit from error
+
+    return weight_loader
 
 
 def _parameter_for(load: Callable[[Tensor], bool]) -> nn.Parameter:
@@ -54,6 +76,9 @@ def _parameter_for(load: Callable[[Tensor], bool]) -> nn.Parameter:
 
 class Method:
     """Takes a layer from the checkpoint's tensors to packed weights. It is mixed into a method class of vLLM's."""
+
+    gate: Gate = "halves"
+    """How the gate and up projections lie, if there is an activation."""
 
     def __init__(self, name: str, weights: dict[str, Weight]) -> None:
         """The keys of `weights` are what the names of their tensors start with."""
@@ -71,7 +96,7 @@ class Method:
 
     def packings(self) -> list[Packing]:
         """The first weight holds the gate and up projections, if there is an activation."""
-        gates = ["halves" if self.activation else None, None]
+        gates = [self.gate if self.activation else None, None]
         return [weight.packing(gate) for weight, gate in zip(self.weights.values(), gates, strict=False)]
 
     def call(self, tokens: int) -> Arguments:
@@ -120,14 +145,22 @@ class Method:
         }
         return ", ".join([*formats, *(note for note, holds in notes.items() if holds)])
 
-    def add_parameters(self, layer: Any, parameter_of: Callable[[Blank], nn.Parameter]) -> None:
+    def add_parameters(self, layer: Any, parameter_of: Callable[[str, Blank], nn.Parameter]) -> None:
         for prefix, weight in self.weights.items():
-            blanks = weight.blanks()
+            blanks, is_fp4 = weight.blanks(), weight.format.weight.codes == E2M1 and not self.uses_meta_device
             self._loaded_names[prefix] = [blank.stored.name for blank in blanks]
             for blank in blanks:
-                layer.register_parameter(prefix + blank.stored.name, parameter_of(blank))
+                name = prefix + blank.stored.name
+                parameter: Any = parameter_of(prefix, blank)
+                if is_fp4:  # Its codes and scales are bits, which no conversion keeps.
+                    columns = self.stored_columns(weight, blank)
+                    parameter.weight_loader = _checking(
+                        parameter.weight_loader, f"{self.name}.{name}", blank.stored, columns
+                    )
+                layer.register_parameter(name, parameter)
             # Every merged part brings these whole, so they get loaders of our own, and no memory.
-            loaders: dict[str, Callable[[Tensor], bool]] = dict.fromkeys(weight.format.constants, lambda _: True)
+            dropped = *weight.format.constants, *weight.format.unused
+            loaders: dict[str, Callable[[Tensor], bool]] = dict.fromkeys(dropped, lambda _: True)
             if weight.format.groups:
                 loaders[weight.format.groups.name] = partial(self._load_groups, prefix)
             for name, loader in loaders.items():
@@ -135,6 +168,10 @@ class Method:
             layer.weight_block_size = list(weight.format.block) if weight.format.block[0] > 1 else None
         if self.uses_meta_device:
             initialize_online_processing(layer)
+
+    def stored_columns(self, weight: Weight, blank: Blank) -> int | None:
+        """Those of the tensors that the blank's loader gets, if it is to be checked."""
+        return blank.data.shape[-1] * weight.shard.k_ranks if blank.block[1] else None
 
     def _load_groups(self, prefix: str, loaded: Tensor) -> bool:
         if not torch.equal(self._groups.setdefault(prefix, loaded.cpu()), loaded.cpu()):
@@ -175,10 +212,11 @@ class Method:
 
     def put(self, layer: nn.Module, prefix: str, params: LinearParams, gate: bool) -> None:
         """As parameters, vLLM can offload them in its sleep, and reload them in place under its CUDA graphs."""
-        packed = pack(params.weight, input_dtype=self.weights[prefix].input_dtype, gate="halves" if gate else None)
+        packed = pack(params.weight, input_dtype=self.weights[prefix].input_dtype, gate=self.gate if gate else None)
         if self.formats.setdefault(prefix, packed.format) != packed.format:
             raise ValueError(f"{self.name}: the new weights have another format than those that they replace")
-        for name, tensor in {"weight_packed": packed.data, "input_scale": params.input_scale}.items():
+        tensors = {"weight_packed": packed.data, "input_scale": params.input_scale}
+        for name, tensor in (tensors | ({} if params.bias is None else {"bias": params.bias})).items():
             layer.register_parameter(prefix + name, None if tensor is None else nn.Parameter(tensor, False))
 
     def packed(self, layer: nn.Module, prefix: str) -> PackedWeight:

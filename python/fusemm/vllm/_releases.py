@@ -11,8 +11,8 @@ TESTED = ("0.26.0", "0.36.0")
 
 def get_checkpoint_weight_mapper(self: Any) -> Any:
     """0.36.0 has no kernel for an activation order, and asks a config's method of this name to drop `g_idx`."""
-    vllms: Any = type(self).__bases__[-1]
-    mapper = vllms.get_checkpoint_weight_mapper()
+    vllms = inspect.getattr_static(type(self).__bases__[-1], "get_checkpoint_weight_mapper")
+    mapper = vllms.__get__(self)()  # It is static in most configs.
     return type(mapper)() if self.vllm_refusal else mapper
 
 
@@ -55,6 +55,6 @@ def check_fit(switch: type) -> None:
         claims, checkpoints = (importlib.import_module(name, __package__) for name in ("._claims", "._checkpoints"))
     except ImportError as error:
         raise ValueError(misfit(error)) from error
-    subclasses = switch, *claims.METHODS.values(), *checkpoints.CONFIGS
+    subclasses = switch, *claims.METHODS.values(), *checkpoints.CONFIGS, checkpoints.FusemmGptOssMethod
     if differences := [difference for subclass in subclasses for difference in _differences(subclass)]:
         raise ValueError(misfit("; ".join(dict.fromkeys(differences))))

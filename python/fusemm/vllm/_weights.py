@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from .._formats.compressed_tensors import Scheme
-from .._formats.layer import FLOATS, LayerFormat, Stored, ceil_div, scaled
+from .._formats.layer import E2M1, FLOATS, LayerFormat, Stored, ceil_div, scaled
 from ..torch._ops.schemes import rounded
 from ..torch._runtime import DTYPES
-from ..torch._tensors import stored
+from ..torch._tensors import stored, tables
 from ..torch._tensors.checks import is_finite
 from ..torch._tensors.packed import Packing
 from ..torch._tensors.quantized import Quantization
-from ..torch._tensors.slicing import LinearParams, input_quantization
+from ..torch._tensors.slicing import LinearParams, by_row, input_quantization
 
 _UNLOADED_BYTE = 0x7F  # In every byte it makes NaN or 3e38 of a float.
-_UNLOADED_CODES = 0x1E_F0_A5_3C_96_0F_69_D2  # No quantizer would give these in a row.
+_UNLOADED_CODES = 0x1E_70_25_3C_16_0F_69_52  # No quantizer would give these in a row. As exponents, all are small.
 
 
 class Shard(NamedTuple):
@@ -27,8 +27,13 @@ class Shard(NamedTuple):
     k: int
     dtype: torch.dtype
     cuts_n: bool = False
-    cuts_k: bool = False
+    k_ranks: int = 1
+    """How many share the columns."""
     experts: tuple[int, ...] = ()
+
+    @property
+    def cuts_k(self) -> bool:
+        return self.k_ranks > 1
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -80,6 +85,8 @@ class Weight:
         rows, columns = self.format.block
         scales = {(0, 0): "per tensor", (1, 0): "per row"}.get((rows, columns), f"{rows}x{columns}")
         inputs = f"A{8 * self.input_dtype.itemsize}"
+        if self.format.weight.codes == E2M1:
+            return f"W4{inputs} {'NVFP4' if self.format.global_scale else 'MXFP4'}"
         return f"W{self.format.bits}{inputs}{' int8' * (self.format.weight.codes == 'u8')} {scales}"
 
     def obstacle(self) -> str:
@@ -109,10 +116,16 @@ class Weight:
         """What `pack` will make of it, unless its values show that a part of it changes nothing."""
         block, shape = self._row_format().block, self.shard.shape
         blocks = (*self.shard.experts, *self._blocks(block))
+        input_dtype = DTYPES[self.input_dtype]
+        if self.format.weight.codes == E2M1:
+            second = self.format.global_scale
+            parts = [("codes", "u4", shape), ("scale", self.format.scale_type, blocks)]
+            parts += [("global_scale", "f32", shape[:-1])] if second else []
+            return Packing(gate, block, input_dtype, "", tuple(parts), tables.E2M1, bool(second and second.is_inverse))
         codes = self.format.weight.codes.replace("u", "u" if self.has_zero else "s")
         parts = [("codes", codes, shape), ("scale", DTYPES[self._scale_dtype], blocks)]
         parts += [("zero", codes, blocks)] * self.has_zero + [("order", "s32", shape[-1:])] * self.has_order
-        return Packing(gate, block, DTYPES[self.input_dtype], "", tuple(parts))
+        return Packing(gate, block, input_dtype, "", tuple(parts))
 
     def blanks(self) -> list[Blank]:
         """They start so that `is_unloaded` notices what the checkpoint lacks."""
@@ -130,16 +143,17 @@ class Weight:
 
         blanks = [blank(format.codes, (1, 1)), blank(format.scale, format.block, self._scale_dtype)]
         blanks += [blank(format.zero, format.block)] if format.zero else []
-        blanks += [blank(format.input_scale, (0, 0), torch.float32)] if format.input_scale else []
+        blanks += [blank(part, (0, 0), torch.float32) for part in (format.global_scale, format.input_scale) if part]
+        blanks += [blank(Stored("bias", axes="n"), (1, 0), self.shard.dtype)] if format.has_bias else []
         return blanks
 
     def read(self, loaded: Mapping[str, Tensor], prefix: str) -> LinearParams:
         """`loaded` has the blanks, and perhaps the groups of the whole layer's columns. `prefix` is for errors."""
         format, tensors = self.format, dict(loaded)
-        if not any(format.block):  # Each part keeps its own scale, where vLLM would round it again to the largest.
-            scales = tensors[format.scale.name].view(*self.shard.experts, -1, 1)
-            rows = torch.tensor(self.shard.parts, device=scales.device)
-            tensors[format.scale.name] = scales.repeat_interleave(rows, -2)
+        # Each part keeps its own scale, where vLLM would take the largest.
+        if part := format.global_scale if any(format.block) else format.scale:
+            scales = tensors[part.name].view(*self.shard.experts, -1, 1)
+            tensors[part.name] = scales.repeat_interleave(torch.tensor(self.shard.parts, device=scales.device), -2)
         if part := format.input_scale:  # One input serves all the parts and experts.
             tensors[part.name] = tensors[part.name].max()
         if (part := format.groups) and (groups := tensors.get(part.name)) is not None and self._is_natural(groups):
@@ -157,6 +171,8 @@ class Weight:
 
     @property
     def _scale_dtype(self) -> torch.dtype:
+        if self.format.weight.codes == E2M1:
+            return getattr(torch, self.format.scale.dtypes[0])  # type: ignore[no-any-return]
         return self.shard.dtype if self.format.bits == 4 else torch.float32
 
     def _blocks(self, block: tuple[int, int]) -> tuple[int, int]:
@@ -172,7 +188,8 @@ class Weight:
         format = self.format
         weight = format.weight if any(format.block) else scaled(format.weight.codes, (1, 0))
         groups = format.groups and replace(format.groups, is_optional=True)
-        return replace(format, weight=weight, groups=groups, constants={}, uncut_group=0)
+        second = format.global_scale and replace(format.global_scale, axes="n")
+        return replace(format, weight=weight, groups=groups, global_scale=second, constants={}, uncut_group=0)
 
 
 @dataclass(frozen=True)
@@ -190,4 +207,5 @@ class RoundedWeight(Weight):
     def read(self, loaded: Mapping[str, Tensor], prefix: str) -> LinearParams:
         if not is_finite(loaded["weight"]):
             raise ValueError(f"{prefix}weight holds NaN or infinity")
-        return rounded(loaded["weight"], self.scheme)
+        params = rounded(loaded["weight"], self.scheme)
+        return params._replace(weight=by_row(params.weight))  # As `packing` has announced.
