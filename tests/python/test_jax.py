@@ -72,6 +72,27 @@ def packs(monkeypatch):
     return calls
 
 
+@pytest.mark.parametrize("constants", [(), (1, 2)])
+@pytest.mark.parametrize("by_table", [False, True])
+def test_mxfp4_is_one_step(by_table, constants):
+    table = jnp.asarray(np.arange(16, dtype=np.uint8).view(jnp.float4_e2m1fn).astype(np.float32))
+
+    def layer(x, pairs, exponents):
+        if by_table:
+            values = table[jnp.stack([pairs & 15, pairs >> 4], axis=-1)]
+        else:
+            values = jax.lax.bitcast_convert_type(pairs, jnp.float4_e2m1fn).astype(jnp.float32)
+        scale = jax.lax.bitcast_convert_type(exponents, jnp.float8_e8m0fnu).astype(jnp.float32)
+        return x @ (values.reshape(N, K) * jnp.repeat(scale, 32, axis=1)).astype(BF16).T
+
+    sizes = (0, 256, (N, K // 2)), (120, 124, (N, K // 32))
+    args = normal(5, K), *(jnp.asarray(random.integers(*size, dtype=np.uint8)) for size in sizes)
+    ours = fusemm.jax.jit(layer, constants=constants)
+    assert_near(ours(*args), layer(*args))
+    (step,) = fusemm.explain(ours, *args, target="sm_90").steps
+    assert "f4e2m1fn" in step["operands"] and not step["kernel"].startswith("portable")
+
+
 def test_fp8_with_pytrees_and_keywords():
     def layer(x, w, *, scales):
         y = jax.nn.relu((x.astype(jnp.float32) * scales[0]) @ (w.astype(jnp.float32) * scales[1]))

@@ -35,7 +35,7 @@ NEED_ALL_HEADS = {
 def check_layers(mesh, device, dtype, tolerance):
     """Neither 300 nor 202 divides into whole groups, and 202 not into four equal parts."""
     rank, count = mesh.get_local_rank(), mesh.size()
-    for scheme in ("int4", "fp8", "fp8-block"):
+    for scheme in ("int4", "nvfp4", "fp8", "fp8-block"):
         torch.manual_seed(0)
         linear = nn.Linear(300, 202, device=device, dtype=dtype)
         nn.init.normal_(linear.bias)

@@ -195,10 +195,13 @@ def test_an_unknown_version_is_refused(tmp_path):
         ({"self_attn.o_proj.input_scale": None}, r"o_proj\.input_scale is missing"),
         ({"mlp.experts.down_proj.zero": None}, r"down_proj\.zero is missing"),
         ({"self_attn.q_proj.zero": uint8([[0]] * 4)}, r"q_proj\.zero is not among those that `format` lists"),
+        ({"self_attn.q_proj.format": tensor([1, 1, 0, -1, 256])}, r"q_proj\.format is \[1, 1, 0, -1, 256\]"),
+        ({"self_attn.q_proj.format": tensor([1, 1, 16, -1, 96])}, r"q_proj\.global_scale is missing"),
+        ({"self_attn.q_proj.global_scale": torch.ones(4)}, r"q_proj\.global_scale is not among those"),
         ({"self_attn.q_proj.format": tensor([1, 1, 0, -1, 32])}, r"q_proj\.format is \[1, 1, 0, -1, 32\]"),
         (
             {"mlp.experts.down_proj.format": tensor([1, 1, 0, -1, 5]), "mlp.experts.down_proj.bias": torch.ones(2, 4)},
-            r"down_proj\.bias belongs to experts",
+            r"down_proj\.bias is not zero, but the config gives that layer no bias",
         ),
     ],
 )

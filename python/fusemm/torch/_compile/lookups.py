@@ -112,7 +112,7 @@ def _look_up(graph: Graph, table: Any, indices: Node) -> Node:
 
 
 def mark_tables(graph: Graph, sources: Collection[Node]) -> None:
-    """Spells each such lookup as `table[codes]`, and marks it and its table. `sources` are the inputs that may be one."""
+    """Spells each such lookup as `table[codes]`, and marks it and its table, a literal or one of `sources`."""
     for node in list(graph.nodes):
         args: Any = node.args
         if node.target is aten.index.Tensor and len(args[1]) == 1:

@@ -53,7 +53,7 @@ class Prologues:
                 self._raw.add(node)
 
     def _can_check(self, lookup: Node, indices: Node) -> bool:
-        """Once for each change of the weights. Codes are worth a check in every call, if their bounds do not suffice."""
+        """Once for each change of the weights. Only codes are worth a check in every call."""
         return indices in self._static or (decodes(lookup) and indices in self._raw)
 
     def suits_a_map(self, node: Node) -> bool:

@@ -118,12 +118,11 @@ def _relative(values: Tensor) -> Tensor:
 
 def _column_importance(chunks: Sequence[Tensor]) -> Tensor:
     """Training leaves small weights in the columns that meet large inputs, and there an error costs most."""
-    total: Tensor | int = _PRIOR_ROWS
+    total = torch.full_like(chunks[0][:, :1], _PRIOR_ROWS, dtype=torch.float32)
     for chunk in chunks:
         squares = _relative(chunk).square_()
-        total = total + squares.div_(squares.mean(-1, keepdim=True).clamp(min=_TINY)).sum(-2, keepdim=True)
-    assert isinstance(total, Tensor)
-    return (total / (sum(chunk.shape[-2] for chunk in chunks) + _PRIOR_ROWS)) ** _COLUMN_POWER
+        total += squares.div_(squares.mean(-1, keepdim=True).clamp(min=_TINY)).sum(-2, keepdim=True)
+    return total.div(sum(chunk.shape[-2] for chunk in chunks) + _PRIOR_ROWS).pow(_COLUMN_POWER)
 
 
 def _best(groups: Tensor, columns: Tensor, grid: _Grid) -> _Choice:
