@@ -107,7 +107,7 @@ class _Nvfp4(_Fp4):
 
 def _in_groups(rows: Tensor, size: int) -> Tensor:
     """Every group's range holds 0, so zeros can fill up the last one."""
-    return torch.nn.functional.pad(rows.float(), (0, -rows.shape[-1] % size)).unflatten(-1, (-1, size))
+    return torch.nn.functional.pad(rows.float(), (0, -rows.shape[-1] % size)).reshape(*rows.shape[:-1], -1, size)
 
 
 def _relative(values: Tensor) -> Tensor:
