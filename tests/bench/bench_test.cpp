@@ -35,8 +35,8 @@ void expect_only_rounding(const Result& result) {
 
 TEST(Suite, TheRecordedOneHasItsCases) {
   const Suite suite = select_cases({.suite = "bench/suite.csv"});
-  EXPECT_EQ(suite.cases.size(), 196 + 30 + 8 + 3 + 23);
-  EXPECT_THAT(suite.skipped, ::testing::Contains("mxfp4"));
+  EXPECT_EQ(suite.cases.size(), 196 + 30 + 8 + 3 + 23 + 72);
+  EXPECT_THAT(suite.skipped, ::testing::Contains("mla_bf16"));
   EXPECT_TRUE(std::ranges::is_sorted(suite.cases, {}, [](const Case& c) { return std::pair(c.size.k, c.size.n); }));
 }
 

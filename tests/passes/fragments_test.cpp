@@ -72,13 +72,13 @@ TEST(Fragments, PackingWritesAdjacentElements) {
   }
 }
 
-TEST(Fragments, ScalesThatAreNotConstantAreRearrangedOnEachRun) {
+TEST(Fragments, ScalesThatAreNotConstantAreReadWhereTheyLie) {
   const ir::Graph graph = layer("bf16", 4, 70, 128);
   const Setting setting{.constants = {1, 3}};
   const plan::Plan plan = plan_of(graph, setting);
   EXPECT_TRUE(computes(plan, graph, setting));
-  ASSERT_EQ(plan.steps.size(), 2);
-  EXPECT_THAT(plan.steps[0].notes.at(0), testing::HasSubstr("Make it a constant"));
+  ASSERT_EQ(plan.steps.size(), 1);
+  EXPECT_EQ(plan.buffers[weights_of(plan).scale.value().buffer].role, plan::Buffer::Role::Parameter);
 }
 
 TEST(Fragments, OtherKernelsGetKMajorCodes) {

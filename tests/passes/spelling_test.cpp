@@ -170,7 +170,7 @@ TEST(Spelling, ZeroPointsThatMayWrapLeaveTheScalesToTheProduct) {
     const Value codes = graph.parameter({S8, {kN, kK}});
     return codes - take(graph.parameter({S8, {kN, kGroups}}), graph.iota({S32, {kK}}, 0) / kGroup, 1);
   }};
-  EXPECT_THAT(wrapping.steps(), HasSubstr("rhs = s8 _[n,k] * bf16"));
+  EXPECT_THAT(wrapping.steps(), testing::ContainsRegex("rhs = s8 _[^ ]* \\* bf16"));
 }
 
 TEST(Spelling, BlockScalesMayAllBeOneNibble) {

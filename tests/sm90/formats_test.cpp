@@ -58,12 +58,17 @@ Sweep of_formats(DType a, bool are_packed) {
   return sweep;
 }
 
-Sweep unpacked_int4() {
+Sweep unpacked_nibbles() {
   Sweep sweep;
   sweep.add_all(unpacked(layer("groups of 128", BF16, S4, {}).sized(13, 200, 2048)));
   sweep.add(unpacked(layer("zero points", F16, U4, {.size = 32, .zero = U4}).sized(141, 75, 1056)));
   sweep.add(unpacked(layer("offsets", BF16, U4, {.size = 256, .offset = true}).sized(300, 4400, 288)));
   sweep.add(unpacked(layer("FP8 tokens", E4M3, S4, {.size = 64, .zero = S4}).sized(29, 200, 2048)));
+  Layer nf4 = unpacked(layer("high nibbles first", BF16, U4, {.size = 64, .scale = F32, .table = kTable}));
+  nf4.high_nibble_first = true;
+  for (const int64_t tokens : {13, 67}) sweep.add(nf4.sized(tokens, 200, 1088));
+  for (const Layer& fp4 : {nvfp4(BF16), nvfp4(F16), layer("zero points", F16, U4, {.size = 16, .zero = U4})})
+    sweep.add(unpacked(fp4).sized(5, 200, 2880));
   return sweep;
 }
 
@@ -91,7 +96,7 @@ Sweep batches_and_epilogues() {
 }
 
 TEST(HopperFormats, EachCaseIsOneStepOfItsKernel) {
-  for (const Sweep& sweep : {of_formats(BF16, true), of_formats(F16, false), unpacked_int4(), batches_and_epilogues()})
+  for (const Sweep& sweep : {of_formats(BF16, true), of_formats(F16, false), unpacked_nibbles(), batches_and_epilogues()})
     sweep.expect_one_step_of_each_kernel();
 }
 
@@ -103,7 +108,7 @@ TEST(GpuHopperFormats, Packed) {
 TEST(GpuHopperFormats, Unpacked) {
   SKIP_WITHOUT_HOPPER();
   for (const DType a : {BF16, F16}) of_formats(a, false).expect_matches_reference();
-  unpacked_int4().expect_matches_reference();
+  unpacked_nibbles().expect_matches_reference();
 }
 
 TEST(GpuHopperFormats, BatchesAndEpilogues) {
@@ -189,8 +194,8 @@ TEST(GpuHopperFormats, EveryCodeDecodesExactlyUnderEveryScale) {
                            {half, S8, F32, 32},
                            {half, U8, E8M0, 32}});
   }
-  parallel_for(3 * std::ssize(all), 1, [&](int64_t i, int64_t) {
-    all[i / 3].expect_exact(i % 3 == 0 ? 13 : 64, i % 3 == 1 ? "tiled" : "streamed", /*is_packed=*/i % 3 != 2);
+  parallel_for(4 * std::ssize(all), 1, [&](int64_t i, int64_t) {
+    all[i / 4].expect_exact(i % 2 == 0 ? 13 : 64, i % 2 == 0 ? "streamed" : "tiled", /*is_packed=*/i % 4 < 2);
   });
 }
 

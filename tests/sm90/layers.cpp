@@ -56,6 +56,10 @@ Value block_scaled(const Layer& layer, Graph& graph, const Value& codes, const s
 }
 
 Value weights_of(const Layer& layer, Graph& graph, int64_t rows) {
+  if (layer.high_nibble_first) {
+    const Value bytes = graph.parameter({U8, {rows, layer.k / 2, 1}});
+    return dequantized(layer, graph, reshape(concatenate({bytes / 16, bytes % 16}, -1), {rows, layer.k}));
+  }
   const Value codes = graph.parameter({layer.b, shape_of(layer, layer.b_batch, rows, layer.k)},
                                       layout_of(layer, layer.b_batch, rows, layer.b_rows_inner, false));
   return layer.has_groups() ? dequantized(layer, graph, codes) : block_scaled(layer, graph, codes, layer.b_blocks);

@@ -43,6 +43,7 @@ struct Layer {
   int64_t a_batch = 1, b_batch = 1;
   bool a_rows_inner = false, b_rows_inner = false;  ///< Contiguous along M or N, and not along K.
   int64_t padding = 0;                              ///< Further elements between lines.
+  bool high_nibble_first = false;                   ///< The weights are bytes of two U4 codes, in that order.
   bool batch_inside = false;                        ///< The tokens' batches lie within a line, as heads do.
   Precision precision = Precision::Precise;
   Groups groups;

@@ -84,7 +84,12 @@ class Matcher {
     return substitute(tabulate(graph_, piece.node), {0, 0, piece.index});
   }
 
-  std::optional<Fields> at_bit(const Piece& word, const Index& bit, DType dtype) const {
+  std::optional<Fields> at_bit(Piece word, const Index& bit, DType dtype) {
+    const ir::Node& cast = graph_[word.node];
+    if (cast.op == Op::Bitcast && !has_floats(graph_, cast) && !walker_.traits[word.node].is_deep &&
+        graph_[cast.operands[0]].op != Op::Convert) {
+      word = walker_.operand(word, 0);
+    }
     const auto [position, rest] = divide(bit, bits_of(dtype));
     const bool is_inside = bit.least() >= 0 && bit.most() + bits_of(dtype) <= bits_of(dtype_of(word));
     if (rest != 0 || !is_inside || !ir::is_integer(dtype_of(word))) return std::nullopt;

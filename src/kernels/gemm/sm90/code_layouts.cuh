@@ -17,7 +17,7 @@
 namespace fusemm::device {
 
 /// Packed codes (backends/native/gemm/common/fragment_order.h), whose words are ready.
-template <int Rows, int TileK, int Bits, int ActivationBits>
+template <int Rows, int TileK, int Bits>
 class FragmentOrder {
  public:
   static constexpr int kUnitK = 256 / Bits, kAlignment = 128;
@@ -75,13 +75,14 @@ class SwizzledLines {
   uint32 start_;
 };
 
-/// Two words with the nibbles of two rows in turn: the even ones, and the odd ones.
-DEVICE uint32 interleave_nibbles(uint32 first, uint32 second, bool odd) {
-  return odd ? blend(first >> 4, second, 0x0f0f0f0f) : blend(first, second << 4, 0x0f0f0f0f);
+/// A word with nibbles of two rows in turn: the low ones of their bytes, or the high ones.
+DEVICE uint32 interleave_nibbles(uint32 first, uint32 second, bool high) {
+  return high ? blend(first >> 4, second, 0x0f0f0f0f) : blend(first, second << 4, 0x0f0f0f0f);
 }
 
 /// Four threads read the same chunk, which costs shared memory no more than one would, and each picks out its codes.
-template <int Rows, int TileK, int Bits, int ActivationBits>
+/// With `HighFirst`, a byte's high nibble comes first along K, as bitsandbytes has it.
+template <int Rows, int TileK, int Bits, int ActivationBits, bool HighFirst>
 class KMajor : public SwizzledLines<Rows, TileK, Bits> {
  public:
   static constexpr int kUnitK = 128 / Bits;
@@ -107,7 +108,7 @@ class KMajor : public SwizzledLines<Rows, TileK, Bits> {
       return pick_bytes(own(0, i), own(1, i), 0x5410);
     } else {  // Nibbles are interleaved for both of the unit's words at once.
       const uint32 first = pick_bytes(own(0, 0), own(0, 1), 0x5410), second = pick_bytes(own(1, 0), own(1, 1), 0x5410);
-      return pick_bytes(interleave_nibbles(first, second, false), interleave_nibbles(first, second, true),
+      return pick_bytes(interleave_nibbles(first, second, HighFirst), interleave_nibbles(first, second, !HighFirst),
                         (kTakesAdjacentBytes ? 0x5140 : 0x5410) + i * 0x2222);
     }
   }
@@ -121,10 +122,8 @@ class KMajor : public SwizzledLines<Rows, TileK, Bits> {
 
 /// With few tokens it is less work to suit them to the nibbles. Each thread takes a quarter of a chunk as it is, and
 /// multiplies its even nibbles in one wgmma and its odd ones in the next.
-template <int Rows, int TileK, int Bits, int ActivationBits>
-class KMajorByWords : public SwizzledLines<Rows, TileK, Bits> {
-  static_assert(Bits == 4 && ActivationBits == 16);
-
+template <int Rows, int TileK, bool HighFirst>
+class KMajorByWords : public SwizzledLines<Rows, TileK, 4> {
  public:
   static constexpr int kUnitK = 64;
   static constexpr bool kReordersTokens = true;
@@ -133,7 +132,7 @@ class KMajorByWords : public SwizzledLines<Rows, TileK, Bits> {
   };
 
   DEVICE explicit KMajorByWords(int first_row)
-      : SwizzledLines<Rows, TileK, Bits>(
+      : SwizzledLines<Rows, TileK, 4>(
             first_row + threadIdx.x % kWarpgroup / 32 * 16 + lane_index() % 8 * 2 + lane_index() / 8 % 2,
             lane_index() / 16) {}
 
@@ -144,7 +143,7 @@ class KMajorByWords : public SwizzledLines<Rows, TileK, Bits> {
   }
 
   static DEVICE uint32 word(const Unit& unit, int i) {
-    return interleave_nibbles(unit.words[i / 2 * 2], unit.words[i / 2 * 2 + 1], i % 2 == 1);
+    return interleave_nibbles(unit.words[i / 2 * 2], unit.words[i / 2 * 2 + 1], i % 2 != HighFirst);
   }
 
   /// From the four chunks of a token's 32 elements, the one that belongs in place `i`.

@@ -19,12 +19,12 @@ struct NoValues : GroupValues<f32, 0> {
   static constexpr bool kPresent = false;
 };
 
-/// W gives the weights' Decoder, Scaling and zero points, and Scale, Zero and Offset, each GroupValues or NoValues.
+/// W gives the layout of the weights' Codes, their Decoder and Scaling, and the GroupValues Scale, Zero and Offset.
 /// A stage holds `Parts` of `Rows` rows each, one after the other: with two, gate and up.
-template <int Rows, int TileK, class W, int Parts, template <int, int, int, int> class CodeLayout, int ActivationBits>
+template <int Rows, int TileK, class W, int Parts>
 struct MixedInputLoader {
   using Weights = W;
-  using Codes = CodeLayout<Rows, TileK, W::Decoder::kBits, ActivationBits>;
+  using Codes = typename W::Codes;
   static constexpr bool kInRegisters = true, kReordersTokens = Codes::kReordersTokens;
   static constexpr bool kIsSupplied =
       Codes::kReordersTokens || W::Scale::kIsSupplied || W::Zero::kIsSupplied || W::Offset::kIsSupplied;

@@ -5,13 +5,33 @@
 //   Stored, kVector                   their type in memory, and how many groups one load can take
 //   kImmutable                        whether they may be read while the kernel before still runs
 //   groups(p)                         how many there are along K
-//   load(p, part, batch, row, group)  a Run of them
+//   buffer(p, part), offset(p, part, batch, row, group)
 #pragma once
 
 #include "kernels/common/memory.cuh"
 #include "kernels/gemm/sm90/pipeline.cuh"
 
 namespace fusemm::device {
+
+/// As Run::load, and brings the rest of 256 bytes into L2, where the row's next stages will find their values.
+template <class T, int Count>
+DEVICE Run<T, Count> load_ahead(const char* buffer, int64 offset) {
+  constexpr int kBytes = sizeof(Run<T, Count>);
+  if constexpr (Count * T::kBits < 16) return Run<T, Count>::load(buffer, offset);
+  const char* const address = buffer + byte_offset<T>(offset);
+  Run<T, Count> run;
+  auto* const w = run.word;
+  if constexpr (kBytes == 16) {
+    asm volatile("ld.global.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(address));
+  } else if constexpr (kBytes == 8) {
+    asm volatile("ld.global.L2::256B.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(address));
+  } else if constexpr (kBytes == 4) {
+    asm volatile("ld.global.L2::256B.b32 %0, [%1];" : "=r"(w[0]) : "l"(address));
+  } else if constexpr (kBytes == 2) {
+    asm volatile("ld.global.L2::256B.b16 %0, [%1];" : "=h"(w[0]) : "l"(address));
+  }
+  return run;
+}
 
 template <class C>
 class Supplier {
@@ -80,8 +100,8 @@ class Supplier {
         for (int i = done; i < least(done + kTogether, kLoads); ++i) {
           const int row = tile.a_row + i % kStrips * 32 + lane_index();
           if (row < arguments.columns && group < Section::groups(arguments)) {
-            vectors[i - done] =
-                Section::template load<kVector>(arguments, i / kStrips, tile.batch, row, group);
+            const int part = i / kStrips;
+            vectors[i - done] = load_ahead<typename Section::Stored, kVector>(Section::buffer(arguments, part), Section::offset(arguments, part, tile.batch, row, group));
           }
         }
         UNROLL

@@ -28,10 +28,11 @@ bool is_promoted(const Problem& problem, const Variant& variant) {
   return format.scale && !format.offset && variant.mma_n <= 32 && format.scale->k >= std::max(2 * variant.mma_n, 32);
 }
 
+/// Three warps do it, and with more tokens they fall behind.
 bool reorders_tokens(const Problem& problem, const Variant& variant) {
   const NarrowWeights* weights = problem.narrow();
   return weights != nullptr && !weights->is_packed && problem.weight_bits() == 4 && problem.token_bytes() == 2 &&
-         !problem.tokens.mn_major && variant.mma_n <= (getenv("RT") ? atoi(getenv("RT")) : 64);
+         !problem.tokens.mn_major && variant.mma_n <= 16;
 }
 
 /// Whether `multicast` blocks can fetch equal parts of an operand's tile, in whole groups of eight lines.

@@ -35,6 +35,16 @@ plan::Access by_groups(plan::Access factor) {
   return factor;
 }
 
+/// The same bytes as plain K-major codes, if they would be that with the two nibbles of each exchanged.
+std::optional<plan::Access> with_low_nibbles_first(plan::Access codes) {
+  const plan::Term within{.axis = Column, .stride = -1, .modulus = 2}, across{.axis = Column, .stride = 2, .divisor = 2};
+  if (!ir::is_sub_byte(codes.dtype) || std::erase(codes.terms, within) + std::erase(codes.terms, across) != 2)
+    return std::nullopt;
+  codes.terms.push_back({.axis = Column});
+  --codes.base;
+  return codes;
+}
+
 /// Reads the parts of a matmul, and keeps the first reason against it.
 class Reader {
  public:
@@ -85,9 +95,11 @@ class Reader {
     const plan::WeightUse use = use_of(matmul_, operand);
     const FragmentOrder order = FragmentOrder::of(use);
     NarrowWeights weights{use.weights, std::get<Decoder>(decoder_for(use)), operand.data.terms == order.terms()};
+    const std::optional<plan::Access> swapped = with_low_nibbles_first(operand.data);
+    weights.is_high_first = swapped.has_value();
     weights.codes = weights.is_packed ? units(operand.data, order)
-                                      : lines(operand.data, Column, {matmul_.batch, matmul_.n, matmul_.k},
-                                              "the second operand, which is not constant,");
+                                      : lines(swapped.value_or(operand.data), Column, {matmul_.batch, matmul_.n, matmul_.k},
+                                              "the second operand, which is not packed,");
     weights.immutable = is_immutable(operand.data);
     for (std::size_t i = 0; i < copied.size(); ++i) {
       if (!copied[i]) continue;

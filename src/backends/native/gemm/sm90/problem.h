@@ -39,6 +39,7 @@ struct NarrowWeights {
   plan::WeightFormat format;
   Decoder decoder;
   bool is_packed = false;  ///< In fragment order, and not K-major.
+  bool is_high_first = false;  ///< Of the nibbles of a K-major byte.
   TmaTensor codes;         ///< If packed, a line of 8-byte words for each unit of K.
   /// For those of `factors_of(format)` that TMA copies: a line for each group.
   std::array<std::optional<TmaTensor>, 3> factors;

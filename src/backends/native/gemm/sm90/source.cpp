@@ -74,27 +74,35 @@ std::string group_values(std::string_view name, const std::optional<plan::Factor
       "  static constexpr bool kIsSupplied = true, kImmutable = {};\n"
       "  static constexpr int kVector = {};\n"
       "  static DEVICE int groups(const Arguments& p) {{ return {}; }}\n"
-      "  template <int Count>\n"
-      "  static DEVICE auto load(const Arguments& p, int part, int batch, int row, int column) {{\n"
-      "    return Run<Stored, Count>::load({}, {});\n  }}\n}};\n",
+      "  static DEVICE const char* buffer(const Arguments& p, int part) {{ return {}; }}\n"
+      "  static DEVICE int64 offset(const Arguments& p, int part, int batch, int row, int column) {{\n"
+      "    return {};\n  }}\n}};\n",
       name, format_name(supplied_type(factor->dtype)), factor->k, format_name(factor->dtype), supplied->immutable,
       supplied->vector, supplied->groups, supplied->buffer, supplied->offset);
+}
+
+std::string code_layout(const Problem& problem, const Layout& layout) {
+  const NarrowWeights& weights = *problem.narrow();
+  constexpr std::string_view kTile = "kMmaM / kRepeatsM, kTileK";
+  if (weights.is_packed) return format("FragmentOrder<{}, {}>", kTile, problem.weight_bits());
+  if (layout.reorders_tokens) return format("KMajorByWords<{}, {}>", kTile, weights.is_high_first);
+  return format("KMajor<{}, {}, {}, {}>", kTile, problem.weight_bits(), 8 * problem.token_bytes(), weights.is_high_first);
 }
 
 std::string mixed_input_loader(const Problem& problem, const Layout& layout) {
   const NarrowWeights& weights = *problem.narrow();
   const Decoder& decoder = weights.decoder;
   std::string members = format(
-      "using Decoder = {};\nusing Scaling = {};\n"
+      "using Codes = {};\nusing Decoder = {};\nusing Scaling = {};\n"
       "static constexpr bool kDecoderTakesZero = {};\nstatic constexpr int kConstantZero = {};\n",
-      decoder.type, decoder.scaling, decoder.takes_zero, static_cast<int>(weights.format.constant_zero));
+      code_layout(problem, layout), decoder.type, decoder.scaling, decoder.takes_zero, static_cast<int>(weights.format.constant_zero));
   constexpr std::array kNames{"Scale", "Zero", "Offset"};
   for (std::size_t i = 0; i < kNames.size(); ++i)
     members += group_values(kNames[i], factors_of(weights.format)[i], problem.supplied[i]);
   return format(
       "struct Weights {{\n{}}};\nusing Activation = {};\n"
-      "using A = MixedInputLoader<kMmaM / kRepeatsM, kTileK, Weights, kRepeatsM, {}, Activation::kBits>;\n",
-      indent(members), format_name(problem.tokens.data.dtype), weights.is_packed ? "FragmentOrder" : layout.reorders_tokens ? "KMajorByWords" : "KMajor");
+      "using A = MixedInputLoader<kMmaM / kRepeatsM, kTileK, Weights, kRepeatsM>;\n",
+      indent(members), format_name(problem.tokens.data.dtype));
 }
 
 std::string staging(const Problem& problem, const Layout& layout) {
