@@ -51,7 +51,7 @@ std::string operand_text(char name, const plan::Operand& operand, const Task& ta
   add_part("zero", operand.zero);
   add_part("offset", operand.offset);
   if (operand.constant_zero != 0) text += format(" {}.bias=yes", name);
-  if (!operand.table.empty()) text += format(" {}.table=yes", name);
+  if (operand.table) text += format(" {}.table=yes", name);
   return text;
 }
 

@@ -25,8 +25,8 @@ Value looked_up(const Value& codes, const CodeTable& table, const Grouping& grou
 Value global_scale_of(const QuantizedValue& x, std::string_view name) {
   const Grouping rows{name, x.codes.type()};
   const Value& global = x.global_scale.value();
-  if (!ir::is_float(global.dtype()) || (global.rank() >= x.codes.rank() && global.type().elements() != 1 &&
-                                        global.shape().back() != 1)) {
+  if (!ir::is_float(global.dtype()) ||
+      (global.rank() >= x.codes.rank() && global.type().elements() != 1 && global.shape().back() != 1)) {
     rows.refuse(format("the global scale is {}, but must be a float, and the same along K", to_string(global.type())));
   }
   return rows.spread(global.type().elements() == 1 ? reshape(global, {}) : global, "global scale", DType::F32);

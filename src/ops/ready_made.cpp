@@ -160,8 +160,9 @@ Value masked_dense(const Value& x, const Value& weights, const Value& counts, co
                               .rhs_batch = {0},
                               .rhs_contracting = {2},
                               .grouped = ir::Grouped::Masked};
-  return layer("masked_dense", {x, weights, ir::narrowed_counts(counts)}, dot, options,
-               [](const Value& bias) { return reshape(bias, {bias.shape()[0], 1, bias.shape()[1]}); });
+  return layer("masked_dense", {x, weights, ir::narrowed_counts(counts)}, dot, options, [](const Value& bias) {
+    return reshape(bias, {bias.shape()[0], 1, bias.shape()[1]});
+  });
 }
 
 Value expert_of_rows(const Value& counts, int64_t rows) {

@@ -33,6 +33,8 @@ struct Buffer {
   bool is_immutable() const { return role == Role::Packed || role == Role::Literal; }
 };
 
+inline constexpr int kTableSize = 16;
+
 /// One side of a matmul, over (batch, row, k). Its value is (data - zero - constant_zero) * scale + offset.
 /// Per-channel zero points, 128x128 scales and int4 groups differ only in their accesses' blocks.
 /// A scale that is constant along K is in the epilogue instead, unless there is an offset.
@@ -42,17 +44,17 @@ struct Operand {
   std::optional<Access> zero;
   std::optional<Access> offset;
   double constant_zero = 0;
-  /// If there is one, it has 16 numbers, and the data are U4 or U8 places in it. A greater place means the last.
-  std::vector<double> table;
+  /// The first of kTableSize adjacent, finite floats. The data are then U4 or U8 places among them, which are clamped.
+  std::optional<Access> table;
 
-  bool is_plain() const { return !scale && !zero && !offset && constant_zero == 0 && table.empty(); }
+  bool is_plain() const { return !scale && !zero && !offset && constant_zero == 0 && !table; }
   bool operator==(const Operand&) const = default;
 };
 
 /// Calls `visit` for the data of an Operand, and then for each other access that it has.
 void for_each_part(auto& operand, const auto& visit) {
   visit(operand.data);
-  for (auto* part : {&operand.scale, &operand.zero, &operand.offset}) {
+  for (auto* part : {&operand.scale, &operand.zero, &operand.offset, &operand.table}) {
     if (*part) visit(**part);
   }
 }

@@ -196,7 +196,7 @@ class Printer {
 
 std::string operand_text(const Operand& operand, const Space& space) {
   std::string text = space.typed(operand.data);
-  if (!operand.table.empty()) text = format("{{{}}}[{}]", join(operand.table), text);
+  if (operand.table) text = format("table({}, {})", space.typed(*operand.table), text);
   if (operand.zero) text += " - " + space.typed(*operand.zero);
   if (operand.constant_zero != 0) text += format(" - {}", operand.constant_zero);
   if (operand.scale && (operand.zero || operand.constant_zero != 0)) text = format("({})", text);

@@ -80,8 +80,8 @@ void verify_constant(const Value& value) {
 void verify_types(const Matmul& matmul) {
   for (const Operand* operand : {&matmul.a, &matmul.b}) {
     const bool has_places = operand->data.dtype == DType::U4 || operand->data.dtype == DType::U8;
-    require(operand->table.empty() || (operand->table.size() == 16 && has_places && matmul.compute != DType::E4M3),
-            "a table needs 16 numbers, u4 or u8 places, and a wider type than FP8");
+    require(!operand->table || (operand->table->terms.empty() && has_places && matmul.compute != DType::E4M3),
+            "a table needs a single address, u4 or u8 places, and a wider type than FP8");
   }
   const DType a = matmul.a.data.dtype;
   const DType b = matmul.b.data.dtype;

@@ -21,9 +21,9 @@ struct WeightFormat {
   DType codes = DType::F32;
   std::optional<Factor> scale, zero, offset;
   double constant_zero = 0;
-  std::vector<double> table;  ///< As in Operand.
+  bool has_table = false;
 
-  bool is_plain() const { return !scale && !zero && !offset && constant_zero == 0 && table.empty(); }
+  bool is_plain() const { return !scale && !zero && !offset && constant_zero == 0 && !has_table; }
   bool operator==(const WeightFormat&) const = default;
 };
 
@@ -32,8 +32,8 @@ inline WeightFormat format_of(const Operand& operand) {
     if (!values) return std::nullopt;
     return Factor{values->dtype, values->block(Batch), values->block(Row), values->block(Column)};
   };
-  return {operand.data.dtype, factor(operand.scale), factor(operand.zero), factor(operand.offset),
-          operand.constant_zero, operand.table};
+  return {operand.data.dtype,     factor(operand.scale), factor(operand.zero),
+          factor(operand.offset), operand.constant_zero, operand.table.has_value()};
 }
 
 }  // namespace fusemm::plan

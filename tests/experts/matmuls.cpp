@@ -38,7 +38,8 @@ Value activations(Layer& layer, const MatmulSpec& matmul) {
     return layer.input(std::move(tensor));
   };
   const auto scales = [&](int64_t columns) { return poisoned(test::uniform({F32, shape_of(columns)}, 2, 0.5, 1.5)); };
-  const bool is_fp8 = matmul.format == Format::Fp8Tensor || matmul.format == Format::Fp8Row || matmul.format == Format::Fp8Block;
+  const bool is_fp8 =
+      matmul.format == Format::Fp8Tensor || matmul.format == Format::Fp8Row || matmul.format == Format::Fp8Block;
   const Value x = poisoned(Tensor::random({is_fp8 ? E4M3 : BF16, shape_of(matmul.k)}, 1));
   switch (matmul.format) {
     case Format::Fp8Tensor: return dequantize(x, layer.input(test::tensor_of({F32, {}}, {0.75})));
@@ -51,7 +52,8 @@ Value activations(Layer& layer, const MatmulSpec& matmul) {
 }  // namespace
 
 std::string name_of(Format format) {
-  return std::array{"bf16", "fp8 tensor", "fp8 row", "fp8 block", "int4", "mxfp4", "fp8 weights"}.at(static_cast<std::size_t>(format));
+  return std::array{"bf16", "fp8 tensor", "fp8 row", "fp8 block", "int4", "mxfp4", "fp8 weights"}.at(
+      static_cast<std::size_t>(format));
 }
 
 Value Layer::input(Tensor tensor, bool constant) {
@@ -73,7 +75,8 @@ Value Layer::weights(Format format, const Shape& shape) {
   switch (format) {
     case Format::Fp8Tensor: return dequantize(codes, scales({F32, {groups}}));
     case Format::Fp8Row: return dequantize(codes, scales({F32, {groups, n}}));
-    case Format::Mxfp4: return dequantize(codes, scales({E8M0, {groups, n, ceil_div(shape[2], 32)}}), {.block = {1, 32}});
+    case Format::Mxfp4:
+      return dequantize(codes, scales({E8M0, {groups, n, ceil_div(shape[2], 32)}}), {.block = {1, 32}});
     case Format::Fp8Weights:
     case Format::Fp8Block:
       return dequantize(codes, scales({F32, {groups, ceil_div(n, kBlock), blocks}}), {.block = {kBlock, kBlock}});

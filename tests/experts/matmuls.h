@@ -10,7 +10,8 @@
 namespace fusemm::experts_test {
 
 enum class Format : std::uint8_t { Bf16, Fp8Tensor, Fp8Row, Fp8Block, Int4, Mxfp4, Fp8Weights };
-inline constexpr std::array kFormats{Format::Bf16, Format::Fp8Tensor, Format::Fp8Row, Format::Fp8Block, Format::Int4, Format::Mxfp4, Format::Fp8Weights};
+inline constexpr std::array kFormats{Format::Bf16, Format::Fp8Tensor, Format::Fp8Row,    Format::Fp8Block,
+                                     Format::Int4, Format::Mxfp4,     Format::Fp8Weights};
 
 std::string name_of(Format format);
 

@@ -72,6 +72,10 @@ TEST(Formats, WhateverGivesTheValuesOfE2m1IsE2m1) {
       {kPairs, cast_to_e2m1},
       {{U32, {kN, kK / 8}}, cast_to_e2m1},
       {{U4, {kN, kK}}, [](Graph& g, const Value& codes) { return look_up(g, kE2m1, codes); }},
+      {{U4, {kN, kK}},
+       [](Graph& g, const Value& codes) {
+         return take(convert(g.constant(Tensor({F32, {16}}, kE2m1)), BF16), codes, 0);
+       }},
       {{S32, {kN, kK / 8}}, [](Graph& g, const Value& words) { return look_up(g, kE2m1, fields_of(g, words, 4)); }},
       {kPairs,
        [](Graph& g, const Value& pairs) {
@@ -85,7 +89,7 @@ TEST(Formats, WhateverGivesTheValuesOfE2m1IsE2m1) {
     SCOPED_TRACE(i);
     const plan::Operand weights = layers[i].fused();
     EXPECT_EQ(weights.data.dtype, E2M1);
-    EXPECT_TRUE(weights.table.empty());
+    EXPECT_FALSE(weights.table);
     EXPECT_EQ(weights.scale.value().dtype, E8M0);
   }
 }
@@ -96,13 +100,31 @@ TEST(Formats, AnotherTableStaysBesideItsPlaces) {
   };
   const plan::Operand nibbles = Layer{kPairs, of_nibbles}.fused();
   EXPECT_EQ(nibbles.data.dtype, U4);
-  EXPECT_EQ(nibbles.table, kUneven);
+  EXPECT_TRUE(nibbles.table);
 
   // Most of these bytes are past its end, and take its last value.
   const auto of_bytes = [](Graph& g, const Value& bytes) { return look_up(g, kUneven, bytes); };
   const plan::Operand bytes = Layer{{U8, {kN, kK}}, of_bytes}.fused();
   EXPECT_EQ(bytes.data.dtype, U8);
-  EXPECT_EQ(bytes.table, kUneven);
+  EXPECT_TRUE(bytes.table);
+}
+
+TEST(Formats, ATableMayBeAParameterUnlessItsNumbersAreChanged) {
+  const auto plan_for = [](const Layout& layout, const Spelling& decode, const std::vector<int>& constants) {
+    Graph graph;
+    const Value x = graph.parameter({BF16, {3, kK}}), codes = graph.parameter({U4, {kN, kK}});
+    const Value weights = decode(graph, take(convert(graph.parameter({F32, {16}}, layout), BF16), codes, 0));
+    graph.output(dense(x, weights));
+    const Setting setting{.constants = constants};
+    const plan::Plan plan = plan_of(ir_of(graph), setting);
+    EXPECT_TRUE(computes(plan, ir_of(graph), setting));
+    return std::pair(plan.steps.size(), std::get<plan::Matmul>(plan.steps.back().work).b.table.has_value());
+  };
+  const Spelling as_it_is = [](Graph&, const Value& numbers) { return numbers; };
+  for (const std::vector<int>& constants : {std::vector<int>(), {1}, {1, 2}})
+    EXPECT_EQ(plan_for({}, as_it_is, constants), std::pair(1UL, true));
+  EXPECT_EQ(plan_for({{2}}, as_it_is, {}), std::pair(2UL, true));
+  EXPECT_FALSE(plan_for({}, [](Graph&, const Value& numbers) { return maximum(numbers, 0); }, {}).second);
 }
 
 TEST(Formats, BytesAreReadOutOfWordsAndAsOtherTypes) {

@@ -1,8 +1,4 @@
-"""torch.compile(backend="fusemm") writes a table of 4-bit codes into its kernel, and still follows the model."""
-
-import subprocess
-import sys
-from pathlib import Path
+"""torch.compile(backend="fusemm") looks 4-bit codes up in its kernel, and still follows the model."""
 
 import fusemm
 import pytest
@@ -10,8 +6,22 @@ import torch
 import torch.nn.functional as F
 from compiling import assert_near, compiled, placed
 from fusemm.torch import E2M1, NF4
-from fusemm.torch._compile import region, tables
-from spellings import BF16, TABLES, K, Layer, N, codes, half, in_groups, nf4_divided_by_its_scales, nibbles, scales
+from fusemm.torch._compile import region
+from spellings import (
+    BF16,
+    TABLES,
+    K,
+    Layer,
+    N,
+    codes,
+    half,
+    in_groups,
+    mxfp4_by_a_list,
+    nf4_divided_by_its_scales,
+    nibbles,
+    nvfp4_by_sign_and_magnitude,
+    scales,
+)
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 GLOBAL = torch.tensor(E2M1)
@@ -27,13 +37,22 @@ def layer_of(device="cpu"):
 
 
 @pytest.mark.parametrize("spelling", TABLES)
+def test_a_packed_table_of_e2m1_gets_its_decoder(spelling):
+    layer, inputs = spelling(24)
+    (matmul,) = fusemm.explain(compiled(layer, pack=True), *inputs, target="sm_90").steps
+    assert TABLES[spelling] in matmul["operands"] and not matmul["kernel"].startswith("portable")
+
+
+# A table that is read in each call must have all 16 values.
+@pytest.mark.parametrize("spelling", [each for each in TABLES if each is not nvfp4_by_sign_and_magnitude])
 def test_weights_that_are_not_packed_are_decoded_by_a_tuned_kernel(spelling):
     layer, inputs = spelling(24)
     explanation = fusemm.explain(layer, *inputs, target="sm_90")
     assert explanation.outside == [] and explanation.prepare == []
     *maps, matmul = explanation.steps
     assert len(maps) <= (spelling is nf4_divided_by_its_scales)  # The reciprocals of its scales.
-    assert TABLES[spelling] in matmul["operands"] and not matmul["kernel"].startswith("portable")
+    decoder = "f4e2m1fn" if spelling is mxfp4_by_a_list else "(table"
+    assert decoder in matmul["operands"] and not matmul["kernel"].startswith("portable")
 
 
 @pytest.mark.parametrize("pack", [False, True])
@@ -44,7 +63,7 @@ def test_a_global_table_with_the_types_of_pytorch(pack):
     ours = compiled(layer, strict=True, pack=pack)
     assert_near(ours(x), layer(x))
     (step,) = fusemm.explain(ours, x, target="sm_90").steps
-    assert "f4e2m1fn" in step["operands"]
+    assert "u4 (table" in step["operands"] and not step["kernel"].startswith("portable")
 
 
 @pytest.mark.parametrize("pack", [False, True])
@@ -55,18 +74,6 @@ def test_a_changed_table_is_followed(pack, device):
     for change in changes if pack else [*changes, lambda: layer.t.data.neg_()]:
         change()
         assert_near(ours(x), layer(x))
-
-
-def test_a_table_that_keeps_changing_is_read_where_it_lies(monkeypatch):
-    monkeypatch.setattr(tables, "_MOST_TABLES", 2)
-    (layer, _), x, written = layer_of(), half(5, K), set()
-    build = region.Region.build
-    ours = compiled(lambda table: by_table(x, table, layer.w, layer.s).tanh())
-    ours(torch.randn(16))
-    monkeypatch.setattr(region.Region, "build", lambda *args: written.add(args[-1]) or build(*args))
-    for table in torch.randn(4, 16) / 4:
-        assert_near(ours(table), by_table(x, table, layer.w, layer.s).tanh())
-    assert len(written) == 2 and () in written
 
 
 @pytest.mark.parametrize("pack", [False, True])
@@ -113,35 +120,13 @@ def test_inductor_compiles_what_is_around_a_table(gpu):
     assert_near(ours(x), layer(x).softmax(-1))
 
 
-@pytest.mark.parametrize("is_warm", [False, True])
-def test_a_cuda_graph_replays_on_new_codes(is_warm, gpu):
-    """A table that no call has read before the capture is read in each replay."""
+def test_a_cuda_graph_replays_on_new_codes_and_a_new_table(gpu):
     layer, x = layer_of(gpu)
     ours, graph = compiled(layer), torch.cuda.CUDAGraph()
     ours(x)
-    layer.t = layer.t if is_warm else layer.t.clone()
     with torch.cuda.graph(graph):
         y = ours(x)
     layer.w.bitwise_not_()
-    layer.t.mul_(1 if is_warm else -1)
-    graph.replay()
-    assert_near(y, layer(x))
-
-
-def replay_with_another_table():
-    layer, x = layer_of("cuda")
-    ours, graph = compiled(layer), torch.cuda.CUDAGraph()
-    ours(x)
-    with torch.cuda.graph(graph):
-        ours(x)
     layer.t.neg_()
     graph.replay()
-    torch.cuda.synchronize()
-
-
-def test_a_cuda_graph_asserts_that_its_table_is_unchanged(gpu):
-    """In a process of its own, since the assertion ends its CUDA context."""
-    path = [str(Path(__file__).parent), *sys.path]
-    code = f"import sys; sys.path[:] = {path}; import {__name__} as tests; tests.replay_with_another_table()"
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
-    assert done.returncode != 0 and "device-side assert" in done.stderr
+    assert_near(y, layer(x))

@@ -15,8 +15,8 @@ namespace {
 
 using enum DType;
 
-constexpr CodeTable kTable{-1,     -0.6875F, -0.53125F, -0.390625F, -0.28125F, -0.1875F, -0.09375F, 0,
-                           0.078125F, 0.15625F, 0.25F,  0.34375F,   0.4375F,   0.5625F,  0.71875F,  1};
+constexpr CodeTable kTable{-1,        -0.6875F, -0.53125F, -0.390625F, -0.28125F, -0.1875F, -0.09375F, 0,
+                           0.078125F, 0.15625F, 0.25F,     0.34375F,   0.4375F,   0.5625F,  0.71875F,  1};
 
 Layer layer(std::string name, DType a, DType b, const Groups& groups) {
   return {.name = std::move(name), .a = a, .b = b, .groups = groups};
@@ -90,13 +90,17 @@ Sweep batches_and_epilogues() {
     Layer two = layer("gated", F16, S8, {}).sized(13, 256, 1056).with(requantized);
     two.gating = Gating::TwoWeights;
     add(two);
+    Layer tables = layer("a table for each", F16, U4, {.size = 64, .zero = F16, .table = kTable}).sized(29, 136, 1056);
+    tables.gating = Gating::TwoWeights;
+    add(tables);
     add(nvfp4(BF16).sized(300, 4400, 160).with(scaled));
   }
   return sweep;
 }
 
 TEST(HopperFormats, EachCaseIsOneStepOfItsKernel) {
-  for (const Sweep& sweep : {of_formats(BF16, true), of_formats(F16, false), unpacked_nibbles(), batches_and_epilogues()})
+  for (const Sweep& sweep :
+       {of_formats(BF16, true), of_formats(F16, false), unpacked_nibbles(), batches_and_epilogues()})
     sweep.expect_one_step_of_each_kernel();
 }
 
@@ -139,7 +143,7 @@ struct EveryCode {
 
   /// Whether fusion has no rounding to choose, and the format's other weights under this scale are finite too.
   bool is_exact(double weight, double factor) const {
-    const double largest = table ? 1 : ir::largest(codes);
+    const double largest = table ? table->back() : ir::largest(codes);
     // Infinity times a scale that is 0 in the tokens' type may be NaN.
     if (std::isinf(weight) && host::to_double(host::convert(factor, half)) == 0) return false;
     return host::to_double(host::convert(weight, half)) == weight && largest * std::abs(factor) <= ir::largest(half);
@@ -169,7 +173,7 @@ struct EveryCode {
     int64_t checked = 0;
     for (int64_t row = 0; row < n; ++row) {
       const double code = code_at(row, column_of(row % m)), factor = all_scales[row / all_codes.size()];
-      const double weight = (table ? (*table)[static_cast<std::size_t>(code)] : code) * factor;
+      const double weight = (table ? (*table)[std::min<std::size_t>(code, 15)] : code) * factor;
       const double found = got.at(row % m * n + row);
       const bool is_right = std::isnan(weight) ? std::isnan(found) : found == weight;
       if (!std::isnan(weight) && !is_exact(weight, factor)) continue;
@@ -184,11 +188,14 @@ struct EveryCode {
 
 TEST(GpuHopperFormats, EveryCodeDecodesExactlyUnderEveryScale) {
   SKIP_WITHOUT_HOPPER();
+  CodeTable tiny = kTable;  // Below f16's range, until the scales bring it back.
+  for (float& number : tiny) number *= 0x1p-30F;
   std::vector<EveryCode> all;
   for (const DType half : {BF16, F16}) {
     all.insert(all.end(), {{half, E2M1, E8M0, 32},
                            {half, E2M1, E4M3, 16},
                            {half, U4, F32, 32, kTable},
+                           {half, U8, F32, 64, tiny},
                            {half, E4M3, E8M0, 32},
                            {half, E5M2, F32, 32},
                            {half, S8, F32, 32},

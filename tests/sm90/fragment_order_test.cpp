@@ -29,8 +29,8 @@ TEST(FragmentOrder, FillsItsUnitsExactlyOnce) {
 
 // In PTX's A fragment, thread 32 w + 4 g + q holds rows 16 w + g and 16 w + g + 8 in its even and its odd registers.
 // Each register has `width` adjacent elements from column `width` q on, and the second two lie 4 `width` further.
-// The main loop takes the registers from a thread's words in turn, and a word's nibbles go to its registers in turn. Its
-// bytes fill one register after the other.
+// The main loop takes the registers from a thread's words in turn, and a word's nibbles go to its registers in turn.
+// Its bytes fill one register after the other.
 TEST(FragmentOrder, GivesEachThreadItsRegistersOfTheMma) {
   constexpr int64_t kBatch = 2, kRows = 128, kK = 192;
   for (const auto [code_bits, activation_bits] : kWidths) {

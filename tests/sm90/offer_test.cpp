@@ -16,10 +16,14 @@ using testing::HasSubstr;
 using testing::Not;
 
 std::vector<Layer> formats() {
-  return {{.name = "precise"},    {.name = "fast", .precision = Precision::Fast},
-          {.a = BF16, .b = BF16}, {.a = S8, .b = S8},
-          {.a = BF16, .b = S4},   {.a = F16, .b = U4, .groups = {.zero = U4}},
-          {.a = E4M3, .b = S4},   {.name = "block scales", .a_blocks = Blocks{}, .b_blocks = Blocks{.rows = 128}},
+  return {{.name = "precise"},
+          {.name = "fast", .precision = Precision::Fast},
+          {.a = BF16, .b = BF16},
+          {.a = S8, .b = S8},
+          {.a = BF16, .b = S4},
+          {.a = F16, .b = U4, .groups = {.zero = U4}},
+          {.a = E4M3, .b = S4},
+          {.name = "block scales", .a_blocks = Blocks{}, .b_blocks = Blocks{.rows = 128}},
           {.a = BF16, .b = E2M1, .groups = {.size = 32, .scale = E8M0}},
           {.name = "unpacked", .a = BF16, .b = E4M3, .b_blocks = Blocks{.rows = 128}, .constant = false}};
 }
@@ -131,7 +135,6 @@ TEST(HopperOffer, RefusesNarrowWeightsThatItCannotDecode) {
   EXPECT_THAT(refusal(BF16, U4, {.size = 8}), HasSubstr("groups of 8, not 16, 32 or a multiple of 64"));
   EXPECT_THAT(refusal(BF16, U4, {.size = 48}), HasSubstr("groups of 48"));
   EXPECT_THAT(refusal(BF16, E2M1, {.constant_zero = 1}), HasSubstr("constant zero point, but are not integers"));
-  EXPECT_THAT(refusal(F16, U4, {.table = CodeTable{1e-9F}}), HasSubstr("beyond the range of f16"));
   EXPECT_THAT(refusal(BF16, U4, {.constant_zero = 17}), HasSubstr("zero point 17"));
   EXPECT_THAT(refusal(E4M3, U4, {.zero = U8}), HasSubstr("only a 4-bit zero point"));
   EXPECT_THAT(refusal(E4M3, S4, {.size = 192}), HasSubstr("no tile"));

@@ -40,15 +40,22 @@ void run_late_sweeps(Launch& launch) {
   }
 }
 
+void look_up(plan::Access table, DType wide, Memory memory, std::span<Lane> places) {
+  std::array<Lane, plan::kTableSize> numbers{};
+  table.terms = {{.axis = plan::Column}};
+  memory.load(table, {}, wide, numbers);
+  for (Lane& lane : places) {
+    const auto place = static_cast<std::size_t>(host::to_double(host::to_scalar(lane, wide)));
+    lane = numbers[std::min(place, numbers.size() - 1)];
+  }
+}
+
 // (data - zero - constant_zero) * scale + offset, in the wide type.
 host::Matmul::Reader reader_of(const plan::Operand& operand, DType wide, Memory memory) {
   return [&operand, wide, memory](int64_t batch, int64_t row, int64_t k, std::span<Lane> lanes) {
     const Point first{batch, row, k};
     memory.load(operand.data, first, wide, lanes);
-    for (Lane& lane : operand.table.empty() ? std::span<Lane>() : lanes) {
-      const auto place = static_cast<std::size_t>(host::to_double(host::to_scalar(lane, wide)));
-      lane = host::to_lane(host::convert(operand.table[std::min(place, operand.table.size() - 1)], wide));
-    }
+    if (operand.table) look_up(*operand.table, wide, memory, lanes);
     std::array<Lane, host::Matmul::kTileK> storage;
     const std::span<Lane> other = std::span(storage).first(lanes.size());
     const auto combine = [&](ir::Op op) {

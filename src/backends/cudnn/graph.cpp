@@ -149,7 +149,7 @@ class Builder {
     inner_ = plan::either_matrix_of(operand.data, extent, request_.buffers, role).inner;
     if (is_int4 && inner_ != Column) fail("cuDNN needs a 4-bit operand contiguous along K; store the weight as [N,K]");
     if (ir::is_fp8(operand.data.dtype) && request_.target.capability < 89) fail("cuDNN's FP8 needs sm_89 or later");
-    if (!operand.table.empty()) fail("cuDNN looks nothing up in a table");
+    if (operand.table) fail("cuDNN looks nothing up in a table");
     // cuDNN 9.19 builds a plan that subtracts a vector from u4 codes, and its kernel faults on an H100.
     // Either may be the cause, so both are refused, with all other pointwise arithmetic on an operand.
     if (operand.zero || operand.offset || operand.constant_zero != 0)

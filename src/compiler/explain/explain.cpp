@@ -18,7 +18,7 @@ std::string operand_text(const plan::Operand& operand) {
     const auto size = [&](plan::Axis axis) { return part->block(axis) == 0 ? "all" : format("{}", part->block(axis)); };
     parts.push_back(format("{} per {} x {}", name, size(plan::Row), size(plan::Column)));
   };
-  if (!operand.table.empty()) parts.emplace_back("table");
+  if (operand.table) parts.emplace_back("table");
   add_part("scale", operand.scale);
   add_part("zero point", operand.zero);
   add_part("offset", operand.offset);

@@ -86,6 +86,14 @@ plan::BufferId Planner::add_buffer(bool is_prepare, int64_t bytes, std::string n
   return static_cast<int>(plan_.buffers.size()) - 1;
 }
 
+plan::BufferId Planner::add_literal(std::shared_ptr<const Tensor> tensor, std::string name) {
+  const plan::BufferId id =
+      add_buffer(false, ir::bytes_of(tensor->type().dtype, tensor->type().elements()), std::move(name));
+  plan_.buffers[id].role = Role::Literal;
+  plan_.buffers[id].literal = std::move(tensor);
+  return id;
+}
+
 bool Planner::can_write_at_home(NodeId node, bool is_prepare, const Storage& storage) const {
   const Placement& place = placement(node, is_prepare);
   if (ir::is_attention(graph[node].op)) {  // Its kernel writes each result to one place.
@@ -103,10 +111,8 @@ void Planner::promise(Write write, bool is_prepare) {
 std::vector<Storage> Planner::storages_of(NodeId node, DType dtype, bool is_prepare) {
   if (graph[node].op == Op::Constant && !given_.contains(node)) {
     const TensorType& type = graph[node].type;
-    given_[node] = {add_buffer(false, ir::bytes_of(type.dtype, type.elements()), graph[node].name), type.dtype,
+    given_[node] = {add_literal(graph[node].get<ir::ConstantAttributes>().value, graph[node].name), type.dtype,
                     View::dense(type.shape)};
-    plan_.buffers.back().role = Role::Literal;
-    plan_.buffers.back().literal = graph[node].get<ir::ConstantAttributes>().value;
   }
   std::vector<Storage> storages;
   if (const auto given = given_.find(node); given != given_.end()) storages.push_back(given->second);

@@ -68,6 +68,7 @@ class Planner {
   /// Promises it a new, dense one.
   Storage write_out(NodeId node, const std::string& note);
   plan::BufferId add_buffer(bool is_prepare, int64_t bytes, std::string name);
+  plan::BufferId add_literal(std::shared_ptr<const Tensor> tensor, std::string name);
 
   /// The instruction's placement as a run step or a prepare step sees it: prepare groups are over before a run starts.
   const Placement& placement(NodeId node, bool is_prepare) const;

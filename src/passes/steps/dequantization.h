@@ -28,13 +28,15 @@ struct Fields {
   Index position;  ///< In fields, from the word's low end.
   DType dtype = DType::U4;
   double zero = 0;  ///< What the graph subtracts from each before it joins them.
-  std::vector<double> table;  ///< As in plan::Operand.
-  bool is_exact = true;       ///< Or else only as near as an exp in f32.
+  /// As in plan::Operand: its numbers, or the instruction that has them when the program runs.
+  std::optional<std::variant<std::vector<double>, NodeId>> table;
+  bool is_exact = true;  ///< Or else only as near as an exp in f32.
 
-  bool are_integers() const { return ir::is_integer(dtype) && table.empty(); }
+  bool are_integers() const { return ir::is_integer(dtype) && !table; }
   Range range() const {
-    if (table.empty()) return range_of(dtype) - Range{zero, zero};
-    return {std::ranges::min(table), std::ranges::max(table)};
+    const auto* numbers = table ? std::get_if<std::vector<double>>(&*table) : nullptr;
+    return numbers ? Range{std::ranges::min(*numbers), std::ranges::max(*numbers)}
+                   : range_of(dtype) - Range{zero, zero};
   }
 };
 
@@ -68,7 +70,7 @@ std::optional<Fields> match_fields(Walker& walker, const Piece& piece);
 /// where the factors are constant along K.
 struct Dequantization {
   Piece data;
-  DType dtype = DType::F32;        ///< In which `data` is written out, if it must be.
+  DType dtype = DType::F32;      ///< In which `data` is written out, if it must be.
   std::optional<Fields> fields;  ///< What `data` is made of.
   std::vector<Piece> zeros, scales, offsets, factors;
   double constant_zero = 0;

@@ -76,7 +76,8 @@ class Matcher {
     }
     if (node.op == Op::Iota) return project(node.type.shape, node.dimensions(), piece.index);
     for (int which = 0; which < 2 && node.op == Op::Multiply; ++which) {
-      const auto width = static_cast<int64_t>(std::clamp(walker_.uniform(walker_.operand(piece, which)).value_or(0), 0., 9.));
+      const auto width =
+          static_cast<int64_t>(std::clamp(walker_.uniform(walker_.operand(piece, which)).value_or(0), 0., 9.));
       if (width != 4 && width != 8) continue;
       const Index count = amount(walker_.operand(piece, 1 - which));
       return count.most() < 64 / width ? count * width : Index::unknown();

@@ -24,7 +24,8 @@ std::optional<ValueId> load_field(Planner& planner, Builder& builder, const Piec
   const DType dtype = planner.graph[piece.node].type.dtype;
   Walker walker(planner);
   const std::optional<Fields> fields = ir::is_integer(dtype) ? match_fields(walker, piece) : std::nullopt;
-  if (!fields || !fields->are_integers() || fields->zero != 0 || planner.graph[fields->word.node].op != Op::Parameter) return std::nullopt;
+  if (!fields || !fields->are_integers() || fields->zero != 0 || planner.graph[fields->word.node].op != Op::Parameter)
+    return std::nullopt;
   const Storage words = planner.read(fields->word.node, /*is_prepare=*/true, "");
   const Index word = words.view.offset(fields->word.index, builder.namer());
   const Index offset = word * (bits_of(words.dtype) / bits_of(fields->dtype)) + fields->position;

@@ -17,7 +17,7 @@ bool is_shifted(const plan::Operand& operand) { return operand.zero || operand.o
 
 // Whether an operand's values, before any scale, are FP8 values.
 bool fits_fp8(const plan::Operand& operand) {
-  if (!operand.table.empty()) return false;
+  if (operand.table) return false;
   if (ir::is_fp8(operand.data.dtype)) return !is_shifted(operand);
   if (!ir::is_int4(operand.data.dtype) || operand.offset) return false;
   if (operand.zero && !ir::is_int4(operand.zero->dtype)) return false;

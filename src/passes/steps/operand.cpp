@@ -32,7 +32,7 @@ class SideReader {
                      .zero = biased_zero ? biased_zero : read_pieces(parts.zeros, false),
                      .offset = read_pieces(parts.offsets, false),
                      .constant_zero = parts.constant_zero,
-                     .table = parts.fields ? parts.fields->table : std::vector<double>()};
+                     .table = parts.fields ? read_table(*parts.fields) : std::nullopt};
     side_.factors = parts.factors;
     side_.is_constant = planner_.traits[parts.data.node].is_constant;
     return side_;
@@ -56,8 +56,26 @@ class SideReader {
 
   plan::Access read_fields(const Fields& fields) {
     const plan::Access words = read_data(fields.word, graph_[fields.word.node].type.dtype);
-    const Index offset = to_index(words, side_.extent) * (bits_of(words.dtype) / bits_of(fields.dtype)) + fields.position;
+    const Index offset =
+        to_index(words, side_.extent) * (bits_of(words.dtype) / bits_of(fields.dtype)) + fields.position;
     return to_access(words.buffer, fields.dtype, offset);
+  }
+
+  std::optional<plan::Access> read_table(const Fields& fields) {
+    if (!fields.table) return std::nullopt;
+    if (const auto* numbers = std::get_if<std::vector<double>>(&*fields.table)) {
+      const auto tensor = std::make_shared<const Tensor>(TensorType{DType::F32, {plan::kTableSize}}, *numbers);
+      return plan::Access{planner_.add_literal(tensor, dot_.name + ".table")};
+    }
+    const NodeId node = std::get<NodeId>(*fields.table);
+    const Index each = Index::variable(Column, plan::kTableSize);
+    auto found =
+        planner_.find(node, each, [](const plan::Access& access, int64_t) { return access.stride(Column) == 1; });
+    const std::string note =
+        format("{} is written out for {}, which looks codes up in it.", graph_[node].name, dot_.name);
+    plan::Access table = found ? *std::move(found) : planner_.write_out(node, note).access(each).value();
+    table.terms.clear();
+    return table;
   }
 
   // GPTQ files hold each zero point less one, and the kernels can add that back themselves.
@@ -97,7 +115,7 @@ class SideReader {
     const bool needs_every_bit =
         dot_.type.dtype == DType::F64 || dot_.get<ir::DotAttributes>().precision == Precision::Highest;
     const auto fields = match_fields(walker_, piece);
-    if (fields && fields->zero == 0 && fields->table.empty() && (fields->is_exact || !needs_every_bit))
+    if (fields && fields->zero == 0 && !fields->table && (fields->is_exact || !needs_every_bit))
       return read_fields(*fields);
     piece = before_conversion(piece, is_scale);
     const bool is_given = graph_[piece.node].op == Op::Constant;

@@ -45,9 +45,7 @@ class Splitter:
             for index in (static if self._choices.pack else ())
             if is_tensor(placeholders[index]) and (is_inference or not inputs[index].requires_grad)
         }
-        # Inductor's CUDA graphs take new values of the other inputs in each replay.
-        tables = {placeholders[index] for index in static} if self._choices.replays else set(placeholders)
-        self.outside += rewrite(module, constants - written, tables - written, self._choices, self._target)
+        self.outside += rewrite(module, constants - written, self._choices, self._target)
 
 
 def _decompositions() -> dict[Any, Any]:

@@ -19,7 +19,6 @@ from .._rollback import rolled_back
 from .._runtime import Layout, Record
 from . import weights
 from .backend import Compiled, Splitter, choices_from, compile_over_eager
-from .lookups import is_table
 from .operator import OPERATOR, run_on_meta
 
 
@@ -111,9 +110,7 @@ def _records_of(module: GraphModule, inputs: Sequence[Any]) -> list[Record] | No
         with _runtime.recording() as calls:
             if node.target is OPERATOR:
                 key, tensors, _, sizes = arguments
-                pairs = zip(node.args[1], tensors, strict=True)
-                tensors = [given[source] if is_table(source) else tensor for source, tensor in pairs]
-                run_on_meta(key, tensors, [given[weight] for weight in node.args[2]], sizes)
+                run_on_meta(key, list(tensors), [given[weight] for weight in node.args[2]], sizes)
             else:
                 IMPLEMENTATIONS[node.target](*arguments)
         records += [call._replace(device=node.meta["val"][0].device) for call in calls]

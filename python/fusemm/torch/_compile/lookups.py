@@ -1,6 +1,5 @@
 """Finds the lookups that decode a weight, as `table[codes]` does, and what is known of their indices."""
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ from .nodes import (
     is_tensor,
     lookup_of,
     operation,
-    prims,
     source_of,
     tensor_inputs,
 )
@@ -79,15 +77,15 @@ def unchecked_indices(node: Node) -> tuple[Node, int] | None:
     return indices, size
 
 
-def _table_of(table: Any, indices: Any, sources: Collection[Node]) -> Node | None:
-    """The literal, or the one of `sources`, of which `table` is a view or a conversion."""
+def _table_of(table: Any, indices: Any) -> Node | None:
+    """The literal, or the input, of which `table` is a view or a conversion."""
     shapes = (*table.meta["val"].shape, *indices.meta["val"].shape)
     if not all(isinstance(size, int) for size in shapes) or elements(indices) < _FEWEST_CODES:
         return None
     source = source_of(table)
     while is_conversion(source) or operation(source) is aten.lift_fresh_copy:
         source = source_of(tensor_inputs(source)[0])
-    if source.op != "get_attr" and source not in sources:
+    if source.op not in ("get_attr", "placeholder"):
         return None
     is_small = all(isinstance(size, int) for size in source.meta["val"].shape) and elements(source) <= _LARGEST_TABLE
     return source if is_small and elements(table) == table.meta["val"].shape[0] > 1 else None
@@ -102,17 +100,8 @@ def _unless_guarded(indices: Any) -> Any:
     return indices
 
 
-def _look_up(graph: Graph, table: Any, indices: Node) -> Node:
-    """The planner needs the table itself, so a conversion of it comes after the lookup."""
-    if table.target is prims.convert_element_type.default:
-        return add_call(graph, table.target, _look_up(graph, table.args[0], indices), *table.args[1:])
-    lookup = add_call(graph, aten.index.Tensor, table, [indices])
-    lookup.meta["fusemm_decodes"] = True
-    return lookup
-
-
-def mark_tables(graph: Graph, sources: Collection[Node]) -> None:
-    """Spells each such lookup as `table[codes]`, and marks it and its table, a literal or one of `sources`."""
+def mark_tables(graph: Graph) -> None:
+    """Spells each such lookup as `table[codes]`, and marks it and its table."""
     for node in list(graph.nodes):
         args: Any = node.args
         if node.target is aten.index.Tensor and len(args[1]) == 1:
@@ -124,11 +113,13 @@ def mark_tables(graph: Graph, sources: Collection[Node]) -> None:
         else:
             continue
         # Later views count on the strides of the result.
-        if (table := _table_of(args[0], indices, sources)) and (
+        if (table := _table_of(args[0], indices)) and (
             node.target is aten.index.Tensor or indices.meta["val"].is_contiguous()
         ):
             with graph.inserting_before(node):
-                node.replace_all_uses_with(_look_up(graph, args[0], indices))
+                lookup = add_call(graph, aten.index.Tensor, args[0], [indices])
+            node.replace_all_uses_with(lookup)
+            lookup.meta["fusemm_decodes"] = True
             table.meta["fusemm_is_table"] = True
 
 

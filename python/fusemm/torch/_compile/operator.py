@@ -13,7 +13,6 @@ from ..._core import Value
 from .. import _runtime
 from .._runtime import DTYPES, Layout, Trace, define
 from .region import Facts, Region
-from .tables import Tables
 from .weights import find_facts, packings_of
 
 
@@ -31,7 +30,6 @@ class Choices:
 class _Entry:
     region: Region
     choices: Choices
-    tables: Tables
     digests: dict[Hashable, str] = field(default_factory=dict)  # Of the packing that each kind of call needs.
 
 
@@ -42,7 +40,7 @@ _MOST_DIGESTS = 1 << 16
 def register(region: Region, choices: Choices) -> str:
     """The name by which a graph calls the region. It is the same in every process, as Inductor's caches need."""
     key = f"{region.key} {choices}"
-    _ENTRIES.setdefault(key, _Entry(region, choices, Tables(region)))
+    _ENTRIES.setdefault(key, _Entry(region, choices))
     return key
 
 
@@ -85,13 +83,12 @@ def _types_of(weights: Sequence[Tensor]) -> tuple[tuple[str, tuple[int, ...]], .
 
 
 def run_on_meta(key: str, inputs: list[Tensor], weights: list[Tensor], sizes: list[int]) -> list[Tensor]:
-    """Inputs other than tables may be on the meta device. The values of the rest decide what the program would be."""
+    """Takes inputs on the meta device beside real weights, whose values decide how they would be packed."""
     entry = _ENTRIES[key]
-    tensors = [each if each.is_meta else Layout.of(each).on_meta() for each in weights + inputs]
+    stand_ins = [Layout.of(weight).on_meta() for weight in weights]
     if not _can_pack(weights):
-        return _dispatch(entry, tensors, sizes, (), entry.tables.facts(weights + inputs), None)
-    facts = find_facts(entry.region, weights) + entry.tables.facts(inputs)
-    return _dispatch(entry, tensors[len(weights) :], sizes, _types_of(weights), facts, tensors[0])
+        return _dispatch(entry, stand_ins + inputs, sizes, (), (), None)
+    return _dispatch(entry, inputs, sizes, _types_of(weights), find_facts(entry.region, weights), stand_ins[0])
 
 
 def _run(key: str, inputs: list[Tensor], weights: list[Tensor], sizes: list[int]) -> list[Tensor]:
@@ -100,10 +97,10 @@ def _run(key: str, inputs: list[Tensor], weights: list[Tensor], sizes: list[int]
     if entry.region.lookups and (entry.region.looks_up_by_inputs or not packs):
         entry.region.check_indices([*weights, *inputs])
     if not packs:
-        return _dispatch(entry, weights + inputs, sizes, (), entry.tables.facts(weights + inputs), None)
+        return _dispatch(entry, weights + inputs, sizes, (), (), None)
     types = _types_of(weights)
     packings = packings_of(weights)
-    facts = packings.facts(entry.region, weights) + entry.tables.facts(inputs)
+    facts = packings.facts(entry.region, weights)
     arguments = entry, inputs, sizes, types, facts
     layouts = [(tensor.shape, tensor.stride(), tensor.data_ptr() % 16) for tensor in inputs]
     kind = _settings.current(), packings.device, types, facts, *sizes, *layouts

@@ -14,9 +14,8 @@ from ... import _core
 from ..._core import Value
 from .._runtime import is_capturing
 from .._tensors.checks import require
-from .._tensors.tables import E2M1
 from .lookups import is_table, unchecked_indices
-from .nodes import aten, dtype_of, elements, example, example_shape, is_tensor, walk
+from .nodes import aten, dtype_of, example, example_shape, is_tensor, walk
 from .shape_rules import literal
 from .translation import stand_in, translate
 
@@ -59,10 +58,10 @@ class Region:
         self.sizes = [source for source in outside if not is_tensor(source)]
         self.orders = [memory_order(result) for result in results]
         self.keeps_f32 = keeps_f32
-        originals = [*self.weights, *self.inputs, *self.sizes]
-        self.graph = _copy(originals, nodes, results)
+        self.graph = _copy([*self.weights, *self.inputs, *self.sizes], nodes, results)
         self.parameters = list(self.graph.find_nodes(op="placeholder"))  # The weights come first.
-        self.tables = [copy for copy, node in zip(self.parameters, originals, strict=True) if is_table(node)]
+        # Packed with the weights, a table's values are known, and may turn out to be e2m1's.
+        self.tables = [copy for copy, node in zip(self.parameters, self.weights, strict=False) if is_table(node)]
         types = [dtype_of(node) for node in self.graph.nodes if is_tensor(node)]
         self.device = results[0].meta["val"].device
         # A kernel clamps an index, so those that PyTorch would refuse must be found before it runs.
@@ -91,12 +90,9 @@ class Region:
         return [result if order == sorted(order) else _core.transpose(result, order) for result, order in results]
 
     def example_graph(self) -> _core.Graph:
-        """For the shapes of the call being compiled. Its tables have no values yet, and any will do for a plan."""
+        """For the shapes of the call being compiled."""
         graph = _core.Graph()
-        with unset_fake_temporarily():
-            tables = [torch.tensor(E2M1[: elements(node)], device="cpu").to(dtype_of(node)) for node in self.tables]
-            facts = tuple((node.name, tuple(bytes_of(t).tolist())) for node, t in zip(self.tables, tables, strict=True))
-        for result in self.build(graph, [stand_in(graph, node) for node in self.parameters], facts):
+        for result in self.build(graph, [stand_in(graph, node) for node in self.parameters], ()):
             graph.output(result)
         return graph
 

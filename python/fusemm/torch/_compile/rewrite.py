@@ -14,13 +14,13 @@ from .operator import OPERATOR, Choices, register
 from .support import refusal_of
 
 
-def rewrite(module: GraphModule, weights: set[Node], tables: set[Node], choices: Choices, target: str) -> list[str]:
-    """Returns the work that stays outside, with reasons. `tables` are the inputs whose values a call may read."""
+def rewrite(module: GraphModule, weights: set[Node], choices: Choices, target: str = "") -> list[str]:
+    """Returns the work that stays outside, with reasons."""
     graph = module.graph
     describe_literals(graph)
     take_tuples_apart(graph)
     stack_assignments(graph)
-    mark_tables(graph, tables)
+    mark_tables(graph)
     graph.eliminate_dead_code()
     for cut in Fuser(graph, weights, choices.strict, target).cuts():
         _replace(graph, cut, register(cut.region, choices))

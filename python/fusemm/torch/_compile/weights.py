@@ -44,7 +44,7 @@ def find_facts(region: Region, weights: Sequence[Tensor]) -> Facts:
         region.check_indices(weights, may_wait=True)
     known = dict(zip(region.parameters, weights, strict=False))
     facts: list[tuple[str, str | tuple[int, ...]]] = [
-        (node.name, tuple(bytes_of(known[node]).tolist())) for node in region.tables if node in known
+        (node.name, tuple(bytes_of(known[node]).tolist())) for node in region.tables
     ]
     for node in candidates:
         codes = evaluate(node, known)

@@ -7,6 +7,7 @@
 //   kGain                    a power of two by which its results are too large, or its negative
 //   decode(word, row, half)  the word's register 2 * half + row, which holds (code - zero) * kGain exactly
 //   set_zero(row, zero)      if its codes are integers: the zero point of one row and one group
+//   set_table(number_at)     if they are places in a table. Its `gain` and `inverse_gain` then stand for kGain
 #pragma once
 
 #include "kernels/common/mma_sync.cuh"
@@ -109,13 +110,32 @@ struct E2m1ToHalf {
   }
 };
 
-/// From places in a table of 16 numbers, which are given by their bits. A place is a nibble, or a byte that is clamped.
-template <int Bits, uint32... Numbers>
-struct TableToHalf {
-  static constexpr float kGain = 1;
+/// From places in a table of 16 numbers. A place is a nibble, or a byte that is clamped.
+template <class T, int Bits>
+class TableToHalf {
+ public:
   static constexpr int kBits = Bits;
 
-  static DEVICE uint32 decode(uint32 word, int row, int half) {
+  /// In f16, whose range is short, it brings the largest number between 1 and 2.
+  float gain = 1, inverse_gain = 1;
+
+  DEVICE void set_table(auto number_at) {
+    float numbers[16], largest = 0x1p-100F;
+    UNROLL
+    for (int i = 0; i < 16; ++i) largest = fmaxf(largest, fabsf(numbers[i] = number_at(i)));
+    if constexpr (kSame<T, f16>) {
+      inverse_gain = __uint_as_float(__float_as_uint(fminf(largest, 0x1p100F)) & 0x7f800000);
+      gain = __uint_as_float(0x7f000000 - __float_as_uint(inverse_gain));
+    }
+    UNROLL
+    for (int i = 0; i < 16; i += 4) {
+      const auto pair = [&](int j) { return T::encode_pair(numbers[j] * gain, numbers[j + 1] * gain); };
+      low_bytes_[i / 4] = pick_bytes(pair(i), pair(i + 2), 0x6420);
+      high_bytes_[i / 4] = pick_bytes(pair(i), pair(i + 2), 0x7531);
+    }
+  }
+
+  DEVICE uint32 decode(uint32 word, int row, int half) const {
     if constexpr (Bits == 4) {
       return look_up(pick_bytes(word, 0, half == 0 ? 0x20 : 0x31), row == 0 ? 0x6240 : 0x7351);
     } else {
@@ -126,18 +146,17 @@ struct TableToHalf {
 
  private:
   /// Finds the low and the high bytes for four nibbles, which serve both rows, and joins two of them.
-  static DEVICE uint32 look_up(uint32 places, uint32 pair) {
-    return pick_bytes(bytes_at<0>(places), bytes_at<8>(places), pair);
+  DEVICE uint32 look_up(uint32 places, uint32 pair) const {
+    return pick_bytes(bytes_at(low_bytes_, places), bytes_at(high_bytes_, places), pair);
   }
 
-  template <int Shift>
-  static DEVICE uint32 bytes_at(uint32 places) {
-    constexpr uint32 kBytes[] = {(Numbers >> Shift & 0xff)...};
-    const auto four = [&](int i) { return kBytes[i] | kBytes[i + 1] << 8 | kBytes[i + 2] << 16 | kBytes[i + 3] << 24; };
+  static DEVICE uint32 bytes_at(const uint32 (&bytes)[4], uint32 places) {
     const uint32 among_eight = places & 0x7777;
-    return pick_bytes(pick_bytes(four(0), four(4), among_eight), pick_bytes(four(8), four(12), among_eight),
+    return pick_bytes(pick_bytes(bytes[0], bytes[1], among_eight), pick_bytes(bytes[2], bytes[3], among_eight),
                       mask_and_flip(places >> 1, 0x4444, 0x3210));
   }
+
+  uint32 low_bytes_[4], high_bytes_[4];
 };
 
 /// From 4-bit integers to e4m3, whose codes 0 to 15 stand for that many times 2^-9. Four codes make a register.

@@ -2,7 +2,7 @@
 // cheapest whose range suffices (backends/native/gemm/common/decoder.cpp). Each has:
 //   kGain                        a power of two by which its results are too large
 //   factors                      words with a half for each of a thread's two rows
-//   of(scales, decoder_gain)     makes them from those rows' scales
+//   of(scales, undo)             makes them from those rows' scales, and the inverse of the decoder's gain
 //   apply(weights, row, offset)  two weights of a row times its scale, plus the offset
 #pragma once
 
@@ -17,8 +17,8 @@ struct OneFactor {
 
   uint32 factors[1];
 
-  static DEVICE OneFactor of(const auto& scales, float decoder_gain) {
-    return {T::encode_pair(scales[0] / decoder_gain, scales[1] / decoder_gain)};
+  static DEVICE OneFactor of(const auto& scales, float undo) {
+    return {T::encode_pair(scales[0] * undo, scales[1] * undo)};
   }
 
   DEVICE uint32 apply(uint32 weights, int row, uint32 offset) const {
@@ -32,12 +32,12 @@ struct TwoFactors {
 
   uint32 factors[2];
 
-  static DEVICE TwoFactors of(const auto& scales, float decoder_gain) {
+  static DEVICE TwoFactors of(const auto& scales, float undo) {
     constexpr uint32 kExponent = 0x7f800000, kOne = 0x3f800000;
     float powers[2], rests[2];
     UNROLL
     for (int row = 0; row < 2; ++row) {
-      const float whole = scales[row] / decoder_gain;
+      const float whole = scales[row] * undo;
       const uint32 root = ((__float_as_uint(whole) & kExponent) + kOne) / 2 & kExponent;
       powers[row] = __uint_as_float(root);
       rests[row] = whole * __uint_as_float(2 * kOne - root);
@@ -46,7 +46,8 @@ struct TwoFactors {
   }
 
   DEVICE uint32 apply(uint32 weights, int row, uint32 offset) const {
-    return fma_pairs<f16>(multiply_pairs<f16>(weights, both_halves(factors[0], row)), both_halves(factors[1], row), offset);
+    return fma_pairs<f16>(multiply_pairs<f16>(weights, both_halves(factors[0], row)), both_halves(factors[1], row),
+                          offset);
   }
 };
 
@@ -55,8 +56,8 @@ template <class T>
 struct Nvfp4Factor : OneFactor<T> {
   static constexpr float kGain = 0x1p-8F;
 
-  static DEVICE Nvfp4Factor of(const Run<e4m3, 2>& scales, float decoder_gain) {
-    return {multiply_pairs<T>(Fp8ToHalf<T, e4m3>::decode(scales.word[0], 0, 0), twice<T>(kGain / decoder_gain))};
+  static DEVICE Nvfp4Factor of(const Run<e4m3, 2>& scales, float undo) {
+    return {multiply_pairs<T>(Fp8ToHalf<T, e4m3>::decode(scales.word[0], 0, 0), twice<T>(kGain * undo))};
   }
 };
 

@@ -116,7 +116,7 @@ class Loader {
   }
 
   template <class Held>
-  static DEVICE Value dequantize(const Held& held, int point) {
+  DEVICE Value dequantize(const Held& held, int point) const {
     // Integers wrap.
     const auto number = [](auto x) {
       if constexpr (kSame<Value, int>) {
@@ -125,7 +125,7 @@ class Loader {
         return static_cast<Value>(x);
       }
     };
-    auto value = number(O::decoded(held.data[point]));
+    auto value = number(O::decoded(p_, held.data[point]));
     if constexpr (!kSame<typename O::Zero, Absent>) value -= number(held.zero[point]);
     if constexpr (O::kHasConstantZero) value -= number(O::constant_zero());
     if constexpr (!kSame<typename O::Scale, Absent>) value *= number(held.scale[point]);
@@ -135,7 +135,7 @@ class Loader {
   }
 
   /// The 16 stored bytes that start at a point of a run.
-  static DEVICE Words<16> chunk(const Sources<Runs>& held, int point) {
+  DEVICE Words<16> chunk(const Sources<Runs>& held, int point) const {
     using Data = typename O::Data::Format;
     constexpr bool kAsLoaded = kPlain && Runs<typename O::Data>::kDense;
     Words<16> result;

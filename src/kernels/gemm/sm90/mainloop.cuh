@@ -18,8 +18,8 @@ DEVICE void sit_out(Pipeline<C>& pipeline, typename C::Scales& scales, int steps
 
 /// Consumes the stages of `work` into one warpgroup's accumulators, by the loop that suits the operands.
 template <class C>
-DEVICE void multiply(Accumulators<C>& acc, Pipeline<C>& pipeline, typename C::Scales& scales, int warpgroup,
-                     const Work& work) {
+DEVICE void multiply(Accumulators<C>& acc, Pipeline<C>& pipeline, typename C::Scales& scales, const auto& arguments,
+                     int warpgroup, const Work& work) {
   const int first_row = warpgroup * kWgmmaM, steps = work.k_steps();
   if (C::kExperts > 0 && steps == 0) {
     clear(acc.fragments);
@@ -27,7 +27,7 @@ DEVICE void multiply(Accumulators<C>& acc, Pipeline<C>& pipeline, typename C::Sc
     clear(acc.fragments);
     sit_out(pipeline, scales, steps);
   } else if constexpr (C::A::kInRegisters) {
-    MixedInputMainloop<C>::run(acc, pipeline, first_row, steps);
+    MixedInputMainloop<C>::run(acc, pipeline, arguments, first_row, steps);
   } else if constexpr (!kSame<typename C::Scales, NoBlockScales>) {
     multiply_scaled(acc, pipeline, scales, first_row, steps);
   } else if constexpr (C::kPromoted) {

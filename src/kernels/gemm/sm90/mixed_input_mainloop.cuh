@@ -38,6 +38,8 @@ class MixedInputMainloop {
   /// Wide runs last long enough to hide the decoding of the next. After narrow ones it goes faster among the additions.
   static constexpr bool kDecodesAhead = C::kRepeatsM * C::kWgmmaN > 64;
 
+  static constexpr bool kHasTable = requires(Decoder decoder) { decoder.gain; };
+
   using Scaling = typename Weights::Scaling;
   /// Four threads have the same rows. With small groups, each prepares the scales of one in four for all.
   static constexpr int kSharers = Scale::kGroups % 4 == 0 ? 4 : 1, kReadK = kSharers * Scale::kSpan;
@@ -46,8 +48,10 @@ class MixedInputMainloop {
   using Batch = uint32[C::kRepeatsM][kBatchMmas][4];
 
  public:
-  static DEVICE void run(Accumulators<C>& acc, Pipeline<C>& pipeline, int first_row, int steps) {
-    MixedInputMainloop(acc, pipeline, first_row).multiply(steps);
+  static DEVICE void run(Accumulators<C>& acc, Pipeline<C>& pipeline, const auto& arguments, int first_row, int steps) {
+    MixedInputMainloop loop(acc, pipeline, first_row);
+    if constexpr (kHasTable) loop.read_tables(arguments);
+    loop.multiply(steps);
   }
 
  private:
@@ -56,6 +60,28 @@ class MixedInputMainloop {
         pipeline_(pipeline),
         codes_(first_row),
         row_(first_row + static_cast<int>(threadIdx.x % kWarpgroup / 4 * 2)) {}
+
+  DEVICE void read_tables(const auto& arguments) {
+    UNROLL
+    for (int part = 0; part < C::kRepeatsM; ++part) {
+      rows_[part][0].decoder.set_table([&](int i) { return Weights::table(arguments, part, i); });
+      rows_[part][1].decoder = rows_[part][0].decoder;
+    }
+  }
+
+  DEVICE float gain(int repeat) const {
+    if constexpr (kHasTable)
+      return rows_[repeat][0].decoder.gain;
+    else
+      return Decoder::kGain;
+  }
+
+  DEVICE float inverse_gain(int repeat) const {
+    if constexpr (kHasTable)
+      return rows_[repeat][0].decoder.inverse_gain;
+    else
+      return 1 / Decoder::kGain;
+  }
 
   DEVICE void multiply(int steps) {
     auto& target = C::kPromoted ? partial_ : acc_;
@@ -138,7 +164,8 @@ class MixedInputMainloop {
     for (int i = 0; i < C::kRepeatsM * kBatchMmas * 4; ++i) {
       const int repeat = i / 4 / kBatchMmas, mma = i / 4 % kBatchMmas;
       uint32& weights = batch[repeat][mma][i % 4];
-      weights = multiply_pairs<Activation>(weights, Scaling::rest_of(scales_at(repeat, own_k<Scale>(first_k + mma * kWgmmaK))[i % 2]));
+      weights = multiply_pairs<Activation>(
+          weights, Scaling::rest_of(scales_at(repeat, own_k<Scale>(first_k + mma * kWgmmaK))[i % 2]));
     }
   }
 
@@ -156,16 +183,17 @@ class MixedInputMainloop {
         if constexpr (requires { row.decoder.set_zero(0, 0); }) {
           row.decoder.set_zero(i, Weights::kConstantZero + (kDecoderTakesZero ? static_cast<int>(zero) : 0));
         }
-        if constexpr (!kDecoderTakesZero) row.minus_zero = twice<Activation>(zero * -Decoder::kGain);
+        if constexpr (!kDecoderTakesZero) row.minus_zero = twice<Activation>(zero * -gain(repeat));
       }
-      if (kScalesWeights && k % kPeriod<Offset> == 0) row.offset = twice<Activation>(value_of<Offset>(repeat, i, k, -0.F));
+      if (kScalesWeights && k % kPeriod<Offset> == 0)
+        row.offset = twice<Activation>(value_of<Offset>(repeat, i, k, -0.F));
     }
   }
 
   DEVICE void read_scales(int repeat, int k) {
     if (k % kReadK == 0) {
       const auto scales = scales_at(repeat, k + threadIdx.x % kSharers * Scale::kSpan);
-      own_scalings_[repeat] = Scaling::of(scales, Decoder::kGain);
+      own_scalings_[repeat] = Scaling::of(scales, inverse_gain(repeat));
       if constexpr (kCapsScales) is_capped_ |= Scaling::is_capped(scales);
     }
     if (k % kPeriod<Scale> != 0) return;
@@ -224,11 +252,11 @@ class MixedInputMainloop {
   }
 
   DEVICE void remove_gain() {
-    constexpr float kGain = kScalesWeights ? Scaling::kGain : Decoder::kGain;
     UNROLL
-    for (auto& repeat : acc_.fragments) {
+    for (int repeat = 0; repeat < C::kRepeatsM; ++repeat) {
       UNROLL
-      for (float& value : repeat[0]) value *= 1 / kGain;
+      for (float& value : acc_.fragments[repeat][0])
+        value *= kScalesWeights ? 1 / Scaling::kGain : inverse_gain(repeat);
     }
   }
 

@@ -67,7 +67,7 @@ DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, c
     grow_registers<C::kConsumerRegisters>();
     pdl_wait();
     Accumulators<C> acc;
-    multiply(acc, pipeline, scales, warp / 4, work);
+    multiply(acc, pipeline, scales, arguments, warp / 4, work);
 
     const SplitKReduction<C, E::kBlockMaxima == 0 ? 1 : 2> reduction(shared.reduction,
                                                                      pipeline_memory + schedule.reduction_offset, place,

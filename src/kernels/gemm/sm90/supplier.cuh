@@ -22,7 +22,9 @@ DEVICE Run<T, Count> load_ahead(const char* buffer, int64 offset) {
   Run<T, Count> run;
   auto* const w = run.word;
   if constexpr (kBytes == 16) {
-    asm volatile("ld.global.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(address));
+    asm volatile("ld.global.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                 : "l"(address));
   } else if constexpr (kBytes == 8) {
     asm volatile("ld.global.L2::256B.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(address));
   } else if constexpr (kBytes == 4) {
@@ -101,12 +103,14 @@ class Supplier {
           const int row = tile.a_row + i % kStrips * 32 + lane_index();
           if (row < arguments.columns && group < Section::groups(arguments)) {
             const int part = i / kStrips;
-            vectors[i - done] = load_ahead<typename Section::Stored, kVector>(Section::buffer(arguments, part), Section::offset(arguments, part, tile.batch, row, group));
+            vectors[i - done] = load_ahead<typename Section::Stored, kVector>(
+                Section::buffer(arguments, part), Section::offset(arguments, part, tile.batch, row, group));
           }
         }
         UNROLL
         for (int i = done; i < least(done + kTogether, kLoads); ++i) {
-          Bits* const place = line + i / kStrips * (Loader::kPartBytes / sizeof(Bits)) + i % kStrips * 32 + lane_index();
+          Bits* const place =
+              line + i / kStrips * (Loader::kPartBytes / sizeof(Bits)) + i % kStrips * 32 + lane_index();
           UNROLL
           for (int j = 0; j < kVector; ++j) place[j * Loader::kPartRows] = bits_of<Section>(vectors[i - done], j);
         }

@@ -136,7 +136,7 @@ DEVICE void tiled(const OperandMaps<C>& operands, const ResultMaps<C>& results, 
     pdl_wait();
     for (uint32 index = scheduler.first(); index < scheduler.count(); index += scheduler.stride(), parity ^= 1) {
       Accumulators<C> acc;
-      multiply(acc, pipeline, scales, warpgroup, scheduler.work(index));
+      multiply(acc, pipeline, scales, arguments, warpgroup, scheduler.work(index));
       shared.vectors_ready.wait(parity);
       write_results(acc, warpgroup, shared.tile, shared.vectors, epilogue, staging, arguments);
       shared.vectors_used.arrive();

@@ -1,9 +1,7 @@
 #include "backends/native/gemm/common/decoder.h"
 
-#include <bit>
 #include <cmath>
 
-#include "host/scalar.h"
 #include "support/text.h"
 
 namespace fusemm::native {
@@ -28,7 +26,7 @@ Decoder scaled(const plan::WeightUse& use, Decoder decoder, bool has_gain = fals
 
 /// These are exact while the whole zero point is one of the codes, or the integer after the last.
 Answer integer_decoder(const plan::WeightUse& use) {
-  const auto& [codes, scale, zero, offset, constant_zero, table] = use.weights;
+  const auto& [codes, scale, zero, offset, constant_zero, has_table] = use.weights;
   const DType activations = use.activations.codes;
   const bool is_signed = !ir::is_unsigned(codes);
   const int bits = bits_of(codes);
@@ -49,7 +47,7 @@ Answer integer_decoder(const plan::WeightUse& use) {
 }
 
 Decoder e2m1_decoder(const plan::WeightUse& use) {
-  const auto& [codes, scale, zero, offset, constant_zero, table] = use.weights;
+  const auto& [codes, scale, zero, offset, constant_zero, has_table] = use.weights;
   const std::string_view half = device_name(use.activations.codes);
   const auto type = [&](bool rescales) { return format("E2m1ToHalf<{}, {}>", half, rescales); };
   if (scale && (scale->dtype == E4M3 || scale->dtype == E8M0) && !zero && !offset) {
@@ -59,22 +57,8 @@ Decoder e2m1_decoder(const plan::WeightUse& use) {
             .extra_instructions = 2};
   }
   const bool rescales = use.activations.codes == BF16 || zero || offset;
-  return scaled(use, {.type = type(rescales), .takes_zero = !zero, .extra_instructions = rescales ? 2.5 : 1.5}, /*has_gain=*/!rescales);
-}
-
-Answer table_decoder(const plan::WeightUse& use) {
-  const DType half = use.activations.codes;
-  std::vector<std::uint16_t> numbers;
-  for (const double number : use.weights.table) {
-    const double rounded = host::to_double(host::convert(number, half));
-    if (!(std::abs(rounded - number) <= std::ldexp(std::abs(number), -ir::info(half).mantissa)))
-      return format("the table's {} is beyond the range of {}", number, name_of(half));
-    std::array<std::byte, 2> bytes{};
-    host::write_element(bytes.data(), half, 0, number);
-    numbers.push_back(std::bit_cast<std::uint16_t>(bytes));
-  }
-  const std::string type = format("TableToHalf<{}, {}>", bits_of(use.weights.codes), join(numbers));
-  return scaled(use, {.type = type, .takes_zero = !use.weights.zero, .extra_instructions = 5});
+  return scaled(use, {.type = type(rescales), .takes_zero = !zero, .extra_instructions = rescales ? 2.5 : 1.5},
+                /*has_gain=*/!rescales);
 }
 
 }  // namespace
@@ -83,18 +67,22 @@ Answer decoder_for(const plan::WeightUse& use) {
   const plan::WeightFormat& weights = use.weights;
   const DType codes = weights.codes, activations = use.activations.codes;
   const bool is_half = ir::is_half(activations) && use.compute == activations;
-  const bool is_integer = ir::is_integer(codes) && weights.table.empty();
+  const bool is_integer = ir::is_integer(codes) && !weights.has_table;
   if (is_integer && (is_half ? bits_of(codes) <= 8 : ir::is_fp8(activations) && ir::is_int4(codes)))
     return integer_decoder(use);
-  if (!is_half || !(ir::is_fp8(codes) || codes == E2M1 || !weights.table.empty())) {
+  if (!is_half || !(ir::is_fp8(codes) || codes == E2M1 || weights.has_table)) {
     return format("the tuned kernels do not multiply {} by {}", name_of(activations),
-                  weights.table.empty() ? name_of(codes) : "a table's numbers");
+                  weights.has_table ? "a table's numbers" : name_of(codes));
   }
   if (weights.constant_zero != 0) return "the weights have a constant zero point, but are not integers";
-  if (!weights.table.empty()) return table_decoder(use);
+  if (weights.has_table) {
+    const std::string type = format("TableToHalf<{}, {}>", device_name(activations), bits_of(codes));
+    return scaled(use, {.type = type, .takes_zero = !weights.zero, .extra_instructions = 4});
+  }
   if (codes == E2M1) return e2m1_decoder(use);
   const std::string type = format("Fp8ToHalf<{}, {}>", device_name(activations), device_name(codes));
-  return scaled(use, {.type = type, .takes_zero = !weights.zero, .extra_instructions = activations == BF16 ? 2.0 : 0.0});
+  return scaled(use,
+                {.type = type, .takes_zero = !weights.zero, .extra_instructions = activations == BF16 ? 2.0 : 0.0});
 }
 
 }  // namespace fusemm::native

@@ -84,7 +84,7 @@ class OperandPlanner {
             .zero = optional(operand_.zero),
             .offset = optional(operand_.offset),
             .constant_zero = operand_.constant_zero,
-            .table = operand_.table};
+            .table = operand_.table ? std::optional(operand_.table->dtype) : std::nullopt};
   }
 
   static int widest_vector(const Access& access, int width) { return std::min(width, 128 / bits_of(access.dtype)); }

@@ -43,7 +43,7 @@ struct OperandConfig {
   int runs = 1;             ///< For each thread and step.
   SourceConfig data, scale, zero, offset;
   double constant_zero = 0;
-  std::vector<double> table;
+  std::optional<DType> table;
 
   /// The loads and the registers that a run takes.
   int loads() const;

@@ -40,15 +40,14 @@ std::string addresses(Emitter& emitter, const std::string& side, const plan::Ope
   if (operand.scale) text += address(emitter, side + "Scale", *operand.scale);
   if (operand.zero) text += address(emitter, side + "Zero", *operand.zero);
   if (operand.offset) text += address(emitter, side + "Offset", *operand.offset);
+  if (operand.table) text += address(emitter, side + "Table", *operand.table);
   return text;
 }
 
-std::string look_up(const std::vector<double>& table) {
-  if (table.empty()) return "return code;";
-  std::vector<std::string> numbers;
-  for (const double number : table) numbers.push_back(literal(number, DType::F32));
-  return format("static constexpr float kTable[] = {{{}}}; return kTable[least(code, {})];", join(numbers),
-                table.size() - 1);
+std::string look_up(std::string_view side, std::optional<DType> table) {
+  if (!table) return "code";
+  return format("load<{0}>({1}Table::buffer(p) + {1}Table::batch_offset(p, 0), least(code, {2}))", format_name(*table),
+                side, plan::kTableSize - 1);
 }
 
 std::string operand_struct(std::string_view side, const OperandConfig& operand) {
@@ -63,8 +62,9 @@ std::string operand_struct(std::string_view side, const OperandConfig& operand) 
   text += format("  static constexpr bool kHasConstantZero = {};\n", operand.constant_zero != 0);
   text +=
       format("  static DEVICE double constant_zero() {{ return {}; }}\n", literal(operand.constant_zero, DType::F64));
-  text += format("  static constexpr bool kHasTable = {};\n", !operand.table.empty());
-  text += format("  static DEVICE auto decoded(auto code) {{ {} }}\n", look_up(operand.table));
+  text += format("  static constexpr bool kHasTable = {};\n", operand.table.has_value());
+  text += format("  static DEVICE auto decoded(const Arguments& p, auto code) {{ return {}; }}\n",
+                 look_up(side, operand.table));
   text += format("  static constexpr bool kTransposed = {};\n", operand.transposed);
   return text + format("  static constexpr int kWidth = {};\n}};\n", operand.width);
 }

@@ -85,9 +85,11 @@ bool assign_registers(const Problem& problem, const Variant& variant, Layout& la
     const int granularity = variant.transposed ? layout.token_granularity : layout.weight_granularity;
     const int factors =
         granularity == 0 ? 0 : 4 + (granularity == 1 ? std::min(layout.wgmma_n / 4, 16) : layout.wgmma_n / granularity);
-    const int gathering = is_mixed && !problem.narrow()->is_packed && !layout.reorders_tokens ? 8 * variant.repeats_m : 0;
-    const int decoding =
-        8 * layout.mmas_in_flight + 25 + 32 * (variant.repeats_m - 1) + gathering + (problem.matrices > 1 ? 16 : 0);
+    const int gathering =
+        is_mixed && !problem.narrow()->is_packed && !layout.reorders_tokens ? 8 * variant.repeats_m : 0;
+    const int tables = problem.table.empty() ? 0 : 8 * variant.repeats_m;
+    const int decoding = 8 * layout.mmas_in_flight + 25 + 32 * (variant.repeats_m - 1) + gathering + tables +
+                         (problem.matrices > 1 ? 16 : 0);
     return acc + (layout.promoted ? partial : 0) + factors + (is_mixed ? decoding : kAddressing);
   };
   layout.wgmma_n = variant.mma_n;
@@ -158,7 +160,7 @@ bool assign_shared_memory(const Problem& problem, const Config& config, Layout& 
   if (fixed >= budget) return false;
   if (config.kind == Kind::Tiled) fixed += assign_staging(problem, config, budget - fixed, layout);
   layout.stages = std::min({config.most_stages, device::kMostStages / (layout.reorders_tokens ? 2 : 1),
- (budget - fixed) / layout.stage_bytes});
+                            (budget - fixed) / layout.stage_bytes});
 
   int64_t pipeline = int64_t{layout.stages} * layout.stage_bytes;
   if (config.kind == Kind::Streamed) {
@@ -191,7 +193,9 @@ int groups_per_stage(const plan::Factor& factor, const Variant& variant) {
 }
 
 std::optional<Layout> lay_out(const Problem& problem, const Config& config) {
-  Layout layout{.columns = config.weight_rows() / problem.part_count(), .promoted = is_promoted(problem, config), .reorders_tokens = reorders_tokens(problem, config)};
+  Layout layout{.columns = config.weight_rows() / problem.part_count(),
+                .promoted = is_promoted(problem, config),
+                .reorders_tokens = reorders_tokens(problem, config)};
   layout.token_clusters = ceil_div(problem.m, int64_t{config.tokens()} * config.weight_multicast());
   layout.weight_clusters = ceil_div(problem.n, int64_t{layout.columns} * config.token_multicast());
   layout.k_steps = ceil_div(problem.k, config.tile_k);

@@ -32,7 +32,8 @@ double weight_row_bytes(const Problem& problem) {
   double bits = problem.weight_bits();
   if (const NarrowWeights* weights = problem.narrow()) {
     for (const std::optional<plan::Factor>& factor : factors_of(weights->format)) {
-      if (factor && factor->rows == 1 && factor->k != 0) bits += bits_of(factor->dtype) / static_cast<double>(factor->k);
+      if (factor && factor->rows == 1 && factor->k != 0)
+        bits += bits_of(factor->dtype) / static_cast<double>(factor->k);
     }
   }
   return static_cast<double>(problem.k) * bits / 8;

@@ -76,8 +76,8 @@ std::vector<Variant> mixed_input_variants(const Problem& problem, int64_t bucket
     for (const int consumers : {2, 3}) {
       for (const int tile_k : {line, 2 * line, 4 * line}) {
         const int lines = tile_k / line;
-        const bool usual =
-            tokens < 64 ? tile_k * problem.weight_bits() == 1024 : lines < 4 && (tile_k >= 128 || tokens >= 160) && lines * tokens <= 384;
+        const bool usual = tokens < 64 ? tile_k * problem.weight_bits() == 1024
+                                       : lines < 4 && (tile_k >= 128 || tokens >= 160) && lines * tokens <= 384;
         if (usual) variants.push_back(transposed(problem, Kind::Tiled, consumers, tokens, tile_k));
       }
     }

@@ -29,7 +29,9 @@ std::variant<plan::Packing, std::string> packing(const plan::WeightUse& use) {
   if (std::string refusal = refusal_of(use); !refusal.empty()) return refusal;
   // TMA needs a value for each row. Those of blocks of rows would grow by that, so the kernel reads them as they are.
   const auto grouped = [&](const std::optional<plan::Factor>& factor) {
-    return factor && (factor->rows == 1 || factor->k == 0 || use.n == 1) ? std::optional(plan::group_major(*factor, use)) : std::nullopt;
+    return factor && (factor->rows == 1 || factor->k == 0 || use.n == 1)
+               ? std::optional(plan::group_major(*factor, use))
+               : std::nullopt;
   };
   return plan::Packing{FragmentOrder::of(use).arrangement(), grouped(use.weights.scale), grouped(use.weights.zero),
                        grouped(use.weights.offset)};

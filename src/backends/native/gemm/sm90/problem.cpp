@@ -37,7 +37,8 @@ plan::Access by_groups(plan::Access factor) {
 
 /// The same bytes as plain K-major codes, if they would be that with the two nibbles of each exchanged.
 std::optional<plan::Access> with_low_nibbles_first(plan::Access codes) {
-  const plan::Term within{.axis = Column, .stride = -1, .modulus = 2}, across{.axis = Column, .stride = 2, .divisor = 2};
+  const plan::Term within{.axis = Column, .stride = -1, .modulus = 2},
+      across{.axis = Column, .stride = 2, .divisor = 2};
   if (!ir::is_sub_byte(codes.dtype) || std::erase(codes.terms, within) + std::erase(codes.terms, across) != 2)
     return std::nullopt;
   codes.terms.push_back({.axis = Column});
@@ -78,6 +79,7 @@ class Reader {
 
   Dense dense(const plan::Operand& operand, int64_t rows, std::string_view what) {
     require(!operand.zero && !operand.offset && operand.constant_zero == 0, format("{} has a zero point", what));
+    require(!operand.table, format("{} is looked up in a table", what));
     if (const std::optional<plan::Access>& scale = operand.scale) {
       const bool both_fp8 = ir::is_fp8(matmul_.a.data.dtype) && ir::is_fp8(matmul_.b.data.dtype);
       require(both_fp8 && scale->block(Column) % kScaleK == 0,
@@ -97,9 +99,10 @@ class Reader {
     NarrowWeights weights{use.weights, std::get<Decoder>(decoder_for(use)), operand.data.terms == order.terms()};
     const std::optional<plan::Access> swapped = with_low_nibbles_first(operand.data);
     weights.is_high_first = swapped.has_value();
-    weights.codes = weights.is_packed ? units(operand.data, order)
-                                      : lines(swapped.value_or(operand.data), Column, {matmul_.batch, matmul_.n, matmul_.k},
-                                              "the second operand, which is not packed,");
+    weights.codes = weights.is_packed
+                        ? units(operand.data, order)
+                        : lines(swapped.value_or(operand.data), Column, {matmul_.batch, matmul_.n, matmul_.k},
+                                "the second operand, which is not packed,");
     weights.immutable = is_immutable(operand.data);
     for (std::size_t i = 0; i < copied.size(); ++i) {
       if (!copied[i]) continue;
@@ -119,8 +122,9 @@ class Reader {
 
   static TmaTensor units(const plan::Access& codes, const FragmentOrder& order) {
     const int64_t line = order.row_units() * FragmentOrder::kUnitBytes / 8;
-    return {codes.buffer, DType::F64, codes.base * order.code_bits / 64, line, order.k_units(), order.batch,
-            line,         line * order.k_units()};
+    return {
+        codes.buffer,          DType::F64, codes.base * order.code_bits / 64, line, order.k_units(), order.batch, line,
+        line * order.k_units()};
   }
 
   const plan::Matmul& matmul_;
@@ -177,6 +181,17 @@ std::array<bool, 3> factors_for_tma(const plan::Matmul& matmul, std::span<const 
   return copied;
 }
 
+std::string by_part(const std::vector<std::string>& texts) {
+  return texts.size() == 1 ? texts[0] : format("part == 0 ? {} : {}", texts[0], texts[1]);
+}
+
+std::string table_of(Emitter& emitter, const plan::Matmul& matmul) {
+  if (!matmul.b.table) return "";
+  std::vector<std::string> addresses;
+  for (const plan::Operand& part : weights_of(matmul)) addresses.push_back(address_of(emitter, part.table.value()));
+  return format("load<{}>({}, i)", format_name(matmul.b.table->dtype), by_part(addresses));
+}
+
 SuppliedFactor supplied_factor(Emitter& emitter, const plan::Matmul& matmul, std::size_t which,
                                std::span<const plan::Buffer> buffers) {
   const plan::Access& first = factor_of(matmul.b, which).value();
@@ -191,9 +206,6 @@ SuppliedFactor supplied_factor(Emitter& emitter, const plan::Matmul& matmul, std
     pointers.push_back(emitter.arguments().pointer(factor.buffer));
     offsets.push_back(emitter.offset(by_groups(factor)));
   }
-  const auto by_part = [](const std::vector<std::string>& texts) {
-    return texts.size() == 1 ? texts[0] : format("part == 0 ? {} : {}", texts[0], texts[1]);
-  };
   supplied.buffer = by_part(pointers);
   supplied.offset = by_part(offsets);
   return supplied;
@@ -305,6 +317,7 @@ std::variant<Problem, std::string> describe(const plan::Matmul& matmul, const pl
       .token_scales = block_scales(emitter, matmul.a, {}, request.buffers),
       .weight_scales = is_mixed ? BlockScales{} : block_scales(emitter, matmul.b, matmul.paired_b, request.buffers),
       .supplied = supplied,
+      .table = table_of(emitter, matmul),
       .expert_rows = expert_rows_of(emitter, matmul),
       .staged = results,
       .staged_addresses = addresses_of(emitter, matmul.expert_rows ? staged : std::vector<int>()),

@@ -38,9 +38,9 @@ struct Dense {
 struct NarrowWeights {
   plan::WeightFormat format;
   Decoder decoder;
-  bool is_packed = false;  ///< In fragment order, and not K-major.
+  bool is_packed = false;      ///< In fragment order, and not K-major.
   bool is_high_first = false;  ///< Of the nibbles of a K-major byte.
-  TmaTensor codes;         ///< If packed, a line of 8-byte words for each unit of K.
+  TmaTensor codes;             ///< If packed, a line of 8-byte words for each unit of K.
   /// For those of `factors_of(format)` that TMA copies: a line for each group.
   std::array<std::optional<TmaTensor>, 3> factors;
   bool immutable = false;
@@ -92,6 +92,7 @@ struct Problem {
   std::vector<Weights> parts;  ///< The weights: one matrix, or gate and up.
   BlockScales token_scales, weight_scales;
   std::array<std::optional<SuppliedFactor>, 3> supplied;  ///< In the order of `factors_of`.
+  std::string table;  ///< Text for its number `i`, in terms of `p` and `part`. Empty if the weights have none.
   std::optional<ExpertRows> expert_rows;
   std::vector<TmaTensor> staged;
   std::vector<std::string> staged_addresses;  ///< For experts. Text, in terms of `p`, `batch`, `row` and `column`.

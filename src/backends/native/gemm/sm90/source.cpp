@@ -86,7 +86,8 @@ std::string code_layout(const Problem& problem, const Layout& layout) {
   constexpr std::string_view kTile = "kMmaM / kRepeatsM, kTileK";
   if (weights.is_packed) return format("FragmentOrder<{}, {}>", kTile, problem.weight_bits());
   if (layout.reorders_tokens) return format("KMajorByWords<{}, {}>", kTile, weights.is_high_first);
-  return format("KMajor<{}, {}, {}, {}>", kTile, problem.weight_bits(), 8 * problem.token_bytes(), weights.is_high_first);
+  return format("KMajor<{}, {}, {}, {}>", kTile, problem.weight_bits(), 8 * problem.token_bytes(),
+                weights.is_high_first);
 }
 
 std::string mixed_input_loader(const Problem& problem, const Layout& layout) {
@@ -95,7 +96,11 @@ std::string mixed_input_loader(const Problem& problem, const Layout& layout) {
   std::string members = format(
       "using Codes = {};\nusing Decoder = {};\nusing Scaling = {};\n"
       "static constexpr bool kDecoderTakesZero = {};\nstatic constexpr int kConstantZero = {};\n",
-      code_layout(problem, layout), decoder.type, decoder.scaling, decoder.takes_zero, static_cast<int>(weights.format.constant_zero));
+      code_layout(problem, layout), decoder.type, decoder.scaling, decoder.takes_zero,
+      static_cast<int>(weights.format.constant_zero));
+  if (!problem.table.empty())
+    members +=
+        format("static DEVICE float table(const Arguments& p, int part, int i) {{ return {}; }}\n", problem.table);
   constexpr std::array kNames{"Scale", "Zero", "Offset"};
   for (std::size_t i = 0; i < kNames.size(); ++i)
     members += group_values(kNames[i], factors_of(weights.format)[i], problem.supplied[i]);
