@@ -1,13 +1,13 @@
-// Decoders, which turn words of packed codes into the registers of an MMA's A operand. The host chooses one
+// Decoders, which turn words of codes into the registers of an MMA's A operand. The host chooses one
 // (backends/native/gemm/common/decoder.cpp), and its FragmentOrder lays out the words.
 //
-// A word has codes of a thread's two rows. Nibbles alternate between them, so that one mask picks a whole register, and
-// bytes lie in pairs. A decoder has:
-//   kBits                    the width of a code
-//   kGain                    a power of two by which its results are too large, or its negative
-//   decode(word, row, half)  the word's register 2 * half + row, which holds (code - zero) * kGain exactly
-//   set_zero(row, zero)      if its codes are integers: the zero point of one row and one group
-//   set_table(number_at)     if they are places in a table. Its `gain` and `inverse_gain` then stand for kGain
+// A word has two sides, which usually are a thread's two rows. Its nibbles alternate between them, so that one mask
+// picks a whole register, and its bytes lie in pairs. A decoder serves one row, and has:
+//   kBits                     the width of a code
+//   kGain                     a power of two by which its results are too large, or its negative
+//   decode(word, side, half)  the word's register 2 * half + side, which holds (code - zero) * kGain exactly
+//   set_zero(zero)            if its codes are integers: the zero point of one group
+//   set_table(number_at)      if they are places in a table. Its `gain` and `inverse_gain` then stand for kGain
 #pragma once
 
 #include "kernels/common/mma_sync.cuh"
@@ -26,25 +26,26 @@ struct Int4ToHalf {
   static constexpr float kGain = kBf16 ? 0x1p-7F : 1.F;
   static constexpr int kBits = 4;
 
-  uint32 addend;
+  uint32 addends[2];
 
-  DEVICE void set_zero(int row, int zero) {
+  DEVICE void set_zero(int zero) {
     zero += Signed ? 8 : 0;
     if constexpr (kBf16) {
       const uint32 bits = __float_as_uint(static_cast<float>(zero) * -kGain);
-      addend = __byte_perm(bits, 0, 0x3232);
+      addends[0] = addends[1] = __byte_perm(bits, 0, 0x3232);
     } else {  // -(1024 + zero) or -(64 + zero), by the same exponents.
-      addend = row == 0 ? 0xe400e400 + zero * 0x00010001 : 0xd400d400 + zero * 0x00100010;
+      addends[0] = 0xe400e400 + zero * 0x00010001;
+      addends[1] = 0xd400d400 + zero * 0x00100010;
     }
   }
 
-  DEVICE uint32 decode(uint32 word, int row, int half) const {
+  DEVICE uint32 decode(uint32 word, int side, int half) const {
     constexpr uint32 kExponent = kBf16 ? 0 : 0x64006400;
-    const uint32 shift = 4 * row;
+    const uint32 shift = 4 * side;
     const uint32 bits =
         mask_and_flip(word >> 8 * half, 0x000f000f << shift, kExponent | (Signed ? 0x00080008 << shift : 0));
-    const uint32 factor = kBf16 ? (row == 0 ? 0x7e807e80 : 0x7c807c80) : (row == 0 ? 0x3c003c00 : 0x2c002c00);
-    return fma_pairs<T>(bits, factor, addend);
+    const uint32 factor = kBf16 ? (side == 0 ? 0x7e807e80 : 0x7c807c80) : (side == 0 ? 0x3c003c00 : 0x2c002c00);
+    return fma_pairs<T>(bits, factor, addends[side]);
   }
 };
 
@@ -57,14 +58,14 @@ struct Int8ToHalf {
 
   uint32 addend;
 
-  DEVICE void set_zero(int, int zero) {
+  DEVICE void set_zero(int zero) {
     zero += Signed ? 128 : 0;
     addend = kBf16 ? __byte_perm(__float_as_uint(static_cast<float>(zero) * -kGain), 0, 0x3232)
                    : 0xe400e400 + zero * 0x00010001;
   }
 
-  DEVICE uint32 decode(uint32 word, int row, int) const {
-    const uint32 bits = pick_bytes(word ^ (Signed ? 0x80808080 : 0), kBf16 ? 0 : 0x64, row == 0 ? 0x4140 : 0x4342);
+  DEVICE uint32 decode(uint32 word, int side, int) const {
+    const uint32 bits = pick_bytes(word ^ (Signed ? 0x80808080 : 0), kBf16 ? 0 : 0x64, side == 0 ? 0x4140 : 0x4342);
     return fma_pairs<T>(bits, kBf16 ? 0x7f007f00 : 0x3c003c00, addend);
   }
 };
@@ -75,8 +76,8 @@ struct Fp8ToHalf {
   static constexpr float kGain = 1;
   static constexpr int kBits = 8;
 
-  static DEVICE uint32 decode(uint32 word, int row, int) {
-    const uint32 halves = widen_pair<Code>(word, row);
+  static DEVICE uint32 decode(uint32 word, int side, int) {
+    const uint32 halves = widen_pair<Code>(word, side);
     if constexpr (kSame<T, f16>) return halves;
     return __byte_perm(__float_as_uint(f16::decode(halves)), __float_as_uint(f16::decode(halves >> 16)), 0x7632);
   }
@@ -90,23 +91,23 @@ struct E2m1ToHalf {
   static constexpr float kTiny = kBf16 ? 0x1p-126F : 0x1p-14F, kGain = Rescales ? 1 : kTiny;
   static constexpr int kBits = 4;
 
-  static DEVICE uint32 decode(uint32 word, int row, int half) {
-    const uint32 tiny = kBf16 ? tiny_bf16(word, row, half) : tiny_f16(word, row, half);
+  static DEVICE uint32 decode(uint32 word, int side, int half) {
+    const uint32 tiny = kBf16 ? tiny_bf16(word, side, half) : tiny_f16(word, side, half);
     return Rescales ? multiply_pairs<T>(tiny, twice<T>(1 / kTiny)) : tiny;
   }
 
  private:
-  /// Both rows' signs move away from their magnitudes at once.
-  static DEVICE uint32 tiny_bf16(uint32 word, int row, int half) {
+  /// Both sides' signs move away from their magnitudes at once.
+  static DEVICE uint32 tiny_bf16(uint32 word, int side, int half) {
     const uint32 apart = half == 0 ? blend(word << 8, word << 2, 0x88008800) : blend(word, word >> 6, 0x88008800);
-    return apart << 4 * (1 - row) & 0x81c081c0;
+    return apart << 4 * (1 - side) & 0x81c081c0;
   }
 
-  /// There a sign would land on the other row's magnitude, so a run of ones carries it up. The factor is odd only to
+  /// There a sign would land on the other side's magnitude, so a run of ones carries it up. The factor is odd only to
   /// keep this a multiplication: a shift would go to the pipe that the masks fill.
-  static DEVICE uint32 tiny_f16(uint32 word, int row, int half) {
-    const uint32 nibbles = mask_and_flip(word >> 8 * half, 0x000f000f << 4 * row, 0);
-    return (nibbles * ((0x200 >> 4 * row) + 1) + 0x70007000) & 0x8e008e00;
+  static DEVICE uint32 tiny_f16(uint32 word, int side, int half) {
+    const uint32 nibbles = mask_and_flip(word >> 8 * half, 0x000f000f << 4 * side, 0);
+    return (nibbles * ((0x200 >> 4 * side) + 1) + 0x70007000) & 0x8e008e00;
   }
 };
 
@@ -135,17 +136,17 @@ class TableToHalf {
     }
   }
 
-  DEVICE uint32 decode(uint32 word, int row, int half) const {
+  DEVICE uint32 decode(uint32 word, int side, int half) const {
     if constexpr (Bits == 4) {
-      return look_up(pick_bytes(word, 0, half == 0 ? 0x20 : 0x31), row == 0 ? 0x6240 : 0x7351);
+      return look_up(pick_bytes(word, 0, half == 0 ? 0x20 : 0x31), side == 0 ? 0x6240 : 0x7351);
     } else {
       const uint32 places = __vminu4(word, 0x0f0f0f0f);
-      return look_up(pick_bytes(places | places >> 4, 0, 0x20), row == 0 ? 0x5140 : 0x7362);
+      return look_up(pick_bytes(places | places >> 4, 0, 0x20), side == 0 ? 0x5140 : 0x7362);
     }
   }
 
  private:
-  /// Finds the low and the high bytes for four nibbles, which serve both rows, and joins two of them.
+  /// Finds the low and the high bytes for four nibbles, which serve both sides, and joins two of them.
   DEVICE uint32 look_up(uint32 places, uint32 pair) const {
     return pick_bytes(bytes_at(low_bytes_, places), bytes_at(high_bytes_, places), pair);
   }
@@ -165,12 +166,12 @@ struct SymmetricInt4ToFp8 {
   static constexpr float kGain = 0x1p-9F;
   static constexpr int kBits = 4;
 
-  DEVICE uint32 decode(uint32 word, int row, int) const {
+  DEVICE uint32 decode(uint32 word, int side, int) const {
     // A negative code is the complement of its low bits, plus 1, plus the sign. Each byte of the mask is 255 times its
     // flag, and 255 has an inverse modulo 2^32, so one multiplication adds both.
     constexpr uint32 kInverseOf255 = 0xfefefeff;
-    const uint32 is_negative = top_bits(row == 0 ? word * 16 : word);
-    return flip_and_mask(word >> 4 * row, is_negative, 0x07070707) + is_negative * (0x81 * kInverseOf255);
+    const uint32 is_negative = top_bits(side == 0 ? word * 16 : word);
+    return flip_and_mask(word >> 4 * side, is_negative, 0x07070707) + is_negative * (0x81 * kInverseOf255);
   }
 };
 
@@ -182,14 +183,14 @@ struct Int4ToFp8 {
 
   uint32 up, down;
 
-  DEVICE void set_zero(int, int zero) {
+  DEVICE void set_zero(int zero) {
     const uint32 zeros = (zero + (Signed ? 8 : 0)) * 0x01010101U;
     up = 0x80808080 - zeros;
     down = 0x80808080 + zeros;
   }
 
-  DEVICE uint32 decode(uint32 word, int row, int) const {
-    const uint32 codes = mask_and_flip(word >> 4 * row, 0x0f0f0f0f, Signed ? 0x08080808 : 0);
+  DEVICE uint32 decode(uint32 word, int side, int) const {
+    const uint32 codes = mask_and_flip(word >> 4 * side, 0x0f0f0f0f, Signed ? 0x08080808 : 0);
     // Where code >= zero, `above` has its top bit set and is zero - code in sign and magnitude. Elsewhere `below` is,
     // once its top bit is cleared.
     const uint32 above = up + codes;

@@ -4,7 +4,7 @@
 //   for_each_box       as a loader does
 //   kUnitK, Unit       the K for which a thread reads its codes at once, and the registers that hold them
 //   read(part, unit)   does that, for a warpgroup that starts at the constructor's row
-//   word(unit, i)      the unit's i-th word
+//   word(unit, i, row)  the word and the side of it that have a row's codes of the unit's i-th part of K
 //   kReordersTokens    whether the words have K in another order, which `reorder` gives the tokens too
 #pragma once
 
@@ -15,6 +15,11 @@
 #include "kernels/gemm/sm90/wgmma.cuh"
 
 namespace fusemm::device {
+
+struct WordSide {
+  uint32 word;
+  int side;
+};
 
 /// Packed codes (backends/native/gemm/common/fragment_order.h), whose words are ready.
 template <int Rows, int TileK, int Bits>
@@ -37,7 +42,7 @@ class FragmentOrder {
     return reinterpret_cast<const Unit*>(part + (strip_ * kUnits + unit) * kUnitBytes)[threadIdx.x % kWarpgroup];
   }
 
-  static DEVICE uint32 word(const Unit& unit, int i) { return unit.word[i]; }
+  static DEVICE WordSide word(const Unit& unit, int i, int row) { return {unit.word[i], row}; }
 
  private:
   static constexpr int kUnits = TileK / kUnitK, kUnitBytes = 16 * kWarpgroup;
@@ -75,11 +80,6 @@ class SwizzledLines {
   uint32 start_;
 };
 
-/// A word with nibbles of two rows in turn: the low ones of their bytes, or the high ones.
-DEVICE uint32 interleave_nibbles(uint32 first, uint32 second, bool high) {
-  return high ? blend(first >> 4, second, 0x0f0f0f0f) : blend(first, second << 4, 0x0f0f0f0f);
-}
-
 /// Four threads read the same chunk, which costs shared memory no more than one would, and each picks out its codes.
 /// With `HighFirst`, a byte's high nibble comes first along K, as bitsandbytes has it.
 template <int Rows, int TileK, int Bits, int ActivationBits, bool HighFirst>
@@ -100,7 +100,10 @@ class KMajor : public SwizzledLines<Rows, TileK, Bits> {
     return {line(0), line(1)};
   }
 
-  DEVICE uint32 word(const Unit& unit, int i) const {
+  DEVICE WordSide word(const Unit& unit, int i, int row) const { return {gather(unit, i), row}; }
+
+ private:
+  DEVICE uint32 gather(const Unit& unit, int i) const {
     const auto own = [&](int row, int eight) {
       return pick_bytes(unit.rows[row].word[2 * eight], unit.rows[row].word[2 * eight + 1], own_bytes_);
     };
@@ -108,12 +111,12 @@ class KMajor : public SwizzledLines<Rows, TileK, Bits> {
       return pick_bytes(own(0, i), own(1, i), 0x5410);
     } else {  // Nibbles are interleaved for both of the unit's words at once.
       const uint32 first = pick_bytes(own(0, 0), own(0, 1), 0x5410), second = pick_bytes(own(1, 0), own(1, 1), 0x5410);
-      return pick_bytes(interleave_nibbles(first, second, HighFirst), interleave_nibbles(first, second, !HighFirst),
+      const uint32 low = blend(first, second << 4, 0x0f0f0f0f), high = blend(first >> 4, second, 0x0f0f0f0f);
+      return pick_bytes(HighFirst ? high : low, HighFirst ? low : high,
                         (kTakesAdjacentBytes ? 0x5140 : 0x5410) + i * 0x2222);
     }
   }
 
- private:
   /// Of each eight bytes a thread takes two that are adjacent, or two that are four apart.
   static constexpr bool kTakesAdjacentBytes = ActivationBits == 2 * Bits;
 
@@ -142,8 +145,8 @@ class KMajorByWords : public SwizzledLines<Rows, TileK, 4> {
     return loaded;
   }
 
-  static DEVICE uint32 word(const Unit& unit, int i) {
-    return interleave_nibbles(unit.words[i / 2 * 2], unit.words[i / 2 * 2 + 1], i % 2 != HighFirst);
+  static DEVICE WordSide word(const Unit& unit, int i, int row) {
+    return {unit.words[i / 2 * 2 + row], i % 2 != HighFirst};
   }
 
   /// From the four chunks of a token's 32 elements, the one that belongs in place `i`.

@@ -141,11 +141,11 @@ class MixedInputMainloop {
         const int unit = k / kUnitK;
         if (k == 0) read_codes(repeat, 0);
         if (k % kUnitK == 0 && k + kUnitK < C::kTileK) read_codes(repeat, unit + 1);
-        const uint32 word = codes_.word(units_[repeat][unit % 2], k % kUnitK / kWordK);
         UNROLL
         for (int r = 0; r < kRegistersPerWord; ++r) {
           const Row& row = rows_[repeat][r % 2];
-          uint32 weights = row.decoder.decode(word, r % 2, r / 2);
+          const WordSide at = codes_.word(units_[repeat][unit % 2], k % kUnitK / kWordK, r % 2);
+          uint32 weights = row.decoder.decode(at.word, at.side, r / 2);
           if constexpr (!kDecoderTakesZero)
             weights = fma_pairs<Activation>(weights, twice<Activation>(1), row.minus_zero);
           if constexpr (kScalesWeights) weights = scalings_[repeat].apply(weights, r % 2, row.offset);
@@ -180,8 +180,8 @@ class MixedInputMainloop {
       Row& row = rows_[repeat][i];
       if (k % kPeriod<Zero> == 0) {
         const auto zero = value_of<Zero>(repeat, i, k, 0);
-        if constexpr (requires { row.decoder.set_zero(0, 0); }) {
-          row.decoder.set_zero(i, Weights::kConstantZero + (kDecoderTakesZero ? static_cast<int>(zero) : 0));
+        if constexpr (requires { row.decoder.set_zero(0); }) {
+          row.decoder.set_zero(Weights::kConstantZero + (kDecoderTakesZero ? static_cast<int>(zero) : 0));
         }
         if constexpr (!kDecoderTakesZero) row.minus_zero = twice<Activation>(zero * -gain(repeat));
       }

@@ -57,7 +57,7 @@ DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, c
     } else {
       const int thread = threadIdx.x - 32 * (kConsumerWarps + 1);
       scales.supply(arguments, schedule.grid, work, thread);
-      Supplier<C>(pipeline, thread).supply(arguments, work, [&] {
+      Supplier<C>(pipeline, warp - kConsumerWarps - 1).supply(arguments, work, [&] {
         pdl_wait();
         shared.vectors.fill(arguments, tile, thread, kVectorThreads);
         shared.vectors_ready.arrive();

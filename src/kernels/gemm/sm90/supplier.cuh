@@ -13,35 +13,13 @@
 
 namespace fusemm::device {
 
-/// As Run::load, and brings the rest of 256 bytes into L2, where the row's next stages will find their values.
-template <class T, int Count>
-DEVICE Run<T, Count> load_ahead(const char* buffer, int64 offset) {
-  constexpr int kBytes = sizeof(Run<T, Count>);
-  if constexpr (Count * T::kBits < 16) return Run<T, Count>::load(buffer, offset);
-  const char* const address = buffer + byte_offset<T>(offset);
-  Run<T, Count> run;
-  auto* const w = run.word;
-  if constexpr (kBytes == 16) {
-    asm volatile("ld.global.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
-                 : "l"(address));
-  } else if constexpr (kBytes == 8) {
-    asm volatile("ld.global.L2::256B.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(address));
-  } else if constexpr (kBytes == 4) {
-    asm volatile("ld.global.L2::256B.b32 %0, [%1];" : "=r"(w[0]) : "l"(address));
-  } else if constexpr (kBytes == 2) {
-    asm volatile("ld.global.L2::256B.b16 %0, [%1];" : "=h"(w[0]) : "l"(address));
-  }
-  return run;
-}
-
 template <class C>
 class Supplier {
   using Loader = typename C::A;
 
  public:
-  /// For kVectorThreads threads, numbered by `thread`.
-  DEVICE Supplier(Pipeline<C>& pipeline, int thread) : pipeline_(pipeline), turns_away_(thread / 32) {}
+  /// For the warps after the producer's, numbered from 0.
+  DEVICE Supplier(Pipeline<C>& pipeline, int warp) : pipeline_(pipeline), turns_away_(warp) {}
 
   /// Calls `fill_vectors` after each warp's first stage, when it holds up neither the start of the tile nor its end.
   DEVICE void supply(const auto& arguments, const Work& work, auto fill_vectors) {
@@ -51,6 +29,7 @@ class Supplier {
         if (step == work.k_begin + kWarps) fill_vectors();
         if (turns_away_-- > 0) continue;
         turns_away_ = kWarps - 1;
+        fence_operand(lane_);  // Or every address is kept from stage to stage, in more registers than there are.
         pipeline_.wait_until_empty();
         if constexpr (Loader::Scale::kIsSupplied) copy<typename Loader::Scale>(arguments, work.tile, step);
         if constexpr (Loader::Zero::kIsSupplied) copy<typename Loader::Zero>(arguments, work.tile, step);
@@ -70,7 +49,7 @@ class Supplier {
   DEVICE void reorder_tokens() const {
     pipeline_.wait_until_landed();
     ROLLED
-    for (uint32 i = lane_index(); i < C::kMmaN * C::kTileK / 32; i += 32) {
+    for (uint32 i = lane_; i < C::kMmaN * C::kTileK / 32; i += 32) {
       const uint32 token = i % C::kMmaN, half_line = i / C::kMmaN;
       const uint32 start = (half_line / 2 * C::kMmaN + token) * 128 + (half_line % 2 * 4 ^ token % 8) * 16;
       const auto chunk = [&](int j) { return reinterpret_cast<Words<16>*>(pipeline_.b_tile() + (start ^ j * 16)); };
@@ -88,8 +67,8 @@ class Supplier {
     constexpr int kVector = least(Section::kVector, Section::kGroups);
     using Vector = Run<typename Section::Stored, kVector>;
     constexpr int kStrips = Loader::kPartRows / 32, kLoads = Loader::kParts * kStrips;
-    // These warps have few registers.
     constexpr int kTogether = least(kLoads, 16 / ceil_div<int>(sizeof(Vector), 4));
+    __builtin_assume(lane_ >= 0 && lane_ < 32);
     if (!Section::kImmutable) pdl_wait();
     ROLLED
     for (int first = 0; first < Section::kGroups; first += kVector) {
@@ -100,17 +79,16 @@ class Supplier {
         Vector vectors[kTogether] = {};
         UNROLL
         for (int i = done; i < least(done + kTogether, kLoads); ++i) {
-          const int row = tile.a_row + i % kStrips * 32 + lane_index();
+          const int row = tile.a_row + i % kStrips * 32 + lane_;
           if (row < arguments.columns && group < Section::groups(arguments)) {
             const int part = i / kStrips;
-            vectors[i - done] = load_ahead<typename Section::Stored, kVector>(
-                Section::buffer(arguments, part), Section::offset(arguments, part, tile.batch, row, group));
+            vectors[i - done] = Vector::load(Section::buffer(arguments, part),
+                                             Section::offset(arguments, part, tile.batch, row, group));
           }
         }
         UNROLL
         for (int i = done; i < least(done + kTogether, kLoads); ++i) {
-          Bits* const place =
-              line + i / kStrips * (Loader::kPartBytes / sizeof(Bits)) + i % kStrips * 32 + lane_index();
+          Bits* const place = line + i / kStrips * (Loader::kPartBytes / sizeof(Bits)) + i % kStrips * 32 + lane_;
           UNROLL
           for (int j = 0; j < kVector; ++j) place[j * Loader::kPartRows] = bits_of<Section>(vectors[i - done], j);
         }
@@ -131,6 +109,7 @@ class Supplier {
 
   Pipeline<C>& pipeline_;
   int turns_away_;
+  int lane_ = lane_index();
 };
 
 }  // namespace fusemm::device

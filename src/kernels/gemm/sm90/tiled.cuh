@@ -112,7 +112,7 @@ DEVICE void tiled(const OperandMaps<C>& operands, const ResultMaps<C>& results, 
       if (is_elected()) producer.run(pipeline);
     } else {
       const int thread = threadIdx.x - kConsumerThreads - 32;
-      Supplier<C> supplier(pipeline, thread);
+      Supplier<C> supplier(pipeline, warp - C::kConsumers * 4 - 1);
       for (uint32 index = scheduler.first(); index < scheduler.count(); index += scheduler.stride(), parity ^= 1) {
         const Work work = scheduler.work(index);
         scales.supply(arguments, schedule.grid, work, thread);

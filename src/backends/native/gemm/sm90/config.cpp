@@ -86,7 +86,7 @@ bool assign_registers(const Problem& problem, const Variant& variant, Layout& la
     const int factors =
         granularity == 0 ? 0 : 4 + (granularity == 1 ? std::min(layout.wgmma_n / 4, 16) : layout.wgmma_n / granularity);
     const int gathering =
-        is_mixed && !problem.narrow()->is_packed && !layout.reorders_tokens ? 8 * variant.repeats_m : 0;
+        is_mixed && !problem.narrow()->is_packed && !layout.reorders_tokens ? 4 * variant.repeats_m : 0;
     const int tables = problem.table.empty() ? 0 : 8 * variant.repeats_m;
     const int decoding = 8 * layout.mmas_in_flight + 25 + 32 * (variant.repeats_m - 1) + gathering + tables +
                          (problem.matrices > 1 ? 16 : 0);

@@ -156,7 +156,7 @@ class Estimate {
     const double multiplying = mmas * config_.mma_n * constants_.mma_per_row;
     if (const NarrowWeights* weights = problem_.narrow()) {
       // The instructions for each register that bring its codes together.
-      const double gathering = weights->is_packed ? 0 : layout_.reorders_tokens ? 0.5 : 1.5;
+      const double gathering = weights->is_packed ? 0 : layout_.reorders_tokens ? 0.4 : 1.5;
       const double extra = weights->decoder.extra_instructions + gathering;
       const double decoding = problem_.token_bytes() == 2
                                   ? constants_.half_decoding + config_.mma_n * constants_.half_decoding_per_token
