@@ -140,6 +140,22 @@ TEST(Formats, BytesAreReadOutOfWordsAndAsOtherTypes) {
   }
 }
 
+TEST(Formats, BytesKeepTheirSignsAndTheirWrapping) {
+  const auto unshifted = [](Graph&, const Value& bytes) { return shift_right_logical(bitcast(bytes, S8), 0); };
+  EXPECT_EQ((Layer{{U8, {kN, kK}}, unshifted}.fused().data.dtype), S8);
+
+  // GPTQ's zero points are one too small, and adding that back may leave a byte's range.
+  for (const DType dtype : {S8, U8, S32}) {
+    Graph graph;
+    const Value x = graph.parameter({BF16, {3, kK}}), codes = graph.parameter({U8, {kN, kK}});
+    const Value zero = convert((graph.parameter({S32, {kN, kGroups}}) & 255) + 1, dtype);
+    graph.output(dense(x, dequantize(codes, graph.parameter({BF16, {kN, kGroups}}), zero)));
+    const plan::Plan plan = plan_of(ir_of(graph));
+    EXPECT_TRUE(computes(plan, ir_of(graph))) << name_of(dtype);
+    EXPECT_EQ(std::get<plan::Matmul>(plan.steps.back().work).b.constant_zero, dtype == S32 ? 1 : 0);
+  }
+}
+
 TEST(Formats, PowersOfTwoAreE8m0UnlessEveryBitCounts) {
   const std::vector<Spelling> spellings{
       [](Graph&, const Value& bytes) { return exp((convert(bytes, F32) - 127) * std::numbers::ln2); },
@@ -149,6 +165,8 @@ TEST(Formats, PowersOfTwoAreE8m0UnlessEveryBitCounts) {
     EXPECT_EQ((Layer{kPairs, cast_to_e2m1, scale}.fused().scale.value().dtype), E8M0);
     EXPECT_EQ((Layer{kPairs, cast_to_e2m1, scale, Precision::Highest}.fused(2).scale.value().dtype), F32);
   }
+  const auto capped = [&](Graph& g, const Value& bytes) { return minimum(spellings[1](g, bytes), ir::largest(F32)); };
+  EXPECT_EQ((Layer{kPairs, cast_to_e2m1, capped}.fused(2).scale.value().dtype), F32);
   const auto other_bias = [](Graph&, const Value& bytes) { return power(2, convert(bytes, F32) - 126); };
   EXPECT_EQ((Layer{kPairs, cast_to_e2m1, other_bias}.fused(2).scale.value().dtype), F32);
 }

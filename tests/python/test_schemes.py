@@ -132,6 +132,7 @@ def test_a_group_size_is_kept_through_a_save(scheme, size, groups, tmp_path, dev
         ("mxfp4", 16, ValueError, "group_size is 16, but 'mxfp4' always has 32"),
         ("fp8", 128, ValueError, "only int4, fp8-weights, int8 take any"),
         ("int4", -1, ValueError, "group_size is -1"),
+        ("int8", 1, ValueError, "group_size is 1, but must be two or more"),
         ("int4", 32.0, TypeError, "group_size must be an integer, not float"),
     ],
 )

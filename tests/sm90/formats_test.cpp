@@ -120,6 +120,21 @@ TEST(GpuHopperFormats, BatchesAndEpilogues) {
   batches_and_epilogues().expect_matches_reference();
 }
 
+TEST(GpuHopperFormats, AZeroPointInF32IsNotRoundedTo16Bits) {
+  SKIP_WITHOUT_HOPPER();
+  constexpr int64_t kSize = 64;
+  const auto filled = [](const TensorType& type, double value) {
+    return Tensor(type, std::vector(type.elements(), value));
+  };
+  const std::vector inputs{filled({BF16, {kSize, kSize}}, 1), filled({U8, {kSize, kSize}}, 131),
+                           filled({F32, {kSize, 1}}, 1), filled({F32, {kSize, 1}}, 130.25)};
+  Graph graph;
+  std::vector<Value> in;
+  for (const Tensor& input : inputs) in.push_back(graph.parameter(input.type()));
+  graph.output(linear(in[0], {.codes = in[1], .scale = in[2], .zero = in[3]}));
+  EXPECT_EQ(compile(graph, {.kernel = "streamed"}).run(inputs)[0], filled({BF16, {kSize, kSize}}, 0.75 * kSize));
+}
+
 /// A row for each pair of a code and a scale. Tokens that are rows of the identity matrix then give back the weights.
 struct EveryCode {
   DType half, codes, scale;

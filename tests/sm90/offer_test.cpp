@@ -134,6 +134,7 @@ TEST(HopperOffer, RefusesNarrowWeightsThatItCannotDecode) {
   EXPECT_THAT(refusal(E4M3, S4, {.size = 16}), HasSubstr("groups of 16, but an FP8 MMA adds 32 terms"));
   EXPECT_THAT(refusal(BF16, U4, {.size = 8}), HasSubstr("groups of 8, not 16, 32 or a multiple of 64"));
   EXPECT_THAT(refusal(BF16, U4, {.size = 48}), HasSubstr("groups of 48"));
+  EXPECT_THAT(refusal(BF16, U8, {.scale = F32, .offset = true}), HasSubstr("with an offset would lose too much"));
   EXPECT_THAT(refusal(BF16, E2M1, {.constant_zero = 1}), HasSubstr("constant zero point, but are not integers"));
   EXPECT_THAT(refusal(BF16, U4, {.constant_zero = 17}), HasSubstr("zero point 17"));
   EXPECT_THAT(refusal(E4M3, U4, {.zero = U8}), HasSubstr("only a 4-bit zero point"));

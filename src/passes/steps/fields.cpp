@@ -115,7 +115,7 @@ class Matcher {
     const Piece source = walker_.operand(piece, 0);
     const DType word = dtype_of(source);
     const Index shift = amount(walker_.operand(piece, 1));
-    const bool is_byte = shift == bits_of(word) - 8;
+    const bool is_byte = bits_of(word) > 8 && shift == bits_of(word) - 8;
     const int top = bits_of(word) - (is_byte ? 8 : 4);
     if (shift != top) return std::nullopt;
     const DType natural = is_byte ? DType::U8 : DType::U4, with_sign = is_byte ? DType::S8 : DType::S4;

@@ -82,17 +82,18 @@ class SideReader {
   std::optional<plan::Access> read_biased_zero(Dequantization& parts) {
     if (parts.zeros.size() != 1 || parts.zeros[0].is_inverse || parts.constant_zero != 0) return std::nullopt;
     Walker trial(planner_);
-    const auto is_wide = [&](const Piece& piece, Op op) {
-      const DType dtype = graph_[piece.node].type.dtype;
-      return graph_[piece.node].op == op && bits_of(dtype) >= (ir::is_float(dtype) ? 16 : 8);
-    };
-    const Piece sum = is_wide(parts.zeros[0], Op::Convert) ? trial.operand(parts.zeros[0], 0) : parts.zeros[0];
-    if (!is_wide(sum, Op::Add)) return std::nullopt;
+    const bool is_converted = graph_[parts.zeros[0].node].op == Op::Convert;
+    const Piece sum = is_converted ? trial.operand(parts.zeros[0], 0) : parts.zeros[0];
+    if (graph_[sum.node].op != Op::Add) return std::nullopt;
     for (const int which : {0, 1}) {
       if (trial.uniform(trial.operand(sum, which)) != 1) continue;
       const auto fields = match_fields(trial, trial.operand(sum, 1 - which));
       if (!fields || fields->zero != 0 || !fields->are_integers() || !ir::is_unsigned(fields->dtype)) continue;
-      if (bits_of(fields->dtype) == 8 && bits_of(graph_[sum.node].type.dtype) == 8) continue;  // It would wrap.
+      const Range sums = fields->range() - Range{-1, -1};
+      const auto holds_sums = [&](const Piece& piece) {
+        return range_of(graph_[piece.node].type.dtype).contains(sums);
+      };
+      if (!holds_sums(sum) || !holds_sums(parts.zeros[0])) continue;
       walker_.passed.merge(trial.passed);
       parts.constant_zero = 1;
       return read_fields(*fields);

@@ -150,7 +150,10 @@ decltype(Fields::table) table_of(const Trial& trial, const Outputs& outputs, int
   }
   std::vector<double> numbers;
   for (std::size_t i = 0; i < kTableSize; ++i) numbers.push_back(outputs[i * step]);
-  const auto is_f32 = [](double x) { return std::isfinite(x) && x == host::to_double(host::convert(x, DType::F32)); };
+  // An integer matmul converts them back to s32.
+  const auto is_f32 = [](double x) {
+    return std::abs(x) < 0x1p31 && x == host::to_double(host::convert(x, DType::F32));
+  };
   if (!std::ranges::all_of(numbers, is_f32) || !follow(outputs, [&](int bits) { return numbers[place_of(bits)]; }))
     return std::nullopt;
   return numbers;
@@ -161,6 +164,7 @@ std::optional<Fields> as_nibble(const Trial& trial, const Outputs& outputs, cons
   const bool is_small_integer = outputs[0] == std::floor(outputs[0]) && std::abs(outputs[0]) < 128;
   for (const DType dtype : {DType::U4, DType::S4, DType::E2M1}) {
     const double zero = is_small_integer && ir::is_integer(dtype) ? 0 - outputs[0] : 0;
+    if (trial.has_looked_up() && !range_of(dtype).contains({zero, zero})) continue;  // Only a table is decoded then.
     if (follow(outputs, [&](int bits) { return number_of(bits >> 4 * which, dtype) - zero; }))
       return Fields{nibble.word, nibble.position, dtype, zero};
   }
@@ -174,7 +178,7 @@ bool is_nearly_e8m0(const Outputs& outputs) {
     const bool is_near = std::abs(outputs[bits] / number_of(bits, DType::E8M0) - 1) < 0x1p-16;
     if (!is_near && (bits > 0 || outputs[0] != 0)) return false;
   }
-  return !(outputs[255] < 0x1.fffp127);
+  return std::isnan(outputs[255]) || outputs[255] == INFINITY;
 }
 
 std::optional<Fields> as_byte(const Trial& trial, const Outputs& outputs, const Fields& from) {

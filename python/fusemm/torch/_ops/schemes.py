@@ -32,8 +32,8 @@ def scheme_named(name: str, group_size: int | None = None) -> Scheme:
         return scheme
     if type(group_size) is not int:
         raise TypeError(f"group_size must be an integer, not {type(group_size).__name__}")
-    if not 0 <= group_size < 2**31:
-        raise ValueError(f"group_size is {group_size}, but must be a number of columns, or 0 for whole rows")
+    if not 0 <= group_size < 2**31 or group_size == 1:
+        raise ValueError(f"group_size is {group_size}, but must be two or more columns, or 0 for whole rows")
     if name not in _ANY_GROUP and group_size != scheme.block[1]:
         raise ValueError(
             f"group_size is {group_size}, but {name!r} always has {scheme.block[1]}; only {', '.join(_ANY_GROUP)} "

@@ -31,8 +31,11 @@ class MixedInputMainloop {
   static constexpr int kBatchK =
       least(least(C::kMmasInFlight / C::kRepeatsM * kWgmmaK, C::kTileK / 2), C::kPromoted ? kRunK : C::kTileK);
   static constexpr int kBatchMmas = kBatchK / kWgmmaK;
-  /// Zero points that the decoder does not take are subtracted after it.
   static constexpr bool kDecoderTakesZero = Weights::kDecoderTakesZero;
+  /// Other zero points are subtracted after it. A rounding of one would shift its whole group, so the rest follows.
+  static constexpr int kZeroTerms = kDecoderTakesZero                                                  ? 0
+                                    : Zero::Type::kBits <= 8 || kSame<typename Zero::Type, Activation> ? 1
+                                                                                                       : 2;
   static_assert(Scale::kSpan % kWgmmaK == 0, "one wgmma has one scale");
   static constexpr bool kScalesWeights = !C::kPromoted && (Scale::kPresent || Offset::kPresent);
   /// Wide runs last long enough to hide the decoding of the next. After narrow ones it goes faster among the additions.
@@ -146,8 +149,9 @@ class MixedInputMainloop {
           const Row& row = rows_[repeat][r % 2];
           const WordSide at = codes_.word(units_[repeat][unit % 2], k % kUnitK / kWordK, r % 2);
           uint32 weights = row.decoder.decode(at.word, at.side, r / 2);
-          if constexpr (!kDecoderTakesZero)
-            weights = fma_pairs<Activation>(weights, twice<Activation>(1), row.minus_zero);
+          UNROLL
+          for (int term = 0; term < kZeroTerms; ++term)
+            weights = fma_pairs<Activation>(weights, twice<Activation>(1), row.minus_zero[term]);
           if constexpr (kScalesWeights) weights = scalings_[repeat].apply(weights, r % 2, row.offset);
           batch[repeat][w / kWordsPerMma][w % kWordsPerMma * 2 + r] = weights;
         }
@@ -183,7 +187,9 @@ class MixedInputMainloop {
         if constexpr (requires { row.decoder.set_zero(0); }) {
           row.decoder.set_zero(Weights::kConstantZero + (kDecoderTakesZero ? static_cast<int>(zero) : 0));
         }
-        if constexpr (!kDecoderTakesZero) row.minus_zero = twice<Activation>(zero * -gain(repeat));
+        const float minus_zero = zero * -gain(repeat);
+        row.minus_zero[0] = twice<Activation>(minus_zero);
+        row.minus_zero[1] = twice<Activation>(minus_zero - Activation::decode(row.minus_zero[0]));
       }
       if (kScalesWeights && k % kPeriod<Offset> == 0)
         row.offset = twice<Activation>(value_of<Offset>(repeat, i, k, -0.F));
@@ -263,7 +269,7 @@ class MixedInputMainloop {
   /// What decoding one of this thread's rows needs. The words hold a 16-bit number twice.
   struct Row {
     Decoder decoder;
-    uint32 minus_zero, offset;
+    uint32 minus_zero[2], offset;
   };
 
   Accumulators<C>& acc_;

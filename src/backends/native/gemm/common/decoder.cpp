@@ -35,6 +35,12 @@ Answer integer_decoder(const plan::WeightUse& use) {
   const ir::Range allowed = zero ? ir::Range{0, 1} : ir::Range{ir::lowest(codes), ir::largest(codes) + 1};
   if (constant_zero != std::round(constant_zero) || !allowed.contains({constant_zero, constant_zero}))
     return format("the zero point {} is not one of the {}-bit codes", constant_zero, bits);
+  // The offset cancels most of the product, and would leave the roundings of both.
+  const auto is_rounded = [&](const std::optional<plan::Factor>& factor) {
+    return factor && !ir::holds(BF16, factor->dtype);
+  };
+  if (bits == 8 && activations == BF16 && offset && (is_rounded(offset) || is_rounded(scale)))
+    return "8-bit weights with an offset would lose too much, unless it and their scale are bf16 too";
   if (ir::is_half(activations)) {
     const std::string type = format("Int{}ToHalf<{}, {}>", bits, device_name(activations), is_signed);
     return scaled(use, {.type = type, .takes_zero = takes_zero});
