@@ -21,8 +21,10 @@ class IdentityWriter {
 
  private:
   template <class T>
-  requires std::is_scalar_v<T>
-  void add(T scalar) { bytes.append(std::bit_cast<std::array<char, sizeof(T)>>(scalar).data(), sizeof(T)); }
+    requires std::is_scalar_v<T>
+  void add(T scalar) {
+    bytes.append(std::bit_cast<std::array<char, sizeof(T)>>(scalar).data(), sizeof(T));
+  }
   template <class T>
   void add(const std::vector<T>& items) {
     add(items.size());

@@ -110,7 +110,10 @@ Value glu(const Value& gate, const Value& up, Activation activation, const GluCo
   if (alpha != 1 && activation != Activation::Silu) fail("glu: alpha is {}, but only SiLU takes one", alpha);
   if (limit && !(*limit > 0)) fail("glu: the limit is {}, but must be positive", *limit);
   Value left = widened("glu", gate), right = widened("glu", up);
-  if (limit) left = minimum(left, *limit), right = clamp(right, -*limit, *limit);
+  if (limit) {
+    left = minimum(left, *limit);
+    right = clamp(right, -*limit, *limit);
+  }
   left = alpha == 1 ? activate(left, activation) : left * logistic(left * alpha);
   return convert(left * (beta == 0 ? right : right + beta), gate.dtype());
 }
@@ -160,9 +163,8 @@ Value masked_dense(const Value& x, const Value& weights, const Value& counts, co
                               .rhs_batch = {0},
                               .rhs_contracting = {2},
                               .grouped = ir::Grouped::Masked};
-  return layer("masked_dense", {x, weights, ir::narrowed_counts(counts)}, dot, options, [](const Value& bias) {
-    return reshape(bias, {bias.shape()[0], 1, bias.shape()[1]});
-  });
+  return layer("masked_dense", {x, weights, ir::narrowed_counts(counts)}, dot, options,
+               [](const Value& bias) { return reshape(bias, {bias.shape()[0], 1, bias.shape()[1]}); });
 }
 
 Value expert_of_rows(const Value& counts, int64_t rows) {

@@ -131,7 +131,7 @@ TEST(Spelling, AnyArithmeticThatGivesANibbleIsReadInPlace) {
     const std::size_t start = steps.find("rhs = ") + 6;
     return steps.starts_with("matmul") ? steps.substr(start, steps.find(" * ", start) - start) : "apart";
   };
-  const Unary low = [](const Value&x) { return x % 16; }, high = [](const Value&x) { return x / 16; };
+  const Unary low = [](const Value& x) { return x % 16; }, high = [](const Value& x) { return x / 16; };
   EXPECT_EQ(operand(low, high), "u4 _[n,k]");
   EXPECT_EQ(operand(low, [](const Value& x) { return shift_right_logical(x & 0xf0, 4); }), "u4 _[n,k]");
   EXPECT_EQ(operand(low, high, [](const Value& x) { return (x ^ 8) - 8; }), "s4 _[n,k]");
