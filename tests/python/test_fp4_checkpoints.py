@@ -89,6 +89,13 @@ def test_a_scale_that_is_nan_reaches_only_its_row(form, code, tmp_path, device):
     assert torch.equal(y.isnan().cpu(), (torch.arange(128) == 5).expand(3, -1))
 
 
+def test_scales_may_be_stored_in_their_own_type(tmp_path):
+    write(tmp_path, "mxfp4")
+    expected = load(tmp_path)(tokens()).logits
+    edit_tensor(tmp_path, Q + "weight_scale", lambda scale: scale.view(torch.float8_e8m0fnu))
+    assert torch.equal(load(tmp_path)(tokens()).logits, expected)
+
+
 @pytest.mark.parametrize(
     ("form", "key", "change", "problem"),
     [

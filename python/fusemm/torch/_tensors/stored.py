@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._formats import saved
-from ..._formats.layer import E2M1, E4M3, E8M0, FLOATS, WORDS, LayerFormat, Site, Stored, ceil_div, is_integer
+from ..._formats.layer import E2M1, E4M3, E8M0, EXPONENTS, FLOATS, WORDS, LayerFormat, Site, Stored, ceil_div, is_integer
 from .._runtime import TORCH_DTYPES
 from . import tables
 from .quantized import Quantized
@@ -23,6 +23,10 @@ def aligned(tensor: Tensor) -> Tensor:
 def powers_of_two(exponents: Tensor) -> Tensor:
     """From the bytes of E8M0, where 127 stands for 1 and 255 for NaN."""
     return (exponents.double() - 127).exp2().float().masked_fill(exponents == 255, torch.nan)
+
+
+def _exponents_of(powers: Tensor) -> Tensor:
+    return (powers.view(torch.int32) >> 23).byte()
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -59,6 +63,9 @@ class LayerTensors:
         if name not in self:
             raise self.error(name, "is missing")
         tensor = self.store[self.prefix + name]
+        if dtypes == EXPONENTS and tensor.dtype == torch.float32:  # As a file's own F8_E8M0 is read.
+            exponents = _exponents_of(tensor)
+            tensor = exponents if powers_of_two(exponents).allclose(tensor, 0, 0, equal_nan=True) else tensor
         cause = f"the config ({why})" if why else "the config"
         if dtype_name(tensor.dtype) not in dtypes:
             raise self.error(name, f"is {tensor.dtype}, but {cause} calls for torch.{' or torch.'.join(dtypes)}")
@@ -234,7 +241,7 @@ def write(params: LinearParams, layer: LayerFormat, device: torch.device | str) 
     tensors = {name: torch.tensor(numbers) for name, numbers in layer.constants.items()}
     scale, second = weight.scale, _global_scale_for(weight, layer.global_scale)
     if layer.scale_type == E8M0:  # Where PyTorch has no such type, they are the exponents of float32.
-        scale = (scale if scale.element_size() == 1 else (scale.view(torch.int32) >> 23).byte()).view(torch.uint8)
+        scale = (scale if scale.element_size() == 1 else _exponents_of(scale)).view(torch.uint8)
     parts = layer.codes, layer.scale, layer.zero, layer.order, Stored("bias"), layer.input_scale, layer.global_scale
     values = weight.codes, scale, weight.zero, weight.order, params.bias, params.input_scale, second
     for part, tensor in zip(parts, values, strict=True):
