@@ -8,7 +8,19 @@ import torch
 from torch import Tensor
 
 from ..._formats import saved
-from ..._formats.layer import E2M1, E4M3, E8M0, EXPONENTS, FLOATS, WORDS, LayerFormat, Site, Stored, ceil_div, is_integer
+from ..._formats.layer import (
+    E2M1,
+    E4M3,
+    E8M0,
+    EXPONENTS,
+    FLOATS,
+    WORDS,
+    LayerFormat,
+    Site,
+    Stored,
+    ceil_div,
+    is_integer,
+)
 from .._runtime import TORCH_DTYPES
 from . import tables
 from .quantized import Quantized
