@@ -38,7 +38,7 @@ struct LinearOptions {
 };
 
 /// activation(x[..., K] times the transpose of the weight, plus bias), of shape [..., N].
-/// Name every part of the weights in Options::constants, so that they are packed for the tuned kernels.
+/// Name every part of the weights in Options::constants, so that they are packed, which is fastest.
 Value linear(const Value& x, const QuantizedWeights& weights, const LinearOptions& options = {});
 /// The same for quantized tokens. The result is BF16 by default.
 Value linear(const QuantizedValue& x, const QuantizedWeights& weights, const LinearOptions& options = {});

@@ -67,8 +67,8 @@ def test_pairs_come_back_as_pairs(device):
 
 
 @pytest.mark.parametrize("name, bits", [("mxfp4", 4.25), ("nvfp4", 4.5), ("nf4", 4.5)])
-def test_packed_weights_take_little_more_than_their_stored_bytes(name, bits, gpu):
-    weight = dataclasses.replace(operands(name, (1, 64), (256, 2880), gpu)[1], bits=None)
+def test_packed_weights_take_little_more_than_their_stored_bytes(name, bits, device):
+    weight = dataclasses.replace(operands(name, (1, 64), (256, 2880), device)[1], bits=None)
     assert ft.pack(weight).data.numel() <= 1.03 * 256 * 2880 * bits / 8
 
 

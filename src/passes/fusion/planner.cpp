@@ -42,7 +42,8 @@ bool suits_matmul(const plan::Access& access) {
 
 int64_t padded_row(DType dtype, int64_t k) {
   const int64_t bytes = ir::bytes_of(dtype, k);
-  return round_up(bytes, bytes >= 1024 ? 128 : 16) * 8 / bits_of(dtype);
+  // Whole cache lines, but not for nibbles, whose point is their size: 2,880 of them would grow by 7%.
+  return round_up(bytes, bytes >= 1024 && !ir::is_sub_byte(dtype) ? 128 : 16) * 8 / bits_of(dtype);
 }
 
 std::optional<plan::Access> Storage::access(const Index& index) const {
