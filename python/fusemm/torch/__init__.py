@@ -6,6 +6,7 @@ from ._models.layers import QuantizedLinear
 from ._models.parallel import ColumnParallelLinear, RowParallelLinear, parallelize
 from ._models.schemes.quantizer import quantize
 from ._ops.attention import decode_attention
+from ._ops.decoder import Cache, Norm, Projection, Qkv, Rope, feed_forward, project_qkv
 from ._ops.experts import expert_layer
 from ._ops.matmul import batch_matmul, grouped_linear, linear
 from ._ops.packing import pack
@@ -19,20 +20,27 @@ from ._warm_up import warm_up
 __all__ = [
     "E2M1",
     "NF4",
+    "Cache",
     "ColumnParallelLinear",
+    "Norm",
     "PackedWeight",
+    "Projection",
+    "Qkv",
     "Quantization",
     "Quantized",
     "QuantizedLinear",
+    "Rope",
     "RowParallelLinear",
     "batch_matmul",
     "decode_attention",
     "expert_layer",
+    "feed_forward",
     "from_pretrained",
     "grouped_linear",
     "linear",
     "pack",
     "parallelize",
+    "project_qkv",
     "quantize",
     "quantize_int4",
     "quantize_tensor",

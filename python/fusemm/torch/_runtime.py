@@ -104,13 +104,13 @@ class Trace:
         self.inputs: list[Tensor | None] = []  # For each parameter. Constants have none.
         self.weights: list[tuple[Tensor | None, list[int]]] = []  # The packed bytes of each, and its parameters.
         self.checks: list[Callable[[_core.Program], object]] = []  # For when it has been compiled.
+        self.updated: list[int] = []  # The parameters that the graph's first results update in place.
         self.has_matmul = True  # Without one there is nothing to fuse into, and so nothing to be strict about.
 
     def input(self, tensor: Tensor, name: str = "") -> Value:
-        address = (tensor.data_ptr() if type(tensor) is Tensor else 0) | _FULL_ALIGNMENT
         self.inputs.append(tensor)
         dtype = "u8" if tensor.dtype in FP4_PAIRS else DTYPES[tensor.dtype]
-        value = self.graph.parameter(dtype, tensor.shape, _strides_of(tensor), address & -address)
+        value = self.graph.parameter(dtype, tensor.shape, _strides_of(tensor), _alignment_of(tensor))
         value = value.named(name) if name else value
         if tensor.dtype in FP4_PAIRS:
             return _core.reshape(_core.bitcast(value, "f4e2m1fn"), [*tensor.shape[:-1], 2 * tensor.shape[-1]])
@@ -118,6 +118,15 @@ class Trace:
 
     def optional(self, tensor: Tensor | None, name: str) -> Value | None:
         return None if tensor is None else self.input(tensor, name)
+
+    def update(self, tensor: Tensor, value: Value) -> None:
+        """`value` is a scatter into the input `tensor`, and takes its place. Updates come before other results."""
+        self.updated.append(next(index for index, given in enumerate(self.inputs) if given is tensor))
+        self.graph.output(value, _strides_of(tensor), _alignment_of(tensor))
+
+    def result_types(self) -> list[tuple[torch.dtype, list[int]]]:
+        """Of the results that need memory of their own."""
+        return [(TORCH_DTYPES[dtype], shape) for dtype, shape in self.graph.result_types[len(self.updated) :]]
 
     def start_weight(self, packed: Tensor | None) -> None:
         self.weights.append((packed, []))
@@ -138,9 +147,16 @@ class Trace:
             program = _core.compile(self.graph, self.options())
             for check in self.checks:
                 check(program)
+        if self.updated and program.updated_parameters[: len(self.updated)] != self.updated:
+            raise _core.Error("a tensor with these strides cannot be updated in place")
         for warning in program.explanation.warnings:
             warnings.warn(f"fusemm: {warning}", RuntimeWarning, stacklevel=2)
         return program
+
+
+def _alignment_of(tensor: Tensor) -> int:
+    address = (tensor.data_ptr() if type(tensor) is Tensor else 0) | _FULL_ALIGNMENT
+    return address & -address
 
 
 def _strides_of(tensor: Tensor) -> list[int]:
@@ -275,7 +291,7 @@ def _call_of(trace: Trace, tensors: list[Tensor], program: _core.Program, serves
     return _core.Call(
         program,
         [None if tensor is None else positions[id(tensor)] for tensor in inputs],
-        [for_result(shape, TORCH_DTYPES[dtype]) for dtype, shape in trace.graph.result_types],
+        [for_result(shape, dtype) for dtype, shape in trace.result_types()],
         allocator([program.workspace_bytes], torch.uint8) if is_cuda and program.workspace_bytes else None,
         serves_bucket,
     )
@@ -338,9 +354,7 @@ def dispatcher(
         tensors = _trace(build, arguments, trace)
         if device.type != "meta":
             return _call_of(trace, tensors, trace.compile())
-        return [
-            torch.empty(shape, dtype=TORCH_DTYPES[dtype], device="meta") for dtype, shape in trace.graph.result_types
-        ]
+        return [torch.empty(shape, dtype=dtype, device="meta") for dtype, shape in trace.result_types()]
 
     def record(settings: _settings.Settings, arguments: Sequence[object]) -> None:
         if (records := recorded()) is not None:

@@ -110,6 +110,14 @@ def declare(trace: Trace, name: str, operand: Operand, *, is_weight: bool = Fals
     return in_blocks(name, parts, operand.block, is_weight, operand.table, bool(operand.global_scale_divides))
 
 
+def quantized(x: Value, dtype: torch.dtype, block: Sequence[int] | None, scale: Value | None) -> list[Value]:
+    """The codes and their scale, which is dynamic unless it is given."""
+    sizes = block_sizes(block, x.shape)
+    if scale is None:
+        return _core.quantize_dynamic(x, DTYPES[dtype], sizes)
+    return [_core.quantize(x, scale, DTYPES[dtype], sizes), scale]
+
+
 def _result_type(x: Operand) -> torch.dtype:
     data = x.codes if isinstance(x, Quantized) else x
     return data.dtype if isinstance(data, Tensor) and data.dtype in FLOATS else torch.bfloat16
@@ -166,7 +174,5 @@ class Output:
     def build(self, trace: Trace, y: Value, x: Operand) -> list[Value]:
         if self.code_type is None:
             return [_core.convert(y, DTYPES[self.dtype or _result_type(x)])]
-        block = block_sizes(self.block, y.shape)
-        if self.scale is None:
-            return _core.quantize_dynamic(y, DTYPES[self.code_type], block)
-        return [_core.quantize(y, trace.input(self.scale, "quantize.scale"), DTYPES[self.code_type], block)]
+        codes, scale = quantized(y, self.code_type, self.block, trace.optional(self.scale, "quantize.scale"))
+        return [codes, scale] if self.scale is None else [codes]

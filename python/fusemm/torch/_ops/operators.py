@@ -1,6 +1,7 @@
 """Registers operators with PyTorch, and goes round its dispatcher when that has nothing to do."""
 
 import dataclasses
+import functools
 import typing
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, NoReturn
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from ... import _core
@@ -23,12 +25,20 @@ IMPLEMENTATIONS: dict[object, Run] = {}  # By operator.
 
 
 class Arguments:
-    """An operator's arguments, as the fields of a dataclass. An Operand or a dataclass stands for its own fields."""
+    """An operator's arguments, as the fields of a dataclass.
+
+    An Operand, a NamedTuple or a dataclass stands for its own fields. Those of an optional one are all None if it is
+    absent. Their names start with its name, unless it is a dataclass that is always there.
+    """
 
     # Where rows are independent: the flat arguments that may have a row for each token, such as "x.scale". All but the
     # last dimension of the first count the tokens, and every result starts with those. A bucket of counts then shares
     # one program, for which `build` gets meta tensors in their place, with one dimension of tokens.
     by_token: ClassVar[tuple[str, ...]] = ()
+    # The flat arguments that `build` may give to `Trace.update`. PyTorch compiles an operator that writes to its
+    # arguments only if the number of its results is fixed, so there empty tensors fill them up to `most_results`.
+    updates: ClassVar[tuple[str, ...]] = ()
+    most_results: ClassVar[int] = 0
 
     def results(self) -> list[Result]:
         """Checks what it can. Sizes may be symbolic."""
@@ -69,6 +79,7 @@ _KINDS: dict[object, _Kind] = {
     float: _Kind("float", "a number", _is_number),
     torch.dtype: _Kind("ScalarType", "a torch.dtype", lambda value: isinstance(value, torch.dtype)),
     Sequence[int]: _Kind("int[]", "a tuple of integers", _tuple_of(_is_integer)),
+    tuple[int, int]: _Kind("int[]", "a tuple of integers", _tuple_of(_is_integer)),
     Sequence[float]: _Kind("float[]", "a tuple of numbers", _tuple_of(_is_number)),
 }
 
@@ -77,31 +88,56 @@ class _Parameter(NamedTuple):
     name: str  # As the caller knows it, such as "weight.scale".
     kind: _Kind
     is_optional: bool
+    within: str = ""  # How the names start in the innermost optional group that it belongs to.
 
-    def declaration(self) -> str:
-        return f"{self.kind.schema}{'?' if self.is_optional else ''} {self.name.replace('.', '_')}"
+    def declaration(self, alias: str) -> str:
+        mark = "?" if self.is_optional or self.within else ""
+        return f"{self.kind.schema}{alias}{mark} {self.name.replace('.', '_')}"
 
 
-def _parameters_of(group: Any) -> Iterator[_Parameter]:
-    for field in dataclasses.fields(group):
-        name = field.metadata.get("name", field.name)
-        if dataclasses.is_dataclass(field.type):
-            yield from _parameters_of(field.type)
-        elif field.type == Operand:
-            yield _Parameter(name, _KINDS[Tensor], False)
-            yield from (_Parameter(f"{name}.{part}", _KINDS[kind], True) for part, kind in OPERAND_FIELDS.items())
-        elif type(None) in typing.get_args(field.type):
-            yield _Parameter(name, _KINDS[typing.get_args(field.type)[0]], True)
+class _Field(NamedTuple):
+    attribute: str
+    name: str
+    type: Any
+    is_optional: bool
+
+
+@functools.cache
+def _fields_of(group: Any) -> list[_Field]:
+    """Empty for a type that is no group."""
+    if dataclasses.is_dataclass(group):
+        found = [(each.name, each.metadata.get("name", each.name), each.type) for each in dataclasses.fields(group)]
+    else:
+        found = [(name, name, group.__annotations__[name]) for name in getattr(group, "_fields", ())]
+    return [
+        _Field(attribute, name, typing.get_args(kind)[0], True)
+        if type(None) in typing.get_args(kind)
+        else _Field(attribute, name, kind, False)
+        for attribute, name, kind in found
+    ]
+
+
+def _parameters_of(group: Any, prefix: str = "", within: str = "") -> Iterator[_Parameter]:
+    for _, name, kind, is_optional in _fields_of(group):
+        path = prefix + name
+        if kind == Operand:
+            yield _Parameter(path, _KINDS[Tensor], False, within)
+            yield from (_Parameter(f"{path}.{part}", _KINDS[each], True) for part, each in OPERAND_FIELDS.items())
+        elif not _fields_of(kind):
+            yield _Parameter(path, _KINDS[kind], is_optional, within)
+        elif is_optional:
+            yield from _parameters_of(kind, f"{path}.", f"{path}.")
         else:
-            yield _Parameter(name, _KINDS[field.type], False)
+            yield from _parameters_of(kind, prefix if dataclasses.is_dataclass(kind) else f"{path}.", within)
 
 
-def _grouped(kind: Any, flat: Iterator[Any]) -> Any:
+def _grouped(kind: Any, flat: Iterator[Any], is_optional: bool = False) -> Any:
     if kind == Operand:
         return operand_of(next(flat), **{part: next(flat) for part in OPERAND_FIELDS})
-    if dataclasses.is_dataclass(kind) and isinstance(kind, type):
-        return kind(**{field.name: _grouped(field.type, flat) for field in dataclasses.fields(kind)})
-    return next(flat)
+    if not (fields := _fields_of(kind)):
+        return next(flat)
+    values = {field.attribute: _grouped(field.type, flat, field.is_optional) for field in fields}
+    return None if is_optional and all(value is None for value in values.values()) else kind(**values)
 
 
 def _type_text(value: object, wanted: _Kind) -> str:
@@ -130,6 +166,13 @@ class Signature:
         self.parameters = list(_parameters_of(group))
         self._names = [parameter.name for parameter in self.parameters]
         self.by_token = tuple(map(self._names.index, group.by_token))
+        self.updates = tuple(map(self._names.index, group.updates))
+
+    def schema(self, name: str) -> str:
+        aliases = {position: f"(a{position}!)" for position in self.updates}
+        declarations = (each.declaration(aliases.get(position, "")) for position, each in enumerate(self.parameters))
+        results = f"({', '.join(['Tensor'] * self._group.most_results)})" if self.updates else "Tensor[]"
+        return f"{name}({', '.join(declarations)}) -> {results}"
 
     def results(self, *flat: Any) -> list[Result]:
         try:
@@ -150,8 +193,9 @@ class Signature:
         return self._group.supervise(self.caller, dict(zip(self._names, flat, strict=True)), run)
 
     def _check_kinds(self, flat: Sequence[Any]) -> None:
-        for (name, kind, is_optional), value in zip(self.parameters, flat, strict=True):
-            if value is None and is_optional:
+        given = [name for name, value in zip(self._names, flat, strict=True) if value is not None]
+        for (name, kind, is_optional, within), value in zip(self.parameters, flat, strict=True):
+            if value is None and (is_optional or (within and not any(each.startswith(within) for each in given))):
                 continue
             if not kind.accepts(value):
                 raise TypeError(f"{name} must be {kind.noun}, not {_type_text(value, kind)}")
@@ -207,17 +251,37 @@ def _needs_no_dispatcher(flat: tuple[object, ...]) -> bool:
     return FRAMEWORK.are_plain(flat, _PLAIN_TYPES, torch.is_grad_enabled())
 
 
+def _counting_writes(run: Run, updates: Sequence[int]) -> Run:
+    """Autograd, and whatever keeps a copy of a tensor, learn of a write from its version."""
+
+    def counted(*flat: Any) -> list[Tensor]:
+        results = run(*flat)
+        increment_version([flat[position] for position in updates if flat[position] is not None])
+        return results
+
+    return counted
+
+
 def operator(name: str, group: type[Arguments], caller: str = "") -> Callable[..., list[Tensor]]:
     """Defines torch.ops.fusemm.<name>, and returns a faster way to call it."""
     signature = Signature(caller or name, group)
     run = dispatcher(signature.build, signature.results, signature.supervise, signature.by_token)
 
+    if signature.updates:
+        run = _counting_writes(run, signature.updates)
+
+    def filled(results: list[Tensor]) -> list[Tensor]:
+        return results + [results[0].new_empty(0) for _ in range(group.most_results - len(results))]
+
+    def kernel(*flat: object) -> list[Tensor]:
+        return filled(run(*flat))
+
     def fake(*flat: Any) -> list[Tensor]:
-        return [flat[0].new_empty(shape, dtype=dtype) for shape, dtype in signature.results(*flat)]
+        return filled([flat[0].new_empty(shape, dtype=dtype) for shape, dtype in signature.results(*flat)])
 
     def enter_autograd(*flat: object) -> list[Tensor]:
         if _needs_no_dispatcher(flat):
-            return run(*flat)
+            return kernel(*flat)
         return list(_InferenceOnly.apply(registered, signature.caller, *flat))  # type: ignore[no-untyped-call]
 
     def call(*flat: object) -> list[Tensor]:
@@ -231,8 +295,7 @@ def operator(name: str, group: type[Arguments], caller: str = "") -> Callable[..
             signature.results(*flat)  # What the schema refuses gets the same error as in a plain call.
             raise
 
-    schema = f"{name}({', '.join(map(_Parameter.declaration, signature.parameters))}) -> Tensor[]"
-    registered: Run = define(schema, run, fake, *_TAGS)
+    registered: Run = define(signature.schema(name), kernel, fake, *_TAGS)
     LIBRARY.impl(name, enter_autograd, "Autograd")
     IMPLEMENTATIONS[registered] = run
     return call

@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import overload
+from typing import TypedDict, overload
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ... import _core
 from ..._core import Value
@@ -13,6 +14,7 @@ from .._runtime import DTYPES, Trace
 from .._tensors.blocks import block_count
 from .._tensors.checks import FLOATS, expect_dtype, expect_shape
 from .._tensors.quantized import Quantization, Quantized
+from .layer_parts import Norm, check_norm, normalize, widened
 from .operands import Output, Result, flat_output, output_of
 from .operators import Arguments, operator
 
@@ -35,24 +37,31 @@ class Quantize(Arguments):
 
 @dataclass
 class RmsNorm(Arguments):
-    by_token = ("x", "quantize.scale")
+    by_token = ("x", "quantize.scale", "residual")
 
     x: Tensor
     weight: Tensor | None
     eps: float
     output: Output
+    residual: Tensor | None
+    offset: float
 
     def results(self) -> list[Result]:
         expect_dtype("x", self.x, FLOATS)
-        expect_dtype("weight", self.weight, FLOATS)
+        expect_dtype("residual", self.residual, FLOATS)
         expect_shape("x", self.x, [*self.x.shape[:-1], "K"])
-        expect_shape("weight", self.weight, self.x.shape[-1:])
-        return self.output.results(self.x.shape, self.x)
+        expect_shape("residual", self.residual, self.x.shape)
+        check_norm("", Norm(self.weight, self.eps, self.offset), self.x.shape[-1])
+        results = self.output.results(self.x.shape, self.x)
+        return results if self.residual is None else [*results, Result(self.x.shape, self.x.dtype)]
 
     def build(self, trace: Trace) -> list[Value]:
         trace.has_matmul = False
-        x = _core.convert(trace.input(self.x, "x"), "f32")
-        return self.output.build(trace, _core.rms_norm(x, trace.optional(self.weight, "weight"), self.eps), self.x)
+        x = trace.input(self.x, "x")
+        if self.residual is not None:
+            x = _core.convert(widened(x) + widened(trace.input(self.residual, "residual")), x.dtype)
+        results = self.output.build(trace, normalize(trace, "", Norm(self.weight, self.eps, self.offset), x), self.x)
+        return results if self.residual is None else [*results, x]
 
 
 @dataclass
@@ -113,12 +122,58 @@ def quantize_int4(
     return Quantized(results[0], results[1], zero=None if symmetric else results[2], block=(1, group_size), bits=4)
 
 
+class _NormOptions(TypedDict, total=False):
+    """The keywords that do not bear on the type of the result."""
+
+    eps: float
+    offset: float
+
+
 @overload
-def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, quantize: None = None) -> Tensor: ...
-@overload
-def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, quantize: Quantization) -> Quantized: ...
 def rms_norm(
-    x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, quantize: Quantization | None = None
-) -> Tensor | Quantized:
-    """`x / sqrt(mean(x * x) + eps) * weight` over the last dimension, rounded or quantized once."""
-    return output_of(_rms_norm(x, weight, eps, *flat_output(None, quantize)), quantize)
+    x: Tensor,
+    weight: Tensor | None = None,
+    *,
+    residual: None = None,
+    quantize: None = None,
+    **options: Unpack[_NormOptions],
+) -> Tensor: ...
+@overload
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    *,
+    residual: None = None,
+    quantize: Quantization,
+    **options: Unpack[_NormOptions],
+) -> Quantized: ...
+@overload
+def rms_norm(
+    x: Tensor, weight: Tensor | None = None, *, residual: Tensor, quantize: None = None, **options: Unpack[_NormOptions]
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    *,
+    residual: Tensor,
+    quantize: Quantization,
+    **options: Unpack[_NormOptions],
+) -> tuple[Quantized, Tensor]: ...
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    offset: float = 0.0,
+    residual: Tensor | None = None,
+    quantize: Quantization | None = None,
+) -> Tensor | Quantized | tuple[Tensor | Quantized, Tensor]:
+    """`x / sqrt(mean(x * x) + eps) * (offset + weight)` over the last dimension, rounded or quantized once.
+
+    With a `residual`, it normalizes `x + residual`, rounded to the type of `x`, and returns that sum as well.
+    """
+    results = _rms_norm(x, weight, eps, *flat_output(None, quantize), residual, offset)
+    if residual is None:
+        return output_of(results, quantize)
+    return output_of(results[:-1], quantize), results[-1]
