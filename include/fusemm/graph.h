@@ -174,6 +174,9 @@ Value dynamic_slice(const Value& x, const std::vector<Value>& starts, const Shap
 Value dynamic_update_slice(const Value& x, const Value& update, const std::vector<Value>& starts);
 /// As in NumPy: the dimensions of `indices` take the place of `axis`. An index out of range is clamped, so -1 means 0.
 Value take(const Value& x, const Value& indices, std::int64_t axis);
+/// `x` with row `indices[i]` replaced by `updates[i]`. An index out of range, such as -1, writes nothing. Where indices
+/// repeat, each element comes from any one of their rows. See BufferSpec::updates for how to spare the copy of `x`.
+Value scatter(const Value& x, const Value& indices, const Value& updates);
 
 // Contractions.
 

@@ -122,6 +122,8 @@ Value dequantize(const Value& codes, const Value& scale, const DequantizeOptions
 Value dequantize(const Value& codes, const Value& scale, const ValueOrNumber& zero,
                  const DequantizeOptions& options = {});
 
+/// The S32 index of the largest element along `axis`, or of the first NaN. Ties go to the lower index.
+Value argmax(const Value& x, std::int64_t axis = -1);
 Value softmax(const Value& x, std::int64_t axis = -1);
 /// x / sqrt(mean(x * x) + epsilon) over the last dimension, times weight[K] if there is one.
 Value rms_norm(const Value& x, const std::optional<Value>& weight = {}, double epsilon = 1e-6);

@@ -26,6 +26,9 @@ struct BufferSpec {
   std::size_t bytes = 0;  ///< From the first element to the end of the last.
   bool constant = false;  ///< Read by `Program::pack`, and not by `Program::run`.
   bool by_token = false;  ///< It has a row for each token, and a run touches no row past `RunContext::tokens`.
+  /// For a result that scatters into a parameter which has its layout and no other use: that parameter. Pass one
+  /// address for both to update it in place. With two, `run` first copies all the parameter's bytes.
+  std::optional<int> updates;
 
   /// The bytes of a buffer that holds `tensor`, which must have this type.
   std::vector<std::byte> encode(const Tensor& tensor) const;
@@ -105,7 +108,8 @@ class Program {
   bool accepts(const PackedWeights& weights) const;
 
   /// Enqueues one run. It never allocates, compiles or synchronizes, so a CUDA graph can capture it.
-  /// The pointers of constants and of empty tensors may be null. No output may overlap another buffer.
+  /// The pointers of constants and of empty tensors may be null. No output may overlap another buffer, unless it
+  /// `updates` it.
   void run(std::span<const void* const> inputs, std::span<void* const> outputs, const RunContext& context) const;
 
   /// Uploads, packs, runs and downloads. For tests and tools.

@@ -26,7 +26,8 @@ struct Call {
   Program program;
   /// For each parameter, and then for each packed weight. Constants have none.
   std::vector<std::optional<int>> inputs;
-  std::vector<nb::object> make_results;  ///< For a bucket, each takes the sizes that count the tokens.
+  /// For each result that updates no parameter. For a bucket, each takes the sizes that count the tokens.
+  std::vector<nb::object> make_results;
   nb::object make_workspace;             ///< None if the framework need not give one.
   bool serves_bucket = false;
 };
@@ -133,7 +134,12 @@ class Dispatcher {
     }
     nb::list results;
     std::vector<void*> outputs;
-    for (const nb::object& make : call.make_results) {
+    for (const BufferSpec& spec : call.program.results()) {
+      if (spec.updates) {
+        outputs.push_back(const_cast<void*>(inputs[*spec.updates]));
+        continue;
+      }
+      const nb::object& make = call.make_results.at(results.size());
       const nb::object result = bucket ? make(*counts) : make();
       outputs.push_back(framework_.address_of(result));
       results.append(result);

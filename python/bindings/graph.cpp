@@ -149,6 +149,8 @@ void bind_movement(nb::module_& module) {
       "x"_a, "fill"_a, "low"_a, "high"_a, "interior"_a = Shape());
   module.def("concatenate", concatenate);
   module.def("take", take);
+  module.def("scatter", scatter, "x"_a, "indices"_a, "updates"_a);
+  module.def("argmax", argmax, "x"_a, "axis"_a);
 }
 
 void bind_contractions(nb::module_& module) {

@@ -34,6 +34,12 @@ std::vector<std::size_t> sizes_of(const std::vector<BufferSpec>& specs) {
   return sizes;
 }
 
+std::vector<std::optional<int>> updated_parameters(const Program& program) {
+  std::vector<std::optional<int>> indices;
+  std::ranges::transform(program.results(), std::back_inserter(indices), &BufferSpec::updates);
+  return indices;
+}
+
 std::vector<bool> by_token_of(const std::vector<BufferSpec>& specs) {
   std::vector<bool> flags;
   std::ranges::transform(specs, std::back_inserter(flags), &BufferSpec::by_token);
@@ -140,6 +146,7 @@ void bind_program(nb::module_& module) {
       .def_prop_ro("parameter_bytes", [](const Program& program) { return sizes_of(program.parameters()); })
       .def_prop_ro("tokens", &Program::tokens)
       .def_prop_ro("parameters_by_token", [](const Program& program) { return by_token_of(program.parameters()); })
+      .def_prop_ro("updated_parameters", updated_parameters)
       .def_prop_ro("workspace_bytes", &Program::workspace_bytes)
       .def_prop_ro("packed_bytes", &Program::packed_bytes)
       .def_prop_ro("packing", &Program::packing)

@@ -56,6 +56,11 @@ Memory filled_memory(Device device, std::size_t bytes, std::byte value, std::siz
   return memory;
 }
 
+void enqueue_copy(Device device, void* to, const void* from, std::size_t bytes, void* stream) {
+  if (device == Device::Cuda) return cuda::enqueue_copy(to, from, bytes, stream);
+  std::copy_n(static_cast<const std::byte*>(from), bytes, static_cast<std::byte*>(to));
+}
+
 void synchronize(Device device, void* stream) {
   if (device == Device::Cuda) cuda::synchronize(stream);
 }

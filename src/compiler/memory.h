@@ -38,6 +38,9 @@ class Memory {
 
 Memory filled_memory(Device device, std::size_t bytes, std::byte value, std::size_t alignment = kAlignment);
 
+/// Does not wait on a GPU.
+void enqueue_copy(Device device, void* to, const void* from, std::size_t bytes, void* stream);
+
 /// Waits for a stream. Work on the CPU is done when its launcher returns.
 void synchronize(Device device, void* stream);
 

@@ -187,7 +187,11 @@ Program compile(const Graph& graph, const Options& options) {
                      .packing = {lowering.plan.buffers, lowering.plan.prepare}};
   for (const int index : std::views::join(lowering.weights)) impl.parameters[index].constant = true;
   for (const int index : tokens.parameters) impl.parameters[index].by_token = true;
-  for (BufferSpec& result : impl.results) result.by_token = tokens.count != 0;
+  for (const plan::Buffer& buffer : lowering.plan.buffers) {
+    if (buffer.role != plan::Buffer::Role::Result) continue;
+    impl.results[buffer.index].updates = buffer.updates;
+    impl.results[buffer.index].by_token = tokens.count != 0 && !buffer.updates;
+  }
   return Program(std::make_shared<const Program::Impl>(std::move(impl)));
 }
 
@@ -321,6 +325,11 @@ void Program::run(std::span<const void* const> inputs, std::span<void* const> ou
     fail("run: weight {} was packed by a program with another target, or other constants, shapes or layouts", *misfit);
   }
   const cuda::ContextScope scope = impl_->home.enter();
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    const std::optional<int> updated = results()[i].updates;
+    if (!updated || outputs[i] == inputs[*updated]) continue;
+    compiler::enqueue_copy(device(), outputs[i], inputs[*updated], results()[i].bytes, context.stream);
+  }
   impl_->steps.enqueue({.inputs = inputs,
                         .outputs = outputs,
                         .workspace = static_cast<std::byte*>(context.workspace),

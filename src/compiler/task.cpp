@@ -50,12 +50,13 @@ class IdentityWriter {
     write(buffer, dtype, base, terms);
   }
   void add(const plan::Value& value) {
-    const auto& [kind, dtype, op, operands, constant, access, axes, accumulator, block] = value;
-    write(kind, dtype, op, operands, constant, access, axes, accumulator, block);
+    const auto& [kind, dtype, op, operands, constant, access, axes, accumulator, block, move] = value;
+    write(kind, dtype, op, operands, constant, access, axes, accumulator, block, move.mask, move.bits);
   }
+  void add(const plan::Section& section) { write(section.begin, section.end); }
   void add(const plan::Store& store) {
-    const auto& [value, access, axes, shift, block] = store;
-    write(value, access, axes, shift, block);
+    const auto& [value, access, axes, shift, block, mask, section] = store;
+    write(value, access, axes, shift, block, mask, section);
   }
   void add(const plan::Expression& expression) {
     const auto& [values, stores] = expression;
@@ -66,8 +67,8 @@ class IdentityWriter {
     write(data, scale, zero, offset, constant_zero, table);
   }
   void add(const plan::Matmul& matmul) {
-    const auto& [batch, m, n, k, a, b, compute, accumulator, precision, epilogue, paired_b, expert_rows] = matmul;
-    write(batch, m, n, k, a, b, compute, accumulator, precision, epilogue, paired_b, expert_rows);
+    const auto& [batch, m, n, k, a, b, compute, accumulator, precision, epilogue, paired_b, expert_rows, prologue] = matmul;
+    write(batch, m, n, k, a, b, compute, accumulator, precision, epilogue, paired_b, expert_rows, prologue);
   }
   void add(const plan::ExpertRows& expert_rows) {
     const auto& [counts, masked] = expert_rows;

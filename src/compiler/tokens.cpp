@@ -77,7 +77,7 @@ class Demand {
     plan::for_each_part(matmul.a, [&](const Access& access) { add(access.buffer, pitch_of(access, 1)); });
     plan::for_each_part(matmul.b, add_whole);
     if (matmul.paired_b) plan::for_each_part(*matmul.paired_b, add_whole);
-    return 1;
+    return !matmul.prologue || (*this)(*matmul.prologue) != 0 ? 1 : 0;
   }
 
   int64_t operator()(const plan::Map& map) {
@@ -104,6 +104,7 @@ class Demand {
   /// Adds the loads, if each token stores just what later steps need of that token.
   bool take(const plan::Expression& expression, int64_t rows) {
     const auto fits = [&](const plan::Store& store) {
+      if (buffers_[store.access.buffer].updates) return rows == 1 && !of(store.access.buffer);
       const Pitch pitch = pitch_of(store.access, rows);
       return !store.shift && (store.axes & plan::bit(plan::Row)) != 0 && pitch != kWhole &&
              of(store.access.buffer) == pitch;
@@ -128,17 +129,18 @@ class Demand {
 Tokens tokens_of(const Lowering& lowering) {
   const ir::Graph& graph = lowering.graph;
   const plan::Plan& plan = lowering.plan;
-  if (graph.results().empty()) return {};
-  const Shape& shape = graph[graph.results()[0].node].type.shape;
+  std::vector<plan::BufferId> results;  // One that is updated in place has no rows of its own for the tokens.
+  for (plan::BufferId id = 0; id < std::ssize(plan.buffers); ++id) {
+    if (plan.buffers[id].role == Role::Result && !plan.buffers[id].updates) results.push_back(id);
+  }
+  if (results.empty()) return {};
+  const Shape& shape = graph[graph.results()[plan.buffers[results[0]].index].node].type.shape;
   if (shape.empty() || shape[0] < 2) return {};
 
   Demand demand(plan.buffers, shape[0]);
-  std::vector<plan::BufferId> results;
-  for (plan::BufferId id = 0; id < std::ssize(plan.buffers); ++id) {
-    if (plan.buffers[id].role != Role::Result) continue;
+  for (const plan::BufferId id : results) {
     const auto& [node, layout] = graph.results()[plan.buffers[id].index];
     demand.add(id, demand.pitch_of(id, graph[node].type, layout));
-    results.push_back(id);
   }
 
   Tokens tokens{.count = shape[0], .rows_per_token = std::vector<int64_t>(plan.steps.size())};

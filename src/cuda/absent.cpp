@@ -39,6 +39,7 @@ void upload(void*, std::span<const std::byte>) { absent(); }
 void download(std::span<std::byte>, const void*) { absent(); }
 void copy(void*, const void*, std::size_t) { absent(); }
 void fill(void*, std::byte, std::size_t) { absent(); }
+void enqueue_copy(void*, const void*, std::size_t, void*) { absent(); }
 void synchronize(void*) { absent(); }
 bool is_capturing(void*) { absent(); }
 std::shared_ptr<const Cubin> compile(const plan::KernelSource&, const plan::Target&) { absent(); }

@@ -127,6 +127,11 @@ void fill(void* device, std::byte value, std::size_t bytes) {
            [&] { return driver().cuMemsetD8(device_pointer(device), std::to_integer<unsigned char>(value), bytes); });
 }
 
+void enqueue_copy(void* to, const void* from, std::size_t bytes, void* stream) {
+  check(driver().cuMemcpyDtoDAsync(device_pointer(to), device_pointer(from), bytes, static_cast<CUstream>(stream)),
+        "copying on the GPU");
+}
+
 void synchronize(void* stream) {
   current_context();
   check(driver().cuStreamSynchronize(static_cast<CUstream>(stream)), "work on the GPU");

@@ -39,6 +39,8 @@ void download(std::span<std::byte> host, const void* device);
 void copy(void* to, const void* from, std::size_t bytes);
 void fill(void* device, std::byte value, std::size_t bytes);
 
+void enqueue_copy(void* to, const void* from, std::size_t bytes, void* stream);
+
 /// Waits for a stream, and throws if work on it failed.
 void synchronize(void* stream);
 bool is_capturing(void* stream);

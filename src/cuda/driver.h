@@ -31,6 +31,7 @@ struct Driver {
   FUSEMM_FUNCTION(cuMemcpyHtoD);
   FUSEMM_FUNCTION(cuMemcpyDtoH);
   FUSEMM_FUNCTION(cuMemcpyDtoD);
+  FUSEMM_FUNCTION(cuMemcpyDtoDAsync);
   FUSEMM_FUNCTION(cuMemsetD8);
   FUSEMM_FUNCTION(cuMemsetD32Async);
   FUSEMM_FUNCTION(cuStreamCreate);

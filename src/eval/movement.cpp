@@ -107,6 +107,17 @@ Tensor gather(const TensorType& type, const Tensor& source, const Tensor& indice
   return result;
 }
 
+Tensor scatter(Tensor result, const Tensor& updates, const Tensor& indices) {
+  if (result.type().elements() == 0) return result;
+  const int64_t inner = whole(result).strides[0];
+  for (int64_t i = 0; i < indices.type().elements(); ++i) {
+    const double index = indices.at(i);
+    if (index < 0 || index >= static_cast<double>(result.type().shape[0])) continue;
+    copy({inner}, updates, {{1}, i * inner}, result, {{1}, static_cast<int64_t>(index) * inner});
+  }
+  return result;
+}
+
 }  // namespace
 
 Tensor transposed(const Tensor& tensor, const Dims& permutation) {
@@ -127,6 +138,7 @@ Tensor move_data(const ir::Node& node, Operands operands) {
     case ir::Op::DynamicSlice: return copy_of(shape, first, dynamic_window(first, shape, operands.subspan(1)));
     case ir::Op::DynamicUpdateSlice: return dynamic_update_slice(first, *operands[1], operands.subspan(2));
     case ir::Op::Gather: return gather(node.type, first, *operands[1], node.dimensions()[0]);
+    case ir::Op::Scatter: return scatter(first, *operands[1], *operands[2]);
     default: fail("evaluate: {} moves no data", ir::name_of(node.op));
   }
 }

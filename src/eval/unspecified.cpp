@@ -41,6 +41,7 @@ std::size_t data_operands(const ir::Node& node) {
     case Op::DynamicSlice:
     case Op::Gather: return 1;
     case Op::DynamicUpdateSlice:
+    case Op::Scatter:
     case Op::Dot: return 2;
     default: return node.operands.size();
   }

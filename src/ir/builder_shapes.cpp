@@ -119,6 +119,10 @@ Value take(const Value& x, const Value& indices, int64_t axis) {
   return ir::emit(Op::Gather, {x, indices}, ir::DimensionAttributes{from_start({axis}, x.rank())});
 }
 
+Value scatter(const Value& x, const Value& indices, const Value& updates) {
+  return ir::emit(Op::Scatter, {x, updates, indices});
+}
+
 Value ir::reduce(Op combiner, const Value& x, const Value& initial, const Axes& axes, bool keep_axes) {
   const Dims dimensions = from_start(axes, x.rank());
   Value reduced = emit(Op::Reduce, {x, initial}, ReduceAttributes{dimensions, combiner});

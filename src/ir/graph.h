@@ -81,6 +81,7 @@ using Attributes = std::variant<std::monostate, ParameterAttributes, ConstantAtt
 /// One instruction. The operands of a pointwise one all have its shape: every broadcast is explicit.
 /// The dynamic slices take one scalar integer operand for each dimension, after their tensors.
 /// A gather takes a tensor and indices into one of its dimensions, as `take` does.
+/// A scatter takes a tensor, new rows, and their indices into its first dimension, as `scatter` does.
 /// Row-groups takes counts. Within fusion it has a second operand, which spells out the same numbers.
 struct Node {
   Op op = Op::Parameter;

@@ -55,6 +55,7 @@ class Inference {
       case Op::DynamicSlice: return dynamic_slice();
       case Op::DynamicUpdateSlice: return dynamic_update_slice();
       case Op::Gather: return gather();
+      case Op::Scatter: return scatter();
       case Op::Dot: return dot();
       case Op::Reduce: return reduce();
       case Op::RowGroups: return row_groups();
@@ -263,6 +264,16 @@ class Inference {
     const Shape& picked = operand(1).shape;
     type.shape.insert(type.shape.erase(type.shape.begin() + dimension), picked.begin(), picked.end());
     return type;
+  }
+
+  TensorType scatter() const {
+    expect<std::monostate>(3);
+    if (rank(0) == 0) refuse("a scalar has no rows");
+    if (!is_integer(operand(2).dtype)) refuse("the indices must be integers");
+    const Shape row(operand(0).shape.begin() + 1, operand(0).shape.end());
+    const TensorType rows{operand(0).dtype, concatenated(operand(2).shape, row)};
+    if (operand(1) != rows) refuse("the updates must be {}, a row for each index", to_string(rows));
+    return operand(0);
   }
 
   void expect_pairs(std::string_view role, const Dims& lhs, const Dims& rhs) const {

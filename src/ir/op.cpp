@@ -21,7 +21,7 @@ constexpr auto kNames = std::to_array<std::string_view>({
     "compare", "compare", "compare", "compare", "compare", "compare",
     "select", "clamp",
     "broadcast", "reshape", "transpose", "slice", "reverse", "pad", "concatenate", "dynamic-slice",
-    "dynamic-update-slice", "gather",
+    "dynamic-update-slice", "gather", "scatter",
     "dot", "reduce", "row-groups", "decode-attention", "decode-attention-log-sum-exp",
 });
 // clang-format on

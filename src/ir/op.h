@@ -76,6 +76,7 @@ enum class Op : std::uint8_t {
   DynamicSlice,
   DynamicUpdateSlice,
   Gather,
+  Scatter,
   // Contractions.
   Dot,
   Reduce,
@@ -88,7 +89,7 @@ enum class Op : std::uint8_t {
 
 constexpr bool is_pointwise(Op op) { return op >= Op::Convert && op <= Op::Clamp; }
 constexpr bool is_comparison(Op op) { return op >= Op::Equal && op <= Op::GreaterEqual; }
-constexpr bool is_data_movement(Op op) { return op >= Op::Broadcast && op <= Op::Gather; }
+constexpr bool is_data_movement(Op op) { return op >= Op::Broadcast && op <= Op::Scatter; }
 constexpr bool is_attention(Op op) { return op == Op::Attention || op == Op::AttentionLogSumExp; }
 
 constexpr bool is_combiner(Op op) {

@@ -120,6 +120,7 @@ class Printer {
 
   std::string arguments(const Node& node) const {
     if (node.op == Op::Parameter) return std::to_string(node.get<ParameterAttributes>().index);
+    if (node.op == Op::Scatter) return names_of({node.operands[0], node.operands[2], node.operands[1]});
     if (node.op != Op::Constant) return names_of(node.operands);
     std::string text;
     int64_t index = 0;
@@ -146,6 +147,7 @@ class Printer {
       case Op::Pad: return pad_text(node.get<PadAttributes>());
       case Op::DynamicSlice: return ", dynamic_slice_sizes=" + list(node.type.shape);
       case Op::Gather: return gather_text(node);
+      case Op::Scatter: return scatter_text(node);
       case Op::Dot: return dot_text(node.get<DotAttributes>());
       case Op::Reduce:
         return format(", dimensions={}, to_apply={}", list(node.get<ReduceAttributes>().dimensions), region(node));
@@ -163,6 +165,17 @@ class Printer {
     return format(
         ", offset_dims={0}, collapsed_slice_dims={1}, start_index_map={1}, index_vector_dim={2}, slice_sizes={3}",
         list(offsets), list({axis}), index_rank, list(sizes));
+  }
+
+  std::string scatter_text(const Node& scatter) {
+    const int64_t index_rank = std::ssize(graph_[scatter.operands[2]].type.shape);
+    const int64_t rank = std::ssize(graph_[scatter.operands[1]].type.shape);
+    const std::string_view dtype = fusemm::name_of(scatter.type.dtype);
+    regions_.insert(format("replace_{0} {{\n  a = {0}[] parameter(0)\n  ROOT b = {0}[] parameter(1)\n}}\n\n", dtype));
+    return format(
+        ", update_window_dims={}, inserted_window_dims={{0}}, scatter_dims_to_operand_dims={{0}}, index_vector_dim={}, "
+        "to_apply=replace_{}",
+        list(other_dimensions(rank, all_dimensions(index_rank))), index_rank, dtype);
   }
 
   std::string region(const Node& reduce) {

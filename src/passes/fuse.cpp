@@ -32,6 +32,8 @@ Attempt attempt(const SplitGraph& split, const FuseOptions& options, const Fusio
       add_map(planner, *task);
     } else if (ir::is_attention(split.graph[group->anchor].op)) {
       add_attention(planner, *task);
+    } else if (split.graph[group->anchor].op == ir::Op::Scatter) {
+      add_scatter(planner, *task);
     } else {
       add_matmul(planner, *task);
       result.dots.push_back(*group);

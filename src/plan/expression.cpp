@@ -2,6 +2,14 @@
 
 namespace fusemm::plan {
 
+std::vector<ValueId> Store::operands() const {
+  std::vector<ValueId> ids{value};
+  for (const std::optional<ValueId>& id : {shift, mask}) {
+    if (id) ids.push_back(*id);
+  }
+  return ids;
+}
+
 std::vector<Axes> Expression::variation() const {
   std::vector<Axes> varies;
   varies.reserve(values.size());
@@ -23,7 +31,9 @@ std::vector<Axes> Expression::variation() const {
 
 Expression Expression::pruned() const {
   std::vector<bool> live(values.size());
-  for (const Store& store : stores) live[store.value] = live[store.shift.value_or(store.value)] = true;
+  for (const Store& store : stores) {
+    for (const ValueId id : store.operands()) live[id] = true;
+  }
   for (std::size_t id = values.size(); id-- > 0;) {
     for (const ValueId operand : values[id].operands) live[operand] = live[operand] || live[id];
   }
@@ -42,6 +52,7 @@ void Expression::rename_stored(const std::vector<ValueId>& renamed) {
   for (Store& store : stores) {
     store.value = renamed[store.value];
     if (store.shift) store.shift = renamed[*store.shift];
+    if (store.mask) store.mask = renamed[*store.mask];
   }
 }
 

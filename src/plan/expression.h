@@ -12,13 +12,30 @@ namespace fusemm::plan {
 
 using ValueId = int;
 
+/// Moves a column within its aligned run, by setting the bits of `mask` to those of `bits`. So both columns of a pair
+/// that RoPE rotates can name the first, or the second.
+struct ColumnMove {
+  int64_t mask = 0, bits = 0;
+
+  int64_t operator()(int64_t column) const { return (column & ~mask) | bits; }
+  bool operator==(const ColumnMove&) const = default;
+};
+
+/// The columns from `begin` up to `end`.
+struct Section {
+  int64_t begin = 0, end = 0;
+
+  bool contains(int64_t column) const { return column >= begin && column < end; }
+  auto operator<=>(const Section&) const = default;
+};
+
 /// One scalar of an expression, as a function of the point. It is always rounded or wrapped to its `dtype`:
 /// where fusion skips a rounding it says so by giving the value a wider type. A back end that cannot round a
 /// loaded value to a 16-bit float may use it as it is, and has no other say.
 struct Value {
   enum class Kind : std::uint8_t {
     Constant,     ///< `constant`.
-    Accumulator,  ///< The matmul's sum at this point.
+    Accumulator,  ///< The matmul's sum in this row, at the column that `move` gives.
     Coordinate,   ///< The point's coordinate along the one axis in `axes`, as S64.
     Load,         ///< The element at `access`, moved by the S64 operand if there is one. Always in bounds.
     Pointwise,    ///< `op` of the operands.
@@ -34,6 +51,7 @@ struct Value {
   Axes axes = 0;
   int accumulator = 0;  ///< Which of a matmul's two.
   int64_t block = 0;    ///< Unless 0, a reduction spans only each aligned run of this many columns.
+  ColumnMove move;
 
   bool operator==(const Value&) const = default;
 };
@@ -44,10 +62,16 @@ struct Store {
   ValueId value = 0;
   Access access;
   Axes axes = kAllAxes;
-  /// An S64 that moves the element. Only in a map without reductions; points with equal values may then share one.
+  /// An S64 that moves the element, in a map without reductions or by rows in a matmul. Points may then share one.
   std::optional<ValueId> shift;
   int64_t block = 0;  ///< Unless 0, only the first of each aligned run of this many columns writes.
+  /// With a shift: a Pred, without which a point writes nothing.
+  std::optional<ValueId> mask;
+  /// In a matmul: the only columns that write, such as the keys' among those of QKV. It starts at a multiple of its size.
+  std::optional<Section> section;
 
+  /// Its value, shift and mask.
+  std::vector<ValueId> operands() const;
   bool operator==(const Store&) const = default;
 };
 
@@ -55,10 +79,10 @@ struct Store {
 ///
 /// Reductions are of three sorts.
 /// - A *block reduction* has a `block`, which divides the columns, and is over exactly Column. Any later value may use
-///   it, and it varies along every axis. In a matmul it is a Maximum over F32 with a block of 128, of a value that
-///   uses no other reduction.
+///   it, and it varies along every axis. In a matmul it is a Maximum or an Add over F32, of a value that uses no other
+///   reduction, and its block is the epilogue's reach (plan/features.h).
 /// - A *row reduction* is a map's reduction over exactly Column. Any later value may use it.
-/// - Every other one is a *grid maximum*: Maximum over F32, known only once all blocks are done. Its users, and their
+/// - Every other one is a *grid maximum*: Maximum over F32 or S64, known only once all blocks are done. Its users, and their
 ///   stores, span exactly the axes that it keeps, and use no accumulator and no row reduction.
 struct Expression {
   std::vector<Value> values;

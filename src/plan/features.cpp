@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "support/integers.h"
 #include "support/text.h"
 
 namespace fusemm::plan {
@@ -21,6 +22,18 @@ int64_t reduced_block(const Expression& expression) {
     if (value.block != 0) block = std::lcm(std::max<int64_t>(block, 1), value.block);
   }
   return block;
+}
+
+int64_t reach_of(const Expression& epilogue) {
+  int64_t reach = reduced_block(epilogue);
+  for (const Value& value : epilogue.values) reach = std::max(reach, value.move.mask + 1);
+  if (reach <= 1 && !rearranges(epilogue)) return 0;
+  return round_up(reach, kEpilogueRun);
+}
+
+bool rearranges(const Expression& epilogue) {
+  return std::ranges::any_of(epilogue.values, [](const Value& value) { return value.move.mask != 0; }) ||
+         std::ranges::any_of(epilogue.stores, [](const Store& store) { return store.shift || store.section; });
 }
 
 std::vector<bool> blockwise_values(const Expression& expression) {
@@ -43,6 +56,8 @@ bool are_alike(const Operand& first, const Operand& second) {
 std::optional<std::string> beyond_plain_epilogue(const Matmul& matmul, std::string_view backend) {
   if (matmul.paired_b) return format("{} computes one matmul at a time, and a gated step has two", backend);
   if (reduced_block(matmul.epilogue) != 0) return format("{} takes no maximum over blocks of its result", backend);
+  if (rearranges(matmul.epilogue)) return format("{} writes each result where it is computed", backend);
+  if (matmul.prologue) return format("{} has no prologue", backend);
   return std::nullopt;
 }
 

@@ -9,13 +9,22 @@
 // The parts of a step that not every back end has.
 namespace fusemm::plan {
 
-/// The one block over which an epilogue can reduce.
-inline constexpr int64_t kEpilogueBlock = 128;
+/// The widest run of columns whose results can meet in an epilogue, and the narrowest that sections come in.
+inline constexpr int64_t kEpilogueBlock = 128, kEpilogueRun = 64;
+/// The most tokens for which one launch is known to beat two.
+inline constexpr int64_t kFewTokens = 64;
 /// A map's blocks are powers of two up to this, so that one warp can hold a block.
 inline constexpr int64_t kLargestMapBlock = 512;
 
 /// The least common multiple of the blocks that are reduced; 0 if none is.
 int64_t reduced_block(const Expression& expression);
+
+/// The aligned runs of columns that an epilogue treats together: kEpilogueRun or kEpilogueBlock. Its blocks and moves
+/// stay within them, and its sections are made of them. 0 if it has none of the three.
+int64_t reach_of(const Expression& epilogue);
+
+/// Whether it moves accumulators, or has stores that are shifted or take a section.
+bool rearranges(const Expression& epilogue);
 
 /// For each value, whether it comes from a block reduction and is the same all over the block.
 std::vector<bool> blockwise_values(const Expression& expression);
@@ -23,7 +32,7 @@ std::vector<bool> blockwise_values(const Expression& expression);
 /// Whether two operands differ only in their accesses' buffers and bases.
 bool are_alike(const Operand& first, const Operand& second);
 
-/// For a back end that has one accumulator and no block maximum: why it cannot take the matmul, if that is so.
+/// For a back end that has one accumulator, no prologue and an elementwise epilogue: why it cannot take the matmul, if that is so.
 std::optional<std::string> beyond_plain_epilogue(const Matmul& matmul, std::string_view backend);
 
 }  // namespace fusemm::plan

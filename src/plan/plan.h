@@ -28,6 +28,8 @@ struct Buffer {
   int64_t alignment = 256;
   std::string name;
   std::shared_ptr<const Tensor> literal;
+  /// For a result: the parameter whose elements it holds when a run starts.
+  std::optional<int> updates;
 
   /// Whether a kernel may read it while the kernel before is still running.
   bool is_immutable() const { return role == Role::Packed || role == Role::Literal; }
@@ -71,6 +73,15 @@ struct ExpertRows {
   bool operator==(const ExpertRows&) const = default;
 };
 
+/// A loop over rows and columns. There is at least one row; only a reduction has no columns.
+struct Map {
+  int64_t rows = 1, columns = 1;
+  Expression body;
+
+  Point extent() const { return {1, rows, columns}; }
+  bool operator==(const Map&) const = default;
+};
+
 /// accumulator[batch, row, column] = sum over k of a[batch, row, k] * b[batch, column, k], then the epilogue.
 /// batch, m and n are at least 1; k may be 0.
 struct Matmul {
@@ -87,20 +98,14 @@ struct Matmul {
   /// buffers and bases.
   std::optional<Operand> paired_b;
   std::optional<ExpertRows> expert_rows;  ///< The epilogue then has no grid maximum, and every store spans the rows.
+  /// Runs first, in the same launch, and the rest may read what it writes. It has no grid maximum, and its rows are a
+  /// multiple of m. It may run more than once.
+  std::optional<Map> prologue;
 
   Point extent() const { return {batch, m, n}; }
   /// Whether the batches take the rows in turn, so that each row belongs to only one.
   bool shares_rows() const { return expert_rows && !expert_rows->masked; }
   bool operator==(const Matmul&) const = default;
-};
-
-/// A loop over rows and columns. There is at least one row; only a reduction has no columns.
-struct Map {
-  int64_t rows = 1, columns = 1;
-  Expression body;
-
-  Point extent() const { return {1, rows, columns}; }
-  bool operator==(const Map&) const = default;
 };
 
 /// One kernel launch or one library call.

@@ -156,6 +156,9 @@ class StepVerifier {
     accumulators_ = matmul.paired_b ? 2 : 1;
     accumulator_ = matmul.accumulator;
     if (matmul.expert_rows) expert_rows(matmul);
+    reach_ = reach_of(matmul.epilogue);
+    require(reach_ == 0 || (reach_ <= kEpilogueBlock && matmul.n % reach_ == 0),
+            "its epilogue's reach is too wide, or does not divide the columns");
     expression(matmul.epilogue, matmul.extent());
   }
 
@@ -250,7 +253,7 @@ class StepVerifier {
     for (std::size_t i = 0; i < expression.stores.size(); ++i) {
       const Store& each = expression.stores[i];
       within("store", i, [&] { store(values, each); });
-      used[each.value] = used[each.shift.value_or(each.value)] = true;
+      for (const ValueId id : each.operands()) used[id] = true;
     }
     for (std::size_t id = values.size(); id-- > 0;) {
       if (!used[id]) fail("value {}: it reaches no store", id);
@@ -265,6 +268,8 @@ class StepVerifier {
     const bool is_leaf = value.kind != Kind::Load && value.kind != Kind::Pointwise && value.kind != Kind::Reduce;
     require(!is_leaf || value.operands.empty(), "its kind takes no operands");
     require(value.block == 0 || value.kind == Kind::Reduce, "only a reduction has a block");
+    require((value.move.mask == 0 || value.kind == Kind::Accumulator) && (value.move.bits & ~value.move.mask) == 0,
+            "only an accumulator moves, by the bits of its mask");
     switch (value.kind) {
       case Kind::Constant: return verify_constant(value);
       case Kind::Accumulator:
@@ -291,11 +296,13 @@ class StepVerifier {
     require(value.operands.size() == 1 && value.axes != 0 && value.axes <= kAllAxes,
             "a reduction takes one operand and at least one axis");
     require(is_usable_as(values[value.operands[0]].dtype, value.dtype), "its type does not fit its operand");
-    require(is_row_reduction(value) || (value.op == Op::Maximum && value.dtype == DType::F32),
-            "only a map's row reduction may be other than an f32 maximum");
+    const bool is_sum_or_maximum = value.op == Op::Maximum || (value.op == Op::Add && value.block != 0);
+    const bool is_key = value.dtype == DType::S64 && value.block == 0;
+    require(is_row_reduction(value) || (is_sum_or_maximum && (value.dtype == DType::F32 || is_key)),
+            "only a map's row reduction may be other than an f32 maximum, a block's f32 sum or a grid's s64 maximum");
     if (value.block != 0) {
       require(value.axes == bit(Column) && divides_columns(value.block), "its block does not divide the columns");
-      require(!accumulator_ || value.block == kEpilogueBlock, "a matmul reduces only blocks of 128");
+      require(!accumulator_ || value.block == reach_, "a matmul reduces only blocks of 64 or 128, its reach");
     }
     // Throws if the operation cannot combine the type.
     host::fold_lanes(value.op, value.dtype, host::to_lane(host::identity_of(value.op, value.dtype)), {});
@@ -330,6 +337,18 @@ class StepVerifier {
     ancestries_.push_back(ancestry);
   }
 
+  void shifted(const std::vector<Value>& values, const Store& store) const {
+    const auto is = [&](std::optional<ValueId> id, DType dtype) {
+      return id && *id >= 0 && *id < std::ssize(values) && values[*id].dtype == dtype;
+    };
+    require(is(store.shift, DType::S64), "its shift is not an s64");
+    require(!store.mask || is(store.mask, DType::Pred), "its mask is not a pred");
+    const Axes varies = variation_[*store.shift] | variation_[store.mask.value_or(*store.shift)];
+    const bool reduces = std::ranges::count(values, Kind::Reduce, &Value::kind) != 0;
+    require(store.axes == kAllAxes && (accumulator_ ? (varies & bit(Column)) == 0 : !reduces),
+            "only a matmul's rows, or the points of a map without reductions, may be shifted");
+  }
+
   void store(const std::vector<Value>& values, const Store& store) {
     require(store.value >= 0 && store.value < std::ssize(variation_), "its value does not exist");
     require(store.axes <= kAllAxes && (significant(variation_[store.value]) & ~store.axes) == 0,
@@ -338,13 +357,14 @@ class StepVerifier {
     require(!kept || kept == significant(store.axes), "it spans other axes than its grid maximum keeps");
     Point extent = restricted(extent_, shares_rows_ ? store.axes & ~bit(Batch) : store.axes);
     access(store.access, extent, writes, !store.shift);
-    if (store.shift) {
-      require(*store.shift >= 0 && *store.shift < std::ssize(values) && values[*store.shift].dtype == DType::S64,
-              "its shift is not an s64");
-      return require(
-          !accumulator_ && store.axes == kAllAxes && std::ranges::count(values, Kind::Reduce, &Value::kind) == 0,
-          "only the points of a map without reductions may be shifted");
+    if (const std::optional<Section>& section = store.section) {
+      const int64_t size = section->end - section->begin;
+      require(accumulator_ && size > 0 && size % reach_ == 0 && section->begin >= 0 && section->begin % size == 0 &&
+                  section->end <= extent_[Column],
+              "its section is not a matmul's aligned run of whole reaches");
+      extent[Column] = size;
     }
+    if (store.shift || store.mask) return shifted(values, store);
     std::optional<Access> written = store.access;
     if (store.block != 0) {
       require(divides_columns(store.block) && (store.axes & bit(Column)) != 0, "its block does not divide the columns");
@@ -358,6 +378,7 @@ class StepVerifier {
   std::span<const Buffer> buffers_;
   std::optional<DType> accumulator_;
   int accumulators_ = 0;
+  int64_t reach_ = 0;
   bool shares_rows_ = false;  // Only one batch has each row.
   Point extent_{};
   std::vector<Axes> variation_;
@@ -370,14 +391,25 @@ void verify_buffer(const Buffer& buffer) {
   require(buffer.role != Role::Literal || buffer.literal != nullptr, "it is a literal without a tensor");
 }
 
-// Returns the buffers that the steps write.
+void verify_prologue(const Map& prologue, const Matmul& matmul) {
+  require(matmul.batch == 1 && !matmul.expert_rows && matmul.m > 0 && prologue.rows % matmul.m == 0,
+          "its prologue does not have the same rows for each of its own");
+  for (const Value& value : prologue.body.values) {
+    require(value.kind != Kind::Reduce || value.axes == bit(Column), "its prologue has a grid maximum");
+  }
+}
+
+// Returns the buffers that the steps write, or that hold a parameter from the start.
 std::set<BufferId> verify_steps(const Plan& plan, bool preparing) {
   const std::vector<Step>& steps = preparing ? plan.prepare : plan.steps;
   const Role output = preparing ? Role::Packed : Role::Result;
   std::set<BufferId> written;
-  const auto verify_step = [&](const Step& step) {
+  for (BufferId id = 0; id < std::ssize(plan.buffers); ++id) {
+    if (plan.buffers[id].updates) written.insert(id);
+  }
+  const auto verify_work = [&](const auto& work) {
     StepVerifier verifier(plan.buffers);
-    std::visit(verifier, step.work);
+    verifier(work);
     for (const BufferId id : verifier.reads) {
       const Role role = plan.buffers[id].role;
       if (verifier.writes.contains(id)) fail("it reads buffer {}, which it also writes", id);
@@ -390,6 +422,13 @@ std::set<BufferId> verify_steps(const Plan& plan, bool preparing) {
       if (role != Role::Temporary && role != output) fail("it may not write buffer {}", id);
       written.insert(id);
     }
+  };
+  const auto verify_step = [&](const Step& step) {
+    if (const auto* matmul = std::get_if<Matmul>(&step.work); matmul != nullptr && matmul->prologue) {
+      verify_prologue(*matmul->prologue, *matmul);
+      verify_work(*matmul->prologue);
+    }
+    std::visit(verify_work, step.work);
   };
   for (std::size_t i = 0; i < steps.size(); ++i) {
     within(preparing ? "invalid plan: prepare step" : "invalid plan: step", i, [&] { verify_step(steps[i]); });

@@ -2,7 +2,7 @@
 
 #include "plan/plan.h"
 
-// Each calls `visit(Access&)` for all that a step reads, and then for all that it writes.
+// Each calls `visit(Access&)` for a prologue's accesses, for all that the step reads, and for all that it writes.
 namespace fusemm::plan {
 
 template <class Visit>
@@ -20,6 +20,7 @@ void for_each_access(Map& map, const Visit& visit) {
 
 template <class Visit>
 void for_each_access(Matmul& matmul, const Visit& visit) {
+  if (matmul.prologue) for_each_access(*matmul.prologue, visit);
   for_each_part(matmul.a, visit);
   for_each_part(matmul.b, visit);
   if (matmul.paired_b) for_each_part(*matmul.paired_b, visit);

@@ -87,7 +87,16 @@ std::optional<std::vector<host::RowRange>> ranges_of(const plan::Matmul& matmul,
   return host::deal_rows(counts, matmul.m, matmul.expert_rows->masked);
 }
 
+void run_work(const plan::Map& map, const Point& extent, Memory memory) {
+  Launch launch(map.body, extent, true, memory);
+  const bool whole_rows = !launch.schedule.row_reductions.empty() || plan::reduced_block(map.body) != 0;
+  run_sweeps(launch, launch.schedule.early, extent, whole_rows);
+  run_late_sweeps(launch);
+}
+
 void run_work(const plan::Matmul& matmul, const Point& extent, Memory memory) {
+  if (const std::optional<plan::Map>& map = matmul.prologue)
+    run_work(*map, {1, map->rows / matmul.m * extent[plan::Row], map->columns}, memory);
   Launch launch(matmul.epilogue, extent, false, memory);
   const DType wide = ir::is_float(matmul.accumulator) ? DType::F64 : DType::S64;
   const host::Matmul problem{matmul.batch,
@@ -108,13 +117,6 @@ void run_work(const plan::Matmul& matmul, const Point& extent, Memory memory) {
       interpreter.run(launch.schedule.early, {tile.batch, tile.row + i, tile.column}, tile.columns, accumulators);
     }
   });
-  run_late_sweeps(launch);
-}
-
-void run_work(const plan::Map& map, const Point& extent, Memory memory) {
-  Launch launch(map.body, extent, true, memory);
-  const bool whole_rows = !launch.schedule.row_reductions.empty() || plan::reduced_block(map.body) != 0;
-  run_sweeps(launch, launch.schedule.early, extent, whole_rows);
   run_late_sweeps(launch);
 }
 

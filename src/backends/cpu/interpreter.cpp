@@ -24,28 +24,28 @@ int64_t chunk_size(const plan::Expression& expression) {
   return round_up(kChunkSize, std::max<int64_t>(plan::reduced_block(expression), 1));
 }
 
-void raise_atomically(float& place, std::span<const Lane> lanes) {
-  const std::atomic_ref<float> maximum(place);
-  float before = maximum.load(std::memory_order_relaxed);
-  float after = 0;
+void raise_atomically(Lane& place, DType dtype, std::span<const Lane> lanes) {
+  const std::atomic_ref<int64_t> maximum(place.whole);
+  int64_t before = maximum.load(std::memory_order_relaxed);
+  Lane after{};
   do {
-    after = static_cast<float>(host::fold_lanes(ir::Op::Maximum, DType::F32, {.real = before}, lanes).real);
+    after = host::fold_lanes(ir::Op::Maximum, dtype, std::bit_cast<Lane>(before), lanes);
     // Which NaN arrives first is a matter of timing.
-    if (std::isnan(after)) after = std::numeric_limits<float>::quiet_NaN();
-  } while (std::bit_cast<std::uint32_t>(after) != std::bit_cast<std::uint32_t>(before) &&
-           !maximum.compare_exchange_weak(before, after, std::memory_order_relaxed));
+    if (ir::is_float(dtype) && std::isnan(after.real)) after.real = std::numeric_limits<float>::quiet_NaN();
+  } while (std::bit_cast<int64_t>(after) != before &&
+           !maximum.compare_exchange_weak(before, std::bit_cast<int64_t>(after), std::memory_order_relaxed));
 }
 
 }  // namespace
 
-GridMaximum::GridMaximum(plan::Axes reduced, const Point& extent) {
+GridMaximum::GridMaximum(const Value& reduction, const Point& extent) : dtype_(reduction.dtype) {
   int64_t size = 1;
   for (const plan::Axis axis : {Column, plan::Row, plan::Batch}) {
-    if ((reduced & plan::bit(axis)) != 0) continue;
+    if ((reduction.axes & plan::bit(axis)) != 0) continue;
     strides_[axis] = size;
     size *= extent[axis];
   }
-  maxima_.assign(size, -std::numeric_limits<float>::infinity());
+  maxima_.assign(size, host::to_lane(host::identity_of(ir::Op::Maximum, dtype_)));
 }
 
 int64_t GridMaximum::position(const Point& point) const {
@@ -55,14 +55,14 @@ int64_t GridMaximum::position(const Point& point) const {
 }
 
 void GridMaximum::raise(Point first, std::span<const Lane> lanes) {
-  float* const maxima = &maxima_[position(first)];
-  if (strides_[Column] == 0) return raise_atomically(*maxima, lanes);
-  for (std::size_t i = 0; i < lanes.size(); ++i) raise_atomically(maxima[i], lanes.subspan(i, 1));
+  Lane* const maxima = &maxima_[position(first)];
+  if (strides_[Column] == 0) return raise_atomically(*maxima, dtype_, lanes);
+  for (std::size_t i = 0; i < lanes.size(); ++i) raise_atomically(maxima[i], dtype_, lanes.subspan(i, 1));
 }
 
 void GridMaximum::read(const Point& first, std::span<Lane> lanes) const {
-  const float* next = &maxima_[position(first)];
-  for (Lane& lane : lanes) lane.real = *next++;
+  std::copy_n(&maxima_[position(first)], lanes.size(), lanes.begin());
+  host::convert_lanes(lanes, dtype_, dtype_);
 }
 
 Launch::Launch(const plan::Expression& expression, const Point& extent, bool is_map, Memory memory)
@@ -71,7 +71,7 @@ Launch::Launch(const plan::Expression& expression, const Point& extent, bool is_
       memory(memory),
       schedule(expression, is_map),
       variation(expression.variation()) {
-  for (const ValueId id : schedule.grid_maxima) maxima.try_emplace(id, expression.values[id].axes, extent);
+  for (const ValueId id : schedule.grid_maxima) maxima.try_emplace(id, expression.values[id], extent);
 }
 
 Interpreter::Interpreter(Launch& launch)
@@ -118,7 +118,7 @@ void Interpreter::compute(ValueId id, const Point& first, std::span<Lane> out, c
   switch (value.kind) {
     case Value::Kind::Constant: out[0] = host::to_lane(host::convert(value.constant, value.dtype)); break;
     case Value::Kind::Accumulator:
-      std::copy_n(accumulators.at(value.accumulator).begin(), out.size(), out.begin());
+      for (int64_t i = 0; i < std::ssize(out); ++i) out[i] = accumulators.at(value.accumulator)[value.move(i)];
       break;
     case Value::Kind::Coordinate:
       for (int64_t i = 0; i < std::ssize(out); ++i) out[i].whole = first[std::countr_zero(value.axes)] + i;
@@ -176,10 +176,12 @@ void Interpreter::store(const plan::Store& store, const Point& first, int64_t co
   const std::span<Lane> lanes = std::span(converted_).first(count);
   std::ranges::copy(lanes_of(store.value, count), lanes.begin());
   host::convert_lanes(lanes, value_of(store.value).dtype, store.access.dtype);
-  if (!store.shift && store.block == 0) return launch_.memory.store(store.access, first, lanes);
+  if (!store.shift && !store.section && store.block == 0) return launch_.memory.store(store.access, first, lanes);
   for (int64_t i = 0; i < count; ++i) {
     const Point point{first[plan::Batch], first[plan::Row], first[Column] + i};
     if (store.block != 0 && point[Column] % store.block != 0) continue;
+    if (store.section && !store.section->contains(point[Column])) continue;
+    if (store.mask && lanes_of(*store.mask, count)[i].whole == 0) continue;
     const int64_t shift = store.shift ? lanes_of(*store.shift, count)[i].whole : 0;
     launch_.memory.store(store.access, point, lanes.subspan(i, 1), shift);
   }

@@ -13,7 +13,7 @@ namespace fusemm::cpu {
 /// The values of a grid maximum. Threads raise them in any order and still reach the same bits.
 class GridMaximum {
  public:
-  GridMaximum(plan::Axes reduced, const plan::Point& extent);
+  GridMaximum(const plan::Value& reduction, const plan::Point& extent);
 
   /// Takes in consecutive columns.
   void raise(plan::Point first, std::span<const host::Lane> lanes);
@@ -23,8 +23,9 @@ class GridMaximum {
  private:
   int64_t position(const plan::Point& point) const;
 
+  DType dtype_;
   plan::Point strides_{};
-  std::vector<float> maxima_;
+  std::vector<host::Lane> maxima_;
 };
 
 /// A matmul's accumulators, along a row.

@@ -19,7 +19,9 @@ bool takes_a_sweep(const Value& value) { return value.kind == Value::Kind::Reduc
 
 std::vector<ValueId> values_for(const plan::Expression& expression, const Sweep& sweep) {
   std::vector<bool> needed(expression.values.size());
-  for (const plan::Store& store : sweep.stores) needed[store.value] = needed[store.shift.value_or(store.value)] = true;
+  for (const plan::Store& store : sweep.stores) {
+    for (const ValueId id : store.operands()) needed[id] = true;
+  }
   for (const ValueId id : sweep.reductions) needed[expression.values[id].operands[0]] = true;
   std::vector<ValueId> values;
   for (auto id = static_cast<ValueId>(needed.size()); id-- > 0;) {

@@ -157,6 +157,7 @@ bool is_contraction(const ir::Graph& graph, const ir::Node& node) {
 
 bool fits_grid_maximum(const ir::Node& reduce) {
   const Op combiner = reduce.get<ir::ReduceAttributes>().combiner;
+  if (reduce.type.dtype == DType::S64) return combiner == Op::Maximum;
   return (combiner == Op::Maximum || combiner == Op::Minimum) && holds(DType::F32, reduce.type.dtype);
 }
 

@@ -46,13 +46,13 @@ bool is_exact_conversion(const ir::Graph& graph, const ir::Node& node);
 /// How many elements of its operand a reduce combines into each of its own.
 int64_t reduced_count(const ir::Graph& graph, const ir::Node& reduce);
 
-/// Whether no map can compute the operation.
-constexpr bool has_own_kernel(ir::Op op) { return op == ir::Op::Dot || ir::is_attention(op); }
+/// Whether no step but its own can compute an element of the operation.
+constexpr bool has_own_kernel(ir::Op op) { return op == ir::Op::Dot || op == ir::Op::Scatter || ir::is_attention(op); }
 
 /// Whether the instruction has its own kernel or combines several elements, so that only one step can compute it.
 bool is_contraction(const ir::Graph& graph, const ir::Node& node);
 
-/// Whether a reduce can be had exactly from a maximum over F32.
+/// Whether a reduce can be had exactly from a maximum over F32 or S64.
 bool fits_grid_maximum(const ir::Node& reduce);
 
 /// Whether one block to a row would leave most of a GPU idle for long.

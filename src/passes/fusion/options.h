@@ -33,6 +33,8 @@ struct FuseOptions {
   bool has_fixed_epilogues = false;
   /// A matmul that is refused is fused with less, if it is gated, reduces blocks or has its epilogue blamed.
   std::function<Refusal(const plan::Step&, const plan::Plan&)> refusal;
+  /// A step's time on its best kernel, or nothing if it has none. Without this, no map is merged into a matmul.
+  std::function<std::optional<double>(const plan::Step&, const plan::Plan&)> estimate_us;
 };
 
 /// What a matmul does without, because a step with it could not run. Each reason is a sentence for `explain`.

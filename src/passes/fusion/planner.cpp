@@ -5,6 +5,7 @@
 #include "ir/layout.h"
 #include "passes/fusion/attention_results.h"
 #include "plan/footprint.h"
+#include "support/text.h"
 
 namespace fusemm::passes {
 namespace {
@@ -97,9 +98,9 @@ plan::BufferId Planner::add_literal(std::shared_ptr<const Tensor> tensor, std::s
 
 bool Planner::can_write_at_home(NodeId node, bool is_prepare, const Storage& storage) const {
   const Placement& place = placement(node, is_prepare);
-  if (ir::is_attention(graph[node].op)) {  // Its kernel writes each result to one place.
-    return !pending_.contains({true, place.group, false, node}) && attention_view(graph[node], storage, place.home);
-  }
+  const bool is_first = !pending_.contains({true, place.group, false, node});  // These two write to one place.
+  if (ir::is_attention(graph[node].op)) return is_first && attention_view(graph[node], storage, place.home);
+  if (graph[node].op == Op::Scatter) return is_first;
   return place.has_home() && storage.access(place.home);
 }
 
@@ -175,6 +176,26 @@ std::optional<plan::Access> Planner::find(NodeId node, const Index& index, const
 Storage Planner::write_out(NodeId node, const std::string& note) {
   const TensorType& type = graph[node].type;
   return allocate(node, type.dtype, traits[node].is_constant, View::dense(type.shape), type.elements(), note);
+}
+
+void Planner::initialize(const Storage& storage, NodeId node, NodeId user) {
+  const NodeId source = traits[node].origin;
+  const std::vector<NodeId> users = ir::only_users(graph);
+  NodeId reader = source;
+  while (reader >= 0 && reader != user) reader = users[reader];
+  plan::Buffer& buffer = plan_.buffers[storage.buffer];
+  if (buffer.role == Role::Result && graph[source].op == Op::Parameter && traits[source].varies && reader == user) {
+    const Storage& given = given_.at(source);
+    if (given.view.shape == storage.view.shape && given.view.strides == storage.view.strides) {
+      buffer.updates = plan_.buffers[given.buffer].index;
+      return;
+    }
+  }
+  const std::string note = format(
+      "{} is copied for {}, which updates in place only a parameter that has no other use and is returned in its own "
+      "layout.",
+      graph[source].name, graph[user].name);
+  promise({node, storage, note}, /*is_prepare=*/false);
 }
 
 // A map also takes work that could run at any time and has as many elements as it has points, such as the residual

@@ -67,6 +67,8 @@ class Planner {
   std::optional<plan::Access> find(NodeId node, const Index& index, const Suits& suits);
   /// Promises it a new, dense one.
   Storage write_out(NodeId node, const std::string& note);
+  /// Has `storage` hold an instruction before the step being made, which changes a part of it.
+  void initialize(const Storage& storage, NodeId node, NodeId user);
   plan::BufferId add_buffer(bool is_prepare, int64_t bytes, std::string name);
   plan::BufferId add_literal(std::shared_ptr<const Tensor> tensor, std::string name);
 

@@ -57,7 +57,7 @@ class Scheduler {
   ir::Grouped grouping_in(int group) const { return grouping_of(graph_[groups_[group].anchor]); }
   const FusionLimit& limit(int group) const { return limit_of(limits_, groups_[group].anchor); }
   bool is_in_hand(NodeId id) const {
-    return placements_[id].has_home() && !traits_[id].is_deep && !ir::is_attention(graph_[id].op) &&
+    return placements_[id].has_home() && !traits_[id].is_deep && (graph_[id].op == Op::Dot || !has_own_kernel(graph_[id].op)) &&
            limit(placements_[id].group).why_bare.empty();
   }
 
@@ -69,6 +69,8 @@ class Scheduler {
       if (!join_partner(id)) start_matmul(id);
     } else if (ir::is_attention(node.op)) {
       place_attention(id);
+    } else if (node.op == Op::Scatter) {
+      placement = {add_group(id, {1, 1, node.type.elements()}, ""), Index::variable(Column, node.type.elements())};
     } else if (is_contraction(graph_, node)) {
       if (!join_producer(id)) start_reduction(id);
     } else if (placement.group != kNoGroup) {
@@ -158,6 +160,7 @@ class Scheduler {
     FusionGroup& group = groups_[index];
     const int64_t block = reduced_count(graph_, graph_[id]);
     if (!can_reduce_blocks(index, placements_[graph_[id].operands[0]], block)) return false;
+    if (is_matmul(index) && graph_[id].type.dtype == DType::S64) return false;
     for (const Axis axis : {Column, Row}) {
       if (group.extent[axis] % block != 0 || kept.blocks()[axis] % block != 0) continue;
       if (group.block != 0 && (group.block != block || group.block_axis != axis)) return false;

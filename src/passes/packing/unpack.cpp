@@ -33,9 +33,9 @@ std::optional<plan::Map> inverse_of(const plan::Map& map, const plan::Store& sto
   }
   const ValueId kept = builder.add({.kind = Value::Kind::Load, .dtype = store.access.dtype, .access = store.access});
   if (!load.operands.empty()) {
-    builder.scatter(kept, load.access, renamed[load.operands[0]]);
+    builder.store({.value = kept, .access = load.access, .shift = renamed[load.operands[0]]});
   } else if (plan::collides(load.access, map.extent())) {
-    builder.scatter(kept, load.access, builder.compute(0));
+    builder.store({.value = kept, .access = load.access, .shift = builder.compute(0)});
   } else {
     builder.store(kept, load.access);
   }

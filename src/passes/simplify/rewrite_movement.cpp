@@ -24,7 +24,7 @@ bool changes_nothing(const ir::Node& node, const TensorType& operand) {
       const auto& pad = node.get<ir::PadAttributes>();
       return std::ranges::all_of(pad.low, is_zero) && std::ranges::all_of(pad.high, is_zero);
     }
-    default: return node.op != Op::DynamicUpdateSlice && node.op != Op::Gather;
+    default: return node.op != Op::DynamicUpdateSlice && node.op != Op::Gather && node.op != Op::Scatter;
   }
 }
 

@@ -24,6 +24,8 @@ std::vector<int64_t> key_of(const Value& value) {
                            value.axes,
                            value.accumulator,
                            value.block,
+                           value.move.mask,
+                           value.move.bits,
                            value.access.buffer,
                            value.access.base,
                            std::ssize(value.operands)};
@@ -74,22 +76,31 @@ ValueId Builder::apply(Op op, DType result, std::vector<ValueId> operands) {
   return add({.kind = Kind::Pointwise, .dtype = result, .op = op, .operands = std::move(operands)});
 }
 
-ValueId Builder::load(plan::BufferId buffer, DType dtype, const Index& offset) {
-  Value value{.kind = Kind::Load, .dtype = dtype, .access = to_access(buffer, dtype, offset)};
+std::optional<ValueId> Builder::shift_of(const Index& offset) {
   std::vector<Digit> computed = offset.digits();
   std::erase_if(computed, [](const Digit& digit) { return digit.variable < kFirstVariable; });
-  if (!computed.empty()) value.operands = {compute(Index(0, std::move(computed)))};
+  return computed.empty() ? std::nullopt : std::optional(compute(Index(0, std::move(computed))));
+}
+
+ValueId Builder::load(plan::BufferId buffer, DType dtype, const Index& offset) {
+  Value value{.kind = Kind::Load, .dtype = dtype, .access = to_access(buffer, dtype, offset)};
+  if (const std::optional<ValueId> shift = shift_of(offset)) value.operands = {*shift};
   return add(std::move(value));
 }
 
 void Builder::store(ValueId value, plan::Access access, plan::Axes axes, int64_t block) {
-  const Value& stored = (*this)[value];
-  if (plan::is_op(stored, Op::Convert) && stored.dtype == access.dtype) value = stored.operands[0];
-  expression_.stores.push_back({.value = value, .access = std::move(access), .axes = axes, .block = block});
+  store({.value = value, .access = std::move(access), .axes = axes, .block = block});
 }
 
-void Builder::scatter(ValueId value, plan::Access access, ValueId shift) {
-  expression_.stores.push_back({.value = value, .access = std::move(access), .shift = shift});
+void Builder::store(plan::Store store) {
+  const Value& stored = (*this)[store.value];
+  if (plan::is_op(stored, Op::Convert) && stored.dtype == store.access.dtype) store.value = stored.operands[0];
+  expression_.stores.push_back(std::move(store));
+}
+
+void Builder::scatter(ValueId value, plan::BufferId buffer, DType dtype, const Index& offset, ValueId mask) {
+  const std::optional<ValueId> shift = shift_of(offset);
+  store({.value = value, .access = to_access(buffer, dtype, offset), .shift = shift ? *shift : whole(0), .mask = mask});
 }
 
 ValueId Builder::compute(const Index& index) {

@@ -23,8 +23,9 @@ class Builder {
   ValueId apply(ir::Op op, DType result, std::vector<ValueId> operands);
   ValueId load(plan::BufferId buffer, DType dtype, const Index& offset);
   void store(ValueId value, plan::Access access, plan::Axes axes = plan::kAllAxes, int64_t block = 0);
-  /// Stores `shift` elements further on.
-  void scatter(ValueId value, plan::Access access, ValueId shift);
+  void store(plan::Store store);
+  /// Stores at an offset that may depend on computed values, wherever `mask` holds.
+  void scatter(ValueId value, plan::BufferId buffer, DType dtype, const Index& offset, ValueId mask);
 
   /// An index as an S64 value, and back.
   ValueId compute(const Index& index);
@@ -37,6 +38,8 @@ class Builder {
   plan::Expression finish() const { return expression_.pruned(); }
 
  private:
+  /// The part of an offset that no access can express, if there is one.
+  std::optional<ValueId> shift_of(const Index& offset);
   ValueId whole(int64_t number) { return constant(DType::S64, number); }
 
   plan::Expression expression_;

@@ -167,8 +167,8 @@ ValueId Lowering::reduce_in_group(NodeId id, const Index& index, DType dtype) {
   const Placement& placement = planner_.schedule.placements[id];
   const FusionGroup& group = planner_.schedule.groups[group_];
   const Op combiner = graph_[id].get<ir::ReduceAttributes>().combiner;
-  // Epilogues and grids know only the maximum over F32.
-  const bool is_maximum = placement.level == Level::Grid || !dots.empty();
+  // In epilogues and grids a minimum is a maximum too, and over F32 unless it is over S64.
+  const bool is_maximum = (placement.level == Level::Grid || !dots.empty()) && dtype != DType::S64;
   const Index source = substitute(placement.source, frame, namer_);
   const ValueId operand = builder.cast(value(graph_[id].operands[0], source), is_maximum ? DType::F32 : dtype);
   plan::Value total{.kind = Kind::Reduce, .dtype = dtype, .op = combiner, .operands = {operand}, .axes = bit(Column)};
