@@ -6,7 +6,7 @@ from ._models.layers import QuantizedLinear
 from ._models.parallel import ColumnParallelLinear, RowParallelLinear, parallelize
 from ._models.schemes.quantizer import quantize
 from ._ops.attention import decode_attention
-from ._ops.decoder import Cache, Norm, Projection, Qkv, Rope, feed_forward, project_qkv
+from ._ops.decoder import Cache, Norm, Projection, Qkv, Rope, feed_forward, project_argmax, project_qkv
 from ._ops.experts import expert_layer
 from ._ops.matmul import batch_matmul, grouped_linear, linear
 from ._ops.packing import pack
@@ -40,6 +40,7 @@ __all__ = [
     "linear",
     "pack",
     "parallelize",
+    "project_argmax",
     "project_qkv",
     "quantize",
     "quantize_int4",

@@ -1,9 +1,10 @@
-"""A decoder layer around its attention, as two operators."""
+"""A decoder layer around its attention, as two operators, and the output head as a third."""
 
 import math
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ... import _core
@@ -18,7 +19,19 @@ from .matmul import Activation, check_options, gate_of, supervise_operands
 from .operands import OPERAND_FIELDS, Flat, Result, flat_operand
 from .operators import Arguments, operator
 
-__all__ = ["Cache", "FeedForward", "Norm", "ProjectQkv", "Projection", "Qkv", "Rope", "feed_forward", "project_qkv"]
+__all__ = [
+    "Cache",
+    "FeedForward",
+    "Norm",
+    "ProjectArgmax",
+    "ProjectQkv",
+    "Projection",
+    "Qkv",
+    "Rope",
+    "feed_forward",
+    "project_argmax",
+    "project_qkv",
+]
 
 
 class Qkv(NamedTuple):
@@ -199,6 +212,38 @@ class FeedForward(Arguments):
         return supervise_operands(caller, given, run, "x", "output.weight", "gate_up.weight", "down.weight")
 
 
+@dataclass
+class ProjectArgmax(Arguments):
+    by_token = ("x", "residual")
+
+    x: Tensor
+    projection: Projection
+    _: KW_ONLY
+    residual: Tensor | None = None
+    norm: Norm | None = None
+    precision: str = "precise"
+
+    def results(self) -> list[Result]:
+        _check_tokens(self.x, self.residual)
+        expect_shape("residual", self.residual, self.x.shape)
+        _check_ungated("projection", self.projection, "N", self.x.shape[-1])
+        if self.projection.weight.shape[0] == 0:
+            raise ValueError("projection.weight has no rows to choose from")
+        parts.check_norm("norm.", self.norm, self.x.shape[-1])
+        return [Result(self.x.shape[:-1], torch.int32)]
+
+    def build(self, trace: Trace) -> list[Value]:
+        _keep_to_native(trace)
+        x = _rows(trace, "x", self.x)
+        normed = parts.normalize(trace, "norm.", self.norm, _stream(trace, x, self.residual, x.dtype))
+        logits = parts.project(trace, "projection", self.projection, normed, x.dtype, self.precision)
+        return _as_results([_core.argmax(logits, 1)], self.x, "s32")
+
+    @staticmethod
+    def supervise(caller: str, given: dict[str, Any], run: Run) -> list[Tensor] | None:
+        return supervise_operands(caller, given, run, "x", "projection.weight")
+
+
 def _scales_whole_rows(inputs: Quantization | None) -> bool:
     return inputs is not None and inputs.scale is None and (inputs.block is None or inputs.block[1] == 0)
 
@@ -206,6 +251,7 @@ def _scales_whole_rows(inputs: Quantization | None) -> bool:
 _project_qkv = operator("project_qkv", ProjectQkv)
 _project_qkv_by_angles = operator("project_qkv_by_angles", _ProjectQkvByAngles, "project_qkv")
 _feed_forward = operator("feed_forward", FeedForward)
+_project_argmax = operator("project_argmax", ProjectArgmax)
 
 _NO_INPUTS = (None,) * 3
 _NO_PROJECTION = (None,) * (2 + len(OPERAND_FIELDS)) + _NO_INPUTS
@@ -313,3 +359,14 @@ def feed_forward(
     if adds_residual:
         return results[0], None
     return results[0], results[1] if len(results) > 1 else x
+
+
+def project_argmax(
+    x: Tensor, projection: Projection, *, residual: Tensor | None = None, norm: Norm | None = None
+) -> Tensor:
+    """Greedy decoding's output head: where `projection(norm(x + residual))` is largest, as int32 `[...]`.
+
+    The logits are compared in float32, and the first of equal ones wins.
+    """
+    weight = _flat_projection("project_argmax: projection", projection)
+    return _project_argmax(x, *weight, residual, *_flat("project_argmax: norm", norm, Norm), "precise")[0]

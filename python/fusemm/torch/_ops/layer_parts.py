@@ -164,6 +164,9 @@ def check_cache(cache: Cache, tokens: Sequence[int], kv_heads: int, head_size: i
     expect_dtype("cache.values", cache.values, (*FLOATS, _E4M3))
     expect_shape("cache.keys", cache.keys, ["pages", "page_size", kv_heads, head_size])
     expect_shape("cache.values", cache.values, cache.keys.shape)
+    for name, tensor in ("cache.keys", cache.keys), ("cache.values", cache.values):
+        if any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
+            raise ValueError(f"{name} has elements that share their memory, so it cannot be written to")
     expect_dtype("cache.slots", cache.slots, INDICES)
     expect_shape("cache.slots", cache.slots, tokens)
     for name, scale in ("cache.key_scale", cache.key_scale), ("cache.value_scale", cache.value_scale):

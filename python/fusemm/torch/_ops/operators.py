@@ -190,7 +190,10 @@ class Signature:
             raise ValueError(f"{self.caller}: {error}") from None
 
     def supervise(self, run: Run, *flat: Any) -> list[Tensor] | None:
-        return self._group.supervise(self.caller, dict(zip(self._names, flat, strict=True)), run)
+        return self._group.supervise(self.caller, self.by_name(flat), run)
+
+    def by_name(self, flat: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self._names, flat, strict=True))
 
     def _check_kinds(self, flat: Sequence[Any]) -> None:
         given = [name for name, value in zip(self._names, flat, strict=True) if value is not None]
@@ -204,6 +207,9 @@ class Signature:
                 raise ValueError(f"{name} is too large")
             if isinstance(value, Tensor):
                 _check_tensor(name, value, self.parameters[0].name, flat[0])
+
+
+SIGNATURES: dict[str, Signature] = {}  # By the operator's name.
 
 
 def _refuse_backward(gradient: Tensor, shape: Sequence[int], dtype: torch.dtype, caller: str) -> Tensor:
@@ -264,7 +270,7 @@ def _counting_writes(run: Run, updates: Sequence[int]) -> Run:
 
 def operator(name: str, group: type[Arguments], caller: str = "") -> Callable[..., list[Tensor]]:
     """Defines torch.ops.fusemm.<name>, and returns a faster way to call it."""
-    signature = Signature(caller or name, group)
+    signature = SIGNATURES[name] = Signature(caller or name, group)
     run = dispatcher(signature.build, signature.results, signature.supervise, signature.by_token)
 
     if signature.updates:
