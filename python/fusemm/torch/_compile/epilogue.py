@@ -6,10 +6,24 @@ from collections.abc import Iterable
 
 from torch.fx import Node
 
-from .nodes import aten, dtype_of, elements, is_matmul, is_pointwise, is_view, is_widening, operation, walk
+from .nodes import (
+    aten,
+    dtype_of,
+    elements,
+    is_matmul,
+    is_pointwise,
+    is_view,
+    is_widening,
+    operation,
+    own_name,
+    siblings_of,
+    walk,
+)
+from .norms import adds_residual, is_norm
 from .support import is_supported
 
 _INDUCTOR_FUSES = (aten.sum, aten.mean, aten.var_mean, aten.var, aten.amax, aten.amin, aten.cat, aten.clone)
+_EXTREMA = (aten.amax, aten.amin, aten.argmax)
 # These bound the work for each matmul, which a long sum or a long chain would make grow with the graph.
 _MOST_MEETINGS = 8
 _MOST_PASSED = 32
@@ -51,7 +65,9 @@ class Epilogues:
             if node in matmuls and (waits or follows):
                 return []
             meets = node in candidates and bool(self._origins_of(source for source in inputs if source not in members))
-            if node in matmuls or (node in candidates and not waits and meetings + meets <= _MOST_MEETINGS):
+            # Such as a cache that grows: a matmul's kernel is no place to copy it.
+            copies = operation(node) is aten.cat and not all(source in members for source in inputs)
+            if node in matmuls or (node in candidates and not (waits or copies) and meetings + meets <= _MOST_MEETINGS):
                 members[node] = None
                 meetings += meets
                 candidates.update(user for user in node.users if _can_follow(user, self._reserved))
@@ -66,8 +82,10 @@ class Epilogues:
 
 
 def _can_follow(node: Node, reserved: set[Node]) -> bool:
-    is_extremum = operation(node) in (aten.amax, aten.amin) or node.target in (aten.max.default, aten.min.default)
-    return node not in reserved and (is_pointwise(node) or is_view(node) or is_extremum) and is_supported(node)
+    is_extremum = operation(node) in _EXTREMA or node.target in (aten.max.default, aten.min.default)
+    is_by_row = is_extremum or own_name(node) == "quantize_tensor" or (is_norm(node) and not adds_residual(node))
+    moves = is_view(node) or operation(node) is aten.cat
+    return node not in reserved and (is_pointwise(node) or moves or is_by_row) and is_supported(node)
 
 
 def _is_stored(node: Node, members: set[Node]) -> bool:
@@ -99,7 +117,7 @@ def _bytes_written(members: list[Node]) -> int:
 def without(members: list[Node], nodes: set[Node]) -> list[Node]:
     """The members but for those among the nodes, and for all that follows from these."""
     inside = set(members)
-    dropped = set(walk(nodes, inside.__contains__, forward=True))
+    dropped = set(walk(nodes.union(*map(siblings_of, nodes)), inside.__contains__, forward=True))
     return [node for node in members if node not in dropped]
 
 

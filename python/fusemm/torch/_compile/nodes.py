@@ -11,6 +11,8 @@ from torch._guards import detect_fake_mode
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from .._ops.operators import SIGNATURES
+
 aten = torch.ops.aten
 prims = torch.ops.prims
 
@@ -67,17 +69,55 @@ def elements(node: Node) -> int:
     return math.prod(example_shape(node))
 
 
+def operator_name(node: Node) -> str:
+    """Of the operator of fusemm's that the node calls. Otherwise empty."""
+    target: Any = node.target
+    return target._opname if getattr(target, "namespace", "") == "fusemm" else ""
+
+
+def own_result(name: str, index: int, *flat: Any) -> torch.Tensor:
+    """The target of a node that stands for one result of an operator of fusemm's."""
+    result: torch.Tensor = getattr(torch.ops.fusemm, name)(*flat)[index]
+    return result
+
+
+def own_name(node: Node) -> str:
+    """Of the operator whose `own_result` the node is. Otherwise empty."""
+    return str(node.args[0]) if node.target is own_result else ""
+
+
+def own_arguments(node: Node) -> dict[str, Any]:
+    return SIGNATURES[own_name(node)].by_name(node.args[2:])
+
+
+def siblings_of(node: Node) -> list[Node]:
+    """The results of the same call that are in use. Codes and their scale must come from one kernel."""
+    return [result for result in node.meta.get("fusemm_results", ()) if result.users]
+
+
+def is_packed(node: Node) -> bool:
+    """Whether the node is the bytes of a PackedWeight."""
+    return "fusemm_is_packed" in node.meta
+
+
 def is_matmul(node: Node) -> bool:
-    return operation(node) in _MATMULS
+    return operation(node) in _MATMULS or own_name(node) == "linear"
 
 
 def operands_of(matmul: Node) -> list[Node]:
+    """But for a PackedWeight, in which there is nothing to find."""
+    if own_name(matmul):
+        return [own_arguments(matmul)["x"]]
     first = 1 if operation(matmul) in (aten.addmm, aten.baddbmm) else 0
     return [operand for operand in matmul.args[first : first + 2] if isinstance(operand, Node)]
 
 
 def is_narrow(node: Node) -> bool:
     return dtype_of(node) not in _WIDE_FLOATS
+
+
+def narrows(node: Node) -> bool:
+    return is_narrow(node) and not all(map(is_narrow, tensor_inputs(node)))
 
 
 def is_view(node: Node) -> bool:

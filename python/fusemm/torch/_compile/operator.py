@@ -12,6 +12,7 @@ from ... import _core, _settings
 from ..._core import Value
 from .. import _runtime
 from .._runtime import DTYPES, Layout, Trace, define
+from .nodes import is_packed
 from .region import Facts, Region
 from .weights import find_facts, packings_of
 
@@ -55,8 +56,10 @@ def _build(
 ) -> list[Value]:
     trace.settings = trace.settings.tightened(entry.choices.strict, entry.choices.precision)
     trace.start_weight(packed)
-    tensors = [*(trace.constant(dtype, shape, "weight") for dtype, shape in weights), *map(trace.input, inputs)]
-    return entry.region.build(trace.graph, [*tensors, *sizes], facts)
+    constants = [trace.constant(dtype, shape, "weight") for dtype, shape in weights]
+    pairs = zip(entry.region.parameters[len(weights) :], inputs, strict=False)
+    tensors = [tensor if is_packed(node) else trace.input(tensor) for node, tensor in pairs]
+    return entry.region.build(trace, [*constants, *tensors, *sizes], facts)
 
 
 _dispatch = _runtime.dispatcher(_build)

@@ -1,10 +1,11 @@
 """What is offered to the planner from before a matmul and from beside its epilogue."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from torch.fx import Node
 
+from . import norms
 from .lookups import decodes
 from .nodes import (
     aten,
@@ -14,13 +15,17 @@ from .nodes import (
     is_conversion,
     is_matmul,
     is_narrow,
+    is_packed,
     is_pointwise,
     is_tensor,
     is_view,
     is_widening,
     lookup_of,
+    narrows,
     operands_of,
     operation,
+    own_name,
+    siblings_of,
     source_of,
     tensor_inputs,
     walk,
@@ -42,7 +47,7 @@ class Prologues:
         for node in nodes:
             if (lookup := lookup_of(node)) and not (isinstance(lookup[1], int) and self._can_check(node, lookup[0])):
                 refuse(node, "its indices may change from call to call, and only PyTorch's kernels check them")
-            if not is_tensor(node) or is_matmul(node):
+            if not is_tensor(node) or is_matmul(node) or own_name(node):
                 continue
             inputs = tensor_inputs(node)
             if self._static.issuperset(inputs) and not has_symbols(node) and is_supported(node):
@@ -60,18 +65,33 @@ class Prologues:
         """Inductor has no kernel to merge such work with, and a map writes an operand as its matmul reads it best."""
         return node in self._static or node in self._raw
 
+    def _near(self, operand: Node, ends: Collection[Node] = ()) -> list[Node]:
+        nodes = walk([operand], lambda node: node not in ends and self._may_repeat(node))
+        return list(itertools.islice(nodes, _MOST_OFFERED))
+
+    def _norm_of(self, operand: Node) -> Node | None:
+        return None if operand in self._static else next(filter(norms.is_norm, self._near(operand)), None)
+
     def behind(self, operand: Node) -> set[Node]:
-        near = set(itertools.islice(walk([operand], self._may_repeat), _MOST_OFFERED))
+        norm = self._norm_of(operand)
+        near = set(self._near(operand, () if norm is None else norms.inputs_of(norm)))
         # Inductor's kernel before scales and lays out wide floats at no cost, and the matmul would read no less.
-        if not any(is_narrow(source) for node in near for source in tensor_inputs(node)) and not is_narrow(operand):
+        has_narrow = is_narrow(operand) or any(is_narrow(source) for node in near for source in tensor_inputs(node))
+        if norm is None and not has_narrow:
             near.clear()
-        return set(walk([operand], lambda node: node in near or self._is_free(node)))
+        found = set(walk([operand], lambda node: node in near or self._is_free(node)))
+        return found.union(*map(siblings_of, found))
+
+    def residual_sum(self, operand: Node) -> Node | None:
+        """What the norm before an operand reads. Later layers need it too, so a call that computes it returns it."""
+        total = None if (norm := self._norm_of(operand)) is None else norms.residual_sum(norm)
+        return total if total is not None and self._may_repeat(total) else None
 
     def _is_free(self, node: Node) -> bool:
         return (node in self._static or is_view(node) or is_widening(node)) and self._may_repeat(node)
 
     def _may_repeat(self, node: Node) -> bool:
-        if node in self.declined or is_matmul(node) or not is_supported(node):
+        if node in self.declined or is_matmul(node) or is_packed(node) or not is_supported(node):
             return False
         # The packing of a weight must not depend on the token count.
         return not (operation(node) in (aten.slice, aten.select) and has_symbols(node) and node.args[0] in self._static)
@@ -80,17 +100,35 @@ class Prologues:
         """Scales, biases and residuals: whatever is no more work inside the kernel than reading its result."""
         known = {*members, *(operand for node in members if is_matmul(node) for operand in operands_of(node))}
         sources = [source for node in members for source in tensor_inputs(node)]
-        return set(walk(sources, lambda node: node not in known and self._may_repeat(node) and _is_cheap(node)))
+
+        def is_offered(node: Node) -> bool:
+            return node not in known and self._may_repeat(node) and (_is_cheap(node) or _is_own_angle(node, known))
+
+        return set(walk(sources, is_offered))
 
     def constants_of(self, matmul: Node) -> set[Node]:
         """The weights worth packing. Biases and single scales may change often, and are read where they lie."""
-        operands = operands_of(matmul)
-        if self._static.issuperset(operands):  # The smaller is likely to hold activations at a fixed address.
+        if own_name(matmul):
+            return set()
+        # A norm's gain must stay out, or token counts whose kernels do not take the norm would need another copy.
+        operands = [operand for operand in operands_of(matmul) if self._norm_of(operand) is None]
+        if len(operands) > 1 and self._static.issuperset(
+            operands
+        ):  # The smaller is likely to hold activations at a fixed address.
             operands = [max(reversed(operands), key=elements)]
         nodes = set().union(*map(self.behind, operands))
         sources = {*operands, *(source for node in nodes for source in tensor_inputs(node))}
-        narrows = any(is_narrow(node) and not all(map(is_narrow, tensor_inputs(node))) for node in nodes & self._static)
-        return {weight for weight in sources & self._weights if narrows or elements(weight) > 1}
+        quantizes = any(map(narrows, nodes & self._static))
+        return {weight for weight in sources & self._weights if quantizes or elements(weight) > 1}
+
+
+def _is_own_angle(node: Node, members: set[Node]) -> bool:
+    """A sine or a cosine that only these nodes use, as RoPE does. One that many layers share is computed once."""
+
+    def ends_inside(user: Node) -> bool:
+        return user in members or (_is_cheap(user) and all(map(ends_inside, user.users)))
+
+    return operation(node) in (aten.sin, aten.cos) and all(map(ends_inside, node.users))
 
 
 def _is_cheap(node: Node) -> bool:
@@ -99,5 +137,7 @@ def _is_cheap(node: Node) -> bool:
         return True
     if is_conversion(node):
         return not is_narrow(node) or is_narrow(inputs[0])
+    if operation(node) is aten.cat:  # RoPE's angles, once for each half.
+        return len(inputs) == 1
     are_vectors = all(sum(size != 1 for size in example_shape(source_of(source))) <= 1 for source in inputs)
     return is_pointwise(node) and (elements(node) == 1 or (len(node.users) == 1 and are_vectors))

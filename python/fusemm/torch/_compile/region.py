@@ -12,10 +12,11 @@ from torch.fx.node import map_arg
 
 from ... import _core
 from ..._core import Value
-from .._runtime import is_capturing
+from ..._settings import Settings
+from .._runtime import Trace, is_capturing
 from .._tensors.checks import require
 from .lookups import is_table, unchecked_indices
-from .nodes import aten, dtype_of, example, example_shape, is_tensor, walk
+from .nodes import aten, dtype_of, example, example_shape, is_packed, is_tensor, walk
 from .shape_rules import literal
 from .translation import stand_in, translate
 
@@ -73,28 +74,33 @@ class Region:
         identity = str(self.graph), types, counts, self.orders, keeps_f32, self.lookups, self.tables
         self.key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
-    def build(self, graph: _core.Graph, arguments: Sequence[Value | int], facts: Facts) -> list[Value]:
+    def build(self, trace: Trace, arguments: Sequence[Value | torch.Tensor | int], facts: Facts) -> list[Value]:
+        """The bytes of a PackedWeight come as a tensor."""
         given, known = dict(zip(self.parameters, arguments, strict=True)), dict(facts)
         values: dict[Node, Any] = {}
         *nodes, output = self.graph.nodes
         for node in nodes:
-            value: Any = given[node] if node in given else translate(node, values.__getitem__, graph, self.keeps_f32)
+            value: Any = given[node] if node in given else translate(node, values.__getitem__, trace, self.keeps_f32)
             if isinstance(fact := known.get(node.name), str):
                 value = _core.convert(_core.convert(value, fact), value.dtype)
             elif fact is not None:
-                value = graph.constant(value.dtype, value.shape, bytes(fact))
+                value = trace.graph.constant(value.dtype, value.shape, bytes(fact))
             values[node] = value
-        for node in filter(is_tensor, reversed(nodes)):  # A node that changes nothing must leave its input's name.
-            values[node].named(node.meta["name"])
+        for node in reversed(nodes):  # A node that changes nothing must leave its input's name.
+            if isinstance(values[node], Value):
+                values[node].named(node.meta["name"])
         results = zip(map_arg(output.args[0], values.__getitem__), self.orders, strict=True)
         return [result if order == sorted(order) else _core.transpose(result, order) for result, order in results]
 
-    def example_graph(self) -> _core.Graph:
+    def example_trace(self) -> Trace:
         """For the shapes of the call being compiled."""
-        graph = _core.Graph()
-        for result in self.build(graph, [stand_in(graph, node) for node in self.parameters], ()):
-            graph.output(result)
-        return graph
+        trace = Trace(self.device, Settings())
+        arguments = [stand_in(trace, node) for node in self.parameters]
+        if self.weights:
+            trace.weights.append((None, list(range(len(self.weights)))))
+        for result in self.build(trace, arguments, ()):
+            trace.graph.output(result)
+        return trace
 
     def check_indices(self, tensors: Sequence[torch.Tensor], *, may_wait: bool = False) -> None:
         """Takes the first arguments, as far as the indices need them."""
@@ -139,7 +145,9 @@ def _copy(parameters: list[Node], nodes: list[Node], results: list[Node]) -> Gra
             target: Any = _SUBSTITUTES.get(node.target, node.target)
             copies[node] = graph.call_function(target, args, kwargs)
     for node, copy in copies.items():
-        copy.meta = {"val": node.meta["val"], "name": node.name}
+        copy.meta = {"val": node.meta["val"], "name": node.name} | (
+            {"fusemm_is_packed": True} if is_packed(node) else {}
+        )
     graph.output([copies[result] for result in results])
     return graph
 

@@ -1,16 +1,19 @@
 """Puts a call of fusemm in the place of each matmul of an ATen graph, and of what surrounds it."""
 
 import operator
+from typing import Any
 
 import torch
+from torch._ops import HigherOrderOperator
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from .fusion import Cut, Fuser
 from .interleaving import stack_assignments
 from .lookups import mark_tables
-from .nodes import aten, describe_literals, is_view, take_tuples_apart, walk
+from .nodes import aten, describe_literals, is_view, operator_name, take_tuples_apart, walk
 from .operator import OPERATOR, Choices, register
+from .own_operators import close_calls, open_calls
 from .support import refusal_of
 
 
@@ -22,9 +25,11 @@ def rewrite(module: GraphModule, weights: set[Node], choices: Choices, target: s
     stack_assignments(graph)
     mark_tables(graph)
     graph.eliminate_dead_code()
+    open_calls(graph)
     for cut in Fuser(graph, weights, choices.strict, target).cuts():
         _replace(graph, cut, register(cut.region, choices))
     graph.eliminate_dead_code()
+    close_calls(graph)
     module.recompile()
     return [
         f"{node.name} ({node.target}): {refusal_of(node) or 'the kernel of no matmul takes it'}"
@@ -33,9 +38,20 @@ def rewrite(module: GraphModule, weights: set[Node], choices: Choices, target: s
     ]
 
 
+def _is_ours(node: Node) -> bool:
+    """An operator that updates an argument comes wrapped, and with a copy back that Inductor removes."""
+    args: Any = node.args
+    if node.target is aten.copy_.default and args[1].target is operator.getitem:
+        return _is_wrapped(args[1].args[0])
+    return bool(operator_name(node)) or _is_wrapped(node)
+
+
+def _is_wrapped(node: Node) -> bool:
+    return isinstance(node.target, HigherOrderOperator) and getattr(node.args[0], "namespace", "") == "fusemm"
+
+
 def _is_work(node: Node) -> bool:
-    is_ours = getattr(node.target, "namespace", "") == "fusemm"
-    if node.op != "call_function" or node.target is operator.getitem or is_ours:
+    if node.op != "call_function" or node.target is operator.getitem or _is_ours(node):
         return False
     if is_view(node) or getattr(node.target, "is_view", False):  # Also the views that fusemm cannot follow.
         return False

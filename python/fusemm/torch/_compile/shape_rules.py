@@ -1,4 +1,4 @@
-"""Sources, data movement, maxima and minima."""
+"""Sources, data movement and reductions."""
 
 import math
 from collections.abc import Sequence
@@ -182,3 +182,28 @@ def _extremum(kind: str, *operators: Any) -> None:
 
 _extremum("max", aten.amax, aten.max.default)
 _extremum("min", aten.amin, aten.min.default)
+
+
+@rule(aten.sum.dim_IntList)
+def _sum(site: Site, x: Value, axes: Sequence[int] | None, keepdim: bool = False, dtype: object = None) -> Value:
+    return site.cast(_wide_sum(site, x, axes, keepdim))
+
+
+@rule(aten.mean.dim)
+def _mean(site: Site, x: Value, axes: Sequence[int] | None, keepdim: bool = False, dtype: object = None) -> Value:
+    total = _wide_sum(site, x, axes, keepdim)
+    return site.cast(total / x.shape[-1])
+
+
+def _wide_sum(site: Site, x: Value, axes: Sequence[int] | None, keepdim: bool) -> Value:
+    if site.dtype not in ("f16", "bf16", "f32") or not x.shape or list(axes or ()) not in ([-1], [len(x.shape) - 1]):
+        raise Unsupported("fusemm sums only floats of up to 32 bits, and only along the last dimension")
+    return _core.reduce("sum", site.cast(site.cast(x), "f32"), [-1], keepdim)
+
+
+@rule(aten.argmax)
+def _argmax(site: Site, x: Value, axis: int | None = None, keepdim: bool = False) -> Value:
+    if axis is None or not x.shape:
+        raise Unsupported("fusemm takes an argmax only along one dimension")
+    places = site.cast(_core.argmax(x, axis))
+    return _unsqueeze(site, places, axis) if keepdim else places

@@ -4,7 +4,8 @@ import torch
 from torch.fx import Node
 
 from ... import _core
-from . import matmul_rules, pointwise_rules, shape_rules  # noqa: F401  They register the rules.
+from .._runtime import Trace
+from . import matmul_rules, own_operators, pointwise_rules, shape_rules  # noqa: F401  They register the rules.
 from .nodes import aten, dtype_of, elements, example_shape, is_tensor, is_view, operation, prims, tensor_inputs
 from .translation import Unsupported, name_of, stand_in, translate
 
@@ -47,8 +48,8 @@ def _try(node: Node) -> None:
     numbers = [source.meta.get("val") for source in node.all_input_nodes if not is_tensor(source)]
     if numbers and not (all(isinstance(number, torch.SymInt) for number in numbers) and _takes_only_sizes(node)):
         raise Unsupported("it computes with a number that changes from call to call")
-    graph = _core.Graph()
-    value = translate(node, lambda source: stand_in(graph, source), graph, keeps_f32=False)
+    trace = Trace(tensors[0].device)
+    value = translate(node, lambda source: stand_in(trace, source), trace, keeps_f32=False)
     if (value.dtype, value.shape) != (name_of(dtype_of(node)), example_shape(node)):
         raise Unsupported("fusemm lacks this form of the operation")
 

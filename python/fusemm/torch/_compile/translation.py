@@ -10,8 +10,8 @@ from torch.fx.node import map_arg
 
 from ... import _core
 from ..._core import Value
-from .._runtime import DTYPES, TORCH_DTYPES
-from .nodes import dtype_of, example_shape, is_tensor, operation
+from .._runtime import DTYPES, TORCH_DTYPES, Trace
+from .nodes import dtype_of, example_shape, is_packed, is_tensor, operation
 
 Operand = Value | float
 
@@ -22,12 +22,16 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True)
 class Site:
-    """Where a rule is applied: the graph to add to, and what PyTorch says of the result."""
+    """Where a rule is applied: the trace to add to, and what PyTorch says of the result."""
 
-    graph: _core.Graph
+    trace: Trace
     dtype: str
     keeps_f32: bool  # Whether matmuls of f32 must keep every bit.
     device: torch.device
+
+    @property
+    def graph(self) -> _core.Graph:
+        return self.trace.graph
 
     @property
     def is_float(self) -> bool:
@@ -88,9 +92,15 @@ def name_of(dtype: torch.dtype) -> str:
     return DTYPES[dtype]
 
 
-def stand_in(graph: _core.Graph, node: Node) -> Value | int:
-    """A parameter or a size, as the node was in the call being compiled."""
-    return graph.parameter(name_of(dtype_of(node)), example_shape(node)) if is_tensor(node) else example_shape(node)[0]
+def stand_in(trace: Trace, node: Node) -> Value | torch.Tensor | int:
+    """A parameter, packed bytes or a size, as the node was in the call being compiled."""
+    if not is_tensor(node):
+        return example_shape(node)[0]
+    if is_packed(node):
+        data: torch.Tensor = node.meta["val"]
+        return data
+    trace.inputs.append(None)
+    return trace.graph.parameter(name_of(dtype_of(node)), example_shape(node))
 
 
 Rule = TypeVar("Rule", bound=Callable[..., Value])
@@ -107,10 +117,10 @@ def rule(*operators: Any) -> Callable[[Rule], Rule]:
     return register
 
 
-def translate(node: Node, value_of: Callable[[Node], Any], graph: _core.Graph, keeps_f32: bool) -> Value:
-    """`value_of` gives a Value for each tensor that the node takes, and an int for each size."""
+def translate(node: Node, value_of: Callable[[Node], Any], trace: Trace, keeps_f32: bool) -> Value:
+    """`value_of` gives a Value for each tensor that the node takes, but packed bytes, and an int for each size."""
     function = _RULES.get(node.target) or _RULES.get(operation(node))
     if function is None:
         raise Unsupported("fusemm lacks this operation")
-    site = Site(graph, name_of(dtype_of(node)), keeps_f32, node.meta["val"].device)
+    site = Site(trace, name_of(dtype_of(node)), keeps_f32, node.meta["val"].device)
     return function(site, *map_arg(node.args, value_of), **map_arg(node.kwargs, value_of))
