@@ -49,6 +49,23 @@ MODELS = {
 }
 
 
+def _family(name, model_type, **settings):
+    return _COMMON | {"architectures": [f"{name}ForCausalLM"], "model_type": model_type} | settings
+
+
+_GEMMA = {"hidden_act": "gelu_pytorch_tanh", "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": True}
+_WINDOWS = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 100}
+# The others whose decoder layers are fused.
+FAMILIES = {
+    "mistral": _family("Mistral", "mistral", sliding_window=None),
+    "qwen2": _family("Qwen2", "qwen2"),
+    "qwen3": _family("Qwen3", "qwen3"),
+    "gemma": _family("Gemma", "gemma", **_GEMMA),
+    "gemma2": _family("Gemma2", "gemma2", **_GEMMA, **_WINDOWS, attn_logit_softcapping=2.0),
+    "gemma3": _family("Gemma3", "gemma3_text", **_GEMMA, **_WINDOWS),
+    "mixtral": _family("Mixtral", "mixtral", num_local_experts=2, num_experts_per_tok=1, sliding_window=None),
+}
+
 # As in the real one, no size is a multiple of 128.
 GPT_OSS = _COMMON | {
     "architectures": ["GptOssForCausalLM"],
@@ -89,6 +106,9 @@ def random_weights(config, seed=0):
     hidden, head, weights = config["hidden_size"], config["head_dim"], {}
     queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
 
+    kind = config["model_type"]
+    is_gemma = kind.startswith("gemma")
+
     def normal(name, *shape):
         return torch.randn(shape, generator=generator_for(f"{seed} {name}"))
 
@@ -102,11 +122,11 @@ def random_weights(config, seed=0):
             weights[f"{name}.bias"] = 0.3 * normal(f"{name} bias", rows)
 
     def norm(name, size):
-        weights[f"{name}.weight"] = 1 + 0.1 * normal(name, size)
+        weights[f"{name}.weight"] = (0 if is_gemma else 1) + 0.1 * normal(name, size)
 
-    def mlp(name, width):
-        for part, shape in {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}.items():
-            linear(f"{name}.{part}_proj", *shape, bias=config.get("mlp_bias", False))
+    def mlp(name, width, parts=("gate_proj", "up_proj", "down_proj")):
+        for part, shape in zip(parts, [(width, hidden), (width, hidden), (hidden, width)], strict=True):
+            linear(f"{name}.{part}", *shape, bias=config.get("mlp_bias", False))
 
     def stacked_experts(name, count, inner):
         """About one gate and one up in 30 is clamped."""
@@ -116,19 +136,30 @@ def random_weights(config, seed=0):
             weights[f"{key}_bias"] = 0.3 * normal(f"{key} bias", count, n)
 
     weights["model.embed_tokens.weight"] = normal("embedding", config["vocab_size"], hidden)
+    if is_gemma:  # It scales them up, and they are also its head.
+        weights["model.embed_tokens.weight"] *= 2 / hidden**0.5
     for layer in (f"model.layers.{number}" for number in range(config["num_hidden_layers"])):
         norm(f"{layer}.input_layernorm", hidden)
         norm(f"{layer}.post_attention_layernorm", hidden)
         shapes = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, queries)}
         for part, shape in shapes.items():
-            linear(f"{layer}.self_attn.{part}_proj", *shape, bias=config["attention_bias"])
-        if config["model_type"] == "qwen3_moe":
+            has_bias = config["attention_bias"] or (kind == "qwen2" and part != "o")
+            linear(f"{layer}.self_attn.{part}_proj", *shape, bias=has_bias)
+        if kind in ("gemma2", "gemma3_text"):
+            norm(f"{layer}.pre_feedforward_layernorm", hidden)
+            norm(f"{layer}.post_feedforward_layernorm", hidden)
+        if kind in ("qwen3", "qwen3_moe", "gemma3_text"):
             norm(f"{layer}.self_attn.q_norm", head)
             norm(f"{layer}.self_attn.k_norm", head)
+        if kind == "mixtral":
+            linear(f"{layer}.block_sparse_moe.gate", config["num_local_experts"], hidden)
+            for expert in range(config["num_local_experts"]):
+                mlp(f"{layer}.block_sparse_moe.experts.{expert}", config["intermediate_size"], ("w1", "w3", "w2"))
+        elif kind == "qwen3_moe":
             linear(f"{layer}.mlp.gate", config["num_experts"], hidden)
             for expert in range(config["num_experts"]):
                 mlp(f"{layer}.mlp.experts.{expert}", config["moe_intermediate_size"])
-        elif config["model_type"] == "gpt_oss":
+        elif kind == "gpt_oss":
             weights[f"{layer}.self_attn.sinks"] = normal(f"{layer} sinks", config["num_attention_heads"])
             linear(f"{layer}.mlp.router", config["num_local_experts"], hidden, bias=True)
             stacked_experts(f"{layer}.mlp.experts", config["num_local_experts"], config["intermediate_size"])
@@ -321,7 +352,7 @@ def _save(folder, config, tensors, weights):
 def write(folder, model="dense", form="bf16", *, seed=0, **changes):
     """`form` is a Format, its key, or "mxfp4" for "gpt_oss". `changes` go into config.json, and the weights follow."""
     form = (FORMATS | {"mxfp4": GPT_OSS_MXFP4})[form] if isinstance(form, str) else form
-    config = (MODELS | {"gpt_oss": GPT_OSS})[model] | changes
+    config = (MODELS | FAMILIES | {"gpt_oss": GPT_OSS})[model] | changes
     weights, tensors = random_weights(config, seed), {}
     for key, weight in weights.items():
         if key.endswith("_proj.weight"):

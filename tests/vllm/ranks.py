@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
-from fusemm.vllm import _start_up
+from fusemm.vllm import _programs
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
@@ -17,20 +17,24 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 def configure(checkpoint, ranks=1, quantization="fusemm", most_tokens=1, **arguments):
     """Start-up runs each kind of layer for every count up to `most_tokens`, which is slow on the CPU."""
     defaults = {"max_model_len": most_tokens, "max_num_batched_tokens": most_tokens, "max_num_seqs": 1}
+    defaults |= {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
     parallel = {"tensor_parallel_size": ranks, "distributed_executor_backend": "external_launcher"} if ranks > 1 else {}
     engine = EngineArgs(
         str(checkpoint.folder),
         quantization=quantization,
         skip_tokenizer_init=True,
-        enforce_eager=True,
         **defaults | parallel | arguments,
     )
     return engine.create_engine_config()
 
 
+def all_reduce(x):
+    """Leaves the partial sums, for the test to add."""
+    return x
+
+
 def _group(rank, size):
-    """Its all-reduce leaves the partial sums, for the test to add."""
-    group = SimpleNamespace(rank=rank, local_rank=rank, rank_in_group=rank, world_size=size, all_reduce=lambda x: x)
+    group = SimpleNamespace(rank=rank, local_rank=rank, rank_in_group=rank, world_size=size, all_reduce=all_reduce)
     group.is_first_rank, group.is_last_rank = rank == 0, rank == size - 1
     group.device_group = SimpleNamespace(rank=lambda: rank, size=lambda: size)
     return group
@@ -40,7 +44,12 @@ def _group(rank, size):
 def as_rank(config, rank=0):
     shared, alone = _group(rank, config.parallel_config.tensor_parallel_size), _group(0, 1)
     groups = dict.fromkeys(("_TP", "_EP", "_WORLD"), shared) | dict.fromkeys(("_PP", "_DP", "_PCP", "_DCP"), alone)
-    with mock.patch.multiple(parallel_state, **groups), set_current_vllm_config(config), torch.no_grad():
+    with (
+        mock.patch.multiple(parallel_state, **groups),
+        mock.patch.object(_programs, "compile_kernels"),  # They would be for the GPU.
+        set_current_vllm_config(config),
+        torch.no_grad(),
+    ):
         yield
 
 
@@ -55,7 +64,6 @@ def load(config, rank=0):
     config.device_config.device = torch.device("cpu")
     with (
         as_rank(config, rank),
-        mock.patch.object(_start_up, "compile_kernels"),  # They would be for the GPU.
         mock.patch("torch.accelerator.max_memory_allocated", return_value=0),
         mock.patch("gc.collect"),  # It takes longer than the loading.
     ):

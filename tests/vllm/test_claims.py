@@ -105,11 +105,10 @@ def test_a_layer_whose_own_code_reads_its_weight_is_not_rounded(tmp_path):
     assert "reads its 16-bit weight" in layer.fusemm_verdict.reason
 
 
-def test_a_method_that_the_model_replaces_is_not_ours(tmp_path, monkeypatch):
+def test_a_method_that_the_model_replaces_is_not_ours(tmp_path):
     config = ranks.configure(checkpoints.write(tmp_path, "dense", "fp8_block"))
     model = ranks.build(config)
     model.model.layers[0].self_attn.o_proj.quant_method = UnquantizedLinearMethod()
-    monkeypatch.setattr(_start_up, "compile_kernels", lambda *_, **__: None)
     with ranks.as_rank(config):
         _start_up._StartUp(model.model.layers[1].mlp.down_proj)
     assert ranks.verdicts(model)["o_proj"] == "the model gave it a method of its own"
@@ -204,7 +203,8 @@ def test_a_checkpoint_that_we_cannot_follow_is_named(tmp_path, form, changes, me
     [
         ("bf16", {"scheme": "int3"}, "int3.*int4, fp8, fp8-block"),
         ("bf16", {"schema": "int4"}, "schema"),
-        ("bf16", "int4", "only option is a scheme"),
+        ("bf16", "int4", "whose options are scheme, head, fuse"),
+        ("bf16", {"fuse": "no"}, "fuse must be one of true, false"),
         ("awq", {"scheme": "fp8"}, "quantized already"),
     ],
 )

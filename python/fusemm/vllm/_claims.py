@@ -14,11 +14,11 @@ from vllm.model_executor.layers.quantization.online.base import OnlineQuantizati
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
 from vllm.platforms import current_platform
 
-from .._formats.compressed_tensors import Scheme
 from ..torch._ops.schemes import SCHEMES
 from ._experts import FusemmExpertsMethod
 from ._linear import FusemmLinearMethod
 from ._method import Method, first_reason
+from ._options import options_of
 from ._releases import requantizes
 from ._start_up import enlist
 from ._weights import RoundedWeight, Shard, Weight
@@ -35,16 +35,6 @@ _PROCESSED_LOAD_FORMATS = (
     "modelexpress",
 )
 _SENSITIVE_LAYERS = "gate", "router", "score", "classifier", "input_proj"
-
-
-def _chosen_scheme() -> Scheme | None:
-    """From `--additional-config '{"fusemm": {"scheme": "int4"}}'`."""
-    options = get_current_vllm_config().additional_config.get("fusemm", {})
-    if options not in [{}, *({"scheme": name} for name in SCHEMES)]:
-        raise ValueError(
-            f"--additional-config has {options!r} for fusemm, whose only option is a scheme: {', '.join(SCHEMES)}"
-        )
-    return SCHEMES[options["scheme"]] if options else None
 
 
 def _server_obstacle(quant_config: Any) -> str:
@@ -96,7 +86,7 @@ def method_for_checkpoint(quant_config: Any, layer: nn.Module, name: str, ask_vl
     """`ask_vllm` gives the method that the layer would have without the switch."""
     if not isinstance(layer, (*METHODS, ParallelLMHead)):
         return ask_vllm()
-    if _chosen_scheme() is not None:
+    if options_of(get_current_vllm_config()).scheme is not None:
         raise ValueError("--additional-config names a scheme for fusemm, but the checkpoint is quantized already")
     try:
         vllms, refusal = ask_vllm(), quant_config.vllm_refusal
@@ -123,7 +113,7 @@ def method_for_16_bits(quant_config: Any, layer: nn.Module, name: str) -> Any:
         return None
     if reason := _reason_to_spare(layer, name):
         return enlist(layer, name, UnquantizedLinearMethod(), reason)
-    scheme = _chosen_scheme() or SCHEMES[_DEFAULT_SCHEME]
+    scheme = options_of(get_current_vllm_config()).scheme or SCHEMES[_DEFAULT_SCHEME]
 
     def weight_of(names: list[str], shard: Shard) -> Weight:
         return RoundedWeight(scheme.layer(shard.shape), shard, scheme)

@@ -12,11 +12,11 @@ from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_
 
 from .. import _core
 from .._core import Value
+from ..torch._ops.layer_parts import Projection, project
 from ..torch._ops.matmul import Linear, gate_of
-from ..torch._ops.operands import Operand, Output, Result, declare, flat_operand, flat_output
+from ..torch._ops.operands import Output, Result, flat_operand, flat_output
 from ..torch._ops.operators import Arguments, operator
-from ..torch._runtime import DTYPES, Trace, token_buckets
-from ..torch._tensors.blocks import in_blocks
+from ..torch._runtime import Trace, token_buckets
 from ._method import Method, unpacked
 from ._weights import Blank, Shard, Weight
 
@@ -24,40 +24,30 @@ _TOWER_TOKENS = 8192  # The scheduler does not limit an image's patches. Greater
 
 
 @dataclass
-class Projection(Arguments):
+class LinearLayer(Arguments):
     """`linear` that also quantizes its input, so that a layer is one call."""
 
     x: Tensor
-    weight: Operand
-    bias: Tensor | None
+    projection: Projection
     activation: str | None
-    inputs: Output
 
     by_token = ("x",)
 
     def results(self) -> list[Result]:
-        output = Output(None, None, None, None)
-        return Linear(self.x, self.weight, None, self.bias, None, self.activation, None, "precise", output).results()
+        (weight, bias, _), output = self.projection, Output(None, None, None, None)
+        return Linear(self.x, weight, None, bias, None, self.activation, None, "precise", output).results()
 
     def build(self, trace: Trace) -> list[Value]:
         if trace.device.type == "cuda":  # A library's call would need a program for each token count.
             trace.settings = replace(trace.settings, backend="native")
-        weight = declare(trace, "weight", self.weight, is_weight=True)
-        y = _core.project(self._input(trace), weight, None, trace.optional(self.bias, "bias"))
-        if gate_of("weight", self.weight, None):
-            y = _core.glu(y, self.activation or "none")
-        return [_core.convert(y, DTYPES[self.x.dtype])]
-
-    def _input(self, trace: Trace) -> Value | _core.QuantizedValue:
         x = trace.input(self.x, "x")
-        if self.inputs.code_type is None:
-            return x
-        codes, *dynamic = self.inputs.build(trace, x, self.x)
-        scale = dynamic[0] if self.inputs.scale is None else trace.input(self.inputs.scale, "x.scale")
-        return in_blocks("x", {"codes": codes, "scale": scale}, self.inputs.block, is_weight=False)
+        y = project(trace, "projection", self.projection, x, x.dtype, "precise")
+        if gate_of("weight", self.projection.weight, None):
+            y = _core.glu(y, self.activation or "none")
+        return [_core.convert(y, x.dtype)]
 
 
-_projection = operator("vllm_linear", Projection)
+_linear_layer = operator("vllm_linear", LinearLayer)
 
 
 def _parameter_of(blank: Blank, weight_loader: Callable[..., None]) -> nn.Parameter:
@@ -118,20 +108,31 @@ class FusemmLinearMethod(Method, LinearMethodBase):
         self.put(layer, "", self.take(layer, ""), gate=self.activation is not None)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        inputs = flat_output(None, self.weight.input_quantization(layer.input_scale))
+        _, *inputs = flat_output(None, self.weight.input_quantization(layer.input_scale))
         rows = x.reshape(-1, x.shape[-1]).contiguous()
-        y = _projection(rows, *flat_operand(self.packed(layer, "")), bias, self.activation, *inputs)[0]
+        y = _linear_layer(rows, *flat_operand(self.packed(layer, "")), bias, *inputs, self.activation)[0]
         return y.view(*x.shape[:-1], y.shape[-1])
+
+    def projection(self, layer: Any) -> Projection:
+        """Until the weight is packed, one on the meta device stands for it."""
+        if not self.formats:
+            return self._stand_in()
+        bias = layer.bias if self.has_bias else None
+        return Projection(self.packed(layer, ""), bias, self.weight.input_quantization(layer.input_scale))
+
+    def _stand_in(self) -> Projection:
+        shard = self.weight.shard
+        bias = torch.empty(sum(shard.parts), dtype=shard.dtype, device="meta") if self.has_bias else None
+        inputs = self.weight.input_quantization(torch.empty((), dtype=torch.float32, device="meta"))
+        return Projection(unpacked(*self.packings()), bias, inputs)
 
     def kind(self) -> str:
         return repr((super().kind(), self.has_bias))
 
     def call(self, tokens: int) -> Arguments:
         shard = self.weight.shard
-        empty = partial(torch.empty, dtype=shard.dtype, device="meta")
-        inputs = flat_output(None, self.weight.input_quantization(empty((), dtype=torch.float32)))
-        bias = empty(sum(shard.parts)) if self.has_bias else None
-        return Projection(empty(tokens, shard.k), unpacked(*self.packings()), bias, self.activation, Output(*inputs))  # type: ignore[arg-type]
+        x = torch.empty(tokens, shard.k, dtype=shard.dtype, device="meta")
+        return LinearLayer(x, self._stand_in(), self.activation)
 
     def token_counts(self) -> Sequence[int]:
         least = _TOWER_TOKENS if self.config.model_config.is_multimodal_model else 1

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info, initialize_online_processing
-from vllm.platforms import current_platform
 
 from .. import _core
 from .._formats.layer import E2M1, Stored
@@ -21,9 +20,9 @@ from ..torch._runtime import Trace
 from ..torch._tensors.packed import PackedWeight, Packing, matmul_of
 from ..torch._tensors.slicing import LinearParams
 from ..torch._tensors.stored import dtype_name
+from ._programs import Planned, for_gpu, gpu_target
 from ._weights import Blank, RoundedWeight, Weight, is_unloaded
 
-Planned = tuple[_core.Graph, _core.Options]
 _PLANNED_TOKENS = 16  # One kernel family takes every count.
 _slowness: dict[tuple[str, str], str] = {}
 
@@ -31,10 +30,6 @@ _slowness: dict[tuple[str, str], str] = {}
 def first_reason(reasons: Mapping[str, object]) -> str:
     """The first whose condition holds, or nothing."""
     return next((reason for reason, holds in reasons.items() if holds), "")
-
-
-def gpu_target() -> str:
-    return f"sm_{current_platform.get_device_capability().to_int()}"
 
 
 def unpacked(packing: Packing) -> PackedWeight:
@@ -119,12 +114,10 @@ class Method:
         trace = Trace(torch.device("cuda"))
         for value in self.call(tokens).build(trace):
             trace.graph.output(value)
-        return trace.graph, trace.options(target=gpu_target())
+        return for_gpu(trace)
 
     def packing_programs(self) -> Iterable[Planned]:
-        for packing in self.packings():
-            trace = matmul_of(packing, torch.device("cuda"))
-            yield trace.graph, trace.options(target=gpu_target())
+        return (for_gpu(matmul_of(packing, torch.device("cuda"))) for packing in self.packings())
 
     def slowness(self) -> str:
         """Why the layer would not run on fusemm's tuned kernels, if so. The portable one is slower than vLLM's."""

@@ -21,6 +21,19 @@ def requantizes(quant_config: Any) -> bool:
     return getattr(quant_config, "online_quantization_config", None) is not None
 
 
+def captured_requests(config: Any, tokens: int) -> list[int]:
+    """How many requests the CUDA graphs for decoding hold, if each has so many tokens. 0.36.0 has a list of its own."""
+    compilation, most = config.compilation_config, config.scheduler_config.max_num_seqs
+    if (sizes := getattr(compilation, "decode_cudagraph_capture_request_sizes", None)) is not None:
+        return [min(size, most) for size in sizes]
+    return [-(-size // tokens) for size in compilation.cudagraph_capture_sizes or ()]
+
+
+def varies_decode_lengths(config: Any) -> bool:
+    """0.36.0 can replay a CUDA graph for decoding with another number of tokens for each request."""
+    return getattr(config.speculative_config, "enable_adaptive_verification", False)
+
+
 def misfit(cause: object) -> str:
     return (
         f"fusemm's plug-in does not fit vLLM {version('vllm')}: {cause}. "
@@ -55,6 +68,9 @@ def check_fit(switch: type) -> None:
         claims, checkpoints = (importlib.import_module(name, __package__) for name in ("._claims", "._checkpoints"))
     except ImportError as error:
         raise ValueError(misfit(error)) from error
-    subclasses = switch, *claims.METHODS.values(), *checkpoints.CONFIGS, checkpoints.FusemmGptOssMethod
+    check_subclasses(switch, *claims.METHODS.values(), *checkpoints.CONFIGS, checkpoints.FusemmGptOssMethod)
+
+
+def check_subclasses(*subclasses: type) -> None:
     if differences := [difference for subclass in subclasses for difference in _differences(subclass)]:
         raise ValueError(misfit("; ".join(dict.fromkeys(differences))))

@@ -1,4 +1,4 @@
-"""The work on a whole model: its table, its gated MLPs, and all its kernels.
+"""The work on a whole model: its table, its gated MLPs, its decoder layers, and all its kernels.
 
 vLLM shows a quantization method one layer at a time. So this begins when the first layer has its weights, and ends with
 the last.
@@ -9,24 +9,19 @@ import re
 import time
 import weakref
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
-from tqdm.auto import tqdm
 from vllm.config import get_current_vllm_config
-from vllm.distributed import is_local_first_rank
-from vllm.logger import init_logger
 
 from .. import __version__, _core
-from .._warm_up import compile_kernels
 from ._gating import fuse_activation
 from ._linear import FusemmLinearMethod
 from ._method import Method, packed_parameters
+from ._programs import Calls, compile_all, landmarks, load_all, log
 from ._slabs import Slabs
 
-_LOADING_THREADS = 4  # Each may hold a result as large as a full batch's.
 _parents: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
 
 
@@ -36,11 +31,6 @@ class Verdict(NamedTuple):
     name: str
     reason: str  # Why it keeps vLLM's kernel. Empty if it runs on fusemm.
     config: Any  # vLLM's, for the part of the model that holds it.
-
-
-def _log(message: str) -> None:
-    if is_local_first_rank():
-        init_logger("vllm.fusemm").info("%s", message)
 
 
 @nn.modules.module.register_module_module_registration_hook
@@ -69,21 +59,28 @@ def enlist(layer: Any, name: str, method: Any, reason: str = "") -> Any:
     return method
 
 
-def table(layers: list[Any]) -> str:
-    def row(layer: Any) -> tuple[str, str, str]:
-        name, reason, _ = layer.fusemm_verdict
-        pattern = re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
-        return (pattern, "vLLM", reason) if reason else (pattern, "fusemm", layer.quant_method.describe())
+def table(layers: list[Any], others: Iterable[tuple[str, bool, str]] = ()) -> str:
+    """Each of the `others` has a name, whether it runs on fusemm, and a note."""
 
-    counts = Counter(map(row, layers))
+    def row(layer: Any) -> tuple[str, bool, str]:
+        name, reason, _ = layer.fusemm_verdict
+        return name, not reason, reason or layer.quant_method.describe()
+
+    counts = Counter(
+        (re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name), "fusemm" if is_ours else "vLLM", text)
+        for name, is_ours, text in (*map(row, layers), *others)
+    )
     rows = [("Layers", "Count", "Runs on", ""), *((name, str(n), *rest) for (name, *rest), n in counts.items())]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in rows)
 
 
 class _StartUp:
-    def __init__(self, layer: nn.Module) -> None:
-        model = layer
+    def __init__(self, layer: Any) -> None:
+        # Importing vLLM's FlashAttention fixes its support for CUDA graphs, so the server's config must be known.
+        from ._families import Fusion
+
+        model, config = layer, layer.fusemm_verdict.config
         while (parent := _parent_of(model)) is not None:
             model = parent
         enlisted: list[Any] = [module for module in model.modules() if hasattr(module, "fusemm_verdict")]
@@ -96,8 +93,9 @@ class _StartUp:
         self._pending, self._slabs = set(self._layers), Slabs()
         self._seconds, self._compilations = 0.0, _core.compilation_count()
         self._fuse_activations()
-        self._table = table(layers)
-        _log(f"fusemm {__version__}:\n{self._table}")
+        self._fusion = Fusion(model, config, bool(self._layers))
+        self._table = table(layers, self._fusion.rows)
+        log(f"fusemm {__version__}:\n{self._table}")
         self._configs = {id(config): config for _, _, config in (each.fusemm_verdict for each in layers)}.values()
         self._compile()
 
@@ -112,7 +110,7 @@ class _StartUp:
             self._slabs.flush()
             self._load_programs()
             compiled = _core.compilation_count() - self._compilations
-            _log(f"fusemm: {compiled} kernels compiled, and every token count ready, in {self._seconds:.1f} s")
+            log(f"fusemm: {compiled} kernels compiled, and every token count ready, in {self._seconds:.1f} s")
         if not self._pending:
             self._key_compile_cache()
 
@@ -122,30 +120,30 @@ class _StartUp:
             if isinstance(layer.quant_method, FusemmLinearMethod) and layer.fusemm_verdict.config.lora_config is None:
                 fuse_activation(_parent_of(layer) or layer, layer, layer.quant_method)
 
-    def _kinds(self) -> list[tuple[Any, Method]]:
-        return list({layer.quant_method.kind(): (layer, layer.quant_method) for layer in self._layers}.values())
+    def _kinds(self, layers: list[Any]) -> list[tuple[Any, Method]]:
+        return list({layer.quant_method.kind(): (layer, layer.quant_method) for layer in layers}.values())
+
+    def _unfused(self) -> list[tuple[Any, Method]]:
+        fused = {linear for layer in self._fusion.layers for linear in layer.linear_layers()}
+        return self._kinds([layer for layer in self._layers if layer not in fused])
+
+    def _fused(self) -> list[Calls]:
+        """What comes before attention must wait for the KV cache."""
+        every = (calls for layer in self._fusion.layers for calls in layer.feed_forward_calls())
+        return list({calls.kind(): calls for calls in every}.values())
 
     def _compile(self) -> None:
-        """On all cores at once, before packing would compile the first few one by one."""
-        start, kernels = time.perf_counter(), _core.KernelSet()
-        for _, method in self._kinds():
-            # A graph brings the kernels of all the counts down to the last power of two.
-            counts = [n for n in method.token_counts() if n.bit_count() == 1 or n == method.token_counts()[-1]]
-            for program in *method.packing_programs(), *map(method.planned, counts):
-                kernels.add(*program)
-        compile_kernels(kernels, progress=bool(self._layers) and is_local_first_rank())
+        """Before packing would compile the first few kernels one by one."""
+        start = time.perf_counter()
+        packing = (program for _, method in self._kinds(self._layers) for program in method.packing_programs())
+        unfused = (method.planned(n) for _, method in self._unfused() for n in landmarks(method.token_counts()))
+        compile_all([*packing, *unfused, *(program for calls in self._fused() for program in calls.planned())])
         self._seconds += time.perf_counter() - start
 
     def _load_programs(self) -> None:
         start = time.perf_counter()
-        kinds = self._kinds()
-        total = sum(len(method.token_counts()) for _, method in kinds)
-        bar = tqdm(desc="fusemm: loading", total=total, unit="program", disable=not is_local_first_rank())
-        with bar, ThreadPoolExecutor(_LOADING_THREADS) as pool:
-            for layer, method in kinds:
-                # The largest first, so that the others reuse its memory.
-                for _ in pool.map(torch.inference_mode()(method.trial(layer)), reversed(method.token_counts())):
-                    bar.update()
+        unfused = [(method.trial(layer), method.token_counts()) for layer, method in self._unfused()]
+        load_all([*unfused, *(calls.trials() for calls in self._fused())])
         self._seconds += time.perf_counter() - start
 
     def _key_compile_cache(self) -> None:

@@ -1,0 +1,211 @@
+"""A decoder layer as `project_qkv`, attention and `feed_forward`.
+
+Between layers it keeps vLLM's convention of two tensors whose sum is the residual stream.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from vllm.config import CUDAGraphMode
+from vllm.distributed import tensor_model_parallel_all_reduce
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.attention.attention import get_attention_context
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm
+
+from ..torch._ops.decoder import Cache, Norm, Projection, Rope, feed_forward, project_qkv
+from ..torch._runtime import define
+from ._attention import cache_of, decodes
+from ._programs import Calls, landmarks
+
+_NO_SLOT = -1
+_ALIGNMENT = 16  # In bytes. Slots at any other address would need programs of their own.
+_VLLMS_ATTENTION, _OUR_ATTENTION = "vllm::unified_attention_with_output", "fusemm::vllm_attention"
+
+
+class Parts(NamedTuple):
+    """vLLM's modules in the order in which they run. Those that a family lacks are None."""
+
+    input_norm: Any
+    qkv: Any
+    q_norm: Any
+    k_norm: Any
+    rope: Any
+    attention: Any
+    output: Any
+    output_norm: Any
+    norm: Any
+    mlp: Any
+    down_norm: Any
+
+
+class FixedOutputs:
+    """A piecewise CUDA graph reads its inputs where it found them when it was captured. All layers share these."""
+
+    def __init__(self) -> None:
+        self._largest: dict[tuple[str, int], Tensor] = {}
+        self._views: dict[tuple[str, int, int], Tensor] = {}
+
+    def get(self, name: str, like: Tensor, width: int) -> Tensor:
+        rows = len(like)
+        if (name, width, rows) not in self._views:
+            if len(self._largest.get((name, width), ())) < rows:  # vLLM captures its largest graph first.
+                self._largest[name, width] = like.new_zeros(rows, width)
+            self._views[name, width, rows] = self._largest[name, width][:rows]
+        return self._views[name, width, rows]
+
+
+def _norm(module: Any) -> Norm | None:
+    if module is None:
+        return None
+    return Norm(module.weight, module.variance_epsilon, 1.0 if isinstance(module, GemmaRMSNorm) else 0.0)
+
+
+def _projection(layer: Any) -> Projection:
+    projection: Projection = layer.quant_method.projection(layer)
+    return projection
+
+
+def _slots_for(rows: Tensor, slots: Tensor | None) -> Tensor:
+    """vLLM need not give one for each row of a padded batch."""
+    if slots is None:
+        return torch.full((len(rows),), _NO_SLOT, device=rows.device)
+    if len(slots) != len(rows):
+        return pad(slots, (0, len(rows) - len(slots)), value=_NO_SLOT)
+    return slots.clone() if slots.data_ptr() % _ALIGNMENT else slots
+
+
+def _try_qkv(tokens: int, device: torch.device, *, rope: Rope, cache: Cache, **arguments: Any) -> None:
+    gain = arguments["norm"].weight
+    x, slots = gain.new_zeros(tokens, len(gain), device=device), torch.full((tokens,), _NO_SLOT, device=device)
+    rope, cache = rope._replace(positions=torch.zeros_like(slots)), cache._replace(slots=slots)
+    project_qkv(x, residual=x, rope=rope, cache=cache, **arguments)
+
+
+def _try_feed_forward(tokens: int, device: torch.device, **arguments: Any) -> None:
+    gain, first = arguments["norm"].weight, arguments["output"] or arguments["gate_up"]
+    x, residual = (gain.new_zeros(tokens, width, device=device) for width in (first.weight.shape[1], len(gain)))
+    feed_forward(x, residual=residual, **arguments)
+
+
+class FusedLayer:
+    def __init__(self, parts: Parts, fuses_output: bool, fuses_mlp: bool, outputs: FixedOutputs) -> None:
+        self.parts, self.fuses_output, self.fuses_mlp, self._outputs = parts, fuses_output, fuses_mlp, outputs
+        self._name: str = parts.attention.layer_name
+        self._width: int = parts.attention.num_heads * parts.attention.head_size
+        self._is_sharded: bool = parts.output.tp_size > 1
+
+    def install(self, layer: Any, config: Any) -> None:
+        layer.forward = self.forward
+        self.parts.attention.impl.fused_layer, self.parts.attention.impl.other_calls = self, self._qkv_calls
+        splitting_ops = config.compilation_config.splitting_ops
+        if _VLLMS_ATTENTION in splitting_ops and _OUR_ATTENTION not in splitting_ops:
+            splitting_ops.append(_OUR_ATTENTION)
+
+    def linear_layers(self) -> list[Any]:
+        """Those that no longer run by themselves."""
+        mlp = [self.parts.mlp.gate_up_proj, self.parts.mlp.down_proj] if self.fuses_mlp else []
+        return [self.parts.qkv, *[self.parts.output] * self.fuses_output, *mlp]
+
+    def forward(
+        self, positions: Tensor, hidden_states: Tensor, residual: Tensor | None, **unused: object
+    ) -> tuple[Tensor, Tensor | None]:
+        parts = self.parts
+        if residual is None:  # So the first layer has the programs of the others.
+            residual = torch.zeros_like(hidden_states)
+        x, residual = _attend(hidden_states, residual, positions, self._name, self._width)
+        if not self.fuses_output:
+            x, _ = parts.output(x)
+        if self.fuses_mlp:
+            x, residual = feed_forward(x, residual=residual, **self._feed_forward_arguments())
+            if not self._is_sharded:
+                return x, residual
+            x = tensor_model_parallel_all_reduce(x)
+        else:
+            x, residual = parts.norm(x if parts.output_norm is None else parts.output_norm(x), residual)
+            x = parts.mlp(x)
+        return x if parts.down_norm is None else parts.down_norm(x), residual
+
+    def attend(self, x: Tensor, residual: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """All that depends on vLLM's forward context. It runs between piecewise CUDA graphs, and inside whole ones."""
+        metadata, layer, _, slots = get_attention_context(self._name)
+        impl, heads = layer.impl, (len(x), layer.num_heads, layer.head_size)
+        if impl.is_unprepared(metadata):
+            impl.prepare(layer, x.new_empty(2, *heads[1:]), metadata)
+        is_piecewise = get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE
+        if metadata is None:  # vLLM measures memory, or captures the graphs around this call.
+            query, stream = x.new_empty(heads), x + residual
+        else:
+            cache = cache_of(layer)
+            arguments = self._qkv_arguments(positions, Cache(slots=_slots_for(x, slots), **cache))
+            query, _, _, stream = project_qkv(x, residual=residual, **arguments)  # type: ignore[assignment]
+        result = impl.decode(layer, query, cache, metadata).flatten(1) if decodes(metadata) else None
+        if is_piecewise:
+            output = self._outputs.get("attention", x, self._width)
+            stream = self._outputs.get("stream", x, x.shape[1]).copy_(stream)
+        elif result is not None and len(result) == len(x):
+            return result, stream
+        else:
+            output = x.new_empty(len(x), self._width)
+        if result is None:
+            impl.flash(layer, query, metadata, output.view(heads))
+        else:
+            output[: len(result)] = result
+        return output, stream
+
+    def feed_forward_calls(self) -> list[Calls]:
+        if not self.fuses_mlp:
+            return []
+        return [self._calls(_try_feed_forward, self._feed_forward_arguments())]
+
+    def _qkv_calls(self) -> list[Calls]:
+        unknown = torch.empty(0)
+        return [
+            self._calls(_try_qkv, self._qkv_arguments(unknown, Cache(slots=unknown, **cache_of(self.parts.attention))))
+        ]
+
+    def _calls(self, run: Any, arguments: dict[str, Any]) -> Calls:
+        counts = self.parts.qkv.quant_method.token_counts()
+        return Calls(run, self.parts.norm.weight.device, arguments, counts, landmarks(counts))
+
+    def _qkv_arguments(self, positions: Tensor, cache: Cache) -> dict[str, Any]:
+        parts = self.parts
+        cos, sin = parts.rope.cos_sin_cache.chunk(2, -1)
+        return {
+            "projection": _projection(parts.qkv),
+            "heads": parts.attention.num_heads,
+            "kv_heads": parts.attention.num_kv_heads,
+            "head_size": parts.attention.head_size,
+            "norm": _norm(parts.input_norm),
+            "q_norm": _norm(parts.q_norm),
+            "k_norm": _norm(parts.k_norm),
+            "rope": Rope(cos, sin, positions, not parts.rope.is_neox_style),
+            "cache": cache,
+        }
+
+    def _feed_forward_arguments(self) -> dict[str, Any]:
+        parts = self.parts
+        return {
+            "gate_up": _projection(parts.mlp.gate_up_proj),
+            "down": _projection(parts.mlp.down_proj),
+            "activation": parts.mlp.gate_up_proj.quant_method.activation,
+            "norm": _norm(parts.norm),
+            "output": _projection(parts.output) if self.fuses_output else None,
+            "output_norm": _norm(parts.output_norm),
+            "down_norm": None if self._is_sharded else _norm(parts.down_norm),
+            "adds_residual": False,
+        }
+
+
+def _attend_by_name(x: Tensor, residual: Tensor, positions: Tensor, name: str, width: int) -> tuple[Tensor, Tensor]:
+    layer: FusedLayer = get_forward_context().no_compile_layers[name].impl.fused_layer
+    return layer.attend(x, residual, positions)
+
+
+_attend = define(
+    "vllm_attention(Tensor x, Tensor residual, Tensor positions, str name, int width) -> (Tensor, Tensor)",
+    _attend_by_name,
+    lambda x, residual, positions, name, width: (x.new_empty(x.shape[0], width), x.new_empty(x.shape)),
+    torch.Tag.needs_fixed_stride_order,
+)

@@ -1,0 +1,196 @@
+"""Fused decoder layers and the attention back end, against vLLM's own code for each family. They run on the CPU."""
+
+from importlib.metadata import version
+
+import checkpoints
+import pytest
+import ranks
+import steps
+import torch
+from fusemm import _core
+from vllm.compilation.caching import aot_compile_hash_factors
+from vllm.config import CUDAGraphMode
+from vllm.forward_context import set_forward_context
+
+TINY = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128, "head_dim": 64, "vocab_size": 128}
+TINY |= {"num_experts": 2, "max_position_embeddings": 64}
+SERVER = {"most_tokens": 4, "max_model_len": 32, "max_num_seqs": 4}
+FULL, PIECEWISE = CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE
+# 0.36.0 has no code of its own for these, and runs that of transformers.
+FOREIGN = () if version("vllm").startswith("0.26.") else ("dense", "qwen2", "gemma")
+ROUNDING = 0.015  # The relative error that bfloat16 leaves after two layers.
+
+
+def load(folder, model="mistral", form="ct_int4", count=1, rank=0, changes=None, **arguments):
+    checkpoint = checkpoints.write(folder, model, form, **TINY | (changes or {}))
+    config = ranks.configure(checkpoint, count, **SERVER | arguments)
+    return config, ranks.load(config, rank)
+
+
+def notes(model):
+    """The start-up table's, for the last decoder layer and its attention."""
+    start_up = next(module.fusemm_start_up for module in model.modules() if hasattr(module, "fusemm_start_up"))
+    rows = {name.rpartition(".")[2]: text for name, _, text in start_up._fusion.rows}
+    return rows["1"], rows["attn"]
+
+
+def unfuse(config, model):
+    """Leaves only vLLM's code around the same matmuls."""
+    for layer in model.model.layers:
+        vars(layer).pop("forward", None)
+    for layer in config.compilation_config.static_forward_context.values():
+        if hasattr(layer, "attn_backend"):
+            layer.attn_backend, layer.impl.__class__ = layer.attn_backend.__base__, type(layer.impl).__base__
+
+
+def error(y, expected):
+    return float((y.float() - expected.float()).norm() / expected.float().norm())
+
+
+def serve(runner):
+    """A prefill that passes the window, and a mixed batch. Then decoding, padded as for each kind of CUDA graph."""
+    states = [runner.step([21, 2]), runner.step([1, 1, 2], 6, PIECEWISE)]
+    states += [runner.step([1, 1, 1, 0], 4, FULL), runner.step([1, 1], 3, PIECEWISE)]
+    return torch.cat(states), [half for layer in runner.layers for half in steps.halves(layer)]
+
+
+def assert_like_vllm(config, model, bound=ROUNDING, **options):
+    runner = steps.Runner(config, model, **options)
+    states, caches = serve(runner)
+    assert [layer.flash_calls for layer in runner.layers] == [2, 2]
+    unfuse(config, model)
+    expected_states, expected_caches = serve(steps.Runner(config, model, **options))
+    assert max(map(error, states, expected_states)) < 2 * bound and error(states, expected_states) < bound
+    for cache, expected in zip(caches, expected_caches, strict=True):
+        is_unused, was_unused = ((each.view(torch.uint8) == steps.UNUSED).all(-1) for each in (cache, expected))
+        assert torch.equal(is_unused, was_unused)
+        assert error(cache.float()[~is_unused], expected.float()[~is_unused]) < bound
+
+
+@pytest.mark.parametrize("family", ["dense", "qwen2", "qwen3", "gemma", "gemma2", "gemma3"])
+def test_a_family_computes_what_vllms_code_does(tmp_path, family):
+    llama3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    changes = {
+        "dense": {"rope_scaling": llama3 | {"original_max_position_embeddings": 16}, "mlp_bias": True},
+        "qwen2": {"hidden_size": 256},  # It takes the size of a head from this.
+    }
+    config, model = load(tmp_path, family, changes=changes.get(family))
+    assert notes(model)[0].startswith("not fused: fusemm does not know" if family in FOREIGN else "fused")
+    assert notes(model)[1].startswith("decoding")
+    assert_like_vllm(config, model)
+
+
+def test_an_fp8_cache_whose_heads_lie_apart(tmp_path):
+    config, model = load(tmp_path, "qwen3", "fp8_block", kv_cache_dtype="fp8")
+    for layer in (block.self_attn.attn for block in model.model.layers):
+        layer._q_scale, layer._k_scale, layer._v_scale = torch.tensor(0.5), torch.tensor(0.02), torch.tensor([0.25])
+    assert_like_vllm(config, model, 0.1, layout="HND")
+
+
+@pytest.mark.parametrize(("family", "mlp"), [("moe", "mlp"), ("mixtral", "block_sparse_moe")])
+def test_a_layer_with_experts_is_fused_up_to_its_attention(tmp_path, family, mlp):
+    config, model = load(tmp_path, family, "bf16", additional_config={"fusemm": {"scheme": "int8"}})
+    assert notes(model)[0].startswith("fused up to its attention: its MLP is a")
+    for layer in model.model.layers:
+        getattr(layer, mlp).forward = torch.tanh  # vLLM's router needs a GPU.
+    assert_like_vllm(config, model)
+
+
+@pytest.mark.parametrize(("family", "rank"), [("mistral", 0), ("gemma3", 1)])
+def test_a_shard_reduces_where_vllms_does(tmp_path, monkeypatch, family, rank):
+    """This all-reduce is not linear, so one in another place would show."""
+    monkeypatch.setattr(ranks, "all_reduce", torch.tanh)
+    changes = {"intermediate_size": 256, "attention_bias": family == "mistral"}
+    config, model = load(tmp_path, family, count=2, rank=rank, changes=changes)
+    assert notes(model)[0] == "fused, but for its output projection"
+    assert_like_vllm(config, model, rank=rank)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    speculation = {"method": "ngram", "num_speculative_tokens": 1, "prompt_lookup_max": 2}
+    return load(tmp_path_factory.mktemp("server"), most_tokens=20, speculative_config=speculation)
+
+
+def test_after_a_warm_up_nothing_is_planned(server, monkeypatch):
+    runner = steps.Runner(*server)
+    runner.warm_up(2)
+    assert all((layer.kv_cache.view(torch.uint8) == steps.UNUSED).all() for layer in runner.layers)
+    monkeypatch.setattr(_core, "compile", lambda *_: pytest.fail("planned a program"))
+    for counts in [1], [3, 14], [1, 1, 1], [2, 2, 2, 2], [5, 6]:
+        assert runner.step(counts).isfinite().all()
+    assert runner.layers[0].flash_calls == 2
+
+
+@pytest.mark.parametrize(("counts", "is_uniform"), [([2, 2, 0], True), ([2, 1, 1], False), ([1, 2, 0], False)])
+def test_only_equal_numbers_of_tokens_decode(server, counts, is_uniform):
+    runner = steps.Runner(*server)
+    padded = runner.step(counts, 6, FULL)
+    assert runner.layers[0].flash_calls == (not is_uniform)
+    assert error(padded, steps.Runner(*server).step(counts)) < ROUNDING
+
+
+def test_a_whole_graph_for_mixed_batches_holds_only_flash_attention(server, monkeypatch):
+    monkeypatch.setattr(server[0].compilation_config, "cudagraph_mode", FULL)
+    runner = steps.Runner(*server)
+    runner.step([1, 1])
+    assert runner.layers[0].flash_calls == 1
+
+
+def test_between_piecewise_graphs_results_keep_their_addresses(server):
+    config, model = server
+    runner, name = steps.Runner(config, model), model.model.layers[0].self_attn.attn.layer_name
+    x, positions = torch.ones(3, 128, dtype=torch.bfloat16), torch.arange(3)
+    with runner._running(), set_forward_context(None, config, cudagraph_runtime_mode=PIECEWISE):
+        first, second = (torch.ops.fusemm.vllm_attention(x, x, positions, name, 256) for _ in range(2))
+    assert [each.data_ptr() for each in first] == [each.data_ptr() for each in second]
+
+
+def test_a_traced_layer_is_two_operators(server):
+    (config, model), graphs = server, []
+    runner, x = steps.Runner(config, model), torch.ones(3, 128, dtype=torch.bfloat16)
+    torch.compiler.reset()
+    layer = torch.compile(model.model.layers[1], backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    with runner._running(), set_forward_context(None, config):
+        layer(torch.arange(3), x, x + 1)
+    names = [str(node.target) for node in graphs[0].graph.nodes if node.op.startswith("call")]
+    assert [name for name in names if "getitem" not in name] == [
+        "fusemm.vllm_attention.default",
+        "fusemm.feed_forward.default",
+    ]
+
+
+def test_vllm_splits_its_graph_at_our_attention_and_keys_its_cache_by_the_fusion(tmp_path):
+    def start(**changes):
+        config = ranks.configure(checkpoints.write(tmp_path, "mistral", "ct_int4", **TINY), enforce_eager=False)
+        vars(config.compilation_config.pass_config).update(changes)
+        ranks.load(config)
+        vars(config.compilation_config.pass_config).update(enable_sp=False)
+        is_split = "fusemm::vllm_attention" in config.compilation_config.splitting_ops
+        config.compilation_config.splitting_ops = []
+        return is_split, aot_compile_hash_factors(config)
+
+    (is_split, key), (is_unfused_split, unfused_key) = start(), start(enable_sp=True)
+    assert is_split and not is_unfused_split and key != unfused_key
+
+
+@pytest.mark.parametrize(
+    ("changes", "arguments", "layer", "attention"),
+    [
+        ({}, {"enable_lora": True}, "LoRA", "decoding"),
+        ({}, {"attention_backend": "TRITON_ATTN"}, "its attention is vLLM's", "TritonAttentionBackend"),
+        ({}, {"additional_config": {"fusemm": {"fuse": False}}}, "turns fusion off", "turns fusion off"),
+        ({"head_dim": 32}, {}, "its attention is vLLM's", "32 elements"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, {}, "DynamicNTKScaling", "decoding"),
+        (
+            {"llama_4_scaling": {"beta": 0.1, "original_max_position_embeddings": 8}},
+            {},
+            "by their position",
+            "decoding",
+        ),
+    ],
+)
+def test_the_table_says_why_a_layer_keeps_its_code(tmp_path, changes, arguments, layer, attention):
+    _, model = load(tmp_path, changes=changes, most_tokens=1, max_num_seqs=1, **arguments)
+    assert "forward" not in vars(model.model.layers[1])
+    assert layer in notes(model)[0] and attention in notes(model)[1]
