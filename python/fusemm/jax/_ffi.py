@@ -65,6 +65,7 @@ class Loaded:
     packed_bytes: int
     workspace_bytes: int
     overlaps: bool
+    aliases: tuple[tuple[int, int], ...]  # Each operand that is updated in place, and the result that it becomes.
 
     def pack(self, constants: Sequence[Any]) -> jax.Array:
         if self.packed_bytes == 0:
@@ -75,12 +76,18 @@ class Loaded:
         workspace = [_bytes(self.workspace_bytes + _WORKSPACE_ALIGNMENT)] if self.workspace_bytes else []
         operands = [*inputs, packed] if self.packed_bytes else inputs
         handler = "fusemm_run_capturable" if self.platform == "cuda" and not self.overlaps else "fusemm_run"
-        return self._call(handler, [*results, *workspace], operands)[: len(results)]
+        return self._call(handler, [*results, *workspace], operands, dict(self.aliases))[: len(results)]
 
-    def _call(self, handler: str, results: Sequence[jax.ShapeDtypeStruct], operands: Sequence[Any]) -> list[jax.Array]:
+    def _call(
+        self,
+        handler: str,
+        results: Sequence[jax.ShapeDtypeStruct],
+        operands: Sequence[Any],
+        aliases: dict[int, int] | None = None,
+    ) -> list[jax.Array]:
         if not results:
             return []
-        call = jax.ffi.ffi_call(handler, results, vmap_method="sequential")
+        call = jax.ffi.ffi_call(handler, results, vmap_method="sequential", input_output_aliases=aliases)
         return [_varying_like(operands, result) for result in call(*operands, program=np.int64(self.key))]
 
 
@@ -127,4 +134,9 @@ def _load(text: str, name: str, constants: tuple[int, ...], settings: Settings, 
     if any(program.packing != first.packing for program in programs):
         raise _core.Error("the GPUs pack weights differently; show JAX only those of one kind")
     workspace_bytes = 0 if platform == "cpu" else max(program.workspace_bytes for program in programs)
-    return Loaded(key, platform, first.packing, first.packed_bytes, workspace_bytes, settings.overlap)
+    aliases = tuple(
+        (parameter - sum(constant < parameter for constant in constants), result)  # Constants are no operands.
+        for result, parameter in enumerate(first.updated_parameters)
+        if parameter is not None
+    )
+    return Loaded(key, platform, first.packing, first.packed_bytes, workspace_bytes, settings.overlap, aliases)
