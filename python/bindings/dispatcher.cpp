@@ -28,7 +28,7 @@ struct Call {
   std::vector<std::optional<int>> inputs;
   /// For each result that updates no parameter. For a bucket, each takes the sizes that count the tokens.
   std::vector<nb::object> make_results;
-  nb::object make_workspace;             ///< None if the framework need not give one.
+  nb::object make_workspace;  ///< None if the framework need not give one.
   bool serves_bucket = false;
 };
 

@@ -27,6 +27,7 @@ passes::FuseOptions fusion_options(const Platform& platform, const Options& opti
   for (const plan::Family& family : families) {
     if (!result.transposes && family.transposes != nullptr) result.transposes = family.transposes;
     result.has_paired_b |= family.has_paired_b;
+    result.has_block_sums |= family.has_block_sums;
     result.has_fixed_epilogues |= family.has_fixed_epilogues;
   }
   return result;

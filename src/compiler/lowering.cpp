@@ -80,17 +80,23 @@ std::string reasons_against(const Choice& choice, const Platform& platform) {
 }
 
 plan::Plan fuse_for(const Platform& platform, const ir::Graph& graph, const Options& options) {
-  std::unordered_map<std::string, passes::Refusal> refusals;
-  passes::FuseOptions fusion = fusion_options(platform, options);
-  fusion.refusal = [&](const plan::Step& step, const plan::Plan& plan) {
+  std::unordered_map<std::string, Choice> choices;
+  const auto choice_for = [&](const plan::Step& step, const plan::Plan& plan) -> const Choice& {
     std::vector<plan::BufferId> buffers;
     const Task task = isolate(step, plan, buffers);
-    const auto [known, is_new] = refusals.try_emplace(task.identity());
-    if (is_new) {
-      const Choice choice(task, platform.target, platform.backends, options.kernel, {});
-      if (choice.contenders().empty()) known->second = {reasons_against(choice, platform), choice.blames_epilogue()};
-    }
-    return known->second;
+    const plan::Pdl pdl{.is_on = options.overlap};
+    return choices.try_emplace(task.identity(), task, platform.target, platform.backends, options.kernel, pdl)
+        .first->second;
+  };
+  passes::FuseOptions fusion = fusion_options(platform, options);
+  fusion.refusal = [&](const plan::Step& step, const plan::Plan& plan) -> passes::Refusal {
+    const Choice& choice = choice_for(step, plan);
+    if (!choice.contenders().empty()) return {};
+    return {reasons_against(choice, platform), choice.blames_epilogue()};
+  };
+  fusion.estimate_us = [&](const plan::Step& step, const plan::Plan& plan) {
+    const Choice& choice = choice_for(step, plan);
+    return choice.contenders().empty() ? std::nullopt : std::optional(choice.best().candidate.estimated_us);
   };
   return passes::fuse(graph, fusion);
 }

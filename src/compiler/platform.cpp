@@ -54,7 +54,7 @@ plan::Target present_target(const Options& options) {
 }  // namespace
 
 std::vector<Backend> backends_for(const plan::Target& target, const Options& options) {
-  std::vector<Backend> backends{{"cpu", cpu::offer}};
+  std::vector<Backend> backends{{"cpu", cpu::offer, "", {{.offer = cpu::offer, .has_block_sums = true}}}};
   if (!target.is_cpu()) {
     backends = {{"native", native::offer, "", native::families(target)},
                 {"cublaslt", cublaslt::offer, "", {cublaslt::family(target)}},

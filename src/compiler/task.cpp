@@ -4,6 +4,7 @@
 #include <type_traits>
 #include <unordered_map>
 
+#include "plan/features.h"
 #include "plan/visit.h"
 
 namespace fusemm::compiler {
@@ -67,7 +68,8 @@ class IdentityWriter {
     write(data, scale, zero, offset, constant_zero, table);
   }
   void add(const plan::Matmul& matmul) {
-    const auto& [batch, m, n, k, a, b, compute, accumulator, precision, epilogue, paired_b, expert_rows, prologue] = matmul;
+    const auto& [batch, m, n, k, a, b, compute, accumulator, precision, epilogue, paired_b, expert_rows, prologue] =
+        matmul;
     write(batch, m, n, k, a, b, compute, accumulator, precision, epilogue, paired_b, expert_rows, prologue);
   }
   void add(const plan::ExpertRows& expert_rows) {
@@ -94,12 +96,10 @@ const plan::Expression& Task::expression() const {
 }
 
 std::vector<plan::Access> Task::outputs() const {
+  if (attention() != nullptr) return plan::outputs_of(step);
   std::vector<plan::Access> outputs;
-  if (attention() == nullptr) {
-    for (const plan::Store& store : expression().stores) outputs.push_back(store.access);
-  } else {
-    outputs.push_back(attention()->result);
-    if (attention()->log_sum_exp) outputs.push_back(*attention()->log_sum_exp);
+  for (const plan::Store& store : expression().stores) {
+    if (!store.mask) outputs.push_back(store.access);
   }
   return outputs;
 }

@@ -17,7 +17,7 @@ struct Task {
   const plan::Attention* attention() const { return std::get_if<plan::Attention>(&step.work); }
   /// The epilogue, or the map's body. Attention has none.
   const plan::Expression& expression() const;
-  /// Where it writes.
+  /// What tuning checks: all that it writes but a prologue's results, and rows that random indices would race for.
   std::vector<plan::Access> outputs() const;
   plan::Point extent() const;
   int64_t k() const;

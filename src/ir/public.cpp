@@ -132,6 +132,8 @@ namespace ir {
 
 NodeId node_of(const Value& value) { return GraphAccess::node(value); }
 
+const Graph& graph_of(const Value& value) { return *GraphAccess::state(value)->graph; }
+
 Graph& edit(fusemm::Graph& graph) { return GraphAccess::state(graph)->edit(); }
 
 Value emit(fusemm::Graph& graph, Node node) { return GraphAccess::add(GraphAccess::state(graph), std::move(node)); }

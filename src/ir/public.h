@@ -16,6 +16,8 @@ Graph graph_from(ir::Graph graph);
 namespace ir {
 
 NodeId node_of(const Value& value);
+/// Valid until it next changes.
+const Graph& graph_of(const Value& value);
 /// The graph inside, for changing it.
 Graph& edit(fusemm::Graph& graph);
 

@@ -4,11 +4,13 @@
 
 #include <algorithm>
 
+#include "passes/merging/merge.h"
 #include "passes/packing/pack.h"
 #include "passes/rewrite/expand.h"
 #include "passes/rewrite/partial_sums.h"
 #include "passes/rewrite/recognize/recognize.h"
 #include "passes/rewrite/split_b.h"
+#include "passes/rewrite/split_norms.h"
 #include "passes/steps/steps.h"
 #include "plan/features.h"
 #include "support/text.h"
@@ -112,12 +114,17 @@ plan::Plan fuse(const ir::Graph& graph, const FuseOptions& options) {
       fail("there is no parameter {} to make constant: {} has {}", index, graph.name, graph.parameters().size());
     }
   }
-  const ir::Graph expanded = expand(join_partial_sums(recognize_attention(graph), options.constants));
+  ir::Graph rewritten = join_partial_sums(recognize_attention(graph), options.constants);
+  if (options.has_block_sums && options.estimate_us) rewritten = split_norms(rewritten);
+  const ir::Graph expanded = expand(rewritten);
   for (FusionLimits limits;;) {
     const SplitGraph split = split_paired_b(expanded, options, limits);
     Attempt next = attempt(split, options, limits);
     const FusionLimits changed = review(next, split, options, limits);
-    if (changed.empty()) return std::move(next.plan);
+    if (changed.empty()) {
+      merge_steps(next.plan, options);
+      return std::move(next.plan);
+    }
     for (const auto& [dot, limit] : changed) limits[dot] = limit;
   }
 }

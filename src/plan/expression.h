@@ -67,7 +67,8 @@ struct Store {
   int64_t block = 0;  ///< Unless 0, only the first of each aligned run of this many columns writes.
   /// With a shift: a Pred, without which a point writes nothing.
   std::optional<ValueId> mask;
-  /// In a matmul: the only columns that write, such as the keys' among those of QKV. It starts at a multiple of its size.
+  /// In a matmul: the only columns that write, such as the keys' among those of QKV. It starts at a multiple of its
+  /// size.
   std::optional<Section> section;
 
   /// Its value, shift and mask.
@@ -82,7 +83,8 @@ struct Store {
 ///   it, and it varies along every axis. In a matmul it is a Maximum or an Add over F32, of a value that uses no other
 ///   reduction, and its block is the epilogue's reach (plan/features.h).
 /// - A *row reduction* is a map's reduction over exactly Column. Any later value may use it.
-/// - Every other one is a *grid maximum*: Maximum over F32 or S64, known only once all blocks are done. Its users, and their
+/// - Every other one is a *grid maximum*: Maximum over F32 or S64, known only once all blocks are done. Its users, and
+/// their
 ///   stores, span exactly the axes that it keeps, and use no accumulator and no row reduction.
 struct Expression {
   std::vector<Value> values;

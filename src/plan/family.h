@@ -19,6 +19,7 @@ struct Family {
   /// Whether an operand that is neither constant nor K-major is to be transposed on every run.
   bool (*transposes)(const Matmul&, const Access&) = nullptr;
   bool has_paired_b = false;
+  bool has_block_sums = false;
   /// It has a menu of epilogues, so it may refuse one that is plain pointwise work.
   bool has_fixed_epilogues = false;
   /// It multiplies only by f32 scales in memory, so earlier steps must compute those.

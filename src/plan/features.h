@@ -29,10 +29,17 @@ bool rearranges(const Expression& epilogue);
 /// For each value, whether it comes from a block reduction and is the same all over the block.
 std::vector<bool> blockwise_values(const Expression& expression);
 
+/// Whether the map could be the matmul's prologue: it works on each token alone, and leaves the weights be.
+bool can_precede(const Map& map, const Matmul& matmul);
+
+/// Where a step writes, its prologue first.
+std::vector<Access> outputs_of(const Step& step);
+
 /// Whether two operands differ only in their accesses' buffers and bases.
 bool are_alike(const Operand& first, const Operand& second);
 
-/// For a back end that has one accumulator, no prologue and an elementwise epilogue: why it cannot take the matmul, if that is so.
+/// For a back end that has one accumulator, no prologue and an elementwise epilogue: why it cannot take the matmul, if
+/// that is so.
 std::optional<std::string> beyond_plain_epilogue(const Matmul& matmul, std::string_view backend);
 
 }  // namespace fusemm::plan

@@ -112,6 +112,12 @@ std::string constant_text(const Value& value) {
   return value.dtype == DType::F64 ? format("{}", real) : format("{}", static_cast<float>(real));
 }
 
+std::string accumulator_text(const Value& value) {
+  const std::string_view name = value.accumulator == 0 ? "acc" : "acc2";
+  if (value.move.mask == 0) return std::string(name);
+  return format("{}[n&~{}|{}]", name, value.move.mask, value.move.bits);
+}
+
 class Printer {
  public:
   Printer(const Expression& expression, const Space& space) : expression_(expression), space_(space) {}
@@ -138,6 +144,8 @@ class Printer {
       if (expression_.values[store.value].dtype != store.access.dtype) formula = converted(formula, store.access.dtype);
       const std::string shift = store.shift ? formulas_[*store.shift].text : "";
       lines.push_back(format("{} = {}", space_.text_of(store.access, shift), formula.text));
+      if (store.mask) lines.back() += " if " + formulas_[*store.mask].text;
+      if (store.section) lines.back() += format(" for n in {}..{}", store.section->begin, store.section->end - 1);
     }
     return lines;
   }
@@ -148,7 +156,7 @@ class Printer {
   Formula formula_of(const Value& value) const {
     switch (value.kind) {
       case Kind::Constant: return {constant_text(value)};
-      case Kind::Accumulator: return {value.accumulator == 0 ? "acc" : "acc2"};
+      case Kind::Accumulator: return {accumulator_text(value)};
       case Kind::Coordinate: return {std::string(1, space_.letters[std::countr_zero(value.axes)])};
       case Kind::Load: {
         const Formula element{space_.text_of(value.access, value.operands.empty() ? "" : operand(value, 0).text)};
@@ -268,7 +276,11 @@ std::vector<std::string> formulas_of(const Step& step, std::span<const Buffer> b
   if (const auto* map = std::get_if<Map>(&step.work)) return formulas_of(map->body, map->extent(), buffers);
   if (const auto* attention = std::get_if<Attention>(&step.work)) return formulas_of(*attention, buffers);
   const auto& matmul = std::get<Matmul>(step.work);
-  return formulas_of(matmul.epilogue, matmul.extent(), buffers);
+  std::vector<std::string> lines;
+  if (matmul.prologue) lines = formulas_of(matmul.prologue->body, matmul.prologue->extent(), buffers);
+  for (std::string& line : lines) line.insert(0, "first ");
+  std::ranges::move(formulas_of(matmul.epilogue, matmul.extent(), buffers), std::back_inserter(lines));
+  return lines;
 }
 
 std::string to_string(const Step& step, std::span<const Buffer> buffers) {

@@ -63,7 +63,8 @@ class Traffic {
       if (value.kind != Value::Kind::Load) continue;
       add(value.access, extent, value.operands.empty() ? 0 : varies[value.operands[0]]);
     }
-    for (const Store& store : expression.stores) add(store.access, restricted(extent, store.axes));
+    for (const Store& store : expression.stores)
+      add(store.access, restricted(extent, store.axes), store.shift ? varies[*store.shift] : 0);
   }
 
   double bytes() const { return bytes_; }
@@ -102,6 +103,7 @@ Roofline roofline_of(const Step& step, const Target& target) {
     traffic.add(matmul->a, {matmul->batch, matmul->m, matmul->k});
     traffic.add(matmul->b, {batches, matmul->n, matmul->k});
     if (matmul->paired_b) traffic.add(*matmul->paired_b, {batches, matmul->n, matmul->k});
+    if (matmul->prologue) traffic.add(matmul->prologue->body, matmul->prologue->extent());
     traffic.add(matmul->epilogue, matmul->extent());
     roofline.flops = 2.0 * (shares_rows ? 1 : batches) * matmul->m * matmul->n * matmul->k;
     if (matmul->paired_b) roofline.flops *= 2;

@@ -368,6 +368,7 @@ class StepVerifier {
     std::optional<Access> written = store.access;
     if (store.block != 0) {
       require(divides_columns(store.block) && (store.axes & bit(Column)) != 0, "its block does not divide the columns");
+      require(!accumulator_ || store.block == reach_, "its block is not the epilogue's reach");
       written = by_blocks(store.access, Column, store.block);
       require(written.has_value(), "its element changes within a block");
       extent[Column] /= store.block;
@@ -389,14 +390,6 @@ void verify_buffer(const Buffer& buffer) {
   require(buffer.bytes >= 0 && buffer.index >= 0, "its size or index is negative");
   require(buffer.alignment > 0, "its alignment is not positive");
   require(buffer.role != Role::Literal || buffer.literal != nullptr, "it is a literal without a tensor");
-}
-
-void verify_prologue(const Map& prologue, const Matmul& matmul) {
-  require(matmul.batch == 1 && !matmul.expert_rows && matmul.m > 0 && prologue.rows % matmul.m == 0,
-          "its prologue does not have the same rows for each of its own");
-  for (const Value& value : prologue.body.values) {
-    require(value.kind != Kind::Reduce || value.axes == bit(Column), "its prologue has a grid maximum");
-  }
 }
 
 // Returns the buffers that the steps write, or that hold a parameter from the start.
@@ -425,7 +418,7 @@ std::set<BufferId> verify_steps(const Plan& plan, bool preparing) {
   };
   const auto verify_step = [&](const Step& step) {
     if (const auto* matmul = std::get_if<Matmul>(&step.work); matmul != nullptr && matmul->prologue) {
-      verify_prologue(*matmul->prologue, *matmul);
+      require(can_precede(*matmul->prologue, *matmul), "its prologue does not work on each token alone");
       verify_work(*matmul->prologue);
     }
     std::visit(verify_work, step.work);
@@ -437,6 +430,15 @@ std::set<BufferId> verify_steps(const Plan& plan, bool preparing) {
 }
 
 }  // namespace
+
+bool is_valid(const Matmul& matmul, std::span<const Buffer> buffers) {
+  try {
+    StepVerifier{buffers}(matmul);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
 
 void verify(const Plan& plan) {
   for (std::size_t id = 0; id < plan.buffers.size(); ++id) {

@@ -7,12 +7,30 @@
 namespace fusemm::readers {
 namespace {
 
-constexpr auto kListAttributes = std::to_array<std::string_view>(
-    {"dimensions",           "lhs_batch_dims",      "rhs_batch_dims", "lhs_contracting_dims",
-     "rhs_contracting_dims", "dynamic_slice_sizes", "iota_dimension", "index",
-     "exponent_bits",        "mantissa_bits",       "offset_dims",    "collapsed_slice_dims",
-     "start_index_map",      "index_vector_dim",    "slice_sizes",    "operand_batching_dims",
-     "lhs_ragged_dims",      "rhs_group_dims",      "sliding_window", "score_factors"});
+constexpr auto kListAttributes = std::to_array<std::string_view>({"dimensions",
+                                                                  "lhs_batch_dims",
+                                                                  "rhs_batch_dims",
+                                                                  "lhs_contracting_dims",
+                                                                  "rhs_contracting_dims",
+                                                                  "dynamic_slice_sizes",
+                                                                  "iota_dimension",
+                                                                  "index",
+                                                                  "exponent_bits",
+                                                                  "mantissa_bits",
+                                                                  "offset_dims",
+                                                                  "collapsed_slice_dims",
+                                                                  "start_index_map",
+                                                                  "index_vector_dim",
+                                                                  "slice_sizes",
+                                                                  "operand_batching_dims",
+                                                                  "lhs_ragged_dims",
+                                                                  "rhs_group_dims",
+                                                                  "sliding_window",
+                                                                  "score_factors",
+                                                                  "update_window_dims",
+                                                                  "inserted_window_dims",
+                                                                  "scatter_dims_to_operand_dims",
+                                                                  "input_batching_dims"});
 constexpr auto kWordAttributes =
     std::to_array<std::string_view>({"direction", "type", "algorithm", "custom_call_target", "score_scale", "soft_cap",
                                      "has_lengths", "has_page_table"});

@@ -5,6 +5,7 @@
 
 #include "ir/layout.h"
 #include "ir/public.h"
+#include "readers/arg_reduction.h"
 #include "readers/bundle.h"
 #include "readers/module.h"
 #include "readers/operations.h"
@@ -132,7 +133,9 @@ ir::Op combiner_of(const ir::Graph& region, ir::NodeId result, ir::NodeId first,
       std::minmax({unwrapped(node.operands[0]), unwrapped(node.operands[1])}) == std::minmax({first, second})) {
     return node.op;
   }
-  fail("a reduction must combine its two arguments by add, multiply, maximum, minimum, and, or or xor");
+  fail(
+      "a reduction must combine its two arguments by add, multiply, maximum, minimum, and, or or xor, or be an argmax "
+      "or argmin");
 }
 
 Bundle lower_custom_call(const Instruction& call, const std::vector<Bundle>& operands) {
@@ -211,6 +214,7 @@ class Inliner {
     values.reserve(operands.size());
     for (const Bundle& operand : operands) values.push_back(operand.value());
     if (instruction.opcode == "reduce" || instruction.opcode == "reduce-window") return reduction(instruction, values);
+    if (instruction.opcode == "scatter") require_replacing(instruction, values);
     if (instruction.opcode != "bitcast") return Bundle(lower_operation(graph_, instruction, values));
     expect_operands(instruction, 1);
     return Bundle(lower_bitcast(instruction, values[0], operands[0].major_to_minor()));
@@ -225,6 +229,15 @@ class Inliner {
     });
   }
 
+  void require_replacing(const Instruction& scatter, const std::vector<Value>& operands) const {
+    expect_operands(scatter, 3);
+    Graph region;
+    const Value old = region.parameter({operands[0].dtype(), {}}), update = region.parameter(old.type());
+    const Bundle result = Inliner(module_, region).call(callee_of(module_, scatter), {Bundle(old), Bundle(update)});
+    if (ir::node_of(result.value()) != ir::node_of(update))
+      fail("scatter is supported only to replace elements, as in x.at[slots].set(rows), not to combine them");
+  }
+
   // The region is lowered into a graph of its own, to see what it does however it is spelled.
   Bundle reduction(const Instruction& instruction, const std::vector<Value>& operands) const {
     const int count = static_cast<int>(operands.size() / 2);
@@ -235,9 +248,13 @@ class Inliner {
     const std::vector<Bundle> combined =
         Inliner(module_, region).call(callee_of(module_, instruction), arguments).leaves();
     if (combined.size() != count) fail("the reduction's computation gives {} values, not {}", combined.size(), count);
+    std::vector<ir::NodeId> roots;
+    for (const Bundle& each : combined) roots.push_back(ir::node_of(each.value()));
+    if (const auto pair = lower_arg_reduction(operands, instruction.list_or("dimensions", {}), ir_of(region), roots))
+      return Bundle(std::vector<Bundle>(pair->begin(), pair->end()));
     std::vector<Bundle> results;
     for (int i = 0; i < count; ++i) {
-      const ir::Op combiner = combiner_of(ir_of(region), ir::node_of(combined[i].value()), i, count + i);
+      const ir::Op combiner = combiner_of(ir_of(region), roots[i], i, count + i);
       results.emplace_back(lower_reduction(instruction, operands[i], operands[count + i], combiner));
     }
     return count == 1 ? results[0] : Bundle(std::move(results));

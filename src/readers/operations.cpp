@@ -134,6 +134,47 @@ Value lower_gather(const Instruction& gather, const std::vector<Value>& operands
   return transpose(slices, ir::inverse_permutation(places));
 }
 
+// The row of an index's parts, as if their dimensions were one; -1 if any is out of range.
+Value row_of(const Instruction& scatter, Value indices, const Shape& sizes) {
+  const int64_t vector = scatter.lists.contains("index_vector_dim") ? scatter.integer("index_vector_dim") : 0;
+  if (sizes.size() == 1) return single_indices(scatter, indices);
+  if (vector < 0 || vector >= indices.rank() || indices.shape()[vector] != std::ssize(sizes))
+    fail("index_vector_dim {} is not a dimension of size {} of the indices", vector, sizes.size());
+  indices = convert(indices, DType::S64);
+  std::optional<Value> row;
+  for (int64_t i = 0; i < std::ssize(sizes); ++i) {
+    Shape start(indices.rank(), 0), limit = indices.shape();
+    limit[vector] = (start[vector] = i) + 1;
+    const Value part = single_indices(scatter, slice(indices, start, limit));
+    const auto size = static_cast<double>(sizes[i]);
+    row = select((part >= 0) & (part < size), row ? maximum(*row * size + part, -1) : part, -1);
+  }
+  return row.value();
+}
+
+Value lower_scatter(const Instruction& instruction, const std::vector<Value>& operands) {
+  expect_operands(instruction, 3);
+  const Value &x = operands[0], &updates = operands[2];
+  const Dims indexed = instruction.list_or("scatter_dims_to_operand_dims", {});
+  const Dims windows = instruction.list_or("update_window_dims", {});
+  const Dims whole = ir::other_dimensions(x.rank(), indexed), counted = ir::other_dimensions(updates.rank(), windows);
+  if (indexed.empty() || std::ssize(indexed) + std::ssize(whole) != x.rank() ||
+      std::ssize(windows) + std::ssize(counted) != updates.rank() ||
+      !std::ranges::is_permutation(indexed, instruction.list_or("inserted_window_dims", {})) ||
+      ir::pick(updates.shape(), windows) != ir::pick(x.shape(), whole) ||
+      !instruction.list_or("input_batching_dims", {}).empty()) {
+    fail(
+        "scatter is supported only for whole rows and without batching dimensions, as in x.at[slots].set(rows) or "
+        "x.at[requests, positions].set(rows)");
+  }
+  const Dims order = ir::concatenated(indexed, whole);
+  const Shape sizes = ir::pick(x.shape(), indexed);
+  const Shape flat = ir::concatenated({TensorType{x.dtype(), sizes}.elements()}, ir::pick(x.shape(), whole));
+  const Value rows = scatter(reshape(transpose(x, order), flat), row_of(instruction, operands[1], sizes),
+                             transpose(updates, ir::concatenated(counted, windows)));
+  return transpose(reshape(rows, ir::pick(x.shape(), order)), ir::inverse_permutation(order));
+}
+
 Value lower_attention(Op op, const Instruction& attention, const std::vector<Value>& operands) {
   const auto real = [&](std::string_view key) {
     const std::string& text = attention.word(key);
@@ -173,6 +214,7 @@ Value lower_native(Op op, const Instruction& instruction, const std::vector<Valu
     case Op::Pad: return ir::emit(op, operands, ir::PadAttributes{list("low"), list("high"), list("interior")});
     case Op::DynamicSlice: return ir::emit(op, operands, {}, {.shape = instruction.list("dynamic_slice_sizes")});
     case Op::Gather: return lower_gather(instruction, operands);
+    case Op::Scatter: return lower_scatter(instruction, operands);
     case Op::Dot: return lower_dot(instruction, operands);
     case Op::Attention:
     case Op::AttentionLogSumExp: return lower_attention(op, instruction, operands);

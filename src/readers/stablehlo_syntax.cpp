@@ -21,6 +21,8 @@ const Names kListAttributes = {
     {"offset_dims", "offset_dims"}, {"collapsed_slice_dims", "collapsed_slice_dims"},
     {"start_index_map", "start_index_map"}, {"index_vector_dim", "index_vector_dim"},
     {"operand_batching_dims", "operand_batching_dims"},
+    {"update_window_dims", "update_window_dims"}, {"inserted_window_dims", "inserted_window_dims"},
+    {"scatter_dims_to_operand_dims", "scatter_dims_to_operand_dims"}, {"input_batching_dims", "input_batching_dims"},
     {"lhs_batching_dimensions", "lhs_batch_dims"}, {"lhs_contracting_dimensions", "lhs_contracting_dims"},
     {"rhs_batching_dimensions", "rhs_batch_dims"}, {"rhs_contracting_dimensions", "rhs_contracting_dims"},
     {"lhs_ragged_dimensions", "lhs_ragged_dims"}, {"rhs_group_dimensions", "rhs_group_dims"},
@@ -157,7 +159,7 @@ void read_mlir_attribute(Scanner& scanner, std::string_view key, Instruction& ta
   } else if (key == "precision" || key == "precision_config") {
     target.words["operand_precision"] = scanner.skip_group();
   } else if (key == "dot_dimension_numbers" || key == "ragged_dot_dimension_numbers" || key == "dimension_numbers" ||
-             key == "algorithm") {
+             key == "scatter_dimension_numbers" || key == "algorithm") {
     if (scanner.accept("#")) scanner.word("a kind of attribute");
     read_mlir_dictionary(scanner, target, depth + 1);
     if (key == "algorithm") target.words["algorithm"] = algorithm_name(target);

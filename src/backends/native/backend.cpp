@@ -20,7 +20,12 @@ plan::Family sm90_family(const plan::Target& target) {
   const plan::Backend offer = [](const plan::Request& request) { return offer_sm90(matmul_of(request), request); };
   // Elsewhere it only refuses, which tells the user why a slower family runs.
   if (!target.is_hopper()) return {.offer = offer};
-  return {{"tiled", "streamed"}, offer, sm90::packing, plan::repays_transposing, /*has_paired_b=*/true};
+  return {.kernels = {"tiled", "streamed"},
+          .offer = offer,
+          .packing = sm90::packing,
+          .transposes = plan::repays_transposing,
+          .has_paired_b = true,
+          .has_block_sums = true};
 }
 
 plan::Family portable_family() {

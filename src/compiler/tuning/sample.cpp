@@ -74,6 +74,7 @@ Sample::Sample(const Task& task) : corner_(task) {
     if (extent[axis] < task.extent()[axis]) cut_ |= plan::bit(axis);
   }
   if (auto* matmul = std::get_if<plan::Matmul>(&corner_.step.work)) {
+    if (matmul->prologue) matmul->prologue->rows = matmul->prologue->rows / matmul->m * extent[Row];
     matmul->batch = extent[Batch];
     matmul->m = extent[Row];
     matmul->n = extent[Column];

@@ -3,10 +3,14 @@
 // The generated struct E (backends/native/codegen/epilogue.h) provides:
 //   Arguments                     the buffers' addresses and strides, and `state`, `rows` and `columns`
 //   Row, Column, row(), column()  the values that are the same along a row, or along a column
-//   kParts                        the accumulators of an element: 2 with a paired B, such as gate and up
-//   kBlockMaxima, measure()       the maxima over 128 columns, and what a span gives to each
+//   kInputs, input()              the accumulators that an element needs
+//   kRearranges                   whether it moves accumulators, shifts stores or has sections
+//   kReach                        the aligned run of columns that a patch must hold, or 0
+//   kBlocks, is_sum(), measure()  the sums and maxima over such a run, and what a span gives to each
 //   apply()                       the rest, for a span of adjacent columns
-//   kMaxima, keeps(), slot()      the grid maxima, the axes that each keeps, and where it gathers
+//   kPrefetches, prefetch()       asks for the lines that `apply` will load
+//   Maximum, kMaxima              the type and the number of the grid maxima
+//   keeps(), slot()               the axes that each keeps, and where it gathers
 //   finish()                      what follows from the maxima
 #pragma once
 
@@ -16,6 +20,12 @@
 namespace fusemm::device {
 
 inline constexpr int kKeepsBatch = 1, kKeepsRow = 2, kKeepsColumn = 4;
+
+/// An accumulator of the element's row: that of a `part`, such as gate or up, in the column whose bits of `mask` are
+/// `bits` and whose other bits are the element's own.
+struct AccumulatorInput {
+  int part, mask, bits;
+};
 
 /// `Width` adjacent columns of one row. It may hang over the edge: loads are then clamped and stores skipped.
 template <int Width>
@@ -38,6 +48,13 @@ struct Span {
       load_run<T, kStep>(values + i, buffer, offset(least(first_column + i, columns - kStep)));
     }
   }
+
+  template <class T, class Offset>
+  DEVICE void prefetch(const char* buffer, Offset offset) const {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(buffer + byte_offset<T>(offset(column(0)))));
+  }
+
+  DEVICE bool lies_in(int begin, int end) const { return first_column >= begin && first_column < end; }
 
   /// Stores the columns below `end`.
   template <class T, int Vector, class Offset>
@@ -79,15 +96,27 @@ struct TileVectors {
       if (i < Columns) columns[i] = column;
     }
   }
+
+  /// Once all is filled. A load in the epilogue would otherwise keep the next kernel waiting for a trip to L2.
+  DEVICE void prefetch(const typename E::Arguments& arguments, Tile tile, int thread, int threads) const {
+    constexpr int kWidth = 16, kSpans = Columns / kWidth;
+    ROLLED
+    for (int i = thread; i < least(Rows, tile.row_end - tile.row) * kSpans; i += threads) {
+      const Span<kWidth> span{tile.batch, tile.row + i / kSpans, tile.column + i % kSpans * kWidth, arguments.columns};
+      E::prefetch(arguments, span, rows[i / kSpans]);
+    }
+  }
 };
 
 /// One thread's part in the epilogue, from its first tile to the end of the kernel.
 template <class E>
 class EpilogueRunner {
+  using Maximum = typename E::Maximum;
+
  public:
   DEVICE explicit EpilogueRunner(const typename E::Arguments& arguments) : arguments_(arguments) {
     UNROLL
-    for (float& value : whole_) value = negative_infinity();
+    for (Maximum& value : whole_) value = lowest<Maximum>();
   }
 
   /// Runs a patch of results. All lanes of the warp call it together. A Patch provides:
@@ -95,7 +124,8 @@ class EpilogueRunner {
   ///   kRowLanes, kColumnLanes  the bits in which lanes that hold the same rows, or the same columns, differ
   ///   row(i), column(j)        positions within the tile
   ///   accumulator(i, j, w)     an accumulator; with two parts, also paired_accumulator(i, j, w)
-  /// With block maxima, the lanes that hold a row must together hold one whole block of it.
+  ///   moved(input, i, j, w)    an AccumulatorInput with a mask, if the kernel takes those
+  /// With a reach, the lanes that hold a row must together hold one whole run of it.
   /// `stage(Index<n>, row, column, run)` takes the results of the n-th store that goes through shared memory.
   template <class Patch, class Vectors, class Stage>
   DEVICE void run(Tile tile, const Vectors& vectors, const Patch& patch, Stage stage) {
@@ -104,14 +134,18 @@ class EpilogueRunner {
     typename E::Row rows[Patch::kRows];
     UNROLL
     for (int i = 0; i < Patch::kRows; ++i) rows[i] = vectors.rows[patch.row(i)];
-    // All read up front: the compiler cannot move them past the stores to shared memory that follow.
-    Columns<kWidth> columns[Patch::kSpans];
+    // All read up front: the compiler cannot move them past the stores to shared memory that follow. But an epilogue
+    // with sections has too many for the registers, and a patch needs only those of one.
+    Columns<kWidth> copies[Patch::kSpans];
+    const typename E::Column* columns[Patch::kSpans];
     UNROLL
     for (int j = 0; j < Patch::kSpans; ++j) {
-      columns[j] = *reinterpret_cast<const Columns<kWidth>*>(&vectors.columns[patch.column(j)]);
+      const auto& stored = *reinterpret_cast<const Columns<kWidth>*>(&vectors.columns[patch.column(j)]);
+      if constexpr (!E::kRearranges) copies[j] = stored;
+      columns[j] = E::kRearranges ? stored.at : copies[j].at;
     }
     float blocks[Patch::kRows][kBlockSlots];
-    if constexpr (E::kBlockMaxima > 0) {
+    if constexpr (E::kBlocks > 0) {
       UNROLL
       for (int i = 0; i < Patch::kRows; ++i) measure_row(blocks[i], tile, patch, i, rows[i], columns);
     }
@@ -124,7 +158,7 @@ class EpilogueRunner {
       for (int i = 0; i < Patch::kRows; ++i) {
         const Span<kWidth> span = span_of(tile, patch, i, j);
         Maxima<kWidth> found;
-        E::apply(arguments_, span, rows[i], columns[j].at, SpanAccumulators<Patch>(patch, i, j).of, blocks[i], found.of,
+        E::apply(arguments_, span, rows[i], columns[j], SpanAccumulators<Patch>(patch, i, j).of, blocks[i], found.of,
                  [&](auto store, auto run) { stage(store, patch.row(i), patch.column(j), run); });
         gather(found, span, along_rows, i, along_columns);
       }
@@ -151,7 +185,7 @@ class EpilogueRunner {
 
  private:
   static constexpr int kSlots = greatest(E::kMaxima, 1);
-  static constexpr int kBlockSlots = greatest(E::kBlockMaxima, 1);
+  static constexpr int kBlockSlots = greatest(E::kBlocks, 1);
 
   template <int Width>
   struct alignas(least<int>(16, (Width * sizeof(typename E::Column)) & -(Width * sizeof(typename E::Column)))) Columns {
@@ -160,24 +194,34 @@ class EpilogueRunner {
 
   template <int Count>
   struct Maxima {
-    float of[kSlots][Count];
+    Maximum of[kSlots][Count];
 
     DEVICE Maxima() {
       UNROLL
-      for (int i = 0; i < kSlots * Count; ++i) of[i / Count][i % Count] = negative_infinity();
+      for (int i = 0; i < kSlots * Count; ++i) of[i / Count][i % Count] = lowest<Maximum>();
     }
   };
 
   template <class Patch>
   struct SpanAccumulators {
-    typename E::Accumulator of[E::kParts][Patch::kWidth];
+    typename E::Accumulator of[E::kInputs][Patch::kWidth];
 
-    DEVICE SpanAccumulators(const Patch& patch, int i, int j) {
+    DEVICE SpanAccumulators(const Patch& patch, int i, int j) { take<0>(patch, i, j); }
+
+    template <int N>
+    DEVICE void take(const Patch& patch, int i, int j) {
+      constexpr AccumulatorInput kInput = E::input(N);
       UNROLL
       for (int w = 0; w < Patch::kWidth; ++w) {
-        of[0][w] = patch.accumulator(i, j, w);
-        if constexpr (E::kParts == 2) of[1][w] = patch.paired_accumulator(i, j, w);
+        if constexpr (kInput.mask != 0) {
+          of[N][w] = patch.moved(kInput, i, j, w);
+        } else if constexpr (kInput.part == 0) {
+          of[N][w] = patch.accumulator(i, j, w);
+        } else {
+          of[N][w] = patch.paired_accumulator(i, j, w);
+        }
       }
+      if constexpr (N + 1 < E::kInputs) take<N + 1>(patch, i, j);
     }
   };
 
@@ -188,19 +232,21 @@ class EpilogueRunner {
             arguments_.columns, row < tile.row_end,           j == 0};
   }
 
-  /// A first pass over row `i`, for its block maxima. The compiler keeps what the second pass would work out again.
+  /// A first pass over row `i`, for its blocks. The compiler keeps what the second pass would work out again.
   template <class Patch>
   DEVICE void measure_row(float (&blocks)[kBlockSlots], Tile tile, const Patch& patch, int i,
-                          const typename E::Row& row, const Columns<Patch::kWidth>* columns) const {
+                          const typename E::Row& row, const typename E::Column* const* columns) const {
     UNROLL
-    for (float& block : blocks) block = negative_infinity();
+    for (int n = 0; n < E::kBlocks; ++n) blocks[n] = E::is_sum(n) ? 0 : negative_infinity();
     UNROLL
     for (int j = 0; j < Patch::kSpans; ++j) {
-      E::measure(arguments_, span_of(tile, patch, i, j), row, columns[j].at, SpanAccumulators<Patch>(patch, i, j).of,
+      E::measure(arguments_, span_of(tile, patch, i, j), row, columns[j], SpanAccumulators<Patch>(patch, i, j).of,
                  blocks);
     }
     UNROLL
-    for (float& block : blocks) block = maximum_across<Patch::kRowLanes>(block);
+    for (int n = 0; n < E::kBlocks; ++n) {
+      blocks[n] = E::is_sum(n) ? sum_across<Patch::kRowLanes>(blocks[n]) : maximum_across<Patch::kRowLanes>(blocks[n]);
+    }
   }
 
   template <int Width, int Rows>
@@ -239,7 +285,7 @@ class EpilogueRunner {
     UNROLL
     for (int n = 0; n < E::kMaxima; ++n) {
       if (E::keeps(n) & kKeepsColumn) continue;
-      float all_rows = negative_infinity();
+      Maximum all_rows = lowest<Maximum>();
       UNROLL
       for (int i = 0; i < Patch::kRows; ++i) {
         const int row = tile.row + patch.row(i);
@@ -252,7 +298,7 @@ class EpilogueRunner {
   }
 
   template <int Lanes>
-  DEVICE void publish(int n, float value, int batch, int row, int column) const {
+  DEVICE void publish(int n, Maximum value, int batch, int row, int column) const {
     value = maximum_across<Lanes>(value);
     if ((lane_index() & Lanes) == 0 && row < arguments_.rows && column < arguments_.columns) {
       raise_maximum(E::slot(arguments_, n, batch, row, column), value);
@@ -260,7 +306,7 @@ class EpilogueRunner {
   }
 
   const typename E::Arguments& arguments_;
-  float whole_[kSlots];
+  Maximum whole_[kSlots];
 };
 
 }  // namespace fusemm::device

@@ -15,6 +15,11 @@ DEVICE uint32 ordered_key(float value) {
 
 DEVICE void raise_maximum(uint32* slot, float value) { atomicMax(slot, ordered_key(value)); }
 
+inline constexpr uint64 kSignBit = 1ULL << 63;
+
+/// Its slot has two words.
+DEVICE void raise_maximum(uint32* slot, int64 value) { atomicMax(reinterpret_cast<uint64*>(slot), value ^ kSignBit); }
+
 DEVICE float take_maximum(uint32* slot) {
   const uint32 key = __ldcg(slot);
   *slot = 0;
@@ -22,9 +27,21 @@ DEVICE float take_maximum(uint32* slot) {
   return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key);
 }
 
+DEVICE int64 take_wide_maximum(uint32* slot) { return atomicExch(reinterpret_cast<uint64*>(slot), 0) ^ kSignBit; }
+
+/// What a maximum starts from.
+template <class V>
+DEVICE V lowest() {
+  if constexpr (kSame<V, float>) {
+    return negative_infinity();
+  } else {
+    return kSignBit;
+  }
+}
+
 /// The maximum over the lanes whose numbers differ from ours only in the bits of `Lanes`.
-template <int Lanes>
-DEVICE float maximum_across(float value) {
+template <int Lanes, class V>
+DEVICE V maximum_across(V value) {
   UNROLL
   for (int bit = 1; bit < 32; bit *= 2) {
     if (Lanes & bit) value = maximum(value, __shfl_xor_sync(kAllLanes, value, bit));
@@ -32,23 +49,30 @@ DEVICE float maximum_across(float value) {
   return value;
 }
 
+/// Counts one of `count` arrivals. The last one sees what the others wrote, and leaves the counter zero.
+DEVICE bool is_last_of(uint32* counter, uint32 count) {
+  const uint32 others = count - 1;
+  uint32 before;  // `inc` wraps to zero after `others`.
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(others) : "memory");
+  return before == others;
+}
+
+/// As `sync_threads`, and tells whether any of them has `holds`.
+DEVICE bool any_of_threads(bool holds, int barrier, int threads) {
+  uint32 any = holds;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+               : "+r"(any)
+               : "r"(barrier), "r"(threads)
+               : "memory");
+  return any != 0;
+}
+
 /// Called by the first `threads` threads of each of `blocks` blocks. True for all of them in the block that comes last,
 /// which then sees what the others wrote. The counter is zero before and after.
 DEVICE bool is_last_to_arrive(uint32* counter, uint32 blocks, int threads) {
   constexpr int kBarrier = 15;
   sync_threads(kBarrier, threads);
-  uint32 last = 0;
-  if (threadIdx.x == 0) {
-    const uint32 others = blocks - 1;
-    uint32 before;  // `inc` wraps to zero after `others`.
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(others) : "memory");
-    last = before == others;
-  }
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
-               : "+r"(last)
-               : "n"(kBarrier), "r"(threads)
-               : "memory");
-  return last != 0;
+  return any_of_threads(threadIdx.x == 0 && is_last_of(counter, blocks), kBarrier, threads);
 }
 
 DEVICE bool is_last_block(uint32* state, int threads) {

@@ -102,30 +102,46 @@ struct Cell {
   }
 };
 
-/// Apart from its users, so that all reductions of one size have the same memory.
-template <class V, int Count>
-DEVICE V* exchange_area() {
-  alignas(16) __shared__ V area[Count];
-  return area;
-}
+inline constexpr int kMapBarrier = 1;
+
+/// Where the warps of a map's own kernel meet. All reductions of one size have the same memory.
+struct OwnExchange {
+  template <class V, int Count>
+  static DEVICE V* area() {
+    alignas(16) __shared__ V memory[Count];
+    return memory;
+  }
+};
+
+/// The same within another kernel's shared memory.
+template <int Bytes>
+struct GivenExchange {
+  alignas(16) char memory[Bytes];
+
+  template <class V, int Count>
+  DEVICE V* area() {
+    static_assert(sizeof(V) * Count <= Bytes);
+    return reinterpret_cast<V*>(memory);
+  }
+};
 
 /// Combines values over the threads that share `Axis`. They all get the same bits, whatever the timing.
-template <class Axis, class Other, class V, int Count, class Combine>
-DEVICE void combine_across(V (&values)[Count], Combine combine) {
+template <class Axis, class Other, class V, int Count, class Combine, class Exchange = OwnExchange>
+DEVICE void combine_across(V (&values)[Count], Combine combine, Exchange&& exchange = {}) {
   UNROLL
   for (int step = 1; step < Axis::kLanes; step *= 2) {
     UNROLL
     for (V& value : values) value = combine(value, __shfl_xor_sync(kAllLanes, value, step * Axis::kLaneStep));
   }
   if constexpr (Axis::kWarps > 1) {
-    constexpr int kShare = Count * Axis::kWarps;
-    V* const partials = exchange_area<V, kShare * Other::kThreads>() + kShare * Other::thread();
-    __syncthreads();  // Slower warps may still be reading the area's last contents.
+    constexpr int kShare = Count * Axis::kWarps, kThreads = Axis::kThreads * Other::kThreads;
+    V* const partials = exchange.template area<V, kShare * Other::kThreads>() + kShare * Other::thread();
+    sync_threads(kMapBarrier, kThreads);  // Slower warps may still be reading the area's last contents.
     UNROLL
     for (int n = 0; n < Count; ++n) {
       if (Axis::lane() == 0) partials[n * Axis::kWarps + Axis::warp()] = values[n];
     }
-    __syncthreads();
+    sync_threads(kMapBarrier, kThreads);
     UNROLL
     for (int n = 0; n < kShare; ++n) {
       V& value = values[n / Axis::kWarps];
@@ -157,8 +173,8 @@ class RowTotals {
   }
 
   template <class Combine>
-  DEVICE void finish(Combine combine) {
-    combine_across<Columns, Rows>(totals_, combine);
+  DEVICE void finish(Combine combine, auto& exchange) {
+    combine_across<Columns, Rows>(totals_, combine, exchange);
   }
 
   DEVICE V at(int n, int i) const { return totals_[n * Rows::kPoints + i]; }

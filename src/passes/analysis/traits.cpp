@@ -155,9 +155,12 @@ bool is_contraction(const ir::Graph& graph, const ir::Node& node) {
   return has_own_kernel(node.op) || (node.op == Op::Reduce && reduced_count(graph, node) > 1);
 }
 
+bool is_wide_maximum(const ir::Node& reduce) {
+  return reduce.type.dtype == DType::S64 && reduce.get<ir::ReduceAttributes>().combiner == Op::Maximum;
+}
+
 bool fits_grid_maximum(const ir::Node& reduce) {
   const Op combiner = reduce.get<ir::ReduceAttributes>().combiner;
-  if (reduce.type.dtype == DType::S64) return combiner == Op::Maximum;
   return (combiner == Op::Maximum || combiner == Op::Minimum) && holds(DType::F32, reduce.type.dtype);
 }
 

@@ -52,8 +52,10 @@ constexpr bool has_own_kernel(ir::Op op) { return op == ir::Op::Dot || op == ir:
 /// Whether the instruction has its own kernel or combines several elements, so that only one step can compute it.
 bool is_contraction(const ir::Graph& graph, const ir::Node& node);
 
-/// Whether a reduce can be had exactly from a maximum over F32 or S64.
+/// Whether a reduce can be had exactly from a maximum over F32.
 bool fits_grid_maximum(const ir::Node& reduce);
+/// Whether it is a maximum over S64, such as that of `argmax`. A matmul takes those too.
+bool is_wide_maximum(const ir::Node& reduce);
 
 /// Whether one block to a row would leave most of a GPU idle for long.
 constexpr bool is_lopsided(int64_t rows, int64_t columns) { return rows < 64 && columns > 32768; }

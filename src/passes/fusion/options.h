@@ -29,6 +29,8 @@ struct FuseOptions {
   std::function<bool(const plan::Matmul&, const plan::Access&)> transposes;
   /// Some kernel multiplies by a paired B, if not at every token count.
   bool has_paired_b = false;
+  /// Some kernel's epilogue sums runs of columns.
+  bool has_block_sums = false;
   /// Even a plain pointwise epilogue may be refused.
   bool has_fixed_epilogues = false;
   /// A matmul that is refused is fused with less, if it is gated, reduces blocks or has its epilogue blamed.

@@ -57,7 +57,8 @@ class Scheduler {
   ir::Grouped grouping_in(int group) const { return grouping_of(graph_[groups_[group].anchor]); }
   const FusionLimit& limit(int group) const { return limit_of(limits_, groups_[group].anchor); }
   bool is_in_hand(NodeId id) const {
-    return placements_[id].has_home() && !traits_[id].is_deep && (graph_[id].op == Op::Dot || !has_own_kernel(graph_[id].op)) &&
+    return placements_[id].has_home() && !traits_[id].is_deep &&
+           (graph_[id].op == Op::Dot || !has_own_kernel(graph_[id].op)) &&
            limit(placements_[id].group).why_bare.empty();
   }
 
@@ -135,12 +136,15 @@ class Scheduler {
     if (from == Level::Grid || !kept.is_known() || !reduced.is_known()) return std::nullopt;
     const bool is_aligned = (kept.axes() & reduced.axes()) == 0;
     if (is_matmul(index)) {
-      if (!fits_grid_maximum(graph_[id])) return std::nullopt;
-      if ((!is_aligned || is_used_in_place(id)) && take_blocks(index, id, kept)) return Level::Block;
+      const bool is_wide = is_wide_maximum(graph_[id]);
+      if (!is_wide && !fits_grid_maximum(graph_[id])) return std::nullopt;
+      if (!is_wide && (!is_aligned || is_used_in_place(id)) && take_blocks(index, id, kept)) return Level::Block;
       if (grouping_in(index) != ir::Grouped::No) return std::nullopt;
       const bool keeps_blocks = from == Level::Block && (kept.axes() & bit(groups_[index].block_axis)) != 0;
       const bool fits = is_aligned && !keeps_blocks && (kept.is_constant() || !is_used_in_place(id));
-      return fits ? std::optional(Level::Grid) : std::nullopt;
+      // A kernel gathers all its maxima in one type.
+      if (!fits || has_wide_maxima_.try_emplace(index, is_wide).first->second != is_wide) return std::nullopt;
+      return Level::Grid;
     }
     if (from == Level::Point && reduced.axes() == bit(Column)) {
       if (is_aligned) return Level::Row;
@@ -160,7 +164,6 @@ class Scheduler {
     FusionGroup& group = groups_[index];
     const int64_t block = reduced_count(graph_, graph_[id]);
     if (!can_reduce_blocks(index, placements_[graph_[id].operands[0]], block)) return false;
-    if (is_matmul(index) && graph_[id].type.dtype == DType::S64) return false;
     for (const Axis axis : {Column, Row}) {
       if (group.extent[axis] % block != 0 || kept.blocks()[axis] % block != 0) continue;
       if (group.block != 0 && (group.block != block || group.block_axis != axis)) return false;
@@ -330,6 +333,7 @@ class Scheduler {
   std::vector<Placement> placements_;
   std::vector<FusionGroup> groups_;
   std::map<std::tuple<NodeId, Point, Index>, int> siblings_;
+  std::map<int, bool> has_wide_maxima_;                                 // By the groups that have grid maxima.
   std::map<std::vector<NodeId>, std::vector<int>> unpaired_attention_;  // Groups, by their operands.
 };
 

@@ -79,7 +79,7 @@ class Expander {
     const int64_t rows = node.type.elements();
     const int64_t count = reduced_count(graph_, node);
     const bool is_split = rows > 0 && is_lopsided(rows, count) && !(rows == 1 && fits_grid_maximum(node)) &&
-                          !(fits_grid_maximum(node) && follows_matmul(node.operands[0]));
+                          !((fits_grid_maximum(node) || is_wide_maximum(node)) && follows_matmul(node.operands[0]));
     return is_split ? reduce_twice(node, rows, count) : graph_.add(std::move(node));
   }
 

@@ -4,10 +4,27 @@
 
 #include "ir/layout.h"
 #include "passes/steps/lowering.h"
+#include "plan/features.h"
 
 namespace fusemm::passes {
 
 using ir::Op;
+
+namespace {
+
+// Within a run that starts at a multiple of its length, a position is a remainder, which keeps loads regular and an
+// epilogue within its reach. So the end of a head that partial RoPE passes through is cut into such runs.
+std::vector<plan::Section> runs_of(plan::Section part, int64_t whole) {
+  constexpr int64_t kLeastRun = 16;
+  const bool is_end_of_head = part.end == whole && plan::kEpilogueBlock % whole == 0;
+  if (!is_end_of_head || part.begin == 0 || part.begin % kLeastRun != 0) return {part};
+  std::vector<plan::Section> runs;
+  for (int64_t first = part.begin; first < part.end; first = runs.back().end)
+    runs.push_back({first, first + (first & -first)});
+  return runs;
+}
+
+}  // namespace
 
 /// Gathers the conditions under which an element comes from a window.
 class Lowering::Guard {
@@ -86,14 +103,17 @@ ValueId Lowering::concatenate(const ir::Node& node, const Index& index) {
   for (const NodeId operand : node.operands) {
     const Shape& shape = graph_[operand].type.shape;
     const int64_t begin = std::exchange(end, end + shape[dimension]);
-    if (begin == end || along.least() >= end || along.most() < begin) continue;
-    const Index within = builder.clamp(along - begin, shape[dimension]);
-    const ValueId piece =
-        value(operand, embed(shape, others, across, namer_) + embed(shape, {dimension}, within, namer_));
-    if (joined) {
-      joined = choose(builder.apply(Op::Less, {builder.compute(along), builder.compute(begin)}), *joined, piece);
-    } else {
-      joined = piece;
+    for (const auto [first, last] : runs_of({begin, end}, node.type.shape[dimension])) {
+      if (first == last || along.least() >= last || along.most() < first) continue;
+      const int64_t length = last - first;
+      const bool is_inside = along.least() >= first && along.most() < last;
+      Index within = first % length == 0 && !is_inside ? divide(along, length).remainder : Index::unknown();
+      if (!within.is_known()) within = builder.clamp(along - first, length);
+      const Index position = embed(shape, {dimension}, within + (first - begin), namer_);
+      const ValueId piece = value(operand, embed(shape, others, across, namer_) + position);
+      joined = joined
+                   ? choose(builder.apply(Op::Less, {builder.compute(along), builder.compute(first)}), *joined, piece)
+                   : piece;
     }
   }
   return joined.value();

@@ -50,6 +50,10 @@ class Emitter {
   /// The longest run along `axis`, up to 16 bytes, that can be moved at once and that divides the extent.
   int vector_width(const plan::Access& access, plan::Axis axis = plan::Column) const;
 
+  /// The same along Column, for an access that a run-time offset moves. More than 1 only where whole rows move, by
+  /// multiples of that many elements, as in a gather of rows.
+  int shifted_width(const plan::Access& access, plan::ValueId shift) const;
+
   Output output(const plan::Store& store) const;
 
  private:

@@ -12,7 +12,8 @@ struct EpilogueCode {
   std::string text;  ///< The members of the struct but for `Arguments`, which must be declared before it.
   int64_t row_bytes = 0, column_bytes = 0;  ///< Bounds on sizeof(Row) and sizeof(Column).
   int64_t state_bytes = 0;
-  int block_maxima = 0;
+  int reach = 0;  ///< These two are as in plan/features.h.
+  bool rearranges = false;
 };
 
 /// `staged` lists the stores, by position, whose results the kernel collects in shared memory instead.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "support/integers.h"
 #include "support/text.h"
 
 namespace fusemm::native {
@@ -32,8 +33,10 @@ GridMaxima::GridMaxima(const Emitter& emitter, bool has_row_reductions) {
     if (!is_maximum) continue;
 
     const plan::Axes kept = significant(emitter.variation(id), emitter.extent());
+    is_wide_ = value.dtype == DType::S64;
+    int64_t count = is_wide_ ? 2 : 1;
+    words_ = round_up(words_, count);
     plan::Access slots{.buffer = -1, .base = words_};
-    int64_t count = 1;
     for (const plan::Axis axis : kInnermostFirst) {
       if ((kept & plan::bit(axis)) == 0) continue;
       slots.terms.push_back({.axis = axis, .stride = count});
@@ -58,13 +61,13 @@ std::string GridMaxima::members(Emitter& emitter) const {
   std::string loops;
   for (const plan::Axes kept : std::set(kept_.begin(), kept_.end())) loops += finish(emitter, kept);
   return format(
-      "static constexpr int kMaxima = {};\n"
+      "using Maximum = {};\nstatic constexpr int kMaxima = {};\n"
       "static DEVICE constexpr int keeps(int n) {{\n{}  return 0;\n}}\n"
       "template <class Integer>\n"
       "static DEVICE uint32* slot(const Arguments& p, int n, Integer batch, Integer row, Integer column) {{\n"
       "{}  return nullptr;\n}}\n"
       "static DEVICE void finish(const Arguments& p, int thread, int threads) {{\n{}}}\n",
-      values_.size(), keeps, slots, indent(loops));
+      is_wide_ ? "int64" : "float", values_.size(), keeps, slots, indent(loops));
 }
 
 /// One loop over the points of `kept`, for all the maxima that keep those axes.
@@ -90,7 +93,8 @@ std::string GridMaxima::finish(Emitter& emitter, plan::Axes kept) const {
   }
   body += emitter.statements(roots, [&](ValueId id) {
     const auto n = std::ranges::find(values_, id) - values_.begin();
-    return n == std::ssize(values_) ? "" : format("take_maximum(slot(p, {}, batch, row, column))", n);
+    if (n == std::ssize(values_)) return std::string();
+    return format("take_{}maximum(slot(p, {}, batch, row, column))", is_wide_ ? "wide_" : "", n);
   });
   return format("for (uint32 i = thread; i < {}; i += threads) {{\n{}}}\n", emitter.arguments().number(count),
                 indent(body + stores));

@@ -19,7 +19,7 @@ class GridMaxima {
   bool is_late(plan::ValueId id) const { return late_[id]; }
   int64_t state_bytes() const;
 
-  /// The static members kMaxima, keeps(n), slot(p, n, batch, row, column) and finish(p, thread, threads).
+  /// The members Maximum, kMaxima, keeps(n), slot(p, n, batch, row, column) and finish(p, thread, threads).
   std::string members(Emitter& emitter) const;
 
  private:
@@ -29,7 +29,8 @@ class GridMaxima {
   std::vector<plan::Axes> kept_;
   std::vector<plan::Access> slots_;  ///< Into the state buffer.
   std::vector<bool> late_;
-  int64_t words_ = 1;  ///< The first counts blocks.
+  bool is_wide_ = false;  ///< They are all S64, or else all F32.
+  int64_t words_ = 1;     ///< The first counts blocks.
 };
 
 }  // namespace fusemm::native

@@ -36,8 +36,8 @@ struct Sink {
   std::string value;  ///< At the point (i, j).
   std::string cell;   ///< The Cell's name.
   std::string use;    ///< The statement that takes the full cell.
-  /// Of a shifted store. It has no cell, and `use` takes each point.
-  std::optional<ValueId> shift;
+  /// The shift and the mask of a store that has no cell, and whose `use` takes each point.
+  std::vector<ValueId> steering;
 };
 
 /// One pass over a thread's points along `axes`.
@@ -49,18 +49,26 @@ struct Pass {
 
 class Generator {
  public:
-  Generator(Emitter& emitter, const MapTiling& tiling, const plan::Pdl& pdl)
+  Generator(Emitter& emitter, const MapTiling& tiling, const plan::Pdl& pdl = {})
       : emitter_(emitter), tiling_(tiling), pdl_(pdl), maxima_(emitter, /*has_row_reductions=*/true) {}
+
+  PrologueCode generate_prologue() {
+    std::string body = constants() + place("tile");
+    body += tile();
+    const std::string members =
+        format("using Arguments = prologue::Arguments;\nstatic constexpr int kThreads = {};\n", tiling_.threads()) +
+        block("static DEVICE void tile(const Arguments& p, uint32 tile, auto& exchange)", body);
+    return {format("namespace prologue {{\n\n{}struct Map {{\n{}}};\n\n}}\n\n", types(), indent(members)),
+            emitter_.arguments(), tiling_.rows.tile(), tiles_across()};
+  }
 
   MapKernel generate(const plan::Target& target) {
     const plan::Point& extent = emitter_.extent();
-    const int64_t across = tiling_.reach == Reach::Tile ? ceil_div(extent[Column], tiling_.columns.tile()) : 1;
+    const int64_t across = tiles_across();
     const int64_t tiles = across * ceil_div(extent[Row], tiling_.rows.tile());
     if (tiles > INT32_MAX) fail("{} x {} points are too many for one kernel", extent[Row], extent[Column]);
 
-    std::string body = "pdl_trigger();\n[[maybe_unused]] constexpr int batch = 0;\n";
-    body +=
-        format("const uint32 across = {};\n", tiling_.reach == Reach::Tile ? emitter_.arguments().number(across) : "1");
+    std::string body = "pdl_trigger();\n[[maybe_unused]] OwnExchange exchange;\n" + constants();
     if (maxima_.values().empty()) {
       body += place("blockIdx.x") + "pdl_wait();\n" + tile();
       return {source("", body), tiles, 0};
@@ -75,19 +83,31 @@ class Generator {
   }
 
  private:
-  plan::KernelSource source(std::string_view definitions, std::string_view body) const {
+  int64_t tiles_across() const {
+    return tiling_.reach == Reach::Tile ? ceil_div(emitter_.extent()[Column], tiling_.columns.tile()) : 1;
+  }
+
+  std::string constants() {
+    return format("[[maybe_unused]] constexpr int batch = 0;\nconst uint32 across = {};\n",
+                  tiling_.reach == Reach::Tile ? emitter_.arguments().number(tiles_across()) : "1");
+  }
+
+  /// Ask for them last, as for the arguments' declaration.
+  std::string types() const {
     const auto spread = [](const Spread& own, int lane_step, int warp_step) {
       return format("Spread<Coordinate, {}, {}, {}, {}, {}, {}, {}>", own.run, own.runs, own.lanes, lane_step,
                     own.warps, warp_step, std::max(own.run, own.block));
     };
-    return {"map",
-            preamble("kernels/map/kernel.cuh", pdl_) +
-                format("{}\nusing Coordinate = decltype(Arguments::rows);\nusing Rows = {};\nusing Columns = {};\n\n{}"
-                       "extern \"C\" __global__ __launch_bounds__({}, {})\n{}",
-                       emitter_.arguments().declaration(),
-                       spread(tiling_.rows, tiling_.columns.lanes, tiling_.columns.warps),
-                       spread(tiling_.columns, 1, 1), definitions, tiling_.threads(), tiling_.least_blocks,
-                       block("void map(const __grid_constant__ Arguments p)", body))};
+    return format("{}\nusing Coordinate = decltype(Arguments::rows);\nusing Rows = {};\nusing Columns = {};\n\n",
+                  emitter_.arguments().declaration(),
+                  spread(tiling_.rows, tiling_.columns.lanes, tiling_.columns.warps), spread(tiling_.columns, 1, 1));
+  }
+
+  plan::KernelSource source(std::string_view definitions, std::string_view body) const {
+    return {"map", preamble("kernels/map/kernel.cuh", pdl_) +
+                       format("{}{}extern \"C\" __global__ __launch_bounds__({}, {})\n{}", types(), definitions,
+                              tiling_.threads(), tiling_.least_blocks,
+                              block("void map(const __grid_constant__ Arguments p)", body))};
   }
 
   static std::string place(std::string_view tile) {
@@ -122,7 +142,7 @@ class Generator {
     std::vector<ValueId> roots;
     for (const plan::Store& store : emitter_.expression().stores) {
       if (!maxima_.is_late(store.value)) roots.push_back(store.value);
-      if (store.shift) roots.push_back(*store.shift);
+      if (store.shift) std::ranges::copy(store.operands(), std::back_inserter(roots));
     }
     for (const ValueId id : maxima_.values()) roots.push_back(emitter_[id].operands[0]);
     return emitter_.needed_by(roots, [](ValueId) { return false; });
@@ -194,7 +214,7 @@ class Generator {
             part_of(members[n], format("totals{0}.add({1}, part{2}, columns, combine{0});\n", first, n, members[n])));
         totals_[members[n]] = converted(format("totals{}.at({}, i)", first, n), wide, dtype);
       }
-      after += format("totals{0}.finish(combine{0});\n", first);
+      after += format("totals{0}.finish(combine{0}, exchange);\n", first);
     }
     return before + write(pass) + after;
   }
@@ -231,19 +251,33 @@ class Generator {
       type = "int";
     }
     const std::string buffer = emitter_.arguments().pointer(store.access.buffer);
-    if (store.shift) {
-      // Points beyond the edge repeat real ones, so they need no guard.
-      return {.source = output.source,
-              .use = format("store<{}>({}, {} + {}, {});\n", output.format, buffer, emitter_.offset(store.access),
-                            Emitter::name(*store.shift), output.value),
-              .shift = store.shift};
-    }
+    if (store.shift) return shifted_store(store, {output.source, type, output.value, cell}, output.format);
     const std::string method =
         store.block != 0 ? format("store_by_block<{}, {}>", output.format, store.block)
                          : format("store<{}, {}>", output.format, piece(store.access, store.axes, /*shares=*/false));
     return {output.source, type, output.value, cell,
             format("if ({}) {{\n  {}.{}(rows, columns, {}, {});\n}}\n", owns(store.axes, cell), cell, method, buffer,
                    offset(store.access))};
+  }
+
+  /// Points beyond the edge repeat real ones, so they need no guard.
+  Sink shifted_store(const plan::Store& store, Sink sink, std::string_view type) {
+    const std::string buffer = emitter_.arguments().pointer(store.access.buffer);
+    const std::string guard = store.mask ? format("if ({}) ", Emitter::name(*store.mask)) : "";
+    const int run = std::min(emitter_.shifted_width(store.access, *store.shift), tiling_.columns.run);
+    if (run == 1 || tiling_.rows.run > 1 || !store.mask || spans(emitter_.variation(*store.mask), Column)) {
+      sink.steering = {*store.shift, store.mask.value_or(*store.shift)};
+      sink.use = format("{}store<{}>({}, {} + {}, {});\n", guard, type, buffer, emitter_.offset(store.access),
+                        Emitter::name(*store.shift), sink.value);
+      return sink;
+    }
+    const std::string mask = emitter_.statements({&*store.mask, 1});
+    sink.use =
+        format("{{\n{}}}\n",
+               indent(format("const Coordinate row = rows[{0}.i];\n{1}{2}{0}.store<{3}, Piece<1, {4}, Along::Columns>>("
+                             "rows, columns, {5}, {6});\n",
+                             sink.cell, mask, guard, type, run, buffer, shifted_offset(store.access, *store.shift))));
+    return sink;
   }
 
   /// Whether a narrow float goes from memory to memory unchanged, and so need not be decoded.
@@ -281,7 +315,7 @@ class Generator {
     std::vector<ValueId> roots;
     for (const Sink& sink : pass.sinks) {
       roots.push_back(sink.source);
-      if (sink.shift) roots.push_back(*sink.shift);
+      roots.insert(roots.end(), sink.steering.begin(), sink.steering.end());
     }
     const std::vector<ValueId> needed =
         emitter_.needed_by(roots, [&](ValueId id) { return is_row_reduction(emitter_[id]); });
@@ -307,7 +341,7 @@ class Generator {
     point += emitter_.statements(roots, [&](ValueId id) { return supplied(id); });
     std::string uses;
     for (const Sink& sink : pass.sinks) {
-      if (sink.shift) {
+      if (!sink.steering.empty()) {
         point += sink.use;
         continue;
       }
@@ -331,7 +365,9 @@ class Generator {
   bool is_fetched(ValueId id) const {
     return emitter_[id].kind == Kind::Load && (emitter_[id].operands.empty() || gathered_run(id) > 1);
   }
-  int gathered_run(ValueId load) const { return std::min(gathered_width(emitter_, load), tiling_.columns.run); }
+  int gathered_run(ValueId load) const {
+    return std::min(emitter_.shifted_width(emitter_[load].access, emitter_[load].operands[0]), tiling_.columns.run);
+  }
 
   std::string fetches(const std::vector<ValueId>& values) {
     std::string text;
@@ -382,6 +418,15 @@ class Generator {
 };
 
 }  // namespace
+
+PrologueCode generate_prologue(const plan::Map& map, std::span<const plan::Buffer> buffers, int threads) {
+  constexpr int kMostReductions = 4;  // For each, every warp takes a word or two of kPrologueBytes.
+  if (std::ranges::count_if(map.body.values, is_row_reduction) > kMostReductions)
+    fail("a prologue has at most {} reductions", kMostReductions);
+  Emitter emitter(map.body, map.extent(), buffers);
+  const MapTiling tiling = choose_tiling(emitter, threads);
+  return Generator(emitter, tiling).generate_prologue();
+}
 
 MapKernel generate_map(Emitter& emitter, const MapTiling& tiling, const plan::Request& request) {
   return Generator(emitter, tiling, request.pdl).generate(request.target);

@@ -46,16 +46,6 @@ int length_of(const plan::Value& value) {
   return (value.op >= Op::Exp && value.op <= Op::Cbrt) || value.op == Op::Divide ? 16 * wide : 1;
 }
 
-/// A power of two up to `most` that divides an integer value everywhere.
-int64_t known_factor(const Emitter& emitter, plan::ValueId id, int64_t most) {
-  const plan::Value& value = emitter[id];
-  if (value.kind == Kind::Constant) return std::gcd(std::get<int64_t>(value.constant) % most, most);
-  if (value.kind != Kind::Pointwise || (value.op != Op::Add && value.op != Op::Multiply)) return 1;
-  const int64_t left = known_factor(emitter, value.operands[0], most);
-  const int64_t right = known_factor(emitter, value.operands[1], most);
-  return value.op == Op::Add ? std::min(left, right) : std::min(left * right, most);
-}
-
 /// What the choice depends on.
 struct Needs {
   std::vector<Access> dense;  ///< The accesses that have an element for every point.
@@ -93,7 +83,8 @@ Needs needs_of(const Emitter& emitter) {
     } else if (value.kind == Kind::Load && varies_by_column) {
       note(value.access);
       const plan::Axis axis = lies_along_rows(value.access) ? plan::Row : plan::Column;
-      const int width = value.operands.empty() ? emitter.vector_width(value.access, axis) : gathered_width(emitter, id);
+      const int width = value.operands.empty() ? emitter.vector_width(value.access, axis)
+                                               : emitter.shifted_width(value.access, value.operands[0]);
       needs.held_bits += value.access.block(plan::Column) >= 16 ? 4 : std::max(bits_of(value.access.dtype), 32 / width);
     }
   }
@@ -142,6 +133,26 @@ class Chooser {
     } else {
       take_tiles();
     }
+    return tiling_;
+  }
+
+  /// With few rows only the latency counts, so a row is spread over all the threads that it can keep busy.
+  MapTiling choose(int threads) {
+    if (crosses() || row_length_ == 0) fail("a prologue reads and writes only along rows");
+    const int warps = threads / kWarp;
+    int across = 1;
+    while (across < warps && (warps % across != 0 || across * kWarp < row_length_)) ++across;
+    deal_threads(across > 1 ? across * kWarp : at_most(row_length_, kWarp), threads);
+    const int64_t runs = ceil_div(row_length_, tiling_.columns.threads());
+    // A lone warpgroup has the registers of two.
+    const int most_runs = most_cells_ * (threads == kSmallBlock && needs_.held_bits <= 16 ? 2 : 1);
+    if (needs_.reduces_rows) {
+      tiling_.reach = runs <= most_runs ? MapTiling::Reach::WholeRow : MapTiling::Reach::Sweep;
+      tiling_.columns.runs = static_cast<int>(ceil_div(runs, ceil_div(runs, most_runs)));
+    } else {
+      tiling_.columns.runs = at_most(runs, cells_);
+    }
+    if (across == 1) tiling_.rows.runs = std::min(cells_, 2);
     return tiling_;
   }
 
@@ -226,16 +237,8 @@ bool is_row_reduction(const plan::Value& value) {
   return value.kind == Kind::Reduce && value.axes == plan::bit(plan::Column) && value.block == 0;
 }
 
-int gathered_width(const Emitter& emitter, plan::ValueId load) {
-  const plan::ValueId shift = emitter[load].operands[0];
-  const auto is_reduction = [&](plan::ValueId id) { return emitter[id].kind == Kind::Reduce; };
-  if ((emitter.variation(shift) & plan::bit(plan::Column)) != 0 ||
-      std::ranges::any_of(emitter.needed_by({&shift, 1}, is_reduction), is_reduction)) {
-    return 1;
-  }
-  return static_cast<int>(known_factor(emitter, shift, emitter.vector_width(emitter[load].access)));
-}
-
 MapTiling choose_tiling(const Emitter& emitter) { return Chooser(emitter).choose(); }
+
+MapTiling choose_tiling(const Emitter& emitter, int threads) { return Chooser(emitter).choose(threads); }
 
 }  // namespace fusemm::native

@@ -38,11 +38,10 @@ struct MapTiling {
 
 bool is_row_reduction(const plan::Value& value);
 
-/// How many adjacent columns one instruction can take, for a load that a run-time offset moves. More than 1 only where
-/// whole rows move, by multiples of that many elements, as in a gather of rows.
-int gathered_width(const Emitter& emitter, plan::ValueId load);
-
 /// Chooses from the columns and the accesses, so that one kernel serves every row count.
 MapTiling choose_tiling(const Emitter& emitter);
+
+/// The same for a prologue, which has few rows and a given number of threads. Throws if its accesses do not suit that.
+MapTiling choose_tiling(const Emitter& emitter, int threads);
 
 }  // namespace fusemm::native

@@ -46,7 +46,7 @@ class BlockScales {
   DEVICE explicit BlockScales(Buffers& buffers) : buffers_(buffers) {}
 
   /// Brings in every buffer of a work tile. Called by kVectorThreads threads, numbered by `thread`.
-  DEVICE void supply(const auto& arguments, const TileGrid& grid, const Work& work, int thread) {
+  DEVICE void supply(const auto& arguments, const TileGrid& grid, const Work& work, int thread, const auto& prologue) {
     const int end = work.k_end * Buffers::kAtomsPerStep;
     const int a_end = C::kTransposed ? arguments.columns : work.tile.token_end;
     const int b_end = C::kTransposed ? work.tile.token_end : arguments.columns;
@@ -57,7 +57,10 @@ class BlockScales {
       // On the first buffer, what is constant need not wait for the kernel before.
       ROLLED
       for (int waited = turn_ > 0; waited < 2; ++waited) {
-        if (waited) pdl_wait();
+        if (waited) {
+          pdl_wait();
+          prologue.wait();
+        }
         if (waited != (turn_ == 0 && C::AScales::kImmutable)) {
           copy<typename C::AScales, typename C::A>(arguments, atoms, Buffers::kFirstA, work.tile.a_row, a_end);
         }

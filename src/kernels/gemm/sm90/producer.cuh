@@ -11,6 +11,16 @@ struct OperandMaps {
   typename C::B::Maps b;
 };
 
+/// Stands in for a PrologueRunner (prologue.cuh).
+struct NoPrologue {
+  static constexpr bool kExists = false;
+
+  DEVICE void init() const {}
+  DEVICE void run() const {}
+  DEVICE void wait() const {}
+  DEVICE void leave() const {}
+};
+
 /// One operand as the producer sees it.
 template <class Loader>
 struct OperandCopier {
@@ -59,17 +69,16 @@ class Producer {
     }
   }
 
-  DEVICE void run(Pipeline<C> pipeline) {
+  template <class Prologue>
+  DEVICE void run(Pipeline<C> pipeline, const Prologue& prologue) {
     pdl_wait();
+    if (Prologue::kExists) prefetch_weights();
+    prologue.wait();
     ROLLED
     for (int step = 0; step < head_; ++step, pipeline.advance()) {
       load(pipeline, step, !s_.a.immutable, !s_.b.immutable);
     }
-    if constexpr (C::kTransposed && C::kExperts == 0) {
-      ROLLED
-      for (int step = head_; step < least(head_ + s_.prefetch_steps, work_.k_steps()); ++step)
-        a_.prefetch(work_, work_.tile.a_row, step);
-    }
+    if (!Prologue::kExists) prefetch_weights();
     if (work_.k_steps() - head_ < s_.pdl_trigger_steps) pdl_trigger();
 
     int step = head_;
@@ -102,6 +111,14 @@ class Producer {
     return multicast(s_.a, at.n, at.split_index * at.multicast_blocks() + at.m);
   }
   DEVICE Multicast b_multicast(const ClusterPosition& at) const { return multicast(s_.b, at.m, cluster_rank() - at.m); }
+
+  DEVICE void prefetch_weights() const {
+    if constexpr (C::kTransposed && C::kExperts == 0) {
+      ROLLED
+      for (int step = head_; step < least(head_ + s_.prefetch_steps, work_.k_steps()); ++step)
+        a_.prefetch(work_, work_.tile.a_row, step);
+    }
+  }
 
   DEVICE int stage_bytes() const {
     return s_.stage_bytes - C::A::missing_bytes(s_.a, work_.tile.a_row) - C::B::missing_bytes(s_.b, work_.tile.b_row);

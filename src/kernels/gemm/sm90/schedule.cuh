@@ -11,6 +11,8 @@ namespace fusemm::device {
 inline constexpr int kMostStages = 24;
 inline constexpr int kBarrierBytes = 8 * (2 * kMostStages + 13);  ///< And the other small things in the header.
 
+inline constexpr int kPrologueBytes = 512;  ///< Of the header, in a kernel that has one.
+
 inline constexpr int kNoEdge = 0x7fffffff;
 
 // Cache hints for L2. The encodings are those of CUTLASS's TMA::CacheHintSm90.
@@ -26,6 +28,11 @@ struct OperandParams {
   int rows;                 ///< Where loads stop short. kNoEdge if they must run into the end instead.
 };
 
+/// The first `workers` blocks take a prologue's tiles in turn.
+struct PrologueShares {
+  unsigned tiles, workers;
+};
+
 struct Schedule {
   OperandParams a, b;
   int stages;
@@ -39,6 +46,7 @@ struct Schedule {
   /// The stages of weights that are brought into L2 once the kernel before has ended. The pipeline is full by then, and
   /// the memory would idle until a stage is free. Any sooner they would hold up that kernel's end.
   int prefetch_steps;
+  PrologueShares prologue;
 };
 
 }  // namespace fusemm::device

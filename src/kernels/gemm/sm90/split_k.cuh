@@ -3,7 +3,7 @@
 // accumulators' layout to one in which a thread has adjacent columns.
 #pragma once
 
-#include "kernels/common/memory.cuh"
+#include "kernels/common/epilogue.cuh"
 #include "kernels/gemm/sm90/dense_mainloop.cuh"
 
 namespace fusemm::device {
@@ -35,6 +35,14 @@ struct PairPatch {
   DEVICE int column(int j) const { return first_column + j * 64; }
   DEVICE Accumulator accumulator(int i, int j, int w) const { return values[0][j].of[w][i]; }
   DEVICE Accumulator paired_accumulator(int i, int j, int w) const { return values[1][j].of[w][i]; }
+
+  /// A column's two lowest bits are `w`, the next four the lane's, and the last one is `j`.
+  DEVICE Accumulator moved(AccumulatorInput input, int i, int j, int w) const {
+    const int place = ((j * 64 + w) & ~input.mask) | input.bits;
+    const Accumulator value = values[input.part][place / 64].of[place % 4][i];
+    const int lanes = input.mask / 4 & kRowLanes;
+    return lanes == 0 ? value : __shfl_sync(kAllLanes, value, (lane_index() & ~lanes) | (input.bits / 4 & kRowLanes));
+  }
 };
 
 /// A patch has `Spans` times 64 columns.

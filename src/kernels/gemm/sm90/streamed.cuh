@@ -11,8 +11,9 @@
 
 namespace fusemm::device {
 
-template <class C, class E>
-DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, const typename E::Arguments& arguments) {
+template <class C, class E, class Prologue = NoPrologue>
+DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, const typename E::Arguments& arguments,
+                     const Prologue& prologue = {}) {
   constexpr int kConsumerWarps = C::kConsumers * 4;
   struct Shared {
     PipelineBarriers pipeline;
@@ -21,7 +22,8 @@ DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, c
     typename C::Scales::Buffers scales;
     TileVectors<E, C::kMmaN, C::A::kPartRows> vectors;
   };
-  static_assert(sizeof(Shared) <= C::kHeaderBytes && Pipeline<C>::kStageBytes == C::kStageBytes);
+  static_assert(sizeof(Shared) + (Prologue::kExists ? kPrologueBytes : 0) <= C::kHeaderBytes);
+  static_assert(Pipeline<C>::kStageBytes == C::kStageBytes);
 
   char* const memory = shared_memory();
   Shared& shared = *reinterpret_cast<Shared*>(memory);
@@ -41,6 +43,7 @@ DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, c
     shared.reduction.init(place.split());
     shared.vectors_ready.init(kVectorThreads);
     shared.scales.init();
+    prologue.init();
   }
   const Work work = scheduler.work(cluster_index());
   Producer<C> producer(operands, schedule, scheduler, work);
@@ -52,26 +55,33 @@ DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, c
     if (warp == kConsumerWarps) {
       if (is_elected()) {
         producer.fill_early(pipeline);
-        producer.run(pipeline);
+        producer.run(pipeline, prologue);
       }
     } else {
       const int thread = threadIdx.x - 32 * (kConsumerWarps + 1);
-      scales.supply(arguments, schedule.grid, work, thread);
+      scales.supply(arguments, schedule.grid, work, thread, prologue);
       Supplier<C>(pipeline, warp - kConsumerWarps - 1).supply(arguments, work, [&] {
         pdl_wait();
+        prologue.wait();
         shared.vectors.fill(arguments, tile, thread, kVectorThreads);
         shared.vectors_ready.arrive();
       });
+      if constexpr (E::kPrefetches) {
+        shared.vectors_ready.wait(0);
+        shared.vectors.prefetch(arguments, tile, thread, kVectorThreads);
+      }
+      if (thread == 0) prologue.leave();
     }
   } else {
     grow_registers<C::kConsumerRegisters>();
     pdl_wait();
+    prologue.run();
     Accumulators<C> acc;
     multiply(acc, pipeline, scales, arguments, warp / 4, work);
 
-    const SplitKReduction<C, E::kBlockMaxima == 0 ? 1 : 2> reduction(shared.reduction,
-                                                                     pipeline_memory + schedule.reduction_offset, place,
-                                                                     least(C::kMmaN, arguments.rows - tile.row));
+    const SplitKReduction<C, E::kReach <= 64 ? 1 : 2> reduction(shared.reduction,
+                                                                pipeline_memory + schedule.reduction_offset, place,
+                                                                least(C::kMmaN, arguments.rows - tile.row));
     reduction.share(acc, schedule, warp);
 
     shared.vectors_ready.wait(0);

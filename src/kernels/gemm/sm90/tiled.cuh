@@ -109,13 +109,13 @@ DEVICE void tiled(const OperandMaps<C>& operands, const ResultMaps<C>& results, 
   if (warp >= C::kConsumers * 4) {
     shrink_registers<C::kProducerRegisters>();
     if (warp == C::kConsumers * 4) {
-      if (is_elected()) producer.run(pipeline);
+      if (is_elected()) producer.run(pipeline, NoPrologue());
     } else {
       const int thread = threadIdx.x - kConsumerThreads - 32;
       Supplier<C> supplier(pipeline, warp - C::kConsumers * 4 - 1);
       for (uint32 index = scheduler.first(); index < scheduler.count(); index += scheduler.stride(), parity ^= 1) {
         const Work work = scheduler.work(index);
-        scales.supply(arguments, schedule.grid, work, thread);
+        scales.supply(arguments, schedule.grid, work, thread, NoPrologue());
         supplier.supply(arguments, work, [&] {
           pdl_wait();
           shared.vectors_used.wait(parity ^ 1);

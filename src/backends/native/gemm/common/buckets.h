@@ -4,6 +4,7 @@
 #include <cmath>
 #include <vector>
 
+#include "plan/features.h"
 #include "plan/target.h"
 
 // Which kernels a layer compiles for all its token counts. `Problem` is a family's, as search.h describes it.
@@ -75,7 +76,8 @@ void limit_kernels(std::vector<TokenRange<Problem>>& ranges, std::size_t most) {
 template <class Problem>
 auto variants_for_bucket(Problem problem) {
   // The four buckets up to kFewTokens have one kernel each. The seven above share as many.
-  constexpr int64_t kFewTokens = 64, kMostSharedKernels = 7, kRangesPerBucket = 4;
+  using plan::kFewTokens;
+  constexpr int64_t kMostSharedKernels = 7, kRangesPerBucket = 4;
   const int64_t bucket = plan::bucket_of(problem.m);
   std::vector<typename Problem::Variant> kernels;
   // Experts' tiles are as full as their counts make them, whatever M is.

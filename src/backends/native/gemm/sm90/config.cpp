@@ -50,11 +50,13 @@ bool suits_operands(const Problem& problem, const Config& config, const Layout& 
   return divides(*problem.dense(), layout.columns, config.weight_multicast());
 }
 
-/// A thread must hold gate and up of the same columns, and a warp must hold a whole block for its maximum.
+/// A thread must hold gate and up of the same columns, and a warp must hold all that is within the epilogue's reach.
 bool suits_epilogue(const Problem& problem, const Variant& variant, const Layout& layout) {
   if (variant.transposed ? variant.repeats_m != problem.part_count() : layout.columns % 16 != 0) return false;
-  return !problem.has_block_maxima() ||
-         (layout.columns % kBlockColumns == 0 && (variant.kind == Kind::Streamed || !variant.transposed));
+  if (problem.reach() != 0 && layout.columns % problem.reach() != 0) return false;
+  if (variant.kind == Kind::Streamed) return true;
+  if (problem.prologue || problem.direct_epilogue.code.rearranges) return false;
+  return problem.reach() == 0 || (problem.reach() == kBlockColumns && !variant.transposed);
 }
 
 /// Returns the bytes of the two buffers.
@@ -138,7 +140,7 @@ int assign_staging(const Problem& problem, const Variant& variant, int room, Lay
   const int healthy_stages = std::min(room / layout.stage_bytes, std::max(4, 160 * 1024 / layout.stage_bytes));
   int spare = room - healthy_stages * layout.stage_bytes;
   const int rows = variant.transposed ? variant.mma_n : layout.columns;
-  layout.subtile = problem.has_block_maxima() ? kBlockColumns : subtile_for(problem, variant, rows);
+  layout.subtile = problem.reach() != 0 ? kBlockColumns : subtile_for(problem, variant, rows);
   if (layout.subtile == 64 && 2 * bytes_per_buffer() > spare) layout.subtile = 32;
   while (spare < bytes_per_buffer()) spare += layout.stage_bytes;
   const int subtiles = (variant.transposed ? 1 : variant.repeats_m) * static_cast<int>(ceil_div(rows, layout.subtile));
@@ -149,7 +151,7 @@ int assign_staging(const Problem& problem, const Variant& variant, int room, Lay
 int header_bytes(const Problem& problem, const Variant& variant, const Layout& layout, int scale_bytes) {
   const EpilogueCode& epilogue = problem.direct_epilogue.code;
   const int64_t expert_table = problem.expert_rows ? problem.expert_rows->table_bytes() : 0;
-  return aligned(device::kBarrierBytes + expert_table + scale_bytes +
+  return aligned(device::kBarrierBytes + (problem.prologue ? device::kPrologueBytes : 0) + expert_table + scale_bytes +
                  round_up(variant.tokens() * epilogue.row_bytes, 16) + layout.columns * epilogue.column_bytes);
 }
 
@@ -181,8 +183,10 @@ int pdl_trigger_steps(const Problem& problem, const Config& config, const Layout
 }
 
 /// What the memory delivers while the first stage of a pipeline that was filled early is being multiplied.
-int prefetch_steps(const Config& config, const Layout& layout) {
-  const int bytes = config.tokens() <= 64 ? 32 << 10 : 16 << 10;
+int prefetch_steps(const Problem& problem, const Config& config, const Layout& layout) {
+  static const int kPrologueBytes = std::getenv("X_PREFETCH") ? std::atoi(std::getenv("X_PREFETCH")) << 10 : 64 << 10;
+  const int bytes = problem.prologue ? kPrologueBytes : config.tokens() <= 64 ? 32 << 10 : 16 << 10;
+  if (problem.prologue) return bytes / layout.weight_bytes;
   return layout.pdl_trigger_steps == 0 || layout.token_clusters > 1 ? 0 : std::max(1, bytes / layout.weight_bytes);
 }
 
@@ -208,7 +212,7 @@ std::optional<Layout> lay_out(const Problem& problem, const Config& config) {
   layout.header_bytes = header_bytes(problem, config, layout, assign_scales(problem, config, layout));
   if (!assign_registers(problem, config, layout) || !assign_shared_memory(problem, config, layout)) return std::nullopt;
   layout.pdl_trigger_steps = pdl_trigger_steps(problem, config, layout);
-  layout.prefetch_steps = prefetch_steps(config, layout);
+  layout.prefetch_steps = prefetch_steps(problem, config, layout);
   return layout;
 }
 

@@ -138,7 +138,17 @@ class Estimate {
     const double early_start = shares_sms ? constants_.shared_start : 0;
     const double preloading = shares_sms ? memory_ns(blocks_ * preloaded_steps() * layout_.weight_bytes) : 0;
     return constants_.launch + (config_.cluster_size() > 1 ? cluster : 0) + (early_ < 1 ? cold_start : early_start) +
-           waves_ * tile_end() + (rounds_ > waves_ ? constants_.crowding : 0) + preloading * constants_.preload_share;
+           waves_ * tile_end() + (rounds_ > waves_ ? constants_.crowding : 0) + preloading * constants_.preload_share +
+           prologue_time();
+  }
+
+  /// It ends with a trip to L2, and each tile that a block takes is one more.
+  double prologue_time() const {
+    constexpr double kTripNs = 700;
+    if (!problem_.prologue) return 0;
+    const int64_t tiles =
+        problem_.prologue->for_consumers(config_.consumers).tiles(problem_.m * problem_.prologue->rows_per_token);
+    return kTripNs * (1 + std::ceil(static_cast<double>(tiles) / std::min(blocks_, sms_)));
   }
 
   double mmas_per_warpgroup() const { return config_.repeats_m * config_.tile_k * problem_.token_bytes() / 32.0; }

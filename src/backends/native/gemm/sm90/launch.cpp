@@ -177,6 +177,20 @@ void encode(const std::vector<Box>& boxes, const plan::Bindings& bindings, std::
   }
 }
 
+struct PrologueLaunch {
+  PrologueCode code;
+  int64_t rows_per_token = 1, tokens = 1, state_offset = 0;
+  int64_t most_workers = 1;  ///< They must all run at once, and are quickest with an SM each.
+
+  device::PrologueShares bind(plan::Bindings bindings, int64_t blocks, ArgumentList::Words& words) const {
+    bindings.rows = (bindings.rows != 0 ? bindings.rows : tokens) * rows_per_token;
+    bindings.state = static_cast<std::byte*>(bindings.state) + state_offset;
+    code.arguments.bind(bindings, words);
+    const int64_t tiles = code.tiles(bindings.rows);
+    return {static_cast<unsigned>(tiles), static_cast<unsigned>(std::min({tiles, blocks, most_workers}))};
+  }
+};
+
 class Launch {
  public:
   Launch(const Problem& problem, const Config& config, const Layout& layout)
@@ -209,6 +223,12 @@ class Launch {
     resident_ = kernel_.max_active_clusters(shape_);
     // With experts, only the device knows how many tiles there are.
     shape_.grid[0] = (problem.expert_rows ? std::min(tiles, resident_) : clusters_for(tiles)) * shape_.cluster;
+    if (problem.prologue) {
+      prologue_ = {problem.prologue->for_consumers(config.consumers), problem.prologue->rows_per_token, problem.m,
+                   problem.direct_epilogue.code.state_bytes,
+                   std::min<int64_t>(int64_t{resident_} * shape_.cluster, problem.target.sm_count)};
+      prologue_->code.text.clear();
+    }
   }
 
   void operator()(const plan::Bindings& bindings) const {
@@ -219,10 +239,11 @@ class Launch {
     device::Schedule schedule = schedule_;
     cuda::LaunchShape shape = shape_;
     if (bindings.rows != 0) cut_to(bindings.rows, schedule, shape);
-    ArgumentList::Words words;
+    ArgumentList::Words words, prologue_words;
     arguments_.bind(bindings, words);
+    if (prologue_) schedule.prologue = prologue_->bind(bindings, shape.grid[0], prologue_words);
     std::array<void*, 4> with_results{&operands, &results, &schedule, &words};
-    std::array<void*, 4> without{&operands, &schedule, &words};
+    std::array<void*, 4> without{&operands, &schedule, &words, &prologue_words};
     kernel_.launch(shape, (tiled_ ? with_results : without).data(), bindings.stream);
   }
 
@@ -244,6 +265,7 @@ class Launch {
   Layout layout_;
   bool tiled_;
   ArgumentList arguments_;
+  std::optional<PrologueLaunch> prologue_;
   cuda::LaunchShape shape_;
   unsigned resident_ = 0;  // The clusters that run at once.
   device::Schedule schedule_{};

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "backends/native/codegen/maxima.h"
 #include "backends/native/gemm/common/fragment_order.h"
+#include "plan/features.h"
 #include "support/text.h"
 
 namespace fusemm::native::sm90 {
@@ -229,6 +231,7 @@ std::vector<int> choose_staged(const Emitter& emitter, const plan::Matmul& matmu
   const GridMaxima maxima(emitter, /*has_row_reductions=*/false);
   const int64_t batches = matmul.shares_rows() ? 1 : matmul.batch;
   std::vector<int> staged;
+  if (plan::rearranges(matmul.epilogue)) return staged;
   int bytes = 0;
   for (int i = 0; i < std::ssize(emitter.expression().stores); ++i) {
     const plan::Store& store = emitter.expression().stores[i];
@@ -257,8 +260,20 @@ std::vector<double> matrix_bytes(const plan::Expression& epilogue) {
     if (access.block(Column) == 1 && access.block(Row) != 0) bytes.push_back(bits_of(access.dtype) / 8.0);
   };
   for (const plan::Value& value : epilogue.values) add(value.access);
-  for (const plan::Store& store : epilogue.stores) add(store.access);
+  bool has_sections = false;  // Together they are one matrix.
+  for (const plan::Store& store : epilogue.stores) {
+    if (!store.section || !std::exchange(has_sections, true)) add(store.access);
+  }
   return bytes;
+}
+
+std::optional<Prologue> prologue_of(const plan::Matmul& matmul, std::span<const plan::Buffer> buffers) {
+  constexpr int kMostConsumers = 3;
+  if (!matmul.prologue) return std::nullopt;
+  Prologue prologue{matmul.prologue->rows / matmul.m};
+  for (int consumers = 1; consumers <= kMostConsumers; ++consumers)
+    prologue.by_consumers.push_back(generate_prologue(*matmul.prologue, buffers, 128 * consumers));
+  return prologue;
 }
 
 }  // namespace
@@ -327,6 +342,7 @@ std::variant<Problem, std::string> describe(const plan::Matmul& matmul, const pl
       .staged_epilogue = bind_epilogue(emitter, matmul, staged),
       .matrices = static_cast<int>(matrices.size()),
       .result_bytes = std::reduce(matrices.begin(), matrices.end()),
+      .prologue = prologue_of(matmul, request.buffers),
       .target = request.target,
       .pdl = request.pdl};
 }

@@ -10,6 +10,7 @@
 #include "backends/native/gemm/common/scheduler.h"
 #include "backends/native/gemm/common/search.h"
 #include "backends/native/gemm/sm90/packing.h"
+#include "backends/native/map/generate.h"
 #include "plan/backend.h"
 
 namespace fusemm::native::sm90 {
@@ -78,6 +79,14 @@ struct BoundEpilogue {
   ArgumentList arguments;
 };
 
+/// A prologue for each number of consumer warpgroups, which run it.
+struct Prologue {
+  int64_t rows_per_token = 1;
+  std::vector<PrologueCode> by_consumers;
+
+  const PrologueCode& for_consumers(int consumers) const { return by_consumers.at(consumers - 1); }
+};
+
 struct Variant;
 struct Config;
 struct Layout;
@@ -102,6 +111,7 @@ struct Problem {
   BoundEpilogue direct_epilogue, staged_epilogue;
   int matrices = 0;         ///< That the epilogue reads and writes.
   double result_bytes = 0;  ///< Theirs, for each element.
+  std::optional<Prologue> prologue;
   plan::Target target;
   plan::Pdl pdl;
 
@@ -109,8 +119,9 @@ struct Problem {
   const Dense* dense() const { return std::get_if<Dense>(&parts.front()); }
   int part_count() const { return static_cast<int>(parts.size()); }
   bool has_block_scales() const { return !token_scales.address.empty() || !weight_scales.address.empty(); }
-  bool has_block_maxima() const { return direct_epilogue.code.block_maxima > 0; }
-  int64_t state_bytes() const { return direct_epilogue.code.state_bytes; }
+  int reach() const { return direct_epilogue.code.reach; }
+  /// A prologue's two counters follow the epilogue's state.
+  int64_t state_bytes() const { return direct_epilogue.code.state_bytes + (prologue ? 8 : 0); }
   bool takes_fewer_rows() const { return !tokens.mn_major; }
   int weight_bits() const { return bits_of(narrow() ? narrow()->format.codes : dense()->data.dtype); }
   int token_bytes() const { return bits_of(tokens.data.dtype) / 8; }

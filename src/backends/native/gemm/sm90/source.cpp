@@ -168,18 +168,26 @@ std::string configuration(const Problem& problem, const Variant& variant, const 
 plan::KernelSource generate(const Problem& problem, const Variant& variant, const Layout& layout) {
   const bool tiled = variant.kind == Kind::Tiled;
   const std::string name = tiled ? "tiled" : "streamed";
+  const std::string prologue = problem.prologue ? "#include \"kernels/gemm/sm90/prologue.cuh\"\n\n" +
+                                                      problem.prologue->for_consumers(variant.consumers).text
+                                                : "";
   const std::string kernel = format(
       "extern \"C\" __global__ void __launch_bounds__({}, {}) fusemm_{}(\n"
       "    const __grid_constant__ OperandMaps<Config> operands,{}\n"
-      "    const __grid_constant__ Schedule schedule, const __grid_constant__ Arguments arguments) {{\n"
-      "  {}<Config, Epilogue>(operands, {}schedule, arguments);\n"
+      "    const __grid_constant__ Schedule schedule, const __grid_constant__ Arguments arguments{}) {{\n"
+      "  {}<Config, Epilogue>(operands, {}schedule, arguments{});\n"
       "}}\n",
       variant.threads(), variant.blocks_per_sm, name,
-      tiled ? " const __grid_constant__ ResultMaps<Config> results," : "", name, tiled ? "results, " : "");
+      tiled ? " const __grid_constant__ ResultMaps<Config> results," : "",
+      problem.prologue ? ",\n    const __grid_constant__ prologue::Arguments first" : "", name,
+      tiled ? "results, " : "",
+      problem.prologue
+          ? ",\n      PrologueRunner<prologue::Map>(first, schedule.prologue, shared_memory() + Config::kHeaderBytes)"
+          : "");
   const BoundEpilogue& epilogue = tiled ? problem.staged_epilogue : problem.direct_epilogue;
   return {"fusemm_" + name, preamble(format("kernels/gemm/sm90/{}.cuh", name), problem.pdl) +
                                 matmul_source(epilogue.arguments, epilogue.code,
-                                              configuration(problem, variant, layout) + "\n" + kernel)};
+                                              configuration(problem, variant, layout) + "\n" + prologue + kernel)};
 }
 
 }  // namespace fusemm::native::sm90

@@ -1,0 +1,146 @@
+#include "passes/merging/merge.h"
+
+#include <algorithm>
+#include <set>
+
+#include "passes/merging/sections.h"
+#include "plan/features.h"
+#include "plan/visit.h"
+
+namespace fusemm::passes {
+namespace {
+
+using plan::BufferId;
+using plan::Step;
+
+constexpr int kStepsSearched = 16;
+// Beyond this a matmul takes so long that no launch matters.
+constexpr int64_t kMostTokens = 512;
+
+struct Footprint {
+  std::set<BufferId> touched, written;
+
+  explicit Footprint(Step& step) {
+    plan::for_each_access(step, [&](const plan::Access& access) { touched.insert(access.buffer); });
+    for (const plan::Access& access : plan::outputs_of(step)) written.insert(access.buffer);
+  }
+
+  bool feeds(const Footprint& other) const {
+    return std::ranges::any_of(written, [&](BufferId id) { return other.touched.contains(id); });
+  }
+  bool commutes_with(const Footprint& other) const { return !feeds(other) && !other.feeds(*this); }
+};
+
+void add_names(Step& step, const Step& later) {
+  for (const std::string& name : later.fused) {
+    if (std::ranges::count(step.fused, name) == 0) step.fused.push_back(name);
+  }
+}
+
+class Merger {
+ public:
+  Merger(plan::Plan& plan, const FuseOptions& options)
+      : plan_(plan), steps_(plan.steps), options_(options), is_merged_(steps_.size()), users_(plan.buffers.size()) {
+    for (Step& step : steps_) {
+      for (const BufferId id : Footprint(step).touched) ++users_[id];
+    }
+  }
+
+  void run() {
+    for (int i = 0; i < std::ssize(steps_); ++i) {
+      const auto* matmul = std::get_if<plan::Matmul>(&steps_[i].work);
+      if (matmul == nullptr || matmul->batch != 1 || matmul->expert_rows || matmul->m > kMostTokens) continue;
+      const bool has_few_tokens = matmul->m <= plan::kFewTokens;
+      extend_epilogue(i);
+      if (has_few_tokens) add_prologue(i);
+    }
+    std::vector<Step> kept;
+    for (std::size_t i = 0; i < steps_.size(); ++i) {
+      if (!is_merged_[i]) kept.push_back(std::move(steps_[i]));
+    }
+    steps_ = std::move(kept);
+  }
+
+ private:
+  // All the maps or none: only together do they spare the matmul from writing its plain result.
+  void extend_epilogue(int host) {
+    Step merged = steps_[host];
+    auto& matmul = std::get<plan::Matmul>(merged.work);
+    std::vector<int> maps;
+    std::vector<Footprint> passed;
+    std::map<BufferId, int> inner_users;
+    for (int i = host + 1; i < std::min<int>(host + kStepsSearched, steps_.size()); ++i) {
+      if (is_merged_[i]) continue;
+      const Footprint footprint(steps_[i]);
+      const auto* map = std::get_if<plan::Map>(&steps_[i].work);
+      const auto commutes = [&](const Footprint& other) { return footprint.commutes_with(other); };
+      std::optional<plan::Expression> epilogue;
+      if (map != nullptr && std::ranges::all_of(passed, commutes)) epilogue = absorb(matmul, *map, plan_.buffers);
+      if (!epilogue) {
+        passed.push_back(footprint);
+        continue;
+      }
+      matmul.epilogue = *std::move(epilogue);
+      add_names(merged, steps_[i]);
+      maps.push_back(i);
+      for (const BufferId id : footprint.touched) ++inner_users[id];
+    }
+    if (maps.empty()) return;
+    for (const BufferId id : Footprint(steps_[host]).touched) ++inner_users[id];
+    std::erase_if(matmul.epilogue.stores, [&](const plan::Store& store) {
+      const BufferId id = store.access.buffer;
+      return plan_.buffers[id].role == plan::Buffer::Role::Temporary && users_[id] == inner_users[id];
+    });
+    matmul.epilogue = matmul.epilogue.pruned();
+    // An epilogue that fusion could have made itself was left apart for a reason.
+    if (plan::reach_of(matmul.epilogue) != 0) adopt(host, std::move(merged), maps);
+  }
+
+  void add_prologue(int host) {
+    const auto& matmul = std::get<plan::Matmul>(steps_[host].work);
+    std::vector<Footprint> passed;
+    for (int i = host - 1; i >= std::max(host - kStepsSearched, 0); --i) {
+      if (is_merged_[i]) continue;
+      const Footprint footprint(steps_[i]);
+      if (!footprint.written.contains(matmul.a.data.buffer)) {
+        passed.push_back(footprint);
+        continue;
+      }
+      const auto* map = std::get_if<plan::Map>(&steps_[i].work);
+      const auto commutes = [&](const Footprint& other) { return footprint.commutes_with(other); };
+      if (map == nullptr || !plan::can_precede(*map, matmul) || !std::ranges::all_of(passed, commutes)) return;
+      Step merged{.work = matmul, .fused = steps_[i].fused, .notes = steps_[host].notes};
+      std::get<plan::Matmul>(merged.work).prologue = *map;
+      add_names(merged, steps_[host]);
+      return adopt(host, std::move(merged), {i});
+    }
+  }
+
+  // Estimates know nothing of how a small kernel breaks the overlap of its neighbours, which weighs most with few
+  // tokens. So there a merged step needs only to come close.
+  void adopt(int host, Step merged, const std::vector<int>& maps) {
+    constexpr double kMarginUs = 3, kMarginShare = 0.25;
+    const std::optional<double> merged_us = options_.estimate_us(merged, plan_);
+    if (!merged_us) return;
+    double apart_us = options_.estimate_us(steps_[host], plan_).value_or(*merged_us);
+    for (const int i : maps) apart_us += options_.estimate_us(steps_[i], plan_).value_or(0);
+    if (std::get<plan::Matmul>(merged.work).m <= plan::kFewTokens) apart_us += kMarginUs + kMarginShare * apart_us;
+    if (*merged_us > apart_us) return;
+    steps_[host] = std::move(merged);
+    for (const int i : maps) is_merged_[i] = true;
+  }
+
+  plan::Plan& plan_;
+  std::vector<Step>& steps_;
+  const FuseOptions& options_;
+  std::vector<bool> is_merged_;
+  std::vector<int> users_;  // For each buffer, the steps that touched it before any was merged.
+};
+
+}  // namespace
+
+void merge_steps(plan::Plan& plan, const FuseOptions& options) {
+  if (options.estimate_us) Merger(plan, options).run();
+}
+
+}  // namespace fusemm::passes

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "passes/fusion/options.h"
+#include "plan/plan.h"
+
+namespace fusemm::passes {
+
+/// Spares launches: maps after a matmul join its epilogue, and for few tokens the map before it becomes its prologue.
+/// The prepare steps stay as they are, so a packing serves token counts that merge and those that do not.
+void merge_steps(plan::Plan& plan, const FuseOptions& options);
+
+}  // namespace fusemm::passes

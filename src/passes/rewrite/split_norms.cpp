@@ -1,0 +1,185 @@
+#include "passes/rewrite/split_norms.h"
+
+#include <algorithm>
+
+#include "ir/layout.h"
+#include "passes/analysis/index.h"
+#include "passes/analysis/numbers.h"
+#include "passes/rewrite/replace.h"
+#include "plan/features.h"
+
+namespace fusemm::passes {
+namespace {
+
+using ir::Op;
+
+const int64_t kRun = std::getenv("X_RUN") ? std::atoi(std::getenv("X_RUN")) : plan::kEpilogueBlock;
+constexpr int64_t kMostRuns = 128;  // Each is a load for every row of the second matmul.
+
+// A matmul's first operand, as gains * x * row_factor.
+struct Norm {
+  std::vector<NodeId> factors;  // All but the row's.
+  NodeId row_factor = 0, sum = 0;
+  bool divides = false;
+};
+
+class Finder {
+ public:
+  explicit Finder(const ir::Graph& graph) : graph_(graph) {}
+
+  std::optional<Norm> find(const ir::Node& dot) const {
+    const TensorType& type = graph_[dot.operands[0]].type;
+    const auto& attributes = dot.get<ir::DotAttributes>();
+    // Without its row factor, f16 could overflow on the outliers of a residual stream, or lose its small values.
+    if (type.dtype != DType::BF16 || !ir::is_float(dot.type.dtype) || attributes.grouped != ir::Grouped::No ||
+        !attributes.lhs_batch.empty() || attributes.lhs_contracting != Dims{std::ssize(type.shape) - 1}) {
+      return std::nullopt;
+    }
+    const int64_t k = type.shape.back();
+    if (k <= kRun || k % kRun != 0 || k > kRun * kMostRuns || type.elements() > k * plan::kFewTokens ||
+        type.elements() == 0)
+      return std::nullopt;
+    std::optional<Norm> norm;
+    std::vector<NodeId> factors;
+    constexpr std::size_t kMostFactors = 4;
+    for (std::vector<std::pair<NodeId, bool>> stack{{dot.operands[0], false}}; !stack.empty();) {
+      const auto [id, divides] = stack.back();
+      stack.pop_back();
+      const ir::Node& node = graph_[past_conversions(id)];
+      if (const std::optional<NodeId> sum = norm ? std::nullopt : sum_behind(past_conversions(id), k)) {
+        norm = {.row_factor = id, .sum = *sum, .divides = divides};
+      } else if (divides || factors.size() + stack.size() > kMostFactors) {
+        return std::nullopt;
+      } else if (node.op == Op::Multiply || node.op == Op::Divide) {
+        stack.insert(stack.end(), {{node.operands[0], false}, {node.operands[1], node.op == Op::Divide}});
+      } else {
+        factors.push_back(id);
+      }
+    }
+    if (!norm || factors.empty()) return std::nullopt;
+    norm->factors = std::move(factors);
+    return norm;
+  }
+
+ private:
+  // Through reshapes, and through the roundings to bf16 that fusion may skip.
+  NodeId past_conversions(NodeId id) const {
+    const auto is_passed = [&](const ir::Node& node) {
+      return node.op == Op::Reshape || (node.op == Op::Convert && ir::holds(node.type.dtype, DType::BF16) &&
+                                        ir::is_wide_float(graph_[node.operands[0]].type.dtype) &&
+                                        graph_[node.operands[0]].type.dtype != DType::F16);
+    };
+    while (is_passed(graph_[id])) id = graph_[id].operands[0];
+    return id;
+  }
+
+  // The first instruction of this kind from which `id` is computed element by element.
+  std::optional<NodeId> source(NodeId id, Op op) const {
+    constexpr int kReach = 32;
+    std::vector<NodeId> stack{id};
+    for (int seen = 0; seen < kReach && !stack.empty(); ++seen) {
+      id = stack.back();
+      stack.pop_back();
+      const ir::Node& node = graph_[id];
+      if (node.op == op) return id;
+      if (ir::is_pointwise(node.op) || node.op == Op::Reshape)
+        stack.insert(stack.end(), node.operands.begin(), node.operands.end());
+    }
+    return std::nullopt;
+  }
+
+  // For a factor that is the same along each row of `k`: the sum over a matmul's rows that it comes from.
+  std::optional<NodeId> sum_behind(NodeId factor, int64_t k) const {
+    const ir::Node& node = graph_[factor];
+    if (node.op != Op::Broadcast || node.type.shape.back() != k ||
+        std::ranges::count(node.dimensions(), std::ssize(node.type.shape) - 1) != 0) {
+      return std::nullopt;
+    }
+    const std::optional<NodeId> id = source(node.operands[0], Op::Reduce);
+    if (!id) return std::nullopt;
+    const ir::Node& sum = graph_[*id];
+    const Shape& shape = graph_[sum.operands[0]].type.shape;
+    const bool sums_rows = sum.get<ir::ReduceAttributes>() == ir::ReduceAttributes{{std::ssize(shape) - 1}, Op::Add};
+    const bool fits = sums_rows && shape.back() == k && sum.type.dtype == DType::F32;
+    return fits && source(sum.operands[0], Op::Dot) ? id : std::nullopt;
+  }
+
+  const ir::Graph& graph_;
+};
+
+class Writer {
+ public:
+  Writer(const ir::Node& node, const std::vector<NodeId>& renamed, ir::Graph& target)
+      : node_(node), renamed_(renamed), target_(target), name_(node.name) {}
+
+  NodeId sum_by_runs() {
+    const NodeId terms = renamed_[node_.operands[0]];
+    const int64_t rows = node_.type.elements(), runs = target_[terms].type.shape.back() / kRun;
+    const NodeId zero = target_.add(scalar_constant(DType::F32, 0.0));
+    const NodeId sums =
+        add(Op::Reduce, {reshaped(terms, {rows, runs, kRun}), zero}, {}, ir::ReduceAttributes{{2}, Op::Add});
+    NodeId total =
+        add(Op::Broadcast, {renamed_[node_.operands[1]]}, {DType::F32, {rows, 1}}, ir::DimensionAttributes{});
+    for (int64_t run = 0; run < runs; ++run) total = add(Op::Add, {total, column(sums, run)});
+    return reshaped(total, node_.type.shape);
+  }
+
+  NodeId scaled_afterwards(const Norm& norm) {
+    ir::Node dot = node_;
+    for (NodeId& operand : dot.operands) operand = renamed_[operand];
+    const Shape shape = target_[dot.operands[0]].type.shape;
+    const auto widened = [&](NodeId id) { return add(Op::Convert, {renamed_[id]}, {DType::F32}); };
+    name_ = target_[dot.operands[0]].name;
+    std::optional<NodeId> product;
+    for (const NodeId factor : norm.factors) {
+      const NodeId next = reshaped(widened(factor), shape);
+      product = product ? add(Op::Multiply, {*product, next}) : next;
+    }
+    dot.operands[0] = add(Op::Convert, {product.value()}, {DType::BF16});
+    dot.type.dtype = DType::F32;
+    name_ = node_.name;
+
+    const int64_t rows = product_of(shape) / shape.back();
+    const NodeId factors = reshaped(column(reshaped(widened(norm.row_factor), {rows, shape.back()}), 0), {rows});
+    const TensorType flat{DType::F32, {rows, dot.type.elements() / rows}};
+    const NodeId spread = reshaped(add(Op::Broadcast, {factors}, flat, ir::DimensionAttributes{{0}}), dot.type.shape);
+    return add(Op::Convert, {add(norm.divides ? Op::Divide : Op::Multiply, {target_.add(std::move(dot)), spread})},
+               {node_.type.dtype});
+  }
+
+ private:
+  NodeId add(Op op, std::vector<NodeId> operands, TensorType type = {}, ir::Attributes attributes = {}) {
+    return ir::add_inferred(target_, {op, std::move(type), std::move(operands), std::move(attributes), name_});
+  }
+  NodeId reshaped(NodeId x, Shape shape) { return add(Op::Reshape, {x}, {target_[x].type.dtype, std::move(shape)}); }
+  NodeId column(NodeId matrix, int64_t index) {
+    return add(Op::Slice, {matrix}, {},
+               ir::SliceAttributes{{0, index}, {target_[matrix].type.shape[0], index + 1}, {1, 1}});
+  }
+
+  const ir::Node& node_;
+  const std::vector<NodeId>& renamed_;
+  ir::Graph& target_;
+  std::string name_;  // Of what is being added.
+};
+
+}  // namespace
+
+ir::Graph split_norms(const ir::Graph& graph) {
+  // The matmuls, and without a norm their sums.
+  std::map<NodeId, std::pair<NodeId, std::optional<Norm>>> matches;
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const ir::Node& node = graph[id];
+    const bool is_candidate = node.op == Op::Dot && node.type.elements() > 0 && node.type.dtype != DType::F64;
+    if (const std::optional<Norm> norm = is_candidate && kRun != 1 ? Finder(graph).find(node) : std::nullopt) {
+      matches[id] = {id, norm};
+      matches[norm->sum] = {norm->sum, std::nullopt};
+    }
+  }
+  return replace(graph, matches, [&](const auto& match, const std::vector<NodeId>& renamed, ir::Graph& target) {
+    Writer writer(graph[match.first], renamed, target);
+    return match.second ? writer.scaled_afterwards(*match.second) : writer.sum_by_runs();
+  });
+}
+
+}  // namespace fusemm::passes
