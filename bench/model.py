@@ -2,7 +2,8 @@
 """Times one decoding step of a model of Llama-3.1-8B's shape, in bf16 and on fusemm, and prints CSV.
 
 Every variant is the same transformers model with random weights and a static cache. Its decoder layer goes through
-torch.compile, and the whole step, from a token to the next, is replayed as one CUDA graph.
+torch.compile in bf16, and is fused by `quantize` otherwise. The whole step, from a token to the next, is replayed as
+one CUDA graph.
 """
 
 import argparse
@@ -46,13 +47,17 @@ def random_model(layers: int, device: str) -> Any:
         return factory.from_config(llama_8b(layers))
 
 
-def build(layers: int, variant: str) -> Any:
-    model = random_model(layers, "cuda")
+def build(layers: int, variant: str, head: str | None, compiles_all: bool) -> Any:
+    model = random_model(layers, "cuda").eval()
     if variant == "bf16-attention":
         attention.install(model)  # Shows how much of the gain comes from attention alone.
-    elif variant != "bf16":
-        fusemm.torch.quantize(model, variant, progress=False)
-    return model.eval()
+    if not variant.startswith("bf16"):
+        fusemm.torch.quantize(model, variant, head=head, progress=False)
+    elif not compiles_all:
+        compile_layers(model)
+    if compiles_all:
+        model.compile(fullgraph=True, dynamic=False)
+    return model
 
 
 class OwnCache:
@@ -135,6 +140,8 @@ def main() -> None:
     parser.add_argument("--batch", nargs="+", type=int, default=[1, 16])
     parser.add_argument("--context", type=int, default=1024)
     parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--head", metavar="SCHEME", help="quantize the output head too, in the quantized variants")
+    parser.add_argument("--compile", action="store_true", help="compile the whole model, as generate does")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("it needs a GPU")
@@ -144,8 +151,7 @@ def main() -> None:
     baseline: dict[int, float] = {}
     for variant in sorted(args.variant, key=VARIANTS.index):
         torch.compiler.reset()
-        model = build(args.layers, variant)
-        compile_layers(model)
+        model = build(args.layers, variant, args.head, args.compile)
         for batch in args.batch:
             with torch.no_grad():
                 ms = milliseconds(Decoder(model, batch, args.context))

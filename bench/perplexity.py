@@ -3,7 +3,8 @@
     python bench/perplexity.py HuggingFaceTB/SmolLM2-135M-Instruct --tokens 2048
 
 The text is the start of Python's reference, from pydoc_data. The quantized weights run in plain float32 PyTorch, so
-that only the scheme counts, and a CPU is fast enough.
+that only the scheme counts, and a CPU is fast enough. With --fusion, fusemm runs them instead, once with fused decoder
+layers and once with the layers' own code.
 """
 
 import argparse
@@ -12,6 +13,7 @@ from collections.abc import Iterator
 from pydoc_data.topics import topics
 from typing import Any
 
+import fusemm
 import fusemm.torch as ft
 import torch
 import transformers
@@ -53,19 +55,38 @@ def models(original: Any) -> Iterator[tuple[str, Any]]:
     yield "quantize_int4, groups of 128", plain
 
 
+def compare_fusion(original: Any, scheme: str, head: str | None, windows: Tensor) -> str:
+    model = ft.quantize(copy.deepcopy(original), scheme, head=head)
+    layers = [name for name, text in fusemm.explain(model).modules.items() if text.startswith("project_qkv")]
+    if not layers:
+        raise SystemExit(f"no decoder layer is fused:\n{fusemm.explain(model)}")
+    fused = perplexity(model, windows)
+    for name in layers:
+        model.get_submodule(name).register_forward_hook(lambda *_: None)  # A layer with a hook runs its own code.
+    unfused = perplexity(model, windows)
+    return f"{scheme:12} fused {fused:8.3f}  unfused {unfused:8.3f}  {fused / unfused - 1:+.2%}"
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", help="a folder or a name on the hub, of a model without experts")
     parser.add_argument("--tokens", type=int, default=2048)
+    parser.add_argument("--fusion", nargs="+", metavar="SCHEME", help="compare fused layers with unfused ones")
+    parser.add_argument("--head", metavar="SCHEME", help="with --fusion, quantize the output head too")
     arguments = parser.parse_args()
+    if arguments.head and not arguments.fusion:
+        parser.error("--head needs --fusion")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     text = " ".join(" ".join(topics[name] for name in sorted(topics))[: arguments.tokens * 8].split())
     ids = transformers.AutoTokenizer.from_pretrained(arguments.model)(text, return_tensors="pt").input_ids[0]
     windows = ids[: min(arguments.tokens, len(ids)) // WINDOW * WINDOW].view(-1, WINDOW).to(device)
     original: Any = transformers.AutoModelForCausalLM.from_pretrained(arguments.model)
     print(f"{arguments.model}, {windows.numel()} tokens")
-    for name, model in models(original.to(device)):
+    original.to(device)
+    for scheme in arguments.fusion or ():
+        print(compare_fusion(original, scheme, arguments.head, windows), flush=True)
+    for name, model in () if arguments.fusion else models(original):
         print(f"{name:30} {perplexity(model, windows):8.2f}", flush=True)
 
 

@@ -1,6 +1,7 @@
 """fusemm.explain."""
 
 import json
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,12 +16,14 @@ class Explanation:
         steps: The kernel launches of each call, as in `fusemm explain --json`.
         prepare: The one-time work on weights, likewise.
         outside: The operations that PyTorch keeps, each with its reason.
+        modules: For a quantized model, what is fused in each module and why not more, by the module's name.
     """
 
     steps: list[dict[str, Any]]
     prepare: list[dict[str, Any]]
     outside: list[str]
     _text: str = field(repr=False)
+    modules: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return self._text
@@ -40,12 +43,28 @@ def _is_for_torch(function: object, args: Sequence[object]) -> bool:
     return any(isinstance(leaf, kinds) for leaf in _leaves([function, args]))
 
 
+def _grouped(modules: Mapping[str, str]) -> Iterator[str]:
+    """One line for modules that differ only in consecutive numbers, such as `layers.0-31.mlp`."""
+    groups: dict[tuple[str, str, str], list[list[int]]] = {}
+    for name, text in modules.items():
+        start, number, end = re.split(r"\b(\d+)\b", name, maxsplit=1) if re.search(r"\b\d+\b", name) else (name, "", "")
+        runs = groups.setdefault((start, end, text), [])
+        if number and runs and runs[-1][1] + 1 == int(number):
+            runs[-1][1] += 1
+        elif number:
+            runs.append([int(number)] * 2)
+    for (start, end, text), runs in groups.items():
+        numbers = ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+        yield f"{start + numbers + end or 'the model'}: {text}"
+
+
 def explain(
     function: Callable[..., Any], /, *args: Any, target: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Explanation:
     """Tells what fusemm makes of `function(*args)`: its kernels, what each one fused, and what stays outside.
 
-    It only traces the function, and compiles no kernel. The arguments say which framework is meant.
+    It only traces the function, and compiles no kernel. The arguments say which framework is meant. A quantized model
+    needs none: without them it is not traced, and only its modules are described.
 
     Args:
         function: A PyTorch module or function. One with a graph break has to run, and what it changes is then put back.
@@ -61,10 +80,13 @@ def explain(
     if not isinstance(options, Mapping | None):
         raise TypeError(f"options must be a dict such as {{'pack': True}}, not {type(options).__name__}")
     outside: list[str] = []
+    modules: dict[str, str] = {}
     if _is_for_torch(function, args):
         from .torch._compile.explain import explain as explain_torch
+        from .torch._models.explain import describe_modules
 
-        plans, outside = explain_torch(function, args, target or "", options)
+        modules = describe_modules(function)
+        plans, outside = explain_torch(function, args, target or "", options) if args or not modules else ([], [])
     elif options is not None:
         raise TypeError("options are those of torch.compile, but args hold no PyTorch tensor")
     elif "jax" in sys.modules:
@@ -77,5 +99,7 @@ def explain(
     parts = [plan.text().rstrip() for plan in plans]
     if outside:
         parts.append("\n  ".join(["Outside fusemm:", *outside]))
+    if modules:
+        parts.append("\n  ".join(["Modules:", *_grouped(modules)]))
     steps, prepare = ([step for plan in data for step in plan[key]] for key in ("steps", "prepare"))
-    return Explanation(steps, prepare, outside, "\n\n".join(parts) or "Nothing is computed.")
+    return Explanation(steps, prepare, outside, "\n\n".join(parts) or "Nothing is computed.", modules)

@@ -27,7 +27,9 @@ def _inference():
 
 
 def matmuls_in(graph):
-    return sum("fusemm.linear" in str(node.target) for node in graph.nodes)
+    """Where `feed_forward` has the output projection."""
+    counts = {"fusemm.linear": 1, "fusemm.project_qkv": 1, "fusemm.feed_forward": 3}
+    return sum(count for node in graph.nodes for name, count in counts.items() if name in str(node.target))
 
 
 def compiled(function, graphs):
@@ -196,7 +198,7 @@ def test_a_later_change_to_a_class_or_a_global_counts(monkeypatch):
 @pytest.mark.parametrize("scheme", ["int4", "fp8", "fp8-block"])
 @pytest.mark.parametrize("architecture", ["llama", "phi3", "mixtral"])
 def test_a_global_hook_sees_every_layer_and_changes_nothing(architecture, scheme, device, monkeypatch):
-    model, called = quantize(tiny_model(architecture, torch.bfloat16).to(device), scheme), set()
+    model, called = quantize(tiny_model(architecture, torch.float16).to(device), scheme), set()
     expected = model(tokens(device)).logits
     with nn.modules.module.register_module_forward_hook(lambda module, *_: called.add(module)):
         assert error(model(tokens(device)).logits, expected) < 0.05
@@ -388,6 +390,8 @@ def test_one_graph_of_four_matmuls_serves_all_decoder_layers(architecture):
     model, graphs = quantize(tiny_model(architecture, num_hidden_layers=2), "int4"), []
     blocks = model.transformer.h if architecture == "gpt2" else model.model.layers
     x, rotation = torch.randn(1, 3, 64), (torch.randn(1, 3, 16), torch.randn(1, 3, 16))
+    if architecture == "qwen3":  # With these, the layer is fused.
+        rotation = model.model.rotary_emb(x, torch.arange(3)[None])
     options = {} if architecture == "gpt2" else {"position_embeddings": rotation}
     forward = compiled(type(blocks[0]).forward, graphs)
     for block in blocks:

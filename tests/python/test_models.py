@@ -52,6 +52,7 @@ def test_a_scheme_stays_near_the_weights_and_its_state_reloads(architecture, sch
     for (key, got), expected in zip(reference.named_parameters(), original.parameters(), strict=True):
         assert error(got, expected) < SCHEMES[scheme], key
     logits = model(tokens(device)).logits
+    reference.float()  # In bfloat16 its own roundings send a token to another expert.
     assert error(logits, reference(tokens(device)).logits) < (0.1 if scheme in ("fp8", "fp8-block") else 0.03)
 
     other = quantize(tiny_model(architecture, torch.bfloat16, seed=5).to(device), scheme)
@@ -61,8 +62,8 @@ def test_a_scheme_stays_near_the_weights_and_its_state_reloads(architecture, sch
     assert torch.equal(other(tokens(device)).logits, logits)
 
 
-def test_a_decoder_layer_runs_four_matmuls(monkeypatch):
-    model, calls = quantize(tiny_model(), "fp8-block"), count_calls(monkeypatch, layers, "linear")
+def test_a_layer_that_runs_its_own_code_has_four_matmuls(monkeypatch):
+    model, calls = quantize(tiny_model("olmo2"), "fp8-block"), count_calls(monkeypatch, layers, "linear")
     model(tokens())
     assert [(call.get("activation"), call.get("quantize") is not None) for call in calls] == [
         (None, False),

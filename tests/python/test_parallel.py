@@ -8,6 +8,7 @@ import checkpoint_writers as writers
 import pytest
 import torch
 import torch.distributed as dist
+from fusemm import explain
 from fusemm.torch import ColumnParallelLinear, RowParallelLinear, from_pretrained, parallelize, quantize
 from tiny_models import VOCABULARY, error, gpt_oss, matmuls, tiny_model, tokens
 from torch import nn
@@ -72,6 +73,11 @@ def check_models(mesh, device, dtype, tolerance, folder):
         whole = quantize(tiny_model(architecture, dtype).to(device), "int4")
         split = parallelize(copy.deepcopy(whole), mesh)
         check_same_model(split, whole, mesh, device, tolerance, architecture in ("llama", "qwen3_moe"))
+    # Gemma 2 has a norm between each all-reduce and its residual.
+    whole = quantize(tiny_model("gemma2", dtype).to(device), "int4")
+    split = parallelize(copy.deepcopy(whole), mesh)
+    check_same_model(split, whole, mesh, device, tolerance)
+    assert explain(split).modules["model.layers.0"] == "project_qkv, attention and feed_forward, without o_proj"
     hooked = [quantize(tiny_model(dtype=dtype).to(device), "int4") for _ in range(2)]
     for model in hooked:
         for name in "self_attn.k_proj", "mlp.gate_proj", "mlp.down_proj":

@@ -152,8 +152,9 @@ def _attend(
     is_plain_step = query.shape[2] == 1 and not options.get("dropout") and options.get("position_bias") is None
     if mask is not None and mask.dtype == torch.int32 and mask.shape[1:] == (1, 1, 1):
         if is_plain_step and not has_sinks and _kernel_takes(query, key, value):
-            tokens = query.transpose(1, 2)
-            y = decode_attention(tokens, key, value, lengths=mask.flatten(), layout="HND", scale=scale, soft_cap=cap)
+            # Given `flatten`, Inductor would compute a copy for each layer.
+            tokens, lengths = query.transpose(1, 2), mask.as_strided(mask.shape[:1], mask.stride()[:1])
+            y = decode_attention(tokens, key, value, lengths=lengths, layout="HND", scale=scale, soft_cap=cap)
             return y, None
         mask = _first_keys(mask, key.shape[2])
 

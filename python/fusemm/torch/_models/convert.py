@@ -2,8 +2,8 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol, TypeVar
 
 from torch import nn
 from tqdm.auto import tqdm
@@ -16,6 +16,8 @@ from .fusion import MergedLayers
 from .layers import PackedMatmul, QuantizedLinear, take_over
 from .mlp import FusedExperts, FusedMlp
 from .saving.hook import SaveHook
+
+Weights = TypeVar("Weights")
 
 SAME_INPUT = (
     ("q_proj", "k_proj", "v_proj"),
@@ -34,19 +36,27 @@ class Source(Protocol):
     def experts(self, name: str, module: nn.Module) -> tuple[LinearParams, LinearParams] | None: ...
 
 
-def _convert_experts(name: str, module: nn.Module, source: Source) -> None:
+def _first(offers: Iterable[Weights | None]) -> Weights | None:
+    return next(filter(None, offers), None)
+
+
+def _convert_experts(name: str, module: nn.Module, sources: Sequence[Source]) -> None:
     if (form := recognize.experts_form(module)) is None:
         message = f"{type(module).__name__} stays unquantized: it is not known to be a plain gated MLP"
         warnings.warn(message, stacklevel=1)
-    elif weights := source.experts(name, module):
+    elif weights := _first(source.experts(name, module) for source in sources):
         experts = FusedExperts(module, form)
         experts.set_weights(module, *weights, module.get_parameter("down_proj").dtype)
         experts.install(module)
 
 
-def _convert_linears(name: str, module: nn.Module, source: Source) -> None:
+def _convert_linears(name: str, module: nn.Module, sources: Sequence[Source]) -> None:
     linears, prefix = recognize.linears_in(module), f"{name}." if name else ""
-    found = {key: weights for key, layer in linears.items() if (weights := source.linear(prefix + key, layer))}
+    found = {
+        key: weights
+        for key, layer in linears.items()
+        if (weights := _first(source.linear(prefix + key, layer) for source in sources))
+    }
     dtypes = {key: recognize.weight_of(layer).dtype for key, layer in linears.items()}
     # With a hook or a patch the guards would fail at once, and layers are faster apart than fused and falling back.
     plain = {key: linears[key] for key in found if is_plain(linears[key]) and "forward" not in vars(module)}
@@ -75,8 +85,13 @@ def _convert_linears(name: str, module: nn.Module, source: Source) -> None:
         replace([key])
 
 
-def convert(model: nn.Module, source: Source, *, progress: bool, after: Callable[[str], None] | None = None) -> None:
-    """Only one block's weights exist unpacked at a time. `after` gets the name of each block that is done."""
+def convert(
+    model: nn.Module, sources: Sequence[Source], *, progress: bool, after: Callable[[str], None] | None = None
+) -> None:
+    """A layer takes the first source that has weights for it. Only one block's weights exist unpacked at a time.
+
+    `after` gets the name of each block that is done.
+    """
     model.eval().requires_grad_(False)
     blocks = [
         (name, module)
@@ -84,14 +99,16 @@ def convert(model: nn.Module, source: Source, *, progress: bool, after: Callable
         if recognize.holds_experts(module) or recognize.linears_in(module)
     ]
     for name, module in tqdm(blocks, desc="Converting", unit="block", leave=False, disable=None if progress else True):
-        (_convert_experts if recognize.holds_experts(module) else _convert_linears)(name, module, source)
+        (_convert_experts if recognize.holds_experts(module) else _convert_linears)(name, module, sources)
         if after:
             after(name)
 
     if "transformers" in sys.modules and isinstance(model, sys.modules["transformers"].PreTrainedModel):
         from . import attention
+        from .decoder.install import install
 
         attention.install(model)
+        install(model)
     for module in model.modules():
         if isinstance(module, PackedMatmul):
             vars(module)["_save_hook"] = SaveHook()

@@ -18,16 +18,28 @@ class Fusion:
 
     def __init__(self, module: nn.Module, guards: Guards, layers: Iterable[str] = ()) -> None:
         """`layers` are the children whose calls it stands in for."""
-        self.forward = _own_class(module).forward
+        self.forward = own_class(module).forward
         self._names = list(inspect.signature(self.forward).parameters)[1:]
         self._guards = guards + Guards(forwards=[(("", name), QuantizedLinear.forward) for name in layers])
 
     def install(self, module: nn.Module) -> None:
-        change_class(module, _fused_class(_own_class(module)))
+        change_class(module, _fused_class(own_class(module)))
         vars(module)["_fusion"] = self
 
     def run(self, module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         raise NotImplementedError
+
+    def obstacle(self, module: Any) -> str | None:
+        """Why the module's own code would run now."""
+        return self._guards.failure(module)
+
+    def describe(self, module: Any) -> str | None:
+        """What is fused while there is no obstacle. None if it only serves other fusions."""
+        return None
+
+    def parts(self, module: Any) -> list[nn.Module]:
+        """The modules that `describe` accounts for."""
+        return []
 
     def _first_arguments(self, count: int, args: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any] | None:
         """None unless the call gives these and no others."""
@@ -53,13 +65,25 @@ class MergedLayers(Fusion):
         finally:
             sharing.scope.results = ()
 
+    def describe(self, module: Any) -> str:
+        return "; ".join(f"{', '.join(names)} are one matmul" for names in self._groups)
+
 
 def fusion_of(module: nn.Module) -> Fusion | None:
     return vars(module).get("_fusion")
 
 
-def _own_class(module: nn.Module) -> Any:
-    return type(module) if fusion_of(module) is None else type(module).__bases__[0]
+def own_class(module: nn.Module) -> Any:
+    """The class that it had before it was fused."""
+    return type(module).__bases__[0] if "_fused_forward" in vars(type(module)) else type(module)
+
+
+def reaches_fusion(module: Any) -> bool:
+    """Whether its `forward` runs a fusion: neither it nor a class of its has been patched."""
+    kind, fusion = type(module), getattr(module, "_fusion", None)
+    if fusion is None or "forward" in module.__dict__:
+        return False
+    return kind.forward is getattr(kind, "_fused_forward", None) and kind._own_class.forward is fusion.forward
 
 
 def _new(kind: Any) -> nn.Module:
@@ -72,7 +96,8 @@ def _fused_class(kind: type[nn.Module]) -> type[nn.Module]:
 
     @functools.wraps(kind.forward)
     def forward(self: Any, *args: Any, **keywords: Any) -> Any:
-        if kind.forward is not self._fusion.forward:  # The class has been patched.
+        # A new instance, as from `type(module)(config)`, has no fusion. Or the class has been patched.
+        if self._fusion is None or kind.forward is not self._fusion.forward:
             return kind.forward(self, *args, **keywords)
         return self._fusion.run(self, args, keywords)
 
@@ -82,4 +107,5 @@ def _fused_class(kind: type[nn.Module]) -> type[nn.Module]:
     # With these, `inspect` finds the source of the class.
     origin = {name: value for name, value in vars(kind).items() if name in ("__module__", "__doc__", "__firstlineno__")}
     members = {"__qualname__": kind.__qualname__, "__reduce_ex__": reduce, "forward": forward}
+    members |= {"_fusion": None, "_fused_forward": forward, "_own_class": kind}
     return type(kind.__name__, (kind,), origin | members)

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..._formats import saved
 from .._backup import HoldsPacked, before_write
+from .._ops.decoder import Projection
 from .._ops.matmul import linear
 from .._ops.packing import pack
 from .._ops.quantizers import quantize_tensor
@@ -65,6 +66,9 @@ class PackedMatmul(nn.Module, HoldsPacked):
 
     def weight(self) -> PackedWeight:
         return PackedWeight(self.packed, self._format)
+
+    def projection(self) -> Projection:
+        return Projection(self.weight(), self.bias, self.input_quantization())
 
     def input_quantization(self) -> Quantization | None:
         return slicing.input_quantization(self.input_block, self.input_scale, self.input_codes)
@@ -235,6 +239,16 @@ def take_over(layers: Sequence[nn.Module], matmul: PackedMatmul) -> None:
     """Makes each layer a part of the matmul."""
     for index, layer in enumerate(layers):
         QuantizedLinear(matmul, index)._take_over(layer)
+
+
+def matmul_of(layers: Sequence[Any], *, is_gated: bool = False) -> PackedMatmul | None:
+    """The one whose parts are just these layers, in this order."""
+    for index, layer in enumerate(layers):
+        if not (isinstance(layer, QuantizedLinear) and layer.index == index):
+            return None
+    matmul: PackedMatmul = layers[0].matmul
+    fits = matmul.is_gated == is_gated and len(matmul.has_bias) == len(layers)
+    return matmul if fits and all(is_same(matmul, layer.matmul) for layer in layers[1:]) else None
 
 
 def is_quantized(model: nn.Module) -> bool:

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from .._ops.experts import expert_layer
 from .._ops.matmul import grouped_linear
 from .._tensors.slicing import LinearParams, merge
-from .analysis.reading import is_same
 from .analysis.recognize import MlpForm, is_like_gpt_oss
 from .fusion import Fusion
-from .layers import PackedMatmul, Part, QuantizedLinear, take_over
+from .layers import PackedMatmul, Part, QuantizedLinear, matmul_of, take_over
 
 
 def _inner_matmul(parts: Sequence[LinearParams], dtype: torch.dtype, is_gated: bool) -> PackedMatmul:
@@ -33,12 +32,18 @@ class FusedMlp(Fusion):
 
     def inner_matmul(self, module: nn.Module) -> PackedMatmul | None:
         """None if a layer has been replaced by one that was packed otherwise."""
-        layers = [getattr(module, name) for name in self.form.inner]
-        if not all(isinstance(layer, QuantizedLinear) and layer.index == i for i, layer in enumerate(layers)):
-            return None
-        matmul: PackedMatmul = layers[0].matmul
-        fits = matmul.is_gated == self.form.is_gated and len(matmul.has_bias) == len(layers)
-        return matmul if fits and is_same(matmul, layers[-1].matmul) else None
+        return matmul_of([getattr(module, name) for name in self.form.inner], is_gated=self.form.is_gated)
+
+    def obstacle(self, module: Any) -> str | None:
+        if (failure := super().obstacle(module)) is None and self.inner_matmul(module) is None:
+            return f"{' or '.join(self.form.inner)} was replaced"
+        return failure
+
+    def describe(self, module: Any) -> str:
+        return f"two matmuls, with {self.form.activation} in the first"
+
+    def parts(self, module: Any) -> list[nn.Module]:
+        return [getattr(module, name) for name in (*self.form.inner, self.form.down)]
 
     def run(self, module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         arguments, inner = self._first_arguments(1, args, keywords), self.inner_matmul(module)
@@ -75,6 +80,9 @@ class FusedExperts(Fusion):
             return self._run_in_parts(module, x, choices, weights, is_fused)
         options = {"gate_up_bias": gate_up.bias, "down_bias": down.bias, "quantize": down.input_quantization()}
         return expert_layer(x, choices, weights, gate_up.weight(), down.weight(), **options, **self._gating())
+
+    def describe(self, module: Any) -> str:
+        return f"two grouped matmuls, with {self.form.activation} in the first"
 
     def _gating(self) -> dict[str, Any]:
         glu = self.form.glu

@@ -91,7 +91,7 @@ class ColumnParallelLinear(QuantizedLinear):
         return y if self._gathered_size is None else self._ranks.gather(y, self._gathered_size)
 
 
-class _Summand(QuantizedLinear):
+class Summand(QuantizedLinear):
     """A share of a layer's columns, whose results the ranks add up."""
 
     def __init__(self, params: LinearParams, share: range, dtype: torch.dtype, ranks: _Ranks) -> None:
@@ -99,10 +99,13 @@ class _Summand(QuantizedLinear):
         self._ranks = ranks
 
     def _multiply(self, x: Tensor | Quantized) -> Tensor:
-        return self._ranks.sum(self.matmul.forward(x, out_dtype=torch.float32), self.matmul.dtype)
+        return self._total(self.matmul.forward(x, out_dtype=torch.float32))
+
+    def _total(self, partial: Tensor) -> Tensor:
+        return self._ranks.sum(partial, self.matmul.dtype)
 
 
-class RowParallelLinear(_Summand):
+class RowParallelLinear(Summand):
     """Each rank takes its `torch.chunk` of the inputs, or with `split_input` them all, and gets the whole sum."""
 
     _columns: Tensor | None
@@ -152,7 +155,7 @@ def _split_mlp(module: nn.Module, mlp: FusedMlp, ranks: _Ranks) -> None:
         down = layer._params()
         share = ranks.whole_groups(down.weight)
         hidden = [_hidden_rows(part, down.weight, share) for part in inner.parts()]
-        mlp.set_weights(module, hidden, _Summand(down, share, layer.matmul.dtype, ranks))
+        mlp.set_weights(module, hidden, Summand(down, share, layer.matmul.dtype, ranks))
 
 
 class _ParallelExperts(FusedExperts):
@@ -241,7 +244,7 @@ class Splitter:
 
 
 def _adds_over_ranks(module: nn.Module) -> bool:
-    return isinstance(module, _Summand) or isinstance(fusion_of(module), _ParallelExperts)
+    return isinstance(module, Summand) or isinstance(fusion_of(module), _ParallelExperts)
 
 
 def is_split(model: nn.Module) -> bool:

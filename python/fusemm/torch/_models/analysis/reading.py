@@ -3,6 +3,7 @@
 import ast
 import builtins
 import functools
+import hashlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ Path = tuple[str, ...]
 CONSTANTS = (bool, int, float, str, type(None))
 _LIBRARIES = ("builtins", "math", "torch")
 """What their names mean is taken for granted."""
+_NOT_CODE = ("annotation", "ctx", "kind", "type_comment")
 
 
 class Unproven(Exception):
@@ -68,6 +70,23 @@ def statements_of(definition: Definition) -> list[ast.stmt]:
     return [ast.Return(definition.body)] if isinstance(definition, ast.Lambda) else definition.body
 
 
+def _spelled(node: object) -> object:
+    if isinstance(node, list):
+        return [_spelled(part) for part in node]
+    if not isinstance(node, ast.AST):
+        return node
+    return type(node).__name__, [_spelled(value) for name, value in ast.iter_fields(node) if name not in _NOT_CODE]
+
+
+@functools.lru_cache(maxsize=256)
+def digest_of(function: object) -> str:
+    """Of its parameters and statements. Its name, comments, annotations and layout do not count."""
+    definition = definition_of(function)
+    has_docstring = isinstance(definition, ast.FunctionDef) and ast.get_docstring(definition) is not None
+    code = _spelled([definition.args, *statements_of(definition)[has_docstring:]])
+    return hashlib.sha256(repr(code).encode()).hexdigest()[:12]
+
+
 def is_plain(module: nn.Module) -> bool:
     """Whether a call runs the `forward` of its class, with no patch and no hook."""
     return "forward" not in module.__dict__ and not module._forward_hooks and not module._forward_pre_hooks
@@ -90,7 +109,8 @@ def change_class(module: nn.Module, kind: type[nn.Module]) -> None:
     vars(module).update(dict.fromkeys(aliases, MethodType(kind.forward, module)))
 
 
-def _follow(module: nn.Module, path: Path) -> Any:
+def follow(module: nn.Module, path: Path) -> Any:
+    """`Unproven` where it leads nowhere."""
     value: Any = sys.modules[path[0]] if path[0] else module
     try:
         for name in path[1:]:
@@ -98,6 +118,10 @@ def _follow(module: nn.Module, path: Path) -> Any:
     except AttributeError:
         return Unproven
     return value
+
+
+def _dotted(path: Path) -> str:
+    return ".".join([name for name in path if name and not name.startswith("__")])
 
 
 def _equals(value: Any, expected: Any) -> bool:
@@ -125,15 +149,23 @@ class Guards:
         return Guards(self.values + other.values, self.forwards + other.forwards, self.aliases + other.aliases)
 
     def hold(self, module: nn.Module) -> bool:
+        return self.failure(module) is None
+
+    def failure(self, module: nn.Module) -> str | None:
+        """Why they do not hold."""
         if all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
-            return False
+            return "a hook is registered for all modules"
         for path, forward in self.forwards:
-            child = _follow(module, path)
+            child = follow(module, path)
             if not (isinstance(child, nn.Module) and type(child).forward is forward and is_plain(child)):
-                return False
-        if not all(_equals(_follow(module, path), expected) for path, expected in self.values):
-            return False
-        return all(_follow(module, path) is module for path in self.aliases)
+                return f"{_dotted(path)} has a hook, or was patched or replaced"
+        for path, expected in self.values:
+            if not _equals(follow(module, path), expected):
+                return f"{_dotted(path)} has changed"
+        for path in self.aliases:
+            if follow(module, path) is not module:
+                return f"{_dotted(path)} has changed"
+        return None
 
 
 class Known(NamedTuple):

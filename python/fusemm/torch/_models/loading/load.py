@@ -28,6 +28,8 @@ from .. import parallel
 from ..analysis import recognize
 from ..convert import Source, convert
 from ..layers import is_quantized
+from ..schemes.choice import chosen_names, head_name
+from ..schemes.head import untie
 from ..schemes.quantizer import Quantizer
 from . import architecture, leftovers
 from .architecture import EXPERT_LAYERS
@@ -229,6 +231,7 @@ def load(
     checkpoint: Checkpoint,
     scheme: str | None,
     rounding: Scheme,
+    head: Scheme | None,
     target: torch.device,
     dtype: torch.dtype | None,
     mesh: DeviceMesh | None,
@@ -251,13 +254,15 @@ def load(
     exact = None if is_as_saved else architecture.float32_keys(model)
     splitter = None if mesh is None else parallel.Splitter(model, mesh)
 
-    source: Source
+    values = partial(_read_finite, checkpoint.tensors(device=target), stored_keys)
+    sources: list[Source]
     if form is None:
-        values = partial(_read_finite, checkpoint.tensors(device=target), stored_keys)
-        source = Quantizer(model, rounding, architecture.tower_layers(model), values)
+        sources = [Quantizer(model, rounding, chosen_names(model, architecture.tower_layers(model)), values)]
     else:
-        source = _CheckpointSource(checkpoint, form, target)
-    convert(model, source, progress=progress, after=None if splitter is None else splitter.split)
+        sources = [_CheckpointSource(checkpoint, form, target)]
+    if head is not None:
+        sources.append(Quantizer(model, head, [head_name(model)], values))
+    convert(model, sources, progress=progress, after=None if splitter is None else splitter.split)
     if splitter is not None:
         splitter.finish()
     if quantization is not None:
@@ -266,4 +271,6 @@ def load(
         _check_none_is_quantized(model, checkpoint)
     _load_unquantized(model, checkpoint, stored_keys, exact, target)
     leftovers.check_unread(model, checkpoint, form is not None and form.has_rounding_scales)
+    if head is not None:
+        untie(model)
     return model.to(target)

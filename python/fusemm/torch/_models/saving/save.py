@@ -19,6 +19,7 @@ from ...._formats.config import Section
 from ...._formats.methods import SIDE_FILES
 from .. import parallel
 from ..analysis import recognize
+from ..fusion import own_class
 from ..layers import Part
 from ..loading import architecture
 from ..loading.files import INDEX
@@ -45,7 +46,7 @@ def _skeleton(model: Any, folder: Path) -> Any:
         skeleton = architecture.skeleton(Section(json.loads(config.to_json_string()), folder / _CONFIG), model.dtype)
     except ValueError as error:
         raise _refusal(model, str(error)) from error
-    if type(skeleton) is not type(model):
+    if type(skeleton) is not own_class(model):
         raise _refusal(model, f"the class is not one of transformers', and would become {type(skeleton).__name__}")
     skeleton.config, skeleton.model_tags = config, model.model_tags
     skeleton._keys_to_ignore_on_save = None

@@ -11,13 +11,27 @@ from torch import Tensor, nn
 from ...._formats import saved
 from ..._tensors.stored import read_state
 from ..analysis import recognize
-from ..layers import is_quantized
+from ..layers import Part, is_quantized
 from .adapters import adapter_layers
+
+
+def _head_of(model: nn.Module) -> Any:
+    return getattr(model, "get_output_embeddings", lambda: None)()
+
+
+def head_name(model: nn.Module) -> str:
+    head = _head_of(model)
+    names: list[str] = [name for name, module in model.named_modules() if module is head]
+    if not names:
+        raise ValueError(f"head is given, but {type(model).__name__} has no output head (get_output_embeddings)")
+    if not recognize.is_linear(head):
+        raise ValueError(f"head is given, but {names[0]} is a {type(head).__name__}, and not a plain linear layer")
+    return names[0]
 
 
 def _sensitive_layers(model: nn.Module) -> Iterator[nn.Module]:
     """The output head, and the routers beside experts, with or without an adapter around them."""
-    head = getattr(model, "get_output_embeddings", lambda: None)()
+    head = _head_of(model)
     layers = [] if head is None else [head]
     for module in model.modules():
         if "experts" in module._modules:
@@ -47,7 +61,7 @@ def _tied_layers(model: nn.Module, chosen: set[nn.Module]) -> set[nn.Module]:
 
 def _load_rounded(layer: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any, is_tied: bool) -> None:
     """State dicts of version 1 may hold codes for a layer that stays unquantized."""
-    if f"{prefix}codes" not in state:
+    if f"{prefix}codes" not in state or isinstance(layer, Part):
         return
     weight = layer.get_parameter("weight")
     rounded = read_state(state, prefix, tuple(recognize.weight_of(layer).shape), weight.device)

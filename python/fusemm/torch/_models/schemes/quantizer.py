@@ -9,24 +9,25 @@ import torch
 from torch import Tensor, nn
 
 from ...._formats.compressed_tensors import Scheme
-from ..._ops.schemes import has_global_scale, rounded, scheme_named
+from ..._ops.schemes import SCHEMES, has_global_scale, rounded, scheme_named
 from ..._ops.search import largest_of
-from ..._tensors.checks import FLOATS, expect_dtype, is_finite
+from ..._tensors.checks import FLOATS, expect_choice, expect_dtype, is_finite
 from ..._tensors.slicing import LinearParams, merge
 from ..._tensors.stored import aligned
 from ..analysis import recognize
 from ..convert import SAME_INPUT, convert
-from .choice import chosen_names
+from .choice import chosen_names, head_name
+from .head import untie
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 class Quantizer:
     def __init__(
-        self, model: nn.Module, scheme: Scheme, skip: Iterable[str], values: Callable[[str, Tensor], Tensor]
+        self, model: nn.Module, scheme: Scheme, names: list[str], values: Callable[[str, Tensor], Tensor]
     ) -> None:
-        """`values` gives a parameter's values, from its key and the parameter itself."""
-        self.names = chosen_names(model, skip)
+        """It rounds the modules with these names. `values` gives a parameter's values, from its key and itself."""
+        self.names = names
         self._model, self._scheme, self._values = model, scheme, values
         self._largest: dict[tuple[str, ...], Tensor] = {}
 
@@ -79,7 +80,13 @@ def _stand_in(layer: nn.Module) -> nn.Module:
 
 
 def quantize(
-    model: Model, scheme: str, *, group_size: int | None = None, skip: Iterable[str] = (), progress: bool = True
+    model: Model,
+    scheme: str,
+    *,
+    group_size: int | None = None,
+    skip: Iterable[str] = (),
+    head: str | None = None,
+    progress: bool = True,
 ) -> Model:
     """Rounds a model's linear layers and experts in place, and returns the model.
 
@@ -87,18 +94,23 @@ def quantize(
     activations. `group_size` is the number of columns that share a scale, where 0 means all: by default 128 for
     "int4", and 0 for "int8" and "fp8-weights". The other schemes have their own.
 
-    The output head, routers, adapters, and modules with a name that matches a pattern in `skip` stay as they are. So
-    does a lone linear layer, which gives a new `QuantizedLinear`.
+    Routers, adapters, and modules with a name that matches a pattern in `skip` stay as they are. So does a lone linear
+    layer, which gives a new `QuantizedLinear`, and so does the output head, unless `head` names a scheme for it.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    if recognize.is_linear(model):
+    expect_choice("head", head, (None, *SCHEMES))
+    if recognize.is_linear(model) and head is None:
         holder = nn.Sequential(_stand_in(model))
         return quantize(holder, scheme, group_size=group_size, skip=skip, progress=False)[0]  # type: ignore[return-value]
-    quantizer = Quantizer(model, scheme_named(scheme, group_size), skip, lambda _, parameter: parameter)
+    rounder = partial(Quantizer, model, values=lambda _, parameter: parameter)
+    quantizers = [] if head is None else [rounder(scheme_named(head, None), [head_name(model)])]
+    quantizers.append(rounder(scheme_named(scheme, group_size), chosen_names(model, skip)))
     # Before anything is replaced, so that a refusal leaves the model whole.
-    for name in quantizer.names:
+    for name in (name for quantizer in quantizers for name in quantizer.names):
         for key, parameter in model.get_submodule(name).named_parameters(name):
             _check_parameter(key, parameter)
-    convert(model, quantizer, progress=progress)
+    convert(model, quantizers, progress=progress)
+    if head is not None:
+        untie(model)
     return model

@@ -1,0 +1,1 @@
+"""transformers' decoder layers as `project_qkv`, attention and `feed_forward`."""

@@ -1,0 +1,60 @@
+"""What is fused in a quantized model, module by module."""
+
+import sys
+
+from torch import nn
+
+from .analysis import recognize
+from .analysis.reading import Unproven
+from .fusion import fusion_of, reaches_fusion
+from .layers import QuantizedLinear, is_quantized
+
+
+def _describe_fusion(module: nn.Module) -> str | None:
+    fusion = fusion_of(module)
+    assert fusion is not None
+    if not reaches_fusion(module):
+        return "runs its own code, since its forward is patched"
+    obstacle = fusion.obstacle(module)
+    return fusion.describe(module) if obstacle is None else f"runs its own code, since {obstacle}"
+
+
+def _is_transformer_layer(module: nn.Module) -> bool:
+    layers = sys.modules.get("transformers.modeling_layers")
+    return layers is not None and isinstance(module, layers.GradientCheckpointingLayer)
+
+
+def _why_not_fused(layer: nn.Module) -> str:
+    from .decoder.known import layer_form
+
+    try:
+        layer_form(layer)
+    except Unproven as cause:
+        return f"not fused as a layer, since {cause}"
+    return "not fused as a layer, since it was not quantized in its present form as a part of a transformers model"
+
+
+def _describe(module: nn.Module) -> str | None:
+    if fusion_of(module) is not None:
+        return _describe_fusion(module)
+    if _is_transformer_layer(module):
+        return _why_not_fused(module)
+    if isinstance(module, QuantizedLinear):
+        return "a matmul of its own" if len(module.matmul.has_bias) == 1 and not module.matmul.is_gated else None
+    if isinstance(module, nn.Linear) or recognize.is_conv1d(module) or recognize.holds_experts(module):
+        return "not quantized"
+    return None
+
+
+def describe_modules(model: object) -> dict[str, str]:
+    """Empty for all but a quantized model. What a fused module covers has no entry of its own."""
+    if not isinstance(model, nn.Module) or not is_quantized(model):
+        return {}
+    texts: dict[str, str] = {}
+    covered: set[nn.Module] = set()
+    for name, module in model.named_modules():
+        if module not in covered and (text := _describe(module)):
+            texts[name] = text
+            if (fusion := fusion_of(module)) and reaches_fusion(module) and fusion.obstacle(module) is None:
+                covered.update(inner for part in fusion.parts(module) for inner in part.modules())
+    return texts
