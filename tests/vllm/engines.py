@@ -51,6 +51,8 @@ class Run:
     """Linear and expert layers by the last part of their names, a draft model's included."""
     on_vllm: Counter
     vllm_kernels: set
+    fused: int
+    """Decoder layers."""
     compilations: int
     """fusemm's, after start-up."""
     counters: dict
@@ -73,7 +75,8 @@ def _layers(worker):
             method = getattr(layer, "scheme", None) or layer.quant_method
             kernels |= {type(getattr(method, field, None)).__name__ for field in ("kernel", "fp8_linear")}
             kernels |= {getattr(getattr(method, "experts_cls", None), "__name__", "NoneType")}
-    return ours, theirs, kernels - {"NoneType"}
+    fused = sum(hasattr(getattr(module, "impl", None), "fused_layer") for model in models for module in model.modules())
+    return ours, theirs, kernels - {"NoneType"}, fused
 
 
 def _start_child(variables):

@@ -35,6 +35,7 @@ def all_reduce(x):
 
 def _group(rank, size):
     group = SimpleNamespace(rank=rank, local_rank=rank, rank_in_group=rank, world_size=size, all_reduce=all_reduce)
+    group.all_gather = lambda x, dim: x
     group.is_first_rank, group.is_last_rank = rank == 0, rank == size - 1
     group.device_group = SimpleNamespace(rank=lambda: rank, size=lambda: size)
     return group

@@ -4,6 +4,7 @@ import random
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from checkpoints import VOCABULARY
 
 PROMPT_LENGTHS = [150, 70, 41, 33, 20, 17, *range(15, 1, -1)]
@@ -59,6 +60,20 @@ def score(llm, prefill=True, **options):
         np.concatenate([_rows(result.outputs[0].logprobs) for result in results]),
         sum(result.num_cached_tokens or 0 for result in results),
     )
+
+
+def score_in_transformers(folder):
+    """The same positions as `score`, in float32 and without an engine."""
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    prefill, decode = [], []
+    for number, prompt in enumerate(each["prompt_token_ids"] for each in prompts()):
+        with torch.no_grad():
+            rows = model(torch.tensor([prompt + [100 + number] * (2 + number)])).logits[0].log_softmax(-1).numpy()
+        prefill.append(rows[: len(prompt) - 1])
+        decode.append(rows[len(prompt) :])
+    return Scores(np.concatenate(prefill), np.concatenate(decode))
 
 
 def _by_position(first, second, phase):

@@ -11,6 +11,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends import flash_attn
+from vllm.v1.kv_cache_interface import AttentionSpec
 
 PAGE, PAGES, TABLE_WIDTH = 16, 12, 8
 PAGES_OF = [[7, 2], [4, 9], [1, 5], [10, 3]]  # Those of each request.
@@ -51,6 +52,11 @@ def _attend(impl, layer, query, key, value, kv_cache, attn_metadata, output, *_,
     return output
 
 
+def _spec(layer):
+    sizes = {"num_kv_heads": layer.num_kv_heads, "head_size": layer.head_size}
+    return AttentionSpec(block_size=PAGE, dtype=layer.kv_cache_torch_dtype, **sizes)
+
+
 class Runner:
     """It gives the model an empty cache, in which a head's tokens lie together if the layout is "HND"."""
 
@@ -58,6 +64,7 @@ class Runner:
         self.config, self.model, self._rank, self._lengths = config, model, rank, [0] * len(PAGES_OF)
         self.layers = [module for module in model.modules() if isinstance(module, Attention)]
         config.cache_config.num_gpu_blocks = PAGES
+        model.model.embed_tokens.use_fused_embedding = False  # A CUDA kernel of 0.36.0's.
         for layer in self.layers:
             shape = PAGES, layer.num_kv_heads, PAGE, 2 * layer.head_size
             order = (0, 1, 2, 3) if layout == "HND" else (0, 2, 1, 3)
@@ -69,7 +76,7 @@ class Runner:
         with self._running():
             self._builders = {
                 layer.layer_name: layer.attn_backend.get_builder_cls()(
-                    layer.get_kv_cache_spec(config), [layer.layer_name], config, torch.device("cpu")
+                    _spec(layer), [layer.layer_name], config, torch.device("cpu")
                 )
                 for layer in self.layers
             }

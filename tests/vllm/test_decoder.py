@@ -1,23 +1,21 @@
 """Fused decoder layers and the attention back end, against vLLM's own code for each family. They run on the CPU."""
 
-from importlib.metadata import version
-
 import checkpoints
 import pytest
 import ranks
 import steps
 import torch
 from fusemm import _core
+from fusemm.vllm import _head
 from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.model_loader.reload.layerwise import finalize_layerwise_reload, initialize_layerwise_reload
 
 TINY = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128, "head_dim": 64, "vocab_size": 128}
 TINY |= {"num_experts": 2, "max_position_embeddings": 64}
-SERVER = {"most_tokens": 4, "max_model_len": 32, "max_num_seqs": 4}
+SERVER = {"most_tokens": 2, "max_model_len": 32, "max_num_seqs": 2}
 FULL, PIECEWISE = CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE
-# 0.36.0 has no code of its own for these, and runs that of transformers.
-FOREIGN = () if version("vllm").startswith("0.26.") else ("dense", "qwen2", "gemma")
 ROUNDING = 0.015  # The relative error that bfloat16 leaves after two layers.
 
 
@@ -49,8 +47,8 @@ def error(y, expected):
 
 def serve(runner):
     """A prefill that passes the window, and a mixed batch. Then decoding, padded as for each kind of CUDA graph."""
-    states = [runner.step([21, 2]), runner.step([1, 1, 2], 6, PIECEWISE)]
-    states += [runner.step([1, 1, 1, 0], 4, FULL), runner.step([1, 1], 3, PIECEWISE)]
+    states = [runner.step([21, 2]), runner.step([1, 2], 23, PIECEWISE), runner.step([1, 1])]
+    states += [runner.step([1, 0], 2, FULL), runner.step([1], 2, PIECEWISE)]
     return torch.cat(states), [half for layer in runner.layers for half in steps.halves(layer)]
 
 
@@ -75,8 +73,13 @@ def test_a_family_computes_what_vllms_code_does(tmp_path, family):
         "qwen2": {"hidden_size": 256},  # It takes the size of a head from this.
     }
     config, model = load(tmp_path, family, changes=changes.get(family))
-    assert notes(model)[0].startswith("not fused: fusemm does not know" if family in FOREIGN else "fused")
-    assert notes(model)[1].startswith("decoding")
+    assert notes(model) == ("fused", "decoding, with FlashAttention for other batches")
+    assert_like_vllm(config, model)
+
+
+def test_another_architecture_gets_only_the_attention(tmp_path):
+    config, model = load(tmp_path, "dense", changes={"architectures": ["GraniteForCausalLM"], "model_type": "granite"})
+    assert notes(model)[0].startswith("not fused: fusemm does not know the code of")
     assert_like_vllm(config, model)
 
 
@@ -96,20 +99,21 @@ def test_a_layer_with_experts_is_fused_up_to_its_attention(tmp_path, family, mlp
     assert_like_vllm(config, model)
 
 
-@pytest.mark.parametrize(("family", "rank"), [("mistral", 0), ("gemma3", 1)])
+@pytest.mark.parametrize(("family", "rank"), [("dense", 0), ("gemma3", 1)])
 def test_a_shard_reduces_where_vllms_does(tmp_path, monkeypatch, family, rank):
     """This all-reduce is not linear, so one in another place would show."""
     monkeypatch.setattr(ranks, "all_reduce", torch.tanh)
-    changes = {"intermediate_size": 256, "attention_bias": family == "mistral"}
+    changes = {"intermediate_size": 256, "attention_bias": family == "dense"}
     config, model = load(tmp_path, family, count=2, rank=rank, changes=changes)
     assert notes(model)[0] == "fused, but for its output projection"
-    assert_like_vllm(config, model, rank=rank)
+    with torch.compiler.set_stance("force_eager"):  # vLLM would compile a part of its sharded embedding.
+        assert_like_vllm(config, model, rank=rank)
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     speculation = {"method": "ngram", "num_speculative_tokens": 1, "prompt_lookup_max": 2}
-    return load(tmp_path_factory.mktemp("server"), most_tokens=20, speculative_config=speculation)
+    return load(tmp_path_factory.mktemp("server"), most_tokens=8, max_num_seqs=4, speculative_config=speculation)
 
 
 def test_after_a_warm_up_nothing_is_planned(server, monkeypatch):
@@ -117,7 +121,7 @@ def test_after_a_warm_up_nothing_is_planned(server, monkeypatch):
     runner.warm_up(2)
     assert all((layer.kv_cache.view(torch.uint8) == steps.UNUSED).all() for layer in runner.layers)
     monkeypatch.setattr(_core, "compile", lambda *_: pytest.fail("planned a program"))
-    for counts in [1], [3, 14], [1, 1, 1], [2, 2, 2, 2], [5, 6]:
+    for counts in [1], [3, 4], [1, 1, 1], [2, 2, 2, 2], [2, 3]:
         assert runner.step(counts).isfinite().all()
     assert runner.layers[0].flash_calls == 2
 
@@ -161,16 +165,16 @@ def test_a_traced_layer_is_two_operators(server):
 
 
 def test_vllm_splits_its_graph_at_our_attention_and_keys_its_cache_by_the_fusion(tmp_path):
-    def start(**changes):
+    def start(is_partitioned):
         config = ranks.configure(checkpoints.write(tmp_path, "mistral", "ct_int4", **TINY), enforce_eager=False)
-        vars(config.compilation_config.pass_config).update(changes)
+        compilation = config.compilation_config
+        compilation.use_inductor_graph_partition = is_partitioned
         ranks.load(config)
-        vars(config.compilation_config.pass_config).update(enable_sp=False)
-        is_split = "fusemm::vllm_attention" in config.compilation_config.splitting_ops
-        config.compilation_config.splitting_ops = []
+        is_split = "fusemm::vllm_attention" in compilation.splitting_ops
+        compilation.use_inductor_graph_partition, compilation.splitting_ops = False, []  # They are in the key too.
         return is_split, aot_compile_hash_factors(config)
 
-    (is_split, key), (is_unfused_split, unfused_key) = start(), start(enable_sp=True)
+    (is_split, key), (is_unfused_split, unfused_key) = start(False), start(True)
     assert is_split and not is_unfused_split and key != unfused_key
 
 
@@ -194,3 +198,31 @@ def test_the_table_says_why_a_layer_keeps_its_code(tmp_path, changes, arguments,
     _, model = load(tmp_path, changes=changes, most_tokens=1, max_num_seqs=1, **arguments)
     assert "forward" not in vars(model.model.layers[1])
     assert layer in notes(model)[0] and attention in notes(model)[1]
+
+
+@pytest.mark.parametrize(
+    ("family", "form", "is_tied"), [("mistral", "bf16", False), ("mistral", "ct_fp8", True), ("gemma2", "bf16", True)]
+)
+def test_a_rounded_head_follows_the_weights(tmp_path, monkeypatch, family, form, is_tied):
+    monkeypatch.setattr(_head, "_MOST_TOKENS", 2)
+    changes = TINY | {"tie_word_embeddings": is_tied, "num_hidden_layers": 1, "final_logit_softcapping": None}
+    changes |= {"layer_types": ["full_attention"]} if family == "gemma2" else {}
+    old, new = (checkpoints.write(tmp_path / str(seed), family, form, seed=seed, **changes) for seed in (0, 1))
+    config = ranks.configure(old, additional_config={"fusemm": {"head": "int8"}})
+    model, x = ranks.load(config), torch.randn(3, 128).bfloat16()
+    with ranks.as_rank(config):
+        for checkpoint in old, new:
+            embedding = checkpoint.weights["model.embed_tokens.weight"]
+            expected = x.float() @ checkpoint.weights.get("lm_head.weight", embedding).T
+            assert 0.004 < error(model.compute_logits(x), expected) < 0.02
+            assert torch.equal(model.model.embed_tokens(torch.arange(128)).float(), embedding)
+            assert "lm_head.weight" not in dict(model.named_parameters())
+            initialize_layerwise_reload(model)
+            model.load_weights(new.tensors.items())
+            finalize_layerwise_reload(model, config.model_config)
+
+
+def test_a_head_that_cannot_be_rounded_is_named(tmp_path):
+    options = {"additional_config": {"fusemm": {"head": "int8"}}, "hf_overrides": {"head_dtype": "float32"}}
+    with pytest.raises(ValueError, match="round lm_head, but its logits are to be in another type"):
+        load(tmp_path, **options)

@@ -18,7 +18,7 @@ import pytest
 import torch
 from checkpoints import rounds_inputs
 from safetensors.torch import save_file
-from scoring import distance, prompts, score, worst_distance
+from scoring import distance, prompts, score, score_in_transformers, worst_distance
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -62,7 +62,7 @@ class Bench:
         """With a folder for vLLM's `cache`, the model passes through torch.compile."""
         start = partial(engines.run_alone, cache, enforce_eager=False) if cache else self.child.run
         run = start(task, self.checkpoint(model, form).folder, quantization="fusemm", **arguments)
-        assert run.on_fusemm == (layers or LAYERS[model]), f"vLLM kept {dict(run.on_vllm)}"
+        assert run.on_fusemm == (layers or LAYERS.get(model, LAYERS["dense"])), f"vLLM kept {dict(run.on_vllm)}"
         assert run.compilations == 0
         return run
 
@@ -109,6 +109,58 @@ def test_the_compile_cache_serves_a_second_start_but_not_another_scheme(bench, r
         restart, compiling, schemes = (distance(a.result, b.result, phase) for a, b in pairs)
         report(f"{phase}: two starts {restart:.4f}, int4 to its eager run {compiling:.4f}, fp8 to int4 {schemes:.4f}")
         assert max(restart, compiling) < schemes / 3
+
+
+def score_and_list_launches(llm):
+    """Also gives, for batches of 1 and 16, the launches from one layer's attention to that of the next."""
+    from vllm import SamplingParams
+
+    scores, launches = score(llm), {}
+    greedy = SamplingParams(temperature=0, max_tokens=5, ignore_eos=True, detokenize=False)
+    for batch in 1, 16:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+            llm.generate([{"prompt_token_ids": [5, 6, 7]}] * batch, greedy, use_tqdm=False)
+            torch.cuda.synchronize()
+        events = [event for event in profiler.events() if event.device_type.name == "CUDA"]
+        names = [event.name for event in sorted(events, key=lambda event: event.time_range.start)]
+        ours = [place for place, name in enumerate(names) if name.startswith("fusemm_attention")]
+        # The model has two layers. A copy on another of vLLM's streams may fall into any one step.
+        steps = [names[first:second] for first, second in zip(ours[::2], ours[1::2], strict=False)]
+        launches[batch] = min(steps, key=len, default=names)
+    return scores, launches
+
+
+@pytest.mark.parametrize("form", ["ct_int4", "ct_fp8", "fp8_block"])
+def test_a_fused_layer_decodes_in_five_launches(bench, report, tmp_path, form):
+    config = graphs("FULL_AND_PIECEWISE")
+    run = bench.fusemm("dense", form, score_and_list_launches, cache=tmp_path, compilation_config=config)
+    scores, launches = run.result
+    exact = score_in_transformers(bench.checkpoint("dense", form).dequantized(tmp_path / "plain", torch.float32).folder)
+    errors = [(distance(scores, exact, phase), worst_distance(scores, exact, phase)) for phase in PHASES]
+    report(f"to float32, the median and the worst position of each phase: {errors}")
+    for batch, names in launches.items():
+        report(f"batch {batch}: {len(names)} launches: {', '.join(name[:40] for name in names[:20])}")
+    bound = 0.3 if rounds_inputs(form) else 0.05
+    assert run.fused == 2 and all(median < bound and worst < OUTLIER * bound for median, worst in errors)
+    assert {batch: len(names) for batch, names in launches.items()} == {1: 5, 16: 5}
+
+
+@pytest.mark.parametrize(
+    ("model", "form", "cache_type"),
+    [("qwen3", "ct_int4", "fp8"), ("gemma3", "ct_int4", "auto"), ("moe", "ct_fp8", "auto")],
+)
+def test_fused_layers_are_as_accurate_as_vllms(bench, report, tmp_path, model, form, cache_type):
+    """In 0.26.0, a model with experts has the older model runner, so that one gets CUDA graphs too."""
+    start = partial(bench.fusemm, model, form, kv_cache_dtype=cache_type)
+    compiled = {"cache": tmp_path, "compilation_config": graphs("FULL_AND_PIECEWISE")} if model == "moe" else {}
+    fused, unfused = start(**compiled), start(additional_config={"fusemm": {"fuse": False}})
+    assert (fused.fused, unfused.fused) == (2, 0)
+    exact = score_in_transformers(bench.checkpoint(model, form).dequantized(tmp_path / "plain", torch.float32).folder)
+    for phase in PHASES:
+        ours, theirs = (distance(run.result, exact, phase) for run in (fused, unfused))
+        our_worst, their_worst = (worst_distance(run.result, exact, phase) for run in (fused, unfused))
+        report(f"{phase}: to float32, fused {ours:.4f} ({our_worst:.4f}), unfused {theirs:.4f} ({their_worst:.4f})")
+        assert ours <= AS_ACCURATE * theirs < 0.5 and (model == "moe" or our_worst <= OUTLIER * their_worst)
 
 
 def vllm_kernels(model, form):

@@ -225,9 +225,8 @@ def test_with_lora_the_gate_and_up_projections_stay_apart(tmp_path):
 
 @pytest.mark.parametrize(("model", "form"), [("dense", "ct_int4"), ("moe", "fp8_block")])
 def test_after_start_up_no_token_count_is_planned(tmp_path, monkeypatch, model, form):
-    block = ranks.load(ranks.configure(checkpoints.write(tmp_path, model, form, **SMALL), most_tokens=20)).model.layers[
-        1
-    ]
+    unfused = {"most_tokens": 20, "additional_config": {"fusemm": {"fuse": False}}}
+    block = ranks.load(ranks.configure(checkpoints.write(tmp_path, model, form, **SMALL), **unfused)).model.layers[1]
     monkeypatch.setattr(_core, "compile", lambda *_: pytest.fail("planned a program"))
     for count in range(1, 21):
         x = tokens(count, 256)

@@ -35,18 +35,18 @@ def obstacle(layer: Any, config: Any) -> str:
     """Why an attention layer must keep its back end, if so."""
     if type(layer) is not Attention:
         return f"it is a {type(layer).__name__}"
-    if layer.attn_backend is not FlashAttentionBackend:
+    if layer.attn_backend is not FlashAttentionBackend or type(layer.impl) is not FlashAttentionImpl:
         return f"its back end is {layer.attn_backend.__name__}"
-    impl, parallel, dtype = layer.impl, config.parallel_config, config.model_config.dtype
+    impl, parallel, model = layer.impl, config.parallel_config, config.model_config
     reasons = {
         f"it is {layer.attn_type} attention": layer.attn_type != "decoder",
         f"its heads have {layer.head_size} elements": layer.head_size not in _HEAD_SIZES,
         "its keys and values differ in size": layer.head_size_v != layer.head_size,
         "too many heads share a KV head": layer.num_heads > _MOST_HEADS_PER_KV_HEAD * layer.num_kv_heads,
-        f"its cache is {layer.kv_cache_dtype}": layer.kv_cache_torch_dtype != dtype and not _has_fp8_cache(layer),
+        f"its cache is {layer.kv_cache_dtype}": layer.kv_cache_torch_dtype != model.dtype and not _has_fp8_cache(layer),
         "it has ALiBi": impl.alibi_slopes is not None,
         "it has sinks": impl.sinks is not None,
-        "its mask is not causal": layer.use_mm_prefix or config.model_config.rswa_window is not None,
+        "its mask is not causal": model.is_mm_prefix_lm or model.rswa_window is not None,
         "it shares another layer's cache": layer.kv_sharing_target_layer_name is not None,
         "context parallelism cuts its keys": (
             parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1
@@ -203,7 +203,7 @@ class Impl(FlashAttentionImpl):  # type: ignore[misc]
             return
         start, before = time.perf_counter(), _core.compilation_count()
         compile_all([program for calls in new.values() for program in calls.planned()])
-        load_all([calls.trials() for calls in new.values()])
+        load_all([calls.trials() for calls in new.values()], threads=1)  # The cache leaves room for one batch.
         if query.is_cuda:  # The trials ran on another stream.
             torch.cuda.synchronize(query.device)
         self._ready.update(new)

@@ -1,7 +1,4 @@
-"""A decoder layer as `project_qkv`, attention and `feed_forward`.
-
-Between layers it keeps vLLM's convention of two tensors whose sum is the residual stream.
-"""
+"""A decoder layer as `project_qkv`, attention and `feed_forward`."""
 
 from typing import Any, NamedTuple
 
@@ -76,11 +73,11 @@ def _slots_for(rows: Tensor, slots: Tensor | None) -> Tensor:
     return slots.clone() if slots.data_ptr() % _ALIGNMENT else slots
 
 
-def _try_qkv(tokens: int, device: torch.device, *, rope: Rope, cache: Cache, **arguments: Any) -> None:
+def _try_qkv(tokens: int, device: torch.device, *, adds: bool, rope: Rope, cache: Cache, **arguments: Any) -> None:
     gain = arguments["norm"].weight
     x, slots = gain.new_zeros(tokens, len(gain), device=device), torch.full((tokens,), _NO_SLOT, device=device)
     rope, cache = rope._replace(positions=torch.zeros_like(slots)), cache._replace(slots=slots)
-    project_qkv(x, residual=x, rope=rope, cache=cache, **arguments)
+    project_qkv(x, residual=x if adds else None, rope=rope, cache=cache, **arguments)
 
 
 def _try_feed_forward(tokens: int, device: torch.device, **arguments: Any) -> None:
@@ -90,6 +87,10 @@ def _try_feed_forward(tokens: int, device: torch.device, **arguments: Any) -> No
 
 
 class FusedLayer:
+    """One of vLLM's own. Between those, two tensors pass whose sum is the residual stream."""
+
+    passes_sum = False
+
     def __init__(self, parts: Parts, fuses_output: bool, fuses_mlp: bool, outputs: FixedOutputs) -> None:
         self.parts, self.fuses_output, self.fuses_mlp, self._outputs = parts, fuses_output, fuses_mlp, outputs
         self._name: str = parts.attention.layer_name
@@ -108,15 +109,15 @@ class FusedLayer:
         mlp = [self.parts.mlp.gate_up_proj, self.parts.mlp.down_proj] if self.fuses_mlp else []
         return [self.parts.qkv, *[self.parts.output] * self.fuses_output, *mlp]
 
-    def forward(
-        self, positions: Tensor, hidden_states: Tensor, residual: Tensor | None, **unused: object
-    ) -> tuple[Tensor, Tensor | None]:
-        parts = self.parts
+    def forward(self, positions: Tensor, hidden_states: Tensor, residual: Tensor | None, **unused: object) -> Any:
         if residual is None:  # So the first layer has the programs of the others.
             residual = torch.zeros_like(hidden_states)
-        x, residual = _attend(hidden_states, residual, positions, self._name, self._width)
+        return self._after_attention(*_attend(hidden_states, residual, positions, self._name, self._width))
+
+    def _after_attention(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        parts = self.parts
         if not self.fuses_output:
-            x, _ = parts.output(x)
+            x = parts.output(x)[0] if parts.output.return_bias else parts.output(x)
         if self.fuses_mlp:
             x, residual = feed_forward(x, residual=residual, **self._feed_forward_arguments())
             if not self._is_sharded:
@@ -127,32 +128,35 @@ class FusedLayer:
             x = parts.mlp(x)
         return x if parts.down_norm is None else parts.down_norm(x), residual
 
-    def attend(self, x: Tensor, residual: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """All that depends on vLLM's forward context. It runs between piecewise CUDA graphs, and inside whole ones."""
+    def attend(self, x: Tensor, residual: Tensor | None, positions: Tensor) -> list[Tensor]:
+        """Returns attention's result, and any sum with `residual`.
+
+        This is all that depends on vLLM's forward context. It runs between piecewise CUDA graphs, and in whole ones.
+        """
         metadata, layer, _, slots = get_attention_context(self._name)
         impl, heads = layer.impl, (len(x), layer.num_heads, layer.head_size)
         if impl.is_unprepared(metadata):
             impl.prepare(layer, x.new_empty(2, *heads[1:]), metadata)
-        is_piecewise = get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE
         if metadata is None:  # vLLM measures memory, or captures the graphs around this call.
-            query, stream = x.new_empty(heads), x + residual
+            query, stream, result = x.new_empty(heads), None if residual is None else x + residual, None
         else:
             cache = cache_of(layer)
             arguments = self._qkv_arguments(positions, Cache(slots=_slots_for(x, slots), **cache))
-            query, _, _, stream = project_qkv(x, residual=residual, **arguments)  # type: ignore[assignment]
-        result = impl.decode(layer, query, cache, metadata).flatten(1) if decodes(metadata) else None
-        if is_piecewise:
+            query, _, _, stream = project_qkv(x, residual=residual, **arguments)
+            result = impl.decode(layer, query, cache, metadata).flatten(1) if decodes(metadata) else None
+        streams = [] if stream is None else [stream]
+        if get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE:
             output = self._outputs.get("attention", x, self._width)
-            stream = self._outputs.get("stream", x, x.shape[1]).copy_(stream)
+            streams = [self._outputs.get("stream", x, x.shape[1]).copy_(each) for each in streams]
         elif result is not None and len(result) == len(x):
-            return result, stream
+            return [result, *streams]
         else:
             output = x.new_empty(len(x), self._width)
         if result is None:
             impl.flash(layer, query, metadata, output.view(heads))
         else:
             output[: len(result)] = result
-        return output, stream
+        return [output, *streams]
 
     def feed_forward_calls(self) -> list[Calls]:
         if not self.fuses_mlp:
@@ -161,9 +165,8 @@ class FusedLayer:
 
     def _qkv_calls(self) -> list[Calls]:
         unknown = torch.empty(0)
-        return [
-            self._calls(_try_qkv, self._qkv_arguments(unknown, Cache(slots=unknown, **cache_of(self.parts.attention))))
-        ]
+        arguments = self._qkv_arguments(unknown, Cache(slots=unknown, **cache_of(self.parts.attention)))
+        return [self._calls(_try_qkv, arguments | {"adds": not self.passes_sum})]
 
     def _calls(self, run: Any, arguments: dict[str, Any]) -> Calls:
         counts = self.parts.qkv.quant_method.token_counts()
@@ -194,18 +197,34 @@ class FusedLayer:
             "output": _projection(parts.output) if self.fuses_output else None,
             "output_norm": _norm(parts.output_norm),
             "down_norm": None if self._is_sharded else _norm(parts.down_norm),
-            "adds_residual": False,
+            "adds_residual": self.passes_sum and not self._is_sharded,
         }
 
 
-def _attend_by_name(x: Tensor, residual: Tensor, positions: Tensor, name: str, width: int) -> tuple[Tensor, Tensor]:
+class FusedTransformersLayer(FusedLayer):
+    """One of a model that vLLM runs from the code of transformers. Its tensors start with a batch of one."""
+
+    passes_sum = True
+
+    def forward(self, hidden_states: Tensor, *, position_ids: Tensor, **unused: object) -> Any:  # type: ignore[override]
+        stream = hidden_states[0]
+        (x,) = _attend(stream, None, position_ids[0], self._name, self._width)
+        y, residual = self._after_attention(x, stream)
+        return (y if residual is None else y + residual)[None]
+
+
+def _attend_by_name(x: Tensor, residual: Tensor | None, positions: Tensor, name: str, width: int) -> list[Tensor]:
     layer: FusedLayer = get_forward_context().no_compile_layers[name].impl.fused_layer
     return layer.attend(x, residual, positions)
 
 
+def _fake_attend(x: Tensor, residual: Tensor | None, positions: Tensor, name: str, width: int) -> list[Tensor]:
+    return [x.new_empty(x.shape[0], width), *([] if residual is None else [x.new_empty(x.shape)])]
+
+
 _attend = define(
-    "vllm_attention(Tensor x, Tensor residual, Tensor positions, str name, int width) -> (Tensor, Tensor)",
+    "vllm_attention(Tensor x, Tensor? residual, Tensor positions, str name, int width) -> Tensor[]",
     _attend_by_name,
-    lambda x, residual, positions, name, width: (x.new_empty(x.shape[0], width), x.new_empty(x.shape)),
+    _fake_attend,
     torch.Tag.needs_fixed_stride_order,
 )

@@ -3,17 +3,18 @@
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from vllm import envs
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 
 from . import _attention
-from ._decoder import FixedOutputs, FusedLayer, Parts
+from ._decoder import FixedOutputs, FusedLayer, FusedTransformersLayer, Parts
 from ._linear import FusemmLinearMethod
 from ._method import first_reason
 from ._options import options_of
-from ._releases import check_subclasses
+from ._releases import check_subclasses, cuts_sequences
 
 _LAYERS = "vllm.model_executor.layers."
 _MODELS = "vllm.model_executor.models."
@@ -29,14 +30,28 @@ _FAMILIES = {
     "qwen3_moe": "Qwen3Moe",
     "mixtral": "Mixtral",
 }
-_PREFIXES = {f"{_MODELS}{module}.{name}" for module, name in _FAMILIES.items()}
+# 0.36.0 has no code of its own for these, and puts its modules into that of transformers.
+_FOREIGN = {f"transformers.models.{name}.modeling_{name}.{_FAMILIES[name]}" for name in ("llama", "qwen2", "gemma")}
+_PREFIXES = _FOREIGN | {f"{_MODELS}{module}.{name}" for module, name in _FAMILIES.items()}
 _MLPS = {f"{prefix}MLP" for prefix in _PREFIXES if not prefix.endswith("Moe")}
-_NORMS = {f"{_LAYERS}layernorm.{name}" for name in ("RMSNorm", "GemmaRMSNorm")}
+_NORMS = {
+    f"{prefix}{name}"
+    for prefix in (f"{_LAYERS}layernorm.", f"{_MODELS}transformers.fusers.rms_norm.TPAware")
+    for name in ("RMSNorm", "GemmaRMSNorm")
+}
 # They differ only in how they fill their tables.
 _ROPES = {
     f"{_LAYERS}rotary_embedding.{name}RotaryEmbedding"
     for name in ("base.", "llama3_rope.Llama3", "yarn_scaling_rope.YaRNScaling", "linear_scaling_rope.LinearScaling")
 }
+_FOREIGN_ROPES = "default", "llama3", "yarn", "linear"
+
+
+class _Table(NamedTuple):
+    """As vLLM's rotary embeddings have it."""
+
+    cos_sin_cache: Tensor
+    is_neox_style: bool = True
 
 
 class Row(NamedTuple):
@@ -61,7 +76,7 @@ def _server_obstacle(config: Any) -> str:
     reasons = {
         "LoRA adds to its projections": config.lora_config is not None,
         "KV transfer runs around its attention": config.kv_transfer_config is not None,
-        "sequence parallelism cuts its residual stream": compilation.pass_config.enable_sp,
+        "sequence parallelism cuts its residual stream": cuts_sequences(config),
         "its batches are cut into microbatches": config.parallel_config.use_ubatching,
         # With these two, nothing could keep attention's results at the addresses that a CUDA graph reads.
         "Inductor partitions its graph": compilation.use_inductor_graph_partition,
@@ -70,7 +85,7 @@ def _server_obstacle(config: Any) -> str:
     return first_reason(reasons)
 
 
-def _parts_of(layer: Any) -> Parts:
+def _parts_of(layer: Any, rope: Any) -> Parts:
     attention = layer.self_attn
     q_norm, k_norm = (
         getattr(attention, name, None) if getattr(attention, "qk_norm", True) else None for name in ("q_norm", "k_norm")
@@ -80,23 +95,37 @@ def _parts_of(layer: Any) -> Parts:
         norms = [layer.post_attention_layernorm, layer.pre_feedforward_layernorm, layer.post_feedforward_layernorm]
     output_norm, norm, down_norm = norms
     mlp = layer.block_sparse_moe if hasattr(layer, "block_sparse_moe") else layer.mlp
-    before = layer.input_layernorm, attention.qkv_proj, q_norm, k_norm, attention.rotary_emb
+    before = layer.input_layernorm, attention.qkv_proj, q_norm, k_norm, rope
     return Parts(*before, attention.attn, attention.o_proj, output_norm, norm, mlp, down_norm)
 
 
-def _layer_obstacle(layer: Any, config: Any) -> str:
+def _is_foreign(layer: Any) -> bool:
+    return _class_of(layer).removesuffix("DecoderLayer") in _FOREIGN
+
+
+def _code_obstacle(layer: Any) -> str:
+    """Why the layer may compute something else than its family's, if so."""
     prefix = _class_of(layer).removesuffix("DecoderLayer")
     if prefix not in _PREFIXES:
         return f"fusemm does not know the code of {_class_of(layer)}"
     if _class_of(layer.self_attn) != f"{prefix}Attention":
         return f"fusemm does not know the code of {_class_of(layer.self_attn)}"
-    parts, dtype = _parts_of(layer), config.model_config.dtype
+    # In a foreign layer, vLLM itself rewrites the code of the parts to merge their projections.
+    unchanged = [layer] if _is_foreign(layer) else [layer, *layer.children()]
+    reasons = {
+        "the model has replaced its code": any("forward" in vars(each) for each in unchanged),
+        "vLLM has not merged its projections": not hasattr(layer.self_attn, "qkv_proj"),
+    }
+    return first_reason(reasons)
+
+
+def _parts_obstacle(layer: Any, parts: Parts, dtype: torch.dtype) -> str:
     norms = [norm for name, norm in parts._asdict().items() if name.endswith("norm") and norm is not None]
+    rope = getattr(parts.rope, "rope_type", None) if _is_foreign(layer) else _class_of(parts.rope)
     reasons = {
         "its attention is vLLM's": parts.attention.attn_backend is not _attention.Backend,
         "its QKV projection is vLLM's": not _is_ours(parts.qkv),
-        "the model has replaced its code": any("forward" in vars(each) for each in (layer, layer.self_attn, parts.mlp)),
-        f"its rotary embedding is a {type(parts.rope).__name__}": _class_of(parts.rope) not in _ROPES,
+        f"its rotary embedding is {rope}": rope not in (*_ROPES, *_FOREIGN_ROPES),
         "one of its norms is not a plain RMSNorm": not all(
             _class_of(norm) in _NORMS
             and isinstance(norm.weight, nn.Parameter)
@@ -108,15 +137,16 @@ def _layer_obstacle(layer: Any, config: Any) -> str:
         "it has an adaptive norm": getattr(layer, "ada_rms_norm_t_cond", None) is not None,
         "it calculates its cache's scales": getattr(parts.attention, "calculate_kv_scales", False),
     }
-    return _server_obstacle(config) or first_reason(reasons)
+    return first_reason(reasons) or (_reason_to_keep_mlp(parts.mlp) if _is_foreign(layer) else "")
 
 
 def _reason_to_keep_mlp(mlp: Any) -> str:
     if _class_of(mlp) not in _MLPS:
         return f"its MLP is a {type(mlp).__name__}"
+    if not (_is_ours(getattr(mlp, "gate_up_proj", None)) and _is_ours(mlp.down_proj)):
+        return "its MLP is vLLM's"
     reasons = {
-        "its MLP is vLLM's": not (_is_ours(mlp.gate_up_proj) and _is_ours(mlp.down_proj)),
-        "its MLP's activation is vLLM's": getattr(mlp.gate_up_proj.quant_method, "activation", None) is None,
+        "its MLP's activation is vLLM's": mlp.gate_up_proj.quant_method.activation is None,
         "its MLP leaves partial sums": not mlp.down_proj.reduce_results,
     }
     return first_reason(reasons)
@@ -129,7 +159,8 @@ class Fusion:
         check_subclasses(_attention.Backend, _attention.Builder, _attention.Impl)
         self.layers: list[FusedLayer] = []
         self.rows: list[Row] = []
-        self._config, self._outputs = config, FixedOutputs()
+        self._model, self._config, self._outputs = model, config, FixedOutputs()
+        self._tables: dict[nn.Module, _Table] = {}
         self._ready: set[Hashable] = set()
         reasons = {
             "--additional-config turns fusion off": not options_of(config).fuse,
@@ -141,8 +172,7 @@ class Fusion:
             if isinstance(module, Attention):
                 self.rows.append(self._adopt(name, module))
                 if name.count(".") > 1:
-                    outer = name.rsplit(".", 2)[0]
-                    self.rows.append(self._fuse(outer, model.get_submodule(outer)))
+                    self.rows.append(self._fuse(name.rsplit(".", 2)[0]))
 
     def _adopt(self, name: str, layer: Any) -> Row:
         if reason := self._obstacle or _attention.obstacle(layer, self._config):
@@ -151,14 +181,29 @@ class Fusion:
         reason = _attention.reason_not_to_decode(self._config)
         return Row(name, not reason, reason or "decoding, with FlashAttention for other batches")
 
-    def _fuse(self, name: str, layer: Any) -> Row:
-        if reason := self._obstacle or _layer_obstacle(layer, self._config):
+    def _fuse(self, name: str) -> Row:
+        layer: Any = self._model.get_submodule(name)
+        if reason := self._obstacle or _code_obstacle(layer) or _server_obstacle(self._config):
             return Row(name, False, f"not fused: {reason}")
-        parts = _parts_of(layer)
+        owner = self._model.get_submodule(name.rsplit(".", 2)[0]) if _is_foreign(layer) else layer.self_attn
+        parts = _parts_of(layer, owner.rotary_emb)
+        if reason := _parts_obstacle(layer, parts, self._config.model_config.dtype):
+            return Row(name, False, f"not fused: {reason}")
+        kind = FusedLayer
+        if _is_foreign(layer):
+            kind, parts = FusedTransformersLayer, parts._replace(rope=self._table(parts.rope, parts.norm.weight))
         reason = _reason_to_keep_mlp(parts.mlp)
         fuses_output = not reason and _is_ours(parts.output) and parts.output.tp_size == 1
-        self.layers.append(FusedLayer(parts, fuses_output, not reason, self._outputs))
+        self.layers.append(kind(parts, fuses_output, not reason, self._outputs))
         self.layers[-1].install(layer, self._config)
         if reason:
             return Row(name, True, f"fused up to its attention: {reason}")
         return Row(name, True, "fused" if fuses_output else "fused, but for its output projection")
+
+    def _table(self, rope: nn.Module, like: Tensor) -> _Table:
+        """transformers computes the angles in each step, and holds each twice."""
+        if rope not in self._tables:
+            positions = torch.arange(self._config.model_config.max_model_len, device=like.device)
+            halves = [each[0].chunk(2, -1)[0] for each in rope(like.detach(), positions[None])]
+            self._tables[rope] = _Table(torch.cat(halves, -1))
+        return self._tables[rope]

@@ -84,7 +84,7 @@ def compile_all(programs: Sequence[Planned]) -> None:
     compile_kernels(kernels, progress=bool(programs) and is_local_first_rank())
 
 
-def load_all(trials: Sequence[Trials]) -> None:
+def load_all(trials: Sequence[Trials], threads: int = _LOADING_THREADS) -> None:
     total = sum(len(sizes) for _, sizes in trials)
     bar = tqdm(desc="fusemm: loading", total=total, unit="program", disable=not is_local_first_rank())
 
@@ -92,7 +92,7 @@ def load_all(trials: Sequence[Trials]) -> None:
     def try_out(run: Callable[[Any], object], size: Any) -> None:
         run(size)
 
-    with bar, ThreadPoolExecutor(_LOADING_THREADS) as pool:
+    with bar, ThreadPoolExecutor(threads) as pool:
         for run, sizes in trials:
             # The largest first, so that the others reuse its memory.
             for _ in pool.map(try_out, [run] * len(sizes), reversed(sizes)):

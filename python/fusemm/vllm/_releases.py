@@ -34,6 +34,11 @@ def varies_decode_lengths(config: Any) -> bool:
     return getattr(config.speculative_config, "enable_adaptive_verification", False)
 
 
+def cuts_sequences(config: Any) -> bool:
+    """0.26.0 has a compiler pass that shards the residual stream by token."""
+    return bool(getattr(config.compilation_config.pass_config, "enable_sp", False))
+
+
 def misfit(cause: object) -> str:
     return (
         f"fusemm's plug-in does not fit vLLM {version('vllm')}: {cause}. "

@@ -17,8 +17,10 @@ from vllm.config import get_current_vllm_config
 
 from .. import __version__, _core
 from ._gating import fuse_activation
+from ._head import claim_head
 from ._linear import FusemmLinearMethod
 from ._method import Method, packed_parameters
+from ._options import options_of
 from ._programs import Calls, compile_all, landmarks, load_all, log
 from ._slabs import Slabs
 
@@ -59,6 +61,16 @@ def enlist(layer: Any, name: str, method: Any, reason: str = "") -> Any:
     return method
 
 
+def _enlist_head(model: nn.Module, config: Any) -> Any:
+    """Returns the output head, if it is to be rounded. Only the whole model shows whether it is tied."""
+    scheme = options_of(config).head
+    if scheme is None or (claim := claim_head(model, scheme, config)) is None:
+        return None
+    head, method = claim
+    head.quant_method = enlist(head, method.name, method)
+    return head
+
+
 def table(layers: list[Any], others: Iterable[tuple[str, bool, str]] = ()) -> str:
     """Each of the `others` has a name, whether it runs on fusemm, and a note."""
 
@@ -83,6 +95,7 @@ class _StartUp:
         model, config = layer, layer.fusemm_verdict.config
         while (parent := _parent_of(model)) is not None:
             model = parent
+        head = _enlist_head(model, config)
         enlisted: list[Any] = [module for module in model.modules() if hasattr(module, "fusemm_verdict")]
         layers = [each for each in enlisted if not hasattr(each, "fusemm_start_up")]  # A draft model may share some.
         for each in layers:
@@ -98,6 +111,9 @@ class _StartUp:
         log(f"fusemm {__version__}:\n{self._table}")
         self._configs = {id(config): config for _, _, config in (each.fusemm_verdict for each in layers)}.values()
         self._compile()
+        # Unless weights are rounded as they load, all are here, and vLLM may have passed the head already.
+        if head is not None and not any(getattr(each.quant_method, "uses_meta_device", False) for each in layers):
+            head.quant_method.process_weights_after_loading(head)
 
     def count(self, layer: nn.Module) -> None:
         """Notes that a layer has its weights."""
