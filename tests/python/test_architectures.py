@@ -94,9 +94,7 @@ def test_a_version_1_folder_of_a_partly_quantized_model_loads(tmp_path):
     model.save_pretrained(tmp_path)
     quantize(model.model.layers, "int4")
     save_file(model.state_dict(), tmp_path / "model.safetensors")
-    loaded = load(tmp_path)
-    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
-    assert torch.equal(run(loaded), run(quantize(tiny_model(), "int4")))  # Only a whole model has fused layers.
+    assert torch.equal(run(load(tmp_path)), run(model))
 
 
 @pytest.mark.parametrize(

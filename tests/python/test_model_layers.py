@@ -180,7 +180,6 @@ def test_a_later_change_counts(change, calls):
         ("qwen3", "Qwen3DecoderLayer", "forward"),
         ("qwen3", "Qwen3Attention", "forward"),
         ("qwen3", "Qwen3RMSNorm", "forward"),
-        ("qwen3", "Qwen3RotaryEmbedding", "forward"),
         ("qwen3", None, "apply_rotary_pos_emb"),
         ("qwen3", None, "rotate_half"),
         ("gemma", "GemmaRMSNorm", "_norm"),
@@ -193,6 +192,34 @@ def test_a_patch_to_transformers_counts_before_and_after_quantize(family, owner,
     assert error(model(tokens()).logits, reference(tokens()).logits) < 1e-5
     quantize(tiny_model(family), "int4")(tokens())
     assert not calls
+
+
+def test_a_patched_rotary_embedding_counts_before_and_after_quantize(calls, monkeypatch):
+    model, reference = pair()
+    monkeypatch.setattr(type(reference.model.rotary_emb), "forward", lambda *_: pairs)
+    pairs = torch.randn(2, 1, 5, 64).unbind()
+    assert error(model(tokens()).logits, reference(tokens()).logits) < 1e-5
+    quantize(tiny_model("qwen3", head_dim=64), "int4")(tokens())
+    assert not calls
+
+
+def as_module(func):
+    """As the package "kernels" holds a function that it may replace."""
+
+    class Holder(nn.Module):
+        def forward(self, *args, **kwargs):
+            return func(*args, **kwargs)
+
+    return Holder()
+
+
+def test_rope_in_a_module_is_fused_until_that_is_patched(calls, monkeypatch):
+    home = transformers.models.llama.modeling_llama
+    monkeypatch.setattr(home, "apply_rotary_pos_emb", rope := as_module(home.apply_rotary_pos_emb))
+    model = copy.deepcopy(quantize(tiny_model(), "int4"))
+    before = model(tokens()).logits
+    patch(rope, "forward", monkeypatch)
+    assert error(model(tokens()).logits, before) > 0.01 and len(calls) == 1
 
 
 @pytest.mark.parametrize("owner", ["cache", "layer", "class"])

@@ -87,13 +87,13 @@ def _mask(*, batch_size: int, q_length: int, kv_length: int, **options: Any) -> 
         return length.int().repeat(batch_size, 1, 1, 1)
 
     mask: Tensor | None = sdpa_mask(batch_size=batch_size, q_length=q_length, kv_length=kv_length, **options)
-    if mask is None or not is_static_step or not _may_read(mask):
+    if mask is None or not is_static_step or not may_read(mask):
         return mask
     lengths = mask.sum(dim=-1, keepdim=True, dtype=torch.int32)
     return lengths if torch.equal(mask, _first_keys(lengths, kv_length)) else mask
 
 
-def _may_read(tensor: Tensor) -> bool:
+def may_read(tensor: Tensor) -> bool:
     return not torch.compiler.is_compiling() and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 

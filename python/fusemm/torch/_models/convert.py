@@ -105,9 +105,11 @@ def convert(
 
     if "transformers" in sys.modules and isinstance(model, sys.modules["transformers"].PreTrainedModel):
         from . import attention
-        from .decoder.install import install
 
         attention.install(model)
+    if any(map(recognize.is_transformer_layer, model.modules())):
+        from .decoder.install import install
+
         install(model)
     for module in model.modules():
         if isinstance(module, PackedMatmul):

@@ -1,7 +1,5 @@
 """What is fused in a quantized model, module by module."""
 
-import sys
-
 from torch import nn
 
 from .analysis import recognize
@@ -19,11 +17,6 @@ def _describe_fusion(module: nn.Module) -> str | None:
     return fusion.describe(module) if obstacle is None else f"runs its own code, since {obstacle}"
 
 
-def _is_transformer_layer(module: nn.Module) -> bool:
-    layers = sys.modules.get("transformers.modeling_layers")
-    return layers is not None and isinstance(module, layers.GradientCheckpointingLayer)
-
-
 def _why_not_fused(layer: nn.Module) -> str:
     from .decoder.known import layer_form
 
@@ -31,13 +24,13 @@ def _why_not_fused(layer: nn.Module) -> str:
         layer_form(layer)
     except Unproven as cause:
         return f"not fused as a layer, since {cause}"
-    return "not fused as a layer, since it was not quantized in its present form as a part of a transformers model"
+    return "not fused as a layer, since it was not quantized as a whole in its present form"
 
 
 def _describe(module: nn.Module) -> str | None:
     if fusion_of(module) is not None:
         return _describe_fusion(module)
-    if _is_transformer_layer(module):
+    if recognize.is_transformer_layer(module):
         return _why_not_fused(module)
     if isinstance(module, QuantizedLinear):
         return "a matmul of its own" if len(module.matmul.has_bias) == 1 and not module.matmul.is_gated else None

@@ -1,6 +1,7 @@
 """Tells what a module computes for every input, by its class or by a trace of its code."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,6 +19,12 @@ from .tracing import INPUT, trace
 def is_conv1d(module: nn.Module) -> bool:
     """GPT-2's linear layer, whose weight is [K, N]."""
     return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
+
+
+def is_transformer_layer(module: nn.Module) -> bool:
+    """A block of an encoder or a decoder in transformers."""
+    layers = sys.modules.get("transformers.modeling_layers")
+    return layers is not None and isinstance(module, layers.GradientCheckpointingLayer)
 
 
 def _traces_as_linear(module: nn.Module) -> bool:

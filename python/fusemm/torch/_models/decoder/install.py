@@ -5,6 +5,7 @@ from contextlib import suppress
 from torch import nn
 
 from ..analysis.reading import Unproven
+from ..analysis.recognize import is_transformer_layer
 from ..fusion import fusion_of
 from . import known
 from .layer import FusedLayer
@@ -13,15 +14,15 @@ from .stack import FusedStack
 
 
 def install(model: nn.Module) -> None:
-    for stack in list(model.modules()):
+    for layer in filter(is_transformer_layer, model.modules()):
+        with suppress(Unproven):
+            FusedLayer(layer, known.layer_form(layer)).install(layer)
+    for stack in model.modules():
         layers, rotary = stack._modules.get("layers"), stack._modules.get("rotary_emb")
-        if not isinstance(layers, nn.ModuleList) or rotary is None or not known.is_rotary_embedding(rotary):
+        if not isinstance(layers, nn.ModuleList) or not any(isinstance(fusion_of(each), FusedLayer) for each in layers):
             continue
-        for layer in layers:
-            with suppress(Unproven):
-                FusedLayer(layer, known.layer_form(layer)).install(layer)
-        if any(isinstance(fusion_of(layer), FusedLayer) for layer in layers):
+        if rotary is not None and known.is_rotary_embedding(rotary):
             MarkedAngles(rotary).install(rotary)
-            # The caller's own object keeps its class. With no head, it generates nothing.
-            if stack is not model and (guards := known.stack_guards(stack)) is not None:
-                FusedStack(stack, guards).install(stack)
+        # A base model that stands alone keeps its class, which its callers may compare.
+        if hasattr(model, "generate") and (guards := known.stack_guards(stack)) is not None:
+            FusedStack(stack, guards).install(stack)

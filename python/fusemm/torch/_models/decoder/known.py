@@ -5,6 +5,7 @@ digest, and tests/python/test_model_layers.py holds it against its fused form. C
 in a later transformers, is not fused. `digest_of` gives the entry for a function that has been checked.
 """
 
+import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -63,6 +64,8 @@ _NORMS = {
 }
 _ROPE = {"apply_rotary_pos_emb": "1de4d02fa5ea", "rotate_half": "66ac044db660"}
 """By halves, over the whole head."""
+_FUNCTION_AS_MODULE = "f5a32dc050c0"
+"""Where the package "kernels" is installed, a function that it could replace is a module that calls its `func`."""
 _ROTARY_EMBEDDINGS = ("414b77af26de", "51ddb1430ff3", "302d4986b1c0")
 """They give the same angles to both halves of a head."""
 _STACKS = (
@@ -142,7 +145,13 @@ class _LayerReader(Reader):
         """Each is a global that the one before it calls."""
         for name, digest in digests.items():
             path = home_of(caller), name
-            caller = self.constant(Known(caller.__globals__.get(name), path))
+            caller = caller.__globals__.get(name)
+            if isinstance(caller, nn.Module):
+                _forward_of(caller, [_FUNCTION_AS_MODULE], name)
+                self.guards.forwards.append((path, type(caller).forward))
+                caller = inspect.getclosurevars(type(caller).forward).nonlocals.get("func")
+            else:
+                self.constant(Known(caller, path))
             _digest(caller, [digest], name)
 
 

@@ -15,7 +15,7 @@ from ..mlp import FusedMlp
 from ..parallel import Summand
 from . import appends
 from .known import LayerForm, NormForm
-from .rotary import Angles
+from .rotary import Angles, angles_of
 
 _ARGUMENTS = ("position_embeddings", "attention_mask", "past_key_values")
 _PASSED_ON = ("position_ids", "use_cache")
@@ -49,6 +49,20 @@ def _is_whole_matmul(layer: Any) -> bool:
     if matmul_of([layer]) is None or isinstance(layer, Summand):
         return False
     return type(layer).forward is QuantizedLinear.forward and is_plain(layer)
+
+
+def _are_known(keywords: dict[str, Any]) -> bool:
+    """Or ask for nothing."""
+    return all(
+        name in (*_ARGUMENTS, *_PASSED_ON) or value is None or value is False for name, value in keywords.items()
+    )
+
+
+def _fit(attention: Any, x: Any, cos: Tensor) -> bool:
+    """Otherwise the layer's own code would broadcast or promote."""
+    if not isinstance(x, Tensor) or x.ndim != 3 or cos.shape[1:] != (x.shape[1], attention.head_dim):
+        return False
+    return (cos.shape[0] == 1 or cos.shape[0] == x.shape[0]) and x.dtype == cos.dtype == attention.q_proj.matmul.dtype
 
 
 class FusedLayer(Fusion):
@@ -87,24 +101,15 @@ class FusedLayer(Fusion):
         return [module.self_attn, *([] if self._mlp_obstacle(module.mlp) else [module.mlp])]
 
     def run(self, module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        if len(args) == 1 and self.obstacle(module) is None and self._takes(module, args[0], keywords):
-            return self._feed_forward(module, self._attend(module, args[0], keywords), args[0])
+        if len(args) == 1 and _are_known(keywords) and self.obstacle(module) is None:
+            x, angles = args[0], angles_of(keywords.get("position_embeddings"))
+            if angles is not None and _fit(module.self_attn, x, angles.cos):
+                return self._feed_forward(module, self._attend(module, x, angles, keywords), x)
         if appends.scope.appends is not None:
             appends.scope.appends.settle()
         return self.forward(module, *args, **keywords)
 
-    def _takes(self, module: Any, x: Any, keywords: dict[str, Any]) -> bool:
-        for name, value in keywords.items():
-            if name not in _ARGUMENTS and name not in _PASSED_ON and value is not None and value is not False:
-                return False
-        angles, attention = keywords.get("position_embeddings"), module.self_attn
-        if type(angles) is not Angles or not isinstance(x, Tensor) or x.ndim != 3:
-            return False
-        cos = angles.cos
-        fits = cos.shape[1:] == (x.shape[1], attention.head_dim) and (cos.shape[0] == 1 or cos.shape[0] == x.shape[0])
-        return fits and x.dtype == cos.dtype == attention.q_proj.matmul.dtype
-
-    def _attend(self, module: Any, x: Tensor, keywords: dict[str, Any]) -> Tensor:
+    def _attend(self, module: Any, x: Tensor, angles: Angles, keywords: dict[str, Any]) -> Tensor:
         form, attention, (batch, tokens, _) = self._form, module.self_attn, x.shape
         matmul, size = attention.q_proj.matmul, attention.head_dim
         heads, kv_heads = matmul.edges[1] // size, (matmul.edges[2] - matmul.edges[1]) // size
@@ -120,7 +125,7 @@ class FusedLayer(Fusion):
             norm=_norm(module, form.input_norm),
             q_norm=_norm(attention, form.q_norm),
             k_norm=_norm(attention, form.k_norm),
-            rope=keywords["position_embeddings"].rope(batch),
+            rope=angles.rope(batch),
             cache=target,
         )
         if target is not None:

@@ -1,11 +1,13 @@
-"""Lets a layer tell that its cosines and sines come from a known rotary embedding."""
+"""Tells whether a layer's cosines and sines are the same in both halves of a head."""
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ..._ops.decoder import Rope
 from ..analysis.reading import Guards, is_plain
+from ..attention import may_read
 from ..fusion import Fusion
 
 
@@ -25,8 +27,25 @@ class Angles(NamedTuple):
         return Rope(_first_half(self.cos, batch), _first_half(self.sin, batch))
 
 
+def angles_of(pair: Any) -> Angles | None:
+    """A pair from elsewhere, as in a model of which only the layers were quantized, has to be read."""
+    if type(pair) is Angles:
+        return pair
+    if not isinstance(pair, tuple | list) or len(pair) != 2 or not all(map(_has_equal_halves, pair)):
+        return None
+    cos, sin = pair
+    return Angles(cos, sin) if (cos.shape, cos.dtype) == (sin.shape, sin.dtype) else None
+
+
+def _has_equal_halves(angles: Any) -> bool:
+    if type(angles) is not Tensor or not may_read(angles) or angles.is_meta or angles.ndim != 3:
+        return False
+    half = angles.shape[-1] // 2
+    return torch.equal(angles[..., :half], angles[..., half:])
+
+
 class MarkedAngles(Fusion):
-    """It runs the embedding's own code, and returns that pair as `Angles`."""
+    """It runs the embedding's own code, and returns that pair as `Angles`, which need no reading."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module, Guards())
