@@ -241,7 +241,8 @@ def test_an_input_that_is_quantized_twice_is_left_to_inductor_twice():
         gate, up = ((x * 4).to(E4M3).to(BF16) @ w.to(BF16).T for w in (gate, up))
         return gate.relu() * up
 
-    explanation = fusemm.explain(model, half(24, K), fp8(N, K), fp8(N, K), target="sm_90")
+    # For few tokens the matmul quantizes it.
+    explanation = fusemm.explain(model, half(200, K), fp8(N, K), fp8(N, K), target="sm_90")
     assert [step["operands"].split(",")[0] for step in explanation.steps] == ["f8e4m3fn times f8e4m3fn"] * 2
     assert _outside(explanation) == ["mul", "convert_element_type"] * 2
 

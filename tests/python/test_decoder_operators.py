@@ -402,8 +402,9 @@ def test_a_gate_belongs_to_gate_up_alone():
         ft.project_qkv(x, gated, **HEADS)
 
 
-def test_explain_sees_the_operators(fresh_dynamo):
-    layer = Layer("cpu")
-    explanation = fusemm.explain(layer, *tokens_for(3, "cpu"), target="sm_90")
-    assert sum(step["kind"] == "matmul" for step in explanation.steps) == 4
+@pytest.mark.parametrize("scheme", ["int4", "fp8", "fp8-block"])
+def test_each_weight_takes_one_step(scheme, fresh_dynamo):
+    layer = Layer("cpu", scheme, width=256, size=128)
+    explanation = fusemm.explain(layer, *tokens_for(3, "cpu", 256), target="sm_90")
+    assert [step["kind"] for step in explanation.steps] == ["matmul"] * 4
     assert explanation.outside == [] and not layer.keys.any()

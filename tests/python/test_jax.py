@@ -348,3 +348,23 @@ def test_a_build_that_does_not_fit_says_so(built_for, message, monkeypatch):
     monkeypatch.setattr(_core, "xla_version", built_for)
     with pytest.raises(ImportError, match=message):
         _ffi._check_version()
+
+
+def test_a_scatter_updates_a_donated_cache_in_place_and_no_other():
+    def append(weights, x, cache, slots):
+        y = int4_layer(x, weights)
+        return y, cache.at[slots].set(y, mode="drop")
+
+    ours, weights = fusemm.jax.jit(append, constants=0), int4_weights()
+    x, cache, slots = normal(3, K), normal(8, N), jnp.array([5, 8, 0])
+    before = np.array(cache)
+    y, updated = ours(weights, x, cache, slots)
+    assert_near(y, int4_reference(x, weights))
+    expected = before.copy()
+    expected[[5, 0]] = np.asarray(y)[[0, 2]]
+    assert np.array_equal(updated, expected) and np.array_equal(cache, before)
+
+    cache = jnp.copy(cache)  # NumPy has seen the other, which keeps XLA from taking its memory.
+    address = cache.unsafe_buffer_pointer()
+    _, updated = jax.jit(ours, donate_argnums=2)(ours.pack(weights, x, cache, slots), x, cache, slots)
+    assert updated.unsafe_buffer_pointer() == address and np.array_equal(updated, expected)

@@ -44,7 +44,10 @@ class Prologues:
         self._weights = weights
         self._static = set(weights)  # What follows from the weights alone.
         self._raw: set[Node] = set()  # What follows from the graph's narrow inputs alone, without float arithmetic.
+        self._normed: set[Node] = set()  # What follows from a norm, with no matmul between.
         for node in nodes:
+            if norms.is_norm(node) or not (is_matmul(node) or self._normed.isdisjoint(node.all_input_nodes)):
+                self._normed.add(node)
             if (lookup := lookup_of(node)) and not (isinstance(lookup[1], int) and self._can_check(node, lookup[0])):
                 refuse(node, "its indices may change from call to call, and only PyTorch's kernels check them")
             if not is_tensor(node) or is_matmul(node) or own_name(node):
@@ -70,7 +73,9 @@ class Prologues:
         return list(itertools.islice(nodes, _MOST_OFFERED))
 
     def _norm_of(self, operand: Node) -> Node | None:
-        return None if operand in self._static else next(filter(norms.is_norm, self._near(operand)), None)
+        if operand in self._static or operand not in self._normed:
+            return None
+        return next(filter(norms.is_norm, self._near(operand)), None)
 
     def behind(self, operand: Node) -> set[Node]:
         norm = self._norm_of(operand)
