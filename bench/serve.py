@@ -163,7 +163,8 @@ class Results:
 def describe_start(job: Job, weights: dict[str, int]) -> str:
     sizes = f"{weights['parameter_bytes']:,} bytes of weights, {weights['loaded_bytes']:,} allocated in loading"
     start_up = re.findall(r"fusemm: \d+ kernels.*", job.log.read_text(errors="replace"))
-    return "; ".join([sizes, f"{weights['fusemm_layers']} layers on fusemm", *start_up])
+    layers = f"{weights['fusemm_layers']} layers on fusemm, {weights['fused_layers']} decoder layers fused"
+    return "; ".join([sizes, layers, *start_up])
 
 
 def take_turn(job: Job, others: list[Job], results: Results) -> None:

@@ -73,6 +73,7 @@ def _weights_of(worker: Any) -> dict[str, int]:
         "parameter_bytes": sum(storages.values()),
         "loaded_bytes": int(worker.model_runner.model_memory_usage),
         "fusemm_layers": sum(method.__module__.startswith("fusemm.") for method in methods),
+        "fused_layers": sum(hasattr(getattr(module, "impl", None), "fused_layer") for module in model.modules()),
     }
 
 

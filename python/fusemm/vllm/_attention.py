@@ -65,7 +65,7 @@ def _has_fp8_cache(layer: Any) -> bool:
     return layer.kv_cache_dtype in ("fp8", "fp8_e4m3")
 
 
-def cache_of(layer: Any) -> dict[str, Tensor]:
+def cache_of(layer: Any) -> dict[str, Any]:
     """As `Cache` and `decode_attention` name its parts. vLLM's is `[pages, kv_heads, page_size, 2 * D]`."""
     is_fp8 = _has_fp8_cache(layer)
     keys, values = (layer.kv_cache.view(_E4M3) if is_fp8 else layer.kv_cache).transpose(1, 2).chunk(2, -1)
@@ -95,7 +95,7 @@ def _is_uniform(batch: Any) -> bool:
     return bool(starts[starts[-1] // tokens] == starts[-1])
 
 
-class Builder(FlashAttentionMetadataBuilder):  # type: ignore[misc]
+class Builder(FlashAttentionMetadataBuilder):
     """vLLM makes new builders for each cache that it allocates."""
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, *rest: Any, **more: Any) -> None:
@@ -104,8 +104,9 @@ class Builder(FlashAttentionMetadataBuilder):  # type: ignore[misc]
         is_real = vllm_config.cache_config.num_gpu_blocks is not None
         can_decode = is_real and self.block_size <= _LARGEST_PAGE and not reason_not_to_decode(vllm_config)
         self._batches = _batches(vllm_config) if can_decode else set()
+        longest = vllm_config.model_config.max_model_len if is_real else 0
         for name in layer_names:
-            vllm_config.compilation_config.static_forward_context[name].impl.expect_cache(is_real, self._batches)
+            vllm_config.compilation_config.static_forward_context[name].impl.expect_cache(longest, self._batches)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
         batch = common_attn_metadata
@@ -130,16 +131,17 @@ def _try_decoding(batch: Batch, device: torch.device, *, like: Tensor, width: in
     decode_attention(query.unflatten(0, batch), lengths=lengths, page_table=table, **arguments)
 
 
-class Impl(FlashAttentionImpl):  # type: ignore[misc]
+class Impl(FlashAttentionImpl):
     """A layer's FlashAttention object becomes one of these in `adopt`."""
 
     def adopted(self, config: Any, ready: set[Hashable]) -> None:
-        self._config, self._ready = config, ready
+        self._dtype, self._ready = config.model_config.dtype, ready
         self.other_calls: Callable[[], list[Calls]] = list  # Those of a fused layer, which also depend on the cache.
-        self.expect_cache(False, set())
+        self.expect_cache(0, set())
 
-    def expect_cache(self, is_real: bool, batches: set[Batch]) -> None:
-        self._has_real_cache, self._batches, self._width = is_real, sorted(batches), 0
+    def expect_cache(self, longest_request: int, batches: set[Batch]) -> None:
+        """With a length of 0, the cache will serve no requests."""
+        self._longest, self._batches, self._width, self._pages = longest_request, sorted(batches), 0, 0
 
     def forward(
         self,
@@ -153,7 +155,7 @@ class Impl(FlashAttentionImpl):  # type: ignore[misc]
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
-        if self.is_unprepared(attn_metadata):
+        if self.is_unprepared(layer, attn_metadata):
             self.prepare(layer, query, attn_metadata)
         if not decodes(attn_metadata) or output_scale is not None:
             super().forward(layer, query, key, value, kv_cache, attn_metadata, output, output_scale, output_block_scale)
@@ -168,7 +170,7 @@ class Impl(FlashAttentionImpl):  # type: ignore[misc]
             query = layer.query_quant.forward_cuda(query.flatten(1), layer._q_scale)[0].view(query.shape)
         super().forward(layer, query, None, None, layer.kv_cache, metadata, output)
 
-    def decode(self, layer: Any, query: Tensor, cache: dict[str, Tensor], metadata: Any) -> Tensor:
+    def decode(self, layer: Any, query: Tensor, cache: dict[str, Any], metadata: Any) -> Tensor:
         """The result lacks the rows by which `query` is longer than the batch."""
         table = metadata.block_table
         rows = query[: metadata.num_actual_tokens].unflatten(0, (len(table), -1))
@@ -182,18 +184,20 @@ class Impl(FlashAttentionImpl):  # type: ignore[misc]
             "query_scale": layer._q_scale.squeeze() if query.dtype == _E4M3 else None,
             "window": self.sliding_window[0] + 1,
             "soft_cap": float(self.logits_soft_cap),
-            "out_dtype": self._config.model_config.dtype,
+            "out_dtype": self._dtype,
         }
 
-    def is_unprepared(self, metadata: Any) -> bool:
-        is_new = not self._width or (metadata is not None and metadata.block_table.shape[1] != self._width)
-        return self._has_real_cache and is_new and not is_capturing()
+    def is_unprepared(self, layer: Any, metadata: Any) -> bool:
+        if not self._longest:
+            return False
+        has_new_table = metadata is not None and metadata.block_table.shape[1] != self._width
+        return (has_new_table or layer.kv_cache.shape[0] != self._pages) and not is_capturing()
 
     def prepare(self, layer: Any, query: Tensor, metadata: Any) -> None:
         """Makes the programs that depend on the cache's shape, in the first of vLLM's warm-up runs that has a cache."""
+        self._pages, _, page_size, _ = layer.kv_cache.shape
         if metadata is None:  # With some settings, only a request brings a block table.
-            longest = ceil_div(self._config.model_config.max_model_len, _TABLE_ALIGNMENT) * _TABLE_ALIGNMENT
-            self._width = ceil_div(longest, layer.kv_cache.shape[2])
+            self._width = ceil_div(ceil_div(self._longest, _TABLE_ALIGNMENT) * _TABLE_ALIGNMENT, page_size)
         else:
             self._width = metadata.block_table.shape[1]
         arguments = {"like": query[:2], "width": self._width, **cache_of(layer), **self._options(layer, query)}
@@ -211,7 +215,7 @@ class Impl(FlashAttentionImpl):  # type: ignore[misc]
         log(f"fusemm: {compiled} kernels compiled for the KV cache, in {time.perf_counter() - start:.1f} s")
 
 
-class Backend(FlashAttentionBackend):  # type: ignore[misc]
+class Backend(FlashAttentionBackend):
     @staticmethod
     def get_impl_cls() -> type:
         return Impl

@@ -135,7 +135,7 @@ class FusedLayer:
         """
         metadata, layer, _, slots = get_attention_context(self._name)
         impl, heads = layer.impl, (len(x), layer.num_heads, layer.head_size)
-        if impl.is_unprepared(metadata):
+        if impl.is_unprepared(layer, metadata):
             impl.prepare(layer, x.new_empty(2, *heads[1:]), metadata)
         if metadata is None:  # vLLM measures memory, or captures the graphs around this call.
             query, stream, result = x.new_empty(heads), None if residual is None else x + residual, None
