@@ -61,7 +61,7 @@ TEST(Programs, FuseForHopper) {
       each.options.target = "sm_90";
       const Explanation explanation = explain(each.graph, each.options);
       EXPECT_LE(std::ssize(explanation.steps), *each.most_steps) << each.name << "\n" << explanation.text();
-      const int matmuls = each.name.starts_with("mlp") ? 2 : 1;
+      const int matmuls = each.name.find("swiglu") != std::string::npos ? 2 : 1;
       const char* kind = each.name.starts_with("decode") ? "attention" : "matmul";
       EXPECT_EQ(std::ranges::count(explanation.steps, kind, &Explanation::Step::kind), matmuls) << each.name;
     }

@@ -22,6 +22,7 @@ struct Sources {
   bool floats = false;        // Of 16 bits or more.
   bool float_matrix = false;  // The same, with two or more dimensions: a scale like this may vary along K.
   bool shifted_fp8 = false;   // FP8 with a zero point or an offset, which no scale after the sum can stand for.
+  bool reduced = false;       // A reduction, such as that of a norm's row factor.
 
   static Sources of(const TensorType& type) {
     const bool wide = ir::is_float(type.dtype) && !ir::is_fp8(type.dtype);
@@ -30,8 +31,12 @@ struct Sources {
   }
 
   Sources operator|(const Sources& other) const {
-    return {fp8 || other.fp8, integer || other.integer, floats || other.floats, float_matrix || other.float_matrix,
-            shifted_fp8 || other.shifted_fp8};
+    return {fp8 || other.fp8,
+            integer || other.integer,
+            floats || other.floats,
+            float_matrix || other.float_matrix,
+            shifted_fp8 || other.shifted_fp8,
+            reduced || other.reduced};
   }
 
   bool is_quantized() const { return fp8 || integer; }
@@ -76,7 +81,7 @@ class Propagation {
   Sources sources_of(const ir::Node& node) const {
     const bool is_sum = node.op == Op::Dot || node.op == Op::Reduce || ir::is_attention(node.op);
     if (node.operands.empty() || is_sum || bits_of(node.type.dtype) <= 8) {
-      return Sources::of(node.type);
+      return Sources::of(node.type) | Sources{.reduced = node.op == Op::Reduce};
     }
     Sources sources;
     for (const ir::NodeId operand : node.operands) sources = sources | sources_[operand];
@@ -111,6 +116,8 @@ class Propagation {
   // The deviation of the rounding that an operand may get on its way into the tensor cores.
   double operand_rounding(ir::NodeId id, Precision precision) const {
     const ir::Node& node = graph_[id];
+    // Where a norm is split, the operand is rounded before it gets its row factor.
+    if (node.type.dtype == DType::BF16 && sources_[id].reduced) return 0x1p-9;
     if (!on_gpu_ || node.type.dtype == DType::F64) return 0;
     if (sources_[id].may_be_dequantized_to_half()) return 0x1p-9;
     const bool was_short = sources_[id].is_quantized() || (node.op == Op::Convert && bits_of(operand_type(node)) <= 16);

@@ -339,7 +339,8 @@ Bounds pointwise_bounds(const ir::Node& node, const Tensor& value, ExpectedOpera
 
 Bounds movement_bounds(const ir::Node& node, ExpectedOperands operands) {
   if (node.op == Op::DynamicSlice || node.op == Op::Gather) return monotonic_bounds(node, operands, 1);
-  return monotonic_bounds(node, operands, node.op == Op::DynamicUpdateSlice ? 2 : operands.size());
+  return monotonic_bounds(node, operands,
+                          node.op == Op::DynamicUpdateSlice || node.op == Op::Scatter ? 2 : operands.size());
 }
 
 Bounds reduce_bounds(const ir::Node& node, const Tensor& value, ExpectedOperands operands) {

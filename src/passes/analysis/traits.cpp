@@ -151,6 +151,20 @@ int64_t reduced_count(const ir::Graph& graph, const ir::Node& reduce) {
   return product_of(ir::pick(graph[reduce.operands[0]].type.shape, reduce.get<ir::ReduceAttributes>().dimensions));
 }
 
+std::optional<NodeId> find_source(const ir::Graph& graph, NodeId id, const std::function<bool(NodeId)>& is_wanted) {
+  constexpr std::size_t kReach = 48;
+  std::vector<NodeId> seen{id};
+  for (std::size_t i = 0; i < std::min(seen.size(), kReach); ++i) {
+    const ir::Node& node = graph[seen[i]];
+    if (is_wanted(seen[i])) return seen[i];
+    if (!ir::is_pointwise(node.op) && node.op != Op::Reshape) continue;
+    for (const NodeId operand : node.operands) {
+      if (std::ranges::count(seen, operand) == 0) seen.push_back(operand);
+    }
+  }
+  return std::nullopt;
+}
+
 bool is_contraction(const ir::Graph& graph, const ir::Node& node) {
   return has_own_kernel(node.op) || (node.op == Op::Reduce && reduced_count(graph, node) > 1);
 }

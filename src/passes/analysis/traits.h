@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
 #include <vector>
@@ -45,6 +46,11 @@ bool is_exact_conversion(const ir::Graph& graph, const ir::Node& node);
 
 /// How many elements of its operand a reduce combines into each of its own.
 int64_t reduced_count(const ir::Graph& graph, const ir::Node& reduce);
+
+/// An instruction that `is_wanted`, and from which `id` is computed element by element. It looks only at the nearest
+/// few.
+std::optional<ir::NodeId> find_source(const ir::Graph& graph, ir::NodeId id,
+                                      const std::function<bool(ir::NodeId)>& is_wanted);
 
 /// Whether no step but its own can compute an element of the operation.
 constexpr bool has_own_kernel(ir::Op op) { return op == ir::Op::Dot || op == ir::Op::Scatter || ir::is_attention(op); }

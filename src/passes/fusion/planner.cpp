@@ -198,6 +198,18 @@ void Planner::initialize(const Storage& storage, NodeId node, NodeId user) {
   promise({node, storage, note}, /*is_prepare=*/false);
 }
 
+// Whether one of the reductions between the guest's group and the host's computes it anyway.
+bool Planner::has_earlier_host(const Slot& guest, const Slot& host) const {
+  const auto computes_guest = [&](const FusionGroup& group) {
+    const ir::Node& anchor = graph[group.anchor];
+    return anchor.op == Op::Reduce &&
+           find_source(graph, anchor.operands[0], [&](NodeId id) { return id == guest.node; }).has_value();
+  };
+  const int first = guest.group + 1;
+  const int count = std::clamp(host.group - first, 0, kGuestsConsidered);
+  return std::ranges::any_of(std::span(schedule.groups).subspan(first, count), computes_guest);
+}
+
 // A map also takes work that could run at any time and has as many elements as it has points, such as the residual
 // sum that a norm starts from.
 void Planner::add_guests(Task& task, const Slot& host) {
@@ -217,6 +229,7 @@ void Planner::add_guests(Task& task, const Slot& host) {
     const bool is_free = guest.is_after_group && !traits[guest.node].is_shared && !traits[guest.node].is_deep &&
                          !placement(guest.node, task.is_prepare).has_home();
     if (!is_free || graph[guest.node].type.elements() != points || !std::ranges::all_of(writes, fits)) continue;
+    if (has_earlier_host(guest, host)) continue;
     task.writes.insert(task.writes.end(), writes.begin(), writes.end());
     slot = pending_.erase(slot);
   }

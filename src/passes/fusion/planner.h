@@ -89,6 +89,7 @@ class Planner {
   void promise(Write write, bool is_prepare);
   std::vector<Storage> storages_of(NodeId node, DType dtype, bool is_prepare);
   Storage allocate(NodeId node, DType dtype, bool is_prepare, View view, int64_t elements, const std::string& note);
+  bool has_earlier_host(const Slot& guest, const Slot& host) const;
   void add_guests(Task& task, const Slot& host);
 
   plan::Plan plan_;

@@ -85,17 +85,7 @@ class Expander {
 
   // A guess at whether an epilogue will take a reduction of this instruction.
   bool follows_matmul(NodeId id) const {
-    constexpr int kReach = 32;
-    std::vector<NodeId> stack{id};
-    for (int seen = 0; seen < kReach && !stack.empty(); ++seen) {
-      const ir::Node& node = graph_[stack.back()];
-      stack.pop_back();
-      if (node.op == Op::Dot) return true;
-      if (ir::is_pointwise(node.op) || node.op == Op::Reshape) {
-        stack.insert(stack.end(), node.operands.rbegin(), node.operands.rend());
-      }
-    }
-    return false;
+    return find_source(graph_, id, [&](NodeId each) { return graph_[each].op == Op::Dot; }).has_value();
   }
 
   NodeId reduce_twice(const ir::Node& node, int64_t rows, int64_t count) {

@@ -5,6 +5,7 @@
 #include "ir/layout.h"
 #include "passes/analysis/index.h"
 #include "passes/analysis/numbers.h"
+#include "passes/analysis/traits.h"
 #include "passes/rewrite/replace.h"
 #include "plan/features.h"
 
@@ -73,19 +74,8 @@ class Finder {
     return id;
   }
 
-  // The first instruction of this kind from which `id` is computed element by element.
   std::optional<NodeId> source(NodeId id, Op op) const {
-    constexpr int kReach = 32;
-    std::vector<NodeId> stack{id};
-    for (int seen = 0; seen < kReach && !stack.empty(); ++seen) {
-      id = stack.back();
-      stack.pop_back();
-      const ir::Node& node = graph_[id];
-      if (node.op == op) return id;
-      if (ir::is_pointwise(node.op) || node.op == Op::Reshape)
-        stack.insert(stack.end(), node.operands.begin(), node.operands.end());
-    }
-    return std::nullopt;
+    return find_source(graph_, id, [&](NodeId each) { return graph_[each].op == op; });
   }
 
   // For a factor that is the same along each row of `k`: the sum over a matmul's rows that it comes from.

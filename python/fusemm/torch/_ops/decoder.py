@@ -121,6 +121,7 @@ class ProjectQkv(Arguments):
         stream = _stream(trace, x, self.residual, x.dtype)
         normed = parts.normalize(trace, "norm.", self.norm, stream)
         qkv = parts.project(trace, "projection", self.projection, normed, x.dtype, self.precision)
+        qkv = parts.widened(_core.convert(qkv, x.dtype))  # For many tokens it passes through memory.
         query = parts.normalize(trace, "q_norm.", self.q_norm, self._heads(qkv, 0, self.heads))
         key = parts.normalize(trace, "k_norm.", self.k_norm, self._heads(qkv, self.heads, self.kv_heads))
         value = self._heads(qkv, self.heads + self.kv_heads, self.kv_heads)

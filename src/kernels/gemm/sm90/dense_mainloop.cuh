@@ -64,7 +64,7 @@ DEVICE void multiply_chained(Accumulators<C>& acc, Pipeline<C>& pipeline, int fi
 
 /// One atom of a stage for one fragment of a warpgroup's accumulators.
 template <class C>
-struct Piece {
+struct StagePiece {
   static constexpr int kRepeatsN = Accumulators<C>::kRepeatsN, kCount = C::B::kAtoms * C::kRepeatsM * kRepeatsN;
 
   int index;
@@ -87,7 +87,7 @@ struct Piece {
 /// tensor cores. `factors_of` gives a piece's. Returns whether the next stage has arrived.
 template <class Factors, class C>
 DEVICE bool promote_stage(Accumulators<C>& acc, Pipeline<C>& pipeline, int first_row, auto factors_of) {
-  constexpr int kPieces = Piece<C>::kCount;
+  constexpr int kPieces = StagePiece<C>::kCount;
   // Small pieces are issued together. A lone warpgroup also adds one piece while the tensor cores do the next.
   constexpr bool kStaggered = C::kConsumers == 1 && kPieces == 2 && C::kWgmmaN == 64;
   constexpr int kTogether = kStaggered || kPieces * C::kWgmmaN <= 64 ? kPieces : 1;
@@ -95,14 +95,14 @@ DEVICE bool promote_stage(Accumulators<C>& acc, Pipeline<C>& pipeline, int first
   Factors factors[kTogether];
   const auto for_pieces = [&](int first, int count, auto visit) {
     UNROLL
-    for (int piece = first; piece < first + count; ++piece) visit(piece % kTogether, Piece<C>{piece});
+    for (int piece = first; piece < first + count; ++piece) visit(piece % kTogether, StagePiece<C>{piece});
   };
-  const auto issue = [&](int i, Piece<C> piece) {
+  const auto issue = [&](int i, StagePiece<C> piece) {
     issue_atom(partial[i], pipeline, piece.a_row(first_row), piece.b_row(), piece.atom(), false);
     if (kStaggered || i + 1 == kTogether) wgmma_commit();
   };
-  const auto read_factors = [&](int i, Piece<C> piece) { factors[i] = factors_of(piece); };
-  const auto add = [&](int i, Piece<C> piece) {
+  const auto read_factors = [&](int i, StagePiece<C> piece) { factors[i] = factors_of(piece); };
+  const auto add = [&](int i, StagePiece<C> piece) {
     auto& into = acc.fragments[piece.repeat_m()][piece.repeat_n()];
     UNROLL
     for (int n = 0; n < C::kWgmmaN / 2; ++n) into[n] += factors[i].scaled(partial[i][n], n);
@@ -140,15 +140,16 @@ DEVICE bool promote_stage(Accumulators<C>& acc, Pipeline<C>& pipeline, int first
 /// `scales` is the first stage's first line. While stages arrive in time, one branch is all that lies between two.
 template <class Factors, int FloatsPerStep, class C>
 DEVICE void promote_stages(Accumulators<C>& acc, Pipeline<C>& pipeline, int first_row, int steps, const float* scales) {
-  Factors ahead[Piece<C>::kCount];
+  Factors ahead[StagePiece<C>::kCount];
   const auto read_ahead = [&](const float* lines) {
     UNROLL
-    for (int i = 0; i < Piece<C>::kCount; ++i) ahead[i] = Piece<C>{i}.template read<Factors>(lines, first_row);
+    for (int i = 0; i < StagePiece<C>::kCount; ++i)
+      ahead[i] = StagePiece<C>{i}.template read<Factors>(lines, first_row);
   };
-  const auto factors_of = [&](Piece<C> piece) {
+  const auto factors_of = [&](StagePiece<C> piece) {
     if (!Factors::kAhead) return piece.template read<Factors>(scales, first_row);
     const Factors factors = ahead[piece.index];
-    if (piece.index + 1 == Piece<C>::kCount) read_ahead(steps > 1 ? scales + FloatsPerStep : scales);
+    if (piece.index + 1 == StagePiece<C>::kCount) read_ahead(steps > 1 ? scales + FloatsPerStep : scales);
     return factors;
   };
   if (Factors::kAhead) read_ahead(scales);
