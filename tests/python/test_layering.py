@@ -31,7 +31,7 @@ MAY_INCLUDE = {
     "kernels/map": ["kernels/common"],
     "kernels/attention": ["kernels/common"],
     "kernels/gemm/common": ["kernels/common"],
-    "kernels/gemm/sm90": ["kernels/gemm/common"],
+    "kernels/gemm/sm90": ["kernels/gemm/common", "kernels/map"],
     "kernels/gemm/portable": ["kernels/gemm/common"],
     "kernels": [],
     "cuda": ["plan", "kernels"],
@@ -43,7 +43,7 @@ MAY_INCLUDE = {
     "backends/native/map": ["backends/native/codegen"],
     "backends/native/attention": ["backends/native/codegen", "kernels/attention"],
     "backends/native/gemm/common": ["backends/native/codegen", "kernels/gemm/common"],
-    "backends/native/gemm/sm90": ["backends/native/gemm/common", "kernels/gemm/sm90"],
+    "backends/native/gemm/sm90": ["backends/native/gemm/common", "backends/native/map", "kernels/gemm/sm90"],
     "backends/native/gemm/portable": ["backends/native/gemm/common", "kernels/gemm/portable"],
     "backends/native": [
         "backends/native/map",
