@@ -101,8 +101,9 @@ plan::Plan fuse_for(const Platform& platform, const ir::Graph& graph, const Opti
   return passes::fuse(graph, fusion);
 }
 
-plan::Pdl pdl_of(std::size_t step, std::size_t steps, const Options& options) {
+plan::Pdl pdl_of(std::size_t step, std::size_t steps, bool has_neighbours, const Options& options) {
   return {.is_on = options.overlap,
+          .has_neighbours = has_neighbours,
           .starts_early = options.overlap && (options.overlap_neighbours || step > 0),
           .triggers_early = options.overlap && (options.overlap_neighbours || step + 1 < steps)};
 }
@@ -111,9 +112,11 @@ std::vector<Call> add_jobs(Lowering& lowering, const std::vector<plan::Step>& st
   const Platform& platform = lowering.platform;
   std::map<std::tuple<std::string, bool, bool>, int> known_jobs;
   std::vector<Call> calls(steps.size());
+  const auto matmuls = std::ranges::count_if(
+      steps, [](const plan::Step& step) { return std::holds_alternative<plan::Matmul>(step.work); });
   for (std::size_t i = 0; i < steps.size(); ++i) {
     Task task = isolate(steps[i], lowering.plan, calls[i].buffers);
-    const plan::Pdl pdl = pdl_of(i, steps.size(), options);
+    const plan::Pdl pdl = pdl_of(i, steps.size(), matmuls > 1, options);
     const auto [known, is_new] = known_jobs.try_emplace({task.identity(), pdl.starts_early, pdl.triggers_early},
                                                         static_cast<int>(lowering.jobs.size()));
     calls[i].job = known->second;

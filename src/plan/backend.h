@@ -68,7 +68,10 @@ struct Offer {
 
 /// A step's part in programmatic dependent launch.
 struct Pdl {
-  bool is_on = true;           ///< Kernels are chosen by this alone, so a step gives the same bits anywhere in a run.
+  /// Kernels are chosen by the first two alone, so a step gives the same bits anywhere in a run.
+  bool is_on = true;
+  /// The run has other matmuls. Its blocks then take whatever places those leave, and may crowd some SMs.
+  bool has_neighbours = false;
   bool starts_early = true;    ///< It may start before the kernel ahead of it ends.
   bool triggers_early = true;  ///< It lets the next kernel do so.
 };

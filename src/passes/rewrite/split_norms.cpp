@@ -14,7 +14,7 @@ namespace {
 
 using ir::Op;
 
-const int64_t kRun = std::getenv("X_RUN") ? std::atoi(std::getenv("X_RUN")) : plan::kEpilogueBlock;
+constexpr int64_t kRun = plan::kEpilogueBlock;
 constexpr int64_t kMostRuns = 128;  // Each is a load for every row of the second matmul.
 
 // A matmul's first operand, as gains * x * row_factor.
@@ -161,7 +161,7 @@ ir::Graph split_norms(const ir::Graph& graph) {
   for (NodeId id = 0; id < graph.size(); ++id) {
     const ir::Node& node = graph[id];
     const bool is_candidate = node.op == Op::Dot && node.type.elements() > 0 && node.type.dtype != DType::F64;
-    if (const std::optional<Norm> norm = is_candidate && kRun != 1 ? Finder(graph).find(node) : std::nullopt) {
+    if (const std::optional<Norm> norm = is_candidate ? Finder(graph).find(node) : std::nullopt) {
       matches[id] = {id, norm};
       matches[norm->sum] = {norm->sum, std::nullopt};
     }

@@ -17,6 +17,7 @@ struct NoPrologue {
 
   DEVICE void init() const {}
   DEVICE void run() const {}
+  DEVICE void overlap(int, int, auto) const {}
   DEVICE void wait() const {}
   DEVICE void leave() const {}
 };
@@ -71,14 +72,19 @@ class Producer {
 
   template <class Prologue>
   DEVICE void run(Pipeline<C> pipeline, const Prologue& prologue) {
+    const int prefetch_end = least(head_ + s_.prefetch_steps, work_.k_steps());
+    const auto prefetch = [&](int step) { a_.prefetch(work_, work_.tile.a_row, step); };
     pdl_wait();
-    if (Prologue::kExists) prefetch_weights();
+    prologue.overlap(head_, prefetch_end, prefetch);
     prologue.wait();
     ROLLED
     for (int step = 0; step < head_; ++step, pipeline.advance()) {
       load(pipeline, step, !s_.a.immutable, !s_.b.immutable);
     }
-    if (!Prologue::kExists) prefetch_weights();
+    if constexpr (C::kTransposed && C::kExperts == 0 && !Prologue::kExists) {
+      ROLLED
+      for (int step = head_; step < prefetch_end; ++step) prefetch(step);
+    }
     if (work_.k_steps() - head_ < s_.pdl_trigger_steps) pdl_trigger();
 
     int step = head_;
@@ -111,14 +117,6 @@ class Producer {
     return multicast(s_.a, at.n, at.split_index * at.multicast_blocks() + at.m);
   }
   DEVICE Multicast b_multicast(const ClusterPosition& at) const { return multicast(s_.b, at.m, cluster_rank() - at.m); }
-
-  DEVICE void prefetch_weights() const {
-    if constexpr (C::kTransposed && C::kExperts == 0) {
-      ROLLED
-      for (int step = head_; step < least(head_ + s_.prefetch_steps, work_.k_steps()); ++step)
-        a_.prefetch(work_, work_.tile.a_row, step);
-    }
-  }
 
   DEVICE int stage_bytes() const {
     return s_.stage_bytes - C::A::missing_bytes(s_.a, work_.tile.a_row) - C::B::missing_bytes(s_.b, work_.tile.b_row);

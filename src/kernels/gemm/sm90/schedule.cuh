@@ -28,9 +28,9 @@ struct OperandParams {
   int rows;                 ///< Where loads stop short. kNoEdge if they must run into the end instead.
 };
 
-/// The first `workers` blocks take a prologue's tiles in turn.
-struct PrologueShares {
-  unsigned tiles, workers;
+struct PrologueParams {
+  unsigned tiles, workers;   ///< The first so many blocks take the tiles in turn.
+  unsigned prefetch_cycles;  ///< Meanwhile, from one of a block's stages of weights to the next.
 };
 
 struct Schedule {
@@ -46,7 +46,7 @@ struct Schedule {
   /// The stages of weights that are brought into L2 once the kernel before has ended. The pipeline is full by then, and
   /// the memory would idle until a stage is free. Any sooner they would hold up that kernel's end.
   int prefetch_steps;
-  PrologueShares prologue;
+  PrologueParams prologue;
 };
 
 }  // namespace fusemm::device

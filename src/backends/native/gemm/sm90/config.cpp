@@ -184,9 +184,9 @@ int pdl_trigger_steps(const Problem& problem, const Config& config, const Layout
 
 /// What the memory delivers while the first stage of a pipeline that was filled early is being multiplied.
 int prefetch_steps(const Problem& problem, const Config& config, const Layout& layout) {
-  static const int kPrologueBytes = std::getenv("X_PREFETCH") ? std::atoi(std::getenv("X_PREFETCH")) << 10 : 64 << 10;
-  const int bytes = problem.prologue ? kPrologueBytes : config.tokens() <= 64 ? 32 << 10 : 16 << 10;
-  if (problem.prologue) return bytes / layout.weight_bytes;
+  constexpr int kDuringPrologue = 128 << 10;
+  if (problem.prologue) return kDuringPrologue / layout.weight_bytes;
+  const int bytes = config.tokens() <= 64 ? 32 << 10 : 16 << 10;
   return layout.pdl_trigger_steps == 0 || layout.token_clusters > 1 ? 0 : std::max(1, bytes / layout.weight_bytes);
 }
 

@@ -4,6 +4,8 @@
 #include <array>
 #include <cmath>
 
+#include "plan/features.h"
+
 namespace fusemm::native::sm90 {
 namespace {
 
@@ -112,6 +114,13 @@ class Estimate {
 
   bool is_tiled() const { return config_.kind == Kind::Tiled; }
 
+  /// Within a layer, even the first wave takes the places that another kernel gives up, an SM's all at once.
+  bool follows_other_kernels() const {
+    const bool is_in_layer =
+        problem_.pdl.has_neighbours || problem_.prologue || problem_.direct_epilogue.code.rearranges;
+    return problem_.pdl.is_on && is_in_layer && problem_.m <= plan::kFewTokens;
+  }
+
   /// Of a block's loads of weights, those that come from the GPU's memory. Other blocks bring the rest into L2.
   double missed_share() const { return totals_.matmuls / totals_.token_tiles; }
 
@@ -124,9 +133,11 @@ class Estimate {
         l2_bytes() * constants_.power_per_l2_byte + totals_.reread_bytes * constants_.power_per_reread_byte;
     const double latency = constants_.load_latency + missed_share() * constants_.miss_latency;
     // An SM's blocks end together, so a later wave fills all its places even if other SMs get none.
-    const double most_blocks = waves_ > 1 ? waves_ * config_.blocks_per_sm : rounds_;
+    const bool is_crowded = follows_other_kernels();
+    const double most_blocks = waves_ > 1 || is_crowded ? waves_ * config_.blocks_per_sm : rounds_;
+    const double loads = std::max(rounds_ * steps_, is_crowded ? most_blocks * (steps_ - preloaded_steps()) : 0);
     return soft_max({most_blocks * steps_ * tensor_step_ + power,
-                     rounds_ * steps_ * (layout_.weight_bytes + token_bytes_) / constants_.sm_bytes_per_ns,
+                     loads * (layout_.weight_bytes + token_bytes_) / constants_.sm_bytes_per_ns,
                      waves_ * steps_ * warpgroup_step(),
                      (waves_ * steps_ - preloaded_steps() - prefetched_steps()) * latency / (layout_.stages - 1)});
   }

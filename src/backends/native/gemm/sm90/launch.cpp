@@ -177,18 +177,35 @@ void encode(const std::vector<Box>& boxes, const plan::Bindings& bindings, std::
   }
 }
 
-struct PrologueLaunch {
-  PrologueCode code;
-  int64_t rows_per_token = 1, tokens = 1, state_offset = 0;
-  int64_t most_workers = 1;  ///< They must all run at once, and are quickest with an SM each.
-
-  device::PrologueShares bind(plan::Bindings bindings, int64_t blocks, ArgumentList::Words& words) const {
-    bindings.rows = (bindings.rows != 0 ? bindings.rows : tokens) * rows_per_token;
-    bindings.state = static_cast<std::byte*>(bindings.state) + state_offset;
-    code.arguments.bind(bindings, words);
-    const int64_t tiles = code.tiles(bindings.rows);
-    return {static_cast<unsigned>(tiles), static_cast<unsigned>(std::min({tiles, blocks, most_workers}))};
+class PrologueLaunch {
+ public:
+  /// `blocks` are those that run at once.
+  PrologueLaunch(const Problem& problem, const Config& config, const Layout& layout, int64_t blocks)
+      : code_(problem.prologue->for_consumers(config.consumers)),
+        rows_per_token_(problem.prologue->rows_per_token),
+        tokens_(problem.m),
+        state_offset_(problem.direct_epilogue.code.state_bytes),
+        most_workers_(std::min<int64_t>(blocks, problem.target.sm_count)) {
+    // Above this share of the memory's speed, the prologue loses more than the matmul gains.
+    constexpr double kShare = 0.6, kCyclesPerUs = 1750;
+    const double us = static_cast<double>(blocks * layout.weight_bytes) / (kShare * problem.target.bytes_per_us);
+    prefetch_cycles_ = static_cast<unsigned>(us * kCyclesPerUs);
+    code_.text.clear();
   }
+
+  device::PrologueParams bind(plan::Bindings bindings, int64_t blocks, ArgumentList::Words& words) const {
+    bindings.rows = (bindings.rows != 0 ? bindings.rows : tokens_) * rows_per_token_;
+    bindings.state = static_cast<std::byte*>(bindings.state) + state_offset_;
+    code_.arguments.bind(bindings, words);
+    const int64_t tiles = code_.tiles(bindings.rows);
+    return {static_cast<unsigned>(tiles), static_cast<unsigned>(std::min({tiles, blocks, most_workers_})),
+            prefetch_cycles_};
+  }
+
+ private:
+  PrologueCode code_;
+  int64_t rows_per_token_, tokens_, state_offset_, most_workers_;
+  unsigned prefetch_cycles_ = 0;
 };
 
 class Launch {
@@ -223,12 +240,7 @@ class Launch {
     resident_ = kernel_.max_active_clusters(shape_);
     // With experts, only the device knows how many tiles there are.
     shape_.grid[0] = (problem.expert_rows ? std::min(tiles, resident_) : clusters_for(tiles)) * shape_.cluster;
-    if (problem.prologue) {
-      prologue_ = {problem.prologue->for_consumers(config.consumers), problem.prologue->rows_per_token, problem.m,
-                   problem.direct_epilogue.code.state_bytes,
-                   std::min<int64_t>(int64_t{resident_} * shape_.cluster, problem.target.sm_count)};
-      prologue_->code.text.clear();
-    }
+    if (problem.prologue) prologue_.emplace(problem, config, layout, std::min(tiles, resident_) * shape_.cluster);
   }
 
   void operator()(const plan::Bindings& bindings) const {
