@@ -135,7 +135,8 @@ class Estimate {
     // An SM's blocks end together, so a later wave fills all its places even if other SMs get none.
     const bool is_crowded = follows_other_kernels();
     const double most_blocks = waves_ > 1 || is_crowded ? waves_ * config_.blocks_per_sm : rounds_;
-    const double loads = std::max(rounds_ * steps_, is_crowded ? most_blocks * (steps_ - preloaded_steps()) : 0);
+    const bool is_mostly_preloaded = 2 * preloaded_steps() >= steps_;
+    const double loads = (is_crowded && !is_mostly_preloaded ? most_blocks : rounds_) * steps_;
     return soft_max({most_blocks * steps_ * tensor_step_ + power,
                      loads * (layout_.weight_bytes + token_bytes_) / constants_.sm_bytes_per_ns,
                      waves_ * steps_ * warpgroup_step(),
