@@ -17,7 +17,7 @@ struct Task {
   const plan::Attention* attention() const { return std::get_if<plan::Attention>(&step.work); }
   /// The epilogue, or the map's body. Attention has none.
   const plan::Expression& expression() const;
-  /// What tuning checks: all that it writes but a prologue's results, and rows that random indices would race for.
+  /// The results that tuning checks. Scattered rows are left out, since random indices repeat and would race.
   std::vector<plan::Access> outputs() const;
   plan::Point extent() const;
   int64_t k() const;

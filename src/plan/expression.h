@@ -84,8 +84,7 @@ struct Store {
 ///   reduction, and its block is the epilogue's reach (plan/features.h).
 /// - A *row reduction* is a map's reduction over exactly Column. Any later value may use it.
 /// - Every other one is a *grid maximum*: Maximum over F32 or S64, known only once all blocks are done. Its users, and
-/// their
-///   stores, span exactly the axes that it keeps, and use no accumulator and no row reduction.
+///   their stores, span exactly the axes that it keeps, and use no accumulator and no row reduction.
 struct Expression {
   std::vector<Value> values;
   std::vector<Store> stores;

@@ -61,8 +61,16 @@ bool can_precede(const Map& map, const Matmul& matmul) {
     if (matmul.paired_b) for_each_part(*matmul.paired_b, check);
     return !is_weight && !store.shift;
   };
+  // One block may be in the epilogue while another is still in the prologue.
+  const auto is_apart = [&](const Store& store) {
+    const BufferId id = store.access.buffer;
+    const auto reads = [&](const Value& value) { return value.kind == Value::Kind::Load && value.access.buffer == id; };
+    const auto writes = [&](const Store& other) { return other.access.buffer == id; };
+    return std::ranges::none_of(map.body.values, reads) && std::ranges::none_of(map.body.stores, writes);
+  };
   return matmul.batch == 1 && !matmul.expert_rows && matmul.m > 0 && map.rows % matmul.m == 0 &&
-         std::ranges::all_of(map.body.values, is_local) && std::ranges::all_of(map.body.stores, is_for_tokens);
+         std::ranges::all_of(matmul.epilogue.stores, is_apart) && std::ranges::all_of(map.body.values, is_local) &&
+         std::ranges::all_of(map.body.stores, is_for_tokens);
 }
 
 std::vector<Access> outputs_of(const Step& step) {

@@ -29,7 +29,8 @@ bool rearranges(const Expression& epilogue);
 /// For each value, whether it comes from a block reduction and is the same all over the block.
 std::vector<bool> blockwise_values(const Expression& expression);
 
-/// Whether the map could be the matmul's prologue: it works on each token alone, and leaves the weights be.
+/// Whether the map could be the matmul's prologue: it works on each token alone, leaves the weights be, and touches
+/// nothing that the epilogue writes.
 bool can_precede(const Map& map, const Matmul& matmul);
 
 /// Where a step writes, its prologue first.

@@ -418,7 +418,7 @@ std::set<BufferId> verify_steps(const Plan& plan, bool preparing) {
   };
   const auto verify_step = [&](const Step& step) {
     if (const auto* matmul = std::get_if<Matmul>(&step.work); matmul != nullptr && matmul->prologue) {
-      require(can_precede(*matmul->prologue, *matmul), "its prologue does not work on each token alone");
+      require(can_precede(*matmul->prologue, *matmul), "its prologue cannot run in the same launch");
       verify_work(*matmul->prologue);
     }
     std::visit(verify_work, step.work);

@@ -84,6 +84,16 @@ TEST(Layer, OnlyABf16NormIsSplit) {
   EXPECT_TRUE(has_prologue(F16));
 }
 
+TEST(Layer, OtherSumsThanOfSquaresAreNotSplit) {
+  Case each{.name = "terms whose matmul would overflow", .options = {.device = Device::Cpu}};
+  Graph& graph = each.graph;
+  const Value x = graph.parameter({BF16, {4, 64}}), w = graph.parameter({BF16, {256, 64}});
+  const Value terms = exp(tanh(convert(dense(x, w), F32)) + 80);
+  const Value values = abs(graph.parameter({BF16, {64, 256}})) + 100;
+  graph.output(dense(convert(terms / (reduce_sum(terms, {1}, true) + 1), BF16), values));
+  test::expect_all_match_reference({each});
+}
+
 TEST(Layer, KernelsWithoutAPrologueLeaveTheMapsApart) {
   Case each = attention_inputs({});
   each.options.kernel = "portable";

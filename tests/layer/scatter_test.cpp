@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 
 #include "fusemm/evaluate.h"
+#include "fusemm/explain.h"
 #include "fusemm/ops.h"
 #include "fusemm/program.h"
 #include "tests/support/gpu.h"
@@ -68,6 +69,63 @@ TEST(Scatter, MatchesTheReference) { test::expect_all_match_reference(cases_on(D
 TEST(GpuScatter, MatchesTheReference) {
   SKIP_WITHOUT_GPU();
   test::expect_all_match_reference(cases_on(Device::Cuda));
+}
+
+/// Scatters around a matmul whose order matters, each with the launches that keep it on Hopper.
+std::vector<std::pair<test::Case, int>> ordered_cases(Device device) {
+  struct Operands {
+    Value x, w, cache, slots;
+  };
+  const auto half = [](const Value& y, int64_t which) { return slice(y, {0, which * 128}, {4, which * 128 + 128}); };
+  const auto square = [](const Value& w) { return slice(w, {0, 0}, {128, 128}); };
+  std::vector<std::pair<test::Case, int>> cases;
+  const auto add = [&](const char* name, int steps, const std::function<Value(const Operands&)>& build) {
+    test::Case each{.name = name, .options = {.device = device}};
+    Graph& graph = each.graph;
+    graph.output(build({graph.parameter({BF16, {4, 128}}), graph.parameter({BF16, {256, 128}}),
+                        graph.parameter({BF16, {6, 128}}), graph.parameter({S32, {4}})}));
+    each.inputs = test::random_inputs(graph);
+    each.inputs[3] = tensor_of({S32, {4}}, {3, 2, 1, 0});
+    cases.emplace_back(std::move(each), steps);
+  };
+  add("read afterwards", 3, [&](const Operands& in) {
+    const Value y = dense(in.x, in.w);
+    return scatter(half(y, 0), in.slots, half(y, 1)) * 2;
+  });
+  add("into its own result", 2, [&](const Operands& in) {
+    const Value y = dense(in.x, in.w);
+    return scatter(y, in.slots, y * 2);
+  });
+  add("twice", 2, [&](const Operands& in) {
+    const Value y = dense(in.x, in.w);
+    return scatter(scatter(in.cache, in.slots, half(y, 1)), in.slots + 1, half(y, 0));
+  });
+  add("into the tokens", 2, [&](const Operands& in) {
+    const Value h = tanh(in.x);
+    return scatter(h, in.slots, dense(h, square(in.w)));
+  });
+  add("into what a prologue writes", 2, [&](const Operands& in) {
+    const Value h = tanh(in.x);
+    return scatter(h, in.slots, dense(exp(h), square(in.w)));
+  });
+  add("into what a prologue reads", 3, [&](const Operands& in) {
+    const Value h = dense(in.x, square(in.w));
+    return scatter(h, in.slots, dense(take(h, in.slots, 0), square(in.w)));
+  });
+  return cases;
+}
+
+TEST(Scatter, KeepsItsPlaceAmongTheStepsThatShareItsBuffer) {
+  for (const auto& [each, steps] : ordered_cases(Device::Cpu)) {
+    test::expect_all_match_reference({each});
+    const Explanation explanation = explain(each.graph, {.target = "sm_90"});
+    EXPECT_EQ(explanation.steps.size(), steps) << each.name << "\n" << explanation.text();
+  }
+}
+
+TEST(GpuScatter, KeepsItsPlaceAmongTheStepsThatShareItsBuffer) {
+  SKIP_WITHOUT_GPU();
+  for (const auto& [each, steps] : ordered_cases(Device::Cuda)) test::expect_all_match_reference({each});
 }
 
 TEST(Scatter, UpdatesAParameterInPlaceAndSparesItsGaps) {

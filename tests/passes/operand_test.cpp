@@ -303,8 +303,7 @@ TEST(Operand, JoinedDataStaysNarrow) {
     w = multiply(both, ss))"),
             R"(
 map m=24 n=32
-  t0 = e4m3(select(m < 12, q[n,+clamp(0, m, 11) * 32], q[n,+clamp(0, m + -12, 11) * 32]))
-  both[m,n] = t0
+  both[m,n] = e4m3(select(m < 12, q[m%12,n], q[m%12,n]))
 matmul m=8 n=24 k=32, bf16 into f32, fast
   lhs = bf16 x[m,k]
   rhs = e4m3 both[n,k]

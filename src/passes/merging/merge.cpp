@@ -75,7 +75,10 @@ class Merger {
       const auto* map = std::get_if<plan::Map>(&steps_[i].work);
       const auto commutes = [&](const Footprint& other) { return footprint.commutes_with(other); };
       std::optional<plan::Expression> epilogue;
-      if (map != nullptr && std::ranges::all_of(passed, commutes)) epilogue = absorb(matmul, *map, plan_.buffers);
+      // Blocks run in any order, so a scatter must stay behind all that reads or writes its buffer.
+      if (map != nullptr && !footprint.feeds(Footprint(merged)) && std::ranges::all_of(passed, commutes)) {
+        epilogue = absorb(matmul, *map, plan_.buffers);
+      }
       if (!epilogue) {
         passed.push_back(footprint);
         continue;

@@ -24,6 +24,12 @@ struct Norm {
   bool divides = false;
 };
 
+// A norm's sum, or the matmul that reads the norm.
+struct Part {
+  NodeId id = 0;
+  Norm norm;
+};
+
 class Finder {
  public:
   explicit Finder(const ir::Graph& graph) : graph_(graph) {}
@@ -78,7 +84,7 @@ class Finder {
     return find_source(graph_, id, [&](NodeId each) { return graph_[each].op == op; });
   }
 
-  // For a factor that is the same along each row of `k`: the sum over a matmul's rows that it comes from.
+  // For a factor that is the same along each row of `k`: the sum of squares of a matmul's rows that it comes from.
   std::optional<NodeId> sum_behind(NodeId factor, int64_t k) const {
     const ir::Node& node = graph_[factor];
     if (node.op != Op::Broadcast || node.type.shape.back() != k ||
@@ -90,7 +96,10 @@ class Finder {
     const ir::Node& sum = graph_[*id];
     const Shape& shape = graph_[sum.operands[0]].type.shape;
     const bool sums_rows = sum.get<ir::ReduceAttributes>() == ir::ReduceAttributes{{std::ssize(shape) - 1}, Op::Add};
-    const bool fits = sums_rows && shape.back() == k && sum.type.dtype == DType::F32;
+    // Where squares are finite, the matmul has room for the unscaled values. A softmax's terms could overflow it.
+    const ir::Node& term = graph_[past_conversions(sum.operands[0])];
+    const bool is_square = term.op == Op::Multiply && term.operands[0] == term.operands[1];
+    const bool fits = sums_rows && is_square && shape.back() == k && sum.type.dtype == DType::F32;
     return fits && source(sum.operands[0], Op::Dot) ? id : std::nullopt;
   }
 
@@ -156,19 +165,17 @@ class Writer {
 }  // namespace
 
 ir::Graph split_norms(const ir::Graph& graph) {
-  // The matmuls, and without a norm their sums.
-  std::map<NodeId, std::pair<NodeId, std::optional<Norm>>> matches;
+  std::map<NodeId, Part> parts;
   for (NodeId id = 0; id < graph.size(); ++id) {
     const ir::Node& node = graph[id];
     const bool is_candidate = node.op == Op::Dot && node.type.elements() > 0 && node.type.dtype != DType::F64;
     if (const std::optional<Norm> norm = is_candidate ? Finder(graph).find(node) : std::nullopt) {
-      matches[id] = {id, norm};
-      matches[norm->sum] = {norm->sum, std::nullopt};
+      for (const NodeId part : {id, norm->sum}) parts[part] = {part, *norm};
     }
   }
-  return replace(graph, matches, [&](const auto& match, const std::vector<NodeId>& renamed, ir::Graph& target) {
-    Writer writer(graph[match.first], renamed, target);
-    return match.second ? writer.scaled_afterwards(*match.second) : writer.sum_by_runs();
+  return replace(graph, parts, [&](const Part& part, const std::vector<NodeId>& renamed, ir::Graph& target) {
+    Writer writer(graph[part.id], renamed, target);
+    return part.id == part.norm.sum ? writer.sum_by_runs() : writer.scaled_afterwards(part.norm);
   });
 }
 
