@@ -19,7 +19,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-WINDOW = 128
+WINDOW, FUSED_WINDOW = 128, 64  # Up to 64 tokens, a layer is fused as it is for decoding.
 CASES = [
     *((scheme, None) for scheme in ("int8", "fp8-weights", "fp8-block", "fp8", "nvfp4")),
     *(("int4", 32), ("int4", 128), ("mxfp4", None)),
@@ -80,7 +80,8 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     text = " ".join(" ".join(topics[name] for name in sorted(topics))[: arguments.tokens * 8].split())
     ids = transformers.AutoTokenizer.from_pretrained(arguments.model)(text, return_tensors="pt").input_ids[0]
-    windows = ids[: min(arguments.tokens, len(ids)) // WINDOW * WINDOW].view(-1, WINDOW).to(device)
+    window = FUSED_WINDOW if arguments.fusion else WINDOW
+    windows = ids[: min(arguments.tokens, len(ids)) // window * window].view(-1, window).to(device)
     original: Any = transformers.AutoModelForCausalLM.from_pretrained(arguments.model)
     print(f"{arguments.model}, {windows.numel()} tokens")
     original.to(device)
