@@ -13,10 +13,10 @@
 #include "support/text.h"
 #include "tests/passes/random_graph.h"
 #include "tests/passes/random_layer.h"
-#include "tests/passes/seeds.h"
 #include "tests/support/expected.h"
 #include "tests/support/gpu.h"
 #include "tests/support/reference.h"
+#include "tests/support/seeds.h"
 #include "tests/support/tensors.h"
 
 namespace fusemm::test {

@@ -8,9 +8,9 @@
 #include "plan/verify.h"
 #include "tests/passes/random_graph.h"
 #include "tests/passes/random_layer.h"
-#include "tests/passes/seeds.h"
 #include "tests/support/expected.h"
 #include "tests/support/fusion.h"
+#include "tests/support/seeds.h"
 #include "tests/support/tensors.h"
 
 namespace fusemm::test {

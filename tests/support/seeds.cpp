@@ -1,4 +1,4 @@
-#include "tests/passes/seeds.h"
+#include "tests/support/seeds.h"
 
 #include <algorithm>
 #include <cmath>
