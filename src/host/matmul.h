@@ -37,7 +37,7 @@ struct Matmul {
 
 /// A finished rectangle of accumulators.
 struct Tile {
-  static constexpr int64_t kSize = 128;
+  static constexpr int64_t kSize = 256;
 
   int64_t batch = 0, row = 0, column = 0;
   int64_t rows = 0, columns = 0;

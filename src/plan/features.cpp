@@ -1,9 +1,9 @@
 #include "plan/features.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
-#include "support/integers.h"
 #include "support/text.h"
 
 namespace fusemm::plan {
@@ -24,12 +24,16 @@ int64_t reduced_block(const Expression& expression) {
   return block;
 }
 
+int64_t reach_over(int64_t columns) {
+  return std::max(static_cast<int64_t>(std::bit_ceil<std::uint64_t>(columns)), kShortestReach);
+}
+
 int64_t reach_of(const Expression& epilogue) {
   int64_t reach = reduced_block(epilogue);
   for (const Value& value : epilogue.values) reach = std::max(reach, value.move.mask + 1);
   for (const Store& store : epilogue.stores) reach = std::max(reach, store.block);
   if (reach <= 1 && !rearranges(epilogue)) return 0;
-  return round_up(reach, kEpilogueRun);
+  return reach_over(reach);
 }
 
 bool rearranges(const Expression& epilogue) {

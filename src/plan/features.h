@@ -9,8 +9,10 @@
 // The parts of a step that not every back end has.
 namespace fusemm::plan {
 
-/// The widest run of columns whose results can meet in an epilogue, and the narrowest that sections come in.
-inline constexpr int64_t kEpilogueBlock = 128, kEpilogueRun = 64;
+/// The columns that share a scale, where an epilogue quantizes by blocks.
+inline constexpr int64_t kEpilogueBlock = 128;
+/// An epilogue's reach is a power of two from the first to the second.
+inline constexpr int64_t kShortestReach = 64, kLongestReach = 256;
 /// The most tokens for which one launch is known to beat two.
 inline constexpr int64_t kFewTokens = 64;
 /// A map's blocks are powers of two up to this, so that one warp can hold a block.
@@ -19,8 +21,11 @@ inline constexpr int64_t kLargestMapBlock = 512;
 /// The least common multiple of the blocks that are reduced; 0 if none is.
 int64_t reduced_block(const Expression& expression);
 
-/// The aligned runs of columns that an epilogue treats together: kEpilogueRun or kEpilogueBlock. Its blocks and moves
-/// stay within them, and its sections are made of them. 0 if it has none of the three.
+/// The shortest reach that holds so many columns.
+int64_t reach_over(int64_t columns);
+
+/// The aligned runs of columns that an epilogue treats together. Its blocks and moves stay within them, and its
+/// sections are made of them. 0 if it has none of the three.
 int64_t reach_of(const Expression& epilogue);
 
 /// Whether it moves accumulators, or has stores that are shifted or take a section.

@@ -157,7 +157,7 @@ class StepVerifier {
     accumulator_ = matmul.accumulator;
     if (matmul.expert_rows) expert_rows(matmul);
     reach_ = reach_of(matmul.epilogue);
-    require(reach_ == 0 || (reach_ <= kEpilogueBlock && matmul.n % reach_ == 0),
+    require(reach_ == 0 || (reach_ <= kLongestReach && matmul.n % reach_ == 0),
             "its epilogue's reach is too wide, or does not divide the columns");
     expression(matmul.epilogue, matmul.extent());
   }
@@ -302,7 +302,7 @@ class StepVerifier {
             "only a map's row reduction may be other than an f32 maximum, a block's f32 sum or a grid's s64 maximum");
     if (value.block != 0) {
       require(value.axes == bit(Column) && divides_columns(value.block), "its block does not divide the columns");
-      require(!accumulator_ || value.block == reach_, "a matmul reduces only blocks of 64 or 128, its reach");
+      require(!accumulator_ || value.block == reach_, "a matmul reduces only blocks that are as long as its reach");
     }
     // Throws if the operation cannot combine the type.
     host::fold_lanes(value.op, value.dtype, host::to_lane(host::identity_of(value.op, value.dtype)), {});

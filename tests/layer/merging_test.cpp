@@ -22,7 +22,9 @@ std::vector<Config> head_configs() {
           {.scheme = Scheme::Fp8Blocks, .tokens = 37, .kv_heads = 2, .rope = Rope::Interleaved, .has_head_norms = true},
           {.scheme = Scheme::Int4Fp8Tokens, .tokens = 7, .rotated = 32, .cache = {}},
           {.scheme = Scheme::Int8Tokens, .tokens = 2, .rope = Rope::Interleaved, .rotated = 64},
-          {.tokens = 4, .heads = 2, .kv_heads = 2, .head_size = 64, .rotated = 16, .has_head_norms = true}};
+          {.tokens = 4, .heads = 2, .kv_heads = 2, .head_size = 64, .rotated = 16, .has_head_norms = true},
+          {.tokens = 11, .heads = 2, .head_size = 256, .has_head_norms = true},
+          {.scheme = Scheme::Fp8Blocks, .tokens = 40, .heads = 2, .head_size = 256, .rotated = 64}};
 }
 
 std::vector<Case> cases_on(Device device) {
@@ -34,7 +36,7 @@ std::vector<Case> cases_on(Device device) {
   cases.push_back(output_and_gate({.dtype = F16, .outlier = 60000}));
   cases.push_back(whole_layer({}));
   // Heads that are beyond an epilogue's reach, and too many tokens for a prologue.
-  for (const Config& config : {Config{.head_size = 256, .has_head_norms = true}, Config{.head_size = 96},
+  for (const Config& config : {Config{.heads = 1, .head_size = 512, .has_head_norms = true}, Config{.head_size = 96},
                                Config{.tokens = 70, .has_head_norms = true}, Config{.tokens = 520, .heads = 1}}) {
     cases.emplace_back(attention_inputs(config)).most_steps.reset();
   }
@@ -122,6 +124,7 @@ TEST(GpuLayer, EveryKernelTakesAPrologueAndSections) {
   std::vector<Case> cases;
   for (const Config& config : {Config{.tokens = 13, .hidden = 1152, .has_head_norms = true},
                                Config{.scheme = Scheme::Fp8Tokens, .tokens = 1, .hidden = 17408, .head_size = 64},
+                               Config{.tokens = 20, .heads = 2, .head_size = 256, .has_head_norms = true},
                                Config{.scheme = Scheme::Fp8Blocks, .tokens = 60, .hidden = 1024, .heads = 14}}) {
     Case each = attention_inputs(config);
     each.reference_key = each.name;

@@ -19,7 +19,7 @@ enum class Rope : std::uint8_t { None, Halves, Interleaved };
 struct Config {
   Scheme scheme = Scheme::Int4;
   DType dtype = DType::BF16;
-  int64_t tokens = 5, hidden = 256, inner = 384;
+  int64_t tokens = 5, hidden = 384, inner = 256;
   int64_t heads = 4, kv_heads = 1, head_size = 128;
   Rope rope = Rope::Halves;
   int64_t rotated = 0;  ///< The elements of a head that turn. 0 is all.

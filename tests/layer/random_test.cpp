@@ -1,5 +1,6 @@
 // Random flows of a few tokens through matmuls, in the sizes at which maps merge into them.
 
+#include <numeric>
 #include <random>
 
 #include "fusemm/ops.h"
@@ -35,7 +36,7 @@ class Generator {
   }
 
   static int64_t width_of(const Value& x) { return x.shape()[1]; }
-  int64_t any_width() { return pick<int64_t>({64, 128, 256, 256, 384}); }
+  int64_t any_width() { return pick<int64_t>({64, 128, 256, 384, 512}); }
   Value any_old() { return pick(pool_); }
   Value fresh(int64_t width) { return graph_.parameter({BF16, {tokens_, width}}); }
 
@@ -59,7 +60,7 @@ class Generator {
 
   // As RoPE does, by halves or neighbours.
   Value mix_pairs(const Value& x) {
-    const auto half = pick<int64_t>({1, 16, 32, width_of(x) % 128 == 0 ? 64 : 32});
+    const auto half = pick<int64_t>({1, 16, 32, std::gcd(width_of(x), 128) / 2, std::gcd(width_of(x), 256) / 2});
     const Value runs = in_runs(x, 2 * half);
     const Value low = slice(runs, {0, 0, 0}, {tokens_, runs.shape()[1], half});
     const Value high = slice(runs, {0, 0, half}, runs.shape());
@@ -67,7 +68,7 @@ class Generator {
   }
 
   Value normalize(const Value& x) {
-    const auto run = pick<int64_t>({64, width_of(x) % 128 == 0 ? 128 : 64, width_of(x), width_of(x)});
+    const auto run = pick<int64_t>({64, std::gcd(width_of(x), 128), std::gcd(width_of(x), 256), width_of(x)});
     const Value gain = graph_.parameter({BF16, {run}});
     return run == width_of(x) ? rms_norm(x, gain, 1) : reshape(rms_norm(in_runs(x, run), gain, 1), x.shape());
   }

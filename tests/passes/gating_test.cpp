@@ -278,11 +278,10 @@ TEST(Blocks, TheVerifierKnowsTheirRules) {
   };
   EXPECT_THAT(complaint([](plan::Matmul& m) { m.paired_b.reset(); }), HasSubstr("no accumulator of its number"));
   EXPECT_THAT(complaint([](plan::Matmul& m) { m.paired_b->scale.reset(); }), HasSubstr("differs from b"));
-  EXPECT_THAT(complaint([&](plan::Matmul& m) { block_in(m.epilogue.values) = 64; }),
-              HasSubstr("only blocks of 64 or 128, its reach"));
+  EXPECT_THAT(complaint([&](plan::Matmul& m) { block_in(m.epilogue.values) = 64; }), HasSubstr("as long as its reach"));
   EXPECT_THAT(complaint([&](plan::Matmul& m) { block_in(m.epilogue.stores) = 64; }),
               HasSubstr("not the epilogue's reach"));
-  EXPECT_THAT(complaint([&](plan::Matmul& m) { block_in(m.epilogue.stores) = 256; }), HasSubstr("reach is too wide"));
+  EXPECT_THAT(complaint([&](plan::Matmul& m) { block_in(m.epilogue.stores) = 512; }), HasSubstr("reach is too wide"));
 }
 
 TEST(Blocks, ScalesAreReadWhereTheyLie) {

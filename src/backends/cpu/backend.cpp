@@ -108,6 +108,7 @@ void run_work(const plan::Matmul& matmul, const Point& extent, Memory memory) {
                              reader_of(matmul.b, wide, memory),
                              matmul.paired_b ? reader_of(*matmul.paired_b, wide, memory) : nullptr,
                              ranges_of(matmul, memory)};
+  static_assert(host::Tile::kSize % plan::kLongestReach == 0);
   host::multiply(problem, [&](const host::Tile& tile) {
     Interpreter interpreter(launch);
     for (int64_t i = 0; i < tile.rows; ++i) {

@@ -18,7 +18,7 @@ using plan::Point;
 using plan::Value;
 using plan::ValueId;
 
-constexpr int64_t kChunkSize = 128;
+constexpr int64_t kChunkSize = plan::kLongestReach;
 
 int64_t chunk_size(const plan::Expression& expression) {
   return round_up(kChunkSize, std::max<int64_t>(plan::reduced_block(expression), 1));

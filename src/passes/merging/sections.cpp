@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <map>
+#include <numeric>
 
 #include "passes/steps/builder.h"
 #include "plan/features.h"
@@ -64,7 +65,7 @@ class Absorber {
       : matmul_(matmul), epilogue_(matmul.epilogue), map_(map), size_(map.rows * map.columns / matmul.m) {}
 
   std::optional<plan::Expression> run() {
-    if (size_ == 0 || size_ % plan::kEpilogueRun != 0 || size_ * matmul_.m != map_.rows * map_.columns) return {};
+    if (size_ == 0 || size_ % plan::kShortestReach != 0 || size_ * matmul_.m != map_.rows * map_.columns) return {};
     const Frame section = frame_of({1, matmul_.m, size_});
     const auto [row, column] = divide(section[Row] * size_ + section[Column], map_.columns);
     local_ = {0, row, column};
@@ -127,7 +128,7 @@ class Absorber {
       const int64_t offset = to_access(0, load.dtype, read).offset({0, 0, column}) - store.access.base;
       return written.begin + offset / term.stride * term.divisor;
     };
-    const int64_t last = (size_ % plan::kEpilogueBlock == 0 ? plan::kEpilogueBlock : plan::kEpilogueRun) - 1;
+    const int64_t last = std::gcd(size_, plan::kLongestReach) - 1;
     const int64_t begin = column_at(0) & ~last;
     const ColumnMove move{~(column_at(0) ^ column_at(last)) & last, column_at(0) & last};
     if (begin % size_ != 0 || begin < written.begin || begin + size_ > written.end || begin != begin_.value_or(begin) ||
@@ -174,7 +175,7 @@ class Absorber {
       return builder_.add(std::move(value));
     };
     const Frame frame{0, Index::variable(Row, matmul_.m), moved_columns(move, matmul_.n)};
-    fits_ = fits_ && matmul_.n % round_up(move.mask + 1, plan::kEpilogueRun) == 0;
+    fits_ = fits_ && matmul_.n % plan::reach_over(move.mask + 1) == 0;
     return Copier(builder_, epilogue_, matmul_.extent(), frame, replace)(root);
   }
 

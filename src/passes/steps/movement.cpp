@@ -16,7 +16,7 @@ namespace {
 // epilogue within its reach. So the end of a head that partial RoPE passes through is cut into such runs.
 std::vector<plan::Section> runs_of(plan::Section part, int64_t whole) {
   constexpr int64_t kLeastRun = 16;
-  const bool is_end_of_head = part.end == whole && plan::kEpilogueBlock % whole == 0;
+  const bool is_end_of_head = part.end == whole && plan::kLongestReach % whole == 0;
   if (!is_end_of_head || part.begin == 0 || part.begin % kLeastRun != 0) return {part};
   std::vector<plan::Section> runs;
   for (int64_t first = part.begin; first < part.end; first = runs.back().end)

@@ -420,9 +420,10 @@ class Generator {
 }  // namespace
 
 PrologueCode generate_prologue(const plan::Map& map, std::span<const plan::Buffer> buffers, int threads) {
-  constexpr int kMostReductions = 4;  // For each, every warp takes a word or two of kPrologueBytes.
-  if (std::ranges::count_if(map.body.values, is_row_reduction) > kMostReductions)
-    fail("a prologue has at most {} reductions", kMostReductions);
+  // For each, every warp takes a word or two of kPrologueBytes.
+  const int most_reductions = threads < 512 ? 4 : 3;
+  if (std::ranges::count_if(map.body.values, is_row_reduction) > most_reductions)
+    fail("a prologue has at most {} reductions", most_reductions);
   Emitter emitter(map.body, map.extent(), buffers);
   const MapTiling tiling = choose_tiling(emitter, threads);
   return Generator(emitter, tiling).generate_prologue();

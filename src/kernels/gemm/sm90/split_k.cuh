@@ -36,7 +36,7 @@ struct PairPatch {
   DEVICE Accumulator accumulator(int i, int j, int w) const { return values[0][j].of[w][i]; }
   DEVICE Accumulator paired_accumulator(int i, int j, int w) const { return values[1][j].of[w][i]; }
 
-  /// A column's two lowest bits are `w`, the next four the lane's, and the last one is `j`.
+  /// A column's two lowest bits are `w`, the next four the lane's, and the rest are `j`.
   DEVICE Accumulator moved(AccumulatorInput input, int i, int j, int w) const {
     const int place = ((j * 64 + w) & ~input.mask) | input.bits;
     const Accumulator value = values[input.part][place / 64].of[place % 4][i];

@@ -79,9 +79,9 @@ DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, c
     Accumulators<C> acc;
     multiply(acc, pipeline, scales, arguments, warp / 4, work);
 
-    const SplitKReduction<C, E::kReach <= 64 ? 1 : 2> reduction(shared.reduction,
-                                                                pipeline_memory + schedule.reduction_offset, place,
-                                                                least(C::kMmaN, arguments.rows - tile.row));
+    const SplitKReduction<C, greatest(E::kReach / 64, 1)> reduction(shared.reduction,
+                                                                    pipeline_memory + schedule.reduction_offset, place,
+                                                                    least(C::kMmaN, arguments.rows - tile.row));
     reduction.share(acc, schedule, warp);
 
     shared.vectors_ready.wait(0);

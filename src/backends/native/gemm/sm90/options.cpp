@@ -15,6 +15,11 @@ std::vector<int> token_tiles(int64_t bucket) {
   return {64, 128};
 }
 
+/// Four warpgroups leave each few registers, so they are only for an epilogue that needs their 256 columns.
+std::vector<int> streamed_consumers(const Problem& problem, std::vector<int> usual) {
+  return problem.reach() > 128 ? std::vector{problem.reach() / 64} : std::move(usual);
+}
+
 /// With the weights as A, a warpgroup has 64 rows of each part.
 Variant transposed(const Problem& problem, Kind kind, int consumers, int tokens, int tile_k, int blocks_per_sm = 1) {
   return {kind, consumers, problem.part_count(), tokens, tile_k, blocks_per_sm, true};
@@ -27,7 +32,7 @@ std::vector<Variant> dense_variants(const Problem& problem, int64_t bucket) {
   for (const int tokens : token_tiles(bucket)) {
     for (const int blocks_per_sm : {1, 2}) {
       const int lines = (tokens <= 32 ? 4 : 2) / blocks_per_sm;
-      for (const int consumers : {1, 2}) {
+      for (const int consumers : streamed_consumers(problem, {1, 2})) {
         const int tile_k = std::max(1, lines / std::min(2, consumers * problem.part_count())) * line;
         variants.push_back(transposed(problem, Kind::Streamed, consumers, tokens, tile_k, blocks_per_sm));
       }
@@ -63,10 +68,10 @@ std::vector<Variant> mixed_input_variants(const Problem& problem, int64_t bucket
       const bool usual = row_bytes >= 64 && row_bytes <= 256 && token_bytes <= 32 << 10 &&
                          (row_bytes >= 128 || token_bytes >= 8 << 10);
       if (!usual && problem.narrow()->suits_tile_k(256)) continue;
-      for (const int consumers : {1, 2, 3}) {
+      for (const int consumers : streamed_consumers(problem, {1, 2, 3})) {
         if (consumers < 3 && token_bytes <= 16 << 10)
           variants.push_back(transposed(problem, Kind::Streamed, consumers, tokens, tile_k, 2));
-        if (tokens >= 32 || problem.part_count() > 1)
+        if (tokens >= 32 || problem.part_count() > 1 || consumers > 3)
           variants.push_back(transposed(problem, Kind::Streamed, consumers, tokens, tile_k));
       }
     }

@@ -268,10 +268,10 @@ std::vector<double> matrix_bytes(const plan::Expression& epilogue) {
 }
 
 std::optional<Prologue> prologue_of(const plan::Matmul& matmul, std::span<const plan::Buffer> buffers) {
-  constexpr int kMostConsumers = 3;
+  const int most_consumers = std::max<int>(plan::reach_of(matmul.epilogue) / 64, 3);
   if (!matmul.prologue) return std::nullopt;
   Prologue prologue{matmul.prologue->rows / matmul.m};
-  for (int consumers = 1; consumers <= kMostConsumers; ++consumers)
+  for (int consumers = 1; consumers <= most_consumers; ++consumers)
     prologue.by_consumers.push_back(generate_prologue(*matmul.prologue, buffers, 128 * consumers));
   return prologue;
 }
