@@ -27,7 +27,7 @@ Explanation explain_for_hopper(const Case& each) {
 TEST(Linear, NaturalSpellingsReachTheTunedKernels) {
   for (const Case& each : tuned_cases()) {
     const Explanation explanation = explain_for_hopper(each);
-    EXPECT_LE(explanation.steps.size(), each.most_steps) << each.name;
+    EXPECT_EQ(explanation.steps.size(), each.most_steps) << each.name;
     EXPECT_THAT(explanation.steps.back().kernel, AnyOf(StartsWith("streamed"), StartsWith("tiled")))
         << each.name << "\n"
         << explanation.text();

@@ -96,6 +96,12 @@ TEST(Layer, OtherSumsThanOfSquaresAreNotSplit) {
   test::expect_all_match_reference({each});
 }
 
+TEST(Layer, ALoneQuantizerKeepsItsMap) {
+  Layer layer({.scheme = Scheme::Fp8Blocks});
+  layer.output(layer.project(layer.tokens(256), 256));
+  EXPECT_EQ(for_hopper(layer.finish(2)).steps.size(), 2);
+}
+
 TEST(Layer, KernelsWithoutAPrologueLeaveTheMapsApart) {
   Case each = attention_inputs({});
   each.options.kernel = "portable";

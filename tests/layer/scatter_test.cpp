@@ -101,16 +101,16 @@ std::vector<std::pair<test::Case, int>> ordered_cases(Device device) {
     return scatter(scatter(in.cache, in.slots, half(y, 1)), in.slots + 1, half(y, 0));
   });
   add("into the tokens", 2, [&](const Operands& in) {
-    const Value h = tanh(in.x);
+    const Value h = rms_norm(in.x);
     return scatter(h, in.slots, dense(h, square(in.w)));
   });
   add("into what a prologue writes", 2, [&](const Operands& in) {
-    const Value h = tanh(in.x);
+    const Value h = rms_norm(in.x);
     return scatter(h, in.slots, dense(exp(h), square(in.w)));
   });
   add("into what a prologue reads", 3, [&](const Operands& in) {
     const Value h = dense(in.x, square(in.w));
-    return scatter(h, in.slots, dense(take(h, in.slots, 0), square(in.w)));
+    return scatter(h, in.slots, dense(rms_norm(take(h, in.slots, 0)), square(in.w)));
   });
   return cases;
 }

@@ -37,6 +37,14 @@ void add_names(Step& step, const Step& later) {
   }
 }
 
+bool has_norm(const Step& step) {
+  const auto sums_rows = [](const plan::Value& value) {
+    return value.kind == plan::Value::Kind::Reduce && value.op == ir::Op::Add && value.block == 0;
+  };
+  const auto* map = std::get_if<plan::Map>(&step.work);
+  return map != nullptr && std::ranges::any_of(map->body.values, sums_rows);
+}
+
 class Merger {
  public:
   Merger(plan::Plan& plan, const FuseOptions& options)
@@ -47,12 +55,14 @@ class Merger {
   }
 
   void run() {
+    // Prologues serve a decoder layer's long chain. A lone MLP was faster with its map, behind which weights load.
+    const bool is_layer = std::ranges::any_of(steps_, has_norm);
     for (int i = 0; i < std::ssize(steps_); ++i) {
       const auto* matmul = std::get_if<plan::Matmul>(&steps_[i].work);
       if (matmul == nullptr || matmul->batch != 1 || matmul->expert_rows || matmul->m > kMostTokens) continue;
-      const bool has_few_tokens = matmul->m <= plan::kFewTokens;
+      const bool takes_prologue = is_layer && matmul->m <= plan::kFewTokens;
       extend_epilogue(i);
-      if (has_few_tokens) add_prologue(i);
+      if (takes_prologue) add_prologue(i);
     }
     std::vector<Step> kept;
     for (std::size_t i = 0; i < steps_.size(); ++i) {

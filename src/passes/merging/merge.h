@@ -5,7 +5,8 @@
 
 namespace fusemm::passes {
 
-/// Spares launches: maps after a matmul join its epilogue, and for few tokens the map before it becomes its prologue.
+/// Spares launches: maps after a matmul join its epilogue, and in a plan with a norm and few tokens, the map before it
+/// becomes its prologue.
 /// The prepare steps stay as they are, so a packing serves token counts that merge and those that do not.
 void merge_steps(plan::Plan& plan, const FuseOptions& options);
 

@@ -234,7 +234,10 @@ class Estimate {
     const double time = memory_ns(bytes) + constants_.memory_pause * std::exp(-bridge / constants_.bridging_bytes) +
                         constants_.stalled_share * waves_ * tile_end() + constants_.tail_share * steps_ * tensor_step_;
     const double empty_places = is_tiled() || rounds_ == 1 ? 0 : rounds_ * sms_ / blocks_ - 1;
-    return time * (1 + constants_.lopsided_penalty * empty_places);
+    // Split blocks that start late fill their pipelines just while the prologue needs the memory.
+    constexpr double kLateBlocksNs = 2000;
+    const double stall = problem_.prologue && config_.split > 1 && rounds_ > 1 ? kLateBlocksNs : 0;
+    return time * (1 + constants_.lopsided_penalty * empty_places) + stall;
   }
 
   const Problem& problem_;
