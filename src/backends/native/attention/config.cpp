@@ -147,9 +147,11 @@ double estimate_us(const plan::Attention& attention, const Config& config, const
                           : parts == 1       ? 0
                                              : kMergeUs + rounds * (kMergeRoundUs + parts * kPartUs);
   const bool waits_beside = together == 1 && fits_twice(attention, config, target);
-  // After a matmul that leaves some SMs empty, such blocks go there in pairs. That was seen to cost 10%.
+  // After a matmul that leaves some SMs empty, such blocks go there in pairs. That was seen to cost 10%,
+  // but with many rows the other grids cost more.
   constexpr double kCrowding = 1.04;
-  const double crowding = waits_beside && 2 * config.blocks > target.sm_count ? kCrowding : 1;
+  const bool has_few_rows = attention.tokens * attention.group <= 16;
+  const double crowding = waits_beside && has_few_rows && 2 * config.blocks > target.sm_count ? kCrowding : 1;
   return kStartUs + (waits_beside ? 0 : kColdStartUs) +
          crowding * std::pow(std::pow(memory_us, 4) + std::pow(busy_us, 4), 0.25) + merge_us;
 }
