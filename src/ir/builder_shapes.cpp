@@ -29,6 +29,15 @@ Value reduce_from_identity(Op combiner, const Value& x, const Axes& axes, bool k
   return ir::reduce(combiner, x, ir::constant_beside(x, std::move(identity)), axes, keep_axes);
 }
 
+// With -1 for each index that a later one repeats.
+Value without_repeats(const Value& indices) {
+  const int64_t count = indices.type().elements();
+  const Value all = convert(reshape(indices, {count}), DType::S64);
+  const Value place = ir::emit_beside(all, {Op::Iota, all.type(), {}, ir::DimensionAttributes{{0}}});
+  const Value repeats = equal(reshape(all, {count, 1}), all) & (reshape(place, {count, 1}) < place);
+  return reshape(select(reduce_or(repeats, {1}), -1, all), indices.shape());
+}
+
 }  // namespace
 
 Value broadcast_to(const Value& x, const Shape& shape) {
@@ -120,7 +129,9 @@ Value take(const Value& x, const Value& indices, int64_t axis) {
 }
 
 Value scatter(const Value& x, const Value& indices, const Value& updates) {
-  return ir::emit(Op::Scatter, {x, updates, indices});
+  // A nibble is cleared and then set, so two writers could leave a mix of their values.
+  const bool could_mix = ir::is_sub_byte(x.dtype()) && ir::is_integer(indices.dtype());
+  return ir::emit(Op::Scatter, {x, updates, could_mix ? without_repeats(indices) : indices});
 }
 
 Value ir::reduce(Op combiner, const Value& x, const Value& initial, const Axes& axes, bool keep_axes) {

@@ -1,7 +1,6 @@
 // Random flows of a few tokens through matmuls, in the sizes at which maps merge into them.
 
 #include <numeric>
-#include <random>
 
 #include "fusemm/ops.h"
 #include "support/text.h"
@@ -14,9 +13,9 @@ namespace {
 
 using enum DType;
 
-class Generator {
+class Generator : test::Dice {
  public:
-  explicit Generator(int seed) : random_(seed), tokens_(pick<int64_t>({1, 3, 4, 9})) {}
+  explicit Generator(int seed) : Dice(seed), tokens_(pick<int64_t>({1, 3, 4, 9})) {}
 
   Graph run() {
     pool_.push_back(fresh(any_width()));
@@ -28,13 +27,6 @@ class Generator {
   }
 
  private:
-  int64_t below(int64_t count) { return static_cast<int64_t>(random_() % count); }
-  bool one_in(int64_t count) { return below(count) == 0; }
-  template <class T>
-  T pick(const std::vector<T>& items) {
-    return items[below(std::ssize(items))];
-  }
-
   static int64_t width_of(const Value& x) { return x.shape()[1]; }
   int64_t any_width() { return pick<int64_t>({64, 128, 256, 384, 512}); }
   Value any_old() { return pick(pool_); }
@@ -88,7 +80,6 @@ class Generator {
     }
   }
 
-  std::mt19937_64 random_;
   int64_t tokens_;
   Graph graph_;
   std::vector<Value> pool_;

@@ -4,6 +4,7 @@
 #include "fusemm/explain.h"
 #include "fusemm/ops.h"
 #include "fusemm/program.h"
+#include "ir/public.h"
 #include "tests/support/gpu.h"
 #include "tests/support/reference.h"
 #include "tests/support/tensors.h"
@@ -52,6 +53,11 @@ std::vector<test::Case> cases_on(Device device) {
     inputs[2] = tensor_of({S32, {6}}, {8, -1, 0, 9, 3, INT32_MIN});
     cases.push_back({to_string(graph), graph, {.device = device}, inputs});
   }
+  const Graph nibbles = scattering({S4, {9, 5}}, 6, as_result);
+  std::vector<Tensor> repeated = test::random_inputs(nibbles);
+  repeated[2] = tensor_of({S32, {6}}, {4, 2, 4, 9, 2, 4});
+  cases.push_back({"nibbles with repeated indices", nibbles, {.device = device}, repeated});
+  cases.push_back({"no rows of nibbles", scattering({S4, {9, 5}}, 0, as_result), {.device = device}});
   cases.push_back({"no rows", scattering({F32, {9, 8}}, 0, as_result), {.device = device}});
   return cases;
 }
@@ -142,6 +148,17 @@ TEST(Scatter, UpdatesAParameterInPlaceAndSparesItsGaps) {
   program.run(std::array<const void*, 3>{memory.data(), updates.data(), indices.data()},
               std::array<void*, 1>{memory.data()}, {});
   EXPECT_THAT(memory, ElementsAre(-1, -1, -1, -1, -1, -1, -1, -1, 1, 2, -1, -1));
+}
+
+TEST(Scatter, GivesEachRowOfNibblesOneWriter) {
+  const Graph graph = scattering({S4, {9, 5}}, 4, as_result);
+  const ir::Graph& nodes = ir_of(graph);
+  ir::Graph indices;
+  for (ir::NodeId id = 0; id < nodes.size(); ++id) indices.add(nodes[id]);
+  indices.add_result(nodes[nodes.results()[0].node].operands[2], {});
+  std::vector<Tensor> inputs = test::random_inputs(graph);
+  inputs[2] = tensor_of({S32, {4}}, {4, 2, 4, 4});
+  EXPECT_THAT(test::values_of(evaluate(graph_from(indices), inputs)[0]), ElementsAre(-1, 2, -1, 4));
 }
 
 TEST(Scatter, CopiesAParameterThatIsStillNeeded) {

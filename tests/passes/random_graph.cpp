@@ -1,11 +1,11 @@
 #include "tests/passes/random_graph.h"
 
 #include <algorithm>
-#include <random>
 
 #include "ir/graph.h"
 #include "ir/layout.h"
 #include "passes/analysis/numbers.h"
+#include "tests/support/seeds.h"
 
 namespace fusemm::test {
 namespace {
@@ -17,9 +17,9 @@ using enum DType;
 
 constexpr int64_t kMaxElements = 20000;
 
-class Generator {
+class Generator : Dice {
  public:
-  explicit Generator(std::uint64_t seed) : random_(seed) {}
+  explicit Generator(std::uint64_t seed) : Dice(seed) {}
 
   ir::Graph run() {
     pool_.push_back(source({any_type(), any_shape()}));
@@ -34,12 +34,6 @@ class Generator {
   }
 
  private:
-  int64_t below(int64_t count) { return static_cast<int64_t>(random_() % count); }
-  bool one_in(int64_t count) { return below(count) == 0; }
-  template <class T>
-  T pick(const std::vector<T>& items) {
-    return items[below(std::ssize(items))];
-  }
   Dims shuffled(Dims items) {
     for (int64_t i = std::ssize(items); i > 1; --i) std::swap(items[i - 1], items[below(i)]);
     return items;
@@ -91,7 +85,7 @@ class Generator {
   NodeId source(const TensorType& wanted) {
     if (one_in(12)) {
       return add(Op::Constant, {}, {},
-                 ir::ConstantAttributes{std::make_shared<Tensor>(Tensor::random(wanted, random_()))});
+                 ir::ConstantAttributes{std::make_shared<Tensor>(Tensor::random(wanted, draw()))});
     }
     if (one_in(16) && !wanted.shape.empty()) {
       return convert(add(Op::Iota, {}, {S32, wanted.shape}, ir::DimensionAttributes{{below(std::ssize(wanted.shape))}}),
@@ -383,7 +377,6 @@ class Generator {
     return (this->*way)(x);
   }
 
-  std::mt19937_64 random_;
   ir::Graph graph_;
   std::vector<NodeId> pool_;
 };

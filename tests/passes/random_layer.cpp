@@ -1,11 +1,11 @@
 #include "tests/passes/random_layer.h"
 
 #include <cmath>
-#include <random>
 
 #include "fusemm/experts.h"
 #include "fusemm/ops.h"
 #include "ir/layout.h"
+#include "tests/support/seeds.h"
 
 namespace fusemm::test {
 namespace {
@@ -17,9 +17,9 @@ enum class Structure : std::uint8_t { Plain, Batched, Grouped, Masked };
 
 // Function arguments are evaluated in no fixed order, so no expression here draws twice. A seed is then the same
 // graph under every compiler.
-class Generator {
+class Generator : Dice {
  public:
-  explicit Generator(std::uint64_t seed) : random_(seed) {}
+  explicit Generator(std::uint64_t seed) : Dice(seed) {}
 
   RandomLayer run() {
     const int64_t n = one_in(2) ? pick<int64_t>({128, 256}) : pick_size(200, {1, 8, 8});
@@ -36,12 +36,6 @@ class Generator {
   }
 
  private:
-  int64_t below(int64_t count) { return static_cast<int64_t>(random_() % count); }
-  bool one_in(int64_t count) { return below(count) == 0; }
-  template <class T>
-  T pick(std::initializer_list<T> items) {
-    return items.begin()[below(std::ssize(items))];
-  }
   int64_t pick_size(int64_t most, std::initializer_list<int64_t> multiples) {
     const int64_t size = 1 + below(most);
     return round_up(size, pick(multiples));
@@ -179,7 +173,6 @@ class Generator {
     if (structure_ != Structure::Masked && one_in(4)) output(one_in(2) ? amax(y) : amax(y, {-1 - below(2)}));
   }
 
-  std::mt19937_64 random_;
   RandomLayer layer_;
   Graph& graph_ = layer_.graph;
   const Format format_ =

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <random>
 #include <vector>
 
 #include "ir/graph.h"
@@ -9,6 +10,27 @@ namespace fusemm::test {
 
 /// From 0 up to `count`, unless FUSEMM_TEST_SEEDS asks for END, FIRST:END or FIRST:END:STEP.
 std::vector<int> seeds(int count);
+
+/// A generator's source of choices.
+class Dice {
+ public:
+  explicit Dice(std::uint64_t seed) : random_(seed) {}
+
+  std::uint64_t draw() { return random_(); }
+  int64_t below(int64_t count) { return static_cast<int64_t>(draw() % count); }
+  bool one_in(int64_t count) { return below(count) == 0; }
+  template <class T>
+  T pick(const std::vector<T>& items) {
+    return items[below(std::ssize(items))];
+  }
+  template <class T>
+  T pick(std::initializer_list<T> items) {
+    return pick(std::vector<T>(items));
+  }
+
+ private:
+  std::mt19937_64 random_;
+};
 
 /// Fusion may skip such an overflow, and then the reference's infinities and NaNs say nothing about the right result.
 bool overflows_f16(ir::Graph graph);
