@@ -88,7 +88,7 @@ class TuningComparison {
       cuda::synchronize(nullptr);  // Throws if a kernel's fault has ended the context.
     }
     for (const TuningReport::Step& step : report.steps) {
-      if (step.kind == "map") continue;
+      if (step.kind == "map" || step.kind == "route") continue;
       add_rows(job, step);
       add_ratio(job, step);
     }

@@ -24,11 +24,36 @@ Value masked_dense(const Value& x, const Value& weights, const Value& counts, co
 /// `take(per_expert, expert_of_rows(counts, M), 0)` costs nothing in the epilogue of a matmul with the same counts.
 Value expert_of_rows(const Value& counts, std::int64_t rows);
 
+enum class Scoring : std::uint8_t { Softmax, Sigmoid };
+
+struct RouterOptions {
+  Scoring scoring = Scoring::Softmax;
+  /// Whether a token's weights are divided by their sum. For a softmax that is a softmax of only the chosen logits.
+  bool renormalize = true;
+  std::optional<Value> bias;  ///< [G]. It is added to the scores to choose, and is no part of the weights.
+  /// DeepSeek's limit: the experts form so many groups, and a token chooses within its `top_groups` best ones. A group
+  /// counts as much as its best score, or with a bias as much as its best two.
+  std::int64_t groups = 1, top_groups = 1;
+  double scale = 1;  ///< Multiplies the weights last.
+  /// Experts G, G + 1, ... that every token also takes, with the weight 1.
+  std::int64_t shared_experts = 0;
+};
+
+/// Both are [T, k], and have a further column for each shared expert.
+struct Choices {
+  Value indices;  ///< S32, from the best down. Ties go to the lower index.
+  Value weights;  ///< F32
+};
+
+/// Each token's k experts, from a router's logits[T, G].
+Choices choose_experts(const Value& logits, std::int64_t k, const RouterOptions& options = {});
+
 /// The T * k choices of T tokens as rows of a `grouped_dense`, sorted by expert and then by token and choice. All S32.
 struct Routing {
-  Value counts;  ///< [G]
-  Value tokens;  ///< [T * k]: the token of each row, for `take`.
-  Value rows;    ///< [T, k]: the row of each choice, or -1 if it is dropped.
+  Value counts;   ///< [G]
+  Value tokens;   ///< [T * k]: the token of each row, for `take`.
+  Value rows;     ///< [T, k]: the row of each choice, or -1 if it is dropped.
+  Value choices;  ///< [T * k]: the choice of each row, counted over all tokens.
 };
 
 /// Sorts on the device. indices[T, k] names each token's experts, and one outside [0, experts) drops that choice.
@@ -52,6 +77,8 @@ struct JoinedExperts {
   bool interleaved = false;           ///< As in GluOptions.
   std::optional<Value> gate_up_bias;  ///< [G, 2 I]
   std::optional<Value> down_bias;     ///< [G, H]
+  /// Without a gate, `gate_up` is [G, I, H] and its bias [G, I], and an expert is down(activation(up(x))).
+  bool is_gated = true;
 };
 
 struct ExpertLayerOptions {
@@ -63,6 +90,10 @@ struct ExpertLayerOptions {
   Precision precision = Precision::Precise;
   std::optional<Value> scale;  ///< One static scale, in place of the dynamic ones.
   GluConstants glu;
+  /// Whether a choice's weight multiplies its expert's input, as in Llama 4, and not its result.
+  bool weights_inputs = false;
+  /// For expert parallelism: the place of each of all the experts among these G, or -1 if another device has it.
+  std::optional<Value> expert_map;
 };
 
 /// For each token of x[T, H], the sum over its choices of weight * down(activation(gate(x)) * up(x)), in the type of x.

@@ -19,7 +19,7 @@ struct Explanation {
 
   /// One kernel launch or one library call.
   struct Step {
-    std::string kind;  ///< "matmul", "attention" or "map".
+    std::string kind;  ///< "matmul", "attention", "route" or "map".
     std::string backend;
     std::string kernel;              ///< Its name, then its configuration.
     std::vector<std::string> fused;  ///< Names of the graph's instructions that it computes.

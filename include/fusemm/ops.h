@@ -12,7 +12,7 @@
 
 namespace fusemm {
 
-enum class Activation : std::uint8_t { None, Relu, Gelu, GeluTanh, Silu };
+enum class Activation : std::uint8_t { None, Relu, Gelu, GeluTanh, Silu, ReluSquared };
 
 Value relu(const Value& x);
 /// The exact form, by the error function.
@@ -124,6 +124,15 @@ Value dequantize(const Value& codes, const Value& scale, const ValueOrNumber& ze
 
 /// The S32 index of the largest element along `axis`, or of the first NaN. Ties go to the lower index.
 Value argmax(const Value& x, std::int64_t axis = -1);
+
+struct TopK {
+  Value values;
+  Value indices;  ///< S32
+};
+
+/// The k largest elements along the last dimension, from the largest down, in the order of `argmax`.
+TopK top_k(const Value& x, std::int64_t k);
+
 Value softmax(const Value& x, std::int64_t axis = -1);
 /// x / sqrt(mean(x * x) + epsilon) over the last dimension, times weight[K] if there is one.
 Value rms_norm(const Value& x, const std::optional<Value>& weight = {}, double epsilon = 1e-6);

@@ -13,6 +13,7 @@
 #include <array>
 
 #include "fusemm/attention.h"
+#include "fusemm/experts.h"
 #include "fusemm/ops.h"
 #include "fusemm/options.h"
 #include "ir/dtype.h"
@@ -33,7 +34,9 @@ inline constexpr std::array kNames<DType> = [] {
 template <>
 inline constexpr std::array kNames<Precision>{"fast", "precise", "highest"};
 template <>
-inline constexpr std::array kNames<Activation>{"none", "relu", "gelu", "gelu_tanh", "silu"};
+inline constexpr std::array kNames<Activation>{"none", "relu", "gelu", "gelu_tanh", "silu", "relu2"};
+template <>
+inline constexpr std::array kNames<Scoring>{"softmax", "sigmoid"};
 template <>
 inline constexpr std::array kNames<CacheLayout>{"NHD", "HND"};
 template <>

@@ -151,6 +151,13 @@ void bind_movement(nb::module_& module) {
   module.def("take", take);
   module.def("scatter", scatter, "x"_a, "indices"_a, "updates"_a);
   module.def("argmax", argmax, "x"_a, "axis"_a);
+  module.def(
+      "top_k",
+      [](const Value& x, std::int64_t k) {
+        const auto [values, indices] = top_k(x, k);
+        return std::vector{values, indices};
+      },
+      "x"_a, "k"_a);
 }
 
 void bind_contractions(nb::module_& module) {

@@ -51,9 +51,16 @@ void bind_matmuls(nb::module_& module) {
 Value experts(const Value& x, const Value& indices, const Value& weights, const MatmulOperand& gate_up,
               const MatmulOperand& down, bool interleaved, Maybe gate_up_bias, Maybe down_bias, Activation activation,
               std::optional<DType> quantize_to, std::optional<std::int64_t> block, Precision precision, Maybe scale,
-              const GluConstants& constants) {
-  return expert_layer(x, indices, weights, JoinedExperts{gate_up, down, interleaved, gate_up_bias, down_bias},
-                      {activation, quantize_to, block, precision, scale, constants});
+              const GluConstants& constants, bool is_gated, bool weights_inputs, Maybe expert_map) {
+  return expert_layer(x, indices, weights, JoinedExperts{gate_up, down, interleaved, gate_up_bias, down_bias, is_gated},
+                      {activation, quantize_to, block, precision, scale, constants, weights_inputs, expert_map});
+}
+
+Values choose(const Value& logits, std::int64_t k, Scoring scoring, bool renormalize, Maybe bias, std::int64_t groups,
+              std::int64_t top_groups, double scale, std::int64_t shared_experts) {
+  const auto [indices, weights] =
+      choose_experts(logits, k, {scoring, renormalize, bias, groups, top_groups, scale, shared_experts});
+  return {indices, weights};
 }
 
 Values attend(const Value& query, const Value& keys, const Value& values, Maybe lengths, Maybe slots, Maybe page_table,
@@ -92,7 +99,10 @@ void bind_layers(nb::module_& module) {
   bind_matmuls(module);
   module.def("expert_layer", experts, "x"_a, "indices"_a, "weights"_a, "gate_up"_a, "down"_a, nb::kw_only(),
              "interleaved"_a, "gate_up_bias"_a.none(), "down_bias"_a.none(), "activation"_a, "quantize_to"_a.none(),
-             "block"_a.none(), "precision"_a, "scale"_a.none(), "constants"_a = GluConstants());
+             "block"_a.none(), "precision"_a, "scale"_a.none(), "constants"_a = GluConstants(), "is_gated"_a = true,
+             "weights_inputs"_a = false, "expert_map"_a = nb::none());
+  module.def("choose_experts", choose, "logits"_a, "k"_a, nb::kw_only(), "scoring"_a, "renormalize"_a, "bias"_a.none(),
+             "groups"_a, "top_groups"_a, "scale"_a, "shared_experts"_a);
   module.def("decode_attention", attend, "query"_a, "keys"_a, "values"_a, nb::kw_only(), "lengths"_a = nb::none(),
              "slots"_a = nb::none(), "page_table"_a = nb::none(), "query_scale"_a = nb::none(),
              "key_scale"_a = nb::none(), "value_scale"_a = nb::none(), "layout"_a = "NHD", "scale"_a = nb::none(),

@@ -55,9 +55,10 @@ std::string operand_text(char name, const plan::Operand& operand, const Task& ta
   return text;
 }
 
-std::string_view groups_text(const plan::Matmul& matmul) {
+std::string groups_text(const plan::Matmul& matmul) {
   if (!matmul.expert_rows) return "";
-  return matmul.expert_rows->masked ? "/masked" : "/contiguous";
+  if (matmul.expert_rows->masked) return "/masked";
+  return format("/contiguous{}{}", matmul.a_rows ? "/gathered" : "", matmul.combine ? "/combined" : "");
 }
 
 // Sorted, and without conversions and constants, so that it outlasts changes in how fusion orders and rounds values.
@@ -99,6 +100,7 @@ std::string attention_text(const plan::Attention& attention) {
 
 std::string signature_of(const Task& task) {
   if (task.attention() != nullptr) return attention_text(*task.attention());
+  if (task.route() != nullptr) return format("route n={}", task.extent()[Column]);
   const plan::Matmul* matmul = task.matmul();
   if (matmul == nullptr) return format("map n={}{}", task.extent()[Column], expression_text(task));
   return format("matmul batch={}{} n={} k={}{}{}{} compute={} sum={}/{}{}", matmul->batch, groups_text(*matmul),

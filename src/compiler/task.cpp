@@ -68,9 +68,26 @@ class IdentityWriter {
     write(data, scale, zero, offset, constant_zero, table);
   }
   void add(const plan::Matmul& matmul) {
-    const auto& [batch, m, n, k, a, b, compute, accumulator, precision, epilogue, paired_b, expert_rows, prologue] =
-        matmul;
-    write(batch, m, n, k, a, b, compute, accumulator, precision, epilogue, paired_b, expert_rows, prologue);
+    const auto& [batch, m, n, k, a, b, compute, accumulator, precision, epilogue, paired_b, expert_rows, prologue,
+                 a_rows, combine] = matmul;
+    write(batch, m, n, k, a, b, compute, accumulator, precision, epilogue, paired_b, expert_rows, prologue, a_rows,
+          combine);
+  }
+  void add(const plan::RowGather& gather) {
+    const auto& [rows, height] = gather;
+    write(rows, height);
+  }
+  void add(const plan::TopK& top_k) {
+    const auto& [rows, columns, k, scores, indices] = top_k;
+    write(rows, columns, k, scores, indices);
+  }
+  void add(const plan::Sort& sort) {
+    const auto& [tokens, k, experts, indices, tables] = sort;
+    write(tokens, k, experts, indices, tables);
+  }
+  void add(const plan::Route& route) {
+    const auto& [stages, beside] = route;
+    write(stages, beside);
   }
   void add(const plan::ExpertRows& expert_rows) {
     const auto& [counts, masked] = expert_rows;
@@ -96,7 +113,7 @@ const plan::Expression& Task::expression() const {
 }
 
 std::vector<plan::Access> Task::outputs() const {
-  if (attention() != nullptr) return plan::outputs_of(step);
+  if (!has_expression()) return plan::outputs_of(step);
   std::vector<plan::Access> outputs;
   for (const plan::Store& store : expression().stores) {
     if (!store.mask) outputs.push_back(store.access);
@@ -111,6 +128,7 @@ int64_t Task::k() const {
 
 std::string Task::kind() const {
   if (attention() != nullptr) return "attention";
+  if (route() != nullptr) return "route";
   return matmul() != nullptr ? "matmul" : "map";
 }
 

@@ -89,6 +89,7 @@ class Demand {
   }
 
   int64_t operator()(const plan::Attention& /*attention*/) const { return 0; }
+  int64_t operator()(const plan::Route& /*route*/) const { return 0; }
 
  private:
   /// An access is in bounds for the first token and for the last. So if the buffer has no more than a pitch for each

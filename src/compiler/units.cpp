@@ -29,7 +29,7 @@ std::string count_text(int64_t count, std::string_view noun) {
 }
 
 std::string sizes_text(std::string_view kind, int64_t batch, int64_t m, int64_t n, int64_t k) {
-  if (kind == "map") return format("{} x {}", m, n);
+  if (kind == "map" || kind == "route") return format("{} x {}", m, n);
   if (kind == "attention") return format("requests={} keys={} kv_heads={} head_size={}", m, n, batch, k);
   return format("{}M={} N={} K={}", batch == 1 ? "" : format("batch={} ", batch), m, n, k);
 }

@@ -5,6 +5,7 @@
 
 #include "eval/elements.h"
 #include "host/matmul.h"
+#include "host/routing.h"
 #include "ir/layout.h"
 
 namespace fusemm::eval {
@@ -98,6 +99,30 @@ Tensor row_groups(const TensorType& type, const Tensor& counts) {
   return groups;
 }
 
+std::vector<int64_t> integers_of(const Tensor& tensor) {
+  std::vector<int64_t> numbers;
+  for (int64_t i = 0; i < tensor.type().elements(); ++i)
+    numbers.push_back(std::get<int64_t>(host::convert(host::element_of(tensor, i), DType::S64)));
+  return numbers;
+}
+
+Tensor top_k(const TensorType& type, const Tensor& scores) {
+  Tensor indices(type);
+  const int64_t k = type.shape.back();
+  std::vector<double> line(scores.type().shape.back());
+  for (int64_t row = 0; row * k < type.elements(); ++row) {
+    for (int64_t i = 0; i < std::ssize(line); ++i) line[i] = scores.at(row * std::ssize(line) + i);
+    for (int64_t i = row * k; const int64_t place : host::top_k(line, k)) indices.set(i++, static_cast<double>(place));
+  }
+  return indices;
+}
+
+Tensor route(const TensorType& type, const Tensor& indices) {
+  const int64_t experts = type.elements() - ir::kRouteTables * indices.type().elements();
+  const std::vector<int64_t> tables = host::sort_by_expert(integers_of(indices), indices.type().shape[1], experts);
+  return {type, std::vector<double>(tables.begin(), tables.end())};
+}
+
 Tensor reduce(const ir::Node& node, const Tensor& tensor, const Tensor& initial) {
   const auto& reduce = node.get<ir::ReduceAttributes>();
   const Dims kept = ir::other_dimensions(std::ssize(tensor.type().shape), reduce.dimensions);
@@ -123,9 +148,7 @@ Tensor reduce(const ir::Node& node, const Tensor& tensor, const Tensor& initial)
 }  // namespace
 
 std::vector<host::RowRange> deal_rows(const Tensor& counts, int64_t rows, bool masked) {
-  std::vector<int64_t> numbers;
-  for (int64_t i = 0; i < counts.type().elements(); ++i) numbers.push_back(static_cast<int64_t>(counts.at(i)));
-  return host::deal_rows(numbers, rows, masked);
+  return host::deal_rows(integers_of(counts), rows, masked);
 }
 
 Tensor evaluate_node(const ir::Node& node, Operands operands) {
@@ -135,6 +158,8 @@ Tensor evaluate_node(const ir::Node& node, Operands operands) {
     case ir::Op::Iota: return iota(node);
     case ir::Op::Dot: return dot(node, operands);
     case ir::Op::RowGroups: return row_groups(node.type, *operands[0]);
+    case ir::Op::TopK: return top_k(node.type, *operands[0]);
+    case ir::Op::Route: return route(node.type, *operands[0]);
     case ir::Op::Attention: return attend(node, operands).output;
     case ir::Op::AttentionLogSumExp: return attend(node, operands).log_sum_exp;
     case ir::Op::Reduce: return reduce(node, *operands[0], *operands[1]);

@@ -37,6 +37,8 @@ std::size_t data_operands(const ir::Node& node) {
   switch (node.op) {
     case Op::Attention:
     case Op::AttentionLogSumExp:
+    case Op::TopK:
+    case Op::Route:
     case Op::RowGroups: return 0;
     case Op::DynamicSlice:
     case Op::Gather: return 1;

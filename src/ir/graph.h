@@ -82,6 +82,7 @@ using Attributes = std::variant<std::monostate, ParameterAttributes, ConstantAtt
 /// The dynamic slices take one scalar integer operand for each dimension, after their tensors.
 /// A gather takes a tensor and indices into one of its dimensions, as `take` does.
 /// A scatter takes a tensor, new rows, and their indices into its first dimension, as `scatter` does.
+/// Top-k and route have one operand. Their shapes tell k, and the number of experts.
 /// Row-groups takes counts. Within fusion it has a second operand, which spells out the same numbers.
 struct Node {
   Op op = Op::Parameter;
@@ -134,7 +135,7 @@ class Graph {
 
 /// The type of a node that is about to join `graph`. Throws an Error if its operands and attributes do not fit.
 /// What they leave open is taken from `node.type`: the element type of convert, bitcast, dot and attention; the
-/// shape of broadcast, reshape and dynamic-slice; both for parameter and iota.
+/// shape of broadcast, reshape, dynamic-slice, top-k and route; both for parameter and iota.
 TensorType infer_type(const Graph& graph, const Node& node);
 
 /// Sets the node's type by infer_type and adds it.

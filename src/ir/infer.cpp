@@ -59,6 +59,8 @@ class Inference {
       case Op::Dot: return dot();
       case Op::Reduce: return reduce();
       case Op::RowGroups: return row_groups();
+      case Op::TopK: return top_k();
+      case Op::Route: return route();
       case Op::Attention:
       case Op::AttentionLogSumExp: return attention();
       default: return pointwise();
@@ -300,6 +302,29 @@ class Inference {
       refuse("the counts must be s32[G], with at least one group");
     }
     return {DType::S32, {declared().elements()}};
+  }
+
+  TensorType top_k() const {
+    expect(1);
+    const auto& [dtype, shape] = operand(0);
+    const Shape& kept = declared().shape;
+    if (!holds(is_float(dtype) ? DType::F32 : DType::S32, dtype)) refuse("takes only types that f32 or s32 can hold");
+    if (shape.empty() || shape.back() > INT32_MAX) refuse("needs a last dimension of under 2^31 elements");
+    if (!std::equal(shape.begin(), shape.end() - 1, kept.begin(), kept.end() - (kept.empty() ? 0 : 1)) ||
+        kept.empty() || kept.back() > shape.back()) {
+      refuse("cannot give [{}]: k is at most the last dimension, and the others stay", join(kept, ","));
+    }
+    return {DType::S32, kept};
+  }
+
+  TensorType route() const {
+    expect(1);
+    const int64_t choices = operand(0).elements(), size = declared().elements();
+    if (!is_integer(operand(0).dtype) || rank(0) != 2 || choices == 0) refuse("takes integers of shape [T,k]");
+    if (size > INT32_MAX || size <= kRouteTables * choices) {
+      refuse("gives a count for each expert and {} numbers for each choice, under 2^31 in all", kRouteTables);
+    }
+    return {DType::S32, {size}};
   }
 
   TensorType dot() const {

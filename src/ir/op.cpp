@@ -22,7 +22,7 @@ constexpr auto kNames = std::to_array<std::string_view>({
     "select", "clamp",
     "broadcast", "reshape", "transpose", "slice", "reverse", "pad", "concatenate", "dynamic-slice",
     "dynamic-update-slice", "gather", "scatter",
-    "dot", "reduce", "row-groups", "decode-attention", "decode-attention-log-sum-exp",
+    "dot", "reduce", "row-groups", "top-k-indices", "route", "decode-attention", "decode-attention-log-sum-exp",
 });
 // clang-format on
 static_assert(kNames[static_cast<int>(Op::Reduce)] == "reduce");

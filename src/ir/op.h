@@ -82,6 +82,10 @@ enum class Op : std::uint8_t {
   Reduce,
   // For each row of a contiguous grouped matmul, its group.
   RowGroups,
+  // Along the last dimension, where the largest elements are, as `top_k` orders them.
+  TopK,
+  // Tokens' choices of experts in the order of the experts: the tables of host/routing.h, end to end.
+  Route,
   // The two results of decode attention. Where their operands and attributes agree, one step gives both.
   Attention,
   AttentionLogSumExp,
@@ -90,11 +94,15 @@ enum class Op : std::uint8_t {
 constexpr bool is_pointwise(Op op) { return op >= Op::Convert && op <= Op::Clamp; }
 constexpr bool is_comparison(Op op) { return op >= Op::Equal && op <= Op::GreaterEqual; }
 constexpr bool is_data_movement(Op op) { return op >= Op::Broadcast && op <= Op::Scatter; }
+constexpr bool is_routing(Op op) { return op == Op::TopK || op == Op::Route; }
 constexpr bool is_attention(Op op) { return op == Op::Attention || op == Op::AttentionLogSumExp; }
 
 constexpr bool is_combiner(Op op) {
   return op == Op::Add || op == Op::Multiply || (op >= Op::Maximum && op <= Op::Xor);
 }
+
+/// The tables of a Route that follow its counts. Each has a number for every choice.
+inline constexpr int kRouteTables = 3;
 
 /// The number of operands of a pointwise operation.
 constexpr int arity_of(Op op) { return 1 + static_cast<int>(op >= Op::Add) + static_cast<int>(op >= Op::Select); }

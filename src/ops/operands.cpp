@@ -97,7 +97,8 @@ DType accumulator_type(const Value& a, const Value& b, bool has_bias) {
 }
 
 Value project(const MatmulOperand& x, const MatmulOperand& weight, const Projection& options) {
-  const Value a = tokens_for(x, weight, "x");
+  Value a = tokens_for(x, weight, "x");
+  if (options.row_scale) a = a * convert(*options.row_scale, a.dtype());
   const Value b = value_of(weight, options.name);
   const DenseOptions layer{.bias = options.bias,
                            .result_type = accumulator_type(a, b, options.bias.has_value()),

@@ -25,6 +25,7 @@ struct Projection {
   std::optional<Value> counts;       ///< For experts. The rank of x tells `grouped_dense` from `masked_dense`.
   std::optional<Value> bias;
   Precision precision = Precision::Precise;
+  std::optional<Value> row_scale;  ///< [M, 1]. The result is as if it had multiplied x.
 };
 
 /// x times the transpose of the weight, plus the bias, in at least F32.

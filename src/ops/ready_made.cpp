@@ -101,6 +101,7 @@ Value activate(const Value& x, Activation activation) {
     case Activation::Gelu: return gelu(x);
     case Activation::GeluTanh: return gelu_tanh(x);
     case Activation::Silu: return silu(x);
+    case Activation::ReluSquared: return relu(x) * relu(x);
   }
   fail("activate: unknown activation {}", static_cast<int>(activation));
 }
@@ -195,24 +196,6 @@ Value amax(const Value& x) { return amax(x, ir::all_dimensions(x.rank())); }
 
 Value amax(const Value& x, const Axes& axes, bool keep_axes) {
   return ir::reduce(ir::Op::Maximum, abs(x), ir::value_like(x, std::max(ir::lowest(x.dtype()), 0.0)), axes, keep_axes);
-}
-
-// One maximum finds both: a key has the number's rank in its high half, and the index counted down in its low half.
-Value argmax(const Value& x, int64_t axis) {
-  const bool fits = ir::holds(ir::is_float(x.dtype()) ? DType::F32 : DType::S32, x.dtype());
-  if (!fits) fail("argmax({}): takes only types that f32 or s32 can hold", to_string(x.type()));
-  const int64_t along = axis < 0 ? axis + x.rank() : axis;
-  if (along < 0 || along >= x.rank() || x.shape()[along] < 1 || x.shape()[along] > INT32_MAX)
-    fail("argmax({}): axis {} must exist, and have 1 to 2^31 - 1 elements", to_string(x.type()), axis);
-  const Value index = ir::emit_beside(x, {ir::Op::Iota, {DType::S64, x.shape()}, {}, ir::DimensionAttributes{{along}}});
-  Value rank = convert(x, DType::S32);
-  if (ir::is_float(x.dtype())) {
-    const Value wide = convert(x, DType::F32);
-    const Value bits = bitcast(wide, DType::S32);
-    rank = select(not_equal(wide, wide), INT32_MAX, select(bits < 0, -(bits & INT32_MAX), bits));
-  }
-  const Value key = shift_left(convert(rank, DType::S64), 32) | (INT32_MAX - index);
-  return convert(INT32_MAX - (reduce_max(key, {axis}) & INT32_MAX), DType::S32);
 }
 
 Value softmax(const Value& x, int64_t axis) {

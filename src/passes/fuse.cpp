@@ -36,6 +36,8 @@ Attempt attempt(const SplitGraph& split, const FuseOptions& options, const Fusio
       add_attention(planner, *task);
     } else if (split.graph[group->anchor].op == ir::Op::Scatter) {
       add_scatter(planner, *task);
+    } else if (ir::is_routing(split.graph[group->anchor].op)) {
+      add_route(planner, *task);
     } else {
       add_matmul(planner, *task);
       result.dots.push_back(*group);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace fusemm::plan {
 namespace {
@@ -89,6 +90,15 @@ std::optional<double> constant_of(const Expression& expression, ValueId id) {
   const Value& value = expression.values[without_widening(expression, id)];
   if (value.kind != Value::Kind::Constant) return std::nullopt;
   return host::to_double(value.constant);
+}
+
+int64_t known_factor(const Expression& expression, ValueId id, int64_t most) {
+  const Value& value = expression.values[id];
+  if (value.kind == Value::Kind::Constant) return std::gcd(std::get<int64_t>(value.constant) % most, most);
+  if (!is_op(value, ir::Op::Add) && !is_op(value, ir::Op::Multiply)) return 1;
+  const int64_t left = known_factor(expression, value.operands[0], most);
+  const int64_t right = known_factor(expression, value.operands[1], most);
+  return value.op == ir::Op::Add ? std::gcd(left, right) : left * std::gcd(right, most / left);
 }
 
 std::optional<Bounded> bounded_of(const Expression& expression, ValueId id) {

@@ -17,6 +17,9 @@ ValueId stored_value(const Expression& expression, const Store& store);
 
 std::optional<double> constant_of(const Expression& expression, ValueId id);
 
+/// A divisor of `most` that divides an integer value everywhere.
+int64_t known_factor(const Expression& expression, ValueId id, int64_t most);
+
 inline bool is_op(const Value& value, ir::Op op) { return value.kind == Value::Kind::Pointwise && value.op == op; }
 
 /// `operand`, held between two constants.

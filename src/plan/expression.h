@@ -99,4 +99,13 @@ struct Expression {
   bool operator==(const Expression&) const = default;
 };
 
+/// A loop over rows and columns. There is at least one row; only a reduction has no columns.
+struct Map {
+  int64_t rows = 1, columns = 1;
+  Expression body;
+
+  Point extent() const { return {1, rows, columns}; }
+  bool operator==(const Map&) const = default;
+};
+
 }  // namespace fusemm::plan

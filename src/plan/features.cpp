@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include <set>
 
+#include "plan/algebra.h"
+#include "plan/visit.h"
 #include "support/text.h"
 
 namespace fusemm::plan {
@@ -13,6 +16,48 @@ Operand without_addresses(Operand operand) {
   for_each_part(operand, [](Access& part) { part.base = part.buffer = 0; });
   return operand;
 }
+
+bool touches(const Expression& expression, BufferId id) {
+  const auto reads = [&](const Value& value) { return value.kind == Value::Kind::Load && value.access.buffer == id; };
+  const auto writes = [&](const Store& store) { return store.access.buffer == id; };
+  return std::ranges::any_of(expression.values, reads) || std::ranges::any_of(expression.stores, writes);
+}
+
+bool reads_own_column(const Map& map, const Value& load, const Store& store) {
+  const Access &read = load.access, &written = store.access;
+  if (store.shift || store.block != 0 || read.dtype != written.dtype) return false;
+  if (read.stride(Column) != 1 || written.stride(Column) != 1) return false;
+  // A lone row has no pitch, and nothing can move a load to another.
+  if (written.stride(Row) == 0) return read == written && load.operands.empty();
+  const int64_t pitch = written.stride(Row).value_or(0);
+  const auto keeps_column = [&](const Term& term) { return term.axis == Column || term.stride % pitch == 0; };
+  return pitch >= map.columns && (read.base - written.base) % pitch == 0 &&
+         std::ranges::all_of(read.terms, keeps_column) &&
+         (load.operands.empty() || known_factor(map.body, load.operands[0], pitch) == pitch);
+}
+
+struct Outputs {
+  std::vector<Access> all;
+
+  void operator()(const Expression& expression) {
+    for (const Store& store : expression.stores) all.push_back(store.access);
+  }
+  void operator()(const Map& map) { (*this)(map.body); }
+  void operator()(const Matmul& matmul) {
+    if (matmul.prologue) (*this)(*matmul.prologue);
+    (*this)(matmul.epilogue);
+    if (matmul.combine) (*this)(*matmul.combine);
+  }
+  void operator()(const Attention& attention) {
+    all.push_back(attention.result);
+    if (attention.log_sum_exp) all.push_back(*attention.log_sum_exp);
+  }
+  void operator()(const TopK& top_k) { all.push_back(top_k.indices); }
+  void operator()(const Sort& sort) { all.push_back(sort.tables); }
+  void operator()(const Route& route) {
+    for_each_stage(route, [&](const auto& stage) { (*this)(stage); });
+  }
+};
 
 }  // namespace
 
@@ -54,44 +99,52 @@ std::vector<bool> blockwise_values(const Expression& expression) {
   return blockwise;
 }
 
-bool can_precede(const Map& map, const Matmul& matmul) {
-  const auto is_local = [](const Value& value) {
-    return value.kind != Value::Kind::Reduce || value.axes == bit(Column);
+bool is_local(const Map& map) {
+  const auto spans_rows = [](const Value& value) {
+    return value.kind == Value::Kind::Reduce && value.axes != bit(Column);
   };
+  return std::ranges::none_of(map.body.values, spans_rows) &&
+         std::ranges::none_of(map.body.stores, [](const Store& store) { return store.shift.has_value(); });
+}
+
+bool can_precede(const Map& map, const Matmul& matmul) {
   const auto is_for_tokens = [&](const Store& store) {
-    bool is_weight = false;
-    const auto check = [&](const Access& part) { is_weight = is_weight || part.buffer == store.access.buffer; };
+    // The first tile is found, and its loads are issued, while the prologue runs.
+    bool is_early = false;
+    const auto check = [&](const Access& part) { is_early = is_early || part.buffer == store.access.buffer; };
     for_each_part(matmul.b, check);
     if (matmul.paired_b) for_each_part(*matmul.paired_b, check);
-    return !is_weight && !store.shift;
+    if (matmul.expert_rows) check(matmul.expert_rows->counts);
+    return !is_early;
   };
   // One block may be in the epilogue while another is still in the prologue.
-  const auto is_apart = [&](const Store& store) {
-    const BufferId id = store.access.buffer;
-    const auto reads = [&](const Value& value) { return value.kind == Value::Kind::Load && value.access.buffer == id; };
-    const auto writes = [&](const Store& other) { return other.access.buffer == id; };
-    return std::ranges::none_of(map.body.values, reads) && std::ranges::none_of(map.body.stores, writes);
-  };
-  return matmul.batch == 1 && !matmul.expert_rows && matmul.m > 0 && map.rows % matmul.m == 0 &&
-         std::ranges::all_of(matmul.epilogue.stores, is_apart) && std::ranges::all_of(map.body.values, is_local) &&
+  const auto is_apart = [&](const Store& store) { return !touches(map.body, store.access.buffer); };
+  return (matmul.shares_rows() || (matmul.batch == 1 && !matmul.expert_rows)) && !matmul.a_rows && matmul.m > 0 &&
+         map.rows % matmul.m == 0 && is_local(map) && std::ranges::all_of(matmul.epilogue.stores, is_apart) &&
          std::ranges::all_of(map.body.stores, is_for_tokens);
 }
 
-std::vector<Access> outputs_of(const Step& step) {
-  std::vector<Access> outputs;
-  const auto add = [&](const Expression& expression) {
-    for (const Store& store : expression.stores) outputs.push_back(store.access);
+bool can_combine(const Map& map, const Matmul& matmul) {
+  const auto can_run_by_columns = [&](const Value& value) {
+    if (value.kind == Value::Kind::Reduce) return value.block != 0;
+    return value.kind != Value::Kind::Load || std::ranges::all_of(matmul.epilogue.stores, [&](const Store& store) {
+             return store.access.buffer != value.access.buffer || reads_own_column(map, value, store);
+           });
   };
-  if (const auto* matmul = std::get_if<Matmul>(&step.work)) {
-    if (matmul->prologue) add(matmul->prologue->body);
-    add(matmul->epilogue);
-  } else if (const auto* attention = std::get_if<Attention>(&step.work)) {
-    outputs.push_back(attention->result);
-    if (attention->log_sum_exp) outputs.push_back(*attention->log_sum_exp);
-  } else {
-    add(std::get<Map>(step.work).body);
-  }
-  return outputs;
+  // One block may combine its columns while another still multiplies.
+  std::set<BufferId> used;
+  Matmul rest = matmul;
+  rest.combine.reset();
+  for_each_access(rest, [&](const Access& access) { used.insert(access.buffer); });
+  const auto is_apart = [&](const Store& store) { return !used.contains(store.access.buffer); };
+  return matmul.shares_rows() && map.columns == matmul.n && is_local(map) &&
+         std::ranges::all_of(map.body.values, can_run_by_columns) && std::ranges::all_of(map.body.stores, is_apart);
+}
+
+std::vector<Access> outputs_of(const Step& step) {
+  Outputs outputs;
+  std::visit(outputs, step.work);
+  return std::move(outputs.all);
 }
 
 bool are_alike(const Operand& first, const Operand& second) {
@@ -104,6 +157,7 @@ std::optional<std::string> beyond_plain_epilogue(const Matmul& matmul, std::stri
     return format("{} takes no maximum or sum over blocks of its result", backend);
   if (rearranges(matmul.epilogue)) return format("{} writes each result where it is computed", backend);
   if (matmul.prologue) return format("{} has no prologue", backend);
+  if (matmul.combine) return format("{} does not combine rows", backend);
   return std::nullopt;
 }
 

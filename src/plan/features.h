@@ -15,6 +15,8 @@ inline constexpr int64_t kEpilogueBlock = 128;
 inline constexpr int64_t kShortestReach = 64, kLongestReach = 256;
 /// The most tokens for which one launch is known to beat two.
 inline constexpr int64_t kFewTokens = 64;
+/// The most rows that so few tokens give their experts.
+inline constexpr int64_t kFewChoices = 16 * kFewTokens;
 /// A map's blocks are powers of two up to this, so that one warp can hold a block.
 inline constexpr int64_t kLargestMapBlock = 512;
 
@@ -34,11 +36,17 @@ bool rearranges(const Expression& epilogue);
 /// For each value, whether it comes from a block reduction and is the same all over the block.
 std::vector<bool> blockwise_values(const Expression& expression);
 
+/// Whether its tiles need nothing of one another: it has no grid maximum, and does not scatter.
+bool is_local(const Map& map);
+
 /// Whether the map could be the matmul's prologue: it works on each token alone, leaves the weights be, and touches
 /// nothing that the epilogue writes.
 bool can_precede(const Map& map, const Matmul& matmul);
 
-/// Where a step writes, its prologue first.
+/// Whether the map could be the matmul's `combine`, and so run on each strip of columns as soon as that is written.
+bool can_combine(const Map& map, const Matmul& matmul);
+
+/// Where a step writes, in the order in which its parts run.
 std::vector<Access> outputs_of(const Step& step);
 
 /// Whether two operands differ only in their accesses' buffers and bases.

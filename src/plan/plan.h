@@ -10,6 +10,7 @@
 #include "fusemm/tensor.h"
 #include "plan/attention.h"
 #include "plan/expression.h"
+#include "plan/route.h"
 
 namespace fusemm::plan {
 
@@ -73,13 +74,12 @@ struct ExpertRows {
   bool operator==(const ExpertRows&) const = default;
 };
 
-/// A loop over rows and columns. There is at least one row; only a reduction has no columns.
-struct Map {
-  int64_t rows = 1, columns = 1;
-  Expression body;
+/// Row r of a matmul's `a` is the row of its accesses that `rows` names, clamped to their `height`.
+struct RowGather {
+  Access rows;  ///< S32, over Row.
+  int64_t height = 1;
 
-  Point extent() const { return {1, rows, columns}; }
-  bool operator==(const Map&) const = default;
+  bool operator==(const RowGather&) const = default;
 };
 
 /// accumulator[batch, row, column] = sum over k of a[batch, row, k] * b[batch, column, k], then the epilogue.
@@ -101,8 +101,14 @@ struct Matmul {
   /// Runs first, in the same launch, and the rest may read what it writes. It has no grid maximum, and its rows are a
   /// multiple of m. It may run more than once.
   std::optional<Map> prologue;
+  std::optional<RowGather> a_rows;  ///< Only where the batches share the rows.
+  /// Runs last, in the same launch, as when it adds up each token's rows. Of what the epilogue writes, a point of it
+  /// reads only its own column. Only where the batches share the rows.
+  std::optional<Map> combine;
 
   Point extent() const { return {batch, m, n}; }
+  /// That of the accesses of `a`.
+  Point a_extent() const { return {batch, a_rows ? a_rows->height : m, k}; }
   /// Whether the batches take the rows in turn, so that each row belongs to only one.
   bool shares_rows() const { return expert_rows && !expert_rows->masked; }
   bool operator==(const Matmul&) const = default;
@@ -110,7 +116,7 @@ struct Matmul {
 
 /// One kernel launch or one library call.
 struct Step {
-  std::variant<Matmul, Map, Attention> work;
+  std::variant<Matmul, Map, Attention, Route> work;
   std::vector<std::string> fused;  ///< Names of the graph's instructions that it computes.
   std::vector<std::string> notes;  ///< For `explain`: what stayed outside it, or why it exists, in a sentence each.
 };

@@ -215,8 +215,10 @@ std::string operand_text(const Operand& operand, const Space& space) {
 
 std::string groups_text(const Matmul& matmul, std::span<const Buffer> buffers) {
   if (!matmul.expert_rows) return "";
-  return format("  rows = {}, {}\n", Space{matmul.extent(), "bmn", buffers}.text_of(matmul.expert_rows->counts),
-                matmul.expert_rows->masked ? "masked" : "contiguous");
+  const Space space{matmul.extent(), "bmn", buffers};
+  return format("  rows = {}, {}\n{}", space.text_of(matmul.expert_rows->counts),
+                matmul.expert_rows->masked ? "masked" : "contiguous",
+                matmul.a_rows ? format("  lhs rows = {}\n", space.text_of(matmul.a_rows->rows)) : "");
 }
 
 std::string heading(const Matmul& matmul, std::span<const Buffer> buffers) {
@@ -225,8 +227,7 @@ std::string heading(const Matmul& matmul, std::span<const Buffer> buffers) {
   return format("matmul {}m={} n={} k={}, {} into {}, {}\n  lhs = {}\n  rhs = {}\n{}",
                 matmul.batch > 1 ? format("b={} ", matmul.batch) : "", matmul.m, matmul.n, matmul.k,
                 short_name(matmul.compute), short_name(matmul.accumulator), precision_text(matmul.precision),
-                operand_text(matmul.a, {{matmul.batch, matmul.m, matmul.k}, "bmk", buffers}),
-                operand_text(matmul.b, weights), second);
+                operand_text(matmul.a, {matmul.a_extent(), "bmk", buffers}), operand_text(matmul.b, weights), second);
 }
 
 std::string heading(const Map& map, std::span<const Buffer> /*buffers*/) {
@@ -247,7 +248,45 @@ std::string heading(const Attention& attention, std::span<const Buffer> buffers)
   return text;
 }
 
-std::vector<std::string> formulas_of(const Attention& attention, std::span<const Buffer> buffers) {
+std::string heading(const Route& route, std::span<const Buffer> /*buffers*/) {
+  return format("route m={} n={}\n", route.extent()[Row], route.extent()[Column]);
+}
+
+using Lines = std::vector<std::string>;
+
+void append(Lines& lines, std::string_view prefix, const Lines& more) {
+  for (const std::string& line : more) lines.push_back(format("{}{}", prefix, line));
+}
+
+Lines formulas_of(const Map& map, std::span<const Buffer> buffers) {
+  return plan::formulas_of(map.body, map.extent(), buffers);
+}
+
+Lines formulas_of(const Matmul& matmul, std::span<const Buffer> buffers) {
+  Lines lines;
+  if (matmul.prologue) append(lines, "first ", formulas_of(*matmul.prologue, buffers));
+  append(lines, "", plan::formulas_of(matmul.epilogue, matmul.extent(), buffers));
+  if (matmul.combine) append(lines, "last ", formulas_of(*matmul.combine, buffers));
+  return lines;
+}
+
+Lines formulas_of(const TopK& top_k, std::span<const Buffer> buffers) {
+  return {format("{} = top_k({}, {})", Space{top_k.result_extent(), "bmn", buffers}.text_of(top_k.indices),
+                 Space{top_k.extent(), "bmn", buffers}.text_of(top_k.scores), top_k.k)};
+}
+
+Lines formulas_of(const Sort& sort, std::span<const Buffer> buffers) {
+  return {format("{} = sort_by_expert({}, {})", Space{sort.result_extent(), "bmn", buffers}.text_of(sort.tables),
+                 Space{sort.extent(), "bmn", buffers}.text_of(sort.indices), sort.experts)};
+}
+
+Lines formulas_of(const Route& route, std::span<const Buffer> buffers) {
+  Lines lines;
+  for_each_stage(route, [&](const auto& stage) { append(lines, "", formulas_of(stage, buffers)); });
+  return lines;
+}
+
+Lines formulas_of(const Attention& attention, std::span<const Buffer> buffers) {
   const auto times = [&](const std::vector<Access>& factors) {
     const Space space{{attention.requests, attention.kv_heads, 1}, "bh_", buffers};
     std::string text;
@@ -273,14 +312,7 @@ std::vector<std::string> formulas_of(const Expression& expression, const Point& 
 }
 
 std::vector<std::string> formulas_of(const Step& step, std::span<const Buffer> buffers) {
-  if (const auto* map = std::get_if<Map>(&step.work)) return formulas_of(map->body, map->extent(), buffers);
-  if (const auto* attention = std::get_if<Attention>(&step.work)) return formulas_of(*attention, buffers);
-  const auto& matmul = std::get<Matmul>(step.work);
-  std::vector<std::string> lines;
-  if (matmul.prologue) lines = formulas_of(matmul.prologue->body, matmul.prologue->extent(), buffers);
-  for (std::string& line : lines) line.insert(0, "first ");
-  std::ranges::move(formulas_of(matmul.epilogue, matmul.extent(), buffers), std::back_inserter(lines));
-  return lines;
+  return std::visit([&](const auto& work) { return formulas_of(work, buffers); }, step.work);
 }
 
 std::string to_string(const Step& step, std::span<const Buffer> buffers) {

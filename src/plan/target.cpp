@@ -67,6 +67,16 @@ class Traffic {
       add(store.access, restricted(extent, store.axes), store.shift ? varies[*store.shift] : 0);
   }
 
+  void add(const Map& map) { add(map.body, map.extent()); }
+  void add(const TopK& top_k) {
+    add(top_k.scores, top_k.extent());
+    add(top_k.indices, top_k.result_extent());
+  }
+  void add(const Sort& sort) {
+    add(sort.indices, sort.extent());
+    add(sort.tables, sort.result_extent());
+  }
+
   double bytes() const { return bytes_; }
 
  private:
@@ -100,11 +110,12 @@ Roofline roofline_of(const Step& step, const Target& target) {
     // The counts are unknown, so every row and every expert that could have one counts.
     const bool shares_rows = matmul->shares_rows();
     const int64_t batches = shares_rows ? std::min(matmul->batch, matmul->m) : matmul->batch;
-    traffic.add(matmul->a, {matmul->batch, matmul->m, matmul->k});
+    traffic.add(matmul->a, matmul->a_extent());
     traffic.add(matmul->b, {batches, matmul->n, matmul->k});
     if (matmul->paired_b) traffic.add(*matmul->paired_b, {batches, matmul->n, matmul->k});
-    if (matmul->prologue) traffic.add(matmul->prologue->body, matmul->prologue->extent());
+    if (matmul->prologue) traffic.add(*matmul->prologue);
     traffic.add(matmul->epilogue, matmul->extent());
+    if (matmul->combine) traffic.add(*matmul->combine);
     roofline.flops = 2.0 * (shares_rows ? 1 : batches) * matmul->m * matmul->n * matmul->k;
     if (matmul->paired_b) roofline.flops *= 2;
     flops_per_us *= relative_rate(*matmul, target);
@@ -116,9 +127,10 @@ Roofline roofline_of(const Step& step, const Target& target) {
     traffic.add(attention->query, attention->query_extent());
     traffic.add(attention->result, attention->query_extent());
     roofline.flops = 4.0 * elements * attention->tokens * attention->group;
+  } else if (const auto* route = std::get_if<Route>(&step.work)) {
+    for_each_stage(*route, [&](const auto& stage) { traffic.add(stage); });
   } else {
-    const Map& map = std::get<Map>(step.work);
-    traffic.add(map.body, map.extent());
+    traffic.add(std::get<Map>(step.work));
   }
   roofline.bytes += traffic.bytes();
   if (target.bytes_per_us > 0) roofline.memory_us = roofline.bytes / target.bytes_per_us;

@@ -147,7 +147,7 @@ class StepVerifier {
   void operator()(const Matmul& matmul) {
     require(matmul.batch >= 1 && matmul.m >= 1 && matmul.n >= 1 && matmul.k >= 0, "a size is out of range");
     verify_types(matmul);
-    within("operand", 0, [&] { operand(matmul.a, {matmul.batch, matmul.m, matmul.k}); });
+    within("operand", 0, [&] { operand(matmul.a, matmul.a_extent()); });
     within("operand", 1, [&] { operand(matmul.b, {matmul.batch, matmul.n, matmul.k}); });
     if (matmul.paired_b) {
       within("operand", 2, [&] { operand(*matmul.paired_b, {matmul.batch, matmul.n, matmul.k}); });
@@ -156,6 +156,13 @@ class StepVerifier {
     accumulators_ = matmul.paired_b ? 2 : 1;
     accumulator_ = matmul.accumulator;
     if (matmul.expert_rows) expert_rows(matmul);
+    if (const std::optional<RowGather>& gather = matmul.a_rows) {
+      require(matmul.shares_rows() && gather->height >= 1, "it gathers rows, but has no groups or no rows to take");
+      require(gather->rows.dtype == DType::S32 && (gather->rows.axes() & ~bit(Row)) == 0,
+              "the rows that it gathers are not s32 over its own");
+      require(!matmul.a.zero && !matmul.a.offset && !matmul.a.table, "it gathers rows that have more than scales");
+      access(gather->rows, {1, matmul.m, 1}, reads);
+    }
     reach_ = reach_of(matmul.epilogue);
     require(reach_ == 0 || (reach_ <= kLongestReach && matmul.n % reach_ == 0),
             "its epilogue's reach is too wide, or does not divide the columns");
@@ -194,9 +201,27 @@ class StepVerifier {
       heads(*attention.log_sum_exp, restricted(queries, ~bit(Column)), attention.heads(), writes);
   }
 
+  void operator()(const TopK& top_k) {
+    require(top_k.rows >= 1 && top_k.k >= 1 && top_k.k <= top_k.columns, "a size is out of range");
+    access(top_k.scores, top_k.extent(), reads);
+    places(top_k.indices, top_k.result_extent());
+  }
+
+  void operator()(const Sort& sort) {
+    require(sort.tokens >= 1 && sort.k >= 1 && sort.experts >= 1, "a size is out of range");
+    require(!ir::is_float(sort.indices.dtype), "its indices are floats");
+    access(sort.indices, sort.extent(), reads);
+    places(sort.tables, sort.result_extent());
+  }
+
   std::set<BufferId> reads, writes;
 
  private:
+  void places(const Access& result, const Point& extent) {
+    require(result.dtype == DType::S32 && !collides(result, extent), "its result is not s32, each in its own element");
+    access(result, extent, writes);
+  }
+
   // Records the buffer in `touched`, unless there is no point.
   void access(const Access& access, const Point& extent, std::set<BufferId>& touched, bool is_static = true) const {
     require(access.buffer >= 0 && access.buffer < std::ssize(buffers_), "its buffer does not exist");
@@ -392,6 +417,31 @@ void verify_buffer(const Buffer& buffer) {
   require(buffer.role != Role::Literal || buffer.literal != nullptr, "it is a literal without a tensor");
 }
 
+// Each calls `verify_work` for the parts of one launch, in their order.
+
+void verify_parts(const auto& work, const auto& verify_work) { verify_work(work); }
+
+void verify_parts(const Matmul& matmul, const auto& verify_work) {
+  if (matmul.prologue) {
+    require(can_precede(*matmul.prologue, matmul), "its prologue cannot run in the same launch");
+    verify_work(*matmul.prologue);
+  }
+  verify_work(matmul);
+  if (matmul.combine) {
+    require(can_combine(*matmul.combine, matmul), "its combine cannot run in the same launch");
+    verify_work(*matmul.combine);
+  }
+}
+
+void verify_parts(const Route& route, const auto& verify_work) {
+  const auto is_map = [](const Route::Stage& stage) { return std::holds_alternative<Map>(stage); };
+  require(!std::ranges::all_of(route.stages, is_map), "it has only maps");
+  for_each_stage(route, [&]<class Stage>(const Stage& stage) {
+    if constexpr (std::is_same_v<Stage, Map>) require(is_local(stage), "a map cannot run in the same launch");
+    verify_work(stage);
+  });
+}
+
 // Returns the buffers that the steps write, or that hold a parameter from the start.
 std::set<BufferId> verify_steps(const Plan& plan, bool preparing) {
   const std::vector<Step>& steps = preparing ? plan.prepare : plan.steps;
@@ -417,11 +467,7 @@ std::set<BufferId> verify_steps(const Plan& plan, bool preparing) {
     }
   };
   const auto verify_step = [&](const Step& step) {
-    if (const auto* matmul = std::get_if<Matmul>(&step.work); matmul != nullptr && matmul->prologue) {
-      require(can_precede(*matmul->prologue, *matmul), "its prologue cannot run in the same launch");
-      verify_work(*matmul->prologue);
-    }
-    std::visit(verify_work, step.work);
+    std::visit([&](const auto& work) { verify_parts(work, verify_work); }, step.work);
   };
   for (std::size_t i = 0; i < steps.size(); ++i) {
     within(preparing ? "invalid plan: prepare step" : "invalid plan: step", i, [&] { verify_step(steps[i]); });

@@ -2,7 +2,7 @@
 
 #include "plan/plan.h"
 
-// Each calls `visit(Access&)` for a prologue's accesses, for all that the step reads, and for all that it writes.
+// Each calls `visit(Access&)` for all that a step reads and writes, in the order in which its parts run.
 namespace fusemm::plan {
 
 template <class Visit>
@@ -25,7 +25,26 @@ void for_each_access(Matmul& matmul, const Visit& visit) {
   for_each_part(matmul.b, visit);
   if (matmul.paired_b) for_each_part(*matmul.paired_b, visit);
   if (matmul.expert_rows) visit(matmul.expert_rows->counts);
+  if (matmul.a_rows) visit(matmul.a_rows->rows);
   for_each_access(matmul.epilogue, visit);
+  if (matmul.combine) for_each_access(*matmul.combine, visit);
+}
+
+template <class Visit>
+void for_each_access(TopK& top_k, const Visit& visit) {
+  visit(top_k.scores);
+  visit(top_k.indices);
+}
+
+template <class Visit>
+void for_each_access(Sort& sort, const Visit& visit) {
+  visit(sort.indices);
+  visit(sort.tables);
+}
+
+template <class Visit>
+void for_each_access(Route& route, const Visit& visit) {
+  for_each_stage(route, [&](auto& stage) { for_each_access(stage, visit); });
 }
 
 template <class Visit>

@@ -5,16 +5,19 @@
 
 #include "ir/layout.h"
 #include "ir/public.h"
+#include "ops/top_k.h"
 #include "readers/arg_reduction.h"
 #include "readers/bundle.h"
+#include "readers/expansions.h"
 #include "readers/module.h"
 #include "readers/operations.h"
 
 namespace fusemm::readers {
 namespace {
 
-constexpr auto kStructuralOpcodes = std::to_array<std::string_view>(
-    {"call", "fusion", "tuple", "get-tuple-element", "copy", "opt-barrier", "custom-call", "bitcast", "reduce-window"});
+constexpr auto kStructuralOpcodes =
+    std::to_array<std::string_view>({"call", "fusion", "tuple", "get-tuple-element", "copy", "opt-barrier",
+                                     "custom-call", "bitcast", "reduce-window", "topk"});
 
 // Runs `work`, and gives an error that does not yet say where this position.
 template <class Work>
@@ -147,6 +150,16 @@ Bundle lower_custom_call(const Instruction& call, const std::vector<Bundle>& ope
       quote(target));
 }
 
+// XLA ranks floats in their total order, in which the sign of a zero or a NaN counts.
+Bundle lower_top_k(const Instruction& instruction, const std::vector<Value>& operands) {
+  expect_operands(instruction, 1);
+  const Value& x = operands[0];
+  const Value keys = ir::is_float(x.dtype()) ? total_order_key(x) : x;
+  const bool takes_least = instruction.word_or_empty("largest") == "false";
+  const Value indices = top_k(takes_least ? ~keys : keys, instruction.integer("k")).indices;
+  return Bundle({Bundle(ops::take_along_rows(x, indices)), Bundle(indices)});
+}
+
 class Inliner {
  public:
   Inliner(const Module& module, Graph& graph) : module_(module), graph_(graph) {}
@@ -214,6 +227,7 @@ class Inliner {
     values.reserve(operands.size());
     for (const Bundle& operand : operands) values.push_back(operand.value());
     if (instruction.opcode == "reduce" || instruction.opcode == "reduce-window") return reduction(instruction, values);
+    if (instruction.opcode == "topk") return lower_top_k(instruction, values);
     if (instruction.opcode == "scatter") require_replacing(instruction, values);
     if (instruction.opcode != "bitcast") return Bundle(lower_operation(graph_, instruction, values));
     expect_operands(instruction, 1);

@@ -218,6 +218,8 @@ Value lower_native(Op op, const Instruction& instruction, const std::vector<Valu
     case Op::Dot: return lower_dot(instruction, operands);
     case Op::Attention:
     case Op::AttentionLogSumExp: return lower_attention(op, instruction, operands);
+    case Op::TopK:
+    case Op::Route:
     case Op::RowGroups:
       expect_operands(instruction, 1);
       return ir::emit(op, operands, {}, declared_tensor(instruction));

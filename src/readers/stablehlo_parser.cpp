@@ -19,6 +19,7 @@ std::string hlo_opcode(std::string_view operation) {
   static const std::map<std::string_view, std::string_view> kRenamed = {
       {"broadcast_in_dim", "broadcast"},
       {"dot_general", "dot"},
+      {"top_k", "topk"},
       {"composite", "call"},
       {"optimization_barrier", "opt-barrier"},
       {"sharding_constraint", "copy"},

@@ -13,7 +13,7 @@ using Names = std::map<std::string_view, std::string_view>;
 const Names kListAttributes = {
     {"dims", "dimensions"}, {"dim", "dimensions"}, {"dimension", "dimensions"}, {"dimensions", "dimensions"},
     {"broadcast_dimensions", "dimensions"}, {"permutation", "dimensions"},
-    {"iota_dimension", "iota_dimension"}, {"index", "index"},
+    {"iota_dimension", "iota_dimension"}, {"index", "index"}, {"k", "k"},
     {"start_indices", "start"}, {"limit_indices", "limit"}, {"strides", "step"},
     {"low", "low"}, {"high", "high"}, {"interior", "interior"},
     {"edge_padding_low", "low"}, {"edge_padding_high", "high"}, {"interior_padding", "interior"},

@@ -6,6 +6,7 @@
 #include "backends/cpu/interpreter.h"
 #include "host/attention.h"
 #include "host/matmul.h"
+#include "host/routing.h"
 #include "plan/features.h"
 #include "plan/footprint.h"
 #include "support/parallel.h"
@@ -76,14 +77,31 @@ host::Matmul::Reader reader_of(const plan::Operand& operand, DType wide, Memory 
   };
 }
 
+int64_t integer_at(const plan::Access& access, const Point& point, Memory memory) {
+  Lane lane{};
+  memory.load(access, point, DType::S64, {&lane, 1});
+  return lane.whole;
+}
+
+void store_integers(const plan::Access& access, int64_t row, const std::vector<int64_t>& numbers, Memory memory) {
+  std::vector<Lane> lanes;
+  for (const int64_t number : numbers) lanes.push_back({.whole = number});
+  memory.store(access, {0, row, 0}, lanes);
+}
+
+host::Matmul::Reader tokens_of(const plan::Matmul& matmul, DType wide, Memory memory) {
+  const host::Matmul::Reader read = reader_of(matmul.a, wide, memory);
+  if (!matmul.a_rows) return read;
+  return [read, &gather = *matmul.a_rows, memory](int64_t batch, int64_t row, int64_t k, std::span<Lane> lanes) {
+    read(batch, std::clamp<int64_t>(integer_at(gather.rows, {0, row, 0}, memory), 0, gather.height - 1), k, lanes);
+  };
+}
+
 std::optional<std::vector<host::RowRange>> ranges_of(const plan::Matmul& matmul, Memory memory) {
   if (!matmul.expert_rows) return std::nullopt;
   std::vector<int64_t> counts;
-  for (int64_t batch = 0; batch < matmul.batch; ++batch) {
-    Lane count{};
-    memory.load(matmul.expert_rows->counts, {batch, 0, 0}, DType::S64, {&count, 1});
-    counts.push_back(count.whole);
-  }
+  for (int64_t batch = 0; batch < matmul.batch; ++batch)
+    counts.push_back(integer_at(matmul.expert_rows->counts, {batch, 0, 0}, memory));
   return host::deal_rows(counts, matmul.m, matmul.expert_rows->masked);
 }
 
@@ -104,7 +122,7 @@ void run_work(const plan::Matmul& matmul, const Point& extent, Memory memory) {
                              matmul.n,
                              matmul.k,
                              wide,
-                             reader_of(matmul.a, wide, memory),
+                             tokens_of(matmul, wide, memory),
                              reader_of(matmul.b, wide, memory),
                              matmul.paired_b ? reader_of(*matmul.paired_b, wide, memory) : nullptr,
                              ranges_of(matmul, memory)};
@@ -119,6 +137,30 @@ void run_work(const plan::Matmul& matmul, const Point& extent, Memory memory) {
     }
   });
   run_late_sweeps(launch);
+  if (matmul.combine) run_work(*matmul.combine, matmul.combine->extent(), memory);
+}
+
+void run_work(const plan::TopK& top_k, const Point& /*extent*/, Memory memory) {
+  parallel_for(top_k.rows, ceil_div(kTaskSize, top_k.columns), [&](int64_t begin, int64_t end) {
+    std::vector<Lane> lanes(top_k.columns);
+    std::vector<double> scores(lanes.size());
+    for (int64_t row = begin; row < end; ++row) {
+      memory.load(top_k.scores, {0, row, 0}, DType::F64, lanes);
+      std::ranges::transform(lanes, scores.begin(), [](Lane lane) { return lane.real; });
+      store_integers(top_k.indices, row, host::top_k(scores, top_k.k), memory);
+    }
+  });
+}
+
+void run_work(const plan::Sort& sort, const Point& /*extent*/, Memory memory) {
+  std::vector<int64_t> indices;
+  for (int64_t i = 0; i < sort.tokens * sort.k; ++i)
+    indices.push_back(integer_at(sort.indices, {0, i / sort.k, i % sort.k}, memory));
+  store_integers(sort.tables, 0, host::sort_by_expert(indices, sort.k, sort.experts), memory);
+}
+
+void run_work(const plan::Route& route, const Point& /*extent*/, Memory memory) {
+  plan::for_each_stage(route, [&](const auto& stage) { run_work(stage, stage.extent(), memory); });
 }
 
 void run_work(const plan::Attention& attention, const Point& /*extent*/, Memory memory) {

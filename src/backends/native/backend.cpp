@@ -42,6 +42,7 @@ plan::Offer offer(const plan::Request& request) {
   if (const auto* map = std::get_if<plan::Map>(&request.step.work)) return ranked(offer_map(*map, request));
   if (const auto* attention = std::get_if<plan::Attention>(&request.step.work))
     return ranked(offer_attention(*attention, request));
+  if (const auto* route = std::get_if<plan::Route>(&request.step.work)) return offer_route(*route, request);
   plan::Offer all;
   std::vector<std::string> refusals;
   for (const plan::Family& family : families(request.target)) {

@@ -11,6 +11,7 @@ namespace fusemm::native {
 plan::Offer offer_sm90(const plan::Matmul& matmul, const plan::Request& request);
 plan::Offer offer_portable(const plan::Matmul& matmul, const plan::Request& request);
 plan::Offer offer_attention(const plan::Attention& attention, const plan::Request& request);
+plan::Offer offer_route(const plan::Route& route, const plan::Request& request);
 plan::Offer offer_map(const plan::Map& map, const plan::Request& request);
 
 }  // namespace fusemm::native

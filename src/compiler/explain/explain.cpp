@@ -33,6 +33,7 @@ std::string_view manner_of(const plan::Matmul& matmul) {
 
 std::string_view groups_text(const plan::Matmul& matmul) {
   if (!matmul.expert_rows) return "";
+  if (matmul.a_rows) return "; each batch is an expert, and gathers the rows that its count deals out to it";
   return matmul.expert_rows->masked ? "; each batch is an expert, with its rows masked by a count"
                                     : "; each batch is an expert, and counts deal the rows out to them";
 }
@@ -50,7 +51,7 @@ std::string operands_text(const plan::Attention& attention) {
                 name_of(attention.keys.dtype));
 }
 
-std::string operands_text(const plan::Map& /*map*/) { return ""; }
+std::string operands_text(const auto& /*work*/) { return ""; }
 
 /// The part that all of a job's calls share.
 Explanation::Step describe(const Job& job, const plan::Target& target) {

@@ -33,6 +33,7 @@ int64_t affordable_requests(const plan::Attention& attention) {
 
 plan::Point corner_of(const Task& task) {
   plan::Point extent = task.extent();
+  if (task.route() != nullptr) return extent;
   if (task.attention() != nullptr) return {extent[Batch], affordable_requests(*task.attention()), extent[Column]};
   // A map keeps its rows whole, for their reductions. An axis keeps 2, since one of size 1 may have no terms.
   // Without its last groups, a matmul would take their rows for spare ones.
@@ -53,7 +54,7 @@ plan::Point corner_of(const Task& task) {
 std::vector<bool> decided_outputs(const Task& task, plan::Axes cut) {
   std::vector<bool> decided(task.buffers.size());
   for (const plan::Access& output : task.outputs()) decided[output.buffer] = true;
-  if (task.attention() != nullptr) return decided;
+  if (!task.has_expression()) return decided;
   const plan::Expression& expression = task.expression();
   std::vector<bool> needs_more;
   for (const plan::Value& value : expression.values) {
@@ -75,13 +76,14 @@ Sample::Sample(const Task& task) : corner_(task) {
   }
   if (auto* matmul = std::get_if<plan::Matmul>(&corner_.step.work)) {
     if (matmul->prologue) matmul->prologue->rows = matmul->prologue->rows / matmul->m * extent[Row];
+    matmul->combine.reset();
     matmul->batch = extent[Batch];
     matmul->m = extent[Row];
     matmul->n = extent[Column];
   } else if (auto* attention = std::get_if<plan::Attention>(&corner_.step.work)) {
     attention->requests = extent[Row];
-  } else {
-    std::get<plan::Map>(corner_.step.work).rows = extent[Row];
+  } else if (auto* map = std::get_if<plan::Map>(&corner_.step.work)) {
+    map->rows = extent[Row];
   }
 }
 

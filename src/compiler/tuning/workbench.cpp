@@ -66,7 +66,7 @@ class Staging {
     if (attention.lengths) write(*attention.lengths, 1, host::sample_lengths(attention.requests, attention.capacity()));
   }
 
-  void arrange(const plan::Map& /*map*/) const {}
+  void arrange(const auto& /*work*/) const {}
 
  private:
   bool is_literal(const plan::Access& access) const {

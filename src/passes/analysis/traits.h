@@ -53,7 +53,9 @@ std::optional<ir::NodeId> find_source(const ir::Graph& graph, ir::NodeId id,
                                       const std::function<bool(ir::NodeId)>& is_wanted);
 
 /// Whether no step but its own can compute an element of the operation.
-constexpr bool has_own_kernel(ir::Op op) { return op == ir::Op::Dot || op == ir::Op::Scatter || ir::is_attention(op); }
+constexpr bool has_own_kernel(ir::Op op) {
+  return op == ir::Op::Dot || op == ir::Op::Scatter || ir::is_routing(op) || ir::is_attention(op);
+}
 
 /// Whether the instruction has its own kernel or combines several elements, so that only one step can compute it.
 bool is_contraction(const ir::Graph& graph, const ir::Node& node);

@@ -98,9 +98,10 @@ plan::BufferId Planner::add_literal(std::shared_ptr<const Tensor> tensor, std::s
 
 bool Planner::can_write_at_home(NodeId node, bool is_prepare, const Storage& storage) const {
   const Placement& place = placement(node, is_prepare);
-  const bool is_first = !pending_.contains({true, place.group, false, node});  // These two write to one place.
+  const bool is_first = !pending_.contains({true, place.group, false, node});  // These three write to one place.
   if (ir::is_attention(graph[node].op)) return is_first && attention_view(graph[node], storage, place.home);
   if (graph[node].op == Op::Scatter) return is_first;
+  if (ir::is_routing(graph[node].op) && !is_first) return false;
   return place.has_home() && storage.access(place.home);
 }
 

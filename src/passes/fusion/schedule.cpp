@@ -72,6 +72,10 @@ class Scheduler {
       place_attention(id);
     } else if (node.op == Op::Scatter) {
       placement = {add_group(id, {1, 1, node.type.elements()}, ""), Index::variable(Column, node.type.elements())};
+    } else if (ir::is_routing(node.op)) {
+      const int64_t columns = node.type.shape.back();
+      const Point extent{1, node.type.elements() / columns, columns};
+      placement = {add_group(id, extent, ""), frame_of(extent)[Row] * columns + frame_of(extent)[Column]};
     } else if (is_contraction(graph_, node)) {
       if (!join_producer(id)) start_reduction(id);
     } else if (placement.group != kNoGroup) {

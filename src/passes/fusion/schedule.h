@@ -13,7 +13,7 @@ inline constexpr int kNoGroup = -1;
 /// A map that is free to choose its rows makes them at least this long.
 inline constexpr int64_t kMinColumns = 32;
 
-/// A step that a matmul, attention, a scatter or a reduction calls for. Groups run in order.
+/// A step that a matmul, attention, a scatter, routing or a reduction calls for. Groups run in order.
 struct FusionGroup {
   NodeId anchor = 0;
   Point extent{};

@@ -1,11 +1,11 @@
 #include "passes/merging/merge.h"
 
 #include <algorithm>
-#include <set>
 
+#include "passes/merging/footprint.h"
+#include "passes/merging/routes.h"
 #include "passes/merging/sections.h"
 #include "plan/features.h"
-#include "plan/visit.h"
 
 namespace fusemm::passes {
 namespace {
@@ -13,29 +13,8 @@ namespace {
 using plan::BufferId;
 using plan::Step;
 
-constexpr int kStepsSearched = 16;
 // Beyond this a matmul takes so long that no launch matters.
 constexpr int64_t kMostTokens = 512;
-
-struct Footprint {
-  std::set<BufferId> touched, written;
-
-  explicit Footprint(Step& step) {
-    plan::for_each_access(step, [&](const plan::Access& access) { touched.insert(access.buffer); });
-    for (const plan::Access& access : plan::outputs_of(step)) written.insert(access.buffer);
-  }
-
-  bool feeds(const Footprint& other) const {
-    return std::ranges::any_of(written, [&](BufferId id) { return other.touched.contains(id); });
-  }
-  bool commutes_with(const Footprint& other) const { return !feeds(other) && !other.feeds(*this); }
-};
-
-void add_names(Step& step, const Step& later) {
-  for (const std::string& name : later.fused) {
-    if (std::ranges::count(step.fused, name) == 0) step.fused.push_back(name);
-  }
-}
 
 bool has_norm(const Step& step) {
   const auto sums_rows = [](const plan::Value& value) {
@@ -64,6 +43,12 @@ class Merger {
       extend_epilogue(i);
       if (takes_prologue) add_prologue(i);
     }
+    // Second, since a sum of rows that a norm follows is better off in the next matmul's prologue.
+    for (int i = 0; i < std::ssize(steps_); ++i) {
+      const auto* matmul = std::get_if<plan::Matmul>(&steps_[i].work);
+      if (matmul == nullptr || !matmul->shares_rows() || matmul->m > plan::kFewChoices) continue;
+      if (add_combine(i)) add_prologue(i);
+    }
     std::vector<Step> kept;
     for (std::size_t i = 0; i < steps_.size(); ++i) {
       if (!is_merged_[i]) kept.push_back(std::move(steps_[i]));
@@ -83,10 +68,9 @@ class Merger {
       if (is_merged_[i]) continue;
       const Footprint footprint(steps_[i]);
       const auto* map = std::get_if<plan::Map>(&steps_[i].work);
-      const auto commutes = [&](const Footprint& other) { return footprint.commutes_with(other); };
       std::optional<plan::Expression> epilogue;
       // Blocks run in any order, so a scatter must stay behind all that reads or writes its buffer.
-      if (map != nullptr && !footprint.feeds(Footprint(merged)) && std::ranges::all_of(passed, commutes)) {
+      if (map != nullptr && !footprint.feeds(Footprint(merged)) && footprint.commutes_with(passed)) {
         epilogue = absorb(matmul, *map, plan_.buffers);
       }
       if (!epilogue) {
@@ -120,13 +104,37 @@ class Merger {
         continue;
       }
       const auto* map = std::get_if<plan::Map>(&steps_[i].work);
-      const auto commutes = [&](const Footprint& other) { return footprint.commutes_with(other); };
-      if (map == nullptr || !plan::can_precede(*map, matmul) || !std::ranges::all_of(passed, commutes)) return;
+      if (map == nullptr || !plan::can_precede(*map, matmul) || !footprint.commutes_with(passed)) return;
       Step merged{.work = matmul, .fused = steps_[i].fused, .notes = steps_[host].notes};
       std::get<plan::Matmul>(merged.work).prologue = *map;
       add_names(merged, steps_[host]);
       return adopt(host, std::move(merged), {i});
     }
+  }
+
+  bool add_combine(int host) {
+    const auto& matmul = std::get<plan::Matmul>(steps_[host].work);
+    const Footprint own(steps_[host]);
+    std::vector<Footprint> passed;
+    for (int i = host + 1; i < std::min<int>(host + kStepsSearched, steps_.size()); ++i) {
+      if (is_merged_[i]) continue;
+      const Footprint footprint(steps_[i]);
+      if (!own.feeds(footprint)) {
+        passed.push_back(footprint);
+        continue;
+      }
+      const auto* map = std::get_if<plan::Map>(&steps_[i].work);
+      if (map == nullptr || map->rows > plan::kFewTokens || !plan::can_combine(*map, matmul) ||
+          !footprint.commutes_with(passed)) {
+        return false;
+      }
+      Step merged = steps_[host];
+      std::get<plan::Matmul>(merged.work).combine = *map;
+      add_names(merged, steps_[i]);
+      adopt(host, std::move(merged), {i});
+      return is_merged_[i];
+    }
+    return false;
   }
 
   // Estimates know nothing of how a small kernel breaks the overlap of its neighbours, which weighs most with few
@@ -137,7 +145,8 @@ class Merger {
     if (!merged_us) return;
     double apart_us = options_.estimate_us(steps_[host], plan_).value_or(*merged_us);
     for (const int i : maps) apart_us += options_.estimate_us(steps_[i], plan_).value_or(0);
-    if (std::get<plan::Matmul>(merged.work).m <= plan::kFewTokens) apart_us += kMarginUs + kMarginShare * apart_us;
+    const auto& matmul = std::get<plan::Matmul>(merged.work);
+    if (matmul.m <= plan::kFewTokens || matmul.combine) apart_us += kMarginUs + kMarginShare * apart_us;
     if (*merged_us > apart_us) return;
     steps_[host] = std::move(merged);
     for (const int i : maps) is_merged_[i] = true;
@@ -153,7 +162,9 @@ class Merger {
 }  // namespace
 
 void merge_steps(plan::Plan& plan, const FuseOptions& options) {
-  if (options.estimate_us) Merger(plan, options).run();
+  if (!options.estimate_us) return;
+  Merger(plan, options).run();
+  merge_routes(plan, options);
 }
 
 }  // namespace fusemm::passes

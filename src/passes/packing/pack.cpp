@@ -27,7 +27,7 @@ class Packer {
     std::vector<plan::Step> steps = std::exchange(plan_.steps, {});
     for (plan::Step& step : steps) {
       if (auto* matmul = std::get_if<plan::Matmul>(&step.work); matmul != nullptr && matmul->k > 0) {
-        arrange(*matmul, matmul->a, matmul->m);
+        arrange(*matmul, matmul->a, matmul->a_extent()[Row]);
         arrange_weights(*matmul, matmul->b);
         if (matmul->paired_b) arrange_weights(*matmul, *matmul->paired_b);
       }

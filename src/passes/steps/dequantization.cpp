@@ -171,7 +171,8 @@ class Parser {
     if (parts.fields || bits_of(dtype) <= 8) return true;
     if (!parts.zeros.empty() || !parts.scales.empty() || !parts.offsets.empty() || parts.constant_zero != 0)
       return false;
-    const bool is_given = graph_[parts.data.node].op == Op::Parameter;
+    const Op source = graph_[parts.data.node].op;
+    const bool is_given = source == Op::Parameter || source == Op::Gather;
     return std::ranges::all_of(types_, [&](DType type) { return holds(type, dtype) && (is_given || type != dtype); });
   }
 

@@ -80,7 +80,8 @@ std::string why_apart(const Planner& planner, const Task& task) {
   if (ir::is_attention(planner.graph[placement.obstacle].op)) {
     return format("{} stays outside the step of {}: attention only converts its result and lays it out.", name, anchor);
   }
-  if (planner.traits[placement.obstacle].is_deep || planner.graph[placement.obstacle].op == Op::Scatter) return "";
+  const Op cause = planner.graph[placement.obstacle].op;
+  if (planner.traits[placement.obstacle].is_deep || cause == Op::Scatter || ir::is_routing(cause)) return "";
   if (const FusionLimit& limit = limit_of(planner.limits, planner.schedule.groups[placement.group].anchor);
       !limit.why_single.empty()) {
     return format("{} stays outside {}, whose step says why.", name, anchor);

@@ -106,6 +106,7 @@ class MatmulStep {
                         sides_[swaps ? 0 : 1].operand};
     if (second_) matmul.paired_b = second_->operand;
     matmul.expert_rows = expert_rows;
+    matmul.a_rows = sides_[0].rows;
     choose_types(matmul, planner_, dot_);
 
     Lowering lowering(planner_, false, task_.group);

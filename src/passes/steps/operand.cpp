@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "passes/steps/gathered.h"
 #include "support/text.h"
 
 namespace fusemm::passes {
@@ -26,6 +27,9 @@ class SideReader {
     }
     Dequantization parts = multiplies_bytes() ? Dequantization{walker_.peel({node, index}), DType::S8}
                                               : take_apart(walker_, {node, index}, side_.extent);
+    if (which == 0 && grouping_of(dot_) == ir::Grouped::Contiguous) {
+      if (auto gathered = read_gathered(planner_, walker_, parts, side_.extent)) return *std::move(gathered);
+    }
     const std::optional<plan::Access> biased_zero = read_biased_zero(parts);
     side_.operand = {.data = parts.fields ? read_fields(*parts.fields) : read_data(parts.data, parts.dtype),
                      .scale = read_pieces(parts.scales, true),

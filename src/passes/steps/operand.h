@@ -22,6 +22,7 @@ struct Side {
   std::vector<Piece> factors;
   std::vector<Table> tables;
   bool is_constant = false;
+  std::optional<plan::RowGather> rows;
 };
 
 /// Finds one operand of `dot` in memory, or has it put there.

@@ -8,6 +8,7 @@ namespace fusemm::passes {
 void add_matmul(Planner& planner, const Task& task);
 void add_attention(Planner& planner, const Task& task);
 void add_scatter(Planner& planner, const Task& task);
+void add_route(Planner& planner, const Task& task);
 void add_map(Planner& planner, const Task& task);
 
 /// Multiplies each accumulator once by all that is the same along a row, and once by all that is the same down a

@@ -27,10 +27,10 @@ std::string ArgumentList::number(int64_t value) {
   return format("p.number{}", numbers_.size() - 1);
 }
 
+std::size_t ArgumentList::size() const { return kFixedWords + buffers_.size() + numbers_.size(); }
+
 void ArgumentList::check_room() const {
-  if (kFixedWords + buffers_.size() + numbers_.size() > kCapacity) {
-    fail("one kernel would need more than {} addresses and strides", kCapacity);
-  }
+  if (size() > kCapacity) fail("one kernel would need more than {} addresses and strides", kCapacity);
 }
 
 std::string ArgumentList::declaration() const {
@@ -43,7 +43,7 @@ std::string ArgumentList::declaration() const {
   return text + "};\n";
 }
 
-void ArgumentList::bind(const plan::Bindings& bindings, Words& words) const {
+void ArgumentList::bind(const plan::Bindings& bindings, std::span<std::uint64_t> words) const {
   std::size_t next = 0;
   words[next++] = std::bit_cast<std::uint64_t>(bindings.state);
   words[next++] = bindings.rows != 0 ? bindings.rows : extent_[plan::Row];

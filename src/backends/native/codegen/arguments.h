@@ -26,8 +26,10 @@ class ArgumentList {
   /// The definition of `struct Arguments`. Ask for it last.
   std::string declaration() const;
 
-  /// Lays out the struct for one launch.
-  void bind(const plan::Bindings& bindings, Words& words) const;
+  /// The words of the struct.
+  std::size_t size() const;
+  /// Lays it out for one launch.
+  void bind(const plan::Bindings& bindings, std::span<std::uint64_t> words) const;
 
  private:
   void check_room() const;

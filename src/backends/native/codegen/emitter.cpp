@@ -4,8 +4,8 @@
 #include <bit>
 #include <cmath>
 #include <map>
-#include <numeric>
 
+#include "plan/algebra.h"
 #include "plan/features.h"
 #include "support/text.h"
 
@@ -140,16 +140,6 @@ std::vector<bool> find_bounds(const plan::Expression& expression) {
   return is_bound;
 }
 
-/// A power of two up to `most` that divides an integer value everywhere.
-int64_t known_factor(const Emitter& emitter, plan::ValueId id, int64_t most) {
-  const plan::Value& value = emitter[id];
-  if (value.kind == Kind::Constant) return std::gcd(std::get<int64_t>(value.constant) % most, most);
-  if (value.kind != Kind::Pointwise || (value.op != Op::Add && value.op != Op::Multiply)) return 1;
-  const int64_t left = known_factor(emitter, value.operands[0], most);
-  const int64_t right = known_factor(emitter, value.operands[1], most);
-  return value.op == Op::Add ? std::min(left, right) : std::min(left * right, most);
-}
-
 }  // namespace
 
 Emitter::Emitter(const plan::Expression& expression, const plan::Point& extent, std::span<const plan::Buffer> buffers)
@@ -257,7 +247,7 @@ int Emitter::shifted_width(const plan::Access& access, ValueId shift) const {
       std::ranges::any_of(needed_by({&shift, 1}, is_reduction), is_reduction)) {
     return 1;
   }
-  return static_cast<int>(known_factor(*this, shift, vector_width(access)));
+  return static_cast<int>(plan::known_factor(expression_, shift, vector_width(access)));
 }
 
 Emitter::Output Emitter::output(const plan::Store& store) const {

@@ -52,13 +52,18 @@ class Generator {
   Generator(Emitter& emitter, const MapTiling& tiling, const plan::Pdl& pdl = {})
       : emitter_(emitter), tiling_(tiling), pdl_(pdl), maxima_(emitter, /*has_row_reductions=*/true) {}
 
-  PrologueCode generate_prologue() {
+  GuestMap generate_guest(std::string_view name) {
     std::string body = constants() + place("tile");
     body += tile();
     const std::string members =
-        format("using Arguments = prologue::Arguments;\nstatic constexpr int kThreads = {};\n", tiling_.threads()) +
-        block("static DEVICE void tile(const Arguments& p, uint32 tile, auto& exchange)", body);
-    return {format("namespace prologue {{\n\n{}struct Map {{\n{}}};\n\n}}\n\n", types(), indent(members)),
+        format(
+            "using Arguments = {}::Arguments;\nstatic constexpr int kThreads = {}, kTileColumns = {};\n"
+            "static DEVICE uint32 tiles_down(const Arguments& p) {{ return Rows::tiles(p.rows); }}\n"
+            "static DEVICE uint32 tiles_across(const Arguments& p) {{ return {}; }}\n",
+            name, tiling_.threads(), tiling_.columns.tile(),
+            tiling_.reach == Reach::Tile ? "Columns::tiles(p.columns)" : "1") +
+        block("static DEVICE void tile(const Arguments& p, uint32 tile, auto&& exchange)", body);
+    return {format("namespace {} {{\n\n{}struct Map {{\n{}}};\n\n}}\n\n", name, types(), indent(members)),
             emitter_.arguments(), tiling_.rows.tile(), tiles_across()};
   }
 
@@ -419,14 +424,11 @@ class Generator {
 
 }  // namespace
 
-PrologueCode generate_prologue(const plan::Map& map, std::span<const plan::Buffer> buffers, int threads) {
-  // For each, every warp takes a word or two of kPrologueBytes.
-  const int most_reductions = threads < 512 ? 4 : 3;
-  if (std::ranges::count_if(map.body.values, is_row_reduction) > most_reductions)
-    fail("a prologue has at most {} reductions", most_reductions);
+GuestMap generate_guest(std::string_view name, const plan::Map& map, std::span<const plan::Buffer> buffers, int threads,
+                        int strip) {
   Emitter emitter(map.body, map.extent(), buffers);
-  const MapTiling tiling = choose_tiling(emitter, threads);
-  return Generator(emitter, tiling).generate_prologue();
+  const MapTiling tiling = choose_tiling(emitter, threads, strip);
+  return Generator(emitter, tiling).generate_guest(name);
 }
 
 MapKernel generate_map(Emitter& emitter, const MapTiling& tiling, const plan::Request& request) {

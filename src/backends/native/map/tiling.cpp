@@ -137,8 +137,9 @@ class Chooser {
   }
 
   /// With few rows only the latency counts, so a row is spread over all the threads that it can keep busy.
-  MapTiling choose(int threads) {
-    if (crosses() || row_length_ == 0) fail("a prologue reads and writes only along rows");
+  MapTiling choose(int threads, int strip) {
+    if (crosses() || row_length_ == 0) fail("within another kernel, a map reads and writes only along rows");
+    if (strip != 0) return take_strips(threads, strip);
     const int warps = threads / kWarp;
     int across = 1;
     while (across < warps && (warps % across != 0 || across * kWarp < row_length_)) ++across;
@@ -187,6 +188,12 @@ class Chooser {
     tiling_.columns.warps = static_cast<int>(ceil_div(across, tiling_.columns.lanes));
     tiling_.rows.lanes = kWarp / tiling_.columns.lanes;
     tiling_.rows.warps = std::max(block / kWarp / tiling_.columns.warps, 1);
+  }
+
+  MapTiling take_strips(int threads, int strip) {
+    deal_threads(std::gcd(strip / tiling_.columns.run, kWarp), threads);
+    if (needs_.reduces_rows || strip % tiling_.columns.tile() != 0) fail("the map needs more than {} columns", strip);
+    return tiling_;
   }
 
   void take_tiles() {
@@ -239,6 +246,8 @@ bool is_row_reduction(const plan::Value& value) {
 
 MapTiling choose_tiling(const Emitter& emitter) { return Chooser(emitter).choose(); }
 
-MapTiling choose_tiling(const Emitter& emitter, int threads) { return Chooser(emitter).choose(threads); }
+MapTiling choose_tiling(const Emitter& emitter, int threads, int strip) {
+  return Chooser(emitter).choose(threads, strip);
+}
 
 }  // namespace fusemm::native

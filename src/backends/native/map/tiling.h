@@ -41,7 +41,8 @@ bool is_row_reduction(const plan::Value& value);
 /// Chooses from the columns and the accesses, so that one kernel serves every row count.
 MapTiling choose_tiling(const Emitter& emitter);
 
-/// The same for a prologue, which has few rows and a given number of threads. Throws if its accesses do not suit that.
-MapTiling choose_tiling(const Emitter& emitter, int threads);
+/// The same for a part of another kernel, which has few rows and a given number of threads. Unless `strip` is 0, a
+/// tile's columns divide it. Throws if the map does not suit that.
+MapTiling choose_tiling(const Emitter& emitter, int threads, int strip);
 
 }  // namespace fusemm::native

@@ -2,7 +2,7 @@
 //   A::kPartRows, B::kPartRows  the rows of the MMA's operands in one tile
 //   kTransposed                 whether A holds the weights, and B the tokens
 //   kSplitsK                    whether a cluster may have several parts of K
-//   kExperts, kMasked, count()  for grouped_scheduler.cuh (backends/native/gemm/common/scheduler.h)
+//   kExperts, kMasked, count()  for expert_tiles.cuh (backends/native/gemm/common/scheduler.h)
 #pragma once
 
 #include "kernels/common/cluster.cuh"
@@ -47,6 +47,9 @@ struct ClusterPosition {
   DEVICE int multicast_blocks() const { return grid.multicast_blocks.value; }
   DEVICE int split() const { return grid.split.value; }
 
+  /// The stage at which a part of K starts.
+  DEVICE int k_at(int part) const { return divide(part * grid.k_steps, grid.split).quotient; }
+
   /// This block's first rows, where its cluster is the `index`-th along that side.
   template <class C>
   DEVICE int first_a_row(int index) const {
@@ -81,12 +84,11 @@ struct DenseScheduler {
     const Division group = divide(batch.remainder, raster.tiles_per_group);
     const Division within = group.quotient < raster.whole_groups ? divide(group.remainder, raster.group)
                                                                  : divide(group.remainder, raster.last_group);
-    const auto k_at = [&](int split_index) { return divide(split_index * grid.k_steps, grid.split).quotient; };
-    const int k_begin = C::kSplitsK ? k_at(place.split_index) : 0;
+    const int k_begin = C::kSplitsK ? place.k_at(place.split_index) : 0;
     return {{batch.quotient, place.first_a_row<C>(group.quotient * raster.group.value + within.remainder),
              place.first_b_row<C>(within.quotient), grid.tokens},
             k_begin,
-            C::kSplitsK ? k_at(place.split_index + 1) : grid.k_steps};
+            C::kSplitsK ? place.k_at(place.split_index + 1) : grid.k_steps};
   }
 };
 

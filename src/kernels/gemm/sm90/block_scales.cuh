@@ -48,6 +48,7 @@ class BlockScales {
   /// Brings in every buffer of a work tile. Called by kVectorThreads threads, numbered by `thread`.
   DEVICE void supply(const auto& arguments, const TileGrid& grid, const Work& work, int thread, const auto& prologue) {
     const int end = work.k_end * Buffers::kAtomsPerStep;
+    if constexpr (C::kGathers) touch_tokens(arguments, work.tile.of_result<C>(), thread);
     const int a_end = C::kTransposed ? arguments.columns : work.tile.token_end;
     const int b_end = C::kTransposed ? work.tile.token_end : arguments.columns;
     ROLLED
@@ -100,6 +101,15 @@ class BlockScales {
 
   DEVICE uint32 buffer() const { return turn_ % 2; }
   DEVICE uint32 parity() const { return turn_ / 2 % 2; }
+
+  /// Brings the numbers of a tile's tokens into L1 at once. `copy` would wait for one trip to L2 after another.
+  static DEVICE void touch_tokens(const auto& arguments, Tile tile, int thread) {
+    constexpr int kTokens = C::kTransposed ? C::kMmaN : C::kMmaM, kInSector = 8;
+    pdl_wait();
+    if (kTokens < 32) return;
+    int token = C::token(arguments, least(tile.row + least(thread * kInSector, kTokens - 1), tile.row_end - 1));
+    fence_operand(token);
+  }
 
   /// The consumers wait for the first buffer, so this has no branches: rows and atoms past the end get zeros.
   template <class Scales, class Loader>

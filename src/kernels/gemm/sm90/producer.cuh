@@ -1,7 +1,7 @@
-// The producer, which fills the pipeline with TMA loads.
+// The producer, which fills the pipeline with TMA loads, and gathers the tokens of experts.
 #pragma once
 
-#include "kernels/gemm/sm90/pipeline.cuh"
+#include "kernels/gemm/sm90/gather.cuh"
 
 namespace fusemm::device {
 
@@ -70,8 +70,19 @@ class Producer {
     }
   }
 
+  /// Called by a whole warp.
   template <class Prologue>
-  DEVICE void run(Pipeline<C> pipeline, const Prologue& prologue) {
+  DEVICE void run(const Pipeline<C>& pipeline, const auto& arguments, const Prologue& prologue) {
+    if constexpr (C::kGathers) {
+      run_gathering(pipeline, arguments);
+    } else if (is_elected()) {
+      run_alone(pipeline, prologue);
+    }
+  }
+
+ private:
+  template <class Prologue>
+  DEVICE void run_alone(Pipeline<C> pipeline, const Prologue& prologue) {
     const int prefetch_end = least(head_ + s_.prefetch_steps, work_.k_steps());
     const auto prefetch = [&](int step) { a_.prefetch(work_, work_.tile.a_row, step); };
     pdl_wait();
@@ -94,20 +105,43 @@ class Producer {
       for (work_ = scheduler_.work(index); step < work_.k_steps(); ++step, pipeline.advance()) {
         pipeline.wait_until_empty();
         if (work_.k_steps() - step == s_.pdl_trigger_steps) pdl_trigger();
-        if (kSparesWarpgroups<C> && step == 0) pipeline.announce_tokens(work_.tile.token_end - work_.tile.a_row);
-        pipeline.landed().arrive_expecting(stage_bytes());
-        load(pipeline, step, true, true);
+        fill(pipeline, step);
       }
     }
-
-    // Our barriers must outlive the other blocks' last releases.
-    if (scheduler_.place.multicast_blocks() > 1) {
-      ROLLED
-      for (int stage = 0; stage < s_.stages; ++stage, pipeline.advance()) pipeline.wait_until_empty();
-    }
+    await_peers(pipeline);
   }
 
- private:
+  DEVICE void run_gathering(Pipeline<C> pipeline, const auto& arguments) {
+    pdl_wait();
+    ROLLED
+    for (uint32 index = scheduler_.first(); index < scheduler_.count(); index += scheduler_.stride()) {
+      work_ = scheduler_.work(index);
+      const TokenGather<C> tokens(arguments, work_.tile);
+      ROLLED
+      for (int step = 0; step < work_.k_steps(); ++step, pipeline.advance()) {
+        pipeline.wait_until_empty();
+        if (is_elected()) fill(pipeline, step);
+        __syncwarp();
+        tokens.load(arguments, pipeline, work_.k_begin + step);
+      }
+    }
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    await_peers(pipeline);
+  }
+
+  DEVICE void fill(const Pipeline<C>& pipeline, int step) const {
+    if (kSparesWarpgroups<C> && step == 0) pipeline.announce_tokens(work_.tile.token_end - work_.tile.a_row);
+    pipeline.landed().arrive_expecting(stage_bytes());
+    load(pipeline, step, true, true);
+  }
+
+  /// Our barriers must outlive the other blocks' last releases.
+  DEVICE void await_peers(Pipeline<C>& pipeline) const {
+    if (scheduler_.place.multicast_blocks() == 1) return;
+    ROLLED
+    for (int stage = 0; stage < s_.stages; ++stage, pipeline.advance()) pipeline.wait_until_empty();
+  }
+
   static DEVICE Multicast multicast(const OperandParams& params, int index, int first_rank) {
     return {index * params.block_lines,
             static_cast<uint16>(params.multicast_mask <= 1 ? 0 : params.multicast_mask << first_rank)};

@@ -64,8 +64,9 @@ class PrologueRunner {
     asm volatile("fence.proxy.async.global;" ::: "memory");
   }
 
-  /// Called by one thread of each block, after `wait`.
+  /// Called by one thread of each block.
   DEVICE void leave() const {
+    shared_.ready.wait(0);
     if (is_last_of(arguments_.state + 1, gridDim.x)) arguments_.state[0] = 0;
   }
 

@@ -9,7 +9,7 @@
 namespace fusemm::device {
 
 struct SplitKBarriers {
-  Barrier drained;   ///< All the tile's blocks are done with their pipelines, which now take the accumulators.
+  Barrier drained;   ///< All the tile's blocks are done with the memory that now takes the accumulators.
   Barrier received;  ///< The other blocks' are here.
 
   DEVICE void init(int split) {
@@ -68,17 +68,19 @@ class SplitKReduction {
         owned_(divide(octets_ + split_ - 1 - place.split_index, place.grid.split).quotient),
         sender_bytes_(divide(kOctets + split_ - 1, place.grid.split).quotient * kOctetBytes) {}
 
-  /// Called by every consumer thread. Returns when this block has all the accumulators that it owns.
-  DEVICE void share(const Accumulators<C>& acc, const Schedule& schedule, int warp) const {
+  /// Called by every consumer thread, for the block's `turn`-th tile. Returns when the block has all the accumulators
+  /// that it owns.
+  DEVICE void share(const Accumulators<C>& acc, const Schedule& schedule, int warp, uint32 turn) const {
     if (threadIdx.x == 0) barriers_.received.arrive_expecting((split_ - 1) * owned_ * C::kMmaM * 32);
-    const bool reuses_stages = schedule.reduction_offset == 0;
-    if (reuses_stages) {
+    // The memory is the pipeline's, or else holds the tile before. It is never both.
+    const bool was_used = C::kExperts == 0 ? schedule.reduction_offset == 0 : turn > 0;
+    if (was_used) {
       sync_consumers();
       if (threadIdx.x < split_) barriers_.drained.arrive_in(rank_of(threadIdx.x));
     }
 
     const Routes routes = find_routes(warp);
-    if (reuses_stages && split_ > 1) barriers_.drained.wait(0);
+    if (was_used && split_ > 1) barriers_.drained.wait(C::kExperts == 0 ? 0 : (turn - 1) % 2);
 
     UNROLL
     for (int octet = 0; octet < kOctets; ++octet) {
@@ -96,7 +98,7 @@ class SplitKReduction {
       }
     }
     sync_consumers();
-    if (split_ > 1) barriers_.received.wait(0);
+    if (split_ > 1) barriers_.received.wait(turn % 2);
   }
 
   /// The owned accumulators come in this many patches for each thread of one warp.

@@ -66,8 +66,8 @@ DEVICE void write_results(const Accumulators<C>& acc, int warpgroup, Tile tile, 
 }
 
 template <class C, class E>
-DEVICE void tiled(const OperandMaps<C>& operands, const ResultMaps<C>& results, const Schedule& schedule,
-                  const typename E::Arguments& arguments) {
+DEVICE void tiled(const OperandMaps<C>& operands, const Schedule& schedule, const typename E::Arguments& arguments,
+                  const ResultMaps<C>& results) {
   constexpr int kConsumerThreads = C::kConsumers * kWarpgroup;
   constexpr int kRowsA = C::A::kPartRows, kRowsB = C::B::kPartRows;
   struct Shared {
@@ -109,7 +109,7 @@ DEVICE void tiled(const OperandMaps<C>& operands, const ResultMaps<C>& results, 
   if (warp >= C::kConsumers * 4) {
     shrink_registers<C::kProducerRegisters>();
     if (warp == C::kConsumers * 4) {
-      if (is_elected()) producer.run(pipeline, NoPrologue());
+      producer.run(pipeline, arguments, NoPrologue());
     } else {
       const int thread = threadIdx.x - kConsumerThreads - 32;
       Supplier<C> supplier(pipeline, warp - C::kConsumers * 4 - 1);

@@ -15,19 +15,25 @@ struct ExpertRows {
   int64_t experts = 0;
   bool masked = false;
   std::string count;  ///< Text, in terms of `p` and `batch`.
+  /// Text, in terms of `p` and `row`, for the token that a row is. Empty unless the rows are gathered.
+  std::string token;
 
-  /// A bound on the size of GroupedScheduler::Table.
+  /// A bound on the size of a scheduler's Table.
   int64_t table_bytes() const { return 12 * (experts + 2) + 32; }
 };
 
-/// The members of a generated `struct Config` that choose its scheduler.
-inline std::string scheduler_source(const std::optional<ExpertRows>& rows) {
+/// The members of a generated `struct Config` that choose its scheduler. `by_strips` is for experts with few tokens.
+inline std::string scheduler_source(const std::optional<ExpertRows>& rows, bool by_strips) {
+  const std::string_view grouped = by_strips ? "Strip" : "Grouped";
   const std::string text = format(
-      "static constexpr int kExperts = {};\nstatic constexpr bool kMasked = {};\nusing Scheduler = "
-      "{}Scheduler<Config>;\n",
-      rows ? rows->experts : 0, rows && rows->masked, rows ? "Grouped" : "Dense");
+      "static constexpr int kExperts = {};\nstatic constexpr bool kMasked = {}, kGathers = {};\n"
+      "using Scheduler = {}Scheduler<Config>;\n",
+      rows ? rows->experts : 0, rows && rows->masked, rows && !rows->token.empty(), rows ? grouped : "Dense");
   if (!rows) return text;
-  return text + format("static DEVICE int count(const Arguments& p, int batch) {{ return {}; }}\n", rows->count);
+  return text + format(
+                    "static DEVICE int count(const Arguments& p, int batch) {{ return {}; }}\n"
+                    "static DEVICE int token(const Arguments& p, int row) {{ return {}; }}\n",
+                    rows->count, rows->token.empty() ? "row" : rows->token);
 }
 
 }  // namespace fusemm::native

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "backends/native/codegen/gather.h"
 #include "support/text.h"
 
 namespace fusemm::native::portable {
@@ -25,19 +26,24 @@ std::string offset_along(Emitter& emitter, const plan::Access& access, plan::Axi
 }
 
 /// The struct `name`, which says where an array's elements are.
-std::string address(Emitter& emitter, const std::string& name, const plan::Access& access) {
+/// `gathered` is the text of the row that stands for `row`, if that is another.
+std::string address(Emitter& emitter, const std::string& name, const plan::Access& access,
+                    const std::string& gathered = "") {
   std::string members = format("static DEVICE const char* buffer(const Arguments& p) {{ return {}; }}\n",
                                emitter.arguments().pointer(access.buffer));
   for (const plan::Axis axis : plan::kAxes) {
-    members += format("static DEVICE int64 {0}_offset(const Arguments& p, auto {0}) {{ return {1}; }}\n",
-                      coordinate_name(axis), offset_along(emitter, access, axis));
+    members +=
+        format("static DEVICE int64 {0}_offset(const Arguments& p, auto {0}) {{ {1}return {2}; }}\n",
+               coordinate_name(axis), axis == plan::Row && !gathered.empty() ? format("row = {}; ", gathered) : "",
+               offset_along(emitter, access, axis));
   }
   return format("struct {} {{\n{}}};\n\n", name, indent(members));
 }
 
-std::string addresses(Emitter& emitter, const std::string& side, const plan::Operand& operand) {
-  std::string text = address(emitter, side + "Data", operand.data);
-  if (operand.scale) text += address(emitter, side + "Scale", *operand.scale);
+std::string addresses(Emitter& emitter, const std::string& side, const plan::Operand& operand,
+                      const std::string& gathered = "") {
+  std::string text = address(emitter, side + "Data", operand.data, gathered);
+  if (operand.scale) text += address(emitter, side + "Scale", *operand.scale, gathered);
   if (operand.zero) text += address(emitter, side + "Zero", *operand.zero);
   if (operand.offset) text += address(emitter, side + "Offset", *operand.offset);
   if (operand.table) text += address(emitter, side + "Table", *operand.table);
@@ -75,7 +81,7 @@ SourceWriter::SourceWriter(const plan::Matmul& matmul, std::span<const plan::Buf
     : arguments_(matmul.extent()), has_wide_k_(matmul.k > INT32_MAX) {
   Emitter emitter(matmul.epilogue, matmul.extent(), buffers);
   epilogue_ = generate_epilogue(emitter, matmul);
-  addresses_ = addresses(emitter, "A", matmul.a);
+  addresses_ = addresses(emitter, "A", matmul.a, matmul.a_rows ? gathered_row(emitter, *matmul.a_rows) : "");
   addresses_ += addresses(emitter, "B", matmul.b);
   if (matmul.expert_rows) {
     addresses_ += address(emitter, "Counts", matmul.expert_rows->counts);

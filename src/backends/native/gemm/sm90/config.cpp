@@ -44,6 +44,7 @@ bool divides(const Dense& operand, int rows, int multicast) {
 bool suits_operands(const Problem& problem, const Config& config, const Layout& layout) {
   if (config.tile_k * problem.token_bytes() % kLineBytes != 0) return false;
   if (problem.accumulator == DType::S32 && config.mma_n > 32 && config.mma_n % 16 != 0) return false;
+  if (problem.gathers() && config.token_multicast() > 1) return false;
   if (!divides(problem.tokens, config.tokens(), config.token_multicast())) return false;
   if (const NarrowWeights* weights = problem.narrow())
     return layout.columns <= 256 && weights->suits_tile_k(config.tile_k);
@@ -54,8 +55,8 @@ bool suits_operands(const Problem& problem, const Config& config, const Layout& 
 bool suits_epilogue(const Problem& problem, const Variant& variant, const Layout& layout) {
   if (variant.transposed ? variant.repeats_m != problem.part_count() : layout.columns % 16 != 0) return false;
   if (problem.reach() != 0 && layout.columns % problem.reach() != 0) return false;
-  if (variant.kind == Kind::Streamed) return true;
-  if (problem.prologue || problem.direct_epilogue.code.rearranges) return false;
+  if (variant.kind == Kind::Streamed) return !problem.combine || problem.combine->suits(variant.consumers);
+  if (problem.prologue || problem.combine || problem.direct_epilogue.code.rearranges) return false;
   return problem.reach() == 0 || (problem.reach() == kBlockColumns && !variant.transposed);
 }
 
@@ -161,15 +162,17 @@ bool assign_shared_memory(const Problem& problem, const Config& config, Layout& 
   int fixed = layout.header_bytes;
   if (fixed >= budget) return false;
   if (config.kind == Kind::Tiled) fixed += assign_staging(problem, config, budget - fixed, layout);
+  // Partial sums (kernels/gemm/sm90/split_k.cuh) take the pipeline's memory, unless there is room after it. With
+  // experts there must be, since the pipeline goes on to the next tile.
+  const int reduction = static_cast<int>(round_up(config.mma_n / 8, config.split)) * 4 * (config.mma_m() * 8 + 32);
+  const int reserved = config.kind == Kind::Streamed && problem.expert_rows ? reduction : 0;
   layout.stages = std::min({config.most_stages, device::kMostStages / (layout.reorders_tokens ? 2 : 1),
-                            (budget - fixed) / layout.stage_bytes});
+                            (budget - fixed - reserved) / layout.stage_bytes});
 
   int64_t pipeline = int64_t{layout.stages} * layout.stage_bytes;
   if (config.kind == Kind::Streamed) {
-    // Partial sums (kernels/gemm/sm90/split_k.cuh) take the pipeline's memory, unless there is room after it.
-    const int64_t reduction = round_up(config.mma_n / 8, config.split) * 4 * (config.mma_m() * 8 + 32);
     if (fixed + pipeline + reduction <= budget) layout.reduction_offset = static_cast<int>(pipeline);
-    pipeline = std::max(pipeline, layout.reduction_offset + reduction);
+    pipeline = std::max<int64_t>(pipeline, layout.reduction_offset + reduction);
   }
   layout.shared_bytes = fixed + static_cast<int>(pipeline);
   return layout.stages >= 3 && layout.shared_bytes <= budget;
@@ -178,13 +181,14 @@ bool assign_shared_memory(const Problem& problem, const Config& config, Layout& 
 /// When `streamed` lets the next kernel start, so that the memory stays busy while this one ends.
 int pdl_trigger_steps(const Problem& problem, const Config& config, const Layout& layout) {
   constexpr int kTriggerBytes = 48 << 10, kMostTriggerSteps = 6;
-  if (config.kind != Kind::Streamed || !problem.pdl.is_on || config.blocks_per_sm == 1) return 0;
+  if (config.kind != Kind::Streamed || !problem.pdl.is_on || config.blocks_per_sm == 1 || problem.expert_rows) return 0;
   return std::min({static_cast<int>(ceil_div(kTriggerBytes, layout.weight_bytes)), layout.stages, kMostTriggerSteps});
 }
 
 /// What the memory delivers while the first stage of a pipeline that was filled early is being multiplied.
 int prefetch_steps(const Problem& problem, const Config& config, const Layout& layout) {
   constexpr int kDuringPrologue = 128 << 10;
+  if (problem.expert_rows) return 0;
   if (problem.prologue) return kDuringPrologue / layout.weight_bytes;
   const int bytes = config.tokens() <= 64 ? 32 << 10 : 16 << 10;
   return layout.pdl_trigger_steps == 0 || layout.token_clusters > 1 ? 0 : std::max(1, bytes / layout.weight_bytes);
@@ -204,9 +208,9 @@ std::optional<Layout> lay_out(const Problem& problem, const Config& config) {
   layout.weight_clusters = ceil_div(problem.n, int64_t{layout.columns} * config.token_multicast());
   layout.k_steps = ceil_div(problem.k, config.tile_k);
   layout.weight_bytes = config.weight_rows() * config.tile_k * problem.weight_bits() / 8;
-  const bool shaped =
-      config.cluster_size() <= kMostClusterBlocks && config.split <= layout.k_steps &&
-      (config.kind == Kind::Streamed ? !problem.expert_rows : config.split == 1 && config.mma_n % 16 == 0);
+  const bool shaped = config.cluster_size() <= kMostClusterBlocks && config.split <= layout.k_steps &&
+                      (config.kind == Kind::Streamed ? !problem.expert_rows || config.cluster_size() == config.split
+                                                     : config.split == 1 && config.mma_n % 16 == 0);
   if (!shaped || !suits_epilogue(problem, config, layout) || !suits_operands(problem, config, layout))
     return std::nullopt;
   layout.header_bytes = header_bytes(problem, config, layout, assign_scales(problem, config, layout));

@@ -95,7 +95,9 @@ class Estimate {
         sms_(std::floor(problem.target.sm_count * gpu_model(problem.target).usable_share.at(config.cluster_size()))),
         rounds_(std::ceil(blocks_ / sms_)),
         waves_(std::ceil(rounds_ / config.blocks_per_sm)),
-        early_(problem.pdl.is_on ? std::clamp(sms_ * config.blocks_per_sm / blocks_ - 1, 0.0, 1.0) : 0),
+        early_(problem.pdl.is_on && (is_tiled() || !problem.expert_rows)
+                   ? std::clamp(sms_ * config.blocks_per_sm / blocks_ - 1, 0.0, 1.0)
+                   : 0),
         pipeline_steps_(std::min<double>(steps_, layout.stages)),
         token_bytes_(
             static_cast<double>(std::min<int64_t>(problem.m, config.tokens()) * config.tile_k * problem.token_bytes())),
@@ -113,6 +115,8 @@ class Estimate {
   }
 
   bool is_tiled() const { return config_.kind == Kind::Tiled; }
+
+  bool is_persistent() const { return is_tiled() || problem_.expert_rows; }
 
   /// Within a layer, even the first wave takes the places that another kernel gives up, an SM's all at once.
   bool follows_other_kernels() const {
@@ -146,7 +150,7 @@ class Estimate {
   double fixed_time() const {
     const bool shares_sms = config_.blocks_per_sm > 1;
     const double cluster = is_tiled() ? constants_.tiled_cluster : constants_.streamed_cluster;
-    const double cold_start = is_tiled() ? constants_.tiled_cold_start : waves_ * constants_.streamed_cold_start;
+    const double cold_start = is_persistent() ? constants_.tiled_cold_start : waves_ * constants_.streamed_cold_start;
     const double early_start = shares_sms ? constants_.shared_start : 0;
     const double preloading = shares_sms ? memory_ns(blocks_ * preloaded_steps() * layout_.weight_bytes) : 0;
     return constants_.launch + (config_.cluster_size() > 1 ? cluster : 0) + (early_ < 1 ? cold_start : early_start) +
@@ -233,7 +237,7 @@ class Estimate {
     const double bridge = blocks_ * (preloaded_steps() + prefetched_steps()) * layout_.weight_bytes;
     const double time = memory_ns(bytes) + constants_.memory_pause * std::exp(-bridge / constants_.bridging_bytes) +
                         constants_.stalled_share * waves_ * tile_end() + constants_.tail_share * steps_ * tensor_step_;
-    const double empty_places = is_tiled() || rounds_ == 1 ? 0 : rounds_ * sms_ / blocks_ - 1;
+    const double empty_places = is_persistent() || rounds_ == 1 ? 0 : rounds_ * sms_ / blocks_ - 1;
     // Split blocks that start late fill their pipelines just while the prologue needs the memory.
     constexpr double kLateBlocksNs = 2000;
     const double stall = problem_.prologue && config_.split > 1 && rounds_ > 1 ? kLateBlocksNs : 0;

@@ -105,6 +105,13 @@ Loader dense_loader(const Dense& operand, int rows, const Config& config, bool i
 
 bool shares_rows(const Problem& problem) { return problem.expert_rows && !problem.expert_rows->masked; }
 
+Loader token_loader(const Problem& problem, const Config& config) {
+  if (problem.gathers()) return {.boxes = {{}, {}}};
+  Loader loader = dense_loader(problem.tokens, config.tokens(), config, !config.transposed, shares_rows(problem));
+  for (Box& box : loader.boxes) box.has_token_lines = true;
+  return loader;
+}
+
 Loader weight_loader(const Problem& problem, const Config& config, const Layout& layout) {
   Loader whole;
   bool immutable = true;
@@ -131,8 +138,8 @@ Loader weight_loader(const Problem& problem, const Config& config, const Layout&
 
 /// With experts, as many as any counts can make.
 int64_t tile_count(const Problem& problem, const Layout& layout) {
-  return layout.weight_clusters *
-         (shares_rows(problem) ? problem.batch + layout.token_clusters : problem.batch * layout.token_clusters);
+  return layout.weight_clusters * (shares_rows(problem) ? std::min(problem.batch + layout.token_clusters, problem.m)
+                                                        : problem.batch * layout.token_clusters);
 }
 
 device::Raster raster_of(const Config& config, const Layout& layout, int64_t tiles, bool has_experts) {
@@ -203,7 +210,7 @@ class PrologueLaunch {
   }
 
  private:
-  PrologueCode code_;
+  GuestMap code_;
   int64_t rows_per_token_, tokens_, state_offset_, most_workers_;
   unsigned prefetch_cycles_ = 0;
 };
@@ -216,8 +223,7 @@ class Launch {
         layout_(layout),
         tiled_(config.kind == Kind::Tiled),
         arguments_((tiled_ ? problem.staged_epilogue : problem.direct_epilogue).arguments) {
-    Loader a = dense_loader(problem.tokens, config.tokens(), config, !config.transposed, shares_rows(problem));
-    for (Box& box : a.boxes) box.has_token_lines = true;
+    Loader a = token_loader(problem, config);
     Loader b = weight_loader(problem, config, layout);
     if (config.transposed) std::swap(a, b);
     operands_ = a.boxes;
@@ -240,6 +246,9 @@ class Launch {
     resident_ = kernel_.max_active_clusters(shape_);
     // With experts, only the device knows how many tiles there are.
     shape_.grid[0] = (problem.expert_rows ? std::min(tiles, resident_) : clusters_for(tiles)) * shape_.cluster;
+    schedule_.grid.clusters = divisor(shape_.grid[0] / shape_.cluster);
+    if (problem.combine)
+      combine_ = {problem.combine->for_consumers(config.consumers).arguments, problem.combine_state()};
     if (problem.prologue) prologue_.emplace(problem, config, layout, std::min(tiles, resident_) * shape_.cluster);
   }
 
@@ -251,12 +260,21 @@ class Launch {
     device::Schedule schedule = schedule_;
     cuda::LaunchShape shape = shape_;
     if (bindings.rows != 0) cut_to(bindings.rows, schedule, shape);
-    ArgumentList::Words words, prologue_words;
+    ArgumentList::Words words, prologue_words, combine_words;
     arguments_.bind(bindings, words);
-    if (prologue_) schedule.prologue = prologue_->bind(bindings, shape.grid[0], prologue_words);
-    std::array<void*, 4> with_results{&operands, &results, &schedule, &words};
-    std::array<void*, 4> without{&operands, &schedule, &words, &prologue_words};
-    kernel_.launch(shape, (tiled_ ? with_results : without).data(), bindings.stream);
+    std::array<void*, 5> parameters{&operands, &schedule, &words, &results};
+    std::size_t next = 3;
+    if (prologue_) {
+      schedule.prologue = prologue_->bind(bindings, shape.grid[0], prologue_words);
+      parameters[next++] = &prologue_words;
+    }
+    if (combine_) {
+      const auto& [arguments, state_offset] = *combine_;
+      arguments.bind({.buffers = bindings.buffers, .state = static_cast<std::byte*>(bindings.state) + state_offset},
+                     combine_words);
+      parameters[next] = &combine_words;
+    }
+    kernel_.launch(shape, parameters.data(), bindings.stream);
   }
 
  private:
@@ -278,6 +296,7 @@ class Launch {
   bool tiled_;
   ArgumentList arguments_;
   std::optional<PrologueLaunch> prologue_;
+  std::optional<std::pair<ArgumentList, int64_t>> combine_;  // With where its state starts.
   cuda::LaunchShape shape_;
   unsigned resident_ = 0;  // The clusters that run at once.
   device::Schedule schedule_{};

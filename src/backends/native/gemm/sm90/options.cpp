@@ -10,7 +10,12 @@ namespace {
 constexpr int kMostRasterGroup = 32;
 
 /// The widths of token tile that suit a bucket.
-std::vector<int> token_tiles(int64_t bucket) {
+std::vector<int> token_tiles(const Problem& problem, int64_t bucket) {
+  if (problem.expert_rows) {
+    std::vector<int> tiles{8, 16, 32, 64};
+    std::erase_if(tiles, [&](int tokens) { return tokens > bucket; });
+    return tiles;
+  }
   if (bucket <= 64) return {static_cast<int>(bucket)};
   return {64, 128};
 }
@@ -29,7 +34,7 @@ std::vector<Variant> dense_variants(const Problem& problem, int64_t bucket) {
   const int line = kLineBytes / problem.token_bytes();
   std::vector<Variant> variants;
   // Stages with more of K read longer runs of each weight row, which the memory likes.
-  for (const int tokens : token_tiles(bucket)) {
+  for (const int tokens : token_tiles(problem, bucket)) {
     for (const int blocks_per_sm : {1, 2}) {
       const int lines = (tokens <= 32 ? 4 : 2) / blocks_per_sm;
       for (const int consumers : streamed_consumers(problem, {1, 2})) {
@@ -60,7 +65,7 @@ std::vector<Variant> dense_variants(const Problem& problem, int64_t bucket) {
 std::vector<Variant> mixed_input_variants(const Problem& problem, int64_t bucket) {
   const int line = kLineBytes / problem.token_bytes();
   std::vector<Variant> variants;
-  for (const int tokens : token_tiles(bucket)) {
+  for (const int tokens : token_tiles(problem, bucket)) {
     for (const int tile_k : {64, 128, 256, 512}) {
       // A smaller tile_k costs barriers and a larger one leaves too few stages, but groups of any size must find one.
       const int token_bytes = tokens * tile_k * problem.token_bytes();
@@ -112,7 +117,8 @@ std::vector<Config> configs_of(const Problem& problem, const Variant& variant) {
     return configs;
   }
   for (const int split : {2, 3, 4, 6, 8}) {
-    const int64_t blocks = problem.batch * token_tiles * weight_tiles * split;
+    const int64_t blocks =
+        (problem.expert_rows ? std::min(problem.batch, problem.m) : problem.batch * token_tiles) * weight_tiles * split;
     if (blocks <= int64_t{3} * problem.target.sm_count) configs.push_back({variant, 1, 1, split});
   }
   return configs;

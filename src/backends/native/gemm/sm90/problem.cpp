@@ -4,6 +4,7 @@
 #include <numeric>
 #include <utility>
 
+#include "backends/native/codegen/gather.h"
 #include "backends/native/codegen/maxima.h"
 #include "backends/native/gemm/common/fragment_order.h"
 #include "plan/features.h"
@@ -18,6 +19,7 @@ using plan::Row;
 
 constexpr int64_t kCopyAlignment = 16;
 constexpr int64_t kLargestExtent = int64_t{1} << 30;
+constexpr int64_t kMostGatheredBytes = kCopyAlignment << 32;
 constexpr int kMostStagedBytes = 8;
 
 const std::optional<plan::Access>& factor_of(const plan::Operand& operand, std::size_t which) {
@@ -216,7 +218,21 @@ SuppliedFactor supplied_factor(Emitter& emitter, const plan::Matmul& matmul, std
 std::optional<ExpertRows> expert_rows_of(Emitter& emitter, const plan::Matmul& matmul) {
   if (!matmul.expert_rows) return std::nullopt;
   const auto& [counts, masked] = *matmul.expert_rows;
-  return ExpertRows{matmul.batch, masked, format("load<s32>({}, 0)", address_of(emitter, counts))};
+  ExpertRows rows{matmul.batch, masked, format("load<s32>({}, 0)", address_of(emitter, counts))};
+  if (matmul.a_rows) rows.token = gathered_row(emitter, *matmul.a_rows);
+  return rows;
+}
+
+std::string gathered_tokens(Emitter& emitter, const plan::Matmul& matmul, const TmaTensor& tokens) {
+  if (!matmul.a_rows) return "";
+  ArgumentList& arguments = emitter.arguments();
+  const std::string start = address_of(emitter, {tokens.buffer, tokens.dtype, tokens.base});
+  const std::string pitch = arguments.number(ir::bytes_of(tokens.dtype, tokens.line_stride) / kCopyAlignment);
+  return format(
+      "static DEVICE const char* start(const Arguments& p) {{ return {}; }}\n"
+      "static DEVICE uint32 pitch(const Arguments& p) {{ return {}; }}\n"
+      "static DEVICE int bytes(const Arguments& p) {{ return {}; }}\n",
+      start, pitch, arguments.number(ir::bytes_of(tokens.dtype, matmul.k)));
 }
 
 std::vector<std::string> addresses_of(Emitter& emitter, const std::vector<int>& stores) {
@@ -271,9 +287,27 @@ std::optional<Prologue> prologue_of(const plan::Matmul& matmul, std::span<const 
   const int most_consumers = std::max<int>(plan::reach_of(matmul.epilogue) / 64, 3);
   if (!matmul.prologue) return std::nullopt;
   Prologue prologue{matmul.prologue->rows / matmul.m};
+  // For each, every warp takes a word or two of kPrologueBytes.
+  const int most_reductions = most_consumers < 4 ? 4 : 3;
+  if (std::ranges::count_if(matmul.prologue->body.values, is_row_reduction) > most_reductions)
+    fail("a prologue has at most {} reductions", most_reductions);
   for (int consumers = 1; consumers <= most_consumers; ++consumers)
-    prologue.by_consumers.push_back(generate_prologue(*matmul.prologue, buffers, 128 * consumers));
+    prologue.by_consumers.push_back(generate_guest("prologue", *matmul.prologue, buffers, 128 * consumers));
   return prologue;
+}
+
+std::optional<Combine> combine_of(const plan::Matmul& matmul, std::span<const plan::Buffer> buffers) {
+  if (!matmul.combine) return std::nullopt;
+  Combine combine{matmul.combine->rows};
+  for (int consumers = 1; consumers <= 3; ++consumers) {
+    try {
+      combine.by_consumers.emplace_back(
+          generate_guest("combine", *matmul.combine, buffers, 128 * consumers, 64 * consumers));
+    } catch (const Error&) {
+      combine.by_consumers.emplace_back();
+    }
+  }
+  return combine;
 }
 
 }  // namespace
@@ -301,7 +335,9 @@ std::variant<Problem, std::string> describe(const plan::Matmul& matmul, const pl
     if (const auto* refusal = std::get_if<std::string>(&packed)) return *refusal;
   }
 
-  const Dense tokens = reader.dense(matmul.a, matmul.m, "the first operand");
+  const Dense tokens = reader.dense(matmul.a, matmul.a_extent()[Row], "the first operand");
+  reader.require(!matmul.a_rows || request.buffers[tokens.data.buffer].bytes <= kMostGatheredBytes,
+                 "the tokens are too large to gather with 32-bit offsets");
   // Along its lines a box must start at a multiple of 16 bytes, and an expert's rows start anywhere.
   reader.require(!tokens.mn_major || !matmul.shares_rows(), "the experts' rows are not contiguous along K");
   const std::array<bool, 3> copied = factors_for_tma(matmul, request.buffers);
@@ -334,6 +370,7 @@ std::variant<Problem, std::string> describe(const plan::Matmul& matmul, const pl
       .supplied = supplied,
       .table = table_of(emitter, matmul),
       .expert_rows = expert_rows_of(emitter, matmul),
+      .gathered_tokens = gathered_tokens(emitter, matmul, tokens.data),
       .staged = results,
       .staged_addresses = addresses_of(emitter, matmul.expert_rows ? staged : std::vector<int>()),
       .accumulator = matmul.accumulator,
@@ -343,6 +380,7 @@ std::variant<Problem, std::string> describe(const plan::Matmul& matmul, const pl
       .matrices = static_cast<int>(matrices.size()),
       .result_bytes = std::reduce(matrices.begin(), matrices.end()),
       .prologue = prologue_of(matmul, request.buffers),
+      .combine = combine_of(matmul, request.buffers),
       .target = request.target,
       .pdl = request.pdl};
 }

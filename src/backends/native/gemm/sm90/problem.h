@@ -82,9 +82,18 @@ struct BoundEpilogue {
 /// A prologue for each number of consumer warpgroups, which run it.
 struct Prologue {
   int64_t rows_per_token = 1;
-  std::vector<PrologueCode> by_consumers;
+  std::vector<GuestMap> by_consumers;
 
-  const PrologueCode& for_consumers(int consumers) const { return by_consumers.at(consumers - 1); }
+  const GuestMap& for_consumers(int consumers) const { return by_consumers.at(consumers - 1); }
+};
+
+/// A combine for each number of consumer warpgroups, which have 64 columns each. It may not suit them all.
+struct Combine {
+  int64_t rows = 1;
+  std::vector<std::optional<GuestMap>> by_consumers;
+
+  bool suits(int consumers) const { return consumers <= std::ssize(by_consumers) && by_consumers[consumers - 1]; }
+  const GuestMap& for_consumers(int consumers) const { return by_consumers.at(consumers - 1).value(); }
 };
 
 struct Variant;
@@ -103,6 +112,7 @@ struct Problem {
   std::array<std::optional<SuppliedFactor>, 3> supplied;  ///< In the order of `factors_of`.
   std::string table;  ///< Text for its number `i`, in terms of `p` and `part`. Empty if the weights have none.
   std::optional<ExpertRows> expert_rows;
+  std::string gathered_tokens;  ///< The members of gather.cuh's `Tokens`. Empty unless the rows are gathered.
   std::vector<TmaTensor> staged;
   std::vector<std::string> staged_addresses;  ///< For experts. Text, in terms of `p`, `batch`, `row` and `column`.
   DType accumulator = DType::F32;
@@ -112,6 +122,7 @@ struct Problem {
   int matrices = 0;         ///< That the epilogue reads and writes.
   double result_bytes = 0;  ///< Theirs, for each element.
   std::optional<Prologue> prologue;
+  std::optional<Combine> combine;
   plan::Target target;
   plan::Pdl pdl;
 
@@ -120,8 +131,10 @@ struct Problem {
   int part_count() const { return static_cast<int>(parts.size()); }
   bool has_block_scales() const { return !token_scales.address.empty() || !weight_scales.address.empty(); }
   int reach() const { return direct_epilogue.code.reach; }
-  /// A prologue's two counters follow the epilogue's state.
-  int64_t state_bytes() const { return direct_epilogue.code.state_bytes + (prologue ? 8 : 0); }
+  bool gathers() const { return !gathered_tokens.empty(); }
+  /// A prologue's two counters follow the epilogue's state, and then come a combine's, one for each strip.
+  int64_t combine_state() const { return direct_epilogue.code.state_bytes + (prologue ? 8 : 0); }
+  int64_t state_bytes() const { return combine_state() + (combine ? 4 * ceil_div(n, 64) : 0); }
   bool takes_fewer_rows() const { return !tokens.mn_major; }
   int weight_bits() const { return bits_of(narrow() ? narrow()->format.codes : dense()->data.dtype); }
   int token_bytes() const { return bits_of(tokens.data.dtype) / 8; }

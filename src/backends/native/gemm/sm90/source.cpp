@@ -60,8 +60,10 @@ std::string mma(const Problem& problem, const MmaOperands& operands, int wgmma_n
 }
 
 std::string dense_loader(const Problem& problem, const Dense& operand, std::string_view rows) {
-  return format("DenseLoader<{}, kTileK, {}, {}, {}>", rows, bits_of(operand.data.dtype) / 8, operand.mn_major,
-                &operand == &problem.tokens ? 1 : problem.part_count());
+  const bool has_tokens = &operand == &problem.tokens;
+  const std::string loader = format("DenseLoader<{}, kTileK, {}, {}, {}>", rows, bits_of(operand.data.dtype) / 8,
+                                    operand.mn_major, has_tokens ? 1 : problem.part_count());
+  return has_tokens && problem.gathers() ? format("GatheredLoader<{}>", loader) : loader;
 }
 
 std::string group_values(std::string_view name, const std::optional<plan::Factor>& factor,
@@ -124,21 +126,24 @@ std::string staging(const Problem& problem, const Layout& layout) {
       layout.subtile, layout.staging_buffers, problem.staged.size(), sizes, addresses);
 }
 
-std::string scale_source(std::string_view operand, const BlockScales& scales, int granularity) {
+std::string scale_source(std::string_view operand, const BlockScales& scales, int granularity,
+                         bool is_gathered = false) {
   return format(
       "struct {}Scales {{\n"
       "  using Type = {};\n"
       "  static constexpr int kGranularity = {};\n"
       "  static constexpr bool kPresent = {}, kRowsAdjacent = {}, kImmutable = {};\n"
       "  static DEVICE const char* address(const Arguments& p, int part, int batch, int row, int column) {{\n"
-      "    return {};\n  }}\n}};\n",
+      "{}    return {};\n  }}\n}};\n",
       operand, format_name(scales.factor.dtype), granularity, !scales.address.empty(), scales.rows_adjacent,
-      scales.immutable, scales.address.empty() ? "nullptr" : scales.address);
+      scales.immutable && !is_gathered, is_gathered ? "    row = token(p, least(row, p.rows - 1));\n" : "",
+      scales.address.empty() ? "nullptr" : scales.address);
 }
 
 std::string scales(const Problem& problem, const Variant& variant, const Layout& layout) {
   if (!problem.has_block_scales()) return "using Scales = NoBlockScales;\n";
-  return scale_source(variant.transposed ? "B" : "A", problem.token_scales, layout.token_granularity) +
+  return scale_source(variant.transposed ? "B" : "A", problem.token_scales, layout.token_granularity,
+                      problem.gathers()) +
          scale_source(variant.transposed ? "A" : "B", problem.weight_scales, layout.weight_granularity) +
          format("static constexpr int kBufferAtoms = {};\nusing Scales = BlockScales<Config>;\n", layout.buffer_atoms);
 }
@@ -154,7 +159,8 @@ std::string configuration(const Problem& problem, const Variant& variant, const 
       layout.promoted, variant.kind == Kind::Streamed);
   if (problem.narrow() != nullptr) text += format("static constexpr int kMmasInFlight = {};\n", layout.mmas_in_flight);
   if (variant.kind == Kind::Tiled) text += staging(problem, layout);
-  text += scales(problem, variant, layout) + scheduler_source(problem.expert_rows);
+  text += scales(problem, variant, layout) + scheduler_source(problem.expert_rows, variant.kind == Kind::Streamed);
+  if (problem.gathers()) text += format("struct Tokens {{\n{}}};\n", indent(problem.gathered_tokens));
   const MmaOperands operands = mma_operands(problem, variant);
   text += operands.a != nullptr ? format("using A = {};\n", dense_loader(problem, *operands.a, "kMmaM"))
                                 : mixed_input_loader(problem, layout);
@@ -163,31 +169,55 @@ std::string configuration(const Problem& problem, const Variant& variant, const 
   return format("struct Config {{\n{}}};\n", indent(text + mma(problem, operands, layout.wgmma_n)));
 }
 
+/// What a kernel has besides its operands, schedule and epilogue.
+struct Extras {
+  std::string definitions;
+  std::string parameters, arguments;  ///< Each starts with a comma.
+
+  void add_guest(std::string_view name, const GuestMap& map, std::string_view runner) {
+    definitions += format("#include \"kernels/gemm/sm90/{}.cuh\"\n\n{}", name, map.text);
+    parameters += format(",\n    const __grid_constant__ {0}::Arguments {0}_arguments", name);
+    arguments += format(",\n      {}", runner);
+  }
+};
+
+Extras extras_of(const Problem& problem, const Variant& variant) {
+  if (variant.kind == Kind::Tiled)
+    return {"", ",\n    const __grid_constant__ ResultMaps<Config> results", ", results"};
+  Extras extras;
+  if (problem.prologue) {
+    extras.add_guest("prologue", problem.prologue->for_consumers(variant.consumers),
+                     "PrologueRunner<prologue::Map>(prologue_arguments, schedule.prologue, "
+                     "shared_memory() + Config::kHeaderBytes)");
+  } else {
+    extras.arguments += ", NoPrologue()";
+  }
+  if (problem.combine) {
+    extras.add_guest("combine", problem.combine->for_consumers(variant.consumers),
+                     "CombineRunner<combine::Map>(combine_arguments)");
+  } else {
+    extras.arguments += ", NoCombine()";
+  }
+  return extras;
+}
+
 }  // namespace
 
 plan::KernelSource generate(const Problem& problem, const Variant& variant, const Layout& layout) {
   const bool tiled = variant.kind == Kind::Tiled;
   const std::string name = tiled ? "tiled" : "streamed";
-  const std::string prologue = problem.prologue ? "#include \"kernels/gemm/sm90/prologue.cuh\"\n\n" +
-                                                      problem.prologue->for_consumers(variant.consumers).text
-                                                : "";
+  const Extras extras = extras_of(problem, variant);
   const std::string kernel = format(
-      "extern \"C\" __global__ void __launch_bounds__({}, {}) fusemm_{}(\n"
-      "    const __grid_constant__ OperandMaps<Config> operands,{}\n"
-      "    const __grid_constant__ Schedule schedule, const __grid_constant__ Arguments arguments{}) {{\n"
-      "  {}<Config, Epilogue>(operands, {}schedule, arguments{});\n"
+      "{0}extern \"C\" __global__ void __launch_bounds__({1}, {2}) fusemm_{3}(\n"
+      "    const __grid_constant__ OperandMaps<Config> operands, const __grid_constant__ Schedule schedule,\n"
+      "    const __grid_constant__ Arguments arguments{4}) {{\n"
+      "  {3}<Config, Epilogue>(operands, schedule, arguments{5});\n"
       "}}\n",
-      variant.threads(), variant.blocks_per_sm, name,
-      tiled ? " const __grid_constant__ ResultMaps<Config> results," : "",
-      problem.prologue ? ",\n    const __grid_constant__ prologue::Arguments first" : "", name,
-      tiled ? "results, " : "",
-      problem.prologue
-          ? ",\n      PrologueRunner<prologue::Map>(first, schedule.prologue, shared_memory() + Config::kHeaderBytes)"
-          : "");
+      extras.definitions, variant.threads(), variant.blocks_per_sm, name, extras.parameters, extras.arguments);
   const BoundEpilogue& epilogue = tiled ? problem.staged_epilogue : problem.direct_epilogue;
   return {"fusemm_" + name, preamble(format("kernels/gemm/sm90/{}.cuh", name), problem.pdl) +
                                 matmul_source(epilogue.arguments, epilogue.code,
-                                              configuration(problem, variant, layout) + "\n" + prologue + kernel)};
+                                              configuration(problem, variant, layout) + "\n" + kernel)};
 }
 
 }  // namespace fusemm::native::sm90

@@ -1,0 +1,139 @@
+// A stable counting sort of the tokens' choices by expert, into the tables of host/routing.h. Every block counts all
+// the choices and then places its own share, so none waits for another. Atomics only count, and so cannot change a
+// result.
+//
+// The generated struct S provides Arguments, kK, kExperts, kInFlight (the loads of a thread at a time),
+// index(p, row, column) and put(p, column, value).
+#pragma once
+
+#include "kernels/common/base.cuh"
+#include "kernels/route/shares.cuh"
+
+namespace fusemm::device {
+
+template <class S>
+class SortStage {
+ public:
+  static DEVICE void run(const typename S::Arguments& p, uint32 block, uint32 blocks) {
+    const SortStage sort(p);
+    if (sort.choices_ <= 32) return sort.compare_all();
+    const uint32 share = ceil_div(ceil_div(sort.choices_, blocks), 32U) * 32;
+    __shared__ Counters counters;
+    ROLLED
+    for (uint32 first_key = 0; first_key <= S::kExperts; first_key += kKeys) {
+      sort.count(counters, first_key, block * share);
+      if (warp_index() == 0) sort.add_up(counters, first_key, /*writes_counts=*/block == 0);
+      __syncthreads();
+      sort.place(counters, first_key, block * share, least((block + 1) * share, sort.choices_));
+    }
+  }
+
+ private:
+  /// A dropped choice has the key after the last expert's. So many keys are sorted in one pass.
+  static constexpr uint32 kKeys = least(S::kExperts + 1, 2048), kNoKey = ~0U;
+
+  struct Counters {
+    uint32 next_row[kKeys];  ///< At first, the choices before the block's own.
+    uint32 later[kKeys];     ///< All the others.
+    uint32 placed;           ///< By the passes before.
+  };
+
+  DEVICE explicit SortStage(const typename S::Arguments& p) : p_(p), choices_(p.rows * S::kK) {}
+
+  DEVICE uint32 key_of(uint32 choice) const {
+    const uint32 read = least(choice, choices_ - 1);
+    const uint32 key = least<uint64>(static_cast<int64>(S::index(p_, read / S::kK, read % S::kK)), S::kExperts);
+    return choice < choices_ ? key : kNoKey;
+  }
+
+  DEVICE void write(uint32 choice, uint32 key, uint32 row) const {
+    S::put(p_, S::kExperts + row, choice / S::kK);
+    S::put(p_, S::kExperts + choices_ + choice, key == S::kExperts ? -1 : row);
+    S::put(p_, S::kExperts + 2 * choices_ + row, choice);
+  }
+
+  /// Every warp holds all the keys, so no thread meets another.
+  DEVICE void compare_all() const {
+    const uint32 key = key_of(lane_index());
+    const auto count_where = [&](auto holds) {
+      uint32 count = 0;
+      ROLLED
+      for (int first = 0; first < choices_; first += 8) {
+        UNROLL
+        for (int i = 0; i < 8; ++i) count += holds(__shfl_sync(kAllLanes, key, first + i), first + i);
+      }
+      return count;
+    };
+    if (warp_index() == kRouteThreads / 32 - 1) {
+      const uint32 row =
+          count_where([&](uint32 other, int i) { return other < key || (other == key && i < lane_index()); });
+      if (key != kNoKey) write(lane_index(), key, row);
+    }
+    ROLLED
+    for (uint32 expert = threadIdx.x; expert - lane_index() < S::kExperts; expert += kRouteThreads) {
+      const uint32 count = count_where([&](uint32 other, int) { return other == expert; });
+      if (expert < S::kExperts) S::put(p_, expert, count);
+    }
+  }
+
+  DEVICE void count(Counters& counters, uint32 first_key, uint32 begin) const {
+    for (uint32 i = threadIdx.x; i < kKeys; i += kRouteThreads) counters.next_row[i] = counters.later[i] = 0;
+    __syncthreads();
+    ROLLED
+    for (uint32 first = threadIdx.x; first < choices_; first += S::kInFlight * kRouteThreads) {
+      uint32 keys[S::kInFlight];
+      UNROLL
+      for (int i = 0; i < S::kInFlight; ++i) keys[i] = key_of(first + i * kRouteThreads) - first_key;
+      UNROLL
+      for (int i = 0; i < S::kInFlight; ++i) {
+        if (keys[i] < kKeys)
+          atomicAdd((first + i * kRouteThreads < begin ? counters.next_row : counters.later) + keys[i], 1);
+      }
+    }
+    __syncthreads();
+  }
+
+  /// Called by one warp. It turns `next_row` into what its name says.
+  DEVICE void add_up(Counters& counters, uint32 first_key, bool writes_counts) const {
+    constexpr uint32 kEach = ceil_div(kKeys, 32U);
+    const uint32 first = lane_index() * kEach;
+    const auto total_of = [&](uint32 i) { return i < kKeys ? counters.next_row[i] + counters.later[i] : 0; };
+    uint32 sum = 0;
+    UNROLL
+    for (uint32 i = 0; i < kEach; ++i) sum += total_of(first + i);
+    uint32 row = (first_key == 0 ? 0 : counters.placed) + sum_below(sum, choices_);
+    __syncwarp();
+    UNROLL
+    for (uint32 i = 0; i < kEach; ++i) {
+      const uint32 total = total_of(first + i), key = first_key + first + i;
+      if (first + i < kKeys) counters.next_row[first + i] += row;
+      if (writes_counts && first + i < kKeys && key < S::kExperts) S::put(p_, key, total);
+      row += total;
+    }
+    if (lane_index() == 31) counters.placed = row;
+  }
+
+  /// The warps take their rows in turn, which keeps the order.
+  DEVICE void place(Counters& counters, uint32 first_key, uint32 begin, uint32 end) const {
+    ROLLED
+    for (uint32 first = begin; first < end; first += kRouteThreads) {
+      const uint32 choice = first + threadIdx.x, key = choice < end ? key_of(choice) : kNoKey;
+      const uint32 peers = __match_any_sync(kAllLanes, key), below = __popc(peers & ((1U << lane_index()) - 1));
+      const bool is_sorted_now = key - first_key < kKeys;
+      uint32 row = 0;
+      ROLLED
+      for (uint32 turn = 0; turn < least<uint32>(end - first, kRouteThreads); turn += 32) {
+        if (threadIdx.x == turn + lane_index() && is_sorted_now && below == 0)
+          row = atomicAdd(counters.next_row + key - first_key, __popc(peers));
+        __syncthreads();
+      }
+      row = __shfl_sync(kAllLanes, row, __ffs(peers) - 1) + below;
+      if (is_sorted_now) write(choice, key, row);
+    }
+  }
+
+  const typename S::Arguments& p_;
+  const uint32 choices_;
+};
+
+}  // namespace fusemm::device
