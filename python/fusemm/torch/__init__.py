@@ -7,10 +7,11 @@ from ._models.parallel import ColumnParallelLinear, RowParallelLinear, paralleli
 from ._models.schemes.quantizer import quantize
 from ._ops.attention import decode_attention
 from ._ops.decoder import Cache, Norm, Projection, Qkv, Rope, feed_forward, project_argmax, project_qkv
-from ._ops.experts import expert_layer
+from ._ops.experts import expert_layer, routed_expert_layer
 from ._ops.matmul import batch_matmul, grouped_linear, linear
 from ._ops.packing import pack
 from ._ops.quantizers import quantize_int4, quantize_tensor, rms_norm
+from ._ops.routing import Router, choose_experts
 from ._quantized import Quantized
 from ._tensors.packed import PackedWeight
 from ._tensors.quantized import Quantization
@@ -30,8 +31,10 @@ __all__ = [
     "Quantized",
     "QuantizedLinear",
     "Rope",
+    "Router",
     "RowParallelLinear",
     "batch_matmul",
+    "choose_experts",
     "decode_attention",
     "expert_layer",
     "feed_forward",
@@ -46,6 +49,7 @@ __all__ = [
     "quantize_int4",
     "quantize_tensor",
     "rms_norm",
+    "routed_expert_layer",
     "warm_up",
 ]
 

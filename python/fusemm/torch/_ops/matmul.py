@@ -19,7 +19,7 @@ from .._tensors.tables import require_places
 from .operands import Operand, Output, Result, check_operand, declare, flat_operand, flat_output, output_of
 from .operators import Arguments, operator
 
-Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
+Activation = Literal["relu", "relu2", "gelu", "gelu_tanh", "silu"]
 Gate = Literal["halves", "interleaved"]
 Precision = Literal["fast", "precise", "highest"]
 GATES = (None, *get_args(Gate))

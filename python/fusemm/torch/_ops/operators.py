@@ -124,7 +124,8 @@ def _parameters_of(group: Any, prefix: str = "", within: str = "") -> Iterator[_
             yield _Parameter(path, _KINDS[Tensor], False, within)
             yield from (_Parameter(f"{path}.{part}", _KINDS[each], True) for part, each in OPERAND_FIELDS.items())
         elif not _fields_of(kind):
-            yield _Parameter(path, _KINDS[kind], is_optional, within)
+            plain = str if typing.get_origin(kind) is typing.Literal else kind
+            yield _Parameter(path, _KINDS[plain], is_optional, within)
         elif is_optional:
             yield from _parameters_of(kind, f"{path}.", f"{path}.")
         else:

@@ -40,9 +40,9 @@ class Term:
         return self * (1 / divisor)
 
     def __pow__(self, exponent: float) -> "Term":
-        if exponent != 3:
+        if exponent not in (2, 3):
             raise Unproven
-        return self * self * self
+        return self * self if exponent == 2 else self * self * self
 
     def __matmul__(self, other: "Term") -> "Term":
         return Term("matmul", (self, other))
@@ -65,6 +65,7 @@ def spellings(activation: Activation, x: Term) -> list[Term]:
     slope = math.sqrt(2 / math.pi)
     return {
         "relu": [Term("relu", x)],
+        "relu2": [Term("relu", x) ** 2],
         "silu": [x * Term("sigmoid", x)],
         "gelu": [0.5 * x * (1 + Term("erf", x / math.sqrt(2)))],
         "gelu_tanh": [
