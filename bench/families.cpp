@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "bench/attention.h"
+#include "bench/routed.h"
 #include "fusemm/experts.h"
 
 namespace fusemm::bench {
@@ -300,6 +301,18 @@ constexpr Family decode(std::string_view name) {
                           const Sample& sample) { return attention_reference(size, inputs, sample, kLayout); }};
 }
 
+/// `kDense` gives the inputs of a dense layer, whose constants each expert has.
+template <auto kDense, RoutedForm kForm>
+constexpr Family routed(std::string_view name, double tolerance = 1e-2) {
+  return {.name = name,
+          .inputs = [](const Size& size) { return routed_inputs(kForm, size, kDense); },
+          .tolerance = tolerance,
+          .form = Form::Routed,
+          .reference = [](const Size& size, std::span<const SharedTensor> inputs,
+                          const Sample& sample) { return routed_reference(kForm, size, inputs, sample); },
+          .sized_output = [](const Size& size, Values in) { return routed_output(kForm, size, in); }};
+}
+
 constexpr std::array kFamilies{
     Family{"bf16", bf16_inputs, plain},
     Family{"fp8_tensor", fp8_tensor_inputs, scaled<Precision::Precise>},
@@ -326,6 +339,9 @@ constexpr std::array kFamilies{
     grouped("fp8_block_uneven", grouped_inputs<fp8_block_inputs, uneven_counts>, fp8_block_grouped),
     grouped("w4a16_grouped", grouped_inputs<w4a16_inputs<BF16>>, w4a16_grouped),
     grouped("bf16_grouped", grouped_inputs<bf16_inputs>, bf16_grouped),
+    routed<fp8_block_inputs, RoutedForm{{kGroup, kGroup}, /*quantizes=*/true}>("moe_fp8_block", 4e-2),
+    routed<w4a16_inputs<BF16>, RoutedForm{{1, kGroup}}>("moe_w4a16"),
+    routed<mxfp4_inputs, RoutedForm{.block = {1, 32}, .is_gpt_oss = true}>("moe_mxfp4"),
     decode<BF16>("decode_bf16"),
     decode<E4M3>("decode_fp8"),
     decode<BF16>("decode_mqa_bf16"),
@@ -335,13 +351,15 @@ constexpr std::array kFamilies{
 
 }  // namespace
 
-Graph Family::graph(const Size& size, Purpose purpose) const { return graph_of(inputs(size), purpose); }
+Graph Family::graph(const Size& size, Purpose purpose) const { return graph_of(size, inputs(size), purpose); }
 
-Graph Family::graph_of(std::span<const Input> parameters, Purpose purpose) const {
+Graph Family::graph_of(const Size& size, std::span<const Input> parameters, Purpose purpose) const {
   Graph graph;
   std::vector<Value> values;
   for (const Input& input : parameters) values.push_back(graph.parameter(input.type).named(input.name));
-  for (const Value& output : outputs(values, purpose)) graph.output(output);
+  for (const Value& output :
+       sized_output != nullptr ? std::vector{sized_output(size, values)} : outputs(values, purpose))
+    graph.output(output);
   return graph;
 }
 

@@ -13,8 +13,9 @@ namespace fusemm::bench {
 
 /// Activations are [m, k], weights [n, k] and the result [m, n]. With groups, m is the mean of the rows of one.
 /// In attention a group is a request, with m query heads of size n, and k keys.
+/// In a routed layer each of m tokens of width n takes `top_k` of the experts, which have k features within.
 struct Size {
-  int64_t m = 1, n = 1, k = 1, groups = 1, kv_heads = 1;
+  int64_t m = 1, n = 1, k = 1, groups = 1, kv_heads = 1, experts = 1, top_k = 1;
 
   int64_t rows() const { return groups * m; }
   auto operator<=>(const Size&) const = default;
@@ -35,6 +36,7 @@ struct Input {
   bool constant = false;
   int64_t block = 1;           ///< How many channels share a row.
   std::vector<double> values;  ///< Its data, where that is not random: counts of rows, lengths or a page table.
+  int64_t sets = 1;            ///< Launches rotate over so many sets of data, and end on the first.
 
   /// Whether it is [groups, rows, k].
   bool has_experts() const { return type.shape.size() == 3; }
@@ -55,7 +57,7 @@ struct Sample {
 enum class Purpose : std::uint8_t { Timing, Reference };
 
 /// How a family's cases are written.
-enum class Form : std::uint8_t { MxNxK, GxMxNxK, Attention };
+enum class Form : std::uint8_t { MxNxK, GxMxNxK, Attention, Routed };
 
 /// A computation at any size. Its outputs are the [rows, n] result, and then its amax if that result is E4M3.
 struct Family {
@@ -67,9 +69,11 @@ struct Family {
   std::string_view sibling;  ///< The family whose cases it borrows from a suite that has none of its own.
   /// The sampled result, where the reference cannot compute it from rows of the inputs.
   Tensor (*reference)(const Size& size, std::span<const SharedTensor> inputs, const Sample& sample) = nullptr;
+  /// In place of `outputs`, where the inputs' shapes do not tell the whole size.
+  Value (*sized_output)(const Size& size, std::span<const Value> inputs) = nullptr;
 
   Graph graph(const Size& size, Purpose purpose = Purpose::Timing) const;
-  Graph graph_of(std::span<const Input> parameters, Purpose purpose) const;
+  Graph graph_of(const Size& size, std::span<const Input> parameters, Purpose purpose) const;
   std::vector<int> constants() const;
 };
 

@@ -187,11 +187,15 @@ class CaseRunner {
       const auto cache_bytes = [&](std::size_t i) { return inputs[i].is_cache() ? program.parameters()[i].bytes : 0; };
       int64_t rotated = 0;
       for (std::size_t i = 0; i < inputs.size(); ++i) rotated += cache_bytes(i);
-      InputCopies rotation(copies_needed(program.device(), rotated));
+      const int64_t sets = program.device() == Device::Cpu ? 1 : std::ranges::max(inputs, {}, &Input::sets).sets;
+      InputCopies rotation(std::max(copies_needed(program.device(), rotated), sets));
       for (std::size_t i = 0; i < inputs.size(); ++i) {
-        InputStore::Entry& entry = store_.find(inputs[i], program.device(), std::ssize(rotation));
-        tensors[i] = entry.host;
         for (int64_t copy = 0; copy < std::ssize(rotation); ++copy) {
+          Input set = inputs[i];
+          // The name is the seed.
+          set.name.append((std::ssize(rotation) - 1 - copy) % set.sets, '+');
+          InputStore::Entry& entry = store_.find(set, program.device(), std::ssize(rotation));
+          tensors[i] = entry.host;
           rotation[copy].push_back(entry.device.data() + copy * cache_bytes(i));
         }
       }
@@ -220,7 +224,8 @@ class CaseRunner {
  private:
   void forget_what_differs_from(const Case& item) {
     const bool same_k = item.size.k == last_.size.k;
-    const bool same_weight_shape = same_k && item.size.n == last_.size.n && item.size.groups == last_.size.groups;
+    const bool same_weight_shape = same_k && item.size.n == last_.size.n && item.size.groups == last_.size.groups &&
+                                   item.size.experts == last_.size.experts;
     if (!same_k) store_ = {};
     if (!same_weight_shape || item.size.kv_heads != last_.size.kv_heads) store_.drop_all_but(Rows::Tokens);
     if (!same_weight_shape || item.family != last_.family) weights_ = {};

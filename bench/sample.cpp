@@ -122,7 +122,7 @@ std::vector<Tensor> reference(const Case& item, std::span<const SharedTensor> in
   for (std::size_t i = 0; i < specs.size(); ++i) {
     specs[i].type = sampled.emplace_back(sample_of(specs[i], *inputs[i], sample, specs.back().values)).type();
   }
-  return evaluate(item.family->graph_of(specs, Purpose::Reference), sampled);
+  return evaluate(item.family->graph_of(item.size, specs, Purpose::Reference), sampled);
 }
 
 Tensor generate(const Input& input) {

@@ -24,15 +24,18 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
   return parts;
 }
 
-Form form_of(std::string_view text) {
+// Attention's cases look like those of routed layers, so these are only for a family that is named.
+bool is_case_of(const Family& family, std::string_view text, bool is_named) {
   const std::size_t count = split(text, 'x').size();
-  return count == 5 ? Form::Attention : count == 4 ? Form::GxMxNxK : Form::MxNxK;
+  if (count == 5) return family.form == Form::Attention || (family.form == Form::Routed && is_named);
+  return family.form == (count == 4 ? Form::GxMxNxK : Form::MxNxK);
 }
 
 std::string_view description_of(Form form) {
   switch (form) {
     case Form::MxNxK: return "MxNxK with three positive sizes, such as 16x4096x4096";
     case Form::GxMxNxK: return "GxMxNxK with four positive sizes, such as 32x4x4096x7168";
+    case Form::Routed: return "tokens x experts x top k x H x I, all positive, such as 16x128x8x2048x768";
     default: return "requests x query heads x KV heads x head size x length, all positive, such as 16x32x8x128x4096";
   }
 }
@@ -48,6 +51,8 @@ Size parse_size(std::string_view text, Form form, std::string_view place) {
     if (form == Form::MxNxK && sizes.size() == 3) return {sizes[0], sizes[1], sizes[2]};
     if (form == Form::GxMxNxK && sizes.size() == 4) return {sizes[1], sizes[2], sizes[3], sizes[0]};
     if (form == Form::Attention && sizes.size() == 5) return {sizes[1], sizes[3], sizes[4], sizes[0], sizes[2]};
+    if (form == Form::Routed && sizes.size() == 5)
+      return {.m = sizes[0], .n = sizes[3], .k = sizes[4], .experts = sizes[1], .top_k = sizes[2]};
   }
   fail("{}: '{}' is not {}", place, text, description_of(form));
 }
@@ -104,7 +109,7 @@ std::vector<const Family*> select_families(const Selection& selection, const Sui
 
 std::vector<Size> select_sizes(const Selection& selection, const Suite& listed, const Family* family) {
   std::vector<Size> sizes;
-  const auto suits = [&](const std::string& text) { return form_of(text) == family->form; };
+  const auto suits = [&](const std::string& text) { return is_case_of(*family, text, !selection.families.empty()); };
   // A family that is named must not go without a word.
   const bool insists = !selection.families.empty() && std::ranges::none_of(selection.sizes, suits);
   for (const std::string& text : selection.sizes) {
@@ -124,6 +129,7 @@ std::vector<Size> select_sizes(const Selection& selection, const Suite& listed, 
 
 std::string Case::name() const {
   if (family->form == Form::Attention) return join(Shape{size.groups, size.m, size.kv_heads, size.n, size.k}, "x");
+  if (family->form == Form::Routed) return join(Shape{size.m, size.experts, size.top_k, size.n, size.k}, "x");
   return format("{}{}x{}x{}", family->form == Form::MxNxK ? "" : format("{}x", size.groups), size.m, size.n, size.k);
 }
 
@@ -137,7 +143,8 @@ Suite select_cases(const Selection& selection) {
   if (suite.cases.empty()) fail("{} has no case of a family that is built", selection.suite);
 
   std::ranges::sort(suite.cases, {}, [](const Case& c) {
-    return std::tuple(c.size.k, c.size.n, c.family, c.size.groups, c.size.kv_heads, c.size.m);
+    return std::tuple(c.size.k, c.size.n, c.family, c.size.groups, c.size.kv_heads, c.size.experts, c.size.top_k,
+                      c.size.m);
   });
   suite.cases.erase(std::unique(suite.cases.begin(), suite.cases.end()), suite.cases.end());
   return suite;

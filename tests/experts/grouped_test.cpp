@@ -40,6 +40,11 @@ std::vector<test::Case> sweep(const Options& options, int64_t m, int64_t n, int6
       if (options.kernel == "portable") cases.back().most_steps = 3;
     }
     cases.push_back(case_of({format, false, many, 150, 128, 256}, options));
+    for (const int64_t tokens : {1, 9}) {
+      const std::vector<double> counts = hostile_counts(m, false)[1];
+      cases.push_back(
+          case_of({format, false, counts, m, n, round_up(k, 16) + 16, Epilogue::BiasRelu, tokens}, options));
+    }
   }
   cases.push_back(case_of({Format::Fp8Block, false, {0, 1, 0}, 1, n, k}, options));
   return cases;
@@ -104,6 +109,14 @@ TEST(Grouped, WhatNoEpilogueTakesFollowsInAMap) {
     });
   }
   test::expect_all_match_reference(cases);
+}
+
+TEST(Grouped, RowsThatAKernelCannotGatherAreCopied) {
+  for (const auto& [k, steps] : {std::pair{64, 1}, {60, 2}}) {
+    test::Case made = case_of({Format::Bf16, false, {5, 7}, 12, 8, k, Epilogue::None, 3}, kCpu);
+    EXPECT_EQ(explain(made.graph, made.options).steps.size(), steps);
+    test::expect_matches_reference(made.graph, made.options, made.inputs);
+  }
 }
 
 TEST(Masked, OnlyWhatDependsOnMaskedRowsIsUnspecified) {
@@ -180,13 +193,13 @@ class GpuGrouped : public testing::TestWithParam<const char*> {
  protected:
   void SetUp() override {
     SKIP_WITHOUT_GPU();
-    if (options.kernel == "tiled" && !cuda::current_target().is_hopper()) GTEST_SKIP() << "it needs sm_90";
+    if (options.kernel != "portable" && !cuda::current_target().is_hopper()) GTEST_SKIP() << "it needs sm_90";
   }
 
   const Options options{.device = Device::Cuda, .kernel = GetParam(), .use_tuning_records = false};
 };
 
-INSTANTIATE_TEST_SUITE_P(, GpuGrouped, testing::Values("portable", "tiled"),
+INSTANTIATE_TEST_SUITE_P(, GpuGrouped, testing::Values("portable", "tiled", "streamed"),
                          [](const auto& kernel) { return std::string(kernel.param); });
 
 TEST_P(GpuGrouped, EveryFormatMatchesUnderAnyCounts) {
@@ -227,6 +240,19 @@ TEST_P(GpuGrouped, CountsChangeBetweenReplays) {
       EXPECT_TRUE(test::matches(got, test::expected_results(next.graph, next.inputs))) << next.name;
     }
   }
+}
+
+TEST(GpuGroupedHopper, EveryKernelGathers) {
+  SKIP_WITHOUT_GPU();
+  if (!cuda::current_target().is_hopper()) GTEST_SKIP() << "it needs sm_90";
+  std::vector<test::Case> cases;
+  for (const MatmulSpec& matmul :
+       {MatmulSpec{Format::Fp8Block, false, {270, 0, 9}, 290, 256, 1168, Epilogue::GatedRequantized, 50},
+        MatmulSpec{Format::Int4, false, {1, 270, 9}, 290, 192, 576, Epilogue::None, 50}}) {
+    for (const char* kind : {"tiled", "streamed"})
+      std::ranges::move(on_each_kernel(case_of(matmul, {}), kind), std::back_inserter(cases));
+  }
+  test::expect_all_match_reference(cases);
 }
 
 TEST(GpuGroupedPortable, TakesEveryTileAndColumnMajorRows) {

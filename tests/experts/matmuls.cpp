@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
+#include "compiler/lowering.h"
+#include "ir/public.h"
 #include "support/integers.h"
 #include "support/text.h"
 #include "tests/support/tensors.h"
@@ -27,26 +30,19 @@ std::vector<bool> used_rows(const MatmulSpec& matmul) {
 }
 
 Value activations(Layer& layer, const MatmulSpec& matmul) {
+  if (matmul.tokens != 0) {
+    const Value rows = layer.input(test::uniform({S32, {matmul.m}}, 4, -2, static_cast<double>(matmul.tokens) + 2));
+    return layer.tokens(matmul.format, {matmul.tokens, matmul.k},
+                        [&](Tensor tensor) { return take(layer.input(std::move(tensor)), rows, 0); });
+  }
   const std::vector<bool> used = used_rows(matmul);
-  const auto shape_of = [&](int64_t columns) {
-    return matmul.masked ? Shape{std::ssize(matmul.counts), matmul.m, columns} : Shape{matmul.m, columns};
-  };
-  const auto poisoned = [&](Tensor tensor) {
+  const Shape shape = matmul.masked ? Shape{std::ssize(matmul.counts), matmul.m, matmul.k} : Shape{matmul.m, matmul.k};
+  return layer.tokens(matmul.format, shape, [&](Tensor tensor) {
     for (int64_t i = 0; i < tensor.type().elements(); ++i) {
       if (!used[i / tensor.type().shape.back()]) tensor.set(i, NAN);
     }
     return layer.input(std::move(tensor));
-  };
-  const auto scales = [&](int64_t columns) { return poisoned(test::uniform({F32, shape_of(columns)}, 2, 0.5, 1.5)); };
-  const bool is_fp8 =
-      matmul.format == Format::Fp8Tensor || matmul.format == Format::Fp8Row || matmul.format == Format::Fp8Block;
-  const Value x = poisoned(Tensor::random({is_fp8 ? E4M3 : BF16, shape_of(matmul.k)}, 1));
-  switch (matmul.format) {
-    case Format::Fp8Tensor: return dequantize(x, layer.input(test::tensor_of({F32, {}}, {0.75})));
-    case Format::Fp8Row: return dequantize(x, scales(1));
-    case Format::Fp8Block: return dequantize(x, scales(ceil_div(matmul.k, kBlock)), {.block = {1, kBlock}});
-    default: return x;
-  }
+  });
 }
 
 }  // namespace
@@ -59,6 +55,22 @@ std::string name_of(Format format) {
 Value Layer::input(Tensor tensor, bool constant) {
   if (constant) made.options.constants.push_back(static_cast<int>(made.inputs.size()));
   return made.graph.parameter(made.inputs.emplace_back(std::move(tensor)).type());
+}
+
+Value Layer::tokens(Format format, const Shape& shape, const std::function<Value(Tensor)>& arrange) {
+  const auto scales = [&](int64_t columns) {
+    Shape counts = shape;
+    counts.back() = columns;
+    return arrange(test::uniform({F32, counts}, 2, 0.5, 1.5));
+  };
+  const bool is_fp8 = format == Format::Fp8Tensor || format == Format::Fp8Row || format == Format::Fp8Block;
+  const Value x = arrange(Tensor::random({is_fp8 ? E4M3 : BF16, shape}, 1));
+  switch (format) {
+    case Format::Fp8Tensor: return dequantize(x, input(test::tensor_of({F32, {}}, {0.75})));
+    case Format::Fp8Row: return dequantize(x, scales(1));
+    case Format::Fp8Block: return dequantize(x, scales(ceil_div(shape.back(), kBlock)), {.block = {1, kBlock}});
+    default: return x;
+  }
 }
 
 Value Layer::weights(Format format, const Shape& shape) {
@@ -85,11 +97,14 @@ Value Layer::weights(Format format, const Shape& shape) {
 }
 
 test::Case case_of(const MatmulSpec& matmul, const Options& options) {
-  const auto& [kind, masked, counts, m, n, k, epilogue] = matmul;
+  const auto& [kind, masked, counts, m, n, k, epilogue, tokens] = matmul;
   const int64_t groups = std::ssize(counts);
   const bool is_gated = epilogue >= Epilogue::Gated;
   Layer layer{{.name = format("{} {} {} {}x{}x{} epilogue {} counts [{}]", options.kernel, name_of(kind),
-                              masked ? "masked" : "contiguous", m, n, k, static_cast<int>(epilogue), join(counts)),
+                              masked        ? "masked"
+                              : tokens != 0 ? "gathered"
+                                            : "contiguous",
+                              m, n, k, static_cast<int>(epilogue), join(counts)),
                .options = options,
                .most_steps = 1}};
   const Value sizes = layer.input(test::tensor_of({S32, {groups}}, counts));
@@ -110,6 +125,28 @@ test::Case case_of(const MatmulSpec& matmul, const Options& options) {
     layer.made.graph.output(convert(y, BF16));
   }
   return layer.made;
+}
+
+std::vector<test::Case> on_each_kernel(const test::Case& each, std::string_view prefix) {
+  Options options = each.options;
+  options.target = "sm_90";
+  const auto lowering = compiler::lower(ir_of(each.graph), options, compiler::platform_to_plan_for(options));
+  std::set<std::string> kernels;
+  for (const compiler::Job& job : lowering.jobs) {
+    for (const auto& [backend, candidate] : job.choice.contenders()) {
+      const std::string& name = candidate.kernel;
+      if (name.starts_with(prefix))
+        kernels.insert(name.substr(0, std::min(name.find(" swizzle"), name.find(" stages"))));
+    }
+  }
+  std::vector<test::Case> cases;
+  for (const std::string& kernel : kernels) {
+    test::Case& forced = cases.emplace_back(each);
+    forced.reference_key = each.name;
+    forced.name += ", " + kernel;
+    forced.options.kernel = kernel;
+  }
+  return cases;
 }
 
 std::vector<std::vector<double>> hostile_counts(int64_t m, bool masked) {

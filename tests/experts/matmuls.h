@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,8 @@ class Layer {
   test::Case made;
 
   Value input(Tensor tensor, bool constant = false);
+  /// [T, K] for a matmul with such weights. `arrange` takes each input that has a row for each token.
+  Value tokens(Format format, const Shape& shape, const std::function<Value(Tensor)>& arrange);
   /// Constant [G, N, K], dequantized. Their matmuls with values near 1 are near 1.
   Value weights(Format format, const Shape& shape);
 };
@@ -33,10 +36,14 @@ struct MatmulSpec {
   std::vector<double> counts;
   int64_t m = 1, n = 1, k = 1;
   Epilogue epilogue = Epilogue::None;
+  int64_t tokens = 0;  ///< Unless 0, the rows are gathered from so many, by indices of which some are out of range.
 };
 
 /// The counts are parameter 0. The rows that no group has hold NaN, as do their scales.
 test::Case case_of(const MatmulSpec& matmul, const Options& options);
+
+/// A case of one matmul, forced onto each of an H100's kernels for it that start with `prefix`.
+std::vector<test::Case> on_each_kernel(const test::Case& each, std::string_view prefix);
 
 /// For five groups: even, uneven, one alone, none, negative, and far too many.
 std::vector<std::vector<double>> hostile_counts(int64_t m, bool masked);

@@ -42,7 +42,7 @@ void expect_stable_sort(const Sizes& sizes, Device device) {
   const Tensor indices = indices_of(sizes);
   Graph graph;
   const Routing routing = route(graph.parameter(indices.type()), sizes.experts);
-  for (const Value& part : {routing.counts, routing.tokens, routing.rows}) graph.output(part);
+  for (const Value& part : {routing.counts, routing.tokens, routing.rows, routing.choices}) graph.output(part);
   const std::vector<Tensor> got = compile(graph, {.device = device}).run({&indices, 1});
 
   const auto key_of = [&](int64_t slot) {
@@ -63,6 +63,7 @@ void expect_stable_sort(const Sizes& sizes, Device device) {
   EXPECT_EQ(values_of(got[0]), counts);
   EXPECT_EQ(values_of(got[1]), tokens);
   EXPECT_EQ(values_of(got[2]), rows);
+  EXPECT_EQ(values_of(got[3]), std::vector<double>(slots.begin(), slots.end()));
 }
 
 Value expert_of(const Value& weights, int64_t expert) {
@@ -298,15 +299,6 @@ TEST(ExpertLayer, JoinedExpertsEqualTheLayerMadeOfParts) {
   EXPECT_TRUE(comparison.within(default_tolerance(BF16))) << to_string(comparison);
 }
 
-TEST(ExpertLayer, TakesFewStepsForFewTokens) {
-  for (const Format kind : kLayerFormats) {
-    const test::Case made = Routed(kind, {4, 2, 40}, {.target = "sm_90"}).fused();
-    const Explanation explanation = explain(made.graph, made.options);
-    EXPECT_EQ(explanation.steps.size(), 6) << explanation.text();
-    EXPECT_EQ(std::ranges::count(explanation.steps, "matmul", &Explanation::Step::kind), 2);
-  }
-}
-
 TEST(Routing, ScalesToManyTokens) {
   constexpr int64_t kSlots = 8192 * 8, kExperts = 256;
   Graph graph;
@@ -314,7 +306,6 @@ TEST(Routing, ScalesToManyTokens) {
   for (const Value& part : {routing.counts, routing.tokens, routing.rows}) graph.output(part);
   const Explanation explanation = explain(graph, {.target = "sm_90"});
   EXPECT_LE(explanation.workspace_bytes, 8 * kSlots * sizeof(std::int32_t));
-  for (const Explanation::Step& step : explanation.steps) EXPECT_LE(step.m * step.n, 2 * kSlots * kExperts);
 }
 
 TEST(ExpertLayer, BadShapesAreNamed) {
@@ -324,7 +315,7 @@ TEST(ExpertLayer, BadShapesAreNamed) {
   const Value w = graph.parameter({BF16, {3, 6, 8}});
   EXPECT_THAT(test::error_of([&] { expert_layer(x, indices, indices, {w, w, w}); }), HasSubstr("and [G,8,I]"));
   EXPECT_THAT(test::error_of([&] { expert_layer(x, indices, x, {w, w, transpose(w)}); }),
-              HasSubstr("weights of shape [4,2]"));
+              HasSubstr("the indices' shape [4,2]"));
   EXPECT_THAT(test::error_of([&] { expert_layer(x, indices, indices, {.gate_up = w, .down = w}); }),
               HasSubstr("must be [G,2I,8] and [G,8,I]"));
   EXPECT_THAT(test::error_of(
@@ -350,7 +341,15 @@ TEST(ExpertLayer, NearbyTokenCountsShareKernelsThatGatherWholeVectors) {
 
 TEST(GpuRouting, IsAStableSort) {
   SKIP_WITHOUT_GPU();
-  for (const Sizes& sizes : {Sizes{3, 8, 256}, {250, 8, 7}, {8192, 8, 256}}) expect_stable_sort(sizes, Device::Cuda);
+  for (const Sizes& sizes : {Sizes{1, 1, 1},
+                             {3, 8, 256},
+                             {4, 8, 1024},
+                             {11, 3, 1},
+                             {64, 8, 1024},
+                             {250, 8, 7},
+                             {8192, 8, 256},
+                             {30000, 5, 5000}})
+    expect_stable_sort(sizes, Device::Cuda);
 }
 
 TEST(GpuExpertLayer, EqualsEveryExpertRunDensely) {

@@ -38,6 +38,18 @@ test::Case busy_experts(Size size) {
                                {.backend = "native", .kernel = "tiled 128x256x128 warpgroups=2 transpose=off"});
 }
 
+// A scale for each token gives the down projection a prologue as well as a combine.
+test::Case routed_layer(Size size) {
+  const int64_t tokens = size == Size::Tiny ? 20 : 64, width = size == Size::Tiny ? 128 : 2048;
+  experts_test::Layer layer{{.options = {.backend = "native", .kernel = "streamed"}}};
+  const Value x = layer.input(Tensor::random({BF16, {tokens, width}}, 1));
+  const auto [indices, weights] = choose_experts(layer.input(Tensor::random({F32, {tokens, 12}}, 2)), 3);
+  const JoinedExperts experts{layer.weights(Format::Fp8Row, {12, 512, width}),
+                              layer.weights(Format::Fp8Row, {12, width, 256})};
+  layer.made.graph.output(expert_layer(x, indices, weights, experts, {.quantize_to = E4M3, .block = 0}));
+  return layer.made;
+}
+
 Specimen attention(const std::string& name, const std::string& kernel, const attention_test::Problem& kind) {
   return {"attention_" + name, [=](Size size) {
             attention_test::Problem problem = kind;
@@ -102,7 +114,10 @@ std::vector<Specimen> specimens() {
       grouped("portable", "experts", {.format = Format::Bf16}),
       grouped("tiled", "experts", {.format = Format::Fp8Block, .epilogue = kRequantized}),
       grouped("tiled", "masked_int4", {.format = Format::Int4, .masked = true}),
+      grouped("tiled", "gathered", {.format = Format::Fp8Block, .tokens = 50}),
+      grouped("streamed", "gathered", {.format = Format::Int4, .tokens = 50}),
       {"tiled_busy_experts", busy_experts},
+      {"streamed_routed", routed_layer},
       attention("keys", "attention keys", {.cache = E4M3, .lengths = {0, 37, 130}, .page_size = 16}),
       attention("queries", "attention queries", {.tokens = 4, .lengths = {0, 37, 130}}),
       attention("cluster", "attention cluster", {.page_size = 64}),

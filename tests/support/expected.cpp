@@ -64,7 +64,8 @@ class Propagation {
     for (const Expected* operand : operands) values.push_back(&operand->value);
     Expected expected{eval::evaluate_node(node, values)};
     const bool inherits = std::ranges::any_of(operands, [](const Expected* each) { return each->bounds.has_value(); });
-    if (node.type.elements() == 0 || !(inherits || is_inexact(node))) return expected;
+    // A test must keep its scores further apart than their errors.
+    if (node.type.elements() == 0 || ir::is_routing(node.op) || !(inherits || is_inexact(node))) return expected;
     if (node.op == Op::Dot) {
       expected.bounds = dot_bounds(node, expected.value, operands, dot_slack(node));
     } else if (node.op == Op::Reduce) {

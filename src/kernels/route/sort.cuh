@@ -48,7 +48,7 @@ class SortStage {
 
   DEVICE void write(uint32 choice, uint32 key, uint32 row) const {
     S::put(p_, S::kExperts + row, choice / S::kK);
-    S::put(p_, S::kExperts + choices_ + choice, key == S::kExperts ? -1 : row);
+    S::put(p_, S::kExperts + choices_ + choice, key == S::kExperts ? -1 : static_cast<int>(row));
     S::put(p_, S::kExperts + 2 * choices_ + row, choice);
   }
 

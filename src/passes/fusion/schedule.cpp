@@ -222,7 +222,9 @@ class Scheduler {
     Dims reduced = node.get<ir::ReduceAttributes>().dimensions;
     std::ranges::sort(reduced);
     Dims rows = ir::other_dimensions(std::ssize(shape), reduced);
-    const bool is_grid = node.type.elements() == 1 && fits_grid_maximum(node) && !is_used_in_place(id);
+    // It may spread further than its operand, as one token's scale does to all that token's experts.
+    const bool is_applied = traits_[id].spreads_to >= product_of(shape) && !is_lopsided(1, product_of(shape));
+    const bool is_grid = node.type.elements() == 1 && fits_grid_maximum(node) && !is_applied;
     if (is_grid) {
       rows = ir::all_dimensions(std::ssize(shape));
       for (reduced.clear(); !rows.empty() && product_of(ir::pick(shape, reduced)) < kMinColumns; rows.pop_back()) {

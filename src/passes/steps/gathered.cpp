@@ -29,18 +29,19 @@ std::optional<Taken> match_taken(Walker& walker, const Piece& piece, const Point
 }
 
 // Kernels copy the rows 16 bytes at a time.
+bool is_whole_copies(int64_t elements, DType dtype) { return elements * bits_of(dtype) % 128 == 0; }
+
 bool has_aligned_rows(const plan::Access& access, int64_t alignment) {
-  const auto is_aligned = [&](int64_t elements) { return elements * bits_of(access.dtype) % 128 == 0; };
   const int64_t pitch = access.stride(Row).value_or(-1);
-  return access.stride(Column) == 1 && pitch >= 0 && is_aligned(pitch) && is_aligned(access.base) &&
-         alignment % 16 == 0;
+  return access.stride(Column) == 1 && pitch >= 0 && is_whole_copies(pitch, access.dtype) &&
+         is_whole_copies(access.base, access.dtype) && alignment % 16 == 0;
 }
 
 }  // namespace
 
 std::optional<Side> read_gathered(Planner& planner, Walker& walker, const Dequantization& parts, const Point& extent) {
   const bool is_only_scaled = !parts.fields && parts.zeros.empty() && parts.offsets.empty() && parts.constant_zero == 0;
-  if (!is_only_scaled || parts.scales.size() > 1) return std::nullopt;
+  if (!is_only_scaled || parts.scales.size() > 1 || !is_whole_copies(extent[Column], parts.dtype)) return std::nullopt;
   Walker trial(planner);
   const auto dtype_of = [&](const Piece& piece) { return planner.graph[piece.node].type.dtype; };
   const std::optional<Taken> data = match_taken(trial, parts.data, extent);

@@ -25,7 +25,7 @@ class Ends {
   void add_load(std::string_view name, const plan::Access& access) {
     const std::string buffer = emitter_.arguments().pointer(access.buffer);
     members_ += format(
-        "static DEVICE auto {}(const Arguments& p, auto row, uint32 column) {{\n"
+        "static DEVICE auto {}(const Arguments& p, int64 row, int column) {{\n"
         "  return load<{}>({}, {});\n}}\n",
         name, format_name(access.dtype), buffer, emitter_.offset(access));
   }
@@ -67,7 +67,7 @@ Stage stage_of(std::string_view name, const plan::TopK& top_k, const plan::Reque
 Stage stage_of(std::string_view name, const plan::Sort& sort, const plan::Request& request) {
   Ends ends(sort.extent(), request.buffers);
   ends.add_load("index", sort.indices);
-  ends.add_store("uint32 column", sort.tables);
+  ends.add_store("int column", sort.tables);
   const int64_t choices = sort.tokens * sort.k;
   // Each block reads all the choices, so a second wave would only add work.
   const int64_t blocks = std::min<int64_t>(ceil_div(choices, kRouteThreads), request.target.sm_count);

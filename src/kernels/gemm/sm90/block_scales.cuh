@@ -117,8 +117,8 @@ class BlockScales {
     using Type = typename Scales::Type;
     constexpr uint32 kEntries = Loader::kParts * Loader::kPartRows / Scales::kGranularity, kAtoms = C::kBufferAtoms;
     constexpr int kTurns = ceil_div<int>(kEntries * kAtoms, kVectorThreads);
-    // An f32 needs no register on its way. Of the others, a few are in flight together.
-    constexpr int kBatch = ceil_div(kTurns, ceil_div(kTurns, kSame<Type, f32> ? 12 : 4));
+    // An f32 needs no register on its way, unless its row is looked up. Of the others, a few are in flight together.
+    constexpr int kBatch = ceil_div(kTurns, ceil_div(kTurns, kSame<Type, f32> && !C::kGathers ? 12 : 4));
     static_assert(kVectorThreads % kAtoms == 0);
     __builtin_assume(atoms.thread < kVectorThreads);
     fence_operand(

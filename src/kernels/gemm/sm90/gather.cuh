@@ -16,51 +16,60 @@ struct GatheredLoader : Dense {
   static DEVICE void for_each_box(const auto&...) {}
 };
 
-/// Eight lanes copy a line, so one instruction takes four rows. Rows past the expert's last stay as they are.
+/// Eight lanes copy a line, so one instruction takes a *quad* of rows. One warp must keep up with the tensor cores, so
+/// no copy is guarded: rows past the expert's last repeat it, until whole batches of them are left out.
 template <class C>
 class TokenGather {
-  static constexpr int kRows = C::kTransposed ? C::kMmaN : C::kMmaM;
+  static constexpr int kRows = C::kTransposed ? C::kMmaN : C::kMmaM, kQuads = kRows / 4;
   static constexpr int kAtoms = C::B::kAtoms, kLine = C::B::kLine;
+  static constexpr int kBatch = kRows <= 32 ? 1 : 4;
 
  public:
   DEVICE TokenGather(const auto& arguments, const WorkTile& work) : rows_(work.token_end - work.of_result<C>().row) {
     UNROLL
-    for (int i = 0; i < ceil_div(kRows, 32); ++i) {
-      const int row = work.token_end - greatest(rows_ - 32 * i - lane_index(), 1);
+    for (int i = 0; i < ceil_div(kQuads, 8); ++i) {
+      const int row = work.token_end - greatest(rows_ - (8 * i + chunk()) * 4 - line(), 1);
       starts_[i] = C::token(arguments, row) * C::Tokens::pitch(arguments);
     }
   }
 
   /// Starts the copies of one stage, which arrive at its barrier when they are done.
   DEVICE void load(const auto& arguments, const Pipeline<C>& pipeline, int step) const {
-    const uint32 chunk = lane_index() % 8, line = lane_index() / 8;
-    const uint32 place = (C::kTransposed ? pipeline.b() : pipeline.a()) + line * kLine + (chunk ^ line) * 16;
-    const int first_byte = step * kAtoms * kLine + chunk * 16;
-    const char* const first = C::Tokens::start(arguments) + first_byte;
+    const uint32 place = (C::kTransposed ? pipeline.b() : pipeline.a()) + line() * kLine + (chunk() ^ line()) * 16;
+    const int first_byte = step * kAtoms * kLine + chunk() * 16;
+    const int bytes_left = C::Tokens::bytes(arguments) - first_byte;
+    const char* first = C::Tokens::start(arguments) + first_byte;
+    asm("" : "+l"(first));  // Or its parts are added again for every row.
     UNROLL
-    for (int row = 0; row < kRows; row += 4) {
-      if (row % 16 == 0 && row >= rows_) break;
-      const char* const from = first + uint64{__shfl_sync(kAllLanes, starts_[row / 32], row % 32 + line)} * 16;
+    for (int batch = 0; batch < kQuads; batch += kBatch) {
+      if (4 * batch >= rows_) break;
+      uint32 starts[kBatch];
       UNROLL
-      for (int atom = 0; atom < kAtoms; ++atom) {
-        // What lies past K becomes zeros.
-        const int bytes = least(greatest(C::Tokens::bytes(arguments) - first_byte - atom * kLine, 0), 16);
-        copy((place ^ row % 8 * 16) + (atom * kRows + row) * kLine, from + atom * kLine, bytes,
-             row + int(line) < rows_);
+      for (int i = 0; i < kBatch; ++i) starts[i] = __shfl_sync(kAllLanes, starts_[batch / 8], batch % 8 + i, 8);
+      UNROLL
+      for (int i = 0; i < kBatch * kAtoms; ++i) {
+        const int quad = batch + i / kAtoms, atom = i % kAtoms;
+        copy((place ^ quad % 2 * 64) + (atom * kRows + 4 * quad) * kLine,
+             first + uint64{starts[i / kAtoms]} * 16 + atom * kLine, /*is_past_k=*/atom * kLine >= bytes_left);
       }
     }
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(pipeline.landed().address()) : "memory");
   }
 
  private:
-  static DEVICE void copy(uint32 to, const char* from, int bytes, bool exists) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::"r"(to),
-                 "l"(from), "r"(bytes), "r"(uint32{exists})
+  static DEVICE int line() { return lane_index() / 8; }
+  static DEVICE int chunk() { return lane_index() % 8; }
+
+  /// Past K it reads nothing, and writes zeros.
+  static DEVICE void copy(uint32 to, const char* from, bool is_past_k) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(to),
+                 "l"(from), "r"(uint32{is_past_k})
                  : "memory");
   }
 
-  int rows_;                            ///< From the tile's first to the expert's last.
-  uint32 starts_[ceil_div(kRows, 32)];  ///< Of every 32nd row from this lane's.
+  int rows_;  ///< From the tile's first to the expert's last.
+  /// Where rows start. The eight lanes of a line hold those of that line in eight quads.
+  uint32 starts_[ceil_div(kQuads, 8)];
 };
 
 }  // namespace fusemm::device

@@ -336,6 +336,8 @@ std::variant<Problem, std::string> describe(const plan::Matmul& matmul, const pl
   }
 
   const Dense tokens = reader.dense(matmul.a, matmul.a_extent()[Row], "the first operand");
+  reader.require(!matmul.a_rows || ir::bytes_of(tokens.data.dtype, matmul.k) % kCopyAlignment == 0,
+                 format("the gathered rows are not a multiple of {} bytes long", kCopyAlignment));
   reader.require(!matmul.a_rows || request.buffers[tokens.data.buffer].bytes <= kMostGatheredBytes,
                  "the tokens are too large to gather with 32-bit offsets");
   // Along its lines a box must start at a multiple of 16 bytes, and an expert's rows start anywhere.
