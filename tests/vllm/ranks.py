@@ -9,6 +9,7 @@ from fusemm.vllm import _programs
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.fused_moe.runner import moe_runner
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -69,6 +70,12 @@ def load(config, rank=0):
         mock.patch("gc.collect"),  # It takes longer than the loading.
     ):
         return get_model_loader(config.load_config).load_model(config, config.model_config)
+
+
+def call_experts_directly(model):
+    """vLLM registers its operators for CUDA only."""
+    for runner in (module for module in model.modules() if isinstance(module, moe_runner.MoERunner)):
+        runner._forward_entry = moe_runner._moe_forward_shared if runner.shared_experts else moe_runner._moe_forward
 
 
 def verdicts(model):

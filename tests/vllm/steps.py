@@ -65,6 +65,7 @@ class Runner:
         self.layers = [module for module in model.modules() if isinstance(module, Attention)]
         config.cache_config.num_gpu_blocks = PAGES
         model.model.embed_tokens.use_fused_embedding = False  # A CUDA kernel of 0.36.0's.
+        ranks.call_experts_directly(model)
         for layer in self.layers:
             shape = PAGES, layer.num_kv_heads, PAGE, 2 * layer.head_size
             order = (0, 1, 2, 3) if layout == "HND" else (0, 2, 1, 3)

@@ -65,6 +65,24 @@ def assert_like_vllm(config, model, bound=ROUNDING, **options):
         assert error(cache.float()[~is_unused], expected.float()[~is_unused]) < bound
 
 
+def traced_operators(config, model):
+    runner, x = steps.Runner(config, model), torch.ones(3, 128, dtype=torch.bfloat16)
+    if experts := getattr(model.model.layers[1].mlp, "experts", None):
+        experts._forward_entry = torch.ops.vllm.moe_forward
+    torch.compiler.reset()
+    graphs = []
+
+    def keep(graph, _):
+        graphs.append(graph)
+        return lambda *_: (x, x)  # vLLM's operator would need a GPU.
+
+    layer = torch.compile(model.model.layers[1], backend=keep, fullgraph=True)
+    with runner._running(), set_forward_context(None, config):
+        layer(torch.arange(3), x, x + 1)
+    names = [str(node.target) for node in graphs[0].graph.nodes if node.op.startswith("call")]
+    return [name for name in names if "getitem" not in name]
+
+
 @pytest.mark.parametrize("family", ["dense", "qwen2", "qwen3", "gemma", "gemma2", "gemma3"])
 def test_a_family_computes_what_vllms_code_does(tmp_path, family):
     llama3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -90,13 +108,26 @@ def test_an_fp8_cache_whose_heads_lie_apart(tmp_path):
     assert_like_vllm(config, model, 0.1, layout="HND")
 
 
-@pytest.mark.parametrize(("family", "mlp"), [("moe", "mlp"), ("mixtral", "block_sparse_moe")])
-def test_a_layer_with_experts_is_fused_up_to_its_attention(tmp_path, family, mlp):
-    config, model = load(tmp_path, family, "bf16", additional_config={"fusemm": {"scheme": "int8"}})
-    assert notes(model)[0].startswith("fused up to its attention: its MLP is a")
-    for layer in model.model.layers:
-        getattr(layer, mlp).forward = torch.tanh  # vLLM's router needs a GPU.
+@pytest.mark.parametrize(("family", "scheme"), [("moe", "int8"), ("mixtral", "int4")])
+def test_a_layer_with_experts_is_fused_up_to_them(tmp_path, family, scheme):
+    """Every token takes both experts, so that rounding cannot send it to another."""
+    options = {"changes": {"num_experts_per_tok": 2}, "additional_config": {"fusemm": {"scheme": scheme}}}
+    config, model = load(tmp_path, family, "bf16", **options)
+    assert notes(model)[0] == "fused up to its experts"
     assert_like_vllm(config, model)
+
+
+def test_a_quantized_router_is_fused_too(tmp_path):
+    changes = {"num_experts_per_tok": 2, "quantization_config": checkpoints.FORMATS["fp8_block"].config}
+    config, model = load(tmp_path, "moe", "fp8_block", changes=changes, load_format="dummy")
+    assert ranks.verdicts(model)["gate"] is None and notes(model)[0] == "fused up to its experts"
+    assert_like_vllm(config, model)
+
+
+def test_a_traced_layer_with_experts_is_three_operators(tmp_path):
+    config, model = load(tmp_path, "moe", "ct_fp8")
+    names = traced_operators(config, model)
+    assert names == ["fusemm.vllm_attention.default", "fusemm.vllm_router_logits.default", "vllm.moe_forward"]
 
 
 @pytest.mark.parametrize(("family", "rank"), [("dense", 0), ("gemma3", 1)])
@@ -151,17 +182,7 @@ def test_between_piecewise_graphs_results_keep_their_addresses(server):
 
 
 def test_a_traced_layer_is_two_operators(server):
-    (config, model), graphs = server, []
-    runner, x = steps.Runner(config, model), torch.ones(3, 128, dtype=torch.bfloat16)
-    torch.compiler.reset()
-    layer = torch.compile(model.model.layers[1], backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
-    with runner._running(), set_forward_context(None, config):
-        layer(torch.arange(3), x, x + 1)
-    names = [str(node.target) for node in graphs[0].graph.nodes if node.op.startswith("call")]
-    assert [name for name in names if "getitem" not in name] == [
-        "fusemm.vllm_attention.default",
-        "fusemm.feed_forward.default",
-    ]
+    assert traced_operators(*server) == ["fusemm.vllm_attention.default", "fusemm.feed_forward.default"]
 
 
 def test_vllm_splits_its_graph_at_our_attention_and_keys_its_cache_by_the_fusion(tmp_path):

@@ -145,6 +145,20 @@ def test_a_fused_layer_decodes_in_five_launches(bench, report, tmp_path, form):
     assert {batch: len(names) for batch, names in launches.items()} == {1: 5, 16: 5}
 
 
+@pytest.mark.parametrize("form", ["ct_int4", "fp8_block"])
+def test_a_layer_with_experts_decodes_in_seven_launches(bench, report, tmp_path, form):
+    config = graphs("FULL_AND_PIECEWISE")
+    run = bench.fusemm("moe", form, score_and_list_launches, cache=tmp_path, compilation_config=config)
+    scores, launches = run.result
+    exact = score_in_transformers(bench.checkpoint("moe", form).dequantized(tmp_path / "plain", torch.float32).folder)
+    errors = [distance(scores, exact, phase) for phase in PHASES]
+    report(f"to float32, the median position of each phase: {errors}")
+    for batch, names in launches.items():
+        report(f"batch {batch}: {len(names)} launches: {', '.join(name[:40] for name in names[:20])}")
+    assert run.fused == 2 and max(errors) < (0.3 if rounds_inputs(form) else 0.05)
+    assert {batch: len(names) for batch, names in launches.items()} == {1: 7, 16: 7}
+
+
 @pytest.mark.parametrize(
     ("model", "form", "cache_type"),
     [("qwen3", "ct_int4", "fp8"), ("gemma3", "ct_int4", "auto"), ("moe", "ct_fp8", "auto")],

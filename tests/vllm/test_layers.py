@@ -101,12 +101,18 @@ def dense_errors(checkpoint, count, dtype=torch.bfloat16, **arguments):
     return errors
 
 
+def routing(count):
+    """Logits without ties, and the weights and indices of the best two of 8 experts."""
+    logits = torch.rand(count, 8).argsort(-1).bfloat16() / 2
+    best, ids = logits.float().topk(2)
+    return logits, best.softmax(-1), ids
+
+
 def experts_error(checkpoint, count, **arguments):
-    x, (weights, ids) = tokens(19, SMALL["hidden_size"]), torch.randn(19, 8).softmax(-1).topk(2)
+    x, (logits, weights, ids) = tokens(19, SMALL["hidden_size"]), routing(19)
 
     def run(block, rank):
-        experts = block.mlp.experts.routed_experts
-        return experts.forward_modular(x, weights, ids.int()).float()
+        return block.mlp.experts.routed_experts.forward_monolithic(x, logits).float()
 
     each = torch.stack([mlp(checkpoint, f"mlp.experts.{expert}", x) for expert in range(8)], 1)
     expected = (each.take_along_dim(ids[..., None], 1) * weights[..., None]).sum(1)
@@ -152,12 +158,12 @@ def test_experts_under_expert_parallelism(tmp_path, form):
 def test_the_experts_of_gpt_oss_match_transformers(tmp_path, count, by_experts):
     """Four ranks do not divide its ten blocks."""
     checkpoint = checkpoints.write(tmp_path, "gpt_oss", "mxfp4", vocab_size=256, num_key_value_heads=4)
-    x, (weights, ids) = tokens(7, 576), torch.randn(7, 8).softmax(-1).topk(2)
+    x, (logits, weights, ids) = tokens(7, 576), routing(7)
 
     def run(block, rank):
         experts = block.mlp.experts.routed_experts
         assert experts.moe_config.hidden_dim == 576
-        return experts.forward_modular(x, weights, ids.int()).float()
+        return experts.forward_monolithic(x, logits).float()
 
     theirs, prefix = GptOssExperts(GptOssConfig(**checkpoint.config)), f"{BLOCK}mlp.experts."
     theirs.load_state_dict({name: checkpoint.weights[prefix + name] for name in theirs.state_dict()})
@@ -234,8 +240,7 @@ def test_after_start_up_no_token_count_is_planned(tmp_path, monkeypatch, model, 
         if model == "dense":
             assert block.mlp(x).shape == x.shape
         else:
-            routing = torch.randn(count, 8).topk(2)
-            assert block.mlp.experts.routed_experts.forward_modular(x, *routing).shape == x.shape
+            assert block.mlp.experts.routed_experts.forward_monolithic(x, tokens(count, 8)).shape == x.shape
 
 
 @pytest.mark.parametrize("form", ["gptq", "awq", "ct_int4", "ct_fp8", "fp8_block", "modelopt_nvfp4"])

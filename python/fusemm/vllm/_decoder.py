@@ -1,4 +1,4 @@
-"""A decoder layer as `project_qkv`, attention and `feed_forward`."""
+"""A decoder layer as `project_qkv`, attention and `feed_forward` or experts."""
 
 from typing import Any, NamedTuple
 
@@ -14,7 +14,9 @@ from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 from ..torch._ops.decoder import Cache, Norm, Projection, Rope, feed_forward, project_qkv
 from ..torch._runtime import define
 from ._attention import cache_of, decodes
+from ._linear import FusemmLinearMethod
 from ._programs import Calls, landmarks
+from ._router_logits import router_logits
 
 _NO_SLOT = -1
 _ALIGNMENT = 16  # In bytes. Slots at any other address would need programs of their own.
@@ -86,6 +88,12 @@ def _try_feed_forward(tokens: int, device: torch.device, **arguments: Any) -> No
     feed_forward(x, residual=residual, **arguments)
 
 
+def _try_router(tokens: int, device: torch.device, **arguments: Any) -> None:
+    gain, first = arguments["norm"].weight, arguments["output"] or arguments["router"]
+    x, residual = (gain.new_zeros(tokens, width, device=device) for width in (first.weight.shape[1], len(gain)))
+    router_logits(x, residual=residual, **arguments)
+
+
 class FusedLayer:
     """One of vLLM's own. Between those, two tensors pass whose sum is the residual stream."""
 
@@ -116,8 +124,7 @@ class FusedLayer:
 
     def _after_attention(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor | None]:
         parts = self.parts
-        if not self.fuses_output:
-            x = parts.output(x)[0] if parts.output.return_bias else parts.output(x)
+        x = self._unfused_output(x)
         if self.fuses_mlp:
             x, residual = feed_forward(x, residual=residual, **self._feed_forward_arguments())
             if not self._is_sharded:
@@ -127,6 +134,11 @@ class FusedLayer:
             x, residual = parts.norm(x if parts.output_norm is None else parts.output_norm(x), residual)
             x = parts.mlp(x)
         return x if parts.down_norm is None else parts.down_norm(x), residual
+
+    def _unfused_output(self, x: Tensor) -> Tensor:
+        if not self.fuses_output:
+            x = self.parts.output(x)[0] if self.parts.output.return_bias else self.parts.output(x)
+        return x
 
     def attend(self, x: Tensor, residual: Tensor | None, positions: Tensor) -> list[Tensor]:
         """Returns attention's result, and any sum with `residual`.
@@ -198,6 +210,35 @@ class FusedLayer:
             "output_norm": _norm(parts.output_norm),
             "down_norm": None if self._is_sharded else _norm(parts.down_norm),
             "adds_residual": self.passes_sum and not self._is_sharded,
+        }
+
+
+class FusedExpertsLayer(FusedLayer):
+    """One whose MLP is a router and experts. vLLM's runner gets the logits, and calls the experts as before."""
+
+    def install(self, layer: Any, config: Any) -> None:
+        super().install(layer, config)
+        block = self.parts.mlp
+        block.experts.gate = None  # Or the runner would compute the logits again.
+        block.forward = lambda x: block.experts(x, block.gate(x)[0])
+
+    def linear_layers(self) -> list[Any]:
+        return [*super().linear_layers(), self.parts.mlp.gate]
+
+    def _after_attention(self, x: Tensor, residual: Any) -> tuple[Tensor, Tensor | None]:
+        logits, normed, stream = router_logits(self._unfused_output(x), residual=residual, **self._router_arguments())
+        return self.parts.mlp.experts(normed, logits), stream
+
+    def feed_forward_calls(self) -> list[Calls]:
+        return [self._calls(_try_router, self._router_arguments())]
+
+    def _router_arguments(self) -> dict[str, Any]:
+        parts, gate = self.parts, self.parts.mlp.gate
+        is_packed = isinstance(gate.quant_method, FusemmLinearMethod)
+        return {
+            "norm": _norm(parts.norm),
+            "router": _projection(gate) if is_packed else Projection(gate.weight),
+            "output": _projection(parts.output) if self.fuses_output else None,
         }
 
 

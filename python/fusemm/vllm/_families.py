@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 from vllm import envs
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.platforms import current_platform
 
 from . import _attention
-from ._decoder import FixedOutputs, FusedLayer, FusedTransformersLayer, Parts
+from ._decoder import FixedOutputs, FusedExpertsLayer, FusedLayer, FusedTransformersLayer, Parts
 from ._linear import FusemmLinearMethod
 from ._method import first_reason
 from ._options import options_of
@@ -34,6 +35,7 @@ _FAMILIES = {
 _FOREIGN = {f"transformers.models.{name}.modeling_{name}.{_FAMILIES[name]}" for name in ("llama", "qwen2", "gemma")}
 _PREFIXES = _FOREIGN | {f"{_MODELS}{module}.{name}" for module, name in _FAMILIES.items()}
 _MLPS = {f"{prefix}MLP" for prefix in _PREFIXES if not prefix.endswith("Moe")}
+_MOE_BLOCKS = f"{_MODELS}qwen3_moe.Qwen3MoeSparseMoeBlock", f"{_MODELS}mixtral.MixtralMoE"
 _NORMS = {
     f"{prefix}{name}"
     for prefix in (f"{_LAYERS}layernorm.", f"{_MODELS}transformers.fusers.rms_norm.TPAware")
@@ -152,6 +154,16 @@ def _reason_to_keep_mlp(mlp: Any) -> str:
     return first_reason(reasons)
 
 
+def _reason_to_keep_router(block: Any, dtype: torch.dtype) -> str:
+    gate = block.gate
+    reasons = {
+        "its router is vLLM's": not (_is_ours(gate) or type(gate.quant_method) is UnquantizedLinearMethod),
+        "its router has a type of its own": {gate.params_dtype, getattr(gate, "out_dtype", None) or dtype} != {dtype},
+        "its experts take a part of the tokens": block.experts.moe_config.is_sequence_parallel,
+    }
+    return first_reason(reasons)
+
+
 class Fusion:
     """Gives a model's attention layers our back end, and fuses its decoder layers, wherever it can."""
 
@@ -192,13 +204,21 @@ class Fusion:
         kind = FusedLayer
         if _is_foreign(layer):
             kind, parts = FusedTransformersLayer, parts._replace(rope=self._table(parts.rope, parts.norm.weight))
-        reason = _reason_to_keep_mlp(parts.mlp)
+        has_experts, dtype = _class_of(parts.mlp) in _MOE_BLOCKS, self._config.model_config.dtype
+        reason = _reason_to_keep_router(parts.mlp, dtype) if has_experts else _reason_to_keep_mlp(parts.mlp)
         fuses_output = not reason and _is_ours(parts.output) and parts.output.tp_size == 1
-        self.layers.append(kind(parts, fuses_output, not reason, self._outputs))
-        self.layers[-1].install(layer, self._config)
         if reason:
-            return Row(name, True, f"fused up to its attention: {reason}")
-        return Row(name, True, "fused" if fuses_output else "fused, but for its output projection")
+            fused, text = kind(parts, False, False, self._outputs), f"fused up to its attention: {reason}"
+        elif has_experts:
+            # Here it saves a launch only if it has inputs to round.
+            fuses_output = fuses_output and parts.output.quant_method.weight.input_dtype != dtype
+            fused, text = FusedExpertsLayer(parts, fuses_output, False, self._outputs), "fused up to its experts"
+        else:
+            fused = kind(parts, fuses_output, True, self._outputs)
+            text = "fused" if fuses_output else "fused, but for its output projection"
+        self.layers.append(fused)
+        fused.install(layer, self._config)
+        return Row(name, True, text)
 
     def _table(self, rope: nn.Module, like: Tensor) -> _Table:
         """transformers computes the angles in each step, and holds each twice."""

@@ -17,7 +17,11 @@ _BLOCK = 32
 class FusemmGptOssMethod(FusemmExpertsMethod):
     activations: ClassVar = {"swigluoai": "silu"}
     gate = "interleaved"
-    glu = Glu(limit=7.0, alpha=1.702, beta=1.0)  # vLLM and transformers take none of them from the config.
+
+    @staticmethod
+    def glu_of(layer: Any) -> Glu:
+        """vLLM and transformers take none of them from the config."""
+        return Glu(limit=7.0, alpha=1.702, beta=1.0)
 
     @staticmethod
     def inner_size(moe: Any) -> int:

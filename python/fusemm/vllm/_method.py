@@ -74,6 +74,7 @@ class Method:
 
     gate: Gate = "halves"
     """How the gate and up projections lie, if there is an activation."""
+    is_gated = True
 
     def __init__(self, name: str, weights: dict[str, Weight]) -> None:
         """The keys of `weights` are what the names of their tensors start with."""
@@ -91,7 +92,7 @@ class Method:
 
     def packings(self) -> list[Packing]:
         """The first weight holds the gate and up projections, if there is an activation."""
-        gates = [self.gate if self.activation else None, None]
+        gates = [self.gate if self.activation and self.is_gated else None, None]
         return [weight.packing(gate) for weight, gate in zip(self.weights.values(), gates, strict=False)]
 
     def call(self, tokens: int) -> Arguments:
@@ -132,11 +133,14 @@ class Method:
 
     def describe(self) -> str:
         formats = dict.fromkeys(weight.describe() for weight in self.weights.values())
-        notes = {
-            f"gated {self.activation} in the epilogue": self.activation,
+        return ", ".join([*formats, *(note for note, holds in self.notes().items() if holds)])
+
+    def notes(self) -> dict[str, object]:
+        """For the start-up table, each with its condition."""
+        return {
+            f"{'gated ' * self.is_gated}{self.activation} in the epilogue": self.activation,
             "slowly, but vLLM has no kernel for it": self.is_slow,
         }
-        return ", ".join([*formats, *(note for note, holds in notes.items() if holds)])
 
     def add_parameters(self, layer: Any, parameter_of: Callable[[str, Blank], nn.Parameter]) -> None:
         for prefix, weight in self.weights.items():

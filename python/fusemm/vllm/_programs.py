@@ -49,13 +49,13 @@ def _on_meta(value: Any) -> Any:
     return value._make(map(_on_meta, value)) if hasattr(value, "_make") else value
 
 
-def _outline(value: Any) -> Hashable:
+def outline(value: Any) -> Hashable:
     """All that a program depends on."""
     if isinstance(value, Tensor):
         return Layout.of(value)
     if dataclasses.is_dataclass(value):
-        return _outline(list(vars(value).values()))
-    return tuple(map(_outline, value)) if isinstance(value, tuple | list) else value
+        return outline(list(vars(value).values()))
+    return tuple(map(outline, value)) if isinstance(value, tuple | list) else value
 
 
 class Calls(NamedTuple):
@@ -71,7 +71,7 @@ class Calls(NamedTuple):
 
     def kind(self) -> Hashable:
         """Calls of one kind share their programs."""
-        return self.run, _outline([*self.arguments.items(), self.sizes])
+        return self.run, outline([*self.arguments.items(), self.sizes])
 
     def planned(self) -> Iterable[Planned]:
         return (for_gpu(self._record(size)._replace(device=torch.device("cuda")).trace()) for size in self.samples)

@@ -2,11 +2,12 @@
 
 import importlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from typing import Any
 
 TESTED = ("0.26.0", "0.36.0")
+_BASE_ROUTER = "vllm.model_executor.layers.fused_moe.router.base_router"
 
 
 def get_checkpoint_weight_mapper(self: Any) -> Any:
@@ -37,6 +38,17 @@ def varies_decode_lengths(config: Any) -> bool:
 def cuts_sequences(config: Any) -> bool:
     """0.26.0 has a compiler pass that shards the residual stream by token."""
     return bool(getattr(config.compilation_config.pass_config, "enable_sp", False))
+
+
+def returns_routed_experts(config: Any) -> bool:
+    """0.36.0 has moved the setting."""
+    return bool(getattr(config, "aux_output_config", config.model_config).enable_return_routed_experts)
+
+
+def padding_finder() -> Callable[[int], Any] | None:
+    """0.36.0's routers skip the rows that pad a batch. Its function gives a mask for so many rows, if it has one."""
+    find = getattr(importlib.import_module(_BASE_ROUTER), "get_moe_padding_mask", None)
+    return find if importlib.import_module("vllm.envs").VLLM_MOE_SKIP_PADDING else None
 
 
 def misfit(cause: object) -> str:

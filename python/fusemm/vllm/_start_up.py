@@ -16,6 +16,7 @@ from torch import nn
 from vllm.config import get_current_vllm_config
 
 from .. import __version__, _core
+from ._experts import FusemmExpertsMethod
 from ._gating import fuse_activation
 from ._head import claim_head
 from ._linear import FusemmLinearMethod
@@ -106,6 +107,7 @@ class _StartUp:
         self._pending, self._slabs = set(self._layers), Slabs()
         self._seconds, self._compilations = 0.0, _core.compilation_count()
         self._fuse_activations()
+        self._take_routing()
         self._fusion = Fusion(model, config, bool(self._layers))
         self._table = table(layers, self._fusion.rows)
         log(f"fusemm {__version__}:\n{self._table}")
@@ -135,6 +137,11 @@ class _StartUp:
             # An adapter adds to the gate and up projections before their activation.
             if isinstance(layer.quant_method, FusemmLinearMethod) and layer.fusemm_verdict.config.lora_config is None:
                 fuse_activation(_parent_of(layer) or layer, layer, layer.quant_method)
+
+    def _take_routing(self) -> None:
+        for layer in self._layers:
+            if isinstance(layer.quant_method, FusemmExpertsMethod):
+                layer.quant_method.take_routing(_parent_of(layer))
 
     def _kinds(self, layers: list[Any]) -> list[tuple[Any, Method]]:
         return list({layer.quant_method.kind(): (layer, layer.quant_method) for layer in layers}.values())
