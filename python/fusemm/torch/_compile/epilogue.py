@@ -1,6 +1,7 @@
 """What is offered to the planner from after a matmul, and what of that Inductor does better."""
 
 import heapq
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterable
 
@@ -17,6 +18,7 @@ from .nodes import (
     operation,
     own_name,
     siblings_of,
+    top_k_result,
     walk,
 )
 from .norms import adds_residual, is_norm
@@ -27,6 +29,7 @@ _EXTREMA = (aten.amax, aten.amin, aten.argmax)
 # These bound the work for each matmul, which a long sum or a long chain would make grow with the graph.
 _MOST_MEETINGS = 8
 _MOST_PASSED = 32
+_MOST_AFTER_SUM = 6
 LONGEST_TAIL = 32
 
 
@@ -84,8 +87,17 @@ class Epilogues:
 def _can_follow(node: Node, reserved: set[Node]) -> bool:
     is_extremum = operation(node) in _EXTREMA or node.target in (aten.max.default, aten.min.default)
     is_by_row = is_extremum or own_name(node) == "quantize_tensor" or (is_norm(node) and not adds_residual(node))
+    chooses = node.target is top_k_result or _normalizes_scores(node)
     moves = is_view(node) or operation(node) is aten.cat
-    return node not in reserved and (is_pointwise(node) or moves or is_by_row) and is_supported(node)
+    return node not in reserved and (is_pointwise(node) or moves or is_by_row or chooses) and is_supported(node)
+
+
+def _normalizes_scores(node: Node) -> bool:
+    """The sum of a router's softmax, or of its chosen scores. The step that chooses can compute both."""
+    if operation(node) is not aten.sum:
+        return False
+    near = [*node.all_input_nodes, *itertools.islice(walk([node], forward=True), _MOST_AFTER_SUM)]
+    return any(each.target is top_k_result for each in near)
 
 
 def _is_stored(node: Node, members: set[Node]) -> bool:

@@ -140,9 +140,10 @@ class Fuser:
                 packed = (node for node in nodes if own_name(node) == "linear")
                 fits = all(keeps_packing(linear, trace, **place) for linear in packed)
             maps, matmuls = ([step for step in steps if step["kind"] == kind] for kind in ("map", "matmul"))
-            in_maps, in_matmuls = ({name for step in group for name in step["fused"]} for group in (maps, matmuls))
+            others = [step for step in steps if step["kind"] != "map"]
+            in_maps, in_others = ({name for step in group for name in step["fused"]} for group in (maps, others))
             self._plans[key] = _Plan(
-                [position for position, node in enumerate(nodes) if node.name in in_maps - in_matmuls],
+                [position for position, node in enumerate(nodes) if node.name in in_maps - in_others],
                 len(maps) + (0 if self._strict else sum(bool(step["caveat"]) for step in steps)),
                 len(matmuls) < 2 or any(step["notes"] for step in matmuls),  # A note tells what a back end refused.
                 fits,

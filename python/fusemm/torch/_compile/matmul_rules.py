@@ -6,7 +6,7 @@ from dataclasses import replace
 from ... import _core
 from ..._core import Value
 from .._tensors.blocks import block_count
-from .nodes import SCALED_MM_V2, aten
+from .nodes import GROUPED_MM, SCALED_GROUPED_MM, SCALED_MM_V2, aten
 from .translation import Site, Unsupported, rule
 
 _BLOCK = 128
@@ -127,3 +127,39 @@ def _scaled_mm_with_recipes(
         return _scaled(site, a, b, scale_a[0], scale_b[0], bias, use_fast_accum, blocked=False)
     rows, columns = _by_recipe(scale_a[0], recipe_a[0], a.shape[1]), _by_recipe(scale_b[0], recipe_b[0], a.shape[1])
     return _scaled(site, a, b, rows, _core.transpose(columns, [1, 0]), bias, use_fast_accum, blocked=True)
+
+
+def _counts(a: Value, b: Value, ends: Value | None, *unsupported: Value | None) -> Value:
+    if ends is None or (len(a.shape), len(b.shape)) != (2, 3) or any(each is not None for each in unsupported):
+        raise Unsupported("fusemm takes a grouped matmul only of [M, K] and [G, K, N], with offs and no bias")
+    return ends - _core.pad(_core.slice(ends, [0], [max(ends.shape[0] - 1, 0)]), 0, [1], [0])
+
+
+@rule(*GROUPED_MM)
+def _grouped_mm(
+    site: Site, a: Value, b: Value, offs: Value | None = None, bias: Value | None = None, out_dtype: object = None
+) -> Value:
+    counts, precision = _counts(a, b, offs, bias), "highest" if site.keeps_f32 and a.dtype == "f32" else "precise"
+    return site.cast(_core.project(a, _core.transpose(b, [0, 2, 1]), counts, None, precision))
+
+
+@rule(*SCALED_GROUPED_MM)
+def _scaled_grouped_mm(
+    site: Site,
+    a: Value,
+    b: Value,
+    scale_a: Value,
+    scale_b: Value,
+    offs: Value | None = None,
+    bias: Value | None = None,
+    scale_result: Value | None = None,
+    out_dtype: object = None,
+    use_fast_accum: bool = False,
+) -> Value:
+    counts = _counts(a, b, offs, bias, scale_result)
+    (m, _), (groups, _, n) = a.shape, b.shape
+    if {scale_a.dtype, scale_b.dtype} != {"f32"} or (scale_a.shape, scale_b.shape) != ([m], [groups, n]):
+        raise Unsupported("fusemm takes a grouped matmul only with a scale of f32 for each row and each column")
+    x = _core.QuantizedValue(a, _core.reshape(scale_a, [m, 1]), [])
+    weights = _core.QuantizedValue(_core.transpose(b, [0, 2, 1]), _core.reshape(scale_b, [groups, n, 1]), [])
+    return site.cast(_core.project(x, weights, counts, None, "fast" if use_fast_accum else "precise"))

@@ -21,8 +21,22 @@ _VIEWS = {
     *(aten.view, aten._unsafe_view, aten.reshape, aten.unsqueeze, aten.squeeze, aten.permute, aten.expand),
     *(aten.slice, aten.select, aten.alias, aten.detach),
 }
-SCALED_MM_V2 = [aten._scaled_mm_v2] if hasattr(aten, "_scaled_mm_v2") else []  # Older versions lack it.
-_MATMULS = {aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten._int_mm, aten._scaled_mm, *SCALED_MM_V2}
+# Older versions lack these.
+SCALED_MM_V2, GROUPED_MM, SCALED_GROUPED_MM = (
+    [getattr(aten, name)] if hasattr(aten, name) else []
+    for name in ("_scaled_mm_v2", "_grouped_mm", "_scaled_grouped_mm")
+)
+_MATMULS = {
+    aten.mm,
+    aten.bmm,
+    aten.addmm,
+    aten.baddbmm,
+    aten._int_mm,
+    aten._scaled_mm,
+    *SCALED_MM_V2,
+    *GROUPED_MM,
+    *SCALED_GROUPED_MM,
+}
 _GUESSED_SIZE = 16  # For a size that depends on data.
 
 
@@ -86,6 +100,12 @@ def own_name(node: Node) -> str:
     return str(node.args[0]) if node.target is own_result else ""
 
 
+def top_k_result(index: int, *arguments: Any) -> torch.Tensor:
+    """The target of a node that stands for the values (0) or the indices (1) of a `topk`."""
+    result: torch.Tensor = aten.topk.default(*arguments)[index]
+    return result
+
+
 def own_arguments(node: Node) -> dict[str, Any]:
     return SIGNATURES[own_name(node)].by_name(node.args[2:])
 
@@ -93,6 +113,37 @@ def own_arguments(node: Node) -> dict[str, Any]:
 def siblings_of(node: Node) -> list[Node]:
     """The results of the same call that are in use. Codes and their scale must come from one kernel."""
     return [result for result in node.meta.get("fusemm_results", ()) if result.users]
+
+
+def split_results(call: Node, target: Callable[..., Any], leading: tuple[Any, ...], name: str) -> list[Node]:
+    """Puts a node `target(*leading, index, *arguments)` in the place of each result of a call that is in use."""
+    graph, results = call.graph, list[Node]()
+    for item in list(call.users):
+        with graph.inserting_before(call):
+            result = graph.create_node("call_function", target, (*leading, item.args[1], *call.args), name=name)
+        result.meta = {**item.meta, "fusemm_results": results, "fusemm_call": call.meta}
+        result.meta["fusemm_origin"] = call.target, len(leading)
+        results.append(result)
+        item.replace_all_uses_with(result)
+        graph.erase_node(item)
+    graph.erase_node(call)
+    return results
+
+
+def join_results(graph: Graph) -> None:
+    """Makes calls again of the results that no region has replaced."""
+    calls: dict[int, Node] = {}
+    for node in [node for node in graph.nodes if "fusemm_call" in node.meta]:
+        meta, (target, leading) = node.meta["fusemm_call"], node.meta["fusemm_origin"]
+        index, *arguments = node.args[leading:]
+        with graph.inserting_before(node):
+            if id(meta) not in calls:
+                calls[id(meta)] = graph.call_function(target, tuple(arguments))
+                calls[id(meta)].meta = meta
+            item = graph.call_function(operator.getitem, (calls[id(meta)], index))
+        item.meta["val"] = node.meta["val"]
+        node.replace_all_uses_with(item)
+        graph.erase_node(node)
 
 
 def is_packed(node: Node) -> bool:

@@ -1,6 +1,5 @@
 """Lets calls of fusemm's own operators join a region, as one node for each result."""
 
-import operator
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from ..._core import Value
 from .._ops.operators import SIGNATURES
 from .._runtime import TORCH_DTYPES, Trace
 from .._tensors.packed import matmul_of, parse
-from .nodes import operator_name, own_arguments, own_result
+from .nodes import operator_name, own_arguments, own_result, split_results
 from .translation import Site, Unsupported, rule
 
 
@@ -29,32 +28,9 @@ def _can_join(call: Node) -> bool:
 def open_calls(graph: Graph) -> None:
     for call in list(filter(_can_join, graph.nodes)):
         name = operator_name(call)
-        results: list[Node] = []
-        for item in list(call.users):
-            with graph.inserting_before(call):
-                result = graph.create_node("call_function", own_result, (name, item.args[1], *call.args), name=name)
-            result.meta = {**item.meta, "fusemm_results": results, "fusemm_call": call.meta}
-            results.append(result)
-            item.replace_all_uses_with(result)
-            graph.erase_node(item)
         if name == "linear":
             SIGNATURES[name].by_name(call.args)["weight"].meta["fusemm_is_packed"] = True
-        graph.erase_node(call)
-
-
-def close_calls(graph: Graph) -> None:
-    """Makes calls again of the nodes that no region has replaced."""
-    calls: dict[int, Node] = {}
-    for node in [node for node in graph.nodes if node.target is own_result]:
-        name, index, *flat = node.args
-        with graph.inserting_before(node):
-            if (key := id(node.meta["fusemm_call"])) not in calls:
-                calls[key] = graph.call_function(getattr(torch.ops.fusemm, str(name)).default, tuple(flat))
-                calls[key].meta = node.meta["fusemm_call"]
-            item = graph.call_function(operator.getitem, (calls[key], index))
-        item.meta["val"] = node.meta["val"]
-        node.replace_all_uses_with(item)
-        graph.erase_node(node)
+        split_results(call, own_result, (name,), name)
 
 
 class _Within(Trace):

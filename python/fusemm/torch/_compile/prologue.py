@@ -28,6 +28,7 @@ from .nodes import (
     siblings_of,
     source_of,
     tensor_inputs,
+    top_k_result,
     walk,
 )
 from .support import is_supported, refuse
@@ -97,6 +98,8 @@ class Prologues:
 
     def _may_repeat(self, node: Node) -> bool:
         if node in self.declined or is_matmul(node) or is_packed(node) or not is_supported(node):
+            return False
+        if node.target is top_k_result:  # PyTorch's own might break a tie the other way.
             return False
         # The packing of a weight must not depend on the token count.
         return not (operation(node) in (aten.slice, aten.select) and has_symbols(node) and node.args[0] in self._static)

@@ -11,10 +11,11 @@ from torch.utils._pytree import tree_leaves
 from .fusion import Cut, Fuser
 from .interleaving import stack_assignments
 from .lookups import mark_tables
-from .nodes import aten, describe_literals, is_view, operator_name, take_tuples_apart, walk
+from .nodes import aten, describe_literals, is_view, join_results, operator_name, take_tuples_apart, walk
 from .operator import OPERATOR, Choices, register
-from .own_operators import close_calls, open_calls
-from .support import refusal_of
+from .own_operators import open_calls
+from .support import UNTAKEN, refusal_of
+from .top_k import open_top_k
 
 
 def rewrite(module: GraphModule, weights: set[Node], choices: Choices, target: str = "") -> list[str]:
@@ -26,16 +27,13 @@ def rewrite(module: GraphModule, weights: set[Node], choices: Choices, target: s
     mark_tables(graph)
     graph.eliminate_dead_code()
     open_calls(graph)
+    open_top_k(graph)
     for cut in Fuser(graph, weights, choices.strict, target).cuts():
         _replace(graph, cut, register(cut.region, choices))
     graph.eliminate_dead_code()
-    close_calls(graph)
+    join_results(graph)
     module.recompile()
-    return [
-        f"{node.name} ({node.target}): {refusal_of(node) or 'the kernel of no matmul takes it'}"
-        for node in graph.nodes
-        if _is_work(node)
-    ]
+    return [f"{node.name} ({node.target}): {refusal_of(node) or UNTAKEN}" for node in graph.nodes if _is_work(node)]
 
 
 def _is_ours(node: Node) -> bool:

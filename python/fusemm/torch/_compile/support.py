@@ -9,6 +9,7 @@ from . import matmul_rules, own_operators, pointwise_rules, shape_rules  # noqa:
 from .nodes import aten, dtype_of, elements, example_shape, is_tensor, is_view, operation, prims, tensor_inputs
 from .translation import Unsupported, name_of, stand_in, translate
 
+UNTAKEN = "the kernel of no matmul takes it"
 _LARGEST_LITERAL = 64
 
 
