@@ -13,6 +13,7 @@ TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 1.5e-3, torch.float32: 1e-3}
 ACTIVATIONS = {
     None: lambda y: y,
     "relu": F.relu,
+    "relu2": lambda y: F.relu(y) ** 2,
     "gelu": F.gelu,
     "gelu_tanh": lambda y: F.gelu(y, approximate="tanh"),
     "silu": F.silu,
@@ -142,3 +143,12 @@ def assert_same_bits(got, want):
     else:
         assert (got.dtype, got.shape, got.device) == (want.dtype, want.shape, want.device)
         assert torch.equal(*(t.flatten().contiguous().view(torch.uint8) for t in (got, want)))
+
+
+def kernels_of(function, *arguments):
+    function(*arguments)
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        function(*arguments)
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]

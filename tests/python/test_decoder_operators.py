@@ -6,7 +6,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fusemm.torch import _runtime
-from layers import BLOCKS, E4M3, FORMATS, ROWS, TOLERANCE, assert_close, assert_same_bits, exact, finish, randn
+from layers import (
+    BLOCKS,
+    E4M3,
+    FORMATS,
+    ROWS,
+    TOLERANCE,
+    assert_close,
+    assert_same_bits,
+    exact,
+    finish,
+    kernels_of,
+    randn,
+)
 from torch._inductor.utils import run_and_get_code
 
 BF16, F16 = torch.bfloat16, torch.float16
@@ -313,15 +325,6 @@ def test_a_cuda_graph_appends_to_the_cache(gpu):
     cache = layer.take_cache()
     assert_same_bits(got, layer(*inputs))
     assert_same_bits(cache, layer.take_cache())
-
-
-def kernels_of(function, *arguments):
-    function(*arguments)
-    torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        function(*arguments)
-        torch.cuda.synchronize()
-    return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
 
 
 @pytest.mark.parametrize("scheme", ["int4", "fp8", "fp8-block"])

@@ -77,15 +77,15 @@ def test_on_a_gpu_each_weight_is_read_as_it_is_packed_alone(name, model, inner):
         assert {packing_of(record.trace(), target) for record in records} == {alone}
 
 
-@pytest.mark.parametrize("name, steps", [("bf16", 6), ("int4", 6), ("int4-order", 7), ("fp8-blocks", 6)])
-def test_few_tokens_take_few_steps(name, steps):
+@pytest.mark.parametrize("name", ["bf16", "int4", "int4-order", "fp8-blocks"])
+def test_few_tokens_take_three_steps(name):
     weights = packed(name, *experts(name, model=256))
 
     def layer(*routed):
         return ft.expert_layer(*routed, *weights, quantize=quantization(name))
 
     kinds = [step["kind"] for step in fusemm.explain(layer, *tokens(name, 4, model=256), target="sm_90").steps]
-    assert (len(kinds), kinds.count("matmul")) == (steps, 2)
+    assert kinds == ["route", "matmul", "matmul"]
 
 
 def test_one_weight_may_be_packed_and_the_other_not(device):

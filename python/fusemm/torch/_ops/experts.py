@@ -48,9 +48,10 @@ class _Layer(Arguments):
     def results(self) -> list[Result]:
         check_options(self.activation, self.gate, self.precision)
         self._check_experts()
-        for name, tensor, shape in ("x", self.x, ["T", self.down.shape[1]]), ("residual", self.residual, self.x.shape):
-            expect_dtype(name, tensor, FLOATS)
-            expect_shape(name, tensor, shape)
+        expect_dtype("x", self.x, FLOATS)
+        expect_shape("x", self.x, ["T", self.down.shape[1]])
+        expect_dtype("residual", self.residual, FLOATS)
+        expect_shape("residual", self.residual, self.x.shape)
         expect_dtype("expert_map", self.expert_map, INDICES)
         expect_shape("expert_map", self.expert_map, ["E"])
         self._check_choices()
@@ -84,7 +85,9 @@ class _Layer(Arguments):
         return gate_of("gate_up", self.gate_up, self.gate or usual)
 
     def build(self, trace: Trace) -> list[Value]:
-        x, (indices, weights) = trace.input(self.x, "x"), self._choices(trace)
+        return [self._layer(trace, trace.input(self.x, "x"), *self._choices(trace))]
+
+    def _layer(self, trace: Trace, x: Value, indices: Value, weights: Value) -> Value:
         if trace.settings.strict:  # The routing is exempt, so the matmuls are judged without it.
             alone, trace.settings = Trace(trace.device, trace.settings), replace(trace.settings, strict=False)
             trace.checks.append(lambda _: self._plan_matmuls(alone, math.prod(indices.shape)))
@@ -108,9 +111,9 @@ class _Layer(Arguments):
             expert_map=trace.optional(self.expert_map, "expert_map"),
         )
         if self.residual is None:
-            return [y]
+            return y
         total = _core.convert(y, "f32") + _core.convert(trace.input(self.residual, "residual"), "f32")
-        return [_core.convert(total, y.dtype)]
+        return _core.convert(total, y.dtype)
 
     def _plan_matmuls(self, trace: Trace, choices: int) -> None:
         counts = torch.empty(self.down.shape[0], dtype=torch.int32, device="meta")
@@ -162,8 +165,19 @@ class RoutedExpertLayer(_Layer):
         return ChooseExperts(self.logits, self.router).choices(trace)
 
 
+class _LayerAndWeights(RoutedExpertLayer):
+    def results(self) -> list[Result]:
+        (y,), (_, weights) = super().results(), ChooseExperts(self.logits, self.router).results()
+        return [y, weights._replace(dtype=self.logits.dtype)]
+
+    def build(self, trace: Trace) -> list[Value]:
+        x, (indices, weights) = trace.input(self.x, "x"), self._choices(trace)
+        return [self._layer(trace, x, indices, weights), _core.convert(weights, DTYPES[self.logits.dtype])]
+
+
 _expert_layer = operator("expert_layer", ExpertLayer)
 _routed_expert_layer = operator("routed_expert_layer", RoutedExpertLayer)
+_layer_and_weights = operator("_routed_layer_and_weights", _LayerAndWeights, "routed_expert_layer")
 
 
 def expert_layer(
@@ -235,3 +249,25 @@ def routed_expert_layer(
     options = activation, gate, precision, *flat_output(None, quantize), limit, alpha, beta
     choices = logits, *flat_router(router)
     return _routed_expert_layer(x, *experts, *options, is_gated, weights_inputs, expert_map, residual, *choices)[0]
+
+
+def routed_layer_and_weights(
+    x: Tensor,
+    logits: Tensor,
+    router: Router,
+    gate_up: Operand,
+    down: Operand,
+    *,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    activation: Activation,
+    limit: float | None,
+    alpha: float,
+    beta: float,
+    quantize: Quantization | None,
+    residual: Tensor | None,
+) -> list[Tensor]:
+    """`routed_expert_layer`, and the choices' weights in the type of the logits, which gpt-oss's block returns too."""
+    experts = *flat_operand(gate_up), *flat_operand(down), gate_up_bias, down_bias
+    options = activation, None, "precise", *flat_output(None, quantize), limit, alpha, beta
+    return _layer_and_weights(x, *experts, *options, True, False, None, residual, logits, *flat_router(router))
