@@ -110,7 +110,9 @@ def test_an_mlp_is_fused_only_where_its_trace_proves_its_form(formula, is_fused)
     assert torch.equal(x, same_x) and model.log == reference.log
 
 
-@pytest.mark.parametrize("name", ["gelu", "gelu_python", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "swish", "relu"])
+@pytest.mark.parametrize(
+    "name", ["gelu", "gelu_python", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "swish", "relu", "relu2"]
+)
 def test_each_spelling_of_an_activation_is_fused_and_compiles(name):
     original, x, graphs = Mlp().eval(), torch.randn(3, 32) * 3, []
     original.act = transformers.activations.ACT2FN[name]

@@ -73,13 +73,24 @@ class FusedExperts(Fusion):
         if (arguments := self._first_arguments(3, args, keywords)) is None:
             raise TypeError(f"{type(module).__name__} takes {', '.join(self._names)}")
         x, choices, weights = arguments
-        gate_up, down, is_fused = module.gate_up_proj.matmul, module.down_proj.matmul, self._guards.hold(module)
-        has_order = gate_up.expert_order is not None or down.expert_order is not None
-        rounds_alike = (gate_up.input_block, gate_up.input_codes) == (down.input_block, down.input_codes)
-        if not is_fused or has_order or not rounds_alike:
-            return self._run_in_parts(module, x, choices, weights, is_fused)
-        options = {"gate_up_bias": gate_up.bias, "down_bias": down.bias, "quantize": down.input_quantization()}
-        return expert_layer(x, choices, weights, gate_up.weight(), down.weight(), **options, **self._gating())
+        if self.why_in_parts(module) is not None:
+            return self._run_in_parts(module, x, choices, weights, self._guards.hold(module))
+        return expert_layer(x, choices, weights, **self.arguments(module))
+
+    def why_in_parts(self, module: Any) -> str | None:
+        """Why `expert_layer` cannot run them now."""
+        gate_up, down = module.gate_up_proj.matmul, module.down_proj.matmul
+        if gate_up.expert_order is not None or down.expert_order is not None:
+            return "each expert has its own activation order"
+        if (gate_up.input_block, gate_up.input_codes) != (down.input_block, down.input_codes):
+            return "the experts' two matmuls round their inputs differently"
+        return self._guards.failure(module)
+
+    def arguments(self, module: Any) -> dict[str, Any]:
+        """Those of `expert_layer` that follow the choices."""
+        gate_up, down = module.gate_up_proj.matmul, module.down_proj.matmul
+        weights = {"gate_up": gate_up.weight(), "down": down.weight(), "quantize": down.input_quantization()}
+        return {**weights, "gate_up_bias": gate_up.bias, "down_bias": down.bias, **self._gating()}
 
     def describe(self, module: Any) -> str:
         return f"two grouped matmuls, with {self.form.activation} in the first"

@@ -54,6 +54,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "sigmoid": lambda input: Term("sigmoid", input),
     "silu": lambda input, inplace=False: spellings("silu", input)[0],
     "split": _split,
+    "square": lambda input: input**2,
     "t": lambda input: Term("transpose", input),
     "tanh": lambda input: Term("tanh", input),
 }

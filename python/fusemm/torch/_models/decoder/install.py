@@ -1,4 +1,4 @@
-"""Finds a transformers model's decoder layers, and fuses them."""
+"""Finds a transformers model's decoder layers and blocks of experts, and fuses them."""
 
 from contextlib import suppress
 
@@ -7,13 +7,20 @@ from torch import nn
 from ..analysis.reading import Unproven
 from ..analysis.recognize import is_transformer_layer
 from ..fusion import fusion_of
+from ..mlp import FusedExperts
 from . import known
 from .layer import FusedLayer
 from .rotary import MarkedAngles
+from .routed import RoutedBlock
 from .stack import FusedStack
 
 
 def install(model: nn.Module) -> None:
+    for block in model.modules():
+        experts = block._modules.get("experts")
+        if experts is not None and isinstance(fusion_of(experts), FusedExperts) and fusion_of(block) is None:
+            with suppress(Unproven):
+                RoutedBlock(block).install(block)
     for layer in filter(is_transformer_layer, model.modules()):
         with suppress(Unproven):
             FusedLayer(layer, known.layer_form(layer)).install(layer)

@@ -124,7 +124,7 @@ def _digest(function: Any, known: Collection[str], name: str) -> str:
     return digest
 
 
-def _forward_of(module: Any, known: Collection[str], name: str) -> str:
+def forward_of(module: Any, known: Collection[str], name: str) -> str:
     if not isinstance(module, nn.Module) or not has_usual_call(module):
         raise Unproven(f"{name} is not a plain module")
     return _digest(own_class(module).forward, known, f"{name}, a {type(module).__name__},")
@@ -134,7 +134,7 @@ class _LayerReader(Reader):
     def norm(self, *names: str) -> NormForm:
         path = ("", *names)
         norm = follow(self.root.value, path)
-        code = _NORMS[_forward_of(norm, _NORMS, ".".join(names))]
+        code = _NORMS[forward_of(norm, _NORMS, ".".join(names))]
         self.guards.forwards.append((path, type(norm).forward))
         for name, digest in code.methods.items():
             method = (*path, name, "__func__")
@@ -147,7 +147,7 @@ class _LayerReader(Reader):
             path = home_of(caller), name
             caller = caller.__globals__.get(name)
             if isinstance(caller, nn.Module):
-                _forward_of(caller, [_FUNCTION_AS_MODULE], name)
+                forward_of(caller, [_FUNCTION_AS_MODULE], name)
                 self.guards.forwards.append((path, type(caller).forward))
                 caller = inspect.getclosurevars(type(caller).forward).nonlocals.get("func")
             else:
@@ -159,7 +159,7 @@ def layer_form(layer: Any) -> LayerForm:
     """Or `Unproven`, with the reason."""
     code = _LAYERS[_digest(own_class(layer).forward, _LAYERS, type(layer).__name__)]
     attention, reader = follow(layer, ("", "self_attn")), _LayerReader(layer)
-    options, has_head_norms = _ATTENTIONS[_forward_of(attention, _ATTENTIONS, "self_attn")]
+    options, has_head_norms = _ATTENTIONS[forward_of(attention, _ATTENTIONS, "self_attn")]
     forward, names = own_class(attention).forward, ("q_proj", "k_proj", "v_proj")
     if not home_of(forward).startswith("transformers.models."):  # Elsewhere, its globals may mean anything.
         raise Unproven(f"self_attn, a {type(attention).__name__}, is not a class of transformers")

@@ -4,7 +4,6 @@ import sys
 from typing import Any
 
 from torch import Tensor, nn
-from transformers.utils import output_capturing
 
 from ..._ops.decoder import Norm, feed_forward, project_qkv
 from ..._tensors.stored import aligned
@@ -14,23 +13,13 @@ from ..layers import QuantizedLinear, matmul_of
 from ..mlp import FusedMlp
 from ..parallel import Summand
 from . import appends
+from .hooks import is_watched
 from .known import LayerForm, NormForm
 from .rotary import Angles, angles_of
+from .routed import RoutedBlock
 
 _ARGUMENTS = ("position_embeddings", "attention_mask", "past_key_values")
 _PASSED_ON = ("position_ids", "use_cache")
-
-
-def has_users_hook(module: nn.Module) -> bool:
-    """Any but those with which transformers records outputs, which stay for good after one such call."""
-    if module._forward_pre_hooks:
-        return True
-    hooks = module._forward_hooks.values()
-    return any(getattr(hook, "__module__", None) != output_capturing.__name__ for hook in hooks)
-
-
-def _is_watched(module: nn.Module) -> bool:
-    return has_users_hook(module) or bool(module._forward_hooks and output_capturing._active_collector.get())
 
 
 def _norm(owner: nn.Module, form: NormForm | None) -> Norm | None:
@@ -79,11 +68,11 @@ class FusedLayer(Fusion):
         if (failure := super().obstacle(module)) is not None:
             return failure
         attention = module.self_attn
-        if _is_watched(module):
+        if is_watched(module):
             return "it has a hook"
         if not (reaches_fusion(attention) and attention._fusion.forward is self._form.attention):
             return "self_attn was patched or replaced"
-        if _is_watched(attention):
+        if is_watched(attention):
             return "self_attn has a hook"
         if module.training or attention.training:
             return "it is in training mode"
@@ -160,7 +149,11 @@ class FusedLayer(Fusion):
         form, mlp, output = self._form, module.mlp, module.self_attn.o_proj
         if self._mlp_obstacle(mlp) is not None:
             stream = residual + _normed(module, form.output_norm, output(attended))
-            return stream + _normed(module, form.down_norm, mlp(_normed(module, form.norm, stream)))
+            x, block = _normed(module, form.norm, stream), getattr(mlp, "_fusion", None)
+            if form.down_norm is None and isinstance(block, RoutedBlock) and block.takes_residual(mlp, x, stream):
+                total: Tensor = block.plus(mlp, x, stream)
+                return total
+            return stream + _normed(module, form.down_norm, mlp(x))
 
         down = getattr(mlp, mlp._fusion.form.down)
         has_output, is_partial = _is_whole_matmul(output), isinstance(down, Summand)

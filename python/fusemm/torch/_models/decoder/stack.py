@@ -4,7 +4,8 @@ from typing import Any
 
 from ..fusion import Fusion, reaches_fusion
 from . import appends
-from .layer import FusedLayer, has_users_hook
+from .hooks import has_users_hook
+from .layer import FusedLayer
 
 
 class FusedStack(Fusion):
