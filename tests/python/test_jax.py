@@ -290,6 +290,84 @@ def test_ragged_dot_is_a_grouped_matmul():
     assert_near(got, jnp.concatenate([x[:5] @ w[0], x[5:] @ w[2]]))
 
 
+@pytest.mark.parametrize("shape", [(5, K), (2, 3, K)])
+def test_top_k_gives_ties_to_the_lower_index(shape):
+    x, w = (jnp.asarray(random.integers(-1, 2, each), jnp.float32) for each in (shape, (K, 16)))
+
+    def router(x, w):
+        return jax.lax.top_k(x @ w, 6)
+
+    jax.tree.map(np.testing.assert_array_equal, fusemm.jax.jit(router)(x, w), router(x, w))
+
+
+def int4_experts(n, k):
+    codes = jnp.asarray(random.integers(-8, 8, (4, n, k)).astype(jnp.int4))
+    return fusemm.jax.Quantized(codes, jnp.asarray((random.uniform(0.5, 1.5, (4, n, k // GROUP)) / 70).astype(BF16)))
+
+
+def fp8_experts(n, k):
+    scale = jnp.asarray(random.uniform(0.5, 1.5, (4, n // GROUP, k // GROUP)) / 16, jnp.float32)
+    return fusemm.jax.Quantized(normal(4, n, k, dtype=E4M3), scale, block=(GROUP, GROUP))
+
+
+def experts_reference(x, indices, weights, experts, hidden_of):
+    def chosen(weight):
+        if isinstance(weight, fusemm.jax.Quantized):
+            rows, columns = weight.block or (1, GROUP)
+            weight = weight.codes.astype(jnp.float32) * weight.scale.repeat(rows, 1).repeat(columns, 2)
+        return weight.astype(jnp.float32)[indices]
+
+    hidden = hidden_of((x[:, None, None] * chosen(experts.gate_up)).sum(-1))
+    return ((hidden[:, :, None] * chosen(experts.down)).sum(-1) * weights[..., None]).sum(1)
+
+
+@pytest.mark.parametrize(("make", "quantize_to"), [(int4_experts, None), (fp8_experts, E4M3)])
+def test_a_routed_layer_packs_its_experts_once_and_takes_three_steps(make, quantize_to):
+    def rounded(rows):
+        if quantize_to is None:
+            return rows
+        blocks = rows.reshape(-1, GROUP)
+        scale = abs(blocks).max(-1, keepdims=True) / 448
+        return ((blocks / scale).clip(-448, 448).astype(E4M3).astype(jnp.float32) * scale).reshape(rows.shape)
+
+    layer = fusemm.jax.expert_layer(2, scoring="sigmoid", scale=2.5, quantize_to=quantize_to)
+    experts, bias = fusemm.jax.Experts(make(2 * N, K), make(K, N)), normal(4, dtype=jnp.float32, deviation=0.3)
+    x, logits = normal(6, K), normal(6, 4, dtype=jnp.float32)
+    scores = jax.nn.sigmoid(logits)
+    indices = jax.lax.top_k(scores + bias, 2)[1]
+    weights = jnp.take_along_axis(scores, indices, 1)
+    choices = indices, 2.5 * weights / weights.sum(-1, keepdims=True)
+    tokens = rounded(x.astype(jnp.float32))
+    y = experts_reference(tokens, *choices, experts, lambda y: rounded(jax.nn.silu(y[..., :N]) * y[..., N:]))
+    assert_near(layer(x, logits, experts, bias=bias), y.astype(BF16))
+
+    packed = layer.pack(x[:1], logits[:1], experts, bias=bias)
+    got = jax.jit(lambda x, logits, packed: layer(x, logits, packed, bias=bias, residual=x))(x, logits, packed)
+    assert_near(got, (y + x).astype(BF16))
+    steps = fusemm.explain(layer, x, logits, packed, target="sm_90").steps
+    assert [step["kind"] for step in steps] == ["route", "matmul", "matmul"]
+
+
+def test_a_layer_without_a_router_takes_choices():
+    layer = fusemm.jax.expert_layer(activation="relu2", gate=None)
+    experts = fusemm.jax.Experts(normal(4, 32, 64, deviation=1 / 8), normal(4, 64, 32, deviation=1 / 8))
+    x, indices, weights = normal(3, 64), jnp.array([[0, 3], [2, 2], [1, 0]]), normal(3, 2, dtype=jnp.float32)
+    want = experts_reference(x, indices, weights, experts, lambda y: jax.nn.relu(y) ** 2)
+    assert_near(layer(x, (indices, weights), experts), want.astype(BF16))
+    assert layer(x[:0], (indices[:0], weights[:0]), experts).shape == (0, 64)
+
+    with pytest.raises(TypeError, match=r"takes \(indices, weights\)"):
+        layer(x, weights, experts)
+    with pytest.raises(TypeError, match="must be an Experts, not tuple"):
+        layer(x, (indices, weights), tuple(experts))
+    with pytest.raises(ValueError, match=r"logits must be an array of shape \[T, 4\]"):
+        fusemm.jax.expert_layer(1)(x, weights, experts)
+    with pytest.raises(ValueError, match="scale is an option of the router"):
+        fusemm.jax.expert_layer(scale=2.0)
+    with pytest.raises(ValueError, match="scoring is 'tanh'"):
+        fusemm.jax.expert_layer(2, scoring="tanh")
+
+
 def test_errors_name_their_cause():
     x, weights = normal(16, K), int4_weights()
     with pytest.raises(fusemm.Error, match="sort"):

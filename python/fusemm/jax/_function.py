@@ -42,13 +42,19 @@ def _are_same(first: Any, second: Any) -> bool:
 
 
 class Function:
-    """A function that runs as one fusemm program. `jit` makes one."""
+    """A function that runs as one fusemm program. `jit` and `expert_layer` make one."""
 
     def __init__(
-        self, _function: Callable[..., Any], _constants: tuple[int, ...], _strict: bool, _precision: str | None
+        self,
+        _function: Callable[..., Any],
+        _constants: tuple[int, ...],
+        _strict: bool,
+        _precision: str | None,
+        _lowering: Callable[..., Lowered] = lower,
     ) -> None:
         functools.update_wrapper(self, _function, updated=())
         self._function = _function
+        self._lowering = _lowering
         self._constants = _constants
         self._strict = _strict
         self._precision = _precision
@@ -127,7 +133,7 @@ class Function:
     def _lower(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Lowered:
         args = self._unpacked(args)
         self._constant_args(args)
-        return lower(self._function, args, kwargs, self._constants)
+        return self._lowering(self._function, args, kwargs, self._constants)
 
     def _with_packed(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings, platform: str
@@ -159,7 +165,7 @@ class Function:
 
     def _stage(self, settings: Settings, platform: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         packed = _packed_among(args)
-        lowered = lower(self._function, args, kwargs, constants=()) if packed is None else self._lower(args, kwargs)
+        lowered = self._lowering(self._function, args, kwargs, ()) if packed is None else self._lower(args, kwargs)
         loaded = load(lowered, settings, platform)
         data = _pack(loaded, lowered) if packed is None else _checked_data(packed, loaded)
         return lowered.result_tree.unflatten(loaded.run(lowered.variable_values(), data, lowered.results))

@@ -59,6 +59,12 @@ def _hides_arrays(jaxpr: Any) -> bool:
     )
 
 
+def constant_leaves(args: Sequence[Any], constants: Sequence[int]) -> list[int]:
+    """The positions among all leaves of those in the constant arguments."""
+    owners = [position for position, arg in enumerate(args) for _ in jax.tree.leaves(arg)]
+    return [index for index, owner in enumerate(owners) if owner in constants]
+
+
 def lower(
     function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], constants: Sequence[int]
 ) -> Lowered:
@@ -72,14 +78,12 @@ def lower(
             closed = jax.make_jaxpr(functools.partial(function))(*arg_types, **kwarg_types)
 
     leaves = jax.tree.leaves((tuple(args), kwargs))
-    is_constant = [position in constants for position, arg in enumerate(args) for _ in jax.tree.leaves(arg)]
-    is_constant += [False] * (len(leaves) - len(is_constant))
     captured = {
         index: value
         for index, value in enumerate(closed.consts)
         if isinstance(value, jax.core.Tracer) or np.size(value) > _LARGEST_LITERAL
     }
-    is_constant += [not isinstance(value, jax.core.Tracer) for value in captured.values()]
+    fixed = [i for i, value in enumerate(captured.values(), len(leaves)) if not isinstance(value, jax.core.Tracer)]
 
     def flat(inputs: list[Any], given: dict[int, Any]) -> Any:
         consts = [given.get(index, value) for index, value in enumerate(closed.consts)]
@@ -97,7 +101,7 @@ def lower(
         name=name,
         text=text,
         values=[*leaves, *captured.values()],
-        constants=tuple(index for index, constant in enumerate(is_constant) if constant),
+        constants=(*constant_leaves(args, constants), *fixed),
         captured=[value for value in captured.values() if not isinstance(value, jax.core.Tracer)],
         results=[jax.ShapeDtypeStruct(result.shape, result.dtype) for result in jax.tree.leaves(results)],
         result_tree=jax.tree.structure(results),
