@@ -349,13 +349,13 @@ def _save(folder, config, tensors, weights):
     return Checkpoint(folder, config, tensors, weights)
 
 
-def write(folder, model="dense", form="bf16", *, seed=0, **changes):
+def write(folder, model="dense", form="bf16", *, seed=0, quantizes_routers=False, **changes):
     """`form` is a Format, its key, or "mxfp4" for "gpt_oss". `changes` go into config.json, and the weights follow."""
     form = (FORMATS | {"mxfp4": GPT_OSS_MXFP4})[form] if isinstance(form, str) else form
     config = (MODELS | FAMILIES | {"gpt_oss": GPT_OSS})[model] | changes
     weights, tensors = random_weights(config, seed), {}
     for key, weight in weights.items():
-        if key.endswith("_proj.weight"):
+        if key.endswith("_proj.weight") or (quantizes_routers and key.endswith(".gate.weight")):
             layer = key.removesuffix(".weight")
             parts, weights[key] = form.layer(layer, weight)
             tensors |= {f"{layer}.{name}": part.contiguous() for name, part in parts.items()}
@@ -367,6 +367,7 @@ def write(folder, model="dense", form="bf16", *, seed=0, **changes):
 
     if form.config:
         routers = [key.removesuffix(".weight") for key in weights if key.endswith(".mlp.gate.weight")]
+        routers = [] if quantizes_routers else routers
         unquantized = {
             "compressed-tensors": {"ignore": [*routers, "lm_head"]},
             "modelopt": {"ignore": [*routers, "lm_head"]},

@@ -118,8 +118,7 @@ def test_a_layer_with_experts_is_fused_up_to_them(tmp_path, family, scheme):
 
 
 def test_a_quantized_router_is_fused_too(tmp_path):
-    changes = {"num_experts_per_tok": 2, "quantization_config": checkpoints.FORMATS["fp8_block"].config}
-    config, model = load(tmp_path, "moe", "fp8_block", changes=changes, load_format="dummy")
+    config, model = load(tmp_path, "moe", changes={"num_experts_per_tok": 2, "quantizes_routers": True})
     assert ranks.verdicts(model)["gate"] is None and notes(model)[0] == "fused up to its experts"
     assert_like_vllm(config, model)
 
