@@ -78,6 +78,8 @@ struct type_caster<fusemm::Precision> : NameCaster<fusemm::Precision> {};
 template <>
 struct type_caster<fusemm::Activation> : NameCaster<fusemm::Activation> {};
 template <>
+struct type_caster<fusemm::Scoring> : NameCaster<fusemm::Scoring> {};
+template <>
 struct type_caster<fusemm::CacheLayout> : NameCaster<fusemm::CacheLayout> {};
 template <>
 struct type_caster<fusemm::Device> : NameCaster<fusemm::Device> {};

@@ -2,11 +2,12 @@
 // the choices and then places its own share, so none waits for another. Atomics only count, and so cannot change a
 // result.
 //
-// The generated struct S provides Arguments, kK, kExperts, kInFlight (the loads of a thread at a time),
-// index(p, row, column) and put(p, column, value).
+// The generated struct S provides Arguments, kK, kExperts, kInFlight (the loads of a thread at a time), kIsFlat
+// (whether all choices can be read as one row), index(p, row, column) and put(p, column, value).
 #pragma once
 
-#include "kernels/common/base.cuh"
+#include "kernels/common/math.cuh"
+#include "kernels/common/memory.cuh"
 #include "kernels/route/shares.cuh"
 
 namespace fusemm::device {
@@ -22,28 +23,30 @@ class SortStage {
     ROLLED
     for (uint32 first_key = 0; first_key <= S::kExperts; first_key += kKeys) {
       sort.count(counters, first_key, block * share);
-      if (warp_index() == 0) sort.add_up(counters, first_key, /*writes_counts=*/block == 0);
-      __syncthreads();
+      if (warp_index() == kWarps - 1) sort.add_up(counters, first_key, /*writes_counts=*/block == 0);
       sort.place(counters, first_key, block * share, least((block + 1) * share, sort.choices_));
+      if (kKeys <= S::kExperts) __syncthreads();
     }
   }
 
  private:
   /// A dropped choice has the key after the last expert's. So many keys are sorted in one pass.
-  static constexpr uint32 kKeys = least(S::kExperts + 1, 2048), kNoKey = ~0U;
+  static constexpr uint32 kKeys = least(S::kExperts + 1, 1056), kNoKey = ~0U;
+  static constexpr int kWarps = kRouteThreads / 32;
 
   struct Counters {
-    uint32 next_row[kKeys];  ///< At first, the choices before the block's own.
-    uint32 later[kKeys];     ///< All the others.
-    uint32 placed;           ///< By the passes before.
+    Words<kWarps> tallies[kKeys];  ///< A byte for each warp: its choices of that key in the present round.
+    uint32 next_row[kKeys];        ///< At first, the choices before the block's own.
+    uint32 later[kKeys];           ///< All the others.
+    uint32 placed;                 ///< By the passes before.
   };
 
   DEVICE explicit SortStage(const typename S::Arguments& p) : p_(p), choices_(p.rows * S::kK) {}
 
   DEVICE uint32 key_of(uint32 choice) const {
-    const uint32 read = least(choice, choices_ - 1);
-    const uint32 key = least<uint64>(static_cast<int64>(S::index(p_, read / S::kK, read % S::kK)), S::kExperts);
-    return choice < choices_ ? key : kNoKey;
+    if (choice >= choices_) return kNoKey;
+    const auto index = S::kIsFlat ? S::index(p_, 0, choice) : S::index(p_, choice / S::kK, choice % S::kK);
+    return least<decltype(as_unsigned(index))>(index, S::kExperts);
   }
 
   DEVICE void write(uint32 choice, uint32 key, uint32 row) const {
@@ -54,6 +57,9 @@ class SortStage {
 
   /// Every warp holds all the keys, so no thread meets another.
   DEVICE void compare_all() const {
+    // The first warps may still be at the stage before.
+    const uint32 thread = threadIdx.x ^ (kRouteThreads - 32);
+    if (thread - lane_index() >= S::kExperts + 32) return;
     const uint32 key = key_of(lane_index());
     const auto count_where = [&](auto holds) {
       uint32 count = 0;
@@ -64,20 +70,24 @@ class SortStage {
       }
       return count;
     };
-    if (warp_index() == kRouteThreads / 32 - 1) {
+    if (thread < 32) {
       const uint32 row =
           count_where([&](uint32 other, int i) { return other < key || (other == key && i < lane_index()); });
       if (key != kNoKey) write(lane_index(), key, row);
+      return;
     }
     ROLLED
-    for (uint32 expert = threadIdx.x; expert - lane_index() < S::kExperts; expert += kRouteThreads) {
+    for (uint32 expert = thread - 32; expert - lane_index() < S::kExperts; expert += kRouteThreads - 32) {
       const uint32 count = count_where([&](uint32 other, int) { return other == expert; });
       if (expert < S::kExperts) S::put(p_, expert, count);
     }
   }
 
   DEVICE void count(Counters& counters, uint32 first_key, uint32 begin) const {
-    for (uint32 i = threadIdx.x; i < kKeys; i += kRouteThreads) counters.next_row[i] = counters.later[i] = 0;
+    for (uint32 i = threadIdx.x; i < kKeys; i += kRouteThreads) {
+      counters.next_row[i] = counters.later[i] = 0;
+      counters.tallies[i] = {};
+    }
     __syncthreads();
     ROLLED
     for (uint32 first = threadIdx.x; first < choices_; first += S::kInFlight * kRouteThreads) {
@@ -113,22 +123,46 @@ class SortStage {
     if (lane_index() == 31) counters.placed = row;
   }
 
-  /// The warps take their rows in turn, which keeps the order.
+  /// The lanes that have the same key, which is at most kKeys. `match.any` takes as long as there are different ones.
+  static DEVICE uint32 peers_of(uint32 key) {
+    uint32 peers = kAllLanes;
+    UNROLL
+    for (uint32 bit = 1; bit <= kKeys; bit *= 2) {
+      const uint32 with_bit = __ballot_sync(kAllLanes, key & bit);
+      peers &= key & bit ? with_bit : ~with_bit;
+    }
+    return peers;
+  }
+
+  static DEVICE uint32 of_lower_warps(const Words<kWarps>& tallies) {
+    uint32 sum = 0;
+    UNROLL
+    for (int i = 0; i < kWarps / 4; ++i) {
+      const uint32 lower = greatest<int>(threadIdx.x / 32 - 4 * i, 0);
+      sum = __dp4a(tallies.word[i], __funnelshift_lc(0x01010101U, 0U, 8 * lower), sum);
+    }
+    return sum;
+  }
+
+  /// In rounds of a choice for each thread. It comes after those of its key in earlier rounds, warps and lanes.
   DEVICE void place(Counters& counters, uint32 first_key, uint32 begin, uint32 end) const {
     ROLLED
     for (uint32 first = begin; first < end; first += kRouteThreads) {
-      const uint32 choice = first + threadIdx.x, key = choice < end ? key_of(choice) : kNoKey;
-      const uint32 peers = __match_any_sync(kAllLanes, key), below = __popc(peers & ((1U << lane_index()) - 1));
-      const bool is_sorted_now = key - first_key < kKeys;
-      uint32 row = 0;
-      ROLLED
-      for (uint32 turn = 0; turn < least<uint32>(end - first, kRouteThreads); turn += 32) {
-        if (threadIdx.x == turn + lane_index() && is_sorted_now && below == 0)
-          row = atomicAdd(counters.next_row + key - first_key, __popc(peers));
-        __syncthreads();
+      const uint32 choice = first + threadIdx.x, key = choice < end ? least(key_of(choice) - first_key, kKeys) : kKeys;
+      const uint32 peers = peers_of(key), below = __popc(peers & ((1U << lane_index()) - 1));
+      const bool leads = key < kKeys && below == 0;
+      uint8* const tally = reinterpret_cast<uint8*>(counters.tallies + key) + threadIdx.x / 32;
+      if (leads) *tally = __popc(peers);
+      __syncthreads();
+      if (key < kKeys)
+        write(choice, first_key + key, counters.next_row[key] + of_lower_warps(counters.tallies[key]) + below);
+      if (first + kRouteThreads >= end) break;
+      __syncthreads();
+      if (leads) {
+        atomicAdd(counters.next_row + key, __popc(peers));
+        *tally = 0;
       }
-      row = __shfl_sync(kAllLanes, row, __ffs(peers) - 1) + below;
-      if (is_sorted_now) write(choice, key, row);
+      __syncwarp();
     }
   }
 

@@ -32,7 +32,13 @@ struct Part {
 
 class Finder {
  public:
-  explicit Finder(const ir::Graph& graph) : graph_(graph) {}
+  explicit Finder(const ir::Graph& graph) : graph_(graph), is_needed_(graph.size()) {
+    for (const ir::Result& result : graph.results()) is_needed_[past_conversions(result.node)] = true;
+    for (NodeId id = 0; id < graph.size(); ++id) {
+      if (graph[id].op == Op::Dot || past_conversions(id) != id) continue;
+      for (const NodeId operand : graph[id].operands) is_needed_[past_conversions(operand)] = true;
+    }
+  }
 
   std::optional<Norm> find(const ir::Node& dot) const {
     const TensorType& type = graph_[dot.operands[0]].type;
@@ -42,6 +48,8 @@ class Finder {
         !attributes.lhs_batch.empty() || attributes.lhs_contracting != Dims{std::ssize(type.shape) - 1}) {
       return std::nullopt;
     }
+    // A step must then compute the whole norm anyway, as for a router and its experts.
+    if (is_needed_[past_conversions(dot.operands[0])]) return std::nullopt;
     const int64_t k = type.shape.back();
     if (k <= kRun || k % kRun != 0 || k > kRun * kMostRuns || type.elements() > k * plan::kFewTokens ||
         type.elements() == 0)
@@ -104,6 +112,7 @@ class Finder {
   }
 
   const ir::Graph& graph_;
+  std::vector<bool> is_needed_;  // By something other than a matmul.
 };
 
 class Writer {
@@ -165,11 +174,12 @@ class Writer {
 }  // namespace
 
 ir::Graph split_norms(const ir::Graph& graph) {
+  const Finder finder(graph);
   std::map<NodeId, Part> parts;
   for (NodeId id = 0; id < graph.size(); ++id) {
     const ir::Node& node = graph[id];
     const bool is_candidate = node.op == Op::Dot && node.type.elements() > 0 && node.type.dtype != DType::F64;
-    if (const std::optional<Norm> norm = is_candidate ? Finder(graph).find(node) : std::nullopt) {
+    if (const std::optional<Norm> norm = is_candidate ? finder.find(node) : std::nullopt) {
       for (const NodeId part : {id, norm->sum}) parts[part] = {part, *norm};
     }
   }

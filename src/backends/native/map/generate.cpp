@@ -54,6 +54,8 @@ class Generator {
 
   GuestMap generate_guest(std::string_view name) {
     std::string body = constants() + place("tile");
+    // Warps beyond the last row would only repeat it, unless others wait for them.
+    if (tiling_.columns.warps == 1) body += "if (!__any_sync(kAllLanes, rows.has(0))) return;\n";
     body += tile();
     const std::string members =
         format(

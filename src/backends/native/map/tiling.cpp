@@ -113,7 +113,7 @@ int run_along(const Emitter& emitter, const Needs& needs, plan::Axis axis) {
 
 class Chooser {
  public:
-  explicit Chooser(const Emitter& emitter) : needs_(needs_of(emitter)) {
+  explicit Chooser(const Emitter& emitter) : needs_(needs_of(emitter)), columns_(emitter.extent()[plan::Column]) {
     Spread& rows = tiling_.rows;
     Spread& columns = tiling_.columns;
     rows.run = run_along(emitter, needs_, plan::Row);
@@ -121,7 +121,7 @@ class Chooser {
     if (needs_.reduces_rows) rows.run = std::min(rows.run, 8);  // Each row has its own totals.
     while (cell() > needs_.largest_cell()) (rows.run > columns.run ? rows.run : columns.run) /= 2;
     if (needs_.least_block != 0) fit_blocks(std::max(plan::reduced_block(emitter.expression()), needs_.least_block));
-    row_length_ = ceil_div(emitter.extent()[plan::Column], columns.run);
+    row_length_ = ceil_div(columns_, columns.run);
     most_cells_ = std::max(needs_.most_points() / cell(), 1);
     // Enough loads in flight to cover the memory's latency, and no more, so that few rows still use many threads.
     cells_ = std::min(cell() >= 32 ? 1 : std::clamp(16 / cell(), 2, 8), most_cells_);
@@ -140,6 +140,7 @@ class Chooser {
   MapTiling choose(int threads, int strip) {
     if (crosses() || row_length_ == 0) fail("within another kernel, a map reads and writes only along rows");
     if (strip != 0) return take_strips(threads, strip);
+    if (columns_ <= kWarp && needs_.least_block == 0) return take_points(threads);
     const int warps = threads / kWarp;
     int across = 1;
     while (across < warps && (warps % across != 0 || across * kWarp < row_length_)) ++across;
@@ -190,6 +191,14 @@ class Chooser {
     tiling_.rows.warps = std::max(block / kWarp / tiling_.columns.warps, 1);
   }
 
+  /// Rows as short as a token's choices would leave most threads idle unless each has one point.
+  MapTiling take_points(int threads) {
+    tiling_.columns.run = 1;
+    deal_threads(static_cast<int>(columns_), threads);
+    tiling_.reach = MapTiling::Reach::WholeRow;
+    return tiling_;
+  }
+
   MapTiling take_strips(int threads, int strip) {
     deal_threads(std::gcd(strip / tiling_.columns.run, kWarp), threads);
     if (needs_.reduces_rows || strip % tiling_.columns.tile() != 0) fail("the map needs more than {} columns", strip);
@@ -227,6 +236,7 @@ class Chooser {
   }
 
   Needs needs_;
+  int64_t columns_;
   MapTiling tiling_;
   int64_t row_length_ = 0;  // In runs.
   int cells_ = 1, most_cells_ = 1;

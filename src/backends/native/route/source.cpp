@@ -1,8 +1,11 @@
 #include "backends/native/route/source.h"
 
+#include <set>
+
 #include "backends/native/map/generate.h"
 #include "kernels/route/shares.cuh"
 #include "plan/features.h"
+#include "plan/visit.h"
 #include "support/text.h"
 
 namespace fusemm::native {
@@ -66,22 +69,41 @@ Stage stage_of(std::string_view name, const plan::TopK& top_k, const plan::Reque
 
 Stage stage_of(std::string_view name, const plan::Sort& sort, const plan::Request& request) {
   Ends ends(sort.extent(), request.buffers);
-  ends.add_load("index", sort.indices);
+  // Every block reads every index, so the arithmetic on their addresses counts.
+  plan::Access indices = sort.indices;
+  const bool is_flat = indices.stride(plan::Row) == sort.k && indices.stride(plan::Column) == 1;
+  if (is_flat) indices.terms = {{.axis = plan::Column}};
+  ends.add_load("index", indices);
   ends.add_store("int column", sort.tables);
   const int64_t choices = sort.tokens * sort.k;
   // Each block reads all the choices, so a second wave would only add work.
   const int64_t blocks = std::min<int64_t>(ceil_div(choices, kRouteThreads), request.target.sm_count);
-  return ends.finish(
-      name, "Sort",
-      format("kK = {}, kExperts = {}, kInFlight = {}", sort.k, sort.experts, choices <= plan::kFewChoices ? 2 : 16),
-      blocks);
+  return ends.finish(name, "Sort",
+                     format("kK = {}, kExperts = {}, kIsFlat = {}, kInFlight = {}", sort.k, sort.experts, int{is_flat},
+                            choices <= plan::kFewChoices ? 2 : 16),
+                     blocks);
 }
+
+// Stages that need nothing of one another go without a barrier, so that different warps can do them at once.
+class Barriers {
+ public:
+  bool is_needed_before(auto stage) {
+    bool is_needed = false;
+    plan::for_each_access(stage, [&](const plan::Access& access) { is_needed |= written_.contains(access.buffer); });
+    if (is_needed) written_.clear();
+    for (const plan::Access& access : plan::outputs_of({plan::Route{{stage}}})) written_.insert(access.buffer);
+    return is_needed;
+  }
+
+ private:
+  std::set<plan::BufferId> written_;  // Since the last barrier.
+};
 
 std::string share_of(std::size_t share, const std::vector<std::string>& calls) {
   return format(
       "if (block < shares.blocks[{0}]) {{\n  const uint32 blocks = shares.blocks[{0}];\n{1}  return;\n}}\n"
       "block -= shares.blocks[{0}];\n",
-      share, indent(join(calls, "__syncthreads();\n")));
+      share, indent(join(calls, "")));
 }
 
 }  // namespace
@@ -93,6 +115,7 @@ RouteKernel generate_route(const plan::Route& route, const plan::Request& reques
   RouteKernel kernel;
   std::string definitions, parameters, body;
   std::vector<std::string> calls;
+  Barriers barriers;
   plan::for_each_stage(route, [&](const auto& work) {
     const std::size_t i = kernel.arguments.size();
     const std::string name = format("stage{}", i);
@@ -100,7 +123,8 @@ RouteKernel generate_route(const plan::Route& route, const plan::Request& reques
     definitions += stage.text;
     parameters += format(",\n    const __grid_constant__ {}::Arguments p{}", name, i);
     kernel.arguments.push_back(stage.arguments);
-    calls.push_back(format("{}::run(p{}, block, blocks);\n", stage.type, i));
+    const bool waits = barriers.is_needed_before(work) && !calls.empty();
+    calls.push_back(format("{}{}::run(p{}, block, blocks);\n", waits ? "__syncthreads();\n" : "", stage.type, i));
     if (i + 1 < in_sequence) return;
     body += share_of(kernel.blocks.size(), calls);
     // Within one block, a barrier is all that a stage needs to see the results of the last.

@@ -23,21 +23,14 @@ struct GroupedScheduler {
   const Table& table;
 
   static DEVICE void build(Table& table, const TileGrid& grid, const auto& arguments) {
-    const ExpertTiles<C> experts(table.first_row, grid, arguments);
-    UNROLL
-    for (int queue = kLight; queue <= kHeavy; ++queue) {
-      experts.add_up(table.first_tile[queue], [&](int expert, uint32 clusters) {
-        const bool is_light = clusters == 1 && expert < C::kExperts;
-        return is_light == (queue == kLight) ? clusters * grid.weight_clusters : 0;
-      });
-    }
-    __syncwarp();
-    if (lane_index() == 0) sum_up(table);
+    if (warp_index() == 0) fill(table, grid, arguments);
+    __syncthreads();
   }
 
   DEVICE uint32 first() const { return cluster_index() < stride() ? cluster_index() : count(); }
   DEVICE uint32 stride() const { return table.busy_clusters; }
   DEVICE uint32 count() const { return table.tiles; }
+  DEVICE int steps(uint32 index) const { return C::kMasked || index < table.tiles_with_steps ? place.grid.k_steps : 0; }
 
   /// Raster groups go down an expert's tokens, whichever side they are on.
   DEVICE Work work(uint32 index) const {
@@ -57,10 +50,23 @@ struct GroupedScheduler {
              C::kTransposed ? first_row + place.first_b_row<C>(tokens) : place.first_b_row<C>(weights),
              first_row + count, height > 1},
             0,
-            C::kMasked || index < table.tiles_with_steps ? grid.k_steps : 0};
+            steps(index)};
   }
 
  private:
+  static DEVICE void fill(Table& table, const TileGrid& grid, const auto& arguments) {
+    const ExpertTiles<C> experts(table.first_row, grid, arguments);
+    UNROLL
+    for (int queue = kLight; queue <= kHeavy; ++queue) {
+      experts.add_up(table.first_tile[queue], [&](int expert, uint32 clusters) {
+        const bool is_light = clusters == 1 && expert < C::kExperts;
+        return is_light == (queue == kLight) ? clusters * grid.strips.value : 0;
+      });
+    }
+    __syncwarp();
+    if (lane_index() == 0) sum_up(table);
+  }
+
   static DEVICE void sum_up(Table& table) {
     const uint32 lights = table.first_tile[kLight][C::kExperts + 1];
     table.tiles = lights + table.first_tile[kHeavy][C::kExperts + 1];

@@ -69,13 +69,16 @@ struct DenseScheduler {
   const ClusterPosition& place;
   const Table& table;
 
-  /// Called by one warp, before any thread asks for work.
+  /// Called by the whole block, before any thread asks for work.
   static DEVICE void build(Table&, const TileGrid&, const auto&) {}
 
   /// A cluster takes the work from `first` to `count`, `stride` apart.
   DEVICE uint32 first() const { return cluster_index(); }
   DEVICE uint32 stride() const { return cluster_count(); }
   DEVICE uint32 count() const { return place.grid.raster.tiles; }
+
+  /// Those of `work(index)`, found sooner.
+  DEVICE int steps(uint32 index) const { return work(index).k_steps(); }
 
   DEVICE Work work(uint32 index) const {
     const TileGrid& grid = place.grid;

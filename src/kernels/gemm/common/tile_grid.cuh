@@ -22,9 +22,7 @@ struct TileGrid {
   int cluster_n;
   Raster raster;
   /// For experts: the tokens that a cluster takes, the clusters that span the weights, and those of the launch.
-  Divisor cluster_tokens;
-  unsigned weight_clusters;
-  Divisor clusters;
+  Divisor cluster_tokens, strips, clusters;
 };
 
 /// The fewest that do the tiles in as many rounds as all `clusters` would. Full rounds keep the memory evenly busy, and

@@ -31,7 +31,7 @@ struct ScaleBuffers {
   DEVICE void init() {
     UNROLL
     for (int buffer = 0; buffer < 2; ++buffer) {
-      full[buffer].init(kVectorThreads);
+      full[buffer].init(C::kVectorThreads);
       empty[buffer].init(C::kConsumers * kWarpgroup);
     }
   }
@@ -45,7 +45,7 @@ class BlockScales {
 
   DEVICE explicit BlockScales(Buffers& buffers) : buffers_(buffers) {}
 
-  /// Brings in every buffer of a work tile. Called by kVectorThreads threads, numbered by `thread`.
+  /// Brings in every buffer of a work tile. Called by C::kVectorThreads threads, numbered by `thread`.
   DEVICE void supply(const auto& arguments, const TileGrid& grid, const Work& work, int thread, const auto& prologue) {
     const int end = work.k_end * Buffers::kAtomsPerStep;
     if constexpr (C::kGathers) touch_tokens(arguments, work.tile.of_result<C>(), thread);
@@ -116,17 +116,17 @@ class BlockScales {
   DEVICE void copy(const auto& arguments, const Atoms& atoms, int first_entry, int first_row, int row_end) const {
     using Type = typename Scales::Type;
     constexpr uint32 kEntries = Loader::kParts * Loader::kPartRows / Scales::kGranularity, kAtoms = C::kBufferAtoms;
-    constexpr int kTurns = ceil_div<int>(kEntries * kAtoms, kVectorThreads);
+    constexpr int kTurns = ceil_div<int>(kEntries * kAtoms, C::kVectorThreads);
     // An f32 needs no register on its way, unless its row is looked up. Of the others, a few are in flight together.
     constexpr int kBatch = ceil_div(kTurns, ceil_div(kTurns, kSame<Type, f32> && !C::kGathers ? 12 : 4));
-    static_assert(kVectorThreads % kAtoms == 0);
-    __builtin_assume(atoms.thread < kVectorThreads);
+    static_assert(C::kVectorThreads % kAtoms == 0);
+    __builtin_assume(atoms.thread < C::kVectorThreads);
     fence_operand(
         first_row);  // Or every address is kept from buffer to buffer, in more registers than these warps have.
     const auto visit = [&](uint32 turn, auto take) {
-      const uint32 i = atoms.thread + turn * kVectorThreads;
+      const uint32 i = atoms.thread + turn * C::kVectorThreads;
       const uint32 entry =
-          Scales::kRowsAdjacent ? i % kEntries : atoms.thread / kAtoms + turn * (kVectorThreads / kAtoms);
+          Scales::kRowsAdjacent ? i % kEntries : atoms.thread / kAtoms + turn * (C::kVectorThreads / kAtoms);
       const int atom = Scales::kRowsAdjacent ? i / kEntries : atoms.thread % kAtoms;
       const int part = Loader::kParts == 1 ? 0 : entry * Scales::kGranularity / Loader::kPartRows;
       const int row = first_row + entry * Scales::kGranularity - part * Loader::kPartRows;

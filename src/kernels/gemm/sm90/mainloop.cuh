@@ -16,11 +16,11 @@ DEVICE void sit_out(Pipeline<C>& pipeline, typename C::Scales& scales, int steps
   }
 }
 
-/// Consumes the stages of `work` into one warpgroup's accumulators, by the loop that suits the operands.
+/// Consumes so many stages into one warpgroup's accumulators, by the loop that suits the operands.
 template <class C>
 DEVICE void multiply(Accumulators<C>& acc, Pipeline<C>& pipeline, typename C::Scales& scales, const auto& arguments,
-                     int warpgroup, const Work& work) {
-  const int first_row = warpgroup * kWgmmaM, steps = work.k_steps();
+                     int warpgroup, int steps) {
+  const int first_row = warpgroup * kWgmmaM;
   if (C::kExperts > 0 && steps == 0) {
     clear(acc.fragments);
   } else if (kSparesWarpgroups<C> && !pipeline.has_tokens_for(warpgroup)) {

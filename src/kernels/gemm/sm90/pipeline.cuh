@@ -20,7 +20,7 @@ struct PipelineBarriers {
     constexpr bool kReorders = C::A::kReordersTokens;
     UNROLL
     for (int stage = 0; stage < least(kMostStages / (kReorders ? 2 : 1), kMostSharedBytes / C::kStageBytes); ++stage) {
-      full[stage].init((C::A::kIsSupplied && !kReorders ? 2 : 1) + (C::kGathers ? 32 : 0));
+      full[stage].init((C::A::kIsSupplied && !kReorders ? 2 : 1) + (C::kGathers ? 32 * C::kProducerWarps : 0));
       if (kReorders) full[kMostStages / 2 + stage].init(1);
       empty[stage].init(consumer_warps);
     }

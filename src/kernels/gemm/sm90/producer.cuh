@@ -70,11 +70,11 @@ class Producer {
     }
   }
 
-  /// Called by a whole warp.
+  /// Called by C::kProducerWarps whole warps, numbered by `warp`.
   template <class Prologue>
-  DEVICE void run(const Pipeline<C>& pipeline, const auto& arguments, const Prologue& prologue) {
+  DEVICE void run(const Pipeline<C>& pipeline, const auto& arguments, int warp, const Prologue& prologue) {
     if constexpr (C::kGathers) {
-      run_gathering(pipeline, arguments);
+      run_gathering(pipeline, arguments, warp);
     } else if (is_elected()) {
       run_alone(pipeline, prologue);
     }
@@ -111,16 +111,16 @@ class Producer {
     await_peers(pipeline);
   }
 
-  DEVICE void run_gathering(Pipeline<C> pipeline, const auto& arguments) {
+  DEVICE void run_gathering(Pipeline<C> pipeline, const auto& arguments, int warp) {
     pdl_wait();
     ROLLED
     for (uint32 index = scheduler_.first(); index < scheduler_.count(); index += scheduler_.stride()) {
       work_ = scheduler_.work(index);
-      const TokenGather<C> tokens(arguments, work_.tile);
+      const TokenGather<C> tokens(arguments, work_.tile, warp);
       ROLLED
       for (int step = 0; step < work_.k_steps(); ++step, pipeline.advance()) {
         pipeline.wait_until_empty();
-        if (is_elected()) fill(pipeline, step);
+        if (warp == C::kProducerWarps - 1 && is_elected()) fill(pipeline, step);  // It has the fewest rows.
         __syncwarp();
         tokens.load(arguments, pipeline, work_.k_begin + step);
       }

@@ -9,7 +9,7 @@
 namespace fusemm::device {
 
 inline constexpr int kMostStages = 24;
-inline constexpr int kBarrierBytes = 8 * (2 * kMostStages + 13);  ///< And the other small things in the header.
+inline constexpr int kBarrierBytes = 8 * (2 * kMostStages + 15);  ///< And the other small things in the header.
 
 inline constexpr int kPrologueBytes = 512;  ///< Of the header, in a kernel that has one.
 

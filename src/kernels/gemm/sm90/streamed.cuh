@@ -16,17 +16,6 @@ namespace fusemm::device {
 /// Stands in for a CombineRunner (combine.cuh).
 struct NoCombine {};
 
-/// Calls `visit(work, turn)` for each tile of this block. A dense matmul has only the `first`.
-template <class C>
-DEVICE void for_each_work(const typename C::Scheduler& scheduler, const Work& first, auto visit) {
-  if constexpr (C::kExperts == 0) {
-    visit(first, 0U);
-  } else {
-    ROLLED
-    for (uint32 turn = 0; turn < scheduler.count(); ++turn) visit(scheduler.work(turn), turn);
-  }
-}
-
 template <class C, class E, class Prologue, class Combine>
 DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, const typename E::Arguments& arguments,
                      const Prologue& prologue, Combine combine) {
@@ -35,6 +24,8 @@ DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, c
     PipelineBarriers pipeline;
     SplitKBarriers reduction;
     Barrier vectors_ready, vectors_used;
+    Tile tile;  ///< That of the vectors.
+    bool ends_run;
     typename C::Scheduler::Table scheduler;
     typename C::Scales::Buffers scales;
     TileVectors<E, C::kMmaN, C::A::kPartRows> vectors;
@@ -57,7 +48,7 @@ DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, c
     C::A::prepare(operands.a);
     C::B::prepare(operands.b);
     shared.reduction.init(place.split());
-    shared.vectors_ready.init(kVectorThreads);
+    shared.vectors_ready.init(C::kVectorThreads);
     if (C::kExperts > 0) shared.vectors_used.init(32 * kConsumerWarps);
     shared.scales.init();
     prologue.init();
@@ -65,35 +56,39 @@ DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, c
   const Work first = C::kExperts == 0 ? scheduler.work(cluster_index()) : Work{};
   Producer<C> producer(operands, schedule, scheduler, first);
   publish_barriers(place.multicast_blocks() * place.split());
-  if constexpr (C::kExperts > 0) {
-    if (warp == 2) C::Scheduler::build(shared.scheduler, schedule.grid, arguments);
-    __syncthreads();
-  }
+  C::Scheduler::build(shared.scheduler, schedule.grid, arguments);
+  const uint32 turns = C::kExperts == 0 ? 1 : scheduler.count();
 
   if (warp >= kConsumerWarps) {
     shrink_registers<C::kProducerRegisters>();
-    if (warp == kConsumerWarps) {
+    if (warp < kConsumerWarps + C::kProducerWarps) {
       if (is_elected()) producer.fill_early(pipeline);
       __syncwarp();
-      producer.run(pipeline, arguments, prologue);
+      producer.run(pipeline, arguments, warp - kConsumerWarps, prologue);
     } else {
-      const int thread = threadIdx.x - 32 * (kConsumerWarps + 1);
-      Supplier<C> supplier(pipeline, warp - kConsumerWarps - 1);
-      for_each_work<C>(scheduler, first, [&](const Work& work, uint32 turn) {
+      const int thread = threadIdx.x - 32 * (kConsumerWarps + C::kProducerWarps);
+      Supplier<C> supplier(pipeline, warp - kConsumerWarps - C::kProducerWarps);
+      ROLLED
+      for (uint32 turn = 0; turn < turns; ++turn) {
+        const Work work = C::kExperts == 0 ? first : scheduler.work(turn);
         const Tile tile = work.tile.of_result<C>();
         scales.supply(arguments, schedule.grid, work, thread, prologue);
         supplier.supply(arguments, work, [&] {
           pdl_wait();
           prologue.wait();
           if (turn > 0) shared.vectors_used.wait((turn - 1) % 2);
-          shared.vectors.fill(arguments, tile, thread, kVectorThreads);
+          if constexpr (C::kExperts > 0) {
+            if (thread == 0) shared.tile = tile;
+            if (thread == 0 && C::kCombines) shared.ends_run = scheduler.ends_run(turn);
+          }
+          shared.vectors.fill(arguments, tile, thread, C::kVectorThreads);
           shared.vectors_ready.arrive();
         });
         if constexpr (E::kPrefetches && C::kExperts == 0) {
           shared.vectors_ready.wait(0);
-          shared.vectors.prefetch(arguments, tile, thread, kVectorThreads);
+          shared.vectors.prefetch(arguments, tile, thread, C::kVectorThreads);
         }
-      });
+      }
       if (thread == 0) prologue.leave();
     }
   } else {
@@ -101,27 +96,31 @@ DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, c
     pdl_wait();
     prologue.run();
     EpilogueRunner<E> epilogue(arguments);
-    for_each_work<C>(scheduler, first, [&](const Work& work, uint32 turn) {
-      const Tile tile = work.tile.of_result<C>();
+    ROLLED
+    for (uint32 turn = 0; turn < turns; ++turn) {
+      // An expert's tile is short, and takes long to look up. So consumers leave that to the warps that fill vectors.
+      const int steps = C::kExperts == 0 ? first.k_steps() : scheduler.steps(turn);
       Accumulators<C> acc;
-      multiply(acc, pipeline, scales, arguments, warp / 4, work);
+      multiply(acc, pipeline, scales, arguments, warp / 4, steps);
+      if (C::kExperts > 0) shared.vectors_ready.wait(turn % 2);
+      const Tile tile = C::kExperts > 0 ? shared.tile : first.tile.of_result<C>();
+      const bool ends_run = C::kCombines && shared.ends_run;
 
       const SplitKReduction<C, greatest(E::kReach / 64, 1)> reduction(shared.reduction,
                                                                       pipeline_memory + schedule.reduction_offset,
                                                                       place, least(C::kMmaN, tile.row_end - tile.row));
       reduction.share(acc, schedule, warp, turn);
 
-      shared.vectors_ready.wait(turn % 2);
+      if (C::kExperts == 0) shared.vectors_ready.wait(0);
       ROLLED
       for (int i = warp; i < reduction.patches(); i += kConsumerWarps)
         epilogue.run(tile, shared.vectors, reduction.patch(i));
       if (C::kExperts > 0) shared.vectors_used.arrive();
-      if constexpr (!kSame<Combine, NoCombine>) {
-        constexpr int kColumns = C::A::kPartRows;
-        combine.template add_tile<kColumns>(tile.column / kColumns, scheduler.ends_run(turn),
-                                            scheduler.tiles_per_strip() * place.split());
+      if constexpr (C::kCombines) {
+        combine.template add_tile<C::A::kPartRows>(tile.column / C::A::kPartRows, ends_run,
+                                                   scheduler.tiles_per_strip() * place.split());
       }
-    });
+    }
     epilogue.finish(32 * kConsumerWarps);
   }
 }

@@ -43,7 +43,7 @@ class Supplier {
   }
 
  private:
-  static constexpr int kWarps = kVectorThreads / 32;
+  static constexpr int kWarps = C::kVectorThreads / 32;
 
   /// A lane takes 32 elements of a token at a time, which are half of a swizzled line.
   DEVICE void reorder_tokens() const {

@@ -58,6 +58,7 @@ DEVICE void write_results(const Accumulators<C>& acc, int warpgroup, Tile tile, 
     // A last subtile that would hang over the tile repeats some of the one before instead.
     const int b_row = least(subtile % kSubtilesPerRepeat * C::kSubtile, C::B::kPartRows - C::kSubtile);
     const int top = C::kTransposed ? b_row : a_row, side = C::kTransposed ? a_row : b_row;
+    if (C::kExperts > 0 && C::A::kInRegisters && subtile > 0 && tile.row + top >= tile.row_end) break;
     staging.begin(subtile);
     epilogue.run(tile, vectors, SubtilePatch<C>{acc, repeat, b_row, top, side},
                  [&](auto store, int row, int column, auto run) { staging.put(store, row - top, column - side, run); });
@@ -94,7 +95,7 @@ DEVICE void tiled(const OperandMaps<C>& operands, const Schedule& schedule, cons
   if (warp == 1 && is_elected()) {
     C::A::prepare(operands.a);
     C::B::prepare(operands.b);
-    shared.vectors_ready.init(kVectorThreads);
+    shared.vectors_ready.init(C::kVectorThreads);
     shared.vectors_used.init(kConsumerThreads);
     shared.scales.init();
   }
@@ -102,17 +103,17 @@ DEVICE void tiled(const OperandMaps<C>& operands, const Schedule& schedule, cons
   const bool loads = warp == 0 || warp == C::kConsumers * 4;
   Producer<C> producer(operands, schedule, scheduler,
                        C::kExperts == 0 && loads ? scheduler.work(cluster_index()) : Work{});
-  if (warp == 2) C::Scheduler::build(shared.scheduler, schedule.grid, arguments);
   publish_barriers(place.multicast_blocks() * place.split());
+  C::Scheduler::build(shared.scheduler, schedule.grid, arguments);
 
   uint32 parity = 0;
   if (warp >= C::kConsumers * 4) {
     shrink_registers<C::kProducerRegisters>();
-    if (warp == C::kConsumers * 4) {
-      producer.run(pipeline, arguments, NoPrologue());
+    if (warp < C::kConsumers * 4 + C::kProducerWarps) {
+      producer.run(pipeline, arguments, warp - C::kConsumers * 4, NoPrologue());
     } else {
-      const int thread = threadIdx.x - kConsumerThreads - 32;
-      Supplier<C> supplier(pipeline, warp - C::kConsumers * 4 - 1);
+      const int thread = threadIdx.x - kConsumerThreads - 32 * C::kProducerWarps;
+      Supplier<C> supplier(pipeline, warp - C::kConsumers * 4 - C::kProducerWarps);
       for (uint32 index = scheduler.first(); index < scheduler.count(); index += scheduler.stride(), parity ^= 1) {
         const Work work = scheduler.work(index);
         scales.supply(arguments, schedule.grid, work, thread, NoPrologue());
@@ -120,7 +121,7 @@ DEVICE void tiled(const OperandMaps<C>& operands, const Schedule& schedule, cons
           pdl_wait();
           shared.vectors_used.wait(parity ^ 1);
           if (thread == 0) shared.tile = work.tile.of_result<C>();
-          shared.vectors.fill(arguments, work.tile.of_result<C>(), thread, kVectorThreads);
+          shared.vectors.fill(arguments, work.tile.of_result<C>(), thread, C::kVectorThreads);
           shared.vectors_ready.arrive();
         });
       }
@@ -136,7 +137,7 @@ DEVICE void tiled(const OperandMaps<C>& operands, const Schedule& schedule, cons
     pdl_wait();
     for (uint32 index = scheduler.first(); index < scheduler.count(); index += scheduler.stride(), parity ^= 1) {
       Accumulators<C> acc;
-      multiply(acc, pipeline, scales, arguments, warpgroup, scheduler.work(index));
+      multiply(acc, pipeline, scales, arguments, warpgroup, scheduler.steps(index));
       shared.vectors_ready.wait(parity);
       write_results(acc, warpgroup, shared.tile, shared.vectors, epilogue, staging, arguments);
       shared.vectors_used.arrive();

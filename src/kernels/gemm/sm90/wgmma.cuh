@@ -11,8 +11,6 @@ namespace fusemm::device {
 
 inline constexpr int kWarpgroup = 128;
 inline constexpr int kWgmmaM = 64;  ///< The rows of A of one instruction.
-/// The threads beside the producer's warp, which bring in scales and the epilogue's vectors.
-inline constexpr int kVectorThreads = kWarpgroup - 32;
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

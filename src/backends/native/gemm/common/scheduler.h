@@ -14,7 +14,8 @@ inline constexpr int64_t kMostExperts = 1024;
 struct ExpertRows {
   int64_t experts = 0;
   bool masked = false;
-  std::string count;  ///< Text, in terms of `p` and `batch`.
+  std::string count;       ///< Text, in terms of `p` and `batch`.
+  bool is_routed = false;  ///< The program works the counts out itself, so they are those of tokens' choices.
   /// Text, in terms of `p` and `row`, for the token that a row is. Empty unless the rows are gathered.
   std::string token;
 

@@ -35,6 +35,12 @@ bool reorders_tokens(const Problem& problem, const Variant& variant) {
          !problem.tokens.mn_major && variant.mma_n <= 16;
 }
 
+/// One warp cannot gather a wide tile as fast as the tensor cores take it.
+int producer_warps(const Problem& problem, const Variant& variant) {
+  if (!problem.gathers() || variant.tokens() <= 32) return 1;
+  return std::ranges::any_of(problem.supplied, [](const auto& factor) { return factor.has_value(); }) ? 2 : 3;
+}
+
 /// Whether `multicast` blocks can fetch equal parts of an operand's tile, in whole groups of eight lines.
 bool divides(const Dense& operand, int rows, int multicast) {
   if (operand.mn_major) return rows % 64 == 0 && 8 % multicast == 0;
@@ -203,7 +209,8 @@ int groups_per_stage(const plan::Factor& factor, const Variant& variant) {
 std::optional<Layout> lay_out(const Problem& problem, const Config& config) {
   Layout layout{.columns = config.weight_rows() / problem.part_count(),
                 .promoted = is_promoted(problem, config),
-                .reorders_tokens = reorders_tokens(problem, config)};
+                .reorders_tokens = reorders_tokens(problem, config),
+                .producer_warps = producer_warps(problem, config)};
   layout.token_clusters = ceil_div(problem.m, int64_t{config.tokens()} * config.weight_multicast());
   layout.weight_clusters = ceil_div(problem.n, int64_t{layout.columns} * config.token_multicast());
   layout.k_steps = ceil_div(problem.k, config.tile_k);

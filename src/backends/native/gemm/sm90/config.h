@@ -47,6 +47,8 @@ struct Layout {
   bool reorders_tokens = false;  ///< To suit nibbles that are not packed (kernels/gemm/sm90/code_layouts.cuh).
   int wgmma_n = 0;               ///< The rows of B of one instruction.
   int mmas_in_flight = 0;        ///< How many instructions of narrow weights are decoded and issued together.
+  /// Of the warpgroup that does not multiply. Its other warps bring in scales and the epilogue's vectors.
+  int producer_warps = 1;
   int producer_registers = 0, consumer_registers = 0;  ///< 0 where both keep what they start with.
   int subtile = 0, staging_buffers = 0;                ///< Of `tiled` (kernels/gemm/sm90/staging.cuh).
   int header_bytes = 0, stage_bytes = 0, stages = 0, reduction_offset = 0, shared_bytes = 0;

@@ -9,7 +9,7 @@
 namespace fusemm::native::sm90 {
 namespace {
 
-using Load = std::array<Share, 2>;
+using Load = std::array<Share, 4>;
 
 /// A masked buffer is taken to be half full.
 Load even_load(const Problem& problem) {
@@ -28,6 +28,19 @@ Load skewed_load(const Problem& problem) {
   const double cold_tokens = cold == 0 ? 0 : std::floor(m / 4);
   return {{{std::min(hot, m - cold_tokens), std::ceil((m - cold_tokens) / hot)},
            {std::min(cold, cold_tokens), std::ceil(cold_tokens / std::max(cold, 1.0))}}};
+}
+
+/// Counts that chance spreads about their mean by its root. A few experts may be `hot` times as popular as the mean.
+Load routed_load(const Problem& problem, double hot) {
+  const auto batch = static_cast<double>(problem.batch), m = static_cast<double>(problem.m);
+  const std::array<Share, 2> kinds{{{batch / 8, hot * m / batch}, {batch * 7 / 8, (8 - hot) / 7 * m / batch}}};
+  Load load;
+  for (std::size_t i = 0; i < load.size(); ++i) {
+    const auto [experts, mean] = kinds[i / 2];
+    const double busy = -std::expm1(-mean), tokens = mean / busy, spread = std::sqrt(tokens - 1);
+    load[i] = {experts * busy / 2, tokens + (i % 2 == 0 ? spread : -spread)};
+  }
+  return load;
 }
 
 double weight_row_bytes(const Problem& problem) {
@@ -50,10 +63,15 @@ double reread_bytes(const Problem& problem, const Config& config, const Layout& 
             std::min<double>(load.m, config.tokens()) * static_cast<double>(problem.k * problem.token_bytes())};
   Axis across{static_cast<double>(ceil_div(problem.n, layout.columns)),
               config.weight_rows() * weight_row_bytes(problem)};
+  const double kept = gpu_model(problem.target).l2_kept_bytes;
+  // A block takes an expert's tiles one after another, while every other block streams weights of its own.
+  if (problem.combine) {
+    const double between = across.tile_bytes / config.split * problem.target.sm_count * config.blocks_per_sm;
+    return load.batch * (down.tiles - 1) * across.tiles * across.tile_bytes * std::min(between / kept, 1.0);
+  }
   if (config.transposed && !problem.expert_rows) std::swap(down, across);
   const double raster_group = std::min<double>(config.raster_group, down.tiles);
   const double waves_per_group = std::max(1.0, raster_group * across.tiles / problem.target.sm_count);
-  const double kept = gpu_model(problem.target).l2_kept_bytes;
   const double across_reads = across.tiles * across.tile_bytes <= kept ? 1 : std::ceil(down.tiles / raster_group);
   const double down_reads = raster_group * down.tile_bytes <= kept ? 1 : waves_per_group;
   return load.batch *
@@ -272,9 +290,10 @@ double estimate_us(const Problem& problem, const Config& config, const Layout& l
 
 double estimate_us(const Problem& problem, const Config& config, const Layout& layout) {
   const CostConstants& constants = gpu_model(problem.target).fitted;
-  const double even = estimate_us(problem, config, layout, even_load(problem), constants);
-  return problem.expert_rows ? std::sqrt(even * estimate_us(problem, config, layout, skewed_load(problem), constants))
-                             : even;
+  const auto under = [&](const Load& load) { return estimate_us(problem, config, layout, load, constants); };
+  if (!problem.expert_rows) return under(even_load(problem));
+  if (problem.expert_rows->is_routed) return std::sqrt(under(routed_load(problem, 1)) * under(routed_load(problem, 3)));
+  return std::sqrt(under(even_load(problem)) * under(skewed_load(problem)));
 }
 
 }  // namespace fusemm::native::sm90

@@ -125,6 +125,13 @@ Loader weight_loader(const Problem& problem, const Config& config, const Layout&
     immutable &= loader.params.immutable != 0;
   }
   whole.params.immutable = immutable ? 1 : 0;
+  // What lies beside a short line of scales is the next strip's, which is not read until much later.
+  if (problem.combine && problem.narrow() != nullptr) {
+    for (Box& box : whole.boxes) {
+      const auto line = static_cast<int>(box.shape.box[0]) * box.shape.element_bytes;
+      if (box.buffer >= 0 && line % 256 != 0) box.shape.promotion_bytes = line % 128 == 0 ? 128 : 64;
+    }
+  }
   // Weights that pass by only once should not push out what is read again. But results that overflow L2 would then
   // take all of it, and weights would be dropped between the fetch of a line and that of its neighbour.
   const bool batches_share = problem.batch > 1 && whole.params.batch_step == 0;
@@ -162,7 +169,7 @@ device::TileGrid grid_of(const Problem& problem, const Config& config, const Lay
           .cluster_n = config.cluster_n,
           .raster = raster_of(config, layout, tile_count(problem, layout), problem.expert_rows.has_value()),
           .cluster_tokens = divisor(int64_t{config.tokens()} * config.weight_multicast()),
-          .weight_clusters = static_cast<unsigned>(layout.weight_clusters)};
+          .strips = divisor(layout.weight_clusters)};
 }
 
 std::vector<Box> result_boxes(const Problem& problem, const Variant& variant, const Layout& layout) {

@@ -111,7 +111,9 @@ std::vector<Config> configs_of(const Problem& problem, const Variant& variant) {
                               : Config{variant, along_tokens, along_weights};
   };
   std::vector<Config> configs{{variant}};
-  if (token_tiles > 1 && problem.narrow() == nullptr) configs.push_back(cluster(2, 1));
+  // By chance, every other routed expert would leave one block of such a pair without a tile.
+  const bool is_routed = problem.expert_rows && problem.expert_rows->is_routed;
+  if (token_tiles > 1 && problem.narrow() == nullptr && !is_routed) configs.push_back(cluster(2, 1));
   if (variant.kind == Kind::Tiled) {
     if (weight_tiles > 1) configs.push_back(cluster(1, 2));
     return configs;

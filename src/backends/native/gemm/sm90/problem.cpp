@@ -215,10 +215,12 @@ SuppliedFactor supplied_factor(Emitter& emitter, const plan::Matmul& matmul, std
   return supplied;
 }
 
-std::optional<ExpertRows> expert_rows_of(Emitter& emitter, const plan::Matmul& matmul) {
+std::optional<ExpertRows> expert_rows_of(Emitter& emitter, const plan::Matmul& matmul,
+                                         std::span<const plan::Buffer> buffers) {
   if (!matmul.expert_rows) return std::nullopt;
   const auto& [counts, masked] = *matmul.expert_rows;
   ExpertRows rows{matmul.batch, masked, format("load<s32>({}, 0)", address_of(emitter, counts))};
+  rows.is_routed = !masked && buffers[counts.buffer].role == plan::Buffer::Role::Temporary;
   if (matmul.a_rows) rows.token = gathered_row(emitter, *matmul.a_rows);
   return rows;
 }
@@ -371,7 +373,7 @@ std::variant<Problem, std::string> describe(const plan::Matmul& matmul, const pl
       .weight_scales = is_mixed ? BlockScales{} : block_scales(emitter, matmul.b, matmul.paired_b, request.buffers),
       .supplied = supplied,
       .table = table_of(emitter, matmul),
-      .expert_rows = expert_rows_of(emitter, matmul),
+      .expert_rows = expert_rows_of(emitter, matmul, request.buffers),
       .gathered_tokens = gathered_tokens(emitter, matmul, tokens.data),
       .staged = results,
       .staged_addresses = addresses_of(emitter, matmul.expert_rows ? staged : std::vector<int>()),

@@ -157,6 +157,9 @@ std::string configuration(const Problem& problem, const Variant& variant, const 
       variant.consumers, variant.repeats_m, variant.mma_m(), variant.mma_n, layout.wgmma_n, variant.tile_k,
       layout.producer_registers, layout.consumer_registers, layout.header_bytes, layout.stage_bytes, variant.transposed,
       layout.promoted, variant.kind == Kind::Streamed);
+  text +=
+      format("static constexpr int kProducerWarps = {}, kVectorThreads = {};\nstatic constexpr bool kCombines = {};\n",
+             layout.producer_warps, 32 * (4 - layout.producer_warps), problem.combine.has_value());
   if (problem.narrow() != nullptr) text += format("static constexpr int kMmasInFlight = {};\n", layout.mmas_in_flight);
   if (variant.kind == Kind::Tiled) text += staging(problem, layout);
   text += scales(problem, variant, layout) + scheduler_source(problem.expert_rows, variant.kind == Kind::Streamed);
