@@ -54,6 +54,18 @@ def test_a_topk_that_is_not_taken_stays_one_call():
     assert kinds == ["matmul"] and "at most 1024" in long and "no matmul takes it" in alone
 
 
+def test_a_dynamic_dimension_may_outgrow_the_limit_of_topk(device):
+    weight = randn(4, 32, device=device, dtype=torch.float32)
+
+    def model(x):
+        return tuple(F.linear(x, weight).topk(3, dim=0))
+
+    ours = compiled(model, dynamic=True)
+    for tokens in 5, 1500:
+        x = randn(tokens, 32, device=device, dtype=torch.float32)
+        torch.testing.assert_close(ours(x), model(x))
+
+
 def by_expert(x, weights, ends):
     return torch.cat([rows @ weight for rows, weight in zip(x.tensor_split(ends[:-1]), weights, strict=True)])
 
