@@ -7,7 +7,7 @@ from torch import Tensor
 from .. import _core
 from .._core import Value
 from ..torch._ops import layer_parts as parts
-from ..torch._ops.decoder import _flat_projection
+from ..torch._ops.decoder import NO_PROJECTION, flat_projection
 from ..torch._ops.layer_parts import Norm, Projection
 from ..torch._ops.operands import Result
 from ..torch._ops.operators import Arguments, operator
@@ -48,6 +48,5 @@ def router_logits(
     x: Tensor, *, residual: Tensor, norm: Norm, router: Projection, output: Projection | None
 ) -> list[Tensor]:
     """Returns the logits, the normed tokens, and the residual stream `residual + output(x)`."""
-    flat_router = _flat_projection("router", router)
-    flat_output = (None,) * len(flat_router) if output is None else _flat_projection("output", output)
-    return _router_logits(x, residual, *norm, *flat_router, *flat_output)
+    flat_output = NO_PROJECTION if output is None else flat_projection("output", output)
+    return _router_logits(x, residual, *norm, *flat_projection("router", router), *flat_output)

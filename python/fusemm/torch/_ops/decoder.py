@@ -255,7 +255,7 @@ _feed_forward = operator("feed_forward", FeedForward)
 _project_argmax = operator("project_argmax", ProjectArgmax)
 
 _NO_INPUTS = (None,) * 3
-_NO_PROJECTION = (None,) * (2 + len(OPERAND_FIELDS)) + _NO_INPUTS
+NO_PROJECTION = (None,) * (2 + len(OPERAND_FIELDS)) + _NO_INPUTS
 
 
 def _expect_type(name: str, part: object, kind: type) -> None:
@@ -270,7 +270,7 @@ def _flat(name: str, part: Flat | None, kind: type[Norm | Rope | Cache]) -> Flat
     return part
 
 
-def _flat_projection(name: str, projection: Projection) -> Flat:
+def flat_projection(name: str, projection: Projection) -> Flat:
     _expect_type(name, projection, Projection)
     weight, bias, inputs = projection
     if inputs is None:
@@ -306,7 +306,7 @@ def project_qkv(
         The query as `[..., heads, head_size]`, the key and the value likewise, and `x + residual`.
     """
     flat = (
-        *(x, *_flat_projection("project_qkv: projection", projection), heads, kv_heads, head_size, residual),
+        *(x, *flat_projection("project_qkv: projection", projection), heads, kv_heads, head_size, residual),
         *_flat("project_qkv: norm", norm, Norm),
         *_flat("project_qkv: q_norm", q_norm, Norm),
         *_flat("project_qkv: k_norm", k_norm, Norm),
@@ -346,12 +346,12 @@ def feed_forward(
     """
     results = _feed_forward(
         x,
-        *_flat_projection("feed_forward: gate_up", gate_up),
-        *_flat_projection("feed_forward: down", down),
+        *flat_projection("feed_forward: gate_up", gate_up),
+        *flat_projection("feed_forward: down", down),
         activation,
         *_flat("feed_forward: norm", norm, Norm),
         residual,
-        *(_NO_PROJECTION if output is None else _flat_projection("feed_forward: output", output)),
+        *(NO_PROJECTION if output is None else flat_projection("feed_forward: output", output)),
         *_flat("feed_forward: output_norm", output_norm, Norm),
         *_flat("feed_forward: down_norm", down_norm, Norm),
         adds_residual,
@@ -369,5 +369,5 @@ def project_argmax(
 
     The logits are compared in float32, and the first of equal ones wins.
     """
-    weight = _flat_projection("project_argmax: projection", projection)
+    weight = flat_projection("project_argmax: projection", projection)
     return _project_argmax(x, *weight, residual, *_flat("project_argmax: norm", norm, Norm), "precise")[0]
