@@ -64,7 +64,7 @@ void check_strict(const plan::Plan& plan) {
   if (first == plan.steps.end()) return;
   constexpr std::size_t kNamesShown = 8;
   const std::span names = std::span(first->fused).first(std::min(first->fused.size(), kNamesShown));
-  fail("strict: {} left outside a matmul or attention. Step {} {}{}{}{}",
+  fail("strict: {} left outside a matmul, attention or routing. Step {} {}{}{}{}",
        count_text(std::ranges::count_if(plan.steps, is_map), "step"), first - plan.steps.begin() + 1,
        names.empty() ? "is a copy" : "computes " + join(names), first->fused.size() > kNamesShown ? " and more" : "",
        first->notes.empty() ? "" : ": ", join(first->notes, " "));

@@ -118,6 +118,9 @@ std::vector<plan::Access> Task::outputs() const {
   for (const plan::Store& store : expression().stores) {
     if (!store.mask) outputs.push_back(store.access);
   }
+  if (matmul() != nullptr && matmul()->combine) {
+    for (const plan::Store& store : matmul()->combine->body.stores) outputs.push_back(store.access);
+  }
   return outputs;
 }
 

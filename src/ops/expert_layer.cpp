@@ -54,17 +54,25 @@ class Layer {
   Value project(const MatmulOperand& weight, std::string_view name, const std::optional<Value>& bias = {}) const {
     ops::Projection projection{name, routing_.counts, bias, options_.precision};
     if (options_.weights_inputs)
-      projection.row_scale = take(reshape(weights_, {weights_.type().elements(), 1}), routing_.choices, 0);
+      projection.row_scale = take(reshape(input_weights(), {weights_.type().elements(), 1}), routing_.choices, 0);
     return ops::project(sorted_, weight, projection);
   }
 
   Value finish(const Value& hidden, const MatmulOperand& down, const std::optional<Value>& bias = {}) const {
     const Value y =
         ops::project(operand_of(hidden, std::identity()), down, {"down", routing_.counts, bias, options_.precision});
-    return combine(convert(y, x_.dtype()), routing_, options_.weights_inputs ? full_like(weights_, 1) : weights_);
+    return combine(convert(y, x_.dtype()), routing_, result_weights());
   }
 
  private:
+  // A weight that is not finite would reach every token through a scale that they share. So it moves to the result.
+  bool shares_scale() const { return options_.quantize_to && !options_.scale && !options_.block; }
+  Value input_weights() const { return shares_scale() ? select(is_finite(weights_), weights_, 0) : weights_; }
+  Value result_weights() const {
+    if (!options_.weights_inputs) return weights_;
+    return shares_scale() ? select(is_finite(weights_), 1, weights_) : full_like(weights_, 1);
+  }
+
   // Codes and scales are gathered apart, so that the matmul still sees the codes.
   MatmulOperand operand_of(const Value& rows, const std::function<Value(const Value&)>& gather) const {
     if (!options_.quantize_to) return gather(convert(rows, x_.dtype()));

@@ -2,15 +2,40 @@
 
 #include "ops/top_k.h"
 
+#include <cmath>
+#include <utility>
+
 #include "ir/public.h"
 #include "support/text.h"
 
 namespace fusemm {
+namespace {
+
+// One warp searches a row, so longer ones are searched in pieces.
+constexpr int64_t kPiece = 1024;
+
+void check_ranked(std::string_view name, const Value& x) {
+  if (!ir::holds(ir::is_float(x.dtype()) ? DType::F32 : DType::S32, x.dtype()))
+    fail("{}({}): takes only types that f32 or s32 can hold", name, to_string(x.type()));
+}
+
+// Padding comes last, and so loses every tie. The pieces' winners stay in order, and so ties among them are right too.
+Value best_of_pieces(const Value& x, int64_t k, int64_t piece) {
+  const int64_t length = x.shape().back(), rows = x.type().elements() / length, pieces = ceil_div(length, piece);
+  const bool is_float = ir::is_float(x.dtype());
+  const Value wide = convert(reshape(x, {rows, length}), is_float ? DType::F32 : DType::S32);
+  const Value padded = pad(wide, is_float ? -INFINITY : INT32_MIN, {0, 0}, {0, pieces * piece - length});
+  const auto [values, places] = top_k(reshape(padded, {rows, pieces, piece}), k);
+  const Value chosen = top_k(reshape(values, {rows, pieces * k}), k).indices;
+  return chosen / static_cast<double>(k) * static_cast<double>(piece) +
+         ops::take_along_rows(reshape(places, {rows, pieces * k}), chosen);
+}
+
+}  // namespace
 
 // One maximum finds both: a key has the number's rank in its high half, and the index counted down in its low half.
 Value argmax(const Value& x, int64_t axis) {
-  const bool fits = ir::holds(ir::is_float(x.dtype()) ? DType::F32 : DType::S32, x.dtype());
-  if (!fits) fail("argmax({}): takes only types that f32 or s32 can hold", to_string(x.type()));
+  check_ranked("argmax", x);
   const int64_t along = axis < 0 ? axis + x.rank() : axis;
   if (along < 0 || along >= x.rank() || x.shape()[along] < 1 || x.shape()[along] > INT32_MAX)
     fail("argmax({}): axis {} must exist, and have 1 to 2^31 - 1 elements", to_string(x.type()), axis);
@@ -29,8 +54,11 @@ TopK top_k(const Value& x, int64_t k) {
   Shape shape = x.shape();
   if (shape.empty() || k < 0 || k > shape.back())
     fail("top_k({}): k is {}, but must be from 0 to the size of the last dimension", to_string(x.type()), k);
-  shape.back() = k;
-  const Value indices = ir::emit(ir::Op::TopK, {x}, {}, {DType::S32, shape});
+  check_ranked("top_k", x);
+  const int64_t length = std::exchange(shape.back(), k), piece = std::max(kPiece, 4 * k);
+  const bool is_long = length > 2 * piece && length <= INT32_MAX && k > 0 && x.type().elements() > 0;
+  const Value indices =
+      is_long ? reshape(best_of_pieces(x, k, piece), shape) : ir::emit(ir::Op::TopK, {x}, {}, {DType::S32, shape});
   return {ops::take_along_rows(x, indices), indices};
 }
 

@@ -121,6 +121,7 @@ bool can_precede(const Map& map, const Matmul& matmul) {
   const auto is_apart = [&](const Store& store) { return !touches(map.body, store.access.buffer); };
   return (matmul.shares_rows() || (matmul.batch == 1 && !matmul.expert_rows)) && !matmul.a_rows && matmul.m > 0 &&
          map.rows % matmul.m == 0 && is_local(map) && std::ranges::all_of(matmul.epilogue.stores, is_apart) &&
+         (!matmul.combine || std::ranges::all_of(matmul.combine->body.stores, is_apart)) &&
          std::ranges::all_of(map.body.stores, is_for_tokens);
 }
 

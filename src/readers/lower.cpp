@@ -154,7 +154,7 @@ Bundle lower_custom_call(const Instruction& call, const std::vector<Bundle>& ope
 Bundle lower_top_k(const Instruction& instruction, const std::vector<Value>& operands) {
   expect_operands(instruction, 1);
   const Value& x = operands[0];
-  const Value keys = ir::is_float(x.dtype()) ? total_order_key(x) : x;
+  const Value keys = ir::is_float(x.dtype()) && x.dtype() != DType::F64 ? total_order_key(x) : x;
   const bool takes_least = instruction.word_or_empty("largest") == "false";
   const Value indices = top_k(takes_least ? ~keys : keys, instruction.integer("k")).indices;
   return Bundle({Bundle(ops::take_along_rows(x, indices)), Bundle(indices)});

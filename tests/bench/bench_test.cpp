@@ -35,7 +35,7 @@ void expect_only_rounding(const Result& result) {
 
 TEST(Suite, TheRecordedOneHasItsCases) {
   const Suite suite = select_cases({.suite = "bench/suite.csv"});
-  EXPECT_EQ(suite.cases.size(), 196 + 30 + 8 + 3 + 23 + 72);
+  EXPECT_EQ(suite.cases.size(), 196 + 30 + 8 + 3 + 23 + 72 + 15);
   EXPECT_THAT(suite.skipped, ::testing::Contains("mla_bf16"));
   EXPECT_TRUE(std::ranges::is_sorted(suite.cases, {}, [](const Case& c) { return std::pair(c.size.k, c.size.n); }));
 }
@@ -117,7 +117,7 @@ TEST(Sample, GivesTheAmaxOfTheWhole) {
 
 TEST(Families, EachIsOneStep) {
   for (const Family& family : families()) {
-    if (family.name == "mlp_fp8_block") continue;
+    if (family.name == "mlp_fp8_block" || family.form == Form::Routed) continue;
     SCOPED_TRACE(family.name);
     const bool is_attention = family.form == Form::Attention;
     const Size size{16, is_attention ? 128 : 4096, 4096, family.form == Form::MxNxK ? 1 : 8, is_attention ? 2 : 1};
@@ -133,8 +133,20 @@ TEST(Families, EachAgreesWithItsReferenceOnTheCpu) {
       results_of({.sizes = {"1x400x256", "33x150x256", "9x77x200", "9x1x400x256", "3x33x150x256", "5x9x77x201",
                             "1x8x2x64x70", "3x6x3x128x33", "5x2x1x64x1700"}},
                  Device::Cpu);
-  EXPECT_EQ(results.size(), 3 * families().size());
+  EXPECT_EQ(results.size(), 3 * (families().size() - std::ranges::count(families(), Form::Routed, &Family::form)));
   std::ranges::for_each(results, expect_only_rounding);
+}
+
+TEST(Families, EachRoutedLayerAgreesWithItsReferenceOnTheCpu) {
+  const std::vector<Result> results =
+      results_of({.families = {"moe_fp8_block", "moe_w4a16", "moe_mxfp4"}, .sizes = {"1x4x4x128x256", "5x6x2x256x128"}},
+                 Device::Cpu);
+  EXPECT_EQ(results.size(), 6);
+  for (const Result& result : results) {
+    EXPECT_EQ(result.failure, "") << result.family;
+    EXPECT_GT(result.relative_error, 1e-5) << result.family;
+    EXPECT_LT(result.relative_error, family_named(result.family)->tolerance) << result.family;
+  }
 }
 
 TEST(Calibration, SharesNoLayerWithTheShapesThatAreScored) {

@@ -142,6 +142,12 @@ TEST(RoutedLayer, IsThreeLaunchesForFewTokens) {
   }
 }
 
+TEST(RoutedLayer, SortsHaveALaunchEach) {
+  Graph graph;
+  for (int i = 0; i < 2; ++i) graph.output(route(graph.parameter({S32, {8, 8}}), 1024).counts);
+  EXPECT_EQ(explain(graph, {.target = "sm_80"}).steps.size(), 2);
+}
+
 TEST(RoutedLayer, CopiesNoTokensWhenThereAreMany) {
   EXPECT_THAT(kinds_of_steps({Format::Int4, 1000}), ElementsAre("route", "route", "matmul", "matmul", "map"));
 }
@@ -178,6 +184,27 @@ TEST(RoutedLayer, AMapRenumbersExpertsAndDropsThoseOfOthers) {
 }
 
 TEST(RoutedLayer, BadTokensSpoilNoOthers) { expect_bad_tokens_to_spoil_no_others(Device::Cpu); }
+
+TEST(RoutedLayer, ABadWeightOnTheInputStaysOutOfASharedScale) {
+  Layer layer;
+  const Value x = layer.input(Tensor::random({F32, {3, 16}}, 1));
+  const Value indices = layer.input(test::tensor_of({S32, {3, 1}}, {1, -1, 1}));
+  const Value weights = layer.input(test::tensor_of({F32, {3, 1}}, {NAN, INFINITY, 2}));
+  const JoinedExperts experts{layer.weights(Format::Bf16, {2, 8, 16}), layer.weights(Format::Bf16, {2, 16, 4})};
+  const ExpertLayerOptions options{.quantize_to = E4M3, .block = std::nullopt, .weights_inputs = true};
+  layer.made.graph.output(reduce_max(abs(expert_layer(x, indices, weights, experts, options)), {1}));
+  EXPECT_THAT(values_of(evaluate(layer.made.graph, layer.made.inputs)[0]),
+              ElementsAre(testing::IsNan(), 0, testing::Gt(0)));
+}
+
+TEST(GpuRoutedLayer, TuningChecksEveryCandidate) {
+  SKIP_WITHOUT_GPU();
+  const test::Case made = case_of({Format::Int4, 5}, {});
+  for (const TuningReport::Step& step : tune(made.graph, made.options, TuneOptions{.record = false}).steps) {
+    EXPECT_TRUE(step.winner);
+    EXPECT_THAT(step.candidates, testing::Each(testing::Field(&TuningReport::Candidate::failure, "")));
+  }
+}
 
 TEST(GpuRoutedLayer, RandomOnesMatchTheReference) {
   SKIP_WITHOUT_GPU();

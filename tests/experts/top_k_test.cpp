@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
+#include <numeric>
 
 #include "fusemm/fusemm.h"
 #include "support/text.h"
@@ -44,6 +45,7 @@ std::vector<test::Case> top_k_cases(Device device) {
   add({S8, {100, 9}}, 7, true);
   add({S32, {4, 600}}, 40);
   add({E5M2, {3, 50000}}, 50);
+  add({F32, {2, 2048}}, 300);
   add({F32, {0, 8}}, 2);
   add({F32, {3, 8}}, 0);
   return cases;
@@ -75,6 +77,27 @@ TEST(TopK, RanksNanFirstAndBreaksTiesTowardsTheLowerIndex) {
 }
 
 TEST(TopK, MatchesTheReference) { test::expect_all_match_reference(top_k_cases(Device::Cpu)); }
+
+TEST(TopK, OfALongRowIsTheStartOfAStableSort) {
+  for (const auto& [type, k] : {std::pair<TensorType, int64_t>{{E5M2, {2, 70001}}, 50}, {{S8, {1, 9000}}, 700}}) {
+    for (const bool is_level : {false, true}) {
+      const int64_t length = type.shape[1];
+      const double lowest = type.dtype == S8 ? -128 : -INFINITY;
+      const Tensor scores = is_level ? Tensor(type, std::vector(type.elements(), lowest)) : Tensor::random(type, 1);
+      std::vector<double> expected;
+      for (int64_t row = 0; row < type.shape[0]; ++row) {
+        std::vector<double> order(length);
+        std::iota(order.begin(), order.end(), 0);
+        std::ranges::stable_sort(order, std::greater(),
+                                 [&](double i) { return scores.at(row * length + static_cast<int64_t>(i)); });
+        expected.insert(expected.end(), order.begin(), order.begin() + k);
+      }
+      Graph graph;
+      graph.output(top_k(graph.parameter(type), k).indices);
+      EXPECT_EQ(values_of(run(graph, {scores})[0]), expected) << to_string(type);
+    }
+  }
+}
 
 TEST(TopK, IsReadInXlasTotalOrder) {
   const auto indices = [](const std::string& text) {

@@ -30,6 +30,8 @@ std::vector<Sampled> samples() {
                            {"bf16_grouped", {32, 4096, 4096, 8}},
                            {"int8_row", {256, 4096, 4096}},
                            {"w4a16_grouped", {32, 4096, 4096, 8}},
+                           {"moe_fp8_block", {.m = 16, .n = 2048, .k = 768, .experts = 128, .top_k = 8}},
+                           {"moe_w4a16", {.m = 4096, .n = 2048, .k = 768, .experts = 128, .top_k = 8}},
                            {"w4a16", {64, 4096, 4096}, "portable"},
                            {"decode_bf16", {32, 128, 4096, 1, 8}},
                            {"decode_fp8", {64, 128, 4096, 16, 1}}};

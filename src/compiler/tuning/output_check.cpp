@@ -53,7 +53,9 @@ double largest_jump(const plan::Expression& expression, plan::BufferId buffer) {
 
 // A fraction noise / jump of the elements jump. Among few elements, that fraction may be far higher by chance.
 double tolerance_for(const Task& task, plan::BufferId buffer, DType dtype) {
-  const double jump = task.has_expression() ? largest_jump(task.expression(), buffer) : jump_of(DType::F32, dtype);
+  double jump = task.has_expression() ? largest_jump(task.expression(), buffer) : jump_of(DType::F32, dtype);
+  if (task.matmul() != nullptr && task.matmul()->combine)
+    jump = std::max(jump, largest_jump(task.matmul()->combine->body, buffer));
   const double noise = std::max(noise_of(task), std::min(jump, 0x1p-8));
   const int64_t elements = std::clamp<int64_t>(task.buffers[buffer].bytes * 8 / bits_of(dtype), 1, kChunk);
   return noise + std::sqrt(noise * jump) + jump * std::min(1.0, 4 / std::sqrt(static_cast<double>(elements)));

@@ -76,7 +76,7 @@ Sample::Sample(const Task& task) : corner_(task) {
   }
   if (auto* matmul = std::get_if<plan::Matmul>(&corner_.step.work)) {
     if (matmul->prologue) matmul->prologue->rows = matmul->prologue->rows / matmul->m * extent[Row];
-    matmul->combine.reset();
+    if (!is_whole()) matmul->combine.reset();  // A token's rows may lie anywhere.
     matmul->batch = extent[Batch];
     matmul->m = extent[Row];
     matmul->n = extent[Column];

@@ -70,6 +70,9 @@ DEVICE float sum_across(float value) {
 /// Barrier `id` among `threads` threads. Number 0 is __syncthreads'.
 DEVICE void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
+/// ptxas does not see the compiler's fences. It moves nothing across this event, which only a profiler notices.
+DEVICE void keep_order() { asm volatile("pmevent 0;" ::: "memory"); }
+
 DEVICE uint32 shared_address(const void* pointer) { return static_cast<uint32>(__cvta_generic_to_shared(pointer)); }
 
 /// Lets the next kernel of the stream start. It still has to wait before it reads our results.

@@ -37,4 +37,12 @@ inline void add_names(plan::Step& step, const plan::Step& later) {
   }
 }
 
+inline void remove_merged(std::vector<plan::Step>& steps, const std::vector<bool>& is_merged) {
+  std::vector<plan::Step> kept;
+  for (std::size_t i = 0; i < steps.size(); ++i) {
+    if (!is_merged[i]) kept.push_back(std::move(steps[i]));
+  }
+  steps = std::move(kept);
+}
+
 }  // namespace fusemm::passes

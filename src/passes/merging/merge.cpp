@@ -49,11 +49,7 @@ class Merger {
       if (matmul == nullptr || !matmul->shares_rows() || matmul->m > plan::kFewChoices) continue;
       if (add_combine(i)) add_prologue(i);
     }
-    std::vector<Step> kept;
-    for (std::size_t i = 0; i < steps_.size(); ++i) {
-      if (!is_merged_[i]) kept.push_back(std::move(steps_[i]));
-    }
-    steps_ = std::move(kept);
+    remove_merged(steps_, is_merged_);
   }
 
  private:

@@ -27,14 +27,10 @@ class RouteMerger {
 
   // From the last, since a sort has more to gain from the steps before it than a top-k from those after it.
   void run() {
-    std::vector<Step> kept;
     for (int i = static_cast<int>(steps_.size()) - 1; i >= 0; --i) {
       if (!is_merged_[i] && std::holds_alternative<plan::Route>(steps_[i].work)) grow(i);
     }
-    for (std::size_t i = 0; i < steps_.size(); ++i) {
-      if (!is_merged_[i]) kept.push_back(std::move(steps_[i]));
-    }
-    steps_ = std::move(kept);
+    remove_merged(steps_, is_merged_);
   }
 
  private:
@@ -80,6 +76,9 @@ class RouteMerger {
       return std::visit([](const auto& each) { return is_small(each); }, stage);
     };
     if (route.stages.size() > 1 && !std::ranges::all_of(route.stages, fits_block)) return std::nullopt;
+    // The counters of two sorts might not fit in shared memory.
+    const auto sorts = [](const plan::Route::Stage& stage) { return std::holds_alternative<plan::Sort>(stage); };
+    if (std::ranges::count_if(route.stages, sorts) > 1) return std::nullopt;
     step.work = std::move(route);
     return step;
   }

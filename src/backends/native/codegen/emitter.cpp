@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <map>
+#include <utility>
 
 #include "plan/algebra.h"
 #include "plan/features.h"
@@ -202,8 +203,22 @@ std::string Emitter::formula(ValueId id) {
   fail("the kernel generator was given no text for value {}", id);
 }
 
+bool Emitter::is_narrow_clamp(const Value& value) const {
+  const auto is_narrow = [&](ValueId id) {
+    const Value& operand = (*this)[id];
+    if (is_operation(operand, Op::Convert)) return ir::holds(DType::S32, (*this)[operand.operands[0]].dtype);
+    const auto* number = operand.kind == Kind::Constant ? std::get_if<int64_t>(&operand.constant) : nullptr;
+    return number != nullptr && std::in_range<std::int32_t>(*number);
+  };
+  return is_operation(value, Op::Clamp) && value.dtype == DType::S64 && std::ranges::all_of(value.operands, is_narrow);
+}
+
 std::string Emitter::operation(ValueId id) {
   const Value& value = (*this)[id];
+  if (is_narrow_clamp(value)) {
+    return format("int64(minimum(maximum(int({1}), int({0})), int({2})))", name(value.operands[0]),
+                  name(value.operands[1]), name(value.operands[2]));
+  }
   const DType common = common_type(expression_, value);
   std::vector<std::string> operands;
   for (const ValueId operand : value.operands) {
@@ -230,8 +245,13 @@ std::string Emitter::offset(const plan::Access& access) {
   const auto known = std::ranges::find(offsets_, access, &decltype(offsets_)::value_type::first);
   if (known != offsets_.end()) return known->second;
   std::vector<std::string> parts;
-  if (access.base != 0) parts.push_back(arguments_.number(access.base));
-  for (const plan::Term& each : access.terms) parts.push_back(term(each));
+  if (access.base == 0) {
+    for (const plan::Term& each : access.terms) parts.push_back(term(each));
+  } else {
+    // Slices of one buffer, such as a token's choices, then share their strides.
+    if (!access.terms.empty()) parts.push_back(offset({access.buffer, access.dtype, 0, access.terms}));
+    parts.push_back(arguments_.number(access.base));
+  }
   return offsets_.emplace_back(access, parts.empty() ? "int64(0)" : join(parts, " + ")).second;
 }
 

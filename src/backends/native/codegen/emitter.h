@@ -58,6 +58,8 @@ class Emitter {
 
  private:
   std::string formula(plan::ValueId id);
+  /// Whether it clamps an S64 that 32 bits hold, as a gather does its index. That takes a third of the instructions.
+  bool is_narrow_clamp(const plan::Value& value) const;
   std::string operation(plan::ValueId id);
   std::string term(const plan::Term& term);
 

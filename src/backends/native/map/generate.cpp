@@ -376,10 +376,13 @@ class Generator {
     return std::min(emitter_.shifted_width(emitter_[load].access, emitter_[load].operands[0]), tiling_.columns.run);
   }
 
-  std::string fetches(const std::vector<ValueId>& values) {
+  /// Gathers come last, since they wait for their indices.
+  std::string fetches(std::vector<ValueId> values) {
+    std::erase_if(values, [&](ValueId id) { return !is_fetched(id); });
+    const auto gathers =
+        std::ranges::stable_partition(values, [&](ValueId id) { return emitter_[id].operands.empty(); });
     std::string text;
     for (const ValueId id : values) {
-      if (!is_fetched(id)) continue;
       const Access& access = emitter_[id].access;
       const std::vector<ValueId>& shift = emitter_[id].operands;
       const std::string buffer = emitter_.arguments().pointer(access.buffer);
@@ -389,7 +392,8 @@ class Generator {
           format("const Fetched<{}, {}, Rows, Columns> in{}(\n    rows, columns, {}, {});\n", format_name(access.dtype),
                  shape, id, buffer, shift.empty() ? offset(access) : shifted_offset(access, shift[0]));
     }
-    return text;
+    // To spare registers, ptxas would wait for some of the rows before it asks for the others.
+    return gathers.size() > 1 ? text + "keep_order();\n" : text;
   }
 
   std::string offset(const Access& access) {

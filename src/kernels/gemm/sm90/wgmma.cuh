@@ -30,10 +30,6 @@ DEVICE void fence_operand(T (&values)[Count]) {
   for (T& value : values) fence_operand(value);
 }
 
-/// ptxas does not see those fences, and would move a wait ahead of the work that is meant to fill it. It moves nothing
-/// across this event, which only a profiler notices.
-DEVICE void keep_order() { asm volatile("pmevent 0;" ::: "memory"); }
-
 template <class T>
 DEVICE void clear(T& value) {
   value = 0;

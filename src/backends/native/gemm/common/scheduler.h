@@ -15,7 +15,7 @@ struct ExpertRows {
   int64_t experts = 0;
   bool masked = false;
   std::string count;       ///< Text, in terms of `p` and `batch`.
-  bool is_routed = false;  ///< The program works the counts out itself, so they are those of tokens' choices.
+  bool is_routed = false;  ///< The program works the counts out, so they are expected to be a router's.
   /// Text, in terms of `p` and `row`, for the token that a row is. Empty unless the rows are gathered.
   std::string token;
 

@@ -167,7 +167,9 @@ class Estimate {
 
   double fixed_time() const {
     const bool shares_sms = config_.blocks_per_sm > 1;
-    const double cluster = is_tiled() ? constants_.tiled_cluster : constants_.streamed_cluster;
+    // With experts, a cluster's blocks meet while they wait for the counts.
+    const double tiled_cluster = problem_.expert_rows ? 0 : constants_.tiled_cluster;
+    const double cluster = is_tiled() ? tiled_cluster : constants_.streamed_cluster;
     const double cold_start = is_persistent() ? constants_.tiled_cold_start : waves_ * constants_.streamed_cold_start;
     const double early_start = shares_sms ? constants_.shared_start : 0;
     const double preloading = shares_sms ? memory_ns(blocks_ * preloaded_steps() * layout_.weight_bytes) : 0;
