@@ -81,13 +81,16 @@ std::vector<Variant> mixed_input_variants(const Problem& problem, int64_t bucket
       }
     }
   }
-  for (const int tokens : {16, 32, 64, 96, 128, 160, 192, 256}) {
-    if (tokens > std::max<int64_t>(bucket, 64) || (tokens < 64 && !problem.expert_rows)) continue;
+  std::vector<int> widths{64, 96, 128, 160, 192, 256};
+  // Every expert has a last tile, so a close fit gains more.
+  if (problem.expert_rows) widths.insert(widths.end(), {16, 32, 144, 176});
+  for (const int tokens : widths) {
+    if (tokens > std::max<int64_t>(bucket, 64)) continue;
     for (const int consumers : {2, 3}) {
       for (const int tile_k : {line, 2 * line, 4 * line}) {
         const int lines = tile_k / line;
         const bool usual = tokens < 64 ? tile_k * problem.weight_bits() == 1024
-                                       : lines < 4 && (tile_k >= 128 || tokens >= 160) && lines * tokens <= 384;
+                                       : lines < 4 && (tile_k >= 128 || tokens > 128) && lines * tokens <= 384;
         if (usual) variants.push_back(transposed(problem, Kind::Tiled, consumers, tokens, tile_k));
       }
     }
