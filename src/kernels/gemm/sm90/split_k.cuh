@@ -71,12 +71,14 @@ class SplitKReduction {
   /// Called by every consumer thread, for the block's `turn`-th tile. Returns when the block has all the accumulators
   /// that it owns.
   DEVICE void share(const Accumulators<C>& acc, const Schedule& schedule, int warp, uint32 turn) const {
-    if (threadIdx.x == 0 && split_ > 1) barriers_.received.arrive_expecting((split_ - 1) * owned_ * C::kMmaM * 32);
+    // A barrier may not start a second phase unless a thread has waited for the first.
+    const bool signals = C::kExperts == 0 || split_ > 1;
+    if (signals && threadIdx.x == 0) barriers_.received.arrive_expecting((split_ - 1) * owned_ * C::kMmaM * 32);
     // The memory is the pipeline's, or else holds the tile before. It is never both.
     const bool was_used = C::kExperts == 0 ? schedule.reduction_offset == 0 : turn > 0;
     if (was_used) {
       sync_consumers();
-      if (threadIdx.x < split_ && split_ > 1) barriers_.drained.arrive_in(rank_of(threadIdx.x));
+      if (signals && threadIdx.x < split_) barriers_.drained.arrive_in(rank_of(threadIdx.x));
     }
 
     const Routes routes = find_routes(warp);
