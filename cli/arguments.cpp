@@ -57,7 +57,8 @@ CLI::Option* add_program(CLI::App& command, Arguments& a) {
                                                   "How FP8 matmuls are summed. Default: as the program says");
   add_choice(command, "--cudnn-fusion-level", options.cudnn_fusion_level, {{"0", 0}, {"1", 1}, {"2", 2}},
              "Where cuDNN may be chosen: nowhere (default), from Blackwell on, from Ampere on");
-  command.add_flag("--strict", options.strict, "Fail if any work is left outside the matmul and attention steps");
+  command.add_flag("--strict", options.strict,
+                   "Fail if any work is left outside the matmul, attention and route steps");
   command.add_flag_callback(
       "--no-overlap", [&options] { options.overlap = false; }, "Start no kernel before the one ahead of it ends");
   return program;

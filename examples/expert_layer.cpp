@@ -21,21 +21,14 @@ void add_random_weights(std::vector<Tensor>& inputs, std::int64_t rows, std::int
   for (Tensor& part : compile(graph).run({&weights, 1})) inputs.push_back(std::move(part));
 }
 
-// In place of a router's top two.
-void add_choices(std::vector<Tensor>& inputs) {
-  Tensor indices({DType::S32, {kTokens, kChoices}});
-  for (std::int64_t i = 0; i < kTokens * kChoices; ++i) indices.set(i, static_cast<double>(i * 3 % 7));
-  inputs.push_back(indices);
-  inputs.emplace_back(TensorType{DType::F32, {kTokens, kChoices}}, std::vector(kTokens * kChoices, 0.5));
-}
-
 Graph layer(const std::vector<Tensor>& inputs) {
   Graph graph;
   std::vector<Value> in;
   for (const Tensor& input : inputs) in.push_back(graph.parameter(input.type()));
   const ExpertWeights experts{
       .gate = dequantize(in[0], in[1]), .up = dequantize(in[2], in[3]), .down = dequantize(in[4], in[5])};
-  graph.output(expert_layer(in[6], in[7], in[8], experts, {.quantize_to = DType::E4M3}));
+  const auto [indices, weights] = choose_experts(in[7], kChoices);
+  graph.output(expert_layer(in[6], indices, weights, experts, {.quantize_to = DType::E4M3}));
   return graph;
 }
 
@@ -47,7 +40,7 @@ int main() try {
   add_random_weights(inputs, kInner, kModel);
   add_random_weights(inputs, kModel, kInner);
   inputs.push_back(Tensor::random({DType::BF16, {kTokens, kModel}}, 7));
-  add_choices(inputs);
+  inputs.push_back(Tensor::random({DType::F32, {kTokens, kExperts}}, 8));  // The router's logits.
 
   const Graph graph = layer(inputs);
   const Program program = compile(graph, {.constants = {0, 1, 2, 3, 4, 5}});

@@ -33,7 +33,7 @@ struct Options {
   std::optional<Precision> precision;
   /// Where cuDNN may be chosen: 0 nowhere, 1 on Blackwell and later, 2 on Ampere and later. `backend` overrides it.
   int cudnn_fusion_level = 0;
-  /// Fail if any work of a run is left outside the matmul and attention steps.
+  /// Fail if any work of a run is left outside the matmul, attention and route steps.
   bool strict = false;
   /// Programmatic dependent launch (PDL): let a kernel start while the one before it ends.
   bool overlap = true;

@@ -142,6 +142,14 @@ TEST(RoutedLayer, IsThreeLaunchesForFewTokens) {
   }
 }
 
+TEST(RoutedLayer, CompilesForOtherGpus) {
+  for (const char* target : {"sm_80", "sm_120"}) {
+    const test::Case made = case_of({.tokens = 5}, {.target = target, .backend = "native"});
+    EXPECT_THAT(precompile(made.graph, made.options),
+                testing::Contains(testing::Field(&CompiledKernel::kernel, testing::StartsWith("route"))));
+  }
+}
+
 TEST(RoutedLayer, SortsHaveALaunchEach) {
   Graph graph;
   for (int i = 0; i < 2; ++i) graph.output(route(graph.parameter({S32, {8, 8}}), 1024).counts);

@@ -230,7 +230,7 @@ def jit(
     Args:
         function: Takes and returns pytrees of arrays. An operation that fusemm lacks is named in an error.
         constants: The positions of the arguments that are weights, which are packed once.
-        strict: Raise if any work is left outside the matmul and attention steps.
+        strict: Raise if any work is left outside the matmul, attention and route steps.
         precision: How all FP8 matmuls are summed. By default each as JAX says, which unless told is "fast".
     """
     if not callable(function):
