@@ -55,7 +55,7 @@ test::Case case_of(const Spec& spec, const Options& options) {
   if (spec.format == Format::Fp8Tensor) settings.scale = layer.input(test::tensor_of({F32, {}}, {0.125}));
   if (spec.has_map) {
     Tensor map({S32, {all}});
-    for (int64_t i = 0; i < all; ++i) map.set(i, i % 2 == 0 ? static_cast<double>(local - 1 - i / 2) : -1);
+    for (int64_t i = 0, next = local; i < all; ++i) map.set(i, i % 2 == 0 ? static_cast<double>(--next) : -1);
     settings.expert_map = layer.input(map);
   }
   Value y = expert_layer(x, indices, weights, experts, settings);

@@ -26,7 +26,7 @@ def open_top_k(graph: Graph) -> None:
 
 def _is_long(x: Any, k: Any, axis: Any = -1, *_: Any) -> bool:
     """In the call being compiled. The rule must not ask, as it runs again when a dynamic size has grown."""
-    return (example_shape(x) or [1])[axis] > _MOST_COLUMNS
+    return bool((example_shape(x) or [1])[axis] > _MOST_COLUMNS)
 
 
 def _ordered(bits: Value) -> Value:
