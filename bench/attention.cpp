@@ -13,9 +13,9 @@ namespace {
 
 using enum DType;
 
-enum Parameter : std::uint8_t { kQuery, kKeys, kValues, kLengths, kPageTable, kKeyScale, kValueScale };
+enum Parameter : std::uint8_t { kQuery, kKeys, kLengths, kPageTable, kValues, kKeyScale, kValueScale };
 
-constexpr int64_t kPageSize = 64;
+constexpr int64_t kPageSize = 64, kRotarySize = 64;
 
 std::vector<double> shuffled(std::vector<double> values) {
   std::ranges::shuffle(values, std::minstd_rand());
@@ -79,18 +79,19 @@ class CacheReader {
 
 }  // namespace
 
-std::vector<Input> attention_inputs(const Size& size, DType cache, CacheLayout layout, Lengths lengths) {
-  const Input counted{.name = "lengths", .type = {S32, {size.groups}}, .values = lengths_of(size, lengths)};
+std::vector<Input> attention_inputs(const Size& size, const Decoding& decoding) {
+  const DType cache = decoding.cache;
+  const Input counted{.name = "lengths", .type = {S32, {size.groups}}, .values = lengths_of(size, decoding.lengths)};
   int64_t pages = 0;
   for (const double length : counted.values) pages += pages_for(length);
   TensorType type{cache, {pages, size.kv_heads, kPageSize, size.n}};
-  if (layout == CacheLayout::NHD) std::swap(type.shape[1], type.shape[2]);
+  if (decoding.layout == CacheLayout::NHD) std::swap(type.shape[1], type.shape[2]);
   const double deviation = cache == E4M3 ? kFp8Deviation : 1;
-  std::vector<Input> inputs{{.name = "q", .type = {BF16, {size.rows(), size.n}}},
+  std::vector<Input> inputs{{.name = "q", .type = {BF16, {size.rows() * decoding.tokens, size.n}}},
                             {.name = "k", .type = type, .deviation = deviation},
-                            {.name = "v", .type = type, .deviation = deviation},
                             counted,
                             page_table(counted.values, pages)};
+  if (!decoding.is_latent) inputs.push_back({.name = "v", .type = type, .deviation = deviation});
   if (cache == E4M3) {
     for (const char* name : {"sk", "sv"})
       inputs.push_back({.name = name, .type = {F32, {}}, .values = {1 / deviation}});
@@ -98,27 +99,39 @@ std::vector<Input> attention_inputs(const Size& size, DType cache, CacheLayout l
   return inputs;
 }
 
-Value attention_output(std::span<const Value> inputs, CacheLayout layout) {
-  AttentionOptions options{.lengths = inputs[kLengths], .page_table = inputs[kPageTable], .layout = layout};
+Size attention_result_size(const Size& size, const Decoding& decoding) {
+  Size result = size;
+  result.m *= decoding.tokens;
+  if (decoding.is_latent && size.n > kRotarySize) result.n -= kRotarySize;
+  return result;
+}
+
+Value attention_output(const Size& size, std::span<const Value> inputs, const Decoding& decoding) {
+  AttentionOptions options{.lengths = inputs[kLengths], .page_table = inputs[kPageTable], .layout = decoding.layout};
   if (inputs.size() > kKeyScale) {
     options.key_scale = inputs[kKeyScale];
     options.value_scale = inputs[kValueScale];
   }
-  const Value query = reshape(inputs[kQuery], {inputs[kLengths].shape()[0], -1, inputs[kQuery].shape()[1]});
-  return decode_attention(query, inputs[kKeys], inputs[kValues], options);
+  const Value query = reshape(inputs[kQuery], {size.groups, decoding.tokens, size.m, size.n});
+  Shape values = inputs[kKeys].shape();
+  values.back() = attention_result_size(size, decoding).n;
+  return decode_attention(query, inputs[kKeys],
+                          decoding.is_latent ? slice(inputs[kKeys], Shape(4, 0), values) : inputs[kValues], options);
 }
 
 Tensor attention_reference(const Size& size, std::span<const SharedTensor> inputs, const Sample& sample,
-                           CacheLayout layout) {
-  const CacheReader keys(*inputs[kKeys], size, layout), values(*inputs[kValues], size, layout);
+                           const Decoding& decoding) {
+  const CacheReader keys(*inputs[kKeys], size, decoding.layout);
+  const CacheReader values(*inputs[decoding.is_latent ? kKeys : kValues], size, decoding.layout);
   const auto scale = [&](Parameter which) { return which < inputs.size() ? inputs[which]->at(0) : 1; };
   const Tensor& table = *inputs[kPageTable];
   const auto attend = [&](int64_t row) {
-    const int64_t request = row / size.m, head = row % size.m / (size.m / size.kv_heads);
+    const int64_t request = row / size.m / decoding.tokens, token = row / size.m % decoding.tokens;
+    const int64_t head = row % size.m / (size.m / size.kv_heads);
     std::vector<double> query(size.n), line(size.n), sums(size.n);
     for (int64_t i = 0; i < size.n; ++i)
       query[i] = inputs[kQuery]->at(row * size.n + i) * scale(kKeyScale) / std::sqrt(size.n);
-    const auto length = static_cast<int64_t>(inputs[kLengths]->at(request));
+    const int64_t length = static_cast<int64_t>(inputs[kLengths]->at(request)) - (decoding.tokens - 1 - token);
     double total = 0;
     for (int64_t key = 0; key < length; ++key) {
       const auto page = static_cast<int64_t>(table.at(request * table.type().shape[1] + key / kPageSize));

@@ -290,15 +290,16 @@ constexpr Family unpacked(std::string_view name, decltype(Family::outputs) outpu
   return {.name = name, .inputs = unpacked_inputs<kPacked>, .outputs = outputs, .sibling = sibling};
 }
 
-template <DType kCache, CacheLayout kLayout = CacheLayout::HND, Lengths kLengths = Lengths::Equal>
+template <Decoding kDecoding>
 constexpr Family decode(std::string_view name) {
   return {.name = name,
-          .inputs = [](const Size& size) { return attention_inputs(size, kCache, kLayout, kLengths); },
-          .outputs = [](Values in, Purpose) { return std::vector{attention_output(in, kLayout)}; },
+          .inputs = [](const Size& size) { return attention_inputs(size, kDecoding); },
           .form = Form::Attention,
           .sibling = "decode_bf16",
           .reference = [](const Size& size, std::span<const SharedTensor> inputs,
-                          const Sample& sample) { return attention_reference(size, inputs, sample, kLayout); }};
+                          const Sample& sample) { return attention_reference(size, inputs, sample, kDecoding); },
+          .sized_output = [](const Size& size, Values in) { return attention_output(size, in, kDecoding); },
+          .result_size = [](const Size& size) { return attention_result_size(size, kDecoding); }};
 }
 
 /// `kDense` gives the inputs of a dense layer, whose constants each expert has.
@@ -342,11 +343,13 @@ constexpr std::array kFamilies{
     routed<fp8_block_inputs, RoutedForm{{kGroup, kGroup}, /*quantizes=*/true}>("moe_fp8_block", 4e-2),
     routed<w4a16_inputs<BF16>, RoutedForm{{1, kGroup}}>("moe_w4a16"),
     routed<mxfp4_inputs, RoutedForm{.block = {1, 32}, .is_gpt_oss = true}>("moe_mxfp4"),
-    decode<BF16>("decode_bf16"),
-    decode<E4M3>("decode_fp8"),
-    decode<BF16>("decode_mqa_bf16"),
-    decode<BF16, CacheLayout::NHD>("decode_bf16_nhd"),
-    decode<BF16, CacheLayout::HND, Lengths::Ragged>("decode_bf16_ragged"),
+    decode<Decoding{}>("decode_bf16"),
+    decode<Decoding{E4M3}>("decode_fp8"),
+    decode<Decoding{}>("decode_mqa_bf16"),
+    decode<Decoding{.tokens = 4}>("verify_bf16"),
+    decode<Decoding{.is_latent = true}>("mla_bf16"),
+    decode<Decoding{.layout = CacheLayout::NHD}>("decode_bf16_nhd"),
+    decode<Decoding{.lengths = Lengths::Ragged}>("decode_bf16_ragged"),
 };
 
 }  // namespace

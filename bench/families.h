@@ -71,6 +71,8 @@ struct Family {
   Tensor (*reference)(const Size& size, std::span<const SharedTensor> inputs, const Sample& sample) = nullptr;
   /// In place of `outputs`, where the inputs' shapes do not tell the whole size.
   Value (*sized_output)(const Size& size, std::span<const Value> inputs) = nullptr;
+  /// The size whose `rows()` and `n` the result has.
+  Size (*result_size)(const Size& size) = [](const Size& size) { return size; };
 
   Graph graph(const Size& size, Purpose purpose = Purpose::Timing) const;
   Graph graph_of(const Size& size, std::span<const Input> parameters, Purpose purpose) const;

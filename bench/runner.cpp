@@ -203,7 +203,8 @@ class CaseRunner {
     };
     std::vector<Unchecked> unchecked;
     for (const Measured& measured : stopwatch_.measure(job_of(item, options_), addresses, weights_)) {
-      unchecked.push_back({measured.result, observe(item.size, measured.specs, measured.outputs)});
+      unchecked.push_back(
+          {measured.result, observe(item.family->result_size(item.size), measured.specs, measured.outputs)});
     }
     checks_.push_back(std::async(std::launch::async, check_case, item, tensors, std::move(unchecked)));
     report_checks(kMostPendingChecks);

@@ -54,10 +54,15 @@ class Steering {
   void choose_lengths_and_pages(const ir::Node& attention) const {
     const auto operands =
         ir::AttentionOperands<ir::NodeId>::of(attention.get<ir::AttentionAttributes>(), attention.operands);
-    const Shape& cache = graph_[operands.keys].type.shape;
-    const int64_t capacity = cache[1] * (operands.page_table ? graph_[*operands.page_table].type.shape[1] : 1);
-    if (operands.lengths) give(*operands.lengths, [&](int64_t n) { return host::sample_lengths(n, capacity); });
-    if (operands.page_table) give(*operands.page_table, [&](int64_t n) { return host::sample_pages(n, cache[0]); });
+    const ir::AttentionSizes sizes = ir::attention_sizes(graph_, attention);
+    if (operands.lengths) give(*operands.lengths, [&](int64_t n) { return host::sample_lengths(n, sizes.capacity()); });
+    if (operands.starts)
+      give(*operands.starts, [&](int64_t n) { return host::sample_lengths(n, sizes.capacity() / 4); });
+    if (operands.page_table) give(*operands.page_table, [&](int64_t n) { return host::sample_pages(n, sizes.pages); });
+    if (operands.query_starts) {
+      give(*operands.query_starts,
+           [&](int64_t n) { return host::sample_query_starts(n - 1, *sizes.packed, sizes.tokens); });
+    }
   }
 
   /// Does nothing unless the instruction is, but for its type and shape, a parameter.

@@ -15,14 +15,14 @@ enum class CacheLayout : std::uint8_t {
   HND,  ///< [pages, Hkv, S, D]
 };
 
-/// Lengths, slots and page tables are integers on the device, and may change from run to run. Slots and pages are
-/// clamped to those that the cache has, and keys beyond a request's room are not seen.
+/// Lengths, starts, slots and page tables are integers on the device, and may change from run to run. Slots and pages
+/// are clamped to those that the cache has, and keys beyond a request's room are not seen.
 struct AttentionOptions {
   /// [B]: how many keys each request has, those of its query tokens included. By default as many as it has room for.
   std::optional<Value> lengths;
   /// [B]: each request's slot. Without this or a page table, the cache has B slots, and request b has slot b.
   std::optional<Value> slots;
-  /// [B, N]: each request's pages, in order. S must then be a multiple of 16, up to 256.
+  /// [B, N]: each request's pages, in order.
   std::optional<Value> page_table;
   CacheLayout layout = CacheLayout::NHD;
 
@@ -39,12 +39,24 @@ struct AttentionOptions {
   double soft_cap = 0;
   /// BF16, F16 or F32. By default the 16-bit type of the query or the cache, or BF16 if both are E4M3.
   std::optional<DType> result_type;
+
+  /// [B]: each request's first key. Those below it are padding.
+  std::optional<Value> starts;
+  /// Key i lies at position i % room, so a length may exceed the room, and only the last keys exist.
+  bool ring = false;
+  /// Floats of shape [H]: for each head, one more score in the softmax, which has no value.
+  std::optional<Value> sinks;
+  /// [B + 1]: the query is [N, H, D], and request b has its tokens from query_starts[b] up to query_starts[b + 1], but
+  /// at most `max_tokens`. A token of no request sees no key. The value scale cannot then differ between requests.
+  std::optional<Value> query_starts;
+  std::int64_t max_tokens = 0;
 };
 
-/// softmax(scale * query . keys) . values, in the shape of the query.
+/// softmax(scale * query . keys) . values, in the shape of the query but for the values' head size.
 ///
-/// The query is [B, H, D], or [B, T, H, D] with T from 1 to 8. D is 64, 128 or 256. H is 1 to 128 times Hkv, and query
-/// head h uses KV head h / (H / Hkv). The query and the cache are BF16, F16 or E4M3, but not one BF16 and one F16.
+/// The query is [B, H, D] or [B, T, H, D]. H is a multiple of Hkv, and query head h uses KV head h / (H / Hkv). The
+/// query and the cache are BF16, F16 or E4M3, but not one BF16 and one F16. If the values are a slice of the keys that
+/// starts at their first element, as in latent attention, the cache is read once.
 ///
 /// The T tokens are their request's last, and each sees the keys up to its own. A token that sees none gives zeros.
 /// What a cache holds where no token of a request looks has no effect on that request, even if it is NaN.
@@ -53,7 +65,7 @@ Value decode_attention(const Value& query, const Value& keys, const Value& value
 
 struct AttentionResult {
   Value output;
-  /// F32, in the shape of the query without D: log(sum(exp(scores))), or -inf for a token that sees no key.
+  /// F32, in the shape of the query without D: log(sum(exp(scores))), with the sink. Over no scores it is -inf.
   Value log_sum_exp;
 };
 

@@ -1,5 +1,6 @@
 // Of fusemm/ops.h, quantized.h, experts.h and attention.h.
 
+#include "backends/native/backend.h"
 #include "bindings.h"
 #include "casters.h"
 #include "fusemm/experts.h"
@@ -64,22 +65,24 @@ Values choose(const Value& logits, std::int64_t k, Scoring scoring, bool renorma
 }
 
 Values attend(const Value& query, const Value& keys, const Value& values, Maybe lengths, Maybe slots, Maybe page_table,
-              Maybe query_scale, Maybe key_scale, Maybe value_scale, CacheLayout layout, std::optional<double> scale,
-              std::int64_t window, double soft_cap, std::optional<DType> result_type, bool log_sum_exp) {
-  const AttentionOptions options{.lengths = lengths,
-                                 .slots = slots,
-                                 .page_table = page_table,
-                                 .layout = layout,
-                                 .scale = scale,
-                                 .query_scale = query_scale,
-                                 .key_scale = key_scale,
-                                 .value_scale = value_scale,
-                                 .window = window,
-                                 .soft_cap = soft_cap,
-                                 .result_type = result_type};
+              CacheLayout layout, std::optional<double> scale, Maybe query_scale, Maybe key_scale, Maybe value_scale,
+              std::int64_t window, double soft_cap, std::optional<DType> result_type, Maybe starts, bool ring,
+              Maybe sinks, Maybe query_starts, std::optional<std::int64_t> max_tokens, bool log_sum_exp) {
+  const AttentionOptions options{
+      lengths, slots,    page_table,  layout, scale, query_scale, key_scale,    value_scale,
+      window,  soft_cap, result_type, starts, ring,  sinks,       query_starts, max_tokens.value_or(0)};
   if (!log_sum_exp) return {decode_attention(query, keys, values, options)};
   const AttentionResult result = decode_attention_with_log_sum_exp(query, keys, values, options);
   return {result.output, result.log_sum_exp};
+}
+
+std::string attention_refusal(std::int64_t tokens, std::int64_t qk_size, std::int64_t v_size, std::int64_t page_size) {
+  return native::attention_refusal({.tokens = tokens,
+                                    .qk_size = qk_size,
+                                    .v_size = v_size,
+                                    .page_size = std::max<std::int64_t>(page_size, 1),
+                                    .pages_per_request = page_size == 0 ? 1 : 2},
+                                   0);
 }
 
 }  // namespace
@@ -104,9 +107,12 @@ void bind_layers(nb::module_& module) {
   module.def("choose_experts", choose, "logits"_a, "k"_a, nb::kw_only(), "scoring"_a, "renormalize"_a, "bias"_a.none(),
              "groups"_a, "top_groups"_a, "scale"_a, "shared_experts"_a);
   module.def("decode_attention", attend, "query"_a, "keys"_a, "values"_a, nb::kw_only(), "lengths"_a = nb::none(),
-             "slots"_a = nb::none(), "page_table"_a = nb::none(), "query_scale"_a = nb::none(),
-             "key_scale"_a = nb::none(), "value_scale"_a = nb::none(), "layout"_a = "NHD", "scale"_a = nb::none(),
-             "window"_a = 0, "soft_cap"_a = 0.0, "result_type"_a = nb::none(), "log_sum_exp"_a = false);
+             "slots"_a = nb::none(), "page_table"_a = nb::none(), "layout"_a = "NHD", "scale"_a = nb::none(),
+             "query_scale"_a = nb::none(), "key_scale"_a = nb::none(), "value_scale"_a = nb::none(), "window"_a = 0,
+             "soft_cap"_a = 0.0, "result_type"_a = nb::none(), "starts"_a = nb::none(), "ring"_a = false,
+             "sinks"_a = nb::none(), "query_starts"_a = nb::none(), "max_tokens"_a = nb::none(),
+             "log_sum_exp"_a = false);
+  module.def("attention_refusal", attention_refusal, nb::kw_only(), "tokens"_a, "qk_size"_a, "v_size"_a, "page_size"_a);
 }
 
 }  // namespace fusemm::python

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "backends/native/backend.h"
+
 namespace fusemm::compiler {
 
 std::vector<plan::Family> families_for(const Platform& platform, std::string_view kernel_prefix) {
@@ -23,6 +25,10 @@ passes::FuseOptions fusion_options(const Platform& platform, const Options& opti
       if (const auto* packing = std::get_if<plan::Packing>(&answer)) return *packing;
     }
     return std::nullopt;
+  };
+  // On the CPU too, so that it runs the plan that a GPU would.
+  result.takes_attention = [](const ir::AttentionSizes& sizes, int64_t score_factors) {
+    return native::attention_refusal(sizes, score_factors).empty();
   };
   for (const plan::Family& family : families) {
     if (!result.transposes && family.transposes != nullptr) result.transposes = family.transposes;

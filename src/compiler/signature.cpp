@@ -90,10 +90,13 @@ std::string expression_text(const Task& task) {
 // Caches of about the same length share a record, however many pages the pool has.
 std::string attention_text(const plan::Attention& attention) {
   return format(
-      "attention tokens={} kv_heads={} group={} head_size={} keys={} page={} query={} cache={}{}", attention.tokens,
-      attention.kv_heads, attention.group, attention.head_size, std::bit_ceil<std::uint64_t>(attention.reach()),
+      "attention tokens={} kv_heads={} group={} head_size={} keys={} page={} query={} cache={}{}{}", attention.tokens,
+      attention.kv_heads, attention.group, attention.qk_size, std::bit_ceil<std::uint64_t>(attention.reach()),
       attention.pages_per_request == 1 ? "none" : std::to_string(attention.page_size), name_of(attention.query.dtype),
-      name_of(attention.keys.dtype), attention.soft_cap == 0 ? "" : " capped=yes");
+      name_of(attention.keys.dtype), attention.params.soft_cap == 0 ? "" : " capped=yes",
+      attention.v_size == attention.qk_size && !attention.is_latent()
+          ? ""
+          : format(" value_size={}{}", attention.v_size, attention.is_latent() ? " latent=yes" : ""));
 }
 
 }  // namespace

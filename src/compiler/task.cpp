@@ -93,12 +93,15 @@ class IdentityWriter {
     const auto& [counts, masked] = expert_rows;
     write(counts, masked);
   }
-  void add(const plan::Attention& attention) {
-    const auto& [requests, tokens, kv_heads, group, head_size, pages, page_size, pages_per_request, query, keys, values,
-                 lengths, page_table, score_factors, scale, soft_cap, window, value_factors, result, log_sum_exp] =
-        attention;
-    write(requests, tokens, kv_heads, group, head_size, pages, page_size, pages_per_request, query, keys, values,
-          lengths, page_table, score_factors, scale, soft_cap, window, value_factors, result, log_sum_exp);
+  void add(const ir::AttentionSizes& sizes) {
+    const auto& [requests, tokens, kv_heads, group, qk_size, v_size, pages, page_size, pages_per_request, packed] =
+        sizes;
+    write(requests, tokens, kv_heads, group, qk_size, v_size, pages, page_size, pages_per_request, packed);
+  }
+  void add(const plan::Attention& a) {
+    ir::for_each_param(a.params, [&](std::string_view /*name*/, auto field) { this->add(field); });
+    write(static_cast<const ir::AttentionSizes&>(a), a.query, a.keys, a.values, a.lengths, a.starts, a.page_table,
+          a.query_starts, a.score_factors, a.epilogue);
   }
   void add(const plan::Map& map) {
     const auto& [rows, columns, body] = map;
@@ -109,6 +112,7 @@ class IdentityWriter {
 }  // namespace
 
 const plan::Expression& Task::expression() const {
+  if (attention() != nullptr) return attention()->epilogue;
   return matmul() != nullptr ? matmul()->epilogue : std::get<plan::Map>(step.work).body;
 }
 
@@ -125,7 +129,7 @@ std::vector<plan::Access> Task::outputs() const {
 }
 
 int64_t Task::k() const {
-  if (attention() != nullptr) return attention()->head_size;
+  if (attention() != nullptr) return attention()->qk_size;
   return matmul() != nullptr ? matmul()->k : 0;
 }
 

@@ -16,7 +16,7 @@ struct Task {
   const plan::Matmul* matmul() const { return std::get_if<plan::Matmul>(&step.work); }
   const plan::Attention* attention() const { return std::get_if<plan::Attention>(&step.work); }
   const plan::Route* route() const { return std::get_if<plan::Route>(&step.work); }
-  bool has_expression() const { return attention() == nullptr && route() == nullptr; }
+  bool has_expression() const { return route() == nullptr; }
   /// The epilogue, or the map's body.
   const plan::Expression& expression() const;
   /// The results that tuning checks. Scattered rows are left out, since random indices repeat and would race.

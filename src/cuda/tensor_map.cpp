@@ -1,6 +1,7 @@
 #include "cuda/tensor_map.h"
 
 #include <bit>
+#include <span>
 
 #include "cuda/driver.h"
 #include "support/text.h"
@@ -42,18 +43,19 @@ CUtensorMapL2promotion promotion_of(int bytes) {
 
 TensorMap encode_tensor_map(const TensorMapShape& shape, const void* address) {
   static_assert(sizeof(TensorMap) == sizeof(CUtensorMap));
-  constexpr std::array<cuuint32_t, 3> kEveryElement{1, 1, 1};
+  constexpr std::array<cuuint32_t, 4> kEveryElement{1, 1, 1, 1};
   current_context();  // The driver wants one even for this.
   CUtensorMap map;
   const CUresult result = driver().cuTensorMapEncodeTiled(
-      &map, element_of(shape.element_bytes), shape.extent.size(), const_cast<void*>(address), shape.extent.data(),
+      &map, element_of(shape.element_bytes), shape.rank, const_cast<void*>(address), shape.extent.data(),
       shape.stride_bytes.data(), shape.box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
       swizzle_of(shape.swizzle_bytes), promotion_of(shape.promotion_bytes), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) {
     check(result,
           format("encoding a tensor map at {} ({}-byte elements, extent {}, byte strides {}, box {}, swizzle {})",
-                 address, shape.element_bytes, join(shape.extent, "x"), join(shape.stride_bytes), join(shape.box, "x"),
-                 shape.swizzle_bytes));
+                 address, shape.element_bytes, join(std::span(shape.extent).first(shape.rank), "x"),
+                 join(std::span(shape.stride_bytes).first(shape.rank - 1)),
+                 join(std::span(shape.box).first(shape.rank), "x"), shape.swizzle_bytes));
   }
   return std::bit_cast<TensorMap>(map);
 }

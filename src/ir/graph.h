@@ -7,6 +7,7 @@
 
 #include "fusemm/tensor.h"
 #include "fusemm/types.h"
+#include "ir/attention_params.h"
 #include "ir/dtype.h"
 #include "ir/op.h"
 
@@ -67,13 +68,23 @@ struct ReduceAttributes {
 
 /// ir/attention.h describes the operands.
 struct AttentionAttributes {
-  double scale = 1;
-  double soft_cap = 0;  ///< 0 means none.
-  int64_t window = 0;   ///< 0 means none.
-  bool has_lengths = false, has_page_table = false;
+  AttentionParams params;
+  bool has_lengths = false, has_starts = false, has_page_table = false;
+  int64_t packed_tokens = 0;  ///< Unless 0, there are query starts, and a request has at most this many tokens.
   int64_t score_factors = 0;
   bool operator==(const AttentionAttributes&) const = default;
 };
+
+/// Calls `visit(name, field)` for each field of AttentionAttributes, with the name that it has in HLO.
+void for_each_attribute(auto& attention, const auto& visit) {
+  auto& [params, has_lengths, has_starts, has_page_table, packed_tokens, score_factors] = attention;
+  for_each_param(params, visit);
+  visit("has_lengths", has_lengths);
+  visit("has_starts", has_starts);
+  visit("has_page_table", has_page_table);
+  visit("packed_tokens", packed_tokens);
+  visit("score_factors", score_factors);
+}
 
 using Attributes = std::variant<std::monostate, ParameterAttributes, ConstantAttributes, DimensionAttributes,
                                 SliceAttributes, PadAttributes, DotAttributes, ReduceAttributes, AttentionAttributes>;

@@ -362,7 +362,9 @@ class Inference {
     for (std::size_t i = 0; i < count(); ++i) types.push_back(operand(i));
     const std::string cause = attention_refusal(expect<AttentionAttributes>(count()), types, dtype);
     if (!cause.empty()) refuse("{}", cause);
-    return {dtype, pick(operand(0).shape, all_dimensions(has_heads ? 4 : 3))};
+    Shape shape = pick(operand(0).shape, all_dimensions(3));
+    if (has_heads) shape.push_back(operand(2).shape[3]);
+    return {dtype, shape};
   }
 
   const Graph& graph_;

@@ -76,12 +76,12 @@ std::string dot_text(const DotAttributes& dot) {
 }
 
 std::string attention_text(const AttentionAttributes& attention) {
-  std::string text = format(", score_scale=\"{}\"", attention.scale);
-  if (attention.soft_cap != 0) text += format(", soft_cap=\"{}\"", attention.soft_cap);
-  if (attention.window != 0) text += format(", sliding_window={}", attention.window);
-  if (attention.has_lengths) text += ", has_lengths=true";
-  if (attention.has_page_table) text += ", has_page_table=true";
-  if (attention.score_factors != 0) text += format(", score_factors={}", attention.score_factors);
+  std::string text;
+  const auto add = [&]<class T>(std::string_view name, T value) {
+    if (value == T{} && name != "score_scale") return;
+    text += std::is_floating_point_v<T> ? format(", {}=\"{}\"", name, value) : format(", {}={}", name, value);
+  };
+  for_each_attribute(attention, add);
   return text;
 }
 

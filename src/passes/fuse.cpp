@@ -116,7 +116,7 @@ plan::Plan fuse(const ir::Graph& graph, const FuseOptions& options) {
       fail("there is no parameter {} to make constant: {} has {}", index, graph.name, graph.parameters().size());
     }
   }
-  ir::Graph rewritten = join_partial_sums(recognize_attention(graph), options.constants);
+  ir::Graph rewritten = join_partial_sums(recognize_attention(graph, options), options.constants);
   if (options.has_block_sums && options.estimate_us) rewritten = split_norms(rewritten);
   const ir::Graph expanded = expand(rewritten);
   for (FusionLimits limits;;) {

@@ -17,7 +17,7 @@ std::vector<Axes> Expression::variation() const {
     Axes axes = 0;
     for (const ValueId operand : value.operands) axes |= varies[operand];
     switch (value.kind) {
-      case Value::Kind::Accumulator: axes = kAllAxes; break;
+      case Value::Kind::Accumulator: axes = value.axes != 0 ? value.axes : kAllAxes; break;
       case Value::Kind::Coordinate: axes = value.axes; break;
       case Value::Kind::Load: axes |= value.access.axes(); break;
       case Value::Kind::Reduce: axes = value.block != 0 ? kAllAxes : kAllAxes & ~value.axes; break;

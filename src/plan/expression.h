@@ -35,7 +35,7 @@ struct Section {
 struct Value {
   enum class Kind : std::uint8_t {
     Constant,     ///< `constant`.
-    Accumulator,  ///< The matmul's sum in this row, at the column that `move` gives.
+    Accumulator,  ///< The step's sum in this row, at the column that `move` gives. With `axes`, it varies only so.
     Coordinate,   ///< The point's coordinate along the one axis in `axes`, as S64.
     Load,         ///< The element at `access`, moved by the S64 operand if there is one. Always in bounds.
     Pointwise,    ///< `op` of the operands.
@@ -49,7 +49,7 @@ struct Value {
   host::Scalar constant;
   Access access;
   Axes axes = 0;
-  int accumulator = 0;  ///< Which of a matmul's two.
+  int accumulator = 0;  ///< Which of the step's two.
   int64_t block = 0;    ///< Unless 0, a reduction spans only each aligned run of this many columns.
   ColumnMove move;
 

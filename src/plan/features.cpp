@@ -48,10 +48,7 @@ struct Outputs {
     (*this)(matmul.epilogue);
     if (matmul.combine) (*this)(*matmul.combine);
   }
-  void operator()(const Attention& attention) {
-    all.push_back(attention.result);
-    if (attention.log_sum_exp) all.push_back(*attention.log_sum_exp);
-  }
+  void operator()(const Attention& attention) { (*this)(attention.epilogue); }
   void operator()(const TopK& top_k) { all.push_back(top_k.indices); }
   void operator()(const Sort& sort) { all.push_back(sort.tables); }
   void operator()(const Route& route) {

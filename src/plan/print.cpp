@@ -112,15 +112,18 @@ std::string constant_text(const Value& value) {
   return value.dtype == DType::F64 ? format("{}", real) : format("{}", static_cast<float>(real));
 }
 
-std::string accumulator_text(const Value& value) {
-  const std::string_view name = value.accumulator == 0 ? "acc" : "acc2";
+using AccumulatorNames = std::array<std::string_view, 2>;
+
+std::string accumulator_text(const Value& value, const AccumulatorNames& names) {
+  const std::string_view name = names.at(value.accumulator);
   if (value.move.mask == 0) return std::string(name);
   return format("{}[n&~{}|{}]", name, value.move.mask, value.move.bits);
 }
 
 class Printer {
  public:
-  Printer(const Expression& expression, const Space& space) : expression_(expression), space_(space) {}
+  Printer(const Expression& expression, const Space& space, AccumulatorNames accumulators = {"acc", "acc2"})
+      : expression_(expression), space_(space), accumulators_(accumulators) {}
 
   std::vector<std::string> lines() {
     std::vector<int> uses(expression_.values.size());
@@ -156,7 +159,7 @@ class Printer {
   Formula formula_of(const Value& value) const {
     switch (value.kind) {
       case Kind::Constant: return {constant_text(value)};
-      case Kind::Accumulator: return {accumulator_text(value)};
+      case Kind::Accumulator: return {accumulator_text(value, accumulators_)};
       case Kind::Coordinate: return {std::string(1, space_.letters[std::countr_zero(value.axes)])};
       case Kind::Load: {
         const Formula element{space_.text_of(value.access, value.operands.empty() ? "" : operand(value, 0).text)};
@@ -199,6 +202,7 @@ class Printer {
 
   const Expression& expression_;
   Space space_;
+  AccumulatorNames accumulators_;
   std::vector<Formula> formulas_;
 };
 
@@ -235,16 +239,24 @@ std::string heading(const Map& map, std::span<const Buffer> /*buffers*/) {
 }
 
 std::string heading(const Attention& attention, std::span<const Buffer> buffers) {
-  const Space cache{attention.cache_extent(), "pkd", buffers};
+  const auto cache = [&](const Access& access, int64_t size) {
+    return Space{attention.cache_extent(size), "pkd", buffers}.typed(access);
+  };
   std::string text = format(
-      "attention requests={} tokens={} kv_heads={} group={} head_size={} keys={}\n  query = {}\n  keys = {}\n"
+      "attention requests={} tokens={} kv_heads={} group={} head_size={}{} keys={}\n  query = {}\n  keys = {}\n"
       "  values = {}\n",
-      attention.requests, attention.tokens, attention.kv_heads, attention.group, attention.head_size,
-      attention.capacity(), Space{attention.query_extent(), "bqd", buffers}.typed(attention.query),
-      cache.typed(attention.keys), cache.typed(attention.values));
-  const Space table{{attention.requests, 1, attention.pages_per_request}, "b_i", buffers};
-  if (attention.lengths) text += format("  lengths = {}\n", table.text_of(*attention.lengths));
-  if (attention.page_table) text += format("  pages = {}\n", table.text_of(*attention.page_table));
+      attention.requests, attention.tokens, attention.kv_heads, attention.group, attention.qk_size,
+      attention.v_size == attention.qk_size ? "" : format(" value_size={}", attention.v_size), attention.capacity(),
+      Space{attention.query_extent(), "bqd", buffers}.typed(attention.query), cache(attention.keys, attention.qk_size),
+      cache(attention.values, attention.v_size));
+  const auto add = [&](std::string_view name, const std::optional<Access>& indices, int64_t count) {
+    const Space table{{count, 1, attention.pages_per_request}, "b_i", buffers};
+    if (indices) text += format("  {} = {}\n", name, table.text_of(*indices));
+  };
+  add("lengths", attention.lengths, attention.requests);
+  add("starts", attention.starts, attention.requests);
+  add("pages", attention.page_table, attention.requests);
+  add("query_starts", attention.query_starts, attention.requests + 1);
   return text;
 }
 
@@ -287,20 +299,15 @@ Lines formulas_of(const Route& route, std::span<const Buffer> buffers) {
 }
 
 Lines formulas_of(const Attention& attention, std::span<const Buffer> buffers) {
-  const auto times = [&](const std::vector<Access>& factors) {
-    const Space space{{attention.requests, attention.kv_heads, 1}, "bh_", buffers};
-    std::string text;
-    for (const Access& factor : factors) text += " * " + space.text_of(factor);
-    return text;
-  };
-  const Space space{attention.query_extent(), "bqd", buffers};
-  std::vector<std::string> lines{
-      format("scores = query . keys * {}{}", static_cast<float>(attention.scale), times(attention.score_factors))};
-  if (attention.soft_cap != 0) lines.push_back(format("scores = {0} * tanh(scores / {0})", attention.soft_cap));
-  if (attention.window != 0) lines.push_back(format("scores = the last {} of scores", attention.window));
-  lines.push_back(format("{} = {}(softmax(scores) . values{})", space.text_of(attention.result),
-                         short_name(attention.result.dtype), times(attention.value_factors)));
-  if (attention.log_sum_exp) lines.push_back(space.text_of(*attention.log_sum_exp) + " = log(sum(exp(scores)))");
+  const auto& [scale, soft_cap, window, is_ring] = attention.params;
+  Lines lines{format("scores = query . keys * {}", static_cast<float>(scale))};
+  const Space heads{{attention.requests, attention.kv_heads, 1}, "bh_", buffers};
+  for (const Access& factor : attention.score_factors) lines[0] += " * " + heads.text_of(factor);
+  if (is_ring) lines[0] += format(", over a ring of {}", attention.capacity());
+  if (soft_cap != 0) lines.push_back(format("scores = {0} * tanh(scores / {0})", soft_cap));
+  if (window != 0) lines.push_back(format("scores = the last {} of scores", window));
+  const Space space{attention.result_extent(), "bqd", buffers};
+  append(lines, "", Printer(attention.epilogue, space, {"softmax(scores) . values", "log(sum(exp(scores)))"}).lines());
   return lines;
 }
 

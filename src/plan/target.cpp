@@ -122,11 +122,11 @@ Roofline roofline_of(const Step& step, const Target& target) {
   } else if (const auto* attention = std::get_if<Attention>(&step.work)) {
     // The lengths are unknown, so each request counts with all that it could see, as far as the cache holds that much.
     const int64_t keys = std::min(attention->requests * attention->reach(), attention->pages * attention->page_size);
-    const int64_t elements = keys * attention->kv_heads * attention->head_size;
-    roofline.bytes = 2.0 * ir::bytes_of(attention->keys.dtype, elements);
+    const int64_t heads = keys * attention->kv_heads;
+    roofline.bytes = static_cast<double>(ir::bytes_of(attention->keys.dtype, heads * attention->elements_per_key()));
     traffic.add(attention->query, attention->query_extent());
-    traffic.add(attention->result, attention->query_extent());
-    roofline.flops = 4.0 * elements * attention->tokens * attention->group;
+    traffic.add(attention->epilogue, attention->result_extent());
+    roofline.flops = 2.0 * heads * (attention->qk_size + attention->v_size) * attention->tokens * attention->group;
   } else if (const auto* route = std::get_if<Route>(&step.work)) {
     for_each_stage(*route, [&](const auto& stage) { traffic.add(stage); });
   } else {

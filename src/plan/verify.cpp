@@ -7,7 +7,6 @@
 #include <tuple>
 
 #include "host/lanes.h"
-#include "ir/attention.h"
 #include "plan/features.h"
 #include "plan/footprint.h"
 #include "support/text.h"
@@ -106,31 +105,24 @@ void verify_types(const Matmul& matmul) {
 }
 
 void verify_sizes(const Attention& attention) {
-  require(std::min({attention.requests, attention.tokens, attention.kv_heads, attention.group, attention.head_size,
-                    attention.pages, attention.page_size, attention.pages_per_request}) >= 1,
+  require(std::min({attention.requests, attention.tokens, attention.kv_heads, attention.group, attention.qk_size,
+                    attention.v_size, attention.pages, attention.page_size, attention.pages_per_request,
+                    attention.packed.value_or(1)}) >= 1,
           "a size is out of range");
   require(attention.page_table || (attention.pages_per_request == 1 && attention.pages >= attention.requests),
           "its requests cannot find their pages without a table");
-  require(attention.pages_per_request == 1 || attention.page_size % ir::kPageUnit == 0,
-          "its page size is not a multiple of 16");
-  require(attention.window >= 0 && attention.soft_cap >= 0, "its window or soft cap is negative");
+  require(attention.packed.has_value() == attention.query_starts.has_value(), "only packed tokens have query starts");
+  require(attention.params.window >= 0 && attention.params.soft_cap >= 0, "its window or soft cap is negative");
 }
 
 void verify_types(const Attention& attention) {
-  const auto is_absent_or = [](const std::optional<Access>& access, DType dtype) {
-    return !access || access->dtype == dtype;
-  };
-  const auto are_floats = [](const std::vector<Access>& factors) {
-    return std::ranges::all_of(factors, ir::is_half_or_single, &Access::dtype);
-  };
   require(attention.keys.dtype == attention.values.dtype && ir::can_attend(attention.query.dtype, attention.keys.dtype),
           "the types of its query and cache do not fit");
-  require(is_absent_or(attention.lengths, DType::S32) && is_absent_or(attention.page_table, DType::S32),
-          "its lengths or pages are not s32");
-  require(are_floats(attention.score_factors) && are_floats(attention.value_factors),
+  require(std::ranges::all_of(attention.score_factors, ir::is_half_or_single, &Access::dtype),
           "a factor is not a float of 16 or 32 bits");
-  require(ir::is_half_or_single(attention.result.dtype) && is_absent_or(attention.log_sum_exp, DType::F32),
-          "a result has the wrong type");
+  const auto fits = [](const Value& value) { return value.kind != Kind::Reduce || value.block == kEpilogueBlock; };
+  require(std::ranges::all_of(attention.epilogue.values, fits) && !rearranges(attention.epilogue),
+          "its epilogue does more than pointwise work and reductions of blocks");
 }
 
 // What a value is computed from, up to the nearest grid maxima.
@@ -178,27 +170,31 @@ class StepVerifier {
   void operator()(const Attention& attention) {
     verify_sizes(attention);
     verify_types(attention);
-    const auto heads = [&](const Access& each, const Point& extent, int64_t count, std::set<BufferId>& touched) {
-      access(each, extent, touched);
+    const auto heads = [&](const Access& each, const Point& extent, int64_t count) {
+      access(each, extent, reads);
       require(head_strides(each, count).has_value(), "an access lacks a stride for one of its dimensions");
-      require(&touched == &reads || !collides(each, extent), "two points write the same element");
     };
-    const Point queries = attention.query_extent();
-    heads(attention.query, queries, attention.heads(), reads);
-    for (const Access* cache : {&attention.keys, &attention.values}) {
-      access(*cache, attention.cache_extent(), reads);
-      require(is_aligned_cache(*cache, attention.kv_heads, buffers_[cache->buffer].alignment),
+    const auto cache = [&](const Access& each, int64_t size) {
+      access(each, attention.cache_extent(size), reads);
+      require(is_aligned_cache(each, attention.kv_heads, size, buffers_[each.buffer].alignment),
               "its cache is not made of aligned, contiguous heads");
-    }
-    if (attention.lengths) heads(*attention.lengths, {attention.requests, 1, 1}, 1, reads);
-    if (attention.page_table)
-      heads(*attention.page_table, {attention.requests, 1, attention.pages_per_request}, 1, reads);
-    for (const auto* factors : {&attention.score_factors, &attention.value_factors}) {
-      for (const Access& factor : *factors) heads(factor, {attention.requests, attention.kv_heads, 1}, 1, reads);
-    }
-    heads(attention.result, queries, attention.heads(), writes);
-    if (attention.log_sum_exp)
-      heads(*attention.log_sum_exp, restricted(queries, ~bit(Column)), attention.heads(), writes);
+    };
+    const auto indices = [&](const std::optional<Access>& each, const Point& extent) {
+      require(!each || each->dtype == DType::S32, "its lengths, starts or pages are not s32");
+      if (each) heads(*each, extent, 1);
+    };
+    heads(attention.query, attention.query_extent(), attention.heads());
+    cache(attention.keys, attention.qk_size);
+    cache(attention.values, attention.v_size);
+    indices(attention.lengths, {attention.requests, 1, 1});
+    indices(attention.starts, {attention.requests, 1, 1});
+    indices(attention.page_table, {attention.requests, 1, attention.pages_per_request});
+    indices(attention.query_starts, {attention.requests + 1, 1, 1});
+    for (const Access& factor : attention.score_factors) heads(factor, {attention.requests, attention.kv_heads, 1}, 1);
+    accumulators_ = 2;
+    accumulator_ = DType::F32;
+    reach_ = reach_of(attention.epilogue);
+    expression(attention.epilogue, attention.result_extent());
   }
 
   void operator()(const TopK& top_k) {

@@ -50,14 +50,11 @@ void for_each_access(Route& route, const Visit& visit) {
 template <class Visit>
 void for_each_access(Attention& attention, const Visit& visit) {
   for (Access* access : {&attention.query, &attention.keys, &attention.values}) visit(*access);
-  for (auto* indices : {&attention.lengths, &attention.page_table}) {
+  for (auto* indices : {&attention.lengths, &attention.starts, &attention.page_table, &attention.query_starts}) {
     if (*indices) visit(**indices);
   }
-  for (auto* factors : {&attention.score_factors, &attention.value_factors}) {
-    for (Access& factor : *factors) visit(factor);
-  }
-  visit(attention.result);
-  if (attention.log_sum_exp) visit(*attention.log_sum_exp);
+  for (Access& factor : attention.score_factors) visit(factor);
+  for_each_access(attention.epilogue, visit);
 }
 
 template <class Visit>

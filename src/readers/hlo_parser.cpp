@@ -27,6 +27,7 @@ constexpr auto kListAttributes = std::to_array<std::string_view>({"dimensions",
                                                                   "rhs_group_dims",
                                                                   "sliding_window",
                                                                   "score_factors",
+                                                                  "packed_tokens",
                                                                   "k",
                                                                   "update_window_dims",
                                                                   "inserted_window_dims",
@@ -34,7 +35,7 @@ constexpr auto kListAttributes = std::to_array<std::string_view>({"dimensions",
                                                                   "input_batching_dims"});
 constexpr auto kWordAttributes =
     std::to_array<std::string_view>({"direction", "type", "algorithm", "custom_call_target", "score_scale", "soft_cap",
-                                     "has_lengths", "has_page_table", "largest"});
+                                     "is_ring", "has_lengths", "has_starts", "has_page_table", "largest"});
 constexpr auto kDebugTables =
     std::to_array<std::string_view>({"FileNames", "FunctionNames", "FileLocations", "StackFrames"});
 

@@ -175,26 +175,28 @@ Value lower_scatter(const Instruction& instruction, const std::vector<Value>& op
   return transpose(reshape(rows, ir::pick(x.shape(), order)), ir::inverse_permutation(order));
 }
 
+// Each leaves the field as it is if the instruction does not name it.
+
+void read_attribute(const Instruction& instruction, std::string_view key, double& field) {
+  if (!instruction.words.contains(key) && key != "score_scale") return;
+  const std::string& text = instruction.word(key);
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), field);
+  if (error != std::errc() || end != text.data() + text.size()) fail("{} is {}, not a number", key, quote(text));
+}
+
+void read_attribute(const Instruction& instruction, std::string_view key, int64_t& field) {
+  if (instruction.lists.contains(key)) field = instruction.integer(key);
+}
+
+void read_attribute(const Instruction& instruction, std::string_view key, bool& field) {
+  const std::string text = instruction.word_or_empty(key);
+  if (!text.empty() && text != "true" && text != "false") fail("{} is {}, not true or false", key, quote(text));
+  if (!text.empty()) field = text == "true";
+}
+
 Value lower_attention(Op op, const Instruction& attention, const std::vector<Value>& operands) {
-  const auto real = [&](std::string_view key) {
-    const std::string& text = attention.word(key);
-    double number = 0;
-    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-    if (error != std::errc() || end != text.data() + text.size()) fail("{} is {}, not a number", key, quote(text));
-    return number;
-  };
-  const auto whole = [&](std::string_view key) { return attention.lists.contains(key) ? attention.integer(key) : 0; };
-  const auto flag = [&](std::string_view key) {
-    const std::string text = attention.word_or_empty(key);
-    if (!text.empty() && text != "true" && text != "false") fail("{} is {}, not true or false", key, quote(text));
-    return text == "true";
-  };
-  const ir::AttentionAttributes attributes{.scale = real("score_scale"),
-                                           .soft_cap = attention.words.contains("soft_cap") ? real("soft_cap") : 0,
-                                           .window = whole("sliding_window"),
-                                           .has_lengths = flag("has_lengths"),
-                                           .has_page_table = flag("has_page_table"),
-                                           .score_factors = whole("score_factors")};
+  ir::AttentionAttributes attributes;
+  ir::for_each_attribute(attributes, [&](std::string_view key, auto& field) { read_attribute(attention, key, field); });
   return ir::emit(op, operands, attributes, declared_tensor(attention));
 }
 

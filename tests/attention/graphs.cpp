@@ -1,4 +1,5 @@
 #include "fusemm/ops.h"
+#include "fusemm/quantized.h"
 #include "tests/attention/problems.h"
 #include "tests/support/tensors.h"
 
@@ -118,6 +119,36 @@ void between_projections(Sketch& s) {
   s.output(projected);
 }
 
+void gated(Sketch& s) {
+  const Value heads = reshape(s.attend(s.query()).output, {kRequests * kTokens, -1});
+  s.output(heads * logistic(s.random(heads.type())) + s.random({BF16, {kHeads * kSize}}));
+}
+
+void quantized_by_one_scale(Sketch& s) {
+  const Value scale = s.input(test::tensor_of({F32, {}}, {0.01}));
+  s.output(quantize(reshape(s.attend(s.query()).output, {kRequests * kTokens, -1}), scale, E4M3));
+}
+
+void quantized_in_blocks(Sketch& s) {
+  const Value heads = reshape(s.attend(s.query()).output, {kRequests * kTokens, -1});
+  const QuantizedValue quantized = quantize_dynamic(heads, E4M3, {.block = {1, 128}});
+  s.output(quantized.codes);
+  s.output(quantized.scale);
+}
+
+void quantized_by_token(Sketch& s) {
+  const Value heads = reshape(s.attend(s.query()).output, {kRequests * kTokens, -1});
+  s.output(quantize_dynamic(heads, E4M3, {.block = {1, kHeads * kSize}}).codes);
+}
+
+void merged_with_a_prefix(Sketch& s) {
+  const auto [output, log_sum_exp] = s.attend(s.query(), {.result_type = F32});
+  const Value other = s.random(log_sum_exp.type());
+  const Value share = reshape(logistic(log_sum_exp - other), {kRequests, kTokens, kHeads, 1});
+  s.output(convert(output * share + s.random(output.type()) * (1 - share), BF16));
+  s.output(log_sum_exp - other);
+}
+
 void two_layers(Sketch& s) { s.output(s.attend(s.attend(s.query()).output).output); }
 
 }  // namespace
@@ -136,12 +167,17 @@ std::vector<test::Case> views_and_neighbours() {
   add("rearranged result", 1, rearranged_result);
   add("widened result", 1, widened_result);
   add("log-sum-exp alone", 1, log_sum_exp_alone);
-  add("result at three places", 3, result_at_three_places);
-  add("heads out of order", 3, heads_out_of_order);
+  add("result at three places", 1, result_at_three_places);
+  add("heads out of order", 2, heads_out_of_order);
   add("unaligned keys", 2, unaligned_keys);
   add("transposed values and wide lengths", 4, transposed_values_and_wide_lengths);
   add("constant cache", 1, constant_cache);
   add("between projections", 3, between_projections);
+  add("gated", 1, gated);
+  add("quantized by one scale", 1, quantized_by_one_scale);
+  add("quantized in blocks", 1, quantized_in_blocks);
+  add("quantized by token", 2, quantized_by_token);
+  add("merged with a prefix", 1, merged_with_a_prefix);
   add("two layers", 2, two_layers);
   return cases;
 }

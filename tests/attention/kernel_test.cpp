@@ -19,14 +19,20 @@ namespace {
 
 constexpr std::byte kNan{0xff};
 
-std::vector<std::string> kernels_for(const Problem& problem) {
-  std::vector<std::string> kernels{"attention keys=64", "attention queries=64", "attention queries=128"};
-  if (problem.cache == E4M3 || problem.head_size != 256) kernels.emplace_back("attention keys=128");
-  return kernels;
-}
-
 Options forcing(const std::string& kernel) {
   return {.device = Device::Cuda, .kernel = kernel, .use_tuning_records = false};
+}
+
+// One of each main loop and M tile, as far as they fit this GPU.
+std::vector<std::string> kernels_for(const Graph& graph) {
+  std::vector<std::string> kernels{"attention keys=64",          "attention keys=128",
+                                   "attention queries=64",       "attention queries=128",
+                                   "attention wgmma queries=64", "attention wgmma queries=128"};
+  std::erase_if(kernels, [&](const std::string& kernel) {
+    return test::error_of([&] { explain(graph, forcing(kernel)); }) != "no error";
+  });
+  EXPECT_THAT(kernels, testing::Not(testing::IsEmpty()));
+  return kernels;
 }
 
 // This also checks that old outputs do not matter, and that a second run gives the same bits.
@@ -35,7 +41,7 @@ void expect_every_kernel_right(const std::vector<Problem>& problems, const std::
   for (const Problem& problem : problems) {
     test::Case made = case_of(problem);
     made.reference_key = std::to_string(cases.size());
-    for (const std::string& kernel : kernels.empty() ? kernels_for(problem) : kernels) {
+    for (const std::string& kernel : kernels.empty() ? kernels_for(made.graph) : kernels) {
       cases.emplace_back(made).options = forcing(kernel);
     }
   }
@@ -115,6 +121,40 @@ TEST(GpuAttention, HostileInputs) {
   expect_every_kernel_right(hostile_inputs());
 }
 
+TEST(GpuAttention, OddHeadSizes) {
+  SKIP_WITHOUT_GPU();
+  expect_every_kernel_right(odd_head_sizes());
+}
+
+TEST(GpuAttention, LatentCaches) {
+  SKIP_WITHOUT_GPU();
+  expect_every_kernel_right(latent_caches());
+}
+
+TEST(GpuAttention, PaddingRingsAndSinks) {
+  SKIP_WITHOUT_GPU();
+  expect_every_kernel_right(padding_rings_and_sinks());
+}
+
+TEST(GpuAttention, PackedTokens) {
+  SKIP_WITHOUT_GPU();
+  expect_every_kernel_right(packed_tokens());
+}
+
+// Each size of a step, and the tile for GPUs with little shared memory.
+TEST(GpuAttention, OtherTiles) {
+  SKIP_WITHOUT_GPU();
+  const std::vector<double> lengths{900, 31};
+  for (const DType cache : {BF16, E4M3}) {
+    expect_every_kernel_right({{.cache = cache, .group = 96, .lengths = lengths, .page_size = 48}},
+                              {"attention wgmma queries=64 keys=64", "attention wgmma queries=64 keys=128",
+                               "attention wgmma queries=128 keys=64", "attention wgmma queries=128 keys=128"});
+  }
+  expect_every_kernel_right({latent_caches()[0]},
+                            {"attention wgmma queries=64 keys=32", "attention wgmma queries=64 keys=64"});
+  expect_every_kernel_right({{.head_size = 576, .lengths = lengths, .value_size = 512}}, {"attention keys=32"});
+}
+
 // In base 2 the scores are 2^25 and the next f32 above it, which is 4 more. No weight may overflow f16 at that rise.
 TEST(GpuAttention, AHugeScoreRisesByOneStep) {
   SKIP_WITHOUT_GPU();
@@ -132,7 +172,7 @@ TEST(GpuAttention, AHugeScoreRisesByOneStep) {
   const Value query = graph.parameter(inputs[Query].type());
   const Value keys = graph.parameter(cache);
   graph.output(decode_attention(query, keys, graph.parameter(cache), {.scale = std::numbers::ln2}));
-  for (const std::string& kernel : kernels_for({})) {
+  for (const std::string& kernel : kernels_for(graph)) {
     EXPECT_THAT(test::values_of(compile(graph, forcing(kernel)).run(inputs)[0]), testing::Each(3)) << kernel;
   }
 }
@@ -154,8 +194,8 @@ TEST(GpuAttention, OneRequestMergesInClusters) {
   for (const double length : {0, 1, 100, 2048}) {
     problems.push_back({.kv_heads = 4, .lengths = {length}, .capacity = 2048, .has_log_sum_exp = true});
   }
-  expect_every_kernel_right(
-      problems, {"attention cluster=16 keys=64", "attention cluster=8 keys=128", "attention cluster=8 queries=64"});
+  expect_every_kernel_right(problems, {"attention cluster=16 keys=64", "attention cluster=8 keys=128",
+                                       "attention cluster=8 queries=64", "attention wgmma cluster=8"});
   expect_every_kernel_right({{.kv_heads = 16, .group = 3, .lengths = {500}}},
                             {"attention cluster=4 keys=64", "attention cluster=2 keys=64"});
 }
@@ -165,7 +205,7 @@ TEST(GpuAttention, ViewsAndNeighbours) {
   std::vector<test::Case> cases;
   for (test::Case made : views_and_neighbours()) {
     made.reference_key = made.name;
-    for (const std::string& kernel : kernels_for({})) {
+    for (const std::string& kernel : kernels_for(made.graph)) {
       Options& options = cases.emplace_back(made).options;
       options.device = Device::Cuda;
       options.kernel = kernel;
@@ -188,7 +228,7 @@ TEST(GpuAttention, LengthsChangeBetweenReplays) {
       expected.push_back(test::expected_results(round.graph, round.inputs));
     }
     const std::vector<cuda::DeviceBuffer> inputs = buffers_for(rounds[0].graph);
-    for (const std::string& kernel : kernels_for(problem)) {
+    for (const std::string& kernel : kernels_for(rounds[0].graph)) {
       Runner runner(rounds[0].graph, kernel);
       const cuda::CapturedGraph replay([&](void* stream) { runner.enqueue(inputs, stream); });
       EXPECT_EQ(replay.nodes(), 1);
@@ -231,7 +271,7 @@ TEST(GpuAttention, CachesPastFourGibibytes) {
                      small.inputs[i].bytes().subspan(page * page_bytes, page_bytes));
       }
     }
-    for (const std::string& kernel : kernels_for(problem)) {
+    for (const std::string& kernel : kernels_for(graph)) {
       Runner runner(graph, kernel);
       EXPECT_TRUE(test::matches(runner.results_of([&] { runner.enqueue(inputs, nullptr); }), expected))
           << kernel << ": " << small.name;
@@ -246,13 +286,22 @@ TEST(Attention, CompilesForEveryGpuWithoutSpills) {
                                                                        {"sm_90", E4M3, "attention keys=128"},
                                                                        {"sm_90", BF16, "attention queries=128"},
                                                                        {"sm_90", E4M3, "attention cluster=16 keys=128"},
+                                                                       {"sm_90", BF16, "attention wgmma queries=128"},
+                                                                       {"sm_90", E4M3, "attention wgmma queries=64"},
                                                                        {"sm_120", BF16, "attention keys=64"}};
-  for (const auto& [target, cache, kernel] : forms) {
-    const Graph graph = graph_of({.cache = cache, .lengths = {4096}, .page_size = 64});
+  const auto expect_clean = [](const Graph& graph, const char* target, const char* kernel) {
     const std::vector<CompiledKernel> kernels = precompile(graph, {.target = target, .kernel = kernel});
     ASSERT_EQ(kernels.size(), 1) << target;
     EXPECT_THAT(kernels[0].log, testing::HasSubstr(" 0 bytes spill stores")) << target << ", " << kernel;
+    EXPECT_THAT(kernels[0].log, testing::Not(testing::HasSubstr("C75"))) << "its wgmmas are serialized: " << kernel;
+  };
+  for (const auto& [target, cache, kernel] : forms) {
+    const bool has_many_rows = std::string_view(kernel).find("queries") != std::string_view::npos;
+    const Graph graph =
+        graph_of({.cache = cache, .group = has_many_rows ? 128 : 8, .lengths = {4096}, .page_size = 64});
+    expect_clean(graph, target, kernel);
   }
+  for (const char* target : {"sm_80", "sm_89", "sm_90"}) expect_clean(graph_of(latent_caches()[1]), target, "");
 }
 
 TEST(GpuAttention, TunerAcceptsEveryCandidate) {

@@ -51,26 +51,41 @@ std::vector<double> table_of(const Problem& problem, const Sizes& sizes) {
   return table;
 }
 
+// Of a request's keys, the numbers from the first that any of its tokens sees up to the last.
+std::pair<int64_t, int64_t> seen_keys(const Problem& problem, const Sizes& sizes, int64_t request) {
+  const auto length = static_cast<int64_t>(problem.lengths[request]);
+  const int64_t end = problem.is_ring ? length : sizes.lengths[request];
+  int64_t tokens = problem.tokens;
+  if (const std::vector<double>& starts = problem.query_starts; !starts.empty() && std::ranges::is_sorted(starts)) {
+    tokens = std::min(tokens, static_cast<int64_t>(starts[request + 1] - starts[request]));
+  }
+  return {
+      std::max({problem.window == 0 ? 0 : length - (tokens - 1) - problem.window, end - sizes.width * sizes.page_size,
+                problem.starts.empty() ? 0 : static_cast<int64_t>(problem.starts[request]), int64_t{0}}),
+      tokens == 0 ? 0 : end};
+}
+
 // Heads are windows into one short run of random numbers, so that a long cache costs only its copying.
 Tensor cache_of(const TensorType& type, const Problem& problem, const Sizes& sizes, const std::vector<double>& table,
                 int seed) {
   constexpr int64_t kStarts = 8191;
-  const Tensor numbers = Tensor::random({type.dtype, {kStarts + problem.head_size}}, seed);
+  const int64_t head_size = type.shape.back();
+  const Tensor numbers = Tensor::random({type.dtype, {kStarts + head_size}}, seed);
   const int64_t bytes = bits_of(type.dtype) / 8;
   Tensor cache(type);
   std::memset(cache.bytes().data(), 0xff, cache.bytes().size());
   std::minstd_rand random(seed);
   for (int64_t request = 0; request < sizes.requests; ++request) {
-    const int64_t length = sizes.lengths[request];
-    const int64_t first = problem.window == 0 ? 0 : length - (problem.tokens - 1) - problem.window;
-    for (int64_t at = std::max<int64_t>(first, 0); at < length; ++at) {
+    const auto [first, end] = seen_keys(problem, sizes, request);
+    for (int64_t number = first; number < end; ++number) {
+      const int64_t at = number % (sizes.width * sizes.page_size);
       const auto entry = static_cast<int64_t>(table[request * sizes.width + at / sizes.page_size]);
       const int64_t page = std::clamp<int64_t>(entry, 0, sizes.pages - 1);
       const int64_t key = at % sizes.page_size;
       for (int64_t head = 0; head < problem.kv_heads; ++head) {
         const int64_t row = problem.layout == NHD ? key * problem.kv_heads + head : head * sizes.page_size + key;
-        std::memcpy(&cache.bytes()[(page * sizes.page_size * problem.kv_heads + row) * problem.head_size * bytes],
-                    &numbers.bytes()[random() % kStarts * bytes], problem.head_size * bytes);
+        std::memcpy(&cache.bytes()[(page * sizes.page_size * problem.kv_heads + row) * head_size * bytes],
+                    &numbers.bytes()[random() % kStarts * bytes], head_size * bytes);
       }
     }
   }
@@ -78,10 +93,10 @@ Tensor cache_of(const TensorType& type, const Problem& problem, const Sizes& siz
 }
 
 std::string name_of(const Problem& p, const Sizes& sizes) {
-  return format("{} x {} D={} Hkv={} G={} T={} B={} pages={}x{} of {}{} window={} cap={} first length {}",
-                name_of(p.query), name_of(p.cache), p.head_size, p.kv_heads, p.group, p.tokens, sizes.requests,
-                sizes.width, sizes.page_size, sizes.pages, p.layout == HND ? " HND" : "", p.window, p.soft_cap,
-                p.lengths[0]);
+  return format("{} x {} D={} Dv={} Hkv={} G={} T={} B={} pages={}x{} of {}{} window={} cap={} first length {}",
+                name_of(p.query), name_of(p.cache), p.head_size, p.value_size, p.kv_heads, p.group, p.tokens,
+                sizes.requests, sizes.width, sizes.page_size, sizes.pages, p.layout == HND ? " HND" : "", p.window,
+                p.soft_cap, p.lengths[0]);
 }
 
 std::vector<double> short_lengths(int count, int longest) {
@@ -97,17 +112,21 @@ Graph graph_of(const Problem& problem) {
   const Sizes sizes(problem);
   Graph graph;
   Shape heads{sizes.requests, problem.tokens, problem.kv_heads * problem.group, problem.head_size};
-  if (problem.tokens == 1) heads.erase(heads.begin() + 1);
+  if (problem.packed_tokens != 0) heads[0] = problem.packed_tokens;
+  if (problem.packed_tokens != 0 || problem.tokens == 1) heads.erase(heads.begin() + 1);
   Shape cache{sizes.pages, sizes.page_size, problem.kv_heads, problem.head_size};
   if (problem.layout == HND) std::swap(cache[1], cache[2]);
   const Value query = graph.parameter({problem.query, heads});
   const Value keys = graph.parameter({problem.cache, cache});
-  const Value values = graph.parameter({problem.cache, cache});
+  cache.back() = problem.value_size;
+  Value values = graph.parameter({problem.cache, cache});
+  if (problem.is_latent) values = slice(keys, Shape(4, 0), cache);
   AttentionOptions options{.lengths = graph.parameter({S32, {sizes.requests}}),
                            .layout = problem.layout,
                            .window = problem.window,
                            .soft_cap = problem.soft_cap,
-                           .result_type = problem.result};
+                           .result_type = problem.result,
+                           .ring = problem.is_ring};
   if (problem.has_slots) options.slots = graph.parameter({S32, {sizes.requests}});
   if (problem.page_size != 0) options.page_table = graph.parameter({S32, {sizes.requests, sizes.width}});
   if (problem.query_size != 1) options.scale = 1 / (problem.query_size * std::sqrt(problem.head_size));
@@ -118,6 +137,12 @@ Graph graph_of(const Problem& problem) {
     options.key_scale = graph.parameter({F32, shape});
     options.value_scale = graph.parameter({F16, shape});
   }
+  if (!problem.starts.empty()) options.starts = graph.parameter({S32, {sizes.requests}});
+  if (problem.packed_tokens != 0) {
+    options.query_starts = graph.parameter({S32, {sizes.requests + 1}});
+    options.max_tokens = problem.tokens;
+  }
+  if (problem.has_sinks) options.sinks = graph.parameter({F32, {problem.kv_heads * problem.group}});
   const AttentionResult result = decode_attention_with_log_sum_exp(query, keys, values, options);
   graph.output(result.output);
   if (problem.has_log_sum_exp) graph.output(result.log_sum_exp);
@@ -134,9 +159,13 @@ test::Case case_of(const Problem& problem) {
   made.inputs.push_back(cache_of(types[Values], problem, sizes, table, 3));
   made.inputs.emplace_back(types[Lengths], problem.lengths);
   if (sizes.has_table) made.inputs.emplace_back(types[Pages], table);
-  for (std::size_t i = made.inputs.size(); i < types.size(); ++i) {
-    made.inputs.push_back(test::uniform(types[i], i, 0.5, 1.5));
+  const auto next = [&] { return types[made.inputs.size()]; };
+  for (int i = 0; problem.scale_rank && i < 3; ++i)
+    made.inputs.push_back(test::uniform(next(), made.inputs.size(), 0.5, 1.5));
+  for (const std::vector<double>& numbers : {problem.starts, problem.query_starts}) {
+    if (!numbers.empty()) made.inputs.emplace_back(next(), numbers);
   }
+  if (problem.has_sinks) made.inputs.emplace_back(test::uniform(next(), 1, 0, 9)).set(0, -HUGE_VAL);
   return made;
 }
 
@@ -220,6 +249,92 @@ std::vector<Problem> hostile_inputs() {
       // Both lie far outside the range of f16.
       {.cache = E4M3, .lengths = {300, 5}, .query_size = 1e12, .has_log_sum_exp = true},
       {.cache = E4M3, .lengths = {300, 5}, .query_size = 1e-12},
+  };
+}
+
+std::vector<Problem> odd_head_sizes() {
+  const std::vector<double> lengths{500, 1, 0, 129};
+  return {
+      {.head_size = 80, .lengths = lengths, .has_log_sum_exp = true},
+      {.head_size = 16, .group = 40, .tokens = 2, .lengths = lengths, .page_size = 16},
+      {.cache = E4M3, .head_size = 112, .group = 5, .tokens = 16, .lengths = lengths, .scale_rank = 1},
+      {.head_size = 192, .group = 4, .lengths = lengths, .page_size = 32, .value_size = 128},
+      {.query = F16, .cache = F16, .head_size = 48, .kv_heads = 1, .group = 130, .lengths = lengths, .value_size = 208},
+      {.cache = E4M3, .head_size = 240, .lengths = lengths, .page_size = 512, .value_size = 48},
+  };
+}
+
+std::vector<Problem> latent_caches() {
+  std::vector<Problem> problems{
+      {.group = 16, .lengths = {700, 1, 0, 129}, .page_size = 64, .has_log_sum_exp = true},
+      {.group = 128, .lengths = {333, 70}, .page_size = 16},
+      {.query = F16, .cache = F16, .group = 20, .tokens = 2, .lengths = {1100}},
+      {.cache = E4M3, .group = 64, .lengths = {300, 65}, .page_size = 64, .scale_rank = 0},
+      {.query = E4M3, .cache = E4M3, .group = 16, .tokens = 3, .lengths = {300, 2}, .page_size = 128, .window = 99},
+  };
+  for (Problem& problem : problems) {
+    problem.kv_heads = 1;
+    problem.head_size = 576;
+    problem.value_size = 512;
+    problem.is_latent = true;
+  }
+  problems.push_back({.head_size = 320, .lengths = {200, 90}, .value_size = 256, .is_latent = true});
+  problems.push_back({.head_size = 512, .kv_heads = 1, .lengths = {200, 90}});
+  return problems;
+}
+
+std::vector<Problem> padding_rings_and_sinks() {
+  const std::vector<double> lengths{1000, 200, 0, 101, 333, 257}, starts{37, 199, 5, 101, -9, INT32_MAX};
+  const std::vector<double> wrapped{1000, 200, 0, 256, 257, INT32_MAX, 512, 515};
+  return {
+      {.lengths = lengths, .has_log_sum_exp = true, .starts = starts},
+      {.cache = E4M3, .tokens = 4, .lengths = lengths, .page_size = 16, .window = 300, .starts = starts},
+      {.head_size = 64,
+       .lengths = lengths,
+       .window = 128,
+       .has_log_sum_exp = true,
+       .starts = starts,
+       .has_sinks = true},
+      {.cache = E4M3, .group = 40, .tokens = 2, .lengths = lengths, .scale_rank = 2, .has_sinks = true},
+      {.lengths = wrapped, .capacity = 256, .page_size = 32, .has_log_sum_exp = true, .is_ring = true},
+      {.lengths = wrapped, .capacity = 251, .window = 100, .is_ring = true},
+      {.cache = E4M3, .tokens = 9, .lengths = wrapped, .capacity = 135, .window = 128, .is_ring = true},
+      {.tokens = 9, .lengths = lengths, .capacity = 90, .starts = {950, 199, 5, 101, -9, 0}, .is_ring = true},
+  };
+}
+
+std::vector<Problem> packed_tokens() {
+  const std::vector<double> lengths{700, 3, 50, 129, 0};
+  std::vector<double> many{0};
+  for (const double count : short_lengths(70, 4)) many.push_back(many.back() + count);
+  return {
+      {.tokens = 16,
+       .lengths = lengths,
+       .page_size = 16,
+       .has_log_sum_exp = true,
+       .query_starts = {0, 16, 21, 21, 22, 24},
+       .packed_tokens = 24},
+      // Tokens before the first request, after the last, and past the most that one may have.
+      {.cache = E4M3,
+       .group = 3,
+       .tokens = 4,
+       .lengths = lengths,
+       .window = 40,
+       .scale_rank = 1,
+       .has_sinks = true,
+       .query_starts = {2, 3, 9, 9, 13, 15},
+       .packed_tokens = 19},
+      {.tokens = 16,
+       .lengths = lengths,
+       .page_size = 16,
+       .has_log_sum_exp = true,
+       .query_starts = {INT32_MIN, 9, 4, 12, INT32_MAX, 3},
+       .packed_tokens = 24},
+      {.group = 2,
+       .tokens = 4,
+       .lengths = short_lengths(70, 90),
+       .query_starts = many,
+       .packed_tokens = static_cast<int64_t>(many.back())},
   };
 }
 

@@ -12,7 +12,8 @@ namespace fusemm::attention_test {
 
 using enum DType;
 
-/// The parameters of a problem's graph. Its pages or slots, if it has them, and then its scales come last.
+/// The parameters of a problem's graph. What only some have follows: pages or slots, scales, starts, query starts
+/// and sinks. A latent cache leaves the values unused.
 enum Parameter : std::uint8_t { Query, Keys, Values, Lengths, Pages };
 
 struct Problem {
@@ -31,6 +32,13 @@ struct Problem {
   double query_size = 1;          ///< Multiplies the query, and divides the scores.
   bool has_log_sum_exp = false;
   std::optional<DType> result;
+  int64_t value_size = head_size;
+  bool is_latent = false;
+  std::vector<double> starts;  ///< They need not be in range.
+  bool is_ring = false;
+  bool has_sinks = false;
+  std::vector<double> query_starts;  ///< Neither need these. `tokens` is then the most of one request.
+  int64_t packed_tokens = 0;
 };
 
 /// The cache holds NaN wherever no token looks, and the entries of the page table that nothing uses are out of range.
@@ -46,6 +54,10 @@ std::vector<Problem> pages_and_slots();
 std::vector<Problem> windows_and_caps();
 std::vector<Problem> ragged_lengths();
 std::vector<Problem> hostile_inputs();
+std::vector<Problem> odd_head_sizes();
+std::vector<Problem> latent_caches();
+std::vector<Problem> padding_rings_and_sinks();
+std::vector<Problem> packed_tokens();
 
 /// Graphs around attention, each with the number of steps that it should take.
 std::vector<test::Case> views_and_neighbours();

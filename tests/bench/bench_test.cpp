@@ -36,7 +36,7 @@ void expect_only_rounding(const Result& result) {
 TEST(Suite, TheRecordedOneHasItsCases) {
   const Suite suite = select_cases({.suite = "bench/suite.csv"});
   EXPECT_EQ(suite.cases.size(), 196 + 30 + 8 + 3 + 23 + 72 + 15);
-  EXPECT_THAT(suite.skipped, ::testing::Contains("mla_bf16"));
+  EXPECT_THAT(suite.skipped, ::testing::Contains("serve_llama8b_w4a16"));
   EXPECT_TRUE(std::ranges::is_sorted(suite.cases, {}, [](const Case& c) { return std::pair(c.size.k, c.size.n); }));
 }
 
@@ -73,12 +73,12 @@ TEST(Families, RaggedLengthsKeepTheirMeanAndNoPageIsShared) {
   const Case item = select_cases({"", {"decode_bf16_ragged"}, {"9x8x2x64x1000"}}).cases.at(0);
   EXPECT_EQ(item.name(), "9x8x2x64x1000");
   const std::vector<Input> inputs = item.family->inputs(item.size);
-  const std::vector<double>& lengths = inputs[3].values;
+  const std::vector<double>& lengths = inputs[2].values;
   EXPECT_EQ(std::accumulate(lengths.begin(), lengths.end(), 0.0), 9 * 1000);
   EXPECT_GT(std::ranges::max(lengths), 10 * std::ranges::min(lengths));
   std::vector<double> used;
   for (int64_t request = 0; request < 9; ++request) {
-    const auto row = inputs[4].values.begin() + request * inputs[4].type.shape[1];
+    const auto row = inputs[3].values.begin() + request * inputs[3].type.shape[1];
     used.insert(used.end(), row, row + ceil_div(static_cast<int64_t>(lengths[request]), 64));
   }
   std::vector<double> all(inputs[1].type.shape[0]);

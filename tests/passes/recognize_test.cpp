@@ -4,6 +4,7 @@
 #include <cmath>
 #include <functional>
 
+#include "compiler/fusion_options.h"
 #include "fusemm/evaluate.h"
 #include "ir/graph.h"
 #include "ir/public.h"
@@ -67,7 +68,8 @@ struct Layer {
     const plan::Plan plan = test::plan_of(ir_of(graph));
     EXPECT_TRUE(test::computes(plan, ir_of(graph), {.inputs = inputs}));
     // The bounds of a softmax are wide, so the norm must agree too.
-    const Graph rewritten = Graph::parse(ir::to_hlo(recognize_attention(simplify(ir_of(graph)))));
+    const Graph rewritten = Graph::parse(
+        ir::to_hlo(recognize_attention(simplify(ir_of(graph)), compiler::fusion_options(plan::Target{}, {}))));
     const Comparison comparison = compare(evaluate(rewritten, inputs).back(), evaluate(graph, inputs).back());
     EXPECT_TRUE(comparison.within(1e-2)) << to_string(comparison);
     std::string kinds;

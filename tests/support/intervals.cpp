@@ -248,7 +248,7 @@ class AttentionErrors {
   const Tensor& center() const { return has_heads() ? exact_.output : exact_.log_sum_exp; }
 
   Tensor radius(bool on_gpu) const {
-    const double cap = attributes().soft_cap;
+    const double cap = attributes().params.soft_cap;
     // Scores are f32, and those that matter are about as large as their log-sum-exp.
     const Tensor score_error = zip(
         DType::F64, [&](double sum) { return std::isfinite(sum) ? 0x1p-20 * (16 + std::abs(sum) + cap) : 0; },
@@ -266,8 +266,8 @@ class AttentionErrors {
   eval::Attended with_squared_terms() const {
     ir::Node doubled = node_;
     auto& settings = std::get<ir::AttentionAttributes>(doubled.attributes);
-    settings.scale *= 2;
-    settings.soft_cap *= 2;
+    settings.params.scale *= 2;
+    settings.params.soft_cap *= 2;
     auto operands = ir::AttentionOperands<const Tensor*>::of(settings, values_);
     const Tensor squares = zip(DType::F32, [](double x) { return x * x; }, *operands.values);
     operands.values = &squares;

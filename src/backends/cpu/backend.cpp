@@ -169,44 +169,34 @@ void run_work(const plan::Attention& attention, const Point& /*extent*/, Memory 
       memory.load(access, {batch, row, 0}, DType::F64, lanes);
     };
   };
-  const auto element = [&](const plan::Access& access, const Point& point) {
-    Lane lane{};
-    memory.load(access, point, access.dtype, {&lane, 1});
-    return lane;
+  const auto integers_of = [&](const std::optional<plan::Access>& access) -> std::function<int64_t(int64_t)> {
+    if (!access) return nullptr;
+    return [&](int64_t request) { return integer_at(*access, {request, 0, 0}, memory); };
   };
-  const auto factors_of = [&](const std::vector<plan::Access>& accesses) {
-    std::vector<host::Attending::Factor> factors;
-    for (const plan::Access& access : accesses) {
-      factors.emplace_back([&](int64_t request, int64_t head) { return element(access, {request, head, 0}).real; });
-    }
-    return factors;
-  };
-  host::Attending attending{.requests = attention.requests,
-                            .tokens = attention.tokens,
-                            .kv_heads = attention.kv_heads,
-                            .group = attention.group,
-                            .head_size = attention.head_size,
-                            .pages = attention.pages,
-                            .page_size = attention.page_size,
-                            .pages_per_request = attention.pages_per_request,
-                            .scale = attention.scale,
-                            .soft_cap = attention.soft_cap,
-                            .window = attention.window,
-                            .query = reader_of(attention.query),
-                            .keys = reader_of(attention.keys),
-                            .values = reader_of(attention.values),
-                            .score_factors = factors_of(attention.score_factors),
-                            .value_factors = factors_of(attention.value_factors)};
-  if (const auto& lengths = attention.lengths) {
-    attending.length = [&](int64_t request) { return element(*lengths, {request, 0, 0}).whole; };
-  }
+  host::Attending attending{attention,
+                            attention.params,
+                            reader_of(attention.query),
+                            reader_of(attention.keys),
+                            reader_of(attention.values),
+                            integers_of(attention.lengths),
+                            integers_of(attention.starts),
+                            integers_of(attention.query_starts)};
   if (const auto& table = attention.page_table) {
-    attending.page = [&](int64_t request, int64_t position) { return element(*table, {request, 0, position}).whole; };
+    attending.page = [&](int64_t request, int64_t at) { return integer_at(*table, {request, 0, at}, memory); };
   }
-  host::attend(attending, [&](int64_t request, int64_t row, std::span<Lane> result, double log_sum_exp) {
-    memory.store(attention.result, {request, row, 0}, result);
-    const Lane lane{.real = log_sum_exp};
-    if (attention.log_sum_exp) memory.store(*attention.log_sum_exp, {request, row, 0}, {&lane, 1});
+  for (const plan::Access& factor : attention.score_factors) {
+    attending.score_factors.emplace_back([&](int64_t request, int64_t head) {
+      Lane lane{};
+      memory.load(factor, {request, head, 0}, DType::F64, {&lane, 1});
+      return lane.real;
+    });
+  }
+  Launch launch(attention.epilogue, attention.result_extent(), false, memory);
+  host::attend(attending, [&](int64_t batch, int64_t row, std::span<Lane> output, double log_sum_exp) {
+    std::vector<Lane> repeated(output.size(), {.real = log_sum_exp});
+    const Accumulators accumulators{output, repeated};
+    for (const std::span<Lane> each : accumulators) host::convert_lanes(each, DType::F64, DType::F32);
+    Interpreter(launch).run(launch.schedule.early, {batch, row, 0}, attention.v_size, accumulators);
   });
 }
 

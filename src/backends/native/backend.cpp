@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/native/attention/limits.h"
 #include "backends/native/gemm/sm90/packing.h"
 #include "backends/native/kernels.h"
 #include "support/text.h"
@@ -36,6 +37,10 @@ plan::Family portable_family() {
 }  // namespace
 
 std::vector<plan::Family> families(const plan::Target& target) { return {sm90_family(target), portable_family()}; }
+
+std::string attention_refusal(const ir::AttentionSizes& sizes, int64_t score_factors) {
+  return attention::refusal_of(sizes, score_factors);
+}
 
 plan::Offer offer(const plan::Request& request) {
   if (request.target.is_cpu()) return plan::Offer::refuse("it needs a GPU");

@@ -46,9 +46,9 @@ std::string operands_text(const plan::Matmul& matmul) {
 std::string operands_text(const plan::Attention& attention) {
   const std::string cache =
       attention.pages_per_request == 1 ? "a contiguous cache" : format("a cache in pages of {}", attention.page_size);
-  return format("{} of {} in {}, against {} in {}", count_text(attention.tokens, "token"),
-                count_text(attention.heads(), "head"), name_of(attention.query.dtype), cache,
-                name_of(attention.keys.dtype));
+  return format("{}{} of {} in {}, against {} in {}", attention.packed ? "up to " : "",
+                count_text(attention.tokens, "token"), count_text(attention.heads(), "head"),
+                name_of(attention.query.dtype), cache, name_of(attention.keys.dtype));
 }
 
 std::string operands_text(const auto& /*work*/) { return ""; }

@@ -27,7 +27,9 @@ double cost_of(const Task& task, const plan::Point& extent) {
 }
 
 int64_t affordable_requests(const plan::Attention& attention) {
-  const double products = 2.0 * attention.tokens * attention.heads() * attention.reach() * attention.head_size;
+  if (attention.packed) return attention.requests;  // The tokens of the others would count as no request's.
+  const double products =
+      1.0 * attention.tokens * attention.heads() * attention.reach() * (attention.qk_size + attention.v_size);
   return std::clamp<int64_t>(static_cast<int64_t>(kBudget * kProductsPerOperation / products), 1, attention.requests);
 }
 

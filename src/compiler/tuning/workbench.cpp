@@ -64,6 +64,11 @@ class Staging {
     if (attention.page_table)
       write(*attention.page_table, width, host::sample_pages(attention.requests * width, attention.pages));
     if (attention.lengths) write(*attention.lengths, 1, host::sample_lengths(attention.requests, attention.capacity()));
+    if (attention.starts) write(*attention.starts, 1, std::vector<int64_t>(attention.requests));
+    if (attention.query_starts) {
+      write(*attention.query_starts, 1,
+            host::sample_query_starts(attention.requests, *attention.packed, attention.tokens));
+    }
   }
 
   void arrange(const auto& /*work*/) const {}

@@ -2,7 +2,7 @@
 // dealt out among the blocks in turn, and each gets every block's record of its own rows.
 #pragma once
 
-#include "kernels/attention/problem.cuh"
+#include "kernels/attention/record.cuh"
 #include "kernels/common/barrier.cuh"
 
 namespace fusemm::device::attention {
@@ -10,7 +10,7 @@ namespace fusemm::device::attention {
 template <class C>
 struct Inbox {
   Barrier arrived;
-  alignas(16) float records[ceil_div(C::kRows, C::kCluster)][C::kCluster][C::kHeadSize + kRecordExtra];
+  alignas(16) float records[ceil_div(C::kRows, C::kCluster)][C::kCluster][kRecordFloats<C>];
 
   /// Called by all threads of the cluster.
   DEVICE void open() {
@@ -18,20 +18,22 @@ struct Inbox {
     publish_barriers(C::kCluster);
   }
 
-  /// Sends four dimensions of this block's record to the row's owner. The tail goes with the first.
-  DEVICE void post(int row, int dimension, float4 acc, float2 tail) const {
-    const int owner = row % C::kCluster;
-    const uint32 record = in_block(shared_address(records[row / C::kCluster][cluster_rank()]), owner);
+  /// Sends a part of this block's record to the row's owner. The tail goes with the first.
+  DEVICE void post(const Part& part, const Line<C>& line) const {
+    const int owner = line.row % C::kCluster;
+    const uint32 record = in_block(shared_address(records[line.row / C::kCluster][cluster_rank()]), owner);
     const uint32 barrier = in_block(arrived.address(), owner);
     const auto bits = [](float value) { return __float_as_uint(value); };
-    send(record + 4 * dimension, uint4{bits(acc.x), bits(acc.y), bits(acc.z), bits(acc.w)}, barrier);
-    if (dimension == 0) send(record + 4 * C::kHeadSize, uint2{bits(tail.x), bits(tail.y)}, barrier);
+    const auto& [sums, tail] = part;
+    if (line.exists)
+      send(record + 4 * line.dimension, uint4{bits(sums.x), bits(sums.y), bits(sums.z), bits(sums.w)}, barrier);
+    if (line.dimension == 0) send(record + 4 * C::kValueSize, uint2{bits(tail.x), bits(tail.y)}, barrier);
   }
 
   /// Returns how many of the `rows` are this block's. `arrived` then waits for their records.
   DEVICE int expect(int rows) {
     const int own = ceil_div(rows - cluster_rank(), C::kCluster);
-    if (threadIdx.x == 0) arrived.arrive_expecting(own * C::kCluster * 4 * (C::kHeadSize + 2));
+    if (threadIdx.x == 0 && own > 0) arrived.arrive_expecting(own * C::kCluster * 4 * (C::kValueSize + 2));
     return own;
   }
 };

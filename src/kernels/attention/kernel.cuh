@@ -1,80 +1,75 @@
-// Decode attention, on sm_80 and later. The query heads that share a KV head form one tile of rows, so the cache is
-// read once. The time is that of reading it, which mma.sync keeps up with; unlike wgmma it lets each warp go its own
-// way.
+// Decode attention. The query heads that share a KV head form tiles of rows, so the cache is read once. The split, the
+// masks, the softmax, the merge and the epilogue are the same for every main loop.
 //
-// The generated struct C (backends/native/attention/launch.cpp) provides:
-//   Query, Cache, Result        the formats in memory
-//   Half                        the one that is multiplied
-//   ScoreFactors, ValueFactors  the scales' formats, as Factors
-//   Orientation                 KeysOnM or QueriesOnM, with 16 of the M tile for each of kWarps warps
-//   kRows, kKeys, kStages       the rows of a tile, the keys of a step, and the steps in the pipeline
-//   kWarpBytes                  for a warp's pipeline and then its records, if it shares no keys
-//   kCluster, kInboxBytes       1 and 0, unless each sequence has a cluster of its own
-//   kHeadSize, kCapped, kQueryInPairs, kResultInFours
+// The generated struct C (backends/native/attention/source.cpp) provides:
+//   Mainloop                      see below
+//   Epilogue                      as kernels/common/epilogue.cuh describes it
+//   Query, Cache, ScoreFactors    the formats in memory
+//   Half                          the one that is multiplied
+//   Orientation                   KeysOnM or QueriesOnM
+//   kKeySize, kValueSize          the heads' sizes. With kLatent, a value is the first part of its key
+//   kRows, kKeys, kStages         the rows of a tile, the keys of a step, and the steps in the pipeline
+//   kUnitKeys                     keys are dealt out in units of this many
+//   kWarps, kResidents            the warps of a block, and the blocks that must fit an SM's registers
+//   kLoopBytes, kWarpBytes        the main loop's shared memory, and a warp's part of it if they share no keys
+//   kCluster                      1, unless each sequence has a cluster of its own
+//   kQueryRun                     how many of the query's elements one load can take
+//   kCapped, kRing, kHasStarts, kPacked
+//
+// A Mainloop provides:
+//   Maps, Shared                  what it needs of the launch, and of shared memory that outlasts a segment
+//   Mainloop(p, maps, memory, shared)   called by all threads, before the PDL wait
+//   attend(segment, after_start)  leaves the segment's records at the start of `memory`. It calls `after_start` once
+//                                 its first loads are on their way
 #pragma once
 
 #include "kernels/attention/merge.cuh"
+#include "kernels/attention/split.cuh"
 
 namespace fusemm::device::attention {
 
-/// The pipeline and then the warps' records take the same `memory`.
+/// Follows the main loop's memory.
 template <class C>
-DEVICE void attend(const Problem& p, const Segment& segment, char* memory, Inbox<C>& inbox) {
-  constexpr bool kShared = C::Orientation::kWarpsShareKeys;
-  const auto sync_readers = [] { kShared ? __syncthreads() : __syncwarp(); };
-  const int warp = warp_index();
-  const int first_row = kShared ? 16 * warp : 0, key_offset = kShared ? 0 : 16 * warp;
-  const bool has_rows = Row(p, segment, C::kRows, first_row).exists;
-
-  float* const records = Merge<C>::records_of(memory, warp);
-  // Loads return in order, so those of the pages, the queries and the scales go ahead of the cache's.
-  CachePipeline<C> pipeline(p, segment, kShared ? memory : reinterpret_cast<char*>(records), warp);
-  RunningSoftmax<C> softmax(p, segment, first_row);
-  const Merge<C> merge(p, segment);
-  ROLLED
-  for (int step = 0; step < C::kStages; ++step) pipeline.fetch(step, step);
-  softmax.start(p, segment, first_row);
-  int stage = 0;
-  ROLLED
-  for (int step = 0, key = segment.first_key; key < segment.end; ++step, key += C::kKeys) {
-    pipeline.wait();
-    sync_readers();
-    if (has_rows && key + key_offset < segment.end) softmax.add(pipeline, stage, key + key_offset);
-    sync_readers();
-    pipeline.fetch(step + C::kStages, stage);
-    stage = stage + 1 == C::kStages ? 0 : stage + 1;
-  }
-  sync_readers();
-  softmax.write(records);
-  __syncthreads();
-  merge.run(reinterpret_cast<const float*>(memory), inbox);
-  __syncthreads();
-}
+struct Reserved {
+  typename C::Mainloop::Shared loop;
+  alignas(16) typename Output<C>::RowValues row_values;
+  alignas(16) char inbox[C::kCluster > 1 ? sizeof(Inbox<C>) : 1];
+};
 
 /// The first read of each line of the arguments misses its cache. Here that costs nothing.
-DEVICE void warm_up(const Problem& p) {
+template <class Arguments>
+DEVICE int warm_up(const Arguments& arguments) {
   int bits = 0;
   UNROLL
-  for (int i = 0; i < sizeof(Problem) / 4; i += 16) bits |= reinterpret_cast<const int*>(&p)[i];
-  if ((bits | p.blocks.value) == 0) __trap();  // Never, but it keeps the reads.
+  for (int i = 0; i < sizeof(Arguments) / 4; i += 16) bits |= reinterpret_cast<const int*>(&arguments)[i];
+  return bits;
 }
 
 template <class C>
-DEVICE void run(const Problem& p) {
+DEVICE void run(const Problem& p, const typename C::Epilogue::Arguments& arguments,
+                const typename C::Mainloop::Maps& maps) {
+  static_assert(C::kLoopBytes + sizeof(Reserved<C>) <= C::kSharedBytes);
   char* const memory = shared_memory();
-  static_assert(C::kCluster == 1 || sizeof(Inbox<C>) <= C::kInboxBytes);
-  auto& inbox = *reinterpret_cast<Inbox<C>*>(memory);
+  auto& reserved = *reinterpret_cast<Reserved<C>*>(memory + C::kLoopBytes);
+  auto& inbox = reinterpret_cast<Inbox<C>&>(reserved.inbox);
+  typename C::Mainloop mainloop(p, maps, memory, reserved.loop);
   if constexpr (C::kCluster > 1) inbox.open();
-  warm_up(p);
-  Segments<C> segments(p);
+  if ((warm_up(p) | warm_up(arguments) | p.blocks.value) == 0) __trap();  // Never, but it keeps the reads.
+  Split<C> split(p);
   // The cache is the caller's, so nothing can be read early. Letting the next kernel in only now has it find one free
   // place on each SM.
   pdl_wait();
   pdl_trigger();
   ROLLED
-  for (segments.start(); !segments.is_done();) {
-    attend<C>(p, segments.next(), memory + C::kInboxBytes, inbox);
+  for (split.start(); !split.is_done();) {
+    const Segment segment = split.next();
+    const Output<C> output(p, arguments, segment, reserved.row_values);
+    mainloop.attend(segment, [&] { output.share_row_values(); });
+    __syncthreads();
+    Merge<C>(p, segment, output).run(reinterpret_cast<float*>(memory), inbox);
+    if constexpr (C::kPacked) output.finish_spare_tokens();
     if constexpr (C::kCluster > 1) break;  // It has one segment, and saying so spares registers.
+    __syncthreads();
   }
 }
 

@@ -1,197 +1,165 @@
-// Joins the parts of a row's softmax: first those of a block's warps, then those of the blocks that share a sequence.
+// Joins the records of a row's softmax: first those of a block's warps, then those of the blocks that share a sequence.
 // The order is fixed, whichever block happens to do it.
 #pragma once
 
 #include "kernels/attention/inbox.cuh"
-#include "kernels/attention/softmax.cuh"
+#include "kernels/attention/output.cuh"
+#include "kernels/attention/rendezvous.cuh"
 
 namespace fusemm::device::attention {
 
-/// Four dimensions of a record.
-struct Part {
-  float4 acc{};
-  float2 tail{kNoScore, 0};  ///< The top score and the total weight.
-
-  DEVICE void add(float4 more, float weight) {
-    acc = {acc.x + more.x * weight, acc.y + more.y * weight, acc.z + more.z * weight, acc.w + more.w * weight};
-  }
-
-  /// Takes in `Count` parts. Every `Count` adjacent lanes have the same row, and lane i of them brings part i's tail.
-  template <int Count>
-  DEVICE void absorb(const float4 (&others)[Count], float2 other_tail) {
-    const float top = fmaxf(tail.x, maximum_across<Count - 1>(other_tail.x));
-    const float fading = power_of_two(tail.x - top), weight = power_of_two(other_tail.x - top);
-    Part next{{}, {top, tail.y * fading + sum_across<Count - 1>(other_tail.y * weight)}};
-    next.add(acc, fading);
-    UNROLL
-    for (int i = 0; i < Count; ++i) next.add(others[i], __shfl_sync(kAllLanes, weight, i, Count));
-    *this = next;
-  }
-};
-
-/// Each thread has the same four dimensions of every kRowsAtOnce-th row.
 template <class C>
 class Merge {
-  static constexpr int kPitch = C::kHeadSize + kRecordExtra;
+  static constexpr int kPitch = kRecordFloats<C>;
   static constexpr int kTileFloats = C::kRows * kPitch;
   static constexpr int kThreads = 32 * C::kWarps;
-  static constexpr int kRowsAtOnce = kThreads / (C::kHeadSize / 4);
-  static constexpr int kRowsInFlight = least(ceil_div(C::kRows, kRowsAtOnce), 4);
+  static constexpr int kAtOnce = Line<C>::kAtOnce;
+  static constexpr int kMostLinesInFlight = least(ceil_div(C::kRows * Line<C>::kPerRow, kAtOnce), 4);
+  static constexpr int kPartsInFlight = C::kWarps * C::kResidents > 8 ? 16 : 32;  ///< As many as the registers hold.
   static constexpr int kWarpTiles = C::Orientation::kWarpsShareKeys ? 1 : C::kWarps;
-  static constexpr int kWarpFloats = C::kWarpBytes / 4;
 
  public:
-  /// Where a warp's records go, in the block's shared memory. A warp with its own pipeline overwrites that.
-  static DEVICE float* records_of(char* memory, int warp) {
-    return reinterpret_cast<float*>(memory) + warp * (kWarpTiles == 1 ? 16 * kPitch : kWarpFloats);
-  }
+  DEVICE Merge(const Problem& p, const Segment& segment, const Output<C>& output)
+      : p_(p), segment_(segment), output_(output), lines_(segment.rows * Line<C>::kPerRow) {}
 
-  DEVICE Merge(const Problem& p, const Segment& segment)
-      : p_(p), segment_(segment), value_factors_(p.value_factors, segment) {}
-
-  /// Called by all threads, once the warps' records are in `memory`.
-  DEVICE void run(const float* memory, Inbox<C>& inbox) const {
+  /// Called by all threads, once the records are in `memory`: a tile of them, or one for each warp, C::kWarpBytes
+  /// apart.
+  DEVICE void run(float* memory, Inbox<C>& inbox) const {
     if constexpr (C::kCluster > 1) {
-      join_warps(memory, [&](const Part& part, int row) { inbox.post(row, dimension(), part.acc, part.tail); });
+      join_warps(memory, [&](const Part& part, const Line<C>& line) { inbox.post(part, line); });
       return join_cluster(inbox);
     }
     if (segment_.blocks == 1)
-      return join_warps(memory, [&](const Part& part, int row) { finish(part, output_of(row)); });
-    join_warps(memory, [&](const Part& part, int row) { publish(part, row); });
-    // Only one sequence that starts in a block can go on beyond it, so that block's counter is the sequence's.
-    if (is_last_to_arrive(p_.arrivals + segment_.first_block, segment_.blocks, kThreads)) join_blocks();
+      return join_warps(memory, [&](const Part& part, const Line<C>& line) { output_.finish(part, line); });
+    join_warps(memory, [&](const Part& part, const Line<C>& line) { publish(part, line); });
+    __syncthreads();
+    meet_and_join(*reinterpret_cast<Rendezvous::Slices*>(memory));
   }
 
  private:
-  struct Output {
-    char* line;
-    Row row;
-  };
-
-  static DEVICE int first_row() { return threadIdx.x / (C::kHeadSize / 4); }
-  static DEVICE int dimension() { return threadIdx.x % (C::kHeadSize / 4) * 4; }
-  DEVICE int rows() const { return least<int>(C::kRows, p_.tokens * p_.group.value - segment_.row_tile * C::kRows); }
-
   /// A sequence's tiles are adjacent, and end before those of the next, which starts no earlier than this one ends.
   DEVICE float* record_of(int block, int row) const {
     return p_.records + (segment_.first_block + block) * kTileFloats + row * kPitch;
   }
 
-  DEVICE void publish(const Part& part, int row) const {
-    float* record = record_of(blockIdx.x, row);
-    *reinterpret_cast<float4*>(record + dimension()) = part.acc;
-    if (dimension() == 0) *reinterpret_cast<float2*>(record + C::kHeadSize) = part.tail;
+  DEVICE void publish(const Part& part, const Line<C>& line) const {
+    float* record = record_of(blockIdx.x, line.row);
+    if (line.exists) sums_of(record, line.dimension) = part.sums;
+    if (line.dimension == 0) tail_of<C>(record) = part.tail;
   }
 
   /// `Count` records of one row in shared memory, `stride` floats apart.
   template <int Count>
-  static DEVICE Part joined(const float* records, int stride) {
-    const auto tail = [&](int i) { return *reinterpret_cast<const float2*>(records + i * stride + C::kHeadSize); };
-    const auto acc = [&](int i) { return *reinterpret_cast<const float4*>(records + i * stride + dimension()); };
-    if (Count == 1) return {acc(0), tail(0)};
+  static DEVICE Part joined(float* records, int stride, int dimension) {
+    const auto tail = [&](int i) { return tail_of<C>(records + i * stride); };
+    if (Count == 1) return {sums_of(records, dimension), tail(0)};
     Part whole;
     UNROLL
     for (int i = 0; i < Count; ++i) whole.tail.x = fmaxf(whole.tail.x, tail(i).x);
     UNROLL
     for (int i = 0; i < Count; ++i) {
       const float weight = power_of_two(tail(i).x - whole.tail.x);
-      whole.add(acc(i), weight);
+      whole.add(sums_of(records + i * stride, dimension), weight);
       whole.tail.y += tail(i).y * weight;
     }
     return whole;
   }
 
-  DEVICE void join_warps(const float* memory, auto take) const {
+  template <int Lines>
+  static DEVICE void for_each_line(const Part (&parts)[Lines], int first, int end, auto take) {
+    UNROLL
+    for (int r = 0; r < Lines; ++r) {
+      if (const int index = first + r * kAtOnce; index < end) take(parts[r], Line<C>(index));
+    }
+  }
+
+  DEVICE void join_warps(float* memory, auto take) const {
     ROLLED
-    for (int top = 0; top < rows(); top += kRowsInFlight * kRowsAtOnce) {
-      Part wholes[kRowsInFlight];
+    for (int top = 0; top < lines_; top += kMostLinesInFlight * kAtOnce) {
+      Part wholes[kMostLinesInFlight];
       UNROLL
-      for (int r = 0; r < kRowsInFlight; ++r) {
-        const int row = least(top + r * kRowsAtOnce + first_row(), C::kRows - 1);
-        wholes[r] = joined<kWarpTiles>(memory + row * kPitch, kWarpFloats);
+      for (int r = 0; r < kMostLinesInFlight; ++r) {
+        const Line<C> line(least(top + r * kAtOnce + Line<C>::own(), C::kRows * Line<C>::kPerRow - 1));
+        wholes[r] = joined<kWarpTiles>(memory + line.row * kPitch, C::kWarpBytes / 4, line.dimension);
       }
-      for_each_row(wholes, top, take);
+      for_each_line(wholes, top + Line<C>::own(), lines_, take);
     }
   }
 
   DEVICE void join_cluster(Inbox<C>& inbox) const {
-    const int own_rows = inbox.expect(rows());
+    const int own_lines = inbox.expect(segment_.rows) * Line<C>::kPerRow;
     ROLLED
-    for (int top = 0; top < own_rows; top += kRowsAtOnce) {
-      const int own = top + first_row();
-      const Output output = output_of(own * C::kCluster + cluster_rank());
+    for (int top = 0; top < own_lines; top += kAtOnce) {
+      Line<C> line(least(top + Line<C>::own(), own_lines - 1));
+      float* const records = inbox.records[line.row][0];
+      line.row = line.row * C::kCluster + cluster_rank();
       inbox.arrived.wait(0);
-      const Part whole = joined<C::kCluster>(inbox.records[least(own, own_rows - 1)][0], kPitch);
-      if (own < own_rows) finish(whole, output);
+      const Part whole = joined<C::kCluster>(records, kPitch, line.dimension);
+      if (top + Line<C>::own() < own_lines) output_.finish(whole, line);
     }
   }
 
-  DEVICE void for_each_row(const Part (&parts)[kRowsInFlight], int top, auto take) const {
-    UNROLL
-    for (int r = 0; r < kRowsInFlight; ++r) {
-      if (const int row = top + r * kRowsAtOnce + first_row(); row < rows()) take(parts[r], row);
-    }
+  /// The time of a merge is that of its trips to L2. Waiting for the others costs about two.
+  DEVICE int slices() const {
+    if (lines_ * segment_.blocks <= 2 * kAtOnce * kPartsInFlight) return 1;
+    return least(segment_.blocks - (segment_.ends_a_share ? 0 : 1), ceil_div(lines_, kAtOnce));
   }
 
-  /// Its time is that of its trips to L2, so each trip takes as many parts as the registers hold.
-  DEVICE void join_blocks() const {
-    constexpr int kPartsInFlight = C::kWarps == 4 || C::kRows > 8 ? 32 : 16;
-    constexpr int kBlocksInFlight = least(kPartsInFlight / kRowsInFlight, 16);
+  DEVICE void meet_and_join(Rendezvous::Slices& own) const {
+    // Only one sequence that starts in a block can go on beyond it, so that block's counter is the sequence's.
+    uint32* const counter = p_.arrivals + segment_.first_block;
+    const int count = slices();
+    Rendezvous rendezvous(counter, segment_.blocks, count);
+    if (threadIdx.x == 0)
+      own = count > 1 ? rendezvous.arrive() : Rendezvous::Slices{0, is_last_of(counter, segment_.blocks)};
+    const int length = ceil_div(lines_, count);
+    __syncthreads();
+    const int begin = own.begin * length, end = least(own.end * length, lines_);
+    constexpr int kFew = least(kPartsInFlight / kMostLinesInFlight, 16), kMany = least(kPartsInFlight, Line<C>::kLanes);
+    if (kMostLinesInFlight > 2 && segment_.blocks > kFew) {
+      join_blocks<kPartsInFlight / kMany, kMany>(begin, end);
+    } else {
+      join_blocks<kMostLinesInFlight, bit_floor(kFew)>(begin, end);
+    }
+    if (threadIdx.x == 0 && count > 1) rendezvous.leave();
+  }
+
+  static DEVICE constexpr int bit_floor(int value) { return value < 2 ? value : 2 * bit_floor(value / 2); }
+
+  /// Each trip takes the records of `Blocks` blocks for `Lines` lines of each thread.
+  template <int Lines, int Blocks>
+  DEVICE void join_blocks(int begin, int end) const {
     ROLLED
-    for (int top = 0; top < rows(); top += kRowsInFlight * kRowsAtOnce) {
-      const int row = top + first_row();
-      Part wholes[kRowsInFlight];
+    for (int top = begin; top < end; top += Lines * kAtOnce) {
+      const int first = top + Line<C>::own();
+      Part wholes[Lines];
       ROLLED
-      for (int block = 0; block < segment_.blocks; block += kBlocksInFlight) {
-        float4 acc[kRowsInFlight][kBlocksInFlight]{};
-        float2 tails[kRowsInFlight];
+      for (int block = 0; block < segment_.blocks; block += Blocks) {
+        float4 sums[Lines][Blocks]{};
+        float2 tails[Lines];
         UNROLL
-        for (int r = 0; r < kRowsInFlight; ++r) {
-          const float* record = record_of(segment_.first_block + block, row) + r * kRowsAtOnce * kPitch;
-          const int count = row + r * kRowsAtOnce < rows() ? segment_.blocks - block : 0;
-          const int own = threadIdx.x % kBlocksInFlight;
-          tails[r] = own < count ? __ldcg(reinterpret_cast<const float2*>(record + own * kTileFloats + C::kHeadSize))
-                                 : Part{}.tail;
+        for (int r = 0; r < Lines; ++r) {
+          const Line<C> line(first + r * kAtOnce);
+          float* record = record_of(segment_.first_block + block, line.row);
+          const int count = first + r * kAtOnce < end ? segment_.blocks - block : 0;
+          const int own = threadIdx.x % Blocks;
+          tails[r] = own < count ? __ldcg(&tail_of<C>(record + own * kTileFloats)) : Part{}.tail;
           UNROLL
-          for (int b = 0; b < kBlocksInFlight; ++b) {
-            if (b < count) acc[r][b] = __ldcg(reinterpret_cast<const float4*>(record + b * kTileFloats + dimension()));
+          for (int b = 0; b < Blocks; ++b) {
+            if (b < count) sums[r][b] = __ldcg(&sums_of(record + b * kTileFloats, line.dimension));
           }
         }
         UNROLL
-        for (int r = 0; r < kRowsInFlight; ++r) wholes[r].absorb(acc[r], tails[r]);
+        for (int r = 0; r < Lines; ++r) wholes[r].absorb(sums[r], tails[r]);
       }
-      for_each_row(wholes, top, [&](const Part& part, int index) { finish(part, output_of(index)); });
-    }
-  }
-
-  DEVICE Output output_of(int index) const {
-    const Row row(p_, segment_, C::kRows, index);
-    return {address_in(p_.result, segment_.request, row.token, row.head), row};
-  }
-
-  DEVICE void finish(const Part& part, const Output& output) const {
-    using Result = typename C::Result;
-    const auto& [line, row] = output;
-    const float total = part.tail.y;
-    const float factor = quick_divide(value_factors_.product(), total);
-    float values[4]{part.acc.x, part.acc.y, part.acc.z, part.acc.w};
-    UNROLL
-    for (float& value : values) value = total == 0 ? 0 : value * factor;
-    if constexpr (C::kResultInFours) {
-      store_run<Result, 4>(line, dimension(), values);
-    } else {
-      UNROLL
-      for (int i = 0; i < 4; ++i) store<Result>(line + (dimension() + i) * p_.result.strides[3], 0, values[i]);
-    }
-    if (p_.log_sum_exp.data != nullptr && dimension() == 0) {
-      store<f32>(address_in(p_.log_sum_exp, segment_.request, row.token, row.head), 0,
-                 (part.tail.x + (__log2f(total) - kTopExponent)) * (1 / kLog2E));
+      for_each_line(wholes, first, end, [&](const Part& part, const Line<C>& line) { output_.finish(part, line); });
     }
   }
 
   const Problem& p_;
   const Segment& segment_;
-  const typename C::ValueFactors value_factors_;
+  const Output<C>& output_;
+  const int lines_;
 };
 
 }  // namespace fusemm::device::attention

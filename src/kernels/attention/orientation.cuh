@@ -5,9 +5,14 @@
 // orientation says which row and outer element accumulator (i, e) has; the softmax and the merge follow from that.
 #pragma once
 
-#include "kernels/attention/cache.cuh"
+#include "kernels/common/mma_sync.cuh"
 
 namespace fusemm::device::attention {
+
+/// 16 outer by 16 inner elements, in the order of mma.sync's A operand: the outer half changes first.
+struct Fragment {
+  uint32 quarters[4];
+};
 
 /// Eight rows by 16 inner elements. Lane 4 g + q has inner 2 q and 2 q + 1 of each half, for row g.
 struct Octet {
@@ -41,7 +46,7 @@ struct KeysOnM {
   }
 };
 
-/// For many rows. Warps have the same keys and different rows.
+/// For many rows. Warps have the same keys and different rows. wgmma has this order too.
 struct QueriesOnM {
   static constexpr bool kWarpsShareKeys = true;
   static constexpr int kOctets = 2;

@@ -1,12 +1,10 @@
-// What the host tells the attention kernel at launch. Plain C++: the host includes this too.
+// What the host tells an attention kernel at launch. Plain C++: the host includes this too.
 #pragma once
 
 #include "kernels/common/divisor.cuh"
 
 namespace fusemm::device::attention {
 
-/// Keys are dealt out in units of this many. A page is a whole number of them.
-inline constexpr int kUnitKeys = 16;
 inline constexpr int kMostFactors = 4;
 
 /// A row's part of the softmax is its weighted sum of values, then its top score, its total weight and padding.
@@ -18,14 +16,15 @@ struct View {
 };
 
 struct Problem {
-  View query, result, log_sum_exp;                                ///< Request, token, head, dimension.
-  View keys, values;                                              ///< Page, key, KV head.
-  View lengths, page_table;                                       ///< Request, position.
-  View score_factors[kMostFactors], value_factors[kMostFactors];  ///< Request, KV head.
-  float* records;                                                 ///< Two tiles of them for each block.
-  unsigned* arrivals;                                             ///< One counter for each block.
+  View query;                                      ///< Request, token, head, dimension.
+  View keys, values;                               ///< Page, key, KV head.
+  View lengths, starts, query_starts, page_table;  ///< Request, position.
+  View score_factors[kMostFactors];                ///< Request, KV head.
+  float* records;                                  ///< Two tiles of them for each block.
+  unsigned* arrivals;                              ///< One counter for each block.
+  unsigned long long cache_policy;
 
-  int requests, tokens, kv_heads;
+  int requests, tokens, packed_tokens, kv_heads;
   Divisor group;
   Divisor row_tiles;  ///< A KV head's rows are its query heads for each token in turn.
   Divisor page_size;

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "ir/attention.h"
 #include "ir/graph.h"
 #include "plan/packing.h"
 
@@ -27,6 +28,8 @@ struct FuseOptions {
   std::function<std::optional<plan::Packing>(const plan::WeightUse&)> packing;
   /// Whether an operand that is neither constant nor K-major is to be transposed on every run.
   std::function<bool(const plan::Matmul&, const plan::Access&)> transposes;
+  /// Whether attention that a graph spells out is to become the operation. Without this, all is.
+  std::function<bool(const ir::AttentionSizes&, int64_t score_factors)> takes_attention;
   /// Some kernel multiplies by a paired B, if not at every token count.
   bool has_paired_b = false;
   /// Some kernel's epilogue sums runs of columns.

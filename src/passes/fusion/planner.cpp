@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "ir/layout.h"
-#include "passes/fusion/attention_results.h"
 #include "plan/footprint.h"
 #include "support/text.h"
 
@@ -71,9 +70,7 @@ Planner::Planner(const ir::Graph& program, const FuseOptions& settings, const Fu
   }
   for (int index = 0; const auto& [id, layout] : graph.results()) {
     const Storage storage = declare(Role::Result, index++, id, layout);
-    if (graph[id].type.elements() == 0) continue;
-    const std::optional<Write> direct = as_attention_write(*this, {id, storage});
-    promise(direct && can_write_at_home(direct->node, false, direct->storage) ? *direct : Write{id, storage}, false);
+    if (graph[id].type.elements() > 0) promise({id, storage}, false);
   }
 }
 
@@ -98,8 +95,7 @@ plan::BufferId Planner::add_literal(std::shared_ptr<const Tensor> tensor, std::s
 
 bool Planner::can_write_at_home(NodeId node, bool is_prepare, const Storage& storage) const {
   const Placement& place = placement(node, is_prepare);
-  const bool is_first = !pending_.contains({true, place.group, false, node});  // These three write to one place.
-  if (ir::is_attention(graph[node].op)) return is_first && attention_view(graph[node], storage, place.home);
+  const bool is_first = !pending_.contains({true, place.group, false, node});  // These two write to one place.
   if (graph[node].op == Op::Scatter) return is_first;
   if (ir::is_routing(graph[node].op) && !is_first) return false;
   return place.has_home() && storage.access(place.home);

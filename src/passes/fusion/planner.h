@@ -27,7 +27,6 @@ struct Write {
   NodeId node = 0;
   Storage storage;
   std::string note;
-  std::vector<NodeId> through;  ///< The views of `node` that the storage's strides stand for.
 };
 
 /// The writes that one step makes.

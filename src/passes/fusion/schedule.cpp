@@ -6,6 +6,7 @@
 #include <numeric>
 #include <tuple>
 
+#include "ir/attention.h"
 #include "ir/layout.h"
 #include "passes/fusion/pairs.h"
 #include "plan/features.h"
@@ -54,11 +55,12 @@ class Scheduler {
     return traits_[operand].varies == traits_[user].varies ? placements_[operand].group : kNoGroup;
   }
   bool is_matmul(int group) const { return graph_[groups_[group].anchor].op == Op::Dot; }
+  bool is_attention(int group) const { return ir::is_attention(graph_[groups_[group].anchor].op); }
   ir::Grouped grouping_in(int group) const { return grouping_of(graph_[groups_[group].anchor]); }
   const FusionLimit& limit(int group) const { return limit_of(limits_, groups_[group].anchor); }
   bool is_in_hand(NodeId id) const {
     return placements_[id].has_home() && !traits_[id].is_deep &&
-           (graph_[id].op == Op::Dot || !has_own_kernel(graph_[id].op)) &&
+           (graph_[id].op == Op::Dot || ir::is_attention(graph_[id].op) || !has_own_kernel(graph_[id].op)) &&
            limit(placements_[id].group).why_bare.empty();
   }
 
@@ -99,20 +101,22 @@ class Scheduler {
     placements_[id] = {add_group(id, extent, ""), (batch * extent[Row] + row) * extent[Column] + column};
   }
 
-  // A result and its log-sum-exp share a step, which nothing else joins.
+  // A result and its log-sum-exp share a step.
   void place_attention(NodeId id) {
     const ir::Node& node = graph_[id];
-    const Dims columns = node.op == Op::Attention ? Dims{3} : Dims{};
-    const auto [extent, home] = operand_space(node.type.shape, {{{0}, {1, 2}, columns}});
+    const Level level = node.op == Op::Attention ? Level::Point : Level::Row;
+    auto [extent, home] = operand_space(node.type.shape, {{{0}, {1, 2}, level == Level::Point ? Dims{3} : Dims{}}});
+    extent[Column] = ir::attention_sizes(graph_, node).v_size;
     std::vector<int>& unpaired = unpaired_attention_[node.operands];
     const auto partner = std::ranges::find_if(unpaired, [&](int group) {
       const ir::Node& anchor = graph_[groups_[group].anchor];
       return anchor.op != node.op && anchor.attributes == node.attributes;
     });
     if (partner == unpaired.end()) {
-      placements_[id] = {unpaired.emplace_back(add_group(id, extent, "")), home};
+      placements_[id] = {unpaired.emplace_back(add_group(id, extent, "")), home, level};
     } else {
-      placements_[id] = {*partner, home};
+      placements_[id] = {*partner, home, level};
+      groups_[*partner].partner = id;
       unpaired.erase(partner);
     }
   }
@@ -139,6 +143,9 @@ class Scheduler {
     const Level from = placements_[graph_[id].operands[0]].level;
     if (from == Level::Grid || !kept.is_known() || !reduced.is_known()) return std::nullopt;
     const bool is_aligned = (kept.axes() & reduced.axes()) == 0;
+    if (is_attention(index)) {
+      return fits_grid_maximum(graph_[id]) && take_blocks(index, id, kept) ? std::optional(Level::Block) : std::nullopt;
+    }
     if (is_matmul(index)) {
       const bool is_wide = is_wide_maximum(graph_[id]);
       if (!is_wide && !fits_grid_maximum(graph_[id])) return std::nullopt;
@@ -159,7 +166,8 @@ class Scheduler {
 
   bool can_reduce_blocks(int index, const Placement& operand, int64_t block) const {
     if (operand.level != Level::Point) return false;
-    if (!is_matmul(index)) return std::has_single_bit<std::uint64_t>(block) && block <= plan::kLargestMapBlock;
+    if (!is_matmul(index) && !is_attention(index))
+      return std::has_single_bit<std::uint64_t>(block) && block <= plan::kLargestMapBlock;
     return block == plan::kEpilogueBlock && !operand.follows_block && limit(index).why_no_blocks.empty();
   }
 
@@ -169,6 +177,7 @@ class Scheduler {
     const int64_t block = reduced_count(graph_, graph_[id]);
     if (!can_reduce_blocks(index, placements_[graph_[id].operands[0]], block)) return false;
     for (const Axis axis : {Column, Row}) {
+      if (axis == Row && is_attention(index)) break;
       if (group.extent[axis] % block != 0 || kept.blocks()[axis] % block != 0) continue;
       if (group.block != 0 && (group.block != block || group.block_axis != axis)) return false;
       group.block = block;

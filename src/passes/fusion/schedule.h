@@ -21,7 +21,7 @@ struct FusionGroup {
   /// The length of the blocks that it reduces, if it does, and the axis that they lie along.
   int64_t block = 0;
   Axis block_axis = Column;
-  /// A second matmul, which has the anchor's operand on one side.
+  /// A second matmul, which has the anchor's operand on one side; or attention's other result.
   std::optional<NodeId> partner;
   int shared_side = 0;
 };

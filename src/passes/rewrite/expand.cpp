@@ -7,8 +7,9 @@
 #include "ir/attention.h"
 #include "ir/graph.h"
 #include "ir/layout.h"
+#include "passes/analysis/index.h"
 #include "passes/analysis/numbers.h"
-#include "passes/fusion/attention_results.h"
+#include "passes/analysis/traits.h"
 
 namespace fusemm::passes {
 namespace {
@@ -28,14 +29,9 @@ int64_t piece_length(int64_t count) {
 class Expander {
  public:
   ir::Graph run(const ir::Graph& source) {
-    const std::map<NodeId, DType> absorbed = absorbed_conversions(source);
-    ir::rebuild(source, graph_, [&](NodeId id, ir::Node node, const auto& /*renamed*/) {
+    ir::rebuild(source, graph_, [&](NodeId /*id*/, ir::Node node, const auto& /*renamed*/) {
       name_ = node.name;
       if (node.op == Op::RowGroups) node.operands.push_back(spell_row_groups(node));
-      if (const auto found = absorbed.find(id); found != absorbed.end()) {
-        node.type.dtype = found->second;
-        if (node.op == Op::Convert) node.op = Op::Reshape;
-      }
       return add_expanded(std::move(node));
     });
     return std::move(graph_);
@@ -68,10 +64,8 @@ class Expander {
   }
 
   bool has_room_for_keys(const ir::Node& attention) const {
-    const auto operands =
-        ir::AttentionOperands<NodeId>::of(attention.get<ir::AttentionAttributes>(), attention.operands);
-    const auto is_empty = [&](NodeId id) { return graph_[id].type.elements() == 0; };
-    return !is_empty(operands.keys) && !(operands.page_table && is_empty(*operands.page_table));
+    const ir::AttentionSizes sizes = ir::attention_sizes(graph_, attention);
+    return sizes.requests > 0 && sizes.pages > 0 && sizes.capacity() > 0;
   }
 
   NodeId add_or_split(ir::Node node) {

@@ -5,7 +5,7 @@
 namespace fusemm::passes {
 
 /// Rewrites what no single step does well: sums of S64, long reductions with few results, row-groups, and attention
-/// over an empty cache. Gives attention the type that its result is converted to.
+/// over an empty cache.
 ir::Graph expand(const ir::Graph& graph);
 
 }  // namespace fusemm::passes

@@ -1,8 +1,9 @@
-// Finds attention's operands in memory, behind their views and exact conversions.
+// Finds attention's operands in memory, behind their views and exact conversions, and lowers its epilogue.
 
 #include "ir/attention.h"
 
 #include "passes/steps/dequantization.h"
+#include "passes/steps/lowering.h"
 #include "passes/steps/steps.h"
 #include "support/text.h"
 
@@ -17,7 +18,7 @@ struct Need {
   std::array<Dims, 3> dimensions;
   std::function<bool(DType)> takes;
   int64_t heads = 1;
-  bool is_cache = false;
+  int64_t cached_size = 0;  // A head's elements, if it is the cache.
 };
 
 class AttentionStep {
@@ -31,24 +32,12 @@ class AttentionStep {
         operands_(ir::AttentionOperands<NodeId>::of(attributes_, node_.operands)) {}
 
   void add() {
-    const Shape& query = graph_[operands_.query].type.shape;
-    const Shape& cache = graph_[operands_.keys].type.shape;
-    plan::Attention attention{.requests = query[0],
-                              .tokens = query[1],
-                              .kv_heads = cache[2],
-                              .group = query[2] / cache[2],
-                              .head_size = query[3],
-                              .pages = cache[0],
-                              .page_size = cache[1],
-                              .scale = attributes_.scale,
-                              .soft_cap = attributes_.soft_cap,
-                              .window = attributes_.window};
+    plan::Attention attention{ir::attention_sizes(graph_, node_), attributes_.params};
     read_heads(attention);
     read_indices(attention);
     const Need factor{"scales", {{{0}, {1}, {}}}, ir::is_half_or_single};
     for (const NodeId id : operands_.score_factors) attention.score_factors.push_back(read(id, factor));
-    for (const NodeId id : operands_.value_factors) attention.value_factors.push_back(read(id, factor));
-    write_results(attention);
+    attention.epilogue = epilogue(attention);
     planner_.add_step({.work = std::move(attention)}, false, computed_);
   }
 
@@ -56,47 +45,61 @@ class AttentionStep {
   void read_heads(plan::Attention& attention) {
     const std::array<Dims, 3> dimensions{{{0}, {1, 2}, {3}}};
     DType dtype = DType::E4M3;
-    const Need cache{"cache", dimensions, [&](DType own) { return own == dtype; }, attention.kv_heads, true};
-    if (!path_to(operands_.keys, cache) || !path_to(operands_.values, cache)) dtype = graph_[operands_.keys].type.dtype;
-    attention.keys = read(operands_.keys, cache);
-    attention.values = read(operands_.values, cache);
+    const auto is_chosen = [&](DType own) { return own == dtype; };
+    const Need keys{"cache", dimensions, is_chosen, attention.kv_heads, attention.qk_size};
+    const Need values{"cache", dimensions, is_chosen, attention.kv_heads, attention.v_size};
+    if (!path_to(operands_.keys, keys) || !path_to(operands_.values, values)) dtype = graph_[operands_.keys].type.dtype;
+    attention.keys = read(operands_.keys, keys);
+    attention.values = read(operands_.values, values);
     attention.query = read(operands_.query, {"query", dimensions, [&](DType own) { return ir::can_attend(own, dtype); },
                                              attention.heads()});
   }
 
   void read_indices(plan::Attention& attention) {
     const auto is_s32 = [](DType dtype) { return dtype == DType::S32; };
-    if (operands_.lengths) attention.lengths = read(*operands_.lengths, {"lengths", {{{0}, {}, {}}}, is_s32});
-    if (!operands_.page_table) return;
-    attention.pages_per_request = graph_[*operands_.page_table].type.shape[1];
-    attention.page_table = read(*operands_.page_table, {"pages", {{{0}, {}, {1}}}, is_s32});
+    const auto indices = [&](const std::optional<NodeId>& id, std::string_view role, const Dims& columns) {
+      return id ? std::optional(read(*id, {role, {{{0}, {}, columns}}, is_s32})) : std::nullopt;
+    };
+    attention.lengths = indices(operands_.lengths, "lengths", {});
+    attention.starts = indices(operands_.starts, "starts", {});
+    attention.page_table = indices(operands_.page_table, "pages", {1});
+    attention.query_starts = indices(operands_.query_starts, "query starts", {});
   }
 
-  void write_results(plan::Attention& attention) {
-    bool has_result = false;
-    for (const Write& write : task_.writes) {
-      const NodeId id = planner_.traits[write.node].origin;
-      computed_.insert(id);
-      computed_.insert(write.through.begin(), write.through.end());
-      const Access access = write.storage.access(planner_.schedule.placements[id].home).value();
-      if (graph_[id].op == ir::Op::Attention) {
-        attention.result = access;
-        has_result = true;
-      } else {
-        attention.log_sum_exp = access;
-      }
+  plan::Expression epilogue(const plan::Attention& attention) {
+    using Kind = plan::Value::Kind;
+    const FusionGroup& group = planner_.schedule.groups[task_.group];
+    Lowering lowering(planner_, false, task_.group);
+    lowering.frame = frame_of(group.extent);
+    Builder& builder = lowering.builder;
+    const ValueId log_sum_exp = builder.add(
+        {.kind = Kind::Accumulator, .axes = bit(Batch) | bit(Row), .accumulator = plan::Attention::kLogSumExp});
+    ValueId output = builder.add({.kind = Kind::Accumulator, .accumulator = plan::Attention::kOutput});
+
+    const Index kv_head = divide(divide(lowering.frame[Row], attention.heads()).remainder, attention.group).quotient;
+    for (const NodeId id : operands_.value_factors) {
+      const ValueId factor = lowering.value(id, lowering.frame[Batch] * attention.kv_heads + kv_head);
+      output = builder.apply(ir::Op::Multiply, {output, builder.cast(factor, DType::F32)});
     }
-    if (has_result) return;
-    // Only the log-sum-exp is wanted, but the kernel always writes its result.
-    const TensorType unused{DType::F16, graph_[operands_.query].type.shape};
-    attention.result = to_access(planner_.add_buffer(false, ir::bytes_of(unused.dtype, unused.elements()), "unused"),
-                                 unused.dtype, operand_space(unused.shape, {{{0}, {1, 2}, {3}}}).index);
+    if (!operands_.value_factors.empty()) {
+      // The scales of a request that only pads the batch may be anything.
+      const ValueId none = builder.constant(DType::F32, -std::numeric_limits<double>::infinity());
+      output = builder.apply(ir::Op::Select, {builder.apply(ir::Op::Equal, {log_sum_exp, none}),
+                                              builder.constant(DType::F32, 0.0), output});
+    }
+
+    for (const NodeId id : {group.anchor, group.partner.value_or(group.anchor)}) {
+      lowering.dots[id] = graph_[id].op == ir::Op::Attention ? output : log_sum_exp;
+    }
+    for (const Write& write : task_.writes) lowering.store_at_home(write);
+    computed_.merge(lowering.computed);
+    return builder.finish();
   }
 
   static Planner::Suits suits(const Need& need) {
     return [&need](const Access& access, int64_t alignment) {
-      return need.is_cache ? plan::is_aligned_cache(access, need.heads, alignment)
-                           : plan::head_strides(access, need.heads).has_value();
+      return need.cached_size != 0 ? plan::is_aligned_cache(access, need.heads, need.cached_size, alignment)
+                                   : plan::head_strides(access, need.heads).has_value();
     };
   }
 
@@ -128,7 +131,7 @@ class AttentionStep {
     if (const auto access = planner_.find(source.node, source.index, suits(need))) return *access;
     const std::string note =
         format("{} is written out for {}, which reads its {} from memory{}.", graph_[source.node].name, node_.name,
-               need.role, need.is_cache ? ", with each head in one piece at a multiple of 16 bytes" : "");
+               need.role, need.cached_size != 0 ? ", with each head in one piece at a multiple of 16 bytes" : "");
     return planner_.write_out(source.node, note).access(source.index).value();
   }
 

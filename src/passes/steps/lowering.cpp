@@ -126,7 +126,9 @@ ValueId Lowering::compute(NodeId id, const Index& index) {
     case Op::DynamicSlice: return dynamic_slice(node, index);
     case Op::DynamicUpdateSlice: return dynamic_update_slice(node, index);
     case Op::Gather: return gather(node, index);
-    case Op::Dot: return builder.cast(dots.at(id), working_type(id));
+    case Op::Dot:
+    case Op::Attention:
+    case Op::AttentionLogSumExp: return builder.cast(dots.at(id), working_type(id));
     case Op::Reduce: return reduce(id, index);
     case Op::RowGroups:
       return is_own_batch(id, index) ? builder.cast(builder.compute(frame[Batch]), DType::S32)

@@ -20,7 +20,7 @@ class Lowering {
   Builder builder;
   /// What the group's axes are in terms of the step's.
   Frame frame;
-  /// In an epilogue: each matmul, with the factors that left its operands.
+  /// In an epilogue: each matmul or result of attention, with the factors that left its operands.
   std::map<NodeId, ValueId> dots;
   std::set<NodeId> computed;
 

@@ -77,9 +77,6 @@ std::string why_apart(const Planner& planner, const Task& task) {
   const std::string& anchor = planner.graph[planner.schedule.groups[placement.group].anchor].name;
   if (placement.has_home())
     return format("{} is copied: its layout does not line up with the step of {}.", name, anchor);
-  if (ir::is_attention(planner.graph[placement.obstacle].op)) {
-    return format("{} stays outside the step of {}: attention only converts its result and lays it out.", name, anchor);
-  }
   const Op cause = planner.graph[placement.obstacle].op;
   if (planner.traits[placement.obstacle].is_deep || cause == Op::Scatter || ir::is_routing(cause)) return "";
   if (const FusionLimit& limit = limit_of(planner.limits, planner.schedule.groups[placement.group].anchor);

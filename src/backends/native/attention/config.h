@@ -1,47 +1,46 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
-#include "plan/attention.h"
-#include "plan/target.h"
+#include "backends/native/attention/task.h"
 
 namespace fusemm::native::attention {
 
-/// One way to run the attention kernel (kernels/attention/kernel.cuh). All but `blocks` is compiled into it.
-struct Config {
-  bool keys_on_m = true;
-  int m = 64;     ///< The M tile: 16 for each warp.
-  int other = 8;  ///< The rows of a tile if keys are on M, else the keys of a step.
-  int stages = 3;
-  int blocks = 1;
-  int cluster = 1;  ///< If more, each sequence has one cluster, whose blocks merge through shared memory.
+/// The main loops of kernels/attention, and for mma.sync what it has on M.
+enum class Loop : std::uint8_t { KeysOnM, QueriesOnM, Wgmma };
 
-  int rows() const { return keys_on_m ? other : m; }
-  int keys() const { return keys_on_m ? m : other; }
-  int warps() const { return m / 16; }
+/// One way to run attention. All but `blocks` is compiled into the kernel.
+struct Config {
+  Loop loop = Loop::KeysOnM;
+  int m = 64;  ///< The M tile.
+  int rows = 8,
+      keys = 64;        ///< Those of a tile and of a step. What is on M has `m`, but that rows may leave it unfilled.
+  int value_parts = 1;  ///< The warpgroups that have the same rows.
+  int stages = 3;
+  int cluster = 1;  ///< If more, each sequence has one cluster, whose blocks merge through shared memory.
+  int blocks = 1;
+
+  int warps() const { return m / 16 * value_parts; }
   int threads() const { return 32 * warps(); }
+  /// Keys are dealt out in units of this many.
+  int unit_keys() const { return loop == Loop::Wgmma ? keys : 16; }
 };
 
-int64_t row_tiles(const plan::Attention& attention, const Config& config);
-int64_t sequences(const plan::Attention& attention, const Config& config);
-/// A key and its value.
-int64_t key_bytes(const plan::Attention& attention);
+int64_t row_tiles(const Task& task, const Config& config);
+int64_t sequences(const Task& task, const Config& config);
+/// The keys that one TMA copy takes.
+int box_keys(const Task& task, const Config& config);
+
 /// The records of one tile of rows.
-int64_t tile_bytes(const plan::Attention& attention, const Config& config);
-/// The shared memory in which a block of a cluster gets the others' records.
-int64_t inbox_bytes(const plan::Attention& attention, const Config& config);
-int64_t shared_bytes(const plan::Attention& attention, const Config& config);
-/// The blocks that can share an SM's registers. Eight warps get by on half only with the least tile of rows.
-int blocks_per_sm_by_registers(const plan::Attention& attention, const Config& config);
+int64_t tile_bytes(const Task& task, const Config& config);
+/// The main loop's shared memory, which then holds its records.
+int64_t loop_bytes(const Task& task, const Config& config);
+int64_t shared_bytes(const Task& task, const Config& config);
+/// The blocks that can share an SM's registers, and that also fit its shared memory.
+int residents_by_registers(const Task& task, const Config& config);
+int residents(const Task& task, const Config& config);
 
-/// All that fit the GPU.
-std::vector<Config> configurations(const plan::Attention& attention, const plan::Target& target);
-
-/// The lengths are on the device, so the caches are taken to be full.
-double estimate_us(const plan::Attention& attention, const Config& config, const plan::Target& target);
-
-/// Such as "attention keys=64 rows=8 stages=3 blocks=128". What is on M comes first, but for "cluster=8".
+/// Such as "attention keys=64 rows=8 stages=3 blocks=128". What is on M comes first, after any "wgmma" and "cluster=8".
 std::string name_of(const Config& config);
 
 }  // namespace fusemm::native::attention

@@ -3,17 +3,16 @@
 #include <algorithm>
 #include <numbers>
 
-#include "backends/native/codegen/emitter.h"
-#include "backends/native/codegen/scalars.h"
+#include "backends/native/attention/source.h"
 #include "cuda/kernel.h"
+#include "cuda/tensor_map.h"
 #include "kernels/attention/problem.cuh"
-#include "support/text.h"
+#include "kernels/common/cache_policy.cuh"
 
 namespace fusemm::native::attention {
 namespace {
 
 using device::divisor;
-using device::attention::kUnitKeys;
 using device::attention::Problem;
 using device::attention::View;
 
@@ -33,14 +32,13 @@ void bind(Problem& problem, const plan::Attention& a, const plan::Bindings& bind
   };
   const auto factor = [&](const plan::Access& access) { return view_of(access, bindings, {kBatch, kRow}); };
   problem.query = by_heads(a.query, a.heads());
-  problem.result = by_heads(a.result, a.heads());
-  if (a.log_sum_exp) problem.log_sum_exp = by_heads(*a.log_sum_exp, a.heads());
   problem.keys = by_heads(a.keys, a.kv_heads);
   problem.values = by_heads(a.values, a.kv_heads);
   if (a.lengths) problem.lengths = view_of(*a.lengths, bindings, {kBatch});
+  if (a.starts) problem.starts = view_of(*a.starts, bindings, {kBatch});
+  if (a.query_starts) problem.query_starts = view_of(*a.query_starts, bindings, {kBatch});
   if (a.page_table) problem.page_table = view_of(*a.page_table, bindings, {kBatch, kColumn});
   std::ranges::transform(a.score_factors, problem.score_factors, factor);
-  std::ranges::transform(a.value_factors, problem.value_factors, factor);
   problem.records = static_cast<float*>(bindings.scratch);
   problem.arrivals = static_cast<unsigned*>(bindings.state);
 }
@@ -54,79 +52,70 @@ int small_table_bytes(const plan::Attention& a) {
 }
 
 /// All but the addresses.
-Problem problem_of(const plan::Attention& a, const Config& config) {
-  constexpr int64_t kSegmentBytes = 32 << 10;  // What an SM could read while it starts and ends a segment.
+Problem problem_of(const Task& a, const Config& config) {
+  const bool is_wgmma = config.loop == Loop::Wgmma;
+  const int64_t segment_bytes = is_wgmma ? 80 << 10 : 32 << 10;  // What an SM could read while it starts and ends one.
   const int64_t count = sequences(a, config);
+  const ir::AttentionParams& params = a.params;
   const auto narrow = [](int64_t value) { return static_cast<int>(value); };
-  return {.requests = narrow(a.requests),
-          .tokens = narrow(a.tokens),
-          .kv_heads = narrow(a.kv_heads),
-          .group = divisor(a.group),
-          .row_tiles = divisor(row_tiles(a, config)),
-          .page_size = divisor(a.page_size),
-          .pages = narrow(a.pages),
-          .capacity = narrow(a.capacity()),
-          .window = narrow(a.window == 0 ? INT32_MAX : std::min<int64_t>(a.window, INT32_MAX)),
-          .table_bytes = small_table_bytes(a),
-          .scale = static_cast<float>(a.scale * (a.soft_cap == 0 ? std::numbers::log2e : 1 / a.soft_cap)),
-          .soft_cap = static_cast<float>(a.soft_cap * std::numbers::log2e),
-          .overhead = narrow(2 * count > config.blocks ? kSegmentBytes / (kUnitKeys * key_bytes(a)) : 0),
-          .least_share = divisor(config.cluster > 1 ? 1 : 8),  // Every block of a cluster must have a part.
-          .granule = divisor(std::max<int64_t>(1, config.blocks / count)),
-          .blocks = divisor(config.blocks),
-          .is_even = a.requests == 1 && config.blocks % count == 0 ? 1 : 0};
+  return {
+      .cache_policy = row_tiles(a, config) == 1 ? device::kEvictFirst : device::kEvictNormal,
+      .requests = narrow(a.requests),
+      .tokens = narrow(a.tokens),
+      .packed_tokens = narrow(a.packed.value_or(0)),
+      .kv_heads = narrow(a.kv_heads),
+      .group = divisor(a.group),
+      .row_tiles = divisor(row_tiles(a, config)),
+      .page_size = divisor(a.page_size),
+      .pages = narrow(a.pages),
+      .capacity = narrow(a.capacity()),
+      .window = narrow(params.window == 0 ? INT32_MAX : std::min<int64_t>(params.window, INT32_MAX)),
+      .table_bytes = small_table_bytes(a),
+      .scale = static_cast<float>(params.scale * (params.soft_cap == 0 ? std::numbers::log2e : 1 / params.soft_cap)),
+      .soft_cap = static_cast<float>(params.soft_cap * std::numbers::log2e),
+      .overhead = narrow(2 * count > config.blocks ? segment_bytes / (config.unit_keys() * a.key_bytes()) : 0),
+      .least_share = divisor(config.cluster > 1 || is_wgmma ? 1 : 8),  // Every block of a cluster must have a part.
+      .granule = divisor(std::max<int64_t>(1, config.blocks / count)),
+      .blocks = divisor(config.blocks),
+      .is_even = a.requests == 1 && config.blocks % count == 0 ? 1 : 0};
 }
 
-std::string factors_of(const std::vector<plan::Access>& factors) {
-  std::vector<std::string> formats;
-  for (const plan::Access& factor : factors) formats.emplace_back(format_name(factor.dtype));
-  return format("attention::Factors<{}>", join(formats));
-}
-
-std::string configuration(const Task& task, const Config& config) {
-  const plan::Attention& a = task.attention;
-  const DType cache = a.keys.dtype;
-  const int64_t inbox = inbox_bytes(a, config);
-  return format("using Query = {};\nusing Cache = {};\nusing Half = {};\nusing Result = {};\n",
-                format_name(a.query.dtype), format_name(cache), format_name(ir::is_fp8(cache) ? DType::F16 : cache),
-                format_name(a.result.dtype)) +
-         format("using ScoreFactors = {};\nusing ValueFactors = {};\nusing Orientation = attention::{};\n",
-                factors_of(a.score_factors), factors_of(a.value_factors),
-                config.keys_on_m ? format("KeysOnM<{}>", config.rows()) : "QueriesOnM") +
-         format("static constexpr int kWarps = {}, kRows = {}, kKeys = {}, kStages = {}, kHeadSize = {};\n",
-                config.warps(), config.rows(), config.keys(), config.stages, a.head_size) +
-         format("static constexpr int kWarpBytes = {}, kCluster = {}, kInboxBytes = {};\n",
-                (shared_bytes(a, config) - inbox) / config.warps(), config.cluster, inbox) +
-         format("static constexpr bool kCapped = {}, kQueryInPairs = {}, kResultInFours = {};\n", a.soft_cap != 0,
-                task.query_in_pairs, task.result_in_fours);
+cuda::TensorMap map_of(const View& cache, int64_t head_size, const plan::Attention& a, int box_keys) {
+  constexpr int kLineBytes = 128;
+  const int size = bits_of(a.keys.dtype) / 8;
+  const auto wide = [](int64_t value) { return static_cast<std::uint64_t>(value); };
+  const auto [page, key, head, dimension] = cache.strides;
+  return cuda::encode_tensor_map(
+      {.element_bytes = size,
+       .rank = 4,
+       .extent = {wide(head_size), wide(a.page_size), wide(a.kv_heads), wide(a.pages)},
+       .stride_bytes = {wide(key), wide(head), wide(page)},
+       .box = {static_cast<std::uint32_t>(kLineBytes / size), static_cast<std::uint32_t>(box_keys), 1, 1},
+       .swizzle_bytes = kLineBytes},
+      cache.data);
 }
 
 }  // namespace
 
-plan::KernelSource generate(const Task& task, const Config& config) {
-  return {"fusemm_attention", preamble("kernels/attention/kernel.cuh", task.pdl) +
-                                  format("struct Config {{\n{}}};\n\n"
-                                         "extern \"C\" __global__ void __launch_bounds__({}, {}) fusemm_attention(\n"
-                                         "    const __grid_constant__ attention::Problem problem) {{\n"
-                                         "  attention::run<Config>(problem);\n"
-                                         "}}\n",
-                                         indent(configuration(task, config)), config.threads(),
-                                         blocks_per_sm_by_registers(task.attention, config))};
-}
-
 plan::Launcher load(const Task& task, const Config& config) {
-  const plan::Attention& attention = task.attention;
   const cuda::Kernel kernel(cuda::compile(generate(task, config), task.target));
   const cuda::LaunchShape shape{.grid = {static_cast<unsigned>(config.blocks), 1, 1},
                                 .threads = static_cast<unsigned>(config.threads()),
                                 .cluster = static_cast<unsigned>(config.cluster),
-                                .shared_bytes = static_cast<unsigned>(shared_bytes(attention, config)),
+                                .shared_bytes = static_cast<unsigned>(shared_bytes(task, config)),
                                 .pdl = task.pdl.starts_early};
   if (config.cluster > 1) kernel.max_active_clusters(shape);  // Throws where a part of a GPU has no room for one.
-  return [=, unbound = problem_of(attention, config)](const plan::Bindings& bindings) {
+  return [=, unbound = problem_of(task, config)](const plan::Bindings& bindings) {
     Problem problem = unbound;
-    bind(problem, attention, bindings);
-    std::array<void*, 1> arguments{&problem};
+    bind(problem, task, bindings);
+    ArgumentList::Words words;
+    task.arguments.bind(bindings, words);
+    std::array<cuda::TensorMap, 2> maps;
+    if (config.loop == Loop::Wgmma) {
+      maps = {map_of(problem.keys, task.qk_size, task, box_keys(task, config)),
+              map_of(problem.values, task.v_size, task, box_keys(task, config))};
+    }
+    std::array<void*, 3> arguments{&problem, words.data(), maps.data()};
     kernel.launch(shape, arguments.data(), bindings.stream);
   };
 }

@@ -17,8 +17,19 @@ using Kind = plan::Value::Kind;
 /// Splits the expression into what is done for each row, for each column and for each element.
 class Generator {
  public:
-  Generator(Emitter& emitter, const plan::Matmul& matmul, const std::vector<int>& staged)
-      : emitter_(emitter), matmul_(matmul), staged_(staged), maxima_(emitter, /*has_row_reductions=*/false) {
+  Generator(Emitter& emitter, DType accumulator, bool has_experts, const std::vector<int>& staged)
+      : emitter_(emitter),
+        accumulator_(accumulator),
+        has_experts_(has_experts),
+        staged_(staged),
+        maxima_(emitter, /*has_row_reductions=*/false) {
+    // Attention's log-sum-exp is the same along a row, but comes as late as any accumulator.
+    plan::Expression by_element = emitter.expression();
+    for (plan::Value& value : by_element.values) {
+      if (value.kind == Kind::Accumulator) value.axes = 0;
+    }
+    variation_ = by_element.variation();
+
     std::vector<ValueId> roots;
     for (int index = 0; const plan::Store& store : emitter.expression().stores) {
       if (!maxima_.is_late(store.value)) {
@@ -48,7 +59,7 @@ class Generator {
   EpilogueCode generate() {
     const auto reach = static_cast<int>(plan::reach_of(emitter_.expression()));
     const bool rearranges = plan::rearranges(emitter_.expression());
-    std::string text = format("using Accumulator = {};\n", register_type(matmul_.accumulator));
+    std::string text = format("using Accumulator = {};\n", register_type(accumulator_));
     text += format("static constexpr int kEvenColumns = {}, kReach = {};\nstatic constexpr bool kRearranges = {};\n",
                    std::gcd(emitter_.extent()[plan::Column], 4), reach, rearranges);
     text += inputs();
@@ -62,7 +73,7 @@ class Generator {
   }
 
  private:
-  bool varies(ValueId id, plan::Axis axis) const { return (emitter_.variation(id) & plan::bit(axis)) != 0; }
+  bool varies(ValueId id, plan::Axis axis) const { return (variation_[id] & plan::bit(axis)) != 0; }
 
   bool is_hoisted(ValueId id) const {
     return emitter_[id].kind != Kind::Constant && !(varies(id, plan::Row) && varies(id, plan::Column));
@@ -148,7 +159,7 @@ class Generator {
     }
     const auto spans = [&](plan::Axis axis) { return (store.axes & plan::bit(axis)) != 0; };
     std::string guard;
-    if (!spans(plan::Batch) && !matmul_.expert_rows) guard += "if (batch == 0) ";
+    if (!spans(plan::Batch) && !has_experts_) guard += "if (batch == 0) ";
     if (!spans(plan::Row)) guard += "if (row == 0) ";
     if (store.mask) guard += format("if ({}) ", of_row(*store.mask));
     const std::string buffer = emitter_.arguments().pointer(store.access.buffer);
@@ -238,9 +249,11 @@ class Generator {
   }
 
   Emitter& emitter_;
-  const plan::Matmul& matmul_;
+  DType accumulator_;
+  bool has_experts_;
   const std::vector<int>& staged_;
   GridMaxima maxima_;
+  std::vector<plan::Axes> variation_;
   std::map<std::optional<plan::Section>, std::vector<int>> sections_;  // The stores of each, by position.
   std::vector<ValueId> row_values_, column_values_, matrices_, blocks_, inputs_;
 };
@@ -248,10 +261,14 @@ class Generator {
 }  // namespace
 
 EpilogueCode generate_epilogue(Emitter& emitter, const plan::Matmul& matmul, const std::vector<int>& staged) {
-  return Generator(emitter, matmul, staged).generate();
+  return Generator(emitter, matmul.accumulator, matmul.expert_rows.has_value(), staged).generate();
 }
 
-std::string matmul_source(const ArgumentList& arguments, const EpilogueCode& epilogue, std::string_view rest) {
+EpilogueCode generate_attention_epilogue(Emitter& emitter) {
+  return Generator(emitter, DType::F32, /*has_experts=*/false, {}).generate();
+}
+
+std::string source_with_epilogue(const ArgumentList& arguments, const EpilogueCode& epilogue, std::string_view rest) {
   return format("{}\nstruct Epilogue {{\n  using Arguments = ::Arguments;\n{}}};\n\n{}", arguments.declaration(),
                 indent(epilogue.text), rest);
 }

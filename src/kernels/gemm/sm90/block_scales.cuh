@@ -9,8 +9,8 @@
 #pragma once
 
 #include "kernels/common/barrier.cuh"
+#include "kernels/common/wgmma.cuh"
 #include "kernels/gemm/common/scheduler.cuh"
-#include "kernels/gemm/sm90/wgmma.cuh"
 
 namespace fusemm::device {
 

@@ -10,9 +10,9 @@
 
 #include "kernels/common/memory.cuh"
 #include "kernels/common/mma_sync.cuh"
+#include "kernels/common/tma.cuh"
+#include "kernels/common/wgmma.cuh"
 #include "kernels/gemm/common/bit_tricks.cuh"
-#include "kernels/gemm/sm90/tma.cuh"
-#include "kernels/gemm/sm90/wgmma.cuh"
 
 namespace fusemm::device {
 

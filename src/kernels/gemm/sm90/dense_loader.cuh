@@ -1,9 +1,9 @@
 // An 8- or 16-bit operand, which the tensor cores read straight from shared memory.
 #pragma once
 
+#include "kernels/common/tma.cuh"
+#include "kernels/common/wgmma.cuh"
 #include "kernels/gemm/sm90/schedule.cuh"
-#include "kernels/gemm/sm90/tma.cuh"
-#include "kernels/gemm/sm90/wgmma.cuh"
 
 namespace fusemm::device {
 

@@ -4,6 +4,7 @@
 // is the kernel's choice, so the shared code speaks only of A and B.
 #pragma once
 
+#include "kernels/common/cache_policy.cuh"
 #include "kernels/gemm/common/tile_grid.cuh"
 
 namespace fusemm::device {
@@ -14,10 +15,6 @@ inline constexpr int kBarrierBytes = 8 * (2 * kMostStages + 15);  ///< And the o
 inline constexpr int kPrologueBytes = 512;  ///< Of the header, in a kernel that has one.
 
 inline constexpr int kNoEdge = 0x7fffffff;
-
-// Cache hints for L2. The encodings are those of CUTLASS's TMA::CacheHintSm90.
-inline constexpr unsigned long long kEvictNormal = 0x1000000000000000;
-inline constexpr unsigned long long kEvictFirst = 0x12F0000000000000;
 
 struct OperandParams {
   unsigned long long cache_policy;

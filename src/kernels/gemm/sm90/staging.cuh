@@ -3,8 +3,8 @@
 #pragma once
 
 #include "kernels/common/epilogue.cuh"
-#include "kernels/gemm/sm90/tma.cuh"
-#include "kernels/gemm/sm90/wgmma.cuh"
+#include "kernels/common/tma.cuh"
+#include "kernels/common/wgmma.cuh"
 
 namespace fusemm::device {
 

@@ -56,8 +56,9 @@ Digits whole(Axis variable, int64_t extent) { return {{.variable = variable, .ex
 // Adds the operation for one spelling. What an attempt leaves behind when it fails is dead code.
 class Writer {
  public:
-  Writer(const ir::Graph& source, const Spelling& spelling, const std::vector<NodeId>& renamed, ir::Graph& target)
-      : source_(source), spelling_(spelling), renamed_(renamed), target_(target) {}
+  Writer(const ir::Graph& source, const FuseOptions& options, const Spelling& spelling,
+         const std::vector<NodeId>& renamed, ir::Graph& target)
+      : source_(source), options_(options), spelling_(spelling), renamed_(renamed), target_(target) {}
 
   std::optional<NodeId> write() {
     const auto keys = paging_of(source_, spelling_.keys, spelling_.extent);
@@ -123,13 +124,15 @@ class Writer {
   }
 
   std::optional<NodeId> finish(const ir::AttentionOperands<NodeId>& operands, int64_t window, const Digits& points) {
-    ir::AttentionAttributes attributes{spelling_.score_factors.number, spelling_.soft_cap, window};
+    ir::AttentionAttributes attributes{{spelling_.score_factors.number, spelling_.soft_cap, window}};
     const std::vector<NodeId> all = operands.list(attributes);
     std::vector<TensorType> types(all.size());
     std::ranges::transform(all, types.begin(), [&](NodeId id) { return target_[id].type; });
     const TensorType& type = source_[spelling_.result.node].type;
     const auto order = arrange(spelling_.result.index, type.elements(), points);
     if (has_failed_ || !order || !ir::attention_refusal(attributes, types, type.dtype).empty()) return std::nullopt;
+    const auto& takes = options_.takes_attention;
+    if (takes && !takes(ir::attention_sizes(attributes, types), attributes.score_factors)) return std::nullopt;
 
     NodeId x = add(Op::Attention, all, {type.dtype}, attributes);
     x = add(Op::Reshape, {x}, {type.dtype, order->spread});
@@ -202,6 +205,7 @@ class Writer {
   }
 
   const ir::Graph& source_;
+  const FuseOptions& options_;
   const Spelling& spelling_;
   const std::vector<NodeId>& renamed_;
   ir::Graph& target_;
@@ -225,7 +229,7 @@ bool has_other_users(const ir::Graph& graph, const Spelling& spelling) {
 
 }  // namespace
 
-ir::Graph recognize_attention(const ir::Graph& graph) {
+ir::Graph recognize_attention(const ir::Graph& graph, const FuseOptions& options) {
   const std::vector<NodeId> users = ir::only_users(graph);
   std::map<NodeId, Spelling> by_result;
   for (NodeId id = 0; id < graph.size(); ++id) {
@@ -235,7 +239,7 @@ ir::Graph recognize_attention(const ir::Graph& graph) {
     }
   }
   return replace(graph, by_result, [&](const Spelling& spelling, const auto& renamed, ir::Graph& target) {
-    return Writer(graph, spelling, renamed, target).write();
+    return Writer(graph, options, spelling, renamed, target).write();
   });
 }
 

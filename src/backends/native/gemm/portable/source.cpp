@@ -120,7 +120,7 @@ plan::KernelSource SourceWriter::source(const Config& config, const plan::Pdl& p
       "  multiply<Config, Epilogue>(p, schedule);\n}}\n",
       addresses_, indent(members), kThreads);
   return {"fusemm_portable",
-          preamble("kernels/gemm/portable/kernel.cuh", pdl) + matmul_source(arguments_, epilogue_, rest)};
+          preamble("kernels/gemm/portable/kernel.cuh", pdl) + source_with_epilogue(arguments_, epilogue_, rest)};
 }
 
 }  // namespace fusemm::native::portable

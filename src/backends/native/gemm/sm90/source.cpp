@@ -1,3 +1,4 @@
+#include "backends/native/codegen/wgmma.h"
 #include "backends/native/gemm/sm90/family.h"
 #include "support/text.h"
 
@@ -15,48 +16,16 @@ MmaOperands mma_operands(const Problem& problem, const Variant& variant) {
                             : MmaOperands{&problem.tokens, problem.dense()};
 }
 
-std::string instruction_types(const MmaOperands& operands, DType accumulator) {
+std::string mma(const Problem& problem, const MmaOperands& operands, int wgmma_n) {
   const DType b = operands.b->data.dtype;
   const DType decoded = ir::is_fp8(b) ? DType::E4M3 : b;
-  const DType a = operands.a != nullptr ? operands.a->data.dtype : decoded;
-  return format("{}.{}.{}", format_name(accumulator), format_name(a), format_name(b));
-}
-
-/// The immediates that follow the predicate: the operands' signs, then which are transposed.
-std::string instruction_flags(const MmaOperands& operands) {
-  const DType dtype = operands.b->data.dtype;
-  if (dtype == DType::S8) return "";
-  std::string flags = ", 1, 1";
-  for (const Dense* operand : {operands.a, operands.b}) {
-    if (operand != nullptr && ir::is_half(dtype)) flags += operand->mn_major ? ", 1" : ", 0";
-  }
-  return flags;
-}
-
-std::string mma(const Problem& problem, const MmaOperands& operands, int wgmma_n) {
-  const int count = wgmma_n / 2;
-  std::vector<std::string> slots;
-  std::vector<std::string> acc;
-  for (int i = 0; i < count; ++i) {
-    slots.push_back(format("%{}", i));
-    acc.push_back(format("\"+{}\"(d[{}])", problem.accumulator == DType::S32 ? 'r' : 'f', i));
-  }
-  const bool from_registers = operands.a == nullptr;
-  const int a = count + 2;
-  return format(
-      "struct Mma {{\n"
-      "  static DEVICE void issue(Accumulator (&d)[{}], {}, uint64 b, bool accumulate) {{\n"
-      "    asm volatile(\"{{ .reg .pred p; setp.ne.b32 p, %{}, 0; wgmma.mma_async.sync.aligned.m64n{}k{}.{} \"\n"
-      "                 \"{{{}}}, {}, %{}, p{}; }}\"\n"
-      "                 : {}\n"
-      "                 : \"r\"(int{{accumulate}}), \"l\"(b), {});\n"
-      "  }}\n"
-      "}};\n",
-      count, from_registers ? "const uint32 (&a)[4]" : "uint64 a", count, wgmma_n, 32 / problem.token_bytes(),
-      instruction_types(operands, problem.accumulator), join(slots),
-      from_registers ? format("{{%{}, %{}, %{}, %{}}}", a, a + 1, a + 2, a + 3) : format("%{}", a), count + 1,
-      instruction_flags(operands), join(acc),
-      from_registers ? R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))" : R"("l"(a))");
+  return wgmma_struct("Mma", {.n = wgmma_n,
+                              .a = operands.a != nullptr ? operands.a->data.dtype : decoded,
+                              .b = b,
+                              .accumulator = problem.accumulator,
+                              .a_in_registers = operands.a == nullptr,
+                              .a_is_mn_major = operands.a != nullptr && operands.a->mn_major,
+                              .b_is_mn_major = operands.b->mn_major});
 }
 
 std::string dense_loader(const Problem& problem, const Dense& operand, std::string_view rows) {
@@ -219,8 +188,8 @@ plan::KernelSource generate(const Problem& problem, const Variant& variant, cons
       extras.definitions, variant.threads(), variant.blocks_per_sm, name, extras.parameters, extras.arguments);
   const BoundEpilogue& epilogue = tiled ? problem.staged_epilogue : problem.direct_epilogue;
   return {"fusemm_" + name, preamble(format("kernels/gemm/sm90/{}.cuh", name), problem.pdl) +
-                                matmul_source(epilogue.arguments, epilogue.code,
-                                              configuration(problem, variant, layout) + "\n" + kernel)};
+                                source_with_epilogue(epilogue.arguments, epilogue.code,
+                                                     configuration(problem, variant, layout) + "\n" + kernel)};
 }
 
 }  // namespace fusemm::native::sm90

@@ -1,27 +1,33 @@
 // Brings a segment's keys and values through a pipeline in shared memory, and hands them out as tensor core fragments.
 //
-// The copies are cp.async and not TMA, which could neither gather small pages nor leave out the unused
-// slots of a page. Those become zeros here, so nothing that they hold matters.
+// The copies are cp.async. Keys that no token sees become zeros, so nothing that their slots hold matters.
 #pragma once
 
-#include "kernels/attention/segments.cuh"
-#include "kernels/common/mma_sync.cuh"
+#include "kernels/attention/mask.cuh"
+#include "kernels/attention/orientation.cuh"
 
 namespace fusemm::device::attention {
 
-/// 16 outer by 16 inner elements, in the order of mma.sync's A operand: the outer half changes first.
-struct Fragment {
-  uint32 quarters[4];
-};
-
 template <class C>
 class CachePipeline {
-  static constexpr int kLineBytes = C::kHeadSize * C::Cache::kBits / 8;
-  static constexpr int kChunks = kLineBytes / 16;
   static constexpr int kWarpKeys = C::kKeys / C::kWarps;  ///< Those that one warp copies. They lie in one page.
   /// Warps that do not share keys have pipelines of their own.
   static constexpr bool kShared = C::Orientation::kWarpsShareKeys;
-  static constexpr int kTileBytes = (kShared ? C::kKeys : kWarpKeys) * kLineBytes;
+
+  /// A stage's keys or values, each a line of 16-byte chunks. They are swizzled, so that eight lines' lie in different
+  /// banks.
+  template <int Size, int Offset>
+  struct Tile {
+    static constexpr int kChunks = Size * C::Cache::kBits / 128;
+    static constexpr int kPitch = kChunks <= 4 ? 4 : ceil_div(kChunks, 8) * 8;
+    static constexpr int kEnd = Offset + (kShared ? C::kKeys : kWarpKeys) * kPitch * 16;
+
+    static DEVICE int chunk(uint32 key, uint32 index) {
+      return Offset + (key * kPitch + (index ^ (kPitch < 8 ? key / 2 % 4 : key % 8))) * 16;
+    }
+  };
+  using KeyTile = Tile<C::kKeySize, 0>;
+  using ValueTile = Tile<C::kLatent ? C::kKeySize : C::kValueSize, C::kLatent ? 0 : KeyTile::kEnd>;
 
  public:
   static constexpr bool kWidens = C::Cache::kBits == 8;
@@ -29,7 +35,13 @@ class CachePipeline {
   static constexpr int kFragments = kWidens ? 2 : 1;
 
   DEVICE CachePipeline(const Problem& p, const Segment& segment, char* memory, int warp)
-      : p_(p), segment_(segment), memory_(memory), warp_(warp), page_(page_of(lane_index())) {}
+      : p_(p),
+        segment_(segment),
+        pages_(p, segment),
+        mask_(p, segment),
+        memory_(memory),
+        warp_(warp),
+        entry_(pages_.entry_of(first_key(lane_index()))) {}
 
   /// Starts this warp's copies for a step, as one group. Call it for every step in turn, even past the end.
   /// Each lane finds the lines of one step in 32. Its page is asked for early, as the answer queues behind the copies.
@@ -38,11 +50,11 @@ class CachePipeline {
     const char* keys = from_lane(keys_, step % 32);
     const char* values = from_lane(values_, step % 32);
     if (segment_.first_key + static_cast<int>(step) * C::kKeys < segment_.end) {
-      copy(keys, p_.keys.strides[1], first_key(step), 2 * stage);
-      copy(values, p_.values.strides[1], first_key(step), 2 * stage + 1);
+      copy<KeyTile>(keys, p_.keys.strides[1], first_key(step), stage);
+      if (!C::kLatent) copy<ValueTile>(values, p_.values.strides[1], first_key(step), stage);
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
-    if (step % 32 == 16) page_ = page_of(step + 16 + lane_index());
+    if (step % 32 == 16) entry_ = pages_.entry_of(first_key(step + 16 + lane_index()));
   }
 
   /// Returns once this thread's copies for the oldest step have arrived.
@@ -51,7 +63,7 @@ class CachePipeline {
   /// Keys are outer and dimensions inner. Widening leaves the latter in the order of `key_dimension`.
   DEVICE void read_keys(Fragment (&into)[kFragments], int stage, int first_key, int index) const {
     uint32 words[4];
-    load_matrices<false>(words, chunk(2 * stage, first_key + lane_index() % 16, 2 * index + lane_index() / 16));
+    load_matrices<false>(words, chunk<KeyTile>(stage, first_key + lane_index() % 16, 2 * index + lane_index() / 16));
     UNROLL
     for (int i = 0; i < 4 * kFragments; ++i) {
       into[i / 4].quarters[i % 4] = kWidens ? widened(words[i / 4 * 2 + i % 2], i / 2 % 2) : words[i % 4];
@@ -63,7 +75,8 @@ class CachePipeline {
     const int lane = lane_index();
     const int key = kWidens ? lane % 16 : lane % 8 + lane / 16 * 8;
     uint32 words[4];
-    load_matrices<true>(words, chunk(2 * stage + 1, first_key + key, 2 * index + (kWidens ? lane / 16 : lane / 8 % 2)));
+    load_matrices<true>(words,
+                        chunk<ValueTile>(stage, first_key + key, 2 * index + (kWidens ? lane / 16 : lane / 8 % 2)));
     UNROLL
     for (int i = 0; i < 4 * kFragments; ++i) {
       // ldmatrix transposes pairs of bytes, so a word holds two dimensions of each of two keys.
@@ -86,44 +99,45 @@ class CachePipeline {
 
   DEVICE int first_key(int step) const { return segment_.first_key + step * C::kKeys + warp_ * kWarpKeys; }
 
-  /// Chunks of 16 bytes are swizzled, so that eight keys' lie in different banks.
-  DEVICE char* chunk(int tile, uint32 key, uint32 index) const {
-    return memory_ + tile * kTileBytes + key * kLineBytes + (index ^ (kChunks < 8 ? key / 2 % 4 : key % 8)) * 16;
-  }
-
-  DEVICE Division place_of(int step) const { return divide(least(first_key(step), p_.capacity - 1), p_.page_size); }
-
-  DEVICE int page_of(int step) const {
-    if (p_.page_table.data == nullptr) return segment_.request;
-    return load<s32>(address_in(p_.page_table, segment_.request, place_of(step).quotient), 0);
+  template <class T>
+  DEVICE char* chunk(int stage, uint32 key, uint32 index) const {
+    return memory_ + stage * ValueTile::kEnd + T::chunk(key, index);
   }
 
   DEVICE void locate(int step) {
-    const int page = clamped(page_, p_.pages - 1), slot = place_of(step).remainder;
+    const int page = pages_.page_in(entry_), slot = pages_.slot_of(first_key(step));
     keys_ = address_in(p_.keys, page, slot, segment_.kv_head);
     values_ = address_in(p_.values, page, slot, segment_.kv_head);
   }
 
-  DEVICE void copy(const char* first_line, int64 stride, int first_key, int tile) const {
-    constexpr int kLinesAtOnce = 32 / kChunks;
-    const uint32 index = threadIdx.x % kChunks, own = threadIdx.x % 32 / kChunks;
+  template <class T>
+  DEVICE void copy(const char* first_line, int64 stride, int first_key, int stage) const {
+    constexpr int kLanes = least(T::kPitch & -T::kPitch, 32), kLinesAtOnce = 32 / kLanes;
+    const uint32 index = threadIdx.x % kLanes, own = threadIdx.x % 32 / kLanes;
+    if (kLinesAtOnce > kWarpKeys && own >= kWarpKeys) return;
     const char* from = first_line + own * stride + index * 16;
-    const uint32 visible = greatest(segment_.end - segment_.begin, 0), first = first_key - segment_.begin + own;
     UNROLL
     for (int line = 0; line < kWarpKeys; line += kLinesAtOnce, from += kLinesAtOnce * stride) {
-      const char* to = chunk(tile, (kShared ? warp_ * kWarpKeys : 0) + line + own, index);
-      // Evict-first would gain 1% to 3%, but with a policy ptxas 13.0 sometimes writes an illegal instruction here.
-      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-                   "r"(first + line < visible ? 16 : 0)
-                   : "memory");
+      const int bytes = mask_.has(first_key + own + line) ? 16 : 0;
+      UNROLL
+      for (int first = 0; first < T::kChunks; first += kLanes) {
+        if (first + kLanes > T::kChunks && first + index >= T::kChunks) break;
+        const char* to = chunk<T>(stage, (kShared ? warp_ * kWarpKeys : 0) + line + own, first + index);
+        // Evict-first would gain 1% to 3%, but with a policy ptxas 13.0 sometimes writes an illegal instruction here.
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                     "l"(from + 16 * first), "r"(bytes)
+                     : "memory");
+      }
     }
   }
 
   const Problem& p_;
   const Segment& segment_;
+  const Pages pages_;
+  const Mask<C> mask_;
   char* const memory_;
   const int warp_;
-  int page_;
+  int entry_;
   const char *keys_, *values_;
 };
 

@@ -1,4 +1,4 @@
-// TMA copies: boxes of rank-3 tensors between global and shared memory.
+// TMA copies: boxes of tensors between global and shared memory.
 #pragma once
 
 #include "kernels/common/barrier.cuh"
@@ -40,13 +40,22 @@ DEVICE void tma_load(uint32 destination, const TensorMap& map, TmaCoordinates at
       : "memory");
 }
 
+/// Of a tensor of rank 4.
+DEVICE void tma_load(uint32 destination, const TensorMap& map, int4 at, Barrier& barrier, uint64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(destination),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier.address()), "l"(policy)
+      : "memory");
+}
+
 /// Brings a box as far as L2.
 DEVICE void tma_prefetch(const TensorMap& map, TmaCoordinates at, uint64 policy) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(&map),
                "r"(at.x), "r"(at.y), "r"(at.z), "l"(policy));
 }
 
-/// Lets TMA see this thread's writes to shared memory.
+/// Lets TMA and wgmma see this thread's writes to shared memory.
 DEVICE void tma_store_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void tma_store(uint32 params, const TensorMap& map, TmaCoordinates at) {

@@ -1,0 +1,106 @@
+#include "backends/native/attention/search.h"
+
+#include <algorithm>
+#include <bit>
+#include <set>
+
+namespace fusemm::native::attention {
+namespace {
+
+constexpr int kMostStages = 8;
+
+/// The halves of registers that a row's query and its sums take.
+int64_t halves_per_row(const Task& task) { return task.qk_size + 2 * task.v_size; }
+
+std::vector<Config> mma_sync_tiles(const Task& task) {
+  const int64_t halves = halves_per_row(task);
+  const int64_t most_rows = halves <= 192 ? 32 : halves <= 768 ? 16 : 8;
+  const auto rows = static_cast<int>(
+      std::clamp<int64_t>(static_cast<int64_t>(std::bit_ceil<std::uint64_t>(task.rows())), 8, most_rows));
+  std::vector<Config> tiles;
+  for (const int m : {64, 128}) tiles.push_back({Loop::KeysOnM, m, rows, m});
+  for (const int m : {64, 128}) {
+    if (most_rows >= 16) tiles.push_back({Loop::QueriesOnM, m, m, halves <= 448 ? 64 : 32});
+  }
+  return tiles;
+}
+
+std::vector<Config> wgmma_tiles(const Task& task) {
+  constexpr int64_t kWidest = 256, kSlabSize = 64;
+  const int parts = task.v_size <= kWidest ? 1 : 2;
+  if (!task.target.is_hopper() || (parts == 2 && task.v_size % (2 * kSlabSize) != 0)) return {};
+  const auto rows = static_cast<int>(std::min<int64_t>(ceil_div(task.rows(), 16) * 16, 64));
+  std::vector<Config> tiles;
+  for (const int keys : {32, 64, 128}) {
+    // The scores of 128 keys need the registers that wide values take, and 32 are only for want of shared memory.
+    if (keys == 128 ? task.v_size > 128 : keys == 32 && task.elements_per_key() <= kWidest) continue;
+    tiles.push_back({Loop::Wgmma, 64, rows, keys, parts});
+    if (parts == 1 && task.rows() > 64) tiles.push_back({Loop::Wgmma, 128, 128, keys});
+  }
+  return tiles;
+}
+
+/// 1, and the two largest that take at most half of the SMs: in a fuller GPU, clusters crowd some SMs and leave others
+/// idle. Several requests may differ in length, and need shares that do.
+std::vector<int> clusters_for(const Task& task, const Config& config) {
+  constexpr int kMostGroupsOfSms = 8;  // A cluster lies within one.
+  std::vector<int> sizes{1};
+  if (!task.target.is_hopper() || task.requests != 1) return sizes;
+  const int64_t most = task.target.sm_count / std::max<int64_t>(2 * sequences(task, config), kMostGroupsOfSms);
+  for (int size = 16; size > 1 && sizes.size() < 3; size /= 2) {
+    if (size <= most) sizes.push_back(size);
+  }
+  return sizes;
+}
+
+/// A grid that is a multiple of the sequences gives no block parts of two, if their lengths are equal.
+std::set<int> grids_for(const Task& task, const Config& config) {
+  const int64_t count = sequences(task, config);
+  const int sms = task.target.sm_count;
+  if (config.cluster > 1) return {static_cast<int>(count * config.cluster)};
+  std::set<int> grids;
+  for (const int places : {sms, residents(task, config) * sms}) {
+    grids.insert(places);
+    const int64_t even = count > places ? ceil_div(count, ceil_div(count, places)) : places / count * count;
+    if (places == sms || 10 * even >= 9 * places) grids.insert(static_cast<int>(even));
+    for (int64_t parts = places / count / 2; parts >= 2 && places == sms; parts /= 2) {
+      grids.insert(static_cast<int>(count * parts));
+    }
+  }
+  return grids;
+}
+
+/// For each number of blocks in an SM, the most stages that fit.
+std::set<int> stages_for(const Task& task, Config config, int fewest) {
+  std::set<int> counts;
+  for (const int blocks : {1, 2, 4}) {
+    config.stages = kMostStages;
+    while (config.stages >= fewest && shared_bytes(task, config) > task.target.shared_bytes_for(blocks))
+      --config.stages;
+    if (config.stages >= fewest && (blocks < 4 || residents(task, config) == 4)) counts.insert(config.stages);
+  }
+  return counts;
+}
+
+void add_variants(const Task& task, Config config, int fewest_stages, std::vector<Config>& configs) {
+  for (const int cluster : clusters_for(task, config)) {
+    config.cluster = cluster;
+    for (const int stages : stages_for(task, config, fewest_stages)) {
+      config.stages = stages;
+      for (const int blocks : grids_for(task, config)) configs.emplace_back(config).blocks = blocks;
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<Config> configurations(const Task& task) {
+  std::vector<Config> configs;
+  for (const Config& tile : mma_sync_tiles(task)) add_variants(task, tile, 2, configs);
+  // Where shared memory is small for such heads, fewer warps do with less.
+  if (configs.empty()) add_variants(task, {Loop::KeysOnM, 32, 8, 32}, 1, configs);
+  for (const Config& tile : wgmma_tiles(task)) add_variants(task, tile, 2, configs);
+  return configs;
+}
+
+}  // namespace fusemm::native::attention

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "backends/native/attention/config.h"
+
+namespace fusemm::native::attention {
+
+plan::KernelSource generate(const Task& task, const Config& config);
+
+}  // namespace fusemm::native::attention
