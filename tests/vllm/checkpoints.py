@@ -7,7 +7,7 @@ that bfloat16 and float16 both represent, so a checkpoint means the same whichev
 import json
 import re
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -87,6 +87,38 @@ GPT_OSS = _COMMON | {
     },
 }
 
+# Its latent cache has the real sizes, and it has no experts.
+DEEPSEEK = _family(
+    "DeepseekV3",
+    "deepseek_v3",
+    num_attention_heads=16,
+    num_key_value_heads=16,
+    head_dim=64,
+    kv_lora_rank=512,
+    q_lora_rank=None,
+    qk_rope_head_dim=64,
+    qk_nope_head_dim=128,
+    v_head_dim=128,
+    first_k_dense_replace=2,
+)
+# Its values are smaller than its keys, and only its first layer has a window and sinks.
+MIMO = _family(
+    "MiMoV2Flash",
+    "mimo_v2_flash",
+    head_dim=192,
+    v_head_dim=128,
+    swa_head_dim=192,
+    swa_v_head_dim=128,
+    swa_num_attention_heads=4,
+    swa_num_key_value_heads=2,
+    hybrid_layer_pattern=[1, 0],
+    sliding_window_size=20,
+    add_swa_attention_sink_bias=True,
+    layernorm_epsilon=1e-5,
+    moe_layer_freq=[0, 0],
+)
+_OTHERS = {"gpt_oss": GPT_OSS, "deepseek": DEEPSEEK, "mimo": MIMO}
+
 
 def generator_for(name):
     return torch.Generator().manual_seed(zlib.crc32(name.encode()))
@@ -104,7 +136,11 @@ def input_of(layer):
 def random_weights(config, seed=0):
     """Every layer keeps its input's magnitude, and logits have a deviation of about 2."""
     hidden, head, weights = config["hidden_size"], config["head_dim"], {}
-    queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
+    heads, kv_heads, v_head = (
+        config["num_attention_heads"],
+        config["num_key_value_heads"],
+        config.get("v_head_dim", head),
+    )
 
     kind = config["model_type"]
     is_gemma = kind.startswith("gemma")
@@ -141,8 +177,16 @@ def random_weights(config, seed=0):
     for layer in (f"model.layers.{number}" for number in range(config["num_hidden_layers"])):
         norm(f"{layer}.input_layernorm", hidden)
         norm(f"{layer}.post_attention_layernorm", hidden)
-        shapes = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, queries)}
-        for part, shape in shapes.items():
+        if latent := config.get("kv_lora_rank"):
+            plain, rotary = config["qk_nope_head_dim"], config["qk_rope_head_dim"]
+            shapes = {"q": (heads * (plain + rotary), hidden), "kv_b": (heads * (plain + v_head), latent)}
+            linear(f"{layer}.self_attn.kv_a_proj_with_mqa", latent + rotary, hidden)
+            norm(f"{layer}.self_attn.kv_a_layernorm", latent)
+        else:
+            shapes = {"q": (heads * head, hidden), "k": (kv_heads * head, hidden), "v": (kv_heads * v_head, hidden)}
+        if kind == "mimo_v2_flash" and layer.endswith(".0"):
+            weights[f"{layer}.self_attn.attention_sink_bias"] = normal(f"{layer} sinks", heads)
+        for part, shape in (shapes | {"o": (hidden, heads * v_head)}).items():
             has_bias = config["attention_bias"] or (kind == "qwen2" and part != "o")
             linear(f"{layer}.self_attn.{part}_proj", *shape, bias=has_bias)
         if kind in ("gemma2", "gemma3_text"):
@@ -349,14 +393,22 @@ def _save(folder, config, tensors, weights):
     return Checkpoint(folder, config, tensors, weights)
 
 
+def rewritten(checkpoint, changes):
+    """A tensor that is given as None is left out."""
+    tensors = {name: tensor for name, tensor in (checkpoint.tensors | changes).items() if tensor is not None}
+    save_file(tensors, checkpoint.folder / "model.safetensors")
+    return replace(checkpoint, tensors=tensors)
+
+
 def write(folder, model="dense", form="bf16", *, seed=0, quantizes_routers=False, **changes):
     """`form` is a Format, its key, or "mxfp4" for "gpt_oss". `changes` go into config.json, and the weights follow."""
     form = (FORMATS | {"mxfp4": GPT_OSS_MXFP4})[form] if isinstance(form, str) else form
-    config = (MODELS | FAMILIES | {"gpt_oss": GPT_OSS})[model] | changes
+    config = (MODELS | FAMILIES | _OTHERS)[model] | changes
     weights, tensors = random_weights(config, seed), {}
+    latent = [key.removesuffix(".weight") for key in weights if re.search("kv_._proj", key)]  # They keep 16 bits.
     for key, weight in weights.items():
-        if key.endswith("_proj.weight") or (quantizes_routers and key.endswith(".gate.weight")):
-            layer = key.removesuffix(".weight")
+        layer = key.removesuffix(".weight")
+        if layer not in latent and key.endswith(("_proj.weight", *[".gate.weight"] * quantizes_routers)):
             parts, weights[key] = form.layer(layer, weight)
             tensors |= {f"{layer}.{name}": part.contiguous() for name, part in parts.items()}
         elif key.endswith("_proj") and form is GPT_OSS_MXFP4:
@@ -368,10 +420,11 @@ def write(folder, model="dense", form="bf16", *, seed=0, quantizes_routers=False
     if form.config:
         routers = [key.removesuffix(".weight") for key in weights if key.endswith(".mlp.gate.weight")]
         routers = [] if quantizes_routers else routers
+        spared = [*routers, *latent, "lm_head"]
         unquantized = {
-            "compressed-tensors": {"ignore": [*routers, "lm_head"]},
-            "modelopt": {"ignore": [*routers, "lm_head"]},
-            "fp8": {"modules_to_not_convert" if "fmt" in form.config else "ignored_layers": [*routers, "lm_head"]},
+            "compressed-tensors": {"ignore": spared},
+            "modelopt": {"ignore": spared},
+            "fp8": {"modules_to_not_convert" if "fmt" in form.config else "ignored_layers": spared},
             "awq": {"modules_to_not_convert": ["mlp.gate"] if routers else None},
         }
         config = {"quantization_config": form.config | unquantized.get(form.config["quant_method"], {})} | config

@@ -1,68 +1,16 @@
-"""Fused decoder layers and the attention back end, against vLLM's own code for each family. They run on the CPU."""
+"""Fused decoder layers, against vLLM's own code for each family. They run on the CPU."""
 
 import checkpoints
 import pytest
 import ranks
 import steps
 import torch
+from decoders import FULL, PIECEWISE, TINY, assert_like_vllm, error, load, notes
 from fusemm import _core
 from fusemm.vllm import _head
 from vllm.compilation.caching import aot_compile_hash_factors
-from vllm.config import CUDAGraphMode
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader.reload.layerwise import finalize_layerwise_reload, initialize_layerwise_reload
-
-TINY = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128, "head_dim": 64, "vocab_size": 128}
-TINY |= {"num_experts": 2, "max_position_embeddings": 64}
-SERVER = {"most_tokens": 2, "max_model_len": 32, "max_num_seqs": 2}
-FULL, PIECEWISE = CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE
-ROUNDING = 0.015  # The relative error that bfloat16 leaves after two layers.
-
-
-def load(folder, model="mistral", form="ct_int4", count=1, rank=0, changes=None, **arguments):
-    checkpoint = checkpoints.write(folder, model, form, **TINY | (changes or {}))
-    config = ranks.configure(checkpoint, count, **SERVER | arguments)
-    return config, ranks.load(config, rank)
-
-
-def notes(model):
-    """The start-up table's, for the last decoder layer and its attention."""
-    start_up = next(module.fusemm_start_up for module in model.modules() if hasattr(module, "fusemm_start_up"))
-    rows = {name.rpartition(".")[2]: text for name, _, text in start_up._fusion.rows}
-    return rows["1"], rows["attn"]
-
-
-def unfuse(config, model):
-    """Leaves only vLLM's code around the same matmuls."""
-    for layer in model.model.layers:
-        vars(layer).pop("forward", None)
-    for layer in config.compilation_config.static_forward_context.values():
-        if hasattr(layer, "attn_backend"):
-            layer.attn_backend, layer.impl.__class__ = layer.attn_backend.__base__, type(layer.impl).__base__
-
-
-def error(y, expected):
-    return float((y.float() - expected.float()).norm() / expected.float().norm())
-
-
-def serve(runner):
-    """A prefill that passes the window, and a mixed batch. Then decoding, padded as for each kind of CUDA graph."""
-    states = [runner.step([21, 2]), runner.step([1, 2], 23, PIECEWISE), runner.step([1, 1])]
-    states += [runner.step([1, 0], 2, FULL), runner.step([1], 2, PIECEWISE)]
-    return torch.cat(states), [half for layer in runner.layers for half in steps.halves(layer)]
-
-
-def assert_like_vllm(config, model, bound=ROUNDING, **options):
-    runner = steps.Runner(config, model, **options)
-    states, caches = serve(runner)
-    assert [layer.flash_calls for layer in runner.layers] == [2, 2]
-    unfuse(config, model)
-    expected_states, expected_caches = serve(steps.Runner(config, model, **options))
-    assert max(map(error, states, expected_states)) < 2 * bound and error(states, expected_states) < bound
-    for cache, expected in zip(caches, expected_caches, strict=True):
-        is_unused, was_unused = ((each.view(torch.uint8) == steps.UNUSED).all(-1) for each in (cache, expected))
-        assert torch.equal(is_unused, was_unused)
-        assert error(cache.float()[~is_unused], expected.float()[~is_unused]) < bound
 
 
 def traced_operators(config, model):
@@ -151,17 +99,9 @@ def test_after_a_warm_up_nothing_is_planned(server, monkeypatch):
     runner.warm_up(2)
     assert all((layer.kv_cache.view(torch.uint8) == steps.UNUSED).all() for layer in runner.layers)
     monkeypatch.setattr(_core, "compile", lambda *_: pytest.fail("planned a program"))
-    for counts in [1], [3, 4], [1, 1, 1], [2, 2, 2, 2], [2, 3]:
+    for counts in [1], [3, 4], [1, 1, 1], [2, 2, 2, 2], [2, 3], [2, 1, 2]:
         assert runner.step(counts).isfinite().all()
     assert runner.layers[0].flash_calls == 2
-
-
-@pytest.mark.parametrize(("counts", "is_uniform"), [([2, 2, 0], True), ([2, 1, 1], False), ([1, 2, 0], False)])
-def test_only_equal_numbers_of_tokens_decode(server, counts, is_uniform):
-    runner = steps.Runner(*server)
-    padded = runner.step(counts, 6, FULL)
-    assert runner.layers[0].flash_calls == (not is_uniform)
-    assert error(padded, steps.Runner(*server).step(counts)) < ROUNDING
 
 
 def test_a_whole_graph_for_mixed_batches_holds_only_flash_attention(server, monkeypatch):
@@ -204,7 +144,8 @@ def test_vllm_splits_its_graph_at_our_attention_and_keys_its_cache_by_the_fusion
         ({}, {"enable_lora": True}, "LoRA", "decoding"),
         ({}, {"attention_backend": "TRITON_ATTN"}, "its attention is vLLM's", "TritonAttentionBackend"),
         ({}, {"additional_config": {"fusemm": {"fuse": False}}}, "turns fusion off", "turns fusion off"),
-        ({"head_dim": 32}, {}, "its attention is vLLM's", "32 elements"),
+        ({"head_dim": 32}, {}, "32 elements", "decoding"),
+        ({"head_dim": 40, "num_attention_heads": 16}, {}, "its attention is vLLM's", "head size is 40"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, {}, "DynamicNTKScaling", "decoding"),
         (
             {"llama_4_scaling": {"beta": 0.1, "original_max_position_embeddings": 8}},

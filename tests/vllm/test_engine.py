@@ -11,6 +11,7 @@ import os
 from collections import Counter
 from functools import cache, partial
 from importlib.metadata import version
+from unittest import mock
 
 import checkpoints
 import engines
@@ -30,6 +31,7 @@ LAYERS = {
     "dense": Counter(qkv_proj=2, o_proj=2, gate_up_proj=2, down_proj=2),
     "moe": Counter(qkv_proj=2, o_proj=2, experts=2),
     "gpt_oss": Counter(experts=2),
+    "deepseek": Counter(q_proj=2, o_proj=2, gate_up_proj=2, down_proj=2),
 }
 READS_ACTIVATION_ORDER = version("vllm").startswith("0.26.")
 ROUNDS_INT8_EXPERTS = not version("vllm").startswith("0.26.")  # It passes over their dynamic input_activations.
@@ -175,6 +177,55 @@ def test_fused_layers_are_as_accurate_as_vllms(bench, report, tmp_path, model, f
         our_worst, their_worst = (worst_distance(run.result, exact, phase) for run in (fused, unfused))
         report(f"{phase}: to float32, fused {ours:.4f} ({our_worst:.4f}), unfused {theirs:.4f} ({their_worst:.4f})")
         assert ours <= AS_ACCURATE * theirs < 0.5 and (model == "moe" or our_worst <= OUTLIER * their_worst)
+
+
+def score_and_watch_attention(llm):
+    """Also counts the launches of our attention, and the calls whose requests differ in their numbers of tokens."""
+    from fusemm.vllm import _decoding
+
+    decode_attention, uneven = _decoding.decode_attention, []
+
+    def watch(*arguments, query_starts=None, **options):
+        if query_starts is not None:
+            uneven.append(len(query_starts.diff().unique()) > 1)
+        return decode_attention(*arguments, query_starts=query_starts, **options)
+
+    with (
+        mock.patch.object(_decoding, "decode_attention", watch),
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler,
+    ):
+        scores = score(llm)
+        torch.cuda.synchronize()
+    return scores, sum(event.name.startswith("fusemm_attention") for event in profiler.events()), sum(uneven)
+
+
+NGRAMS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+DECODING = {
+    "sinks": ("gpt_oss", "mxfp4", {}),
+    "speculation": ("dense", "ct_int4", {"speculative_config": NGRAMS}),
+    "latent": ("deepseek", "ct_int4", {"attention_backend": "FLASH_ATTN_MLA"}),
+    "latent_fp8": ("deepseek", "ct_int4", {"attention_backend": "FLASHMLA", "kv_cache_dtype": "fp8"}),
+}
+
+
+@pytest.mark.parametrize("case", DECODING)
+def test_decode_attention_is_as_accurate_as_vllms(bench, report, tmp_path, case):
+    """Ours runs in CUDA graphs, which without torch.compile take little time to make."""
+    model, form, arguments = DECODING[case]
+    whole = {"mode": 0} | graphs("FULL_DECODE_ONLY")
+    run = bench.fusemm(
+        model, form, score_and_watch_attention, enforce_eager=False, compilation_config=whole, **arguments
+    )
+    ours, launches, uneven = run.result
+    report(f"{launches} launches of attention, of which {uneven} with different numbers of tokens")
+    assert launches > 0 and run.counters["num_cudagraph_captured"] > 0 and (uneven > 0) == (case == "speculation")
+    exact = score_in_transformers(bench.checkpoint(model, form).dequantized(tmp_path / "plain", torch.float32).folder)
+    our_error, our_worst = distance(ours, exact, "decode"), worst_distance(ours, exact, "decode")
+    report(f"to float32, ours {our_error:.4f} ({our_worst:.4f})")
+    theirs = bench.fusemm(model, form, additional_config={"fusemm": {"fuse": False}}, **arguments).result
+    their_error, their_worst = distance(theirs, exact, "decode"), worst_distance(theirs, exact, "decode")
+    report(f"to float32, vLLM's attention {their_error:.4f} ({their_worst:.4f})")
+    assert our_error <= AS_ACCURATE * their_error < 0.5 and (model == "gpt_oss" or our_worst <= OUTLIER * their_worst)
 
 
 def vllm_kernels(model, form):
@@ -355,8 +406,7 @@ def score_and_speculate(llm):
 
 
 def test_speculation_by_ngrams(bench, report, assert_like_eager):
-    config = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
-    run = bench.fusemm("dense", "ct_int4", score_and_speculate, speculative_config=config, disable_log_stats=False)
+    run = bench.fusemm("dense", "ct_int4", score_and_speculate, speculative_config=NGRAMS, disable_log_stats=False)
     scores, accepted, _ = run.result
     report(f"accepted {accepted:.0%}")
     assert accepted > 0.5  # The fixed tokens repeat.

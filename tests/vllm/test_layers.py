@@ -8,10 +8,10 @@ import fusemm.torch
 import pytest
 import ranks
 import torch
+from checkpoints import rewritten
 from fusemm import _core
 from fusemm.torch._tensors.packed import parse
 from fusemm.vllm import _slabs
-from safetensors.torch import save_file
 from torch.nn import functional
 from transformers import AutoModelForCausalLM, GptOssConfig
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
@@ -325,13 +325,6 @@ def test_projections_that_are_merged_on_disk(tmp_path, form):
     qkv = torch.cat([project(checkpoint, f"self_attn.{name}_proj", x) for name in "qkv"], -1)
     assert error(result(block.self_attn.qkv_proj, x), qkv) < bound(form)
     assert error(block.mlp(x), mlp(checkpoint, "mlp", x)) < bound(form)
-
-
-def rewritten(checkpoint, changes):
-    """A tensor that is given as None is left out."""
-    tensors = {name: tensor for name, tensor in (checkpoint.tensors | changes).items() if tensor is not None}
-    save_file(tensors, checkpoint.folder / "model.safetensors")
-    return dataclasses.replace(checkpoint, tensors=tensors)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,8 @@ from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 
 from ..torch._ops.decoder import Cache, Norm, Projection, Rope, feed_forward, project_qkv
 from ..torch._runtime import define
-from ._attention import cache_of, decodes
+from ._attention import cache_of
+from ._decoding import batch_of
 from ._linear import FusemmLinearMethod
 from ._programs import Calls, landmarks
 from ._router_logits import router_logits
@@ -107,7 +108,8 @@ class FusedLayer:
 
     def install(self, layer: Any, config: Any) -> None:
         layer.forward = self.forward
-        self.parts.attention.impl.fused_layer, self.parts.attention.impl.other_calls = self, self._qkv_calls
+        impl = self.parts.attention.impl
+        impl.fused_layer, impl.programs.other_calls = self, self._qkv_calls
         splitting_ops = config.compilation_config.splitting_ops
         if _VLLMS_ATTENTION in splitting_ops and _OUR_ATTENTION not in splitting_ops:
             splitting_ops.append(_OUR_ATTENTION)
@@ -155,7 +157,7 @@ class FusedLayer:
             cache = cache_of(layer)
             arguments = self._qkv_arguments(positions, Cache(slots=_slots_for(x, slots), **cache))
             query, _, _, stream = project_qkv(x, residual=residual, **arguments)
-            result = impl.decode(layer, query, cache, metadata).flatten(1) if decodes(metadata) else None
+            result = impl.decode(layer, query, cache, metadata).flatten(1) if batch_of(metadata) else None
         streams = [] if stream is None else [stream]
         if get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE:
             output = self._outputs.get("attention", x, self._width)

@@ -1,21 +1,23 @@
 """Finds the decoder layers whose code is known, and fuses them. Any other keeps its own code."""
 
 from collections.abc import Hashable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from vllm import envs
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.platforms import current_platform
 
-from . import _attention
+from . import _attention, _latent
+from ._batches import reason_not_to_decode
 from ._decoder import FixedOutputs, FusedExpertsLayer, FusedLayer, FusedTransformersLayer, Parts
 from ._linear import FusemmLinearMethod
 from ._method import first_reason
 from ._options import options_of
-from ._releases import check_subclasses, cuts_sequences
+from ._releases import cuts_sequences
 
 _LAYERS = "vllm.model_executor.layers."
 _MODELS = "vllm.model_executor.models."
@@ -47,6 +49,7 @@ _ROPES = {
     for name in ("base.", "llama3_rope.Llama3", "yarn_scaling_rope.YaRNScaling", "linear_scaling_rope.LinearScaling")
 }
 _FOREIGN_ROPES = "default", "llama3", "yarn", "linear"
+_HEAD_SIZES = 64, 128, 256  # Those whose norms and RoPE fit in a matmul's epilogue.
 
 
 class _Table(NamedTuple):
@@ -125,7 +128,8 @@ def _parts_obstacle(layer: Any, parts: Parts, dtype: torch.dtype) -> str:
     norms = [norm for name, norm in parts._asdict().items() if name.endswith("norm") and norm is not None]
     rope = getattr(parts.rope, "rope_type", None) if _is_foreign(layer) else _class_of(parts.rope)
     reasons = {
-        "its attention is vLLM's": parts.attention.attn_backend is not _attention.Backend,
+        "its attention is vLLM's": not isinstance(parts.attention.impl, _attention.Impl),
+        f"its heads have {parts.attention.head_size} elements": parts.attention.head_size not in _HEAD_SIZES,
         "its QKV projection is vLLM's": not _is_ours(parts.qkv),
         f"its rotary embedding is {rope}": rope not in (*_ROPES, *_FOREIGN_ROPES),
         "one of its norms is not a plain RMSNorm": not all(
@@ -168,7 +172,6 @@ class Fusion:
     """Gives a model's attention layers our back end, and fuses its decoder layers, wherever it can."""
 
     def __init__(self, model: nn.Module, config: Any, has_our_layers: bool) -> None:
-        check_subclasses(_attention.Backend, _attention.Builder, _attention.Impl)
         self.layers: list[FusedLayer] = []
         self.rows: list[Row] = []
         self._model, self._config, self._outputs = model, config, FixedOutputs()
@@ -182,16 +185,18 @@ class Fusion:
         self._obstacle = first_reason(reasons)
         for name, module in model.named_modules():
             if isinstance(module, Attention):
-                self.rows.append(self._adopt(name, module))
+                self.rows.append(self._adopt(name, module, _attention))
                 if name.count(".") > 1:
                     self.rows.append(self._fuse(name.rsplit(".", 2)[0]))
+            elif isinstance(module, MLAAttention):
+                self.rows.append(self._adopt(name, module, _latent))
 
-    def _adopt(self, name: str, layer: Any) -> Row:
-        if reason := self._obstacle or _attention.obstacle(layer, self._config):
+    def _adopt(self, name: str, layer: Any, backend: ModuleType) -> Row:
+        if reason := self._obstacle or backend.obstacle(layer, self._config):
             return Row(name, False, reason)
-        _attention.adopt(layer, self._config, self._ready)
-        reason = _attention.reason_not_to_decode(self._config)
-        return Row(name, not reason, reason or "decoding, with FlashAttention for other batches")
+        backend.adopt(layer, self._config, self._ready)
+        reason = reason_not_to_decode(self._config)
+        return Row(name, not reason, reason or backend.NOTE)
 
     def _fuse(self, name: str) -> Row:
         layer: Any = self._model.get_submodule(name)
