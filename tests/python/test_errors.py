@@ -11,6 +11,11 @@ CODES, INT4 = W.to(E4M3), ft.quantize_int4(W, group_size=64)
 PACKED = ft.pack(INT4)
 QUERY, CACHE = randn(2, 4, 64), randn(2, 16, 2, 64)
 CHOICES, DOWN = torch.zeros(3, 1, dtype=torch.int64), randn(2, 128, 32)
+ENDS = torch.arange(3, dtype=torch.int32)
+
+
+def attend(**options):
+    return ft.decode_attention(QUERY, CACHE, CACHE, **options)
 
 
 def int4(**changes):
@@ -115,6 +120,19 @@ CASES = [
     (TypeError, "query is torch.float32", lambda: ft.decode_attention(QUERY.float(), CACHE, CACHE)),
     (ValueError, "values has shape", lambda: ft.decode_attention(QUERY, CACHE, CACHE[:, :8])),
     (ValueError, "lengths has shape", lambda: ft.decode_attention(QUERY, CACHE, CACHE, lengths=CHOICES)),
+    (TypeError, "starts is torch.bfloat16", lambda: attend(starts=QUERY[:, 0, 0])),
+    (ValueError, "starts has shape", lambda: attend(starts=CHOICES)),
+    (TypeError, "sinks is torch.int32", lambda: attend(sinks=ENDS)),
+    (ValueError, "sinks has shape", lambda: attend(sinks=QUERY[0])),
+    (TypeError, "ring must be True or False", lambda: attend(ring=1)),
+    (ValueError, "query_starts and max_tokens must be given together", lambda: attend(query_starts=ENDS)),
+    (ValueError, "query_starts has shape", lambda: attend(query_starts=ENDS[None], max_tokens=1)),
+    (ValueError, "query_starts is empty", lambda: attend(query_starts=ENDS[:0], max_tokens=1)),
+    (ValueError, "max_tokens is 0", lambda: attend(query_starts=ENDS, max_tokens=0)),
+    (ValueError, "lengths has shape", lambda: attend(query_starts=ENDS, max_tokens=1, lengths=ENDS)),
+    (ValueError, "exactly one of values and value_size", lambda: attend(value_size=16)),
+    (ValueError, "exactly one of values and value_size", lambda: ft.decode_attention(QUERY, CACHE)),
+    (ValueError, "value_size is 1024", lambda: ft.decode_attention(QUERY, CACHE, value_size=1024)),
     (ValueError, "decode_attention.*heads", lambda: ft.decode_attention(QUERY[:, :3], CACHE, CACHE)),
     (TypeError, "strict must be a bool", lambda: fusemm.options(strict="yes").__enter__()),
     (TypeError, "target must be", lambda: fusemm.explain(ft.linear, X, W, target=90)),
