@@ -248,6 +248,18 @@ def edit_tensor(folder, key, change):
     save_file(tensors, folder / "model.safetensors")
 
 
+def add_fp8_cache(folder, strategy="tensor", names=("k_scale", "v_scale"), layers=1, **settings):
+    """Gives the scales, by layer and part. The keys' are so small that some are clamped."""
+    scales = torch.tensor([[0.003, 0.005], [0.02, 0.05]])[:, : 2 if strategy == "attn_head" else 1].view(2, -1, 1, 1)
+    scales = [scales * (1 + layer / 3) for layer in range(layers)]
+    for layer, pair in enumerate(scales):
+        for name, scale in zip(names, pair, strict=True):
+            add_tensor(folder, f"model.layers.{layer}.self_attn.{name}", scale.clone())
+    scheme = {"num_bits": 8, "type": "float", "strategy": strategy, "dynamic": False}
+    edit_config(folder, **settings or {"kv_cache_scheme": scheme})
+    return scales
+
+
 def add_tensor(folder, key, tensor):
     tensors = {name: stored.clone() for name, stored in load_file(folder / "model.safetensors").items()}
     save_file(tensors | {key: tensor}, folder / "model.safetensors", {"format": "pt"})

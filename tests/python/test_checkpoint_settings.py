@@ -121,6 +121,7 @@ def test_what_the_tools_write_besides_loads_in_silence(form, changes, write):
     ("form", "changes", "key"),
     [
         (ROWS, {"kv_cache_scheme": E4M3}, "kv_cache_scheme"),
+        (ROWS, {"kv_cache_scheme": E4M3 | {"type": "int"}}, "kv_cache_scheme"),
         (FP8, {"kv_cache_scheme": "static"}, "kv_cache_scheme"),
         (FP8, {"scale_fmt": "ue8m0"}, "scale_fmt"),
         (GPTQ, {"activation": {"mode": "w4afp8"}}, "activation"),

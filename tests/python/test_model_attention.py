@@ -7,7 +7,7 @@ import torch
 from fusemm.torch import from_pretrained, quantize
 from tiny_models import error, reference_of, tiny_model, tokens, transformers
 
-from fusemm.torch._models import attention  # isort: skip (It needs transformers.)
+from fusemm.torch._models.attention import plain  # isort: skip (It needs transformers.)
 
 CAPPED = {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4, "num_hidden_layers": 2, "sliding_window": 3}
 
@@ -21,7 +21,7 @@ def eager_reference(original, model):
 @pytest.mark.parametrize("architecture", ["gemma2", "vaultgemma"])
 @pytest.mark.parametrize("way", ["quantize", "from_pretrained"])
 def test_the_soft_cap_is_kept(architecture, way, tmp_path, monkeypatch):
-    monkeypatch.setattr(attention, "_QUERIES_AT_ONCE", 2)
+    monkeypatch.setattr(plain, "_QUERIES_AT_ONCE", 2)
     original = tiny_model(architecture, **CAPPED)
     if way == "quantize":
         model = quantize(copy.deepcopy(original), "int4")
@@ -52,7 +52,7 @@ def test_a_capped_model_compiles_as_one_graph_for_any_length():
     model = quantize(tiny_model("gemma2", **CAPPED | {"num_hidden_layers": 1}), "int4")
     graphs = []
     compiled = torch.compile(model.forward, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
-    for length in 4, 5, 7:
+    for length in 4, 5, 20:
         ids = tokens(length=length)
         assert error(compiled(ids, use_cache=False).logits, model(ids).logits) < 1e-5
     assert len(graphs) <= 2
@@ -67,10 +67,11 @@ def test_a_capped_model_that_cannot_use_our_attention_leaves_sdpa(monkeypatch):
 
 def test_sinks_are_kept():
     original = tiny_model("gpt_oss", num_local_experts=2, num_experts_per_tok=1, num_hidden_layers=2, sliding_window=3)
-    model = copy.deepcopy(original)
-    model.config._attn_implementation = "sdpa"
-    quantize(model, "int4")
-    assert error(model(tokens()).logits, eager_reference(original, model)(tokens()).logits) < 1e-4
+    model = quantize(copy.deepcopy(original), "int4")
+    got, expected = (each(tokens(), output_attentions=True) for each in (model, eager_reference(original, model)))
+    assert model.config._attn_implementation == "fusemm"
+    assert error(model(tokens()).logits, expected.logits) < 1e-4
+    assert error(torch.stack(got.attentions), torch.stack(expected.attentions)) < 1e-4
 
 
 def test_a_class_that_makes_its_own_mask_stays_causal():

@@ -90,8 +90,7 @@ def test_generate_follows_plain_pytorch(architecture, cache, padding, device, mo
 
     expected = reference.generate(prompt, attention_mask=mask, prefix_allowed_tokens_fn=same_tokens, **options)
     assert error(torch.stack(got.logits), torch.stack(expected.logits)) < 0.01
-    if not padding:
-        assert len(calls) == (6 if cache == "static" else 0)
+    assert len(calls) == 6
 
 
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}

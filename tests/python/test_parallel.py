@@ -89,6 +89,8 @@ def check_models(mesh, device, dtype, tolerance, folder):
     for name in CHECKPOINTS:
         whole, split = (from_pretrained(folder / name, device=device, dtype=dtype, mesh=m) for m in (None, mesh))
         check_same_model(split, whole, mesh, device, tolerance * (5 if "fp8" in name else 1))
+    cached = [from_pretrained(folder / "fp8-cache", device=device, dtype=dtype, mesh=m) for m in (mesh, None)]
+    check_same_model(*cached, mesh, device, tolerance * 5)
     experts = [from_pretrained(folder / "gpt-oss", device=device, dtype=dtype, mesh=m) for m in (mesh, None)]
     check_same_model(*experts, mesh, device, tolerance, attention_is_split=False)
     if device == "cpu":
@@ -136,6 +138,8 @@ def run_ranks(count, device, folder):
     for name, (architecture, form) in CHECKPOINTS.items():
         writers.write(tiny_model(architecture), form, folder / name)
     writers.write(gpt_oss(), writers.gpt_oss(), folder / "gpt-oss")
+    writers.write(tiny_model(), writers.compressed_packed(), folder / "fp8-cache")
+    writers.add_fp8_cache(folder / "fp8-cache", "attn_head")
     # The server imports these once for all ranks.
     classes = [f"transformers.models.{name}.modeling_{name}" for name in ("llama", "gpt2")]
     torch.multiprocessing.set_forkserver_preload(["fusemm.torch._models.loading.load", "torch._dynamo", *classes])

@@ -6,7 +6,8 @@ from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
-from .config import CACHE, PER_TOKEN, UNROUNDED, Keys, Section, say_coarser
+from . import cache
+from .config import PER_TOKEN, UNROUNDED, Keys, Section, say_coarser
 from .fp8 import CODES
 from .layer import (
     E2M1,
@@ -27,9 +28,8 @@ from .layer import (
 )
 
 _KEYS = Keys(
-    "quant_method format config_groups ignore sparsity_config",
+    f"quant_method format config_groups ignore sparsity_config {cache.KEY}",
     "version quantization_status global_compression_ratio run_compressed dequantize use_optimized_inference",
-    coarser=CACHE,
     refused={
         "transform_config": "fusemm applies no transforms to activations",
         "moe_sparsity_config": "fusemm builds each layer with all its experts",
@@ -240,6 +240,7 @@ class CompressedTensors(CheckpointFormat):
         formats = chain(*_FORMATS.values(), (kind.format for kind in _FP4.values()), ["mixed-precision"])
         form = config.choice("format", dict.fromkeys(formats))
         _KEYS.check(config)
+        self.cache = cache.scheme_of(config)
         if config.values.get("sparsity_config"):
             config.section("sparsity_config").choice("format", ["dense"])
             _SPARSITY.check(config.section("sparsity_config"))

@@ -10,7 +10,6 @@ from typing import Any
 
 PER_TOKEN = "each token gets a scale of its own"
 UNROUNDED = "these activations are not rounded"
-CACHE = {"kv_cache_scheme": "the KV cache keeps the model's type"}
 SPARED_LAYERS = "lm_head modules_to_not_convert modules_to_convert modules_in_block_to_quantize ignored_layers"
 _OFF = {"act_bits": (16, 32)}
 """Values that, like False, ask for no rounding."""

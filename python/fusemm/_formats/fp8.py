@@ -2,16 +2,17 @@
 
 from dataclasses import replace
 
-from .config import CACHE, PER_TOKEN, SPARED_LAYERS, Keys, Section, say_coarser
+from . import cache
+from .config import PER_TOKEN, SPARED_LAYERS, Keys, Section, say_coarser
 from .layer import E4M3, E8M0, EXPONENTS, CheckpointFormat, LayerFormat, Site, Stored, scaled
 
 CODES = Stored("weight", ("float8_e4m3fn",))
 E4M3_NAMES = ["e4m3", "e4m3fn", "float8_e4m3fn"]
 _KEYS = Keys(
-    "quant_method activation_scheme weight_block_size weight_per_tensor scale_fmt dequantize",
+    f"quant_method activation_scheme weight_block_size weight_per_tensor scale_fmt dequantize {cache.KEY}",
     f"{SPARED_LAYERS} packed_modules_mapping",
     only={"fmt": E4M3_NAMES},
-    coarser=CACHE | {"act_per_tensor": PER_TOKEN},
+    coarser={"act_per_tensor": PER_TOKEN},
 )
 _SCALES = ("weight_scale_inv", "weight_scale", "scale")
 _DEFAULT_BLOCK = 128
@@ -22,6 +23,7 @@ class Fp8(CheckpointFormat):
 
     def __init__(self, config: Section) -> None:
         _KEYS.check(config)
+        self.cache = cache.scheme_of(config)
         self._is_static = config.choice("activation_scheme", ["dynamic", "static"], "dynamic") == "static"
         self._keeps_input = config.get("dequantize", bool, False)
         self._has_exponents = config.choice("scale_fmt", ["float", "ue8m0"], "float") == "ue8m0"

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from .cache import CacheScheme
 from .weight_format import Factor, WeightFormat
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
@@ -150,6 +151,7 @@ class CheckpointFormat:
     """Scales of inputs and outputs divide a value only for it to be rounded, and multiplied again."""
     keeps_dtypes = False
     """Each tensor has the type that it ran in."""
+    cache: CacheScheme | None = None
 
     def layer(self, site: Site) -> LayerFormat:
         raise NotImplementedError

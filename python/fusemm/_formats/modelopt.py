@@ -3,18 +3,18 @@
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from .config import CACHE, UNROUNDED, Keys, Section, say_coarser
+from . import cache
+from .config import UNROUNDED, Keys, Section, say_coarser
 from .fp8 import CODES
 from .layer import E4M3, NVFP4, CheckpointFormat, LayerFormat, Site, Stored, nibbles, scaled
 
 SIDE_FILE, NESTED = "hf_quant_config.json", "quantization"
 """Its own file has the settings in an object of this name. Before version 0.31, config.json has none."""
-CACHE_KEYS = dict.fromkeys((*CACHE, "kv_cache_quant_algo", "kv_cache_quantized_layers"), *CACHE.values())
+CACHE_KEYS = cache.KEY, cache.ALGORITHM, cache.LAYERS
 _EXCLUDED = "ignore", "exclude_modules"
 _KEYS = Keys(
-    f"quant_method quant_algo group_size config_groups {' '.join(_EXCLUDED)} {NESTED}",
+    f"quant_method quant_algo group_size config_groups {' '.join(_EXCLUDED + CACHE_KEYS)} {NESTED}",
     "producer quant_library kv_cache_schema_version kv_cache_deployment_supported",
-    coarser=CACHE_KEYS,
     refused={
         "has_zero_point": "FP8 and NVFP4 have no zero points",
         "pre_quant_scale": "fusemm does not scale the columns of a layer's input",
@@ -56,6 +56,7 @@ class ModelOpt(CheckpointFormat):
             config |= replace(nested, values={key: value for key, value in nested.values.items() if key in nested})
         algorithm = config.choice("quant_algo", _ALGORITHMS)
         _KEYS.check(config)
+        self.cache = cache.scheme_of(config)
         self._config = config
         self._layer = replace(_ALGORITHMS[algorithm], why=f"quant_algo {config.values['quant_algo']}")
         self._excluded = [(key, str(pattern)) for key in _EXCLUDED for pattern in config.get(key, list, [])]

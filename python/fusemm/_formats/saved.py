@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from . import cache
 from .config import Keys, Section
 from .layer import (
     E2M1,
@@ -83,7 +84,8 @@ class Saved(CheckpointFormat):
 
     def __init__(self, config: Section) -> None:
         config.choice("version", [VERSION])
-        Keys("quant_method format version").check(config)
+        Keys(f"quant_method format version {cache.KEY}").check(config)
+        self.cache = cache.scheme_of(config)
 
     @staticmethod
     def layer(site: Site) -> LayerFormat:

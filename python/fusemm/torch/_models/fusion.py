@@ -61,9 +61,12 @@ class MergedLayers(Fusion):
             results.append(sharing.SharedResult(first.matmul, first.index, [layer.index for layer in others]))
         sharing.scope.results = tuple(results)
         try:
-            return self.forward(module, *args, **keywords)
+            return self._own_code(module, args, keywords)
         finally:
             sharing.scope.results = ()
+
+    def _own_code(self, module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        return self.forward(module, *args, **keywords)
 
     def describe(self, module: Any) -> str:
         return "; ".join(f"{', '.join(names)} are one matmul" for names in self._groups)

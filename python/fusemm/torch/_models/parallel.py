@@ -240,6 +240,8 @@ class Splitter:
         for group in [layers] if is_merged else zip(layers):
             take_over(group, PackedMatmul([parts[layer] for layer in group], dtype))
         RowParallelLinear(module.o_proj, self._mesh)._take_over(module.o_proj)
+        if hasattr(module, "cache_scales"):
+            module.cache_scales.keep_heads(ranks.rank * kv_shares // ranks.count, kv_shares)
         module.num_key_value_groups = module.num_key_value_groups * kv_shares // ranks.count
 
 

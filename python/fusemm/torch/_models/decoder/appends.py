@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.cache_utils import StaticCache, StaticLayer
 
 from ..._ops.decoder import Cache
+from ..attention.scales import E4M3, CacheScales
 
 _ROW_ALIGNMENT = 4
 """Slots. Rows that all start at multiples of 16 bytes share one program."""
@@ -30,20 +31,21 @@ class Appends:
         self._slots: dict[int, Tensor] = {}
         self._lengths: list[Tensor] = []
 
-    def target(self, index: int, shape: tuple[int, int, int], like: Tensor) -> Cache | None:
+    def target(self, index: int, shape: tuple[int, int, int], like: Tensor, scales: CacheScales | None) -> Cache | None:
         """Where one token of each request goes in that layer, for keys of [B, kv_heads, D]. It counts as appended."""
         layer = self.cache.layers[index]
         if not _is_plain(layer):
             return None
         keys, values = layer.keys, layer.values
-        expected = (*shape[:2], keys.shape[2], shape[2]), like.dtype, like.device
+        factors = (scales.k_scale, scales.v_scale) if scales is not None and keys.dtype == E4M3 else ()
+        expected = (*shape[:2], keys.shape[2], shape[2]), E4M3 if factors else like.dtype, like.device
         if any((part.shape, part.dtype, part.device) != expected for part in (keys, values)):
             return None
         if index not in self._slots:
             self.settle()
             self._find_slots(keys)
         self._lengths.append(layer.cumulative_length)
-        return Cache(keys.transpose(1, 2), values.transpose(1, 2), self._slots.pop(index))
+        return Cache(keys.transpose(1, 2), values.transpose(1, 2), self._slots.pop(index), *factors)
 
     def settle(self) -> None:
         if self._lengths:

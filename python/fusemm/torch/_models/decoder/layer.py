@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from ..._ops.decoder import Norm, feed_forward, project_qkv
 from ..._tensors.stored import aligned
 from ..analysis.reading import Unproven, follow, is_plain
+from ..attention import caches, paged, support
+from ..attention.scales import scales_of
 from ..fusion import Fusion, reaches_fusion
 from ..layers import QuantizedLinear, matmul_of
 from ..mlp import FusedMlp
@@ -19,7 +21,7 @@ from .rotary import Angles, angles_of
 from .routed import RoutedBlock
 
 _ARGUMENTS = ("position_embeddings", "attention_mask", "past_key_values")
-_PASSED_ON = ("position_ids", "use_cache")
+_PASSED_ON = ("position_ids", "use_cache", *paged.KEYWORDS)
 
 
 def _norm(owner: nn.Module, form: NormForm | None) -> Norm | None:
@@ -104,7 +106,7 @@ class FusedLayer(Fusion):
         heads, kv_heads = matmul.edges[1] // size, (matmul.edges[2] - matmul.edges[1]) // size
         cache, step, target = keywords.get("past_key_values"), appends.scope.appends, None
         if step is not None and step.cache is cache and tokens == 1:
-            target = step.target(attention.layer_idx, (batch, kv_heads, size), x)
+            target = step.target(attention.layer_idx, (batch, kv_heads, size), x, scales_of(attention))
         query, key, value, _ = project_qkv(
             x,
             matmul.projection(),
@@ -121,8 +123,10 @@ class FusedLayer(Fusion):
             key, value = target.keys, target.values
         assert key is not None and value is not None
         key, value = key.transpose(1, 2), value.transpose(1, 2)
-        if target is None and cache is not None:
-            key, value = cache.update(key, value, attention.layer_idx)
+        if target is not None and target.key_scale is not None and not support.is_ours(attention):
+            key, value = attention.cache_scales.decode(key, value, x.dtype)
+        elif target is None and cache is not None:
+            key, value = caches.update(attention, cache, key, value, attention.layer_idx, is_direct=True)
 
         home = sys.modules[form.home]
         attend = home.ALL_ATTENTION_FUNCTIONS.get_interface(

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..._ops.decoder import Rope
 from ..analysis.reading import Guards, is_plain
-from ..attention import may_read
+from ..attention.limits import may_read
 from ..fusion import Fusion
 
 

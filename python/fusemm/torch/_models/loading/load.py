@@ -31,7 +31,7 @@ from ..layers import is_quantized
 from ..schemes.choice import chosen_names, head_name
 from ..schemes.head import untie
 from ..schemes.quantizer import Quantizer
-from . import architecture, leftovers
+from . import architecture, cache_scales, leftovers
 from .architecture import EXPERT_LAYERS
 from .files import Checkpoint
 
@@ -252,6 +252,8 @@ def load(
     stored_keys = _stored_keys(model, checkpoint)
     is_as_saved = form is not None and form.keeps_dtypes and checkpoint.config.says("dtype", dtype_name(model.dtype))
     exact = None if is_as_saved else architecture.float32_keys(model)
+    if form is not None and form.cache is not None:
+        cache_scales.attach(model, checkpoint, form.cache, target)
     splitter = None if mesh is None else parallel.Splitter(model, mesh)
 
     values = partial(_read_finite, checkpoint.tensors(device=target), stored_keys)

@@ -229,7 +229,12 @@ def _config(schemes: Mapping[str, Scheme | None], experts: Scheme | None) -> dic
 
 
 def compress(
-    model: Any, layers: Mapping[str, Callable[[], LinearParams]], others: Mapping[str, Tensor], *, is_original: bool
+    model: Any,
+    layers: Mapping[str, Callable[[], LinearParams]],
+    others: Mapping[str, Tensor],
+    cache_scales: Mapping[str, Tensor],
+    *,
+    is_original: bool,
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors and the `quantization_config`, or `Inexpressible`.
 
@@ -242,7 +247,7 @@ def compress(
     if replaced := {type(module).__name__ for module in model.modules()} & MODULES_TO_PATCH_FOR_QUANTIZATION.keys():
         raise Inexpressible(f"transformers would put other layers in the place of {min(replaced)}")
     linears, experts = _schemes(model, layers)
-    tensors = {names.key(key): tensor for key, tensor in others.items()}
+    tensors = {names.key(key): tensor for key, tensor in (*others.items(), *cache_scales.items())}
     schemes: dict[str, Scheme | None] = dict.fromkeys(_unquantized_layers(others, model, names))
 
     def add(stored: str, scheme: Scheme, params: LinearParams) -> None:

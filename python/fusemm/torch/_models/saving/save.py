@@ -14,11 +14,12 @@ from typing import Any
 from torch import Tensor
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from ...._formats import saved
+from ...._formats import cache, saved
 from ...._formats.config import Section
 from ...._formats.methods import SIDE_FILES
 from .. import parallel
 from ..analysis import recognize
+from ..attention import scales
 from ..fusion import own_class
 from ..layers import Part
 from ..loading import architecture
@@ -85,6 +86,17 @@ def _check_fit(model: Any, skeleton: Any, parts: dict[str, Part], others: dict[s
             raise _refusal(model, f"{key} is on the meta device")
 
 
+def _cache_scales(model: Any, state: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Takes them out of `state`. Gives them as compressed-tensors names and shapes them, with their setting."""
+    found = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if (layer := scales.scales_of(module)) is not None:
+            for part, own in layer.named_buffers():
+                scale = state.pop(f"{name}.{scales.ATTRIBUTE}.{part}", own)
+                found[f"{name}.{part}"] = scale.view(-1, 1, 1) if scale.ndim else scale.view(1)
+    return found, cache.config_of(is_by_head=any(scale.ndim > 1 for scale in found.values())) if found else {}
+
+
 def _contents(
     model: Any, skeleton: Any, state: dict[str, Tensor], is_original: bool
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -92,16 +104,18 @@ def _contents(
     parts = {name: part for name, part in model.named_modules(remove_duplicate=False) if isinstance(part, Part)}
     quantized = {f"{name}.{key}" for name in parts for key in saved.NAMES} & state.keys()
     others = {key: tensor for key, tensor in state.items() if key not in quantized}
+    factors, setting = _cache_scales(model, others)
     _check_fit(model, skeleton, parts, others)
     others = remove_tied_weights_from_state_dict(others, skeleton)
     layers = {name: partial(part._params_in, state, f"{name}.") for name, part in parts.items()}
     try:
-        return compress(skeleton, layers, others, is_original=is_original)
+        tensors, config = compress(skeleton, layers, others, factors, is_original=is_original)
+        return tensors, config | setting
     except Inexpressible as cause:
         for read in layers.values():  # A caller's state dict may lack tensors.
             read()
         warnings.warn(f"Only fusemm will load this model. It is not saved as compressed-tensors: {cause}", stacklevel=4)
-        return others | {key: state[key] for key in sorted(quantized)}, dict(saved.CONFIG)
+        return others | factors | {key: state[key] for key in sorted(quantized)}, saved.CONFIG | setting
 
 
 def _outdated_files(folder: Path) -> set[str]:

@@ -1,0 +1,97 @@
+"""The entries "fusemm" and "paged|fusemm" of transformers' attention registry: our kernel for decoding steps."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from ..._ops.attention import decode_attention
+from . import caches, growth, latent, masks, paged, plain, support
+from .limits import kernel_takes
+from .scales import E4M3, scales_of
+
+
+class _Registration:
+    """A model holds one, so that a process that only unpickles it also knows the entries."""
+
+    def __init__(self) -> None:
+        transformers.AttentionInterface.register(support.NAME, _attend)
+        transformers.AttentionInterface.register(f"paged|{support.NAME}", _attend_paged)
+        transformers.AttentionMaskInterface.register(support.NAME, masks.make_mask)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Registration, ()
+
+
+def install(model: Any) -> None:
+    model._fusemm_attention = _Registration()
+    support.choose_implementation(model)
+    for module in support.attention_modules(model):
+        if support.is_ours(module):
+            latent.install(module)
+        if support.is_ours(module) or scales_of(module) is not None:
+            caches.install(module)
+
+
+def _suits_kernel(options: dict[str, Any]) -> bool:
+    return not plain.changes_scores(options) and not options.get("output_attentions")
+
+
+def _scores(options: dict[str, Any]) -> dict[str, Any]:
+    return {"scale": options.get("scaling"), "soft_cap": options.get("softcap") or 0.0, "sinks": options.get("s_aux")}
+
+
+def _decode(
+    query: Tensor, key: Tensor, value: Tensor | None, span: masks.Span, options: dict[str, Any], **more: Any
+) -> Tensor:
+    bounds: dict[str, Any] = {"lengths": span.lengths, "starts": span.starts, "window": span.window}
+    y: Tensor = decode_attention(query.transpose(1, 2), key, value, layout="HND", **bounds, **_scores(options), **more)
+    return y
+
+
+def _decode_latent(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, span: masks.Span, options: dict[str, Any]
+) -> Tensor | None:
+    rank, (key, value) = key.shape[3], growth.padded(key, value)
+    if latent.is_linear_map(module.kv_b_proj) and kernel_takes(query, rank + value.shape[3], rank):
+        query, key, expansion = latent.absorb(module, query, key, value)
+        return torch.einsum("bthr,rhd->bthd", _decode(query, key, None, span, options, value_size=rank), expansion)
+    if kernel_takes(query, query.shape[3], module.v_head_dim):
+        key, value = module.expand_kv(key, value)
+        return _decode(query, key, value, span, options)
+    return None
+
+
+def _attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, Tensor | None]:
+    """Takes [B, heads, tokens, D], and gives [B, tokens, heads, Dv]."""
+    span = masks.span_of(attention_mask, query, key) if _suits_kernel(options) else None
+    scales = scales_of(module) if key.dtype == E4M3 else None
+    if isinstance(module, latent.Unexpanded):
+        module = module.module
+        if span is not None and (y := _decode_latent(module, query, key, value, span, options)) is not None:
+            return y, None
+        key, value = module.expand_kv(key, value)
+    elif span is not None and kernel_takes(query, key.shape[3], value.shape[3]):
+        if scales is not None:
+            factors = {"key_scale": scales.k_scale, "value_scale": scales.v_scale}
+            return _decode(query, *growth.padded(key, value), span, options, **factors), None
+        if query.dtype == key.dtype == value.dtype:
+            return _decode(query, *growth.padded(key, value), span, options), None
+    if scales is not None:
+        key, value = scales.decode(key, value, query.dtype)
+    return plain.attend(module, query, key, value, masks.for_sdpa(attention_mask, query, key), options)
+
+
+def _attend_paged(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, Tensor | None]:
+    """Takes the new tokens of all requests, as [1, heads, tokens, D]. transformers makes no mask for this entry."""
+    batch = paged.Batch(module.layer_idx, options)
+    if _suits_kernel(options) and batch.is_step(query):
+        (keys, values), (lengths, table) = batch.append(key, value), batch.pages()
+        tokens = query[0].transpose(0, 1)
+        return decode_attention(tokens, keys, values, lengths=lengths, page_table=table, **_scores(options))[None], None
+    return plain.attend(module, query, *batch.gather(key, value), options)
