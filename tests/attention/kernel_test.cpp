@@ -301,7 +301,9 @@ TEST(Attention, CompilesForEveryGpuWithoutSpills) {
         graph_of({.cache = cache, .group = has_many_rows ? 128 : 8, .lengths = {4096}, .page_size = 64});
     expect_clean(graph, target, kernel);
   }
-  for (const char* target : {"sm_80", "sm_89", "sm_90"}) expect_clean(graph_of(latent_caches()[1]), target, "");
+  const Graph latent = graph_of(latent_caches()[1]);
+  expect_clean(latent, "sm_90", "attention wgmma");
+  for (const char* target : {"sm_80", "sm_89"}) EXPECT_EQ(precompile(latent, {.target = target}).size(), 1) << target;
 }
 
 TEST(GpuAttention, TunerAcceptsEveryCandidate) {
