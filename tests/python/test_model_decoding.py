@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 from fusemm.torch import quantize
+from fusemm.torch._runtime import Trace
 from tiny_models import count_calls, error, quantized_and_reference, rounded_input, tiny_model, tokens, transformers
 
 from fusemm.torch._models import attention  # isort: skip (It needs transformers.)
@@ -25,12 +26,13 @@ FAMILIES = {
     "deepseek_v3": LATENT,
     "deepseek_v2": LATENT | {"q_lora_rank": None},
 }
+EXPANDED = {"minicpm3": LATENT}
 
 
 @functools.cache
 def pair(family, device, scheme="int8", **changes):
     """Ours, and transformers' own with the same weights."""
-    settings = {"num_hidden_layers": 2, "intermediate_size": 32} | FAMILIES[family] | changes
+    settings = {"num_hidden_layers": 2, "intermediate_size": 32} | (FAMILIES | EXPANDED)[family] | changes
     original = tiny_model(family, torch.float16, **settings).to(device)
     for name, parameter in original.named_parameters():
         if name.endswith("sinks"):
@@ -214,7 +216,31 @@ def test_the_expansion_of_a_latent_cache_counts(change, device, calls):
             else:
                 expansion.register_forward_pre_hook(lambda _, xs, scale=scale: rounded_input(xs[0], 0, scale, True))
     check_same(models, "dynamic", [5, 1])
-    assert ["value_size" in call for call in calls] == [change != "hook"] * 2
+    assert len(calls) == (0 if change == "hook" else 2)
+
+
+def test_a_hook_on_the_expansion_sees_only_tokens():
+    model, lengths = copy.deepcopy(pair("deepseek_v3", "cpu")[0]), []
+    model.model.layers[0].self_attn.kv_b_proj.register_forward_pre_hook(lambda _, xs: lengths.append(xs[0].shape[2]))
+    run(model, new_cache(model, "dynamic"), [5, 1, 1])
+    assert lengths == [5, 6, 7]
+
+
+@pytest.mark.parametrize(("family", "masked"), [("deepseek_v3", [2]), ("minicpm3", [])])
+def test_an_expanded_latent_cache_needs_no_plan_for_each_token(family, masked, monkeypatch):
+    model, mask = pair(family, "cpu")[0], mask_without("cpu", *masked, length=80)
+    run(model, cache := new_cache(model, "dynamic"), [66, 1], mask)
+    plans = count_calls(monkeypatch, Trace, "compile")
+    run(model, cache, [1, 1], mask)
+    assert not plans
+
+
+def test_a_window_without_padding_is_not_read_back(monkeypatch, calls):
+    model = pair("gemma2", "cpu")[0]
+    run(model, cache := new_cache(model, "dynamic"), [8, 1])
+    comparisons = count_calls(monkeypatch, torch, "equal")
+    run(model, cache, [1])
+    assert not comparisons and len(calls) == 4
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])

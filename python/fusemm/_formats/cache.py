@@ -40,10 +40,8 @@ def _parse(config: Section, key: str) -> CacheScheme | None:
         return None
     given = {"symmetric": True, "dynamic": False, "strategy": "tensor"}
     given |= {name: value for name, value in settings.items() if value is not None}
-    if any(given.get(name) != value for name, value in _FP8.items()) or given["strategy"] not in (
-        "tensor",
-        "attn_head",
-    ):
+    is_fp8 = all(given.get(name) == value for name, value in _FP8.items())
+    if not is_fp8 or given["strategy"] not in ("tensor", "attn_head"):
         return None
     return CacheScheme(config.describe(key), given["strategy"] == "attn_head")
 

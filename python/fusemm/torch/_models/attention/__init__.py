@@ -51,16 +51,11 @@ def _decode(
 
 
 def _decode_latent(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, span: masks.Span, options: dict[str, Any]
-) -> Tensor | None:
-    rank, (key, value) = key.shape[3], growth.padded(key, value)
-    if latent.is_linear_map(module.kv_b_proj) and kernel_takes(query, rank + value.shape[3], rank):
-        query, key, expansion = latent.absorb(module, query, key, value)
-        return torch.einsum("bthr,rhd->bthd", _decode(query, key, None, span, options, value_size=rank), expansion)
-    if kernel_takes(query, query.shape[3], module.v_head_dim):
-        key, value = module.expand_kv(key, value)
-        return _decode(query, key, value, span, options)
-    return None
+    module: Any, query: Tensor, vectors: Tensor, rotated: Tensor, span: masks.Span, options: dict[str, Any]
+) -> Tensor:
+    query, keys, expansion = latent.absorb(module, query, *growth.padded(vectors, rotated))
+    y = _decode(query, keys, None, span, options, value_size=vectors.shape[3])
+    return torch.einsum("bthr,rhd->bthd", y, expansion)
 
 
 def _attend(
@@ -70,10 +65,11 @@ def _attend(
     span = masks.span_of(attention_mask, query, key) if _suits_kernel(options) else None
     scales = scales_of(module) if key.dtype == E4M3 else None
     if isinstance(module, latent.Unexpanded):
-        module = module.module
-        if span is not None and (y := _decode_latent(module, query, key, value, span, options)) is not None:
-            return y, None
-        key, value = module.expand_kv(key, value)
+        module, rank = module.module, key.shape[3]
+        if span is not None and kernel_takes(query, rank + value.shape[3], rank):
+            return _decode_latent(module, query, key, value, span, options), None
+        # A matmul's program serves other numbers of rows only if they are evenly spaced.
+        key, value = module.expand_kv(key.contiguous(), value)
     elif span is not None and kernel_takes(query, key.shape[3], value.shape[3]):
         if scales is not None:
             factors = {"key_scale": scales.k_scale, "value_scale": scales.v_scale}

@@ -8,7 +8,7 @@ from transformers import cache_utils
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, StaticCache, StaticLayer
 
 from ..fusion import own_class, reaches_fusion
-from . import growth, support
+from . import growth, latent, support
 from .limits import MOST_TOKENS, TYPES, may_read
 from .scales import E4M3, scales_of
 
@@ -82,12 +82,8 @@ def update(
     attention: Any, cache: Any, key: Tensor, value: Tensor, index: int, *, is_direct: bool
 ) -> tuple[Tensor, Tensor]:
     """As `cache.update`. If the results go directly to our attention function, they may be FP8 codes."""
-    layer, scales, is_ours, dtype = (
-        _plain_layer(cache, index),
-        scales_of(attention),
-        support.is_ours(attention),
-        key.dtype,
-    )
+    layer, scales = _plain_layer(cache, index), scales_of(attention)
+    is_ours, dtype = support.is_ours(attention), key.dtype
     if layer is None or scales is None or (layer.is_initialized and layer.keys.dtype != E4M3):
         return _grow(layer, key, value) if is_ours and _can_grow(layer, key, value) else cache.update(key, value, index)
     key, value = scales.encode(key, value)
@@ -116,12 +112,15 @@ class Hook:
 
     def __call__(self, module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         has_scales = scales_of(module) is not None
-        if not has_scales and (torch.compiler.is_compiling() or not support.is_ours(module)):
+        may_grow = not torch.compiler.is_compiling() and support.is_ours(module) and not latent.expands_cache(module)
+        if not (has_scales or may_grow):
             return None
         # A patch, or a hook that comes later, may do anything with the cache and with what that returns.
         is_patched = "forward" in module.__dict__ or type(module).forward is not self._forward
         is_as_read = len(module._forward_pre_hooks) == 1 and (not is_patched or reaches_fusion(module))
-        kinds = (DynamicCache, StaticCache) if has_scales else (DynamicCache,) if is_as_read else ()
+        if not (has_scales or is_as_read):
+            return None
+        kinds = (DynamicCache, StaticCache) if has_scales else (DynamicCache,)
 
         def given(argument: Any) -> Any:
             return _StandIn(module, argument, self._is_direct and is_as_read) if type(argument) in kinds else argument

@@ -45,15 +45,15 @@ class LatentAttention(MergedLayers):
             self._guards, self._groups = merged._guards, merged._groups
         self._expand = own_class(module).expand_kv
 
-    def _is_deferred(self, module: Any) -> bool:
+    def is_absorbed(self, module: Any) -> bool:
         is_as_read = type(module).expand_kv is self._expand and "expand_kv" not in module.__dict__
-        return is_as_read and support.is_ours(module)
+        return is_as_read and support.is_ours(module) and _is_linear_map(module.kv_b_proj)
 
     def _own_code(self, module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        return self.forward(Unexpanded(module) if self._is_deferred(module) else module, *args, **keywords)
+        return self.forward(Unexpanded(module) if self.is_absorbed(module) else module, *args, **keywords)
 
     def describe(self, module: Any) -> str:
-        is_latent = self._is_deferred(module) and is_linear_map(module.kv_b_proj)
+        is_latent = self.is_absorbed(module)
         latent = "decoding attends to the latent cache" if is_latent else "the latent cache is expanded in each step"
         return "; ".join(filter(None, (super().describe(module), latent)))
 
@@ -64,9 +64,16 @@ def install(module: Any) -> None:
         LatentAttention(module).install(module)
 
 
-def is_linear_map(layer: Any) -> bool:
-    """Whether its weight says all that a call of it does, but for a rounding of its input."""
+def expands_cache(module: Any) -> bool:
+    """Whether each step hands the whole cache to a matmul, rather than to the attention function."""
+    if not hasattr(type(module), "expand_kv"):
+        return False
+    fusion = fusion_of(module)
+    return not (isinstance(fusion, LatentAttention) and fusion.is_absorbed(module))
 
+
+def _is_linear_map(layer: Any) -> bool:
+    """Whether its weight says all that a call of it does, but for a rounding of its input."""
     return type(layer) in (QuantizedLinear, nn.Linear) and is_plain(layer) and layer.bias is None
 
 

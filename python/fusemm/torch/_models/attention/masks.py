@@ -43,14 +43,21 @@ class _Note(NamedTuple):
 _NOTES = WeakTensorKeyDictionary()
 
 
+def _gives_ranges(options: dict[str, Any]) -> bool:
+    """Of its own accord transformers intersects only ranges: the past, a window and a chunk."""
+    function = options.get("mask_function")
+    is_range = function is causal_mask_function or getattr(function, "__name__", "") == "and_mask"
+    return is_range and options.get("attention_mask") is None and not options.get("use_vmap")
+
+
 def make_mask(*, batch_size: int, q_length: int, kv_length: int, **options: Any) -> Tensor | None:
     """The entry of transformers' mask registry."""
     past, first = options.get("q_offset", 0), options.get("kv_offset", 0)
-    function, is_padded = options.get("mask_function"), options.get("attention_mask") is not None
+    is_causal = options.get("mask_function") is causal_mask_function and options.get("attention_mask") is None
     is_counted = isinstance(past, Tensor)  # On the device, as a static cache does.
     is_short = statically_known_true(q_length <= MOST_TOKENS)  # A guard would split a graph for any length in two.
     is_static = is_short and (is_counted or (q_length == 1 and not options.get("allow_is_causal_skip", True)))
-    if is_static and is_counted and function is causal_mask_function and not is_padded:
+    if is_static and is_counted and is_causal:
         length: Tensor = past + (q_length - first)
         return length.int().repeat(batch_size, 1, 1, 1)
 
@@ -58,10 +65,8 @@ def make_mask(*, batch_size: int, q_length: int, kv_length: int, **options: Any)
     if mask is None or not is_short or kv_length == 0 or not (is_static or past > 0):
         return mask
     window = (options.get("local_size") or 0) if q_length > 1 else 0
-    # Of its own accord transformers intersects only ranges: the past, a window and a chunk.
-    is_range = function is causal_mask_function or getattr(function, "__name__", "") == "and_mask"
-    is_sure = is_static and q_length == 1 and is_range and not is_padded and not options.get("use_vmap")
-    if not is_sure and not may_read(mask):
+    is_sure = q_length == 1 and _gives_ranges(options)
+    if not (may_read(mask) or (is_sure and is_static)):
         return mask
     seen = mask.any(dim=2)[:, 0]
     starts = seen.byte().argmax(dim=-1).int()
