@@ -94,7 +94,7 @@ std::string attention_text(const plan::Attention& attention) {
       attention.kv_heads, attention.group, attention.qk_size, std::bit_ceil<std::uint64_t>(attention.reach()),
       attention.pages_per_request == 1 ? "none" : std::to_string(attention.page_size), name_of(attention.query.dtype),
       name_of(attention.keys.dtype), attention.params.soft_cap == 0 ? "" : " capped=yes",
-      attention.v_size == attention.qk_size && !attention.is_latent()
+      attention.v_size == attention.qk_size
           ? ""
           : format(" value_size={}{}", attention.v_size, attention.is_latent() ? " latent=yes" : ""));
 }

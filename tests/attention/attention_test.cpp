@@ -272,6 +272,19 @@ TEST(Attention, NamesWhatNoKernelTakes) {
   }
 }
 
+// Tuning files name kernels, and what is listed changes with the epilogue and from release to release.
+TEST(Attention, TakesAKernelThatItDoesNotList) {
+  if (const auto nvrtc = cuda::library_info().at(1); !nvrtc.problem.empty()) GTEST_SKIP() << nvrtc.problem;
+  const Graph graph = graph_of({.head_size = 256, .kv_heads = 1, .group = 128, .lengths = {4096}});
+  const auto chosen = [&](const std::string& kernel) {
+    return explain(graph, {.target = "sm_90", .kernel = kernel}).steps[0].kernel;
+  };
+  EXPECT_EQ(chosen("attention queries=128 keys=32 stages=3 blocks=16"),
+            "attention queries=128 keys=32 stages=3 blocks=16");
+  EXPECT_THAT(error_of([&] { chosen("attention queries=128 keys=32 stages=8 blocks=16"); }),
+              HasSubstr("no kernel starts with"));
+}
+
 TEST(Attention, ReadsALatentCacheOnce) {
   const plan::Plan plan = test::plan_of(ir_of(graph_of(latent_caches()[1])));
   // The cache has 29 pages of 16 keys, and 128 heads of two requests go in and out.

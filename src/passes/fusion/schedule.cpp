@@ -206,23 +206,27 @@ class Scheduler {
 
   std::string why_apart(NodeId id) const {
     const int group = placements_[id].group;
-    if (group == kNoGroup || !is_matmul(group)) return "";
-    const std::string& matmul = graph_[groups_[group].anchor].name;
+    if (group == kNoGroup || !(is_matmul(group) || is_attention(group))) return "";
+    const std::string& anchor = graph_[groups_[group].anchor].name;
+    if (is_attention(group)) {
+      return format("{} stays outside {}: attention's epilogue takes only maxima over blocks of 128 within a head.",
+                    graph_[id].name, anchor);
+    }
     if (!limit(group).why_no_blocks.empty() || !limit(group).why_bare.empty()) {
-      return format("{} stays outside {}, whose step says why.", graph_[id].name, matmul);
+      return format("{} stays outside {}, whose step says why.", graph_[id].name, anchor);
     }
     if (grouping_in(group) != ir::Grouped::No) {
       return format("{} stays outside {}: a grouped matmul's epilogue takes only maxima over blocks of 128 columns.",
-                    graph_[id].name, matmul);
+                    graph_[id].name, anchor);
     }
     if (is_used_in_place(id)) {
       return format("{} is applied to the elements that it reduces, so it waits for all of {}.", graph_[id].name,
-                    matmul);
+                    anchor);
     }
     return format(
         "{} stays outside {}: an epilogue reduces only by maximum or minimum, over whole rows, whole "
         "columns or blocks of 128 columns.",
-        graph_[id].name, matmul);
+        graph_[id].name, anchor);
   }
 
   void start_reduction(NodeId id) {

@@ -61,15 +61,11 @@ int64_t shared_bytes(const Task& task, const Config& config) {
 int residents_by_registers(const Task& task, const Config& config) {
   // Half of a thread's registers do only for the least tile of rows.
   const bool is_light = config.loop == Loop::KeysOnM && config.rows == 8 && task.qk_size + 2 * task.v_size <= 384;
-  const int warps = is_light ? 16 : 8;
-  const bool fits_four = shared_bytes(task, config) <= task.target.shared_bytes_for(4);
-  return std::min(warps / config.warps(), fits_four ? 4 : 2);
+  return is_light || config.warps() <= 4 ? 2 : 1;
 }
 
 int residents(const Task& task, const Config& config) {
-  int count = residents_by_registers(task, config);
-  while (count > 1 && shared_bytes(task, config) > task.target.shared_bytes_for(count)) count /= 2;
-  return count;
+  return shared_bytes(task, config) <= task.target.shared_bytes_for(2) ? residents_by_registers(task, config) : 1;
 }
 
 std::string name_of(const Config& config) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numbers>
 
+#include "backends/native/attention/limits.h"
 #include "backends/native/attention/source.h"
 #include "cuda/kernel.h"
 #include "cuda/tensor_map.h"
@@ -73,7 +74,9 @@ Problem problem_of(const Task& a, const Config& config) {
       .table_bytes = small_table_bytes(a),
       .scale = static_cast<float>(params.scale * (params.soft_cap == 0 ? std::numbers::log2e : 1 / params.soft_cap)),
       .soft_cap = static_cast<float>(params.soft_cap * std::numbers::log2e),
-      .overhead = narrow(2 * count > config.blocks ? segment_bytes / (config.unit_keys() * a.key_bytes()) : 0),
+      .overhead = narrow(2 * count > config.blocks
+                             ? std::min<int64_t>(segment_bytes / (config.unit_keys() * a.key_bytes()), kMostOverhead)
+                             : 0),
       .least_share = divisor(config.cluster > 1 || is_wgmma ? 1 : 8),  // Every block of a cluster must have a part.
       .granule = divisor(std::max<int64_t>(1, config.blocks / count)),
       .blocks = divisor(config.blocks),

@@ -27,7 +27,7 @@ std::string refusal_of(const ir::AttentionSizes& a, int64_t score_factors) {
   // The least tile has 8 rows, and padding adds no more units than there are blocks.
   const double units = static_cast<double>(a.requests * a.kv_heads) *
                        static_cast<double>(ceil_div(a.tokens * a.group, 8)) *
-                       (static_cast<double>(a.capacity()) / kGrain + 32);
+                       (static_cast<double>(a.capacity()) / kGrain + 1 + kMostOverhead);
   if (a.capacity() > kMostKeys || a.pages > INT32_MAX || units > kMostUnits) {
     return "the requests have room for too many keys to count in 32 bits; split the batch";
   }

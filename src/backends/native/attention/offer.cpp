@@ -23,6 +23,16 @@ attention::Task task_of(const plan::Attention& step, const plan::Request& reques
           request.pdl};
 }
 
+plan::Candidate candidate_of(const std::shared_ptr<const attention::Task>& task, const attention::Config& config) {
+  const int64_t publishers = config.cluster == 1 ? config.blocks : 0;
+  return {.kernel = name_of(config),
+          .estimated_us = estimate_us(*task, config),
+          .scratch_bytes = 2 * tile_bytes(*task, config) * publishers,
+          .state_bytes = 4 * publishers,
+          .source = [=] { return generate(*task, config); },
+          .load = [=] { return load(*task, config); }};
+}
+
 }  // namespace
 
 plan::Offer offer_attention(const plan::Attention& step, const plan::Request& request) {
@@ -32,15 +42,11 @@ plan::Offer offer_attention(const plan::Attention& step, const plan::Request& re
   if (!refusal.empty()) return plan::Offer::refuse(refusal);
   const auto task = std::make_shared<const attention::Task>(task_of(step, request));
   plan::Offer offer;
-  for (const attention::Config& config : configurations(*task)) {
-    const int64_t publishers = config.cluster == 1 ? config.blocks : 0;
-    offer.candidates.push_back({.kernel = name_of(config),
-                                .estimated_us = estimate_us(*task, config),
-                                .scratch_bytes = 2 * tile_bytes(*task, config) * publishers,
-                                .state_bytes = 4 * publishers,
-                                .source = [=] { return generate(*task, config); },
-                                .load = [=] { return load(*task, config); }});
-  }
+  for (const attention::Config& config : configurations(*task)) offer.candidates.push_back(candidate_of(task, config));
+  offer.unlisted = [task](std::string_view name) {
+    const std::optional<attention::Config> config = configuration_named(*task, name);
+    return config ? std::optional(candidate_of(task, *config)) : std::nullopt;
+  };
   if (offer.candidates.empty()) offer.refusal = "no tile fits in the GPU's shared memory";
   return offer;
 }

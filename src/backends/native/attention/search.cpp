@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <charconv>
 #include <set>
 
 namespace fusemm::native::attention {
@@ -73,11 +74,11 @@ std::set<int> grids_for(const Task& task, const Config& config) {
 /// For each number of blocks in an SM, the most stages that fit.
 std::set<int> stages_for(const Task& task, Config config, int fewest) {
   std::set<int> counts;
-  for (const int blocks : {1, 2, 4}) {
+  for (const int blocks : {1, 2}) {
     config.stages = kMostStages;
     while (config.stages >= fewest && shared_bytes(task, config) > task.target.shared_bytes_for(blocks))
       --config.stages;
-    if (config.stages >= fewest && (blocks < 4 || residents(task, config) == 4)) counts.insert(config.stages);
+    if (config.stages >= fewest) counts.insert(config.stages);
   }
   return counts;
 }
@@ -101,6 +102,20 @@ std::vector<Config> configurations(const Task& task) {
   if (configs.empty()) add_variants(task, {Loop::KeysOnM, 32, 8, 32}, 1, configs);
   for (const Config& tile : wgmma_tiles(task)) add_variants(task, tile, 2, configs);
   return configs;
+}
+
+std::optional<Config> configuration_named(const Task& task, std::string_view name) {
+  int blocks = 0;
+  const std::string_view digits = name.substr(name.rfind('=') + 1);
+  std::from_chars(digits.begin(), digits.end(), blocks);
+  if (blocks < 1 || blocks > 2 * task.target.sm_count) return std::nullopt;
+  for (Config config : configurations(task)) {
+    if (config.cluster == 1) config.blocks = blocks;
+    for (config.stages = 2; config.stages <= kMostStages; ++config.stages) {
+      if (name_of(config) == name && shared_bytes(task, config) <= task.target.shared_bytes) return config;
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace fusemm::native::attention

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+#include <string_view>
 #include <vector>
 
 #include "backends/native/attention/config.h"
@@ -8,5 +10,8 @@ namespace fusemm::native::attention {
 
 /// All that fit the GPU.
 std::vector<Config> configurations(const Task& task);
+
+/// The one with this name, if it can run. It need not have the stages or the grid of any of those.
+std::optional<Config> configuration_named(const Task& task, std::string_view name);
 
 }  // namespace fusemm::native::attention
