@@ -284,6 +284,65 @@ def test_attention_with_a_finite_mask_equals_xlas(fill, length, size):
     assert (fusemm.explain(attend, *arguments).steps[-1]["kind"] == "attention") == (fill < -1e30)
 
 
+def with_sink(scores, sinks):
+    column = jnp.broadcast_to(sinks[:, None, None], (*scores.shape[:-1], 1))
+    return jax.nn.softmax(jnp.concatenate([scores, column], -1))[..., :-1]
+
+
+def with_zero_sink(scores, _):
+    return jax.nn.softmax(jnp.pad(scores, [(0, 0)] * 3 + [(1, 0)]))[..., 1:]
+
+
+def with_share(scores, sinks):
+    return jax.nn.softmax(scores) * jax.nn.sigmoid(jax.nn.logsumexp(scores, -1, keepdims=True) - sinks[:, None, None])
+
+
+def in_ring(stored):
+    """`stored` gives the position of each slot's key."""
+    return lambda slot, n, at: (stored(slot, n) >= 0) & (stored(slot, n) <= at) & (at - stored(slot, n) < 20)
+
+
+MASKS = {
+    "ring by age": lambda slot, n, at: (at - slot) % 32 < jnp.minimum(20, at + 1),
+    "ring by low bits": lambda slot, n, at: ((at - slot) & 31 < 20) & ((slot <= at) | (at >= 31)),
+    "ring by remainder": in_ring(lambda slot, n: n - 1 - (n - 1 - slot) % 32),
+    "ring by quotient": in_ring(lambda slot, n: slot + (n - 1 - slot) // 32 * 32),
+    "ring by cursor": in_ring(lambda slot, n: n - n % 32 + jnp.where(slot < n % 32, slot, slot - 32)),
+    "left padding": lambda slot, n, at: (slot <= at) & (slot >= np.array([3, 0, 17])[:, None, None, None]),
+}
+SOFTMAXES = [with_sink, with_share, with_zero_sink, lambda scores, _: jax.nn.softmax(scores), with_share, with_sink]
+
+
+@pytest.mark.parametrize(("mask", "softmax"), list(zip(MASKS, SOFTMAXES, strict=True)))
+def test_masks_and_sinks_stay_in_one_attention_step(mask, softmax):
+    def attend(q, k, v, lengths, sinks, gate):
+        n = lengths[:, None, None, None]
+        visible = MASKS[mask](jnp.arange(32), n, n - 2 + jnp.arange(2)[:, None])
+        scores = jnp.einsum("bthd,bshd->bhts", q, k.repeat(2, 2), preferred_element_type=jnp.float32) / 8
+        weights = softmax(jnp.where(visible, scores, -jnp.inf), sinks).astype(BF16)
+        return jnp.einsum("bhts,bshd->bthd", weights, v.repeat(2, 2)) * jax.nn.sigmoid(gate)
+
+    q, k, v, gate = normal(3, 2, 4, 64), normal(3, 32, 2, 64), normal(3, 32, 2, 48), normal(3, 2, 4, 48)
+    arguments = q, k, v, jnp.array([7, 33, 1000]), normal(4) + 2, gate
+    assert [step["kind"] for step in fusemm.explain(attend, *arguments).steps] == ["attention"]
+    assert_near(fusemm.jax.jit(attend)(*arguments), jax.jit(attend)(*arguments))
+
+
+def test_paged_latent_attention_is_one_step():
+    def attend(q, pool, pages, lengths, scale):
+        cache = jnp.take(pool, pages, axis=0, mode="clip").reshape(2, 32, 576).astype(BF16) * scale
+        (q_nope, q_rope), (latent, k_rope) = jnp.split(q, [512], -1), jnp.split(cache, [512], -1)
+        product = functools.partial(jnp.einsum, "bhd,bsd->bhs", preferred_element_type=jnp.float32)
+        scores = (product(q_nope, latent) + product(q_rope, k_rope)) / 14
+        weights = jax.nn.softmax(scores, where=jnp.arange(32) < lengths[:, None, None])
+        return weights.astype(BF16) @ latent
+
+    pages, lengths = jnp.array([[4, 1], [0, 2]]), jnp.array([19, 32])
+    arguments = normal(2, 16, 576), normal(5, 16, 576, dtype=E4M3), pages, lengths, BF16(0.5)
+    assert [step["kind"] for step in fusemm.explain(attend, *arguments).steps] == ["attention"]
+    assert_near(fusemm.jax.jit(attend)(*arguments), jax.jit(attend)(*arguments))
+
+
 def test_ragged_dot_is_a_grouped_matmul():
     x, w, counts = normal(12, K), normal(3, K, N, deviation=1 / 16), jnp.array([5, 0, 7])
     got = fusemm.jax.jit(jax.lax.ragged_dot, constants=1, strict=True)(x, w, counts)

@@ -48,38 +48,55 @@ std::vector<Index> coordinates_of(const ir::Graph& graph, const Spelling& spelli
   return coordinates;
 }
 
+// Each token must see one key more than the one before.
+bool is_causal(const Span& span, const Roles& roles) {
+  int64_t inner = count_of(roles.token);
+  return std::ranges::all_of(roles.token, [&](const Digit& digit) {
+    inner /= digit.count();
+    return std::ranges::all_of(span.ends, [&](const Affine& end) { return stride_of(end.fixed, digit) == inner; });
+  });
+}
+
+// What only a request may choose.
+std::vector<Index> indices_of_requests(const Span& span) {
+  std::vector<Index> indices;
+  for (const auto* bounds : {&span.starts, &span.ends}) {
+    for (const Affine& bound : *bounds) {
+      for (const auto& [place, factor] : bound.terms) indices.push_back(place.index);
+    }
+  }
+  for (const Affine& start : span.starts) indices.push_back(start.fixed);
+  return indices;
+}
+
 }  // namespace
 
 std::optional<Roles> roles_in(const ir::Graph& graph, const Spelling& spelling,
                               const std::optional<Place>& page_table) {
-  const Affine end = spelling.mask.end.value_or(Affine{spelling.extent[kKey]});
-  Roles roles{.lengths = end};
-  if (spelling.mask.begin) {
-    const Affine window = end.plus(*spelling.mask.begin, -1);
-    if (!window.terms.empty() || !window.fixed.is_constant() || window.fixed.base() < 1) return std::nullopt;
-    roles.window = window.fixed.base();
-  }
-
-  std::vector<Index> of_requests;
-  for (const auto& [place, factor] : end.terms) of_requests.push_back(place.index);
+  std::vector<Index> of_requests = indices_of_requests(spelling.span), of_tokens;
   if (page_table) of_requests.push_back(page_table->index);
-  const Index& query = spelling.query.index;
+  for (const Affine& end : spelling.span.ends) of_tokens.push_back(end.fixed);
+  const Index &query = spelling.scores.query[0].place.index, &keys = spelling.scores.keys.place.index;
   std::vector<Index> all = coordinates_of(graph, spelling);
   all.insert(all.end(), of_requests.begin(), of_requests.end());
-  all.insert(all.end(), {query, spelling.keys.index, spelling.values.index, end.fixed});
+  all.insert(all.end(), of_tokens.begin(), of_tokens.end());
+  all.insert(all.end(), {query, keys, spelling.values.index});
   std::optional<Digits> digits = digits_of_line(all, spelling.extent[kLine]);
   if (!digits) return std::nullopt;
 
+  Roles roles;
   std::ranges::stable_sort(*digits, std::greater(), [&](const Digit& digit) { return stride_of(query, digit); });
   for (const Digit& digit : *digits) {
     const auto moves = [&](const Index& index) { return stride_of(index, digit) != 0; };
-    const bool picks_request = std::ranges::any_of(of_requests, moves);
-    if (moves(spelling.keys.index) || moves(spelling.values.index)) {
-      (picks_request || moves(end.fixed) ? roles.request : roles.kv_head).push_back(digit);
+    const bool picks_request = std::ranges::any_of(of_requests, moves),
+               moves_end = std::ranges::any_of(of_tokens, moves);
+    if (moves(keys) || moves(spelling.values.index)) {
+      if (moves_end && spelling.span.is_ring) return std::nullopt;
+      (picks_request || moves_end ? roles.request : roles.kv_head).push_back(digit);
     } else if (picks_request) {
       return std::nullopt;  // Lines that share their keys have lengths of their own.
     } else {
-      (moves(end.fixed) ? roles.token : roles.group).push_back(digit);
+      (moves_end ? roles.token : roles.group).push_back(digit);
     }
   }
   // Where nothing tells requests from KV heads, the query's first dimension is the request.
@@ -87,14 +104,7 @@ std::optional<Roles> roles_in(const ir::Graph& graph, const Spelling& spelling,
     roles.request.push_back(roles.kv_head.front());
     roles.kv_head.erase(roles.kv_head.begin());
   }
-
-  // Each token must see one key more than the one before.
-  for (int64_t inner = count_of(roles.token); const Digit& digit : roles.token) {
-    inner /= digit.count();
-    if (stride_of(end.fixed, digit) != inner) return std::nullopt;
-  }
-  roles.lengths.fixed = end.fixed + (count_of(roles.token) - 1);
-  return roles;
+  return is_causal(spelling.span, roles) ? std::optional(roles) : std::nullopt;
 }
 
 }  // namespace fusemm::passes

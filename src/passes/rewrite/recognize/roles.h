@@ -8,13 +8,10 @@ namespace fusemm::passes {
 /// What the digits of a line stand for.
 struct Roles {
   Digits request, token, kv_head, group;
-  /// The end of the keys that a request's last token sees.
-  Affine lengths;
-  int64_t window = 0;
 };
 
-/// Tells the digits apart by what depends on them: the lengths and the `page_table` on the request, the cache also on
-/// the KV head, and only the mask on the token.
+/// Tells the digits apart by what depends on them: the lengths, the starts and the `page_table` on the request, the
+/// cache also on the KV head, and only the mask on the token.
 std::optional<Roles> roles_in(const ir::Graph& graph, const Spelling& spelling, const std::optional<Place>& page_table);
 
 }  // namespace fusemm::passes

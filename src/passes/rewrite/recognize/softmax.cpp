@@ -68,13 +68,7 @@ bool add_to_exponent(Tracer& tracer, Exponentials& sum, const Place& start, doub
       return add_predicate(tracer, sum.mask, tracer.operand(place, 0), *side == 1) && add(*side, 1);
     }
   }
-  if (!place.varies_with(kKey)) {
-    sum.shifts[place] += gain;
-    return true;
-  }
-  if (sum.scores) return false;
-  sum.scores = place;
-  sum.gain = gain;
+  (place.varies_with(kKey) ? sum.scores : sum.shifts)[place] += gain;
   return true;
 }
 
@@ -100,47 +94,139 @@ bool multiply(Tracer& tracer, Weights& weights, const Place& start) {
   });
 }
 
-bool is_sum_of(Tracer& tracer, const Place& place, const Exponentials& exponentials) {
+Terms plus(Terms terms, const Terms& more, double times) {
+  for (const auto& [place, factor] : more) terms[place] += factor * times;
+  std::erase_if(terms, [](const auto& term) { return term.second == 0; });
+  return terms;
+}
+
+// Of what is the same for every key.
+std::optional<Terms> terms_of(Tracer& tracer, const Place& place, double gain) {
+  Exponentials sum;
+  const bool is_plain =
+      add_to_exponent(tracer, sum, place, gain) && sum.mask.margins.empty() && sum.mask.of_lines.empty();
+  return is_plain && sum.scores.empty() ? std::optional(sum.shifts) : std::nullopt;
+}
+
+// Of exp(x), or of 1.
+std::optional<Terms> exponent_of(Tracer& tracer, const Place& place) {
+  const Factors all = tracer.as_factors(place);
+  if (all.number != 1 || all.others.size() > 1) return std::nullopt;
+  if (all.others.empty()) return Terms{};
+  const auto& [power, divides] = all.others[0];
+  if (tracer.op_of(power) != Op::Exp || !ir::is_wide_float(tracer.dtype_of(power))) return std::nullopt;
+  return terms_of(tracer, tracer.operand(power, 0), divides ? -1 : 1);
+}
+
+// The sum of exp(scores + shifts) over the keys, and of exp(extra) if there is that.
+struct Sum {
+  Terms shifts;
+  std::optional<Terms> extra;
+};
+
+std::optional<Sum> reduction_at(Tracer& tracer, const Place& place, const Exponentials& of) {
   const ir::Node& node = tracer.graph[place.node];
-  const int64_t keys = exponentials.mask.keys;
-  if (node.op != Op::Reduce || !ir::is_wide_float(node.type.dtype) || reduced_count(tracer.graph, node) != keys)
-    return false;
-  auto [reduced, combiner] = node.get<ir::ReduceAttributes>();
-  if (combiner != Op::Add || tracer.as_number({node.operands[1]}) != 0) return false;
-  std::ranges::sort(reduced);
+  const int64_t keys = of.mask.keys, extras = reduced_count(tracer.graph, node) - keys;
+  ir::ReduceAttributes reduce = node.get<ir::ReduceAttributes>();
+  if (extras < 0 || extras > 1 || reduce.combiner != Op::Add || tracer.as_number({node.operands[1]}) != 0)
+    return std::nullopt;
+  std::ranges::sort(reduce.dimensions);
   const Shape& shape = tracer.graph[node.operands[0]].type.shape;
-  const Index index = embed(shape, ir::other_dimensions(std::ssize(shape), reduced), place.index) +
-                      embed(shape, reduced, Index::variable(kKey, keys));
-  const auto terms = weights_at(tracer, {node.operands[0], index}, keys);
-  return terms && terms->factors.number == 1 && terms->factors.others.empty() && terms->exponentials == exponentials;
+  const Index line = embed(shape, ir::other_dimensions(std::ssize(shape), reduce.dimensions), place.index);
+  const auto column = [&](const Index& i) {
+    return Place{node.operands[0], line + embed(shape, reduce.dimensions, i)};
+  };
+
+  for (int64_t first = 0; first <= extras; ++first) {
+    const auto terms = weights_at(tracer, column(Index::variable(kKey, keys) + first), keys);
+    if (!terms || terms->factors != Factors{}) continue;
+    const auto& [mask, scores, shifts] = terms->exponentials;
+    if (scores != of.scores || !of.mask.agrees_with(mask)) continue;
+    if (extras == 0) return Sum{shifts};
+    if (const auto extra = exponent_of(tracer, column(first == 0 ? keys : 0))) return Sum{shifts, extra};
+  }
+  return std::nullopt;
+}
+
+std::optional<Sum> sum_at(Tracer& tracer, const Place& start, const Exponentials& of) {
+  const Place place = tracer.behind_roundings(start);
+  const Op op = ir::is_wide_float(tracer.dtype_of(place)) ? tracer.op_of(place) : Op::Parameter;
+  if (op == Op::Reduce) return reduction_at(tracer, place, of);
+  if (op == Op::Abs) return sum_at(tracer, tracer.operand(place, 0), of);
+  for (int side = 0; side < (op == Op::Add ? 2 : 0); ++side) {
+    std::optional<Sum> sum = sum_at(tracer, tracer.operand(place, side), of);
+    if (!sum || sum->extra) continue;
+    sum->extra = exponent_of(tracer, tracer.operand(place, 1 - side));
+    if (sum->extra) return sum;
+  }
+  return std::nullopt;
+}
+
+// Finds -log(sum) among the terms, and takes it out.
+std::optional<Sum> take_logarithm(Tracer& tracer, Terms& terms, const Exponentials& of) {
+  for (auto term = terms.begin(); term != terms.end(); ++term) {
+    const auto& [place, factor] = *term;
+    if (factor != -1 || tracer.op_of(place) != Op::Log) continue;
+    if (auto sum = sum_at(tracer, tracer.operand(place, 0), of)) {
+      terms.erase(term);
+      return sum;
+    }
+  }
+  return std::nullopt;
+}
+
+bool take_sum(Tracer& tracer, Weights& weights) {
+  const auto divide_by = [&](const std::optional<Sum>& sum, const Terms& shifts) {
+    if (!sum || sum->shifts != shifts) return false;
+    if (sum->extra) weights.sink = plus(*sum->extra, shifts, -1);
+    return true;
+  };
+  Terms shifts = weights.exponentials.shifts;
+  std::vector<Factor>& factors = weights.factors.others;
+  const auto divisor = std::ranges::find_if(factors, [&](const Factor& factor) {
+    return factor.divides && divide_by(sum_at(tracer, factor.place, weights.exponentials), shifts);
+  });
+  if (divisor == factors.end()) return divide_by(take_logarithm(tracer, shifts, weights.exponentials), shifts);
+  factors.erase(divisor);
+  return true;
+}
+
+// Of 1 / (1 + exp(x)), which is logistic(-x).
+std::optional<Terms> log_odds_of(Tracer& tracer, const Factor& factor) {
+  const auto operand = [&](int which) { return tracer.operand(factor.place, which); };
+  const Op op = ir::is_wide_float(tracer.dtype_of(factor.place)) ? tracer.op_of(factor.place) : Op::Parameter;
+  if (op == Op::Logistic && !factor.divides) return terms_of(tracer, operand(0), -1);
+  if (op != Op::Add || !factor.divides) return std::nullopt;
+  const int side = tracer.as_number(operand(0)) == 1 ? 1 : 0;
+  return tracer.as_number(operand(1 - side)) == 1 ? exponent_of(tracer, operand(side)) : std::nullopt;
+}
+
+// Finds logistic(log_sum_exp - sink) among the factors.
+bool take_sink(Tracer& tracer, Weights& weights) {
+  std::vector<Factor>& factors = weights.factors.others;
+  for (auto factor = factors.begin(); factor != factors.end(); ++factor) {
+    std::optional<Terms> odds = log_odds_of(tracer, *factor);
+    const auto sum = odds ? take_logarithm(tracer, *odds, weights.exponentials) : std::nullopt;
+    if (!sum || sum->extra) continue;
+    weights.sink = plus(*odds, sum->shifts, -1);
+    factors.erase(factor);
+    return true;
+  }
+  return false;
 }
 
 }  // namespace
 
 std::optional<Weights> weights_at(Tracer& tracer, const Place& place, int64_t keys) {
   Weights weights{.exponentials = {.mask = {keys}}};
-  if (!multiply(tracer, weights, place) || !weights.exponentials.scores) return std::nullopt;
+  if (!multiply(tracer, weights, place) || weights.exponentials.scores.empty()) return std::nullopt;
   return weights;
 }
 
 bool take_normalizer(Tracer& tracer, Weights& weights) {
-  std::vector<Factor>& factors = weights.factors.others;
-  const auto divisor = std::ranges::find_if(factors, [&](const Factor& factor) {
-    return factor.divides && is_sum_of(tracer, factor.place, weights.exponentials);
-  });
-  if (divisor != factors.end()) {
-    factors.erase(divisor);
-    return true;
-  }
-  return std::ranges::any_of(weights.exponentials.shifts, [&](const auto& shift) {
-    const auto& [place, factor] = shift;
-    if (factor != -1 || tracer.op_of(place) != Op::Log || !ir::is_wide_float(tracer.dtype_of(place))) return false;
-    Place sum = tracer.behind_roundings(tracer.operand(place, 0));
-    if (tracer.op_of(sum) == Op::Abs) sum = tracer.behind_roundings(tracer.operand(sum, 0));
-    Exponentials rest = weights.exponentials;
-    rest.shifts.erase(place);
-    return is_sum_of(tracer, sum, rest);
-  });
+  const bool has_new_sum = !weights.is_normalized && take_sum(tracer, weights);
+  weights.is_normalized |= has_new_sum;
+  return (weights.is_normalized && !weights.sink && take_sink(tracer, weights)) || has_new_sum;
 }
 
 }  // namespace fusemm::passes

@@ -1,10 +1,42 @@
 #include "passes/rewrite/recognize/tracer.h"
 
+#include <algorithm>
+
+#include "ir/layout.h"
 #include "passes/analysis/numbers.h"
 
 namespace fusemm::passes {
+namespace {
 
 using ir::Op;
+
+// Along one dimension of a tensor, counted from a corner.
+Index coordinate_of(const ir::Graph& graph, const Place& place, const Dims& corner, int64_t dimension) {
+  return project(graph[place.node].type.shape, {dimension}, place.index) - corner[dimension];
+}
+
+// The place within a part of its tensor that starts at `corner`, if it never leaves that.
+std::optional<Place> within(const ir::Graph& graph, const Place& place, NodeId part, const Dims& corner) {
+  const Shape& shape = graph[part].type.shape;
+  View view{graph[place.node].type.shape, ir::row_major_strides(shape)};
+  for (int64_t d = 0; d < std::ssize(shape); ++d) {
+    if (corner[d] == 0 && shape[d] == view.shape[d]) continue;
+    const Index at = coordinate_of(graph, place, corner, d);
+    if (!at.is_known() || at.least() < 0 || at.most() >= shape[d]) return std::nullopt;
+    view.base -= corner[d] * view.strides[d];
+  }
+  return Place{part, view.offset(place.index)};
+}
+
+// Whether it never enters that part.
+bool is_beside(const ir::Graph& graph, const Place& place, NodeId part, const Dims& corner) {
+  return std::ranges::any_of(ir::all_dimensions(std::ssize(corner)), [&](int64_t d) {
+    const Index at = coordinate_of(graph, place, corner, d);
+    return at.is_known() && (at.most() < 0 || at.least() >= graph[part].type.shape[d]);
+  });
+}
+
+}  // namespace
 
 void Factors::include(const Factors& more) {
   number *= more.number;
@@ -25,24 +57,52 @@ Place Tracer::behind_views(Place place) {
   return place;
 }
 
-Place Tracer::behind_roundings(Place place) {
-  place = behind_views(place);
-  while (op_of(place) == Op::Convert && ir::is_wide_float(dtype_of(place)) &&
-         ir::is_float(dtype_of(operand(place, 0)))) {
-    place = behind_views(operand(place, 0));
-  }
+Place Tracer::behind_slices(Place place) {
+  for (place = behind_views(place); op_of(place) == Op::Slice;) place = behind_views(operand(place, 0));
   return place;
+}
+
+// Of a concatenation or a pad: the element of its operand, if all that the place reads lies in one.
+std::optional<Place> Tracer::in_one_part(const Place& place) {
+  const ir::Node& node = graph[place.node];
+  if ((node.op != Op::Concatenate && node.op != Op::Pad) || op_of(place) != node.op) return std::nullopt;
+  if (node.op == Op::Pad) {
+    const auto& pad = node.get<ir::PadAttributes>();
+    if (std::ranges::any_of(pad.interior, [](int64_t gap) { return gap != 0; })) return std::nullopt;
+    if (is_beside(graph, place, node.operands[0], pad.low)) return Place{node.operands[1]};
+    return within(graph, place, node.operands[0], pad.low);
+  }
+  const int64_t dimension = node.dimensions()[0];
+  for (Dims corner(node.type.shape.size(), 0); const NodeId part : node.operands) {
+    if (auto element = within(graph, place, part, corner)) return element;
+    corner[dimension] += graph[part].type.shape[dimension];
+  }
+  return std::nullopt;
+}
+
+Place Tracer::behind_roundings(Place place) {
+  for (;;) {
+    place = behind_views(place);
+    const Op op = op_of(place);
+    const bool rounds =
+        op == Op::Convert && ir::is_wide_float(dtype_of(place)) && ir::is_float(dtype_of(operand(place, 0)));
+    const auto source = rounds || (op == Op::Slice && place.varies_with(kKey)) ? operand(place, 0) : in_one_part(place);
+    if (!source) return place;
+    place = *source;
+  }
 }
 
 std::optional<Switch> Tracer::as_switch(Place place) {
   while (is_view(op_of(place))) place = operand(place, 0);
+  if (const auto part = in_one_part(place)) return as_switch(*part);
   const ir::Node& node = graph[place.node];
   if (node.op == Op::Constant && node.type.elements() == 1) {
     const host::Scalar value = host::element_of(node.literal(), 0);
     return Switch{std::nullopt, value, value};
   }
   if (ir::is_pointwise(op_of(place))) {
-    if (auto result = apply_to_switches(place)) return result;
+    if (!applied_.contains(place)) applied_.emplace(place, apply_to_switches(place));
+    if (applied_.at(place)) return applied_.at(place);
   }
   if (node.type.dtype != DType::Pred) return std::nullopt;
   return Switch{place, int64_t{1}, int64_t{0}};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -23,6 +24,8 @@ struct Place {
 struct Factor {
   Place place;
   bool divides = false;
+
+  bool operator==(const Factor&) const = default;
 };
 
 /// A number times the factors.
@@ -31,6 +34,7 @@ struct Factors {
   std::vector<Factor> others;
 
   void include(const Factors& more);
+  bool operator==(const Factors&) const = default;
 };
 
 /// A value that is one of two constants, by a predicate. Without a predicate the two are equal.
@@ -54,7 +58,11 @@ class Tracer {
 
   /// Behind reshapes, transposes and broadcasts. They leave no element of their operand out, as a slice does.
   Place behind_views(Place place);
-  /// Also behind conversions from one float to a wide one.
+  /// Also behind slices.
+  Place behind_slices(Place place);
+  /// Behind views and conversions from one float to a wide one. Also behind slices of what differs from key to key,
+  /// and behind concatenations and pads of which it reads one part: that is how a sink joins the scores and leaves
+  /// them.
   Place behind_roundings(Place place);
 
   std::optional<Switch> as_switch(Place place);
@@ -62,9 +70,11 @@ class Tracer {
   Factors as_factors(const Place& place, bool divides = false);
 
  private:
+  std::optional<Place> in_one_part(const Place& place);
   std::optional<Switch> apply_to_switches(const Place& place);
 
   int calls_left_ = 4000;
+  std::map<Place, std::optional<Switch>> applied_;  // Every level of a mask asks about all that lies below it.
 };
 
 }  // namespace fusemm::passes
