@@ -99,10 +99,9 @@ class Merge {
     }
   }
 
-  /// The time of a merge is that of its trips to L2. Waiting for the others costs about two.
   DEVICE int slices() const {
-    if (lines_ * segment_.blocks <= 2 * kAtOnce * kPartsInFlight) return 1;
-    return least(segment_.blocks - (segment_.ends_a_share ? 0 : 1), ceil_div(lines_, kAtOnce));
+    if (segment_.blocks * segment_.rows * 4 * C::kValueSize <= kLoneMergeBytes) return 1;
+    return least(segment_.blocks - (segment_.ends_a_share ? 0 : 1), lines_);
   }
 
   DEVICE void meet_and_join(Rendezvous::Slices& own) const {

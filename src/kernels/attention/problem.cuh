@@ -9,6 +9,9 @@ inline constexpr int kMostFactors = 4;
 
 /// A row's part of the softmax is its weighted sum of values, then its top score, its total weight and padding.
 inline constexpr int kRecordExtra = 4;
+/// One block merges a sequence's records if they take no more than this. It reads them in the time that several would
+/// wait for one another.
+inline constexpr int kLoneMergeBytes = 40 << 10;
 
 struct View {
   char* data;            ///< Null if there is no such tensor.

@@ -58,14 +58,10 @@ int64_t shared_bytes(const Task& task, const Config& config) {
          tile_bytes(task, config) / config.rows * inbox_rows;
 }
 
-int residents_by_registers(const Task& task, const Config& config) {
-  // Half of a thread's registers do only for the least tile of rows.
-  const bool is_light = config.loop == Loop::KeysOnM && config.rows == 8 && task.qk_size + 2 * task.v_size <= 384;
-  return is_light || config.warps() <= 4 ? 2 : 1;
-}
-
 int residents(const Task& task, const Config& config) {
-  return shared_bytes(task, config) <= task.target.shared_bytes_for(2) ? residents_by_registers(task, config) : 1;
+  // Eight warps get by on half of an SM's registers only with the least tile of rows.
+  const bool is_light = config.loop == Loop::KeysOnM && config.rows == 8 && task.qk_size + 2 * task.v_size <= 384;
+  return (is_light || config.warps() <= 4) && shared_bytes(task, config) <= task.target.shared_bytes_for(2) ? 2 : 1;
 }
 
 std::string name_of(const Config& config) {

@@ -36,8 +36,7 @@ int64_t tile_bytes(const Task& task, const Config& config);
 /// The main loop's shared memory, which then holds its records.
 int64_t loop_bytes(const Task& task, const Config& config);
 int64_t shared_bytes(const Task& task, const Config& config);
-/// The blocks that can share an SM's registers, and that also fit its shared memory.
-int residents_by_registers(const Task& task, const Config& config);
+/// The blocks that can share an SM.
 int residents(const Task& task, const Config& config);
 
 /// Such as "attention keys=64 rows=8 stages=3 blocks=128". What is on M comes first, after any "wgmma" and "cluster=8".

@@ -71,7 +71,7 @@ std::set<int> grids_for(const Task& task, const Config& config) {
   return grids;
 }
 
-/// For each number of blocks in an SM, the most stages that fit.
+/// For each number of blocks in an SM, the most stages that fit. And two: DRAM is a little quicker with short queues.
 std::set<int> stages_for(const Task& task, Config config, int fewest) {
   std::set<int> counts;
   for (const int blocks : {1, 2}) {
@@ -80,6 +80,7 @@ std::set<int> stages_for(const Task& task, Config config, int fewest) {
       --config.stages;
     if (config.stages >= fewest) counts.insert(config.stages);
   }
+  if (!counts.empty() && *counts.begin() > 2) counts.insert(2);
   return counts;
 }
 

@@ -28,7 +28,7 @@ std::string constants(const Task& task, const Config& config) {
          format("static constexpr int kRows = {}, kKeys = {}, kStages = {}, kUnitKeys = {};\n", config.rows,
                 config.keys, config.stages, config.unit_keys()) +
          format("static constexpr int kWarps = {}, kResidents = {}, kCluster = {};\n", config.warps(),
-                residents_by_registers(task, config), config.cluster) +
+                residents(task, config), config.cluster) +
          format("static constexpr int kSharedBytes = {}, kLoopBytes = {}, kWarpBytes = {};\n",
                 shared_bytes(task, config), loop, loop / config.warps()) +
          format("static constexpr bool kLatent = {}, kCapped = {}, kRing = {}, kHasStarts = {}, kPacked = {};\n",

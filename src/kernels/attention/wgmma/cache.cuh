@@ -32,11 +32,12 @@ class CacheRing {
     publish_barriers(1);
   }
 
-  /// Starts a segment.
-  DEVICE void fill(CacheLoader<C>& loader) const {
+  /// Starts a segment, with the steps from `begin` up to `end`. Call it until it has had kStages.
+  DEVICE void fill(CacheLoader<C>& loader, int begin, int end) const {
     if (!is_loader()) return;
     ROLLED
-    for (int i = 0, stage = stage_; i < C::kStages; ++i, stage = after(stage)) {
+    for (int step = begin; step < end; ++step) {
+      const int stage = (stage_ + step) % C::kStages;
       loader.fetch_next(tile_of(stage), barriers_.full[stage]);
     }
   }
@@ -73,14 +74,13 @@ class CacheRing {
         loader.fetch_next(tile_of(stage_), barriers_.full[stage_]);
       }
     }
-    stage_ = after(stage_);
+    stage_ = stage_ + 1 == C::kStages ? 0 : stage_ + 1;
     phase_ ^= stage_ == 0;
   }
 
  private:
   /// The last warpgroup has the least to do, or comes second anyway.
   static DEVICE bool is_loader() { return warp_index() == C::kWarps - 1; }
-  static DEVICE int after(int stage) { return stage + 1 == C::kStages ? 0 : stage + 1; }
   DEVICE char* tile_of(int stage) const { return memory_ + stage * Stored::kBytes; }
 
   /// Adjacent threads have adjacent keys, whose chunks lie in different banks.

@@ -55,6 +55,8 @@ class WgmmaLoop {
   using QueryTile = SlabTile<C::kRows, C::kKeySize>;
   using Tiles = typename CacheRing<C>::Tiles;
   using Queries = QueryRow<C, ceil_div(C::kKeySize, 32) * 4>[2];
+  /// Nothing can start before the queries have come, and they share the way with the steps that are fetched meanwhile.
+  static constexpr int kEarlySteps = QueryTile::kBytes > 32 << 10 ? 1 : C::kStages;
 
  public:
   using Maps = CacheMaps;
@@ -76,13 +78,14 @@ class WgmmaLoop {
     Softmax softmax(p_, segment);
     Queries queries{};
     if (part == 0 && has_rows) load(queries, segment, first_row);
-    cache_.fill(loader);
+    cache_.fill(loader, 0, kEarlySteps);
     after_start();
     float gains[2]{};
     if (part == 0 && has_rows) store(queries, first_row, gains);
     softmax.start(p_, segment, first_row, gains);
     tma_store_fence();
     __syncthreads();
+    cache_.fill(loader, kEarlySteps, C::kStages);
 
     const Mask<C> mask(p_, segment);
     auto& relay = *reinterpret_cast<Relay<kKeyBlocks>*>(memory_ + QueryTile::kBytes);
