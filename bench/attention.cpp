@@ -13,7 +13,9 @@ namespace {
 
 using enum DType;
 
-enum Parameter : std::uint8_t { kQuery, kKeys, kLengths, kPageTable, kValues, kKeyScale, kValueScale };
+enum Parameter : std::uint8_t { kQuery, kKeys, kLengths, kPageTable, kValues };
+/// An E4M3 cache has these last, so many from the end.
+enum Scale : std::uint8_t { kValueScale = 1, kKeyScale };
 
 constexpr int64_t kPageSize = 64, kRotarySize = 64;
 
@@ -108,9 +110,9 @@ Size attention_result_size(const Size& size, const Decoding& decoding) {
 
 Value attention_output(const Size& size, std::span<const Value> inputs, const Decoding& decoding) {
   AttentionOptions options{.lengths = inputs[kLengths], .page_table = inputs[kPageTable], .layout = decoding.layout};
-  if (inputs.size() > kKeyScale) {
-    options.key_scale = inputs[kKeyScale];
-    options.value_scale = inputs[kValueScale];
+  if (decoding.cache == E4M3) {
+    options.key_scale = inputs[inputs.size() - kKeyScale];
+    options.value_scale = inputs[inputs.size() - kValueScale];
   }
   const Value query = reshape(inputs[kQuery], {size.groups, decoding.tokens, size.m, size.n});
   Shape values = inputs[kKeys].shape();
@@ -123,7 +125,7 @@ Tensor attention_reference(const Size& size, std::span<const SharedTensor> input
                            const Decoding& decoding) {
   const CacheReader keys(*inputs[kKeys], size, decoding.layout);
   const CacheReader values(*inputs[decoding.is_latent ? kKeys : kValues], size, decoding.layout);
-  const auto scale = [&](Parameter which) { return which < inputs.size() ? inputs[which]->at(0) : 1; };
+  const auto scale = [&](Scale which) { return decoding.cache == E4M3 ? inputs[inputs.size() - which]->at(0) : 1; };
   const Tensor& table = *inputs[kPageTable];
   const auto attend = [&](int64_t row) {
     const int64_t request = row / size.m / decoding.tokens, token = row / size.m % decoding.tokens;
