@@ -155,6 +155,14 @@ TEST(GpuAttention, OtherTiles) {
   expect_every_kernel_right({{.head_size = 576, .lengths = lengths, .value_size = 512}}, {"attention keys=32"});
 }
 
+// Each block fills an SM and has a slice of the merge, so the first wait for others that cannot start.
+TEST(GpuAttention, MergesWhenNotAllBlocksRunAtOnce) {
+  SKIP_WITHOUT_GPU();
+  expect_every_kernel_right(
+      {{.head_size = 576, .kv_heads = 1, .group = 64, .lengths = {6400}, .value_size = 512, .is_latent = true}},
+      {"attention wgmma queries=64 keys=32 stages=4 blocks=200"});
+}
+
 // In base 2 the scores are 2^25 and the next f32 above it, which is 4 more. No weight may overflow f16 at that rise.
 TEST(GpuAttention, AHugeScoreRisesByOneStep) {
   SKIP_WITHOUT_GPU();
