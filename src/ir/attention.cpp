@@ -1,5 +1,7 @@
 #include "ir/attention.h"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "support/text.h"
