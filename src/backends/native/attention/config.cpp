@@ -64,6 +64,13 @@ int residents(const Task& task, const Config& config) {
   return (is_light || config.warps() <= 4) && shared_bytes(task, config) <= task.target.shared_bytes_for(2) ? 2 : 1;
 }
 
+// After a matmul that leaves some SMs empty, blocks go there in pairs, which was seen to cost 10%. But kept apart, they
+// leave the next launch no room to wait in, and with many rows that costs more.
+bool keeps_blocks_apart(const Task& task, const Config& config) {
+  const int sms = task.target.sm_count;
+  return task.rows() <= 16 && 2 * config.blocks > sms && config.blocks <= sms && residents(task, config) > 1;
+}
+
 std::string name_of(const Config& config) {
   const std::string tiles = config.loop == Loop::KeysOnM ? format("keys={} rows={}", config.m, config.rows)
                                                          : format("queries={} keys={}", config.m, config.keys);

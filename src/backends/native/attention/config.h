@@ -38,6 +38,8 @@ int64_t loop_bytes(const Task& task, const Config& config);
 int64_t shared_bytes(const Task& task, const Config& config);
 /// The blocks that can share an SM.
 int residents(const Task& task, const Config& config);
+/// Whether a launch asks for more shared memory than it needs, so that no two of its blocks share an SM.
+bool keeps_blocks_apart(const Task& task, const Config& config);
 
 /// Such as "attention keys=64 rows=8 stages=3 blocks=128". What is on M comes first, after any "wgmma" and "cluster=8".
 std::string name_of(const Config& config);

@@ -1,49 +1,121 @@
+// The constants were fitted to the times of all candidates on an H100, for shapes that are not in the benchmark suite.
+
 #include "backends/native/attention/cost.h"
 
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/attention/problem.cuh"
+
 namespace fusemm::native::attention {
+namespace {
 
-double estimate_us(const Task& task, const Config& config) {
-  const plan::Target& target = task.target;
-  // From an H100. A round is four dimensions of a row for each thread.
-  constexpr double kStartUs = 2.5, kColdStartUs = 0.95, kSegmentUs = 0.6, kRoundUs = 0.13;
-  constexpr double kMergeUs = 2.7, kMergeRoundUs = 0.61, kPartUs = 0.02, kClusterMergeUs = 0.1, kClusterWarpUs = 0.034;
-  // For 16 keys by 128 dimensions: what one warp takes by itself, and what it takes of its SM.
-  constexpr double kWarpUs = 0.31, kSmUs = 0.053, kOctetUs = 0.01, kWidening = 1.2;
-  constexpr double kRereadShare = 0.5;  // Other tiles of rows find some of the keys in L2.
-  const auto count = static_cast<double>(sequences(task, config));
-  const auto tiles = static_cast<double>(row_tiles(task, config));
-  const double keys = count * static_cast<double>(task.reach());
-  const double memory_us =
-      keys / tiles * (1 + kRereadShare * (tiles - 1)) * static_cast<double>(task.key_bytes()) / target.bytes_per_us;
+constexpr double kKib = 1024;
 
-  const double width = static_cast<double>(task.qk_size + task.v_size) / 256;
-  const double units = keys / 16 / config.blocks * width * (ir::is_fp8(task.keys.dtype) ? kWidening : 1);
-  const double rows = std::min<double>(config.rows, static_cast<double>(task.tokens * task.group));
-  const double together = std::ceil(1.0 * config.blocks / target.sm_count);
-  const double warp_us = units * kWarpUs / (config.loop == Loop::KeysOnM ? config.warps() : 1);
-  const double sm_us = together * units *
-                       (config.loop == Loop::KeysOnM ? kSmUs + config.rows / 8.0 * kOctetUs
-                                                     : std::ceil(rows / 16) * (kSmUs + 2 * kOctetUs));
+class Estimate {
+ public:
+  Estimate(const Task& task, const Config& config)
+      : task_(task),
+        config_(config),
+        sequences_(sequences(task, config)),
+        rows_(static_cast<double>(std::min<int64_t>(config.rows, task.rows()))),
+        keys_(static_cast<double>(sequences_ * ceil_div(task.reach(), 64) * 64)),
+        together_(ceil_div(config.blocks, task.target.sm_count)),
+        is_even_(std::max<int64_t>(sequences_, config.blocks) % std::min<int64_t>(sequences_, config.blocks) == 0) {}
 
-  const bool is_even = std::fmod(std::max<double>(count, config.blocks), std::min<double>(count, config.blocks)) == 0;
-  const double segments = std::ceil(count / config.blocks) + (is_even ? 0 : 1);
-  const double parts = std::ceil(config.blocks / count) + (is_even ? 0 : 1);
-  const double rounds = std::ceil(rows * width * 32 / config.threads());
-  const double busy_us = std::max(warp_us, sm_us) + segments * (kSegmentUs + rounds * kRoundUs);
-  const double merge_us = config.cluster > 1 ? kClusterMergeUs + config.warps() * kClusterWarpUs
-                          : parts == 1       ? 0
-                                             : kMergeUs + rounds * (kMergeRoundUs + parts * kPartUs);
-  const bool waits_beside = together == 1 && residents(task, config) > 1;
-  // After a matmul that leaves some SMs empty, such blocks go there in pairs. That was seen to cost 10%,
-  // but with many rows the other grids cost more.
-  constexpr double kCrowding = 1.04;
-  const bool has_few_rows = task.tokens * task.group <= 16;
-  const double crowding = waits_beside && has_few_rows && 2 * config.blocks > target.sm_count ? kCrowding : 1;
-  return kStartUs + (waits_beside ? 0 : kColdStartUs) +
-         crowding * std::pow(std::pow(memory_us, 4) + std::pow(busy_us, 4), 0.25) + merge_us;
-}
+  double us() const {
+    constexpr double kStartUs = 2.53, kColdStartUs = 0.497, kSearchUs = 1.57;
+    constexpr double kPower = 5.09;  // How sharply the tightest limit alone decides.
+    const double limits = std::pow(memory_us(), kPower) + std::pow(latency_us(), kPower) +
+                          std::pow(config_.loop == Loop::Wgmma ? wgmma_us() : mma_sync_us(), kPower);
+    return kStartUs + (waits_beside() ? 0 : kColdStartUs) + (task_.requests > 1 ? kSearchUs : 0) +
+           std::pow(limits, 1 / kPower) + segments_us() + merge_us();
+  }
+
+ private:
+  /// Whether the next launch finds room on each SM.
+  bool waits_beside() const {
+    return together_ == 1 && residents(task_, config_) == 2 && !keeps_blocks_apart(task_, config_);
+  }
+  double own_keys() const { return keys_ / config_.blocks; }
+  double record_kib() const { return rows_ * 4 * static_cast<double>(task_.v_size) / kKib; }
+
+  double memory_us() const {
+    // Other tiles of rows find most keys in L2, if their blocks keep in step.
+    constexpr double kReread = 0.22, kUnevenReread = 0.324;
+    constexpr double kEven = 1.02, kUneven = 1.03, kQueue = 0.0196, kShortQueueBytes = 64 * kKib;
+    const auto tiles = static_cast<double>(row_tiles(task_, config_)),
+               key_bytes = static_cast<double>(task_.key_bytes());
+    const double bytes = keys_ / tiles * (1 + (is_even_ ? kReread : kUnevenReread) * (tiles - 1)) * key_bytes;
+    const double queue = std::max(together_ * config_.stages * config_.keys * key_bytes / kShortQueueBytes, 1.0);
+    return bytes / task_.target.bytes_per_us * (is_even_ ? kEven : kUneven) * (1 + kQueue * std::log2(queue));
+  }
+
+  double latency_us() const {
+    constexpr double kTripUs = 1.24;
+    return own_keys() / (config_.keys * config_.stages) * kTripUs;
+  }
+
+  double mma_sync_us() const {
+    // For 16 keys by 128 dimensions: what one warp takes by itself, and what it takes of its SM.
+    constexpr double kWarpUs = 0.316, kSmUs = 0.0556, kOctetUs = 0.00701, kWidening = 1.0;
+    const double units = own_keys() / 16 * static_cast<double>(task_.qk_size + task_.v_size) / 256 *
+                         (ir::is_fp8(task_.keys.dtype) ? kWidening : 1);
+    if (config_.loop == Loop::KeysOnM)
+      return units * std::max(kWarpUs / config_.warps(), together_ * (kSmUs + config_.rows / 8.0 * kOctetUs));
+    return units * std::max(kWarpUs, together_ * std::ceil(rows_ / 16) * (kSmUs + 2 * kOctetUs));
+  }
+
+  double wgmma_us() const {
+    // A warpgroup does these in turn. Another on its SM fills most of the gaps.
+    constexpr double kStepUs = 0.237, kSoftmaxUs = 0.00586, kWideningUs = 0.00345, kSharing = 1.35;
+    constexpr double kDimensionsPerUs = 32 * 1755;
+    const double reading_queries = std::max(1.0, 0.5 + 32.0 / config_.keys);  // That outlasts a product with few keys.
+    const double products_us =
+        (static_cast<double>(task_.qk_size) * reading_queries + static_cast<double>(task_.v_size)) / kDimensionsPerUs;
+    const double widening_us =
+        ir::is_fp8(task_.keys.dtype) ? static_cast<double>(task_.elements_per_key()) / 256 * kWideningUs : 0;
+    return std::ceil(own_keys() / config_.keys) * (kStepUs + config_.keys * (products_us + kSoftmaxUs + widening_us)) *
+           (together_ * config_.m > 64 ? kSharing : 1);
+  }
+
+  /// Starting and ending each, which a second block on the SM hides in part.
+  double segments_us() const {
+    constexpr double kSegmentUs = 0.543, kWgmmaSegmentUs = 0.7, kQueryKibUs = 0.018, kRecordKibUs = 0.00918,
+                     kExposed = 0.6;
+    const auto count = static_cast<double>(ceil_div(sequences_, config_.blocks) + (is_even_ ? 0 : 1));
+    const double query_kib = rows_ * 2 * static_cast<double>(task_.qk_size) / kKib;
+    const int copies = config_.loop == Loop::KeysOnM ? config_.warps() : 1;
+    return count * (together_ > 1 ? kExposed : 1) *
+           ((config_.loop == Loop::Wgmma ? kWgmmaSegmentUs : kSegmentUs) +
+            copies * (query_kib * kQueryKibUs + record_kib() * kRecordKibUs));
+  }
+
+  double merge_us() const {
+    constexpr double kClusterUs = 0.203, kInboxKibUs = 0.0394;
+    constexpr double kMergeUs = 1.41, kPublishKibUs = 0.0389, kWaitUs = 0.361, kJoinKibUs = 0.0126, kTripUs = 0.458;
+    if (config_.cluster > 1) return kClusterUs + record_kib() * kInboxKibUs;
+    const auto joiners = static_cast<double>(ceil_div(config_.blocks, sequences_));
+    const double parts = joiners + (is_even_ ? 0 : 1), lines = rows_ * static_cast<double>(ceil_div(task_.v_size, 128));
+    if (parts == 1) return 0;
+    const double slices =
+        parts * record_kib() * kKib <= device::attention::kLoneMergeBytes ? 1 : std::min(joiners, lines);
+    return kMergeUs + record_kib() * config_.blocks / task_.target.sm_count * kPublishKibUs +
+           (slices > 1 ? kWaitUs : 0) + parts * record_kib() / slices * together_ * kJoinKibUs +
+           std::ceil(parts / 32) * kTripUs;
+  }
+
+  const Task& task_;
+  const Config& config_;
+  int64_t sequences_;
+  double rows_;   ///< Of a tile, that exist.
+  double keys_;   ///< Of all sequences.
+  int together_;  ///< The blocks on an SM.
+  bool is_even_;  ///< No block has parts of two sequences, if their lengths are equal.
+};
+
+}  // namespace
+
+double estimate_us(const Task& task, const Config& config) { return Estimate(task, config).us(); }
 
 }  // namespace fusemm::native::attention

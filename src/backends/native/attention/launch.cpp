@@ -102,10 +102,12 @@ cuda::TensorMap map_of(const View& cache, int64_t head_size, const plan::Attenti
 
 plan::Launcher load(const Task& task, const Config& config) {
   const cuda::Kernel kernel(cuda::compile(generate(task, config), task.target));
+  const int64_t bytes =
+      keeps_blocks_apart(task, config) ? task.target.shared_bytes_for(2) + 1 : shared_bytes(task, config);
   const cuda::LaunchShape shape{.grid = {static_cast<unsigned>(config.blocks), 1, 1},
                                 .threads = static_cast<unsigned>(config.threads()),
                                 .cluster = static_cast<unsigned>(config.cluster),
-                                .shared_bytes = static_cast<unsigned>(shared_bytes(task, config)),
+                                .shared_bytes = static_cast<unsigned>(bytes),
                                 .pdl = task.pdl.starts_early};
   if (config.cluster > 1) kernel.max_active_clusters(shape);  // Throws where a part of a GPU has no room for one.
   return [=, unbound = problem_of(task, config)](const plan::Bindings& bindings) {
