@@ -93,9 +93,10 @@ class Merge {
       Line<C> line(least(top + Line<C>::own(), own_lines - 1));
       float* const records = inbox.records[line.row][0];
       line.row = line.row * C::kCluster + cluster_rank();
+      const auto place = output_.place_of(line);
       inbox.arrived.wait(0);
       const Part whole = joined<C::kCluster>(records, kPitch, line.dimension);
-      if (top + Line<C>::own() < own_lines) output_.finish(whole, line);
+      if (top + Line<C>::own() < own_lines) output_.finish(whole, place);
     }
   }
 

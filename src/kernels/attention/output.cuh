@@ -28,8 +28,42 @@ class Output {
     if (threadIdx.x < C::kRows) rows_[threadIdx.x] = own_;
   }
 
-  DEVICE void finish(const Part& part, const Line<C>& line) const {
-    write(part, row_in_result(line.row), rows_[line.row], line);
+  /// What can be known of a part before it is there.
+  struct Place {
+    Line<C> line;
+    int row;  ///< In the result.
+    typename E::Row row_values;
+  };
+
+  DEVICE Place place_of(const Line<C>& line) const { return {line, row_in_result(line.row), rows_[line.row]}; }
+
+  DEVICE void finish(const Part& part, const Line<C>& line) const { finish(part, place_of(line)); }
+
+  DEVICE void finish(const Part& part, const Place& place) const {
+    const auto& [line, row, row_values] = place;
+    const Span<4> span{segment_.tokens.batch, row, line.dimension, C::kValueSize, line.exists, true};
+    const float total = part.tail.y, inverse = quick_divide(1, total);
+    const float log_sum_exp = (part.tail.x + (__log2f(total) - kTopExponent<C>)) * (1 / kLog2E);
+    const float sums[4]{part.sums.x, part.sums.y, part.sums.z, part.sums.w};
+    float accumulators[E::kInputs][4];
+    typename E::Column columns[4];
+    UNROLL
+    for (int i = 0; i < 4; ++i) {
+      columns[i] = E::column(arguments_, span.batch, span.column(i));
+      const float mean = total == 0 ? 0 : sums[i] * inverse;
+      UNROLL
+      for (int n = 0; n < E::kInputs; ++n) accumulators[n][i] = E::input(n).part == 0 ? mean : log_sum_exp;
+    }
+    float blocks[greatest(E::kBlocks, 1)];
+    if constexpr (E::kBlocks > 0) {
+      static_assert(E::kReach == 4 * Line<C>::kLanes);
+      UNROLL
+      for (float& block : blocks) block = negative_infinity();
+      E::measure(arguments_, span, row_values, columns, accumulators, blocks);
+      UNROLL
+      for (float& block : blocks) block = maximum_across<31>(block);
+    }
+    E::apply(arguments_, span, row_values, columns, accumulators, blocks, static_cast<float*>(nullptr), nullptr);
   }
 
   /// Packed tokens of no request see no key. Each request sees to those after it.
@@ -55,35 +89,9 @@ class Output {
       for (int index = Line<C>::own(); index < group * Line<C>::kPerRow; index += Line<C>::kAtOnce) {
         const Line<C> line(index);
         const int row = row_in_result(token, segment_.kv_head * group + line.row);
-        write({}, row, E::row(arguments_, 0, row), line);
+        finish({}, Place{line, row, E::row(arguments_, 0, row)});
       }
     }
-  }
-
-  DEVICE void write(const Part& part, int row, const typename E::Row& row_values, const Line<C>& line) const {
-    const Span<4> span{segment_.tokens.batch, row, line.dimension, C::kValueSize, line.exists, true};
-    const float total = part.tail.y, inverse = quick_divide(1, total);
-    const float log_sum_exp = (part.tail.x + (__log2f(total) - kTopExponent<C>)) * (1 / kLog2E);
-    const float sums[4]{part.sums.x, part.sums.y, part.sums.z, part.sums.w};
-    float accumulators[E::kInputs][4];
-    typename E::Column columns[4];
-    UNROLL
-    for (int i = 0; i < 4; ++i) {
-      columns[i] = E::column(arguments_, span.batch, span.column(i));
-      const float mean = total == 0 ? 0 : sums[i] * inverse;
-      UNROLL
-      for (int n = 0; n < E::kInputs; ++n) accumulators[n][i] = E::input(n).part == 0 ? mean : log_sum_exp;
-    }
-    float blocks[greatest(E::kBlocks, 1)];
-    if constexpr (E::kBlocks > 0) {
-      static_assert(E::kReach == 4 * Line<C>::kLanes);
-      UNROLL
-      for (float& block : blocks) block = negative_infinity();
-      E::measure(arguments_, span, row_values, columns, accumulators, blocks);
-      UNROLL
-      for (float& block : blocks) block = maximum_across<31>(block);
-    }
-    E::apply(arguments_, span, row_values, columns, accumulators, blocks, static_cast<float*>(nullptr), nullptr);
   }
 
   const Problem& p_;
