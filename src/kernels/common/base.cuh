@@ -70,11 +70,6 @@ DEVICE float sum_across(float value) {
 /// Barrier `id` among `threads` threads. Number 0 is __syncthreads'.
 DEVICE void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
-/// Counts towards such a barrier, and goes on.
-DEVICE void arrive_threads(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
 /// ptxas does not see the compiler's fences. It moves nothing across this event, which only a profiler notices.
 DEVICE void keep_order() { asm volatile("pmevent 0;" ::: "memory"); }
 

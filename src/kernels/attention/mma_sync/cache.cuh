@@ -84,10 +84,9 @@ class CachePipeline {
     }
   }
 
-  /// The first of the two adjacent dimensions, out of 16, that this thread has in a key fragment's inner `half`.
-  static DEVICE int key_dimension(int half) {
-    return kWidens ? lane_index() % 4 * 4 + 2 * half : lane_index() % 4 * 2 + 8 * half;
-  }
+  /// A thread has runs of this many adjacent dimensions of a key. This is where its i-th starts.
+  static constexpr int kRun = kWidens ? 4 : 2;
+  static DEVICE int key_dimension(int i) { return (4 * i + lane_index() % 4) * kRun; }
   static DEVICE int value_dimension(int outer) { return kWidens ? outer % 8 * 2 + outer / 8 : outer; }
 
  private:

@@ -35,8 +35,8 @@ class MmaSyncLoop {
     Queries queries;
     UNROLL
     for (int i = 0; i < O::kOctets; ++i) {
-      queries[i].template load<2>(p_, segment, first_row + 8 * i + lane_index() / 4,
-                                  [](int pair) { return pair / 2 * 16 + Pipeline::key_dimension(pair % 2); });
+      queries[i].template load<Pipeline::kRun>(p_, segment, first_row + 8 * i + lane_index() / 4,
+                                               [](int run) { return Pipeline::key_dimension(run); });
     }
     ROLLED
     for (int step = 0; step < C::kStages; ++step) pipeline.fetch(step, step);

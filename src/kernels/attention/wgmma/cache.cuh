@@ -25,9 +25,12 @@ class CacheRing {
 
   /// Called by all threads. `memory` has the stages, and then a widened tile if there is one.
   DEVICE CacheRing(char* memory, Barriers& barriers) : memory_(memory), barriers_(barriers) {
-    if (threadIdx.x < C::kStages) {
-      barriers.full[threadIdx.x].init(1);
-      barriers.empty[threadIdx.x].init(C::kWarps);
+    if (threadIdx.x == 0) {
+      UNROLL
+      for (int stage = 0; stage < C::kStages; ++stage) {
+        barriers.full[stage].init(1);
+        if (!kWidens) barriers.empty[stage].init(C::kWarps);
+      }
     }
     publish_barriers(1);
   }

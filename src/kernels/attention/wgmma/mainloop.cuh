@@ -16,24 +16,25 @@ namespace fusemm::device::attention {
 /// Takes a step's weights from each thread of the first warpgroup to the same thread of the second.
 template <int KeyBlocks>
 struct Relay {
-  static constexpr int kFree = 2, kFilled = 3;  ///< Barriers.
-
   uint4 weights[KeyBlocks][kWarpgroup];
   float2 fadings[kWarpgroup];
 
+  /// Of two warps with the same rows: once when the last step's weights have been taken, and once when these are there.
+  static DEVICE void meet() { sync_threads(1 + warp_index() % 4, 2 * 32); }
+
   DEVICE void post(const Octet (&own)[KeyBlocks][2], const float (&fading)[2]) {
-    sync_threads(kFree, 2 * kWarpgroup);
+    meet();
     UNROLL
     for (int i = 0; i < KeyBlocks; ++i) {
       weights[i][threadIdx.x] = {own[i][0].halves[0], own[i][1].halves[0], own[i][0].halves[1], own[i][1].halves[1]};
     }
     fadings[threadIdx.x] = {fading[0], fading[1]};
-    arrive_threads(kFilled, 2 * kWarpgroup);
+    meet();
   }
 
   DEVICE void take(Octet (&own)[KeyBlocks][2], float (&fading)[2]) const {
-    arrive_threads(kFree, 2 * kWarpgroup);
-    sync_threads(kFilled, 2 * kWarpgroup);
+    meet();
+    meet();
     const int thread = threadIdx.x % kWarpgroup;
     UNROLL
     for (int i = 0; i < KeyBlocks; ++i) {
