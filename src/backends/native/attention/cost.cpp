@@ -1,4 +1,4 @@
-// The constants were fitted to the times of about 2,000 candidates on an H100, for 75 shapes. 22 of those are the
+// The constants were fitted to the times of about 2,000 candidates on an H100, for 93 shapes. 26 of those are the
 // benchmark suite's.
 
 #include "backends/native/attention/cost.h"
@@ -26,8 +26,8 @@ class Estimate {
         is_even_(std::max<int64_t>(sequences_, config.blocks) % std::min<int64_t>(sequences_, config.blocks) == 0) {}
 
   double us() const {
-    constexpr double kStartUs = 2.26, kColdStartUs = 0.31, kSearchUs = 1.17;
-    constexpr double kPower = 6.79;  // How sharply the tighter limit alone decides.
+    constexpr double kStartUs = 2.17, kColdStartUs = 0.392, kSearchUs = 0.884;
+    constexpr double kPower = 5.89;  // How sharply the tighter limit alone decides.
     const double limits = std::pow(memory_us(), kPower) + std::pow(pipeline_us(), kPower);
     return kStartUs + (waits_beside() ? 0 : kColdStartUs) + (task_.requests > 1 ? kSearchUs : 0) +
            std::pow(limits, 1 / kPower) + segments_us() + merge_us();
@@ -43,8 +43,8 @@ class Estimate {
 
   double memory_us() const {
     // Other tiles of rows find most keys in L2, if their blocks keep in step.
-    constexpr double kReread = 0.21, kUnevenReread = 0.306;
-    constexpr double kSlack = 1.03, kQueue = 0.0375, kShortQueueBytes = 64 * kKib;
+    constexpr double kReread = 0.288, kUnevenReread = 0.32;
+    constexpr double kSlack = 1.01, kQueue = 0.0469, kShortQueueBytes = 64 * kKib;
     const auto tiles = static_cast<double>(row_tiles(task_, config_)),
                key_bytes = static_cast<double>(task_.key_bytes());
     const double bytes = keys_ / tiles * (1 + (is_even_ ? kReread : kUnevenReread) * (tiles - 1)) * key_bytes;
@@ -54,24 +54,24 @@ class Estimate {
 
   /// A stage is either on its way or in use.
   double pipeline_us() const {
-    constexpr double kTripUs = 0.834;
+    constexpr double kTripUs = 0.765;
     const double busy_us = config_.loop == Loop::Wgmma ? wgmma_us() : mma_sync_us();
     return std::max(busy_us, (own_keys() / config_.keys * kTripUs + busy_us / together_) / config_.stages);
   }
 
   double mma_sync_us() const {
     // For 16 keys by 128 dimensions: what one warp takes by itself, and what it takes of its SM.
-    constexpr double kWarpUs = 0.321, kSmUs = 0.042, kOctetUs = 0.00998, kSharingWarpUs = 0.205, kSharingSmUs = 0.0569;
-    constexpr double kSoftmaxShare = 0.445;
-    const double units = own_keys() / 16 * (kSoftmaxShare + static_cast<double>(task_.qk_size + task_.v_size) / 256);
+    constexpr double kWarpUs = 0.195, kSmUs = 0.0174, kOctetUs = 0.00796, kSharingWarpUs = 0.123, kSharingSmUs = 0.0371;
+    constexpr double kFixedWork = 1.3;  // The softmax and the copies, which do not grow with the heads.
+    const double units = own_keys() / 16 * (kFixedWork + static_cast<double>(task_.qk_size + task_.v_size) / 256);
     if (config_.loop == Loop::KeysOnM)
-      return units * std::max(kWarpUs / config_.warps(), together_ * (kSmUs + config_.rows / 8.0 * kOctetUs));
+      return units * std::hypot(kWarpUs / config_.warps(), together_ * (kSmUs + config_.rows / 8.0 * kOctetUs));
     return units * std::max(kSharingWarpUs, together_ * std::ceil(rows_ / 16) * kSharingSmUs);
   }
 
   double wgmma_us() const {
     // A warpgroup does these in turn. Another on its SM fills most of the gaps.
-    constexpr double kStepUs = 0.144, kSoftmaxUs = 0.00689, kWideningUs = 0.00297, kSharing = 1.35;
+    constexpr double kStepUs = 0.154, kSoftmaxUs = 0.00614, kWideningUs = 0.00311, kSharing = 1.42;
     constexpr double kDimensionsPerUs = 32 * 1755;
     const double reading_queries = std::max(1.0, 0.5 + 32.0 / config_.keys);  // That outlasts a product with few keys.
     const double products_us =
@@ -84,8 +84,8 @@ class Estimate {
 
   /// Starting and ending each.
   double segments_us() const {
-    constexpr std::array kSegmentUs{0.384, 1.62, 0.567};  // By loop.
-    constexpr double kQueryKibUs = 0.022, kRecordKibUs = 0.00968;
+    constexpr std::array kSegmentUs{0.347, 1.62, 0.535};  // By loop.
+    constexpr double kQueryKibUs = 0.0167, kRecordKibUs = 0.00631;
     const auto count = static_cast<double>(ceil_div(sequences_, config_.blocks) + (is_even_ ? 0 : 1));
     const double query_kib = rows_ * 2 * static_cast<double>(task_.qk_size) / kKib;
     const int copies = config_.loop == Loop::KeysOnM ? config_.warps() : 1;
@@ -94,8 +94,8 @@ class Estimate {
   }
 
   double merge_us() const {
-    constexpr double kClusterUs = 0.25, kInboxKibUs = 0.0439;
-    constexpr double kMergeUs = 1.1, kPublishKibUs = 0.0472, kWaitUs = 0.743, kJoinKibUs = 0.0191, kTripUs = 0.396;
+    constexpr double kClusterUs = 0.232, kInboxKibUs = 0.0669;
+    constexpr double kMergeUs = 1.85, kPublishKibUs = 0.0483, kWaitUs = 0.738, kJoinKibUs = 0.0149, kTripUs = 0.197;
     if (config_.cluster > 1) return kClusterUs + record_kib() * kInboxKibUs;
     const auto joiners = static_cast<double>(ceil_div(config_.blocks, sequences_));
     const double parts = joiners + (is_even_ ? 0 : 1), lines = rows_ * static_cast<double>(ceil_div(task_.v_size, 128));

@@ -19,22 +19,23 @@ struct Relay {
   uint4 weights[KeyBlocks][kWarpgroup];
   float2 fadings[kWarpgroup];
 
-  /// Of two warps with the same rows: once when the last step's weights have been taken, and once when these are there.
-  static DEVICE void meet() { sync_threads(1 + warp_index() % 4, 2 * 32); }
+  /// Called by all threads.
+  DEVICE void pass(bool has_them, Octet (&own)[KeyBlocks][2], float (&fading)[2]) {
+    __syncthreads();
+    if (has_them) post(own, fading);
+    __syncthreads();
+    if (!has_them) take(own, fading);
+  }
 
   DEVICE void post(const Octet (&own)[KeyBlocks][2], const float (&fading)[2]) {
-    meet();
     UNROLL
     for (int i = 0; i < KeyBlocks; ++i) {
       weights[i][threadIdx.x] = {own[i][0].halves[0], own[i][1].halves[0], own[i][0].halves[1], own[i][1].halves[1]};
     }
     fadings[threadIdx.x] = {fading[0], fading[1]};
-    meet();
   }
 
   DEVICE void take(Octet (&own)[KeyBlocks][2], float (&fading)[2]) const {
-    meet();
-    meet();
     const int thread = threadIdx.x % kWarpgroup;
     UNROLL
     for (int i = 0; i < KeyBlocks; ++i) {
@@ -94,15 +95,13 @@ class WgmmaLoop {
     ROLLED
     for (int key = segment.first_key; key < segment.end; key += C::kKeys) {
       const char* tiles = cache_.acquire(loader, mask, key);
-      typename Softmax::Weights weights;
+      typename Softmax::Weights weights{};
       float fading[2]{1, 1};
       if (part == 0) {
         typename Softmax::Scores scores = scores_of(memory_ + first_row / kWgmmaM * kWgmmaM * 128, tiles);
         softmax.weigh(scores, key, weights, [&](const float(&own)[2]) { fading[0] = own[0], fading[1] = own[1]; });
-        if constexpr (kRelays) relay.post(weights, fading);
-      } else {
-        relay.take(weights, fading);
       }
+      if constexpr (kRelays) relay.pass(part == 0, weights, fading);
       if (has_rows && __any_sync(kAllLanes, fading[0] != 1 || fading[1] != 1)) sums.fade(fading);
       add_values(sums, weights, tiles + Tiles::kValueOffset + part * kValueBlocks / 4 * Tiles::Values::kSlabBytes);
       cache_.release(loader);
