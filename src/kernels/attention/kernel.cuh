@@ -12,6 +12,7 @@
 //   kUnitKeys                     keys are dealt out in units of this many
 //   kWarps, kResidents            the warps of a block, and the blocks that must fit an SM's registers
 //   kLoopBytes, kWarpBytes        the main loop's shared memory, and a warp's part of it if they share no keys
+//   kSharedBytes                  all that a block has
 //   kCluster                      1, unless each sequence has a cluster of its own
 //   kQueryRun                     how many of the query's elements one load can take
 //   kCapped, kRing, kHasStarts, kPacked

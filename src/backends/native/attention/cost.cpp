@@ -1,4 +1,4 @@
-// The constants were fitted to the times of about 2,000 candidates on an H100, for 93 shapes. 26 of those are the
+// The constants were fitted to the times of about 2,000 candidates on an H100, for 94 shapes. 26 of those are the
 // benchmark suite's.
 
 #include "backends/native/attention/cost.h"
