@@ -150,6 +150,14 @@ def test_a_scheme_that_is_not_followed_is_reported(change, cause, tmp_path):
         assert load(tmp_path)(tokens()).past_key_values.layers[0].keys.dtype == torch.float32
 
 
+def test_caches_whose_code_has_changed_are_reported(monkeypatch, tmp_path):
+    write(tmp_path)
+    add_fp8_cache(tmp_path)
+    monkeypatch.delitem(attention.caches._UPDATES, transformers.DynamicCache)
+    with pytest.warns(UserWarning, match="kv_cache_scheme asks .* this release of transformers"):
+        assert load(tmp_path)(tokens()).past_key_values.layers[0].keys.dtype == torch.float32
+
+
 @pytest.mark.parametrize(("scale", "problem"), [([0.0], "must be positive"), ([1.0, 1.0], "has the shape")])
 def test_a_bad_scale_is_named(scale, problem, tmp_path):
     write(tmp_path)

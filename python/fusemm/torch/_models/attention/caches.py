@@ -26,6 +26,11 @@ _HOOK_ID = -1
 """torch.compile guards on it. With one of PyTorch's, which all differ, each layer would need a graph of its own."""
 
 
+def knows_caches() -> bool:
+    """Whether this release of transformers appends to all of them as this module does."""
+    return _UPDATES.keys() == _DIGESTS.keys()
+
+
 def _is_plain(part: Any) -> bool:
     kind = type(part)
     return kind in _UPDATES and kind.update is _UPDATES[kind] and "update" not in part.__dict__

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...._formats import cache
 from ..._tensors.stored import LayerTensors
-from ..attention import scales, support
+from ..attention import caches, scales, support
 from .files import Checkpoint
 
 
@@ -16,6 +16,8 @@ def _stored_names(tensors: LayerTensors) -> list[str | None]:
 
 
 def _obstacle(name: str, module: Any, tensors: LayerTensors) -> str | None:
+    if not caches.knows_caches():
+        return "fusemm does not know the caches of this release of transformers"
     if hasattr(module, "kv_lora_rank"):
         return f"{name} has latent attention"
     for part, stored in zip(scales.NAMES, _stored_names(tensors), strict=True):
