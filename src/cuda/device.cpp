@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "cuda/driver.h"
+#include "cuda/stand_in.h"
 #include "support/text.h"
 
 namespace fusemm::cuda {
@@ -84,6 +85,7 @@ std::optional<std::string> unavailable_reason() {
 }
 
 plan::Target current_target() {
+  if (const StandIn* stand_in = StandIn::current()) return stand_in->planned;
   static auto& known = *new Guarded<std::map<CUdevice, plan::Target>>;  // Reading the memory clock takes milliseconds.
   const CUdevice device = current_device();
   const std::lock_guard lock(known.mutex);

@@ -26,8 +26,9 @@ Slot& slot_for(const std::string& key) {
 }
 
 std::vector<std::string> flags_for(const plan::Target& target) {
-  // Only sm_90a has wgmma.
-  std::vector<std::string> flags{format("-arch={}{}", target.name(), target.is_hopper() ? "a" : ""), "-std=c++20",
+  // wgmma and tcgen05 need the "a".
+  const bool is_specific = target.is_hopper() || target.has_tensor_memory();
+  std::vector<std::string> flags{format("-arch={}{}", target.name(), is_specific ? "a" : ""), "-std=c++20",
                                  "-default-device", "--ptxas-options=-v"};
   for (const std::string& flag : environment_list("FUSEMM_NVRTC_FLAGS", " \t\n")) flags.push_back(flag);
   return flags;
@@ -42,15 +43,29 @@ std::string toolchain_digest() {
   return sha256(text);
 }
 
-std::string key_of(const plan::KernelSource& source, const std::vector<std::string>& flags) {
-  return sha256(load_once<toolchain_digest>() + field(join(flags, " ")) + field(source.entry) + field(source.text));
+struct Compilation {
+  const plan::KernelSource& source;
+  std::vector<std::string> flags;
+  Headers replaced;
+};
+
+Compilation compilation_of(const plan::KernelSource& source, const plan::Target& target) {
+  if (const StandIn* stand_in = StandIn::current()) return {source, flags_for(stand_in->actual), stand_in->headers};
+  return {source, flags_for(target)};
 }
 
-Cubin read_or_compile(const std::string& key, const plan::KernelSource& source, const std::vector<std::string>& flags) {
+std::string key_of(const Compilation& compilation) {
+  const auto& [source, flags, replaced] = compilation;
+  std::string fields = field(join(flags, " ")) + field(source.entry) + field(source.text);
+  for (const auto& [name, text] : replaced) fields += field(name) + field(text);
+  return sha256(load_once<toolchain_digest>() + fields);
+}
+
+Cubin read_or_compile(const std::string& key, const Compilation& compilation) {
   const DiskCache disk = DiskCache::from_environment();
   if (std::optional<Cubin> stored = disk.find(key)) return std::move(*stored);
   ++compilations;
-  Cubin cubin = run_nvrtc(source, flags);
+  Cubin cubin = run_nvrtc(compilation.source, compilation.flags, compilation.replaced);
   disk.store(key, cubin);
   return cubin;
 }
@@ -59,11 +74,11 @@ Cubin read_or_compile(const std::string& key, const plan::KernelSource& source, 
 
 std::shared_ptr<const Cubin> compile(const plan::KernelSource& source, const plan::Target& target) {
   if (target.is_cpu()) fail("the kernel {} cannot be compiled for the CPU", source.entry);
-  const std::vector<std::string> flags = flags_for(target);
-  const std::string key = key_of(source, flags);
+  const Compilation compilation = compilation_of(source, target);
+  const std::string key = key_of(compilation);
   Slot& slot = slot_for(key);
   const std::lock_guard lock(slot.mutex);
-  if (!slot.value) slot.value = std::make_shared<const Cubin>(read_or_compile(key, source, flags));
+  if (!slot.value) slot.value = std::make_shared<const Cubin>(read_or_compile(key, compilation));
   return slot.value;
 }
 

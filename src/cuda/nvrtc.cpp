@@ -54,12 +54,17 @@ void check(nvrtcResult result) {
   if (result != NVRTC_SUCCESS) fail("NVRTC failed: {}", nvrtc().nvrtcGetErrorString(result));
 }
 
-Owned<nvrtcProgram> make_program(const plan::KernelSource& source) {
+Owned<nvrtcProgram> make_program(const plan::KernelSource& source, const Headers& replaced) {
   std::vector<const char*> names;
   std::vector<const char*> texts;
   for (const kernels::Header& header : kernels::embedded_headers()) {
+    if (replaced.contains(header.name)) continue;
     names.push_back(header.name);
     texts.push_back(header.text.data());
+  }
+  for (const auto& [name, text] : replaced) {
+    names.push_back(name.c_str());
+    texts.push_back(text.c_str());
   }
   nvrtcProgram program = nullptr;
   check(nvrtc().nvrtcCreateProgram(&program, source.text.c_str(), (source.entry + ".cu").c_str(),
@@ -83,8 +88,8 @@ const Library& nvrtc_library() { return nvrtc().library; }
 
 std::string nvrtc_version() { return text_of(nvrtc().version); }
 
-Cubin run_nvrtc(const plan::KernelSource& source, const std::vector<std::string>& flags) {
-  const Owned<nvrtcProgram> program = make_program(source);
+Cubin run_nvrtc(const plan::KernelSource& source, const std::vector<std::string>& flags, const Headers& replaced) {
+  const Owned<nvrtcProgram> program = make_program(source, replaced);
   std::vector<const char*> options;
   for (const std::string& flag : flags) options.push_back(flag.c_str());
   // A hit in NVRTC's own cache comes without the report.

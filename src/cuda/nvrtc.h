@@ -5,6 +5,7 @@
 
 #include "cuda/jit.h"
 #include "cuda/library.h"
+#include "cuda/stand_in.h"
 
 namespace fusemm::cuda {
 
@@ -15,6 +16,6 @@ const Library& nvrtc_library();
 std::string nvrtc_version();
 
 /// One compilation, with no cache. Throws an Error that holds the compiler's log.
-Cubin run_nvrtc(const plan::KernelSource& source, const std::vector<std::string>& flags);
+Cubin run_nvrtc(const plan::KernelSource& source, const std::vector<std::string>& flags, const Headers& replaced);
 
 }  // namespace fusemm::cuda

@@ -81,6 +81,7 @@ struct Request {
   std::span<const Buffer> buffers;
   const Target& target;
   Pdl pdl;
+  std::string_view kernel;  ///< The start of the name that the user asked for, if any.
 };
 
 /// A back end is one function, `fusemm::<name>::offer`, declared in backends/<name>/backend.h. It needs no GPU.

@@ -22,6 +22,7 @@ std::vector<Target> known_targets() {
       {"NVIDIA L40S", 89, 142, 101376, 96 * kMiB, 0.864 * kTera, 362 * kTera},
       {"NVIDIA H100 80GB HBM3", 90, 132, 232448, 50 * kMiB, 3.12 * kTera, 989 * kTera},
       {"NVIDIA B200", 100, 148, 232448, 126 * kMiB, 8 * kTera, 2250 * kTera},
+      {"NVIDIA B300 SXM6 AC", 103, 148, 232448, 126 * kMiB, 8 * kTera, 2250 * kTera},
       {"NVIDIA GeForce RTX 5090", 120, 170, 101376, 96 * kMiB, 1.792 * kTera, 209.5 * kTera},
   };
 }

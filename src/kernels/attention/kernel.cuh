@@ -6,7 +6,7 @@
 //   Epilogue                      as kernels/common/epilogue.cuh describes it
 //   Query, Cache, ScoreFactors    the formats in memory
 //   Half                          the one that is multiplied
-//   Orientation                   KeysOnM or QueriesOnM
+//   Orientation                   KeysOnM, QueriesOnM or QueriesOnLanes
 //   kKeySize, kValueSize          the heads' sizes. With kLatent, a value is the first part of its key
 //   kRows, kKeys, kStages         the rows of a tile, the keys of a step, and the steps in the pipeline
 //   kUnitKeys                     keys are dealt out in units of this many
@@ -20,6 +20,7 @@
 // A Mainloop provides:
 //   Maps, Shared                  what it needs of the launch, and of shared memory that outlasts a segment
 //   Mainloop(p, maps, memory, shared)   called by all threads, before the PDL wait
+//   allocate()                    if it has tensor memory, which its destructor then frees
 //   attend(segment, after_start)  leaves the segment's records at the start of `memory`. It calls `after_start` once
 //                                 its first loads are on their way
 #pragma once
@@ -60,6 +61,8 @@ DEVICE void run(const Problem& p, const typename C::Epilogue::Arguments& argumen
   // The cache is the caller's, so nothing can be read early. Letting the next kernel in only now has it find one free
   // place on each SM.
   pdl_wait();
+  // A kernel that waits must hold no tensor memory that the one ahead of it has yet to get.
+  if constexpr (requires { mainloop.allocate(); }) mainloop.allocate();
   pdl_trigger();
   ROLLED
   for (split.start(); !split.is_done();) {

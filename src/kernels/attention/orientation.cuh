@@ -31,6 +31,11 @@ struct KeysOnM {
   static DEVICE int row(int slot, int lane = lane_index()) { return slot / 2 * 8 + lane % 4 * 2 + slot % 2; }
   static DEVICE int outer(int, int e, int lane = lane_index()) { return lane / 4 + e / 2 * 8; }
 
+  /// A slot's own, of values that lane 4 g + q has for row g of each octet.
+  static DEVICE float of_row(const float (&values)[kOctets], int slot) {
+    return __shfl_sync(kAllLanes, values[slot / 2], row(slot) % 8 * 4);
+  }
+
   template <class T>
   static DEVICE void multiply(float (&acc)[kOctets][4], const Fragment& cache, const Octet (&rows)[kOctets]) {
     UNROLL
@@ -56,6 +61,7 @@ struct QueriesOnM {
   static DEVICE constexpr int slot(int, int e) { return e / 2; }
   static DEVICE int row(int slot, int lane = lane_index()) { return slot * 8 + lane / 4; }
   static DEVICE int outer(int i, int e, int lane = lane_index()) { return i * 8 + lane % 4 * 2 + e % 2; }
+  static DEVICE float of_row(const float (&values)[2], int slot) { return values[slot]; }
 
   template <class T>
   static DEVICE void multiply(float (&acc)[2][4], const Fragment& cache, const Octet (&rows)[2]) {

@@ -59,7 +59,7 @@ class RunningSoftmax {
     UNROLL
     for (int slot = 0; slot < O::kSlots; ++slot) {
       const Row row(p, segment, C::kRows, first_row + O::row(slot));
-      const float gain = __shfl_sync(kAllLanes, gains[slot * O::kOctets / O::kSlots], O::row(slot) % 8 * 4);
+      const float gain = O::of_row(gains, slot);
       rows_[slot] = {{p, segment, row.token, row.token}, scale * gain, kNoScore, 0};
     }
   }

@@ -1,6 +1,7 @@
 #include "backends/native/attention/config.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "kernels/attention/problem.cuh"
@@ -17,15 +18,15 @@ int64_t in_lines(int64_t bytes) { return ceil_div(bytes, kLineBytes) * kLineByte
 int64_t step_bytes(const Task& task, const Config& config, DType dtype) {
   const auto head = [&](int64_t size) {
     const int64_t bytes = ir::bytes_of(dtype, size);
-    return config.loop != Loop::Wgmma && bytes <= kLineBytes / 2 ? kLineBytes / 2 : in_lines(bytes);
+    return !config.uses_tma() && bytes <= kLineBytes / 2 ? kLineBytes / 2 : in_lines(bytes);
   };
   return config.keys * (head(task.qk_size) + (task.is_latent() ? 0 : head(task.v_size)));
 }
 
-/// What the wgmma loop has beside its stages: the queries, the relay and the widened keys and values.
+/// What a loop with TMA has beside its stages: the queries, wgmma's relay and the widened keys and values.
 int64_t operand_bytes(const Task& task, const Config& config) {
-  if (config.loop != Loop::Wgmma) return 0;
-  const int64_t relay = config.value_parts > 1 ? 128 * (config.keys + 8) : 0;
+  if (!config.uses_tma()) return 0;
+  const int64_t relay = config.loop == Loop::Wgmma && config.value_parts > 1 ? 128 * (config.keys + 8) : 0;
   return config.rows * in_lines(2 * task.qk_size) + relay +
          (ir::is_fp8(task.keys.dtype) ? step_bytes(task, config, DType::F16) : 0);
 }
@@ -58,7 +59,14 @@ int64_t shared_bytes(const Task& task, const Config& config) {
          tile_bytes(task, config) / config.rows * inbox_rows;
 }
 
+int columns(const Task& task, const Config& config) {
+  if (config.loop != Loop::Tcgen05) return 0;
+  return static_cast<int>(std::bit_ceil<std::uint64_t>(config.keys + task.v_size / config.value_parts));
+}
+
 int residents(const Task& task, const Config& config) {
+  constexpr int kSmColumns = 512;
+  if (2 * columns(task, config) > kSmColumns) return 1;
   // Eight warps get by on half of an SM's registers only with the least tile of rows.
   const bool is_light = config.loop == Loop::KeysOnM && config.rows == 8 && task.qk_size + 2 * task.v_size <= 384;
   return (is_light || config.warps() <= 4) && shared_bytes(task, config) <= task.target.shared_bytes_for(2) ? 2 : 1;
@@ -74,8 +82,11 @@ bool keeps_blocks_apart(const Task& task, const Config& config) {
 std::string name_of(const Config& config) {
   const std::string tiles = config.loop == Loop::KeysOnM ? format("keys={} rows={}", config.m, config.rows)
                                                          : format("queries={} keys={}", config.m, config.keys);
-  return format("attention {}{}{} stages={} blocks={}", config.loop == Loop::Wgmma ? "wgmma " : "",
-                config.cluster > 1 ? format("cluster={} ", config.cluster) : "", tiles, config.stages, config.blocks);
+  const std::string_view loop = config.loop == Loop::Tcgen05 ? kTcgen05Prefix
+                                : config.loop == Loop::Wgmma ? "attention wgmma"
+                                                             : "attention";
+  return format("{} {}{} stages={} blocks={}", loop, config.cluster > 1 ? format("cluster={} ", config.cluster) : "",
+                tiles, config.stages, config.blocks);
 }
 
 }  // namespace fusemm::native::attention

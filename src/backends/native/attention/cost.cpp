@@ -1,5 +1,5 @@
 // The constants were fitted to the times of about 2,000 candidates on an H100, for 94 shapes. 26 of those are the
-// benchmark suite's.
+// benchmark suite's. The tcgen05 loop was never timed: it has wgmma's, only to put its candidates in some order.
 
 #include "backends/native/attention/cost.h"
 
@@ -55,7 +55,7 @@ class Estimate {
   /// A stage is either on its way or in use.
   double pipeline_us() const {
     constexpr double kTripUs = 0.765;
-    const double busy_us = config_.loop == Loop::Wgmma ? wgmma_us() : mma_sync_us();
+    const double busy_us = config_.uses_tma() ? wgmma_us() : mma_sync_us();
     return std::max(busy_us, (own_keys() / config_.keys * kTripUs + busy_us / together_) / config_.stages);
   }
 
@@ -84,7 +84,7 @@ class Estimate {
 
   /// Starting and ending each.
   double segments_us() const {
-    constexpr std::array kSegmentUs{0.347, 1.62, 0.535};  // By loop.
+    constexpr std::array kSegmentUs{0.347, 1.62, 0.535, 0.535};  // By loop.
     constexpr double kQueryKibUs = 0.0167, kRecordKibUs = 0.00631;
     const auto count = static_cast<double>(ceil_div(sequences_, config_.blocks) + (is_even_ ? 0 : 1));
     const double query_kib = rows_ * 2 * static_cast<double>(task_.qk_size) / kKib;

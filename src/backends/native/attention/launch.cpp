@@ -54,8 +54,8 @@ int small_table_bytes(const plan::Attention& a) {
 
 /// All but the addresses.
 Problem problem_of(const Task& a, const Config& config) {
-  const bool is_wgmma = config.loop == Loop::Wgmma;
-  const int64_t segment_bytes = is_wgmma ? 80 << 10 : 32 << 10;  // What an SM could read while it starts and ends one.
+  const int64_t segment_bytes =
+      config.uses_tma() ? 80 << 10 : 32 << 10;  // What an SM could read while it starts and ends one.
   const int64_t count = sequences(a, config);
   const ir::AttentionParams& params = a.params;
   const auto narrow = [](int64_t value) { return static_cast<int>(value); };
@@ -77,7 +77,8 @@ Problem problem_of(const Task& a, const Config& config) {
       .overhead = narrow(2 * count > config.blocks
                              ? std::min<int64_t>(segment_bytes / (config.unit_keys() * a.key_bytes()), kMostOverhead)
                              : 0),
-      .least_share = divisor(config.cluster > 1 || is_wgmma ? 1 : 8),  // Every block of a cluster must have a part.
+      .least_share =
+          divisor(config.cluster > 1 || config.uses_tma() ? 1 : 8),  // Every block of a cluster must have a part.
       .granule = divisor(std::max<int64_t>(1, config.blocks / count)),
       .blocks = divisor(config.blocks),
       .is_even = a.requests == 1 && config.blocks % count == 0 ? 1 : 0};
@@ -116,7 +117,7 @@ plan::Launcher load(const Task& task, const Config& config) {
     ArgumentList::Words words;
     task.arguments.bind(bindings, words);
     std::array<cuda::TensorMap, 2> maps;
-    if (config.loop == Loop::Wgmma) {
+    if (config.uses_tma()) {
       maps = {map_of(problem.keys, task.qk_size, task, box_keys(task, config)),
               map_of(problem.values, task.v_size, task, box_keys(task, config))};
     }

@@ -20,7 +20,8 @@ attention::Task task_of(const plan::Attention& step, const plan::Request& reques
           std::move(code),
           emitter.arguments(),
           request.target,
-          request.pdl};
+          request.pdl,
+          request.kernel.starts_with(attention::kTcgen05Prefix)};
 }
 
 plan::Candidate candidate_of(const std::shared_ptr<const attention::Task>& task, const attention::Config& config) {
@@ -29,6 +30,9 @@ plan::Candidate candidate_of(const std::shared_ptr<const attention::Task>& task,
           .estimated_us = estimate_us(*task, config),
           .scratch_bytes = 2 * tile_bytes(*task, config) * publishers,
           .state_bytes = 4 * publishers,
+          .caveat = task->wants_tcgen05
+                        ? "this kernel has run only on a model of tensor memory, and the estimate is a guess"
+                        : "",
           .source = [=] { return generate(*task, config); },
           .load = [=] { return load(*task, config); }};
 }
@@ -41,13 +45,15 @@ plan::Offer offer_attention(const plan::Attention& step, const plan::Request& re
   const std::string refusal = attention::refusal_of(step, std::ssize(step.score_factors));
   if (!refusal.empty()) return plan::Offer::refuse(refusal);
   const auto task = std::make_shared<const attention::Task>(task_of(step, request));
+  if (task->wants_tcgen05 && !task->target.has_tensor_memory())
+    return plan::Offer::refuse(format("tcgen05 needs sm_100 or sm_103, not {}", task->target.name()));
   plan::Offer offer;
   for (const attention::Config& config : configurations(*task)) offer.candidates.push_back(candidate_of(task, config));
   offer.unlisted = [task](std::string_view name) {
     const std::optional<attention::Config> config = configuration_named(*task, name);
     return config ? std::optional(candidate_of(task, *config)) : std::nullopt;
   };
-  if (offer.candidates.empty()) offer.refusal = "no tile fits in the GPU's shared memory";
+  if (offer.candidates.empty()) offer.refusal = why_none_fits(*task);
   return offer;
 }
 

@@ -5,10 +5,13 @@
 #include <charconv>
 #include <set>
 
+#include "support/text.h"
+
 namespace fusemm::native::attention {
 namespace {
 
 constexpr int kMostStages = 8;
+constexpr int64_t kWidest = 256, kSlabSize = 64;
 
 /// The halves of registers that a row's query and its sums take.
 int64_t halves_per_row(const Task& task) { return task.qk_size + 2 * task.v_size; }
@@ -26,17 +29,39 @@ std::vector<Config> mma_sync_tiles(const Task& task) {
   return tiles;
 }
 
+/// For the loops with TMA, or nothing if the values cannot be cut so. A part starts a slab.
+std::optional<int> value_parts(const Task& task) {
+  if (task.v_size <= kWidest) return 1;
+  return task.v_size % (2 * kSlabSize) == 0 ? std::optional(2) : std::nullopt;
+}
+
+/// The scores of 128 keys need the room that wide values take, and 32 are only for want of shared memory.
+std::vector<int> step_sizes(const Task& task) {
+  std::vector<int> sizes{64};
+  if (task.elements_per_key() > kWidest) sizes.insert(sizes.begin(), 32);
+  if (task.v_size <= 128) sizes.push_back(128);
+  return sizes;
+}
+
 std::vector<Config> wgmma_tiles(const Task& task) {
-  constexpr int64_t kWidest = 256, kSlabSize = 64;
-  const int parts = task.v_size <= kWidest ? 1 : 2;
-  if (!task.target.is_hopper() || (parts == 2 && task.v_size % (2 * kSlabSize) != 0)) return {};
+  const std::optional<int> parts = value_parts(task);
+  if (!task.target.is_hopper() || !parts) return {};
   const auto rows = static_cast<int>(std::min<int64_t>(ceil_div(task.rows(), 16) * 16, 64));
   std::vector<Config> tiles;
-  for (const int keys : {32, 64, 128}) {
-    // The scores of 128 keys need the registers that wide values take, and 32 are only for want of shared memory.
-    if (keys == 128 ? task.v_size > 128 : keys == 32 && task.elements_per_key() <= kWidest) continue;
-    tiles.push_back({Loop::Wgmma, 64, rows, keys, parts});
+  for (const int keys : step_sizes(task)) {
+    tiles.push_back({Loop::Wgmma, 64, rows, keys, *parts});
     if (parts == 1 && task.rows() > 64) tiles.push_back({Loop::Wgmma, 128, 128, keys});
+  }
+  return tiles;
+}
+
+std::vector<Config> tcgen05_tiles(const Task& task) {
+  const std::optional<int> parts = value_parts(task);
+  if (!parts) return {};
+  std::vector<Config> tiles;
+  for (const int keys : step_sizes(task)) {
+    tiles.push_back({Loop::Tcgen05, 64, 64, keys, *parts});
+    if (parts == 1) tiles.push_back({Loop::Tcgen05, 128, 128, keys});
   }
   return tiles;
 }
@@ -98,11 +123,22 @@ void add_variants(const Task& task, Config config, int fewest_stages, std::vecto
 
 std::vector<Config> configurations(const Task& task) {
   std::vector<Config> configs;
+  if (task.wants_tcgen05) {
+    for (const Config& tile : tcgen05_tiles(task)) add_variants(task, tile, 2, configs);
+    return configs;
+  }
   for (const Config& tile : mma_sync_tiles(task)) add_variants(task, tile, 2, configs);
   // Where shared memory is small for such heads, fewer warps do with less.
   if (configs.empty()) add_variants(task, {Loop::KeysOnM, 32, 8, 32}, 1, configs);
   for (const Config& tile : wgmma_tiles(task)) add_variants(task, tile, 2, configs);
   return configs;
+}
+
+std::string why_none_fits(const Task& task) {
+  if (task.wants_tcgen05 && !value_parts(task))
+    return format("the values' head size is {}, but above {} tcgen05 takes only multiples of {}", task.v_size, kWidest,
+                  2 * kSlabSize);
+  return "no tile fits in the GPU's shared memory";
 }
 
 std::optional<Config> configuration_named(const Task& task, std::string_view name) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -10,6 +11,7 @@ namespace fusemm::native::attention {
 
 /// All that fit the GPU.
 std::vector<Config> configurations(const Task& task);
+std::string why_none_fits(const Task& task);
 
 /// The one with this name, if it can run. It need not have the stages or the grid of any of those.
 std::optional<Config> configuration_named(const Task& task, std::string_view name);

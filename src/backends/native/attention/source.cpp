@@ -8,14 +8,27 @@ namespace {
 
 DType half_of(const Task& task) { return ir::is_fp8(task.keys.dtype) ? DType::F16 : task.keys.dtype; }
 
-std::string types(const Task& task, const Config& config) {
+/// What kernels/attention calls a main loop.
+struct LoopNames {
+  std::string folder, type, orientation;
+};
+
+LoopNames names_of(const Config& config) {
+  switch (config.loop) {
+    case Loop::KeysOnM: return {"mma_sync", "MmaSyncLoop", format("KeysOnM<{}>", config.rows)};
+    case Loop::QueriesOnM: return {"mma_sync", "MmaSyncLoop", "QueriesOnM"};
+    case Loop::Wgmma: return {"wgmma", "WgmmaLoop", "QueriesOnM"};
+    default: return {"tcgen05", "Tcgen05Loop", format("QueriesOnLanes<{}>", config.m)};
+  }
+}
+
+std::string types(const Task& task, const LoopNames& loop) {
   std::vector<std::string_view> factors;
   for (const plan::Access& factor : task.score_factors) factors.push_back(format_name(factor.dtype));
   return format(
              "using Mainloop = attention::{}<Config>;\nusing Epilogue = ::Epilogue;\nusing Orientation = "
              "attention::{};\n",
-             config.loop == Loop::Wgmma ? "WgmmaLoop" : "MmaSyncLoop",
-             config.loop == Loop::KeysOnM ? format("KeysOnM<{}>", config.rows) : "QueriesOnM") +
+             loop.type, loop.orientation) +
          format(
              "using Query = {};\nusing Cache = {};\nusing Half = {};\nusing ScoreFactors = attention::Factors<{}>;\n",
              format_name(task.query.dtype), format_name(task.keys.dtype), format_name(half_of(task)), join(factors));
@@ -36,11 +49,16 @@ std::string constants(const Task& task, const Config& config) {
                 task.packed.has_value());
 }
 
-std::string wgmma_members(const Task& task, const Config& config) {
+/// What only some main loops need.
+std::string loop_members(const Task& task, const Config& config) {
+  if (!config.uses_tma()) return "";
+  const std::string tiles =
+      format("static constexpr int kBoxKeys = {}, kValueParts = {};\n", box_keys(task, config), config.value_parts);
+  if (config.loop == Loop::Tcgen05)
+    return tiles + format("static constexpr int kColumns = {};\n", columns(task, config));
   const DType half = half_of(task);
   const auto dimensions = static_cast<int>(task.v_size / config.value_parts);
-  return format("static constexpr int kBoxKeys = {}, kValueParts = {};\n", box_keys(task, config), config.value_parts) +
-         wgmma_struct("ScoreMma", {config.keys, half, half}) +
+  return tiles + wgmma_struct("ScoreMma", {config.keys, half, half}) +
          wgmma_struct("ValueMma",
                       {.n = dimensions, .a = half, .b = half, .a_in_registers = true, .b_is_mn_major = true});
 }
@@ -48,9 +66,8 @@ std::string wgmma_members(const Task& task, const Config& config) {
 }  // namespace
 
 plan::KernelSource generate(const Task& task, const Config& config) {
-  const bool is_wgmma = config.loop == Loop::Wgmma;
-  const std::string members =
-      types(task, config) + constants(task, config) + (is_wgmma ? wgmma_members(task, config) : "");
+  const LoopNames loop = names_of(config);
+  const std::string members = types(task, loop) + constants(task, config) + loop_members(task, config);
   const std::string kernel = format(
       "struct Config {{\n{}}};\n\n"
       "extern \"C\" __global__ void __launch_bounds__(32 * Config::kWarps, Config::kResidents) fusemm_attention(\n"
@@ -59,7 +76,7 @@ plan::KernelSource generate(const Task& task, const Config& config) {
       "  attention::run<Config>(problem, arguments, maps);\n"
       "}}\n",
       indent(members));
-  const std::string header = format("kernels/attention/{}/mainloop.cuh", is_wgmma ? "wgmma" : "mma_sync");
+  const std::string header = format("kernels/attention/{}/mainloop.cuh", loop.folder);
   return {"fusemm_attention", preamble(header, task.pdl) + source_with_epilogue(task.arguments, task.code, kernel)};
 }
 

@@ -9,7 +9,9 @@
 
 #include "kernels/attention/kernel.cuh"
 #include "kernels/attention/softmax.cuh"
-#include "kernels/attention/wgmma/cache.cuh"
+#include "kernels/attention/tma/cache.cuh"
+#include "kernels/attention/tma/queries.cuh"
+#include "kernels/common/wgmma.cuh"
 
 namespace fusemm::device::attention {
 
@@ -54,9 +56,8 @@ class WgmmaLoop {
   static constexpr bool kRelays = C::kValueParts > 1;
   using Softmax = RunningSoftmax<C, kKeyBlocks>;
   using Sums = Accumulators<QueriesOnM, kValueBlocks>;
-  using QueryTile = SlabTile<C::kRows, C::kKeySize>;
+  using QueryTile = typename StagedQueries<C>::Tile;
   using Tiles = typename CacheRing<C>::Tiles;
-  using Queries = QueryRow<C, ceil_div(C::kKeySize, 32) * 4>[2];
   /// Nothing can start before the queries have come, and they share the way with the steps that are fetched meanwhile.
   static constexpr int kEarlySteps = QueryTile::kBytes > 32 << 10 ? 1 : C::kStages;
 
@@ -69,8 +70,7 @@ class WgmmaLoop {
         maps_(maps),
         memory_(memory),
         cache_(memory + QueryTile::kBytes + (kRelays ? sizeof(Relay<kKeyBlocks>) : 0), shared) {
-    if (threadIdx.x == 0) prefetch_map(maps.keys);
-    if (threadIdx.x == 0 && !C::kLatent) prefetch_map(maps.values);
+    maps.prefetch<C>();
   }
 
   DEVICE void attend(const Segment& segment, auto after_start) {
@@ -78,12 +78,12 @@ class WgmmaLoop {
     const bool has_rows = first_row < C::kRows;
     CacheLoader<C> loader(p_, maps_, segment);
     Softmax softmax(p_, segment);
-    Queries queries{};
-    if (part == 0 && has_rows) load(queries, segment, first_row);
+    StagedQueries<C> queries{};
+    if (part == 0 && has_rows) queries.load(p_, segment, first_row);
     cache_.fill(loader, 0, kEarlySteps);
     after_start();
     float gains[2]{};
-    if (part == 0 && has_rows) store(queries, first_row, gains);
+    if (part == 0 && has_rows) queries.store(memory_, first_row, gains);
     softmax.start(p_, segment, first_row, gains);
     tma_store_fence();
     __syncthreads();
@@ -116,29 +116,9 @@ class WgmmaLoop {
   }
 
  private:
-  /// Of a row's chunks, a lane has every fourth. If they do not come out even, the last is taken twice.
-  static DEVICE int query_chunk(int i) { return least(4 * i + lane_index() % 4, QueryTile::kChunks - 1); }
-
-  DEVICE void load(Queries& queries, const Segment& segment, int first_row) const {
-    UNROLL
-    for (int i = 0; i < 2; ++i) {
-      queries[i].template load<8>(p_, segment, first_row + QueriesOnM::row(i),
-                                  [](int n) { return 8 * query_chunk(n); });
-    }
-  }
-
-  DEVICE void store(Queries& queries, int first_row, float (&gains)[2]) const {
-    UNROLL
-    for (int i = 0; i < 2; ++i) {
-      gains[i] = queries[i].convert();
-      UNROLL
-      for (int n = 0; n < ceil_div(C::kKeySize, 32); ++n) {
-        const uint32* pairs = queries[i].pairs + 4 * n;
-        if (4 * n + lane_index() % 4 >= QueryTile::kChunks) break;
-        QueryTile::chunk(memory_, first_row + QueriesOnM::row(i), query_chunk(n)) = {pairs[0], pairs[1], pairs[2],
-                                                                                     pairs[3]};
-      }
-    }
+  template <class Tile>
+  static DEVICE uint64 descriptor_of(const char* tile) {
+    return matrix_descriptor(origin_of(shared_address(tile)), Tile::kSlabBytes);
   }
 
   template <int Blocks>
@@ -147,7 +127,7 @@ class WgmmaLoop {
   }
 
   static DEVICE typename Softmax::Scores scores_of(const char* queries, const char* keys) {
-    const uint64 a = QueryTile::descriptor(queries), b = Tiles::Keys::descriptor(keys);
+    const uint64 a = descriptor_of<QueryTile>(queries), b = descriptor_of<typename Tiles::Keys>(keys);
     typename Softmax::Scores scores;
     wgmma_fence();
     UNROLL
@@ -161,7 +141,7 @@ class WgmmaLoop {
   }
 
   static DEVICE void add_values(Sums& sums, const typename Softmax::Weights& weights, const char* values) {
-    const uint64 b = Tiles::Values::descriptor(values);
+    const uint64 b = descriptor_of<typename Tiles::Values>(values);
     uint32 a[kKeyBlocks][4];
     UNROLL
     for (int i = 0; i < 4 * kKeyBlocks; ++i) a[i / 4][i % 4] = weights[i / 4][i % 2].halves[i / 2 % 2];

@@ -1,7 +1,6 @@
-// How the operands of wgmma lie in shared memory.
+// How TMA leaves heads in shared memory, which is how wgmma and tcgen05.mma take them. Plain C++: the tests include
+// this too.
 #pragma once
-
-#include "kernels/common/wgmma.cuh"
 
 namespace fusemm::device::attention {
 
@@ -9,19 +8,23 @@ namespace fusemm::device::attention {
 template <int Lines, int Size, int Bits = 16>
 struct SlabTile {
   static constexpr int kSlabSize = 1024 / Bits;
-  static constexpr int kSlabs = ceil_div(Size, kSlabSize), kSlabBytes = 128 * Lines, kBytes = kSlabs * kSlabBytes;
+  static constexpr int kSlabs = (Size + kSlabSize - 1) / kSlabSize;
+  static constexpr int kSlabBytes = 128 * Lines, kBytes = kSlabs * kSlabBytes;
   static constexpr int kChunks = Size * Bits / 128;  ///< Of a line.
 
-  static DEVICE uint4& chunk(char* tile, uint32 line, uint32 index) {
-    return *reinterpret_cast<uint4*>(tile + index / 8 * kSlabBytes + line * 128 + (index % 8 ^ line % 8) * 16);
+  template <class Byte>
+  static constexpr Byte* chunk_at(Byte* tile, unsigned line, unsigned index) {
+    return tile + index / 8 * kSlabBytes + line * 128 + (index % 8 ^ line % 8) * 16;
   }
+#ifdef __CUDACC__
+  static __device__ __forceinline__ uint4& chunk(char* tile, unsigned line, unsigned index) {
+    return *reinterpret_cast<uint4*>(chunk_at(tile, line, index));
+  }
+#endif
 
-  static DEVICE uint64 descriptor(const char* tile) {
-    return matrix_descriptor(origin_of(shared_address(tile)), kSlabBytes);
-  }
   /// What takes a descriptor on by so many times 16 dimensions, or 16 lines.
-  static DEVICE constexpr int dimensions(int blocks) { return blocks / 4 * (kSlabBytes / 16) + blocks % 4 * 2; }
-  static DEVICE constexpr int lines(int blocks) { return blocks * 128; }
+  static constexpr int dimensions(int blocks) { return blocks / 4 * (kSlabBytes / 16) + blocks % 4 * 2; }
+  static constexpr int lines(int blocks) { return blocks * 128; }
 };
 
 /// A step's keys and then its values, unless those are a part of the keys.

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/attention/segment.cuh"
-#include "kernels/attention/wgmma/tile.cuh"
+#include "kernels/attention/tma/tile.cuh"
 #include "kernels/common/tma.cuh"
 
 namespace fusemm::device::attention {
@@ -11,6 +11,12 @@ namespace fusemm::device::attention {
 /// Over dimension, key, KV head and page.
 struct CacheMaps {
   TensorMap keys, values;
+
+  template <class C>
+  DEVICE void prefetch() const {
+    if (threadIdx.x == 0) prefetch_map(keys);
+    if (threadIdx.x == 0 && !C::kLatent) prefetch_map(values);
+  }
 };
 
 template <class C>

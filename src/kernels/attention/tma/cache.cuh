@@ -1,11 +1,11 @@
 // Hands out a segment's keys and values, a step at a time, as 16-bit tiles in shared memory.
 //
 // TMA brings whole boxes, with whatever their unused slots hold. Such keys get a weight of 0, but that times NaN is
-// NaN, so their values are zeroed here. FP8 is widened here too: wgmma could neither transpose it nor sum it precisely.
+// NaN, so their values are zeroed here. FP8 is widened here too, as no instruction multiplies it by 16-bit queries.
 #pragma once
 
 #include "kernels/attention/mask.cuh"
-#include "kernels/attention/wgmma/loader.cuh"
+#include "kernels/attention/tma/loader.cuh"
 #include "kernels/common/mma_sync.cuh"
 
 namespace fusemm::device::attention {
@@ -68,7 +68,7 @@ class CacheRing {
     return tiles;
   }
 
-  /// Called by all threads, once their wgmmas have read those tiles.
+  /// Called by all threads, once the tensor cores have read those tiles.
   DEVICE void release(CacheLoader<C>& loader) {
     if constexpr (!kWidens) {
       if (is_elected()) barriers_.empty[stage_].arrive();
@@ -82,7 +82,7 @@ class CacheRing {
   }
 
  private:
-  /// The last warpgroup has the least to do, or comes second anyway.
+  /// The last warp has the least to do, or its warpgroup comes second anyway.
   static DEVICE bool is_loader() { return warp_index() == C::kWarps - 1; }
   DEVICE char* tile_of(int stage) const { return memory_ + stage * Stored::kBytes; }
 

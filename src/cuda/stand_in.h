@@ -1,0 +1,36 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "plan/target.h"
+
+namespace fusemm::cuda {
+
+/// Kernel headers' texts by their names.
+using Headers = std::map<std::string, std::string>;
+
+/// Lets tests run what is planned for a GPU that they lack. While one exists, the GPU passes for `planned`, in every
+/// thread, and kernels are compiled for `actual`. Make and destroy it while no other thread uses the library.
+class StandIn {
+ public:
+  StandIn(plan::Target planned, plan::Target actual, Headers headers = {})
+      : planned(std::move(planned)), actual(std::move(actual)), headers(std::move(headers)) {
+    current_ = this;
+  }
+  StandIn(const StandIn&) = delete;
+  StandIn& operator=(const StandIn&) = delete;
+  ~StandIn() { current_ = earlier_; }
+
+  /// Null if there is none.
+  static const StandIn* current() { return current_; }
+
+  const plan::Target planned, actual;
+  const Headers headers;  ///< They replace those of src/kernels that have their names, and add to the others.
+
+ private:
+  static inline const StandIn* current_ = nullptr;
+  const StandIn* earlier_ = current_;
+};
+
+}  // namespace fusemm::cuda
