@@ -26,8 +26,8 @@ constexpr unsigned long long matrix_descriptor(unsigned address, Major major, un
 
 constexpr unsigned address_of(int lane, int column) { return lane << 16 | column; }
 
-/// A matrix with M rows, as the four warps of a block load and store it. Each reaches only its quarter of the lanes, and
-/// has a quarter of the rows there. With M = 64 those leave the quarter's upper half free, for another matrix.
+/// A matrix with M rows, as the four warps of a block load and store it. Each reaches only its quarter of the lanes,
+/// and has a quarter of the rows there. With M = 64 those leave the quarter's upper half free, for another matrix.
 template <int M>
 struct Rows {
   static constexpr int kLanes = M / 4;  ///< Of a warp.
