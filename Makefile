@@ -4,7 +4,7 @@ FUSEMM := $(BUILD)/fusemm
 MAIN_JOB := examples/fp8_relu_amax.hlo --constant 1
 configure = scripts/setup.sh $(1) && cmake -S . -B $(BUILD)$(2) -G Ninja --log-level=NOTICE $(CMAKE_ARGS)
 
-.PHONY: cli configure run test stub lint lint-all bench clean
+.PHONY: cli configure run test stub lint lint-all bench blackwell clean
 
 cli: configure
 	cmake --build $(BUILD) --target fusemm_cli
@@ -36,6 +36,10 @@ lint lint-all: stub
 bench: cli
 	$(FUSEMM) bench --suite bench/suite.csv --csv $(BUILD)/bench.csv
 	python3 bench/score.py $(BUILD)/bench.csv --measured
+
+blackwell: configure
+	cmake --build $(BUILD) --target fusemm_cli tcgen05_test
+	BUILD=$(BUILD) scripts/blackwell.sh
 
 clean:
 	rm -rf $(BUILD)

@@ -9,7 +9,6 @@
 #include "backends/cpu/backend.h"
 #include "compiler/records.h"
 #include "compiler/tuning/tuner.h"
-#include "cuda/info.h"
 #include "fusemm/fusemm.h"
 #include "ir/public.h"
 #include "plan/print.h"
@@ -17,6 +16,7 @@
 #include "tests/attention/problems.h"
 #include "tests/support/expected.h"
 #include "tests/support/fusion.h"
+#include "tests/support/gpu.h"
 #include "tests/support/tensors.h"
 
 namespace fusemm::attention_test {
@@ -261,7 +261,7 @@ TEST(Attention, NamesWhatItRefuses) {
 }
 
 TEST(Attention, NamesWhatNoKernelTakes) {
-  if (const auto nvrtc = cuda::library_info().at(1); !nvrtc.problem.empty()) GTEST_SKIP() << nvrtc.problem;
+  SKIP_WITHOUT_NVRTC();
   for (const auto& [problem, part] : std::vector<std::pair<Problem, std::string>>{
            {{.head_size = 72, .lengths = {9}},
             "the keys' head size is 72, but the kernels take multiples of 16 up to 576"},
@@ -274,7 +274,7 @@ TEST(Attention, NamesWhatNoKernelTakes) {
 
 // Tuning files name kernels, and what is listed changes with the epilogue and from release to release.
 TEST(Attention, TakesAKernelThatItDoesNotList) {
-  if (const auto nvrtc = cuda::library_info().at(1); !nvrtc.problem.empty()) GTEST_SKIP() << nvrtc.problem;
+  SKIP_WITHOUT_NVRTC();
   const Graph graph = graph_of({.head_size = 256, .kv_heads = 1, .group = 128, .lengths = {4096}});
   const auto chosen = [&](const std::string& kernel) {
     return explain(graph, {.target = "sm_90", .kernel = kernel}).steps[0].kernel;

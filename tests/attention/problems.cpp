@@ -7,6 +7,7 @@
 
 #include "host/attention.h"
 #include "support/text.h"
+#include "tests/support/seeds.h"
 #include "tests/support/tensors.h"
 
 namespace fusemm::attention_test {
@@ -336,6 +337,49 @@ std::vector<Problem> packed_tokens() {
        .query_starts = many,
        .packed_tokens = static_cast<int64_t>(many.back())},
   };
+}
+
+Problem random_problem(int seed) {
+  test::Dice dice(seed);
+  Problem p;
+  p.cache = dice.pick({BF16, BF16, E4M3, E4M3, F16});
+  p.query = p.cache == E4M3 ? dice.pick({BF16, F16, E4M3}) : p.cache;
+  p.head_size = dice.one_in(2) ? dice.pick({64, 128, 256}) : 16 * (1 + dice.below(16));
+  p.value_size = dice.one_in(4) ? 16 * (1 + dice.below(16)) : p.head_size;
+  if (dice.one_in(8)) {
+    p.value_size = dice.pick({128, 384, 512});
+    p.head_size = p.value_size + 16 * (1 + dice.below(4));
+    p.is_latent = true;
+  }
+  p.kv_heads = p.is_latent ? 1 : 1 + dice.below(3);
+  p.group = 1 + dice.below(dice.pick({8, 40, 140}));
+  p.tokens = dice.one_in(2) ? 1 : 1 + dice.below(p.group > 40 ? 3 : 16);
+  p.lengths.resize(1 + dice.below(5));
+  for (double& length : p.lengths) length = static_cast<double>(dice.below(dice.pick({3, 200, 200, 2000})));
+  p.lengths[0] += 1;
+  p.page_size = dice.pick({0, 16, 32, 48, 64, 128, 256});
+  p.has_slots = p.page_size == 0 && dice.one_in(2);
+  p.layout = dice.pick({NHD, HND});
+  p.window = dice.one_in(3) ? 1 + dice.below(400) : 0;
+  p.soft_cap = dice.one_in(5) ? 20 : 0;
+  if (dice.one_in(3)) p.scale_rank = static_cast<int>(dice.below(3));
+  p.has_log_sum_exp = dice.one_in(2);
+  p.has_sinks = dice.one_in(5);
+  if (dice.one_in(5)) {
+    for (std::size_t i = 0; i < p.lengths.size(); ++i) p.starts.push_back(static_cast<double>(dice.below(150)));
+  }
+  if (dice.one_in(6)) {
+    p.is_ring = true;
+    p.capacity = 16 + dice.below(300);
+  }
+  if (p.tokens > 1 && dice.one_in(3)) {
+    p.query_starts = {0};
+    for (std::size_t i = 0; i < p.lengths.size(); ++i)
+      p.query_starts.push_back(p.query_starts.back() + static_cast<double>(dice.below(p.tokens + 1)));
+    p.packed_tokens = static_cast<int64_t>(p.query_starts.back()) + 1;
+    if (p.scale_rank == 2) p.scale_rank = 1;  // Such values have no scale for each request.
+  }
+  return p;
 }
 
 }  // namespace fusemm::attention_test

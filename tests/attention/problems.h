@@ -59,6 +59,9 @@ std::vector<Problem> latent_caches();
 std::vector<Problem> padding_rings_and_sinks();
 std::vector<Problem> packed_tokens();
 
+/// Any mix of those features, with sizes that every main loop takes.
+Problem random_problem(int seed);
+
 /// Graphs around attention, each with the number of steps that it should take.
 std::vector<test::Case> views_and_neighbours();
 

@@ -3,7 +3,6 @@
 
 #include "compiler/kernels.h"
 #include "compiler/memory.h"
-#include "cuda/info.h"
 #include "fusemm/fusemm.h"
 #include "ir/public.h"
 #include "passes/packing/unpack.h"
@@ -141,7 +140,7 @@ TEST(Unpack, RefusesWhatWasNotKept) {
 }
 
 TEST(Unpack, ItsKernelsCompile) {
-  if (const auto nvrtc = cuda::library_info().at(1); !nvrtc.problem.empty()) GTEST_SKIP() << nvrtc.problem;
+  SKIP_WITHOUT_NVRTC();
   std::vector<Case> cases = layers_of_every_constant();
   std::erase_if(cases, [](const Case& each) { return each.name != "words, ordered"; });
   cases.push_back(case_of({.n = 67, .k = 160, .zero = S64, .ordered = true}));

@@ -3,9 +3,17 @@
 #include <gtest/gtest.h>
 
 #include "cuda/device.h"
+#include "cuda/info.h"
 
 /// The first line of every test in a suite whose name starts with Gpu.
 #define SKIP_WITHOUT_GPU()                                                                 \
   do {                                                                                     \
     if (const auto reason = ::fusemm::cuda::unavailable_reason()) GTEST_SKIP() << *reason; \
+  } while (false)
+
+#define SKIP_WITHOUT_NVRTC()                                                \
+  do {                                                                      \
+    const auto libraries = ::fusemm::cuda::library_info();                  \
+    const auto& nvrtc = libraries.size() > 1 ? libraries[1] : libraries[0]; \
+    if (!nvrtc.problem.empty()) GTEST_SKIP() << nvrtc.problem;              \
   } while (false)

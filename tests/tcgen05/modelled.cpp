@@ -34,8 +34,8 @@ void apply(const Edit& edit, cuda::Headers& headers) {
 
 cuda::Headers headers_with(const std::vector<Edit>& edits) {
   cuda::Headers headers;
-  for (const std::filesystem::path path : std::filesystem::directory_iterator("tests/tcgen05/model"))
-    headers[path] = read_file(path);
+  for (const auto& file : std::filesystem::directory_iterator("tests/tcgen05/model"))
+    headers[file.path()] = read_file(file.path());
   headers["kernels/common/tcgen05.cuh"] = format(
       "#pragma once\n#define FUSEMM_MODEL_MEMORY {}ULL\n#include \"tests/tcgen05/model/layer.cuh\"\n", model_memory());
   // The model must see a block start and end.

@@ -61,7 +61,8 @@ int64_t shared_bytes(const Task& task, const Config& config) {
 
 int columns(const Task& task, const Config& config) {
   if (config.loop != Loop::Tcgen05) return 0;
-  return static_cast<int>(std::bit_ceil<std::uint64_t>(config.keys + task.v_size / config.value_parts));
+  const int64_t sums = in_lines(2 * task.v_size / config.value_parts) / 2;
+  return static_cast<int>(std::bit_ceil<std::uint64_t>(config.keys + sums));
 }
 
 int residents(const Task& task, const Config& config) {

@@ -23,10 +23,13 @@ struct QueriesOnLanes {
   static DEVICE int outer(int i, int e, int lane = lane_index()) { return Rows::column(lane, 4 * i + e, 4 * kOctets); }
 
   static DEVICE float of_row(const float (&values)[kOctets], int slot) {
-    float offered = values[0];  // Lane 4 g + q offers octet q's.
+    float own = 0;
     UNROLL
-    for (int i = 1; i < kOctets; ++i) offered = lane_index() % 4 == i ? values[i] : offered;
-    return __shfl_sync(kAllLanes, offered, row(slot) % 8 * 4 + row(slot) / 8);
+    for (int i = 0; i < kOctets; ++i) {
+      const float value = __shfl_sync(kAllLanes, values[i], row(slot) % 8 * 4);
+      if (row(slot) / 8 == i) own = value;
+    }
+    return own;
   }
 
   template <class T>

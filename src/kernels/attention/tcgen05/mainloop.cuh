@@ -18,6 +18,8 @@ class Tcgen05Loop {
   using O = typename C::Orientation;
   using Major = tcgen05::Major;
   static constexpr int kKeyBlocks = C::kKeys / 16, kPartSize = C::kValueSize / C::kValueParts;
+  /// The manual lays out only whole slabs of values. What follows the last dimension is summed too, and never read.
+  static constexpr int kPartColumns = ceil_div(kPartSize, 64) * 64;
   /// So many blocks of 16 sums pass through the registers at a time.
   static constexpr int kBatch = kPartSize % 64 == 0 ? 4 : kPartSize % 32 == 0 ? 2 : 1;
   static constexpr auto kOperands = kSame<typename C::Half, f16> ? tcgen05::Operands::F16 : tcgen05::Operands::BF16;
@@ -27,7 +29,7 @@ class Tcgen05Loop {
   using QueryTile = typename StagedQueries<C>::Tile;
   using Keys = typename CacheRing<C>::Tiles::Keys;
   using Values = typename CacheRing<C>::Tiles::Values;
-  static_assert(C::kWarps == 4 && C::kRows * C::kValueParts <= 128 && C::kKeys + kPartSize <= C::kColumns);
+  static_assert(C::kWarps == 4 && C::kRows * C::kValueParts <= 128 && C::kKeys + kPartColumns <= C::kColumns);
 
  public:
   using Maps = CacheMaps;
@@ -126,7 +128,7 @@ class Tcgen05Loop {
   }
 
   DEVICE void start_sums(const char* values, bool has_sums) const {
-    constexpr uint32 kInstruction = tcgen05::instruction_descriptor<C::kRows, kPartSize>(kOperands, Major::MN);
+    constexpr uint32 kInstruction = tcgen05::instruction_descriptor<C::kRows, kPartColumns>(kOperands, Major::MN);
     UNROLL
     for (int part = 0; part < C::kValueParts; ++part) {
       const uint64 b = descriptor_of<Values>(values, Major::MN) + Values::dimensions(part * kPartSize / 16);
