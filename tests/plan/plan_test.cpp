@@ -138,7 +138,7 @@ TEST(VerifyPlan, BoundsAPartialLastBlockExactly) {
 }
 
 TEST(Target, IsFoundByName) {
-  for (const char* name : {"cpu", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"}) {
+  for (const char* name : {"cpu", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120"}) {
     EXPECT_EQ(target_named(name).name(), name);
   }
   EXPECT_EQ(target_named("sm_90a").sm_count, 132);

@@ -8,13 +8,6 @@
 #include "tests/support/gpu.h"
 #include "tests/support/reference.h"
 
-/// The first line of every test that runs `tiled` or `streamed`.
-#define SKIP_WITHOUT_HOPPER()                                                                  \
-  do {                                                                                         \
-    SKIP_WITHOUT_GPU();                                                                        \
-    if (!::fusemm::cuda::current_target().is_hopper()) GTEST_SKIP() << "the GPU is not sm_90"; \
-  } while (false)
-
 namespace fusemm::sm90_test {
 
 /// The part of a candidate's name that is compiled into its kernel. The rest is chosen at launch.

@@ -11,6 +11,13 @@
     if (const auto reason = ::fusemm::cuda::unavailable_reason()) GTEST_SKIP() << *reason; \
   } while (false)
 
+/// In its place, for what only sm_90 runs.
+#define SKIP_WITHOUT_HOPPER()                                                                  \
+  do {                                                                                         \
+    SKIP_WITHOUT_GPU();                                                                        \
+    if (!::fusemm::cuda::current_target().is_hopper()) GTEST_SKIP() << "the GPU is not sm_90"; \
+  } while (false)
+
 #define SKIP_WITHOUT_NVRTC()                                                \
   do {                                                                      \
     const auto libraries = ::fusemm::cuda::library_info();                  \

@@ -2,6 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include "cuda/device.h"
+#include "support/environment.h"
 #include "tests/attention/every_loop.h"
 #include "tests/tcgen05/modelled.h"
 
@@ -23,6 +25,8 @@ void skip_unless(bool holds, const char* reason) {
 
 std::shared_ptr<const void> on_hardware() {
   skip_unless(cuda::current_target().has_tensor_memory(), "the GPU is not sm_100 or sm_103");
+  skip_unless(environment("FUSEMM_NVRTC_FLAGS").value_or("").find("-DFUSEMM_WATCHDOG") != std::string::npos,
+              "the kernel could hang without the watchdog: use `make blackwell`");
   return nullptr;
 }
 

@@ -8,8 +8,8 @@
 #include "fusemm/program.h"
 #include "support/text.h"
 #include "tests/attention/every_loop.h"
-#include "tests/sm90/sweep.h"
 #include "tests/support/expected.h"
+#include "tests/support/gpu.h"
 #include "tests/support/tensors.h"
 #include "tests/tcgen05/modelled.h"
 
@@ -34,7 +34,11 @@ std::vector<Fault> faults() {
   return {
       {"IllegalShape", 64, {kLayout, "M / 16 << 24", "48 / 16 << 24"}, "an illegal shape"},
       {"HoppersDescriptor", 128, {kLayout, "kVersion = 1", "kVersion = 0"}, "fixed bits in a matrix descriptor"},
-      {"OtherSwizzle", 128, {kLayout, "kSwizzle128 = 2", "kSwizzle128 = 4"}, kWrong},
+      {"OtherSwizzle", 128, {kLayout, "kSwizzle128 = 2", "kSwizzle128 = 4"}, "a misaligned swizzle pattern"},
+      {"ValuesNotTransposed",
+       128,
+       {kLayout, "static_cast<unsigned>(b) << 16", "0"},
+       "an operand outside|a misaligned swizzle pattern"},
       {"OtherType", 64, {kLayout, "{ F16, BF16 }", "{ BF16, F16 }"}, kWrong},
       {"OtherSlabOfValues", 64, {kLayout, "slab_bytes / 16", "slab_bytes / 32"}, kWrong},
       {"DenseLanes", 64, {kLayout, "32 * warp", "kLanes * warp"}, "a lane outside the warp's quarter"},
@@ -53,9 +57,9 @@ std::vector<Fault> faults() {
        {kAccumulators, "tcgen05::wait_for_loads();", ""},
        "after a load that has not been waited for"},
       {"NoWaitForStores", 128, {kLoop, "tcgen05::wait_for_stores();", ""}, "a product races with a store"},
-      {"TooFewColumns",
+      {"SumsPastTheColumns",
        64,
-       {kLoop, "shared_.columns, C::kColumns", "shared_.columns, C::kColumns / 2"},
+       {kLoop, "C::kKeys + dimension", "C::kColumns + dimension"},
        "columns that are not allocated"},
       {"NoDeallocation",
        128,

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "cuda/device.h"
 #include "kernels/embedded.h"
 #include "support/files.h"
 #include "support/text.h"
@@ -51,8 +52,6 @@ cuda::Headers headers_with(const std::vector<Edit>& edits) {
 }  // namespace
 
 Modelled::Modelled(const std::vector<Edit>& edits)
-    : stand_in_(plan::target_named("sm_100"),
-                cuda::unavailable_reason() ? plan::target_named("sm_90") : cuda::current_target(),
-                headers_with(edits)) {}
+    : stand_in_(plan::target_named("sm_100"), plan::target_named("sm_90"), headers_with(edits)) {}
 
 }  // namespace fusemm::tcgen05_test

@@ -3,7 +3,6 @@
 #include <string>
 #include <vector>
 
-#include "cuda/device.h"
 #include "cuda/stand_in.h"
 
 namespace fusemm::tcgen05_test {
@@ -13,8 +12,8 @@ struct Edit {
   std::string header, from, to;
 };
 
-/// While one exists the GPU passes for a B200, with model/ in the place of kernels/common/tcgen05.cuh. Without a GPU,
-/// what is planned for sm_100 is still compiled so, for sm_90.
+/// While one exists a Hopper GPU passes for a B200, with model/ in the place of kernels/common/tcgen05.cuh. Without a
+/// GPU, what is planned for sm_100 is still compiled so, for sm_90.
 class Modelled {
  public:
   explicit Modelled(const std::vector<Edit>& edits = {});

@@ -6,8 +6,14 @@
 #include <cstdlib>
 #include <filesystem>
 
+#include "compiler/choice.h"
+#include "compiler/fusion_options.h"
+#include "compiler/platform.h"
 #include "fusemm/explain.h"
 #include "fusemm/program.h"
+#include "ir/public.h"
+#include "passes/fuse.h"
+#include "passes/simplify/simplify.h"
 #include "support/files.h"
 #include "support/parallel.h"
 #include "support/text.h"
@@ -55,6 +61,20 @@ TEST(Tcgen05, IsChosenOnlyByItsName) {
       EXPECT_THAT(step.kernel, StartsWith(kernel));
       EXPECT_THAT(step.caveat, HasSubstr("only on a model"));
     }
+  }
+}
+
+TEST(Tcgen05, IsNotChosenByATuningRecord) {
+  const plan::Target target = plan::target_named("sm_100");
+  const plan::Plan plan = passes::fuse(passes::simplify(ir_of(paged())), compiler::fusion_options(target, {}));
+  std::vector<plan::BufferId> ids;
+  const compiler::Task task = compiler::isolate(plan.steps.back(), plan, ids);
+  const compiler::Record record{"native", step_of(paged(), "sm_100", "attention tcgen05").kernel};
+  for (const std::string_view kernel : {"", "attention tcgen05"}) {
+    compiler::Choice choice(task, target, compiler::backends_for(target, {}), kernel, {});
+    choice.prefer(record);
+    EXPECT_EQ(choice.is_tuned(), !kernel.empty());
+    EXPECT_EQ(choice.best().candidate.kernel == record.kernel, !kernel.empty());
   }
 }
 

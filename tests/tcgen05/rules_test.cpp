@@ -169,7 +169,7 @@ TEST(Model, CompilesWithoutAGpu) {
 #endif
 
 TEST(GpuModel, MultipliesEveryLayoutOfSharedMemory) {
-  SKIP_WITHOUT_GPU();
+  SKIP_WITHOUT_HOPPER();
   for (const unsigned width : {16, 32, 64, 128}) {
     for (const bool is_mn_major : {false, true}) {
       const Layout one{width, is_mn_major}, other{width, !is_mn_major};
@@ -180,14 +180,14 @@ TEST(GpuModel, MultipliesEveryLayoutOfSharedMemory) {
 }
 
 TEST(GpuModel, MultipliesAnAInTensorMemory) {
-  SKIP_WITHOUT_GPU();
+  SKIP_WITHOUT_HOPPER();
   expect_right({.m = 128, .n = 128, .is_bf16 = true, .b = {.is_mn_major = true}});
   for (const unsigned lane : {0, 16}) expect_right({.m = 64, .n = 64, .lane = lane, .b = {.is_mn_major = true}});
 }
 
 // An SM holds more of these blocks than it has columns for, and they come from two launches.
 TEST(GpuModel, SharesAnSmsColumnsAmongItsBlocks) {
-  SKIP_WITHOUT_GPU();
+  SKIP_WITHOUT_HOPPER();
   const unsigned blocks = 3 * cuda::current_target().sm_count;
   for (const unsigned columns : {256, 512}) expect_right({.m = 64, .n = 16, .columns = columns, .blocks = blocks}, 2);
 }
@@ -233,7 +233,7 @@ class GpuModelTraps : public ::testing::TestWithParam<Trap> {};
 
 // A trap ends the context, so each needs a process of its own.
 TEST_P(GpuModelTraps, NamesTheRule) {
-  SKIP_WITHOUT_GPU();
+  SKIP_WITHOUT_HOPPER();
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   EXPECT_EXIT(run_and_exit(GetParam().with), ::testing::ExitedWithCode(1),
               HasSubstr(std::string("tcgen05 model: ") + GetParam().rule));

@@ -15,7 +15,7 @@ DEVICE void allocate(uint32& address, uint32 columns) {
                : "memory");
 }
 
-/// Called by a whole warp. The block will allocate no more, so others of its SM may.
+/// Called by a whole warp. The block gives up its right to allocate more.
 DEVICE void stop_allocating() { asm volatile("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;"); }
 
 /// Called by the warp that allocated them.
