@@ -37,7 +37,7 @@ void dump(const std::string& folder, std::span<const CompiledKernel> kernels) {
 
 void explain_command(const Arguments& arguments) {
   const Explanation explanation = explain(Graph::read(arguments.program), with_target(arguments.options));
-  warn(explanation.warnings);
+  warn(explanation, arguments.options);
   if (arguments.json) return print(explanation.json());
   print(arguments.dot ? explanation.dot() : explanation.text());
 }
@@ -46,7 +46,7 @@ void compile_command(const Arguments& arguments) {
   const Graph graph = Graph::read(arguments.program);
   const Options options = with_target(arguments.options);
   const Explanation explanation = explain(graph, options);
-  warn(explanation.warnings);
+  warn(explanation, arguments.options);
   const std::vector<CompiledKernel> kernels = precompile(graph, options, show_progress);
   for (std::size_t i = 0; i < kernels.size(); ++i) {
     print(format("{:>3}  {:<8}  {}", i, kernels[i].cached ? "cached" : "compiled", kernels[i].kernel));

@@ -70,7 +70,7 @@ void run_command(const Arguments& arguments) {
   const bool random = arguments.inputs.empty();
   const std::vector<Tensor> inputs = random ? random_inputs(graph) : read_inputs(arguments.inputs, graph);
   const Program program = compile(graph, arguments.options);
-  warn(program.explanation().warnings);
+  warn(program.explanation(), arguments.options);
   std::vector<Tensor> outputs = program.run(inputs);
 
   const bool quiet = arguments.output == "/dev/stdout";

@@ -39,6 +39,14 @@ void warn(std::span<const std::string> warnings) {
   for (const std::string& warning : warnings) complain("warning: " + warning);
 }
 
+void warn(const Explanation& explanation, const Options& options) {
+  warn(explanation.warnings);
+  const auto has_kernel = [&](const Explanation::Step& step) { return step.kernel.starts_with(options.kernel); };
+  if (options.kernel.empty() || std::ranges::any_of(explanation.steps, has_kernel)) return;
+  complain(
+      format("warning: --kernel '{}' applies to no step. Attention's kernels start with 'attention'", options.kernel));
+}
+
 void show_progress(const Progress& progress) {
   static std::string last_activity;
   if (isatty(STDERR_FILENO) != 0) {

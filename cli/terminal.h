@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#include "fusemm/explain.h"
 #include "fusemm/options.h"
 
 namespace fusemm::cli {
@@ -14,6 +15,8 @@ void print(std::string_view text);
 /// Writes "fusemm: MESSAGE" to standard error.
 void complain(std::string_view message) noexcept;
 void warn(std::span<const std::string> warnings);
+/// Of its own warnings, and of a --kernel that no step has.
+void warn(const Explanation& explanation, const Options& options);
 
 /// On a terminal, a bar on standard error that the next output replaces. Elsewhere, one line for each activity.
 void show_progress(const Progress& progress);

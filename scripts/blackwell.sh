@@ -4,24 +4,35 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 build=${BUILD:-build}
-scratch=$(mktemp -d)
-trap 'rm -r "$scratch"' EXIT
+results=$build/blackwell
+rm -rf "$results" && mkdir "$results"
+
+fail() {
+  echo "blackwell: $1" >&2
+  exit 1
+}
+
+# The watchdog guards only the barriers, and would slow the benchmark.
+guarded() {
+  timeout --foreground 1800 "$@" && return
+  [ $? != 124 ] || fail "a kernel seems to hang: $1 did not end within 30 minutes"
+  fail "$1 failed; see above, and the files in $results"
+}
 
 "$build/fusemm" info
 
-# The watchdog guards the barriers, but not the wait for tensor memory.
-FUSEMM_NVRTC_FLAGS=-DFUSEMM_WATCHDOG timeout 3600 "$build/tests/tcgen05_test" --gtest_filter='*/Hardware' --gtest_fail_fast |
-  tee "$scratch/tests"
-if grep -q SKIPPED "$scratch/tests"; then
-  echo "blackwell: this needs a GPU of sm_100 or sm_103" >&2
-  exit 1
-fi
+FUSEMM_NVRTC_FLAGS=-DFUSEMM_WATCHDOG guarded "$build/tests/tcgen05_test" --gtest_filter='*/Hardware' --gtest_fail_fast |
+  tee "$results/tests.log"
+grep -q 'PASSED.* [1-9]' "$results/tests.log" || fail "no test ran: this needs a GPU of sm_100 or sm_103"
 
-for kernel in attention "attention tcgen05 queries=64" "attention tcgen05 queries=128"; do
-  "$build/fusemm" bench --suite bench/suite.csv --backend native --kernel "$kernel" \
-    --family={decode_bf16,decode_fp8,decode_mqa_bf16,verify_bf16} --csv "$scratch/$kernel.csv"
-done
+time_kernel() {
+  guarded "$build/fusemm" bench --suite bench/suite.csv --family={decode_bf16,decode_fp8,decode_mqa_bf16,verify_bf16} \
+    --backend native --kernel "$2" --csv "$results/$1.csv"
+}
+time_kernel default attention
+time_kernel m64 "attention tcgen05 queries=64"
+time_kernel m128 "attention tcgen05 queries=128"
 
-printf '\n%-16s %-22s %12s %12s %12s\n' family case 'default, us' 'M = 64' 'M = 128'
-paste -d, "$scratch"/attention{," tcgen05 queries="{64,128}}.csv |
-  awk -F, 'NR > 1 { printf "%-16s %-22s %12s %12s %12s\n", $1, $2, $4, $9, $14 }'
+row='%-16s %-22s %12s %12s %12s\n'
+printf "\n$row" family case 'default, us' 'M = 64' 'M = 128'
+paste -d, "$results"/{default,m64,m128}.csv | awk -F, -v row="$row" 'NR > 1 { printf row, $1, $2, $4, $9, $14 }'

@@ -191,6 +191,19 @@ TEST_F(ExplainCommand, PlansForHopperWithoutAGpu) {
   EXPECT_THAT(fails("explain job.hlo --kernel nonesuch"), HasSubstr("nonesuch"));
 }
 
+TEST_F(ExplainCommand, WarnsOfAKernelThatAppliesToNoStep) {
+  write("attention.hlo", R"(HloModule m
+ENTRY e {
+  q = bf16[2,1,8,64] parameter(0)
+  k = bf16[2,256,1,64] parameter(1)
+  ROOT o = bf16[2,1,8,64] decode-attention(q, k, k), score_scale="0.125"
+})");
+  EXPECT_THAT(fusemm("explain attention.hlo --target sm_100 --kernel tcgen05").err,
+              Mentions("'tcgen05' applies to no step"));
+  EXPECT_THAT(succeeds("explain attention.hlo --target sm_100 --kernel 'attention tcgen05'"),
+              Mentions("attention tcgen05 queries="));
+}
+
 TEST_F(ExplainCommand, ADamagedTuningFileIsReportedAndLeft) {
   mkdir(path("cache").c_str(), S_IRWXU);
   write("cache/tuning.json", "{\"version\": 1, \"rec");

@@ -87,7 +87,7 @@ TEST(Tcgen05, SaysWhyItCannotRun) {
 
 TEST(Tcgen05, CompilesToTensorMemoryInstructionsWithoutSpills) {
   SKIP_WITHOUT_NVRTC();
-  if (std::string_view(FUSEMM_NVDISASM).empty()) GTEST_SKIP() << "scripts/setup.sh has not installed nvdisasm";
+  ASSERT_STRNE(FUSEMM_NVDISASM, "") << "`make test` installs nvdisasm";
   std::vector<std::tuple<const char*, Graph, int>> forms;
   for (const char* target : {"sm_100", "sm_103"}) {
     for (const int m : {64, 128}) {

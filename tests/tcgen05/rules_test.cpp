@@ -63,6 +63,8 @@ TEST(Rules, RefuseIllegalPlacesInTensorMemory) {
   const model::Instruction transposed = model::decode_instruction(instruction_of(128, 64) | 1u << 15);
   EXPECT_EQ(text_of(model::problem_with_d(16 << 16, half)), "");
   EXPECT_THAT(text_of(model::problem_with_d(16 << 16, full)), HasSubstr("an illegal lane alignment"));
+  EXPECT_THAT(text_of(model::problem_with_d(2, full)), HasSubstr("a multiple of 4 columns"));
+  EXPECT_THAT(text_of(model::problem_with_a(66, 0, full)), HasSubstr("a multiple of 4 columns"));
   EXPECT_THAT(text_of(model::problem_with_a(64, 16 << 16, half)), HasSubstr("differ in lane alignment"));
   EXPECT_THAT(text_of(model::problem_with_a(64, 0, transposed)), HasSubstr("a transposed A"));
   EXPECT_EQ(text_of(model::problem_with_transfer({48 << 16, 16, 8}, 1)), "");

@@ -1,4 +1,4 @@
-// The two ways to put query rows and the cache on the tensor cores, which multiply 16 by 8.
+// The two ways to put query rows and the cache on tensor cores that multiply 16 by 8. Tensor memory has a third.
 //
 // Both matmuls have the rows on one side and 16 *outer* elements of the cache on the other: keys for the scores, and
 // dimensions for the result. A warp has `kOctets` times 8 rows, and its accumulators are float[kOctets][4]. An

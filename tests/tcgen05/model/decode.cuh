@@ -127,12 +127,17 @@ constexpr Cell cell_of_d(unsigned address, unsigned m, unsigned row, unsigned n)
   return {.lane = first.lane + lane_of_row(m, row), .column = first.column + n};
 }
 
+/// The manual names no such rule, but Triton keeps to it.
+constexpr bool is_aligned(unsigned address) { return decode_address(address).column % 4 == 0; }
+
 constexpr const char* problem_with_d(unsigned address, const Instruction& instruction) {
+  if (!is_aligned(address)) return MODEL_RULE("a matrix that does not start at a multiple of 4 columns");
   const unsigned lane = decode_address(address).lane;
   return lane == 0 || (lane == 16 && instruction.m == 64) ? nullptr : MODEL_RULE("an illegal lane alignment");
 }
 
 constexpr const char* problem_with_a(unsigned address, unsigned d, const Instruction& instruction) {
+  if (!is_aligned(address)) return MODEL_RULE("a matrix that does not start at a multiple of 4 columns");
   if (instruction.a_is_mn_major) return MODEL_RULE("a transposed A in tensor memory");
   if (decode_address(address).lane != decode_address(d).lane) return MODEL_RULE("A and D differ in lane alignment");
   return nullptr;

@@ -54,8 +54,8 @@ int small_table_bytes(const plan::Attention& a) {
 
 /// All but the addresses.
 Problem problem_of(const Task& a, const Config& config) {
-  const int64_t segment_bytes =
-      config.uses_tma() ? 80 << 10 : 32 << 10;  // What an SM could read while it starts and ends one.
+  // What an SM could read while it starts and ends one.
+  const int64_t segment_bytes = config.uses_tma() ? 80 << 10 : 32 << 10;
   const int64_t count = sequences(a, config);
   const ir::AttentionParams& params = a.params;
   const auto narrow = [](int64_t value) { return static_cast<int>(value); };
@@ -77,8 +77,8 @@ Problem problem_of(const Task& a, const Config& config) {
       .overhead = narrow(2 * count > config.blocks
                              ? std::min<int64_t>(segment_bytes / (config.unit_keys() * a.key_bytes()), kMostOverhead)
                              : 0),
-      .least_share =
-          divisor(config.cluster > 1 || config.uses_tma() ? 1 : 8),  // Every block of a cluster must have a part.
+      // Every block of a cluster must have a part.
+      .least_share = divisor(config.cluster > 1 || config.uses_tma() ? 1 : 8),
       .granule = divisor(std::max<int64_t>(1, config.blocks / count)),
       .blocks = divisor(config.blocks),
       .is_even = a.requests == 1 && config.blocks % count == 0 ? 1 : 0};

@@ -18,8 +18,9 @@ LoopNames names_of(const Config& config) {
     case Loop::KeysOnM: return {"mma_sync", "MmaSyncLoop", format("KeysOnM<{}>", config.rows)};
     case Loop::QueriesOnM: return {"mma_sync", "MmaSyncLoop", "QueriesOnM"};
     case Loop::Wgmma: return {"wgmma", "WgmmaLoop", "QueriesOnM"};
-    default: return {"tcgen05", "Tcgen05Loop", format("QueriesOnLanes<{}>", config.m)};
+    case Loop::Tcgen05: return {"tcgen05", "Tcgen05Loop", format("QueriesOnLanes<{}>", config.m)};
   }
+  return {};
 }
 
 std::string types(const Task& task, const LoopNames& loop) {

@@ -13,8 +13,8 @@ struct Task : plan::Attention {
   ArgumentList arguments;  ///< The epilogue's.
   plan::Target target;
   plan::Pdl pdl;
-  bool wants_tcgen05 =
-      false;  ///< That loop has never run on its GPUs, so it is offered only when asked for, and alone.
+  /// That loop has never run on its GPUs, so it is offered only when asked for, and alone.
+  bool wants_tcgen05 = false;
 
   /// Those that share a KV head.
   int64_t rows() const { return tokens * group; }

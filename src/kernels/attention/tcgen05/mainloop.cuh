@@ -30,6 +30,7 @@ class Tcgen05Loop {
   using Keys = typename CacheRing<C>::Tiles::Keys;
   using Values = typename CacheRing<C>::Tiles::Values;
   static_assert(C::kWarps == 4 && C::kRows * C::kValueParts <= 128 && C::kKeys + kPartColumns <= C::kColumns);
+  static_assert(C::kCluster == 1, "a block would hold its columns while it waits for others that have none");
 
  public:
   using Maps = CacheMaps;
@@ -44,10 +45,11 @@ class Tcgen05Loop {
       : p_(p), maps_(maps), memory_(memory), shared_(shared), cache_(memory + QueryTile::kBytes, shared.ring) {
     maps.prefetch<C>();
     if (threadIdx.x == 0) shared.multiplied.init(1);
+    publish_barriers(1);
   }
 
   DEVICE void allocate() {
-    if (warp_index() == 0) {
+    if (warp_ == 0) {
       tcgen05::allocate(shared_.columns, C::kColumns);
       tcgen05::stop_allocating();
     }
@@ -57,12 +59,12 @@ class Tcgen05Loop {
 
   DEVICE ~Tcgen05Loop() {
     tcgen05::sync_block();
-    if (warp_index() == 0) tcgen05::deallocate(columns_, C::kColumns);
+    if (warp_ == 0) tcgen05::deallocate(columns_, C::kColumns);
   }
 
   DEVICE void attend(const Segment& segment, auto after_start) {
-    const int warp = warp_index(), first_row = O::Rows::kLanes * warp;
-    const uint32 quarter = tcgen05::address_of(O::Rows::first_lane(warp), 0);
+    const int first_row = O::Rows::kLanes * warp_;
+    const uint32 quarter = tcgen05::address_of(O::Rows::first_lane(warp_), 0);
     // Rows do not mix, so those of a warp that has none may hold anything.
     const bool has_rows = first_row < segment.rows;
     CacheLoader<C> loader(p_, maps_, segment);
@@ -111,7 +113,7 @@ class Tcgen05Loop {
   /// Called by all threads, of which one calls `start`. Returns once its products are done.
   DEVICE void multiply(uint32 phase, auto start) const {
     tcgen05::sync_block();
-    if (warp_index() == 0 && is_elected()) {
+    if (warp_ == 0 && is_elected()) {
       start();
       tcgen05::commit(shared_.multiplied);
     }
@@ -174,6 +176,7 @@ class Tcgen05Loop {
   char* const memory_;
   Shared& shared_;
   CacheRing<C> cache_;
+  const int warp_ = warp_index();
   uint32 columns_;
 };
 
