@@ -76,3 +76,16 @@ def test_writing_gives_the_tensors_that_were_read(name):
     assert {key: (part.dtype, part.tolist()) for key, part in written.items()} == {
         key: (part.dtype, part.tolist()) for key, part in tensors.items()
     }
+
+
+@pytest.mark.parametrize(
+    ("form", "shape"),
+    [
+        *((form, (24, 96)) for form in (*FORMATS.values(), writers.fp4("nvfp4"), writers.fp4("modelopt"))),
+        *((FORMATS[name], (5, 67)) for name in ("gptq", "awq", "compressed-int4", "fp8")),  # Words that are not full.
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*asks for less precision")
+def test_the_tensors_alone_give_a_layers_shape(form, shape):
+    site = Site(LayerTensors(form.layer(*shape)[0], "", "cpu"), (), ("proj",), ("Linear",))
+    assert format_of(Section(form.config, Path("config.json"))).shape_of(site) == shape

@@ -16,6 +16,7 @@ from .layer import (
     INT8,
     MXFP4,
     NVFP4,
+    WORDS,
     CheckpointFormat,
     LayerFormat,
     Site,
@@ -45,7 +46,7 @@ _WEIGHTS = Keys(
 _INPUTS = replace(_WEIGHTS, only={**_WEIGHTS.only, "num_bits": [8], "symmetric": [True], "actorder": [False]})
 _ANY_ROUNDING = Keys(f"{_WEIGHTS.followed} scale_dtype", _WEIGHTS.harmless)
 
-_PACKED, _ZERO = "pack-quantized", "weight_zero_point"
+_PACKED, _ZERO, _SHAPE = "pack-quantized", "weight_zero_point", "weight_shape"
 _FORMATS = {
     "u4": [_PACKED],
     "u8": [_PACKED, "int-quantized", "naive-quantized"],
@@ -185,7 +186,7 @@ class Scheme:
             input_scale=Stored("input_scale", axes="1") if self.has_input_scale else None,
             input_codes=self.input_codes,
             uncut_group=self.uncut_group,
-            constants={"weight_shape": list(shape)} if is_packed else {},
+            constants={_SHAPE: list(shape)} if is_packed else {},
             why=self.why,
         )
 
@@ -282,3 +283,9 @@ class CompressedTensors(CheckpointFormat):
         if is_integer(scheme.codes) and (not tensors.holds_only(groups, -1) if groups in tensors else scheme.has_order):
             layer = replace(layer, groups=Stored(groups, ("int32", "int64"), "k"))
         return layer
+
+    def shape_of(self, site: Site) -> tuple[int, int]:
+        if _SHAPE not in site.tensors:
+            return super().shape_of(site)
+        rows, columns = site.tensors.read(_SHAPE, WORDS, (2,)).tolist()
+        return rows, columns

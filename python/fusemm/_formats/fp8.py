@@ -1,5 +1,6 @@
 """DeepSeek's and Qwen's FP8 blocks, and AutoFP8's form with one scale for a tensor. The scales multiply."""
 
+import math
 from dataclasses import replace
 
 from . import cache
@@ -52,5 +53,5 @@ def _unstated_block(site: Site, scale: str) -> tuple[int, int]:
     """transformers then means its default, and AutoFP8, whose name for it is `weight_scale`, one scale."""
     if scale == "weight_scale" or scale not in site.tensors:
         return 0, 0
-    fits = max(site.shape) <= _DEFAULT_BLOCK or site.tensors.size_of(scale) > 1
+    fits = max(site.shape) <= _DEFAULT_BLOCK or math.prod(site.tensors.shape_of(scale)) > 1
     return (_DEFAULT_BLOCK, _DEFAULT_BLOCK) if fits else (0, 0)

@@ -51,13 +51,27 @@ class Stored:
     ruled_out: str = ""
     """If the tensor must leave the weight as it is, what is wrong with one that does not."""
 
+    @property
+    def _word_bits(self) -> int:
+        return int(self.dtypes[0].rpartition("int")[2])
+
     def shape(self, n: int, k: int, bits: int) -> tuple[int, ...]:
         """For `n` x `k` values, which have `bits` each if they are packed."""
         sizes = {"n": n, "k": k, "1": 1}
         if self.packed:
-            sizes[self.packed] = ceil_div(sizes[self.packed] * bits, int(self.dtypes[0].rpartition("int")[2]))
+            sizes[self.packed] = ceil_div(sizes[self.packed] * bits, self._word_bits)
         shape = tuple(sizes[axis] for axis in self.axes)
         return (*shape[:-1], ceil_div(shape[-1], self.run), self.run) if self.run else shape
+
+    def sizes(self, tensors: "Tensors", bits: int) -> dict[str, int]:
+        """The inverse of `shape`, by axis. It takes a last word for full."""
+        shape = tensors.shape_of(self.name)
+        if len(shape) != (count := len(self.axes) + bool(self.run)):
+            raise tensors.error(self.name, f"has the shape {list(shape)}, but a layer's has {count} dimensions")
+        sizes = dict(zip(self.axes, (*shape[:-2], shape[-2] * shape[-1]) if self.run else shape, strict=True))
+        if self.packed:
+            sizes[self.packed] = sizes[self.packed] * self._word_bits // bits
+        return sizes
 
 
 def signed_bytes(name: str, bits: int = 8) -> Stored:
@@ -128,7 +142,7 @@ class Tensors(Protocol):
 
     def __contains__(self, name: str) -> bool: ...
     def dtype_of(self, name: str) -> str | None: ...
-    def size_of(self, name: str) -> int: ...
+    def shape_of(self, name: str) -> tuple[int, ...]: ...
     def holds_only(self, name: str, value: int) -> bool: ...
     def read(self, name: str, dtypes: Collection[str], shape: tuple[int, ...] | None) -> Any: ...
     def error(self, name: str, problem: str) -> ValueError: ...
@@ -154,6 +168,19 @@ class CheckpointFormat:
     keeps_dtypes = False
     """Each tensor has the type that it ran in."""
     cache: CacheScheme | None = None
+    unneeded: tuple[str, ...] = ()
+    """Regular expressions, to search keys for. The checkpoint may have such tensors, which no run needs."""
 
     def layer(self, site: Site) -> LayerFormat:
         raise NotImplementedError
+
+    def shape_of(self, site: Site) -> tuple[int, int]:
+        """The [N, K] of a layer by its tensors alone, for a site that has no shape."""
+        layer = self.layer(site._replace(shape=(1, 1)))  # The size decides only about scales and inputs.
+        sizes = layer.codes.sizes(site.tensors, layer.bits)
+        # These have one element for each value, where the codes may fill up their last word.
+        if (columns := layer.order or layer.groups) and columns.name in site.tensors:
+            sizes |= columns.sizes(site.tensors, layer.bits)
+        if layer.codes.packed == "n" and layer.block[0] == 1:
+            sizes["n"] = layer.scale.sizes(site.tensors, layer.bits)["n"]
+        return sizes["n"], sizes["k"]

@@ -77,7 +77,7 @@ class _Unread:
     def _unknown(self, name: str, *_: object) -> NoReturn:
         raise self.error(name, "would have to be read before vLLM's loader starts")
 
-    size_of = holds_only = read = _unknown
+    shape_of = holds_only = read = _unknown
 
 
 class Claiming(QuantizationConfig):

@@ -61,8 +61,10 @@ class LayerTensors:
     def dtype_of(self, name: str) -> str | None:
         return dtype_name(self.store[self.prefix + name].dtype) if name in self else None
 
-    def size_of(self, name: str) -> int:
-        return self.store[self.prefix + name].numel()
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        if name not in self:
+            raise self.error(name, "is missing")
+        return tuple(self.store[self.prefix + name].shape)
 
     def holds_only(self, name: str, value: int) -> bool:
         return bool((self.store[self.prefix + name].float() == value).all())
