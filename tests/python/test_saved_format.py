@@ -172,6 +172,15 @@ def test_a_state_dict_of_int8_weights_and_inputs():
     assert_same_tensors(layer.state_dict(), state)
 
 
+@pytest.mark.parametrize(("bit", "weight"), [(256, [-2, 2, 0, -8 * 0.6961928]), (512, [0, -0.5, 2, 8 / 192])])
+def test_a_state_dict_of_the_tables_of_bitsandbytes(bit, weight):
+    state = {"format": tensor([1, 1, 2, -1, bit]), "codes": uint8([[0xF0, 0x17]]), "scale": tensor([[2.0, 8]])}
+    layer = quantize(nn.Linear(4, 1, bias=False), "int4")
+    layer.load_state_dict(state)
+    assert layer(torch.eye(4)).flatten().tolist() == pytest.approx(weight)
+    assert_same_tensors(layer.state_dict(), state)
+
+
 def test_a_folder_outlives_a_renaming_in_transformers(tmp_path, monkeypatch):
     rules = [load.WeightRenaming(".attention.", ".self_attn."), load.WeightRenaming(".gate_up_proj.", ".down_proj.")]
     monkeypatch.setattr(load, "get_model_conversion_mapping", lambda model: rules)
@@ -195,7 +204,9 @@ def test_an_unknown_version_is_refused(tmp_path):
         ({"self_attn.o_proj.input_scale": None}, r"o_proj\.input_scale is missing"),
         ({"mlp.experts.down_proj.zero": None}, r"down_proj\.zero is missing"),
         ({"self_attn.q_proj.zero": uint8([[0]] * 4)}, r"q_proj\.zero is not among those that `format` lists"),
-        ({"self_attn.q_proj.format": tensor([1, 1, 0, -1, 256])}, r"q_proj\.format is \[1, 1, 0, -1, 256\]"),
+        ({"self_attn.q_proj.format": tensor([1, 1, 0, -1, 1024])}, r"q_proj\.format is \[1, 1, 0, -1, 1024\]"),
+        ({"self_attn.q_proj.format": tensor([1, 1, 0, -1, 768])}, r"q_proj\.format is \[1, 1, 0, -1, 768\]"),
+        ({"self_attn.k_proj.format": tensor([1, 1, 2, -1, 259])}, r"k_proj\.format is \[1, 1, 2, -1, 259\]"),
         ({"self_attn.q_proj.format": tensor([1, 1, 16, -1, 96])}, r"q_proj\.global_scale is missing"),
         ({"self_attn.q_proj.global_scale": torch.ones(4)}, r"q_proj\.global_scale is not among those"),
         ({"self_attn.q_proj.format": tensor([1, 1, 0, -1, 32])}, r"q_proj\.format is \[1, 1, 0, -1, 32\]"),

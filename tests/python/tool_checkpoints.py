@@ -172,6 +172,24 @@ def modelopt(folder, recipe, cache=None, has_experts=False):
     return weights
 
 
+def bitsandbytes(folder, **settings):
+    import bitsandbytes.functional as tool
+
+    llama(torch.bfloat16).save_pretrained("plain")
+    config = transformers.BitsAndBytesConfig(**settings)
+    load = partial(transformers.AutoModelForCausalLM.from_pretrained, device_map="cpu")
+    load("plain", quantization_config=config).save_pretrained(folder)
+
+    def dequantized(weight):
+        if config.load_in_8bit:
+            return tool.int8_vectorwise_dequant(weight.data, weight.SCB).bfloat16()
+        return tool.dequantize_4bit(weight.data, weight.quant_state)
+
+    layers = {name: layer for name, layer in projections(load(folder)).items() if type(layer) is not torch.nn.Linear}
+    return {name: dequantized(layer.weight) for name, layer in layers.items()}
+
+
+nf4 = partial(bitsandbytes, load_in_4bit=True, bnb_4bit_quant_type="nf4")
 gptq = partial(gptqmodel, bits=4, act_group_aware=False)
 WRITERS = {
     "gptqmodel-v1-ordered": partial(gptq, format="gptq", sym=False, desc_act=True, group_size=32),
@@ -207,6 +225,10 @@ WRITERS = {
     "modelopt-fp8-rows": partial(modelopt, recipe="FP8_PER_CHANNEL_PER_TOKEN_CFG"),
     "modelopt-nvfp4": partial(modelopt, recipe="NVFP4_DEFAULT_CFG"),
     "modelopt-nvfp4-experts": partial(modelopt, recipe="NVFP4_DEFAULT_CFG", has_experts=True),
+    "bitsandbytes-nf4": partial(nf4, bnb_4bit_use_double_quant=True, llm_int8_skip_modules=["k_proj", "lm_head"]),
+    "bitsandbytes-nf4-as-floats": partial(nf4, bnb_4bit_quant_storage="bfloat16"),
+    "bitsandbytes-fp4": partial(bitsandbytes, load_in_4bit=True, bnb_4bit_quant_type="fp4"),
+    "bitsandbytes-int8": partial(bitsandbytes, load_in_8bit=True),
 }
 
 

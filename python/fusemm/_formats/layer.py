@@ -12,6 +12,8 @@ WORDS = ("int32", "int16", "int8", "int64")
 EXPONENTS = ("uint8",)
 """How E8M0 is stored."""
 E2M1, E4M3, E8M0, INT8 = "f4e2m1fn", "f8e4m3fn", "f8e8m0fnu", "s8"
+NF4, BNB_FP4 = "f4normal", "f4bitsandbytes"
+"""HLO has no such types. Like E2M1, they are places in a table of 16 values."""
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -40,6 +42,8 @@ class Stored:
     """The field of its word that holds each value, if they are not in order."""
     run: int = 0
     """The last dimension is stored as two, of which the second has this size."""
+    is_flat: bool = False
+    """The rows follow one another with no gap. Its words are bytes, which may be stored as any of `dtypes`."""
     bias: int = 0
     """The writer took it from each field in one subtraction for the word, so borrows crossed the fields."""
     may_be_overwritten: bool = False
@@ -48,6 +52,8 @@ class Stored:
     """Only an activation order may be."""
     is_inverse: bool = False
     """A scale that divides."""
+    of_code: int = 1
+    """A scale that is stored as the value of this code."""
     ruled_out: str = ""
     """If the tensor must leave the weight as it is, what is wrong with one that does not."""
 
@@ -84,6 +90,17 @@ def nibbles(name: str) -> Stored:
 
 
 @dataclass(frozen=True)
+class CodedScales:
+    """Scales that are quantized themselves. The value of a byte is `table[byte] * scale + offset`."""
+
+    table: str
+    scale: str
+    block: int
+    """So many bytes share an element of `scale`."""
+    offset: float
+
+
+@dataclass(frozen=True)
 class LayerFormat:
     codes: Stored
     scale: Stored
@@ -96,6 +113,11 @@ class LayerFormat:
     """The columns in the order in which they make up the groups."""
     global_scale: Stored | None = None
     """A second scale, for whole rows."""
+    flat_block: int = 0
+    """A stored scale is for this many values of the flattened weight. Each of the layer's groups takes a copy."""
+    coded_scales: CodedScales | None = None
+    table: str = ""
+    """A tensor that repeats what the codes stand for."""
     has_bias: bool = False
     input_block: int | None = None
     """The input is rounded, with a dynamic scale for this many columns of a token. 0 is all of them."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 from . import modelopt
+from .bitsandbytes import WIDTHS, bitsandbytes
 from .compressed_tensors import CompressedTensors
 from .config import Section
 from .fp8 import Fp8
@@ -31,13 +32,27 @@ _METHODS: dict[str, Callable[[Section], CheckpointFormat]] = {
     "mxfp4": GptOss,
     "modelopt": modelopt.ModelOpt,
     "modelopt_fp4": modelopt.ModelOpt,
+    "bitsandbytes": bitsandbytes,
     "fusemm": Saved,
 }
+NO_GGUF = (
+    "fusemm does not read GGUF. Use the model's safetensors checkpoint instead: an unquantized one, which fusemm "
+    "quantizes, or one in GPTQ, AWQ, compressed-tensors or bitsandbytes"
+)
+
+
+def _unsaid_method(settings: Section) -> str | None:
+    if settings.says("format", "fusemm"):
+        return "fusemm"
+    if any(settings.values.get(key) for key in WIDTHS):
+        return "bitsandbytes"
+    return "modelopt" if modelopt.is_producer(settings) else None
 
 
 def format_of(settings: Section) -> CheckpointFormat:
-    default = "fusemm" if settings.says("format", "fusemm") else "modelopt" if modelopt.is_producer(settings) else None
-    return _METHODS[settings.choice(settings.spelling("quant_method", "method"), _METHODS, default)](settings)
+    if settings.says(key := settings.spelling("quant_method", "method"), "gguf"):
+        raise settings.error(key, NO_GGUF)
+    return _METHODS[settings.choice(key, _METHODS, _unsaid_method(settings))](settings)
 
 
 def settings_of(top: Section, keys: Collection[str]) -> Section | None:

@@ -5,11 +5,13 @@ from collections.abc import Collection
 from . import cache
 from .config import Keys, Section
 from .layer import (
+    BNB_FP4,
     E2M1,
     E4M3,
     EXPONENTS,
     INT8,
     MXFP4,
+    NF4,
     NVFP4,
     CheckpointFormat,
     LayerFormat,
@@ -26,13 +28,14 @@ CONFIG = {"format": "fusemm", "version": VERSION}
 OPTIONAL = ("zero", "order", "bias", "input_scale", "global_scale")
 NAMES = ("format", "codes", "scale", *OPTIONAL)
 _NO_INPUT_BLOCK = -1
-_FLAGS = ("zero", "order", "bias", "input_scale", "int8 input", "fp4", "global_scale", "divides")
+_FLAGS = ("zero", "order", "bias", "input_scale", "int8 input", E2M1, "global_scale", "divides", NF4, BNB_FP4)
 """In the order of their bits in `format`. A release refuses a bit that it does not know."""
+_TABLES = E2M1, NF4, BNB_FP4
 _CODES = {
     "u4": nibbles("codes"),
     "u8": signed_bytes("codes"),
     E4M3: Stored("codes", ("float8_e4m3fn",)),
-    E2M1: nibbles("codes"),
+    **dict.fromkeys(_TABLES, nibbles("codes")),
 }
 _FP4 = {(1, 32): (Stored("scale", EXPONENTS), MXFP4), (1, 16): (Stored("scale", ("float8_e4m3fn",)), NVFP4)}
 """By their blocks."""
@@ -42,7 +45,7 @@ def layer_format(
     codes: str, block: tuple[int, int], input_block: int | None, input_codes: str, has: Collection[str]
 ) -> LayerFormat:
     """`has` names the optional tensors, and holds "divides" if the global scale does."""
-    flags = {*has, *["int8 input"] * (input_codes == INT8), *["fp4"] * (codes == E2M1)}
+    flags = {*has, *["int8 input"] * (input_codes == INT8), codes}
     present = sum(1 << bit for bit, name in enumerate(_FLAGS) if name in flags)
     zero_type = ("u8" if codes == "u8" else "u4") if "zero" in has else None
     scale, weight = _FP4[block] if codes == E2M1 else (Stored("scale"), scaled(codes, block, zero=zero_type))
@@ -71,8 +74,10 @@ def _is_possible(block: tuple[int, int], present: int) -> bool:
     flags = _flags_in(present)
     if not 0 <= present < 1 << len(_FLAGS) or ("divides" in flags and "global_scale" not in flags):
         return False
-    if "fp4" in flags:
-        return block in _FP4 and "zero" not in flags
+    if sum(name in flags for name in (*_TABLES, "zero")) > 1:
+        return False
+    if E2M1 in flags:
+        return block in _FP4
     return block[0] > 0 and block[1] >= 0 and "global_scale" not in flags
 
 
@@ -107,4 +112,4 @@ class Saved(CheckpointFormat):
                 raise tensors.error(name, "belongs to experts, which take none")
         codes = next((name for name, part in _CODES.items() if tensors.dtype_of("codes") in part.dtypes), E4M3)
         inputs = None if input_block == _NO_INPUT_BLOCK else input_block, INT8 if "int8 input" in has else E4M3
-        return layer_format(E2M1 if "fp4" in has else codes, (height, width), *inputs, has)
+        return layer_format(next((name for name in _TABLES if name in has), codes), (height, width), *inputs, has)

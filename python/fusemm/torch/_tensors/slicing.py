@@ -1,7 +1,7 @@
 """Cuts and joins quantized weights of [N, K] or [experts, N, K], with no rounding.
 
-They have a `block` and no `offset`. Signed codes and FP4 have no zero points, and each expert has an `order` of its
-own. FP4 has the table E2M1. What is cut or joined gets a global scale for each row, if it has any.
+They have a `block` and no `offset`. Signed codes and places in a table have no zero points, and each expert has an
+`order` of its own. What is cut or joined gets a global scale for each row, if it has any.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ..._formats.layer import E2M1, E4M3, ceil_div
+from ..._formats.layer import E4M3, ceil_div
 from .._runtime import TORCH_DTYPES
 from . import tables
 from .quantized import Quantization, Quantized
@@ -31,8 +31,8 @@ def block_of(weight: Quantized) -> tuple[int, int]:
 def stored_codes(weight: Quantized) -> str:
     """Their type in a `LayerFormat`."""
     if weight.table is not None:
-        assert weight.table == tables.E2M1
-        return E2M1
+        (codes,) = (codes for codes, table in tables.OF_CODES.items() if table == weight.table)
+        return codes
     return E4M3 if weight.codes.is_floating_point() else f"u{weight.bits or 8}"
 
 
@@ -58,7 +58,7 @@ def by_row(weight: Quantized) -> Quantized:
 
 
 def with_zero(weight: Quantized) -> Quantized:
-    """The same value, with zero points, and so with integer codes that are unsigned. FP4 stays as it is."""
+    """The same value, with zero points, and so with integer codes that are unsigned. A table's stay as they are."""
     if weight.zero is not None or weight.table is not None:
         return weight
     middle = 2 ** ((weight.bits or 8) - 1) if weight.codes.dtype == torch.int8 else 0
@@ -97,7 +97,8 @@ def take_columns(weight: Quantized, columns: range) -> Quantized:
     groups = slice(widened.start // width, ceil_div(widened.stop, width)) if width else slice(None)
     part = with_blocks(in_group_order(weight), block_of(weight), lambda values: values[..., groups])
     codes = part.codes[..., widened.start : widened.stop].clone()
-    codes.view(torch.uint8)[..., : columns.start - widened.start] = 0 if part.zero is None else part.zero[..., :1]
+    nothing = 0 if part.table is None else part.table.index(0)
+    codes.view(torch.uint8)[..., : columns.start - widened.start] = nothing if part.zero is None else part.zero[..., :1]
     return replace(part, codes=codes)
 
 

@@ -1,5 +1,6 @@
 """Reads and writes a layer's tensors as a `LayerFormat` describes them, with no rounding."""
 
+import math
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from ..._formats.layer import (
     EXPONENTS,
     FLOATS,
     WORDS,
+    CodedScales,
     LayerFormat,
     Site,
     Stored,
@@ -77,6 +79,8 @@ class LayerTensors:
         if name not in self:
             raise self.error(name, "is missing")
         tensor = self.store[self.prefix + name]
+        if dtype_name(tensor.dtype) == "float8_e8m0fnu":
+            tensor = powers_of_two(tensor.view(torch.uint8))
         if dtypes == EXPONENTS and tensor.dtype == torch.float32:  # As a file's own F8_E8M0 is read.
             exponents = _exponents_of(tensor)
             tensor = exponents if powers_of_two(exponents).allclose(tensor, 0, 0, equal_nan=True) else tensor
@@ -122,8 +126,21 @@ def _is_overwritten(words: Tensor, bits: int) -> bool:
     return bool(is_full[..., :-1].any() and (is_full[..., :-1] <= is_full[..., 1:]).all())
 
 
+def _read_flat(tensors: LayerTensors, layer: LayerFormat, part: Stored, shape: tuple[int, ...]) -> Tensor:
+    count, words = math.prod(shape), tensors.read(part.name, part.dtypes, None, layer.why).flatten()
+    if len(words) != (expected := ceil_div(count * layer.bits, 8 * words.element_size())):
+        raise tensors.error(part.name, f"has {len(words)} elements, but a weight of {list(shape)} calls for {expected}")
+    return _in_order(_split(words, layer.bits), part)[:count].view(shape)
+
+
+def _in_order(fields: Tensor, part: Stored) -> Tensor:
+    return fields.unflatten(-1, (-1, len(part.fields)))[..., part.fields].flatten(-2) if part.fields else fields
+
+
 def _read_part(tensors: LayerTensors, layer: LayerFormat, part: Stored, shape: tuple[int, ...]) -> Tensor:
     """With one element for each value, and N before K."""
+    if part.is_flat:
+        return _read_flat(tensors, layer, part, shape)
     bits = layer.bits
     tensor = tensors.read(part.name, part.dtypes, (*shape[:-2], *part.shape(shape[-2], shape[-1], bits)), layer.why)
     tensor = tensor.flatten(-2) if part.run else tensor.mT if part.axes == "kn" else tensor
@@ -135,10 +152,7 @@ def _read_part(tensors: LayerTensors, layer: LayerFormat, part: Stored, shape: t
         raise tensors.error(part.name, "lacks zero points: AutoGPTQ wrote over those that follow one of 0")
     if part.bias:
         words = words + sum(part.bias << shift for shift in range(0, 8 * words.element_size(), bits))
-    values = _split(words, bits)
-    if part.fields:
-        values = values.unflatten(-1, (-1, len(part.fields)))[..., part.fields].flatten(-2)
-    return values[..., : shape[axis]].movedim(-1, axis)
+    return _in_order(_split(words, bits), part)[..., : shape[axis]].movedim(-1, axis)
 
 
 def _unless_neutral(tensors: LayerTensors, part: Stored, values: Tensor, neutral: Tensor | int) -> Tensor | None:
@@ -188,12 +202,39 @@ def _read_global_scale(tensors: LayerTensors, layer: LayerFormat, part: Stored, 
     return scale
 
 
+def _decoded_scales(tensors: LayerTensors, coded: CodedScales, codes: Tensor) -> Tensor:
+    table = tensors.as_scale(coded.table, tensors.read_float(coded.table, (256,))).float()
+    scale = tensors.as_scale(coded.scale, tensors.read_float(coded.scale, (ceil_div(len(codes), coded.block),)))
+    return table[codes.int()] * scale[torch.arange(len(codes), device=codes.device) // coded.block] + coded.offset
+
+
+def _read_flat_scale(tensors: LayerTensors, layer: LayerFormat, blocks: tuple[int, ...]) -> Tensor:
+    groups, copies = math.prod(blocks), layer.flat_block // layer.block[1]
+    scale = tensors.read(layer.scale.name, layer.scale.dtypes, (ceil_div(groups, copies),), layer.why)
+    scale = _decoded_scales(tensors, layer.coded_scales, scale) if layer.coded_scales else scale
+    return scale[torch.arange(groups, device=scale.device) // copies]
+
+
+def _read_table(tensors: LayerTensors, layer: LayerFormat) -> tuple[float, ...] | None:
+    table = tables.OF_CODES.get(layer.weight.codes)
+    if table and layer.table and layer.table in tensors:
+        found = tensors.read_float(layer.table, (len(table),))
+        if not found.allclose(found.new_tensor(table)):
+            raise tensors.error(layer.table, f"is {found.tolist()}, but such codes stand for {list(table)}")
+    return table
+
+
 def _read_scale(tensors: LayerTensors, layer: LayerFormat, blocks: tuple[int, ...]) -> Tensor:
-    name, scale = layer.scale.name, _read_part(tensors, layer, layer.scale, blocks).reshape(blocks)
+    name = layer.scale.name
+    if layer.flat_block:
+        scale = _read_flat_scale(tensors, layer, blocks).view(blocks)
+    else:
+        scale = _read_part(tensors, layer, layer.scale, blocks).reshape(blocks)
     if layer.weight.codes == E2M1 and scale.element_size() == 1:
         return _fp4_scale(tensors, layer, scale)
     scale = powers_of_two(scale) if layer.scale_type == E8M0 else tensors.as_scale(name, scale)
     scale = 1 / scale.float() if layer.scale.is_inverse else scale
+    scale = scale.float() / layer.scale.of_code if layer.scale.of_code != 1 else scale
     return tensors.as_scale(name, scale, "gives a scale that is NaN or infinite")
 
 
@@ -221,7 +262,7 @@ def read(tensors: LayerTensors, layer: LayerFormat, shape: tuple[int, ...]) -> L
     if is_integer(layer.weight.codes) and zero is None:  # Signed, so that no kernel reads a zero point for them.
         codes = (codes - 2 ** (layer.bits - 1)).view(torch.int8)
     weight = Quantized(codes, scale, zero=zero, block=layer.block, order=order, bits=4 if layer.bits == 4 else None)
-    weight = replace(weight, table=tables.E2M1) if layer.weight.codes == E2M1 else weight
+    weight = replace(weight, table=_read_table(tensors, layer))
     if part := layer.global_scale:
         second = _read_global_scale(tensors, layer, part, shape)
         weight = replace(weight, global_scale=second, global_scale_divides=part.is_inverse)
@@ -244,6 +285,7 @@ def _global_scale_for(weight: Quantized, part: Stored | None) -> Tensor | None:
 
 def write(params: LinearParams, layer: LayerFormat, device: torch.device | str) -> dict[str, Tensor]:
     """What `read` reads, for the formats that fusemm writes. Copies, since safetensors refuses views."""
+    assert not (layer.scale.is_inverse or layer.scale.of_code != 1 or layer.flat_block)
     weight = with_zero(params.weight)
 
     def spread(values: Tensor) -> Tensor:
@@ -261,9 +303,7 @@ def write(params: LinearParams, layer: LayerFormat, device: torch.device | str) 
     for part, tensor in zip(parts, values, strict=True):
         if part is None or tensor is None:
             continue
-        assert not (
-            (part.bias and part.packed) or part.fields or part.run or layer.scale.is_inverse or part.axes == "kn"
-        )
+        assert not ((part.bias and part.packed) or part.fields or part.run or part.axes == "kn")
         if part.bias:
             tensor = (tensor - part.bias).view(torch.int8)
         if part.packed:

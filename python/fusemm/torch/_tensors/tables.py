@@ -1,11 +1,13 @@
 """What 4-bit codes stand for, where they are places in a table of 16 values."""
 
 import math
+from array import array
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from ..._formats import layer
 from .checks import expect_dtype, require
 
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
@@ -18,6 +20,14 @@ NF4 = (
     *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
 )
 """QLoRA's quantiles of the normal distribution."""
+
+_TWELFTHS = (0, 0.0625, 8, 12, 4, 6, 2, 3, 0, -0.0625, -8, -12, -4, -6, -2, -3)
+OF_CODES = {
+    layer.E2M1: E2M1,
+    layer.NF4: NF4,
+    layer.BNB_FP4: tuple(array("f", (value / 12 for value in _TWELFTHS))),
+}
+"""By the type of a checkpoint's codes."""
 
 _LARGEST = torch.finfo(torch.float32).max
 

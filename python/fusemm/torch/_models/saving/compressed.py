@@ -23,7 +23,7 @@ from ...._formats.layer import E2M1, is_integer
 from ..._tensors.quantized import Quantized
 from ..._tensors.slicing import LinearParams, block_of, by_row, repeats, stored_codes
 from ..._tensors.stored import write
-from ..loading.architecture import EXPERT_LAYERS
+from ..analysis.experts import EXPERT_LAYERS
 
 _ANY_EXPERT = r"re:.*\.experts\.\d+\.\w+$"
 _EACH = "*"
@@ -72,9 +72,10 @@ class _Names:
     def experts(self, name: str) -> tuple[str, tuple[str, ...]]:
         """The name of the experts, and those of each one's gate, up and down."""
         stored = self._published(f"{name}.0.down_proj.weight").removesuffix(".0.down_proj.weight")
-        expected = [f"{name}.gate_up_proj", f"{name}.gate_up_proj", f"{name}.down_proj"]
+        first = ["gate_up_proj"] * 2 if f"{name}.gate_up_proj" in self._state else ["up_proj"]
+        expected = [f"{name}.{key}" for key in (*first, "down_proj")]
         for layers in EXPERT_LAYERS:
-            if [self._loaded_as(f"{stored}.0.{layer}.weight")[0] for layer in layers] == expected:
+            if [self._loaded_as(f"{stored}.0.{layer}.weight")[0] for layer in layers[-len(expected) :]] == expected:
                 return stored, layers
         raise Inexpressible(f"transformers reads no quantized form of {name}")
 
@@ -112,6 +113,8 @@ def _scheme(name: str, params: LinearParams) -> Scheme:
         if input_block is not None or input_scale is not None:
             raise Inexpressible(f"{name} rounds its input to 8 bits, for weights of FP4")
         return _fp4_scheme(name, weight)
+    if weight.table is not None:
+        raise Inexpressible(f"{name} has the 4-bit codes of bitsandbytes")
     if input_block and columns > input_block and columns % input_block:
         raise Inexpressible(f"{name} rounds its input in groups of {input_block}, which do not divide {columns}")
     if is_integer(codes) or width == 0:
@@ -136,6 +139,8 @@ def _schemes(model: Any, layers: Mapping[str, Callable[[], LinearParams]]) -> tu
         if (params := read()).weight.codes.ndim == 3:
             if params.weight.global_scale is not None:
                 raise Inexpressible(f"transformers would pass over the global scales of {name}")
+            if params.bias is not None:
+                raise Inexpressible(f"transformers would pass over the biases of {name}")
             experts += [_scheme(name, part) for _, _, part in _expert_layers(name, params)]
         elif not isinstance(layer := model.get_submodule(name), nn.Linear):
             raise Inexpressible(f"{name} is a {type(layer).__name__}, and not an nn.Linear")
@@ -163,8 +168,9 @@ def _common_scheme(experts: list[Scheme]) -> Scheme:
 def _expert_layers(name: str, params: LinearParams) -> Iterator[tuple[int, int, LinearParams]]:
     """Each expert's number, with 0 and its gate, 1 and its up, or 2 and its down."""
     for number, expert in enumerate(params.experts()):
-        for layer in [2] if name.endswith(".down_proj") else [0, 1]:
-            yield number, layer, expert if layer == 2 else expert.chunk(layer, 2)
+        layers = {"gate_up_proj": [0, 1], "up_proj": [1], "down_proj": [2]}[name.rpartition(".")[2]]
+        for index, layer in enumerate(layers):
+            yield number, layer, expert.chunk(index, len(layers))
 
 
 def _unquantized_layers(others: Mapping[str, Tensor], model: Any, names: _Names) -> Iterator[str]:
