@@ -10,7 +10,7 @@ import pytest
 import torch
 from fusemm.torch import QuantizedLinear, quantize
 from fusemm.torch._models.schemes.adapters import adapter_layers
-from tiny_models import error, matmuls, quantized_and_reference, tiny_model, tokens, transformers
+from tiny_models import count_calls, error, matmuls, quantized_and_reference, tiny_model, tokens, transformers
 from torch import nn
 
 WEIGHT_WRITES = {
@@ -90,6 +90,45 @@ def test_another_layer_can_take_the_weight_and_the_bias_as_its_parameters():
     other.weight, other.bias = nn.Parameter(layer.weight), nn.Parameter(layer.bias)
     assert type(other.weight) is nn.Parameter and other.weight.requires_grad
     assert error(other.double()(x.double()), layer(x)) < 1e-5
+
+
+def describe(weight):
+    sizes = weight.shape, weight.size(), weight.size(1), weight.ndim, weight.dim(), weight.numel()
+    return *sizes, weight.dtype, weight.device, weight.is_cuda, weight.requires_grad, isinstance(weight, torch.Tensor)
+
+
+def test_a_weight_is_dequantized_only_for_its_values_and_only_once(monkeypatch, device):
+    original = nn.Linear(32, 16, device=device, dtype=torch.float16).requires_grad_(False)
+    layer, calls = quantize(original, "int4"), count_calls(monkeypatch, ft.PackedWeight, "unpack")
+    weight = layer.weight.requires_grad_(False)
+    for view in lambda w: w, lambda w: w.data, lambda w: w.detach().T[:, 2:], lambda w: w.new_zeros(2, 3):
+        assert describe(view(weight)) == describe(view(original.weight))
+    assert torch.ones(2).to(weight).dtype == torch.zeros_like(weight).dtype == torch.float16 and len(weight) == 16
+    transformers.initialization.normal_(weight)
+    transformers.initialization.zeros_(layer.bias)
+    layer.weight = weight
+    assert not calls and torch.equal(layer.bias, original.bias)
+    assert torch.equal(weight.T[3], weight[:, 3]) and len(calls) == 1
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_weight_that_was_never_read_can_become_the_data_of_another(mode, device):
+    layer, other = quantize(nn.Linear(32, 16, device=device), "int4"), nn.Linear(16, 32, device=device)
+    weight = layer.weight.T
+    with mode():
+        other.weight.data = weight
+    assert torch.equal(other.weight, layer.weight.T)
+    other.weight.data.zero_()
+    assert torch.equal(weight, layer.weight.T)
+
+
+def test_compiled_code_reads_the_form_of_a_weight_without_a_graph_break(monkeypatch, device):
+    layer = copy.deepcopy(quantize(nn.Linear(32, 16, device=device), "int4"))
+    compiled = torch.compile(lambda x: (x + 1, describe(layer.weight)), backend="eager", fullgraph=True)
+    for dtype in torch.float32, torch.float16:
+        expected = describe(layer.to(dtype).weight.clone())
+        calls = count_calls(monkeypatch, ft.PackedWeight, "unpack")
+        assert compiled(torch.ones(1))[1] == expected and not calls
 
 
 def add_to_data(layer):

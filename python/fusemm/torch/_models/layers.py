@@ -1,7 +1,9 @@
 """The modules that stand in for linear layers."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -84,6 +86,16 @@ class PackedMatmul(nn.Module, HoldsPacked):
         parts = [whole.rows(range(*edges)) for edges in pairwise(self.edges)]
         return [part if has else part._replace(bias=None) for part, has in zip(parts, self.has_bias, strict=True)]
 
+    def weight_of(self, part: int) -> Tensor:
+        """One part's dequantized weight, with no values yet."""
+        if torch.compiler.is_dynamo_compiling():
+            return self._traced.weights[part]
+        return views.Weight.of(self._form_of(part), partial(_dequantized, self, part))
+
+    def _form_of(self, part: int) -> views.Form:
+        shape = *self.shape[:-2], self.edges[part + 1] - self.edges[part], self.shape[-1]
+        return views.Form(torch.Size(shape), self.dtype, self.packed.device)
+
     def replace_part(self, index: int, params: LinearParams) -> bool:
         """False, with nothing changed, if these cannot share a matmul with the other parts."""
         parts = [params] if len(self.has_bias) == 1 else self.parts()
@@ -101,8 +113,12 @@ class PackedMatmul(nn.Module, HoldsPacked):
         wait_for_weights(self.packed)
         return True
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_traced"}  # type: ignore[no-untyped-call]
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._traced = _TracedWeights(self)
         wait_for_weights(self.packed)
 
     def _pack(self, params: LinearParams) -> None:
@@ -122,6 +138,7 @@ class PackedMatmul(nn.Module, HoldsPacked):
         bias = None if bias is None else bias.to(self.dtype)
         for name, tensor in {"bias": bias, "expert_order": expert_order, "input_scale": input_scale}.items():
             self.register_buffer(name, None if tensor is None else tensor.detach().clone(), persistent=False)
+        self._traced = _TracedWeights(self)
 
     def _unpack(self) -> LinearParams:
         weight, order = self.weight().unpack(), self.expert_order
@@ -142,6 +159,22 @@ class PackedMatmul(nn.Module, HoldsPacked):
         return self
 
 
+def _dequantized(matmul: PackedMatmul, part: int) -> Tensor:
+    return matmul.parts()[part].dequantize(matmul.dtype)
+
+
+class _TracedWeights:
+    """Dynamo cannot make a weight, but it can read one that exists. These keep neither values nor the matmul alive."""
+
+    def __init__(self, matmul: PackedMatmul) -> None:
+        self.weights = [
+            views.Weight.of(
+                matmul._form_of(part), partial(_dequantized, weakref.proxy(matmul), part), keeps_values=False
+            )
+            for part in range(len(matmul.has_bias))
+        ]
+
+
 class Part(nn.Module):
     """One layer's rows of a matmul. It stands under that layer's name, so that merging leaves no trace in keys."""
 
@@ -157,8 +190,8 @@ class Part(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """The dequantized [out_features, in_features]. It is a read-only copy, computed on each access."""
-        return views.Weight.of(lambda: self._params().dequantize(self.matmul.dtype))
+        """The dequantized [out_features, in_features]. It is a read-only copy, computed when its values are used."""
+        return self.matmul.weight_of(self.index)
 
     @property
     def bias(self) -> Tensor | None:
@@ -172,10 +205,14 @@ class Part(nn.Module):
             if not views.is_view_of(value, self.bias):
                 raise RuntimeError(views.BIAS_IN_PLACE)
         elif name in ("weight", "data"):
-            if not (isinstance(value, views.Weight) and torch.equal(value, self.weight)):
+            if not (isinstance(value, views.Weight) and self._is_own(value)):
                 raise RuntimeError(views.READ_ONLY)
         else:
             super().__setattr__(name, value)
+
+    def _is_own(self, weight: views.Weight) -> bool:
+        is_unread = weight._plain is None and getattr(weight._make, "args", None) == (self.matmul, self.index)
+        return is_unread or torch.equal(weight, self.weight)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, block={self.matmul.block}"
@@ -255,4 +292,4 @@ def matmul_of(layers: Sequence[Any], *, is_gated: bool = False) -> PackedMatmul 
 
 
 def is_quantized(model: nn.Module) -> bool:
-    return any(isinstance(module, Part) for module in model.modules())
+    return any(isinstance(module, PackedMatmul) for module in model.modules())
