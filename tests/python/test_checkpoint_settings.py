@@ -7,7 +7,7 @@ import pytest
 import torch
 from checkpoint_writers import Format, add_tensor, edit_config, edit_tensor
 from fusemm.torch import from_pretrained
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from tiny_models import tiny_model, transformers
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -157,15 +157,6 @@ def test_overrides_keep_the_order_of_the_tools_own_file(write):
     folder = write(form, dynamic=dict(sorted(overrides.items())))
     (folder / "quantize_config.json").write_text(json.dumps(wide.config | {"dynamic": overrides}))
     assert_loads_exactly(folder)
-
-
-def test_an_adapter_beside_the_weights_is_refused(write):
-    folder = write(AWQ)
-    (folder / "adapter_config.json").write_text("{}")
-    load(folder)
-    save_file({}, folder / "adapter_model.safetensors")
-    with pytest.raises(ValueError, match=r"adapter_model\.safetensors holds an adapter"):
-        load(folder)
 
 
 @pytest.mark.parametrize(

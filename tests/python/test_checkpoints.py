@@ -1,14 +1,12 @@
 import json
-import shutil
 
 import checkpoint_writers as writers
 import pytest
 import torch
 from checkpoint_writers import add_tensor, edit_config, edit_tensor
 from fusemm.torch import from_pretrained
-from fusemm.torch._models.loading import files, load
 from safetensors.torch import load_file, save_file
-from tiny_models import error, matmuls, reference_of, tiny_model, tokens, transformers
+from tiny_models import error, matmuls, on_hub, reference_of, tiny_model, tokens, transformers
 
 FORMATS = {
     "gptq-v1": writers.gptq(),
@@ -115,10 +113,10 @@ def test_a_head_that_differs_from_the_embedding_is_not_tied(tmp_path):
     assert error(from_pretrained(tmp_path, device="cpu", dtype=torch.float32)(tokens()).logits, expected) < 1e-4
 
 
-def test_a_renaming_that_matches_too_much_spares_the_keys_that_fit(tmp_path, monkeypatch):
-    rules = [load.WeightRenaming("norm.weight", "kv_norm.weight"), load.WeightRenaming("q_proj", "q_a_proj")]
-    monkeypatch.setattr(load, "get_model_conversion_mapping", lambda model: rules)
-    assert_same_weights(*load_both(tmp_path, "llama", "awq", "cpu", torch.float32))
+def test_a_renaming_that_matches_too_much_spares_the_keys_that_fit(tmp_path):
+    plain = transformers.AutoModelForCausalLM.from_pretrained(writers.write(tiny_model(), FORMATS["awq"], tmp_path))
+    rules = {"norm.weight": "kv_norm.weight", "q_proj": "q_a_proj"}
+    assert_same_weights(from_pretrained(tmp_path, device="cpu", dtype=torch.float32, key_mapping=rules), plain)
 
 
 def test_tensors_without_a_place_are_named(tmp_path):
@@ -228,41 +226,29 @@ def test_bad_files_are_named(tmp_path):
         from_pretrained(tmp_path)
 
 
-def serve_as_hub(folder, cache, monkeypatch):
-    def download(name, revision, allow_patterns):
-        cache.mkdir(exist_ok=True)
-        for file in (file for pattern in allow_patterns for file in folder.glob(pattern)):
-            shutil.copy(file, cache)
-        return cache
-
-    monkeypatch.setattr(files.huggingface_hub, "snapshot_download", download)
-
-
-def test_a_folder_that_was_saved_to_again_gives_the_last_model(tmp_path, monkeypatch):
-    folder, cache = tmp_path / "folder", tmp_path / "cache"
+def test_a_folder_that_was_saved_to_again_gives_the_last_model(tmp_path):
+    folder, hub = on_hub(tmp_path)
 
     def save(seed, **options):
         model = tiny_model(dtype=torch.bfloat16, seed=seed)
         model.save_pretrained(folder, **options)
         return model.lm_head.weight
 
-    serve_as_hub(folder, cache, monkeypatch)
     save(0, max_shard_size="20KB")
     head = save(1)
     for name in folder, "someone/model":
-        assert torch.equal(from_pretrained(name, device="cpu").lm_head.weight, head)
+        assert torch.equal(from_pretrained(name, device="cpu", **hub).lm_head.weight, head)
     head = save(2, max_shard_size="20KB")
     with pytest.warns(UserWarning, match=r"model\.safetensors is ignored for the shards"):
         assert torch.equal(from_pretrained(folder, device="cpu").lm_head.weight, head)
 
 
 @pytest.mark.parametrize("named", ["tuned.safetensors", "tuned.safetensors.index.json"])
-def test_the_weights_that_the_config_names_are_read(named, tmp_path, monkeypatch):
-    folder, tuned = tmp_path / "model", tiny_model(dtype=torch.bfloat16, seed=1)
-    serve_as_hub(folder, tmp_path / "cache", monkeypatch)
+def test_the_weights_that_the_config_names_are_read(named, tmp_path):
+    (folder, hub), tuned = on_hub(tmp_path), tiny_model(dtype=torch.bfloat16, seed=1)
     tiny_model().save_pretrained(folder)
     save_file(tuned.state_dict(), folder / "tuned.safetensors")
-    index = {"weight_map": dict.fromkeys(tuned.state_dict(), "tuned.safetensors")}
+    index = {"metadata": {}, "weight_map": dict.fromkeys(tuned.state_dict(), "tuned.safetensors")}
     (folder / "tuned.safetensors.index.json").write_text(json.dumps(index))
     config = json.loads((folder / "config.json").read_text())
 
@@ -271,7 +257,7 @@ def test_the_weights_that_the_config_names_are_read(named, tmp_path, monkeypatch
 
     name_weights(named)
     for name in folder, "someone/model":
-        assert torch.equal(from_pretrained(name, device="cpu").lm_head.weight, tuned.lm_head.weight)
+        assert torch.equal(from_pretrained(name, device="cpu", **hub).lm_head.weight, tuned.lm_head.weight)
     for bad in f"../model/{named}", f"other_{named}", "tuned.bin":
         name_weights(bad)
         with pytest.raises(ValueError, match="transformers_weights is"):
@@ -326,15 +312,20 @@ def test_an_experts_bias_must_be_zero(tmp_path):
         from_pretrained(tmp_path, device="cpu")
 
 
+@pytest.mark.parametrize("form", ["gptq-v1", "compressed-int4", "compressed-fp8-weights-only"])
 @pytest.mark.parametrize(
-    ("changes", "pattern", "kind"),
-    [({}, r"(_proj|gate)\.weight", "Router"), ({"hidden_act": "tanh"}, r"_proj\.weight", "Experts")],
+    ("changes", "pattern"),
+    [({}, r"(_proj|gate)\.weight"), ({}, r"(_proj|embed_tokens)\.weight"), ({"hidden_act": "tanh"}, r"_proj\.weight")],
+    ids=["router", "embedding", "unknown experts"],
 )
 @pytest.mark.filterwarnings("ignore:.*stays unquantized")
-def test_a_quantized_module_of_another_kind_is_named(changes, pattern, kind, tmp_path):
-    writers.write(tiny_model("qwen3_moe", **changes), writers.gptq(), tmp_path, pattern=pattern)
-    with pytest.raises(ValueError, match=rf"model\.safetensors: .*\.scales belongs to a quantized Qwen3Moe\w*{kind}"):
-        from_pretrained(tmp_path, device="cpu")
+def test_a_quantized_layer_that_fits_no_kernel_is_dequantized(form, changes, pattern, tmp_path):
+    original = tiny_model("qwen3_moe", num_experts=8, **changes)
+    plain = writers.write(original, FORMATS[form], tmp_path, pattern=pattern)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32)
+    model = from_pretrained(tmp_path, device="cpu", dtype=torch.float32)
+    assert_same_weights(model, plain)
+    assert error(model(tokens()).logits, plain(tokens()).logits) < 1e-4
 
 
 def test_settings_for_generation_may_lie_in_either_file(tmp_path):

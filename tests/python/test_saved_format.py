@@ -10,7 +10,7 @@ from torch import nn, tensor
 
 pytest.importorskip("transformers")
 
-from fusemm.torch._models.loading import load
+from transformers.core_model_loading import WeightRenaming
 
 CONFIG = {
     "model_type": "mixtral",
@@ -182,8 +182,8 @@ def test_a_state_dict_of_the_tables_of_bitsandbytes(bit, weight):
 
 
 def test_a_folder_outlives_a_renaming_in_transformers(tmp_path, monkeypatch):
-    rules = [load.WeightRenaming(".attention.", ".self_attn."), load.WeightRenaming(".gate_up_proj.", ".down_proj.")]
-    monkeypatch.setattr(load, "get_model_conversion_mapping", lambda model: rules)
+    rules = [WeightRenaming(".attention.", ".self_attn."), WeightRenaming(".gate_up_proj.", ".down_proj.")]
+    monkeypatch.setattr("transformers.modeling_utils.get_model_conversion_mapping", lambda *_: rules)
     older = {key.replace(".self_attn.", ".attention."): part for key, part in TENSORS.items()}
     assert_same_tensors(load_folder(tmp_path, older).state_dict(), TENSORS)
 

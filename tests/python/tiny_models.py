@@ -61,6 +61,14 @@ def gpt_oss(dtype=torch.float32, **changes):
     return tiny_model("gpt_oss", dtype, **sizes | changes)
 
 
+def on_hub(cache):
+    """A folder, and the options with which "someone/model" is that folder in the hub's cache."""
+    repository, commit = cache / "models--someone--model", "0" * 40
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    return repository / "snapshots" / commit, {"cache_dir": cache, "local_files_only": True, "token": False}
+
+
 def tokens(device="cpu", batch=2, length=5):
     return torch.randint(3, VOCABULARY, (batch, length), generator=torch.Generator().manual_seed(1)).to(device)
 
@@ -115,11 +123,12 @@ def reference_of(original, quantized):
             if block >= 0 or scale is not None:
                 rounding = max(block, 0), scale, bool(mask & 16)
                 layer.register_forward_pre_hook(lambda _, xs, rounding=rounding: rounded_input(xs[0], *rounding))
-        is_gpt_oss = weight.ndim == 3 and f"{name}.bias" in state
-        values = saved_weight(state, name, weight.shape[-2 if is_gpt_oss else -1])
-        if is_gpt_oss and name.endswith("gate_up_proj"):
+        owner = reference.get_submodule(name.rpartition(".")[0]) if weight.ndim == 3 else None
+        is_transposed = getattr(owner, "is_transposed", type(owner).__name__ == "Llama4TextExperts")
+        values = saved_weight(state, name, weight.shape[-2 if is_transposed else -1])
+        if not getattr(owner, "is_concatenated", True) and name.endswith("gate_up_proj"):
             values = torch.stack(values.chunk(2, dim=1), dim=2).flatten(1, 2)
-        weight.data.copy_(values.mT if is_gpt_oss else values)
+        weight.data.copy_(values.mT if is_transposed else values)
     return reference
 
 

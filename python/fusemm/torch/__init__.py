@@ -1,6 +1,8 @@
 """fusemm's operators for PyTorch. They run eagerly, under `torch.compile` and in CUDA graphs, for inference only."""
 
-from . import _dynamo
+from typing import TYPE_CHECKING
+
+from . import _dynamo, _models
 from ._models import from_pretrained
 from ._models.layers import QuantizedLinear
 from ._models.parallel import ColumnParallelLinear, RowParallelLinear, parallelize
@@ -17,6 +19,17 @@ from ._tensors.packed import PackedWeight
 from ._tensors.quantized import Quantization
 from ._tensors.tables import E2M1, NF4
 from ._warm_up import warm_up
+
+if TYPE_CHECKING:
+    from ._models.loading.config import FusemmConfig as FusemmConfig
+else:
+
+    def __getattr__(name: str) -> object:
+        """`FusemmConfig` derives from a class of transformers, which the rest does without."""
+        if name != "FusemmConfig":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _models.config_class()
+
 
 __all__ = [
     "E2M1",

@@ -1,45 +1,29 @@
 """Whole models. transformers and safetensors are imported only by the calls that need them."""
 
+import inspect
 import os
 from typing import Any
 
 import torch
-from torch.distributed.device_mesh import DeviceMesh
-
-from .._ops.schemes import SCHEMES, scheme_named
-from .._tensors.checks import FLOATS, expect_choice, expect_dtype
 
 
-def from_pretrained(
-    name: str | os.PathLike[str],
-    *,
-    scheme: str | None = None,
-    group_size: int | None = None,
-    head: str | None = None,
-    device: torch.device | str | None = None,
-    dtype: torch.dtype | None = None,
-    mesh: DeviceMesh | None = None,
-    revision: str | None = None,
-    progress: bool = True,
-) -> Any:
+def config_class() -> Any:
+    try:
+        from .loading.quantizer import FusemmConfig
+    except ImportError as error:
+        raise ImportError(f'loading a model needs transformers 5, as in "fusemm[models]": {error}') from error
+    return FusemmConfig
+
+
+def from_pretrained(name: str | os.PathLike[str], *, dtype: torch.dtype | str | None = None, **options: Any) -> Any:
     """Loads a folder or a model on the hub, as the transformers class that it names, with layers that run on fusemm.
 
-    A quantized checkpoint keeps its codes and scales. Any other is rounded to `scheme`, by default "fp8", and
-    `group_size`, as by `quantize`. `head` is a scheme for the output head, if the checkpoint has it unquantized.
-    `device` is the GPU if there is one, and `dtype`, that of activations, is the checkpoint's if it has 16 bits and
-    else bfloat16. With `mesh`, each block is split as by `parallelize` before the next is read.
+    It takes the options of `FusemmConfig`, such as `scheme` and `device`, and those of transformers' `from_pretrained`,
+    such as `token` and `device_map`. `dtype`, that of activations, is the checkpoint's if it has 16 bits and else
+    bfloat16.
     """
-    expect_choice("scheme", scheme, (None, *SCHEMES))
-    expect_choice("head", head, (None, *SCHEMES))
-    if scheme is None and group_size is not None:
-        raise ValueError("group_size needs a scheme")
-    rounding = scheme_named(scheme or "fp8", group_size)
-    head_rounding = None if head is None else scheme_named(head, None)
-    expect_dtype("dtype", dtype, FLOATS)
-    target = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
-    try:
-        from .loading.files import Checkpoint
-        from .loading.load import load
-    except ImportError as error:
-        raise ImportError(f'from_pretrained needs transformers 5, as in "fusemm[models]": {error}') from error
-    return load(Checkpoint(name, revision), scheme, rounding, head_rounding, target, dtype, mesh, progress)
+    kind = config_class()
+    quantization = kind(**{key: options.pop(key) for key in inspect.signature(kind).parameters if key in options})
+    from .loading.named import load_named
+
+    return load_named(os.fspath(name), quantization, dtype, options)

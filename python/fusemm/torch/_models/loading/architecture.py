@@ -1,25 +1,33 @@
 """The transformers model that a checkpoint's config.json describes, before it has weights."""
 
+import contextlib
+import copy
 import json
-import re
 import tempfile
-import threading
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
+import transformers.initialization
+from transformers.initialization import meta_device_safe_creation_ops
 
 from ...._formats.config import Section
 from ...._formats.methods import CONFIG_KEYS
-from ..analysis import recognize
+from ..schemes.towers import tower_configs
 
-EXPERT_LAYERS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
-"""The names that checkpoints give the layers of one expert."""
-_TOWER_CONFIG = re.compile("vision|visual|image|video|audio|speech|vq")
+_SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}
+"""Model types that bring code of their own, which is that of a class in transformers."""
 _WIDENING = ("DeepseekV4RMSNorm",)
 """With the float32 weight that their model asks for, they give float32 to layers that cannot take it."""
+
+
+def register_model_types() -> None:
+    known = transformers.CONFIG_MAPPING
+    for name, same in _SAME_ARCHITECTURE.items():
+        if name not in known:
+            known.register(name, known[same])
 
 
 def _model_class(name: str) -> Any:
@@ -27,21 +35,24 @@ def _model_class(name: str) -> Any:
     return kind if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel) else None
 
 
-def _parse(settings: Section, named: Any) -> Any:
+def _parse(settings: Section, named: Any, options: dict[str, Any]) -> Any:
     """transformers mends old configs only as it reads a file, and takes none with a byte order mark."""
-    is_known = named is None or settings.values.get("model_type") in transformers.CONFIG_MAPPING
+    is_known = settings.values.get("model_type") in transformers.CONFIG_MAPPING
+    if not is_known and named is None:
+        release = f"transformers {transformers.__version__}"
+        raise settings.error("model_type", f"{release} has no such model, and fusemm runs no repository's code")
     factory = transformers.AutoConfig if is_known else named.config_class
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, _blamed_on(settings):
         Path(folder, "config.json").write_text(json.dumps(settings.values))
-        return factory.from_pretrained(folder, trust_remote_code=False)
+        return factory.from_pretrained(folder, trust_remote_code=False, return_unused_kwargs=True, **options)
 
 
-def _in_type(model: Any, dtype: torch.dtype) -> Any:
-    """XLNet makes parameters in float32 whatever it is asked for, and then takes that for the type of activations."""
-    if model.dtype != dtype:
-        for parameter in filter(torch.is_floating_point, model.parameters()):
-            parameter.data = parameter.data.to(dtype)
-    return model
+@contextlib.contextmanager
+def _blamed_on(settings: Section) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Bad values surface as whatever they break in a constructor.
+        raise ValueError(f"{settings.file} gives no model in transformers: {' '.join(str(error).split())}") from error
 
 
 def drop_quantization(config: Any) -> None:
@@ -53,70 +64,47 @@ def drop_quantization(config: Any) -> None:
             drop_quantization(part)
 
 
-def _build(settings: Section, dtype: torch.dtype | None) -> Any:
+def resolve(settings: Section, **options: Any) -> tuple[Any, Any, dict[str, Any]]:
+    """The model's class, its config, and those of `from_pretrained`'s options that are not the config's."""
     name = str(next(iter(settings.get("architectures", list, [])), ""))
-    config = _parse(settings, _model_class(name))
+    config, options = _parse(settings, _model_class(name), options)
     drop_quantization(config)
-    dtype = dtype or (torch.float16 if config.dtype == torch.float16 else torch.bfloat16)
 
     # Where the two disagree, the model type gives the family and `architectures` the head.
     relative = type(config).__name__.removesuffix("Config") + "".join(name.partition("For")[1:])
-    for kind in filter(None, map(_model_class, (name, relative))):
+    has_tower = any(key in settings for key in tower_configs(config))
+    usual = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING if has_tower else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    for kind in filter(None, (_model_class(name), _model_class(relative), usual.get(type(config), None))):
         for part in config, config.get_text_config():
             if kind.config_class is type(part):
-                return _in_type(kind._from_config(part, dtype=dtype), dtype)
-    has_tower = any(key in settings for key in _tower_configs(config))
-    factory: Any = transformers.AutoModelForMultimodalLM if has_tower else transformers.AutoModelForCausalLM
-    return _in_type(factory.from_config(config, dtype=dtype, trust_remote_code=False), dtype)
+                return kind, part, options
+    raise settings.error("architectures", f"it must name a class of transformers for {config.model_type}")
 
 
-def skeleton(settings: Section, dtype: torch.dtype | None) -> Any:
-    """Parameters take no memory. Buffers such as the rotary frequencies, which no checkpoint holds, are real."""
-    thread = threading.get_ident()
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
-        if parameter is None or parameter.is_meta or threading.get_ident() != thread:
-            return None
-        return nn.Parameter(parameter.to("meta"), requires_grad=False)
-
-    try:
-        with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-            return _build(settings, dtype)
-    except Exception as error:  # Bad values surface as whatever they break in a model's constructor.
-        cause = " ".join(str(error).split("\nModel type should be")[0].split())
-        raise ValueError(f"{settings.file} gives no model in transformers: {cause}") from error
+def skeleton(settings: Section, dtype: torch.dtype) -> Any:
+    """On the meta device."""
+    kind, config, _ = resolve(settings)
+    with _blamed_on(settings), torch.device("meta"), meta_device_safe_creation_ops():
+        return in_type(kind._from_config(copy.deepcopy(config), dtype=dtype), dtype)
 
 
-def float32_keys(model: Any) -> set[str]:
-    """Of the tensors that the class wants more exact than its activations."""
-    parts = [*(model._keep_in_fp32_modules_strict or ())]
-    parts += model._keep_in_fp32_modules or () if model.dtype == torch.float16 else ()
-    return {
-        key
-        for key in model.state_dict(keep_vars=True)
-        if any(part in key for part in parts)
-        and type(model.get_submodule(key.rpartition(".")[0])).__name__ not in _WIDENING
-    }
+def in_type(model: Any, dtype: torch.dtype) -> Any:
+    """XLNet makes parameters in float32 whatever it is asked for, and then takes that for the type of activations."""
+    if model.dtype != dtype:
+        for parameter in filter(torch.is_floating_point, model.parameters()):
+            parameter.data = parameter.data.to(dtype)
+    return model
 
 
-def _tower_configs(config: Any) -> list[str]:
-    return [key for key in config.sub_configs if _TOWER_CONFIG.search(key)]
+def tie(model: Any) -> None:
+    """transformers does so only once it has loaded the weights, and turns `tie_weights` off until then."""
+    for target, source in model.all_tied_weights_keys.items():
+        owner, _, name = target.rpartition(".")
+        setattr(model.get_submodule(owner), name, model.get_parameter_or_buffer(source))
 
 
-def tower_layers(model: Any) -> list[str]:
-    """The names of the layers that take images or sound to a language model, projectors included."""
-    configs = {
-        name: part.config for name, part in model.named_modules() if isinstance(part, transformers.PreTrainedModel)
-    }
-    text = type(model.config.get_text_config())
-    if not any(map(_tower_configs, configs.values())) or text not in map(type, configs.values()):
-        return []
-
-    def owner(name: str) -> str:
-        return name if name in configs else owner(name.rpartition(".")[0])
-
-    return [
-        name
-        for name, module in model.named_modules()
-        if (recognize.is_linear(module) or recognize.holds_experts(module)) and type(configs[owner(name)]) is not text
-    ]
+def needs_float32(model: Any, key: str, parts: Iterable[str]) -> bool:
+    """`parts` are of the keys of the tensors that the class wants more exact than its activations."""
+    if not any(part in key for part in parts):
+        return False
+    return type(model.get_submodule(key.rpartition(".")[0])).__name__ not in _WIDENING

@@ -1,5 +1,6 @@
 """Gives a model's attention modules the scales of a checkpoint's FP8 KV cache."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,11 +35,13 @@ def _read(tensors: LayerTensors, name: str, shape: tuple[int, ...]) -> Tensor:
     return scale
 
 
-def attach(model: Any, checkpoint: Checkpoint, scheme: cache.CacheScheme, device: torch.device) -> None:
+def attach(
+    model: Any, checkpoint: Checkpoint, scheme: cache.CacheScheme, device_of: Callable[[str], torch.device]
+) -> None:
     """To all layers, or with a warning to none."""
     cached = {module for module in support.attention_modules(model) if support.cache_use(module) is not None}
     layers = [
-        (name, module, checkpoint.tensors(f"{name}.", device))
+        (name, module, checkpoint.tensors(f"{name}.", device_of(f"{name}.k_proj")))
         for name, module in model.named_modules()
         if module in cached
     ]

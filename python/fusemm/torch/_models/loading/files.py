@@ -6,36 +6,31 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-import huggingface_hub
 import safetensors
 import torch
 from torch import Tensor
+from transformers.core_model_loading import dot_natural_key
 
 from ...._formats.config import Section
 from ..._tensors.stored import LayerTensors, aligned, powers_of_two
-from ..saving.staging import readable
 
 INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
-_ADAPTER = "adapter_model.safetensors"
 _NAMED = "transformers_weights"
 
 
 class Checkpoint(Mapping[str, Tensor]):
-    def __init__(self, name: str | os.PathLike[str], revision: str | None) -> None:
-        self.name, self.folder = os.fspath(name), Path(name).expanduser()
-        if not self.folder.is_dir():
-            self.folder = _download(self.name, revision)
-        self.folder = readable(self.folder, "config.json")
-        self.config = Section.of_file(self.folder / "config.json")
-        if (self.folder / "adapter_config.json").exists() and (adapter := self.folder / _ADAPTER).exists():
-            raise ValueError(f"{adapter} holds an adapter, which fusemm does not apply. Merge it, or move it away")
+    def __init__(self, folder: Path, variant: str | None = None) -> None:
+        self.folder = folder
+        self.config = Section.of_file(folder / "config.json")
         self._listing = self.folder
         self._files: dict[str, tuple[Path, str]] = {}
         self._read: set[str] = set()
         named = _named_weights(self.config)
         if named and not (self.folder / named).is_file():
             raise self.config.error(_NAMED, "the folder has no such file")
+        if variant and not named:
+            named = index_of(variant) if (folder / index_of(variant)).exists() else f"model.{variant}.safetensors"
         if named.endswith(".json") or (not named and _is_sharded(self.folder)):
             self._open_shards(named or INDEX)
         else:
@@ -57,6 +52,9 @@ class Checkpoint(Mapping[str, Tensor]):
     def tensors(self, prefix: str = "", device: torch.device | str = "cpu") -> LayerTensors:
         return LayerTensors(self, prefix, device, self.describe)
 
+    def files(self) -> list[Path]:
+        return sorted({file for file, _ in self._files.values()})
+
     def has_one_byte(self, key: str) -> bool:
         """Of each element. The tensor does not count as read."""
         file, stored_key = self._files[key]
@@ -75,7 +73,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def rename(self, new_key: Callable[[str], str]) -> None:
         stored, self._files = self._files, {}
-        for key, place in sorted(stored.items()):
+        for key, place in sorted(stored.items(), key=lambda item: dot_natural_key(item[0])):
             if (renamed := new_key(key)) in self and not torch.equal(self[renamed], _tensor_at(*place)):
                 raise ValueError(f"{self.describe(renamed)} and {key} differ, but are both the model's {renamed}")
             self._files[renamed] = place
@@ -102,6 +100,7 @@ class Checkpoint(Mapping[str, Tensor]):
         # macOS puts a hidden "._" file beside each that it copies, and a killed save may leave links to nothing.
         files = [single] if single.exists() else sorted(filter(Path.exists, self.folder.glob("[!.]*.safetensors")))
         if not files:
+            refuse_gguf(*self.folder.glob("*.gguf"))
             raise FileNotFoundError(f"{single} is missing. fusemm reads only safetensors, never pickles such as *.bin")
         self._listing = files[0] if len(files) == 1 else self.folder
         for file in files:
@@ -109,6 +108,18 @@ class Checkpoint(Mapping[str, Tensor]):
                 if key in self._files:
                     raise ValueError(f"{self.describe(key)} is also in {file.name}, and no {INDEX} chooses one")
                 self._files[key] = file, key
+
+
+def index_of(variant: str) -> str:
+    return f"model.safetensors.index.{variant}.json"
+
+
+def refuse_gguf(*files: str | Path) -> None:
+    for file in files:
+        raise ValueError(
+            f"{file} is a GGUF file, which fusemm does not read. Load the safetensors checkpoint that it was made from, "
+            "or a GPTQ, AWQ or compressed-tensors one"
+        )
 
 
 def _named_weights(config: Section) -> str:
@@ -157,24 +168,3 @@ def _bytes_at(file: Path, key: str) -> Tensor:
         start, stop = entry["data_offsets"]
         stream.seek(start, os.SEEK_CUR)
         return torch.frombuffer(bytearray(stream.read(stop - start)), dtype=torch.uint8).view(entry["shape"])
-
-
-def _download(name: str, revision: str | None) -> Path:
-    """Only the files that are read: a repository may hold the same weights in several forms."""
-
-    def fetch(patterns: list[str]) -> Path:
-        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
-
-    def fetch_shards(index: Path) -> Path:
-        return fetch(sorted(set(_weight_map(index).values())))
-
-    try:
-        folder = fetch(["*config.json", INDEX, _ADAPTER])
-    except (OSError, ValueError) as error:
-        raise FileNotFoundError(f"{name} is not a folder, and the hub did not give such a model: {error}") from error
-    if named := _named_weights(Section.of_file(folder / "config.json")):
-        file = fetch([named]) / named
-        return fetch_shards(file) if file.suffix == ".json" and file.exists() else folder
-    if (folder / INDEX).exists() and _has_a_shard(fetch_shards(folder / INDEX)):
-        return folder
-    return fetch([_SINGLE, "gptq_model*.safetensors"])

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...._formats.layer import CheckpointFormat
 from ..analysis import recognize
 from ..layers import Part
 from .files import Checkpoint
@@ -69,11 +70,14 @@ def check_block_count(model: Any, checkpoint: Checkpoint) -> None:
         raise ValueError(f"{checkpoint.describe(min(keys))} is beyond the config's blocks (num_hidden_layers)")
 
 
-def check_unread(model: Any, checkpoint: Checkpoint, has_rounding_scales: bool) -> None:
+def check_unread(model: Any, checkpoint: Checkpoint, form: CheckpointFormat | None) -> None:
     """A tower or a head that the class lacks only gets a warning."""
-    harmless = [_COMPUTED, _CACHE_SCALES, _DRAFT_LAYERS] + ([_ROUNDING_SCALES] if has_rounding_scales else [])
+    harmless = [_COMPUTED, _CACHE_SCALES, _DRAFT_LAYERS]
+    if form is not None:
+        harmless += [*form.unneeded, *[_ROUNDING_SCALES] * form.has_rounding_scales]
     modules, buffers = dict(model.named_modules(remove_duplicate=False)), dict(model.named_buffers())
     drafts, left_out = _draft_keys(model, checkpoint), []
+    read_layers = {key[: key.rfind(".") + 1] for key in checkpoint.keys() - checkpoint.unread_keys()}
     for key in checkpoint.unread_keys():
         if key in drafts or key in buffers or any(re.search(pattern, key) for pattern in harmless):
             continue
@@ -82,7 +86,7 @@ def check_unread(model: Any, checkpoint: Checkpoint, has_rounding_scales: bool) 
             owner = owner.rpartition(".")[0]
         name = key.removeprefix(f"{owner}.")
         is_layer = isinstance(modules[owner], Part) or recognize.is_linear(modules[owner])
-        if (is_layer and name == "bias") or key.endswith(".input_zero_point"):
+        if (key.endswith(".bias") and key.removesuffix("bias") in read_layers) or key.endswith(".input_zero_point"):
             if not checkpoint.tensors().holds_only(key, 0):
                 kind = key.rpartition(".")[2]
                 raise ValueError(f"{checkpoint.describe(key)} is not zero, but the config gives that layer no {kind}")

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from ...._formats import saved
 from ..._tensors.stored import read_state
 from ..analysis import recognize
-from ..layers import Part, is_quantized
+from ..layers import Part
 from .adapters import adapter_layers
+from .towers import tower_modules
 
 
 def _head_of(model: nn.Module) -> Any:
@@ -36,6 +37,8 @@ def _sensitive_layers(model: nn.Module) -> Iterator[nn.Module]:
     for module in model.modules():
         if "experts" in module._modules:
             layers += module.children()
+            routers = filter(None, map(module._modules.get, ("gate", "router")))  # Gemma 4's has a layer inside.
+            layers += (layer for router in routers for layer in router.children())
     return filter(recognize.is_linear, (getattr(layer, "base_layer", layer) for layer in layers))
 
 
@@ -71,7 +74,7 @@ def _load_rounded(layer: nn.Module, state: dict[str, Tensor], prefix: str, *_: A
     state[f"{prefix}weight"] = weight if is_tied else recognize.weight_of(layer, rounded.dequantize(weight.dtype))
 
 
-def chosen_names(model: nn.Module, skip: Iterable[str]) -> list[str]:
+def chosen_names(model: nn.Module, skip: Iterable[str], *, towers: bool) -> list[str]:
     modules, skipped = dict(model.named_modules(remove_duplicate=False)), set(_sensitive_layers(model))
     for pattern in [skip] if isinstance(skip, str) else skip:
         matches = [module for name, module in modules.items() if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
@@ -80,13 +83,8 @@ def chosen_names(model: nn.Module, skip: Iterable[str]) -> list[str]:
         skipped.update(matches)
     others = set(modules.values()) - skipped - {model}
     chosen = {module for module in others if recognize.is_linear(module) or recognize.holds_experts(module)}
-    chosen -= {*adapter_layers(modules), *_transposed_and_read(modules)}
+    chosen -= {*adapter_layers(modules), *_transposed_and_read(modules), *(() if towers else tower_modules(model))}
     chosen -= (tied := _tied_layers(model, chosen))
-    if not chosen:
-        raise ValueError(
-            "model is quantized already" if is_quantized(model) else "model has no linear layer to quantize"
-        )
-
     for layer in others - chosen:
         if "weight" in layer._parameters and (isinstance(layer, nn.Linear) or recognize.is_conv1d(layer)):
             layer.register_load_state_dict_pre_hook(partial(_load_rounded, is_tied=layer in tied))

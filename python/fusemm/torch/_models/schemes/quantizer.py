@@ -15,7 +15,9 @@ from ..._tensors.checks import FLOATS, expect_choice, expect_dtype, is_finite
 from ..._tensors.slicing import LinearParams, merge
 from ..._tensors.stored import aligned
 from ..analysis import recognize
+from ..analysis.experts import layout_of
 from ..convert import SAME_INPUT, convert
+from ..layers import is_quantized
 from .choice import chosen_names, head_name
 from .head import untie
 
@@ -39,13 +41,17 @@ class Quantizer:
         weight = recognize.weight_of(module, self._parameter(name, module, "weight"))
         return rounded(weight, self._scheme, bias, largest)
 
-    def experts(self, name: str, module: nn.Module) -> tuple[LinearParams, LinearParams] | None:
-        if name not in self.names:
+    def experts(self, name: str, module: nn.Module) -> list[LinearParams] | None:
+        if name not in self.names or (layout := layout_of(module)) is None:
             return None
-        gate, up, down = recognize.expert_layers(module, partial(self._parameter, name, module))
-        largest = largest_of(gate[0]).maximum(largest_of(up[0])) if has_global_scale(self._scheme) else None
-        gate_up = merge([rounded(weight, self._scheme, bias, largest) for weight, bias in (gate, up)])
-        return gate_up, rounded(down[0], self._scheme, down[1])
+        return [self._merged(layout.layers(key, partial(self._parameter, name, module))) for key in layout.names]
+
+    def _merged(self, layers: list[tuple[Tensor, Tensor | None]]) -> LinearParams:
+        """An expert's gate and up share a global scale."""
+        largest = None
+        if has_global_scale(self._scheme):
+            largest = torch.stack([largest_of(weight) for weight, _ in layers]).amax(0)
+        return merge([rounded(weight, self._scheme, bias, largest) for weight, bias in layers])
 
     def _shared_largest(self, name: str) -> Tensor | None:
         """Other programs merge the layers that share an input, and then keep only one of their global scales."""
@@ -86,6 +92,7 @@ def quantize(
     group_size: int | None = None,
     skip: Iterable[str] = (),
     head: str | None = None,
+    towers: bool = False,
     progress: bool = True,
 ) -> Model:
     """Rounds a model's linear layers and experts in place, and returns the model.
@@ -96,6 +103,7 @@ def quantize(
 
     Routers, adapters, and modules with a name that matches a pattern in `skip` stay as they are. So does a lone linear
     layer, which gives a new `QuantizedLinear`, and so does the output head, unless `head` names a scheme for it.
+    A language model's towers for images or sound, and their projectors, are rounded only with `towers`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -105,7 +113,10 @@ def quantize(
         return quantize(holder, scheme, group_size=group_size, skip=skip, progress=False)[0]  # type: ignore[return-value]
     rounder = partial(Quantizer, model, values=lambda _, parameter: parameter)
     quantizers = [] if head is None else [rounder(scheme_named(head, None), [head_name(model)])]
-    quantizers.append(rounder(scheme_named(scheme, group_size), chosen_names(model, skip)))
+    quantizers.append(rounder(scheme_named(scheme, group_size), chosen_names(model, skip, towers=towers)))
+    if not quantizers[-1].names:
+        problem = "is quantized already" if is_quantized(model) else "has no linear layer to quantize"
+        raise ValueError(f"model {problem}")
     # Before anything is replaced, so that a refusal leaves the model whole.
     for name in (name for quantizer in quantizers for name in quantizer.names):
         for key, parameter in model.get_submodule(name).named_parameters(name):

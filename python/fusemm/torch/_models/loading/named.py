@@ -1,0 +1,69 @@
+"""Has transformers load a checkpoint as the class that it names, from files that it would not find or read alone."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+
+from ...._formats.config import Section
+from ..saving.staging import readable
+from . import architecture
+from .files import Checkpoint, refuse_gguf
+from .quantizer import FusemmConfig
+
+_HUB_OPTIONS = "revision", "token", "cache_dir", "local_files_only", "force_download"
+_AUTOGPTQ = "gptq_model*.safetensors"
+
+
+def _find(name: str, subfolder: str, hub: dict[str, Any]) -> Path:
+    """The folder with config.json. transformers fetches the weights, unless they have AutoGPTQ's name."""
+    refuse_gguf(*[name] * name.lower().endswith(".gguf"))
+    if not (folder := Path(name).expanduser()).is_dir():
+        patterns = [os.path.join(subfolder, pattern) for pattern in ("*config.json", _AUTOGPTQ)]
+        try:
+            folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, **hub))
+        except (OSError, ValueError) as error:
+            raise FileNotFoundError(
+                f"{name} is not a folder, and the hub did not give such a model: {error}"
+            ) from error
+    folder = readable(folder / subfolder, "config.json")
+    if not (folder / "config.json").exists():
+        refuse_gguf(*folder.glob("*.gguf"), *[name] * ("gguf" in name.rpartition("/")[2].lower()))
+    return folder
+
+
+def _generation_config(settings: Section) -> Any:
+    """Older checkpoints keep these settings in config.json. transformers would pass over a file that it cannot read."""
+    factory: Any = transformers.GenerationConfig
+    file = settings.file.with_name("generation_config.json")
+    settings = Section.of_file(file) if file.exists() else settings
+    try:
+        return (factory.from_dict if file.exists() else factory.from_model_config)(dict(settings.values))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{settings.file} has a bad setting for generation: {error}") from error
+
+
+def load_named(name: str, quantization: FusemmConfig, dtype: Any, options: dict[str, Any]) -> Any:
+    if options.pop("trust_remote_code", False):
+        raise ValueError("fusemm runs no repository's code. To allow it, give FusemmConfig to an Auto class instead")
+    refuse_gguf(*filter(None, [options.get("gguf_file")]))
+    hub, subfolder = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}, options.pop("subfolder", "")
+    folder = _find(name, subfolder, hub)
+    settings = Section.of_file(folder / "config.json")
+    architecture.skeleton(settings, torch.bfloat16)  # It names the file if the class rejects a value.
+    kind, config, options = architecture.resolve(settings, **options)
+    if kind.can_generate():
+        options.setdefault("generation_config", _generation_config(settings))
+    if Path(name).expanduser().is_dir() or any(folder.glob(_AUTOGPTQ)):
+        place = {"pretrained_model_name_or_path": str(folder)}
+        config.transformers_weights = Checkpoint(folder, options.get("variant")).files()[0].name
+    else:
+        place = {"pretrained_model_name_or_path": name, "subfolder": subfolder, "use_safetensors": True, **hub}
+    loaded = kind.from_pretrained(**place, config=config, quantization_config=quantization, dtype=dtype, **options)
+    model = loaded[0] if isinstance(loaded, tuple) else loaded
+    vars(model.config).pop("transformers_weights", None)
+    model.name_or_path = model.config.name_or_path = name
+    return loaded

@@ -1,0 +1,164 @@
+"""transformers' own `from_pretrained` and `pipeline`, given a `FusemmConfig`."""
+
+import json
+
+import checkpoint_writers as writers
+import pytest
+import torch
+from checkpoint_writers import edit_tensor
+from fusemm import explain
+from fusemm.torch import FusemmConfig, QuantizedLinear, from_pretrained, quantize
+from test_architectures import CLASSES, TEXT, build, edit_config, run
+from tiny_models import error, on_hub, reference_of, tiny_model, tokens, transformers
+
+Auto = transformers.AutoModelForCausalLM
+
+
+def logits(model):
+    return model(tokens(model.device)).logits
+
+
+def quantized_names(model):
+    return {name for name, module in model.named_modules() if isinstance(module, QuantizedLinear)}
+
+
+@pytest.mark.parametrize("architecture", ["qwen2", "mixtral", "gpt2"])
+def test_loading_gives_what_quantize_does(architecture, tmp_path, device):
+    original = tiny_model(architecture, torch.bfloat16)
+    original.save_pretrained(tmp_path, max_shard_size="30KB")
+    options = {"group_size": 32, "skip": ["0.*_proj"] if architecture == "gpt2" else ["o_proj"], "head": "int8"}
+    settings = FusemmConfig("int4", warm_up=0, **options)
+    model = Auto.from_pretrained(tmp_path, quantization_config=settings, device_map=device, dtype="auto")
+    expected = quantize(Auto.from_pretrained(tmp_path).to(device), "int4", **options)
+    assert quantized_names(model) == quantized_names(expected) and torch.equal(logits(model), logits(expected))
+    assert explain(model).modules == explain(expected).modules
+    assert model.half().dtype == torch.float16
+
+
+@pytest.mark.parametrize("form", [writers.gptq(), writers.compressed_fp8("channel", None)], ids=["gptq", "fp8"])
+def test_a_quantized_checkpoint_on_the_hub_keeps_its_codes(form, tmp_path):
+    folder, hub = on_hub(tmp_path)
+    folder.mkdir(parents=True)
+    plain = Auto.from_pretrained(writers.write(tiny_model(), form, folder), dtype=torch.float32)
+    settings = FusemmConfig(device="cpu")
+    model = Auto.from_pretrained("someone/model", quantization_config=settings, dtype=torch.float32, **hub)
+    assert len(quantized_names(model)) == 7 and error(logits(model), logits(plain)) < 1e-4
+
+
+def test_a_pipeline_loads_a_quantized_checkpoint(tmp_path):
+    tokenizers = pytest.importorskip("tokenizers")
+    writers.write(tiny_model(), writers.awq(), tmp_path)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(96)}, unk_token="3"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    settings = {"quantization_config": FusemmConfig(warm_up=0)}
+    pipeline = transformers.pipeline("text-generation", str(tmp_path), model_kwargs=settings)
+    (got,) = pipeline("7", max_new_tokens=3, do_sample=False, return_tensors=True)
+    model = from_pretrained(tmp_path, warm_up=0)
+    expected = model.generate(torch.tensor([[7]], device=model.device), max_new_tokens=3)
+    assert quantized_names(pipeline.model) and got["generated_token_ids"] == expected[0].tolist()
+
+
+def test_layers_that_transformers_splits_as_it_loads_them(tmp_path):
+    original = build("NomicBertModel", TEXT)
+    original.save_pretrained(tmp_path)
+    settings = FusemmConfig("int8", skip="k_proj", device="cpu")
+    model = transformers.AutoModel.from_pretrained(tmp_path, quantization_config=settings, dtype=torch.float32)
+    assert any(name.endswith("v_proj") for name in quantized_names(model))
+    assert error(run(model), run(reference_of(original, model))) < 1e-4 < error(run(model), run(original)) < 0.01
+
+
+def test_towers_are_quantized_only_on_request(tmp_path):
+    original = build(name := "Gemma3ForConditionalGeneration", CLASSES["Gemma3ForConditionalGeneration"])
+    original.save_pretrained(tmp_path)
+    for towers in False, True:
+        names = quantized_names(from_pretrained(tmp_path, device="cpu", towers=towers))
+        assert any("vision_tower" in key for key in names) == towers
+        assert quantized_names(quantize(build(name), "fp8", towers=towers)) == names
+    whole = quantize(build(name), "int8", towers=True)
+    quantize(original, "int8").load_state_dict(whole.state_dict())
+    assert torch.equal(*(model.model.vision_tower.encoder.layers[0].mlp.fc1.weight for model in (original, whole)))
+
+
+def test_kimi_k2_needs_no_code_of_its_own(tmp_path):
+    sizes = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_key_value_heads": 4, "head_dim": None}
+    sizes |= {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
+    tiny_model("deepseek_v3", **sizes).save_pretrained(tmp_path)
+    expected = logits(from_pretrained(tmp_path, device="cpu"))
+    edit_config(tmp_path, model_type="kimi_k2", auto_map={"AutoConfig": "configuration_deepseek.DeepseekV3Config"})
+    assert torch.equal(logits(Auto.from_pretrained(tmp_path, quantization_config=FusemmConfig(device="cpu"))), expected)
+
+
+def test_the_options_of_transformers_are_followed(tmp_path):
+    tiny_model().save_pretrained(tmp_path / "inner")
+    tuned = tiny_model(seed=1)
+    tuned.save_pretrained(tmp_path / "inner", variant="tuned", max_shard_size="30KB")
+    options = {"subfolder": "inner", "variant": "tuned", "attn_implementation": "sdpa", "use_cache": False}
+    model = from_pretrained(tmp_path, device_map="cpu", dtype="float16", **options)
+    assert (model.config._attn_implementation, model.config.use_cache) == ("sdpa", False)
+    assert torch.equal(model.lm_head.weight, tuned.lm_head.weight.half())
+    assert from_pretrained(tmp_path / "inner", device="cpu", dtype="auto").dtype == torch.bfloat16
+
+
+def test_a_device_map_is_made_for_the_quantized_size(tmp_path):
+    original = tiny_model(dtype=torch.bfloat16, num_hidden_layers=4)
+    original.save_pretrained(tmp_path)
+    memory = {"device_map": "auto", "max_memory": {"cpu": original.get_memory_footprint() * 2 // 3}}
+    assert quantized_names(from_pretrained(tmp_path, scheme="int4", **memory))
+    memory["max_memory"]["cpu"] //= 4
+    with pytest.raises(ValueError, match="offloads no quantized layer"):
+        from_pretrained(tmp_path, scheme="int4", **memory)
+
+
+def test_layers_stay_fused_across_devices(tmp_path, gpu):
+    tiny_model(dtype=torch.bfloat16, num_hidden_layers=2).save_pretrained(tmp_path)
+    expected = from_pretrained(tmp_path, warm_up=0)
+    # Two names of one GPU count as two devices.
+    places = {f"model.{name}": 0 for name in ("layers.0", "rotary_emb")} | {"model.embed_tokens": "cpu"}
+    places |= dict.fromkeys(("model.layers.1", "model.norm", "lm_head"), "cuda:0")
+    model = from_pretrained(tmp_path, device_map=places, warm_up=0)
+    assert error(model(tokens(gpu)).logits, logits(expected)) < 0.01
+    assert "runs its own code" not in str(explain(model))
+    with pytest.raises(ValueError, match=r"device_map has model\.layers\.1 on 'cpu'"):
+        from_pretrained(tmp_path, device_map=places | {"model.layers.1": "cpu"})
+
+
+def test_an_adapter_is_applied_unless_it_is_a_pickle(tmp_path):
+    peft = pytest.importorskip("peft")
+    tiny_model().save_pretrained(tmp_path)
+    base = from_pretrained(tmp_path, scheme="int8", device="cpu")
+    plain = logits(base)
+    adapted = peft.get_peft_model(base, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+    adapted.save_pretrained(tmp_path)
+    loaded = from_pretrained(tmp_path, scheme="int8", device="cpu")
+    assert error(logits(loaded), logits(adapted)) < 0.02 < error(plain, logits(adapted))
+    adapted.save_pretrained(tmp_path / "pickled", safe_serialization=False)
+    with pytest.raises(ValueError, match=r"adapter_model\.bin is a pickle"):
+        Auto.from_pretrained(tmp_path / "pickled", quantization_config=FusemmConfig(device="cpu"))
+
+
+def test_no_layer_is_left_random(tmp_path):
+    tiny_model("mixtral").save_pretrained(tmp_path)
+    settings = FusemmConfig(device="cpu")
+    with pytest.raises(ValueError, match=r"model\.safetensors: the tensor score\.weight is missing"):
+        transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path, quantization_config=settings)
+    edit_tensor(tmp_path, "model.layers.0.block_sparse_moe.experts.2.w2.weight", None)
+    with pytest.raises(ValueError, match=r"model\.safetensors: .*experts\.0\.w2\.weight is one of 2 .*\[3, 64, 160\]"):
+        Auto.from_pretrained(tmp_path, quantization_config=settings)
+
+
+def test_what_is_not_read_is_named(tmp_path):
+    model, settings = tiny_model(), FusemmConfig(device="cpu")
+    (file := tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
+    for load in lambda: from_pretrained(tmp_path), lambda: from_pretrained(file):
+        with pytest.raises(ValueError, match=r"Q4_K_M\.gguf is a GGUF file"):
+            load()
+    with pytest.raises(ValueError, match=r"Q4_K_M\.gguf is a GGUF file"):
+        Auto.from_pretrained(tmp_path, config=model.config, gguf_file=file.name, quantization_config=settings)
+
+    model.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    with pytest.raises(ValueError, match=r"pytorch_model\.bin is a pickle"):
+        Auto.from_pretrained(tmp_path, quantization_config=settings)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "new", "auto_map": {"AutoConfig": "own.Config"}}))
+    with pytest.raises(ValueError, match=r'config\.json: model_type is "new", but .* runs no repository\'s code$'):
+        from_pretrained(tmp_path)
