@@ -281,14 +281,13 @@ def test_the_language_model_of_a_larger_one_loads(tmp_path):
     assert_same_weights(from_pretrained(tmp_path, device="cpu"), plain)
 
 
-def test_experts_with_no_gate_load_unquantized(tmp_path):
+def test_experts_with_no_gate_are_rounded_as_they_load(tmp_path):
     sizes = {"n_routed_experts": 3, "moe_intermediate_size": 48, "moe_shared_expert_intermediate_size": 48}
     original = tiny_model("nemotron_h", num_hidden_layers=None, layers_block_type=["moe"], **sizes)
     original.save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="NemotronHExperts stays unquantized"):
-        model = from_pretrained(tmp_path, device="cpu", dtype=torch.float32)
+    model = from_pretrained(tmp_path, scheme="int8", device="cpu", dtype=torch.float32)
     for key in ("model.layers.0.mixer.experts.up_proj", "model.layers.0.mixer.experts.down_proj"):
-        assert torch.equal(model.get_parameter(key), original.get_parameter(key))
+        assert 0 < error(model.get_submodule(key).weight, original.get_parameter(key)) < 0.01
 
 
 @pytest.mark.parametrize("dropped", [-1, 3])
@@ -302,20 +301,19 @@ def test_a_choice_of_no_expert_is_dropped(form, dropped, tmp_path, device):
     assert error(got, experts(x, choices, weights.masked_fill(is_dropped, 0))) < 1e-3
 
 
-def test_an_experts_bias_must_be_zero(tmp_path):
+def test_an_experts_bias_counts_only_if_it_is_not_zero(tmp_path):
     writers.write(tiny_model("qwen3_moe"), writers.gptq(), tmp_path)
     key = "model.layers.0.mlp.experts.1.down_proj.bias"
-    add_tensor(tmp_path, key, torch.zeros(64))
-    from_pretrained(tmp_path, device="cpu")
-    add_tensor(tmp_path, key, torch.ones(64))
-    with pytest.raises(ValueError, match=f"model.safetensors: the tensor {key} is not zero"):
-        from_pretrained(tmp_path, device="cpu")
+    for value in 0, 1:
+        add_tensor(tmp_path, key, torch.full((64,), float(value)))
+        bias = from_pretrained(tmp_path, device="cpu").model.layers[0].mlp.experts.down_proj.bias
+        assert bias.sum(1).tolist() == [0, 64, 0] if value else bias is None
 
 
 @pytest.mark.parametrize("form", ["gptq-v1", "compressed-int4", "compressed-fp8-weights-only"])
 @pytest.mark.parametrize(
     ("changes", "pattern"),
-    [({}, r"(_proj|gate)\.weight"), ({}, r"(_proj|embed_tokens)\.weight"), ({"hidden_act": "tanh"}, r"_proj\.weight")],
+    [({}, r"(_proj|gate)\.weight"), ({}, r"(_proj|embed_tokens)\.weight"), ({"hidden_act": "mish"}, r"_proj\.weight")],
     ids=["router", "embedding", "unknown experts"],
 )
 @pytest.mark.filterwarnings("ignore:.*stays unquantized")

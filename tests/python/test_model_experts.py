@@ -21,6 +21,8 @@ MODELS = {
     "olmoe": {"num_experts": 8},
     "qwen2_moe": SHARED,
     "qwen3_5_moe_text": SHARED | {"layer_types": ["full_attention"]},
+    "granitemoe": {"num_local_experts": 8},
+    "llama4_text": {"num_local_experts": 8, "intermediate_size_mlp": 32},
 }
 SERVED = ["qwen3_moe", "mixtral", "deepseek_v3", "gpt_oss"]
 
@@ -34,7 +36,7 @@ def models(architecture, device="cpu", dtype=torch.float32, scheme="int4", **cha
 
 
 def block_of(model):
-    return model.model.layers[0].mlp
+    return next(child for child in model.model.layers[0].children() if hasattr(child, "experts"))
 
 
 @pytest.fixture(scope="module")
@@ -49,8 +51,8 @@ def test_a_model_matches_transformers(architecture, device, monkeypatch):
     calls = count_calls(monkeypatch, routed, name)
     assert error(model(tokens(device)).logits, reference(tokens(device)).logits) < 1e-4
     assert len(calls) == 1
-    assert (calls[0]["residual"] is None) == (architecture in ("gpt_oss", "olmoe"))
-    assert "routed_expert_layer" in fusemm.explain(model).modules["model.layers.0.mlp"]
+    assert (calls[0]["residual"] is None) == (architecture in ("gpt_oss", "olmoe", "granitemoe"))
+    assert sum("routed_expert_layer" in text for text in fusemm.explain(model).modules.values()) == 1
     x = torch.randn(2, 5, 64).to(device)
     torch.testing.assert_close(block_of(model)(x), block_of(reference)(x), rtol=1e-4, atol=1e-4)
 

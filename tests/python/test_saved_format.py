@@ -210,10 +210,7 @@ def test_an_unknown_version_is_refused(tmp_path):
         ({"self_attn.q_proj.format": tensor([1, 1, 16, -1, 96])}, r"q_proj\.global_scale is missing"),
         ({"self_attn.q_proj.global_scale": torch.ones(4)}, r"q_proj\.global_scale is not among those"),
         ({"self_attn.q_proj.format": tensor([1, 1, 0, -1, 32])}, r"q_proj\.format is \[1, 1, 0, -1, 32\]"),
-        (
-            {"mlp.experts.down_proj.format": tensor([1, 1, 0, -1, 5]), "mlp.experts.down_proj.bias": torch.ones(2, 4)},
-            r"down_proj\.bias is not zero, but the config gives that layer no bias",
-        ),
+        ({"mlp.experts.down_proj.bias": torch.ones(2, 4)}, r"down_proj\.bias is not among those"),
     ],
 )
 def test_a_lost_or_stray_tensor_is_named(changes, message, tmp_path):

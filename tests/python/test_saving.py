@@ -91,14 +91,12 @@ def with_float32_parts(architecture):
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
-@pytest.mark.filterwarnings("ignore:DeepseekV4Experts stays unquantized")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("architecture", WITH_FLOAT32_PARTS)
 def test_a_class_that_makes_float32_tensors_comes_back_in_16_bits(architecture, dtype, tmp_path):
     assert_comes_back(quantize(with_float32_parts(architecture).to(dtype), "int4"), tmp_path)
 
 
-@pytest.mark.filterwarnings("ignore:DeepseekV4Experts stays unquantized")
 @pytest.mark.parametrize("architecture", WITH_FLOAT32_PARTS)
 def test_such_a_class_runs_in_another_type_than_it_was_saved_in(architecture, tmp_path):
     model = quantize(with_float32_parts(architecture), "int4")

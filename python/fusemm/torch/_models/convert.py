@@ -11,10 +11,13 @@ from tqdm.auto import tqdm
 from .._tensors import slicing
 from .._tensors.slicing import LinearParams
 from .analysis import recognize, same_input
+from .analysis.experts import experts_form
 from .analysis.reading import is_plain
+from .experts import patchwork
+from .experts.fused import FusedExperts
 from .fusion import MergedLayers
 from .layers import PackedMatmul, QuantizedLinear, take_over
-from .mlp import FusedExperts, FusedMlp
+from .mlp import FusedMlp
 from .saving.hook import SaveHook
 
 Weights = TypeVar("Weights")
@@ -33,7 +36,7 @@ class Source(Protocol):
 
     def linear(self, name: str, module: nn.Module) -> LinearParams | None: ...
 
-    def experts(self, name: str, module: nn.Module) -> tuple[LinearParams, LinearParams] | None: ...
+    def experts(self, name: str, module: nn.Module) -> Sequence[patchwork.Weights] | None: ...
 
 
 def _first(offers: Iterable[Weights | None]) -> Weights | None:
@@ -41,12 +44,12 @@ def _first(offers: Iterable[Weights | None]) -> Weights | None:
 
 
 def _convert_experts(name: str, module: nn.Module, sources: Sequence[Source]) -> None:
-    if (form := recognize.experts_form(module)) is None:
-        message = f"{type(module).__name__} stays unquantized: it is not known to be a plain gated MLP"
+    if (form := experts_form(module)) is None:
+        message = f"{type(module).__name__} stays unquantized: its experts are not known to be plain MLPs"
         warnings.warn(message, stacklevel=1)
     elif weights := _first(source.experts(name, module) for source in sources):
         experts = FusedExperts(module, form)
-        experts.set_weights(module, *weights, module.get_parameter("down_proj").dtype)
+        experts.set_weights(module, weights[0], weights[1], module.get_parameter("down_proj").dtype)
         experts.install(module)
 
 

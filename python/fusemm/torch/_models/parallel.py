@@ -12,10 +12,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..._formats.layer import ceil_div
 from .._tensors.quantized import Quantized
-from .._tensors.slicing import LinearParams, block_of, from_group_start, merge, stack, take_columns
+from .._tensors.slicing import LinearParams, block_of, from_group_start, merge, take_columns
+from .experts.fused import FusedExperts
+from .experts.patchwork import stacked
 from .fusion import fusion_of
 from .layers import PackedMatmul, QuantizedLinear, is_quantized, take_over
-from .mlp import FusedExperts, FusedMlp
+from .mlp import FusedMlp
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -163,18 +165,14 @@ class _ParallelExperts(FusedExperts):
 
     def __init__(self, module: Any, experts: FusedExperts, ranks: _Ranks) -> None:
         super().__init__(module, experts.form)
-        gate_up, down = module.gate_up_proj._params(), module.down_proj._params()
-        share, pairs = ranks.whole_groups(down.weight), zip(gate_up.experts(), down.experts(), strict=True)
-        rows = [_hidden_rows(up, own.weight, share) for up, own in pairs]
-        biases = [each.bias for each in rows if each.bias is not None]
-        hidden = gate_up._replace(
-            weight=stack([each.weight for each in rows]), bias=torch.stack(biases) if biases else None
-        )
+        first, down = (projection._params() for projection in self.projections(module))
+        share, pairs = ranks.whole_groups(down.weight), zip(first.experts(), down.experts(), strict=True)
+        hidden = stacked([_hidden_rows(up, own.weight, share) for up, own in pairs])
         self.set_weights(module, hidden, ranks.summand(down, share), module.down_proj.matmul.dtype)
         self._ranks = ranks
 
-    def run(self, module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        partial = super().run(module, args, keywords)
+    def routed(self, module: Any, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        partial = super().routed(module, x, choices, weights)
         return self._ranks.sum(partial, partial.dtype)
 
 
@@ -204,7 +202,7 @@ class Splitter:
         fusion = fusion_of(module)
         if type(fusion) is FusedMlp:
             _split_mlp(module, fusion, self._ranks)
-        elif type(fusion) is FusedExperts:
+        elif type(fusion) is FusedExperts and fusion.can_split(module):
             _ParallelExperts(module, fusion, self._ranks).install(module)
         elif self._splits_by_heads(name, module):
             self._split_attention(module)

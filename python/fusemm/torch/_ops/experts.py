@@ -265,9 +265,12 @@ def routed_layer_and_weights(
     alpha: float,
     beta: float,
     quantize: Quantization | None,
+    is_gated: bool,
+    weights_inputs: bool,
     residual: Tensor | None,
 ) -> list[Tensor]:
     """`routed_expert_layer`, and the choices' weights in the type of the logits, which gpt-oss's block returns too."""
     experts = *flat_operand(gate_up), *flat_operand(down), gate_up_bias, down_bias
     options = activation, None, "precise", *flat_output(None, quantize), limit, alpha, beta
-    return _layer_and_weights(x, *experts, *options, True, False, None, residual, logits, *flat_router(router))
+    choices = logits, *flat_router(router)
+    return _layer_and_weights(x, *experts, *options, is_gated, weights_inputs, None, residual, *choices)

@@ -48,7 +48,8 @@ class Term:
         return Term("matmul", (self, other))
 
     def clamp(self, min: float | None = None, max: float | None = None) -> "Term":
-        return Term("clamp", (self, min, max))
+        bounds = None if min == -math.inf else min, None if max == math.inf else max
+        return self if bounds == (None, None) else Term("clamp", (self, *bounds))
 
     def columns(self, start: int | None, stop: int | None, step: int | None = None) -> "Term":
         if self.width is None:
@@ -75,9 +76,11 @@ def spellings(activation: Activation, x: Term) -> list[Term]:
     }[activation]
 
 
-def clamped_swiglu(glu: Glu, gate: Term, up: Term) -> Term:
+def glu_spellings(activation: Activation, glu: Glu, gate: Term, up: Term) -> list[Term]:
     gate, up = gate.clamp(max=glu.limit), up.clamp(glu.limit and -glu.limit, glu.limit)
-    return gate * Term("sigmoid", glu.alpha * gate) * (up + glu.beta)
+    terms = spellings(activation, gate) if glu.alpha == 1 else []
+    terms += [gate * Term("sigmoid", glu.alpha * gate)] if activation == "silu" else []
+    return [term * (up + glu.beta if glu.beta else up) for term in terms]
 
 
 def linear(input: Term, weight: Term, bias: Term | None = None) -> Term:

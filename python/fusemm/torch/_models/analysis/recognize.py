@@ -1,18 +1,17 @@
 """Tells what a module computes for every input, by its class or by a trace of its code."""
 
-import inspect
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import permutations
 from typing import get_args
 
 from torch import Tensor, nn
 
-from ..._ops.matmul import Activation, Glu
-from .formulas import Term, clamped_swiglu, linear, spellings
-from .reading import Guards, forward_aliases, has_usual_call, home_of
+from ..._ops.matmul import Activation
+from .formulas import Term, linear, spellings
+from .reading import Guards, has_usual_call, home_of
 from .tracing import INPUT, trace
 
 
@@ -68,7 +67,6 @@ class MlpForm:
     activation: Activation
     is_gated: bool
     guards: Guards
-    glu: Glu = field(default_factory=Glu)
 
 
 def _activation(hidden: Term, gate: Term, up: Term | None) -> Activation | None:
@@ -106,54 +104,8 @@ def mlp_form(module: nn.Module, linears: dict[str, nn.Module]) -> MlpForm | None
 
 
 def holds_experts(module: nn.Module) -> bool:
-    """transformers keeps the experts of a layer as one tensor for each projection."""
-    return any(name == "down_proj" and tensor.ndim == 3 for name, tensor in module.named_parameters(recurse=False))
-
-
-def is_like_gpt_oss(experts: nn.Module) -> bool:
-    """Its weights are [experts, K, N] and have biases, and gate and up alternate. Others have none of the three."""
-    return not getattr(experts, "is_concatenated", True)
-
-
-def expert_sizes(experts: nn.Module) -> tuple[int, int, int]:
-    """Their number, the features of a token, and those between the two matmuls."""
-    count, rows, columns = experts.get_parameter("down_proj").shape
-    return (count, columns, rows) if is_like_gpt_oss(experts) else (count, rows, columns)
-
-
-def expert_layers(experts: nn.Module, values: Callable[[str], Tensor]) -> list[tuple[Tensor, Tensor | None]]:
-    """Gate, up and down as [experts, N, K], with their biases. `values` gives a parameter's by its name."""
-    gate_up, down = values("gate_up_proj"), values("down_proj")
-    if not is_like_gpt_oss(experts):
-        return [(weight, None) for weight in (*gate_up.chunk(2, 1), down)]
-    bias = values("gate_up_proj_bias")
-    return [*((gate_up.mT[:, at::2], bias[:, at::2]) for at in (0, 1)), (down.mT, values("down_proj_bias"))]
-
-
-def experts_form(module: nn.Module) -> MlpForm | None:
-    """For experts that are gated MLPs, plain or like those of gpt-oss. Others give None.
-
-    Their loop cannot be traced. transformers vouches for its own classes, in which only `_apply_gate` differs.
-    """
-    forward = type(module).forward
-    wrapper, loop = home_of(forward), home_of(inspect.unwrap(forward))
-    is_known = wrapper == "transformers.integrations.moe" and loop.startswith("transformers.models.")
-    if not is_known or len(inspect.signature(forward).parameters) != 4:
-        return None
-    if "forward" in vars(module) and not forward_aliases(module):  # The patch would go on calling the loop.
-        return None
-    is_plain = not is_like_gpt_oss(module)
-    names = {"gate_up_proj", "down_proj"} | (set() if is_plain else {"gate_up_proj_bias", "down_proj_bias"})
-    if getattr(module, "is_transposed", is_plain) == is_plain or dict(module.named_parameters()).keys() != names:
-        return None
-    gate_up = Term("gate_up", width=2 * expert_sizes(module)[2])
-    if (traced := trace(module, "_apply_gate", {}, gate_up)) is None:
-        return None
-    hidden, guards = traced
-    form = partial(MlpForm, ("gate_up_proj",), "down_proj", is_gated=True, guards=guards)
-    if is_plain:
-        activation = _activation(hidden, *gate_up.split_in_two())
-        return None if activation is None else form(activation)
-    glu = Glu(getattr(module, "limit", None), getattr(module, "alpha", 1.0), beta=1.0)
-    gate, up = (gate_up.columns(first, None, 2) for first in (0, 1))
-    return form("silu", glu=glu) if hidden == clamped_swiglu(glu, gate, up) else None
+    """transformers keeps the experts of a layer as one tensor for each projection, most often under this name."""
+    own = dict(module.named_parameters(recurse=False))
+    if "Expert" in type(module).__name__ and type(module).__module__.startswith("transformers.models."):
+        return not isinstance(module, nn.Linear) and any(tensor.ndim > 1 for tensor in own.values())
+    return "down_proj" in own and own["down_proj"].ndim == 3

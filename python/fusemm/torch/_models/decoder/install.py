@@ -6,12 +6,12 @@ from torch import nn
 
 from ..analysis.reading import Unproven
 from ..analysis.recognize import is_transformer_layer
+from ..experts.fused import FusedExperts
 from ..fusion import fusion_of
-from ..mlp import FusedExperts
 from . import known
 from .layer import FusedLayer
 from .rotary import MarkedAngles
-from .routed import RoutedBlock
+from .routed import fuse_block
 from .stack import FusedStack
 
 
@@ -20,7 +20,7 @@ def install(model: nn.Module) -> None:
         experts = block._modules.get("experts")
         if experts is not None and isinstance(fusion_of(experts), FusedExperts) and fusion_of(block) is None:
             with suppress(Unproven):
-                RoutedBlock(block).install(block)
+                fuse_block(block)
     for layer in filter(is_transformer_layer, model.modules()):
         with suppress(Unproven):
             FusedLayer(layer, known.layer_form(layer)).install(layer)

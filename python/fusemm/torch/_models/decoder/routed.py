@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..._ops.experts import routed_expert_layer, routed_layer_and_weights
-from ..analysis.reading import Guards, is_plain
+from ..._ops.routing import choose_experts
+from ..analysis.reading import Guards, Unproven, is_plain
+from ..experts.fused import FusedExperts
 from ..fusion import Fusion, reaches_fusion
-from ..mlp import FusedExperts
 from .hooks import is_watched
 from .routers import codes_of
 
@@ -15,6 +16,12 @@ from .routers import codes_of
 def _can_add(addend: Any, x: Tensor) -> bool:
     """Otherwise the block's own code would broadcast or promote."""
     return isinstance(addend, Tensor) and addend.shape == x.shape and addend.dtype == x.dtype
+
+
+def _why_not_one_program(experts: Any) -> str | None:
+    if type(experts._fusion) is not FusedExperts:
+        return "its experts are sharded"
+    return experts._fusion.why_in_parts(experts)
 
 
 class RoutedBlock(Fusion):
@@ -40,9 +47,10 @@ class RoutedBlock(Fusion):
             return "it is in training mode"
         if not (reaches_fusion(experts) and is_plain(experts)):
             return "experts has a hook, or was patched or replaced"
-        if type(experts._fusion) is not FusedExperts:
-            return "its experts are sharded"
-        return experts._fusion.why_in_parts(experts)
+        return self._experts_obstacle(experts)
+
+    def _experts_obstacle(self, experts: Any) -> str | None:
+        return _why_not_one_program(experts)
 
     def describe(self, module: Any) -> str:
         return f"the router's matmul and routed_expert_layer, with {module.experts._fusion.form.activation}"
@@ -75,3 +83,37 @@ class RoutedBlock(Fusion):
             return routed_expert_layer(*routing, **experts).view(x.shape)
         y, weights = routed_layer_and_weights(*routing, **experts)
         return y.view(x.shape), weights
+
+
+class DenseBlock(RoutedBlock):
+    """It runs only the chosen experts, also where they are sharded or run in parts."""
+
+    def _experts_obstacle(self, experts: Any) -> str | None:
+        return "an expert adds its bias even if it is not chosen" if experts._fusion.has_bias(experts) else None
+
+    def describe(self, module: Any) -> str:
+        if (cause := _why_not_one_program(module.experts)) is None:
+            return super().describe(module)
+        return f"choose_experts and grouped matmuls, since {cause}"
+
+    def run(self, module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        arguments = self._first_arguments(1, args, keywords)
+        if arguments is None or self.obstacle(module) is not None:
+            return self.forward(module, *args, **keywords)
+        assert self._code.shared is not None
+        router, experts, rows = getattr(module, self._code.router), module.experts, arguments[0]
+        rows = rows.reshape(-1, experts._fusion.form.layout.hidden)
+        logits, options = self._router.logits(router, rows), self._router.options(router)
+        shared = self._code.shared(module, rows)
+        if _why_not_one_program(experts) is None and _can_add(shared, rows):
+            y = routed_expert_layer(rows, logits, options, **experts._fusion.arguments(experts), residual=shared)
+            return y, logits
+        return shared + experts._fusion.routed(experts, rows, *choose_experts(logits, options)), logits
+
+
+def fuse_block(block: nn.Module) -> None:
+    """Or `Unproven`."""
+    is_dense = codes_of(block)[0].is_dense
+    if is_dense != block.get_submodule("experts")._fusion.form.layout.is_dense:  # type: ignore[union-attr]
+        raise Unproven("its experts are of another kind than its code calls")
+    (DenseBlock if is_dense else RoutedBlock)(block).install(block)

@@ -40,6 +40,10 @@ def _renormalized_on_request(router: Any) -> Router:
     return Router(router.top_k, renormalize=bool(router.norm_topk_prob))
 
 
+def _sigmoid_of_best(router: Any) -> Router:
+    return Router(router.top_k, "sigmoid", renormalize=False)
+
+
 def _within_groups(router: Any) -> Router:
     bias, scale = router.e_score_correction_bias, router.routed_scaling_factor
     return Router(
@@ -58,6 +62,10 @@ def _shared_experts(block: Any, x: Tensor) -> Any:
     return block.shared_experts(x)
 
 
+def _shared_expert(block: Any, x: Tensor) -> Any:
+    return block.shared_expert(x)
+
+
 def _gated_shared_expert(block: Any, x: Tensor) -> Any:
     rows = x.flatten(0, 1)
     y = block.shared_expert(rows)
@@ -70,12 +78,16 @@ class BlockCode(NamedTuple):
     shared: Callable[[Any, Tensor], Any] | None = None
     """What it adds to the experts' result, from its [B, T, H] input."""
     returns_weights: bool = False
+    is_dense: bool = False
+    """Its own code gives each expert all tokens, times their scores or 0. It returns [B T, H] and the logits."""
 
 
 _ROUTERS = {
     "a749b520f046": RouterCode(_logits, _renormalized_on_request),  # Qwen2-MoE, Qwen3-MoE, Qwen3-Next, OLMoE
-    "1c5ccfedc09d": RouterCode(_logits, _renormalized),  # Qwen3.5-MoE
-    "4bdde5f4d5d6": RouterCode(_logits, _renormalized),  # Mixtral
+    "1c5ccfedc09d": RouterCode(_logits, _renormalized),  # Qwen3.5-MoE, Qwen3-VL-MoE
+    "4bdde5f4d5d6": RouterCode(_logits, _renormalized),  # Mixtral, MiniMax
+    "b5fe5fbee96a": RouterCode(_logits, _renormalized),  # Granite
+    "789ef3254b3b": RouterCode(_logits_with_bias, _sigmoid_of_best),  # Llama 4
     "710b0815d376": RouterCode(_logits_with_bias, _renormalized),  # gpt-oss
     "4df6e1405b04": RouterCode(_float32_logits, _within_groups),  # DeepSeek-V3, GLM-4.5
 }
@@ -86,6 +98,8 @@ _BLOCKS = {
     "9199b4779333": BlockCode(shared=_gated_shared_expert),  # Qwen2-MoE, Qwen3-Next, Qwen3.5-MoE
     "37589157676d": BlockCode(shared=_shared_experts),  # DeepSeek-V3, GLM-4.5
     "12abfcc6628a": BlockCode("router", returns_weights=True),  # gpt-oss
+    "7ec6d0c7c64f": BlockCode("router"),  # Granite
+    "b1e379b00ac9": BlockCode("router", _shared_expert, is_dense=True),  # Llama 4
 }
 
 

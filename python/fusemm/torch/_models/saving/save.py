@@ -20,7 +20,9 @@ from ...._formats.methods import SIDE_FILES
 from .. import parallel
 from ..analysis import recognize
 from ..attention import scales
-from ..fusion import own_class
+from ..experts.fused import FusedExperts
+from ..experts.patchwork import Patchwork
+from ..fusion import fusion_of, own_class
 from ..layers import Part
 from ..loading import architecture
 from ..loading.files import INDEX
@@ -61,11 +63,12 @@ def _check_fit(model: Any, skeleton: Any, parts: dict[str, Part], others: dict[s
     expected = {key: tuple(tensor.shape) for key, tensor in skeleton.state_dict().items()}
     found = {key: tuple(tensor.shape) for key, tensor in others.items()}
     modules = dict(skeleton.named_modules(remove_duplicate=False))
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(fusion := fusion_of(module), FusedExperts):
+            found |= {f"{name}.{key}": shape for key, shape in fusion.form.layout.parameters().items()}
     for name, part in parts.items():
         if name not in modules or not recognize.is_linear(modules[name]):
-            found[name] = part._shape
-            if part.bias is not None and (bias := f"{name}_bias") in expected:  # The experts of gpt-oss are [K, N].
-                found[name], found[bias] = (part._shape[0], *part._shape[:0:-1]), part._shape[:-1]
+            found.setdefault(name, part._shape)
             continue
         found[f"{name}.weight"] = part._shape
         expected[f"{name}.weight"] = tuple(recognize.weight_of(modules[name]).shape)
@@ -103,12 +106,16 @@ def _contents(
     """The tensors to write, and their `quantization_config`."""
     parts = {name: part for name, part in model.named_modules(remove_duplicate=False) if isinstance(part, Part)}
     quantized = {f"{name}.{key}" for name in parts for key in saved.NAMES} & state.keys()
+    mixed = [name for name, module in model.named_modules(remove_duplicate=False) if isinstance(module, Patchwork)]
+    quantized |= {key for name in mixed for key in state if key.startswith(f"{name}.")}
     others = {key: tensor for key, tensor in state.items() if key not in quantized}
     factors, setting = _cache_scales(model, others)
     _check_fit(model, skeleton, parts, others)
     others = remove_tied_weights_from_state_dict(others, skeleton)
     layers = {name: partial(part._params_in, state, f"{name}.") for name, part in parts.items()}
     try:
+        if mixed:
+            raise Inexpressible(f"the layers of {mixed[0]} do not fit one grouped matmul")
         tensors, config = compress(skeleton, layers, others, factors, is_original=is_original)
         return tensors, config | setting
     except Inexpressible as cause:

@@ -1,0 +1,1 @@
+"""The experts of a transformers model, on grouped matmuls."""
