@@ -18,7 +18,7 @@ _HUB_OPTIONS = "revision", "token", "cache_dir", "local_files_only", "force_down
 _AUTOGPTQ = "gptq_model*.safetensors"
 
 
-def _find(name: str, subfolder: str, hub: dict[str, Any]) -> Path:
+def find_folder(name: str, subfolder: str, hub: dict[str, Any]) -> Path:
     """The folder with config.json. transformers fetches the weights, unless they have AutoGPTQ's name."""
     refuse_gguf(*[name] * name.lower().endswith(".gguf"))
     if not (folder := Path(name).expanduser()).is_dir():
@@ -35,7 +35,7 @@ def _find(name: str, subfolder: str, hub: dict[str, Any]) -> Path:
     return folder
 
 
-def _generation_config(settings: Section) -> Any:
+def generation_config(settings: Section) -> Any:
     """Older checkpoints keep these settings in config.json. transformers would pass over a file that it cannot read."""
     factory: Any = transformers.GenerationConfig
     file = settings.file.with_name("generation_config.json")
@@ -51,12 +51,12 @@ def load_named(name: str, quantization: FusemmConfig, dtype: Any, options: dict[
         raise ValueError("fusemm runs no repository's code. To allow it, give FusemmConfig to an Auto class instead")
     refuse_gguf(*filter(None, [options.get("gguf_file")]))
     hub, subfolder = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}, options.pop("subfolder", "")
-    folder = _find(name, subfolder, hub)
+    folder = find_folder(name, subfolder, hub)
     settings = Section.of_file(folder / "config.json")
     architecture.skeleton(settings, torch.bfloat16)  # It names the file if the class rejects a value.
     kind, config, options = architecture.resolve(settings, **options)
     if kind.can_generate():
-        options.setdefault("generation_config", _generation_config(settings))
+        options.setdefault("generation_config", generation_config(settings))
     if Path(name).expanduser().is_dir() or any(folder.glob(_AUTOGPTQ)):
         place = {"pretrained_model_name_or_path": str(folder)}
         config.transformers_weights = Checkpoint(folder, options.get("variant")).files()[0].name
