@@ -8,9 +8,10 @@ from typing import Any
 from torch import nn
 
 from . import sharing
-from .analysis.reading import Guards, change_class
+from .analysis.reading import Guards, change_class, is_plain
 from .analysis.same_input import Proof
 from .layers import QuantizedLinear
+from .lora.wrappers import under_plain_lora
 
 
 class Fusion:
@@ -51,13 +52,22 @@ class MergedLayers(Fusion):
     """Layers with one input, such as q, k and v, as one matmul. Where the guards fail, each runs it for itself."""
 
     def __init__(self, module: nn.Module, proof: Proof) -> None:
-        super().__init__(module, proof.guards, proof.layers)
-        self._groups = proof.groups
+        super().__init__(module, proof.guards)
+        self.proof = proof
+
+    def obstacle(self, module: Any) -> str | None:
+        for name in self.proof.layers:
+            layer = under_plain_lora(getattr(module, name, None))
+            if not (
+                isinstance(layer, nn.Module) and type(layer).forward is QuantizedLinear.forward and is_plain(layer)
+            ):
+                return f"{name} has a hook, or was patched or replaced"
+        return super().obstacle(module)
 
     def run(self, module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         results = []
-        for names in self._groups if self._guards.hold(module) else ():
-            first, *others = [getattr(module, name) for name in names]
+        for names in self.proof.groups if self.obstacle(module) is None else ():
+            first, *others = [under_plain_lora(getattr(module, name)) for name in names]
             results.append(sharing.SharedResult(first.matmul, first.index, [layer.index for layer in others]))
         sharing.scope.results = tuple(results)
         try:
@@ -69,7 +79,7 @@ class MergedLayers(Fusion):
         return self.forward(module, *args, **keywords)
 
     def describe(self, module: Any) -> str:
-        return "; ".join(f"{', '.join(names)} are one matmul" for names in self._groups)
+        return "; ".join(f"{', '.join(names)} are one matmul" for names in self.proof.groups)
 
 
 def fusion_of(module: nn.Module) -> Fusion | None:

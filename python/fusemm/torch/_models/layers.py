@@ -1,5 +1,6 @@
 """The modules that stand in for linear layers."""
 
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -25,6 +26,7 @@ from .._tensors.quantized import Quantization, Quantized
 from .._tensors.slicing import LinearParams, can_merge, merge
 from . import sharing, views
 from .analysis.reading import change_class, is_same
+from .analysis.recognize import is_conv1d
 from .unpaired import unpaired_linear
 
 
@@ -175,6 +177,14 @@ class _TracedWeights:
         ]
 
 
+class _StateScope(threading.local):
+    has_codes = True
+    """Whether `state_dict` unpacks the weights. Otherwise it has only the biases of quantized layers."""
+
+
+state_scope = _StateScope()
+
+
 class Part(nn.Module):
     """One layer's rows of a matmul. It stands under that layer's name, so that merging leaves no trace in keys."""
 
@@ -224,7 +234,10 @@ class Part(nn.Module):
         return stored.read_state(state, prefix, self._shape, self.matmul.packed.device)
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + name: tensor for name, tensor in stored.write_state(self._params()).items()})
+        if state_scope.has_codes:
+            destination.update({prefix + name: tensor for name, tensor in stored.write_state(self._params()).items()})
+        elif (bias := self.bias) is not None:
+            destination[f"{prefix}bias"] = bias.clone()
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *options: Any) -> None:
         *_, missing_keys, unexpected_keys, errors = options
@@ -257,6 +270,9 @@ class QuantizedLinear(Part, nn.Linear):  # type: ignore[misc, override]
     It has the attributes of `nn.Linear`. Its constructor and its other attributes are private.
     """
 
+    _was_transposed = False
+    """Whether the layer that it took over kept its weight as [K, N]."""
+
     def forward(self, input: Tensor) -> Tensor:
         return self._multiply(input)
 
@@ -265,6 +281,8 @@ class QuantizedLinear(Part, nn.Linear):  # type: ignore[misc, override]
 
     def _take_over(self, layer: nn.Module) -> None:
         """Turns that very object into this layer, so that its hooks, patches and all references to it go on working."""
+        if is_conv1d(layer):
+            vars(layer)["_was_transposed"] = True
         for name in "weight", "bias":
             layer._parameters.pop(name, None)
         change_class(layer, type(self))

@@ -75,6 +75,11 @@ def _call_without_values(name: str, function: Any, args: Any, keywords: dict[str
     if name in _ONLY_FORM or (name in _FORM_OF_SECOND and first is not weight):
         args, keywords = tree_map_only(Weight, lambda weight: weight._form.blank(), (args, keywords))
         return function(*args, **keywords)
+    if (
+        name == "to"
+        and function(element := weight._form._replace(shape=torch.Size()).blank(), *others, **keywords) is element
+    ):
+        return weight
     if name in _VIEWS and all(type(leaf) in (int, slice) for leaf in tree_leaves((others, keywords))):
         form = weight._form._replace(shape=function(weight._form.blank(), *others, **keywords).shape)
         return Weight.of(form, lambda: function(weight._values(), *others, **keywords))

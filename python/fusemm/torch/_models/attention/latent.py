@@ -40,9 +40,8 @@ class Unexpanded:
 
 class LatentAttention(MergedLayers):
     def __init__(self, module: Any) -> None:
-        super().__init__(module, Proof())
-        if isinstance(merged := fusion_of(module), MergedLayers):
-            self._guards, self._groups = merged._guards, merged._groups
+        merged = fusion_of(module)
+        super().__init__(module, merged.proof if isinstance(merged, MergedLayers) else Proof())
         self._expand = own_class(module).expand_kv
 
     def is_absorbed(self, module: Any) -> bool:

@@ -11,7 +11,7 @@ from ..._backup import before_write
 from ..._ops.matmul import grouped_linear
 from ..._tensors import stored
 from ..._tensors.slicing import LinearParams, can_merge, merge, stack
-from ..layers import PackedMatmul
+from ..layers import PackedMatmul, state_scope
 from .sorting import Sorting
 
 
@@ -118,6 +118,8 @@ class Patchwork(nn.Module):
         ]
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        if not state_scope.has_codes:
+            return
         for matmul, numbers in zip(self.matmuls, self._members, strict=True):
             for number, tensors in zip(numbers, self._tensors(matmul), strict=True):
                 destination.update({f"{prefix}{number}.{key}": tensor for key, tensor in tensors.items()})

@@ -1,6 +1,7 @@
 """Finds the layers of adapters. They are small, so rounding would spare little, and all that was learnt is in them."""
 
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from itertools import product
 
@@ -31,8 +32,11 @@ def _named(modules: dict[str, nn.Module]) -> Iterator[nn.Module]:
         if _ADAPTER_NAME.search(".".join(name.split(".")[-3:])):
             yield module
         if hasattr(type(module), "adapter_layer_names"):  # A wrapper of PEFT's.
+            adapts_parameter = "parameter_name" in vars(module)  # It adds to that parameter itself, in each call.
+            if adapts_parameter and any(map(recognize.holds_experts, module.children())):
+                warnings.warn("experts with an adapter stay unquantized: merge it first to round them", stacklevel=1)
             for key, child in module.named_children():
-                yield from child.modules() if key != "base_layer" else ()
+                yield from child.modules() if key != "base_layer" or adapts_parameter else ()
         elif _ADAPTER_CLASS.search(type(module).__name__):
             sizes = {layer: recognize.weight_of(layer).numel() for layer in recognize.linears_in(module).values()}
             # Beside a pair of matrices, the large layer is the one that they adapt.

@@ -12,6 +12,7 @@ from ...._formats import saved
 from ..._tensors.stored import read_state
 from ..analysis import recognize
 from ..layers import Part
+from ..lora.wrappers import is_lora
 from .adapters import adapter_layers
 from .towers import tower_modules
 
@@ -46,7 +47,8 @@ def _transposed_and_read(modules: dict[str, nn.Module]) -> Iterator[nn.Module]:
     """GPT-2's layers, where the code around them may read a weight that it takes to be [K, N]."""
     for name, module in modules.items():
         if recognize.is_conv1d(module):
-            steps = name.split(".")
+            owner = name.rpartition(".")[0]
+            steps = (owner if is_lora(modules[owner]) else name).split(".")
             forwards = [inspect.unwrap(type(modules[".".join(steps[:depth])]).forward) for depth in range(len(steps))]
             if any({steps[-1], "weight"} <= set(forward.__code__.co_names) for forward in forwards):
                 yield module
