@@ -3,6 +3,7 @@
 #include "fusemm/program.h"
 
 #include <map>
+#include <mutex>
 #include <set>
 
 #include "bindings.h"
@@ -87,8 +88,6 @@ class KernelSet {
   /// have run instead, since that may lead at the next token count.
   std::vector<std::size_t> add(const Graph& graph, const Options& options) {
     const compiler::Lowering lowering = lower_for(graph, options);
-    Batch& batch = batches_[lowering.platform.target.name()];
-    batch.target = lowering.platform.target;
     std::vector<std::size_t> hashes;
     for (const compiler::Job& job : lowering.jobs) {
       const compiler::Choice& choice = job.choice;
@@ -97,6 +96,9 @@ class KernelSet {
       for (const plan::Candidate* candidate : candidates) {
         if (!candidate->source) continue;
         hashes.push_back(std::hash<std::string>()(candidate->source().text));
+        const std::scoped_lock lock(mutex_);  // Several threads may plan at once.
+        Batch& batch = batches_[lowering.platform.target.name()];
+        batch.target = lowering.platform.target;
         if (batch.hashes.insert(hashes.back()).second) batch.kernels.add(*candidate);
       }
     }
@@ -120,6 +122,7 @@ class KernelSet {
     std::set<std::size_t> hashes;
     compiler::KernelBatch kernels;
   };
+  std::mutex mutex_;
   std::map<std::string, Batch> batches_;  // By architecture.
 };
 

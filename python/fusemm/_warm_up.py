@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 
 from . import _core
 
-AddGraph = Callable[[_core.Graph, _core.Options], None]
+AddGraph = Callable[[_core.Graph, _core.Options], object]
 
 _FEW_COUNTS = 64  # So many are all tried.
 _FEW_TOKENS = 16  # Up to here any count may have kernels of its own.

@@ -273,18 +273,33 @@ class Record(NamedTuple):
         return trace
 
 
+def _layouts_of(arguments: Sequence[object]) -> Any:
+    return _converted(arguments, Tensor, Layout.of)
+
+
+@functools.lru_cache(256)
+def _result_types(call: Record) -> list[tuple[torch.dtype, list[int]]]:
+    return call.trace().result_types()
+
+
+def _zeros_for(call: Record) -> list[Tensor]:
+    return [torch.zeros(shape, dtype=dtype, device=call.device) for dtype, shape in _result_types(call)]
+
+
 _recorded: ContextVar[list[Record] | None] = ContextVar("fusemm.recorded", default=None)
+_is_dry = ContextVar("fusemm.is_dry", default=False)
 
 
 @contextmanager
-def recording() -> Iterator[list[Record]]:
-    """Lists the calls of operators inside. They run as ever."""
+def recording(*, is_dry: bool = False) -> Iterator[list[Record]]:
+    """Lists the calls of operators inside. They run as ever, or if it is dry, compile nothing and give zeros."""
     records: list[Record] = []
-    token = _recorded.set(records)
+    tokens = _recorded.set(records), _is_dry.set(is_dry)
     try:
         yield records
     finally:
-        _recorded.reset(token)
+        _recorded.reset(tokens[0])
+        _is_dry.reset(tokens[1])
 
 
 def _call_of(trace: Trace, tensors: list[Tensor], program: _core.Program, serves_bucket: bool = False) -> _core.Call:
@@ -354,8 +369,10 @@ def dispatcher(
         shield = _core.shielding_captures if is_capturing() else lambda work: work()
         if not is_recorded:
             return shield(lambda: first_call(has_bucket, arguments))
-        results = supervised(settings, False, *arguments)
-        shield(lambda: record(settings, arguments))
+        call = shield(lambda: Record(build, settings, _device_of(arguments), _layouts_of(arguments), by_token))
+        results = _zeros_for(call) if _is_dry.get() else supervised(settings, False, *arguments)
+        if (records := recorded()) is not None:
+            records.append(call)
         return results
 
     def first_call(has_bucket: bool, arguments: Sequence[object]) -> _core.Call | list[Tensor]:
@@ -368,11 +385,6 @@ def dispatcher(
         if device.type != "meta":
             return _call_of(trace, tensors, trace.compile())
         return [torch.empty(shape, dtype=dtype, device="meta") for dtype, shape in trace.result_types()]
-
-    def record(settings: _settings.Settings, arguments: Sequence[object]) -> None:
-        if (records := recorded()) is not None:
-            layouts = _converted(arguments, Tensor, Layout.of)
-            records.append(Record(build, settings, _device_of(arguments), layouts, by_token))
 
     def run_supervised(*arguments: object) -> list[Tensor]:
         return supervised(settings(), recorded() is not None, *arguments)

@@ -16,17 +16,18 @@ from ._rollback import rolled_back
 from ._runtime import Record, is_capturing, on_device, recording
 
 
-class _Calls:
+class Calls:
     """The distinct calls of operators in one step. Their `outline` is all but their sizes."""
 
-    def __init__(self, step: Callable[[int], object], tokens: int) -> None:
-        with recording() as records:
+    def __init__(self, step: Callable[[int], object], tokens: int, *, is_dry: bool = False) -> None:
+        with recording(is_dry=is_dry) as records:
             step(tokens)
         self.tokens = tokens
-        self._leaves, self._tree = tree_flatten(list(dict.fromkeys(records)))
+        self.records = list(dict.fromkeys(records))
+        self._leaves, self._tree = tree_flatten(self.records)
         self.outline = self._tree, [int if type(leaf) is int else leaf for leaf in self._leaves]
 
-    def extrapolate(self, earlier: "_Calls", tokens: int) -> list[Record]:
+    def extrapolate(self, earlier: "Calls", tokens: int) -> list[Record]:
         """The calls for another count, if each size is linear in it."""
         ahead, apart = tokens - self.tokens, self.tokens - earlier.tokens
         pairs = zip(earlier._leaves, self._leaves, strict=True)
@@ -35,15 +36,19 @@ class _Calls:
         return records
 
 
-def _forecast(earlier: _Calls, later: _Calls) -> Callable[[int, AddGraph], None]:
+def add_guess(record: Record, add: AddGraph) -> None:
+    """A wrong one costs only time: the step's own call compiles what it needs, or says what is wrong."""
+    with contextlib.suppress(ValueError, RuntimeError), on_device(record.device):
+        trace = record.trace()
+        add(trace.graph, trace.options())
+
+
+def _forecast(earlier: Calls, later: Calls) -> Callable[[int, AddGraph], None]:
     def add_graphs(tokens: int, add: AddGraph) -> None:
         calls = later.extrapolate(earlier, tokens)
         # Only compiling tells whether a call keeps the program for the top of its bucket, or needs its own too.
         for record in dict.fromkeys([*calls, *(call.at_top() for call in calls)]):
-            # A wrong guess costs only time: the step's own call compiles what it needs, or says what is wrong.
-            with contextlib.suppress(ValueError, RuntimeError), on_device(record.device):
-                trace = record.trace()
-                add(trace.graph, trace.options())
+            add_guess(record, add)
 
     return add_graphs
 
@@ -69,7 +74,7 @@ def warm_up(step: Callable[[int], object], tokens: int | Iterable[int], *, progr
         for position in tqdm(
             samples_of(counts), desc="fusemm: running", unit="count", leave=False, disable=not progress
         ):
-            calls = _Calls(step, counts[position])
+            calls = Calls(step, counts[position])
             # A step that takes another branch from here on has another outline.
             if earlier is not None and calls.outline == earlier.outline and calls.outline not in foreseen:
                 foreseen.append(calls.outline)

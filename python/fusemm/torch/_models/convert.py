@@ -11,12 +11,14 @@ from tqdm.auto import tqdm
 from .._tensors import slicing
 from .._tensors.slicing import LinearParams
 from .analysis import recognize, same_input
-from .analysis.experts import experts_form
+from .analysis.experts import ExpertsForm, experts_form
 from .analysis.reading import is_plain
 from .experts import patchwork
 from .experts.fused import FusedExperts
 from .fusion import MergedLayers
 from .layers import PackedMatmul, QuantizedLinear, take_over
+from .lora.hook import PeftHook
+from .lora.wrappers import correct_orientation, without_peft
 from .mlp import FusedMlp
 from .saving.hook import SaveHook
 
@@ -43,11 +45,15 @@ def _first(offers: Iterable[Weights | None]) -> Weights | None:
     return next(filter(None, offers), None)
 
 
-def _convert_experts(name: str, module: nn.Module, sources: Sequence[Source]) -> None:
+def known_experts(module: nn.Module) -> ExpertsForm | None:
     if (form := experts_form(module)) is None:
         message = f"{type(module).__name__} stays unquantized: its experts are not known to be plain MLPs"
         warnings.warn(message, stacklevel=1)
-    elif weights := _first(source.experts(name, module) for source in sources):
+    return form
+
+
+def _convert_experts(name: str, module: nn.Module, sources: Sequence[Source]) -> None:
+    if (form := known_experts(module)) and (weights := _first(source.experts(name, module) for source in sources)):
         experts = FusedExperts(module, form)
         experts.set_weights(module, weights[0], weights[1], module.get_parameter("down_proj").dtype)
         experts.install(module)
@@ -105,15 +111,22 @@ def convert(
         (_convert_experts if recognize.holds_experts(module) else _convert_linears)(name, module, sources)
         if after:
             after(name)
+    fuse(model)
 
+
+def fuse(model: nn.Module) -> None:
+    """What spans several blocks."""
+    correct_orientation(model)
+    model = without_peft(model)
     if "transformers" in sys.modules and isinstance(model, sys.modules["transformers"].PreTrainedModel):
-        from . import attention
+        from . import attention, generation
 
         attention.install(model)
+        generation.install(model)
     if any(map(recognize.is_transformer_layer, model.modules())):
         from .decoder.install import install
 
         install(model)
     for module in model.modules():
         if isinstance(module, PackedMatmul):
-            vars(module)["_save_hook"] = SaveHook()
+            vars(module).update(_save_hook=SaveHook(), _peft_hook=PeftHook())

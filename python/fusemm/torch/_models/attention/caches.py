@@ -36,7 +36,7 @@ def _is_plain(part: Any) -> bool:
     return kind in _UPDATES and kind.update is _UPDATES[kind] and "update" not in part.__dict__
 
 
-def _plain_layer(cache: Any, index: int) -> Any:
+def plain_layer(cache: Any, index: int) -> Any:
     if not _is_plain(cache) or cache.offloading:
         return None
     if cache.layer_class_to_replicate is not None:
@@ -87,7 +87,7 @@ def update(
     attention: Any, cache: Any, key: Tensor, value: Tensor, index: int, *, is_direct: bool
 ) -> tuple[Tensor, Tensor]:
     """As `cache.update`. If the results go directly to our attention function, they may be FP8 codes."""
-    layer, scales = _plain_layer(cache, index), scales_of(attention)
+    layer, scales = plain_layer(cache, index), scales_of(attention)
     is_ours, dtype = support.is_ours(attention), key.dtype
     if layer is None or scales is None or (layer.is_initialized and layer.keys.dtype != E4M3):
         return _grow(layer, key, value) if is_ours and _can_grow(layer, key, value) else cache.update(key, value, index)

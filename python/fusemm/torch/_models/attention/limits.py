@@ -1,7 +1,10 @@
 """What the attention kernels take. A model on the CPU keeps to the same, so that it runs the same code."""
 
+import contextlib
 import itertools
 import operator
+from collections.abc import Iterator
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
@@ -24,6 +27,21 @@ def kernel_takes(query: Tensor, qk_size: int, v_size: int, page_size: int = 0) -
     return query.dtype in TYPES and _fits(*sizes)
 
 
+_is_for_graph = ContextVar("fusemm.is_for_graph", default=False)
+
+
+@contextlib.contextmanager
+def as_in_a_graph() -> Iterator[None]:
+    """An eager call in here takes the paths that it will take when it is captured."""
+    token = _is_for_graph.set(True)
+    try:
+        yield
+    finally:
+        _is_for_graph.reset(token)
+
+
 def may_read(tensor: Tensor) -> bool:
     """Whether the host may wait for its values, or keep it for later."""
-    return not torch.compiler.is_compiling() and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    if torch.compiler.is_compiling() or _is_for_graph.get():
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -41,13 +41,24 @@ class _Note(NamedTuple):
 
 
 _NOTES = WeakTensorKeyDictionary()
+_WITHOUT_HOLES = WeakTensorKeyDictionary()
+
+
+def extended(padding: Tensor, length: int) -> Tensor:
+    """A 2D mask for all later steps too. If it pads only on the left, their ranges are found without reading it."""
+    mask = torch.nn.functional.pad(padding.bool(), (0, length - padding.shape[1]), value=True)
+    if (mask[:, 1:] >= mask[:, :-1]).all():
+        _WITHOUT_HOLES[mask] = True
+    return mask
 
 
 def _gives_ranges(options: dict[str, Any]) -> bool:
     """Of its own accord transformers intersects only ranges: the past, a window and a chunk."""
     function = options.get("mask_function")
     is_range = function is causal_mask_function or getattr(function, "__name__", "") == "and_mask"
-    return is_range and options.get("attention_mask") is None and not options.get("use_vmap")
+    padding = options.get("attention_mask")
+    is_unbroken = padding is None or (not torch.compiler.is_compiling() and padding in _WITHOUT_HOLES)
+    return is_range and is_unbroken and not options.get("use_vmap")
 
 
 def make_mask(*, batch_size: int, q_length: int, kv_length: int, **options: Any) -> Tensor | None:

@@ -19,6 +19,7 @@ from . import architecture
 from .config import METHOD, FusemmConfig
 from .files import refuse_gguf
 from .load import Loading, hidden_from_transformers, open_checkpoint
+from .warm_up import WarmUp
 
 _SCALES_SHARE = 1.125
 """Scales and zero points add at most this much to the codes, in groups of the usual sizes."""
@@ -82,7 +83,9 @@ class FusemmQuantizer(HfQuantizer):
         self._has_loaded = True
         _check_placement(job, self._rounded)
         loading = Loading(model, open_checkpoint(files, job), job, self.quantization_config, self._chosen)
-        loading.quantize(after=lambda name: None)
+        options = self.quantization_config
+        self._warm_up = WarmUp(model, options.warm_up, options.progress)
+        loading.quantize(after=self._warm_up.after_block)
         self._until_loaded.enter_context(hidden_from_transformers(model))
         return loading.load_rest(plain)
 
@@ -93,7 +96,9 @@ class FusemmQuantizer(HfQuantizer):
         _unhook_parts_of_layers(model)
         if self.attention is not None:
             model.set_attn_implementation(self.attention)
-        return model.requires_grad_(False)
+        model.requires_grad_(False)
+        self._warm_up.finish()
+        return model
 
 
 def _refuse_pickles(files: list[str]) -> None:

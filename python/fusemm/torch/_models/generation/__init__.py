@@ -1,0 +1,39 @@
+"""`generate` with its decoding steps as a CUDA graph, since the host takes longer to launch them than the GPU to run."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import GenerationMixin
+
+from .replay import Replaying
+
+
+class _Registration:
+    """A model holds one, so that a process that only unpickles it also has the wrapper."""
+
+    def __init__(self) -> None:
+        _wrap()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Registration, ()
+
+
+def install(model: Any) -> None:
+    model._fusemm_generation = _Registration()
+
+
+@functools.cache
+def _wrap() -> None:
+    """On the base class, where `generate` looks up its loop for greedy search and sampling."""
+    plain: Callable[..., Any] = GenerationMixin._sample
+
+    @functools.wraps(plain)
+    def sample(self: Any, input_ids: torch.Tensor, *args: Any, **options: Any) -> Any:
+        settings = options.get("generation_config")
+        if "_fusemm_generation" in vars(self) and settings is not None and not settings.disable_compile:
+            self = Replaying(self, settings.max_length - input_ids.shape[1] - 1)  # Prefill gives the first token.
+        return plain(self, input_ids, *args, **options)
+
+    GenerationMixin._sample = sample  # type: ignore[method-assign]

@@ -1,0 +1,87 @@
+"""Tells whether a step can be replayed from a CUDA graph, and captures it."""
+
+import functools
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from .. import parallel
+from ..decoder.hooks import has_users_hook
+
+_TRUSTED = "torch.nn.", "transformers.", "peft.", "fusemm."
+"""Their modules keep no state on the host from one step to the next."""
+_aten = torch.ops.aten
+
+
+def structure_of(model: Any) -> Hashable | None:
+    """All that decides whether its step involves the host. None if somebody's own code would expect to run each time."""
+    hooks = nn.modules.module
+    is_watched = hooks._global_forward_hooks or hooks._global_forward_pre_hooks or torch._C._len_torch_dispatch_stack()
+    if is_watched or torch.is_autocast_enabled() or torch.is_grad_enabled() or model.training:
+        return None
+    modules = list(model.modules())
+    for module in modules:
+        if has_users_hook(module) or "forward" in vars(module) or module._compiled_call_impl:
+            return None
+    kinds = tuple(map(type, modules))
+    is_trusted = all(str(kind.forward.__module__).startswith(_TRUSTED) for kind in set(kinds))
+    return (kinds, model.config._attn_implementation) if is_trusted and not parallel.is_split(model) else None
+
+
+class HostWatch(TorchDispatchMode):
+    """Notes whether values pass between the host and the device, as they do in dynamic RoPE. No graph can hold that."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._device, self.saw_host = device, False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, Tensor)]
+        if func.overloadpacket in (_aten.index, _aten.index_put, _aten.index_put_):
+            reads = any(index is not None and index.dtype == torch.bool for index in args[1])
+        else:
+            reads = torch.Tag.dynamic_output_shape in func.tags or torch.Tag.data_dependent_output in func.tags
+        places = {tensor.device == self._device for tensor in tensors if tensor.ndim or "copy" in func.__name__}
+        # `torch.tensor` has made its copy by the time that it shows.
+        is_copy = len(places) > 1 or (func is _aten.lift_fresh.default and result.is_cuda)
+        self.saw_host |= is_copy or (reads and tensors[0].device == self._device)
+        return result
+
+
+_capturing = threading.Lock()
+_idle: dict[torch.device, list[torch.cuda.CUDAGraph]] = defaultdict(list)
+"""A new graph takes over the memory of one that is done, which nothing else would free."""
+
+
+@functools.cache
+def _stream_of(device: torch.device) -> Any:
+    """Always the same, since cuBLAS keeps a workspace for each stream."""
+    return torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+
+
+def captured(step: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
+    """A function that runs the step, and gives the same tensors each time."""
+    graph = torch.cuda.CUDAGraph()
+    # Not `torch.cuda.graph`, which waits for the GPU and empties the allocator's cache.
+    with _capturing, torch.cuda.stream(_stream_of(device)):
+        old = _idle[device].pop() if _idle[device] else None
+        graph.capture_begin(None if old is None else old.pool(), capture_error_mode="thread_local")
+        try:
+            result = step()
+        finally:
+            graph.capture_end()
+
+    def replay() -> Any:
+        graph.replay()
+        return result
+
+    weakref.finalize(replay, _idle[device].append, graph)
+    return replay

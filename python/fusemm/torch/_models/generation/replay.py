@@ -1,0 +1,129 @@
+"""The decoding steps of one call of `generate`. Each call captures anew, so no change to the model goes unseen."""
+
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._runtime import is_capturing
+from ..attention import limits, masks, support
+from . import capture, mirror
+
+DEVICE_TYPES = ("cuda",)
+_FEWEST_STEPS = 4
+"""The first runs eagerly, and the capture takes about as long as two more."""
+_ROOM, _ALIGNMENT = 1024, 256
+"""Tokens. A cache gets so much room, or a quarter of its length, and then moves to a larger one."""
+_CACHE, _MASK = "past_key_values", "attention_mask"
+_NEEDS_HOST: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, bool]] = weakref.WeakKeyDictionary()
+
+
+def _outline(inputs: dict[str, Any]) -> Hashable:
+    """Steps with one outline differ only in their tensors' values, and in the ones that end their mask."""
+    others = ((name, value) for name, value in inputs.items() if name not in (_CACHE, _MASK))
+    return tuple((name, (value.shape, value.dtype) if isinstance(value, Tensor) else value) for name, value in others)
+
+
+def _is_plain_step(inputs: dict[str, Any]) -> bool:
+    tokens, mask = inputs.get("input_ids"), inputs.get(_MASK)
+    if tokens is None or tokens.shape[1] != 1 or tokens.device.type not in DEVICE_TYPES or is_capturing():
+        return False
+    for name, value in inputs.items():
+        is_input = isinstance(value, Tensor) and value.device == tokens.device
+        if (name.startswith("output_") and value) or not (is_input or name == _CACHE or isinstance(value, int | None)):
+            return False
+    cache: Any = inputs.get(_CACHE)
+    return mirror.can_mirror(cache) and (mask is None or mask.shape == (len(tokens), cache.get_seq_length() + 1))
+
+
+def _free_bytes(device: torch.device) -> float:
+    if device.type != "cuda":
+        return float("inf")
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+class _Step:
+    """The model's call on tensors that stay where they are."""
+
+    def __init__(self, model: Any, inputs: dict[str, Any], capacity: int, padding: Tensor | None) -> None:
+        self._model, self._outline, self._mirror = model, _outline(inputs), mirror.Mirror(inputs[_CACHE], capacity)
+        given = {name: value for name, value in inputs.items() if name != _MASK and isinstance(value, Tensor)}
+        self._tensors = {name: value.clone() for name, value in given.items()}
+        mask = None if padding is None else masks.extended(padding, capacity)
+        self._inputs = inputs | self._tensors | {_CACHE: self._mirror.static, _MASK: mask}
+        self._replay: Callable[[], Any] | None = None
+
+    def takes(self, inputs: dict[str, Any]) -> bool:
+        return self._mirror.continues(inputs.get(_CACHE)) and _outline(inputs) == self._outline
+
+    def run_eagerly(self) -> Any:
+        return self._finish(self._call())
+
+    def replay(self, inputs: dict[str, Any]) -> Any:
+        for name, tensor in self._tensors.items():
+            tensor.copy_(inputs[name])
+        self._replay = self._replay or capture.captured(self._call, inputs["input_ids"].device)
+        return self._finish(self._replay())
+
+    def _call(self) -> Any:
+        with limits.as_in_a_graph():
+            return self._model(**self._inputs)
+
+    def _finish(self, outputs: Any) -> Any:
+        self._mirror.advance()
+        static, dynamic = self._mirror.static, self._mirror.dynamic
+        return type(outputs)(**{name: dynamic if value is static else value for name, value in outputs.items()})
+
+
+class Replaying:
+    """What the loop of `generate` gets for the model. It calls this for each token after the first, `count` at most."""
+
+    def __init__(self, model: Any, count: int) -> None:
+        self._model, self._count = model, count
+        self._step: _Step | None = None
+        self._may_start = True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def __call__(self, **inputs: Any) -> Any:
+        self._count -= 1
+        if self._step is not None and self._step.takes(inputs):
+            self._may_start = True
+            return self._step.replay(inputs)
+        # Only after a graph that was of use: otherwise the next step would fare no better.
+        may_start, self._may_start, self._step = self._may_start, False, None
+        outputs = self._start(inputs) if may_start and self._count + 1 >= _FEWEST_STEPS else None
+        return self._model(**inputs) if outputs is None else outputs
+
+    def _start(self, inputs: dict[str, Any]) -> Any:
+        """Runs the first step on a static cache, if the rest are likely to replay."""
+        model, cache, mask = self._model, inputs.get(_CACHE), inputs.get(_MASK)
+        if not _is_plain_step(inputs) or not takes_static_cache(model):
+            return None
+        if (structure := capture.structure_of(model)) is None:
+            return None
+        padding = None if mask is None or mask.all() else mask
+        device, length = inputs["input_ids"].device, cache.get_seq_length()
+        capacity = length + min(self._count + 1, max(_ROOM, length // 4))
+        capacity += -capacity % _ALIGNMENT
+        held = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers if not mirror.is_state(layer))
+        kind, verdicts = (structure, tuple(inputs), padding is None), _NEEDS_HOST.setdefault(model, {})
+        if verdicts.get(kind) or capacity * mirror.bytes_per_token(cache) - held > _free_bytes(device) / 2:
+            return None
+
+        step = _Step(model, inputs, capacity, padding)
+        if kind in verdicts:
+            outputs = step.run_eagerly()
+        else:
+            with capture.HostWatch(device) as watch:
+                outputs = step.run_eagerly()
+            verdicts[kind] = watch.saw_host
+        self._step = None if verdicts[kind] else step
+        return outputs
+
+
+def takes_static_cache(model: Any) -> bool:
+    return bool(model._can_compile_fullgraph) and model.config.get_text_config()._attn_implementation == support.NAME
