@@ -1,4 +1,4 @@
-"""Each way in which transformers keeps experts: rounded, read from a checkpoint, saved, and held against its own code."""
+"""Each way in which transformers keeps experts: rounded, read, saved, and held against its own code."""
 
 import copy
 import json

@@ -31,6 +31,16 @@ NEED_ALL_HEADS = {
     },
     "granite_swa": {"num_attention_heads": 8, "head_dim": 8},
 }
+OTHER_EXPERTS = {
+    "llama4_text": {"num_local_experts": 3, "intermediate_size": 128},
+    "nemotron_h": {
+        "num_hidden_layers": None,
+        "layers_block_type": ["moe"],
+        "n_routed_experts": 3,
+        "moe_intermediate_size": 128,
+        "moe_shared_expert_intermediate_size": 128,
+    },
+}
 
 
 def check_layers(mesh, device, dtype, tolerance):
@@ -98,6 +108,18 @@ def check_models(mesh, device, dtype, tolerance, folder):
         assert torch.equal(split.generate(tokens(), **options), whole.generate(tokens(), **options))
 
 
+def check_experts(mesh, device, dtype, tolerance, folder):
+    for architecture, changes in OTHER_EXPERTS.items():
+        whole = quantize(tiny_model(architecture, dtype, **changes).to(device), "int4", group_size=32)
+        split = parallelize(copy.deepcopy(whole), mesh)
+        got, want = (model(tokens(device), use_cache=False).logits for model in (split, whole))
+        (down,) = (module for name, module in split.named_modules() if name.endswith(".experts.down_proj"))
+        assert error(got, want) < tolerance and down.in_features == 128 // mesh.size()
+    # Experts of mixed schemes stay whole.
+    split, whole = (from_pretrained(folder / "mixed", device=device, dtype=dtype, mesh=m) for m in (mesh, None))
+    assert error(split(tokens(device)).logits, whole(tokens(device)).logits) < tolerance
+
+
 class Sampler(nn.Sequential):
     def generate(self):
         return torch.rand(4)
@@ -130,6 +152,8 @@ def run_rank(rank, count, device, folder):
     dtype, tolerance = (torch.float16, 1e-2) if device == "cuda" else (torch.float32, 1e-5)
     check_layers(mesh, device, dtype, tolerance)
     check_models(mesh, device, dtype, tolerance, folder)
+    if count <= 2:
+        check_experts(mesh, device, dtype, tolerance, folder)
     check_sampling(mesh, device, dtype, folder)
     dist.destroy_process_group()
 
@@ -137,6 +161,7 @@ def run_rank(rank, count, device, folder):
 def run_ranks(count, device, folder):
     for name, (architecture, form) in CHECKPOINTS.items():
         writers.write(tiny_model(architecture), form, folder / name)
+    writers.write(tiny_model("qwen3_moe"), writers.gptq(), folder / "mixed", pattern=r"(?<!1\.up)_proj\.weight$")
     writers.write(gpt_oss(), writers.gpt_oss(), folder / "gpt-oss")
     writers.write(tiny_model(), writers.compressed_packed(), folder / "fp8-cache")
     writers.add_fp8_cache(folder / "fp8-cache", "attn_head")

@@ -40,7 +40,7 @@ class FusedExperts(Fusion):
 
     def install(self, module: nn.Module) -> None:
         if fusion_of(module) is None:
-            module.register_load_state_dict_pre_hook(_take_unquantized)  # type: ignore[no-untyped-call]
+            module.register_load_state_dict_pre_hook(_take_unquantized)
         super().install(module)
 
     def projections(self, module: Any) -> tuple[Any, Any]:
