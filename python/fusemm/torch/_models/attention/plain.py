@@ -1,5 +1,9 @@
 """Attention in PyTorch, for prefill and for whatever our kernel does not take."""
 
+import contextlib
+import threading
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -7,6 +11,28 @@ from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 _QUERIES_AT_ONCE = 512
+FEWEST_FOR_CUDNN = ContextVar("fusemm.fewest_for_cudnn", default=16384)
+"""Queries. cuDNN plans for each new length, for 60 ms or more, which its speed makes up for only in long prompts."""
+_choosing = threading.RLock()
+
+
+@contextlib.contextmanager
+def _without_cudnn() -> Iterator[None]:
+    with _choosing:  # The switch is the whole process's.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        try:
+            yield
+        finally:
+            torch.backends.cuda.enable_cudnn_sdp(True)
+
+
+def _spares_cudnn(query: Tensor) -> bool:
+    """Not if a caller has chosen among SDPA's kernels."""
+    if torch.compiler.is_compiling() or not query.is_cuda or query.shape[2] >= FEWEST_FOR_CUDNN.get():
+        return False
+    switches = torch.backends.cuda
+    with _choosing:
+        return bool(switches.cudnn_sdp_enabled() and switches.flash_sdp_enabled() and switches.math_sdp_enabled())
 
 
 def changes_scores(options: dict[str, Any]) -> bool:
@@ -52,6 +78,13 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     if options.get("softcap") or options.get("s_aux") is not None:
         return _attend_in_steps(module, query, key, value, mask, options)
+    with _without_cudnn() if _spares_cudnn(query) else contextlib.nullcontext():
+        return _attend_by_sdpa(module, query, key, value, mask, options)
+
+
+def _attend_by_sdpa(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any]
+) -> tuple[Tensor, Tensor | None]:
     if query.shape[2] == 1 and not changes_scores(options) and mask is not None and mask.shape[1] == 1:
         # Given a mask, transformers copies the cache for each query head. Those heads can pose as tokens instead.
         heads = query.reshape(query.shape[0], key.shape[1], -1, query.shape[3])

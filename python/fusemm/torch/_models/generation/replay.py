@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,17 @@ _FEWEST_STEPS = 4
 _ROOM, _ALIGNMENT = 1024, 256
 """Tokens. A cache gets so much room, or a quarter of its length, and then moves to a larger one."""
 _CACHE, _MASK = "past_key_values", "attention_mask"
-_NEEDS_HOST: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, bool]] = weakref.WeakKeyDictionary()
+
+
+class _History(NamedTuple):
+    """Of a model's kinds of step."""
+
+    needs_host: dict[Hashable, bool]
+    warm: set[tuple[Hashable, int]]
+    """With a batch size at which it has run eagerly. A library may time its kernels then, which no capture allows."""
+
+
+_HISTORIES: weakref.WeakKeyDictionary[nn.Module, _History] = weakref.WeakKeyDictionary()
 
 
 def _outline(inputs: dict[str, Any]) -> Hashable:
@@ -110,18 +120,19 @@ class Replaying:
         capacity = length + min(self._count + 1, max(_ROOM, length // 4))
         capacity += -capacity % _ALIGNMENT
         held = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers if not mirror.is_state(layer))
-        kind, verdicts = (structure, tuple(inputs), padding is None), _NEEDS_HOST.setdefault(model, {})
-        if verdicts.get(kind) or capacity * mirror.bytes_per_token(cache) - held > _free_bytes(device) / 2:
+        kind, history = (structure, tuple(inputs), padding is None), _HISTORIES.setdefault(model, _History({}, set()))
+        if history.needs_host.get(kind) or capacity * mirror.bytes_per_token(cache) - held > _free_bytes(device) / 2:
             return None
 
         step = _Step(model, inputs, capacity, padding)
-        if kind in verdicts:
-            outputs = step.run_eagerly()
-        else:
+        if kind not in history.needs_host:
             with capture.HostWatch(device) as watch:
                 outputs = step.run_eagerly()
-            verdicts[kind] = watch.saw_host
-        self._step = None if verdicts[kind] else step
+            history.needs_host[kind] = watch.saw_host
+        else:
+            outputs = step.replay(inputs) if (kind, len(inputs["input_ids"])) in history.warm else step.run_eagerly()
+        history.warm.add((kind, len(inputs["input_ids"])))
+        self._step = None if history.needs_host[kind] else step
         return outputs
 
 

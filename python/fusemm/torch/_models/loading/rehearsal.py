@@ -41,7 +41,7 @@ def padding_of(tokens: Tensor) -> Tensor:
     return mask
 
 
-def _prompt(model: Any, batch: int, length: int) -> Any:
+def prompt(model: Any, batch: int, length: int) -> Any:
     tokens = _tokens(model, batch, length)
     return model(tokens, **({"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}))
 
@@ -106,8 +106,8 @@ def scenes(model: Any, most: int) -> Iterator[Scene]:
     yield from (Scene(partial(_alone, *pair), most) for pair in blocks.values())
     if not takes_text:
         return
-    yield Scene(partial(_prompt, model, 1), most)
-    yield Scene(partial(_prompt, model, 2), most // 2)
+    yield Scene(partial(prompt, model, 1), most)
+    yield Scene(partial(prompt, model, 2), most // 2)
     if model.can_generate() and not model.config.is_encoder_decoder and takes_static_cache(model):
         for is_padded in False, True:
             yield from _Steps(model, is_padded).scenes(most)

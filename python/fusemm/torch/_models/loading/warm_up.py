@@ -1,6 +1,7 @@
 """Compiles a model's kernels on all cores while its weights load, so that no first call has to."""
 
 import contextlib
+import contextvars
 import os
 from collections.abc import Hashable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +15,7 @@ from ...._warm_up import compile_kernels, samples_of
 from ..._runtime import Record
 from ..._warm_up import Calls, add_guess
 from ..analysis.recognize import is_transformer_layer
+from ..attention import plain
 from ..layers import PackedMatmul
 from ..parallel import is_split
 from . import rehearsal
@@ -112,3 +114,9 @@ class WarmUp:
             model.generate(tokens, attention_mask=torch.ones_like(tokens), **steps, **sampling)
             if length > 1:
                 model.generate(both, attention_mask=rehearsal.padding_of(both), **steps, do_sample=False)
+        if self._most >= plain.FEWEST_FOR_CUDNN.get():
+            contextvars.copy_context().run(self._run_as_if_long)
+
+    def _run_as_if_long(self) -> None:
+        plain.FEWEST_FOR_CUDNN.set(0)
+        rehearsal.prompt(self._model, 1, _PROMPTS[-1])
