@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from fusemm.torch import NF4
 from safetensors.torch import load_file, save_file
 
 
@@ -185,6 +186,35 @@ def fp4(form):
 
 def modelopt_fp8():
     return Format(modelopt_config("FP8"), partial(fp8_layer, block=(0, 0), static=True))
+
+
+def nf4(is_nested=True):
+    """As bitsandbytes writes it. Double quantization has smaller blocks here, so that a small layer has several."""
+
+    def layer(rows, columns):
+        count, blocks = rows * columns, -(-rows * columns // 64)
+        codes, table = torch.randint(16, (count + count % 2,)), torch.tensor(NF4)
+        state = {"quant_type": "nf4", "blocksize": 64, "dtype": "bfloat16", "shape": [rows, columns]}
+        scale = torch.rand(blocks) * 0.2 + 0.1
+        tensors = {"weight": (16 * codes[0::2] + codes[1::2]).byte()[:, None], "weight.absmax": scale}
+        if is_nested:
+            places, values, second = (
+                torch.randint(256, (blocks,)),
+                torch.linspace(-1, 1, 256),
+                torch.rand(-(-blocks // 8)),
+            )
+            scale = values[places] * (second / 8).repeat_interleave(8)[:blocks] + 0.25
+            tensors |= {"weight.absmax": places.byte(), "weight.nested_absmax": second / 8}
+            tensors["weight.nested_quant_map"] = values
+            state |= {"nested_blocksize": 8, "nested_dtype": "float32", "nested_offset": 0.25}
+        tensors |= {"weight.quant_map": table, "weight.quant_state.bitsandbytes__nf4": json_bytes(state)}
+        return tensors, (table[codes[:count]] * scale.repeat_interleave(64)[:count]).view(rows, columns)
+
+    return Format({"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}, layer)
+
+
+def json_bytes(values):
+    return torch.tensor(list(json.dumps(values).encode()), dtype=torch.uint8)
 
 
 def gpt_oss_experts(key, weight):

@@ -18,6 +18,14 @@ GROUP = "config_groups__group_0__"
 LAYER = "model.layers.0."
 Q, DOWN = LAYER + "self_attn.q_proj", LAYER + "mlp.down_proj"
 E4M3 = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}
+AUTO = Format({"quant_method": "auto-round", "bits": 4, "group_size": 32, "sym": False}, GPTQ.layer)
+FBGEMM = Format({"quant_method": "fbgemm_fp8", "modules_to_not_convert": ["lm_head"]}, ROWS.layer)
+UNREAD = {"targets": ["re:mtp.*"], "weights": {"num_bits": 3}}
+
+
+def rotations(*locations):
+    apply = [{"targets": ["Linear"], "location": location, "inverse": False, "ignore": []} for location in locations]
+    return {"transform_config": {"config_groups": {"R1": {"type": "hadamard", "randomize": False, "apply": apply}}}}
 
 
 @pytest.fixture
@@ -48,7 +56,7 @@ def rounds_input(model, name):
 @pytest.mark.parametrize(
     ("form", "path"),
     [
-        *((form, "twist") for form in (GPTQ, AWQ, FP8, INVERSE, INT4)),
+        *((form, "twist") for form in (GPTQ, AWQ, FP8, INVERSE, INT4, AUTO, FBGEMM)),
         (ROWS, GROUP + "twist"),
         (ROWS, GROUP + "weights__twist"),
         (ROWS, GROUP + "input_activations__twist"),
@@ -77,12 +85,24 @@ def test_an_unknown_setting_is_refused_unless_it_is_null(form, path, write):
         (INVERSE, {"format": "float8_e5m2"}, "format is"),
         (INVERSE, {"weight_scale_semantics": "direct"}, "weight_scale_semantics is"),
         (FP8, {"scale_fmt": "e4m3"}, "scale_fmt is"),
-        (INT4, {"transform_config": {"config_groups": {}}}, "transform_config is"),
+        (
+            INT4,
+            rotations("weight_input", "input"),
+            r'groups\.R1\.apply\.1\.location is "input", but fusemm transforms no',
+        ),
+        (INT4, rotations("k_cache"), r'apply\.0\.location is "k_cache"'),
+        (INT4, {"transform_config": {"config_groups": {"R1": {"twist": 1}}}}, r"R1\.twist is 1"),
+        (GPTQ, {"quant_method": "gguf"}, r'quant_method is "gguf", but fusemm does not read GGUF\. Use the'),
+        (AUTO, {"rotation_config": {"block_size": 32}}, "rotation_config is"),
+        (AUTO, {"data_type": "mx_fp", "bits": 8}, "bits is 8, but fusemm supports only 4"),
+        (AUTO, {"data_type": "mx_int"}, 'data_type is "mx_int"'),
+        (AUTO, {"packing_format": "auto_round:mlx"}, 'packing_format is "auto_round:mlx"'),
+        (AUTO, {"extra_config": {DOWN: {"bits": 3}}}, rf"extra_config\.{DOWN}\.bits is 3"),
         (INT4, {"sparsity_config": {"format": "dense", "twist": 1}}, r"sparsity_config\.twist is 1"),
         (INT4, {GROUP + "weights__dynamic": True}, r"weights\.dynamic is true"),
         (INT4, {GROUP + "weights__scale_dtype": "torch.uint8"}, r"weights\.scale_dtype is"),
         (INT4, {GROUP + "weights": None}, r"group_0\.weights is missing, but the group's layer .*q_proj is quantized"),
-        (ROWS, {GROUP + "input_activations__symmetric": False}, r"input_activations\.symmetric is false"),
+        (ROWS, {GROUP + "input_activations__type": "posit"}, r'input_activations\.type is "posit"'),
         (ROWS, {"ignore": ["re:.*down_proj"]}, r"down_proj\.weight_scale .* ignore leaves out"),
         (ROWS, {GROUP + "targets": ["Embedding"]}, r"q_proj\.weight_scale .* no `targets`"),
     ],
@@ -110,6 +130,10 @@ OBSERVED = {"observer": "minmax", "observer_kwargs": {}, "actorder": "weight", "
         (INT4, {"sparsity_config": {"format": "dense", "global_sparsity": 0.1, "registry_requires_subclass": False}}),
         (INT4, {"version": "0.21.0", "transform_config": {}, "sparsity_config": {}, "format": "mixed-precision"}),
         (INT4, {f"{GROUP}weights__{key}": value for key, value in (OBSERVED | {"strategy": None}).items()}),
+        (INT4, {"config_groups__draft": UNREAD}),
+        (GPTQ, {"dynamic": {"mtp": {"bits": 3}}}),
+        (AUTO, {"backend": "awq", "extra_config": {"mtp.*": {"bits": 3}, LAYER + "mlp.gate": {"bits": 16}}}),
+        (Format(AUTO.config, AWQ.layer), {"quant_method": "intel/auto-round", "backend": "auto_round:awq"}),
         (writers.compressed_fp8("block", "group"), {GROUP + "weights__block_structure": "128x128"}),
     ],
 )
@@ -126,6 +150,9 @@ def test_what_the_tools_write_besides_loads_in_silence(form, changes, write):
         (FP8, {"scale_fmt": "ue8m0"}, "scale_fmt"),
         (GPTQ, {"activation": {"mode": "w4afp8"}}, "activation"),
         (GPTQ, {"act_bits": 8}, "act_bits"),
+        (AUTO, {"static_kv_dtype": "fp8", "static_kv_granularity": "tensor"}, "static_kv_dtype"),
+        (FBGEMM, {"activation_scale_ub": 1200.0}, "activation_scale_ub"),
+        (ROWS, {GROUP + "input_activations__type": "int"}, "input_activations"),
         (ROWS, {GROUP + "output_activations": E4M3}, "output_activations"),
         (ROWS, {GROUP + "input_activations__strategy": "tensor"}, "strategy"),
         (ROWS, {"config_groups__1": {"targets": ["LlamaAttention"], "input_activations": E4M3}}, "input_activations"),
@@ -136,6 +163,28 @@ def test_a_setting_that_asks_for_less_precision_loads_and_says_so(form, changes,
     add_tensor(folder, LAYER + "self_attn.k_scale", torch.ones(1))
     with pytest.warns(UserWarning, match=rf"config\.json: .*\.{key} asks for less precision"):
         assert_loads_exactly(folder)
+
+
+def test_inputs_that_no_kernel_can_round_stay_as_they_are(write):
+    folder = write(writers.compressed_int8("channel", "tensor"), **{GROUP + "input_activations__symmetric": False})
+    add_tensor(folder, Q + ".input_zero_point", torch.tensor([5], dtype=torch.int8))
+    with pytest.warns(UserWarning, match=r"group_0\.input_activations asks for less precision"):
+        model = assert_loads_exactly(folder)
+    assert not rounds_input(model, Q) and f"{Q}.input_scale" not in model.state_dict()
+
+
+def test_transforms_that_are_in_the_weights_need_nothing(write):
+    folder = write(INT4, **rotations("weight_input", "weight_output"))
+    for key in Q + ".R1_weight_input.weight", "model.embed_tokens.R1_weight_output.weight":
+        add_tensor(folder, key, torch.ones(64, 64))
+    assert_loads_exactly(folder)
+    add_tensor(folder, Q + ".R1_input.weight", torch.ones(64, 64))
+    with pytest.raises(ValueError, match=r"R1_input\.weight has no place"):
+        load(folder)
+
+
+def test_fbgemm_rounds_each_token(write):
+    assert assert_loads_exactly(write(FBGEMM)).state_dict()[f"{Q}.format"].tolist() == [1, 1, 0, 0, 0]
 
 
 def test_a_tools_own_file_counts_beside_the_config(write):

@@ -83,6 +83,7 @@ def test_writing_gives_the_tensors_that_were_read(name):
     [
         *((form, (24, 96)) for form in (*FORMATS.values(), writers.fp4("nvfp4"), writers.fp4("modelopt"))),
         *((FORMATS[name], (5, 67)) for name in ("gptq", "awq", "compressed-int4", "fp8")),  # Words that are not full.
+        (writers.nf4(), (5, 67)),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*asks for less precision")

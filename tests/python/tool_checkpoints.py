@@ -2,8 +2,8 @@
 
     python tests/python/tool_checkpoints.py [NAME ...]
 
-It needs gptqmodel, autoawq, compressed-tensors and nvidia-modelopt. Beside each checkpoint, weights.json holds a digest
-of each weight as the tool dequantizes it.
+It needs gptqmodel, autoawq, auto-round, bitsandbytes, compressed-tensors and nvidia-modelopt. Beside each checkpoint,
+weights.json holds a digest of each weight as the tool dequantizes it.
 """
 
 import contextlib
@@ -45,18 +45,22 @@ def save(folder, model, tensors, quantization):
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
-def gptqmodel(folder, **settings):
-    os.environ["GPTQMODEL_CPU_WORKERS"] = "2"  # Its default is too few for its own loader on two cores.
-    import gptqmodel as tool
+def save_plain(dtype):
     import tokenizers
 
-    model = llama(torch.float16)
+    model = llama(dtype)
     for layer in projections(model).values():
-        layer.weight[::3].abs_()  # Gives zero points of 0, whose borrows cross the fields in version 1.
+        layer.weight[::3].abs_()  # Gives zero points of 0, whose borrows cross the fields in GPTQ's version 1.
     model.save_pretrained("plain")
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, unk_token="3"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="2").save_pretrained("plain")
 
+
+def gptqmodel(folder, **settings):
+    os.environ["GPTQMODEL_CPU_WORKERS"] = "2"  # Its default is too few for its own loader on two cores.
+    import gptqmodel as tool
+
+    save_plain(torch.float16)
     quantizer = tool.GPTQModel.load("plain", tool.QuantizeConfig(device="cpu", offload_to_disk=False, **settings))
     texts = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in tokens(batch=8, length=48)]
     quantizer.quantize(texts)
@@ -189,6 +193,49 @@ def bitsandbytes(folder, **settings):
     return {name: dequantized(layer.weight) for name, layer in layers.items()}
 
 
+def run_auto_round(folder, dtype, packing, **settings):
+    import auto_round as tool
+
+    save_plain(dtype)
+    settings |= {"dataset": list(tokens(batch=8, length=32).split(1)), "nsamples": 8, "seqlen": 32}
+    quantizer = tool.AutoRound("plain", iters=0, disable_opt_rtn=True, device_map="cpu", **settings)
+    quantizer.quantize_and_save("written", format=packing)
+    (config,) = Path("written").rglob("config.json")
+    shutil.copytree(config.parent, folder, dirs_exist_ok=True)
+
+
+def auto_round(folder, packing="auto_round", dtype=torch.float16, **settings):
+    run_auto_round(folder, dtype, packing, **settings)
+    config = transformers.AutoRoundConfig(backend="torch")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, quantization_config=config)
+
+    def dequantized(layer):
+        if hasattr(layer, "qweight"):
+            return layer(torch.eye(layer.infeatures, dtype=dtype)).T
+        return layer.dequant_weight_online().to(dtype)
+
+    layers = {name: layer for name, layer in projections(theirs).items() if type(layer) is not torch.nn.Linear}
+    return {name: dequantized(layer) for name, layer in layers.items()}
+
+
+def auto_round_with_zero_points(folder, packing):
+    """Its loader has no kernel for these on a CPU, so the layers that it packs with say what they mean."""
+    from auto_round.export.export_to_awq.utils import dequantize_gemm
+    from auto_round_extension.torch.qlinear_torch_zp import QuantLinear
+
+    run_auto_round(folder, torch.float16, packing, group_size=32, sym=False, disable_model_free=True)
+    tensors, weights = load_file(folder / "model.safetensors"), {}
+    for name, plain in projections(llama(torch.float16)).items():
+        parts = {key: tensors[f"{name}.{key}"] for key in ("qweight", "qzeros", "scales")}
+        if "awq" in packing:
+            weights[name] = dequantize_gemm(**parts, bits=4, group_size=32).T
+        else:
+            (layer := QuantLinear(4, 32, plain.in_features, plain.out_features, bias=False)).load_state_dict(parts)
+            weights[name] = layer(torch.eye(plain.in_features).half()).T
+    return weights
+
+
+MIXED = {"k_proj": {"bits": 16}, "model.layers.0.mlp.down_proj": {"bits": 8}, ".*(gate|up)_proj": {"group_size": 64}}
 nf4 = partial(bitsandbytes, load_in_4bit=True, bnb_4bit_quant_type="nf4")
 gptq = partial(gptqmodel, bits=4, act_group_aware=False)
 WRITERS = {
@@ -208,6 +255,7 @@ WRITERS = {
         for preset in (
             "W4A16",
             "W4A16_ASYM",
+            "W4A8",
             "W8A16",
             "W8A8",
             "FP8",
@@ -229,6 +277,13 @@ WRITERS = {
     "bitsandbytes-nf4-as-floats": partial(nf4, bnb_4bit_quant_storage="bfloat16"),
     "bitsandbytes-fp4": partial(bitsandbytes, load_in_4bit=True, bnb_4bit_quant_type="fp4"),
     "bitsandbytes-int8": partial(bitsandbytes, load_in_8bit=True),
+    "autoround-mixed": partial(auto_round, group_size=32, sym=True, layer_config=MIXED),
+    "autoround-own": partial(auto_round, group_size=32, sym=False, layer_config={"up_proj": {"group_size": 64}}),
+    "autoround-gptqmodel": partial(auto_round, packing="auto_round:gptqmodel", group_size=32, sym=False),
+    "autoround-gptq": partial(auto_round_with_zero_points, packing="auto_round:auto_gptq"),
+    "autoround-awq": partial(auto_round_with_zero_points, packing="auto_round:auto_awq"),
+    "autoround-mxfp4": partial(auto_round, dtype=torch.bfloat16, scheme="MXFP4"),
+    "autoround-nvfp4": partial(auto_round, dtype=torch.bfloat16, scheme="NVFP4"),
 }
 
 

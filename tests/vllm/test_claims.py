@@ -136,6 +136,14 @@ def test_the_experts_of_gpt_oss_that_keep_vllms_kernel(tmp_path, form, arguments
     assert reason in verdicts(checkpoints.write(tmp_path, "gpt_oss", form), **arguments)["experts"]
 
 
+@pytest.mark.filterwarnings("ignore:.*asks for less precision")
+def test_inputs_with_zero_points_keep_vllms_kernel(tmp_path):
+    (group,) = checkpoints.FORMATS["ct_int8"].config["config_groups"].values()
+    groups = {"all": group | {"input_activations": group["input_activations"] | {"symmetric": False}}}
+    found = verdicts(with_settings(tmp_path, "ct_int8", config_groups=groups))
+    assert set(found.values()) == {"fusemm cannot round its input as the checkpoint asks"}
+
+
 def test_settings_that_vllms_loader_rejects_are_named(tmp_path):
     (group,) = checkpoints.FORMATS["ct_int8"].config["config_groups"].values()
     with pytest.raises(ValueError, match=r"vLLM's loader rejects config\.json's quantization_config"):
@@ -181,6 +189,10 @@ def test_what_neither_can_run_fails_with_its_name(tmp_path):
         ("modelopt_nvfp4", {"quant_algo": "MIXED_PRECISION"}, "quant_method is 'modelopt_mixed'"),
         ("modelopt_nvfp4", {"group_size": 32}, "quantization_config.group_size is 32"),
         ("fp8_block", {"quant_method": "hqq"}, "quant_method is 'hqq'"),
+        ("fp8_block", {"expert_dtype": "fp4"}, "quantization_config.expert_dtype is 'fp4'"),
+        ("fp8_block", {"quant_method": "fbgemm_fp8"}, "quant_method is 'fbgemm_fp8'"),
+        ("gptq", {"quant_method": "auto-round"}, "quant_method is '(inc|auto-round)'"),
+        ("gptq", {"quant_method": "bitsandbytes", "load_in_4bit": True}, "quant_method is 'bitsandbytes'"),
         ("fp8_block", {"quant_method": "fusemm"}, "fusemm's own format"),
     ],
 )

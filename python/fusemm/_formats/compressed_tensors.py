@@ -1,13 +1,14 @@
 """The format of compressed-tensors 0.5 to 0.21, which fusemm reads and writes."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
 from . import cache
-from .config import PER_TOKEN, UNROUNDED, Keys, Section, say_coarser
+from .config import PER_TOKEN, UNROUNDED, Keys, Section, deferred, say_coarser
 from .fp8 import CODES
 from .layer import (
     E2M1,
@@ -29,13 +30,13 @@ from .layer import (
 )
 
 _KEYS = Keys(
-    f"quant_method format config_groups ignore sparsity_config {cache.KEY}",
+    f"quant_method format config_groups ignore sparsity_config transform_config {cache.KEY}",
     "version quantization_status global_compression_ratio run_compressed dequantize use_optimized_inference",
-    refused={
-        "transform_config": "fusemm applies no transforms to activations",
-        "moe_sparsity_config": "fusemm builds each layer with all its experts",
-    },
+    refused={"moe_sparsity_config": "fusemm builds each layer with all its experts"},
 )
+_TRANSFORMS, _TRANSFORM = Keys("config_groups"), Keys("apply", "type randomize requires_grad head_dim precision")
+_APPLICATION = Keys("location", "targets inverse ignore")
+_IN_WEIGHTS = "weight_input", "weight_output"
 _SPARSITY = Keys("format", "targets ignore global_sparsity sparsity_structure registry_requires_subclass")
 _GROUP = Keys("targets format weights input_activations", coarser={"output_activations": UNROUNDED})
 _WEIGHTS = Keys(
@@ -48,7 +49,7 @@ _ANY_ROUNDING = Keys(f"{_WEIGHTS.followed} scale_dtype", _WEIGHTS.harmless)
 
 _PACKED, _ZERO, _SHAPE = "pack-quantized", "weight_zero_point", "weight_shape"
 _FORMATS = {
-    "u4": [_PACKED],
+    "u4": [_PACKED, "int-quantized", "naive-quantized"],
     "u8": [_PACKED, "int-quantized", "naive-quantized"],
     E4M3: ["float-quantized", "naive-quantized"],
 }
@@ -66,7 +67,7 @@ class _Fp4(NamedTuple):
 
 _fp4_layer = partial(LayerFormat, nibbles("weight_packed"), unused=("input_global_scale",))
 _GLOBAL_SCALE = Stored("weight_global_scale", axes="1", is_inverse=True)
-_FP4 = {
+FP4 = {
     32: _Fp4("mxfp4-pack-quantized", "group", _fp4_layer(Stored("weight_scale", EXPONENTS), MXFP4)),
     16: _Fp4(
         "nvfp4-pack-quantized",
@@ -97,6 +98,7 @@ class Scheme:
     has_input_scale: bool = False
     input_codes: str = E4M3
     asks_for_fp4_input: bool = False
+    skips_input_rounding: bool = False
     has_order: bool = False
     format: str = ""
     """By default, the one that compressed-tensors would choose."""
@@ -122,20 +124,27 @@ class Scheme:
             why += f", {key} {weights.values[key]}"
         uncut = _remark(weights, _ROUNDED_IN, 0)
         scheme = Scheme(codes, has_zero, block, uncut, has_order=has_order, format=form, why=why)
-        return scheme._with_inputs(group.section("input_activations")) if "input_activations" in group else scheme
+        if "input_activations" not in group:
+            return scheme
+        inputs = _inputs_of(group)
+        try:
+            return scheme._with_inputs(inputs)
+        except ValueError:  # No kernel rounds like that, and the weights mean the same without it.
+            say_coarser(group.describe("input_activations"), UNROUNDED)
+            return replace(scheme, skips_input_rounding=True)
 
     @staticmethod
     def _parse_fp4(group: Section, default_format: str) -> "Scheme":
         """No kernel uses FP4 tensor cores, so the weights are widened and meet inputs of 16 bits."""
         weights = group.section("weights")
-        kind = _FP4[size := weights.choice("group_size", _FP4)]
+        kind = FP4[size := weights.choice("group_size", FP4)]
         only: dict[str, list[Any]] = {"symmetric": [True], "actorder": [False, "weight", "static"]}
         _strategy(weights, replace(_WEIGHTS, only=only | {"scale_dtype": [kind.scale_dtype]}), [kind.strategy])
         form = _format_of(group, [kind.format], default_format)
         scheme = Scheme(E2M1, False, (1, size), size, format=form, why=f"format {kind.format}")
         if "input_activations" not in group:
             return scheme
-        _ANY_ROUNDING.check(inputs := group.section("input_activations"))
+        inputs = _inputs_of(group)
         say_coarser(group.describe("input_activations"), UNROUNDED)
         return replace(scheme, asks_for_fp4_input=inputs.values.get("num_bits") == 4)
 
@@ -153,7 +162,7 @@ class Scheme:
     @property
     def _format(self) -> str:
         if self.codes == E2M1:
-            return _FP4[self.block[1]].format
+            return FP4[self.block[1]].format
         return self.format or ("int-quantized" if self.input_codes == INT8 else _FORMATS[self.codes][0])
 
     def config(self) -> dict[str, Any]:
@@ -167,14 +176,15 @@ class Scheme:
         remarks = {_OURS: True} | ({_ROUNDED_IN: self.uncut_group} if self.block[1] != self.uncut_group else {})
         weights = _arguments(self.codes, self.block) | {"symmetric": not self.has_zero, "observer_kwargs": remarks}
         if self.codes == E2M1:
-            weights |= {"strategy": _FP4[self.block[1]].strategy, "scale_dtype": _FP4[self.block[1]].scale_dtype}
+            weights |= {"strategy": FP4[self.block[1]].strategy, "scale_dtype": FP4[self.block[1]].scale_dtype}
         return {"format": self._format, "weights": weights, "input_activations": inputs}
 
     def layer(self, shape: tuple[int, ...]) -> LayerFormat:
         if self.codes == E2M1:
-            return replace(_FP4[self.block[1]].layer, asks_for_fp4_input=self.asks_for_fp4_input, why=self.why)
+            return replace(FP4[self.block[1]].layer, asks_for_fp4_input=self.asks_for_fp4_input, why=self.why)
         is_uncut = self.input_block == 0 and self.uncut_input > shape[-1]
-        codes, zero = signed_bytes("weight") if is_integer(self.codes) else CODES, signed_bytes(_ZERO)
+        bits = bits_of(self.codes)
+        codes, zero = signed_bytes("weight", bits) if is_integer(self.codes) else CODES, signed_bytes(_ZERO, bits)
         if is_packed := self._format == _PACKED:
             codes, zero = Stored("weight_packed", ("int32",), packed="k"), Stored(_ZERO, ("int32",), packed="n")
         return LayerFormat(
@@ -185,10 +195,34 @@ class Scheme:
             input_block=self.uncut_input if is_uncut else self.input_block,
             input_scale=Stored("input_scale", axes="1") if self.has_input_scale else None,
             input_codes=self.input_codes,
+            skips_input_rounding=self.skips_input_rounding,
             uncut_group=self.uncut_group,
             constants={_SHAPE: list(shape)} if is_packed else {},
             why=self.why,
         )
+
+
+def _inputs_of(group: Section) -> Section:
+    _ANY_ROUNDING.check(inputs := group.section("input_activations"))
+    inputs.choice("type", ["int", "float"], "int")
+    inputs.choice("strategy", ["tensor", "channel", "token", "group", "tensor_group", "block"], "tensor")
+    inputs.get("num_bits", int, 8)
+    if "group_size" in inputs:
+        inputs.group_size("group_size")
+    return inputs
+
+
+def _stored_transforms(config: Section) -> Iterable[str]:
+    """Patterns for the matrices that a writer may have kept, though it has multiplied the weights by them."""
+    _TRANSFORMS.check(config)
+    for name in (groups := config.section("config_groups")).values:
+        _TRANSFORM.check(group := groups.section(name))
+        for application in group.sections("apply"):
+            _APPLICATION.check(application)
+            if application.values.get("location") not in _IN_WEIGHTS:
+                problem = f"fusemm transforms no activations, so it supports only {' and '.join(_IN_WEIGHTS)}"
+                raise application.error("location", problem)
+        yield rf"\.{re.escape(name)}_({'|'.join(_IN_WEIGHTS)})\.\w+$"
 
 
 def _format_of(group: Section, supported: list[str], default: str) -> str:
@@ -241,23 +275,30 @@ class CompressedTensors(CheckpointFormat):
     has_rounding_scales = True
 
     def __init__(self, config: Section) -> None:
-        formats = chain(*_FORMATS.values(), (kind.format for kind in _FP4.values()), ["mixed-precision"])
+        formats = chain(*_FORMATS.values(), (kind.format for kind in FP4.values()), ["mixed-precision"])
         form = config.choice("format", dict.fromkeys(formats))
         _KEYS.check(config)
         self.cache = cache.scheme_of(config)
         if config.values.get("sparsity_config"):
             config.section("sparsity_config").choice("format", ["dense"])
             _SPARSITY.check(config.section("sparsity_config"))
+        if config.values.get("transform_config"):
+            self.unneeded += tuple(_stored_transforms(config.section("transform_config")))
         groups = [*map(config.section("config_groups").section, config.section("config_groups").values)]
         self._ignored, self._targets = _Targets([config], "ignore"), _Targets(groups, "targets")
-        self._schemes: dict[str, Scheme] = {}
+        self._schemes: dict[str, Callable[[], Scheme]] = {}
         for group in groups:
             _GROUP.check(group)
             if "weights" in group:
-                self._schemes[group.path] = Scheme.parse(group, form)
+                self._schemes[group.path] = deferred(partial(Scheme.parse, group, form))
                 self.keeps_dtypes |= _remark(group.section("weights"), _OURS, False)
             elif "input_activations" in group:
                 say_coarser(group.describe("input_activations"), UNROUNDED)
+            inputs = group.values.get("input_activations")
+            if isinstance(inputs, dict) and inputs.get("symmetric") is False:
+                self.unneeded += (r"\.input_zero_point$",)
+        if len(self._schemes) == 1:  # Every quantized layer has it, so nothing is gained by waiting.
+            next(iter(self._schemes.values()))()
 
     def _scheme(self, site: Site) -> Scheme:
         if self._ignored.find(site.names[:1], site.classes):
@@ -269,7 +310,7 @@ class CompressedTensors(CheckpointFormat):
         elif "weights" not in group:
             raise group.error("weights", f"the group's layer {site.names[0]} is quantized")
         else:
-            return self._schemes[group.path]
+            return self._schemes[group.path]()
         raise site.tensors.error("weight_scale", f"belongs to a {owner}")
 
     def layer(self, site: Site) -> LayerFormat:

@@ -3,16 +3,17 @@
 import json
 import re
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 PER_TOKEN = "each token gets a scale of its own"
 UNROUNDED = "these activations are not rounded"
 SPARED_LAYERS = "lm_head modules_to_not_convert modules_to_convert modules_in_block_to_quantize ignored_layers"
 _OFF = {"act_bits": (16, 32)}
 """Values that, like False, ask for no rounding."""
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,12 @@ class Section:
         origin = self._origin(key)
         return Section(self.get(key, dict), origin.file, f"{origin.path}{key}.")
 
+    def sections(self, key: str) -> list["Section"]:
+        """The objects in a list."""
+        origin, values = self._origin(key), {str(index): value for index, value in enumerate(self.get(key, list, []))}
+        listed = Section(values, origin.file, f"{origin.path}{key}.")
+        return [listed.section(index) for index in values]
+
 
 def _folded(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
@@ -141,3 +148,12 @@ class Keys:
 
 def say_coarser(setting: str, instead: str) -> None:
     warnings.warn(f"{setting} asks for less precision than fusemm gives: {instead}", stacklevel=1)
+
+
+def deferred(parse: Callable[[], _T]) -> Callable[[], _T]:
+    """For the settings of some layers, which the model may not have. They warn now, and raise when they are used."""
+    try:
+        parsed = parse()
+    except ValueError:
+        return parse
+    return lambda: parsed

@@ -1,7 +1,7 @@
 """The formats that GPTQModel writes, among other tools: GPTQ, AWQ, and FP8 with scales that divide.
 
-The keys follow the sources of GPTQModel 7.7, AutoGPTQ, optimum 2.3, AutoRound 0.5, AutoAWQ 0.2.9, and transformers 4.46
-and 5.17.
+The keys follow the sources of GPTQModel 7.7, AutoGPTQ, optimum 2.3, AutoRound 0.16, AutoAWQ 0.2.9, and transformers
+4.46 and 5.17.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,8 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 
-from .config import SPARED_LAYERS, UNROUNDED, Keys, Section
+from . import cache
+from .config import SPARED_LAYERS, UNROUNDED, Keys, Section, deferred
 from .fp8 import CODES, E4M3_NAMES
 from .layer import E4M3, WORDS, CheckpointFormat, LayerFormat, Site, Stored, scaled
 
@@ -22,22 +23,31 @@ _GPTQMODEL = """
     act_group_aware damp_auto_increment damp_percent fallback foem gptaq hessian meta model_file_base_name
     model_name_or_path mse smooth smoother static_groups true_sequential
 """
-_AUTOROUND = """
-    act_data_type act_dynamic act_group_size act_sym
-    amp autoround_version enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input gradient_accumulate_steps
-    iters low_gpu_mem_usage lr minmax_lr nsamples provider quant_block_list scale_dtype seqlen to_quant_block_names
-    train_bs
-"""
+_NO_ROTATION = "fusemm applies no Hadamard transform to activations"
+AUTOROUND = Keys(
+    "",
+    """
+    act_data_type act_dynamic act_group_size act_sym amp autoround_version batch_size block_name_to_quantize dataset
+    enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input gradient_accumulate_steps iters
+    low_gpu_mem_usage lr minmax_lr model_free modules_to_not_convert nsamples provider quant_block_list scale_dtype
+    seqlen static_attention_granularity static_kv_granularity supported_types to_quant_block_names train_bs
+    """,
+    coarser={"act_bits": UNROUNDED, "static_attention_dtype": UNROUNDED, "static_kv_dtype": cache.UNQUANTIZED},
+    refused=dict.fromkeys(["rotation_config", "spinquant_config"], _NO_ROTATION),
+)
+"""What it writes into a config of any format."""
+INT_TYPES = ["int", "int_sym", "int_asym"]
 _SHARED = "quant_method method bits group_size format checkpoint_format pack_dtype dynamic"
 _INT = f"{_SHARED} w_bit wbits q_group_size version backend"
-_INT_HARMLESS = SPARED_LAYERS + _TRANSFORMERS + _GPTQMODEL + _AUTOROUND
-_INT_ONLY = {"data_type": ["int", "int_sym", "int_asym"]}
+_INT_HARMLESS = SPARED_LAYERS + _TRANSFORMERS + _GPTQMODEL + AUTOROUND.harmless
+_INT_ONLY = {"data_type": INT_TYPES}
 _REFUSED = {
-    "rotation": "fusemm applies no Hadamard transform to activations",
+    **AUTOROUND.refused,
+    "rotation": _NO_ROTATION,
     "adapter": "fusemm applies no low-rank correction to a layer",
     "is_marlin_format": "fusemm does not read Marlin's layout",
 }
-_keys = partial(Keys, coarser={"activation": UNROUNDED, "act_bits": UNROUNDED}, refused=_REFUSED)
+_keys = partial(Keys, coarser={"activation": UNROUNDED, **AUTOROUND.coarser}, refused=_REFUSED)
 _GPTQ = _keys(f"{_INT} sym desc_act", _INT_HARMLESS, _INT_ONLY)
 _AWQ = _keys(_INT, f"{_INT_HARMLESS} sym desc_act zero_point", {**_INT_ONLY, "pack_dtype": ["int32"]})
 _FP8 = _keys(
@@ -63,8 +73,8 @@ def _integers(config: Section, codes: Stored, groups: Stored, widths: list[int])
     return LayerFormat(codes, Stored("scales", axes="kn"), weight, replace(codes, name="qzeros"), groups, why=why)
 
 
-def _gptq(config: Section) -> LayerFormat:
-    layout = config.choice(layout_key := config.spelling(*_LAYOUT), ["gptq", "gptq_v2"], "gptq")
+def gptq_layer(config: Section, layout: str, why: str) -> LayerFormat:
+    """`layout` is "gptq" or "gptq_v2", and `why` is the setting that says so."""
     codes = Stored("qweight", (config.choice("pack_dtype", WORDS, "int32"),), "kn", packed="k")
     layer = _integers(config, codes, replace(_GROUPS, is_optional=not config.get("desc_act", bool, False)), [4, 8])
     zero = replace(codes, name="qzeros", packed="n")
@@ -72,11 +82,16 @@ def _gptq(config: Section) -> LayerFormat:
         zero = replace(zero, bias=1, may_be_overwritten="gptqmodel" not in str(config.values.get("meta")))
     if config.get("sym", bool, False):
         problem = f"holds zero points other than {2 ** (layer.bits - 1)}"
-        zero = replace(zero, ruled_out=f"{problem}, which the config (sym true, {layout_key} {layout}) rules out")
+        zero = replace(zero, ruled_out=f"{problem}, which the config (sym true, {why}) rules out")
     return replace(layer, zero=zero)
 
 
-def _awq(config: Section) -> LayerFormat:
+def _gptq(config: Section) -> LayerFormat:
+    layout = config.choice(key := config.spelling(*_LAYOUT), ["gptq", "gptq_v2"], "gptq")
+    return gptq_layer(config, layout, f"{key} {layout}")
+
+
+def awq_layer(config: Section) -> LayerFormat:
     config.choice(config.spelling(*_LAYOUT), ["gemm"], "gemm")
     codes = Stored("qweight", ("int32",), "kn", packed="n", fields=(0, 4, 1, 5, 2, 6, 3, 7))
     return _integers(
@@ -105,15 +120,16 @@ class _Overridable(CheckpointFormat):
         self.codes = (self._default.codes.name,)
         self._patterns = config.section("dynamic") if "dynamic" in config else replace(config, values={})
         # "-:" names layers that stay unquantized, which their tensors show.
-        self._layers = {key: checked(self._patterns.section(key)) for key in self._patterns.values if key[:2] != "-:"}
+        patterns = [key for key in self._patterns.values if key[:2] != "-:"]
+        self._layers = {key: deferred(partial(checked, self._patterns.section(key))) for key in patterns}
 
     def layer(self, site: Site) -> LayerFormat:
         for name, (pattern, layer) in product(site.names, self._layers.items()):
             if self._patterns.matches(pattern, pattern.removeprefix("+:"), name):
-                return layer
+                return layer()
         return self._default
 
 
 gptq = partial(_Overridable, _GPTQ, _gptq)
-awq = partial(_Overridable, _AWQ, _awq)
+awq = partial(_Overridable, _AWQ, awq_layer)
 inverse_fp8 = partial(_Overridable, _FP8, _inverse_fp8)

@@ -127,6 +127,8 @@ class LayerFormat:
     """What it is rounded to, if it is."""
     asks_for_fp4_input: bool = False
     """fusemm leaves that rounding out."""
+    skips_input_rounding: bool = False
+    """The checkpoint asks for another one that fusemm lacks, such as int8 with zero points."""
     uncut_group: int = 0
     """The size that the groups had, if the writer cut each into parts with one scale."""
     constants: Mapping[str, list[int]] = field(default_factory=dict)

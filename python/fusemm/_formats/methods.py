@@ -5,10 +5,11 @@ from dataclasses import replace
 from itertools import product
 
 from . import modelopt
+from .auto_round import AutoRound
 from .bitsandbytes import WIDTHS, bitsandbytes
 from .compressed_tensors import CompressedTensors
 from .config import Section
-from .fp8 import Fp8
+from .fp8 import Fbgemm, Fp8
 from .gpt_oss import GptOss
 from .gptq import COPIES_AGREE, awq, gptq, inverse_fp8
 from .layer import CheckpointFormat
@@ -29,9 +30,12 @@ _METHODS: dict[str, Callable[[Section], CheckpointFormat]] = {
     "awq": awq,
     "compressed-tensors": CompressedTensors,
     "fp8": _fp8,
+    "fbgemm_fp8": Fbgemm,
     "mxfp4": GptOss,
     "modelopt": modelopt.ModelOpt,
     "modelopt_fp4": modelopt.ModelOpt,
+    "auto-round": AutoRound,
+    "intel/auto-round": AutoRound,
     "bitsandbytes": bitsandbytes,
     "fusemm": Saved,
 }

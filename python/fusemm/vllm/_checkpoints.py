@@ -115,6 +115,10 @@ class Claiming(QuantizationConfig):
         first, *others = (self.format.layer(Site(tensors, shape, (name,), ("Linear",))) for name in names)
         if any(other != first for other in others):
             raise ValueError("its parts differ in their formats")
+        if first.skips_input_rounding:
+            raise ValueError("fusemm cannot round its input as the checkpoint asks")
+        if first.bits == 4 and not first.codes.packed:
+            raise ValueError("its 4-bit codes take a byte each")
         return first
 
 
@@ -143,7 +147,12 @@ class CompressedTensors(Claiming, CompressedTensorsConfig):
 
 
 class Fp8(Claiming, Fp8Config):
-    pass
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Claiming:
+        if config.get("expert_dtype", "fp8") != "fp8":  # Only the tensors, which are unread here, would show which.
+            setting = f"config.json: quantization_config.expert_dtype is {config['expert_dtype']!r}"
+            raise ValueError(f"{setting}, but the plug-in reads only FP8 under that quant_method; {_WAY_OUT}")
+        return super().from_config(config)
 
 
 class ModelOptFp8(Claiming, ModelOptFp8Config):
@@ -191,8 +200,8 @@ def config_class(settings: dict[str, Any], hf_config: Any = None) -> type[Claimi
         if vllms in ours.__bases__:
             return ours
     raise ValueError(
-        f"the checkpoint's quant_method is {method!r}, but fusemm reads only gptq, awq, compressed-tensors, fp8, "
-        f"modelopt's FP8 and NVFP4, and gpt-oss's mxfp4; {_WAY_OUT}"
+        f"the checkpoint's quant_method is {method!r}, but the plug-in reads only gptq, awq, compressed-tensors, "
+        f"fp8, modelopt's FP8 and NVFP4, and gpt-oss's mxfp4; {_WAY_OUT}"
     )
 
 

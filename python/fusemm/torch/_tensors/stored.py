@@ -23,7 +23,7 @@ from ..._formats.layer import (
     ceil_div,
     is_integer,
 )
-from .._runtime import TORCH_DTYPES
+from .._runtime import FP4_PAIRS, TORCH_DTYPES
 from . import tables
 from .quantized import Quantized
 from .slicing import LinearParams, block_of, by_row, repeats, stored_codes, with_blocks, with_zero
@@ -81,6 +81,8 @@ class LayerTensors:
         tensor = self.store[self.prefix + name]
         if dtype_name(tensor.dtype) == "float8_e8m0fnu":
             tensor = powers_of_two(tensor.view(torch.uint8))
+        if tensor.dtype in FP4_PAIRS:
+            tensor = tensor.view(torch.uint8)
         if dtypes == EXPONENTS and tensor.dtype == torch.float32:  # As a file's own F8_E8M0 is read.
             exponents = _exponents_of(tensor)
             tensor = exponents if powers_of_two(exponents).allclose(tensor, 0, 0, equal_nan=True) else tensor
@@ -254,6 +256,8 @@ def read(tensors: LayerTensors, layer: LayerFormat, shape: tuple[int, ...]) -> L
     """`shape` is the weight's."""
     blocks = (*shape[:-2], *(ceil_div(size, step or size) for size, step in zip(shape[-2:], layer.block, strict=True)))
     codes = _read_part(tensors, layer, layer.codes, shape)
+    if not layer.codes.packed and layer.bits < 8 and int(codes.max()) >> layer.bits:
+        raise tensors.error(layer.codes.name, f"holds a value that needs more than {layer.bits} bits")
     for name, expected in layer.constants.items():
         if name in tensors and (found := tensors.read(name, WORDS, (len(expected),)).tolist()) != expected:
             raise tensors.error(name, f"is {found}, but the config calls for {expected}")
