@@ -58,7 +58,7 @@ class Checkpoint(Mapping[str, Tensor]):
     def has_one_byte(self, key: str) -> bool:
         """Of each element. The tensor does not count as read."""
         file, stored_key = self._files[key]
-        with safetensors.safe_open(file, framework="pt") as tensors:
+        with _opened(file) as tensors:
             return bool(tensors.get_slice(stored_key).get_dtype().startswith(("F8", "I8", "U8")))
 
     def describe(self, key: str) -> str:
@@ -117,8 +117,8 @@ def index_of(variant: str) -> str:
 def refuse_gguf(*files: str | Path) -> None:
     for file in files:
         raise ValueError(
-            f"{file} is a GGUF file, which fusemm does not read. Load the safetensors checkpoint that it was made from, "
-            "or a GPTQ, AWQ or compressed-tensors one"
+            f"{file} is a GGUF file, which fusemm does not read. Load the safetensors checkpoint that it was made "
+            "from, or a GPTQ, AWQ or compressed-tensors one"
         )
 
 
@@ -147,16 +147,23 @@ def _has_a_shard(folder: Path) -> bool:
     return any((folder / name).exists() for name in set(_weight_map(folder / INDEX).values()))
 
 
+def _opened(file: Path) -> safetensors.safe_open:
+    try:
+        return safetensors.safe_open(file, framework="pt")
+    except RuntimeError:  # Linux refuses PyTorch's map of a file that is larger than the memory.
+        return safetensors.safe_open(file, framework="pt", backend="pread")
+
+
 def _keys_in(file: Path) -> list[str]:
     try:
-        with safetensors.safe_open(file, framework="pt") as tensors:
+        with _opened(file) as tensors:
             return list(tensors.keys())
     except safetensors.SafetensorError as error:
         raise ValueError(f"{file} is not a whole safetensors file: {error}") from None
 
 
 def _tensor_at(file: Path, key: str) -> Tensor:
-    with safetensors.safe_open(file, framework="pt") as tensors:
+    with _opened(file) as tensors:
         is_exponent = tensors.get_slice(key).get_dtype() == "F8_E8M0"
         return powers_of_two(_bytes_at(file, key)) if is_exponent else aligned(tensors.get_tensor(key))
 
