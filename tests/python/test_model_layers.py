@@ -13,7 +13,8 @@ from fusemm.torch import QuantizedLinear, from_pretrained, quantize
 from tiny_models import count_calls, error, reference_of, tiny_model, tokens, transformers
 from torch import nn
 
-from fusemm.torch._models.decoder import layer as fused  # isort: skip (It needs transformers.)
+from fusemm.torch._models.attention import support  # isort: skip (It needs transformers.)
+from fusemm.torch._models.decoder import layer as fused  # isort: skip
 
 ONE_WINDOW = {"layer_types": ["sliding_attention", "full_attention"]}
 # The settings, and how many of the two layers append to a static cache in `project_qkv`.
@@ -108,7 +109,7 @@ def patch(owner, name, monkeypatch):
 
 
 def read_length(layer, args, keywords):
-    return (args[0] + keywords["past_key_values"].get_seq_length(),), keywords
+    return (args[0] + keywords[support.CACHE].get_seq_length(),), keywords
 
 
 def unequal_halves(rotary, inputs, pair):
@@ -145,7 +146,7 @@ CHANGES = {
     "layer reads a length": (lambda m: last(m).register_forward_pre_hook(read_length, with_kwargs=True), 1),
     "attention reads a length": (
         lambda m: last(m).self_attn.register_forward_hook(
-            lambda _, args, keywords, y: (y[0] * keywords["past_key_values"].get_seq_length(), None), with_kwargs=True
+            lambda _, args, keywords, y: (y[0] * keywords[support.CACHE].get_seq_length(), None), with_kwargs=True
         ),
         1,
     ),

@@ -16,6 +16,7 @@ from .analysis.reading import is_plain
 from .experts import patchwork
 from .experts.fused import FusedExperts
 from .fusion import MergedLayers
+from .hub_kernels import drop_hub_kernels
 from .layers import PackedMatmul, QuantizedLinear, take_over
 from .lora.hook import PeftHook
 from .lora.wrappers import correct_orientation, without_peft
@@ -101,7 +102,7 @@ def convert(
 
     `after` gets the name of each block that is done.
     """
-    model.eval().requires_grad_(False)
+    drop_hub_kernels(model.eval().requires_grad_(False))
     blocks = [
         (name, module)
         for name, module in model.named_modules()

@@ -120,5 +120,6 @@ def _fused_class(kind: type[nn.Module]) -> type[nn.Module]:
     # With these, `inspect` finds the source of the class.
     origin = {name: value for name, value in vars(kind).items() if name in ("__module__", "__doc__", "__firstlineno__")}
     members = {"__qualname__": kind.__qualname__, "__reduce_ex__": reduce, "forward": forward}
-    members |= {"_fusion": None, "_fused_forward": forward, "_own_class": kind}
-    return type(kind.__name__, (kind,), origin | members)
+    fused: Any = type(kind.__name__, (kind,), origin | members | {"_fusion": None, "_own_class": kind})
+    fused._fused_forward = fused.forward  # A base class may have wrapped it.
+    return fused  # type: ignore[no-any-return]

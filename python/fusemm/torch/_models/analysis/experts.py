@@ -94,7 +94,7 @@ class ExpertsForm:
 
 _OWN_CODE: dict[str, dict[str, bool]] = {
     "d51d1d892c5f": {"is_transposed": True, "is_dense": True},  # Llama 4
-    "a371ed1a76bc": {},  # Step 3.5 and 3.7
+    **{digest: {} for digest in ("a371ed1a76bc", "71137179b3ec")},  # Step 3.5 and 3.7
 }
 """The layouts of the classes that declare none, by the digest of their `forward`."""
 
@@ -103,6 +103,8 @@ def _declared(module: nn.Module) -> dict[str, bool] | None:
     """Their loop cannot be traced. transformers vouches for the classes to which it gives its interface for experts."""
     forward = type(module).forward
     if not home_of(inspect.unwrap(forward)).startswith("transformers.models."):
+        return None
+    if getattr(module, "has_post_expert_norm", False):
         return None
     if home_of(forward) == "transformers.integrations.moe" and len(inspect.signature(forward).parameters) == 4:
         return {

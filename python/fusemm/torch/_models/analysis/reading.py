@@ -6,7 +6,7 @@ import functools
 import hashlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -22,6 +22,10 @@ CONSTANTS = (bool, int, float, str, type(None))
 _LIBRARIES = ("builtins", "math", "torch")
 """What their names mean is taken for granted."""
 _NOT_CODE = ("annotation", "ctx", "kind", "type_comment")
+_CALL_THROUGH = ("transformers.modeling_layers", "transformers.utils.deprecation", "kernels._internals.layer.layer")
+"""Their decorators call the function once. They checkpoint in training, rename a keyword, or choose hub kernels."""
+_RENAMED = {"cache": "past_key_values"}
+"""transformers has renamed this parameter throughout, which makes no function another."""
 
 
 class Unproven(Exception):
@@ -55,6 +59,13 @@ def _definition(code: CodeType) -> Definition | None:
     return found[0] if len(found) == 1 and code in codes else None
 
 
+def undecorated(function: Any, homes: Collection[str] = ()) -> Any:
+    """Without the decorators that change nothing in inference, and those that were written in `homes`."""
+    while hasattr(function, "__wrapped__") and home_of(function) in (*_CALL_THROUGH, *homes):
+        function = function.__wrapped__
+    return function
+
+
 def definition_of(function: object) -> Definition:
     if not isinstance(function, FunctionType) or (definition := _definition(function.__code__)) is None:
         raise Unproven
@@ -70,20 +81,22 @@ def statements_of(definition: Definition) -> list[ast.stmt]:
     return [ast.Return(definition.body)] if isinstance(definition, ast.Lambda) else definition.body
 
 
-def _spelled(node: object) -> object:
+def _spelled(node: object, renamed: dict[str, str]) -> object:
     if isinstance(node, list):
-        return [_spelled(part) for part in node]
+        return [_spelled(part, renamed) for part in node]
     if not isinstance(node, ast.AST):
-        return node
-    return type(node).__name__, [_spelled(value) for name, value in ast.iter_fields(node) if name not in _NOT_CODE]
+        return renamed.get(node, node) if isinstance(node, str) else node
+    fields = [value for name, value in ast.iter_fields(node) if name not in _NOT_CODE]
+    return type(node).__name__, _spelled(fields, renamed)
 
 
 @functools.lru_cache(maxsize=256)
 def digest_of(function: object) -> str:
     """Of its parameters and statements. Its name, comments, annotations and layout do not count."""
-    definition = definition_of(function)
+    definition = definition_of(undecorated(function))
+    renamed = {each.arg: _RENAMED[each.arg] for each in definition.args.args if each.arg in _RENAMED}
     has_docstring = isinstance(definition, ast.FunctionDef) and ast.get_docstring(definition) is not None
-    code = _spelled([definition.args, *statements_of(definition)[has_docstring:]])
+    code = _spelled([definition.args, *statements_of(definition)[has_docstring:]], renamed)
     return hashlib.sha256(repr(code).encode()).hexdigest()[:12]
 
 

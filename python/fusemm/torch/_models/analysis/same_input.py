@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .reading import Callee, Guards, Known, Reader, Unproven, definition_of, statements_of
+from .reading import Callee, Guards, Known, Reader, Unproven, definition_of, statements_of, undecorated
 
 _PURE_NAMES = """
     abs add bfloat16 cat chunk clamp clip clone concat contiguous cos detach dim div einsum exp expand expand_as flatten
@@ -179,7 +179,7 @@ class Proof:
 
 def _check_group(module: nn.Module, keys: Collection[str], layers: Collection[str]) -> _PurityCheck:
     purity = _PurityCheck(module, layers)
-    forward = Callee(type(module).forward, purity.root)
+    forward = Callee(undecorated(type(module).forward), purity.root)
     nodes = list(_in_order(*statements_of(definition_of(forward.function))))
     owner, mentioned = _self_of(forward) or "", forward.function.__code__.co_names
     calls, x = _calls_of(nodes, owner, keys)

@@ -1,5 +1,6 @@
 """The entries "fusemm" and "paged|fusemm" of transformers' attention registry: our kernel for decoding steps."""
 
+import functools
 from typing import Any
 
 import torch
@@ -19,9 +20,27 @@ class _Registration:
         transformers.AttentionInterface.register(support.NAME, _attend)
         transformers.AttentionInterface.register(f"paged|{support.NAME}", _attend_paged)
         transformers.AttentionMaskInterface.register(support.NAME, masks.make_mask)
+        _admit_to_continuous_batching()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Registration, ()
+
+
+@functools.cache
+def _admit_to_continuous_batching() -> None:
+    """Its later releases refuse all but transformers' own attention, after they have looked for FlashAttention."""
+    manager: Any = transformers.ContinuousBatchingManager
+    plain_switch = manager.switch_to_cb_friendly_attn
+
+    @functools.wraps(plain_switch)
+    def switch(self: Any, model: Any, *args: Any, **options: Any) -> None:
+        try:
+            plain_switch(self, model, *args, **options)
+        except ValueError:
+            if not support.is_ours(model):
+                raise
+
+    manager.switch_to_cb_friendly_attn = switch
 
 
 def install(model: Any) -> None:
@@ -62,6 +81,11 @@ def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
     """Takes [B, heads, tokens, D], and gives [B, tokens, heads, Dv]."""
+    if paged.is_gathered(options):
+        starts = options["cu_seq_lens_q"], options["cu_seq_lens_k"]
+        attention_mask = paged.mask_of(*starts, query.shape[2], key.shape[2], options.get("sliding_window"))
+    elif "read_index" in options:
+        return _attend_paged(module, query, key, value, attention_mask, **options)
     span = masks.span_of(attention_mask, query, key) if _suits_kernel(options) else None
     scales = scales_of(module) if key.dtype == E4M3 else None
     if isinstance(module, latent.Unexpanded):

@@ -8,27 +8,27 @@ from transformers import cache_utils
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, StaticCache, StaticLayer
 
 from ..fusion import own_class, reaches_fusion
-from . import growth, latent, support
+from . import growth, latent, paged, support
 from .limits import MOST_TOKENS, TYPES, may_read
 from .scales import E4M3, scales_of
 
-_DIGESTS: dict[Any, str] = {
-    DynamicCache: "75a2d953df1d",
-    StaticCache: "75a2d953df1d",
-    DynamicLayer: "8d5f95caf1a9",
-    DynamicSlidingWindowLayer: "7047ef111e91",
-    StaticLayer: "2f6c7575d868",
-    cache_utils.StaticSlidingWindowLayer: "ce5bf6b8fdc3",
+DIGESTS: dict[Any, list[str]] = {
+    DynamicCache: ["75a2d953df1d", "67692641c68d"],
+    StaticCache: ["75a2d953df1d", "67692641c68d"],
+    DynamicLayer: ["8d5f95caf1a9"],
+    DynamicSlidingWindowLayer: ["7047ef111e91", "89cd38d9a558"],
+    StaticLayer: ["2f6c7575d868"],
+    cache_utils.StaticSlidingWindowLayer: ["ce5bf6b8fdc3"],
 }
 """Of the `update` methods that this module stands in for."""
-_UPDATES = {kind: kind.update for kind, digest in _DIGESTS.items() if support.is_known(kind.update, [digest])}
+_UPDATES = {kind: kind.update for kind, digests in DIGESTS.items() if support.is_known(kind.update, digests)}
 _HOOK_ID = -1
 """torch.compile guards on it. With one of PyTorch's, which all differ, each layer would need a graph of its own."""
 
 
 def knows_caches() -> bool:
     """Whether this release of transformers appends to all of them as this module does."""
-    return _UPDATES.keys() == _DIGESTS.keys()
+    return _UPDATES.keys() == DIGESTS.keys()
 
 
 def _is_plain(part: Any) -> bool:
@@ -66,6 +66,8 @@ def _grow(layer: Any, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         layer.cumulative_length += key.shape[2]
         if not layer.record_past:
             layer.keys, layer.values = (growth.last(whole, layer.sliding_window - 1) for whole in (keys, values))
+        elif keys.shape[2] > (seen := layer.sliding_window - 1 + key.shape[2]):  # The mask has only these.
+            return keys[:, :, -seen:], values[:, :, -seen:]
     return keys, values
 
 
@@ -84,13 +86,17 @@ def _update_codes(layer: Any, key: Tensor, value: Tensor) -> tuple[Tensor, Tenso
 
 
 def update(
-    attention: Any, cache: Any, key: Tensor, value: Tensor, index: int, *, is_direct: bool
+    attention: Any, cache: Any, key: Tensor, value: Tensor, index: int, *, is_direct: bool, **more: Any
 ) -> tuple[Tensor, Tensor]:
     """As `cache.update`. If the results go directly to our attention function, they may be FP8 codes."""
     layer, scales = plain_layer(cache, index), scales_of(attention)
     is_ours, dtype = support.is_ours(attention), key.dtype
+    if is_ours and is_direct and type(cache) is paged.PagedAttentionCache and "kwargs" in more:
+        more["kwargs"]["cache"] = cache  # The attention function appends, and needs no copy of the pages.
+        return key, value
     if layer is None or scales is None or (layer.is_initialized and layer.keys.dtype != E4M3):
-        return _grow(layer, key, value) if is_ours and _can_grow(layer, key, value) else cache.update(key, value, index)
+        grows = is_ours and _can_grow(layer, key, value)
+        return _grow(layer, key, value) if grows else cache.update(key, value, index, **more)
     key, value = scales.encode(key, value)
     keys, values = (_grow if is_ours and _can_grow(layer, key, value) else _update_codes)(layer, key, value)
     return (keys, values) if is_ours and is_direct else scales.decode(keys, values, dtype)
@@ -102,8 +108,12 @@ class _StandIn:
     def __init__(self, attention: nn.Module, cache: Any, is_direct: bool) -> None:
         self._attention, self._cache, self._is_direct = attention, cache, is_direct
 
-    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any) -> tuple[Tensor, Tensor]:
-        return update(self._attention, self._cache, key_states, value_states, layer_idx, is_direct=self._is_direct)
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **more: Any
+    ) -> tuple[Tensor, Tensor]:
+        return update(
+            self._attention, self._cache, key_states, value_states, layer_idx, is_direct=self._is_direct, **more
+        )
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cache, name)
@@ -125,7 +135,8 @@ class Hook:
         is_as_read = len(module._forward_pre_hooks) == 1 and (not is_patched or reaches_fusion(module))
         if not (has_scales or is_as_read):
             return None
-        kinds = (DynamicCache, StaticCache) if has_scales else (DynamicCache,)
+        kinds = [DynamicCache, *([StaticCache] if has_scales else [])]
+        kinds += [paged.PagedAttentionCache] if support.CACHE == "cache" else []
 
         def given(argument: Any) -> Any:
             return _StandIn(module, argument, self._is_direct and is_as_read) if type(argument) in kinds else argument

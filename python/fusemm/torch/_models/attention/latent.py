@@ -17,7 +17,7 @@ from ..fusion import MergedLayers, fusion_of, own_class
 from ..layers import QuantizedLinear
 from . import support
 
-_FORWARDS = ("42c2489913bf", "bced8ebc67f5")
+_FORWARDS = ("42c2489913bf", "bced8ebc67f5", "cd09e8584976", "e86960e6d588")
 """Of DeepSeek-V3 and V2. They hand the results of `expand_kv` to the attention function, and to nothing else."""
 _EXPANSION = "f2197c2a4fb9"
 

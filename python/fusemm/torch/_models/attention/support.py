@@ -8,18 +8,21 @@ from typing import Any, NamedTuple
 
 import transformers
 from torch import nn
+from transformers.masking_utils import create_causal_mask
 
 from ..analysis.reading import Unproven, definition_of, digest_of
 from ..fusion import own_class
 
 NAME = "fusemm"
+CACHE = "cache" if "cache" in inspect.signature(create_causal_mask).parameters else "past_key_values"
+"""The keyword under which this release of transformers hands on a cache."""
 _NEEDS_SDPA = re.compile(r"""["']sdpa["']|\battention_mask(\[|\.[a-z])""")
 """Sparse attention edits the mask, which for us may be a count, and may do so only under the name "sdpa"."""
 _BEYOND_SDPA = re.compile(r"""\b(softcap|s_aux)=|\A(?!.*["']sdpa["']).*\battention_mask\[""", re.DOTALL)
 """What transformers' SDPA drops: a cap on the scores, sinks, and causality in a class that makes its own mask from a
 part of the causal one, unaware that SDPA may be given none."""
-_ONLY_EAGER = ("gpt_oss",)
-"""Model types that default to eager attention only because SDPA has no sinks."""
+_ONLY_EAGER = ("gpt_oss", "gemma2", "vaultgemma")
+"""Model types that may default to eager attention only because SDPA has no sinks, or no cap on the scores."""
 _COMPATIBLE = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 """They hand their mask on untouched, though their classes do not claim to take other implementations."""
 
@@ -31,7 +34,7 @@ def choose_implementation(model: Any) -> None:
     is_beyond_sdpa = any(source and _BEYOND_SDPA.search(source) for source in sources)
     # `set_attn_implementation` would change every tower, and pass over a part that has a copy of the config.
     for config in _configs(model):
-        may_be_eager = config.model_type in _ONLY_EAGER and not config.output_attentions
+        may_be_eager = config.model_type in _ONLY_EAGER and not model._supports_sdpa and not config.output_attentions
         if config._attn_implementation not in (("sdpa", "eager") if may_be_eager else ("sdpa",)):
             continue
         if takes_any_mask and (model.is_backend_compatible() or config.model_type in _COMPATIBLE):
@@ -95,7 +98,7 @@ def cache_use(module: nn.Module) -> CacheUse | None:
     def mentions(*names: str) -> Iterator[ast.Name]:
         return (node for node in parents if isinstance(node, ast.Name) and node.id in names)
 
-    uses = [parents[name] for name in mentions("past_key_values", "layer_past")]
+    uses = [parents[name] for name in mentions(CACHE, "layer_past")]
     match [use for use in uses if not ast.unparse(use).endswith((" is None", " is not None"))]:
         case [ast.Attribute(attr="update") as update]:
             statement = parents[parents[update]]

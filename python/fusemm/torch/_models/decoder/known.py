@@ -13,7 +13,19 @@ from typing import Any, NamedTuple
 from torch import nn
 from transformers import cache_utils
 
-from ..analysis.reading import Guards, Known, Path, Reader, Unproven, digest_of, follow, has_usual_call, home_of
+from ..analysis.reading import (
+    Guards,
+    Known,
+    Path,
+    Reader,
+    Unproven,
+    digest_of,
+    follow,
+    has_usual_call,
+    home_of,
+    undecorated,
+)
+from ..attention.caches import DIGESTS
 from ..fusion import own_class
 from ..layers import QuantizedLinear, matmul_of
 
@@ -58,15 +70,24 @@ _ATTENTIONS = {
     "b3b156a16f43": _Attention(_WINDOW | {"softcap": ("", "attn_logit_softcapping")}),  # Gemma 2
     "073b446d90fb": _Attention(_WINDOW, has_head_norms=True),  # Gemma 3
 }
+_GIVING_KEYWORDS = {
+    "797756e262bb": "39d357598cb6",
+    "dd9c0c4f548b": "3c4007d21bf1",
+    "bff8eab7c138": "39996a938e6f",
+    "3674151569ce": "39645798d810",
+    "31cf1cb9a5b6": "b3b156a16f43",
+    "63ba687e4fe9": "073b446d90fb",
+}
+"""Each is one of those above, but for giving the cache's `update` its keywords, which that may change."""
 _NORMS = {
     "fab1e0f740c4": _Norm("variance_epsilon", 0.0, {}),
     "6949d8d4bb18": _Norm("eps", 1.0, {"_norm": "a1569832b0f4"}),
 }
 _ROPE = {"apply_rotary_pos_emb": "1de4d02fa5ea", "rotate_half": "66ac044db660"}
 """By halves, over the whole head."""
-_FUNCTION_AS_MODULE = "f5a32dc050c0"
+_FUNCTIONS_AS_MODULES = ("f5a32dc050c0", "10c620bfe98e")
 """Where the package "kernels" is installed, a function that it could replace is a module that calls its `func`."""
-_ROTARY_EMBEDDINGS = ("414b77af26de", "51ddb1430ff3", "302d4986b1c0")
+_ROTARY_EMBEDDINGS = ("414b77af26de", "51ddb1430ff3", "302d4986b1c0", "36abdb78e03e", "99d83474c476")
 """They give the same angles to both halves of a head."""
 _STACKS = (
     "6b3c57e66ca0",  # Llama
@@ -74,13 +95,12 @@ _STACKS = (
     "47f97298ee75",  # Qwen2 and 3
     "064b5e0ba264",  # Gemma
     "ac16c2776f30",  # Gemma 2
-    "54197a1e4262",  # Gemma 3
-    "e83b78915529",  # Mixtral
+    *("54197a1e4262", "a31492bca74b"),  # Gemma 3
+    "e83b78915529",  # Mixtral, Qwen3-MoE
     "5e0003e2b04f",  # Qwen2-MoE
-    "e83b78915529",  # Qwen3-MoE
+    *("a6472b5f6d18", "7dcec92409f7", "0226f037d918"),  # GLM-4.5, dots1, Step 3.7
 )
 """They call each of `layers` once, and from the first on, nothing else sees the cache."""
-_CACHE_UPDATES = {"StaticCache": "75a2d953df1d", "StaticLayer": "2f6c7575d868"}
 _DECORATORS = (
     "torch.utils._contextlib",
     "transformers.modeling_rope_utils",
@@ -111,6 +131,8 @@ class LayerForm:
     home: str
     """The Python module in which that looks up the attention function."""
     options: dict[str, Path]
+    gives_keywords: bool
+    """To the cache's `update`."""
     guards: Guards
 
 
@@ -147,7 +169,7 @@ class _LayerReader(Reader):
             path = home_of(caller), name
             caller = caller.__globals__.get(name)
             if isinstance(caller, nn.Module):
-                forward_of(caller, [_FUNCTION_AS_MODULE], name)
+                forward_of(caller, _FUNCTIONS_AS_MODULES, name)
                 self.guards.forwards.append((path, type(caller).forward))
                 caller = inspect.getclosurevars(type(caller).forward).nonlocals.get("func")
             else:
@@ -159,8 +181,9 @@ def layer_form(layer: Any) -> LayerForm:
     """Or `Unproven`, with the reason."""
     code = _LAYERS[_digest(own_class(layer).forward, _LAYERS, type(layer).__name__)]
     attention, reader = follow(layer, ("", "self_attn")), _LayerReader(layer)
-    options, has_head_norms = _ATTENTIONS[forward_of(attention, _ATTENTIONS, "self_attn")]
-    forward, names = own_class(attention).forward, ("q_proj", "k_proj", "v_proj")
+    digest = forward_of(attention, {*_ATTENTIONS, *_GIVING_KEYWORDS}, "self_attn")
+    options, has_head_norms = _ATTENTIONS[_GIVING_KEYWORDS.get(digest, digest)]
+    forward, names = undecorated(own_class(attention).forward), ("q_proj", "k_proj", "v_proj")
     if not home_of(forward).startswith("transformers.models."):  # Elsewhere, its globals may mean anything.
         raise Unproven(f"self_attn, a {type(attention).__name__}, is not a class of transformers")
     reader.functions(forward, _ROPE)
@@ -174,19 +197,18 @@ def layer_form(layer: Any) -> LayerForm:
         output_norm=reader.norm(code.output_norm) if code.output_norm else None,
         norm=reader.norm(code.norm),
         down_norm=reader.norm(code.down_norm) if code.down_norm else None,
-        attention=forward,
+        attention=own_class(attention).forward,
         home=home_of(forward),
         options=options,
+        gives_keywords=digest in _GIVING_KEYWORDS,
         guards=reader.guards,
     )
 
 
 def _is_known(function: Any, known: Collection[str]) -> bool:
     """Under the decorators that transformers gives it."""
-    while hasattr(function, "__wrapped__") and home_of(function) in _DECORATORS:
-        function = function.__wrapped__
     try:
-        _digest(function, known, "")
+        _digest(undecorated(function, _DECORATORS), known, "")
     except Unproven:
         return False
     return True
@@ -198,7 +220,10 @@ def is_rotary_embedding(module: nn.Module) -> bool:
 
 def stack_guards(module: nn.Module) -> Guards | None:
     """For the model that calls the layers: on the code with which a static cache appends. None if either is unknown."""
-    paths: dict[Path, str] = {(cache_utils.__name__, kind, "update"): digest for kind, digest in _CACHE_UPDATES.items()}
+    kinds = cache_utils.StaticCache, cache_utils.StaticLayer
+    paths: dict[Path, Collection[str]] = {
+        (cache_utils.__name__, kind.__name__, "update"): DIGESTS[kind] for kind in kinds
+    }
     updates = [(path, follow(module, path)) for path in paths]
     is_known = _is_known(own_class(module).forward, _STACKS)
-    return Guards(updates) if is_known and all(_is_known(update, [paths[path]]) for path, update in updates) else None
+    return Guards(updates) if is_known and all(_is_known(update, paths[path]) for path, update in updates) else None

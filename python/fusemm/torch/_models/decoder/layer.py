@@ -20,7 +20,7 @@ from .known import LayerForm, NormForm
 from .rotary import Angles, angles_of
 from .routed import RoutedBlock
 
-_ARGUMENTS = ("position_embeddings", "attention_mask", "past_key_values")
+_ARGUMENTS = ("position_embeddings", "attention_mask", support.CACHE)
 _PASSED_ON = ("position_ids", "use_cache", *paged.KEYWORDS)
 
 
@@ -104,7 +104,8 @@ class FusedLayer(Fusion):
         form, attention, (batch, tokens, _) = self._form, module.self_attn, x.shape
         matmul, size = attention.q_proj.matmul, attention.head_dim
         heads, kv_heads = matmul.edges[1] // size, (matmul.edges[2] - matmul.edges[1]) // size
-        cache, step, target = keywords.get("past_key_values"), appends.scope.appends, None
+        cache, step, target = keywords.get(support.CACHE), appends.scope.appends, None
+        others = {name: given for name, given in keywords.items() if name not in _ARGUMENTS}
         if step is not None and step.cache is cache and tokens == 1:
             target = step.target(attention.layer_idx, (batch, kv_heads, size), x, scales_of(attention))
         query, key, value, _ = project_qkv(
@@ -126,7 +127,8 @@ class FusedLayer(Fusion):
         if target is not None and target.key_scale is not None and not support.is_ours(attention):
             key, value = attention.cache_scales.decode(key, value, x.dtype)
         elif target is None and cache is not None:
-            key, value = caches.update(attention, cache, key, value, attention.layer_idx, is_direct=True)
+            more = {"kwargs": others} if form.gives_keywords else {}
+            key, value = caches.update(attention, cache, key, value, attention.layer_idx, is_direct=True, **more)
 
         home = sys.modules[form.home]
         attend = home.ALL_ATTENTION_FUNCTIONS.get_interface(
@@ -134,7 +136,6 @@ class FusedLayer(Fusion):
         )
         found = {name: follow(attention, path) for name, path in form.options.items()}
         options = {name: None if option is Unproven else option for name, option in found.items()}
-        others = {name: given for name, given in keywords.items() if name not in _ARGUMENTS}
         tensors = query.transpose(1, 2), key, value, keywords.get("attention_mask")
         y: Tensor = attend(attention, *tensors, dropout=0.0, scaling=attention.scaling, **options, **others)[0]
         return y.reshape(batch, tokens, -1).contiguous()

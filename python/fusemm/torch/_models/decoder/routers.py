@@ -86,7 +86,7 @@ _ROUTERS = {
     "a749b520f046": RouterCode(_logits, _renormalized_on_request),  # Qwen2-MoE, Qwen3-MoE, Qwen3-Next, OLMoE
     "1c5ccfedc09d": RouterCode(_logits, _renormalized),  # Qwen3.5-MoE, Qwen3-VL-MoE
     "4bdde5f4d5d6": RouterCode(_logits, _renormalized),  # Mixtral, MiniMax
-    "b5fe5fbee96a": RouterCode(_logits, _renormalized),  # Granite
+    **dict.fromkeys(["b5fe5fbee96a", "ccbbee9833aa"], RouterCode(_logits, _renormalized)),  # Granite
     "789ef3254b3b": RouterCode(_logits_with_bias, _sigmoid_of_best),  # Llama 4
     "710b0815d376": RouterCode(_logits_with_bias, _renormalized),  # gpt-oss
     "4df6e1405b04": RouterCode(_float32_logits, _within_groups),  # DeepSeek-V3, GLM-4.5
@@ -98,7 +98,7 @@ _BLOCKS = {
     "9199b4779333": BlockCode(shared=_gated_shared_expert),  # Qwen2-MoE, Qwen3-Next, Qwen3.5-MoE
     "37589157676d": BlockCode(shared=_shared_experts),  # DeepSeek-V3, GLM-4.5
     "12abfcc6628a": BlockCode("router", returns_weights=True),  # gpt-oss
-    "7ec6d0c7c64f": BlockCode("router"),  # Granite
+    **dict.fromkeys(["7ec6d0c7c64f", "617d3bf53bcb"], BlockCode("router")),  # Granite
     "b1e379b00ac9": BlockCode("router", _shared_expert, is_dense=True),  # Llama 4
 }
 

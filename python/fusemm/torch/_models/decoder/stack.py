@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..attention.support import CACHE
 from ..fusion import Fusion, reaches_fusion
 from . import appends
 from .hooks import has_users_hook
@@ -22,7 +23,7 @@ class FusedStack(Fusion):
         return "its layers append to a static cache in project_qkv, given one new token and no sliding window"
 
     def run(self, module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        cache, outer = keywords.get("past_key_values"), appends.scope.appends
+        cache, outer = keywords.get(CACHE), appends.scope.appends
         if not appends.takes_appends(cache) or self.obstacle(module) is not None:
             return self.forward(module, *args, **keywords)
         step = appends.scope.appends = appends.Appends(cache)
