@@ -114,6 +114,13 @@ void refuse_to_overwrite_inputs(const Arguments& a) {
   }
 }
 
+/// The Python package's own `fusemm` takes this command, and leaves the others to this program.
+void add_quantize(CLI::App& command, Arguments&) {
+  command.preparse_callback([](std::size_t) {
+    fail("quantize needs the Python package: install \"fusemm[models]\", and run python -m fusemm quantize");
+  });
+}
+
 struct Command {
   const char* name;
   const char* help;
@@ -127,6 +134,7 @@ constexpr Command kCommands[] = {
     {"compile", "Fill the kernel cache. Needs no GPU", add_compile, compile_command},
     {"tune", "Time every candidate kernel and record the fastest", add_tune, tune_command},
     {"bench", "Time and check each back end on a program or a suite", add_bench, bench_command},
+    {"quantize", "Quantize a model, and write it to a folder", add_quantize, nullptr},
     {"info", "Show the device, the libraries and the cache", [](CLI::App&, Arguments&) {}, info_command},
 };
 

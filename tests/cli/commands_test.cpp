@@ -48,7 +48,7 @@ bool has_nvrtc() {
 }
 
 TEST_F(Usage, HelpVersionAndInfo) {
-  EXPECT_THAT(succeeds("--help"), Mentions("run", "explain", "compile", "tune", "bench", "info"));
+  EXPECT_THAT(succeeds("--help"), Mentions("run", "explain", "compile", "tune", "bench", "quantize", "info"));
   EXPECT_THAT(succeeds("run --help"), Mentions("--inputs", "--constant", "--accumulate", "--no-overlap"));
   EXPECT_THAT(succeeds("--version"), testing::StartsWith("fusemm 0."));
   EXPECT_THAT(succeeds("info"), Mentions("run on the CPU", "driver", path("cache"), "tuning.json"));
@@ -57,6 +57,8 @@ TEST_F(Usage, HelpVersionAndInfo) {
 TEST_F(Usage, WrongArgumentsAreNamed) {
   EXPECT_THAT(fails(""), HasSubstr("give a command"));
   EXPECT_THAT(fails("frobnicate"), HasSubstr("frobnicate"));
+  EXPECT_THAT(fails("quantize model --scheme int4"), HasSubstr("Python package"));
+  EXPECT_THAT(fails("quantize --help"), HasSubstr("Python package"));
   EXPECT_THAT(fails("run"), Mentions("PROGRAM", "fusemm run --help"));
   EXPECT_THAT(fails("run job.hlo --fast"), HasSubstr("--fast"));
   EXPECT_THAT(fails("run job.hlo --device tpu"), Mentions("tpu", "auto, cpu, cuda"));

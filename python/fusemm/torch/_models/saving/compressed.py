@@ -6,11 +6,13 @@ against transformers' own rules.
 
 import math
 import re
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +36,19 @@ _SMALLEST_GROUP = 16
 
 class Inexpressible(Exception):
     """compressed-tensors cannot hold the model, or transformers would silently misread it."""
+
+    def warn(self) -> None:
+        warnings.warn(f"Only fusemm will load this model. It is not saved as compressed-tensors: {self}", stacklevel=5)
+
+
+class Contents(NamedTuple):
+    """What a folder is to hold. It has no values, so that a writer can take a layer at a time."""
+
+    keys: dict[str, str]
+    """Those that the unquantized tensors have in the folder, by their keys in the class."""
+    layers: dict[str, Callable[[], dict[str, Tensor]]]
+    """For each quantized layer, what makes its tensors."""
+    quantization_config: dict[str, Any]
 
 
 class _Names:
@@ -128,10 +143,13 @@ def _scheme(name: str, params: LinearParams) -> Scheme:
     return Scheme(codes, weight.zero is not None, (height, group), width, *inputs, input_scale is not None, input_codes)
 
 
-def _schemes(model: Any, layers: Mapping[str, Callable[[], LinearParams]]) -> tuple[dict[str, Scheme], Scheme | None]:
-    """Each linear layer's, and the one that readers take for all experts."""
+def _schemes(
+    model: Any, layers: Mapping[str, Callable[[], LinearParams]]
+) -> tuple[dict[str, Scheme], dict[str, torch.dtype], Scheme | None]:
+    """Each linear layer's, with the type of its scales, and the one that readers take for all experts."""
     tied = {key for pair in model.all_tied_weights_keys.items() for key in pair}
     linears: dict[str, Scheme] = {}
+    scale_dtypes: dict[str, torch.dtype] = {}
     experts: list[Scheme] = []
     for name, read in layers.items():
         if not tied.isdisjoint((name, f"{name}.weight")):
@@ -147,13 +165,13 @@ def _schemes(model: Any, layers: Mapping[str, Callable[[], LinearParams]]) -> tu
         elif params.bias is not None and layer.bias is None:
             raise Inexpressible(f"{name} has a bias, for which its class has no place")
         else:
-            linears[name] = _scheme(name, params)
+            linears[name], scale_dtypes[name] = _scheme(name, params), params.weight.scale.dtype
 
     # Layers that a reader merges need one scheme, and a layer may lack zero points by chance.
     kind = attrgetter("codes", "input_codes", "input_block", "has_input_scale")
     with_zero = {kind(scheme) for scheme in (*linears.values(), *experts) if scheme.has_zero}
     linears = {name: replace(scheme, has_zero=kind(scheme) in with_zero) for name, scheme in linears.items()}
-    return linears, _common_scheme(experts) if experts else None
+    return linears, scale_dtypes, _common_scheme(experts) if experts else None
 
 
 def _common_scheme(experts: list[Scheme]) -> Scheme:
@@ -173,7 +191,7 @@ def _expert_layers(name: str, params: LinearParams) -> Iterator[tuple[int, int, 
             yield number, layer, expert.chunk(index, len(layers))
 
 
-def _unquantized_layers(others: Mapping[str, Tensor], model: Any, names: _Names) -> Iterator[str]:
+def _unquantized_layers(others: Collection[str], model: Any, names: _Names) -> Iterator[str]:
     """All that a reader may take for a linear layer, as vLLM does a router, under both of its names."""
     for key, tensor in model.state_dict().items():
         owner, _, name = key.rpartition(".")
@@ -234,43 +252,52 @@ def _config(schemes: Mapping[str, Scheme | None], experts: Scheme | None) -> dic
     }
 
 
+def _linear_tensors(stored: str, scheme: Scheme, params: LinearParams) -> dict[str, Tensor]:
+    """On the host, so that saving needs little of the GPU's memory."""
+    written = write(params, scheme.layer(params.weight.shape), "cpu")
+    return {f"{stored}.{key}": tensor for key, tensor in written.items()}
+
+
 def compress(
     model: Any,
     layers: Mapping[str, Callable[[], LinearParams]],
-    others: Mapping[str, Tensor],
-    cache_scales: Mapping[str, Tensor],
+    others: Collection[str],
+    cache_scales: Collection[str] = (),
     *,
     is_original: bool,
-) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors and the `quantization_config`, or `Inexpressible`.
+) -> Contents:
+    """If it raises no `Inexpressible`, nor will the layers that it gives.
 
-    `model` is the unquantized one, and needs no values. `layers` unpack one at a time, and `others` is the rest of
-    the state dict. `is_original` asks for the names of published checkpoints.
+    `model` is the unquantized one, and needs no values. `layers` unpack one at a time, and `others` are the other
+    keys of the state dict. `is_original` asks for the names of published checkpoints.
     """
     names = _Names(model, is_original)
-    if extra := others.keys() - model.state_dict().keys():
+    if extra := set(others) - model.state_dict().keys():
         raise Inexpressible(f"its class has no place for {min(extra)}")
     if replaced := {type(module).__name__ for module in model.modules()} & MODULES_TO_PATCH_FOR_QUANTIZATION.keys():
         raise Inexpressible(f"transformers would put other layers in the place of {min(replaced)}")
-    linears, experts = _schemes(model, layers)
-    tensors = {names.key(key): tensor for key, tensor in (*others.items(), *cache_scales.items())}
+    linears, scale_dtypes, experts = _schemes(model, layers)
+    keys = {key: names.key(key) for key in (*others, *cache_scales)}
     schemes: dict[str, Scheme | None] = dict.fromkeys(_unquantized_layers(others, model, names))
+    makers: dict[str, Callable[[], dict[str, Tensor]]] = {}
 
-    def add(stored: str, scheme: Scheme, params: LinearParams) -> None:
-        # On the host, so that saving needs little of the GPU's memory.
-        written = write(params, scheme.layer(params.weight.shape), "cpu")
-        tensors.update({f"{stored}.{key}": tensor for key, tensor in written.items()})
+    def of_linear(name: str, stored: str) -> dict[str, Tensor]:
+        return _linear_tensors(stored, linears[name], layers[name]())
 
-    for name, read in layers.items():
+    def of_experts(name: str, stored: str, projections: tuple[str, ...], scheme: Scheme) -> dict[str, Tensor]:
+        tensors = {}
+        for number, projection, params in _expert_layers(name, layers[name]()):
+            tensors |= _linear_tensors(f"{stored}.{number}.{projections[projection]}", scheme, params)
+        return tensors
+
+    for name in layers:
         if name in linears:
-            params = read()
-            stored = names.layer(name, params.weight.scale.dtype)
+            stored = names.layer(name, scale_dtypes[name])
             schemes |= dict.fromkeys((name, stored), linears[name])
-            add(stored, linears[name], params)
+            makers[name] = partial(of_linear, name, stored)
         elif experts:
             owner = name.rpartition(".")[0]
             stored, projections = names.experts(owner)
             schemes |= dict.fromkeys(_each_expert(owner, stored), experts)
-            for number, projection, params in _expert_layers(name, read()):
-                add(f"{stored}.{number}.{projections[projection]}", experts, params)
-    return tensors, _config(schemes, experts)
+            makers[name] = partial(of_experts, name, stored, projections, experts)
+    return Contents(keys, makers, _config(schemes, experts))

@@ -3,10 +3,7 @@
 import copy
 import json
 import os
-import re
-import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +13,6 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from ...._formats import cache, saved
 from ...._formats.config import Section
-from ...._formats.methods import SIDE_FILES
 from .. import parallel
 from ..analysis import recognize
 from ..attention import scales
@@ -25,15 +21,11 @@ from ..experts.patchwork import Patchwork
 from ..fusion import fusion_of, own_class
 from ..layers import Part
 from ..loading import architecture
-from ..loading.files import INDEX
 from ..loading.leftovers import ScaledActivation
 from . import Written
 from .compressed import Inexpressible, compress
+from .folder import ADAPTER_CONFIG, CONFIG, outdated_files
 from .staging import staged
-
-_CONFIG = "config.json"
-_ADAPTER_CONFIG = "adapter_config.json"
-_WEIGHTS = re.compile(r"(model(-\d+(-of-\d+)?)?|gptq_model.*)\.safetensors")
 
 
 def _refusal(model: Any, cause: str) -> ValueError:
@@ -46,7 +38,7 @@ def _skeleton(model: Any, folder: Path) -> Any:
     config.architectures = [type(model).__name__]
     architecture.drop_quantization(config)
     try:
-        skeleton = architecture.skeleton(Section(json.loads(config.to_json_string()), folder / _CONFIG), model.dtype)
+        skeleton = architecture.skeleton(Section(json.loads(config.to_json_string()), folder / CONFIG), model.dtype)
     except ValueError as error:
         raise _refusal(model, str(error)) from error
     if type(skeleton) is not own_class(model):
@@ -116,23 +108,16 @@ def _contents(
     try:
         if mixed:
             raise Inexpressible(f"the layers of {mixed[0]} do not fit one grouped matmul")
-        tensors, config = compress(skeleton, layers, others, factors, is_original=is_original)
-        return tensors, config | setting
+        contents = compress(skeleton, layers, others, factors, is_original=is_original)
     except Inexpressible as cause:
         for read in layers.values():  # A caller's state dict may lack tensors.
             read()
-        warnings.warn(f"Only fusemm will load this model. It is not saved as compressed-tensors: {cause}", stacklevel=4)
+        cause.warn()
         return others | factors | {key: state[key] for key in sorted(quantized)}, saved.CONFIG | setting
-
-
-def _outdated_files(folder: Path) -> set[str]:
-    """Those of the model that is there, which a reader would take in place of the new ones, or beside them."""
-    names = {INDEX, *SIDE_FILES, "hf_quant_config.json"}
-    names |= {file.name for file in folder.glob("*") if _WEIGHTS.fullmatch(file.name)}
-    with suppress(OSError, ValueError):
-        shards = Section.of_file(folder / INDEX).section("weight_map").values.values()
-        names |= {shard for shard in map(str, shards) if shard.endswith(".safetensors")}
-    return names
+    tensors = {contents.keys[key]: tensor for key, tensor in (others | factors).items()}
+    for make in contents.layers.values():
+        tensors |= make()
+    return tensors, contents.quantization_config | setting
 
 
 def save(
@@ -155,22 +140,22 @@ def save(
     if push_to_hub:
         options.setdefault("repo_id", folder.absolute().name)
     if model._hf_peft_config_loaded:  # transformers then saves the adapter alone.
-        with staged(folder, (), _ADAPTER_CONFIG) as stage:
+        with staged(folder, (), ADAPTER_CONFIG) as stage:
             return plain(model, stage, is_main_process, state_dict, variant=variant, **options)
 
     if variant is not None:
-        raise ValueError(f"variant is {variant!r}, but all variants share a {_CONFIG}: give this model its own folder")
+        raise ValueError(f"variant is {variant!r}, but all variants share a {CONFIG}: give this model its own folder")
     if options.get("distributed_checkpoint") or parallel.is_split(model):
         raise _refusal(model, "each rank holds only a part of it. Save it before it is split")
-    if (folder / _ADAPTER_CONFIG).exists():
-        raise _refusal(model, f"{folder / _ADAPTER_CONFIG} would add an adapter to it. Choose another folder")
+    if (folder / ADAPTER_CONFIG).exists():
+        raise _refusal(model, f"{folder / ADAPTER_CONFIG} would add an adapter to it. Choose another folder")
     skeleton = _skeleton(model, folder)
     if not model.should_save_on_this_rank(is_main_process):
         return
     state = model.state_dict() if state_dict is None else state_dict
     tensors, quantization = _contents(model, skeleton, state, save_original_format)
     skeleton.config.quantization_config = Written(quantization)
-    with staged(folder, _outdated_files(folder), _CONFIG) as stage:
+    with staged(folder, outdated_files(folder), CONFIG) as stage:
         plain(skeleton, stage, state_dict=tensors, **options)
     # So that `model.config.save_pretrained(folder)` does not undo the save.
     for key in "architectures", "dtype", "quantization_config":

@@ -1,0 +1,1 @@
+"""`fusemm quantize`: from one checkpoint to another, with no model in memory."""
