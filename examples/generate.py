@@ -41,7 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--max-new-tokens", type=int, default=64, metavar="N", help="default: 64")
     parser.add_argument("--chat", action="store_true", help="put the prompt in the model's chat template")
     parser.add_argument(
-        "--compile", action="store_true", help="on a GPU, use torch.compile and CUDA graphs: slow to start, then fast"
+        "--compile", action="store_true", help="on a GPU, compile the decoding step with torch.compile"
     )
     arguments = parser.parse_args()
     if arguments.max_new_tokens < 1:
@@ -66,8 +66,8 @@ def generate(arguments: argparse.Namespace) -> None:
     options = {**inputs.to(model.device), "max_new_tokens": arguments.max_new_tokens, "do_sample": False}
     if arguments.compile:
         options["cache_implementation"] = "static"
-    if model.device.type == "cuda":
-        model.generate(**options)  # Compiles the kernels, which the rate should not include.
+        if model.device.type == "cuda":
+            model.generate(**options)  # Compiles the step, which the rate should not include.
     clock = Clock()
     tokens = model.generate(**options, stopping_criteria=[clock])[0]
 

@@ -27,6 +27,13 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _no_warm_up(monkeypatch):
+    """On a GPU, each tiny model that loads would compile a hundred kernels."""
+    if torch.cuda.is_available():
+        monkeypatch.setattr("fusemm.torch._models.loading.warm_up.DEVICE_TYPES", ())
+
+
 @pytest.fixture
 def fresh_dynamo():
     torch.compiler.reset()

@@ -369,7 +369,7 @@ def dispatcher(
         shield = _core.shielding_captures if is_capturing() else lambda work: work()
         if not is_recorded:
             return shield(lambda: first_call(has_bucket, arguments))
-        call = shield(lambda: Record(build, settings, _device_of(arguments), _layouts_of(arguments), by_token))
+        call: Any = shield(lambda: Record(build, settings, _device_of(arguments), _layouts_of(arguments), by_token))
         results = _zeros_for(call) if _is_dry.get() else supervised(settings, False, *arguments)
         if (records := recorded()) is not None:
             records.append(call)

@@ -9,10 +9,11 @@ import torch
 
 def config_class() -> Any:
     try:
-        from .loading.quantizer import FusemmConfig
+        from .loading import config, quantizer
     except ImportError as error:
         raise ImportError(f'loading a model needs transformers 5, as in "fusemm[models]": {error}') from error
-    return FusemmConfig
+    quantizer.register()
+    return config.FusemmConfig
 
 
 def from_pretrained(name: str | os.PathLike[str], *, dtype: torch.dtype | str | None = None, **options: Any) -> Any:

@@ -1,4 +1,4 @@
-"""`generate` with its decoding steps as a CUDA graph, since the host takes longer to launch them than the GPU to run."""
+"""`generate` with its decoding steps as a CUDA graph, since the host launches more slowly than the GPU runs."""
 
 import functools
 from collections.abc import Callable

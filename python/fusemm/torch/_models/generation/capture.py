@@ -21,7 +21,7 @@ _aten = torch.ops.aten
 
 
 def structure_of(model: Any) -> Hashable | None:
-    """All that decides whether its step involves the host. None if somebody's own code would expect to run each time."""
+    """All that decides whether its step involves the host. None if a user's code would expect to run each time."""
     hooks = nn.modules.module
     is_watched = hooks._global_forward_hooks or hooks._global_forward_pre_hooks or torch._C._len_torch_dispatch_stack()
     if is_watched or torch.is_autocast_enabled() or torch.is_grad_enabled() or model.training:
@@ -30,9 +30,18 @@ def structure_of(model: Any) -> Hashable | None:
     for module in modules:
         if has_users_hook(module) or "forward" in vars(module) or module._compiled_call_impl:
             return None
-    kinds = tuple(map(type, modules))
+    kinds: tuple[Any, ...] = tuple(map(type, modules))
     is_trusted = all(str(kind.forward.__module__).startswith(_TRUSTED) for kind in set(kinds))
     return (kinds, model.config._attn_implementation) if is_trusted and not parallel.is_split(model) else None
+
+
+def _waits(func: Any, args: Any) -> bool:
+    if func.overloadpacket not in (_aten.index, _aten.index_put, _aten.index_put_):
+        return torch.Tag.dynamic_output_shape in func.tags or torch.Tag.data_dependent_output in func.tags
+    is_mask = [index.dtype == torch.bool for index in args[1] if index is not None]
+    if len(args) == 3 and args[2].ndim == 0 and args[2].is_cpu:  # A number is copied, but for a masked fill.
+        return is_mask != [True]
+    return any(is_mask)
 
 
 class HostWatch(TorchDispatchMode):
@@ -45,14 +54,10 @@ class HostWatch(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, Tensor)]
-        if func.overloadpacket in (_aten.index, _aten.index_put, _aten.index_put_):
-            reads = any(index is not None and index.dtype == torch.bool for index in args[1])
-        else:
-            reads = torch.Tag.dynamic_output_shape in func.tags or torch.Tag.data_dependent_output in func.tags
         places = {tensor.device == self._device for tensor in tensors if tensor.ndim or "copy" in func.__name__}
         # `torch.tensor` has made its copy by the time that it shows.
         is_copy = len(places) > 1 or (func is _aten.lift_fresh.default and result.is_cuda)
-        self.saw_host |= is_copy or (reads and tensors[0].device == self._device)
+        self.saw_host |= is_copy or (_waits(func, args) and tensors[0].device == self._device)
         return result
 
 
@@ -64,7 +69,7 @@ _idle: dict[torch.device, list[torch.cuda.CUDAGraph]] = defaultdict(list)
 @functools.cache
 def _stream_of(device: torch.device) -> Any:
     """Always the same, since cuBLAS keeps a workspace for each stream."""
-    return torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device, priority=-1)
 
 
 def captured(step: Callable[[], Any], device: torch.device) -> Callable[[], Any]:

@@ -34,10 +34,10 @@ def is_state(layer: Any) -> bool:
 def can_mirror(cache: Any) -> bool:
     if type(cache) is not DynamicCache or any(getattr(layer, "record_past", False) for layer in cache.layers):
         return False
-    indices = [index for index, layer in enumerate(cache.layers) if not is_state(layer)]
-    if not all((layer := caches.plain_layer(cache, index)) and layer.is_initialized for index in indices):
+    layers = [caches.plain_layer(cache, index) for index, layer in enumerate(cache.layers) if not is_state(layer)]
+    if not all(layer is not None and layer.is_initialized for layer in layers):
         return False
-    return len({cache.layers[index].get_seq_length() for index in indices}) == 1
+    return len({layer.get_seq_length() for layer in layers}) == 1
 
 
 def bytes_per_token(cache: Any) -> int:

@@ -16,7 +16,7 @@ _FEWEST_STEPS = 4
 """The first runs eagerly, and the capture takes about as long as two more."""
 _ROOM, _ALIGNMENT = 1024, 256
 """Tokens. A cache gets so much room, or a quarter of its length, and then moves to a larger one."""
-_CACHE, _MASK = "past_key_values", "attention_mask"
+_CACHE, _MASK = support.CACHE, "attention_mask"
 
 
 class _History(NamedTuple):
@@ -110,9 +110,9 @@ class Replaying:
 
     def _start(self, inputs: dict[str, Any]) -> Any:
         """Runs the first step on a static cache, if the rest are likely to replay."""
-        model, cache, mask = self._model, inputs.get(_CACHE), inputs.get(_MASK)
-        if not _is_plain_step(inputs) or not takes_static_cache(model):
+        if not _is_plain_step(inputs) or not takes_static_cache(self._model):
             return None
+        model, cache, mask = self._model, inputs[_CACHE], inputs.get(_MASK)
         if (structure := capture.structure_of(model)) is None:
             return None
         padding = None if mask is None or mask.all() else mask

@@ -73,7 +73,7 @@ def resolve(settings: Section, **options: Any) -> tuple[Any, Any, dict[str, Any]
     # Where the two disagree, the model type gives the family and `architectures` the head.
     relative = type(config).__name__.removesuffix("Config") + "".join(name.partition("For")[1:])
     has_tower = any(key in settings for key in tower_configs(config))
-    usual = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING if has_tower else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    usual: Any = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING if has_tower else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     for kind in filter(None, (_model_class(name), _model_class(relative), usual.get(type(config), None))):
         for part in config, config.get_text_config():
             if kind.config_class is type(part):

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.integrations.accelerate import get_device
-from transformers.utils import cached_file, is_peft_available, logging
+from transformers.utils import logging
+from transformers.utils.hub import cached_file
+from transformers.utils.import_utils import is_peft_available
 
 from ...._formats import modelopt
 from ...._formats.layer import CheckpointFormat
@@ -47,8 +49,9 @@ def format_in(checkpoint: Checkpoint, options: FusemmConfig) -> CheckpointFormat
     if (settings := settings_of(checkpoint.config, checkpoint)) is None:
         return None
     form = format_of(settings)
-    if options.scheme is not None:
-        raise settings.error("quant_method", f"scheme={options.scheme!r} is for checkpoints that are not quantized")
+    for name in "scheme", "skip", "towers":
+        if value := getattr(options, name):
+            raise settings.error("quant_method", f"{name}={value!r} is for checkpoints that are not quantized")
     return form
 
 
@@ -62,17 +65,18 @@ class _Lazy:
         return self.read()
 
 
-class _OnItsDevice:
-    """A source whose weights go where the device map has their module."""
+class _Stored:
+    """The checkpoint's quantized layers, each on the device that the map gives it."""
 
-    def __init__(self, source_on: Callable[[torch.device], Source], device_of: Callable[[str], torch.device]) -> None:
-        self._source_on, self._device_of = source_on, device_of
+    def __init__(self, source_for: Callable[[str], Source], reader: Reader) -> None:
+        self._source_for, self._reader = source_for, reader
 
     def linear(self, name: str, module: Any) -> Any:
-        return self._source_on(self._device_of(f"{name}.weight")).linear(name, module)
+        key = f"{name}.weight"  # Codes cannot follow what transformers does to it, so the reader dequantizes them.
+        return None if self._reader.is_rearranged(key) else self._source_for(key).linear(name, module)
 
     def experts(self, name: str, module: Any) -> Any:
-        return self._source_on(self._device_of(f"{name}.down_proj")).experts(name, module)
+        return self._source_for(f"{name}.down_proj").experts(name, module)
 
 
 class Loading:
@@ -92,7 +96,7 @@ class Loading:
         if form is None:
             sources = [Quantizer(model, options.rounding(), self._chosen, self._values)]
         else:
-            sources = [_OnItsDevice(lambda device: CheckpointSource(checkpoint, form, device), self._device_of)]
+            sources = [_Stored(lambda key: CheckpointSource(checkpoint, form, self._device_of(key)), self._reader)]
             if form.cache is not None:
                 cache_scales.attach(model, checkpoint, form.cache, self._device_of)
         if (head := options.head_rounding()) is not None:

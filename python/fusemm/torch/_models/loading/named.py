@@ -11,8 +11,8 @@ import transformers
 from ...._formats.config import Section
 from ..saving.staging import readable
 from . import architecture
+from .config import FusemmConfig
 from .files import Checkpoint, refuse_gguf
-from .quantizer import FusemmConfig
 
 _HUB_OPTIONS = "revision", "token", "cache_dir", "local_files_only", "force_download"
 _AUTOGPTQ = "gptq_model*.safetensors"
@@ -58,7 +58,7 @@ def load_named(name: str, quantization: FusemmConfig, dtype: Any, options: dict[
     if kind.can_generate():
         options.setdefault("generation_config", generation_config(settings))
     if Path(name).expanduser().is_dir() or any(folder.glob(_AUTOGPTQ)):
-        place = {"pretrained_model_name_or_path": str(folder)}
+        place: dict[str, Any] = {"pretrained_model_name_or_path": str(folder)}
         config.transformers_weights = Checkpoint(folder, options.get("variant")).files()[0].name
     else:
         place = {"pretrained_model_name_or_path": name, "subfolder": subfolder, "use_safetensors": True, **hub}

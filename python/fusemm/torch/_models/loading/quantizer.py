@@ -1,4 +1,4 @@
-"""fusemm as a quantizer of transformers. Importing this registers it."""
+"""fusemm as a quantizer of transformers."""
 
 import contextlib
 import functools
@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import modeling_utils
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
 
 from ...._formats.layer import bits_of
 from ..._tensors.checks import FLOATS, expect_dtype
@@ -87,12 +88,15 @@ class FusemmQuantizer(HfQuantizer):
         self._warm_up = WarmUp(model, options.warm_up, options.progress)
         loading.quantize(after=self._warm_up.after_block)
         self._until_loaded.enter_context(hidden_from_transformers(model))
+        # By default it would fetch code from the hub, and patch the norms and activations that are now fused.
+        vars(model)["set_use_kernels"] = lambda *_, **__: None
+        self._until_loaded.callback(vars(model).pop, "set_use_kernels")
         return loading.load_rest(plain)
 
     def postprocess_model(self, model: Any, **_: Any) -> Any:
         """It becomes a model like any that `quantize` gives, which may change its type and be saved."""
         self._until_loaded.close()
-        self.remove_quantization_config(model)
+        self.remove_quantization_config(model)  # type: ignore[no-untyped-call]
         _unhook_parts_of_layers(model)
         if self.attention is not None:
             model.set_attn_implementation(self.attention)
@@ -123,7 +127,7 @@ def _unhook_parts_of_layers(model: Any) -> None:
     """Across devices, accelerate moves the inputs of every module. A layer's own hook does, and the rest unfuse it."""
     if len(set(getattr(model, "hf_device_map", {}).values())) < 2:
         return
-    from accelerate.hooks import remove_hook_from_module
+    from accelerate.hooks import remove_hook_from_module  # type: ignore[import-untyped]
 
     for name, layer in model.named_modules():
         is_whole = not any(key.startswith(f"{name}.") for key in model.hf_device_map)
@@ -137,9 +141,11 @@ def _is_ours(settings: Any) -> bool:
     return isinstance(settings, FusemmConfig) or (isinstance(settings, dict) and settings.get("quant_method") == METHOD)
 
 
-def _register() -> None:
+@functools.cache
+def register() -> None:
     """A quantizer has no say in the two steps that are wrapped here. For any other they stay as they are."""
-    choose, load = modeling_utils.get_hf_quantizer, modeling_utils.PreTrainedModel._load_pretrained_model
+    modeling: Any = modeling_utils
+    choose, load = modeling.get_hf_quantizer, modeling.PreTrainedModel._load_pretrained_model
 
     @functools.wraps(choose)
     def choose_quantizer(config: Any, given: Any, *args: Any, **options: Any) -> Any:
@@ -165,8 +171,5 @@ def _register() -> None:
     register_quantization_config(METHOD)(FusemmConfig)
     register_quantizer(METHOD)(FusemmQuantizer)
     architecture.register_model_types()
-    modeling_utils.get_hf_quantizer = choose_quantizer
-    modeling_utils.PreTrainedModel._load_pretrained_model = staticmethod(load_weights)
-
-
-_register()
+    modeling.get_hf_quantizer = choose_quantizer
+    modeling.PreTrainedModel._load_pretrained_model = staticmethod(load_weights)

@@ -74,7 +74,11 @@ class Reader:
             key in self._tied_later or any(re.search(pattern, key) for pattern in computed)
         )
 
+    def is_rearranged(self, key: str) -> bool:
+        return key in self._sources
+
     def keep_ties(self, keys: Collection[str]) -> None:
+        """Those that transformers will still make. Any other parameter gets the values of its tied one."""
         self._tied_later = {key for key in self._ties if key in keys}
 
     def value(self, key: str, like: Tensor) -> Tensor:
@@ -90,7 +94,7 @@ class Reader:
         if not is_finite(value):
             key = self._ties.get(key, key)
             first = self._sources[key][0][0] if key in self._sources else key
-            others = ", or another of those that make " + key + "," if key in self._sources else ""
+            others = f", or another of those that make {key}," if key in self._sources else ""
             raise ValueError(f"{self._checkpoint.describe(first)}{others} holds NaN, or is infinite as {like.dtype}")
         return value
 
@@ -131,9 +135,9 @@ class Reader:
 
     def _read(self, key: str, shape: tuple[int, ...] | None, dtypes: Sequence[str]) -> Tensor:
         owner, name = _split(key)
-        if self._format is not None and name == "weight" and (shape is None or len(shape) == 2):
-            if CheckpointSource(self._checkpoint, self._format, torch.device("cpu")).is_quantized(owner):
-                return self._dequantized(self._format, owner, shape)
+        form = self._format if name == "weight" and (shape is None or len(shape) == 2) else None
+        if form is not None and CheckpointSource(self._checkpoint, form, torch.device("cpu")).is_quantized(owner):
+            return self._dequantized(form, owner, shape)
         return self._tensors.read(key, dtypes, shape)
 
     def _dequantized(self, form: CheckpointFormat, owner: str, shape: tuple[int, ...] | None) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._runtime import recording
-from ..attention import limits, masks
+from ..attention import limits, masks, support
 from ..convert import fuse
 from ..fusion import fusion_of
 from ..generation import mirror
@@ -63,14 +63,14 @@ class _Steps:
 
     def _call(self, batch: int, length: int, cache: Any, mask: Tensor | None) -> None:
         tokens = _tokens(self._model, batch, length)
-        self._model(tokens, position_ids=tokens, attention_mask=mask, past_key_values=cache)
+        self._model(tokens, position_ids=tokens, attention_mask=mask, **{support.CACHE: cache})
 
     def _mask(self, batch: int, length: int) -> Tensor | None:
         return padding_of(_tokens(self._model, batch, _PAST + length)) if self._is_padded else None
 
     def _cache(self, batch: int) -> Any:
         with recording(is_dry=True):
-            cache = self._model(_tokens(self._model, batch, _PAST), use_cache=True).past_key_values
+            cache = self._model(_tokens(self._model, batch, _PAST), use_cache=True)[support.CACHE]
         while not getattr(cache.layers[-1], "is_initialized", True):  # Of layers that `first_layers` left out.
             cache.layers.pop()
         return cache

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import os
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -23,6 +23,8 @@ from . import rehearsal
 DEVICE_TYPES = ("cuda",)
 _PROMPTS = 1, 8, 100, 300
 """Lengths at which PyTorch's libraries choose different kernels."""
+_compiled: set[Record] = set()
+"""By all the models of this process."""
 
 
 def _matmuls(module: nn.Module) -> list[PackedMatmul]:
@@ -37,11 +39,12 @@ def _calls_in(scene: rehearsal.Scene) -> list[Record]:
     return [call.at_top() for call in (*one.records, *two.records, *three.records, *foreseen)]
 
 
-def _compile(calls: Iterable[Record], progress: bool) -> None:
+def _compile(calls: list[Record], progress: bool) -> None:
     kernels = _core.KernelSet()
     with ThreadPoolExecutor(os.cpu_count()) as planners:
         list(planners.map(lambda call: add_guess(call, kernels.add), calls))
     compile_kernels(kernels, progress)
+    _compiled.update(calls)
 
 
 class WarmUp:
@@ -96,7 +99,7 @@ class WarmUp:
         for scene in rehearsal.scenes(model, self._most):
             with contextlib.suppress(Exception), torch.no_grad():
                 calls += _calls_in(scene)
-        if new := [call for call in dict.fromkeys(calls) if call not in self._known]:
+        if new := [call for call in dict.fromkeys(calls) if call not in self._known and call not in _compiled]:
             self._known.update(new)
             self._jobs.append(self._compiler.submit(_compile, new, self._progress))
 
