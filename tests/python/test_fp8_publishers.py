@@ -10,6 +10,9 @@ from fusemm.torch import from_pretrained
 from safetensors.torch import load_file, save_file
 from tiny_models import error, tiny_model, tokens, transformers
 
+DEEPSEEKS_NAMES = {"model.": "", "embed_tokens": "embed", "hc_head.hc_": "hc_head_", "attn.norm": "attn.kv_norm"}
+"""Where transformers does not save under them."""
+
 
 def rewrite(folder, tensors_of, **settings):
     """`tensors_of` gives what stands for a key and its tensor."""
@@ -54,7 +57,9 @@ def test_deepseek_v4(experts, tmp_path):
     tiny_model("deepseek_v4", mlp_layer_types=["moe"], swiglu_limit=0.5, **sizes).save_pretrained(tmp_path)
 
     def tensors_of(key, tensor):
-        key, scale_key = key.removeprefix("model."), key.removeprefix("model.").removesuffix("weight") + "scale"
+        for saved, published in DEEPSEEKS_NAMES.items():
+            key = key.replace(saved, published)
+        scale_key = key.removesuffix("weight") + "scale"
         if not re.search(r"(\.w[123]|\.attn\.w(q_a|q_b|kv|o_a|o_b)|indexer\.wq_b)\.weight$", key):
             return {key: tensor}
         if experts == "fp4" and ".experts." in key:
@@ -67,6 +72,7 @@ def test_deepseek_v4(experts, tmp_path):
     settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "scale_fmt": "ue8m0"}
     settings |= {"weight_block_size": [32, 32], "dequantize": True}  # So that neither rounds its activations.
     rewrite(tmp_path, tensors_of, quantization_config=settings, expert_dtype=experts)
+    writers.add_tensor(tmp_path, "mtp.0.ffn.experts.0.w1.weight", torch.ones(2, 16, dtype=torch.int8))
     ours = from_pretrained(tmp_path, device="cpu", dtype=torch.float32)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     assert error(ours(tokens(length=9)).logits, theirs(tokens(length=9)).logits) < 1e-5

@@ -49,13 +49,12 @@ def _state_of(tensors: Tensors) -> _State:
         state = json.loads(text)
     except ValueError as error:
         raise tensors.error(name, f"is not valid JSON: {error}") from None
+    coded = None
     match state:
         case {"nested_blocksize": int(size), "nested_offset": float(offset) | int(offset)} if size > 0:
             coded = CodedScales("weight.nested_quant_map", _SECOND_SCALE, size, offset)
         case _ if _SECOND_SCALE in tensors:
             raise tensors.error(name, "lacks the nested_blocksize and nested_offset of double quantization")
-        case _:
-            coded = None
     match state:
         case {"shape": [int(rows), int(columns)], "blocksize": int(size)} if min(rows, columns, size) > 0:
             return _State(name, (rows, columns), size, coded)
