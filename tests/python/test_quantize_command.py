@@ -10,7 +10,8 @@ import pytest
 import torch
 from checkpoint_writers import edit_tensor
 from fusemm import __main__ as command
-from fusemm.torch import from_pretrained, quantize
+from fusemm.torch import FusemmConfig, from_pretrained, quantize
+from fusemm.torch._models import loading
 from fusemm.torch._models.offline import original
 from fusemm.torch._models.saving import shards
 from fusemm.torch._ops.schemes import SCHEMES
@@ -235,8 +236,9 @@ def test_a_failed_write_or_an_interrupt_leaves_the_folder_unchanged(model, outpu
 
 
 def test_a_missing_package_is_named(output, capsys, monkeypatch):
-    monkeypatch.delitem(sys.modules, "fusemm.torch._models.loading.quantizer")
-    monkeypatch.setitem(sys.modules, "transformers", None)
+    monkeypatch.delattr(loading, "config")  # So that it is imported again.
+    monkeypatch.delitem(sys.modules, FusemmConfig.__module__)
+    monkeypatch.setitem(sys.modules, "transformers.utils.quantization_config", None)
     assert run(output, output) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert '"fusemm[models]"' in line and "import of transformers" in line

@@ -285,7 +285,7 @@ def compress(
         return _linear_tensors(stored, linears[name], layers[name]())
 
     def of_experts(name: str, stored: str, projections: tuple[str, ...], scheme: Scheme) -> dict[str, Tensor]:
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for number, projection, params in _expert_layers(name, layers[name]()):
             tensors |= _linear_tensors(f"{stored}.{number}.{projections[projection]}", scheme, params)
         return tensors
