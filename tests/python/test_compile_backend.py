@@ -368,6 +368,6 @@ def test_a_tangent_is_an_error_and_is_not_dropped():
     model, x = compiled(torch.nn.Linear(32, 16)), torch.randn(3, 32)
     with torch.autograd.forward_ad.dual_level():
         dual = torch.autograd.forward_ad.make_dual(x, torch.ones_like(x))
-        with pytest.raises(RuntimeError, match="takes no forward-mode tangent"):
+        with pytest.raises(RuntimeError, match=r"forward-mode (AD )?tangent"):  # Later, Dynamo refuses it first.
             model(dual)
         assert model(dual.detach()).shape == (3, 16)

@@ -1,6 +1,7 @@
 """Each way in which transformers keeps experts: rounded, read, saved, and held against its own code."""
 
 import copy
+import inspect
 import json
 import re
 
@@ -111,7 +112,8 @@ def test_clamped_experts_match_their_own_code(name, device):
     for key, value in {**SIZES, "n_routed_experts": 3, "hidden_size": 64}.items():
         setattr(config, key, value)
     config._experts_implementation = "eager"
-    plain = getattr(getattr(getattr(transformers.models, home), f"modeling_{home}"), kind)(config).requires_grad_(False)
+    make = getattr(getattr(getattr(transformers.models, home), f"modeling_{home}"), kind)
+    plain = make(config, *[0] * ("layer_idx" in inspect.signature(make).parameters)).requires_grad_(False)
     plain.limit = 0.5
     for parameter in plain.parameters():
         parameter.normal_(std=0.2)

@@ -36,7 +36,7 @@ class RoundingCache(transformers.DynamicCache):
         super().__init__(config=config)
         self.scales = scales
 
-    def update(self, keys, values, index):
+    def update(self, keys, values, index, **_):
         pairs = zip((keys, values), self.scales[index].to(keys.device), strict=True)
         rounded = (((x / scale).clamp(-448, 448).to(E4M3).float() * scale).to(x.dtype) for x, scale in pairs)
         return super().update(*rounded, index)

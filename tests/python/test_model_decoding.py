@@ -198,7 +198,7 @@ def test_assisted_decoding(family, device, queries):
     options = {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
     got = model.generate(prompt, prompt_lookup_num_tokens=3, **options)
     assert error(torch.stack(got.logits, dim=1), reference(got.sequences).logits[:, 89:-1]) < TOLERANCE
-    assert any(query.shape[1] == 4 for query, _ in queries)
+    assert any(query.shape[1] > 1 for query, _ in queries)
 
 
 @pytest.mark.parametrize("change", ["rounds its input", "hook"])

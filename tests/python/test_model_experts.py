@@ -59,9 +59,10 @@ def test_a_model_matches_transformers(architecture, device, monkeypatch):
 
 def test_each_known_code_is_among_those_models():
     blocks = [block_of(tiny_model(name, **SIZES | changes)) for name, changes in MODELS.items()]
-    assert {routers.forward_of(block, routers._BLOCKS, "") for block in blocks} == routers._BLOCKS.keys()
     gates = [getattr(block, routers.codes_of(block)[0].router) for block in blocks]
-    assert {routers.forward_of(gate, routers._ROUTERS, "") for gate in gates} == routers._ROUTERS.keys()
+    for modules, known in (blocks, routers._BLOCKS), (gates, routers._ROUTERS):
+        # A class's digests in several releases share one entry.
+        assert {id(known[routers.forward_of(each, known, "")]) for each in modules} == set(map(id, known.values()))
 
 
 @pytest.mark.parametrize("architecture", SERVED)

@@ -211,16 +211,25 @@ def as_module(func):
         def forward(self, *args, **kwargs):
             return func(*args, **kwargs)
 
-    return Holder()
+    return func if isinstance(func, nn.Module) else Holder()
 
 
 def test_rope_in_a_module_is_fused_until_that_is_patched(calls, monkeypatch):
     home = transformers.models.llama.modeling_llama
     monkeypatch.setattr(home, "apply_rotary_pos_emb", rope := as_module(home.apply_rotary_pos_emb))
-    model = copy.deepcopy(quantize(tiny_model(), "int4"))
+    model = pickle.loads(pickle.dumps(quantize(tiny_model(), "int4")))
     before = model(tokens()).logits
     patch(rope, "forward", monkeypatch)
     assert error(model(tokens()).logits, before) > 0.01 and len(calls) == 1
+
+
+def test_kernels_from_the_hub_give_way_to_fusion(calls):
+    model = tiny_model()
+    layer = model.model.layers[0]
+    for module in layer.input_layernorm, layer.mlp.act_fn:
+        vars(module).update(forward=torch.zeros_like, _kernel_repo="a repository")
+    assert torch.equal(quantize(model, "int4")(tokens()).logits, quantize(tiny_model(), "int4")(tokens()).logits)
+    assert len(calls) == 2
 
 
 @pytest.mark.parametrize("owner", ["cache", "layer", "class"])

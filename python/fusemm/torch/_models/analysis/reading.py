@@ -4,6 +4,7 @@ import ast
 import builtins
 import functools
 import hashlib
+import importlib
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator
@@ -122,7 +123,7 @@ def change_class(module: nn.Module, kind: type[nn.Module]) -> None:
     vars(module).update(dict.fromkeys(aliases, MethodType(kind.forward, module)))
 
 
-def follow(module: nn.Module, path: Path) -> Any:
+def follow(module: nn.Module | None, path: Path) -> Any:
     """`Unproven` where it leads nowhere."""
     value: Any = sys.modules[path[0]] if path[0] else module
     try:
@@ -131,6 +132,10 @@ def follow(module: nn.Module, path: Path) -> Any:
     except AttributeError:
         return Unproven
     return value
+
+
+def _origin(function: Any) -> tuple[str, str]:
+    return home_of(function), getattr(function, "__qualname__", "")
 
 
 def _dotted(path: Path) -> str:
@@ -160,6 +165,19 @@ class Guards:
 
     def __add__(self, other: "Guards") -> "Guards":
         return Guards(self.values + other.values, self.forwards + other.forwards, self.aliases + other.aliases)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A global module's class may be local to a function. Pickle cannot name its `forward`, but the path does."""
+        forwards = [(path, _origin(forward) if path[0] else forward) for path, forward in self.forwards]
+        return vars(self) | {"forwards": forwards}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for place, (path, origin) in enumerate(state["forwards"]):
+            if path[0]:
+                importlib.import_module(path[0])
+                forward = getattr(type(follow(None, path)), "forward", None)
+                self.forwards[place] = path, forward if _origin(forward) == origin else Unproven
 
     def hold(self, module: nn.Module) -> bool:
         return self.failure(module) is None
