@@ -8,8 +8,9 @@ import torch
 from checkpoint_writers import edit_tensor
 from fusemm import explain
 from fusemm.torch import FusemmConfig, QuantizedLinear, from_pretrained, quantize
+from fusemm.torch._models.decoder import layer as decoder_layer
 from test_architectures import CLASSES, TEXT, build, edit_config, run
-from tiny_models import error, on_hub, reference_of, tiny_model, tokens, transformers
+from tiny_models import count_calls, error, on_hub, reference_of, tiny_model, tokens, transformers
 
 Auto = transformers.AutoModelForCausalLM
 
@@ -109,15 +110,16 @@ def test_a_device_map_is_made_for_the_quantized_size(tmp_path):
         from_pretrained(tmp_path, scheme="int4", **memory)
 
 
-def test_layers_stay_fused_across_devices(tmp_path, gpu):
+def test_layers_stay_fused_across_devices(tmp_path, gpu, monkeypatch):
     tiny_model(dtype=torch.bfloat16, num_hidden_layers=2).save_pretrained(tmp_path)
     expected = from_pretrained(tmp_path)
     # Two names of one GPU count as two devices.
     places = {f"model.{name}": 0 for name in ("layers.0", "rotary_emb")} | {"model.embed_tokens": "cpu"}
     places |= dict.fromkeys(("model.layers.1", "model.norm", "lm_head"), "cuda:0")
     model = from_pretrained(tmp_path, device_map=places)
-    assert error(model(tokens(gpu)).logits, logits(expected)) < 0.01
-    assert "runs its own code" not in str(explain(model))
+    plain, calls = logits(expected), count_calls(monkeypatch, decoder_layer, "feed_forward")
+    assert error(model(tokens(gpu)).logits, plain) < 0.01 and len(calls) == 2
+    assert explain(model).modules["model.layers.1"] == explain(expected).modules["model.layers.1"]
     with pytest.raises(ValueError, match=r"device_map has model\.layers\.1 on 'cpu'"):
         from_pretrained(tmp_path, device_map=places | {"model.layers.1": "cpu"})
 
@@ -134,6 +136,14 @@ def test_an_adapter_is_applied_unless_it_is_a_pickle(tmp_path):
     adapted.save_pretrained(tmp_path / "pickled", safe_serialization=False)
     with pytest.raises((ValueError, FileNotFoundError), match=r"adapter_model\.(bin is a pickle|safetensors)"):
         Auto.from_pretrained(tmp_path / "pickled", quantization_config=FusemmConfig(device="cpu"))
+
+
+def test_a_checkpoint_may_quantize_no_layer_at_all(tmp_path):
+    (original := tiny_model()).save_pretrained(tmp_path)
+    edit_config(tmp_path, quantization_config=writers.gptq().config)
+    with pytest.warns(UserWarning, match="names a quantized format, but none of the model's linear layers"):
+        model = from_pretrained(tmp_path, device="cpu", dtype=torch.float32)
+    assert error(logits(model), logits(original)) < 1e-5
 
 
 def test_no_layer_is_left_random(tmp_path):

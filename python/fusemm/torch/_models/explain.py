@@ -4,15 +4,20 @@ from torch import nn
 
 from .._tensors.slicing import SKIPPED_ROUNDING
 from .analysis import recognize
-from .analysis.reading import Unproven
+from .analysis.reading import Unproven, forward_aliases
 from .fusion import fusion_of, reaches_fusion
 from .layers import PackedMatmul, QuantizedLinear, is_quantized
+
+
+def _runs_fusion(module: nn.Module) -> bool:
+    """accelerate's patch only moves the inputs, and calls what it wraps."""
+    return reaches_fusion(module) or (hasattr(module, "_hf_hook") and bool(forward_aliases(module)))
 
 
 def _describe_fusion(module: nn.Module) -> str | None:
     fusion = fusion_of(module)
     assert fusion is not None
-    if not reaches_fusion(module):
+    if not _runs_fusion(module):
         return "runs its own code, since its forward is patched"
     obstacle = fusion.obstacle(module)
     return fusion.describe(module) if obstacle is None else f"runs its own code, since {obstacle}"
@@ -49,7 +54,7 @@ def describe_modules(model: object) -> dict[str, str]:
     for name, module in model.named_modules():
         if module not in covered and (text := _describe(module)):
             texts[name] = text
-            if (fusion := fusion_of(module)) and reaches_fusion(module) and fusion.obstacle(module) is None:
+            if (fusion := fusion_of(module)) and _runs_fusion(module) and fusion.obstacle(module) is None:
                 covered.update(inner for part in fusion.parts(module) for inner in part.modules())
     if any(isinstance(module, PackedMatmul) and module.skips_rounding for module in model.modules()):
         note = f"layers that ask for FP8 inputs run {SKIPPED_ROUNDING}"

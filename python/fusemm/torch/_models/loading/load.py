@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -112,8 +113,10 @@ class Loading:
         if splitter is not None:
             splitter.finish()
         if not is_quantized(model):
-            problem = "has no linear layer to quantize" if form is None else "has no layer in its quantized format"
-            raise ValueError(f"the model of {checkpoint.config.file} {problem}")
+            if form is None:
+                raise ValueError(f"the model of {checkpoint.config.file} has no linear layer to quantize")
+            problem = "names a quantized format, but none of the model's linear layers runs in it"
+            warnings.warn(f"{checkpoint.config.file} {problem}", stacklevel=1)
         if head is not None:
             untie(model)
         self._drop_quantized_ties()
