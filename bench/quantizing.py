@@ -12,6 +12,7 @@ import re
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +61,7 @@ def main() -> int:
     parser.add_argument("--schemes", nargs="+", default=["int4", "fp8"])
     parser.add_argument("--device", default="auto")
     parser.add_argument("--max-shard-size", default="1GB")
-    args = parser.parse_args()
+    args, fresh = parser.parse_args(), multiprocessing.get_context("spawn")
 
     print("layers,scheme,checkpoint_gb,weights_millions,seconds,cpu_seconds,imports_gb,peak_gb,gpu_peak_gb")
     for layers in args.layers:
@@ -68,9 +69,9 @@ def main() -> int:
             weights = write_checkpoint(layers, Path(folder))
             size = Path(folder, "model.safetensors").stat().st_size
             for scheme in args.schemes:
-                with tempfile.TemporaryDirectory() as output, multiprocessing.get_context("spawn").Pool(1) as pool:
+                with tempfile.TemporaryDirectory() as output, ProcessPoolExecutor(1, fresh) as pool:
                     words = [folder, "--scheme", scheme, "--output", output, "--quiet", "--device", args.device]
-                    wall, cpu, *peaks = pool.apply(measure, [[*words, "--max-shard-size", args.max_shard_size]])
+                    wall, cpu, *peaks = pool.submit(measure, [*words, "--max-shard-size", args.max_shard_size]).result()
                 row = f"{layers},{scheme},{size / 1e9:.2f},{weights / 1e6:.0f},{wall:.1f},{cpu:.1f}"
                 print(row, *(f"{peak / 1e9:.2f}" for peak in peaks), sep=",", flush=True)
     return 0
