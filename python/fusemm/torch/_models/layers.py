@@ -169,10 +169,9 @@ class _TracedWeights:
     """Dynamo cannot make a weight, but it can read one that exists. These keep neither values nor the matmul alive."""
 
     def __init__(self, matmul: PackedMatmul) -> None:
+        weak: Any = weakref.proxy(matmul)
         self.weights = [
-            views.Weight.of(
-                matmul._form_of(part), partial(_dequantized, weakref.proxy(matmul), part), keeps_values=False
-            )
+            views.Weight.of(matmul._form_of(part), partial(_dequantized, weak, part), keeps_values=False)
             for part in range(len(matmul.has_bias))
         ]
 

@@ -103,7 +103,7 @@ class Weight(Tensor):
     @_disable_dynamo
     def of(form: Form, make: Callable[[], Tensor], *, keeps_values: bool = True) -> "Weight":
         with torch.inference_mode(False):
-            weight: Weight = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+            weight: Weight = Tensor._make_wrapper_subclass(
                 Weight, form.shape, dtype=form.dtype, device=form.device, dispatch_sizes_strides_policy="sizes"
             )
         vars(weight).update(_form=form, _make=make, _keeps_values=keeps_values)
@@ -119,11 +119,12 @@ class Weight(Tensor):
         return values
 
     # Dynamo takes it for an object like any other, so it follows only what is written in Python.
-    shape = property(lambda self: self._form.shape)  # type: ignore[assignment]
-    dtype = property(lambda self: self._form.dtype)  # type: ignore[assignment]
-    device = property(lambda self: self._form.device)  # type: ignore[assignment]
-    __eq__ = _disable_dynamo(lambda self, other: Tensor.__eq__(self, other))  # Or it would compare identities.
-    __ne__ = _disable_dynamo(lambda self, other: Tensor.__ne__(self, other))
+    shape = property(lambda self: self._form.shape)
+    dtype = property(lambda self: self._form.dtype)
+    device = property(lambda self: self._form.device)
+    # Without these it would compare identities.
+    __eq__ = _disable_dynamo(lambda self, other: Tensor.__eq__(self, other))  # type: ignore[assignment]
+    __ne__ = _disable_dynamo(lambda self, other: Tensor.__ne__(self, other))  # type: ignore[assignment]
     __hash__ = Tensor.__hash__
 
     @property
@@ -201,8 +202,8 @@ def _before_sharing_memory(target: Tensor, source: Tensor) -> Any:
 
 
 # Only tensors with a `__torch_dispatch__` have this key, and it comes before autograd's, where the check would end.
-_LIBRARY = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-_LIBRARY.impl("_has_compatible_shallow_copy_type", _before_sharing_memory, "PythonTLSSnapshot")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("aten", "IMPL")
+_LIBRARY.impl("_has_compatible_shallow_copy_type", _before_sharing_memory, "PythonTLSSnapshot")
 
 
 class Bias(Tensor):

@@ -176,7 +176,7 @@ class Guards:
         for place, (path, origin) in enumerate(state["forwards"]):
             if path[0]:
                 importlib.import_module(path[0])
-                forward = getattr(type(follow(None, path)), "forward", None)
+                forward: Any = getattr(type(follow(None, path)), "forward", None)
                 self.forwards[place] = path, forward if _origin(forward) == origin else Unproven
 
     def hold(self, module: nn.Module) -> bool:

@@ -40,6 +40,12 @@ def can_mirror(cache: Any) -> bool:
     return len({layer.get_seq_length() for layer in layers}) == 1
 
 
+def length_of(cache: Any) -> int:
+    """The cache itself may ask a layer of linear attention, which counts on the device."""
+    length: int = next(layer for layer in cache.layers if not is_state(layer)).get_seq_length()
+    return length
+
+
 def bytes_per_token(cache: Any) -> int:
     parts = (part for layer in cache.layers if not is_state(layer) for part in (layer.keys, layer.values))
     return sum(part.nbytes // max(part.shape[2], 1) for part in parts)
@@ -51,7 +57,7 @@ class Mirror:
     def __init__(self, cache: Any, capacity: int) -> None:
         self.dynamic, self.capacity = cache, capacity
         own = [layer for layer in cache.layers if not is_state(layer)]
-        self.length: int = own[0].get_seq_length()
+        self.length = length_of(cache)
         lengths = torch.full((len(own),), self.length, device=own[0].keys.device)
         self._pairs = {}
         for layer, length in zip(own, lengths, strict=True):

@@ -45,7 +45,7 @@ def _is_plain_step(inputs: dict[str, Any]) -> bool:
         if (name.startswith("output_") and value) or not (is_input or name == _CACHE or isinstance(value, int | None)):
             return False
     cache: Any = inputs.get(_CACHE)
-    return mirror.can_mirror(cache) and (mask is None or mask.shape == (len(tokens), cache.get_seq_length() + 1))
+    return mirror.can_mirror(cache) and (mask is None or mask.shape == (len(tokens), mirror.length_of(cache) + 1))
 
 
 def _free_bytes(device: torch.device) -> float:
@@ -116,7 +116,7 @@ class Replaying:
         if (structure := capture.structure_of(model)) is None:
             return None
         padding = None if mask is None or mask.all() else mask
-        device, length = inputs["input_ids"].device, cache.get_seq_length()
+        device, length = inputs["input_ids"].device, mirror.length_of(cache)
         capacity = length + min(self._count + 1, max(_ROOM, length // 4))
         capacity += -capacity % _ALIGNMENT
         held = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers if not mirror.is_state(layer))

@@ -101,7 +101,9 @@ def _inject_adapter(plain: Function, /, tuner: Any, model: nn.Module, *args: Any
         del tuner._check_target_module_exists
 
 
-def _inject_parameters(plain: Function, /, tuner: Any, peft_config: Any, model: nn.Module, **keywords: Any) -> Any:
+def _inject_parameters(
+    plain: Function, /, tuner: Any, peft_config: Any, model: nn.Module, *args: Any, **keywords: Any
+) -> Any:
     for name, owner in _former_parameters(model):
         if any(f".{name}".endswith(f".{target}") for target in peft_config.target_parameters):
             is_layer = isinstance(owner, QuantizedLinear)
@@ -110,7 +112,7 @@ def _inject_parameters(plain: Function, /, tuner: Any, peft_config: Any, model: 
                 f"the adapter targets the parameter {name}, which is quantized: {way}; or start from the unquantized "
                 f"model, and merge the adapter before quantize or pass skip=[{name.split('.')[-2]!r}]"
             )
-    return plain(tuner, peft_config, model, **keywords)
+    return plain(tuner, peft_config, model, *args, **keywords)
 
 
 def _copy_to_save(plain: Function, /, wrapper: Any, adapter_name: str, *args: Any, **keywords: Any) -> Any:
