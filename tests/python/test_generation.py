@@ -91,6 +91,32 @@ def test_what_no_graph_can_hold_runs_eagerly(device, captures):
     assert not captures
 
 
+def test_the_host_is_seen_in_inference_mode(device, captures):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10.0}
+    with torch.inference_mode():
+        generate(model_of("llama", device, rope_parameters=rope), tokens(device))
+        assert not captures
+        generate(model_of("llama", device), tokens(device))
+        assert captures
+
+
+def test_nothing_is_captured_while_another_thread_samples(device, monkeypatch):
+    graphs, plain = [], capture._captured if device == "cuda" else lambda step, _: step
+    monkeypatch.setattr(replay, "DEVICE_TYPES", (device,))
+    monkeypatch.setattr(capture, "_captured", lambda step, place: graphs.append(step) or plain(step, place))
+    model, prompt, results = model_of("llama", device), tokens(device), []
+
+    def meanwhile(_, scores):
+        with ThreadPoolExecutor(1) as pool:
+            results.append(pool.submit(generate, model, prompt).result())
+        return scores
+
+    model.generate(prompt, max_new_tokens=1, do_sample=True, logits_processor=[meanwhile])
+    assert not graphs
+    assert_same(generate(model, prompt, do_sample=True), *results)
+    assert graphs
+
+
 def test_a_mask_with_holes_is_followed(device, captures):
     model, prompt = model_of("llama", device), tokens(device)
     mask = torch.ones_like(prompt)
@@ -108,11 +134,14 @@ def test_each_call_sees_the_model_as_it_is(device, captures):
     assert len(captures) == 2 and error(after.logits[-1], before.logits[-1]) > 0.05
 
 
-def test_threads_generate_at_once(gpu):
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_threads_generate_at_once(do_sample, gpu):
     model, prompts = model_of("llama", gpu), [tokens(gpu, length=length) for length in range(3, 11)]
     expected = [generate(model, prompt, steps=20, disable_compile=True) for prompt in prompts]
     with ThreadPoolExecutor(4) as pool:
         for got, each in zip(
-            pool.map(lambda prompt: generate(model, prompt, steps=20), prompts), expected, strict=True
+            pool.map(lambda prompt: generate(model, prompt, steps=20, do_sample=do_sample), prompts),
+            expected,
+            strict=True,
         ):
             assert_same(got, each)

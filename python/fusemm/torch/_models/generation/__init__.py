@@ -1,5 +1,6 @@
 """`generate` with its decoding steps as a CUDA graph, since the host launches more slowly than the GPU runs."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from transformers import GenerationMixin
 
-from .replay import Replaying
+from . import capture, replay
 
 
 class _Registration:
@@ -33,7 +34,10 @@ def _wrap() -> None:
     def sample(self: Any, input_ids: torch.Tensor, *args: Any, **options: Any) -> Any:
         settings = options.get("generation_config")
         if "_fusemm_generation" in vars(self) and settings is not None and not settings.disable_compile:
-            self = Replaying(self, settings.max_length - input_ids.shape[1] - 1)  # Prefill gives the first token.
-        return plain(self, input_ids, *args, **options)
+            # Prefill gives the first token.
+            self = replay.Replaying(self, settings.max_length - input_ids.shape[1] - 1)
+        is_random = getattr(settings, "do_sample", False) and input_ids.device.type in replay.DEVICE_TYPES
+        with capture.sampling() if is_random else contextlib.nullcontext():
+            return plain(self, input_ids, *args, **options)
 
     GenerationMixin._sample = sample  # type: ignore[method-assign]

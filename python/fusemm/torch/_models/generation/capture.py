@@ -1,10 +1,11 @@
 """Tells whether a step can be replayed from a CUDA graph, and captures it."""
 
+import contextlib
 import functools
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from ..decoder.hooks import has_users_hook
 _TRUSTED = "torch.nn.", "transformers.", "peft.", "fusemm."
 """Their modules keep no state on the host from one step to the next."""
 _aten = torch.ops.aten
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 def structure_of(model: Any) -> Hashable | None:
@@ -44,6 +46,11 @@ def _waits(func: Any, args: Any) -> bool:
     return any(is_mask)
 
 
+def _is_composite(func: Any, device: torch.device) -> bool:
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
+    return func.namespace == "aten" and has_kernel(_COMPOSITE) and not has_kernel(device.type.upper())
+
+
 class HostWatch(TorchDispatchMode):
     """Notes whether values pass between the host and the device, as they do in dynamic RoPE. No graph can hold that."""
 
@@ -52,6 +59,9 @@ class HostWatch(TorchDispatchMode):
         self._device, self.saw_host = device, False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _is_composite(func, self._device):  # In inference mode, `if tensor:` arrives whole, without its read's tag.
+            with self:
+                return func._op_dk(_COMPOSITE, *args, **(kwargs or {}))
         result = func(*args, **(kwargs or {}))
         tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, Tensor)]
         places = {tensor.device == self._device for tensor in tensors if tensor.ndim or "copy" in func.__name__}
@@ -64,6 +74,20 @@ class HostWatch(TorchDispatchMode):
 _capturing = threading.Lock()
 _idle: dict[torch.device, list[torch.cuda.CUDAGraph]] = defaultdict(list)
 """A new graph takes over the memory of one that is done, which nothing else would free."""
+_sampling: list[int] = []
+"""Threads. A capture takes over the GPU's random generator, which then raises an error in any other."""
+
+
+@contextlib.contextmanager
+def sampling() -> Iterator[None]:
+    """Meanwhile, no other thread captures."""
+    with _capturing:
+        _sampling.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        with _capturing:
+            _sampling.remove(threading.get_ident())
 
 
 @functools.cache
@@ -72,11 +96,16 @@ def _stream_of(device: torch.device) -> Any:
     return torch.cuda.Stream(device, priority=-1)
 
 
-def captured(step: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
-    """A function that runs the step, and gives the same tensors each time."""
+def captured(step: Callable[[], Any], device: torch.device) -> Callable[[], Any] | None:
+    """A function that runs the step, and gives the same tensors each time. None while another thread samples."""
+    with _capturing:
+        return None if set(_sampling) - {threading.get_ident()} else _captured(step, device)
+
+
+def _captured(step: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
     graph = torch.cuda.CUDAGraph()
     # Not `torch.cuda.graph`, which waits for the GPU and empties the allocator's cache.
-    with _capturing, torch.cuda.stream(_stream_of(device)):
+    with torch.cuda.stream(_stream_of(device)):
         old = _idle[device].pop() if _idle[device] else None
         graph.capture_begin(None if old is None else old.pool(), capture_error_mode="thread_local")
         try:

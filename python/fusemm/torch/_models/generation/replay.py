@@ -75,7 +75,7 @@ class _Step:
         for name, tensor in self._tensors.items():
             tensor.copy_(inputs[name])
         self._replay = self._replay or capture.captured(self._call, inputs["input_ids"].device)
-        return self._finish(self._replay())
+        return self._finish((self._replay or self._call)())
 
     def _call(self) -> Any:
         with limits.as_in_a_graph():
