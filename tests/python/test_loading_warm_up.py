@@ -1,5 +1,7 @@
 """A model's kernels are compiled while it loads."""
 
+import contextlib
+
 import pytest
 import torch
 from fusemm import _core
@@ -7,6 +9,7 @@ from fusemm.torch import from_pretrained
 from fusemm.torch._models.layers import is_quantized
 from fusemm.torch._models.loading import warm_up
 from fusemm.torch._runtime import recording
+from test_architectures import build
 from tiny_models import tiny_model, tokens
 
 
@@ -34,6 +37,17 @@ def test_the_first_layer_tells_what_prompts_will_need(tmp_path, monkeypatch):
         for length in 1, 7, 23, 40:
             model(tokens(batch=1, length=length))
     assert calls and {call.at_top() for call in calls} <= set(jobs[0])
+
+
+def test_the_model_keeps_nothing_of_those_calls(tmp_path, monkeypatch):
+    build("Qwen3_5ForConditionalGeneration").save_pretrained(tmp_path)
+    offsets, run = [], warm_up.WarmUp._run
+    monkeypatch.setattr(warm_up, "DEVICE_TYPES", ("cpu",))
+    monkeypatch.setattr(warm_up.WarmUp, "_rehearse", lambda *_: None)
+    monkeypatch.setattr(warm_up.WarmUp, "_run", lambda self: run(self) or offsets.append(self._model.model.rope_deltas))
+    monkeypatch.setattr(torch.random, "fork_rng", contextlib.nullcontext)
+    model = from_pretrained(tmp_path, device="cpu", warm_up=8)
+    assert len(offsets[0]) == 2 and model.model.rope_deltas is None
 
 
 @pytest.mark.parametrize(("architecture", "scheme"), [("llama", "int4"), ("qwen3_moe", "fp8"), ("gemma3_text", "fp8")])

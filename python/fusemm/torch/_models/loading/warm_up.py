@@ -3,12 +3,13 @@
 import contextlib
 import contextvars
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from .... import _core
 from ...._warm_up import compile_kernels, samples_of
@@ -47,6 +48,15 @@ def _compile(calls: list[Record], progress: bool) -> None:
     _compiled.update(calls)
 
 
+@contextlib.contextmanager
+def _forgetting_calls(model: nn.Module) -> Iterator[None]:
+    """Some models keep a value from call to call, as Qwen-VL does the offsets of its batch's positions."""
+    before = {part: dict(vars(part)) for part in model.modules() if isinstance(part, PreTrainedModel)}
+    yield
+    for part, attributes in before.items():
+        vars(part).update(attributes)
+
+
 class WarmUp:
     """For calls of up to `most` tokens. It is only a head start, so a model that it cannot call is left alone."""
 
@@ -81,11 +91,12 @@ class WarmUp:
 
     def finish(self) -> None:
         if self._is_wanted():
-            self._rehearse(self._model)
-            for job in self._jobs:
-                job.result()
-            with contextlib.suppress(Exception), torch.no_grad(), torch.random.fork_rng([self._model.device]):
-                self._run()
+            with _forgetting_calls(self._model):
+                self._rehearse(self._model)
+                for job in self._jobs:
+                    job.result()
+                with contextlib.suppress(Exception), torch.no_grad(), torch.random.fork_rng([self._model.device]):
+                    self._run()
         self._compiler.shutdown()
 
     def _is_wanted(self) -> bool:
@@ -112,7 +123,8 @@ class WarmUp:
                 model(tokens)
                 continue
             both = tokens.expand(2, -1)
-            steps = {"max_new_tokens": 6, "min_new_tokens": 6, "num_beams": 1, "pad_token_id": 0}
+            steps: dict[str, Any] = {"max_new_tokens": 6, "min_new_tokens": 6, "num_beams": 1, "pad_token_id": 0}
+            steps["cache_implementation"] = "dynamic"  # A checkpoint's "static" would start torch.compile.
             sampling = {"do_sample": True, "top_p": 0.9, "temperature": 0.7, "repetition_penalty": 1.1}
             model.generate(tokens, attention_mask=torch.ones_like(tokens), **steps, **sampling)
             if length > 1:
