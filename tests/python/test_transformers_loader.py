@@ -1,6 +1,7 @@
 """transformers' own `from_pretrained` and `pipeline`, given a `FusemmConfig`."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import checkpoint_writers as writers
 import pytest
@@ -98,6 +99,26 @@ def test_the_options_of_transformers_are_followed(tmp_path):
     assert (model.config._attn_implementation, model.config.use_cache) == ("sdpa", False)
     assert torch.equal(model.lm_head.weight, tuned.lm_head.weight.half())
     assert from_pretrained(tmp_path / "inner", device="cpu", dtype="auto").dtype == torch.bfloat16
+    with pytest.raises(FileNotFoundError, match=r"model\.other\.safetensors is missing"):
+        from_pretrained(tmp_path / "inner", variant="other")
+
+
+def test_the_callers_config_comes_before_the_files(tmp_path):
+    folder, hub = on_hub(tmp_path)
+    (original := tiny_model()).save_pretrained(folder)
+    edit_config(folder, attn_implementation="unknown")
+    assert quantized_names(from_pretrained(folder, device="cpu", attn_implementation="sdpa"))
+    original.config.rms_norm_eps = 0.5
+    model = from_pretrained("someone/model", device="cpu", config=original.config, use_safetensors=True, **hub)
+    assert model.model.norm.variance_epsilon == 0.5
+
+
+def test_threads_load_at_once(tmp_path):
+    tiny_model("qwen2").save_pretrained(tmp_path)
+    with ThreadPoolExecutor(2) as pool:
+        models = list(pool.map(lambda _: from_pretrained(tmp_path, device="cpu", progress=False), range(4)))
+    assert all(model.lm_head.weight is model.model.embed_tokens.weight for model in models)
+    assert torch.get_default_dtype() == torch.float32
 
 
 def test_a_device_map_is_made_for_the_quantized_size(tmp_path):

@@ -67,7 +67,10 @@ def drop_quantization(config: Any) -> None:
 def resolve(settings: Section, **options: Any) -> tuple[Any, Any, dict[str, Any]]:
     """The model's class, its config, and those of `from_pretrained`'s options that are not the config's."""
     name = str(next(iter(settings.get("architectures", list, [])), ""))
-    config, options = _parse(settings, _model_class(name), options)
+    if (config := copy.deepcopy(options.pop("config", None))) is None:
+        config, options = _parse(settings, _model_class(name), options)
+    elif not isinstance(config, transformers.PreTrainedConfig):
+        raise TypeError(f"config is {config!r}, but must be an object such as AutoConfig.from_pretrained gives")
     drop_quantization(config)
 
     # Where the two disagree, the model type gives the family and `architectures` the head.
@@ -81,9 +84,9 @@ def resolve(settings: Section, **options: Any) -> tuple[Any, Any, dict[str, Any]
     raise settings.error("architectures", f"it must name a class of transformers for {config.model_type}")
 
 
-def skeleton(settings: Section, dtype: torch.dtype) -> Any:
+def skeleton(settings: Section, dtype: torch.dtype, **options: Any) -> Any:
     """On the meta device."""
-    kind, config, _ = resolve(settings)
+    kind, config, _ = resolve(settings, **options)
     with _blamed_on(settings), torch.device("meta"), meta_device_safe_creation_ops():
         return in_type(kind._from_config(copy.deepcopy(config), dtype=dtype), dtype)
 

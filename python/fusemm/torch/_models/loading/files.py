@@ -31,6 +31,8 @@ class Checkpoint(Mapping[str, Tensor]):
             raise self.config.error(_NAMED, "the folder has no such file")
         if variant and not named:
             named = index_of(variant) if (folder / index_of(variant)).exists() else f"model.{variant}.safetensors"
+            if not (folder / named).exists():
+                raise FileNotFoundError(f"{folder / named} is missing, but variant={variant!r} calls for it")
         if named.endswith(".json") or (not named and _is_sharded(self.folder)):
             self._open_shards(named or INDEX)
         else:

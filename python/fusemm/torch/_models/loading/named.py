@@ -1,6 +1,7 @@
 """Has transformers load a checkpoint as the class that it names, from files that it would not find or read alone."""
 
 import os
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from .files import Checkpoint, refuse_gguf
 
 _HUB_OPTIONS = "revision", "token", "cache_dir", "local_files_only", "force_download"
 _AUTOGPTQ = "gptq_model*.safetensors"
+_loading = threading.Lock()
+"""transformers patches its classes while it builds a model. Two loads at once leave tied weights unset for good."""
 
 
 def find_folder(name: str, subfolder: str, hub: dict[str, Any]) -> Path:
@@ -49,11 +52,18 @@ def generation_config(settings: Section) -> Any:
 def load_named(name: str, quantization: FusemmConfig, dtype: Any, options: dict[str, Any]) -> Any:
     if options.pop("trust_remote_code", False):
         raise ValueError("fusemm runs no repository's code. To allow it, give FusemmConfig to an Auto class instead")
+    if "quantization_config" in options:
+        raise TypeError("quantization_config is for transformers' classes. Here, give its options as keywords")
     refuse_gguf(*filter(None, [options.get("gguf_file")]))
     hub, subfolder = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}, options.pop("subfolder", "")
     folder = find_folder(name, subfolder, hub)
+    if not (folder / "config.json").exists() and (folder / "adapter_config.json").exists():
+        raise FileNotFoundError(
+            f"{folder} has an adapter but no config.json. Give FusemmConfig to an Auto class instead"
+        )
     settings = Section.of_file(folder / "config.json")
-    architecture.skeleton(settings, torch.bfloat16)  # It names the file if the class rejects a value.
+    with _loading:
+        architecture.skeleton(settings, torch.bfloat16, **options)  # It names the file if the class rejects a value.
     kind, config, options = architecture.resolve(settings, **options)
     if kind.can_generate():
         options.setdefault("generation_config", generation_config(settings))
@@ -62,7 +72,8 @@ def load_named(name: str, quantization: FusemmConfig, dtype: Any, options: dict[
         config.transformers_weights = Checkpoint(folder, options.get("variant")).files()[0].name
     else:
         place = {"pretrained_model_name_or_path": name, "subfolder": subfolder, "use_safetensors": True, **hub}
-    loaded = kind.from_pretrained(**place, config=config, quantization_config=quantization, dtype=dtype, **options)
+    with _loading:
+        loaded = kind.from_pretrained(**options | place, config=config, quantization_config=quantization, dtype=dtype)
     model = loaded[0] if isinstance(loaded, tuple) else loaded
     vars(model.config).pop("transformers_weights", None)
     model.name_or_path = model.config.name_or_path = name
