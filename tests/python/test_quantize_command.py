@@ -178,7 +178,7 @@ def rename_weights(name):
 
 REFUSALS = {
     "quantized already": (lambda model: quantize(tiny_model(), "int8").save_pretrained(model), ""),
-    "is a GGUF file": (rename_weights("model.gguf"), ""),
+    "is in the GGUF format": (rename_weights("model.gguf"), ""),
     "never pickles": (rename_weights("pytorch_model.bin"), ""),
     "describes an adapter": (lambda model: put(model, "adapter_config.json"), ""),
     f"{UP} holds NaN": (lambda model: edit_tensor(model, UP, lambda x: x * torch.nan), ""),

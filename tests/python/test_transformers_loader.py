@@ -181,15 +181,19 @@ def test_what_is_not_read_is_named(tmp_path):
     model, settings = tiny_model(), FusemmConfig(device="cpu")
     (file := tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
     for load in lambda: from_pretrained(tmp_path), lambda: from_pretrained(file):
-        with pytest.raises(ValueError, match=r"Q4_K_M\.gguf is a GGUF file"):
+        with pytest.raises(ValueError, match=r"Q4_K_M\.gguf is in the GGUF format"):
             load()
-    with pytest.raises(ValueError, match=r"Q4_K_M\.gguf is a GGUF file"):
+    with pytest.raises(ValueError, match=r"Q4_K_M\.gguf is in the GGUF format"):
         Auto.from_pretrained(tmp_path, config=model.config, gguf_file=file.name, quantization_config=settings)
 
     model.config.save_pretrained(tmp_path)
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     with pytest.raises(ValueError, match=r"pytorch_model\.bin is a pickle"):
         Auto.from_pretrained(tmp_path, quantization_config=settings)
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "new", "auto_map": {"AutoConfig": "own.Config"}}))
+    (tmp_path / "config.json").write_text(
+        json.dumps(
+            {"model_type": "new", "architectures": ["LlamaForCausalLM"], "auto_map": {"AutoConfig": "own.Config"}}
+        )
+    )
     with pytest.raises(ValueError, match=r'config\.json: model_type is "new", but .* runs no repository\'s code$'):
         from_pretrained(tmp_path)

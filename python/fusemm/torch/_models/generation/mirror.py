@@ -11,9 +11,8 @@ from ..attention import caches
 
 
 def static_cache(layers: list[Any]) -> Any:
-    cache: Any = object.__new__(
-        StaticCache
-    )  # Its constructor would give sliding windows layers that count on the host.
+    """The class's own constructor would give sliding windows layers that count on the host."""
+    cache: Any = object.__new__(StaticCache)
     cache_utils.Cache.__init__(cache, layers=layers)
     return cache
 
@@ -46,9 +45,10 @@ def length_of(cache: Any) -> int:
     return length
 
 
-def bytes_per_token(cache: Any) -> int:
+def added_bytes(cache: Any, capacity: int) -> int:
+    """What a mirror of that capacity takes beyond the cache as it is."""
     parts = (part for layer in cache.layers if not is_state(layer) for part in (layer.keys, layer.values))
-    return sum(part.nbytes // max(part.shape[2], 1) for part in parts)
+    return sum(part.nbytes // max(part.shape[2], 1) * capacity - part.nbytes for part in parts)
 
 
 class Mirror:

@@ -13,7 +13,7 @@ from . import capture, mirror
 
 DEVICE_TYPES = ("cuda",)
 _FEWEST_STEPS = 4
-"""The first runs eagerly, and the capture takes about as long as two more."""
+"""The capture takes about as long as two eager steps, and one more may come before it."""
 _ROOM, _ALIGNMENT = 1024, 256
 """Tokens. A cache gets so much room, or a quarter of its length, and then moves to a larger one."""
 _CACHE, _MASK = support.CACHE, "attention_mask"
@@ -52,6 +52,14 @@ def _free_bytes(device: torch.device) -> float:
     if device.type != "cuda":
         return float("inf")
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def _capacity(cache: Any, steps: int, device: torch.device) -> int | None:
+    """None if the memory is short."""
+    length = mirror.length_of(cache)
+    capacity = length + min(steps, max(_ROOM, length // 4))
+    capacity += -capacity % _ALIGNMENT
+    return capacity if mirror.added_bytes(cache, capacity) <= _free_bytes(device) / 2 else None
 
 
 class _Step:
@@ -110,28 +118,23 @@ class Replaying:
 
     def _start(self, inputs: dict[str, Any]) -> Any:
         """Runs the first step on a static cache, if the rest are likely to replay."""
-        if not _is_plain_step(inputs) or not takes_static_cache(self._model):
+        model = self._model
+        if not (_is_plain_step(inputs) and takes_static_cache(model)) or not (structure := capture.structure_of(model)):
             return None
-        model, cache, mask = self._model, inputs[_CACHE], inputs.get(_MASK)
-        if (structure := capture.structure_of(model)) is None:
-            return None
+        mask, tokens = inputs.get(_MASK), inputs["input_ids"]
         padding = None if mask is None or mask.all() else mask
-        device, length = inputs["input_ids"].device, mirror.length_of(cache)
-        capacity = length + min(self._count + 1, max(_ROOM, length // 4))
-        capacity += -capacity % _ALIGNMENT
-        held = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers if not mirror.is_state(layer))
         kind, history = (structure, tuple(inputs), padding is None), _HISTORIES.setdefault(model, _History({}, set()))
-        if history.needs_host.get(kind) or capacity * mirror.bytes_per_token(cache) - held > _free_bytes(device) / 2:
+        if history.needs_host.get(kind) or not (capacity := _capacity(inputs[_CACHE], self._count + 1, tokens.device)):
             return None
 
         step = _Step(model, inputs, capacity, padding)
         if kind not in history.needs_host:
-            with capture.HostWatch(device) as watch:
+            with capture.HostWatch(tokens.device) as watch:
                 outputs = step.run_eagerly()
             history.needs_host[kind] = watch.saw_host
         else:
-            outputs = step.replay(inputs) if (kind, len(inputs["input_ids"])) in history.warm else step.run_eagerly()
-        history.warm.add((kind, len(inputs["input_ids"])))
+            outputs = step.replay(inputs) if (kind, len(tokens)) in history.warm else step.run_eagerly()
+        history.warm.add((kind, len(tokens)))
         self._step = None if history.needs_host[kind] else step
         return outputs
 

@@ -38,7 +38,7 @@ def _model_class(name: str) -> Any:
 def _parse(settings: Section, named: Any, options: dict[str, Any]) -> Any:
     """transformers mends old configs only as it reads a file, and takes none with a byte order mark."""
     is_known = settings.values.get("model_type") in transformers.CONFIG_MAPPING
-    if not is_known and named is None:
+    if not is_known and (named is None or "auto_map" in settings):  # Its own code may differ from the named class's.
         release = f"transformers {transformers.__version__}"
         raise settings.error("model_type", f"{release} has no such model, and fusemm runs no repository's code")
     factory = transformers.AutoConfig if is_known else named.config_class

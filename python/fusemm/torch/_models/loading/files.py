@@ -102,7 +102,7 @@ class Checkpoint(Mapping[str, Tensor]):
         # macOS puts a hidden "._" file beside each that it copies, and a killed save may leave links to nothing.
         files = [single] if single.exists() else sorted(filter(Path.exists, self.folder.glob("[!.]*.safetensors")))
         if not files:
-            refuse_gguf(*self.folder.glob("*.gguf"))
+            refuse_gguf(next(self.folder.glob("*.gguf"), None))
             raise FileNotFoundError(f"{single} is missing. fusemm reads only safetensors, never pickles such as *.bin")
         self._listing = files[0] if len(files) == 1 else self.folder
         for file in files:
@@ -116,11 +116,11 @@ def index_of(variant: str) -> str:
     return f"model.safetensors.index.{variant}.json"
 
 
-def refuse_gguf(*files: str | Path) -> None:
-    for file in files:
+def refuse_gguf(file: str | Path | None) -> None:
+    if file is not None:
         raise ValueError(
-            f"{file} is a GGUF file, which fusemm does not read. Load the safetensors checkpoint that it was made "
-            "from, or a GPTQ, AWQ or compressed-tensors one"
+            f"{file} is in the GGUF format, which fusemm does not read. Load the safetensors checkpoint that it was "
+            "made from, or a GPTQ, AWQ or compressed-tensors one"
         )
 
 

@@ -23,7 +23,8 @@ _loading = threading.Lock()
 
 def find_folder(name: str, subfolder: str, hub: dict[str, Any]) -> Path:
     """The folder with config.json. transformers fetches the weights, unless they have AutoGPTQ's name."""
-    refuse_gguf(*[name] * name.lower().endswith(".gguf"))
+    if name.lower().endswith(".gguf"):
+        refuse_gguf(name)
     if not (folder := Path(name).expanduser()).is_dir():
         patterns = [os.path.join(subfolder, pattern) for pattern in ("*config.json", _AUTOGPTQ)]
         try:
@@ -34,7 +35,9 @@ def find_folder(name: str, subfolder: str, hub: dict[str, Any]) -> Path:
             ) from error
     folder = readable(folder / subfolder, "config.json")
     if not (folder / "config.json").exists():
-        refuse_gguf(*folder.glob("*.gguf"), *[name] * ("gguf" in name.rpartition("/")[2].lower()))
+        refuse_gguf(next(folder.glob("*.gguf"), None))
+        if "gguf" in Path(name).name.lower():  # None of a hub's files of that kind were fetched.
+            refuse_gguf(name)
     return folder
 
 
@@ -54,7 +57,7 @@ def load_named(name: str, quantization: FusemmConfig, dtype: Any, options: dict[
         raise ValueError("fusemm runs no repository's code. To allow it, give FusemmConfig to an Auto class instead")
     if "quantization_config" in options:
         raise TypeError("quantization_config is for transformers' classes. Here, give its options as keywords")
-    refuse_gguf(*filter(None, [options.get("gguf_file")]))
+    refuse_gguf(options.get("gguf_file"))
     hub, subfolder = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}, options.pop("subfolder", "")
     folder = find_folder(name, subfolder, hub)
     if not (folder / "config.json").exists() and (folder / "adapter_config.json").exists():

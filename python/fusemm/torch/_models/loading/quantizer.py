@@ -153,7 +153,7 @@ def register() -> None:
         settings = getattr(config, "quantization_config", None) if given is None else given
         if not _is_ours(settings):
             return choose(config, given, *args, **options)
-        refuse_gguf(*filter(None, [options.get("gguf_file")]))
+        refuse_gguf(options.get("gguf_file"))
         architecture.drop_quantization(config)
         config.dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16  # What "auto" gives.
         attention = config._attn_implementation

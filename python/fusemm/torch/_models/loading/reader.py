@@ -10,9 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from ...._formats.layer import FLOATS, CheckpointFormat, Site
+from ...._formats.layer import FLOATS, CheckpointFormat
 from ...._formats.saved import Saved
-from ..._tensors import stored
 from ..._tensors.checks import is_finite
 from ..._tensors.stored import dtype_name
 from .files import Checkpoint
@@ -56,6 +55,7 @@ class Reader:
         checkpoint.rename(_renaming(model, rules, is_ours=isinstance(form, Saved)))
         self._model, self._checkpoint, self._format, self._tensors = model, checkpoint, form, checkpoint.tensors()
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)] or stacking_rules(model)
+        self._quantized = None if form is None else CheckpointSource(checkpoint, form, torch.device("cpu"))
         self._classes = {name: type(module) for name, module in model.named_modules(remove_duplicate=False)}
         # A quantized layer counts as having a weight.
         codes = () if form is None else form.codes
@@ -135,20 +135,10 @@ class Reader:
 
     def _read(self, key: str, shape: tuple[int, ...] | None, dtypes: Sequence[str]) -> Tensor:
         owner, name = _split(key)
-        form = self._format if name == "weight" and (shape is None or len(shape) == 2) else None
-        if form is not None and CheckpointSource(self._checkpoint, form, torch.device("cpu")).is_quantized(owner):
-            return self._dequantized(form, owner, shape)
+        is_matrix = name == "weight" and (shape is None or len(shape) == 2)
+        if is_matrix and self._quantized is not None and self._quantized.is_quantized(owner):
+            return self._quantized.dequantized(owner, shape, self._classes.get(owner, nn.Module))
         return self._tensors.read(key, dtypes, shape)
-
-    def _dequantized(self, form: CheckpointFormat, owner: str, shape: tuple[int, ...] | None) -> Tensor:
-        """For a quantized layer that fits no kernel, such as a router or an embedding."""
-        tensors = self._checkpoint.tensors(f"{owner}.")
-        present = next((name for name in form.codes if name in tensors), None)
-        stored_name = _split(self._checkpoint.stored_key(f"{owner}.{present}"))[0] if present else owner
-        classes = *(base.__name__ for base in self._classes.get(owner, nn.Module).__mro__), "Linear"
-        site = Site(tensors, shape or (), (stored_name, owner), classes)
-        site = site._replace(shape=shape or form.shape_of(site))
-        return stored.read(tensors, form.layer(site), site.shape).weight.dequantize()
 
 
 def _split(key: str) -> tuple[str, str]:

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ...._formats.config import PER_TOKEN, say_coarser
 from ...._formats.gpt_oss import GptOss
@@ -132,9 +132,8 @@ class CheckpointSource:
         try:
             whole = read(tensors, shape)
         except ValueError:
-            if (
-                len(parts) == 2 and not layout.is_interleaved
-            ):  # Only the scales' shape tells that each half has its own.
+            # Only the scales' shape tells that each half has its own.
+            if len(parts) == 2 and not layout.is_interleaved:
                 with suppress(ValueError):
                     return [read(half, (layout.inner, shape[1])) for half in halves(tensors)]
             raise
@@ -163,9 +162,20 @@ class CheckpointSource:
             return True
         return any(key in layer for key in (*SCALES, *self._format.codes) if key != "weight")
 
+    def dequantized(self, name: str, shape: tuple[int, ...] | None, kind: type) -> Tensor:
+        """For a quantized layer that fits no kernel, such as a router. Its writer took it for a linear one."""
+        site = self._site(name, (), kind, nn.Linear)
+        site = site._replace(shape=shape or self._format.shape_of(site))
+        return stored.read(self._layer(name), self._format.layer(site), site.shape).weight.dequantize()
+
     def _read(self, name: str, shape: tuple[int, ...], kind: type = nn.Linear, has_bias: bool = False) -> LinearParams:
+        layer = self._format.layer(self._site(name, shape, kind))
+        return stored.read(self._layer(name), replace(layer, has_bias=has_bias), shape)
+
+    def _site(self, name: str, shape: tuple[int, ...], *kinds: type) -> Site:
         tensors = self._layer(name)
         present = [key for key in (*self._format.codes, *SCALES) if key in tensors]
         stored_name = self._checkpoint.stored_key(f"{name}.{present[0]}").rpartition(".")[0] if present else name
-        site = Site(tensors, shape, (stored_name, name), tuple(base.__name__ for base in kind.__mro__))
-        return stored.read(tensors, replace(self._format.layer(site), has_bias=has_bias), shape)
+        return Site(
+            tensors, shape, (stored_name, name), tuple(base.__name__ for kind in kinds for base in kind.__mro__)
+        )

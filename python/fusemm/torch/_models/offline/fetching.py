@@ -38,7 +38,7 @@ def _fetch(name: str, folder: Path, hub: dict[str, Any]) -> None:
 def open_unquantized(name: str, hub: dict[str, Any]) -> Checkpoint:
     """`hub` has the options of `snapshot_download`."""
     if (path := Path(name).expanduser()).is_file():
-        refuse_gguf(*[name] * (path.suffix.lower() == ".gguf"))
+        refuse_gguf(name if path.suffix.lower() == ".gguf" else None)
         raise ValueError(f"{name} is a file. Give a folder with {CONFIG} and safetensors: fusemm reads no pickles")
     folder = find_folder(name, "", hub)
     if (folder / ADAPTER_CONFIG).exists():
