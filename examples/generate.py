@@ -40,9 +40,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--max-new-tokens", type=int, default=64, metavar="N", help="default: 64")
     parser.add_argument("--chat", action="store_true", help="put the prompt in the model's chat template")
-    parser.add_argument(
-        "--compile", action="store_true", help="on a GPU, compile the decoding step with torch.compile"
-    )
+    parser.add_argument("--compile", action="store_true", help="on a GPU, compile the decoding step with torch.compile")
     arguments = parser.parse_args()
     if arguments.max_new_tokens < 1:
         parser.error("--max-new-tokens must be at least 1")

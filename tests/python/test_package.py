@@ -17,8 +17,8 @@ def python_blocks(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def test_the_readmes_example(capsys):
-    exec(python_blocks("README.md")[0], {})
+def test_the_readmes_layer(capsys):
+    exec(python_blocks("README.md")[1], {})
     shape, error = capsys.readouterr().out.split(" relative error ")
     assert shape == "torch.Size([16, 1024])" and float(error) < 0.01
 

@@ -5,12 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import checkpoint_writers as writers
 import pytest
+import tokenizers
 import torch
 from checkpoint_writers import edit_tensor
 from fusemm import explain
 from fusemm.torch import FusemmConfig, QuantizedLinear, from_pretrained, quantize
 from fusemm.torch._models.decoder import layer as decoder_layer
 from test_architectures import CLASSES, TEXT, build, edit_config, run
+from test_package import python_blocks
 from tiny_models import count_calls, error, on_hub, reference_of, tiny_model, tokens, transformers
 
 Auto = transformers.AutoModelForCausalLM
@@ -47,11 +49,21 @@ def test_a_quantized_checkpoint_on_the_hub_keeps_its_codes(form, tmp_path):
     assert len(quantized_names(model)) == 7 and error(logits(model), logits(plain)) < 1e-4
 
 
-def test_a_pipeline_loads_a_quantized_checkpoint(tmp_path):
-    tokenizers = pytest.importorskip("tokenizers")
-    writers.write(tiny_model(), writers.awq(), tmp_path)
+def save_tokenizer(folder):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(96)}, unk_token="3"))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+
+
+def test_the_readmes_model(tmp_path, capsys):
+    tiny_model(eos_token_id=None).save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
+    exec(python_blocks("README.md")[0].replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tmp_path)), names := {})
+    assert quantized_names(names["model"]) and len(capsys.readouterr().out.split()) == 33
+
+
+def test_a_pipeline_loads_a_quantized_checkpoint(tmp_path):
+    writers.write(tiny_model(), writers.awq(), tmp_path)
+    save_tokenizer(tmp_path)
     settings = {"quantization_config": FusemmConfig()}
     pipeline = transformers.pipeline("text-generation", str(tmp_path), model_kwargs=settings)
     (got,) = pipeline("7", max_new_tokens=3, do_sample=False, return_tensors=True)
