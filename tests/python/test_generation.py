@@ -117,6 +117,24 @@ def test_nothing_is_captured_while_another_thread_samples(device, monkeypatch):
     assert graphs
 
 
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
+def test_a_call_that_stops_early_leaves_no_trace_of_a_further_step(architecture, device, captures):
+    class Tokens(list):
+        put = list.append
+
+        def end(self):
+            pass
+
+    model, results = model_of(architecture, device), []
+    for is_eager in True, False:
+        options = {"streamer": (streamed := Tokens()), "disable_compile": is_eager, "eos_token_id": 3 + 9 * 7}
+        first = generate(model, tokens(device), steps=20, **options)
+        assert len(first.logits) == 5 and torch.equal(torch.column_stack(streamed), first.sequences.cpu())
+        results.append(generate(model, first.sequences, past_key_values=first.past_key_values, disable_compile=True))
+    assert_same(*results)
+    assert len(captures) == 1
+
+
 def test_a_mask_with_holes_is_followed(device, captures):
     model, prompt = model_of("llama", device), tokens(device)
     mask = torch.ones_like(prompt)

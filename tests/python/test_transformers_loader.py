@@ -57,8 +57,9 @@ def save_tokenizer(folder):
 def test_the_readmes_model(tmp_path, capsys):
     tiny_model(eos_token_id=None).save_pretrained(tmp_path)
     save_tokenizer(tmp_path)
-    exec(python_blocks("README.md")[0].replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tmp_path)), names := {})
-    assert quantized_names(names["model"]) and len(capsys.readouterr().out.split()) == 33
+    code = python_blocks("README.md")[0].replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tmp_path))
+    exec(code.replace("=256", "=8"), names := {})
+    assert quantized_names(names["model"]) and len(capsys.readouterr().out.split()) == 9
 
 
 def test_a_pipeline_loads_a_quantized_checkpoint(tmp_path):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import GenerationMixin
+from transformers import GenerationMixin, StoppingCriteriaList
 
 from . import capture, replay
 
@@ -32,12 +32,14 @@ def _wrap() -> None:
 
     @functools.wraps(plain)
     def sample(self: Any, input_ids: torch.Tensor, *args: Any, **options: Any) -> Any:
-        settings = options.get("generation_config")
-        if "_fusemm_generation" in vars(self) and settings is not None and not settings.disable_compile:
-            # Prefill gives the first token.
-            self = replay.Replaying(self, settings.max_length - input_ids.shape[1] - 1)
-        is_random = getattr(settings, "do_sample", False) and input_ids.device.type in replay.DEVICE_TYPES
-        with capture.sampling() if is_random else contextlib.nullcontext():
+        settings = options.get("generation_config") if "stopping_criteria" in options else None
+        with contextlib.ExitStack() as stack:
+            if getattr(settings, "do_sample", False) and input_ids.device.type in replay.DEVICE_TYPES:
+                stack.enter_context(capture.sampling())
+            if "_fusemm_generation" in vars(self) and settings is not None and not settings.disable_compile:
+                steps = settings.max_length - input_ids.shape[1] - 1  # Prefill gives the first token.
+                self = stack.enter_context(contextlib.closing(replay.Replaying(self, steps)))
+                options["stopping_criteria"] = StoppingCriteriaList([*options["stopping_criteria"], self.run_ahead])
             return plain(self, input_ids, *args, **options)
 
     GenerationMixin._sample = sample  # type: ignore[method-assign]

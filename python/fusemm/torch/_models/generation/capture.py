@@ -119,3 +119,25 @@ def _captured(step: Callable[[], Any], device: torch.device) -> Callable[[], Any
 
     weakref.finalize(replay, _idle[device].append, graph)
     return replay
+
+
+class SideStream:
+    """For work that follows all on the current stream, but that a wait for the current stream must not wait for."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def run(self, work: Callable[[], Any]) -> Any:
+        if self._stream is None:
+            return work()
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._stream):
+            return work()
+
+    def join(self) -> None:
+        if self._stream is not None:
+            torch.cuda.current_stream(self._device).wait_stream(self._stream)
+
+    def synchronize(self) -> None:
+        if self._stream is not None:
+            self._stream.synchronize()

@@ -72,6 +72,7 @@ class _Step:
         mask = None if padding is None else masks.extended(padding, capacity)
         self._inputs = inputs | self._tensors | {_CACHE: self._mirror.static, _MASK: mask}
         self._replay: Callable[[], Any] | None = None
+        self._side, self._ahead = capture.SideStream(inputs["input_ids"].device), None
 
     def takes(self, inputs: dict[str, Any]) -> bool:
         return self._mirror.continues(inputs.get(_CACHE)) and _outline(inputs) == self._outline
@@ -80,10 +81,30 @@ class _Step:
         return self._finish(self._call())
 
     def replay(self, inputs: dict[str, Any]) -> Any:
-        for name, tensor in self._tensors.items():
-            tensor.copy_(inputs[name])
+        if (outputs := self._ahead) is not None:
+            self._ahead = None
+            self._side.join()
+            return self._finish(outputs)
+        self._take(inputs)
         self._replay = self._replay or capture.captured(self._call, inputs["input_ids"].device)
         return self._finish((self._replay or self._call)())
+
+    def may_run_ahead(self) -> bool:
+        """A step that is never asked for only writes past the end of the cache. A recurrent state has no such place."""
+        return self._replay is not None and not any(map(mirror.is_state, self._mirror.static.layers))
+
+    def run_ahead(self, inputs: dict[str, Any]) -> None:
+        assert self._replay is not None
+        self._take(inputs)
+        self._ahead = self._side.run(self._replay)
+
+    def close(self) -> None:
+        """Its memory may then go to others."""
+        self._side.synchronize()
+
+    def _take(self, inputs: dict[str, Any]) -> None:
+        for name, tensor in self._tensors.items():
+            tensor.copy_(inputs[name])
 
     def _call(self) -> Any:
         with limits.as_in_a_graph():
@@ -102,6 +123,7 @@ class Replaying:
         self._model, self._count = model, count
         self._step: _Step | None = None
         self._may_start = True
+        self._keywords: dict[str, Any] = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -112,9 +134,27 @@ class Replaying:
             self._may_start = True
             return self._step.replay(inputs)
         # Only after a graph that was of use: otherwise the next step would fare no better.
-        may_start, self._may_start, self._step = self._may_start, False, None
+        may_start, self._may_start = self._may_start, False
+        self.close()
         outputs = self._start(inputs) if may_start and self._count + 1 >= _FEWEST_STEPS else None
         return self._model(**inputs) if outputs is None else outputs
+
+    def _update_model_kwargs_for_generation(self, *args: Any, **options: Any) -> dict[str, Any]:
+        self._keywords = self._model._update_model_kwargs_for_generation(*args, **options)
+        return self._keywords
+
+    def run_ahead(self, input_ids: Tensor, *_: Any, **__: Any) -> bool:
+        """A stopping criterion that never stops. It starts the next step before the loop waits to know whether to."""
+        if self._count > 0 and self._step is not None and self._step.may_run_ahead():
+            inputs = self._model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **self._keywords)
+            if self._step.takes(inputs):
+                self._step.run_ahead(inputs)
+        return False
+
+    def close(self) -> None:
+        if self._step is not None:
+            self._step.close()
+        self._step = None
 
     def _start(self, inputs: dict[str, Any]) -> Any:
         """Runs the first step on a static cache, if the rest are likely to replay."""
