@@ -1,6 +1,7 @@
 """A model's kernels are compiled while it loads."""
 
 import contextlib
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -45,14 +46,27 @@ def test_the_model_keeps_nothing_of_those_calls(tmp_path, monkeypatch):
     monkeypatch.setattr(warm_up, "DEVICE_TYPES", ("cpu",))
     monkeypatch.setattr(warm_up.WarmUp, "_rehearse", lambda *_: None)
     monkeypatch.setattr(warm_up.WarmUp, "_run", lambda self: run(self) or offsets.append(self._model.model.rope_deltas))
-    monkeypatch.setattr(torch.random, "fork_rng", contextlib.nullcontext)
     model = from_pretrained(tmp_path, device="cpu", warm_up=8)
     assert len(offsets[0]) == 2 and model.model.rope_deltas is None
+
+
+@pytest.mark.parametrize("positions", [12, 40])
+def test_it_stays_within_the_models_positions_and_outlives_nan(positions, tmp_path, device, monkeypatch):
+    original = tiny_model("gpt2", max_position_embeddings=positions)
+    original.transformer.ln_f.weight.fill_(torch.nan)
+    original.save_pretrained(tmp_path)
+    monkeypatch.setattr(warm_up, "DEVICE_TYPES", (device,))
+    monkeypatch.setattr(warm_up, "_compile", lambda *_: None)
+    # On the CPU these faults are only exceptions, which it would pass over.
+    monkeypatch.setattr(warm_up, "contextlib", SimpleNamespace(suppress=lambda _: contextlib.nullcontext()))
+    model = from_pretrained(tmp_path, device=device, warm_up=128)
+    assert model(tokens(device)).logits.isnan().all()
 
 
 @pytest.mark.parametrize(("architecture", "scheme"), [("llama", "int4"), ("qwen3_moe", "fp8"), ("gemma3_text", "fp8")])
 def test_after_loading_no_call_compiles(architecture, scheme, tmp_path, gpu, monkeypatch):
     sizes = {"hidden_size": 384, "intermediate_size": 640, "head_dim": 64, "moe_intermediate_size": 128}
+    sizes["max_position_embeddings"] = 4096
     tiny_model(architecture, num_hidden_layers=2, **sizes).save_pretrained(tmp_path)
     monkeypatch.setattr(warm_up, "DEVICE_TYPES", ("cuda",))
     model = from_pretrained(tmp_path, scheme=scheme, warm_up=4096)

@@ -139,7 +139,7 @@ class Replaying:
         outputs = self._start(inputs) if may_start and self._count + 1 >= _FEWEST_STEPS else None
         return self._model(**inputs) if outputs is None else outputs
 
-    def _update_model_kwargs_for_generation(self, *args: Any, **options: Any) -> dict[str, Any]:
+    def _update_model_kwargs_for_generation(self, *args: Any, **options: Any) -> Any:
         self._keywords = self._model._update_model_kwargs_for_generation(*args, **options)
         return self._keywords
 

@@ -22,6 +22,8 @@ _PAST = 24
 """Tokens in the cache. Too many to pass for a decoding step."""
 _PAGE = 64
 _MOST_REQUESTS = 256
+_POSITIONS = "max_position_embeddings", "max_target_positions", "n_positions", "max_seq_len"
+_FEW_STEPS = 10
 
 
 class Scene(NamedTuple):
@@ -33,6 +35,13 @@ class Scene(NamedTuple):
 
 def _tokens(model: Any, batch: int, length: int) -> Tensor:
     return torch.ones(batch, length, dtype=torch.long, device=model.device)
+
+
+def has_positions(model: Any, length: int) -> bool:
+    """For a prompt and a few steps. An index past a table of positions would end all work on the GPU."""
+    config = model.config.get_text_config()
+    most = [getattr(config, key, None) for key in _POSITIONS]
+    return all(length + _FEW_STEPS <= limit for limit in most if isinstance(limit, int) and limit > 0)
 
 
 def padding_of(tokens: Tensor) -> Tensor:
@@ -104,7 +113,7 @@ def scenes(model: Any, most: int) -> Iterator[Scene]:
     apart = {*tower_modules(model), *[model.get_output_embeddings()]} if takes_text else set(model.modules())
     blocks = {(type(block), layer.matmul.shape): (block, layer) for block, layer in _blocks(model) if block in apart}
     yield from (Scene(partial(_alone, *pair), most) for pair in blocks.values())
-    if not takes_text:
+    if not takes_text or not has_positions(model, _PAST):
         return
     yield Scene(partial(prompt, model, 1), most)
     yield Scene(partial(prompt, model, 2), most // 2)

@@ -95,7 +95,8 @@ class WarmUp:
                 self._rehearse(self._model)
                 for job in self._jobs:
                     job.result()
-                with contextlib.suppress(Exception), torch.no_grad(), torch.random.fork_rng([self._model.device]):
+                gpus = {tensor.device for tensor in self._model.buffers() if tensor.is_cuda}
+                with contextlib.suppress(Exception), torch.no_grad(), torch.random.fork_rng(gpus):
                     self._run()
         self._compiler.shutdown()
 
@@ -117,7 +118,10 @@ class WarmUp:
     def _run(self) -> None:
         """PyTorch and its libraries load each of their kernels when it first runs."""
         model = self._model
-        for length in (length for length in _PROMPTS if length <= self._most):
+        if model.main_input_name != "input_ids":
+            return
+        lengths = [length for length in _PROMPTS if length <= self._most and rehearsal.has_positions(model, length)]
+        for length in lengths:
             tokens = torch.ones(1, length, dtype=torch.long, device=model.device)
             if not model.can_generate():
                 model(tokens)
@@ -125,13 +129,14 @@ class WarmUp:
             both = tokens.expand(2, -1)
             steps: dict[str, Any] = {"max_new_tokens": 6, "min_new_tokens": 6, "num_beams": 1, "pad_token_id": 0}
             steps["cache_implementation"] = "dynamic"  # A checkpoint's "static" would start torch.compile.
-            sampling = {"do_sample": True, "top_p": 0.9, "temperature": 0.7, "repetition_penalty": 1.1}
+            sampling = {"do_sample": True, "top_p": 0.9, "temperature": 1.5, "repetition_penalty": 1.1}
+            sampling["remove_invalid_values"] = True  # Sampling from NaN would end all work on the GPU.
             model.generate(tokens, attention_mask=torch.ones_like(tokens), **steps, **sampling)
             if length > 1:
                 model.generate(both, attention_mask=rehearsal.padding_of(both), **steps, do_sample=False)
-        if self._most >= plain.FEWEST_FOR_CUDNN.get():
-            contextvars.copy_context().run(self._run_as_if_long)
+        if lengths and self._most >= plain.FEWEST_FOR_CUDNN.get():
+            contextvars.copy_context().run(self._run_as_if_long, lengths[-1])
 
-    def _run_as_if_long(self) -> None:
+    def _run_as_if_long(self, length: int) -> None:
         plain.FEWEST_FOR_CUDNN.set(0)
-        rehearsal.prompt(self._model, 1, _PROMPTS[-1])
+        rehearsal.prompt(self._model, 1, length)
