@@ -180,6 +180,14 @@ def test_a_checkpoint_may_quantize_no_layer_at_all(tmp_path):
     assert error(logits(model), logits(original)) < 1e-5
 
 
+@pytest.mark.filterwarnings("ignore:Only fusemm will load")
+def test_a_folder_in_fusemms_own_form_loads(tmp_path):
+    (model := quantize(tiny_model("gpt2", torch.bfloat16), "int4")).save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["quantization_config"]["format"] == "fusemm"
+    loaded = Auto.from_pretrained(tmp_path, quantization_config=FusemmConfig(device="cpu"))
+    assert torch.equal(logits(loaded), logits(model))
+
+
 def test_no_layer_is_left_random(tmp_path):
     tiny_model("mixtral").save_pretrained(tmp_path)
     settings = FusemmConfig(device="cpu")
