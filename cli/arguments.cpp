@@ -59,6 +59,7 @@ CLI::Option* add_program(CLI::App& command, Arguments& a) {
              "Where cuDNN may be chosen: nowhere (default), from Blackwell on, from Ampere on");
   command.add_flag("--strict", options.strict,
                    "Fail if any work is left outside the matmul, attention and route steps");
+  command.add_flag("--batch-invariant", options.batch_invariant, "Give a row the same bits in any batch");
   command.add_flag_callback(
       "--no-overlap", [&options] { options.overlap = false; }, "Start no kernel before the one ahead of it ends");
   return program;

@@ -46,6 +46,9 @@ struct Options {
   /// Each weight has packed memory of its own, which any program accepts that lists its parts in the same order and
   /// uses them in the same way.
   std::vector<std::vector<int>> weights;
+  /// Give a row the same bits whatever the token count, its place and the other rows or requests are. Only fusemm's
+  /// own kernels run, and tuning records are not used.
+  bool batch_invariant = false;
 };
 
 /// How far a long job has come.

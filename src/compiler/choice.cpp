@@ -18,9 +18,9 @@ double cautious_us(const plan::Candidate& candidate) {
 }  // namespace
 
 Choice::Choice(const Task& task, const plan::Target& target, std::span<const Backend> backends,
-               std::string_view kernel_prefix, const plan::Pdl& pdl) {
+               std::string_view kernel_prefix, const plan::Pdl& pdl, bool batch_invariant) {
   if (kernel_prefix.starts_with("attention") != (task.attention() != nullptr)) kernel_prefix = "";
-  const plan::Request request{task.step, task.buffers, target, pdl, kernel_prefix};
+  const plan::Request request{task.step, task.buffers, target, pdl, kernel_prefix, batch_invariant};
   if (task.matmul() != nullptr) kernel_prefix_ = kernel_prefix;
   if (task.matmul() == nullptr) {
     ask(backends.front(), request, task.attention() != nullptr ? kernel_prefix : "");

@@ -30,7 +30,7 @@ class Choice {
   /// Maps and attention go to the first back end, and matmuls to all that are not excluded. Only kernels whose text
   /// starts with `kernel_prefix` compete: for attention if it starts with that word, and otherwise for matmuls.
   Choice(const Task& task, const plan::Target& target, std::span<const Backend> backends,
-         std::string_view kernel_prefix, const plan::Pdl& pdl);
+         std::string_view kernel_prefix, const plan::Pdl& pdl, bool batch_invariant = false);
 
   /// Back end by back end, each in its own order of preference. If there is none, `declined` says why.
   const std::vector<Contender>& contenders() const { return contenders_; }

@@ -17,7 +17,8 @@ std::vector<plan::Family> families_for(const Platform& platform, std::string_vie
 
 passes::FuseOptions fusion_options(const Platform& platform, const Options& options) {
   const std::vector<plan::Family> families = families_for(platform, options.kernel);
-  passes::FuseOptions result{.constants = options.constants, .precision = options.precision};
+  passes::FuseOptions result{
+      .constants = options.constants, .precision = options.precision, .batch_invariant = options.batch_invariant};
   result.packing = [families](const plan::WeightUse& use) -> std::optional<plan::Packing> {
     for (const plan::Family& family : families) {
       if (family.packing == nullptr) continue;
@@ -27,7 +28,7 @@ passes::FuseOptions fusion_options(const Platform& platform, const Options& opti
     return std::nullopt;
   };
   result.may_detach_epilogues = !platform.target.is_cpu() && !platform.target.is_hopper() && !options.strict &&
-                                options.backend.empty() && options.kernel.empty();
+                                options.backend.empty() && options.kernel.empty() && !options.batch_invariant;
   // On the CPU too, so that it runs the plan that a GPU would.
   result.takes_attention = [](const ir::AttentionSizes& sizes, int64_t score_factors) {
     return native::attention_refusal(sizes, score_factors).empty();

@@ -85,7 +85,9 @@ plan::Plan fuse_for(const Platform& platform, const ir::Graph& graph, const Opti
     std::vector<plan::BufferId> buffers;
     const Task task = isolate(step, plan, buffers);
     const plan::Pdl pdl{.is_on = options.overlap};
-    return choices.try_emplace(task.identity(), task, platform.target, platform.backends, options.kernel, pdl)
+    return choices
+        .try_emplace(task.identity(), task, platform.target, platform.backends, options.kernel, pdl,
+                     options.batch_invariant)
         .first->second;
   };
   passes::FuseOptions fusion = fusion_options(platform, options);
@@ -121,7 +123,7 @@ std::vector<Call> add_jobs(Lowering& lowering, const std::vector<plan::Step>& st
                                                         static_cast<int>(lowering.jobs.size()));
     calls[i].job = known->second;
     if (!is_new) continue;
-    Choice choice(task, platform.target, platform.backends, options.kernel, pdl);
+    Choice choice(task, platform.target, platform.backends, options.kernel, pdl, options.batch_invariant);
     std::string description = description_of(steps[i], task);
     lowering.jobs.push_back({std::move(task), std::move(choice), std::move(description)});
     require_contender(lowering.jobs.back(), platform);
@@ -166,7 +168,8 @@ Lowering lower(const ir::Graph& graph, Options options, Platform platform) {
   // With PDL a kernel reads packed buffers early, and while packing they are still being written.
   lowering.prepare = add_jobs(lowering, lowering.plan.prepare, {.kernel = options.kernel, .overlap = false});
   lowering.steps = add_jobs(lowering, lowering.plan.steps, options);
-  if (options.use_tuning_records) apply_records(lowering);
+  // A record holds for one bucket of token counts, and may name a kernel that sums in another order.
+  if (options.use_tuning_records && !options.batch_invariant) apply_records(lowering);
   return lowering;
 }
 

@@ -14,9 +14,15 @@ namespace {
 
 constexpr std::array<std::string_view, 4> kBackendNames{"native", "cublaslt", "cudnn", "cpu"};
 
+bool is_vendors(std::string_view backend) { return backend == "cublaslt" || backend == "cudnn"; }
+
 void check(const Options& options) {
   if (!options.backend.empty() && std::ranges::count(kBackendNames, options.backend) == 0) {
     fail("unknown back end '{}'; the back ends are {}", options.backend, join(kBackendNames));
+  }
+  if (options.batch_invariant && is_vendors(options.backend)) {
+    fail("the back end {} is not batch invariant: it chooses its order of summation by the token count",
+         options.backend);
   }
   if (options.cudnn_fusion_level < 0 || options.cudnn_fusion_level > 2) {
     fail("the cuDNN fusion level is {}; it must be 0, 1 or 2", options.cudnn_fusion_level);
@@ -59,6 +65,9 @@ std::vector<Backend> backends_for(const plan::Target& target, const Options& opt
     backends = {{"native", native::offer, "", native::families(target)},
                 {"cublaslt", cublaslt::offer, "", {cublaslt::family(target)}},
                 {"cudnn", cudnn::offer, cudnn_exclusion(options.cudnn_fusion_level, target), {cudnn::family(target)}}};
+  }
+  for (Backend& backend : backends) {
+    if (options.batch_invariant && is_vendors(backend.name)) backend.exclusion = "it is not batch invariant";
   }
   if (options.backend.empty()) return backends;
   if (std::ranges::count(backends, options.backend, &Backend::name) == 0) {

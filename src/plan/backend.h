@@ -82,6 +82,8 @@ struct Request {
   const Target& target;
   Pdl pdl;
   std::string_view kernel;  ///< The start of the name that the user asked for, if any.
+  /// Every candidate must sum a row in one order, which is the same for all counts of rows and of requests.
+  bool batch_invariant = false;
 };
 
 /// A back end is one function, `fusemm::<name>::offer`, declared in backends/<name>/backend.h. It needs no GPU.

@@ -106,7 +106,7 @@ TuningReport tune_on(Platform platform, const Timer& timer, const ir::Graph& gra
   TuningReport report = tuner.run();
 
   // The best of a forced few would displace the best of all.
-  const bool is_forced = !options.backend.empty() || !options.kernel.empty();
+  const bool is_forced = !options.backend.empty() || !options.kernel.empty() || options.batch_invariant;
   if (!tune_options.record || is_forced || tuner.winners().empty()) return report;
   try {
     add_records(tuning_file(), tuner.winners());

@@ -38,6 +38,8 @@ struct FuseOptions {
   bool has_fixed_epilogues = false;
   /// A library may be so much faster than the kernels that fuse, that a map after it wins.
   bool may_detach_epilogues = false;
+  /// Whatever changes a rounding must be decided alike for every count of rows.
+  bool batch_invariant = false;
   /// A matmul that is refused is fused with less, if it is gated, reduces blocks or has its epilogue blamed.
   std::function<Refusal(const plan::Step&, const plan::Plan&)> refusal;
   /// A step's time on its best kernel, or nothing if it has none. Without this, no map is merged into a matmul.
