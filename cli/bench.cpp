@@ -51,12 +51,12 @@ void fail_if_any(const std::vector<std::string>& failures) {
 /// Times each back end by way of `measure`, printing and saving the rows as they come.
 void compare_backends(const std::string& path, const std::function<void(const bench::Listener&)>& measure) {
   constexpr const char* kRow = "{:<18} {:<17} {:<9} {:>10} {:>8} {:>9}  {}";
-  CsvFile csv(path, "family,case,backend,us,relative_error");
+  CsvFile csv(path, "family,case,backend,us,relative_error,kernel");
   std::vector<std::string> failures;
   bool has_heading = false;
   const auto add_row = [&](const bench::Result& r) {
     if (r.us > 0) {
-      csv.add({r.family, r.name, r.backend, time_cell(r.us), error_cell(r.relative_error)});
+      csv.add({r.family, r.name, r.backend, time_cell(r.us), error_cell(r.relative_error), r.kernel});
       csv.save();
       if (!has_heading) print(format(kRow, "family", "case", "back end", "us", "of limit", "error", "kernel"));
       has_heading = true;

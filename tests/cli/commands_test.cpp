@@ -225,11 +225,13 @@ TEST_F(CompileCommand, FillsTheCacheAndDumps) {
 }
 
 TEST_F(BenchCommand, WritesARowForEachCase) {
-  write("s.csv", "case,family\r\n2x16x32,bf16\r\n\r\n1x2x3x4,prefill\r\n3x8x130,w4a8\r\n");
+  write("s.csv", "case,family\r\n2x16x32,bf16\r\n\r\n1x2x3x4,prefill\r\n3x8x130,w4a8\r\n2x128x128,mlp_fp8_block\r\n");
   EXPECT_THAT(succeeds("bench --suite s.csv --device cpu --csv rows"), HasSubstr("not built: prefill"));
-  EXPECT_THAT(read("rows"), testing::MatchesRegex("family,case,backend,us,relative_error\n"
-                                                  "bf16,2x16x32,cpu,[0-9.]+,[0-9.]+e-03\n"
-                                                  "w4a8,3x8x130,cpu,[0-9.]+,[0-9.]+e-03\n"));
+  EXPECT_THAT(read("rows"), testing::MatchesRegex("family,case,backend,us,relative_error,kernel\n"
+                                                  "bf16,2x16x32,cpu,[0-9.]+,[0-9.]+e-03,interpreted\n"
+                                                  "mlp_fp8_block,2x128x128,cpu,[0-9.]+,[0-9.]+e-03,"
+                                                  "interpreted \\+ interpreted \\+ interpreted\n"
+                                                  "w4a8,3x8x130,cpu,[0-9.]+,[0-9.]+e-03,interpreted\n"));
   succeeds("bench job.hlo --constant 1 --device cpu --csv rows");
   EXPECT_THAT(read("rows"), HasSubstr("\nprogram,job.hlo,cpu,"));
 }
@@ -259,7 +261,7 @@ TEST_F(GpuCommands, RunTuneAndBenchTheMainJob) {
   EXPECT_THAT(succeeds("tune job.hlo --constant 1 --all"), Mentions("[winner]", "[cost model]"));
   EXPECT_TRUE(exists("cache/tuning.json"));
   succeeds("bench job.hlo --constant 1 --backend native --csv rows");
-  EXPECT_THAT(read("rows"), HasSubstr("program,job.hlo,native,"));
+  EXPECT_THAT(read("rows"), testing::ContainsRegex("program,job.hlo,native,[^,]+,[^,]+,(tiled|streamed|mma) "));
 }
 
 }  // namespace
