@@ -5,6 +5,8 @@
 
 namespace fusemm::device {
 
+inline constexpr int64 kWatchdogCycles = 4'000'000'000;
+
 /// The same shared address in another block of the cluster.
 DEVICE uint32 in_block(uint32 address, int rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
@@ -52,7 +54,7 @@ class Barrier {
   DEVICE void wait(uint32 parity) {
 #ifdef FUSEMM_WATCHDOG
     for (const int64 start = clock64(); !is_complete(parity);) {
-      if (clock64() - start > 4'000'000'000) __trap();
+      if (clock64() - start > kWatchdogCycles) __trap();
     }
 #else
     asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }" ::"r"(
@@ -74,6 +76,19 @@ class Barrier {
  private:
   uint64 state_;
 };
+
+/// Returns once other blocks have brought a counter in global memory to `count`, with what they wrote before.
+DEVICE void await_count(const uint32* counter, uint32 count) {
+  ROLLED
+  for ([[maybe_unused]] const int64 start = clock64();;) {
+    uint32 seen;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+    if (seen == count) return;
+#ifdef FUSEMM_WATCHDOG
+    if (clock64() - start > kWatchdogCycles) __trap();
+#endif
+  }
+}
 
 /// Writes to another block's shared memory, and counts the bytes on its barrier.
 DEVICE void send(uint32 address, uint2 words, uint32 barrier) {

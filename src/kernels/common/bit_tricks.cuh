@@ -46,12 +46,29 @@ DEVICE uint32 twice(float value) {
   return T::encode_pair(value, value);
 }
 
+/// The same for a power of two in T's normal range. A constant then becomes an immediate, and needs no conversion.
+template <class T>
+DEVICE uint32 twice_power(float value) {
+  const uint32 bits = __float_as_uint(value) >> 16;
+  return (kSame<T, bf16> ? bits : (bits & 0x8000) | ((bits & 0x7f80) - (112 << 7)) << 3) * 0x00010001;
+}
+
 template <class T>
 DEVICE uint32 fma_pairs(uint32 a, uint32 b, uint32 c) {
   if constexpr (kSame<T, bf16>) {
     asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
   } else {
     asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
+  }
+  return a;
+}
+
+/// Limits the magnitudes of two bf16 numbers. NaN becomes the limit.
+DEVICE uint32 clamp_pairs(uint32 a, uint32 limit) {
+  if constexpr (FUSEMM_ARCH >= 860) {
+    asm("min.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(limit));
+  } else {
+    asm("min.bf16x2 %0, %0, %1; max.bf16x2 %0, %0, %2;" : "+r"(a) : "r"(limit), "r"(limit ^ 0x80008000));
   }
   return a;
 }

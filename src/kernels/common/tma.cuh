@@ -49,6 +49,15 @@ DEVICE void tma_load(uint32 destination, const TensorMap& map, int4 at, Barrier&
       : "memory");
 }
 
+/// Of adjacent bytes, which need no map.
+DEVICE void bulk_load(uint32 destination, const void* source, int bytes, Barrier& barrier, uint64 policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(destination),
+      "l"(source), "r"(bytes), "r"(barrier.address()), "l"(policy)
+      : "memory");
+}
+
 /// Brings a box as far as L2.
 DEVICE void tma_prefetch(const TensorMap& map, TmaCoordinates at, uint64 policy) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(&map),

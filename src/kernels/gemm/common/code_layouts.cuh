@@ -42,10 +42,11 @@ class FragmentOrder {
     return (chunk / 128 * kUnits + line) * kUnitBytes + chunk % 128 * 16;
   }
 
-  DEVICE FragmentOrder(int first_row, uint32 thread) : strip_(first_row / kStripRows), thread_(thread) {}
+  DEVICE FragmentOrder(int first_row, uint32 thread)
+      : start_(pinned(first_row / kStripRows * kUnits * kUnitBytes + thread * sizeof(Unit))) {}
 
   DEVICE Unit read(const char* part, int unit) const {
-    return reinterpret_cast<const Unit*>(part + (strip_ * kUnits + unit) * kUnitBytes)[thread_];
+    return *reinterpret_cast<const Unit*>(part + unit * kUnitBytes + start_);
   }
 
   static DEVICE WordSide word(const Unit& unit, int i, int row) { return {unit.word[i], row}; }
@@ -53,8 +54,7 @@ class FragmentOrder {
  private:
   static constexpr int kUnitBytes = 2048;
 
-  int strip_;
-  uint32 thread_;
+  uint32 start_;
 };
 
 /// Elements as the caller keeps them, in swizzled lines along K. A line is cut into chunks of 16 bytes. `Alike`

@@ -7,6 +7,7 @@
 //   kGain                     a power of two by which its results are too large, or its negative
 //   decode(word, side, half)  the word's register 2 * half + side, which holds (code - zero) * kGain exactly
 //   set_zero(zero)            if its codes are integers: the zero point of one group
+//   masked(word, side, half)  if so, the register before its FMA, in which signed codes count from the lowest
 //   set_table(number_at)      if they are places in a table. Its `gain` and `inverse_gain` then stand for kGain
 #pragma once
 
@@ -39,12 +40,14 @@ struct Int4ToHalf {
   }
 
   DEVICE uint32 decode(uint32 word, int side, int half) const {
+    const uint32 factor = kBf16 ? (side == 0 ? 0x7e807e80 : 0x7c807c80) : (side == 0 ? 0x3c003c00 : 0x2c002c00);
+    return fma_pairs<T>(masked(word, side, half), factor, addends[side]);
+  }
+
+  static DEVICE uint32 masked(uint32 word, int side, int half) {
     constexpr uint32 kExponent = kBf16 ? 0 : 0x64006400;
     const uint32 shift = 4 * side;
-    const uint32 bits =
-        mask_and_flip(word >> 8 * half, 0x000f000f << shift, kExponent | (Signed ? 0x00080008 << shift : 0));
-    const uint32 factor = kBf16 ? (side == 0 ? 0x7e807e80 : 0x7c807c80) : (side == 0 ? 0x3c003c00 : 0x2c002c00);
-    return fma_pairs<T>(bits, factor, addends[side]);
+    return mask_and_flip(word >> 8 * half, 0x000f000f << shift, kExponent | (Signed ? 0x00080008 << shift : 0));
   }
 };
 
@@ -63,9 +66,12 @@ struct Int8ToHalf {
                    : 0xe400e400 + zero * 0x00010001;
   }
 
-  DEVICE uint32 decode(uint32 word, int side, int) const {
-    const uint32 bits = pick_bytes(word ^ (Signed ? 0x80808080 : 0), kBf16 ? 0 : 0x64, side == 0 ? 0x4140 : 0x4342);
-    return fma_pairs<T>(bits, kBf16 ? 0x7f007f00 : 0x3c003c00, addend);
+  DEVICE uint32 decode(uint32 word, int side, int half) const {
+    return fma_pairs<T>(masked(word, side, half), kBf16 ? 0x7f007f00 : 0x3c003c00, addend);
+  }
+
+  static DEVICE uint32 masked(uint32 word, int side, int) {
+    return pick_bytes(word ^ (Signed ? 0x80808080 : 0), kBf16 ? 0 : 0x64, side == 0 ? 0x4140 : 0x4342);
   }
 };
 
@@ -93,7 +99,7 @@ struct E2m1ToHalf {
 
   static DEVICE uint32 decode(uint32 word, int side, int half) {
     const uint32 tiny = kBf16 ? tiny_bf16(word, side, half) : tiny_f16(word, side, half);
-    return Rescales ? multiply_pairs<T>(tiny, twice<T>(1 / kTiny)) : tiny;
+    return Rescales ? multiply_pairs<T>(tiny, twice_power<T>(1 / kTiny)) : tiny;
   }
 
  private:

@@ -43,7 +43,7 @@ class StageDecoder {
 
   /// `first_row` and `thread` are as code_layouts.cuh has them.
   DEVICE StageDecoder(const Pipeline& pipeline, const auto& arguments, int first_row, uint32 thread)
-      : pipeline_(pipeline), codes_(first_row, thread), row_(first_row + static_cast<int>(thread / 4 * 2)) {
+      : pipeline_(pipeline), codes_(first_row, thread), row_(pinned(first_row / 2 + thread / 4) * 2) {
     if constexpr (kHasTable) read_tables(arguments);
   }
 
@@ -61,14 +61,8 @@ class StageDecoder {
         if (k % kUnitK == 0 && k + kUnitK < C::kTileK) read_codes(repeat, unit + 1);
         UNROLL
         for (int r = 0; r < kRegistersPerWord; ++r) {
-          const Row& row = rows_[repeat][r % 2];
           const WordSide at = codes_.word(units_[repeat][unit % 2], k % kUnitK / kWordK, r % 2);
-          uint32 weights = row.decoder.decode(at.word, at.side, r / 2);
-          UNROLL
-          for (int term = 0; term < kZeroTerms; ++term)
-            weights = fma_pairs<Activation>(weights, twice<Activation>(1), row.minus_zero[term]);
-          if constexpr (kScalesWeights) weights = scalings_[repeat].apply(weights, r % 2, row.offset);
-          batch[repeat][w / kWordsPerMma][w % kWordsPerMma * 2 + r] = weights;
+          batch[repeat][w / kWordsPerMma][w % kWordsPerMma * 2 + r] = decode_register(repeat, r, at);
         }
       }
     }
@@ -84,6 +78,21 @@ class StageDecoder {
   DEVICE float sum_factor(int repeat) const { return kScalesWeights ? 1 / Scaling::kGain : inverse_gain(repeat); }
 
  private:
+  /// A word's `r`-th.
+  DEVICE uint32 decode_register(int repeat, int r, WordSide at) const {
+    const Row& row = rows_[repeat][r % 2];
+    if constexpr (kScalesWeights && requires { &Scaling::apply_to_masked; }) {
+      return scalings_[repeat].apply_to_masked(Decoder::masked(at.word, at.side, r / 2), at.side, r % 2);
+    } else {
+      uint32 weights = row.decoder.decode(at.word, at.side, r / 2);
+      UNROLL
+      for (int term = 0; term < kZeroTerms; ++term)
+        weights = fma_pairs<Activation>(weights, twice_power<Activation>(1), row.minus_zero[term]);
+      if constexpr (kScalesWeights) weights = scalings_[repeat].apply(weights, r % 2, row.offset);
+      return weights;
+    }
+  }
+
   DEVICE void read_tables(const auto& arguments) {
     UNROLL
     for (int part = 0; part < Tile::kParts; ++part) {

@@ -12,6 +12,18 @@ struct Raster {
   Divisor tiles_per_batch, tiles_per_group, group, last_group;
 };
 
+/// Stream-K, for a last wave that has fewer tiles than there are clusters. Each of its tiles has an *owner*, which does
+/// all of K but a tail. The tails are laid end to end, and cut into equal shares for the *helpers*. Owners so stay in
+/// step along K, as whole tiles do, and find their common operands in L2.
+///
+/// The helpers are the first clusters, and wait for no other. Blocks start in order, so an owner never waits for one
+/// that has no place to run.
+struct StreamK {
+  unsigned whole_tiles;
+  int shared_tiles, helpers;
+  Divisor tail, share;  ///< In stages.
+};
+
 /// A cluster is the blocks that take a place in the raster together, be it the hardware's or a column of the grid. It
 /// has `split` parts of K, and for each `cluster_m` by `cluster_n` tiles, whose common operands may be multicast.
 struct TileGrid {
@@ -21,7 +33,8 @@ struct TileGrid {
   Divisor split, multicast_blocks, cluster_m;
   int cluster_n;
   Raster raster;
-  /// For experts: the tokens that a cluster takes, the clusters that span the weights, and those of the launch.
+  StreamK stream_k;
+  /// The tokens that a cluster takes, the clusters that span the weights, and those of the launch.
   Divisor cluster_tokens, strips, clusters;
 };
 

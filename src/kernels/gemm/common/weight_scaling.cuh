@@ -19,7 +19,7 @@ struct OneFactor {
 
   static DEVICE OneFactor of(const auto& scales, float undo) {
     if constexpr (kSame<T, bf16> && kSame<decltype(scales), const Run<bf16, 2>&>) {
-      return {multiply_pairs<T>(scales.word[0], twice<T>(undo))};
+      return {multiply_pairs<T>(scales.word[0], twice_power<T>(undo))};
     } else {
       return {T::encode_pair(scales[0] * undo, scales[1] * undo)};
     }
@@ -55,13 +55,45 @@ struct TwoFactors {
   }
 };
 
+/// For symmetric integers in bf16, which count from a power of two. That times the scale is exact, so one FMA takes
+/// masked codes to scaled weights, with the same single rounding. Masked codes are subnormal, so the factor is huge,
+/// and must be capped like that of MXFP4 below.
+template <int Bits>
+struct SymmetricFactor {
+  static constexpr float kGain = 0x1p-12F, kCap = 64;
+
+  uint32 factors[1];
+
+  static DEVICE SymmetricFactor of(const auto& scales, float) { return {clamp_pairs(rounded(scales), twice_power<bf16>(kCap))}; }
+  static DEVICE bool is_capped(const auto& scales) { return of(scales, 1).factors[0] != rounded(scales); }
+  static DEVICE uint32 rest_of(float scale) { return twice<bf16>(fabsf(scale) <= kCap ? 1 : fabsf(scale) / kCap); }
+
+  /// In place of `apply`.
+  DEVICE uint32 apply_to_masked(uint32 codes, int side, int row) const {
+    const auto scale_times = [&](float power) {
+      return both_halves(multiply_pairs<bf16>(factors[0], twice_power<bf16>(power)), row);
+    };
+    return fma_pairs<bf16>(codes, scale_times(Bits == 4 && side == 1 ? 0x1p117F : 0x1p121F),
+                           scale_times(-kGain * (1 << (Bits - 1))));
+  }
+
+ private:
+  static DEVICE uint32 rounded(const auto& scales) {
+    if constexpr (kSame<decltype(scales), const Run<bf16, 2>&>) {
+      return scales.word[0];
+    } else {
+      return bf16::encode_pair(scales[0], scales[1]);
+    }
+  }
+};
+
 /// An e4m3 scale is small enough to undo all but 2^-8 of e2m1's gain. There can be no offset.
 template <class T>
 struct Nvfp4Factor : OneFactor<T> {
   static constexpr float kGain = 0x1p-8F;
 
   static DEVICE Nvfp4Factor of(const Run<e4m3, 2>& scales, float undo) {
-    return {multiply_pairs<T>(Fp8ToHalf<T, e4m3>::decode(scales.word[0], 0, 0), twice<T>(kGain * undo))};
+    return {multiply_pairs<T>(Fp8ToHalf<T, e4m3>::decode(scales.word[0], 0, 0), twice_power<T>(kGain * undo))};
   }
 };
 

@@ -17,6 +17,7 @@ struct Accumulators {
   Fragment fragments[C::kRepeatsM][kRepeatsN];
 
   /// Accumulator `i` of one repeat along M, as if one instruction spanned all the rows of B.
+  DEVICE auto& at(int repeat, int i) { return fragments[repeat][i / (C::kWgmmaN / 2)][i % (C::kWgmmaN / 2)]; }
   DEVICE auto at(int repeat, int i) const { return fragments[repeat][i / (C::kWgmmaN / 2)][i % (C::kWgmmaN / 2)]; }
 };
 

@@ -48,12 +48,12 @@ class Pipeline {
   }
 
   DEVICE int stage() const { return stage_; }
-  DEVICE char* a_tile() const { return memory_ + stage_ * kStageBytes + C::B::kBytes; }
+  DEVICE char* a_tile() const { return b_tile() + C::B::kBytes; }
   DEVICE uint32 a() const { return b() + C::B::kBytes; }
-  DEVICE uint32 b() const { return shared_address(memory_) + stage_ * kStageBytes; }
+  DEVICE uint32 b() const { return tile_; }
   DEVICE uint32 a_origin() const { return origin_ + C::B::kBytes / 16; }
   DEVICE uint32 b_origin() const { return origin_; }
-  DEVICE char* b_tile() const { return memory_ + stage_ * kStageBytes; }
+  DEVICE char* b_tile() const { return static_cast<char*>(__cvta_shared_to_generic(tile_)); }
   /// The barrier on which TMA's loads land, and the one for which consumers wait.
   DEVICE Barrier& landed() const { return barriers_.full[stage_]; }
   DEVICE Barrier& full() const { return barriers_.full[(C::A::kReordersTokens ? kMostStages / 2 : 0) + stage_]; }
@@ -79,10 +79,12 @@ class Pipeline {
   }
 
   DEVICE void advance() {
+    tile_ += kStageBytes;
     origin_ += kStageBytes / 16;
     if (++stage_ == stages_) {
       stage_ = 0;
-      origin_ = origin_of(shared_address(memory_));
+      tile_ = shared_address(memory_);
+      origin_ = origin_of(tile_);
       phase_ ^= 1;
     }
   }
@@ -95,7 +97,7 @@ class Pipeline {
   uint32 peer_empty_;
   int stage_ = 0;
   uint32 phase_ = 0;
-  uint32 origin_ = origin_of(shared_address(memory_));
+  uint32 tile_ = shared_address(memory_), origin_ = origin_of(tile_);
 };
 
 }  // namespace fusemm::device

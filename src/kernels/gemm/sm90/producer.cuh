@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/gemm/sm90/gather.cuh"
+#include "kernels/gemm/sm90/partial_sums.cuh"
 
 namespace fusemm::device {
 
@@ -107,6 +108,7 @@ class Producer {
         if (work_.k_steps() - step == s_.pdl_trigger_steps) pdl_trigger();
         fill(pipeline, step);
       }
+      if constexpr (C::kStreamK) PartialSums<C>(s_, scheduler_.partials(index)).load(pipeline);
     }
     await_peers(pipeline);
   }

@@ -11,7 +11,7 @@
 namespace fusemm::device {
 
 inline constexpr int kMostStages = 24;
-inline constexpr int kBarrierBytes = 8 * (2 * kMostStages + 15);  ///< And the other small things in the header.
+inline constexpr int kBarrierBytes = 8 * (2 * kMostStages + 17);  ///< And the other small things in the header.
 
 inline constexpr int kFinishBarrier = 15;  ///< The consumers', for the grid's maxima.
 
@@ -39,6 +39,8 @@ struct Schedule {
   /// The stages of weights that are brought into L2 once the kernel before has ended. The pipeline is full by then, and
   /// the memory would idle until a stage is free. Any sooner they would hold up that kernel's end.
   int prefetch_steps;
+  char* partial_sums;  ///< Of stream-K, with a count of the warps that have written those of each tile.
+  unsigned* arrivals;
   PrologueParams prologue;
   unsigned prefetch_cycles;  ///< During the prologue, from one of a block's stages of weights to the next.
 };

@@ -66,6 +66,16 @@ DEVICE void write_results(const Accumulators<C>& acc, int warpgroup, Tile tile, 
   }
 }
 
+/// Sends the accumulators of a part of K to the tile's owner, or adds those of its helpers. Returns whether they are
+/// now the whole sums.
+template <class C>
+DEVICE bool gather_sums(Accumulators<C>& acc, Pipeline<C>& pipeline, const Schedule& schedule, Partials partials) {
+  const PartialSums<C> sums(schedule, partials);
+  if (partials.is_sent) sums.send(acc);
+  sums.add_to(acc, pipeline);
+  return !partials.is_sent;
+}
+
 template <class C, class E>
 DEVICE void tiled(const OperandMaps<C>& operands, const Schedule& schedule, const typename E::Arguments& arguments,
                   const ResultMaps<C>& results) {
@@ -75,6 +85,7 @@ DEVICE void tiled(const OperandMaps<C>& operands, const Schedule& schedule, cons
     PipelineBarriers pipeline;
     Barrier vectors_ready, vectors_used;
     Tile tile;  ///< That of the vectors.
+    Partials partials;
     typename C::Scheduler::Table scheduler;
     typename C::Scales::Buffers scales;
     TileVectors<E, C::kTransposed ? kRowsB : kRowsA, C::kTransposed ? kRowsA : kRowsB> vectors;
@@ -121,6 +132,9 @@ DEVICE void tiled(const OperandMaps<C>& operands, const Schedule& schedule, cons
           pdl_wait();
           shared.vectors_used.wait(parity ^ 1);
           if (thread == 0) shared.tile = work.tile.of_result<C>();
+          if constexpr (C::kStreamK) {
+            if (thread == 0) shared.partials = scheduler.partials(index);
+          }
           shared.vectors.fill(arguments, work.tile.of_result<C>(), thread, C::kVectorThreads);
           shared.vectors_ready.arrive();
         });
@@ -139,7 +153,8 @@ DEVICE void tiled(const OperandMaps<C>& operands, const Schedule& schedule, cons
       Accumulators<C> acc;
       multiply(acc, pipeline, scales, arguments, warpgroup, scheduler.steps(index));
       shared.vectors_ready.wait(parity);
-      write_results(acc, warpgroup, shared.tile, shared.vectors, epilogue, staging, arguments);
+      if (!C::kStreamK || gather_sums(acc, pipeline, schedule, shared.partials))
+        write_results(acc, warpgroup, shared.tile, shared.vectors, epilogue, staging, arguments);
       shared.vectors_used.arrive();
     }
     epilogue.finish(kConsumerThreads, kFinishBarrier);

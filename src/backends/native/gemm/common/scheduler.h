@@ -23,13 +23,12 @@ struct ExpertRows {
   int64_t table_bytes() const { return 12 * (experts + 2) + 32; }
 };
 
-/// The members of a generated `struct Config` that choose its scheduler. `by_strips` is for experts with few tokens.
-inline std::string scheduler_source(const std::optional<ExpertRows>& rows, bool by_strips) {
-  const std::string_view grouped = by_strips ? "Strip" : "Grouped";
+/// The members of a generated `struct Config` that choose its scheduler, such as "Dense".
+inline std::string scheduler_source(const std::optional<ExpertRows>& rows, std::string_view scheduler) {
   const std::string text = format(
       "static constexpr int kExperts = {};\nstatic constexpr bool kMasked = {}, kGathers = {};\n"
       "using Scheduler = {}Scheduler<Config>;\n",
-      rows ? rows->experts : 0, rows && rows->masked, rows && !rows->token.empty(), rows ? grouped : "Dense");
+      rows ? rows->experts : 0, rows && rows->masked, rows && !rows->token.empty(), scheduler);
   if (!rows) return text;
   return text + format(
                     "static DEVICE int count(const Arguments& p, int batch) {{ return {}; }}\n"

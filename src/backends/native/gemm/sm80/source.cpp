@@ -38,7 +38,8 @@ std::string configuration(const Problem& problem, const Variant& variant, const 
       variant.weight_rows, variant.tokens, variant.tile_k, variant.fragments(), layout.batch_mmas, variant.weight_warps,
       variant.token_warps, variant.teams, layout.header_bytes, layout.stage_bytes, layout.stages, layout.promoted,
       !problem.expert_rows, problem.combine.has_value(), loads_early(problem), problem.widens_fp8());
-  text += scheduler_source(problem.expert_rows, /*by_strips=*/variant.tokens <= 32 || problem.combine);
+  const std::string_view grouped = variant.tokens <= 32 || problem.combine ? "Strip" : "Grouped";
+  text += scheduler_source(problem.expert_rows, problem.expert_rows ? grouped : "Dense");
   text += weights_source(problem, code_layout(problem, layout));
   text += supplied_values_source("TokenScale", problem.token_scales);
   text += format(

@@ -216,7 +216,7 @@ std::string name_of(const Config& config, const Layout& layout) {
       config.weight_rows(), config.tile_k, config.consumers,
       tiled ? format("transpose={}", config.transposed ? "on" : "off") : format("residents={}", config.blocks_per_sm),
       config.weight_multicast(), config.token_multicast(),
-      tiled ? format("swizzle={}", config.raster_group) : format("split={}", config.split), layout.stages);
+      tiled ? format("swizzle={}{}", config.raster_group, config.stream_k ? " stream-k" : "") : format("split={}", config.split), layout.stages);
 }
 
 }  // namespace fusemm::native::sm90

@@ -25,6 +25,7 @@ struct Variant {
   int mma_m() const { return 64 * repeats_m * consumers; }
   int tokens() const { return transposed ? mma_n : mma_m(); }
   int weight_rows() const { return transposed ? mma_m() : mma_n; }
+  int partial_sum_bytes() const { return 4 * mma_m() * mma_n; }
   int threads() const { return 128 * (consumers + 1); }
   bool operator==(const Variant&) const = default;
 };
@@ -33,6 +34,7 @@ struct Variant {
 struct Config : Variant {
   int cluster_m = 1, cluster_n = 1, split = 1;
   int raster_group = 16;  ///< The `swizzle` option: in tiles of A, but with experts in tiles of tokens.
+  bool stream_k = false;  ///< Whether `tiled` may share out its last wave.
   int most_stages = device::kMostStages;
 
   int token_multicast() const { return transposed ? cluster_m : cluster_n; }

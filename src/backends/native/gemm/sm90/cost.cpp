@@ -73,8 +73,9 @@ class Estimate {
         steps_(static_cast<double>(ceil_div(layout.k_steps, config.split))),
         sms_(std::floor(problem.target.sm_count * gpu_model(problem.target).usable_share.at(config.cluster_size()))),
         rounds_(std::ceil(blocks_ / sms_)),
+        saved_steps_(config.stream_k ? (steps_ - last_wave(problem, config, layout).steps) * constants.stream_k_yield : 0),
         waves_(std::ceil(rounds_ / config.blocks_per_sm)),
-        early_(problem.pdl.is_on && (is_tiled() || !problem.expert_rows)
+        early_(problem.pdl.is_on && !config.stream_k && (is_tiled() || !problem.expert_rows)
                    ? std::clamp(sms_ * config.blocks_per_sm / blocks_ - 1, 0.0, 1.0)
                    : 0),
         pipeline_steps_(std::min<double>(steps_, layout.stages)),
@@ -115,11 +116,12 @@ class Estimate {
     const bool is_crowded = follows_other_kernels();
     const double most_blocks = waves_ > 1 || is_crowded ? waves_ * config_.blocks_per_sm : rounds_;
     const bool is_mostly_preloaded = 2 * preloaded_steps() >= steps_;
-    const double loads = (is_crowded && !is_mostly_preloaded ? most_blocks : rounds_) * steps_;
-    return soft_max({most_blocks * steps_ * tensor_step_ + power,
+    const double loads = (is_crowded && !is_mostly_preloaded ? most_blocks : rounds_) * steps_ - saved_steps_;
+    const double serial_steps = waves_ * steps_ - saved_steps_;
+    return soft_max({(most_blocks * steps_ - saved_steps_) * tensor_step_ + power,
                      loads * (layout_.weight_bytes + token_bytes_) / constants_.sm_bytes_per_ns,
-                     waves_ * steps_ * warpgroup_step(),
-                     (waves_ * steps_ - preloaded_steps() - prefetched_steps()) * latency / (layout_.stages - 1)});
+                     serial_steps * warpgroup_step(),
+                     (serial_steps - preloaded_steps() - prefetched_steps()) * latency / (layout_.stages - 1)});
   }
 
   double fixed_time() const {
@@ -132,7 +134,7 @@ class Estimate {
     const double preloading = shares_sms ? memory_ns(blocks_ * preloaded_steps() * layout_.weight_bytes) : 0;
     return constants_.launch + (config_.cluster_size() > 1 ? cluster : 0) + (early_ < 1 ? cold_start : early_start) +
            waves_ * tile_end() + (rounds_ > waves_ ? constants_.crowding : 0) + preloading * constants_.preload_share +
-           prologue_ns(problem_, config_.consumers, std::min(blocks_, sms_));
+           (config_.stream_k ? constants_.stream_k_overhead : 0) + prologue_ns(problem_, config_.consumers, std::min(blocks_, sms_));
   }
 
   double mmas_per_warpgroup() const { return config_.repeats_m * config_.tile_k * problem_.token_bytes() / 32.0; }
@@ -196,8 +198,8 @@ class Estimate {
     const double short_runs = problem_.narrow() != nullptr
                                   ? 0
                                   : constants_.short_run_penalty * 128 / (config_.tile_k * problem_.token_bytes());
-    const double in_flight =
-        std::min(blocks_, sms_ * config_.blocks_per_sm) * pipeline_steps_ * layout_.weight_bytes * missed_share();
+    const double loading_blocks = config_.stream_k ? sms_ : std::min(blocks_, sms_ * config_.blocks_per_sm);
+    const double in_flight = loading_blocks * pipeline_steps_ * layout_.weight_bytes * missed_share();
     const double reads = totals_.matmuls * (1 + short_runs + constants_.starving_bytes / in_flight) +
                          totals_.rereading_matmuls * constants_.reread_penalty;
     const double bytes = reads * n * problem_.part_count() * weight_row_bytes(problem_) + totals_.reread_bytes +
@@ -218,7 +220,9 @@ class Estimate {
   const CostConstants& constants_;
   Totals totals_;
   double blocks_, steps_, sms_;
-  double rounds_, waves_;  ///< The blocks of an SM, and the turns in which it takes them.
+  double rounds_;       ///< The blocks of an SM.
+  double saved_steps_;  ///< By stream-K, in the last of them.
+  double waves_;        ///< The turns in which the SM takes them.
   /// The share of the next kernel's blocks that find a free place, and load weights while they wait.
   double early_;
   double pipeline_steps_;
@@ -231,6 +235,22 @@ class Estimate {
 double reread_bytes(const Problem& problem, const Config& config, const Layout& layout) {
   return reread_bytes(problem, config, layout,
                       (problem.expert_rows ? skewed_load(problem) : even_load(problem)).front());
+}
+
+PartialSumCosts partial_sum_costs(const Problem& problem, const Config& config, const Layout& layout) {
+  // In nanoseconds and bytes for each. Refitting the model must not move the split that it was measured with.
+  static const auto env=[](const char*n,double d){return getenv(n)?atof(getenv(n)):d;};
+  const double kWritingRate = env("WR",100), kAddingRate = env("AR",150), kFence = env("FE",500), kTransit = env("TR",1200), kNsPerMmaRow = 0.285, kLoadRate = 110;
+  const double mmas = config.consumers * config.repeats_m * config.tile_k * problem.token_bytes() / 32.0;
+  const double step = std::max(mmas * (config.mma_n + (problem.narrow() != nullptr ? 24 : 0)) * kNsPerMmaRow, layout.stage_bytes / kLoadRate);
+  const double bytes = config.partial_sum_bytes();
+  return {(kFence + bytes / kWritingRate) / step, kTransit / step, bytes / kAddingRate / step};
+}
+
+LastWave last_wave(const Problem& problem, const Config& config, const Layout& layout) {
+  return share_last_wave(problem.batch * layout.token_clusters * layout.weight_clusters,
+                         problem.target.sm_count / config.cluster_size(), layout.k_steps,
+                         partial_sum_costs(problem, config, layout));
 }
 
 double estimate_us(const Problem& problem, const Config& config, const Layout& layout, std::span<const Share> load,

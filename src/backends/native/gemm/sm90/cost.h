@@ -4,6 +4,7 @@
 #include <span>
 
 #include "backends/native/gemm/common/load.h"
+#include "backends/native/gemm/common/stream_k.h"
 #include "backends/native/gemm/sm90/config.h"
 
 namespace fusemm::native::sm90 {
@@ -37,6 +38,8 @@ struct CostConstants {
   double staged_per_byte, scattered_per_element, per_subtile, tile_overhead;
   double reduction_per_element, per_split;
   double tiled_cluster, streamed_cluster, tiled_cold_start, streamed_cold_start;
+  /// Of the stages that stream-K saves, the share that shows: busy SMs take power from the others. And its fixed cost.
+  double stream_k_yield, stream_k_overhead;
   double launch, shared_start, crowding;
   /// The memory idles between two kernels, unless the second has about this much to preload.
   double memory_pause, bridging_bytes;
@@ -58,6 +61,11 @@ const GpuModel& gpu_model(const plan::Target& target);
 
 /// The bytes that the order of tiles has the GPU's memory deliver more than once.
 double reread_bytes(const Problem& problem, const Config& config, const Layout& layout);
+
+PartialSumCosts partial_sum_costs(const Problem& problem, const Config& config, const Layout& layout);
+
+/// For a dense matmul on `tiled`, with stream-K.
+LastWave last_wave(const Problem& problem, const Config& config, const Layout& layout);
 
 /// The time of one launch in a chain of such launches.
 double estimate_us(const Problem& problem, const Config& config, const Layout& layout, std::span<const Share> load,

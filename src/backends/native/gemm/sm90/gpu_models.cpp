@@ -18,6 +18,7 @@ constexpr GpuModel kH100{
       .staged_per_byte = 0.0232, .scattered_per_element = 0.048, .per_subtile = 28.3, .tile_overhead = 338,
       .reduction_per_element = 0.192, .per_split = 183,
       .tiled_cluster = 728, .streamed_cluster = 219, .tiled_cold_start = 899, .streamed_cold_start = 2750,
+      .stream_k_yield = 0.85, .stream_k_overhead = 300,
       .launch = 372, .shared_start = 189, .crowding = 1020, .memory_pause = 1100, .bridging_bytes = 9.02e+06,
       .preload_share = 0.206, .softness = 4.88, .outer_softness = 7.2,
     }};

@@ -201,7 +201,10 @@ class Launch {
         layout_(layout),
         tiled_(config.kind == Kind::Tiled),
         arguments_((tiled_ ? problem.staged_epilogue : problem.direct_epilogue).arguments),
-        guests_(problem, config.consumers) {
+        guests_(problem, config.consumers),
+        planned_clusters_(problem.target.sm_count / config.cluster_size()),
+        partial_sum_costs_(partial_sum_costs(problem, config, layout)),
+        arrivals_(problem.state_bytes()) {
     Loader a = token_loader(problem, config);
     Loader b = weight_loader(problem, config, layout);
     if (config.transposed) std::swap(a, b);
@@ -224,8 +227,7 @@ class Launch {
     shape_.grid[0] = tiles * shape_.cluster;
     resident_ = kernel_.max_active_clusters(shape_);
     // With experts, only the device knows how many tiles there are.
-    shape_.grid[0] = (problem.expert_rows ? std::min(tiles, resident_) : clusters_for(tiles)) * shape_.cluster;
-    schedule_.grid.clusters = divisor(shape_.grid[0] / shape_.cluster);
+    set_clusters(problem.expert_rows ? std::min(tiles, resident_) : share_out(schedule_.grid), schedule_, shape_);
     schedule_.prefetch_cycles = prefetch_cycles(problem, layout, int64_t{std::min(tiles, resident_)} * shape_.cluster);
   }
 
@@ -242,13 +244,27 @@ class Launch {
     GuestLaunch::Bound guests;
     guests_.bind(bindings, std::min(shape.grid[0], resident_ * shape.cluster), guests);
     schedule.prologue = guests.prologue;
+    schedule.partial_sums = static_cast<char*>(bindings.scratch);
+    schedule.arrivals = reinterpret_cast<unsigned*>(static_cast<char*>(bindings.state) + arrivals_);
     std::array<void*, 5> parameters{&operands, &schedule, &words, &guests.arguments[0], &guests.arguments[1]};
     if (tiled_) parameters[3] = &results;
     kernel_.launch(shape, parameters.data(), bindings.stream);
   }
 
  private:
-  unsigned clusters_for(unsigned tiles) const { return tiled_ ? device::fewest_clusters(tiles, resident_) : tiles; }
+  /// Returns the clusters that it takes.
+  unsigned share_out(device::TileGrid& grid) const {
+    const unsigned tiles = grid.raster.tiles, clusters = std::min(resident_, planned_clusters_);
+    const device::StreamK& plan = grid.stream_k =
+        config_.stream_k ? share_last_wave(tiles, clusters, grid.k_steps, partial_sum_costs_).plan : whole_tiles(tiles);
+    if (plan.helpers > 0) return plan.whole_tiles > 0 ? clusters : plan.helpers + plan.shared_tiles;
+    return tiled_ ? device::fewest_clusters(tiles, resident_) : tiles;
+  }
+
+  static void set_clusters(unsigned clusters, device::Schedule& schedule, cuda::LaunchShape& shape) {
+    shape.grid[0] = clusters * shape.cluster;
+    schedule.grid.clusters = divisor(clusters);
+  }
 
   /// Makes them what this configuration would have for a matmul of so many rows.
   void cut_to(int64_t rows, device::Schedule& schedule, cuda::LaunchShape& shape) const {
@@ -257,7 +273,7 @@ class Launch {
     (config_.transposed ? schedule.b : schedule.a).rows = schedule.grid.tokens = static_cast<int>(rows);
     schedule.grid.raster =
         raster_of(config_, layout, layout.token_clusters * layout.weight_clusters, /*has_experts=*/false);
-    shape.grid[0] = clusters_for(schedule.grid.raster.tiles) * shape.cluster;
+    set_clusters(share_out(schedule.grid), schedule, shape);
   }
 
   cuda::Kernel kernel_;
@@ -266,6 +282,9 @@ class Launch {
   bool tiled_;
   ArgumentList arguments_;
   GuestLaunch guests_;
+  unsigned planned_clusters_;  // For which the workspace has partial sums.
+  PartialSumCosts partial_sum_costs_;
+  int64_t arrivals_;  // Where stream-K's counters start in the state.
   cuda::LaunchShape shape_;
   unsigned resident_ = 0;  // The clusters that run at once.
   device::Schedule schedule_{};

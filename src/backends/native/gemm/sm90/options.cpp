@@ -128,10 +128,15 @@ std::vector<Config> configs_of(const Problem& problem, const Variant& variant) {
   return configs;
 }
 
+Option rated(const Problem& problem, const Config& config, const Layout& layout) {
+  // A launch with fewer rows shares out another wave, so there is room for any.
+  const int64_t slots = config.stream_k ? problem.target.sm_count : 0;
+  return {config, layout, estimate_us(problem, config, layout), slots * config.partial_sum_bytes(), slots * 4};
+}
+
 std::optional<Option> option_of(const Problem& problem, const Config& config) {
   const std::optional<Layout> layout = lay_out(problem, config);
-  if (!layout) return std::nullopt;
-  return Option{config, *layout, estimate_us(problem, config, *layout)};
+  return layout ? std::optional(rated(problem, config, *layout)) : std::nullopt;
 }
 
 }  // namespace
@@ -147,7 +152,10 @@ std::vector<Option> options_of(const Problem& problem, const Variant& variant) {
     const std::optional<Layout> layout = lay_out(problem, config);
     if (!layout) continue;
     if (config.kind == Kind::Tiled) config.raster_group = best_raster_group(problem, config, *layout);
-    options.push_back({config, *layout, estimate_us(problem, config, *layout)});
+    options.push_back(rated(problem, config, *layout));
+    config.stream_k = config.kind == Kind::Tiled && !problem.expert_rows;
+    if (config.stream_k && last_wave(problem, config, *layout).plan.helpers > 0)
+      options.push_back(rated(problem, config, *layout));
   }
   return options;
 }
@@ -175,6 +183,7 @@ std::optional<Option> option_named(const Problem& problem, std::string_view name
     for (Option listed : options_of(problem, variant)) {
       Config& config = listed.config;
       read_option(name, "swizzle=", config.raster_group);
+      config.stream_k = config.kind == Kind::Tiled && !problem.expert_rows && name.find("stream-k") != name.npos;
       read_option(name, "stages=", config.most_stages);
       if (config.raster_group < 1 || config.raster_group > kMostRasterGroup) return std::nullopt;
       if (config.most_stages < 1 || config.most_stages > device::kMostStages) return std::nullopt;

@@ -86,6 +86,13 @@ std::string scales(const Problem& problem, const Variant& variant, const Layout&
          format("static constexpr int kBufferAtoms = {};\nusing Scales = BlockScales<Config>;\n", layout.buffer_atoms);
 }
 
+std::string scheduler(const Problem& problem, const Variant& variant) {
+  const bool tiled = variant.kind == Kind::Tiled;
+  const std::string_view name = problem.expert_rows ? (tiled ? "Grouped" : "Strip") : (tiled ? "StreamK" : "Dense");
+  return format("static constexpr bool kStreamK = {};\n", name == "StreamK") +
+         scheduler_source(problem.expert_rows, name);
+}
+
 std::string configuration(const Problem& problem, const Variant& variant, const Layout& layout) {
   std::string text = format(
       "static constexpr int kConsumers = {}, kRepeatsM = {}, kMmaM = {}, kMmaN = {}, kWgmmaN = {}, kTileK = {};\n"
@@ -100,7 +107,7 @@ std::string configuration(const Problem& problem, const Variant& variant, const 
              layout.producer_warps, 32 * (4 - layout.producer_warps), problem.combine.has_value());
   if (problem.narrow() != nullptr) text += format("static constexpr int kMmasInFlight = {};\n", layout.mmas_in_flight);
   if (variant.kind == Kind::Tiled) text += staging(problem, layout);
-  text += scales(problem, variant, layout) + scheduler_source(problem.expert_rows, variant.kind == Kind::Streamed);
+  text += scales(problem, variant, layout) + scheduler(problem, variant);
   if (problem.gathers()) text += format("struct Tokens {{\n{}}};\n", indent(problem.gathered_tokens));
   const MmaOperands operands = mma_operands(problem, variant);
   text += operands.a != nullptr ? format("using A = {};\n", dense_loader(problem, *operands.a, "kMmaM"))
