@@ -48,7 +48,10 @@ struct ClusterPosition {
   DEVICE int split() const { return grid.split.value; }
 
   /// The stage at which a part of K starts.
-  DEVICE int k_at(int part) const { return divide(part * grid.k_steps, grid.split).quotient; }
+  DEVICE int k_at(int part) const {
+    const int units = ((grid.k_steps - 1) >> grid.k_unit_shift) + 1;
+    return least(divide(part * units, grid.split).quotient << grid.k_unit_shift, grid.k_steps);
+  }
 
   /// This block's first rows, where its cluster is the `index`-th along that side.
   template <class C>

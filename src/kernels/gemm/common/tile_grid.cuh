@@ -28,7 +28,8 @@ struct StreamK {
 /// has `split` parts of K, and for each `cluster_m` by `cluster_n` tiles, whose common operands may be multicast.
 struct TileGrid {
   int k_steps;       ///< The stages along all of K.
-  int scale_blocks;  ///< The same in blocks of 128, as FP8's scales have them.
+  int k_unit_shift;  ///< Parts of K start at multiples of two to this power of stages.
+  int scale_blocks;  ///< All of K in blocks of 128, as FP8's scales have them.
   int tokens;
   Divisor split, multicast_blocks, cluster_m;
   int cluster_n;

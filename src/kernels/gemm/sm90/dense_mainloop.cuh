@@ -38,8 +38,8 @@ template <class C>
 DEVICE void multiply_chained(Accumulators<C>& acc, Pipeline<C>& pipeline, int first_row, int steps) {
   static_assert(Accumulators<C>::kRepeatsN == 1);
   // The first instruction overwrites them, but ptxas serializes wgmma on undefined accumulators: before 12.9, and where
-  // they meet those of a tile that was skipped.
-  if constexpr (C::kExperts > 0 || (__CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9)) clear(acc.fragments);
+  // they meet those of a tile that was skipped or shared.
+  if constexpr (C::kExperts > 0 || C::kStreamK || (__CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9)) clear(acc.fragments);
   int previous = 0;
   ROLLED
   for (int step = 0; step < steps; ++step, pipeline.advance()) {

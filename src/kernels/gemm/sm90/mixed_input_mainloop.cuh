@@ -16,7 +16,9 @@ class MixedInputMainloop {
   static constexpr int kActivationBits = C::Activation::kBits, kWgmmaK = 256 / kActivationBits;
   /// The K over which the tensor cores sum before a promotion. For FP8 it must not exceed 128 terms.
   static constexpr int kRunK = least(C::A::Scale::kSpan, kActivationBits == 8 ? 128 : C::kTileK);
-  static constexpr int kBatchK =
+  /// Where the partial sums of a wide tile would not fit beside its accumulators, they come in pieces of its tokens.
+  static constexpr int kPieces = Accumulators<C>::kRepeatsN;
+  static constexpr int kBatchK = kPieces > 1 ? kRunK :
       least(least(C::kMmasInFlight / C::kRepeatsM * kWgmmaK, C::kTileK / 2), C::kPromoted ? kRunK : C::kTileK);
   static constexpr int kBatchMmas = kBatchK / kWgmmaK;
   /// Wide runs last long enough to hide the decoding of the next. After narrow ones it goes faster among the additions.
@@ -27,7 +29,14 @@ class MixedInputMainloop {
 
  public:
   static DEVICE void run(Accumulators<C>& acc, Pipeline<C>& pipeline, const auto& arguments, int first_row, int steps) {
-    MixedInputMainloop(acc, pipeline, arguments, first_row).multiply(steps);
+    MixedInputMainloop loop(acc, pipeline, arguments, first_row);
+    clear(acc.fragments);
+    if constexpr (kPieces > 1) {
+      loop.multiply_in_pieces(steps);
+    } else {
+      loop.multiply(steps);
+    }
+    loop.remove_gain();
   }
 
  private:
@@ -36,7 +45,6 @@ class MixedInputMainloop {
 
   DEVICE void multiply(int steps) {
     auto& target = C::kPromoted ? partial_ : acc_;
-    clear(acc_.fragments);
     clear(partial_.fragments);
     clear(run_scales_);
     Batch batches[2];
@@ -77,7 +85,41 @@ class MixedInputMainloop {
     if constexpr (C::kPromoted) promote();
     fence_operand(acc_.fragments);
     pipeline_.release(previous);
-    remove_gain();
+  }
+
+  /// All pieces share a run's decoded weights, and each is promoted while the tensor cores do the next.
+  DEVICE void multiply_in_pieces(int steps) {
+    static_assert(C::kPromoted && C::kRepeatsM == 1 && kRunK == C::kTileK);
+    typename Accumulators<C>::Fragment partial[2];
+    const auto promote_piece = [&](int piece) {
+      fence_operand(partial[piece % 2]);
+      add_scaled(0, piece, partial[piece % 2]);
+      fence_operand(acc_.fragments[0][piece]);
+    };
+    ROLLED
+    for (; steps > 0; --steps, pipeline_.advance()) {
+      pipeline_.wait_until_full();
+      Batch batch;
+      weights_.decode(batch, 0);
+      read_run_scales(0);
+      fence_operand(batch);
+      UNROLL
+      for (int piece = 0; piece < kPieces; ++piece) {
+        fence_operand(partial[piece % 2]);
+        wgmma_fence();
+        UNROLL
+        for (int i = 0; i < kBatchMmas; ++i) {
+          const uint64 b = C::B::descriptor(pipeline_.b_origin(), piece * C::kWgmmaN, i);
+          C::Mma::issue(partial[piece % 2], batch[0][i], b, i > 0);
+        }
+        wgmma_commit();
+        wgmma_wait<1>();
+        if (piece > 0) promote_piece(piece - 1);
+      }
+      wgmma_wait<0>();
+      pipeline_.release(pipeline_.stage());
+      promote_piece(kPieces - 1);
+    }
   }
 
   DEVICE void read_run_scales(int k) {
@@ -89,21 +131,22 @@ class MixedInputMainloop {
   DEVICE void promote() {
     fence_operand(partial_.fragments);
     UNROLL
-    for (int repeat = 0; repeat < C::kRepeatsM; ++repeat) {
-      UNROLL
-      for (int i = 0; i < C::kWgmmaN / 2; ++i) {
-        acc_.fragments[repeat][0][i] += partial_.fragments[repeat][0][i] * run_scales_[repeat][i / 2 % 2];
-      }
-    }
+    for (int repeat = 0; repeat < C::kRepeatsM; ++repeat) add_scaled(repeat, 0, partial_.fragments[repeat][0]);
     fence_operand(acc_.fragments);
     fence_operand(partial_.fragments);
+  }
+
+  DEVICE void add_scaled(int repeat, int piece, const typename Accumulators<C>::Fragment& partial) {
+    UNROLL
+    for (int i = 0; i < C::kWgmmaN / 2; ++i)
+      acc_.fragments[repeat][piece][i] += partial[i] * run_scales_[repeat][i / 2 % 2];
   }
 
   DEVICE void remove_gain() {
     UNROLL
     for (int repeat = 0; repeat < C::kRepeatsM; ++repeat) {
       UNROLL
-      for (float& value : acc_.fragments[repeat][0]) value *= weights_.sum_factor(repeat);
+      for (int i = 0; i < C::kMmaN / 2; ++i) acc_.at(repeat, i) *= weights_.sum_factor(repeat);
     }
   }
 

@@ -30,8 +30,16 @@ class PartialSums {
       const auto bits = [&](int i) { return reinterpret_cast<const uint32&>(accumulator(acc, line, i)); };
       __stcg(lines + line * kThreads, uint4{bits(0), bits(1), bits(2), bits(3)});
     }
+  }
+
+  /// Called by every consumer, after its last tile. No owner is ready any sooner, and the fence takes a trip to L2.
+  static DEVICE void announce(const Schedule& schedule, SharedTiles tiles) {
     __syncwarp();
-    if (lane_index() == 0) asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(arrivals()) : "memory");
+    ROLLED
+    for (int i = lane_index(); i < tiles.count; i += 32) {
+      uint32* const counter = PartialSums(schedule, {tiles.first + i}).arrivals();
+      asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+    }
   }
 
   /// Called by an owner's producer thread, after the tile's last stage.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/gemm/sm90/gather.cuh"
+#include "kernels/gemm/sm90/pacing.cuh"
 #include "kernels/gemm/sm90/partial_sums.cuh"
 
 namespace fusemm::device {
@@ -39,9 +40,12 @@ struct OperandCopier {
   }
 
   DEVICE void prefetch(const Work& work, int row, int step) const {
-    Loader::for_each_box(
-        maps, params, multicast, work.tile.batch * params.batch_step, row, work.k_begin + step,
-        [&](int, const TensorMap& map, TmaCoordinates at) { tma_prefetch(map, at, params.cache_policy); });
+    prefetch(work.tile.batch * params.batch_step, row, work.k_begin + step, params.cache_policy);
+  }
+
+  DEVICE void prefetch(int batch, int row, int step, uint64 policy) const {
+    Loader::for_each_box(maps, params, multicast, batch, row, step,
+                         [&](int, const TensorMap& map, TmaCoordinates at) { tma_prefetch(map, at, policy); });
   }
 };
 
@@ -69,6 +73,24 @@ class Producer {
       // The caller's weights may not be read yet. But L2 is coherent, so they may be on their way.
       if (C::A::kInRegisters && !s_.a.immutable) a_.prefetch(work_, work_.tile.a_row, step);
     }
+  }
+
+  /// Called by one thread, which is free until the first stage is full.
+  DEVICE void scout(const Pipeline<C>& pipeline) const {
+    const Scouting& scouting = s_.scouting;
+    if (cluster_index() >= scouting.clusters) return;
+    uint32 tile = cluster_index();
+    const auto is_over = [&] { return tile >= scouting.tiles || pipeline.is_full(); };
+    pace(0, scouting.tiles, 0, s_.prefetch_cycles, is_over, [&](int) {
+      const auto [step, strip] = divide(tile, scouting.strips);
+      tile += scouting.clusters;
+      // They must outlast the weights that the kernel before streams past.
+      if constexpr (C::kTransposed) {
+        a_.prefetch(0, scheduler_.place.template first_a_row<C>(strip), step, kEvictNormal);
+      } else {
+        b_.prefetch(0, scheduler_.place.template first_b_row<C>(strip), step, kEvictNormal);
+      }
+    });
   }
 
   /// Called by C::kProducerWarps whole warps, numbered by `warp`.

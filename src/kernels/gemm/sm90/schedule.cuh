@@ -26,6 +26,14 @@ struct OperandParams {
   int rows;                 ///< Where loads stop short. kNoEdge if they must run into the end instead.
 };
 
+/// Blocks of `tiled` start as those of the kernel before end, and the last would find the memory busy for all the
+/// others. But the first start long before, on SMs that were idle. These *scouts* bring everyone's first weights to L2.
+struct Scouting {
+  unsigned clusters;
+  unsigned tiles;  ///< Of weights, counted through the strips of one stage before the next.
+  Divisor strips;
+};
+
 struct Schedule {
   OperandParams a, b;
   int stages;
@@ -42,7 +50,8 @@ struct Schedule {
   char* partial_sums;  ///< Of stream-K, with a count of the warps that have written those of each tile.
   unsigned* arrivals;
   PrologueParams prologue;
-  unsigned prefetch_cycles;  ///< During the prologue, from one of a block's stages of weights to the next.
+  Scouting scouting;
+  unsigned prefetch_cycles;  ///< From one stage of weights to the next, for a scout or during a prologue.
 };
 
 }  // namespace fusemm::device

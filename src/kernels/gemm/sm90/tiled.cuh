@@ -142,7 +142,10 @@ DEVICE void tiled(const OperandMaps<C>& operands, const Schedule& schedule, cons
     }
   } else {
     // Not the producer's thread: in a block that starts late, the first tokens would queue behind all these weights.
-    if (warp == 0 && is_elected()) producer.fill_early(pipeline);
+    if (warp == 0 && is_elected()) {
+      producer.fill_early(pipeline);
+      if constexpr (C::kExperts == 0) producer.scout(pipeline);
+    }
     __syncwarp();
     grow_registers<C::kConsumerRegisters>();
     const int warpgroup = warp / 4;
@@ -157,6 +160,7 @@ DEVICE void tiled(const OperandMaps<C>& operands, const Schedule& schedule, cons
         write_results(acc, warpgroup, shared.tile, shared.vectors, epilogue, staging, arguments);
       shared.vectors_used.arrive();
     }
+    if constexpr (C::kStreamK) PartialSums<C>::announce(schedule, scheduler.helped_tiles());
     epilogue.finish(kConsumerThreads, kFinishBarrier);
     staging.drain();
   }

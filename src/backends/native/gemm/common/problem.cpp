@@ -164,7 +164,8 @@ std::variant<GemmProblem, std::string> describe_gemm(const plan::Matmul& matmul,
                      .prologue = prologue_of(matmul, request.buffers),
                      .combine = combine_of(matmul, request.buffers),
                      .target = request.target,
-                     .pdl = request.pdl};
+                     .pdl = request.pdl,
+                     .batch_invariant = request.batch_invariant};
 }
 
 }  // namespace fusemm::native

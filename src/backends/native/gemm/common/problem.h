@@ -50,6 +50,7 @@ struct GemmProblem {
   std::optional<Combine> combine;
   plan::Target target;
   plan::Pdl pdl;
+  bool batch_invariant = false;  ///< Every M must add up K in the same way.
 
   const NarrowWeights* narrow() const { return std::get_if<NarrowWeights>(&parts.front()); }
   const Dense* dense() const { return std::get_if<Dense>(&parts.front()); }

@@ -80,6 +80,7 @@ std::string weights_source(const GemmProblem& problem, std::string_view codes) {
 
 bool scales_partial_sums(const GemmProblem& problem, int tokens) {
   if (problem.token_bytes() == 1) return true;  // For FP8 it is the only exact way.
+  if (problem.batch_invariant) return false;
   const NarrowWeights& weights = *problem.narrow();
   const plan::WeightFormat& format = weights.format;
   // A promotion waits for the tensor cores, so a group must last for at least two MMAs.

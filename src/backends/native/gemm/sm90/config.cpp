@@ -14,6 +14,7 @@ constexpr int kRegistersPerSm = 65536;
 constexpr int kTileAlignment = 1024;
 constexpr int kMostClusterBlocks = 8;
 constexpr int kBlockColumns = 128;
+constexpr int kPieceTokens = 64;
 constexpr int kScaleBufferFloats = 1100;  // Of block scales.
 
 int aligned(int64_t bytes) { return static_cast<int>(round_up(bytes, kTileAlignment)); }
@@ -27,7 +28,7 @@ bool is_promoted(const Problem& problem, const Variant& variant) {
 bool reorders_tokens(const Problem& problem, const Variant& variant) {
   const NarrowWeights* weights = problem.narrow();
   return weights != nullptr && !weights->is_packed && problem.weight_bits() == 4 && problem.token_bytes() == 2 &&
-         !problem.tokens.mn_major && variant.mma_n <= 16;
+         !problem.tokens.mn_major && variant.mma_n <= 16 && !problem.batch_invariant;
 }
 
 /// One warp cannot gather a wide tile as fast as the tensor cores take it.
@@ -54,7 +55,7 @@ bool suits_operands(const Problem& problem, const Config& config, const Layout& 
 
 /// A thread must hold gate and up of the same columns, and a warp must hold all that is within the epilogue's reach.
 bool suits_epilogue(const Problem& problem, const Variant& variant, const Layout& layout) {
-  if (variant.transposed ? variant.repeats_m != problem.part_count() : layout.columns % 16 != 0) return false;
+  if (variant.transposed ? problem.part_count() > 1 && variant.repeats_m != 2 : layout.columns % 16 != 0) return false;
   if (problem.reach() != 0 && layout.columns % problem.reach() != 0) return false;
   if (variant.kind == Kind::Streamed) return !problem.combine || problem.combine->suits(variant.consumers);
   if (problem.prologue || problem.combine || problem.direct_epilogue.code.rearranges) return false;
@@ -76,6 +77,15 @@ int assign_scales(const Problem& problem, const Variant& variant, Layout& layout
       round_up(variant.tokens() / layout.token_granularity + variant.weight_rows() / layout.weight_granularity, 4) | 4);
   layout.buffer_atoms = std::clamp<int>(std::bit_floor<unsigned>(kScaleBufferFloats / line), 8, 32);
   return 2 * layout.buffer_atoms * line * 4;
+}
+
+/// Whether a wide tile of narrow weights can be promoted in pieces (kernels/gemm/sm90/mixed_input_mainloop.cuh).
+bool promotes_in_pieces(const Problem& problem, const Variant& variant) {
+  const NarrowWeights* weights = problem.narrow();
+  if (weights == nullptr || problem.token_bytes() != 1 || !weights->is_packed || weights->format.zero) return false;
+  const bool one_run = variant.tile_k == kScaleK && (!weights->format.scale || weights->format.scale->k % kScaleK == 0);
+  return one_run && variant.repeats_m == 1 && variant.consumers == 2 && variant.mma_n >= 192 &&
+         variant.mma_n % kPieceTokens == 0 && problem.matrices <= 2 && !problem.expert_rows;
 }
 
 bool assign_registers(const Problem& problem, const Variant& variant, Layout& layout) {
@@ -103,6 +113,10 @@ bool assign_registers(const Problem& problem, const Variant& variant, Layout& la
   if (raised > at_entry && (is_mixed || variant.kind == Kind::Tiled || needed() + kAddressing > at_entry)) {
     layout.producer_registers = kProducer;
     layout.consumer_registers = raised;
+  }
+  if (promotes_in_pieces(problem, variant)) {
+    layout.wgmma_n = kPieceTokens;
+    return true;
   }
   // ptxas also wants any one instruction to fit in the registers that a thread starts with.
   return layout.wgmma_n / 2 + kAddressing <= at_entry && needed() <= std::max(raised, at_entry);
@@ -136,7 +150,8 @@ int assign_staging(const Problem& problem, const Variant& variant, int room, Lay
   layout.subtile = problem.reach() != 0 ? kBlockColumns : subtile_for(problem, variant, rows);
   if (layout.subtile == 64 && 2 * bytes_per_buffer() > spare) layout.subtile = 32;
   while (spare < bytes_per_buffer()) spare += layout.stage_bytes;
-  const int subtiles = (variant.transposed ? 1 : variant.repeats_m) * static_cast<int>(ceil_div(rows, layout.subtile));
+  const int repeats = variant.repeats_m / (variant.transposed ? problem.part_count() : 1);
+  const int subtiles = repeats * static_cast<int>(ceil_div(rows, layout.subtile));
   layout.staging_buffers = element_bytes == 0 ? 1 : std::min(subtiles, spare / bytes_per_buffer());
   return layout.staging_buffers * bytes_per_buffer();
 }
@@ -199,7 +214,7 @@ std::optional<Layout> lay_out(const Problem& problem, const Config& config) {
   layout.weight_bytes = config.weight_rows() * config.tile_k * problem.weight_bits() / 8;
   const bool shaped = config.cluster_size() <= kMostClusterBlocks && config.split <= layout.k_steps &&
                       (config.kind == Kind::Streamed ? !problem.expert_rows || config.cluster_size() == config.split
-                                                     : config.split == 1 && config.mma_n % 16 == 0);
+                                                     : config.split == 1);
   if (!shaped || !suits_epilogue(problem, config, layout) || !suits_operands(problem, config, layout))
     return std::nullopt;
   layout.header_bytes = header_bytes(problem, config, layout, assign_scales(problem, config, layout));

@@ -9,6 +9,9 @@
 
 namespace fusemm::native::sm90 {
 
+/// In batch-invariant mode, parts of K start at multiples of this, which every `tile_k` divides.
+inline constexpr int kInvariantUnitK = 512;
+
 enum class Kind : std::uint8_t { Tiled, Streamed };
 
 /// The choices that are compiled into a kernel. A, B, M and N are wgmma's (kernels/gemm/sm90/schedule.cuh).

@@ -161,8 +161,8 @@ class Estimate {
                                         (decoding + extra * constants_.per_decoding_instruction)});
     }
     const double read_bytes = mmas * 32 * (config_.mma_n + 64.0 * config_.mma_n / layout_.wgmma_n);
-    return soft_max(
-        {multiplying + mmas * config_.mma_n * promotion_per_row(), read_bytes * constants_.mma_per_read_byte});
+    return soft_max({multiplying + mmas * config_.mma_n * promotion_per_row(),
+                     read_bytes * constants_.mma_per_read_byte + (layout_.weight_bytes + token_bytes_) * constants_.per_written_byte});
   }
 
   /// What one stage takes a warpgroup that has the SM to itself.
@@ -182,7 +182,7 @@ class Estimate {
     }
     const double scattering = config_.transposed && problem_.narrow() == nullptr ? constants_.scattered_per_element : 0;
     const int64_t subtiles =
-        ceil_div(config_.transposed ? config_.mma_n : config_.repeats_m * layout_.columns, layout_.subtile);
+        ceil_div(config_.repeats_m * config_.mma_n / problem_.part_count(), layout_.subtile);
     return constants_.tile_overhead + static_cast<double>(subtiles) * constants_.per_subtile +
            tokens * layout_.columns * (problem_.result_bytes * constants_.staged_per_byte + scattering);
   }
@@ -240,7 +240,7 @@ double reread_bytes(const Problem& problem, const Config& config, const Layout& 
 PartialSumCosts partial_sum_costs(const Problem& problem, const Config& config, const Layout& layout) {
   // In nanoseconds and bytes for each. Refitting the model must not move the split that it was measured with.
   static const auto env=[](const char*n,double d){return getenv(n)?atof(getenv(n)):d;};
-  const double kWritingRate = env("WR",100), kAddingRate = env("AR",150), kFence = env("FE",500), kTransit = env("TR",1200), kNsPerMmaRow = 0.285, kLoadRate = 110;
+  const double kWritingRate = env("WR",100), kAddingRate = env("AR",150), kFence = env("FE",700), kTransit = env("TR",1600), kNsPerMmaRow = 0.285, kLoadRate = 110;
   const double mmas = config.consumers * config.repeats_m * config.tile_k * problem.token_bytes() / 32.0;
   const double step = std::max(mmas * (config.mma_n + (problem.narrow() != nullptr ? 24 : 0)) * kNsPerMmaRow, layout.stage_bytes / kLoadRate);
   const double bytes = config.partial_sum_bytes();

@@ -14,6 +14,7 @@ struct CostConstants {
   // Tensor cores, for one instruction: by its rows of B, by the shared memory that it reads, and a promotion.
   double mma_per_row;
   double mma_per_read_byte;
+  double per_written_byte;  ///< TMA's writes to shared memory take their turns with those reads.
   double promotion_per_row;
   double scaling_per_row, fine_scaling_per_row;  ///< More, with a scale for each block or each row.
   // Decoding 64 rows by 16 of K, to a 16-bit type or to FP8.

@@ -7,7 +7,7 @@ namespace fusemm::native::sm90 {
 constexpr GpuModel kH100{
     .name = "H100", .l2_kept_bytes = 24e6, .usable_share = {0, 1, 1, 0.89, 0.91, 0.84, 0.78, 0.8, 0.91},
     .fitted = {
-      .mma_per_row = 0.234, .mma_per_read_byte = 0.00515, .promotion_per_row = 0.0213,
+      .mma_per_row = 0.234, .mma_per_read_byte = 0.0038, .per_written_byte = 0.003, .promotion_per_row = 0.0213,
       .scaling_per_row = 0.00939, .fine_scaling_per_row = 0.285,
       .half_decoding = 17.9, .half_decoding_per_token = 0.0943, .fp8_decoding = 11.8, .fp8_decoding_per_token = 0.0807,
       .per_decoding_instruction = 2,

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 
 #include "backends/native/gemm/common/fragment_order.h"
 #include "backends/native/gemm/common/weight_tile.h"
@@ -154,6 +155,7 @@ device::Raster raster_of(const Config& config, const Layout& layout, int64_t til
 
 device::TileGrid grid_of(const Problem& problem, const Config& config, const Layout& layout) {
   return {.k_steps = static_cast<int>(layout.k_steps),
+          .k_unit_shift = problem.batch_invariant ? std::countr_zero<unsigned>(kInvariantUnitK / config.tile_k) : 0,
           .scale_blocks = static_cast<int>(ceil_div(problem.k, kScaleK)),
           .tokens = static_cast<int>(problem.m),
           .split = divisor(config.split),
@@ -185,12 +187,31 @@ void encode(const std::vector<Box>& boxes, const plan::Bindings& bindings, std::
   }
 }
 
+double env(const char*n,double d){return getenv(n)?atof(getenv(n)):d;}
 /// `blocks` are those that run at once.
-unsigned prefetch_cycles(const Problem& problem, const Layout& layout, int64_t blocks) {
+unsigned prefetch_cycles(const Problem& problem, const Config& config, const Layout& layout, int64_t blocks) {
   // Above this share of the memory's speed, the prologue loses more than the matmul gains.
   constexpr double kShare = 0.6, kCyclesPerUs = 1750;
+  const double kScoutBytesPerCycle = env("SR",48);
+  if (config.kind == Kind::Tiled)
+    return static_cast<unsigned>(layout.weight_bytes / (config.weight_multicast() * kScoutBytesPerCycle));
   const double us = static_cast<double>(blocks * layout.weight_bytes) / (kShare * problem.target.bytes_per_us);
   return static_cast<unsigned>(us * kCyclesPerUs);
+}
+
+/// The kernel before is taken to leave as many SMs idle as this one, which has `clusters` of `resident`.
+device::Scouting scouting_of(const Problem& problem, const Config& config, const Layout& layout, int64_t clusters,
+                             int64_t resident) {
+  const int64_t kLeastBlocks = env("SL",4), kMostBlocks = env("SM",16), kBytes = env("SB",4) * (1 << 20);
+  if (config.kind != Kind::Tiled || problem.expert_rows || !problem.pdl.is_on) return {};
+  const int64_t size = config.cluster_size();
+  const int64_t group = std::max(1, config.raster_group / (config.transposed ? config.token_multicast() : config.weight_multicast()));
+  const int64_t in_wave = config.transposed ? round_up(ceil_div(clusters, layout.token_clusters), group)
+                                            : ceil_div(clusters, std::min(layout.token_clusters, group));
+  const int64_t strips = std::min(layout.weight_clusters, in_wave);
+  const int64_t steps = std::min(layout.k_steps, ceil_div(kBytes, strips * config.token_multicast() * layout.weight_bytes));
+  return {static_cast<unsigned>(std::min(clusters, std::clamp(resident - clusters, kLeastBlocks / size, kMostBlocks / size))),
+          static_cast<unsigned>(steps * strips), divisor(strips)};
 }
 
 class Launch {
@@ -228,7 +249,8 @@ class Launch {
     resident_ = kernel_.max_active_clusters(shape_);
     // With experts, only the device knows how many tiles there are.
     set_clusters(problem.expert_rows ? std::min(tiles, resident_) : share_out(schedule_.grid), schedule_, shape_);
-    schedule_.prefetch_cycles = prefetch_cycles(problem, layout, int64_t{std::min(tiles, resident_)} * shape_.cluster);
+    schedule_.scouting = scouting_of(problem, config, layout, schedule_.grid.clusters.value, resident_);
+    schedule_.prefetch_cycles = prefetch_cycles(problem, config, layout, int64_t{std::min(tiles, resident_)} * shape_.cluster);
   }
 
   void operator()(const plan::Bindings& bindings) const {

@@ -46,7 +46,7 @@ std::vector<Variant> dense_variants(const Problem& problem, int64_t bucket) {
     for (int columns = 32; columns <= 256; columns += 16) {
       // Below 128 tokens, or with experts that have fewer, a second warpgroup would be idle.
       const bool single = (bucket <= 64 && (columns <= 64 || columns % 32 == 0)) || columns == 64 ||
-                          (problem.expert_rows && columns % 128 == 0);
+                          ((problem.expert_rows || bucket <= 512) && columns % 128 == 0);
       if (consumers == 1 ? !single : bucket <= 64) continue;
       variants.push_back({Kind::Tiled, consumers, 1, columns, (consumers * 64 + columns <= 192 ? 2 : 1) * line});
     }
@@ -57,6 +57,11 @@ std::vector<Variant> dense_variants(const Problem& problem, int64_t bucket) {
       continue;
     variants.push_back(
         transposed(problem, Kind::Tiled, 2, tokens, (tokens * problem.part_count() <= 64 ? 2 : 1) * line));
+  }
+  // Only B comes in many widths, so these fit the token counts that 128 does not divide.
+  if (bucket > 128 && !problem.expert_rows && problem.part_count() == 1) {
+    for (const int tokens : {96, 112, 136, 144, 160, 176, 192}) variants.push_back({Kind::Tiled, 2, 2, tokens, line, 1, true});
+    for (const int tokens : {96, 136, 144, 176, 208, 240}) variants.push_back({Kind::Tiled, 2, 1, tokens, line, 1, true});
   }
   return variants;
 }
@@ -105,6 +110,18 @@ int best_raster_group(const Problem& problem, Config config, const Layout& layou
   });
 }
 
+/// The parts of K that every M has in batch-invariant mode: as many as leave few tokens one block on each SM.
+int invariant_split(const Problem& problem) {
+  if (problem.expert_rows) return 1;
+  const int64_t strips = ceil_div(problem.n, std::max(problem.reach(), 64));
+  const int64_t most = std::min({problem.target.sm_count / strips, problem.k / kInvariantUnitK, int64_t{4}});
+  return static_cast<int>(std::max<int64_t>(most, 1));
+}
+
+bool can_stream_k(const Problem& problem, const Variant& variant) {
+  return variant.kind == Kind::Tiled && !problem.expert_rows && !problem.batch_invariant;
+}
+
 std::vector<Config> configs_of(const Problem& problem, const Variant& variant) {
   const int64_t token_tiles = ceil_div(problem.m, variant.tokens());
   const int64_t weight_tiles = ceil_div(problem.n * problem.part_count(), variant.weight_rows());
@@ -112,6 +129,7 @@ std::vector<Config> configs_of(const Problem& problem, const Variant& variant) {
     return variant.transposed ? Config{variant, along_weights, along_tokens}
                               : Config{variant, along_tokens, along_weights};
   };
+  if (problem.batch_invariant && invariant_split(problem) > 1) return {{variant, 1, 1, invariant_split(problem)}};
   std::vector<Config> configs{{variant}};
   // By chance, every other routed expert would leave one block of such a pair without a tile.
   const bool is_routed = problem.expert_rows && problem.expert_rows->is_routed;
@@ -120,6 +138,7 @@ std::vector<Config> configs_of(const Problem& problem, const Variant& variant) {
     if (weight_tiles > 1) configs.push_back(cluster(1, 2));
     return configs;
   }
+  if (problem.batch_invariant) return configs;
   for (const int split : {2, 3, 4, 6, 8}) {
     const int64_t blocks =
         (problem.expert_rows ? std::min(problem.batch, problem.m) : problem.batch * token_tiles) * weight_tiles * split;
@@ -153,7 +172,7 @@ std::vector<Option> options_of(const Problem& problem, const Variant& variant) {
     if (!layout) continue;
     if (config.kind == Kind::Tiled) config.raster_group = best_raster_group(problem, config, *layout);
     options.push_back(rated(problem, config, *layout));
-    config.stream_k = config.kind == Kind::Tiled && !problem.expert_rows;
+    config.stream_k = can_stream_k(problem, config);
     if (config.stream_k && last_wave(problem, config, *layout).plan.helpers > 0)
       options.push_back(rated(problem, config, *layout));
   }
@@ -183,7 +202,7 @@ std::optional<Option> option_named(const Problem& problem, std::string_view name
     for (Option listed : options_of(problem, variant)) {
       Config& config = listed.config;
       read_option(name, "swizzle=", config.raster_group);
-      config.stream_k = config.kind == Kind::Tiled && !problem.expert_rows && name.find("stream-k") != name.npos;
+      config.stream_k = can_stream_k(problem, config) && name.find("stream-k") != name.npos;
       read_option(name, "stages=", config.most_stages);
       if (config.raster_group < 1 || config.raster_group > kMostRasterGroup) return std::nullopt;
       if (config.most_stages < 1 || config.most_stages > device::kMostStages) return std::nullopt;
