@@ -142,6 +142,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--head", metavar="SCHEME", help="quantize the output head too, in the quantized variants")
     parser.add_argument("--compile", action="store_true", help="compile the whole model, as generate does")
+    parser.add_argument("--batch-invariant", action="store_true", help="run fusemm in that mode")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("it needs a GPU")
@@ -153,7 +154,7 @@ def main() -> None:
         torch.compiler.reset()
         model = build(args.layers, variant, args.head, args.compile)
         for batch in args.batch:
-            with torch.no_grad():
+            with torch.no_grad(), fusemm.options(batch_invariant=args.batch_invariant):
                 ms = milliseconds(Decoder(model, batch, args.context))
             if variant == "bf16":
                 baseline[batch] = ms

@@ -25,6 +25,7 @@ constexpr std::string_view kCostModelsChoice = "auto";
 std::vector<std::string> backends_to_time(const Options& options) {
   if (!options.backend.empty()) return {options.backend};
   if (options.device == Device::Cpu) return {"cpu"};
+  if (options.batch_invariant) return {"native"};
   if (options.cudnn_fusion_level == 2) return {"native", "cublaslt", "cudnn"};  // Its plans take seconds to build.
   return {"native", "cublaslt"};
 }

@@ -129,6 +129,8 @@ def read(path: Path) -> list[dict[str, str]]:
 @dataclass
 class Results:
     path: Path
+    is_batch_invariant: bool = False
+    """The records were made without that mode."""
     times: dict[tuple[str, str, str], float] = field(default_factory=dict)
     weights: dict[Task, dict[str, int]] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
@@ -151,7 +153,8 @@ class Results:
             line = f"{family:24} {case:12} {ours:10.0f} {plain:10.0f} {plain / ours:9.2f}"
             line += f" {min(records.values()) / ours:17.2f}"
             drift = plain / records["vLLM"] - 1
-            note = f"  plain vLLM is {drift:+.1%} off its record" if abs(drift) > TOLERANCE else ""
+            is_off = abs(drift) > TOLERANCE and not self.is_batch_invariant
+            note = f"  plain vLLM is {drift:+.1%} off its record" if is_off else ""
             yield line.replace("nan", "  -") + note
         for family in FAMILIES:
             if all(sides := [self.weights.get(Task(family, backend), {}) for backend in (OURS, PLAIN)]):
@@ -242,11 +245,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--family", nargs="+", choices=FAMILIES, default=list(FAMILIES))
     parser.add_argument("--backend", nargs="+", choices=(OURS, PLAIN), default=[OURS, PLAIN], help="native is fusemm")
-    parser.add_argument("--csv", type=Path, default=HERE / "results/serve_h100.csv", help="its other rows are kept")
+    parser.add_argument("--csv", type=Path, help="its other rows are kept; by default, in bench/results")
     parser.add_argument("--logs", type=Path, default=HERE.parent / "build/serve", help="gets a folder for each engine")
     parser.add_argument("--memory", type=float, metavar="GIB", help="for all engines; by default, what is free")
     parser.add_argument("--profile", action="store_true", help="list the kernels that take longest in each case")
+    parser.add_argument("--batch-invariant", action="store_true", help="set VLLM_BATCH_INVARIANT, for both back ends")
     args = parser.parse_args()
+    args.csv = args.csv or HERE / f"results/serve{'_invariant' * args.batch_invariant}_h100.csv"
     args.memory = args.memory or free_gib() - SPARE_GIB
     args.csv.parent.mkdir(parents=True, exist_ok=True)
 
@@ -254,10 +259,10 @@ def main() -> int:
     if sum(task.gib for task in tasks) > args.memory:
         slow = [task for task in tasks if task.backend == PLAIN and FAMILIES[task.family].uses_marlin]
         tasks += [Task(task.family, PLAIN, is_rehearsal=True) for task in slow]
-    os.environ |= ENVIRONMENT
+    os.environ |= ENVIRONMENT | {"VLLM_BATCH_INVARIANT": str(int(args.batch_invariant))}
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that no engine is left behind, suspended.
-    results = Results(args.csv)
+    results = Results(args.csv, args.batch_invariant)
     try:
         run(tasks, args, results)
     finally:

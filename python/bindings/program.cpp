@@ -50,7 +50,7 @@ std::vector<bool> by_token_of(const std::vector<BufferSpec>& specs) {
 void make_options(Options* options, Device device, const std::string& target, const std::vector<int>& constants,
                   const std::vector<std::vector<int>>& weights, const std::string& backend, const std::string& kernel,
                   std::optional<Precision> precision, bool strict, bool overlap, bool overlap_neighbours,
-                  bool use_tuning_records) {
+                  bool use_tuning_records, bool batch_invariant) {
   new (options) Options{.device = device,
                         .target = target,
                         .constants = constants,
@@ -61,7 +61,8 @@ void make_options(Options* options, Device device, const std::string& target, co
                         .overlap = overlap,
                         .overlap_neighbours = overlap_neighbours,
                         .use_tuning_records = use_tuning_records,
-                        .weights = weights};
+                        .weights = weights,
+                        .batch_invariant = batch_invariant};
 }
 
 nb::bytearray unpack(const Program& program, Address packed, int parameter, Address stream) {
@@ -133,7 +134,7 @@ void bind_program(nb::module_& module) {
       .def("__init__", make_options, nb::kw_only(), "device"_a = "auto", "target"_a = "",
            "constants"_a = std::vector<int>(), "weights"_a = std::vector<std::vector<int>>(), "backend"_a = "",
            "kernel"_a = "", "precision"_a = nb::none(), "strict"_a = false, "overlap"_a = true,
-           "overlap_neighbours"_a = true, "use_tuning_records"_a = true);
+           "overlap_neighbours"_a = true, "use_tuning_records"_a = true, "batch_invariant"_a = false);
 
   nb::class_<Explanation>(module, "Explanation")
       .def("text", &Explanation::text)

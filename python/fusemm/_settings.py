@@ -17,6 +17,7 @@ class Settings:
     kernel: str = ""
     overlap: bool = True
     use_tuning_records: bool = True
+    batch_invariant: bool = False
     precision: str | None = None  # For all FP8 matmuls, whatever the graph says. Only a compiled function sets it.
 
     def tightened(self, strict: bool, precision: str | None) -> "Settings":
@@ -33,9 +34,18 @@ def _interned(settings: Settings) -> Settings:
     return settings
 
 
-_DEFAULT = _interned(Settings())
-_current = ContextVar("fusemm.options", default=_DEFAULT)
-current = _current.get
+_default = _interned(Settings())
+_current: ContextVar[Settings] = ContextVar("fusemm.options")
+
+
+def current() -> Settings:
+    return _current.get(_default)
+
+
+def set_default(settings: Settings) -> None:
+    """For all threads, outside their `with` blocks. A plug-in does not own the code that calls its operators."""
+    global _default
+    _default = _interned(settings)
 
 
 @contextmanager
@@ -46,6 +56,7 @@ def options(
     kernel: str | None = None,
     overlap: bool | None = None,
     use_tuning_records: bool | None = None,
+    batch_invariant: bool | None = None,
 ) -> Iterator[None]:
     """Sets how this thread's calls are compiled inside a `with` block. What is left out keeps its value.
 
@@ -55,9 +66,12 @@ def options(
         kernel: The start of a kernel's name, such as "portable": use such a kernel, or raise.
         overlap: Let a kernel start, and read its packed weights, while the one before it ends.
         use_tuning_records: Prefer what `fusemm tune` recorded to the cost model.
+        batch_invariant: Give a token the same bits whatever else is in its batch.
     """
     values = asdict(current())
-    for name, value in zip(values, (strict, backend, kernel, overlap, use_tuning_records), strict=False):
+    for name, value in zip(
+        values, (strict, backend, kernel, overlap, use_tuning_records, batch_invariant), strict=False
+    ):
         if value is None:
             continue
         if not isinstance(value, type(values[name])):

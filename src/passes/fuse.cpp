@@ -118,8 +118,9 @@ plan::Plan fuse(const ir::Graph& graph, const FuseOptions& options) {
     }
   }
   ir::Graph rewritten = join_partial_sums(recognize_attention(graph, options), options.constants);
-  if (options.has_block_sums && options.estimate_us) rewritten = split_norms(rewritten);
-  const ir::Graph expanded = expand(rewritten);
+  if (options.has_block_sums && options.estimate_us)
+    rewritten = split_norms(rewritten, options.batch_invariant ? INT64_MAX : plan::kFewTokens);
+  const ir::Graph expanded = expand(rewritten, options.batch_invariant);
   for (FusionLimits limits;;) {
     const SplitGraph split = split_paired_b(expanded, options, limits);
     Attempt next = attempt(split, options, limits);

@@ -163,12 +163,6 @@ def test_settings_that_need_vllms_kernels(tmp_path, arguments, kept, reason):
     assert {name for name, text in found.items() if reason in (text or "")} == kept
 
 
-def test_batch_invariance_keeps_vllms_kernels(tmp_path, monkeypatch):
-    checkpoint = checkpoints.write(tmp_path, "dense", "ct_fp8")
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    assert set(verdicts(checkpoint).values()) == {"VLLM_BATCH_INVARIANT is set"}
-
-
 def test_what_neither_can_run_fails_with_its_name(tmp_path):
     checkpoint = checkpoints.write(tmp_path, "dense", checkpoints.gptq(symmetric=False, ordered=True))
     with pytest.raises(

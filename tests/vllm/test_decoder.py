@@ -1,12 +1,14 @@
 """Fused decoder layers, against vLLM's own code for each family. They run on the CPU."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import checkpoints
 import pytest
 import ranks
 import steps
 import torch
 from decoders import FULL, PIECEWISE, TINY, assert_like_vllm, error, load, notes
-from fusemm import _core
+from fusemm import _core, _settings
 from fusemm.vllm import _head
 from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.forward_context import set_forward_context
@@ -41,6 +43,16 @@ def test_a_family_computes_what_vllms_code_does(tmp_path, family):
     config, model = load(tmp_path, family, changes=changes.get(family))
     assert notes(model) == ("fused", "decoding, with FlashAttention for other batches")
     assert_like_vllm(config, model)
+
+
+def test_batch_invariance_fuses_layers_but_leaves_decoding_to_vllm(tmp_path, monkeypatch):
+    monkeypatch.setattr(_settings, "_default", _settings.current())  # It is put back afterwards.
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    config, model = load(tmp_path)
+    assert notes(model) == ("fused", "with VLLM_BATCH_INVARIANT, decoding needs the kernel of prefill")
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(_settings.current).result().batch_invariant
+    assert_like_vllm(config, model, vllms_steps=5)
 
 
 def test_another_architecture_gets_only_the_attention(tmp_path):

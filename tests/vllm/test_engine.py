@@ -113,6 +113,43 @@ def test_the_compile_cache_serves_a_second_start_but_not_another_scheme(bench, r
         assert max(restart, compiling) < schemes / 3
 
 
+def log_probabilities_in_three_ways(llm):
+    """Of the tokens that each prompt generates: in one batch, alone, and when they are a part of the prompt."""
+    from vllm import SamplingParams
+
+    def generate(requests, **more):
+        return llm.generate(requests, SamplingParams(temperature=0, detokenize=False, **more), use_tqdm=False)
+
+    def decoded(requests):
+        outputs = [result.outputs[0] for result in generate(requests, max_tokens=6, ignore_eos=True, logprobs=0)]
+        return [
+            [(token, step[token].logprob) for token, step in zip(each.token_ids, each.logprobs, strict=True)]
+            for each in outputs
+        ]
+
+    together, alone = decoded(prompts()), [decoded([prompt])[0] for prompt in prompts()]
+    texts = [
+        prompt["prompt_token_ids"] + [token for token, _ in new]
+        for prompt, new in zip(prompts(), together, strict=True)
+    ]
+    results = generate([{"prompt_token_ids": text} for text in texts], max_tokens=1, prompt_logprobs=0)
+    prefilled = [
+        [(token, step[token].logprob) for token, step in zip(text[-6:], result.prompt_logprobs[-6:], strict=True)]
+        for text, result in zip(texts, results, strict=True)
+    ]
+    return together, alone, prefilled
+
+
+@pytest.mark.parametrize(("model", "form"), [("dense", "ct_int4"), ("moe", "fp8_block")])
+def test_batch_invariance(bench, tmp_path, monkeypatch, model, form):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")  # vLLM cannot turn it off again, so the engine gets a new process.
+    folder = bench.checkpoint(model, form).folder
+    run = engines.run_alone(tmp_path, log_probabilities_in_three_ways, folder, quantization="fusemm")
+    assert (run.on_fusemm, run.compilations) == (LAYERS[model], 0)
+    together, alone, prefilled = run.result
+    assert together == alone == prefilled
+
+
 def score_and_list_launches(llm):
     """Also gives, for batches of 1 and 16, the launches from one layer's attention to that of the next."""
     from vllm import SamplingParams

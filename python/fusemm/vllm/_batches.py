@@ -7,6 +7,7 @@ graph for decoding with the most tokens that a request may have in it, so that p
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from vllm import envs
 from vllm.config import CUDAGraphMode
 
 from .. import _core
@@ -30,6 +31,8 @@ class Batch(NamedTuple):
 
 
 def reason_not_to_decode(config: Any) -> str:
+    if envs.VLLM_BATCH_INVARIANT:  # Then a token's bits may not depend on whether its batch only decodes.
+        return "with VLLM_BATCH_INVARIANT, decoding needs the kernel of prefill"
     is_whole = config.compilation_config.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL
     return "whole CUDA graphs also serve mixed batches" if is_whole else ""
 

@@ -13,6 +13,7 @@ from vllm.model_executor.layers.linear import LinearBase, ReplicatedLinear, Unqu
 from vllm.model_executor.layers.quantization.online.base import OnlineQuantizationConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
 
+from .._settings import Settings, set_default
 from ..torch._ops.schemes import SCHEMES
 from ._experts import FusemmExpertsMethod
 from ._gpu import OLDEST_CAPABILITY, vllms_capability
@@ -43,7 +44,6 @@ def _server_obstacle(quant_config: Any) -> str:
     offload, load_format = config.offload_config, config.load_config.load_format
     reasons = {
         f"fusemm needs an NVIDIA GPU from sm_{OLDEST_CAPABILITY} on": vllms_capability() < OLDEST_CAPABILITY,
-        "VLLM_BATCH_INVARIANT is set": envs.VLLM_BATCH_INVARIANT,
         "weights are offloaded to the host": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
         f"{load_format} holds weights in the layouts of vLLM's kernels": load_format in _PROCESSED_LOAD_FORMATS,
         "--quantization-config asks for vLLM's own": requantizes(quant_config),
@@ -72,6 +72,7 @@ def _claim(
     is_asked_for: bool = False,
 ) -> Method | str:
     """Our method for the layer, or the reason against it. A format that `is_asked_for` needs only a tuned kernel."""
+    set_default(Settings(batch_invariant=envs.VLLM_BATCH_INVARIANT))  # Before this process plans anything.
     methods = METHODS | getattr(quant_config, "own_methods", {})
     make = next((method for kind, method in methods.items() if isinstance(layer, kind)), None)
     if make is None:

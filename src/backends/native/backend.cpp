@@ -63,8 +63,16 @@ plan::Offer offer(const plan::Request& request) {
   if (request.target.is_cpu()) return plan::Offer::refuse("it needs a GPU");
   if (const auto* map = std::get_if<plan::Map>(&request.step.work)) return ranked(offer_map(*map, request));
   if (const auto* attention = std::get_if<plan::Attention>(&request.step.work))
-    return ranked(offer_attention(*attention, request));
+    return offer_attention(*attention, request);
   if (const auto* route = std::get_if<plan::Route>(&request.step.work)) return offer_route(*route, request);
+  // The tuned kernels would take one such row, and no more.
+  const plan::Matmul& matmul = matmul_of(request);
+  if (request.batch_invariant && matmul.k * bits_of(matmul.a.data.dtype) % (8 * kCopyAlignment) != 0) {
+    plan::Offer own = portable_family().offer(request);
+    for (plan::Candidate& candidate : own.candidates)
+      candidate.caveat = format("the rows of the first operand are not a multiple of {} bytes long", kCopyAlignment);
+    return own;
+  }
   plan::Offer all;
   std::vector<std::string> refusals;
   for (const plan::Family& family : families(request.target)) {
@@ -80,6 +88,8 @@ plan::Offer offer(const plan::Request& request) {
         return found ? found : find(kernel);
       };
     }
+    // Another family's kernel sums in another order, so it may not stand in for one that fails to load.
+    if (request.batch_invariant && request.kernel.empty() && !all.candidates.empty()) break;
   }
   if (all.candidates.empty()) all.refusal = join(refusals, "; ");
   return all;

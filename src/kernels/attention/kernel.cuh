@@ -16,6 +16,7 @@
 //   kCluster                      1, unless each sequence has a cluster of its own
 //   kQueryRun                     how many of the query's elements one load can take
 //   kCapped, kRing, kHasStarts, kPacked
+//   kInPieces                     batch-invariant mode, in which sequences are cut as pieces.cuh says
 //
 // A Mainloop provides:
 //   Maps, Shared                  what it needs of the launch, and of shared memory that outlasts a segment
@@ -26,7 +27,7 @@
 #pragma once
 
 #include "kernels/attention/merge.cuh"
-#include "kernels/attention/split.cuh"
+#include "kernels/attention/pieces.cuh"
 
 namespace fusemm::device::attention {
 
@@ -57,7 +58,7 @@ DEVICE void run(const Problem& p, const typename C::Epilogue::Arguments& argumen
   typename C::Mainloop mainloop(p, maps, memory, reserved.loop);
   if constexpr (C::kCluster > 1) inbox.open();
   if ((warm_up(p) | warm_up(arguments) | p.blocks.value) == 0) __trap();  // Never, but it keeps the reads.
-  Split<C> split(p);
+  auto split = split_for<C>(p);
   // The cache is the caller's, so nothing can be read early. Letting the next kernel in only now has it find one free
   // place on each SM.
   pdl_wait();

@@ -39,11 +39,12 @@ class Merge {
  private:
   /// A sequence's tiles are adjacent, and end before those of the next, which starts no earlier than this one ends.
   DEVICE float* record_of(int block, int row) const {
+    if constexpr (C::kInPieces) return p_.records + int64{block} * kTileFloats + row * kPitch;
     return p_.records + (segment_.first_block + block) * kTileFloats + row * kPitch;
   }
 
   DEVICE void publish(const Part& part, const Line<C>& line) const {
-    float* record = record_of(blockIdx.x, line.row);
+    float* record = record_of(block_of<C>(segment_), line.row);
     if (line.exists) sums_of(record, line.dimension) = part.sums;
     if (line.dimension == 0) tail_of<C>(record) = part.tail;
   }
@@ -101,13 +102,15 @@ class Merge {
   }
 
   DEVICE int slices() const {
+    if (C::kInPieces && !segment_.ends_a_share) return 1;  // A block that waited would hold up its next piece.
     if (segment_.blocks * segment_.rows * 4 * C::kValueSize <= kLoneMergeBytes) return 1;
     return least(segment_.blocks - (segment_.ends_a_share ? 0 : 1), lines_);
   }
 
   DEVICE void meet_and_join(Rendezvous::Slices& own) const {
     // Only one sequence that starts in a block can go on beyond it, so that block's counter is the sequence's.
-    uint32* const counter = p_.arrivals + segment_.first_block;
+    const int sequence = (segment_.request * p_.kv_heads + segment_.kv_head) * p_.row_tiles.value + segment_.row_tile;
+    uint32* const counter = p_.arrivals + (C::kInPieces ? sequence : segment_.first_block);
     const int count = slices();
     Rendezvous rendezvous(counter, segment_.blocks, count);
     if (threadIdx.x == 0)

@@ -68,7 +68,7 @@ class Output {
 
   /// Packed tokens of no request see no key. Each request sees to those after it.
   DEVICE void finish_spare_tokens() const {
-    if (blockIdx.x != segment_.first_block || segment_.row_tile != 0) return;
+    if (block_of<C>(segment_) != segment_.first_block || segment_.row_tile != 0) return;
     if (segment_.request == 0) finish_empty(0, segment_.tokens.first);
     finish_empty(segment_.tokens.first + segment_.tokens.count, segment_.tokens.next);
   }

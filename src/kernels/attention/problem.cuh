@@ -23,8 +23,8 @@ struct Problem {
   View keys, values;                               ///< Page, key, KV head.
   View lengths, starts, query_starts, page_table;  ///< Request, position.
   View score_factors[kMostFactors];                ///< Request, KV head.
-  float* records;                                  ///< Two tiles of them for each block.
-  unsigned* arrivals;                              ///< One counter for each block.
+  float* records;                                  ///< Two tiles of them for each block, or one for each piece.
+  unsigned* arrivals;                              ///< One counter for each block, or in pieces each sequence.
   unsigned long long cache_policy;
 
   int requests, tokens, packed_tokens, kv_heads;
@@ -36,7 +36,7 @@ struct Problem {
   float scale, soft_cap;  ///< A score in base 2 is q.k * scale, or with a cap, soft_cap * tanh of that.
 
   /// A sequence counts as its keys' units plus `overhead`, rounded up to `granule`. Each of `blocks` takes an equal
-  /// share, but at least `least_share`.
+  /// share, but at least `least_share`. In pieces, a sequence has up to `granule` of at least `least_share` units.
   int overhead;
   Divisor least_share, granule, blocks;
   int is_even;  ///< There is one request, and each of its sequences has `granule` blocks.

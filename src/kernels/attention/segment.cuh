@@ -29,10 +29,17 @@ struct Segment {
   Extent extent;
   Tokens tokens;
   int rows;                 ///< Those of the tile that exist.
-  int first_key, end;       ///< It starts at a multiple of C::kUnitKeys.
+  int first_key, end;       ///< In a paged cache it starts at a multiple of C::kUnitKeys.
   int first_block, blocks;  ///< Those that share the sequence.
   bool ends_a_share;        ///< Otherwise the last of those blocks has more to do.
+  int piece;                ///< With C::kInPieces, pieces stand for the blocks above, and this is its own.
 };
+
+/// The segment's own number among those that share its sequence.
+template <class C>
+DEVICE uint32 block_of(const Segment& segment) {
+  return C::kInPieces ? segment.piece : blockIdx.x;
+}
 
 /// One of a segment's rows. Those that do not exist repeat an earlier token.
 struct Row {

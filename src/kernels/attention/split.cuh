@@ -13,9 +13,7 @@ class Split {
 
   /// Reads the lengths.
   DEVICE void start() {
-    extent_ = extent_of(lane_index());
-    if (threadIdx.x * 128 < p_.table_bytes)
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(p_.page_table.data + threadIdx.x * 128));
+    read_first_lengths();
     is_even() ? take_even_share() : take_share();
   }
 
@@ -40,11 +38,17 @@ class Split {
     return segment;
   }
 
- private:
+ protected:
   /// The positions between which all that a request sees lies.
   struct Positions {
     uint32 begin, end;
   };
+
+  DEVICE void read_first_lengths() {
+    extent_ = extent_of(lane_index());
+    if (threadIdx.x * 128 < p_.table_bytes)
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(p_.page_table.data + threadIdx.x * 128));
+  }
 
   /// A block's sequence is then known without a search, and positions count from the start of that one.
   DEVICE bool is_even() const { return C::kCluster > 1 || p_.is_even; }
@@ -58,15 +62,19 @@ class Split {
 
   DEVICE void take_share() {
     const Extent later = extent_of(lane_index() + 32);
-    const uint32 weight = weight_of(lane_index(), extent_);
-    uint32 total = weight + weight_of(lane_index() + 32, later);
-    for (int request = lane_index() + 64; request < p_.requests; request += 32)
-      total += weight_of(request, extent_of(request));
-    total = __reduce_add_sync(kAllLanes, total);
+    const uint32 weight = weight_of(lane_index(), extent_), total = total_weight(weight, later);
     share_ = greatest<uint32>(divide(total + p_.blocks.value - 1, p_.blocks).quotient, p_.least_share.value);
     at_ = blockIdx.x * share_;
     end_ = least(at_ + share_, total);
     if (at_ < end_) find_request(extent_, weight);
+  }
+
+  /// Of all requests, given each lane's weight among the first 32 and its extent among the next.
+  DEVICE uint32 total_weight(uint32 weight, Extent later) const {
+    uint32 total = weight + weight_of(lane_index() + 32, later);
+    for (int request = lane_index() + 64; request < p_.requests; request += 32)
+      total += weight_of(request, extent_of(request));
+    return __reduce_add_sync(kAllLanes, total);
   }
 
   /// Moves on to the end of the share, or of the sequence whose `units` lie from `start`.
@@ -76,6 +84,10 @@ class Split {
     const int first_key = origin + (at_ - start) * C::kUnitKeys;
     at_ = least(start + units, end_);
     const int end = least<int>(origin + (at_ - start) * C::kUnitKeys, seen.end);
+    return segment_of(sequence, first_key, end, first_block, blocks);
+  }
+
+  DEVICE Segment segment_of(uint32 sequence, int first_key, int end, int first_block, int blocks) const {
     const Division head = divide(sequence, p_.row_tiles);
     const Tokens tokens = tokens_of(request_);
     const int rows = clamped(tokens.count * p_.group.value - head.remainder * C::kRows, C::kRows);
@@ -124,8 +136,23 @@ class Split {
     return (divide(greatest(units, 1U) - 1, p_.granule).quotient + 1) * p_.granule.value;
   }
 
+  /// How a sequence is cut in pieces. Its units count from `origin`.
+  struct Cut {
+    uint32 origin, end, units, pieces;
+  };
+
+  DEVICE Cut cut_of(Extent extent) const {
+    const Positions seen = positions_of(extent);
+    // Where no page's edge is in the way, padding before the first key moves no cut.
+    const bool is_aligned = C::kRing || p_.page_table.data != nullptr;
+    const uint32 origin = is_aligned ? seen.begin / C::kUnitKeys * C::kUnitKeys : seen.begin;
+    const uint32 units = ceil_div<uint32>(seen.end - origin, C::kUnitKeys);
+    return {origin, seen.end, units,
+            least<uint32>(greatest(divide(units, p_.least_share).quotient, 1), p_.granule.value)};
+  }
+
   DEVICE uint32 weight_of(int request, Extent extent) const {
-    return request < p_.requests ? per_request_ * units_of(extent) : 0;
+    return request < p_.requests ? per_request_ * (C::kInPieces ? cut_of(extent).pieces : units_of(extent)) : 0;
   }
 
   /// Goes through the requests 32 at a time, given each lane's extent and weight among the first.

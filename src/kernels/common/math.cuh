@@ -61,6 +61,9 @@ DEVICE Integer truncate(Float x) {
 /// A product that is rounded even where a sum follows.
 DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
+/// A sum that takes in no product unrounded.
+DEVICE float rounded_sum(float a, float b) { return __fadd_rn(a, b); }
+DEVICE double rounded_sum(double a, double b) { return __dadd_rn(a, b); }
 
 // Integer arithmetic wraps, and never traps.
 

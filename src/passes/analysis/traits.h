@@ -65,7 +65,9 @@ bool fits_grid_maximum(const ir::Node& reduce);
 /// Whether it is a maximum over S64, such as that of `argmax`. A matmul takes those too.
 bool is_wide_maximum(const ir::Node& reduce);
 
-/// Whether one block to a row would leave most of a GPU idle for long.
-constexpr bool is_lopsided(int64_t rows, int64_t columns) { return rows < 64 && columns > 32768; }
+/// Whether one block to a row would leave most of a GPU idle for long. Where the rows may not decide, few are assumed.
+constexpr bool is_lopsided(int64_t rows, int64_t columns, bool batch_invariant = false) {
+  return (rows < 64 || batch_invariant) && columns > 32768;
+}
 
 }  // namespace fusemm::passes

@@ -58,7 +58,7 @@ Planner::Planner(const ir::Graph& program, const FuseOptions& settings, const Fu
       limits(bounds),
       traits(analyze(program, settings.constants)),
       ranges(find_ranges(program)),
-      schedule(passes::schedule(program, traits, limits)) {
+      schedule(passes::schedule(program, traits, limits, settings.batch_invariant)) {
   const auto declare = [&](Role role, int index, NodeId id, const Layout& layout) {
     const ir::Node& node = graph[id];
     plan_.buffers.push_back({role, index, ir::span_bytes(node.type, layout), layout.alignment, node.name});

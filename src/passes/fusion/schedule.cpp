@@ -35,10 +35,11 @@ std::vector<NodeId> visiting_order(const ir::Graph& graph, const std::vector<Tra
 
 class Scheduler {
  public:
-  Scheduler(const ir::Graph& graph, const std::vector<Traits>& traits, const FusionLimits& limits)
+  Scheduler(const ir::Graph& graph, const std::vector<Traits>& traits, const FusionLimits& limits, bool batch_invariant)
       : graph_(graph),
         traits_(traits),
         limits_(limits),
+        batch_invariant_(batch_invariant),
         partners_(find_partners(graph, traits, limits)),
         placements_(graph.size()) {}
 
@@ -136,7 +137,7 @@ class Scheduler {
   bool is_used_in_place(NodeId id) const {
     const ir::Node& node = graph_[id];
     return traits_[id].spreads_to == graph_[node.operands[0]].type.elements() &&
-           !is_lopsided(node.type.elements(), reduced_count(graph_, node));
+           !is_lopsided(node.type.elements(), reduced_count(graph_, node), batch_invariant_);
   }
 
   std::optional<Level> level_within(int index, NodeId id, const Index& kept, const Index& reduced) {
@@ -152,7 +153,9 @@ class Scheduler {
       if (!is_wide && (!is_aligned || is_used_in_place(id)) && take_blocks(index, id, kept)) return Level::Block;
       if (grouping_in(index) != ir::Grouped::No) return std::nullopt;
       const bool keeps_blocks = from == Level::Block && (kept.axes() & bit(groups_[index].block_axis)) != 0;
-      const bool fits = is_aligned && !keeps_blocks && (kept.is_constant() || !is_used_in_place(id));
+      // The maximum of a lone row looks like that of a whole tensor.
+      const bool is_whole = kept.is_constant() && !batch_invariant_;
+      const bool fits = is_aligned && !keeps_blocks && (is_whole || !is_used_in_place(id));
       // A kernel gathers all its maxima in one type.
       if (!fits || has_wide_maxima_.try_emplace(index, is_wide).first->second != is_wide) return std::nullopt;
       return Level::Grid;
@@ -348,6 +351,7 @@ class Scheduler {
   const ir::Graph& graph_;
   const std::vector<Traits>& traits_;
   const FusionLimits& limits_;
+  bool batch_invariant_;
   const std::map<NodeId, Partner> partners_;
   std::vector<Placement> placements_;
   std::vector<FusionGroup> groups_;
@@ -358,8 +362,9 @@ class Scheduler {
 
 }  // namespace
 
-Schedule schedule(const ir::Graph& graph, const std::vector<Traits>& traits, const FusionLimits& limits) {
-  return Scheduler(graph, traits, limits).run();
+Schedule schedule(const ir::Graph& graph, const std::vector<Traits>& traits, const FusionLimits& limits,
+                  bool batch_invariant) {
+  return Scheduler(graph, traits, limits, batch_invariant).run();
 }
 
 }  // namespace fusemm::passes

@@ -55,6 +55,7 @@ struct Schedule {
 
 /// Follows each matmul and reduction forward for as long as every element stays at one point of its step. An
 /// instruction joins only the last group that it depends on, so there can be no cycle.
-Schedule schedule(const ir::Graph& graph, const std::vector<Traits>& traits, const FusionLimits& limits);
+Schedule schedule(const ir::Graph& graph, const std::vector<Traits>& traits, const FusionLimits& limits,
+                  bool batch_invariant);
 
 }  // namespace fusemm::passes

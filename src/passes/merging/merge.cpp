@@ -38,7 +38,8 @@ class Merger {
     const bool is_layer = std::ranges::any_of(steps_, has_norm);
     for (int i = 0; i < std::ssize(steps_); ++i) {
       const auto* matmul = std::get_if<plan::Matmul>(&steps_[i].work);
-      if (matmul == nullptr || matmul->batch != 1 || matmul->expert_rows || matmul->m > kMostTokens) continue;
+      if (matmul == nullptr || matmul->batch != 1 || matmul->expert_rows) continue;
+      if (matmul->m > kMostTokens && !options_.batch_invariant) continue;
       const bool takes_prologue = is_layer && matmul->m <= plan::kFewTokens;
       extend_epilogue(i);
       if (takes_prologue) add_prologue(i);
@@ -86,7 +87,9 @@ class Merger {
     });
     matmul.epilogue = matmul.epilogue.pruned();
     // An epilogue that fusion could have made itself was left apart for a reason.
-    if (plan::reach_of(matmul.epilogue) != 0) adopt(host, std::move(merged), maps);
+    if (plan::reach_of(matmul.epilogue) == 0) return;
+    // An epilogue rounds otherwise than a map does, which a prologue and a combine do not.
+    adopt(host, std::move(merged), maps, /*at_any_cost=*/options_.batch_invariant);
   }
 
   void add_prologue(int host) {
@@ -135,7 +138,7 @@ class Merger {
 
   // Estimates know nothing of how a small kernel breaks the overlap of its neighbours, which weighs most with few
   // tokens. So there a merged step needs only to come close.
-  void adopt(int host, Step merged, const std::vector<int>& maps) {
+  void adopt(int host, Step merged, const std::vector<int>& maps, bool at_any_cost = false) {
     constexpr double kMarginUs = 3, kMarginShare = 0.25;
     const std::optional<double> merged_us = options_.estimate_us(merged, plan_);
     if (!merged_us) return;
@@ -143,7 +146,7 @@ class Merger {
     for (const int i : maps) apart_us += options_.estimate_us(steps_[i], plan_).value_or(0);
     const auto& matmul = std::get<plan::Matmul>(merged.work);
     if (matmul.m <= plan::kFewTokens || matmul.combine) apart_us += kMarginUs + kMarginShare * apart_us;
-    if (*merged_us > apart_us) return;
+    if (*merged_us > apart_us && !at_any_cost) return;
     steps_[host] = std::move(merged);
     for (const int i : maps) is_merged_[i] = true;
   }

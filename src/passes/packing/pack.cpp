@@ -93,7 +93,9 @@ class Packer {
   }
 
   bool needs_transposing(const plan::Matmul& matmul, const Access& data) const {
-    return data.stride(Column) != 1 && matmul.k > 1 && options_.transposes && options_.transposes(matmul, data);
+    if (data.stride(Column) == 1 || matmul.k <= 1 || !options_.transposes) return false;
+    // Whether a kernel can read tokens as they lie would depend on their count.
+    return (options_.batch_invariant && data == matmul.a.data && !matmul.a_rows) || options_.transposes(matmul, data);
   }
 
   BufferId add_buffer(Role role, int64_t bytes, BufferId source) {

@@ -28,6 +28,8 @@ int64_t piece_length(int64_t count) {
 
 class Expander {
  public:
+  explicit Expander(bool batch_invariant) : batch_invariant_(batch_invariant) {}
+
   ir::Graph run(const ir::Graph& source) {
     ir::rebuild(source, graph_, [&](NodeId /*id*/, ir::Node node, const auto& /*renamed*/) {
       name_ = node.name;
@@ -72,7 +74,8 @@ class Expander {
     if (node.op != Op::Reduce) return graph_.add(std::move(node));
     const int64_t rows = node.type.elements();
     const int64_t count = reduced_count(graph_, node);
-    const bool is_split = rows > 0 && is_lopsided(rows, count) && !(rows == 1 && fits_grid_maximum(node)) &&
+    const bool is_split = rows > 0 && is_lopsided(rows, count, batch_invariant_) &&
+                          !(rows == 1 && fits_grid_maximum(node)) &&
                           !((fits_grid_maximum(node) || is_wide_maximum(node)) && follows_matmul(node.operands[0]));
     return is_split ? reduce_twice(node, rows, count) : graph_.add(std::move(node));
   }
@@ -149,12 +152,13 @@ class Expander {
         {Op::Reduce, dot.type, {add(Op::Multiply, factors), zero}, ir::ReduceAttributes{summed}, name_});
   }
 
+  bool batch_invariant_;
   ir::Graph graph_;
   std::string name_;
 };
 
 }  // namespace
 
-ir::Graph expand(const ir::Graph& graph) { return Expander().run(graph); }
+ir::Graph expand(const ir::Graph& graph, bool batch_invariant) { return Expander(batch_invariant).run(graph); }
 
 }  // namespace fusemm::passes

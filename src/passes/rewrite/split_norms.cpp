@@ -32,7 +32,8 @@ struct Part {
 
 class Finder {
  public:
-  explicit Finder(const ir::Graph& graph) : graph_(graph), is_needed_(graph.size()) {
+  Finder(const ir::Graph& graph, int64_t most_tokens)
+      : graph_(graph), most_tokens_(most_tokens), is_needed_(graph.size()) {
     for (const ir::Result& result : graph.results()) is_needed_[past_conversions(result.node)] = true;
     for (NodeId id = 0; id < graph.size(); ++id) {
       if (graph[id].op == Op::Dot || past_conversions(id) != id) continue;
@@ -51,7 +52,7 @@ class Finder {
     // A step must then compute the whole norm anyway, as for a router and its experts.
     if (is_needed_[past_conversions(dot.operands[0])]) return std::nullopt;
     const int64_t k = type.shape.back();
-    if (k <= kRun || k % kRun != 0 || k > kRun * kMostRuns || type.elements() > k * plan::kFewTokens ||
+    if (k <= kRun || k % kRun != 0 || k > kRun * kMostRuns || type.elements() / k > most_tokens_ ||
         type.elements() == 0)
       return std::nullopt;
     std::optional<Norm> norm;
@@ -112,6 +113,7 @@ class Finder {
   }
 
   const ir::Graph& graph_;
+  int64_t most_tokens_;
   std::vector<bool> is_needed_;  // By something other than a matmul.
 };
 
@@ -173,8 +175,8 @@ class Writer {
 
 }  // namespace
 
-ir::Graph split_norms(const ir::Graph& graph) {
-  const Finder finder(graph);
+ir::Graph split_norms(const ir::Graph& graph, int64_t most_tokens) {
+  const Finder finder(graph, most_tokens);
   std::map<NodeId, Part> parts;
   for (NodeId id = 0; id < graph.size(); ++id) {
     const ir::Node& node = graph[id];

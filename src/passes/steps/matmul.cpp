@@ -114,7 +114,9 @@ class MatmulStep {
     lowering.dots[group_.anchor] = scaled_accumulator(lowering, matmul.accumulator, 0);
     if (second_) lowering.dots[*group_.partner] = scaled_accumulator(lowering, matmul.accumulator, 1);
     for (const Write& write : task_.writes) lowering.store_at_home(write);
-    matmul.epilogue = combine_scales(lowering.builder.finish());
+    matmul.epilogue = lowering.builder.finish();
+    // Scales are grouped by the axes along which they vary, and with one row none varies along the rows.
+    if (!planner_.options.batch_invariant) matmul.epilogue = combine_scales(matmul.epilogue);
     lowering.computed.merge(walker_.passed);
     planner_.add_step({.work = std::move(matmul), .notes = notes()}, false, lowering.computed);
     // Last to first, as if the two matmuls were apart: weights are then packed alike in either case.
@@ -190,6 +192,7 @@ class MatmulStep {
     };
     if (weight(0) != weight(1)) return weight(0) > weight(1);
     if (group_.block != 0 && group_.block_axis == Column) return false;
+    if (planner_.options.batch_invariant) return false;  // A lone row would lie along Column as it is.
     const Write& main = *std::ranges::max_element(task_.writes, {}, [&](const Write& write) {
       return product_of(write.storage.view.shape) * bits_of(write.storage.dtype);
     });

@@ -14,7 +14,17 @@ from .._tensors.checks import FLOATS, INDICES, expect_dtype, expect_shape
 from .._tensors.packed import PackedWeight
 from .._tensors.quantized import Quantization
 from .matmul import Activation, Gate, Glu, Linear, Precision, check_options, gate_of, supervise_operands
-from .operands import Operand, Output, Result, check_operand, declare, flat_operand, flat_output, operand_of
+from .operands import (
+    Operand,
+    Output,
+    Result,
+    check_operand,
+    check_own_scales,
+    declare,
+    flat_operand,
+    flat_output,
+    operand_of,
+)
 from .operators import Arguments, operator
 from .routing import ChooseExperts, Router, flat_router
 
@@ -88,6 +98,8 @@ class _Layer(Arguments):
         return [self._layer(trace, trace.input(self.x, "x"), *self._choices(trace))]
 
     def _layer(self, trace: Trace, x: Value, indices: Value, weights: Value) -> Value:
+        if self.inputs.code_type is not None:
+            check_own_scales(trace, "quantize", self.inputs.block, self.inputs.scale)
         if trace.settings.strict:  # The routing is exempt, so the matmuls are judged without it.
             alone, trace.settings = Trace(trace.device, trace.settings), replace(trace.settings, strict=False)
             trace.checks.append(lambda _: self._plan_matmuls(alone, math.prod(indices.shape)))

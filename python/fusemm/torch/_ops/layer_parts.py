@@ -12,7 +12,7 @@ from .._runtime import DTYPES, Trace
 from .._tensors.blocks import in_blocks
 from .._tensors.checks import FLOATS, FP8, INDICES, expect_block, expect_dtype, expect_shape
 from .._tensors.quantized import Quantization
-from .operands import Operand, check_operand, declare, quantized
+from .operands import Operand, check_operand, check_own_scales, declare, quantized
 
 _E4M3 = torch.float8_e4m3fn
 
@@ -105,6 +105,7 @@ def project(trace: Trace, name: str, projection: Projection, x: Value, dtype: st
     if (inputs := projection.inputs) is None:
         tokens = _core.convert(x, dtype)
     else:
+        check_own_scales(trace, f"{name}.inputs", inputs.block, inputs.scale)
         static = trace.optional(inputs.scale, f"{name}.inputs.scale")
         codes, scale = quantized(x, inputs.dtype, inputs.block, static)
         tokens = in_blocks(f"{name}.inputs", {"codes": codes, "scale": scale}, inputs.block, is_weight=False)

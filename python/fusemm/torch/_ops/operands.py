@@ -110,6 +110,15 @@ def declare(trace: Trace, name: str, operand: Operand, *, is_weight: bool = Fals
     return in_blocks(name, parts, operand.block, is_weight, operand.table, bool(operand.global_scale_divides))
 
 
+def check_own_scales(trace: Trace, name: str, block: Sequence[int] | None, scale: Tensor | None) -> None:
+    """For the quantization of tokens."""
+    if trace.settings.batch_invariant and scale is None and (block is None or block[0] != 1):
+        raise ValueError(
+            f"{name} has a dynamic scale that several tokens share, which is not batch invariant; "
+            "give it blocks of one row, such as (1, 0), or a static scale"
+        )
+
+
 def quantized(x: Value, dtype: torch.dtype, block: Sequence[int] | None, scale: Value | None) -> list[Value]:
     """The codes and their scale, which is dynamic unless it is given."""
     sizes = block_sizes(block, x.shape)
@@ -174,5 +183,7 @@ class Output:
     def build(self, trace: Trace, y: Value, x: Operand) -> list[Value]:
         if self.code_type is None:
             return [_core.convert(y, DTYPES[self.dtype or _result_type(x)])]
+        if trace.has_matmul:  # Otherwise it may be a weight.
+            check_own_scales(trace, "quantize", self.block, self.scale)
         codes, scale = quantized(y, self.code_type, self.block, trace.optional(self.scale, "quantize.scale"))
         return [codes, scale] if self.scale is None else [codes]

@@ -47,6 +47,18 @@ int64_t tile_bytes(const Task& task, const Config& config) {
   return 4 * (task.v_size + device::attention::kRecordExtra) * config.rows;
 }
 
+Pieces pieces_of(const Task& task, const Config& config) {
+  // A piece must repay its start and its record. A lone request should fill the GPU, within some scratch memory.
+  constexpr int64_t kLeastBytes = 128 << 10, kBytesPerRecordByte = 4, kMostPieces = 64, kRequestBytes = 4 << 20;
+  const int64_t record = tile_bytes(task, config), per_request = task.kv_heads * row_tiles(task, config);
+  const int64_t steps = ceil_div(std::max(kLeastBytes, kBytesPerRecordByte * record), config.keys * task.key_bytes());
+  const int64_t least_units = steps * config.keys / config.unit_keys();
+  const int64_t most = std::clamp<int64_t>(
+      std::min<int64_t>(task.target.sm_count, kRequestBytes / record) / per_request, 1, kMostPieces);
+  const int64_t reached = std::clamp<int64_t>(ceil_div(task.capacity(), config.unit_keys()) / least_units, 1, most);
+  return {least_units, most, sequences(task, config) * reached};
+}
+
 int64_t loop_bytes(const Task& task, const Config& config) {
   return std::max(operand_bytes(task, config) + config.stages * step_bytes(task, config, task.keys.dtype),
                   tile_bytes(task, config) * (config.loop == Loop::KeysOnM ? config.warps() : 1));

@@ -29,12 +29,22 @@ struct Config {
   int threads() const { return 32 * warps(); }
   /// Keys are dealt out in units of this many.
   int unit_keys() const { return uses_tma() ? keys : 16; }
+  bool operator==(const Config&) const = default;
 };
 
 int64_t row_tiles(const Task& task, const Config& config);
 int64_t sequences(const Task& task, const Config& config);
 /// The keys that one TMA copy takes.
 int box_keys(const Task& task, const Config& config);
+
+/// In batch-invariant mode a sequence is cut into pieces, by its own length alone (kernels/attention/pieces.cuh).
+struct Pieces {
+  int64_t least_units = 1;  ///< Of one, unless it is the whole sequence.
+  int64_t most = 1;         ///< Of one sequence.
+  int64_t room = 1;         ///< The most that all sequences have, with this cache.
+};
+
+Pieces pieces_of(const Task& task, const Config& config);
 
 /// The records of one tile of rows.
 int64_t tile_bytes(const Task& task, const Config& config);

@@ -59,7 +59,7 @@ Problem problem_of(const Task& a, const Config& config) {
   const int64_t count = sequences(a, config);
   const ir::AttentionParams& params = a.params;
   const auto narrow = [](int64_t value) { return static_cast<int>(value); };
-  return {
+  Problem problem{
       .cache_policy = row_tiles(a, config) == 1 ? device::kEvictFirst : device::kEvictNormal,
       .requests = narrow(a.requests),
       .tokens = narrow(a.tokens),
@@ -82,6 +82,12 @@ Problem problem_of(const Task& a, const Config& config) {
       .granule = divisor(std::max<int64_t>(1, config.blocks / count)),
       .blocks = divisor(config.blocks),
       .is_even = a.requests == 1 && config.blocks % count == 0 ? 1 : 0};
+  if (a.batch_invariant) {
+    const Pieces pieces = pieces_of(a, config);
+    problem.least_share = divisor(pieces.least_units);
+    problem.granule = divisor(pieces.most);
+  }
+  return problem;
 }
 
 cuda::TensorMap map_of(const View& cache, int64_t head_size, const plan::Attention& a, int box_keys) {

@@ -5,6 +5,7 @@
 #include <charconv>
 #include <set>
 
+#include "backends/native/attention/cost.h"
 #include "support/text.h"
 
 namespace fusemm::native::attention {
@@ -119,9 +120,7 @@ void add_variants(const Task& task, Config config, int fewest_stages, std::vecto
   }
 }
 
-}  // namespace
-
-std::vector<Config> configurations(const Task& task) {
+std::vector<Config> all_variants(const Task& task) {
   std::vector<Config> configs;
   if (task.wants_tcgen05) {
     for (const Config& tile : tcgen05_tiles(task)) add_variants(task, tile, 2, configs);
@@ -131,6 +130,48 @@ std::vector<Config> configurations(const Task& task) {
   // Where shared memory is small for such heads, fewer warps do with less.
   if (configs.empty()) add_variants(task, {Loop::KeysOnM, 32, 8, 32}, 1, configs);
   for (const Config& tile : wgmma_tiles(task)) add_variants(task, tile, 2, configs);
+  return configs;
+}
+
+/// The tile decides the arithmetic, so tiles are ranked on a batch and a cache that are always the same.
+std::vector<Config> tiles_for_any_batch(Task task) {
+  task.requests = 16;
+  task.page_size = 64;
+  task.pages_per_request = 32;
+  task.code.row_bytes = 16;
+  std::vector<Config> variants = all_variants(task), tiles;
+  std::ranges::stable_sort(variants, {}, [&](const Config& config) { return estimate_us(task, config); });
+  for (Config config : variants) {
+    config.stages = std::min(config.stages, 2);
+    config.blocks = 1;
+    if (std::ranges::count(tiles, config) == 0) tiles.push_back(config);
+  }
+  // Pieces are short, so one block should load while another starts or ends.
+  const Loop best = tiles.empty() ? Loop{} : tiles.front().loop;
+  std::ranges::stable_partition(tiles,
+                                [&](const Config& tile) { return tile.loop == best && residents(task, tile) > 1; });
+  return tiles;
+}
+
+/// With the stages and the grid, which change no bit.
+Config for_pieces(const Task& task, Config config) {
+  constexpr int kEnoughStages = 4;
+  const int together = residents(task, config);
+  for (Config longer = config; ++longer.stages <= kEnoughStages; config = longer) {
+    if (shared_bytes(task, longer) > task.target.shared_bytes_for(together)) break;
+  }
+  config.blocks = static_cast<int>(std::min(pieces_of(task, config).room, int64_t{together} * task.target.sm_count));
+  return config;
+}
+
+}  // namespace
+
+std::vector<Config> configurations(const Task& task) {
+  if (!task.batch_invariant) return all_variants(task);
+  std::vector<Config> configs;
+  for (const Config& tile : tiles_for_any_batch(task)) {
+    if (shared_bytes(task, tile) <= task.target.shared_bytes) configs.push_back(for_pieces(task, tile));
+  }
   return configs;
 }
 

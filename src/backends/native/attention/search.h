@@ -9,7 +9,7 @@
 
 namespace fusemm::native::attention {
 
-/// All that fit the GPU.
+/// All that fit the GPU. In batch-invariant mode there is one for each tile, and the best for any batch comes first.
 std::vector<Config> configurations(const Task& task);
 std::string why_none_fits(const Task& task);
 

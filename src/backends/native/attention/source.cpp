@@ -47,7 +47,8 @@ std::string constants(const Task& task, const Config& config) {
                 shared_bytes(task, config), loop, loop / config.warps()) +
          format("static constexpr bool kLatent = {}, kCapped = {}, kRing = {}, kHasStarts = {}, kPacked = {};\n",
                 task.is_latent(), task.params.soft_cap != 0, task.params.is_ring, task.starts.has_value(),
-                task.packed.has_value());
+                task.packed.has_value()) +
+         format("static constexpr bool kInPieces = {};\n", task.batch_invariant);
 }
 
 /// What only some main loops need.

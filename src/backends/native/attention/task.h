@@ -15,6 +15,7 @@ struct Task : plan::Attention {
   plan::Pdl pdl;
   /// That loop has never run on its GPUs, so it is offered only when asked for, and alone.
   bool wants_tcgen05 = false;
+  bool batch_invariant = false;
 
   /// Those that share a KV head.
   int64_t rows() const { return tokens * group; }

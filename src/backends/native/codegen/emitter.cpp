@@ -95,7 +95,7 @@ std::optional<ValueId> logistic_argument(const plan::Expression& expression, con
 
 /// Turns x / s into x * (1 / s) where s is the same along a row, a column or a block, and so is inverted once for it.
 /// Also gathers a coarse logistic function into one operation.
-plan::Expression with_fewer_divisions(const plan::Expression& expression) {
+plan::Expression with_fewer_divisions(const plan::Expression& expression, bool may_invert) {
   const std::vector<plan::Axes> variation = expression.variation();
   const std::vector<Accuracy> accuracy = accuracy_of(expression);
   const std::vector<bool> blockwise = plan::blockwise_values(expression);
@@ -110,7 +110,7 @@ plan::Expression with_fewer_divisions(const plan::Expression& expression) {
     if (const auto x = logistic_argument(expression, value); x && accuracy[id] == Accuracy::Coarse) {
       value = {.kind = Kind::Pointwise, .op = Op::Logistic, .operands = {*x}};
     }
-    const bool inverts = is_operation(value, Op::Divide) && value.dtype == DType::F32 &&
+    const bool inverts = may_invert && is_operation(value, Op::Divide) && value.dtype == DType::F32 &&
                          accuracy[id] != Accuracy::Exact && (variation[id] & plan::bit(plan::Column)) != 0 &&
                          !blockwise[id] &&
                          (variation[value.operands[1]] != variation[id] || blockwise[value.operands[1]]);
@@ -143,10 +143,11 @@ std::vector<bool> find_bounds(const plan::Expression& expression) {
 
 }  // namespace
 
-Emitter::Emitter(const plan::Expression& expression, const plan::Point& extent, std::span<const plan::Buffer> buffers)
-    : expression_(with_fewer_divisions(expression)),
+Emitter::Emitter(const plan::Expression& expression, const plan::Point& extent, const plan::Request& request)
+    : expression_(with_fewer_divisions(expression, /*may_invert=*/!request.batch_invariant)),
       extent_(extent),
-      buffers_(buffers),
+      buffers_(request.buffers),
+      is_batch_invariant_(request.batch_invariant),
       variation_(expression_.variation()),
       accuracy_(accuracy_of(expression_)),
       is_bound_(find_bounds(expression_)),
@@ -225,7 +226,10 @@ std::string Emitter::operation(ValueId id) {
     const DType dtype = (*this)[operand].dtype;
     operands.push_back(ir::is_float(dtype) ? coerce(name(operand), dtype, common) : name(operand));
   }
-  return pointwise(value.op, value.dtype, common, operands, accuracy_[id]);
+  // Which products the compiler fuses into sums depends on the code around them.
+  const bool could_fuse = value.op == Op::Add || value.op == Op::Subtract || value.op == Op::Multiply;
+  return pointwise(value.op, value.dtype, common, operands,
+                   is_batch_invariant_ && could_fuse ? Accuracy::Unfused : accuracy_[id]);
 }
 
 std::string Emitter::term(const plan::Term& term) {

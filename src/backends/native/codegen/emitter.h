@@ -26,13 +26,15 @@ class Emitter {
     std::string value;   ///< In terms of `source`.
   };
 
-  Emitter(const plan::Expression& expression, const plan::Point& extent, std::span<const plan::Buffer> buffers);
+  Emitter(const plan::Expression& expression, const plan::Point& extent, const plan::Request& request);
 
   /// The expression as it is emitted: divisions by a value that varies less have become multiplications.
   const plan::Expression& expression() const { return expression_; }
   const plan::Value& operator[](plan::ValueId id) const { return expression_.values[id]; }
   plan::Axes variation(plan::ValueId id) const { return variation_[id]; }
   const plan::Point& extent() const { return extent_; }
+  /// If so, a value has the same bits in any kernel: no product is fused into a sum, and every division stays one.
+  bool is_batch_invariant() const { return is_batch_invariant_; }
   ArgumentList& arguments() { return arguments_; }
 
   static std::string name(plan::ValueId id);
@@ -66,6 +68,7 @@ class Emitter {
   plan::Expression expression_;
   plan::Point extent_;
   std::span<const plan::Buffer> buffers_;
+  bool is_batch_invariant_;
   std::vector<plan::Axes> variation_;
   std::vector<Accuracy> accuracy_;
   std::vector<bool> is_bound_;

@@ -58,6 +58,11 @@ std::string_view pattern_for(Op op, DType operand, Accuracy accuracy) {
       {Op::Logistic, "coarse_logistic($0)"},
       {Op::Tanh, "coarse_tanh($0)"},
   };
+  static const Patterns unfused_floats{
+      {Op::Add, "rounded_sum($0, $1)"},
+      {Op::Subtract, "rounded_sum($0, -($1))"},
+      {Op::Multiply, "rounded_product($0, $1)"},
+  };
   static const Patterns integers{
       {Op::Abs, "$0 < 0 ? 0 - as_unsigned($0) : as_unsigned($0)"},
       {Op::Negate, "0 - as_unsigned($0)"},
@@ -75,7 +80,8 @@ std::string_view pattern_for(Op op, DType operand, Accuracy accuracy) {
   static const Patterns predicates{{Op::Not, "!$0"}, {Op::Add, "$0 | $1"}, {Op::Multiply, "$0 & $1"}};
 
   if (const std::string_view pattern = common_pattern(op); !pattern.empty()) return pattern;
-  if (op == Op::Multiply && ir::is_float(operand) && accuracy == Accuracy::Exact) return "rounded_product($0, $1)";
+  const bool is_unfused = accuracy == Accuracy::Unfused || (accuracy == Accuracy::Exact && op == Op::Multiply);
+  if (is_unfused && ir::is_float(operand)) return unfused_floats.at(op);
   if (register_type(operand) == "float") {
     if (op == Op::Divide && accuracy != Accuracy::Exact) return "quick_divide($0, $1)";
     if (accuracy == Accuracy::Coarse && coarse_floats.contains(op)) return coarse_floats.at(op);

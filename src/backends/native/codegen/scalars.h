@@ -11,9 +11,10 @@ namespace fusemm::native {
 
 /// How closely a value must be computed, which depends on what becomes of it.
 enum class Accuracy : std::uint8_t {
-  Coarse,  ///< It only reaches floats of 16 bits or fewer.
-  Full,    ///< A few units in its last place do not matter.
-  Exact,   ///< It meets a comparison or a rounding to an integer, where one unit might.
+  Coarse,   ///< It only reaches floats of 16 bits or fewer.
+  Full,     ///< A few units in its last place do not matter.
+  Exact,    ///< It meets a comparison or a rounding to an integer, where one unit might.
+  Unfused,  ///< A product or a sum that is rounded by itself.
 };
 
 /// The type's name in kernels/common/formats.cuh.

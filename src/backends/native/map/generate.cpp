@@ -431,9 +431,9 @@ class Generator {
 
 }  // namespace
 
-GuestMap generate_guest(std::string_view name, const plan::Map& map, std::span<const plan::Buffer> buffers, int threads,
+GuestMap generate_guest(std::string_view name, const plan::Map& map, const plan::Request& request, int threads,
                         int strip) {
-  Emitter emitter(map.body, map.extent(), buffers);
+  Emitter emitter(map.body, map.extent(), request);
   const MapTiling tiling = choose_tiling(emitter, threads, strip);
   return Generator(emitter, tiling).generate_guest(name);
 }

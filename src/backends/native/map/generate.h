@@ -27,7 +27,7 @@ struct GuestMap {
 
 /// In the namespace `name`, for the first `threads` threads of a block. Unless `strip` is 0, whole tiles make up every
 /// so many columns. Throws if the map does not suit.
-GuestMap generate_guest(std::string_view name, const plan::Map& map, std::span<const plan::Buffer> buffers, int threads,
+GuestMap generate_guest(std::string_view name, const plan::Map& map, const plan::Request& request, int threads,
                         int strip = 0);
 
 }  // namespace fusemm::native

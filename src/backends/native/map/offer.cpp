@@ -10,7 +10,7 @@ namespace {
 constexpr double kLaunchUs = 2;
 
 plan::Candidate candidate_for(const plan::Map& map, const plan::Request& request) {
-  Emitter emitter(map.body, map.extent(), request.buffers);
+  Emitter emitter(map.body, map.extent(), request);
   const MapTiling tiling = choose_tiling(emitter);
   MapKernel generated = generate_map(emitter, tiling, request);
   const auto source = std::make_shared<const plan::KernelSource>(std::move(generated.source));

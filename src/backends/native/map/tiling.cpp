@@ -54,6 +54,7 @@ struct Needs {
   int length = 0;             ///< The instructions of one point.
   int64_t least_block = 0;    ///< Of the block reductions; 0 if there is none.
   bool reduces_rows = false, has_maxima = false, has_column_maxima = false;
+  bool keeps_order = false;  ///< Its reductions round, and must do so alike wherever the map runs.
 
   /// As many as neither spill nor take long to compile.
   int most_points() const {
@@ -72,6 +73,8 @@ Needs needs_of(const Emitter& emitter) {
     const plan::Value& value = emitter[id];
     const bool varies_by_column = (emitter.variation(id) & plan::bit(plan::Column)) != 0;
     if (varies_by_column || value.kind == Kind::Reduce) needs.length += length_of(value);
+    needs.keeps_order |= emitter.is_batch_invariant() && value.kind == Kind::Reduce && ir::is_float(value.dtype) &&
+                         (value.op == Op::Add || value.op == Op::Multiply);
     if (is_row_reduction(value)) {
       needs.reduces_rows = true;
     } else if (value.block != 0) {
@@ -120,6 +123,10 @@ class Chooser {
     columns.run = run_along(emitter, needs_, plan::Column);
     if (needs_.reduces_rows) rows.run = std::min(rows.run, 8);  // Each row has its own totals.
     while (cell() > needs_.largest_cell()) (rows.run > columns.run ? rows.run : columns.run) /= 2;
+    if (needs_.keeps_order) {  // The accesses' widths depend on addresses, and on whether there is a second row.
+      rows.run = 1;
+      columns.run = columns_ <= kWarp ? 1 : static_cast<int>(std::gcd(columns_, 8));
+    }
     if (needs_.least_block != 0) fit_blocks(std::max(plan::reduced_block(emitter.expression()), needs_.least_block));
     row_length_ = ceil_div(columns_, columns.run);
     most_cells_ = std::max(needs_.most_points() / cell(), 1);
@@ -128,6 +135,7 @@ class Chooser {
   }
 
   MapTiling choose() {
+    if (needs_.keeps_order && needs_.reduces_rows) return take_rows_in_order(kSmallBlock);
     if (needs_.reduces_rows || row_length_ == 0) {
       take_whole_rows();
     } else {
@@ -140,6 +148,7 @@ class Chooser {
   MapTiling choose(int threads, int strip) {
     if (crosses() || row_length_ == 0) fail("within another kernel, a map reads and writes only along rows");
     if (strip != 0) return take_strips(threads, strip);
+    if (needs_.keeps_order && needs_.reduces_rows) return take_rows_in_order(threads);
     if (columns_ <= kWarp && needs_.least_block == 0) return take_points(threads);
     const int warps = threads / kWarp;
     int across = 1;
@@ -179,7 +188,7 @@ class Chooser {
 
   /// With accesses along both axes a warp is 4 x 8 cells, and the transposition happens within each cell.
   int most_column_lanes() const {
-    if (!crosses()) return kWarp;
+    if (!crosses() || needs_.keeps_order) return kWarp;
     return std::max(tiling_.rows.run < 4 && std::ranges::all_of(needs_.dense, lies_along_rows) ? 2 : 8, block_lanes());
   }
 
@@ -196,6 +205,15 @@ class Chooser {
     tiling_.columns.run = 1;
     deal_threads(static_cast<int>(columns_), threads);
     tiling_.reach = MapTiling::Reach::WholeRow;
+    return tiling_;
+  }
+
+  /// The order of a row's sum follows from its run and its threads. Every kernel that hosts a map has a warpgroup.
+  MapTiling take_rows_in_order(int threads) {
+    deal_threads(power_above(row_length_, kSmallBlock), threads);
+    const int64_t runs = ceil_div(row_length_, tiling_.columns.threads());
+    tiling_.reach = runs >= 1 && runs <= most_cells_ ? MapTiling::Reach::WholeRow : MapTiling::Reach::Sweep;
+    tiling_.columns.runs = at_most(runs, most_cells_);
     return tiling_;
   }
 

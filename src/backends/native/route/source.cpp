@@ -23,7 +23,7 @@ struct Stage {
 // Writes the struct through which a top-k or a sort reaches its buffers.
 class Ends {
  public:
-  Ends(const plan::Point& extent, std::span<const plan::Buffer> buffers) : emitter_({}, extent, buffers) {}
+  Ends(const plan::Point& extent, const plan::Request& request) : emitter_({}, extent, request) {}
 
   void add_load(std::string_view name, const plan::Access& access) {
     const std::string buffer = emitter_.arguments().pointer(access.buffer);
@@ -55,12 +55,12 @@ class Ends {
 };
 
 Stage stage_of(std::string_view name, const plan::Map& map, const plan::Request& request) {
-  GuestMap guest = generate_guest(name, map, request.buffers, kRouteThreads);
+  GuestMap guest = generate_guest(name, map, request, kRouteThreads);
   return {std::move(guest.text), format("MapStage<{}::Map>", name), guest.arguments, guest.tiles(map.rows)};
 }
 
 Stage stage_of(std::string_view name, const plan::TopK& top_k, const plan::Request& request) {
-  Ends ends(top_k.extent(), request.buffers);
+  Ends ends(top_k.extent(), request);
   ends.add_load("score", top_k.scores);
   ends.add_store("int64 row, int column", top_k.indices);
   return ends.finish(name, "TopK", format("kK = {}, kColumns = {}", top_k.k, top_k.columns),
@@ -68,7 +68,7 @@ Stage stage_of(std::string_view name, const plan::TopK& top_k, const plan::Reque
 }
 
 Stage stage_of(std::string_view name, const plan::Sort& sort, const plan::Request& request) {
-  Ends ends(sort.extent(), request.buffers);
+  Ends ends(sort.extent(), request);
   // Every block reads every index, so the arithmetic on their addresses counts.
   plan::Access indices = sort.indices;
   const bool is_flat = indices.stride(plan::Row) == sort.k && indices.stride(plan::Column) == 1;

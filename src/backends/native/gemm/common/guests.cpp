@@ -9,7 +9,7 @@
 
 namespace fusemm::native {
 
-std::optional<Prologue> prologue_of(const plan::Matmul& matmul, std::span<const plan::Buffer> buffers) {
+std::optional<Prologue> prologue_of(const plan::Matmul& matmul, const plan::Request& request) {
   const int most_warpgroups = std::max<int>(plan::reach_of(matmul.epilogue) / 64, 3);
   if (!matmul.prologue) return std::nullopt;
   Prologue prologue{matmul.prologue->rows / matmul.m};
@@ -18,16 +18,16 @@ std::optional<Prologue> prologue_of(const plan::Matmul& matmul, std::span<const 
   if (std::ranges::count_if(matmul.prologue->body.values, is_row_reduction) > most_reductions)
     fail("a prologue has at most {} reductions", most_reductions);
   for (int count = 1; count <= most_warpgroups; ++count)
-    prologue.by_warpgroups.push_back(generate_guest("prologue", *matmul.prologue, buffers, 128 * count));
+    prologue.by_warpgroups.push_back(generate_guest("prologue", *matmul.prologue, request, 128 * count));
   return prologue;
 }
 
-std::optional<Combine> combine_of(const plan::Matmul& matmul, std::span<const plan::Buffer> buffers) {
+std::optional<Combine> combine_of(const plan::Matmul& matmul, const plan::Request& request) {
   if (!matmul.combine) return std::nullopt;
   Combine combine{matmul.combine->rows};
   for (int count = 1; count <= 3; ++count) {
     try {
-      combine.by_warpgroups.emplace_back(generate_guest("combine", *matmul.combine, buffers, 128 * count, 64 * count));
+      combine.by_warpgroups.emplace_back(generate_guest("combine", *matmul.combine, request, 128 * count, 64 * count));
     } catch (const Error&) {
       combine.by_warpgroups.emplace_back();
     }

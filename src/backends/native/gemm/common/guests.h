@@ -26,8 +26,8 @@ struct Combine {
   const GuestMap& for_warpgroups(int count) const { return by_warpgroups.at(count - 1).value(); }
 };
 
-std::optional<Prologue> prologue_of(const plan::Matmul& matmul, std::span<const plan::Buffer> buffers);
-std::optional<Combine> combine_of(const plan::Matmul& matmul, std::span<const plan::Buffer> buffers);
+std::optional<Prologue> prologue_of(const plan::Matmul& matmul, const plan::Request& request);
+std::optional<Combine> combine_of(const plan::Matmul& matmul, const plan::Request& request);
 
 /// What a kernel's source has besides its operands, schedule and epilogue.
 struct Extras {

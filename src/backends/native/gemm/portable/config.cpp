@@ -52,10 +52,11 @@ class OperandPlanner {
  public:
   /// Runs can lie along the rows only if tiles start at aligned ones.
   OperandPlanner(const plan::Operand& operand, int64_t rows, std::span<const plan::Buffer> buffers,
-                 bool has_aligned_tiles)
+                 bool has_aligned_tiles, bool may_realign = true)
       : operand_(operand),
         rows_(rows),
         buffers_(buffers),
+        may_realign_(may_realign),
         axis_(has_aligned_tiles && least_stride(operand.data, plan::Row) < least_stride(operand.data, plan::Column)
                   ? plan::Row
                   : plan::Column) {}
@@ -100,6 +101,7 @@ class OperandPlanner {
   SourceConfig data_source(int width) const {
     const Access& data = operand_.data;
     const SourceConfig aligned = source(data, width);
+    if (!may_realign_) return aligned;
     const int vector = widest_vector(data, width);
     if (2 * aligned.vector >= vector || vector * bits_of(data.dtype) < 32 || data.stride(axis_) != 1) return aligned;
     // Runs must be evenly spaced to share a shift. Along rows, loads may reach into the next line, but no further.
@@ -111,6 +113,7 @@ class OperandPlanner {
   const plan::Operand& operand_;
   int64_t rows_;
   std::span<const plan::Buffer> buffers_;
+  bool may_realign_;
   Axis axis_;
 };
 
@@ -169,10 +172,13 @@ std::vector<Config> configurations(const plan::Matmul& matmul, const plan::Reque
   // Of 255. For Hopper ptxas gets by with the fewest beside those that are counted.
   const int most_registers = request.target.is_hopper() ? 232 : 216;
   const Arithmetic arithmetic = arithmetic_of(matmul);
-  const OperandPlanner a(matmul.a, matmul.m, request.buffers, !matmul.shares_rows());
+  // Realigned loads turn inner steps into edges, which are summed last.
+  const OperandPlanner a(matmul.a, matmul.m, request.buffers, !matmul.shares_rows(), !request.batch_invariant);
   const OperandPlanner b(matmul.b, matmul.n, request.buffers, true);
   std::vector<Config> configs;
-  for (const TileShape& tile : kTileShapes) {
+  // Tiles divide K differently among their warps. The middle one is fair at any M.
+  const std::span<const TileShape> tiles = request.batch_invariant ? std::span(kTileShapes).subspan(2, 1) : kTileShapes;
+  for (const TileShape& tile : tiles) {
     const int least_k = arithmetic.slice_k() * tile.k_warps;
     const int slices = std::min(tile.slices, kThreads / least_k);
     const int tile_k = slices * least_k;
@@ -186,7 +192,7 @@ std::vector<Config> configurations(const plan::Matmul& matmul, const plan::Reque
     const int step_registers = config.a.runs * config.a.registers() + config.b.runs * config.b.registers();
     if (tile.k_warps > 1 && config.parts == 1) config.sets = std::clamp(kRegistersInFlight / step_registers, 1, 3);
     // The smallest tile is the last resort, even if it spills.
-    if (registers_of(config) <= most_registers || &tile == &kTileShapes.back()) configs.push_back(config);
+    if (registers_of(config) <= most_registers || &tile == &tiles.back()) configs.push_back(config);
   }
   return configs;
 }

@@ -74,7 +74,7 @@ plan::Offer offer_portable(const plan::Matmul& matmul, const plan::Request& requ
                                       INT32_MAX, kMostK, matmul.batch, matmul.m, matmul.n, matmul.k));
   }
 
-  const auto writer = std::make_shared<const SourceWriter>(matmul, request.buffers);
+  const auto writer = std::make_shared<const SourceWriter>(matmul, request);
   plan::Offer offer;
   double best_us = HUGE_VAL;
   double best_bucket_us = HUGE_VAL;

@@ -77,9 +77,9 @@ std::string operand_struct(std::string_view side, const OperandConfig& operand) 
 
 }  // namespace
 
-SourceWriter::SourceWriter(const plan::Matmul& matmul, std::span<const plan::Buffer> buffers)
+SourceWriter::SourceWriter(const plan::Matmul& matmul, const plan::Request& request)
     : arguments_(matmul.extent()), has_wide_k_(matmul.k > INT32_MAX) {
-  Emitter emitter(matmul.epilogue, matmul.extent(), buffers);
+  Emitter emitter(matmul.epilogue, matmul.extent(), request);
   epilogue_ = generate_epilogue(emitter, matmul);
   addresses_ = addresses(emitter, "A", matmul.a, matmul.a_rows ? gathered_row(emitter, *matmul.a_rows) : "");
   addresses_ += addresses(emitter, "B", matmul.b);

@@ -10,7 +10,7 @@ namespace fusemm::native::portable {
 /// Writes the kernels of one matmul. What all configurations share is written once, and the result owns its data.
 class SourceWriter {
  public:
-  SourceWriter(const plan::Matmul& matmul, std::span<const plan::Buffer> buffers);
+  SourceWriter(const plan::Matmul& matmul, const plan::Request& request);
 
   const ArgumentList& arguments() const { return arguments_; }
   int64_t state_bytes() const { return epilogue_.state_bytes; }

@@ -9,6 +9,9 @@ namespace fusemm::native::sm80 {
 
 using Option = Problem::Option;
 
+/// One that suits few tokens. It depends neither on M and the batch, nor on a prologue or a combine.
+SumOrder order_for_any_count(Problem problem);
+
 /// The kernels that are worth trying for M's bucket.
 std::vector<Variant> variants_of(const Problem& problem);
 

@@ -59,7 +59,10 @@ void add_variants(const Problem& problem, int tokens, std::vector<Variant>& vari
   for (const auto& [rows, token_warps, weight_warps, teams, blocks_per_sm] : block_shapes(tokens)) {
     for (const int tile_k : {line, 2 * line, 4 * line}) {
       const Variant variant{tokens, rows, tile_k, token_warps, weight_warps, teams, blocks_per_sm};
-      if (is_usual_stage(problem, variant) && lay_out(problem, {variant})) variants.push_back(variant);
+      const std::optional<SumOrder>& order = problem.fixed_order;
+      const bool is_wanted =
+          order ? teams == order->teams && tile_k == order->tile_k : is_usual_stage(problem, variant);
+      if (is_wanted && lay_out(problem, {variant})) variants.push_back(variant);
     }
   }
 }
@@ -69,6 +72,7 @@ std::optional<Option> option_of(const Problem& problem, const Config& config) {
   if (!layout) return std::nullopt;
   Option option{config, *layout, estimate_us(problem, config, *layout)};
   if (config.split == 1) return option;
+  if (problem.fixed_order) return std::nullopt;  // Many tokens would need too much scratch memory for the same split.
   const int64_t tiles = problem.batch * layout->token_tiles * layout->strips;
   if (tiles * config.split > int64_t{4} * problem.target.sm_count) return std::nullopt;
   option.scratch_bytes = tiles * config.split * config.tokens * config.weight_rows * 4;
@@ -77,6 +81,26 @@ std::optional<Option> option_of(const Problem& problem, const Config& config) {
 }
 
 }  // namespace
+
+SumOrder order_for_any_count(Problem problem) {
+  problem.prologue.reset();
+  problem.combine.reset();
+  // Teams make up for a lack of strips, and slow many tokens down. Any token goes to several experts.
+  constexpr int kStripRows = 64, kExpertsAtOnce = 4;
+  const int64_t strips =
+      ceil_div(problem.n, kStripRows) * problem.part_count() * (problem.expert_rows ? kExpertsAtOnce : 1);
+  const int line = kLineBytes / problem.token_bytes();
+  const int most_lines = problem.narrow() != nullptr ? 2 : 1;
+  for (int teams = strips > problem.target.sm_count ? 2 : 4; teams >= 1; teams /= 2) {
+    for (int lines = most_lines; lines >= 1; --lines) {
+      problem.fixed_order = {teams, lines * line};
+      std::vector<Variant> variants;
+      add_variants(problem, 16, variants);
+      if (!variants.empty()) return *problem.fixed_order;
+    }
+  }
+  return {1, line};
+}
 
 std::vector<Variant> variants_of(const Problem& problem) {
   std::vector<Variant> variants;

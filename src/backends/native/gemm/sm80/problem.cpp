@@ -1,5 +1,6 @@
 #include "backends/native/gemm/sm80/problem.h"
 
+#include "backends/native/gemm/sm80/family.h"
 #include "support/text.h"
 
 namespace fusemm::native::sm80 {
@@ -58,7 +59,7 @@ bool transposes(const plan::Matmul& matmul, const plan::Access& data) {
 }
 
 std::variant<Problem, std::string> describe(const plan::Matmul& matmul, const plan::Request& request) {
-  Emitter emitter(matmul.epilogue, matmul.extent(), request.buffers);
+  Emitter emitter(matmul.epilogue, matmul.extent(), request);
   auto described = describe_gemm(matmul, request, emitter);
   if (const auto* refusal = std::get_if<std::string>(&described)) return *refusal;
   Problem problem{std::get<GemmProblem>(std::move(described))};
@@ -76,6 +77,7 @@ std::variant<Problem, std::string> describe(const plan::Matmul& matmul, const pl
   }
   if (matmul.a.scale) problem.token_scales = supplied_factor(emitter, {&matmul.a, 1}, 0, matmul.k, request.buffers);
   problem.direct_epilogue.arguments = emitter.arguments();
+  if (request.batch_invariant) problem.fixed_order = order_for_any_count(problem);
   return problem;
 }
 

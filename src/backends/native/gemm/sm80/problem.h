@@ -9,12 +9,18 @@ struct Variant;
 struct Config;
 struct Layout;
 
+/// What decides the order of a sum, where K is not split among blocks.
+struct SumOrder {
+  int teams = 1, tile_k = 64;
+};
+
 /// A matmul in the terms of `mma`. The block scales of FP8 weights are the first of `supplied`.
 struct Problem : GemmProblem {
   using Variant = sm80::Variant;
   using Option = RatedConfig<Config, Layout>;
 
   std::optional<SuppliedFactor> token_scales;
+  std::optional<SumOrder> fixed_order;  ///< In batch-invariant mode.
 
   bool has_block_scales() const { return token_scales || (dense() != nullptr && supplied[0]); }
   /// Whether FP8 passes through the 16-bit tensor cores: the GPU has no others, or only wgmma or tcgen05 reaches them.

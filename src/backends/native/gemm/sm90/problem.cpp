@@ -72,7 +72,7 @@ std::vector<int> choose_staged(const Emitter& emitter, const plan::Matmul& matmu
 }  // namespace
 
 std::variant<Problem, std::string> describe(const plan::Matmul& matmul, const plan::Request& request) {
-  Emitter emitter(matmul.epilogue, matmul.extent(), request.buffers);
+  Emitter emitter(matmul.epilogue, matmul.extent(), request);
   auto described = describe_gemm(matmul, request, emitter);
   if (const auto* refusal = std::get_if<std::string>(&described)) return *refusal;
   auto& common = std::get<GemmProblem>(described);
