@@ -214,6 +214,7 @@ TEST_P(GpuTunedFormats, EveryCodeDecodesExactlyUnderEveryScale) {
                            {half, E4M3, E8M0, 32},
                            {half, E5M2, F32, 32},
                            {half, S8, F32, 32},
+                           {half, S4, BF16, 64},
                            {half, U8, E8M0, 32}});
   }
   parallel_for(4 * std::ssize(all), 1, [&](int64_t i, int64_t) {

@@ -63,16 +63,6 @@ DEVICE uint32 fma_pairs(uint32 a, uint32 b, uint32 c) {
   return a;
 }
 
-/// Limits the magnitudes of two bf16 numbers. NaN becomes the limit.
-DEVICE uint32 clamp_pairs(uint32 a, uint32 limit) {
-  if constexpr (FUSEMM_ARCH >= 860) {
-    asm("min.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(limit));
-  } else {
-    asm("min.bf16x2 %0, %0, %1; max.bf16x2 %0, %0, %2;" : "+r"(a) : "r"(limit), "r"(limit ^ 0x80008000));
-  }
-  return a;
-}
-
 template <class T>
 DEVICE uint32 multiply_pairs(uint32 a, uint32 b) {
   return fma_pairs<T>(a, b, 0x80008000);

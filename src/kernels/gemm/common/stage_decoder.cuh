@@ -37,6 +37,7 @@ class StageDecoder {
   /// Four threads have the same rows. With small groups, each prepares the scales of one in four for all.
   static constexpr int kSharers = Scale::kGroups % 4 == 0 ? 4 : 1, kReadK = kSharers * Scale::kSpan;
   static constexpr bool kCapsScales = kScalesWeights && requires { Scaling::kCap; };
+  static constexpr bool kScalesMasked = kScalesWeights && requires { &Scaling::apply_to_masked; };
 
  public:
   using Batch = uint32[C::kRepeatsM][kBatchMmas][4];
@@ -47,7 +48,8 @@ class StageDecoder {
     if constexpr (kHasTable) read_tables(arguments);
   }
 
-  DEVICE void decode(Batch& batch, int first_k) {
+  /// Calls `rescale_sums(factor)` after scales that are out of the usual range.
+  DEVICE void decode(Batch& batch, int first_k, auto rescale_sums) {
     UNROLL
     for (int repeat = 0; repeat < C::kRepeatsM; ++repeat) {
       UNROLL
@@ -70,18 +72,25 @@ class StageDecoder {
       if (__builtin_expect(__any_sync(kAllLanes, is_capped_), 0)) scale_by_rest(batch, first_k);
       if ((first_k + BatchK) % kReadK == 0) is_capped_ = false;
     }
+    if constexpr (kScalesMasked) {
+      if (__builtin_expect(__any_sync(kAllLanes, misfit_ != 0), 0)) {
+        rescale_sums(sum_factor_);
+        sum_factor_ = 1;
+        decode_without_gain(batch, first_k);
+      }
+    }
   }
 
   DEVICE float scale(int repeat, int row, int k) const { return value_of<Scale>(repeat, row, k, 1); }
 
   /// Undoes the gain that is left in the weights, and so in their sums.
-  DEVICE float sum_factor(int repeat) const { return kScalesWeights ? 1 / Scaling::kGain : inverse_gain(repeat); }
+  DEVICE float sum_factor(int repeat) const { return kScalesWeights ? sum_factor_ : inverse_gain(repeat); }
 
  private:
   /// A word's `r`-th.
   DEVICE uint32 decode_register(int repeat, int r, WordSide at) const {
     const Row& row = rows_[repeat][r % 2];
-    if constexpr (kScalesWeights && requires { &Scaling::apply_to_masked; }) {
+    if constexpr (kScalesMasked) {
       return scalings_[repeat].apply_to_masked(Decoder::masked(at.word, at.side, r / 2), at.side, r % 2);
     } else {
       uint32 weights = row.decoder.decode(at.word, at.side, r / 2);
@@ -90,6 +99,20 @@ class StageDecoder {
         weights = fma_pairs<Activation>(weights, twice_power<Activation>(1), row.minus_zero[term]);
       if constexpr (kScalesWeights) weights = scalings_[repeat].apply(weights, r % 2, row.offset);
       return weights;
+    }
+  }
+
+  DEVICE void decode_without_gain(Batch& batch, int first_k) const {
+    Decoder decoder;
+    decoder.set_zero(Weights::kConstantZero);
+    UNROLL
+    for (int i = 0; i < C::kRepeatsM * BatchK / kWordK * kRegistersPerWord; ++i) {
+      const int r = i % kRegistersPerWord, w = i / kRegistersPerWord % (BatchK / kWordK);
+      const int repeat = i / kRegistersPerWord / (BatchK / kWordK), k = first_k + w * kWordK;
+      const WordSide at = codes_.word(unit_at(repeat, k / kUnitK), k % kUnitK / kWordK, r % 2);
+      const auto scaling = OneFactor<Activation>::of(scales_at(repeat, own_k<Scale>(k)), inverse_gain(repeat));
+      batch[repeat][w / kWordsPerMma][w % kWordsPerMma * 2 + r] =
+          scaling.apply(decoder.decode(at.word, at.side, r / 2), r % 2, 0x80008000);
     }
   }
 
@@ -136,9 +159,11 @@ class StageDecoder {
     return Section::pair(part(repeat) + repeat % kFragments * Section::kFragmentBytes, row_, k);
   }
 
-  DEVICE void read_codes(int repeat, int unit) {
-    units_[repeat][unit % 2] = codes_.read(part(repeat) + repeat % kFragments * Codes::kFragmentBytes, unit);
+  DEVICE auto unit_at(int repeat, int unit) const {
+    return codes_.read(part(repeat) + repeat % kFragments * Codes::kFragmentBytes, unit);
   }
+
+  DEVICE void read_codes(int repeat, int unit) { units_[repeat][unit % 2] = unit_at(repeat, unit); }
 
   /// Takes up the zero points and offsets, if they change at `k`.
   DEVICE void read_group(int repeat, int k) {
@@ -164,6 +189,7 @@ class StageDecoder {
       const auto scales = scales_at(repeat, k + threadIdx.x % kSharers * Scale::kSpan);
       own_scalings_[repeat] = Scaling::of(scales, inverse_gain(repeat));
       if constexpr (kCapsScales) is_capped_ |= Scaling::is_capped(scales);
+      if constexpr (kScalesMasked) misfit_ |= own_scalings_[repeat].misfit();
     }
     if (k % kPeriod<Scale> != 0) return;
     scalings_[repeat] = own_scalings_[repeat];
@@ -213,6 +239,8 @@ class StageDecoder {
   Row rows_[C::kRepeatsM][2];
   Scaling own_scalings_[C::kRepeatsM], scalings_[C::kRepeatsM];
   bool is_capped_ = false;
+  uint32 misfit_ = 0;
+  float sum_factor_ = 1 / Scaling::kGain;  ///< Of scaled weights.
   typename Codes::Unit units_[C::kRepeatsM][2];
 };
 

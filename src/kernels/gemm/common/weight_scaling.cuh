@@ -56,35 +56,33 @@ struct TwoFactors {
 };
 
 /// For symmetric integers in bf16, which count from a power of two. That times the scale is exact, so one FMA takes
-/// masked codes to scaled weights, with the same single rounding. Masked codes are subnormal, so the factor is huge,
-/// and must be capped like that of MXFP4 below.
+/// masked codes to scaled weights, with the same single rounding as OneFactor. Masked codes are subnormal, so this
+/// needs scales from 2^-114 to 64. Trained weights have no others, and a warp that meets one goes on with OneFactor.
 template <int Bits>
-struct SymmetricFactor {
-  static constexpr float kGain = 0x1p-12F, kCap = 64;
+struct SymmetricFactor : OneFactor<bf16> {
+  static constexpr float kGain = 0x1p-12F;
 
-  uint32 factors[1];
+  static DEVICE SymmetricFactor of(const auto& scales, float) {
+    if constexpr (kSame<decltype(scales), const Run<bf16, 2>&>) {
+      return {{scales.word[0]}};
+    } else {
+      return {{bf16::encode_pair(scales[0], scales[1])}};
+    }
+  }
 
-  static DEVICE SymmetricFactor of(const auto& scales, float) { return {clamp_pairs(rounded(scales), twice_power<bf16>(kCap))}; }
-  static DEVICE bool is_capped(const auto& scales) { return of(scales, 1).factors[0] != rounded(scales); }
-  static DEVICE uint32 rest_of(float scale) { return twice<bf16>(fabsf(scale) <= kCap ? 1 : fabsf(scale) / kCap); }
+  /// 0, unless the gain loses bits of a scale, or its factor overflows and so makes this NaN.
+  DEVICE uint32 misfit() const {
+    const uint32 restored = multiply_pairs<bf16>(times(kGain), twice_power<bf16>(1 / kGain));
+    return fma_pairs<bf16>(times(0x1p121F), 0, restored) ^ factors[0];
+  }
 
-  /// In place of `apply`.
   DEVICE uint32 apply_to_masked(uint32 codes, int side, int row) const {
-    const auto scale_times = [&](float power) {
-      return both_halves(multiply_pairs<bf16>(factors[0], twice_power<bf16>(power)), row);
-    };
-    return fma_pairs<bf16>(codes, scale_times(Bits == 4 && side == 1 ? 0x1p117F : 0x1p121F),
-                           scale_times(-kGain * (1 << (Bits - 1))));
+    return fma_pairs<bf16>(codes, both_halves(times(Bits == 4 && side == 1 ? 0x1p117F : 0x1p121F), row),
+                           both_halves(times(-kGain * (1 << (Bits - 1))), row));
   }
 
  private:
-  static DEVICE uint32 rounded(const auto& scales) {
-    if constexpr (kSame<decltype(scales), const Run<bf16, 2>&>) {
-      return scales.word[0];
-    } else {
-      return bf16::encode_pair(scales[0], scales[1]);
-    }
-  }
+  DEVICE uint32 times(float power) const { return multiply_pairs<bf16>(factors[0], twice_power<bf16>(power)); }
 };
 
 /// An e4m3 scale is small enough to undo all but 2^-8 of e2m1's gain. There can be no offset.

@@ -48,7 +48,7 @@ class StageReader {
         lines_(first_row + thread / 32 * 16 + lane_index() % 8 * 2 + lane_index() / 8 % 2, lane_index() / 16),
         row_(first_row + thread / 4 * 2) {}
 
-  DEVICE void decode(Batch& batch, int first_k) const {
+  DEVICE void decode(Batch& batch, int first_k, auto) const {
     UNROLL
     for (int i = 0; i < C::kRepeatsM * BatchK / kMmaK; ++i) {
       const int repeat = i % C::kRepeatsM, mma = i / C::kRepeatsM;
@@ -102,17 +102,21 @@ class MmaMainloop {
   DEVICE void run(const auto& arguments) {
     clear(acc_);
     pipeline_.run(arguments, [&]() INLINED { consume<0>(); });
-    UNROLL
-    for (int i = 0; i < C::kRepeatsM * kOctets * 4; ++i)
-      acc_[i / 4 / kOctets][i / 4 % kOctets][i % 4] *= weights_.sum_factor(i / 4 / kOctets);
+    scale_sums([&](int repeat) { return weights_.sum_factor(repeat); });
   }
 
  private:
+  DEVICE void scale_sums(auto factor_of) {
+    UNROLL
+    for (int i = 0; i < C::kRepeatsM * kOctets * 4; ++i)
+      acc_[i / 4 / kOctets][i / 4 % kOctets][i % 4] *= factor_of(i / 4 / kOctets);
+  }
+
   /// The stage from K on. As a loop, it is too long for the compiler to unroll with some formats.
   template <int K>
   DEVICE void consume() {
     typename Weights::Batch batch;
-    weights_.decode(batch, K);
+    weights_.decode(batch, K, [&](auto factor) { scale_sums([=](int) { return factor; }); });
     UNROLL
     for (int octet = 0; octet < kOctets; octet += kTogether) {
       multiply(batch, octet, K);
