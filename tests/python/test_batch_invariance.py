@@ -53,7 +53,13 @@ def check_linear(name, device, k, counts=None):
     "name", ["bf16", "fp8-static", "fp8-rows", "fp8-blocks", "int8", "int4", "int4-fp8", "mxfp4", "nvfp4"]
 )
 def test_linear(name, device):
-    check_linear(name, device, WIDTH[device])
+    check_linear(name, device, WIDTH[device] + 128)  # The parts of K are uneven.
+
+
+@pytest.mark.parametrize("name", ["bf16", "fp8-rows", "fp8-blocks", "int4", "int4-fp8"])
+def test_a_layer_whose_k_is_not_split(name, gpu):
+    """On Hopper, `streamed` and `tiled` must then agree."""
+    check_linear(name, gpu, 768, counts=(1, 17, 257))
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,7 @@ namespace fusemm::native::sm80 {
 namespace {
 
 bool is_promoted(const Problem& problem, const Variant& variant) {
-  constexpr int kManyTokens = 128;
-  if (problem.narrow() != nullptr)
-    return scales_partial_sums(problem, problem.fixed_order ? kManyTokens : 8 * variant.octets());
+  if (problem.narrow() != nullptr) return scales_partial_sums(problem, 8 * variant.octets());
   return (problem.precise && !problem.widens_fp8()) || problem.has_block_scales();
 }
 
