@@ -87,6 +87,26 @@ TEST_P(TunedInt4, EachCaseIsOneStepOfItsKernel) {
 
 TEST_P(GpuTunedInt4, With16BitActivations) { half_formats().expect_matches_reference(); }
 
+TEST_P(GpuTunedInt4, WideTilesWithFp8Activations) {
+  if (!target().is_hopper()) GTEST_SKIP() << "only `tiled` promotes in pieces";
+  Sweep sweep("256x128x128");
+  sweep.add(Layer{.b = S4, .m = 300, .n = 264, .k = 1168}.with(scaled));
+  sweep.add(Layer{.b = U4, .m = 141, .n = 72, .k = 8192, .groups = {.size = 256, .constant_zero = 8}});
+  sweep.expect_matches_reference();
+}
+
+TEST_P(GpuTunedInt4, ScalesThatLeaveTheUsualRangeHalfwayAlongK) {
+  Layer layer{.a = BF16, .b = S4, .m = 64, .n = 136, .k = 2048};
+  layer.plant = [](std::vector<Tensor>& inputs) {
+    constexpr int64_t kGroups = 16;
+    inputs[2].set(3 * kGroups + 7, 100);
+    inputs[2].set(70 * kGroups + 9, 0x1.02p-120);
+  };
+  Sweep sweep;
+  sweep.add(layer);
+  sweep.expect_matches_reference();
+}
+
 TEST_P(GpuTunedInt4, WithGroupsOf16) { groups_of_16().expect_matches_reference(); }
 
 TEST_P(GpuTunedInt4, WithFp8Activations) { fp8_formats().expect_matches_reference(); }

@@ -18,12 +18,14 @@ bool needs_tma(const Layer& layer) {
 }
 
 /// Sorted, so that the cost model has no say in what is tested.
-std::vector<std::string> kernels_for(const Layer& layer) {
+std::vector<std::string> kernels_for(const Layer& layer, std::string_view option) {
   if (!target().is_hopper() && needs_tma(layer)) return {};
   const plan::Offer offer = offer_for(layer);
-  EXPECT_FALSE(offer.candidates.empty()) << layer.description() << ": " << offer.refusal;
   std::vector<std::string> kernels;
-  for (const plan::Candidate& candidate : offer.candidates) kernels.push_back(candidate.kernel);
+  for (const plan::Candidate& candidate : offer.candidates) {
+    if (candidate.kernel.find(option) != std::string::npos) kernels.push_back(candidate.kernel);
+  }
+  EXPECT_FALSE(kernels.empty()) << layer.description() << ": " << offer.refusal;
   std::ranges::sort(kernels);
   return kernels;
 }
@@ -43,7 +45,7 @@ std::string variant_of(const std::string& kernel) {
 }
 
 void Sweep::add_all(const Layer& layer) {
-  const std::vector<std::string> kernels = kernels_for(layer);
+  const std::vector<std::string> kernels = kernels_for(layer, option_);
   add_variants(layer, kernels, variants_of(kernels));
 }
 
@@ -51,7 +53,7 @@ void Sweep::add(const std::vector<Layer>& layers) {
   constexpr std::size_t kStride = 37;  // A prime above any number of variants, so that the turns reach them all.
   std::set<std::string> chosen;
   for (const Layer& layer : layers) {
-    const std::vector<std::string> kernels = kernels_for(layer);
+    const std::vector<std::string> kernels = kernels_for(layer, option_);
     for (const char* kind :
          target().is_hopper() ? std::array{"tiled", "streamed"} : std::array{"residents=1", "residents=2"}) {
       const std::set<std::string> variants = variants_of(kernels, kind);

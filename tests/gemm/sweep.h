@@ -16,6 +16,9 @@ std::string variant_of(const std::string& kernel);
 /// Layers, each forced onto kernels that are on offer for it. No test names a tile, so tuning breaks none.
 class Sweep {
  public:
+  /// Takes only the kernels with `option` in their names.
+  explicit Sweep(std::string option = "") : option_(std::move(option)) {}
+
   /// Every variant, with every cluster and split.
   void add_all(const Layer& layer);
   /// Two variants of different kinds, with every cluster and split. Variants take turns from call to call.
@@ -32,6 +35,7 @@ class Sweep {
  private:
   void add_variants(const Layer& layer, const std::vector<std::string>& kernels, const std::set<std::string>& variants);
 
+  std::string option_;
   std::vector<test::Case> cases_;
   std::size_t turn_ = 0;
 };
