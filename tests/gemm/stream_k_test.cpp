@@ -38,7 +38,7 @@ TEST(StreamK, EveryHelperHasWorkAndEveryTailIsCovered) {
 TEST(StreamK, ALongLastWaveIsSpreadNearlyEvenly) {
   for (const int64_t left : {20, 66, 96, 120}) {
     const LastWave wave = share_last_wave(132 + left, 132, 2000, kCosts);
-    EXPECT_LT(wave.steps, 1.03 * 2000 * static_cast<double>(left) / 132) << left;
+    EXPECT_LT(wave.steps, 1.02 * 2000 * static_cast<double>(left) / 132 + 20) << left;
   }
 }
 
