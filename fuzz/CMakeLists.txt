@@ -10,9 +10,11 @@ if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   message(FATAL_ERROR "FUSEMM_FUZZ needs Clang; configure with -DCMAKE_CXX_COMPILER=clang++")
 endif()
 
-# The readers again, with sanitizers, and only what they call.
+# The readers again, with sanitizers, and the folders that they may include.
 set(source ${PROJECT_SOURCE_DIR}/src)
-file(GLOB reader_sources CONFIGURE_DEPENDS ${source}/support/*.cpp ${source}/ir/*.cpp ${source}/readers/*.cpp)
+set(folders support ir host ops readers)
+list(TRANSFORM folders REPLACE .+ "${source}/\\0/*.cpp" OUTPUT_VARIABLE patterns)
+file(GLOB reader_sources CONFIGURE_DEPENDS ${patterns})
 add_library(fuzzed_readers STATIC ${reader_sources} ${source}/compiler/records.cpp)
 target_include_directories(fuzzed_readers PUBLIC ${PROJECT_SOURCE_DIR}/include ${source})
 target_include_directories(fuzzed_readers SYSTEM PUBLIC ${dependency_includes})

@@ -13,15 +13,15 @@ mkdir -p "$corpus"
 seed_programs() {
   cp tests/programs/*."$1" "$corpus"
   cp tests/readers/pairs/*."$1" "$corpus"
-  perl -0777 -ne 'while (/R"(\w*)\((.*?)\)\1"/gs) { open my $f, ">", "'"$corpus"'/test" . ++$n; print $f $2 }' "$2"
+  perl -0777 -ne 'while (/R"(\w*)\((.*?)\)\1"/gs) { open my $f, ">", "'"$corpus"'/test" . ++$n; print $f $2 }' "${@:2}"
 }
 
 case $format in
-  hlo) seed_programs hlo tests/readers/hlo_test.cpp ;;
-  stablehlo) seed_programs mlir tests/readers/stablehlo_test.cpp ;;
+  hlo) seed_programs hlo tests/readers/hlo_test.cpp tests/experts/top_k_test.cpp tests/layer/{argmax,scatter}_test.cpp ;;
+  stablehlo) seed_programs mlir tests/readers/stablehlo_test.cpp tests/experts/top_k_test.cpp ;;
   tuning) cp tests/compiler/tuning_v1.json "$corpus" ;;
   safetensors)
-    for type in BOOL:1 I8:1 U8:1 F8_E4M3:1 BF16:2 F32:4 I64:8; do
+    for type in BOOL:1 I8:1 U8:1 F8_E4M3:1 F8_E8M0:1 BF16:2 U16:2 F32:4 I64:8; do
       header='{"__metadata__":{"a":"b"},"x":{"dtype":"%s","shape":[2,3],"data_offsets":[0,%d]},'
       header+='"y":{"dtype":"F16","shape":[0],"data_offsets":[0,0]}}'
       bytes=$((6 * ${type#*:}))
@@ -31,7 +31,7 @@ case $format in
 esac
 
 # The words that the readers know.
-grep -ohE '"[A-Za-z0-9_.<>=-]{2,}"' src/readers/*.cpp src/ir/{op,dtype}.cpp src/compiler/records.cpp | sort -u >"$folder/words"
+grep -ohE '"[A-Za-z0-9_.<>=-]{2,}"' src/readers/*.cpp src/ir/{op.cpp,dtype.h} src/compiler/records.cpp | sort -u >"$folder/words"
 
 cmake -S . -B build-fuzz -G Ninja --log-level=NOTICE -DFUSEMM_FUZZ=ON -DCMAKE_CXX_COMPILER=clang++-19 >/dev/null
 cmake --build build-fuzz --target "${format}_fuzzer"
