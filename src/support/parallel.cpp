@@ -1,5 +1,7 @@
 #include "support/parallel.h"
 
+#include <sched.h>
+
 #include <algorithm>
 #include <atomic>
 #include <exception>
@@ -8,6 +10,15 @@
 #include <vector>
 
 namespace fusemm {
+namespace {
+
+// A container or `taskset` may allow a few of a host's hundreds of cores, all of which hardware_concurrency counts.
+int64_t allowed_cores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : std::thread::hardware_concurrency();
+}
+
+}  // namespace
 
 void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
   std::atomic<int64_t> next = 0;
@@ -24,7 +35,7 @@ void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t
     }
   };
   {
-    const int64_t threads = std::min<int64_t>(std::thread::hardware_concurrency(), ceil_div(count, grain));
+    const int64_t threads = count > grain ? std::min(allowed_cores(), ceil_div(count, grain)) : 1;
     std::vector<std::jthread> others;
     for (int64_t i = 1; i < threads; ++i) others.emplace_back(work);
     work();
