@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The long checks, which need a GPU. TESTS is the folder of the test programs, and JOBS the number of processes.
 #   stress.sh kernels            repeats, replays and overlaps each kernel, and gives it tensors past 2^31 elements
-#   stress.sh graphs FIRST END   runs those seeds of the random graphs on every back end
+#   stress.sh graphs FIRST END   runs those seeds of the random graphs on every back end, for at most TIME_LIMIT seconds
 #   stress.sh sanitize [TOOL...] runs each kernel once under compute-sanitizer's memcheck, racecheck and synccheck
 set -uo pipefail
 tests=${TESTS:-$(dirname "$0")/../build/tests}
@@ -37,8 +37,15 @@ kernels() {
 
 # Fails unless every seed is accounted for, so a process that crashes shows too.
 graphs() {
-  seq "$1" $(($1 + jobs - 1)) |
-    xargs -P "$jobs" -I{} env FUSEMM_TEST_SEEDS="{}:$2:$jobs" "$tests/passes_test" --gtest_brief=1 \
+  # Several shares for each process even out their times. Eight seeds in a row share their kernels.
+  local share=$((($2 - $1 + 32 * jobs - 1) / (32 * jobs) * 8)) first
+  # Every new kernel scans the cache, so it is kept small, and the user's own is spared.
+  cache=$(mktemp -d) && trap 'rm -rf "$cache"' EXIT
+  export FUSEMM_CACHE_DIR=$cache FUSEMM_CACHE_LIMIT_MB=16
+  # The reference's tensors would otherwise take fresh pages from the system each time.
+  export MALLOC_MMAP_THRESHOLD_=$((1 << 25)) MALLOC_TRIM_THRESHOLD_=$((1 << 30)) MALLOC_TOP_PAD_=$((1 << 26))
+  for ((first = $1; first < $2; first += share)); do echo "$first:$((first + share < $2 ? first + share : $2))"; done |
+    timeout "${TIME_LIMIT:-0}" xargs -P "$jobs" -I{} env FUSEMM_TEST_SEEDS={} "$tests/random_test" --gtest_brief=1 \
       --gtest_filter='GpuRandomGraphs.*' 2>&1 |
     awk -v wanted=$(($2 - $1)) '
       /^seed [0-9]+ (passed|failed|skipped)/ { for (i = 3; i <= NF; i++) count[$i]++; next }

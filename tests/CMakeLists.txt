@@ -12,28 +12,33 @@ if(support_sources)
   set_source_files_properties(support/disassembly.cpp PROPERTIES COMPILE_DEFINITIONS FUSEMM_NVDISASM="${nvdisasm}")
 endif()
 
+# What builds the programs of several folders is compiled once.
+set(shared_sources attention/graphs.cpp attention/problems.cpp experts/matmuls.cpp experts/routed_layers.cpp
+                   gemm/layers.cpp gemm/targets.cpp layer/parts.cpp)
+add_library(test_programs STATIC ${shared_sources})
+target_link_libraries(test_programs PRIVATE test_support)
+target_compile_options(test_programs PUBLIC -O0)  # Tests compile three times as fast; the library does the work.
+# It precompiles the headers for all tests, and so needs an executable's flags.
+set_target_properties(test_programs PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+target_compile_options(test_programs PRIVATE -fPIE)
+target_precompile_headers(test_programs PRIVATE ${common_headers} <gmock/gmock.h>)
+
 set(report --gtest_output=xml:${PROJECT_BINARY_DIR}/reports/gtest)  # For scripts/count_tests.py.
 file(GLOB test_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*_test.cpp)
 list(TRANSFORM test_sources REPLACE "/.*" "" OUTPUT_VARIABLE folders)
 list(REMOVE_DUPLICATES folders)
 foreach(folder IN LISTS folders)
-  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${folder}/*.cpp)
+  list(REMOVE_ITEM sources ${shared_sources})
   add_executable(${folder}_test ${sources})
-  target_compile_options(${folder}_test PRIVATE -O0)  # Tests compile three times as fast; the library does the work.
-  target_link_libraries(${folder}_test PRIVATE test_support)
-  if(NOT header_owner)
-    set(header_owner ${folder}_test)
-    target_precompile_headers(${header_owner} PRIVATE ${common_headers} <gmock/gmock.h>)
-  else()
-    target_precompile_headers(${folder}_test REUSE_FROM ${header_owner})
-  endif()
+  target_link_libraries(${folder}_test PRIVATE test_programs test_support)
+  target_precompile_headers(${folder}_test REUSE_FROM test_programs)
   add_test(NAME ${folder} COMMAND ${folder}_test ${report}/${folder}.xml WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endforeach()
 
 target_link_libraries(bench_test PRIVATE fusemm_bench)
 target_link_libraries(nvrtc_test PRIVATE fusemm_bench)
-target_sources(stress_test PRIVATE attention/problems.cpp experts/matmuls.cpp gemm/layers.cpp gemm/targets.cpp)
-target_sources(tcgen05_test PRIVATE attention/every_loop.cpp attention/graphs.cpp attention/problems.cpp)
+target_sources(tcgen05_test PRIVATE attention/every_loop.cpp)
 target_compile_definitions(cli_test PRIVATE FUSEMM_COMMAND="$<TARGET_FILE:fusemm_cli>")
 add_dependencies(cli_test fusemm_cli)
 

@@ -6,7 +6,7 @@
 
 #include "fusemm/fusemm.h"
 #include "support/text.h"
-#include "tests/experts/matmuls.h"
+#include "tests/experts/routed_layers.h"
 #include "tests/support/gpu.h"
 #include "tests/support/seeds.h"
 #include "tests/support/tensors.h"
@@ -18,92 +18,19 @@ using enum DType;
 using test::values_of;
 using testing::ElementsAre;
 
-enum class After : std::uint8_t { Nothing, Residual, SharedExpert, Norm, NextMatmul };
-
-struct Spec {
-  Format format = Format::Bf16;
-  int64_t tokens = 1, k = 2, experts = 8, width = 256, inner = 128;
-  RouterOptions router;
-  bool has_router_bias = false, has_biases = false, is_gated = true, weights_inputs = false, has_map = false;
-  After after = After::Nothing;
-};
-
-// The logits are parameter 0, and the tokens parameter 1.
-test::Case case_of(const Spec& spec, const Options& options) {
-  Layer layer{{.options = options}};
-  const auto random = [&](DType dtype, const Shape& shape, double deviation = 1) {
-    return layer.input(Tensor::random({dtype, shape}, layer.made.inputs.size(), deviation));
-  };
-  const Value logits = random(BF16, {spec.tokens, spec.experts}), x = random(BF16, {spec.tokens, spec.width});
-  RouterOptions router = spec.router;
-  if (spec.has_router_bias) router.bias = random(F32, {spec.experts}, 0.1);
-  const auto [indices, weights] = choose_experts(logits, spec.k, router);
-
-  const int64_t all = spec.experts + router.shared_experts, local = spec.has_map ? (all + 1) / 2 : all;
-  const int64_t first = spec.is_gated ? 2 * spec.inner : spec.inner;
-  JoinedExperts experts{.gate_up = layer.weights(spec.format, {local, first, spec.width}),
-                        .down = layer.weights(spec.format, {local, spec.width, spec.inner}),
-                        .is_gated = spec.is_gated};
-  if (spec.has_biases) {
-    experts.gate_up_bias = random(BF16, {local, first});
-    experts.down_bias = random(BF16, {local, spec.width});
-  }
-  ExpertLayerOptions settings{.weights_inputs = spec.weights_inputs};
-  if (!spec.is_gated) settings.activation = Activation::ReluSquared;
-  if (spec.format >= Format::Fp8Tensor && spec.format <= Format::Fp8Block) settings.quantize_to = E4M3;
-  if (spec.format == Format::Fp8Row) settings.block = 0;
-  if (spec.format == Format::Fp8Tensor) settings.scale = layer.input(test::tensor_of({F32, {}}, {0.125}));
-  if (spec.has_map) {
-    Tensor map({S32, {all}});
-    for (int64_t i = 0, next = local; i < all; ++i) map.set(i, i % 2 == 0 ? static_cast<double>(--next) : -1);
-    settings.expert_map = layer.input(map);
-  }
-  Value y = expert_layer(x, indices, weights, experts, settings);
-  const auto project = [&](const Value& rows) { return dense(rows, random(BF16, {spec.width, spec.width}, 0.05)); };
-  if (spec.after != After::Nothing) y = y + (spec.after == After::SharedExpert ? project(x) : x);
-  if (spec.after >= After::Norm) {
-    layer.made.graph.output(y);
-    y = rms_norm(y, random(BF16, {spec.width}), 1);
-  }
-  layer.made.graph.output(spec.after == After::NextMatmul ? project(y) : y);
-  return layer.made;
-}
-
-std::vector<std::string> kinds_of_steps(const Spec& spec) {
-  const test::Case made = case_of(spec, {.target = "sm_90"});
+std::vector<std::string> kinds_of_steps(const RoutedSpec& spec) {
+  const test::Case made = routed_case(spec, {.target = "sm_90"});
   std::vector<std::string> kinds;
   for (const Explanation::Step& step : explain(made.graph, made.options).steps) kinds.push_back(step.kind);
   return kinds;
-}
-
-Spec random_spec(test::Dice& dice, bool is_large) {
-  Spec spec{.format = dice.pick(std::vector(kFormats.begin(), kFormats.end())),
-            .tokens = is_large ? dice.pick({1, 2, 5, 16, 33, 64, 65, 300}) : dice.pick({0, 1, 2, 5, 70}),
-            .k = dice.pick({1, 2, 3}),
-            .experts = is_large ? dice.pick({6, 12, 66}) : 6,
-            .width = is_large ? dice.pick({128, 384, 1280}) : 128,
-            .inner = is_large ? dice.pick({128, 512}) : 128,
-            .router = {.scoring = dice.one_in(2) ? Scoring::Softmax : Scoring::Sigmoid,
-                       .renormalize = dice.one_in(2),
-                       .scale = dice.pick({1.0, 2.5}),
-                       .shared_experts = dice.one_in(4) ? 1 : 0},
-            .has_router_bias = dice.one_in(3),
-            .has_biases = dice.one_in(3),
-            .is_gated = !dice.one_in(4),
-            .weights_inputs = dice.one_in(4),
-            .has_map = dice.one_in(4),
-            .after = static_cast<After>(dice.below(5))};
-  if (dice.one_in(3)) std::tie(spec.router.groups, spec.router.top_groups) = std::pair(3, 2);
-  if (spec.experts > 12) spec.width = spec.inner = 128;
-  return spec;
 }
 
 std::vector<test::Case> random_cases(Device device, int count) {
   std::vector<test::Case> cases;
   for (const int seed : test::seeds(count)) {
     test::Dice dice(seed);
-    const Spec spec = random_spec(dice, device == Device::Cuda);
-    cases.push_back(case_of(spec, {.device = device}));
+    const RoutedSpec spec = random_routed_spec(dice, device == Device::Cuda);
+    cases.push_back(routed_case(spec, {.device = device}));
     cases.back().name = format("seed {}: {}, {} tokens", seed, name_of(spec.format), spec.tokens);
   }
   return cases;
@@ -111,7 +38,7 @@ std::vector<test::Case> random_cases(Device device, int count) {
 
 void expect_bad_tokens_to_spoil_no_others(Device device) {
   for (const Format kind : {Format::Fp8Block, Format::Int4}) {
-    test::Case made = case_of({.format = kind, .tokens = 6}, {.device = device});
+    test::Case made = routed_case({.format = kind, .tokens = 6}, {.device = device});
     const Program program = compile(made.graph, made.options);
     const std::vector<double> clean = values_of(program.run(made.inputs)[0]);
     for (int expert = 0; expert < 8; ++expert) made.inputs[0].set(expert, NAN);
@@ -129,12 +56,13 @@ TEST(RoutedLayer, IsThreeLaunchesForFewTokens) {
   for (const int64_t tokens : {1, 7, 64}) {
     for (const Format kind : kFormats) EXPECT_THAT(kinds_of_steps({kind, tokens}), three) << name_of(kind) << tokens;
     const RouterOptions deepseek{Scoring::Sigmoid, true, {}, 8, 4, 2.5, /*shared_experts=*/1};
-    for (const Spec& spec : {Spec{Format::Fp8Block, tokens, 8, 256, 128, 128, deepseek, /*has_router_bias=*/true},
-                             {.tokens = tokens, .k = 10, .experts = 1024, .width = 64, .inner = 64},
-                             {.tokens = tokens, .router = {.renormalize = false}, .has_map = true},
-                             {.format = Format::Mxfp4, .tokens = tokens, .has_biases = true, .after = After::Residual},
-                             {.tokens = tokens, .k = 1, .weights_inputs = true},
-                             {.tokens = tokens, .is_gated = false}}) {
+    for (const RoutedSpec& spec :
+         {RoutedSpec{Format::Fp8Block, tokens, 8, 256, 128, 128, deepseek, /*has_router_bias=*/true},
+          {.tokens = tokens, .k = 10, .experts = 1024, .width = 64, .inner = 64},
+          {.tokens = tokens, .router = {.renormalize = false}, .has_map = true},
+          {.format = Format::Mxfp4, .tokens = tokens, .has_biases = true, .after = After::Residual},
+          {.tokens = tokens, .k = 1, .weights_inputs = true},
+          {.tokens = tokens, .is_gated = false}}) {
       EXPECT_THAT(kinds_of_steps(spec), three) << tokens << " tokens, " << spec.experts << " experts";
     }
     EXPECT_THAT(kinds_of_steps({.tokens = tokens, .after = After::NextMatmul}),
@@ -144,7 +72,7 @@ TEST(RoutedLayer, IsThreeLaunchesForFewTokens) {
 
 TEST(RoutedLayer, CompilesForOtherGpus) {
   for (const char* target : {"sm_80", "sm_120"}) {
-    const test::Case made = case_of({.tokens = 5}, {.target = target, .backend = "native"});
+    const test::Case made = routed_case({.tokens = 5}, {.target = target, .backend = "native"});
     EXPECT_THAT(precompile(made.graph, made.options),
                 testing::Contains(testing::Field(&CompiledKernel::kernel, testing::StartsWith("route"))));
   }
@@ -207,7 +135,7 @@ TEST(RoutedLayer, ABadWeightOnTheInputStaysOutOfASharedScale) {
 
 TEST(GpuRoutedLayer, TuningChecksEveryCandidate) {
   SKIP_WITHOUT_GPU();
-  const test::Case made = case_of({Format::Int4, 5}, {});
+  const test::Case made = routed_case({Format::Int4, 5}, {});
   for (const TuningReport::Step& step : tune(made.graph, made.options, TuneOptions{.record = false}).steps) {
     EXPECT_TRUE(step.winner);
     EXPECT_THAT(step.candidates, testing::Each(testing::Field(&TuningReport::Candidate::failure, "")));

@@ -73,7 +73,8 @@ TEST(Layer, EveryWayToTreatTheHeadsIsOneStepThatCompiles) {
     Case each = attention_inputs(config);
     ASSERT_EQ(for_hopper(each).steps.size(), 1) << each.name << "\n" << for_hopper(each).text();
     each.options.target = "sm_90";
-    if (config.has_head_norms) EXPECT_FALSE(precompile(each.graph, each.options).empty()) << each.name;
+    if (!config.has_head_norms) continue;
+    EXPECT_FALSE(precompile(each.graph, each.options).empty()) << each.name;
   }
 }
 

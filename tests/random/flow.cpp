@@ -1,29 +1,29 @@
-// Random flows of a few tokens through matmuls, in the sizes at which maps merge into them.
-
 #include <numeric>
 
 #include "fusemm/ops.h"
-#include "support/text.h"
-#include "tests/support/gpu.h"
-#include "tests/support/reference.h"
+#include "support/integers.h"
+#include "tests/random/generators.h"
 #include "tests/support/seeds.h"
 
-namespace fusemm {
+namespace fusemm::test {
 namespace {
 
 using enum DType;
 
-class Generator : test::Dice {
+class Generator : Dice {
  public:
-  explicit Generator(int seed) : Dice(seed), tokens_(pick<int64_t>({1, 3, 4, 9})) {}
+  explicit Generator(const Draw& draw) : Dice(draw.form) {
+    const int64_t most = draw.may_be_large ? pick({1, 4, 8, 16, 32, 64, 100}) : pick({1, 4, 8, 10});
+    tokens_ = most - Dice(~draw.variant).below(ceil_div(most, 2));
+  }
 
-  Graph run() {
+  Case run() {
     pool_.push_back(fresh(any_width()));
     pool_.push_back(project(pool_.back()));
     for (int64_t count = 1 + below(6); count > 0; --count) pool_.push_back(grow(one_in(3) ? any_old() : pool_.back()));
     graph_.output(pool_.back());
     while (one_in(2)) graph_.output(any_old());
-    return graph_;
+    return {.graph = graph_, .options = {.constants = constants_}};
   }
 
  private:
@@ -46,7 +46,34 @@ class Generator : test::Dice {
     return (one_in(2) ? rows : reverse(rows, {0})) + convert(graph_.parameter({S4, {}}), S32) / 4;
   }
 
-  Value project(const Value& x) { return dense(x, graph_.parameter({BF16, {any_width(), width_of(x)}})) / 16; }
+  Value weight(const TensorType& type) {
+    if (has_constants_) constants_.push_back(static_cast<int>(graph_.parameter_types().size()));
+    return graph_.parameter(type);
+  }
+
+  Value quantized_weight(DType codes, DType scale, const Shape& shape, const Shape& block) {
+    const Value numbers = weight({codes, shape});
+    const Value scales = weight({scale, {ceil_div(shape[0], block[0]), ceil_div(shape[1], block[1])}});
+    return dequantize(numbers, scales, {.block = block});
+  }
+
+  // For each token or for each 128 columns.
+  Value fp8_product(const Value& x, const Shape& shape) {
+    const bool has_blocks = one_in(2);
+    const QuantizedValue rounded = quantize_dynamic(x, E4M3, {.block = {1, has_blocks ? 128 : 0}});
+    const Value w = quantized_weight(E4M3, F32, shape, has_blocks ? Shape{128, 128} : Shape{1, shape[1]});
+    return dense(dequantize(rounded.codes, rounded.scale, {.block = rounded.block}), w, {.result_type = BF16});
+  }
+
+  Value project(const Value& x) {
+    const Shape shape{any_width(), width_of(x)};
+    switch (below(6)) {
+      case 0: return dense(x, quantized_weight(S4, BF16, shape, {1, 64})) / 64;
+      case 1: return dense(x, quantized_weight(E2M1, E8M0, shape, {1, 32})) / 16;
+      case 2: return fp8_product(x, shape) / 16;
+      default: return dense(x, weight({BF16, shape})) / 16;
+    }
+  }
 
   Value in_runs(const Value& x, int64_t run) { return reshape(x, {tokens_, width_of(x) / run, run}); }
 
@@ -80,26 +107,15 @@ class Generator : test::Dice {
     }
   }
 
-  int64_t tokens_;
+  const bool has_constants_ = !one_in(3);
+  int64_t tokens_ = 0;
   Graph graph_;
+  std::vector<int> constants_;
   std::vector<Value> pool_;
 };
 
-std::vector<test::Case> cases_on(Device device, int count) {
-  std::vector<test::Case> cases;
-  for (const int seed : test::seeds(count)) {
-    const Graph graph = Generator(seed).run();
-    cases.push_back({format("seed {}\n{}", seed, to_string(graph)), graph, {.device = device}});
-  }
-  return cases;
-}
-
-TEST(RandomFlows, MatchTheReference) { test::expect_all_match_reference(cases_on(Device::Cpu, 100)); }
-
-TEST(GpuRandomFlows, MatchTheReference) {
-  SKIP_WITHOUT_GPU();
-  test::expect_all_match_reference(cases_on(Device::Cuda, 200));
-}
-
 }  // namespace
-}  // namespace fusemm
+
+Case random_flow(const Draw& draw) { return Generator(draw).run(); }
+
+}  // namespace fusemm::test

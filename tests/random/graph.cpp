@@ -1,10 +1,9 @@
-#include "tests/passes/random_graph.h"
-
 #include <algorithm>
 
 #include "ir/graph.h"
 #include "ir/layout.h"
 #include "passes/analysis/numbers.h"
+#include "tests/random/generators.h"
 #include "tests/support/seeds.h"
 
 namespace fusemm::test {
@@ -125,7 +124,13 @@ class Generator : Dice {
     return one_in(3) ? add(op, {y, x}) : add(op, {x, y});
   }
 
+  NodeId gather(NodeId x, NodeId indices, int64_t along) {
+    return add(Op::Gather, {x, indices}, {}, ir::DimensionAttributes{{along}});
+  }
+
   NodeId dequantize(NodeId x) {
+    const bool may_be_places = graph_[x].op == Op::Parameter && ir::is_integer(type(x).dtype);
+    if (may_be_places && one_in(4)) x = gather(source({pick({F32, BF16}), {pick<int64_t>({16, 16, 5})}}), x, 0);
     x = widened(x);
     for (int64_t count = below(4); count > 0; --count) {
       const Op op = pick<Op>({Op::Multiply, Op::Multiply, Op::Multiply, Op::Divide, Op::Subtract, Op::Add});
@@ -354,6 +359,36 @@ class Generator : Dice {
     return add(Op::Concatenate, pieces, {}, ir::DimensionAttributes{{along}});
   }
 
+  // The scores are exact, so that the choice is certain.
+  NodeId ranked(int64_t rows, int64_t k) {
+    const NodeId scores = source({pick({F32, BF16, E4M3, S4, S32}), {rows, k + any_size()}});
+    return pool_.emplace_back(add(Op::TopK, {scores}, {S32, {rows, k}}));
+  }
+
+  // Any of them may be out of range.
+  NodeId any_indices() {
+    if (one_in(2)) return source({pick({S4, U4, S32, S64}), one_in(2) ? Shape{any_size()} : Shape(below(3), 2)});
+    const int64_t rows = 1 + below(6), k = 1 + below(3);
+    const NodeId chosen = one_in(3) ? source({pick({S4, S32}), {rows, k}}) : ranked(rows, k);
+    if (one_in(2)) return chosen;
+    return pool_.emplace_back(add(Op::Route, {chosen}, {S32, {1 + below(8) + ir::kRouteTables * rows * k}}));
+  }
+
+  // The scattered rows' indices differ, as either of two equal ones may win.
+  NodeId indexed(NodeId x) {
+    if (rank(x) == 0 || type(x).elements() == 0) return x;
+    if (!one_in(3)) {
+      const NodeId indices = any_indices();
+      return gather(x, indices, below(rank(x)));
+    }
+    TensorType rows = type(x);
+    const TensorType list{S32, {rows.shape[0] = any_size()}};
+    NodeId indices = add(Op::Iota, {}, list, ir::DimensionAttributes{{0}});
+    indices = add(Op::Multiply, {indices, filled(list, pick<double>({1, 2, -1}))});
+    indices = add(Op::Add, {indices, broadcast(convert(source({S4, {}}), S32), list.shape, {})});
+    return add(Op::Scatter, {x, something(rows), indices});
+  }
+
   NodeId pointwise(NodeId x) {
     if (one_in(4)) {
       const NodeId bounded = add(Op::Minimum, {filled(type(x), 100), add(Op::Maximum, {filled(type(x), -100), x})});
@@ -371,6 +406,7 @@ class Generator : Dice {
     if (rank(x) > 4) return regrouped(x);
     if (one_in(30)) return blockwise(x);
     if (one_in(20)) return gated(x);
+    if (one_in(10)) return indexed(x);
     const auto way =
         pick<NodeId (Generator::*)(NodeId)>({&Generator::dot_of, &Generator::reduction, &Generator::moved,
                                              &Generator::moved, &Generator::pointwise, &Generator::pointwise});

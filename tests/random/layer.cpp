@@ -1,58 +1,101 @@
-#include "tests/passes/random_layer.h"
-
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "fusemm/experts.h"
 #include "fusemm/ops.h"
 #include "ir/layout.h"
+#include "ops/operands.h"
+#include "tests/random/generators.h"
 #include "tests/support/seeds.h"
+#include "tests/support/tensors.h"
 
 namespace fusemm::test {
 namespace {
 
 using enum DType;
 
-enum class Format : std::uint8_t { Half, Int8, Fp8, Fp8Blocks, Int4, Int4WithFp8, Int8WithHalf };
-enum class Structure : std::uint8_t { Plain, Batched, Grouped, Masked };
+enum class Format : std::uint8_t {
+  Half,
+  Int8,
+  Fp8,
+  Fp8Blocks,
+  Int4WithFp8,
+  Int4,
+  Int8Weights,
+  Fp8Weights,
+  Fp4,
+  Microscaled,
+  Nvfp4,
+  Table
+};
+/// Gathered rows come from fewer tokens. Routed ones are also sorted by expert, and combined at the end.
+enum class Structure : std::uint8_t { Plain, Batched, Masked, Grouped, Gathered, Routed };
 
-// Function arguments are evaluated in no fixed order, so no expression here draws twice. A seed is then the same
-// graph under every compiler.
 class Generator : Dice {
  public:
-  explicit Generator(std::uint64_t seed) : Dice(seed) {}
+  explicit Generator(const Draw& draw) : Dice(draw.form), variant_(~draw.variant) { choose_sizes(draw.may_be_large); }
 
-  RandomLayer run() {
-    const int64_t n = one_in(2) ? pick<int64_t>({128, 256}) : pick_size(200, {1, 8, 8});
+  Case run() {
     const bool is_gated = one_in(4);
-    const Value x = tokens();
-    Value y = project(x, is_gated ? 2 * n : n);
-    if (is_gated) {
-      const bool interleaved = one_in(3);
-      y = glu(y, pick({Activation::Silu, Activation::GeluTanh}), {.interleaved = interleaved});
+    const Value x = arranged(tokens());
+    const Value sums = accumulators(x, is_gated ? 2 * n_ : n_);
+    // Only integers are summed so exactly that the largest is certain.
+    if (format_ == Format::Int8 && structure_ < Structure::Masked && one_in(2)) {
+      output(argmax(convert(sums, F32)));
+      return std::move(layer_);
     }
+    Value y = convert(sums, F32) * (1 / (code_size() * std::sqrt(k_)));
+    if (is_gated) y = gate(y);
     for (int64_t count = below(4); count > 0; --count) y = pointwise(y);
-    finish(y);
+    if (routing_) y = combine(convert(y, half_), *routing_, parameter({F32, routing_->rows.shape()}));
+    finish(convert(y, F32));
     return std::move(layer_);
   }
 
  private:
-  int64_t pick_size(int64_t most, std::initializer_list<int64_t> multiples) {
-    const int64_t size = 1 + below(most);
+  bool has_batch() const { return structure_ == Structure::Batched || structure_ == Structure::Masked; }
+
+  // In the upper half of what is allowed, where much the same kernels are on offer.
+  int64_t tokens_up_to(int64_t most) { return most - variant_.below(ceil_div(most, 2)); }
+
+  int64_t length_up_to(int64_t most, std::initializer_list<int64_t> multiples) {
+    const int64_t size = most - below(most * 3 / 4);
     return round_up(size, pick(multiples));
+  }
+
+  void choose_sizes(bool may_be_large) {
+    // With FP8 tokens, int4 has a main loop of its own for the widest tiles.
+    const int64_t kind = may_be_large && !has_batch() ? below(format_ == Format::Int4WithFp8 ? 6 : 24) : 24;
+    if (kind < 4) {  // A long K gives pipelines and splits their work.
+      m_ = tokens_up_to(pick<int64_t>({16, 128, 256, 512, 1000}));
+      n_ = length_up_to(structure_ == Structure::Plain ? 256 : 128, {8, 128});
+      k_ = length_up_to(4096, {16, 64, 128, 128});
+    } else if (kind == 4) {  // More tiles than the GPU has SMs.
+      m_ = tokens_up_to(1000);
+      n_ = length_up_to(2000, {8, 128});
+      k_ = length_up_to(600, {16, 128});
+    } else {
+      m_ = tokens_up_to(pick<int64_t>({1, 8, 16, 32, 64, may_be_large ? 128 : 4, may_be_large ? 280 : 70}));
+      n_ = length_up_to(may_be_large ? pick<int64_t>({8, 200, 256}) : 32, {1, 8, 8, 128});
+      k_ = length_up_to(may_be_large ? pick<int64_t>({40, 200, 600, 600, 1000}) : 300, {1, 16, 128, 128, 128});
+    }
+    if (structure_ == Structure::Routed) m_ = round_up(m_, choices_);
   }
 
   // Mostly with lines that start at multiples of 16 bytes, which the tuned kernels need.
   Layout layout_for(Shape shape) {
     if (shape.size() < 2) return {};
     ir::Dims order = ir::all_dimensions(std::ssize(shape));
-    if (one_in(10)) std::swap(order.end()[-1], order.end()[-2]);
+    if (one_in(16)) std::swap(order.end()[-1], order.end()[-2]);
     int64_t& line = shape[order.back()];
-    line = one_in(12) ? line + below(3) : round_up(line, 32) + 32 * below(2);
+    line = one_in(16) ? line + below(3) : round_up(line, 32) + 32 * below(2);
     return {ir::dense_strides(shape, order)};
   }
 
   Value parameter(const TensorType& type, bool is_weight = false) {
-    if (is_weight && has_constants_) layer_.constants.push_back(static_cast<int>(graph_.parameter_types().size()));
+    if (is_weight && has_constants_) layer_.options.constants.push_back(static_cast<int>(layer_.inputs.size()));
+    layer_.inputs.push_back(Tensor::random(type, variant_.draw()));
     return graph_.parameter(type, layout_for(type.shape));
   }
 
@@ -89,9 +132,9 @@ class Generator : Dice {
   }
 
   Value tokens() {
-    const bool has_batch = structure_ == Structure::Batched || structure_ == Structure::Masked;
+    const int64_t rows = structure_ >= Structure::Gathered ? ceil_div(m_, choices_) : m_;
     const auto codes = [&](DType dtype) {
-      return parameter({dtype, has_batch ? Shape{groups_, m_, k_} : Shape{m_, k_}});
+      return parameter({dtype, has_batch() ? Shape{groups_, rows, k_} : Shape{rows, k_}});
     };
     switch (format_) {
       case Format::Int8: return codes(S8);
@@ -102,12 +145,81 @@ class Generator : Dice {
     }
   }
 
-  Value int4_weights(const Value& codes) {
-    const Shape block{1, pick<int64_t>({32, 64, 128, 128})};
-    if (codes.dtype() == S4) return scaled(codes, block, half_, true);
-    const Value scale = per_block(half_, codes, block, true);
-    if (one_in(3)) return dequantize(codes, scale, 8, {.block = block});
-    return dequantize(codes, scale, per_block(U4, codes, block, true), {.block = block});
+  // Some are out of range.
+  Value indices(const Shape& shape, int64_t count) {
+    const Value value = parameter({S32, shape});
+    layer_.inputs.back() = uniform(value.type(), variant_.draw(), -1, static_cast<double>(count));
+    return value;
+  }
+
+  Value arranged(const Value& x) {
+    if (structure_ == Structure::Gathered) return take(x, indices({m_}, x.shape()[0]), 0);
+    if (structure_ != Structure::Routed) return x;
+    routing_ = route(indices({x.shape()[0], choices_}, groups_), groups_);
+    return take(x, routing_->tokens, 0);
+  }
+
+  // Now and then two to a byte, as checkpoints hold them.
+  Value nibbles(DType dtype, Shape shape) {
+    if (dtype != U4 || k_ % 2 != 0 || !one_in(4)) return parameter({dtype, shape}, true);
+    Shape pairs = shape;
+    pairs.back() /= 2;
+    const Value bytes = parameter({U8, pairs}, true);
+    pairs.push_back(1);
+    std::vector halves{reshape(bytes & 15, pairs), reshape(shift_right_logical(bytes, 4), pairs)};
+    if (one_in(2)) std::swap(halves[0], halves[1]);
+    return reshape(concatenate(halves, -1), shape);
+  }
+
+  // A kernel may round a wider scale to the tokens' type. That error is common to a group's terms, which the bounds
+  // take to be independent, so the values need no rounding.
+  Value group_scales(const Value& codes, const Shape& block) {
+    const Value scale = per_block(one_in(3) ? F32 : half_, codes, block, true);
+    layer_.inputs.back() = tensor_of(scale.type(), values_of(Tensor::random({BF16, scale.shape()}, variant_.draw())));
+    return scale;
+  }
+
+  Shape any_group() {
+    const int64_t size = pick<int64_t>({16, 32, 64, 128, 128, 128, 256, 0});
+    return {1, size == 0 ? k_ : size};
+  }
+
+  // `codes` may have a wider type than the `dtype` whose range they keep.
+  Value integer_weights(const Value& codes, DType dtype) {
+    const Shape block = any_group();
+    const bool is_signed = !ir::is_unsigned(dtype);
+    if (is_signed && one_in(2)) return scaled(codes, block, half_, true);
+    QuantizedValue weights{codes, group_scales(codes, block), block};
+    if (!is_signed && one_in(3)) return dequantize(codes, weights.scale, dtype == U4 ? 8 : 128, {.block = block});
+    if (one_in(4) && format_ != Format::Int4WithFp8) {
+      weights.offset = per_block(half_, codes, block, true);
+    } else if (!is_signed || one_in(4)) {
+      weights.zero = per_block(one_in(6) ? half_ : dtype, codes, block, true);
+    }
+    return ops::value_of(weights, "weights");
+  }
+
+  Value table_weights(const Shape& shape) {
+    const Value codes = nibbles(U4, shape);
+    const Shape block = any_group();
+    const Tensor numbers = Tensor::random({BF16, {16}}, variant_.draw());
+    CodeTable table;
+    for (std::size_t i = 0; i < table.size(); ++i) table[i] = static_cast<float>(numbers.at(static_cast<int64_t>(i)));
+    return ops::value_of(QuantizedValue{codes, group_scales(codes, block), block, {}, {}, {}, table}, "weights");
+  }
+
+  Value float_weights(const Value& codes, const Shape& block) {
+    return dequantize(codes, group_scales(codes, block), {.block = block, .result_type = half_});
+  }
+
+  Value fp4_weights(const Value& codes, DType scale, int64_t group) {
+    QuantizedValue weights{codes, per_block(scale, codes, {1, group}, true), {1, group}};
+    if (scale == E4M3 && !one_in(4)) {
+      weights.global_scale = parameter({F32, one_in(2) ? Shape{} : Shape{codes.shape()[0]}}, true);
+      layer_.inputs.back() = uniform(weights.global_scale->type(), variant_.draw(), 0.5, 2);
+      weights.global_scale_divides = one_in(2);
+    }
+    return ops::value_of(weights, "weights");
   }
 
   Value weights(int64_t n) {
@@ -117,24 +229,51 @@ class Generator : Dice {
       case Format::Half: return codes(half_);
       case Format::Int8: return codes(S8);
       case Format::Fp8: return coarsely_scaled(codes(E4M3), true);
-      case Format::Int8WithHalf: return scaled(codes(S8), {1, k_}, half_, true);
       case Format::Fp8Blocks: {
         const Shape block{pick<int64_t>({1, 128, 128}), 128};
         return scaled(codes(E4M3), block, F32, true);
       }
-      default: return int4_weights(codes(pick({S4, U4})));
+      case Format::Fp8Weights: {
+        const Shape block = one_in(3) ? Shape{128, 128} : any_group();
+        return float_weights(codes(pick({E4M3, E4M3, E5M2})), block);
+      }
+      case Format::Fp4: {
+        const Shape block = any_group();
+        return float_weights(codes(E2M1), block);
+      }
+      case Format::Microscaled: return fp4_weights(codes(pick({E2M1, E2M1, E2M1, E4M3})), E8M0, 32);
+      case Format::Nvfp4: return fp4_weights(codes(E2M1), E4M3, 16);
+      case Format::Table: return table_weights(shape);
+      default: {
+        const DType dtype = format_ == Format::Int8Weights ? pick({S8, U8}) : pick({S4, U4});
+        return integer_weights(nibbles(dtype, shape), dtype);
+      }
     }
   }
 
-  Value accumulators(const Value& x, const Value& w) {
+  // As GPTQ's activation order gives it.
+  Value shuffled_columns(const Value& x) {
+    std::vector<double> order(k_);
+    std::iota(order.begin(), order.end(), 0);
+    for (int64_t i = k_; i > 1; --i) std::swap(order[i - 1], order[variant_.below(i)]);
+    return take(x, graph_.constant(tensor_of({S32, {k_}}, order)), -1);
+  }
+
+  Value counts() {
+    if (routing_) return routing_->counts;
+    // From -128 to 127 when the inputs are random, and so mostly in range once they are shifted.
+    return (parameter({S32, {groups_}}) + 100) * static_cast<double>(m_) /
+           (structure_ == Structure::Masked ? 200.0 : 100.0 * static_cast<double>(groups_));
+  }
+
+  Value accumulators(Value x, int64_t n) {
+    const Value w = weights(n);
+    if (format_ == Format::Int4 && one_in(8)) x = shuffled_columns(x);
     const DType dtype = format_ == Format::Int8 ? S32 : F32;
     const Precision precision = pick({Precision::Fast, Precision::Precise});
-    if (structure_ == Structure::Grouped || structure_ == Structure::Masked) {
-      // From -128 to 127 when the inputs are random, and so mostly in range once they are shifted.
-      const Value counts = (parameter({S32, {groups_}}) + 100) * static_cast<double>(m_) /
-                           (structure_ == Structure::Masked ? 200.0 : 100.0 * static_cast<double>(groups_));
+    if (structure_ >= Structure::Masked) {
       const auto dense = structure_ == Structure::Masked ? masked_dense : grouped_dense;
-      return dense(x, w, counts, {.result_type = dtype, .precision = precision});
+      return dense(x, w, counts(), {.result_type = dtype, .precision = precision});
     }
     const auto multiply = structure_ == Structure::Batched ? batch_matmul : matmul;
     const MatmulOptions options{.transpose_b = true, .result_type = dtype, .precision = precision};
@@ -143,16 +282,22 @@ class Generator : Dice {
     return multiply(x, transpose(w), {.result_type = dtype, .precision = precision});
   }
 
-  // Near 1 in size, so that nothing after it overflows f16.
-  Value project(const Value& x, int64_t n) {
-    const double code_size = format_ == Format::Int8 ? 5000 : format_ == Format::Int8WithHalf ? 70 : 2;
-    return convert(accumulators(x, weights(n)), F32) * (1 / (code_size * std::sqrt(k_)));
+  // Results are brought near 1 in size, so that nothing after them overflows f16.
+  double code_size() const {
+    if (format_ == Format::Int8) return 5000;
+    return format_ == Format::Int8Weights ? 100 : format_ == Format::Int4 || format_ == Format::Int4WithFp8 ? 6 : 2;
+  }
+
+  Value gate(const Value& y) {
+    const bool interleaved = one_in(3);
+    if (one_in(4)) return glu(y, Activation::Silu, {interleaved, {.limit = 1.5, .alpha = 1.702, .beta = 1}});
+    return glu(y, pick({Activation::Silu, Activation::GeluTanh}), {.interleaved = interleaved});
   }
 
   Value pointwise(const Value& y) {
-    if (one_in(3))
-      return activate(y, pick({Activation::Relu, Activation::Gelu, Activation::GeluTanh, Activation::Silu}));
-    const Shape shape = pick<Shape>({{}, {y.shape().back()}, {y.shape().back()}, {m_, 1}, y.shape()});
+    using enum Activation;
+    if (one_in(3)) return activate(y, pick({Relu, Gelu, GeluTanh, Silu, ReluSquared}));
+    const Shape shape = pick<Shape>({{}, {n_}, {n_}, {m_, 1}, y.shape()});
     const Value other = convert(parameter({pick({F32, half_}), shape}), F32);
     return one_in(2) ? y + other : y * other;
   }
@@ -160,7 +305,7 @@ class Generator : Dice {
   void output(const Value& value) { graph_.output(value, layout_for(value.shape())); }
 
   void finish(const Value& y) {
-    if (y.shape().back() % 128 == 0 && one_in(3)) {
+    if (one_in(3) && n_ % 128 == 0) {
       const QuantizedValue quantized = quantize_dynamic(y, E4M3, {.block = {1, 128}});
       output(quantized.codes);
       return output(quantized.scale);
@@ -173,22 +318,31 @@ class Generator : Dice {
     if (structure_ != Structure::Masked && one_in(4)) output(one_in(2) ? amax(y) : amax(y, {-1 - below(2)}));
   }
 
-  RandomLayer layer_;
+  Format any_format() {
+    using enum Format;
+    return pick({Half, Half, Int8, Int8, Fp8, Fp8, Fp8Blocks, Fp8Blocks, Int4WithFp8, Int4WithFp8, Int4, Int4, Int4,
+                 Int8Weights, Fp8Weights, Fp4, Microscaled, Nvfp4, Table});
+  }
+
+  Structure any_structure() {
+    using enum Structure;
+    return one_in(2) ? Plain : pick({Plain, Batched, Masked, Grouped, Gathered, Routed});
+  }
+
+  Dice variant_;
+  Case layer_;
   Graph& graph_ = layer_.graph;
-  const Format format_ =
-      pick({Format::Half, Format::Half, Format::Int8, Format::Fp8, Format::Fp8, Format::Fp8Blocks, Format::Fp8Blocks,
-            Format::Int4, Format::Int4, Format::Int4WithFp8, Format::Int8WithHalf});
-  const Structure structure_ = pick({Structure::Plain, Structure::Plain, Structure::Plain, Structure::Plain,
-                                     Structure::Batched, Structure::Grouped, Structure::Masked});
+  const Format format_ = any_format();
+  const Structure structure_ = any_structure();
   const DType half_ = pick({BF16, BF16, F16});
-  const bool has_constants_ = !one_in(6);
-  const int64_t groups_ = 1 + below(4);
-  const int64_t m_ = 1 + below(pick<int64_t>({4, 16, 64, 280}));
-  const int64_t k_ = pick_size(600, {1, 16, 128, 128});
+  const bool has_constants_ = !one_in(4);
+  const int64_t groups_ = 1 + below(4), choices_ = 1 + below(3);
+  int64_t m_ = 0, n_ = 0, k_ = 0;
+  std::optional<Routing> routing_;
 };
 
 }  // namespace
 
-RandomLayer random_layer(std::uint64_t seed) { return Generator(seed).run(); }
+Case random_layer(const Draw& draw) { return Generator(draw).run(); }
 
 }  // namespace fusemm::test

@@ -1,3 +1,5 @@
+// Random graphs through the passes, and their plans on the CPU.
+
 #include <random>
 
 #include "eval/evaluate.h"
@@ -6,8 +8,8 @@
 #include "ir/public.h"
 #include "plan/print.h"
 #include "plan/verify.h"
-#include "tests/passes/random_graph.h"
-#include "tests/passes/random_layer.h"
+#include "support/text.h"
+#include "tests/random/generators.h"
 #include "tests/support/expected.h"
 #include "tests/support/fusion.h"
 #include "tests/support/seeds.h"
@@ -17,6 +19,8 @@ namespace fusemm::test {
 namespace {
 
 constexpr int kSeeds = 300;
+
+Case layer_of(int seed) { return random_layer({static_cast<std::uint64_t>(seed)}); }
 
 TEST(RandomGraphs, SimplifyChangesNoValue) {
   for (const int seed : seeds(kSeeds)) {
@@ -59,8 +63,8 @@ TEST(RandomGraphs, PlansAgreeWithTheReference) {
 
 TEST(RandomLayers, PlansAgreeWithTheReference) {
   for (const int seed : seeds(40)) {
-    const RandomLayer layer = random_layer(seed);
-    const Setting setting{.constants = layer.constants};
+    const Case layer = layer_of(seed);
+    const Setting setting{.constants = layer.options.constants, .inputs = layer.inputs};
     const plan::Plan plan = plan_of(ir_of(layer.graph), setting);
     EXPECT_TRUE(computes(plan, ir_of(layer.graph), setting)) << "seed " << seed << "\n" << to_string(layer.graph);
   }
@@ -68,11 +72,11 @@ TEST(RandomLayers, PlansAgreeWithTheReference) {
 
 TEST(RandomLayers, AnEpilogueComputesTheSameAsAMap) {
   int detached = 0;
-  for (const int seed : seeds(40)) {
-    const RandomLayer layer = random_layer(seed);
-    const Setting setting{.constants = layer.constants, .target = "sm_100"};
+  for (const int seed : seeds(80)) {
+    const Case layer = layer_of(seed);
+    const Setting setting{.constants = layer.options.constants, .target = "sm_100", .inputs = layer.inputs};
     passes::FuseOptions options =
-        compiler::fusion_options(plan::target_named(setting.target), {.constants = layer.constants});
+        compiler::fusion_options(plan::target_named(setting.target), {.constants = setting.constants});
     options.estimate_us = [](const plan::Step& step, const plan::Plan&) {
       const auto* matmul = std::get_if<plan::Matmul>(&step.work);
       return matmul != nullptr && matmul->epilogue.values.size() > 1 ? 100.0 : 1.0;
@@ -82,13 +86,14 @@ TEST(RandomLayers, AnEpilogueComputesTheSameAsAMap) {
     detached += std::ranges::count(plan.buffers, "sums", &plan::Buffer::name) > 0 ? 1 : 0;
     EXPECT_TRUE(computes(plan, ir_of(layer.graph), setting)) << "seed " << seed << "\n" << to_string(plan);
   }
-  EXPECT_GE(detached, std::ssize(seeds(40)) / 5);
+  EXPECT_GE(detached, std::ssize(seeds(80)) / 10);  // Only operands without scales along K can be.
 }
 
 // Gives some dimensions of the parameters a stride of 0, as PyTorch's `expand` does.
-void expect_right_with_repeats(const ir::Graph& source, const std::vector<int>& constants, int seed) {
+void expect_right_with_repeats(const Case& layer, int seed) {
+  const ir::Graph& source = ir_of(layer.graph);
   std::mt19937_64 random(seed);
-  Setting setting{.constants = constants, .inputs = random_inputs(graph_from(source))};
+  Setting setting{.constants = layer.options.constants, .inputs = layer.inputs};
   ir::Graph graph;
   for (ir::NodeId id = 0; id < source.size(); ++id) {
     ir::Node node = source[id];
@@ -109,11 +114,23 @@ void expect_right_with_repeats(const ir::Graph& source, const std::vector<int>& 
 }
 
 TEST(RandomLayers, ParametersMayRepeatTheirElements) {
-  for (const int seed : seeds(40)) {
-    const RandomLayer layer = random_layer(seed);
-    expect_right_with_repeats(ir_of(layer.graph), layer.constants, seed);
-  }
+  for (const int seed : seeds(40)) expect_right_with_repeats(layer_of(seed), seed);
 }
+
+void expect_right_on_the_cpu(int count, Case (*generate)(const Draw&)) {
+  std::vector<Case> cases;
+  for (const int seed : seeds(count)) {
+    Case& each = cases.emplace_back(generate({static_cast<std::uint64_t>(seed)}));
+    each.name = format("seed {}\n{}", seed, to_string(each.graph));
+    each.options.device = Device::Cpu;
+    each.tries_fewer_tokens = true;
+  }
+  expect_all_match_reference(cases);
+}
+
+TEST(RandomLayers, MatchTheReferenceWithAllTokensAndWithFewer) { expect_right_on_the_cpu(20, random_layer); }
+
+TEST(RandomFlows, MatchTheReferenceWithAllTokensAndWithFewer) { expect_right_on_the_cpu(100, random_flow); }
 
 }  // namespace
 }  // namespace fusemm::test

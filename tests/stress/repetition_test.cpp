@@ -8,9 +8,11 @@
 
 #include "cuda/kernel.h"
 #include "cuda/stream.h"
+#include "ir/public.h"
 #include "tests/gemm/sweep.h"
 #include "tests/stress/rig.h"
 #include "tests/stress/specimens.h"
+#include "tests/support/kernel_parts.h"
 
 namespace fusemm::stress_test {
 namespace {
@@ -112,8 +114,9 @@ void expect_agrees_between_neighbours(const test::Case& each) {
 test::Case without_constants(const Specimen& specimen, Size size) {
   test::Case each = specimen.make(size);
   each.options.constants.clear();
-  // Only the portable kernel reads 4-bit weights that are not packed.
-  if (specimen.name.find("int4") != std::string::npos) each.options.kernel = "portable";
+  // Weights that are not packed are offered other tiles.
+  if (each.options.kernel.find(' ') != std::string::npos && ir::is_int4(each.graph.parameter_types()[1].dtype))
+    each.options.kernel = specimen.kernel();
   return each;
 }
 
@@ -172,8 +175,21 @@ TEST(Specimens, RunOnTheKernelThatTheyName) {
       EXPECT_THAT(kernels_of(specimen.make(size)),
                   testing::Each(testing::AnyOf(testing::StartsWith(specimen.kernel()), testing::StartsWith("route"))));
     }
-    EXPECT_THAT(kernels_of(without_constants(specimen, Size::Tiny)), testing::Not(testing::IsEmpty()));
+    EXPECT_THAT(kernels_of(without_constants(specimen, Size::Busy)), testing::Not(testing::IsEmpty()));
   }
+}
+
+// The sanitizers see only the tiny ones.
+TEST(Specimens, HaveEveryPartOfEveryKernel) {
+  std::set<std::string> covered;
+  for (const Specimen& specimen : specimens()) {
+    test::Case each = specimen.make(Size::Tiny);
+    each.options.target = "sm_90";
+    each.options.use_tuning_records = false;
+    covered.merge(
+        test::parts_of(compiler::lower(ir_of(each.graph), each.options, compiler::platform_to_plan_for(each.options))));
+  }
+  EXPECT_THAT(test::parts_missing_from(covered), testing::IsEmpty());
 }
 
 }  // namespace

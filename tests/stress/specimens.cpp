@@ -5,9 +5,11 @@
 #include "backends/native/kernels.h"
 #include "cuda/device.h"
 #include "fusemm/explain.h"
+#include "ir/public.h"
 #include "support/text.h"
 #include "tests/attention/problems.h"
 #include "tests/experts/matmuls.h"
+#include "tests/layer/parts.h"
 
 namespace fusemm::stress_test {
 namespace {
@@ -24,13 +26,24 @@ Specimen matmul(const std::string& kernel, const std::string& name, const Layer&
           }};
 }
 
+plan::Target target() { return cuda::unavailable_reason() ? plan::target_named("sm_90") : cuda::current_target(); }
+
+/// Blocks that share the tiles of the last wave. The busy one has whole waves before it.
+Specimen stream_k(const std::string& name, const Layer& layer) {
+  return {"tiled_stream_k_" + name, [=](Size size) {
+            const Layer sized = size == Size::Tiny ? layer.sized(150, 256, 4096) : layer.sized(1100, 4352, 4096);
+            for (const plan::Candidate& each : gemm_test::offer_for(sized, target()).candidates) {
+              if (each.kernel.find("stream-k") != std::string::npos) return case_of(sized, each.kernel);
+            }
+            fail("stream-K is not on offer for {}", sized.description());
+          }};
+}
+
 /// Blocks that split K, with several teams where the GPU has room for them.
 Specimen split_mma(const std::string& name, const Layer& layer) {
   return {"mma_split_" + name, [=](Size size) {
             const Layer sized = size == Size::Tiny ? layer.sized(5, 256, 2048) : layer.sized(13, 4096, 4096);
-            const plan::Target target =
-                cuda::unavailable_reason() ? plan::target_named("sm_90") : cuda::current_target();
-            const plan::Offer offer = gemm_test::offer_for(sized, target, native::offer_sm80);
+            const plan::Offer offer = gemm_test::offer_for(sized, target(), native::offer_sm80);
             const plan::Candidate split = std::ranges::max(offer.candidates, {}, [](const plan::Candidate& each) {
               return std::pair(each.scratch_bytes > 0, each.kernel.find("x1 residents") == std::string::npos);
             });
@@ -40,7 +53,7 @@ Specimen split_mma(const std::string& name, const Layer& layer) {
 }
 
 Specimen grouped(const std::string& kernel, const std::string& name, const experts_test::MatmulSpec& kind) {
-  return {kernel + "_" + name, [=](Size size) {
+  return {kernel.substr(0, kernel.find(' ')) + "_" + name, [=](Size size) {
             experts_test::MatmulSpec matmul = kind;
             const bool is_tiny = size == Size::Tiny;
             matmul.counts = is_tiny ? std::vector<double>{70, 0, 9} : std::vector<double>{300, 0, 1, 129, 40};
@@ -70,12 +83,35 @@ test::Case routed_layer(const char* kernel, Size size) {
   return layer.made;
 }
 
-Specimen attention(const std::string& name, const std::string& kernel, const attention_test::Problem& kind) {
+// A norm as the prologue, and sections that rotate the queries and the keys.
+Specimen qkv(const std::string& kernel) {
+  return {kernel + "_qkv", [=](Size size) {
+            layer_test::Config config{.has_head_norms = true, .cache = std::nullopt};
+            if (size == Size::Busy) std::tie(config.tokens, config.hidden, config.heads) = std::tuple(13, 4096, 30);
+            test::Case made = layer_test::attention_inputs(config);
+            made.options.kernel = kernel;
+            return made;
+          }};
+}
+
+// So many choices take several blocks to sort.
+test::Case many_choices(Size size) {
+  test::Case made;
+  const Value logits = made.graph.parameter({F32, {size == Size::Tiny ? 300 : 20000, 64}});
+  const Value indices = top_k(logits, 8).indices;
+  const TensorType tables{S32, {64 + ir::kRouteTables * indices.type().elements()}};
+  made.graph.output(ir::emit(ir::Op::Route, {indices}, {}, tables));
+  return made;
+}
+
+Specimen attention(const std::string& name, const std::string& kernel, const attention_test::Problem& kind,
+                   bool batch_invariant = false) {
   return {"attention_" + name, [=](Size size) {
             attention_test::Problem problem = kind;
             problem.lengths.insert(problem.lengths.begin(), size == Size::Tiny ? 600 : 9000);
             test::Case made = attention_test::case_of(problem);
             made.options.kernel = kernel;
+            made.options.batch_invariant = batch_invariant;
             return made;
           }};
 }
@@ -96,6 +132,7 @@ std::vector<std::pair<std::string, Layer>> tuned_layers() {
   return {{"bf16", bf16_layer()},
           {"fp8_amax", fp8_layer().with(gemm_test::heavy)},
           {"int8", {.a = S8, .b = S8, .epilogue = gemm_test::scaled}},
+          {"argmax", {.a = S8, .b = S8, .epilogue = [](Graph& graph, const Value& y) { graph.output(argmax(y)); }}},
           {"blocks", block_layer()},
           {"gated", gated},
           {"int4", int4_layer()},
@@ -103,6 +140,27 @@ std::vector<std::pair<std::string, Layer>> tuned_layers() {
 }
 
 void to_bf16(Graph& graph, const Value& accumulators) { graph.output(convert(accumulators, BF16)); }
+
+// So many tokens are promoted in pieces.
+test::Case wide_int4_fp8(Size size) {
+  const Layer layer{.b = S4, .epilogue = gemm_test::scaled};
+  return case_of(size == Size::Tiny ? layer.sized(250, 256, 1024) : layer.sized(1000, 4352, 512), "tiled 256x128x128");
+}
+
+/// Each decoder and scaling that `tuned_layers` lacks. They differ only in the main loop, so no specimen splits them.
+std::vector<std::pair<std::string, Layer>> other_formats() {
+  constexpr CodeTable kTable{-8, -5, -3, -2, -1.5, -1, -0.5, 0, 0.25, 0.75, 1, 1.5, 2, 3, 5, 8};
+  const auto layer = [](DType a, DType b, const gemm_test::Groups& groups, bool is_packed) {
+    return Layer{.a = a, .b = b, .groups = groups, .constant = is_packed, .epilogue = to_bf16};
+  };
+  Layer blocks = layer(BF16, E4M3, {}, false);
+  blocks.b_blocks = {{.rows = 128}};
+  return {{"mxfp4", layer(BF16, E2M1, {.size = 32, .scale = E8M0}, true)},
+          {"nvfp4_unpacked", layer(BF16, E2M1, {.size = 16, .scale = E4M3}, false)},
+          {"table", layer(F16, U4, {.size = 64, .scale = F32, .table = kTable}, true)},
+          {"int8_weights", layer(BF16, S8, {}, true)},
+          {"fp8_weights_unpacked", blocks}};
+}
 
 }  // namespace
 
@@ -136,13 +194,22 @@ std::vector<Specimen> specimens() {
       grouped("tiled", "masked_int4", {.format = Format::Int4, .masked = true}),
       grouped("tiled", "gathered", {.format = Format::Fp8Block, .tokens = 50}),
       grouped("streamed", "gathered", {.format = Format::Int4, .tokens = 50}),
+      grouped("streamed", "masked", {.format = Format::Mxfp4, .masked = true}),
+      {"tiled_pieces", wide_int4_fp8},
       {"tiled_busy_experts", busy_experts},
       {"streamed_routed", [](Size size) { return routed_layer("streamed", size); }},
       grouped("mma", "experts", {.format = Format::Fp8Block, .epilogue = kRequantized}),
-      grouped("mma", "masked_int4", {.format = Format::Int4, .masked = true}),
+      grouped("mma 64x", "masked_int4", {.format = Format::Int4, .masked = true}),
       grouped("mma", "gathered", {.format = Format::Fp8Block, .tokens = 50}),
       {"mma_routed", [](Size size) { return routed_layer("mma", size); }},
+      qkv("streamed"),
+      qkv("mma"),
+      {"route_many", many_choices},
+      attention(
+          "ring", "attention keys",
+          {.lengths = {0, 37, 300}, .capacity = 251, .soft_cap = 20, .starts = {400, 0, 5, 100}, .is_ring = true}),
       attention("keys", "attention keys", {.cache = E4M3, .lengths = {0, 37, 130}, .page_size = 16}),
+      attention("pieces", "attention", {.lengths = {0, 37, 2100}, .page_size = 16}, /*batch_invariant=*/true),
       attention("queries", "attention queries", {.tokens = 4, .lengths = {0, 37, 130}}),
       attention("cluster", "attention cluster", {.page_size = 64}),
       attention("wgmma", "attention wgmma queries=128",
@@ -167,7 +234,11 @@ std::vector<Specimen> specimens() {
   };
   for (const auto& [name, layer] : tuned_layers()) {
     for (const char* kernel : {"tiled", "streamed", "mma"}) all.push_back(matmul(kernel, name, layer));
+    if (name != "argmax") all.push_back(stream_k(name, layer));
     if (name != "gated") all.push_back(split_mma(name, layer));
+  }
+  for (const auto& [name, layer] : other_formats()) {
+    for (const char* kernel : {"tiled", "streamed", "mma"}) all.push_back(matmul(kernel, name, layer));
   }
   return all;
 }

@@ -31,6 +31,7 @@ struct Prepared {
       if (buffer.role == Role::Literal) host::write_memory(*buffer.literal, {}, bytes);
       if (buffer.role == Role::Parameter)
         host::write_memory(inputs[buffer.index], layout_of(graph, buffer.index), bytes);
+      if (buffer.updates) host::write_memory(inputs[*buffer.updates], layout_of(graph, *buffer.updates), bytes);
       pointers.push_back(bytes.data());
     }
     run(plan.prepare);

@@ -72,7 +72,7 @@ class Bench {
     }
   }
 
-  std::vector<Tensor> run(std::byte poison) {
+  std::vector<Tensor> run(std::byte poison, std::optional<int64_t> tokens = {}) {
     for (GuardedBuffer& output : outputs_) output.fill(poison);
     workspace_.fill(poison);
     program_.run(input_pointers_, output_pointers_,
@@ -80,7 +80,8 @@ class Bench {
                   .workspace = workspace_.data(),
                   .workspace_bytes = program_.workspace_bytes(),
                   .state = state_.data(),
-                  .state_bytes = program_.state_bytes()});
+                  .state_bytes = program_.state_bytes(),
+                  .tokens = tokens});
     if (program_.device() == Device::Cuda) cuda::synchronize(nullptr);
 
     workspace_.read("the workspace");
@@ -93,6 +94,20 @@ class Bench {
       results.push_back(read_output(program_.results()[i], outputs_[i], poison, format("out{}", i)));
     }
     return results;
+  }
+
+  void check_fewer_tokens(const std::vector<Tensor>& whole) {
+    const int64_t all = program_.tokens(), tokens = all * 2 / 3;
+    if (tokens == 0) return;
+    const std::vector<Tensor> results = run(kPoison, tokens);
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      const BufferSpec& spec = program_.results()[i];
+      if (!spec.by_token) continue;
+      Tensor expected = host::from_memory(spec.type, spec.layout, Bytes(spec.bytes, kPoison));
+      std::ranges::copy(whole[i].bytes().first(whole[i].bytes().size() / all * tokens), expected.bytes().begin());
+      if (results[i] != expected)
+        fail("out{} differs for {} of {} tokens: {}", i, tokens, all, to_string(compare(results[i], expected)));
+    }
   }
 
  private:
@@ -114,7 +129,9 @@ class Turns {
     if (culprit_) fail("not run, because the GPU faulted in '{}'", *culprit_);
     try {
       Bench bench(program, inputs);
-      return {bench.run(kPoison), bench.run(kOtherPoison)};
+      std::array runs{bench.run(kPoison), bench.run(kOtherPoison)};
+      if (each.tries_fewer_tokens) bench.check_fewer_tokens(runs[0]);
+      return runs;
     } catch (const Error&) {
       if (program.device() == Device::Cuda && error_of([] { cuda::synchronize(nullptr); }) != "no error")
         culprit_ = each.name;

@@ -18,6 +18,8 @@ struct Case {
   std::optional<int> most_steps;
   std::string reference_key;  ///< Unless it is empty, cases that agree in it have one graph and inputs, and share a
                               ///< reference's run.
+  /// If the program can take fewer tokens, such a run must give the same bits in its rows and leave the others be.
+  bool tries_fewer_tokens = false;
 };
 
 /// Compiles and runs a graph, and fails the test unless
