@@ -29,14 +29,15 @@ std::string wgmma_struct(std::string_view name, const Wgmma& wgmma) {
   const int a = count + 2;
   return format(
       "struct {} {{\n"
-      "  static DEVICE void issue({} (&d)[{}], {}, uint64 b, bool accumulate) {{\n"
+      "  static constexpr int kN = {};\n"
+      "  static DEVICE void issue({}* d, {}, uint64 b, bool accumulate) {{\n"
       "    asm volatile(\"{{ .reg .pred p; setp.ne.b32 p, %{}, 0; wgmma.mma_async.sync.aligned.m64n{}k{}.{}.{}.{} \"\n"
       "                 \"{{{}}}, {}, %{}, p{}; }}\"\n"
       "                 : {}\n"
       "                 : \"r\"(int{{accumulate}}), \"l\"(b), {});\n"
       "  }}\n"
       "}};\n",
-      name, register_type(wgmma.accumulator), count, wgmma.a_in_registers ? "const uint32 (&a)[4]" : "uint64 a", count,
+      name, wgmma.n, register_type(wgmma.accumulator), wgmma.a_in_registers ? "const uint32 (&a)[4]" : "uint64 a", count,
       wgmma.n, 256 / bits_of(wgmma.b), format_name(wgmma.accumulator), format_name(wgmma.a), format_name(wgmma.b),
       join(slots), wgmma.a_in_registers ? format("{{%{}, %{}, %{}, %{}}}", a, a + 1, a + 2, a + 3) : format("%{}", a),
       count + 1, flags_of(wgmma), join(acc),

@@ -1,6 +1,7 @@
 // Tile schedulers, which tell each block its work. Of a family's generated configuration C they read:
 //   A::kPartRows, B::kPartRows  the rows of the MMA's operands in one tile
 //   kTransposed                 whether A holds the weights, and B the tokens
+//   kElastic                    whether the launch chooses how many tokens a tile has
 //   kSplitsK                    whether a cluster may have several parts of K
 //   kExperts, kMasked, count()  for expert_tiles.cuh (backends/native/gemm/common/scheduler.h)
 #pragma once
@@ -60,7 +61,7 @@ struct ClusterPosition {
   }
   template <class C>
   DEVICE int first_b_row(int index) const {
-    return (index * grid.cluster_n + n) * C::B::kPartRows;
+    return (index * grid.cluster_n + n) * (C::kElastic ? grid.tile_tokens : C::B::kPartRows);
   }
 };
 
@@ -91,8 +92,10 @@ struct DenseScheduler {
     const Division within = group.quotient < raster.whole_groups ? divide(group.remainder, raster.group)
                                                                  : divide(group.remainder, raster.last_group);
     const int k_begin = C::kSplitsK ? place.k_at(place.split_index) : 0;
-    return {{batch.quotient, place.first_a_row<C>(group.quotient * raster.group.value + within.remainder),
-             place.first_b_row<C>(within.quotient), grid.tokens},
+    const int down = group.quotient * raster.group.value + within.remainder, across = within.quotient;
+    const int b_row = place.first_b_row<C>(raster.goes_down_b ? down : across);
+    return {{batch.quotient, place.first_a_row<C>(raster.goes_down_b ? across : down), b_row,
+             C::kElastic ? least(grid.tokens, b_row + grid.tile_tokens) : grid.tokens},
             k_begin,
             C::kSplitsK ? place.k_at(place.split_index + 1) : grid.k_steps};
   }

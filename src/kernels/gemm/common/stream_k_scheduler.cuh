@@ -14,17 +14,13 @@ struct Partials {
   bool is_sent;
 };
 
-struct SharedTiles {
-  int first, count;
-};
-
 template <class C>
 struct StreamKScheduler : DenseScheduler<C> {
   using DenseScheduler<C>::place;
 
   DEVICE uint32 count() const {
     const StreamK& plan = place.grid.stream_k;
-    const int turns = helps() ? helped_tiles().count : cluster_index() < plan.helpers + plan.shared_tiles;
+    const int turns = helps() ? tile_at(share_end() - 1) - tile_at(share_begin()) + 1 : cluster_index() < plan.helpers + plan.shared_tiles;
     return plan.whole_tiles + turns * cluster_count();
   }
 
@@ -54,11 +50,6 @@ struct StreamKScheduler : DenseScheduler<C> {
     const int first = divide(tile * plan.tail.value, plan.share).quotient;
     const int last = divide((tile + 1) * plan.tail.value - 1, plan.share).quotient;
     return {tile, first + tile, last - first + 1, false};
-  }
-
-  DEVICE SharedTiles helped_tiles() const {
-    const int first = tile_at(share_begin());
-    return {first, helps() ? tile_at(share_end() - 1) - first + 1 : 0};
   }
 
  private:

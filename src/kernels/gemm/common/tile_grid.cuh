@@ -10,6 +10,7 @@ namespace fusemm::device {
 struct Raster {
   unsigned tiles, whole_groups;
   Divisor tiles_per_batch, tiles_per_group, group, last_group;
+  bool goes_down_b;  ///< Or else down the MMA's A.
 };
 
 /// Stream-K, for a last wave that has fewer tiles than there are clusters. Each of its tiles has an *owner*, which does
@@ -31,6 +32,7 @@ struct TileGrid {
   int k_unit_shift;  ///< Parts of K start at multiples of two to this power of stages.
   int scale_blocks;  ///< All of K in blocks of 128, as FP8's scales have them.
   int tokens;
+  int tile_tokens;
   Divisor split, multicast_blocks, cluster_m;
   int cluster_n;
   Raster raster;

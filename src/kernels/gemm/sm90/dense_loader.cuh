@@ -37,7 +37,7 @@ struct DenseLoader {
 
   /// What is left out of each stage of the tile at `row`.
   static DEVICE int missing_bytes(const OperandParams& params, int row) {
-    return (kPartRows - least(greatest(params.rows - row, 0), kPartRows)) * (kBytes / kPartRows);
+    return (params.tile_rows - least(greatest(params.rows - row, 0), params.tile_rows)) * (kBytes / kPartRows);
   }
 
   /// Calls `copy(offset in the stage, map, coordinates)` for each box of this block's share.

@@ -22,35 +22,31 @@ struct Accumulators {
 };
 
 /// One atom of a stage into one fragment of accumulators.
-template <class C>
-DEVICE void issue_atom(typename Accumulators<C>::Fragment& into, const Pipeline<C>& pipeline, int a_row, int b_row,
+template <class Mma, class C>
+DEVICE void issue_atom(typename C::Accumulator* into, const Pipeline<C>& pipeline, int a_row, int b_row,
                        int atom, bool accumulate) {
   UNROLL
   for (int i = 0; i < C::B::kMmasPerAtom; ++i) {
     const int mma = atom * C::B::kMmasPerAtom + i;
-    C::Mma::issue(into, C::A::descriptor(pipeline.a_origin(), a_row, mma),
+    Mma::issue(into, C::A::descriptor(pipeline.a_origin(), a_row, mma),
                   C::B::descriptor(pipeline.b_origin(), b_row, mma), accumulate || i > 0);
   }
 }
 
-/// The tensor cores accumulate all of K, and the next stage is issued before the last has finished.
-template <class C>
-DEVICE void multiply_chained(Accumulators<C>& acc, Pipeline<C>& pipeline, int first_row, int steps) {
+/// The next stage is issued before the last has finished.
+template <class Mma, class C>
+DEVICE void chain_stages(Accumulators<C>& acc, Pipeline<C>& pipeline, int first_row, int steps) {
   static_assert(Accumulators<C>::kRepeatsN == 1);
-  // The first instruction overwrites them, but ptxas serializes wgmma on undefined accumulators: before 12.9, and where
-  // they meet those of a tile that was skipped or shared.
-  if constexpr (C::kExperts > 0 || C::kStreamK || (__CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9)) clear(acc.fragments);
   int previous = 0;
   ROLLED
   for (int step = 0; step < steps; ++step, pipeline.advance()) {
     pipeline.wait_until_full();
-    fence_operand(acc.fragments);
     wgmma_fence();
     UNROLL
     for (int atom = 0; atom < C::B::kAtoms; ++atom) {
       UNROLL
       for (int repeat = 0; repeat < C::kRepeatsM; ++repeat) {
-        issue_atom(acc.fragments[repeat][0], pipeline, first_row + repeat * Accumulators<C>::kRepeatPitch, 0, atom,
+        issue_atom<Mma>(acc.fragments[repeat][0], pipeline, first_row + repeat * Accumulators<C>::kRepeatPitch, 0, atom,
                    step > 0 || atom > 0);
       }
     }
@@ -60,8 +56,18 @@ DEVICE void multiply_chained(Accumulators<C>& acc, Pipeline<C>& pipeline, int fi
     previous = pipeline.stage();
   }
   wgmma_wait<0>();
-  fence_operand(acc.fragments);
   pipeline.release(previous);
+}
+
+/// The tensor cores accumulate all of K. An elastic kernel has a loop for each `width` of B.
+template <class C>
+DEVICE void multiply_chained(Accumulators<C>& acc, Pipeline<C>& pipeline, int first_row, int steps, int width) {
+  // The first instruction overwrites them, but ptxas serializes wgmma on undefined accumulators: before 12.9, and where
+  // they meet those of a tile that was skipped or shared.
+  if constexpr (C::kExperts > 0 || C::kStreamK || (__CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9)) clear(acc.fragments);
+  fence_operand(acc.fragments);
+  C::with_mma(width, [&]<class Mma>(Mma) INLINED { chain_stages<Mma>(acc, pipeline, first_row, steps); });
+  fence_operand(acc.fragments);
 }
 
 /// One atom of a stage for one fragment of a warpgroup's accumulators.
@@ -87,27 +93,27 @@ struct StagePiece {
 
 /// Multiplies a stage, and adds each atom of it to the accumulators apart. While one warpgroup adds, the other has the
 /// tensor cores. `factors_of` gives a piece's. Returns whether the next stage has arrived.
-template <class Factors, class C>
+template <class Mma, class Factors, class C>
 DEVICE bool promote_stage(Accumulators<C>& acc, Pipeline<C>& pipeline, int first_row, auto factors_of) {
   constexpr int kPieces = StagePiece<C>::kCount;
   // Small pieces are issued together. A lone warpgroup also adds one piece while the tensor cores do the next.
   constexpr bool kStaggered = C::kConsumers == 1 && kPieces == 2 && C::kWgmmaN == 64;
   constexpr int kTogether = kStaggered || kPieces * C::kWgmmaN <= 64 ? kPieces : 1;
-  typename Accumulators<C>::Fragment partial[kTogether];
+  typename C::Accumulator partial[kTogether][Mma::kN / 2];
   Factors factors[kTogether];
   const auto for_pieces = [&](int first, int count, auto visit) {
     UNROLL
     for (int piece = first; piece < first + count; ++piece) visit(piece % kTogether, StagePiece<C>{piece});
   };
   const auto issue = [&](int i, StagePiece<C> piece) {
-    issue_atom(partial[i], pipeline, piece.a_row(first_row), piece.b_row(), piece.atom(), false);
+    issue_atom<Mma>(partial[i], pipeline, piece.a_row(first_row), piece.b_row(), piece.atom(), false);
     if (kStaggered || i + 1 == kTogether) wgmma_commit();
   };
   const auto read_factors = [&](int i, StagePiece<C> piece) { factors[i] = factors_of(piece); };
   const auto add = [&](int i, StagePiece<C> piece) {
     auto& into = acc.fragments[piece.repeat_m()][piece.repeat_n()];
     UNROLL
-    for (int n = 0; n < C::kWgmmaN / 2; ++n) into[n] += factors[i].scaled(partial[i][n], n);
+    for (int n = 0; n < Mma::kN / 2; ++n) into[n] += factors[i].scaled(partial[i][n], n);
   };
 
   const int stage = pipeline.stage();
@@ -140,7 +146,7 @@ DEVICE bool promote_stage(Accumulators<C>& acc, Pipeline<C>& pipeline, int first
 }
 
 /// `scales` is the first stage's first line. While stages arrive in time, one branch is all that lies between two.
-template <class Factors, int FloatsPerStep, class C>
+template <class Mma, class Factors, int FloatsPerStep, class C>
 DEVICE void promote_stages(Accumulators<C>& acc, Pipeline<C>& pipeline, int first_row, int steps, const float* scales) {
   Factors ahead[StagePiece<C>::kCount];
   const auto read_ahead = [&](const float* lines) {
@@ -160,7 +166,7 @@ DEVICE void promote_stages(Accumulators<C>& acc, Pipeline<C>& pipeline, int firs
     pipeline.wait_until_full();
     ROLLED
     for (bool goes_on = true; goes_on; scales += FloatsPerStep) {
-      goes_on = promote_stage<Factors>(acc, pipeline, first_row, factors_of);
+      goes_on = promote_stage<Mma, Factors>(acc, pipeline, first_row, factors_of);
       goes_on &= --steps > 0;
     }
   } while (steps > 0);
@@ -168,9 +174,9 @@ DEVICE void promote_stages(Accumulators<C>& acc, Pipeline<C>& pipeline, int firs
 
 /// The tensor cores keep only 14 bits of an FP8 sum, so each atom of 128 terms is added to f32 accumulators apart.
 template <class C>
-DEVICE void multiply_promoted(Accumulators<C>& acc, Pipeline<C>& pipeline, int first_row, int steps) {
+DEVICE void multiply_promoted(Accumulators<C>& acc, Pipeline<C>& pipeline, int first_row, int steps, int width) {
   clear(acc.fragments);
-  promote_stages<NoFactors, 0>(acc, pipeline, first_row, steps, nullptr);
+  C::with_mma(width, [&]<class Mma>(Mma) INLINED { promote_stages<Mma, NoFactors, 0>(acc, pipeline, first_row, steps, nullptr); });
 }
 
 /// The same, with each atom multiplied by its scales.
@@ -182,7 +188,7 @@ DEVICE void multiply_scaled(Accumulators<C>& acc, Pipeline<C>& pipeline, BlockSc
   clear(acc.fragments);
   ROLLED
   for (; steps > 0; steps -= Buffers::kSteps) {
-    promote_stages<BlockFactors<C>, kStepFloats>(acc, pipeline, first_row, least(steps, Buffers::kSteps),
+    promote_stages<typename C::Mma, BlockFactors<C>, kStepFloats>(acc, pipeline, first_row, least(steps, Buffers::kSteps),
                                                  scales.acquire());
     scales.release();
   }

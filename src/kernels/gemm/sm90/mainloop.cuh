@@ -19,7 +19,7 @@ DEVICE void sit_out(Pipeline<C>& pipeline, typename C::Scales& scales, int steps
 /// Consumes so many stages into one warpgroup's accumulators, by the loop that suits the operands.
 template <class C>
 DEVICE void multiply(Accumulators<C>& acc, Pipeline<C>& pipeline, typename C::Scales& scales, const auto& arguments,
-                     int warpgroup, int steps) {
+                     int warpgroup, int steps, int width) {
   const int first_row = warpgroup * kWgmmaM;
   if (C::kExperts > 0 && steps == 0) {
     clear(acc.fragments);
@@ -31,9 +31,9 @@ DEVICE void multiply(Accumulators<C>& acc, Pipeline<C>& pipeline, typename C::Sc
   } else if constexpr (!kSame<typename C::Scales, NoBlockScales>) {
     multiply_scaled(acc, pipeline, scales, first_row, steps);
   } else if constexpr (C::kPromoted) {
-    multiply_promoted(acc, pipeline, first_row, steps);
+    multiply_promoted(acc, pipeline, first_row, steps, width);
   } else {
-    multiply_chained(acc, pipeline, first_row, steps);
+    multiply_chained(acc, pipeline, first_row, steps, width);
   }
 }
 

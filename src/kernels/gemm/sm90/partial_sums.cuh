@@ -1,5 +1,5 @@
 // How stream-K's partial sums get from a helper to the tile's owner. The helper's consumers write their accumulators to
-// the workspace, and count themselves done. The owner's producer waits for that count, and then brings them in as
+// the workspace, and a spare thread counts them done. The owner's producer waits for that count, and then brings them in as
 // further stages of its pipeline, so their trip from L2 is hidden like that of any operand.
 #pragma once
 
@@ -13,7 +13,7 @@ class PartialSums {
   static constexpr int kThreads = C::kConsumers * kWarpgroup;
   /// A line has four accumulators of every thread.
   static constexpr int kLines = C::kRepeatsM * C::kMmaN / 8, kLineBytes = kThreads * 16;
-  static constexpr int kStageLines = C::kStageBytes / kLineBytes;
+  static constexpr int kStageLines = C::kLeastStageBytes / kLineBytes;
 
   struct alignas(16) Quad {
     typename C::Accumulator values[4];
@@ -28,31 +28,26 @@ class PartialSums {
     UNROLL
     for (int line = 0; line < kLines; ++line) {
       const auto bits = [&](int i) { return reinterpret_cast<const uint32&>(accumulator(acc, line, i)); };
-      __stcg(lines + line * kThreads, uint4{bits(0), bits(1), bits(2), bits(3)});
+      if (line < used_lines()) __stcg(lines + line * kThreads, uint4{bits(0), bits(1), bits(2), bits(3)});
     }
   }
 
-  /// Called by every consumer, after its last tile. No owner is ready any sooner, and the fence takes a trip to L2.
-  static DEVICE void announce(const Schedule& schedule, SharedTiles tiles) {
-    __syncwarp();
-    ROLLED
-    for (int i = lane_index(); i < tiles.count; i += 32) {
-      uint32* const counter = PartialSums(schedule, {tiles.first + i}).arrivals();
-      asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
-    }
+  /// Called by a thread that has seen the consumers finish the work tile. They would lose a trip to L2 by the fence.
+  DEVICE void announce() const {
+    if (partials_.is_sent) asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(arrivals()) : "memory");
   }
 
   /// Called by an owner's producer thread, after the tile's last stage.
   DEVICE void load(Pipeline<C>& pipeline) const {
     if (partials_.awaited == 0) return;
-    await_count(arrivals(), partials_.awaited * kThreads / 32);
+    await_count(arrivals(), partials_.awaited);
     *arrivals() = 0;
     asm volatile("fence.proxy.async.global;" ::: "memory");
     ROLLED
     for (int i = 0; i < partials_.awaited; ++i) {
       ROLLED
-      for (int line = 0; line < kLines; line += kStageLines, pipeline.advance()) {
-        const int bytes = least(kStageLines, kLines - line) * kLineBytes;
+      for (int line = 0; line < used_lines(); line += kStageLines, pipeline.advance()) {
+        const int bytes = least(kStageLines, used_lines() - line) * kLineBytes;
         pipeline.wait_until_empty();
         pipeline.landed().arrive_expecting(bytes);
         if (C::A::kIsSupplied) pipeline.full().arrive();  // For the supplier, which has finished.
@@ -67,6 +62,7 @@ class PartialSums {
     for (int i = 0; i < partials_.awaited; ++i) {
       UNROLL
       for (int first = 0; first < kLines; first += kStageLines, pipeline.advance()) {
+        if (first >= used_lines()) break;
         pipeline.wait_until_full();
         UNROLL
         for (int line = first; line < least(first + kStageLines, kLines); ++line) {
@@ -82,12 +78,14 @@ class PartialSums {
 
  private:
   static DEVICE auto& accumulator(Accumulators<C>& acc, int line, int i) {
-    return acc.at(line / (C::kMmaN / 8), line % (C::kMmaN / 8) * 4 + i);
+    return acc.at(line % C::kRepeatsM, line / C::kRepeatsM * 4 + i);
   }
+
+  DEVICE int used_lines() const { return C::kElastic ? C::kRepeatsM * s_.grid.tile_tokens / 8 : kLines; }
 
   /// Each block of a cluster has its own.
   DEVICE int own(int index) const { return index * s_.grid.multicast_blocks.value + cluster_rank(); }
-  DEVICE char* slot(int i) const { return s_.partial_sums + own(partials_.first_slot + i) * (kLines * kLineBytes); }
+  DEVICE char* slot(int i) const { return s_.partial_sums + own(partials_.first_slot + i) * (used_lines() * kLineBytes); }
   DEVICE uint32* arrivals() const { return s_.arrivals + own(partials_.tile); }
 
   const Schedule& s_;

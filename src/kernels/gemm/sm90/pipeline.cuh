@@ -19,7 +19,7 @@ struct PipelineBarriers {
   DEVICE void init(int consumer_warps) {
     constexpr bool kReorders = C::A::kReordersTokens;
     UNROLL
-    for (int stage = 0; stage < least(kMostStages / (kReorders ? 2 : 1), kMostSharedBytes / C::kStageBytes); ++stage) {
+    for (int stage = 0; stage < least(kMostStages / (kReorders ? 2 : 1), kMostSharedBytes / C::kLeastStageBytes); ++stage) {
       full[stage].init((C::A::kIsSupplied && !kReorders ? 2 : 1) + (C::kGathers ? 32 * C::kProducerWarps : 0));
       if (kReorders) full[kMostStages / 2 + stage].init(1);
       empty[stage].init(consumer_warps);
@@ -37,10 +37,11 @@ class Pipeline {
  public:
   static constexpr int kStageBytes = ceil_div(C::B::kBytes + C::A::kBytes, 1024) * 1024;
 
-  DEVICE Pipeline(PipelineBarriers& barriers, char* memory, int stages, const ClusterPosition& place)
+  DEVICE Pipeline(PipelineBarriers& barriers, char* memory, const Schedule& schedule, const ClusterPosition& place)
       : barriers_(barriers),
         memory_(memory),
-        stages_(stages),
+        stages_(schedule.stages),
+        pitch_(C::kElastic ? schedule.stage_pitch : kStageBytes),
         releases_(lane_index() < place.multicast_blocks()),
         peer_empty_(in_block(barriers.empty[0].address(),
                              place.split_index * place.multicast_blocks() + (releases_ ? lane_index() : 0))) {
@@ -48,10 +49,10 @@ class Pipeline {
   }
 
   DEVICE int stage() const { return stage_; }
-  DEVICE char* a_tile() const { return b_tile() + C::B::kBytes; }
-  DEVICE uint32 a() const { return b() + C::B::kBytes; }
+  DEVICE char* a_tile() const { return b_tile() + b_bytes(); }
+  DEVICE uint32 a() const { return b() + b_bytes(); }
   DEVICE uint32 b() const { return tile_; }
-  DEVICE uint32 a_origin() const { return origin_ + C::B::kBytes / 16; }
+  DEVICE uint32 a_origin() const { return origin_ + b_bytes() / 16; }
   DEVICE uint32 b_origin() const { return origin_; }
   DEVICE char* b_tile() const { return static_cast<char*>(__cvta_shared_to_generic(tile_)); }
   /// The barrier on which TMA's loads land, and the one for which consumers wait.
@@ -79,8 +80,8 @@ class Pipeline {
   }
 
   DEVICE void advance() {
-    tile_ += kStageBytes;
-    origin_ += kStageBytes / 16;
+    tile_ += pitch_;
+    origin_ += pitch_ / 16;
     if (++stage_ == stages_) {
       stage_ = 0;
       tile_ = shared_address(memory_);
@@ -90,9 +91,12 @@ class Pipeline {
   }
 
  private:
+  DEVICE uint32 b_bytes() const { return C::kElastic ? pitch_ - C::A::kBytes : C::B::kBytes; }
+
   PipelineBarriers& barriers_;
   char* memory_;
   int stages_;
+  uint32 pitch_;
   bool releases_;  ///< Lane i tells the i-th block that shares our loads.
   uint32 peer_empty_;
   int stage_ = 0;

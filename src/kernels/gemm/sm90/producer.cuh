@@ -121,6 +121,10 @@ class Producer {
     }
     if (work_.k_steps() - head_ < s_.pdl_trigger_steps) pdl_trigger();
 
+    if constexpr (C::kStreamK) {
+ ROLLED
+ for (int step = head_ - s_.lookahead; step < head_; ++step) if (step + s_.lookahead >= head_) look_ahead(step);
+ }
     int step = head_;
     ROLLED
     for (uint32 index = scheduler_.first(); index < scheduler_.count(); index += scheduler_.stride(), step = 0) {
@@ -129,6 +133,7 @@ class Producer {
         pipeline.wait_until_empty();
         if (work_.k_steps() - step == s_.pdl_trigger_steps) pdl_trigger();
         fill(pipeline, step);
+        if constexpr (C::kStreamK) look_ahead(step);
       }
       if constexpr (C::kStreamK) PartialSums<C>(s_, scheduler_.partials(index)).load(pipeline);
     }
@@ -157,6 +162,16 @@ class Producer {
     if (kSparesWarpgroups<C> && step == 0) pipeline.announce_tokens(work_.tile.token_end - work_.tile.a_row);
     pipeline.landed().arrive_expecting(stage_bytes());
     load(pipeline, step, true, true);
+  }
+
+  DEVICE void look_ahead(int step) const {
+    const int tokens = C::kTransposed ? work_.tile.b_row : work_.tile.a_row;
+    if (s_.lookahead == 0 || step + s_.lookahead >= work_.k_steps() || tokens >= s_.grid.cluster_tokens.value) return;
+    if constexpr (C::kTransposed) {
+      a_.prefetch(work_, work_.tile.a_row, step + s_.lookahead);
+    } else {
+      b_.prefetch(work_, work_.tile.b_row, step + s_.lookahead);
+    }
   }
 
   /// Our barriers must outlive the other blocks' last releases.

@@ -15,6 +15,9 @@ inline constexpr int kBarrierBytes = 8 * (2 * kMostStages + 17);  ///< And the o
 
 inline constexpr int kFinishBarrier = 15;  ///< The consumers', for the grid's maxima.
 
+/// An *elastic* kernel leaves the width of B to the launch, as a multiple of this.
+inline constexpr int kElasticStep = 8;
+
 inline constexpr int kNoEdge = 0x7fffffff;
 
 struct OperandParams {
@@ -23,6 +26,7 @@ struct OperandParams {
   int immutable;            ///< Whether it may be read while the kernel before still runs.
   int block_lines;          ///< The lines of an atom that one block fetches for all those that share it.
   unsigned multicast_mask;  ///< Their ranks, a bit each, counted from the first.
+  int tile_rows;            ///< Of one part.
   int rows;                 ///< Where loads stop short. kNoEdge if they must run into the end instead.
 };
 
@@ -38,6 +42,8 @@ struct Schedule {
   OperandParams a, b;
   int stages;
   int stage_bytes;  ///< What arrives for one stage of a whole tile.
+  int stage_pitch, staging_buffers;  ///< Only elastic kernels need to be told.
+  int lookahead;
   TileGrid grid;
   /// Where `streamed` gathers partial sums, counted from the pipeline's start. At 0 they must wait until it is drained.
   int reduction_offset;
@@ -47,7 +53,7 @@ struct Schedule {
   /// The stages of weights that are brought into L2 once the kernel before has ended. The pipeline is full by then, and
   /// the memory would idle until a stage is free. Any sooner they would hold up that kernel's end.
   int prefetch_steps;
-  char* partial_sums;  ///< Of stream-K, with a count of the warps that have written those of each tile.
+  char* partial_sums;  ///< Of stream-K, with a count of the helpers that have written those of each tile.
   unsigned* arrivals;
   PrologueParams prologue;
   Scouting scouting;

@@ -5,6 +5,7 @@
 #include "kernels/common/epilogue.cuh"
 #include "kernels/common/tma.cuh"
 #include "kernels/common/wgmma.cuh"
+#include "kernels/gemm/sm90/schedule.cuh"
 
 namespace fusemm::device {
 
@@ -27,15 +28,19 @@ class Staging {
     return bytes;
   }
   static constexpr int kBufferBytes = start_of(C::kStaged);
-  static constexpr int kBytes = C::kStagingBuffers * kBufferBytes;
 
-  DEVICE Staging(char* memory, const ResultMaps<C>& maps, int warpgroup)
-      : memory_(memory + warpgroup * kBytes), maps_(maps), barrier_(1 + warpgroup) {}
+  /// An elastic kernel gets further buffers where its stages leave room.
+  static DEVICE int buffers_of(const Schedule& schedule) { return C::kElastic ? schedule.staging_buffers : C::kStagingBuffers; }
+  static DEVICE int bytes_of(const Schedule& schedule) { return buffers_of(schedule) * kBufferBytes; }
+
+  DEVICE Staging(char* memory, const Schedule& schedule, const ResultMaps<C>& maps, int warpgroup)
+      : memory_(memory + warpgroup * bytes_of(schedule)), maps_(maps), barrier_(1 + warpgroup), buffers_(buffers_of(schedule)) {}
 
   /// Waits until the buffer for the tile's `subtile`-th subtile is free.
   DEVICE void begin(int subtile) {
-    buffer_ = memory_ + subtile % C::kStagingBuffers * kBufferBytes;
-    if (C::kStaged == 0 || (subtile > 0 && subtile < C::kStagingBuffers)) return;
+    turn_ = subtile == 0 || turn_ + 1 == buffers_ ? 0 : turn_ + 1;
+    buffer_ = memory_ + turn_ * kBufferBytes;
+    if (C::kStaged == 0 || (subtile > 0 && subtile < buffers_)) return;
     if (is_leader()) subtile == 0 ? tma_store_wait<0>() : tma_store_wait<C::kStagingBuffers - 1>();
     sync_threads(barrier_, kWarpgroup);
   }
@@ -62,7 +67,11 @@ class Staging {
     for (int n = 0; n < C::kStaged; ++n) {
       UNROLL
       for (int column = 0; column < kColumns; column += line_bytes(n) / C::staged_element_bytes(n)) {
-        tma_store(box, maps_.of[n], {place.column + column, place.row, batch});
+        UNROLL
+        for (int row = 0; row < kRows; row += kBoxRows) {
+          if (!C::kElastic || place.row + row < place.row_end)
+            tma_store(box + row * line_bytes(n), maps_.of[n], {place.column + column, place.row + row, batch});
+        }
         box += kRows * line_bytes(n);
       }
     }
@@ -75,6 +84,9 @@ class Staging {
   }
 
  private:
+  /// An elastic tile may end within a subtile, and the rows that follow are another block's.
+  static constexpr int kBoxRows = C::kElastic ? kElasticStep : kRows;
+
   static DEVICE constexpr int line_bytes(int n) { return least(128, kColumns * C::staged_element_bytes(n)); }
   static DEVICE bool is_leader() { return threadIdx.x % kWarpgroup == 0; }
 
@@ -101,7 +113,8 @@ class Staging {
 
   char* const memory_;
   const ResultMaps<C>& maps_;
-  const int barrier_;
+  const int barrier_, buffers_;
+  int turn_ = 0;
   char* buffer_ = nullptr;
 };
 

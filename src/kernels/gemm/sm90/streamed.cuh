@@ -38,7 +38,7 @@ DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, c
   char* const pipeline_memory = memory + C::kHeaderBytes;
   const ClusterPosition place(schedule.grid, cluster_rank());
   const typename C::Scheduler scheduler{place, shared.scheduler};
-  Pipeline<C> pipeline(shared.pipeline, pipeline_memory, schedule.stages, place);
+  Pipeline<C> pipeline(shared.pipeline, pipeline_memory, schedule, place);
   typename C::Scales scales(shared.scales);
   const int warp = warp_index();
 
@@ -101,7 +101,7 @@ DEVICE void streamed(const OperandMaps<C>& operands, const Schedule& schedule, c
       // An expert's tile is short, and takes long to look up. So consumers leave that to the warps that fill vectors.
       const int steps = C::kExperts == 0 ? first.k_steps() : scheduler.steps(turn);
       Accumulators<C> acc;
-      multiply(acc, pipeline, scales, arguments, warp / 4, steps);
+      multiply(acc, pipeline, scales, arguments, warp / 4, steps, C::kMmaN);
       if (C::kExperts > 0) shared.vectors_ready.wait(turn % 2);
       const Tile tile = C::kExperts > 0 ? shared.tile : first.tile.of_result<C>();
       const bool ends_run = C::kCombines && shared.ends_run;

@@ -51,14 +51,18 @@ template <class C, class E>
 DEVICE void write_results(const Accumulators<C>& acc, int warpgroup, Tile tile, const auto& vectors,
                           EpilogueRunner<E>& epilogue, Staging<C>& staging, const typename E::Arguments& arguments) {
   constexpr int kSubtilesPerRepeat = ceil_div(C::B::kPartRows, C::kSubtile);
+  constexpr int kRepeats = C::kRepeatsM / C::A::kParts;
   UNROLL
-  for (int subtile = 0; subtile < C::kRepeatsM / C::A::kParts * kSubtilesPerRepeat; ++subtile) {
-    const int repeat = subtile / kSubtilesPerRepeat;
+  for (int subtile = 0; subtile < kRepeats * kSubtilesPerRepeat; ++subtile) {
+    // Tokens change slowest, so that the subtiles without any come last.
+    const int repeat = C::kTransposed ? subtile % kRepeats : subtile / kSubtilesPerRepeat;
+    const int next_b_row = (C::kTransposed ? subtile / kRepeats : subtile % kSubtilesPerRepeat) * C::kSubtile;
     const int a_row = warpgroup * kWgmmaM + repeat * Accumulators<C>::kRepeatPitch;
     // A last subtile that would hang over the tile repeats some of the one before instead.
-    const int b_row = least(subtile % kSubtilesPerRepeat * C::kSubtile, C::B::kPartRows - C::kSubtile);
+    const int b_row = least(next_b_row, C::B::kPartRows - C::kSubtile);
     const int top = C::kTransposed ? b_row : a_row, side = C::kTransposed ? a_row : b_row;
-    if (C::kExperts > 0 && C::A::kInRegisters && subtile > 0 && tile.row + top >= tile.row_end) break;
+    constexpr bool kMayEndEarly = C::kElastic || (C::kExperts > 0 && C::A::kInRegisters);
+    if (kMayEndEarly && subtile > 0 && tile.row + next_b_row >= tile.row_end) break;
     staging.begin(subtile);
     epilogue.run(tile, vectors, SubtilePatch<C>{acc, repeat, b_row, top, side},
                  [&](auto store, int row, int column, auto run) { staging.put(store, row - top, column - side, run); });
@@ -97,7 +101,7 @@ DEVICE void tiled(const OperandMaps<C>& operands, const Schedule& schedule, cons
   char* const staging_memory = memory + C::kHeaderBytes;
   const ClusterPosition place(schedule.grid, cluster_rank());
   const typename C::Scheduler scheduler{place, shared.scheduler};
-  Pipeline<C> pipeline(shared.pipeline, staging_memory + C::kConsumers * Staging<C>::kBytes, schedule.stages, place);
+  Pipeline<C> pipeline(shared.pipeline, staging_memory + C::kConsumers * Staging<C>::bytes_of(schedule), schedule, place);
   typename C::Scales scales(shared.scales);
   const int warp = warp_index();
 
@@ -133,11 +137,16 @@ DEVICE void tiled(const OperandMaps<C>& operands, const Schedule& schedule, cons
           shared.vectors_used.wait(parity ^ 1);
           if (thread == 0) shared.tile = work.tile.of_result<C>();
           if constexpr (C::kStreamK) {
+            if (thread == 0 && index != scheduler.first()) PartialSums<C>(schedule, shared.partials).announce();
             if (thread == 0) shared.partials = scheduler.partials(index);
           }
           shared.vectors.fill(arguments, work.tile.of_result<C>(), thread, C::kVectorThreads);
           shared.vectors_ready.arrive();
         });
+      }
+      if (C::kStreamK && thread == 0 && shared.partials.is_sent) {
+        shared.vectors_used.wait(parity ^ 1);
+        PartialSums<C>(schedule, shared.partials).announce();
       }
     }
   } else {
@@ -149,18 +158,17 @@ DEVICE void tiled(const OperandMaps<C>& operands, const Schedule& schedule, cons
     __syncwarp();
     grow_registers<C::kConsumerRegisters>();
     const int warpgroup = warp / 4;
-    Staging<C> staging(staging_memory, results, warpgroup);
+    Staging<C> staging(staging_memory, schedule, results, warpgroup);
     EpilogueRunner<E> epilogue(arguments);
     pdl_wait();
     for (uint32 index = scheduler.first(); index < scheduler.count(); index += scheduler.stride(), parity ^= 1) {
       Accumulators<C> acc;
-      multiply(acc, pipeline, scales, arguments, warpgroup, scheduler.steps(index));
+      multiply(acc, pipeline, scales, arguments, warpgroup, scheduler.steps(index), schedule.grid.tile_tokens);
       shared.vectors_ready.wait(parity);
       if (!C::kStreamK || gather_sums(acc, pipeline, schedule, shared.partials))
         write_results(acc, warpgroup, shared.tile, shared.vectors, epilogue, staging, arguments);
       shared.vectors_used.arrive();
     }
-    if constexpr (C::kStreamK) PartialSums<C>::announce(schedule, scheduler.helped_tiles());
     epilogue.finish(kConsumerThreads, kFinishBarrier);
     staging.drain();
   }

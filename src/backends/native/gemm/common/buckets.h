@@ -38,11 +38,12 @@ class TokenRange {
     std::erase_if(choices_, [&](const Option& each) { return std::ranges::count(kernels, each.config) == 0; });
   }
 
-  /// What it would lose without a kernel. The top of a bucket never gives way, since servers pad to it.
+  /// What it would lose without a kernel. The top of a bucket counts most, since servers pad to it.
   double worth_of(const Variant& kernel) const {
     if (choices_.empty() || best() != kernel) return 0;
-    if (choices_.size() == 1 || plan::bucket_of(end_) == end_) return INFINITY;
-    return std::log(choices_[1].us / choices_[0].us);
+    if (choices_.size() == 1) return INFINITY;
+    constexpr double kTopWeight = 20;
+    return std::log(choices_[1].us / choices_[0].us) * (plan::bucket_of(end_) == end_ ? kTopWeight : 1);
   }
 
  private:
@@ -71,13 +72,13 @@ void limit_kernels(std::vector<TokenRange<Problem>>& ranges, std::size_t most) {
 /// The kernels that a layer uses in M's bucket.
 ///
 /// A tile that suits the top of a bucket may be half empty near its bottom, so each quarter of the larger buckets
-/// chooses for itself. Where a layer would then need more than eleven, those that gain least are given up. Its twelfth
+/// chooses for itself, and so do the counts just past its halves, which fit round tiles worst. Where a layer would then need more than eleven, those that gain least are given up. Its twelfth
 /// kernel is for M = 1, whose source has no strides between rows.
 template <class Problem>
 auto variants_for_bucket(Problem problem) {
   // The four buckets up to kFewTokens have one kernel each. The seven above share as many.
   using plan::kFewTokens;
-  constexpr int64_t kMostSharedKernels = 7, kRangesPerBucket = 4;
+  constexpr int64_t kMostSharedKernels = 7, kRangesPerBucket = 4, kRaggedTokens = 256;
   const int64_t bucket = plan::bucket_of(problem.m);
   std::vector<typename Problem::Variant> kernels;
   // Experts' tiles are as full as their counts make them, whatever M is.
@@ -89,7 +90,10 @@ auto variants_for_bucket(Problem problem) {
   std::vector<TokenRange<Problem>> ranges;
   for (int64_t start = kFewTokens; plan::bucket_of(start + 1) > start; start = ranges.back().end()) {
     const int64_t width = (plan::bucket_of(start + 1) - start) / kRangesPerBucket;
-    for (int i = 1; i <= kRangesPerBucket; ++i) ranges.emplace_back(problem, start + i * width);
+    for (int i = 0; i < kRangesPerBucket; ++i) {
+      if (i % 2 == 0 && start >= kRaggedTokens) ranges.emplace_back(problem, start + i * width + 1);
+      ranges.emplace_back(problem, start + (i + 1) * width);
+    }
   }
   limit_kernels(ranges, kMostSharedKernels);
   for (const auto& range : ranges) {

@@ -24,11 +24,12 @@ struct ExpertRows {
 };
 
 /// The members of a generated `struct Config` that choose its scheduler, such as "Dense".
-inline std::string scheduler_source(const std::optional<ExpertRows>& rows, std::string_view scheduler) {
+inline std::string scheduler_source(const std::optional<ExpertRows>& rows, std::string_view scheduler,
+ bool is_elastic = false) {
   const std::string text = format(
-      "static constexpr int kExperts = {};\nstatic constexpr bool kMasked = {}, kGathers = {};\n"
+      "static constexpr int kExperts = {};\nstatic constexpr bool kMasked = {}, kGathers = {}, kElastic = {};\n"
       "using Scheduler = {}Scheduler<Config>;\n",
-      rows ? rows->experts : 0, rows && rows->masked, rows && !rows->token.empty(), scheduler);
+      rows ? rows->experts : 0, rows && rows->masked, rows && !rows->token.empty(), is_elastic, scheduler);
   if (!rows) return text;
   return text + format(
                     "static DEVICE int count(const Arguments& p, int batch) {{ return {}; }}\n"

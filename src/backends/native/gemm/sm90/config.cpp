@@ -122,13 +122,6 @@ bool assign_registers(const Problem& problem, const Variant& variant, Layout& la
   return layout.wgmma_n / 2 + kAddressing <= at_entry && needed() <= std::max(raised, at_entry);
 }
 
-int stage_bytes(const Problem& problem, const Variant& variant) {
-  const int row_bytes = variant.tile_k * problem.token_bytes();
-  if (problem.narrow() == nullptr) return (variant.mma_m() + variant.mma_n) * row_bytes;
-  const int64_t part = part_bytes(problem, variant.mma_m() / problem.part_count(), variant.tile_k);
-  return aligned(int64_t{variant.mma_n} * row_bytes + problem.part_count() * part);
-}
-
 /// Subtiles cost their width, and a fixed time for which 16 rows could have been done.
 int subtile_for(const Problem& problem, const Variant& variant, int rows) {
   // Each matrix takes registers for a subtile of it, and transposed also an address for every fourth row.
@@ -138,6 +131,8 @@ int subtile_for(const Problem& problem, const Variant& variant, int rows) {
   };
   return std::ranges::min({64, 32, 16}, {}, cost);
 }
+
+int least_buffers(const Variant& variant) { return variant.is_elastic() ? kElasticBuffers : 1; }
 
 /// Gives `tiled` the staging buffers that fit beside a pipeline with enough stages. Returns their bytes.
 int assign_staging(const Problem& problem, const Variant& variant, int room, Layout& layout) {
@@ -149,10 +144,11 @@ int assign_staging(const Problem& problem, const Variant& variant, int room, Lay
   const int rows = variant.transposed ? variant.mma_n : layout.columns;
   layout.subtile = problem.reach() != 0 ? kBlockColumns : subtile_for(problem, variant, rows);
   if (layout.subtile == 64 && 2 * bytes_per_buffer() > spare) layout.subtile = 32;
-  while (spare < bytes_per_buffer()) spare += layout.stage_bytes;
+  if (variant.is_elastic()) layout.subtile = problem.matrices <= 1 ? 32 : 16;
+  while (spare < least_buffers(variant) * bytes_per_buffer()) spare += layout.stage_bytes;
   const int repeats = variant.repeats_m / (variant.transposed ? problem.part_count() : 1);
   const int subtiles = repeats * static_cast<int>(ceil_div(rows, layout.subtile));
-  layout.staging_buffers = element_bytes == 0 ? 1 : std::min(subtiles, spare / bytes_per_buffer());
+  layout.staging_buffers = element_bytes == 0 ? least_buffers(variant) : std::min(subtiles, spare / bytes_per_buffer());
   return layout.staging_buffers * bytes_per_buffer();
 }
 
@@ -203,6 +199,15 @@ int prefetch_steps(const Problem& problem, const Config& config, const Layout& l
 
 }  // namespace
 
+bool goes_down_weights(const Problem& problem) { return problem.narrow() != nullptr && !problem.expert_rows; }
+
+int stage_bytes(const Problem& problem, const Variant& variant) {
+  const int row_bytes = variant.tile_k * problem.token_bytes();
+  if (problem.narrow() == nullptr) return (variant.mma_m() + variant.mma_n) * row_bytes;
+  const int64_t part = part_bytes(problem, variant.mma_m() / problem.part_count(), variant.tile_k);
+  return aligned(int64_t{variant.mma_n} * row_bytes + problem.part_count() * part);
+}
+
 std::optional<Layout> lay_out(const Problem& problem, const Config& config) {
   Layout layout{.columns = config.weight_rows() / problem.part_count(),
                 .promoted = is_promoted(problem, config),
@@ -217,8 +222,9 @@ std::optional<Layout> lay_out(const Problem& problem, const Config& config) {
                                                      : config.split == 1);
   if (!shaped || !suits_epilogue(problem, config, layout) || !suits_operands(problem, config, layout))
     return std::nullopt;
-  layout.header_bytes = header_bytes(problem, config, layout, assign_scales(problem, config, layout));
-  if (!assign_registers(problem, config, layout) || !assign_shared_memory(problem, config, layout)) return std::nullopt;
+  layout.header_bytes = header_bytes(problem, config.widest(), layout, assign_scales(problem, config, layout));
+  if (!assign_registers(problem, config.widest(), layout) || !assign_shared_memory(problem, config, layout)) return std::nullopt;
+  if (config.is_elastic() && layout.wgmma_n != config.most_n) return std::nullopt;
   layout.pdl_trigger_steps = pdl_trigger_steps(problem, config, layout);
   layout.prefetch_steps = prefetch_steps(problem, config, layout);
   return layout;

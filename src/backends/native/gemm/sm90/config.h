@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <tuple>
 
 #include "backends/native/gemm/sm90/problem.h"
 #include "kernels/gemm/sm90/schedule.cuh"
@@ -11,6 +12,8 @@ namespace fusemm::native::sm90 {
 
 /// In batch-invariant mode, parts of K start at multiples of this, which every `tile_k` divides.
 inline constexpr int kInvariantUnitK = 512;
+
+inline constexpr int kElasticBuffers = 2;  ///< The fewest staging buffers of an elastic kernel.
 
 enum class Kind : std::uint8_t { Tiled, Streamed };
 
@@ -24,13 +27,29 @@ struct Variant {
   int blocks_per_sm = 1;  ///< Blocks that fit on an SM together.
   /// The weights are A. Only A can come from registers, and only B can be narrow.
   bool transposed = false;
+  /// Unless 0, the kernel is *elastic*: it has a main loop for every `mma_n` in this range, and the launch picks one.
+  int least_n = 0, most_n = 0;
+
+  bool is_elastic() const { return most_n != 0; }
+  Variant with_n(int n) const {
+    Variant other = *this;
+    other.mma_n = n;
+    return other;
+  }
+  /// As it is compiled.
+  Variant widest() const { return with_n(is_elastic() ? most_n : mma_n); }
 
   int mma_m() const { return 64 * repeats_m * consumers; }
   int tokens() const { return transposed ? mma_n : mma_m(); }
   int weight_rows() const { return transposed ? mma_m() : mma_n; }
   int partial_sum_bytes() const { return 4 * mma_m() * mma_n; }
   int threads() const { return 128 * (consumers + 1); }
-  bool operator==(const Variant&) const = default;
+
+  /// Whether they are one kernel.
+  bool operator==(const Variant& other) const { return widest().fields() == other.widest().fields(); }
+
+ private:
+  std::tuple<Kind, int, int, int, int, int, bool, int> fields() const { return {kind, consumers, repeats_m, mma_n, tile_k, blocks_per_sm, transposed, least_n}; }
 };
 
 /// A variant with the choices that are made at launch.
@@ -64,6 +83,14 @@ struct Layout {
   int64_t token_clusters = 0, weight_clusters = 0;  ///< That span one batch.
   int64_t k_steps = 0;                              ///< Stages along K.
 };
+
+/// Whether raster groups go down the weights. Neighbours should share the larger operand, for which L2 then sees one request.
+bool goes_down_weights(const Problem& problem);
+
+/// wgmma's widths for integers are coarser.
+inline int elastic_step(const Problem& problem) { return device::kElasticStep * (problem.accumulator == DType::S32 ? 2 : 1); }
+
+int stage_bytes(const Problem& problem, const Variant& variant);
 
 /// Nothing if the kernel cannot be built so, or would run out of registers or shared memory.
 std::optional<Layout> lay_out(const Problem& problem, const Config& config);

@@ -24,7 +24,7 @@ double reread_bytes(const Problem& problem, const Config& config, const Layout& 
     const double between = across.tile_bytes / config.split * problem.target.sm_count * config.blocks_per_sm;
     return load.batch * (down.tiles - 1) * across.tiles * across.tile_bytes * std::min(between / kept, 1.0);
   }
-  if (config.transposed && !problem.expert_rows) std::swap(down, across);
+  if (goes_down_weights(problem)) std::swap(down, across);
   const double raster_group = std::min<double>(config.raster_group, down.tiles);
   const double waves_per_group = std::max(1.0, raster_group * across.tiles / problem.target.sm_count);
   const double across_reads = across.tiles * across.tile_bytes <= kept ? 1 : std::ceil(down.tiles / raster_group);
@@ -160,7 +160,7 @@ class Estimate {
       return soft_max({multiplying, config_.consumers * config_.repeats_m * config_.tile_k / 16.0 *
                                         (decoding + extra * constants_.per_decoding_instruction)});
     }
-    const double read_bytes = mmas * 32 * (config_.mma_n + 64.0 * config_.mma_n / layout_.wgmma_n);
+    const double read_bytes = mmas * 32 * (config_.mma_n + 64.0 * config_.mma_n / std::min(layout_.wgmma_n, config_.mma_n));
     return soft_max({multiplying + mmas * config_.mma_n * promotion_per_row(),
                      read_bytes * constants_.mma_per_read_byte + (layout_.weight_bytes + token_bytes_) * constants_.per_written_byte});
   }
@@ -240,11 +240,13 @@ double reread_bytes(const Problem& problem, const Config& config, const Layout& 
 PartialSumCosts partial_sum_costs(const Problem& problem, const Config& config, const Layout& layout) {
   // In nanoseconds and bytes for each. Refitting the model must not move the split that it was measured with.
   static const auto env=[](const char*n,double d){return getenv(n)?atof(getenv(n)):d;};
-  const double kWritingRate = env("WR",100), kAddingRate = env("AR",150), kFence = env("FE",700), kTransit = env("TR",1600), kNsPerMmaRow = 0.285, kLoadRate = 110;
+  static const double kWritingRate = env("WR",65), kAddingRate = env("AR",120), kTransit = env("TR",1500), kReadingRate = env("RR",80), kLoadRate = 110;
+  const double n = config.mma_n;
+  const double mma = problem.narrow() == nullptr ? n * (layout.promoted ? 0.35 : 0.3) : layout.promoted ? 0.36 * n + 8 : std::max(0.3 * n, 22.0);
   const double mmas = config.consumers * config.repeats_m * config.tile_k * problem.token_bytes() / 32.0;
-  const double step = std::max(mmas * (config.mma_n + (problem.narrow() != nullptr ? 24 : 0)) * kNsPerMmaRow, layout.stage_bytes / kLoadRate);
+  const double step = std::max(mmas * mma, layout.stage_bytes / kLoadRate);
   const double bytes = config.partial_sum_bytes();
-  return {(kFence + bytes / kWritingRate) / step, kTransit / step, bytes / kAddingRate / step};
+  return {bytes / kWritingRate / step, (kTransit + bytes / kReadingRate) / step, bytes / kAddingRate / step};
 }
 
 LastWave last_wave(const Problem& problem, const Config& config, const Layout& layout) {

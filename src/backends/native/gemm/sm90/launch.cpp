@@ -20,6 +20,7 @@ constexpr std::size_t kMostMaps = 10;
 
 constexpr int64_t edge_lines(int64_t lines, int64_t whole) { return (lines - 1) % whole + 1; }
 
+double env(const char*n,double d){return getenv(n)?atof(getenv(n)):d;}
 /// A tensor map but for the buffer's address.
 struct Box {
   plan::BufferId buffer = -1;  ///< None: the kernel has the slot and does not use it.
@@ -99,6 +100,7 @@ Loader dense_loader(const Dense& operand, int rows, const Config& config, bool i
                                .batch_step = operand.data.batches > 1 ? 1 : 0,
                                .immutable = operand.immutable ? 1 : 0,
                                .block_lines = static_cast<int>(lines),
+                               .tile_rows = rows,
                                .rows = has_edge ? static_cast<int>(operand.data.lines) : device::kNoEdge};
   // Blocks that share a tile of A are a column of the cluster apart.
   for (int i = 0; i < multicast; ++i) params.multicast_mask |= 1U << (i * (is_a ? config.cluster_m : 1));
@@ -138,19 +140,20 @@ Loader weight_loader(const Problem& problem, const Config& config, const Layout&
   const int64_t results = (problem.shares_rows() ? 1 : problem.batch) * problem.m * problem.n;
   const bool results_fit =
       static_cast<double>(results) * problem.result_bytes <= gpu_model(problem.target).l2_kept_bytes;
-  if ((problem.expert_rows || layout.token_clusters == 1) && !batches_share && results_fit)
+  if ((problem.expert_rows || layout.token_clusters <= env("EF",1)) && !batches_share && results_fit)
     whole.params.cache_policy = kEvictFirst;
   return whole;
 }
 
-device::Raster raster_of(const Config& config, const Layout& layout, int64_t tiles, bool has_experts) {
+device::Raster raster_of(const Config& config, const Layout& layout, int64_t tiles, bool down_weights) {
   // The clusters along the side that raster groups go down, and along the other.
-  const bool down_weights = config.transposed && !has_experts;
   const int64_t down = down_weights ? layout.weight_clusters : layout.token_clusters;
   const int64_t across = down_weights ? layout.token_clusters : layout.weight_clusters;
   const int64_t group = std::clamp<int64_t>(
       config.raster_group / (down_weights ? config.token_multicast() : config.weight_multicast()), 1, down);
-  return device::raster_of(tiles, down, across, group);
+  device::Raster raster = device::raster_of(tiles, down, across, group);
+  raster.goes_down_b = config.transposed && !down_weights;
+  return raster;
 }
 
 device::TileGrid grid_of(const Problem& problem, const Config& config, const Layout& layout) {
@@ -158,18 +161,19 @@ device::TileGrid grid_of(const Problem& problem, const Config& config, const Lay
           .k_unit_shift = problem.batch_invariant ? std::countr_zero<unsigned>(kInvariantUnitK / config.tile_k) : 0,
           .scale_blocks = static_cast<int>(ceil_div(problem.k, kScaleK)),
           .tokens = static_cast<int>(problem.m),
+          .tile_tokens = config.tokens(),
           .split = divisor(config.split),
           .multicast_blocks = divisor(int64_t{config.cluster_m} * config.cluster_n),
           .cluster_m = divisor(config.cluster_m),
           .cluster_n = config.cluster_n,
           .raster = raster_of(config, layout, layout.weight_clusters * problem.most_token_tiles(layout.token_clusters),
-                              problem.expert_rows.has_value()),
+                              goes_down_weights(problem)),
           .cluster_tokens = divisor(int64_t{config.tokens()} * config.weight_multicast()),
           .strips = divisor(layout.weight_clusters)};
 }
 
 std::vector<Box> result_boxes(const Problem& problem, const Variant& variant, const Layout& layout) {
-  const int rows = variant.transposed ? layout.subtile : 64;
+  const int rows = variant.is_elastic() ? device::kElasticStep : variant.transposed ? layout.subtile : 64;
   const int columns = variant.transposed ? 64 : layout.subtile;
   std::vector<Box> boxes;
   for (const Lines& result : problem.staged) {
@@ -187,7 +191,6 @@ void encode(const std::vector<Box>& boxes, const plan::Bindings& bindings, std::
   }
 }
 
-double env(const char*n,double d){return getenv(n)?atof(getenv(n)):d;}
 /// `blocks` are those that run at once.
 unsigned prefetch_cycles(const Problem& problem, const Config& config, const Layout& layout, int64_t blocks) {
   // Above this share of the memory's speed, the prologue loses more than the matmul gains.
@@ -205,8 +208,8 @@ device::Scouting scouting_of(const Problem& problem, const Config& config, const
   const int64_t kLeastBlocks = env("SL",4), kMostBlocks = env("SM",16), kBytes = env("SB",4) * (1 << 20);
   if (config.kind != Kind::Tiled || problem.expert_rows || !problem.pdl.is_on) return {};
   const int64_t size = config.cluster_size();
-  const int64_t group = std::max(1, config.raster_group / (config.transposed ? config.token_multicast() : config.weight_multicast()));
-  const int64_t in_wave = config.transposed ? round_up(ceil_div(clusters, layout.token_clusters), group)
+  const int64_t group = std::max(1, config.raster_group / (goes_down_weights(problem) ? config.token_multicast() : config.weight_multicast()));
+  const int64_t in_wave = goes_down_weights(problem) ? round_up(ceil_div(clusters, layout.token_clusters), group)
                                             : ceil_div(clusters, std::min(layout.token_clusters, group));
   const int64_t strips = std::min(layout.weight_clusters, in_wave);
   const int64_t steps = std::min(layout.k_steps, ceil_div(kBytes, strips * config.token_multicast() * layout.weight_bytes));
@@ -221,6 +224,7 @@ class Launch {
         config_(config),
         layout_(layout),
         tiled_(config.kind == Kind::Tiled),
+        goes_down_weights_(goes_down_weights(problem)),
         arguments_((tiled_ ? problem.staged_epilogue : problem.direct_epilogue).arguments),
         guests_(problem, config.consumers),
         planned_clusters_(problem.target.sm_count / config.cluster_size()),
@@ -235,6 +239,9 @@ class Launch {
                  .b = b.params,
                  .stages = layout.stages,
                  .stage_bytes = static_cast<int>(a.stage_bytes + b.stage_bytes),
+                 .stage_pitch = layout.stage_bytes,
+ .staging_buffers = layout.staging_buffers,
+ .lookahead = static_cast<int>(env("LA",0)*1024/layout.weight_bytes),
                  .grid = grid_of(problem, config, layout),
                  .reduction_offset = layout.reduction_offset,
                  .pdl_trigger_steps = layout.pdl_trigger_steps,
@@ -294,14 +301,14 @@ class Launch {
     layout.token_clusters = ceil_div(rows, schedule.grid.cluster_tokens.value);
     (config_.transposed ? schedule.b : schedule.a).rows = schedule.grid.tokens = static_cast<int>(rows);
     schedule.grid.raster =
-        raster_of(config_, layout, layout.token_clusters * layout.weight_clusters, /*has_experts=*/false);
+        raster_of(config_, layout, layout.token_clusters * layout.weight_clusters, goes_down_weights_);
     set_clusters(share_out(schedule.grid), schedule, shape);
   }
 
   cuda::Kernel kernel_;
   Config config_;
   Layout layout_;
-  bool tiled_;
+  bool tiled_, goes_down_weights_;
   ArgumentList arguments_;
   GuestLaunch guests_;
   unsigned planned_clusters_;  // For which the workspace has partial sums.

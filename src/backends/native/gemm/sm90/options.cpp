@@ -29,6 +29,42 @@ Variant transposed(const Problem& problem, Kind kind, int consumers, int tokens,
   return {kind, consumers, problem.part_count(), tokens, tile_k, blocks_per_sm, true};
 }
 
+/// Only B comes in many widths, so these fit the token counts that 64 does not divide, and fill their last wave.
+std::vector<Variant> elastic_variants(const Problem& problem) {
+  if (problem.expert_rows || problem.has_block_scales() || problem.tokens.mn_major) return {};
+  const auto elastic = [&](int repeats, int least, int most) {
+    return Variant{Kind::Tiled, 2, repeats, most, kLineBytes / problem.token_bytes(), 1, true, least, most};
+  };
+  // Partial sums take registers.
+  if (problem.precise) return {elastic(1, 96, 192), elastic(2, 80, 128)};
+  return {elastic(1, 96, 256), elastic(2, 80, 176)};
+}
+
+/// The widths that are worth rating. Each is the least that needs no further tile of tokens.
+std::vector<int> widths_of(const Problem& problem, const Variant& variant) {
+  constexpr int kMostWidths = 2, kEndsInTokens = 24;
+  if (!variant.is_elastic()) return {variant.mma_n};
+  const int step = elastic_step(problem);
+  const auto tiles = [&](int width) { return ceil_div(problem.m, width); };
+  std::vector<int> widths;
+  for (int width = variant.least_n; width <= variant.most_n; width += step) {
+    if (widths.empty() || tiles(width) < tiles(widths.back())) widths.push_back(width);
+  }
+  const int widest = widths.back();  // Stream-K needs no help with its waves.
+  const int64_t strips = problem.batch * ceil_div(problem.n * problem.part_count(), variant.weight_rows());
+  std::ranges::stable_sort(widths, {}, [&](int width) {
+    return ceil_div(tiles(width) * strips, problem.target.sm_count) * (width + kEndsInTokens);
+  });
+  widths.resize(std::min<std::size_t>(widths.size(), kMostWidths));
+  if (std::ranges::count(widths, widest) == 0) widths.push_back(widest);
+  // A pair of blocks that shares its weights needs an even count of tiles.
+  for (std::size_t i = 0, count = widths.size(); i < count; ++i) {
+    const auto even = static_cast<int>(round_up(ceil_div(problem.m, round_up(tiles(widths[i]), 2)), step));
+    if (even >= variant.least_n && std::ranges::count(widths, even) == 0) widths.push_back(even);
+  }
+  return widths;
+}
+
 std::vector<Variant> dense_variants(const Problem& problem, int64_t bucket) {
   const int line = kLineBytes / problem.token_bytes();
   std::vector<Variant> variants;
@@ -52,17 +88,15 @@ std::vector<Variant> dense_variants(const Problem& problem, int64_t bucket) {
     }
   }
   if (bucket >= 256) variants.push_back({Kind::Tiled, 2, 2, 128, line});
+  const bool has_elastic = bucket > 128 && !elastic_variants(problem).empty();
   for (const int tokens : {16, 32, 64, 128, 192, 256}) {
+    if (has_elastic && tokens > 64) break;
     if (tokens > std::max<int64_t>(bucket, 16) || (tokens < std::min<int64_t>(bucket, 64) && !problem.expert_rows))
       continue;
     variants.push_back(
         transposed(problem, Kind::Tiled, 2, tokens, (tokens * problem.part_count() <= 64 ? 2 : 1) * line));
   }
-  // Only B comes in many widths, so these fit the token counts that 128 does not divide.
-  if (bucket > 128 && !problem.expert_rows && problem.part_count() == 1) {
-    for (const int tokens : {96, 112, 136, 144, 160, 176, 192}) variants.push_back({Kind::Tiled, 2, 2, tokens, line, 1, true});
-    for (const int tokens : {96, 136, 144, 176, 208, 240}) variants.push_back({Kind::Tiled, 2, 1, tokens, line, 1, true});
-  }
+  if (has_elastic) std::ranges::copy(elastic_variants(problem), std::back_inserter(variants));
   return variants;
 }
 
@@ -158,15 +192,7 @@ std::optional<Option> option_of(const Problem& problem, const Config& config) {
   return layout ? std::optional(rated(problem, config, *layout)) : std::nullopt;
 }
 
-}  // namespace
-
-std::vector<Variant> variants_of(const Problem& problem) {
-  const int64_t bucket = plan::bucket_of(problem.m);
-  return problem.narrow() != nullptr ? mixed_input_variants(problem, bucket) : dense_variants(problem, bucket);
-}
-
-std::vector<Option> options_of(const Problem& problem, const Variant& variant) {
-  std::vector<Option> options;
+void add_options(const Problem& problem, const Variant& variant, std::vector<Option>& options) {
   for (Config config : configs_of(problem, variant)) {
     const std::optional<Layout> layout = lay_out(problem, config);
     if (!layout) continue;
@@ -176,6 +202,18 @@ std::vector<Option> options_of(const Problem& problem, const Variant& variant) {
     if (config.stream_k && last_wave(problem, config, *layout).plan.helpers > 0)
       options.push_back(rated(problem, config, *layout));
   }
+}
+
+}  // namespace
+
+std::vector<Variant> variants_of(const Problem& problem) {
+  const int64_t bucket = plan::bucket_of(problem.m);
+  return problem.narrow() != nullptr ? mixed_input_variants(problem, bucket) : dense_variants(problem, bucket);
+}
+
+std::vector<Option> options_of(const Problem& problem, const Variant& variant) {
+  std::vector<Option> options;
+  for (const int width : widths_of(problem, variant)) add_options(problem, variant.with_n(width), options);
   return options;
 }
 
@@ -198,8 +236,14 @@ std::vector<Option> neighbours_of(const Problem& problem, const Option& option) 
 }
 
 std::optional<Option> option_named(const Problem& problem, std::string_view name) {
-  for (const Variant& variant : variants_of(problem)) {
-    for (Option listed : options_of(problem, variant)) {
+  for (Variant variant : variants_of(problem)) {
+    if (variant.is_elastic()) {
+      read_option(name, "tiled ", variant.mma_n);
+      if (variant.mma_n < variant.least_n || variant.mma_n > variant.most_n || variant.mma_n % elastic_step(problem) != 0) continue;
+    }
+    std::vector<Option> options;
+    add_options(problem, variant, options);
+    for (Option listed : options) {
       Config& config = listed.config;
       read_option(name, "swizzle=", config.raster_group);
       config.stream_k = can_stream_k(problem, config) && name.find("stream-k") != name.npos;

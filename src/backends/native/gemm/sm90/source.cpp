@@ -17,16 +17,27 @@ MmaOperands mma_operands(const Problem& problem, const Variant& variant) {
                             : MmaOperands{&problem.tokens, problem.dense()};
 }
 
-std::string mma(const Problem& problem, const MmaOperands& operands, int wgmma_n) {
+std::string mma(std::string_view name, const Problem& problem, const MmaOperands& operands, int wgmma_n) {
   const DType b = operands.b->data.dtype;
   const DType decoded = ir::is_fp8(b) ? DType::E4M3 : b;
-  return wgmma_struct("Mma", {.n = wgmma_n,
+  return wgmma_struct(name, {.n = wgmma_n,
                               .a = operands.a != nullptr ? operands.a->data.dtype : decoded,
                               .b = b,
                               .accumulator = problem.accumulator,
                               .a_in_registers = operands.a == nullptr,
                               .a_is_mn_major = operands.a != nullptr && operands.a->mn_major,
                               .b_is_mn_major = operands.b->mn_major});
+}
+
+/// `Mma` is the widest instruction, and `with_mma` passes on that of a launch's width.
+std::string mmas(const Problem& problem, const Variant& variant, const Layout& layout) {
+  const MmaOperands operands = mma_operands(problem, variant);
+  std::string structs = mma("Mma", problem, operands, layout.wgmma_n), cases;
+  for (int n = variant.least_n; n < variant.most_n; n += elastic_step(problem)) {
+    structs += mma(format("Mma{}", n), problem, operands, n);
+    cases += format("  if (width == {0}) return use(Mma{0}());\n", n);
+  }
+  return format("{}static DEVICE void with_mma(int width, auto use) {{\n{}  use(Mma());\n}}\n", structs, cases);
 }
 
 std::string dense_loader(const Problem& problem, const Dense& operand, std::string_view rows) {
@@ -50,7 +61,7 @@ std::string mixed_input_loader(const Problem& problem, const Layout& layout) {
          "using A = MixedInputLoader<kMmaM / kRepeatsM, kTileK, Weights, kRepeatsM>;\n";
 }
 
-std::string staging(const Problem& problem, const Layout& layout) {
+std::string staging(const Problem& problem, const Variant& variant, const Layout& layout) {
   std::string sizes, addresses;
   for (std::size_t n = 0; n < problem.staged.size(); ++n) {
     sizes += format("n == {} ? {} : ", n, bits_of(problem.staged[n].dtype) / 8);
@@ -61,7 +72,7 @@ std::string staging(const Problem& problem, const Layout& layout) {
       "static DEVICE constexpr int staged_element_bytes(int n) {{ return {}1; }}\n"
       "static DEVICE char* staged_address(const Arguments& p, int n, int batch, int row, int column) {{\n"
       "{}  return nullptr;\n}}\n",
-      layout.subtile, layout.staging_buffers, problem.staged.size(), sizes, addresses);
+      layout.subtile, variant.is_elastic() ? kElasticBuffers : layout.staging_buffers, problem.staged.size(), sizes, addresses);
 }
 
 std::string scale_source(std::string_view operand, const BlockScales& scales, int granularity,
@@ -90,23 +101,24 @@ std::string scheduler(const Problem& problem, const Variant& variant) {
   const bool tiled = variant.kind == Kind::Tiled;
   const std::string_view name = problem.expert_rows ? (tiled ? "Grouped" : "Strip") : (tiled ? "StreamK" : "Dense");
   return format("static constexpr bool kStreamK = {};\n", name == "StreamK") +
-         scheduler_source(problem.expert_rows, name);
+         scheduler_source(problem.expert_rows, name, variant.is_elastic());
 }
 
 std::string configuration(const Problem& problem, const Variant& variant, const Layout& layout) {
   std::string text = format(
       "static constexpr int kConsumers = {}, kRepeatsM = {}, kMmaM = {}, kMmaN = {}, kWgmmaN = {}, kTileK = {};\n"
       "static constexpr int kProducerRegisters = {}, kConsumerRegisters = {};\n"
-      "static constexpr int kHeaderBytes = {}, kStageBytes = {};\n"
+      "static constexpr int kHeaderBytes = {}, kStageBytes = {}, kLeastStageBytes = {};\n"
       "static constexpr bool kTransposed = {}, kPromoted = {}, kSplitsK = {};\n",
       variant.consumers, variant.repeats_m, variant.mma_m(), variant.mma_n, layout.wgmma_n, variant.tile_k,
-      layout.producer_registers, layout.consumer_registers, layout.header_bytes, layout.stage_bytes, variant.transposed,
+      layout.producer_registers, layout.consumer_registers, layout.header_bytes, stage_bytes(problem, variant),
+ stage_bytes(problem, variant.is_elastic() ? variant.with_n(variant.least_n) : variant), variant.transposed,
       layout.promoted, variant.kind == Kind::Streamed);
   text +=
       format("static constexpr int kProducerWarps = {}, kVectorThreads = {};\nstatic constexpr bool kCombines = {};\n",
              layout.producer_warps, 32 * (4 - layout.producer_warps), problem.combine.has_value());
   if (problem.narrow() != nullptr) text += format("static constexpr int kMmasInFlight = {};\n", layout.mmas_in_flight);
-  if (variant.kind == Kind::Tiled) text += staging(problem, layout);
+  if (variant.kind == Kind::Tiled) text += staging(problem, variant, layout);
   text += scales(problem, variant, layout) + scheduler(problem, variant);
   if (problem.gathers()) text += format("struct Tokens {{\n{}}};\n", indent(problem.gathered_tokens));
   const MmaOperands operands = mma_operands(problem, variant);
@@ -114,7 +126,7 @@ std::string configuration(const Problem& problem, const Variant& variant, const 
                                 : mixed_input_loader(problem, layout);
   text += format("using B = {};\nusing Accumulator = {};\n", dense_loader(problem, *operands.b, "kMmaN"),
                  register_type(problem.accumulator));
-  return format("struct Config {{\n{}}};\n", indent(text + mma(problem, operands, layout.wgmma_n)));
+  return format("struct Config {{\n{}}};\n", indent(text + mmas(problem, variant, layout)));
 }
 
 Extras extras_of(const Problem& problem, const Variant& variant) {
@@ -153,7 +165,7 @@ plan::KernelSource generate(const Problem& problem, const Variant& variant, cons
   const BoundEpilogue& epilogue = tiled ? problem.staged_epilogue : problem.direct_epilogue;
   return {"fusemm_" + name, preamble(format("kernels/gemm/sm90/{}.cuh", name), problem.pdl) +
                                 source_with_epilogue(epilogue.arguments, epilogue.code,
-                                                     configuration(problem, variant, layout) + "\n" + kernel)};
+                                                     configuration(problem, variant.widest(), layout) + "\n" + kernel)};
 }
 
 }  // namespace fusemm::native::sm90
