@@ -61,8 +61,14 @@ const compiler::Job* main_job(const compiler::Lowering& lowering) {
 /// The form picks the source, and the variant picks how it is launched. The least hash wins, so that a form keeps its
 /// source where other token counts are offered other kernels beside it.
 std::string any_kernel(const compiler::Job& job, const Draw& draw) {
+  std::vector<compiler::Contender> offered = job.choice.contenders();
+  // Few sizes are offered stream-K, and then as one way among many.
+  const auto lacks_stream_k = [](const auto& each) {
+    return each.candidate.kernel.find("stream-k") == std::string::npos;
+  };
+  if (draw.variant % 4 != 0 && !std::ranges::all_of(offered, lacks_stream_k)) std::erase_if(offered, lacks_stream_k);
   std::map<std::size_t, std::vector<std::string>> by_hash;
-  for (const auto& [backend, candidate] : job.choice.contenders())
+  for (const auto& [backend, candidate] : offered)
     by_hash[std::hash<std::string>()(format("{}{}", draw.form, candidate.source().text))].push_back(candidate.kernel);
   return Dice(draw.variant).pick(by_hash.begin()->second);
 }
@@ -85,11 +91,9 @@ Case with_any_kernel(Case each, const Draw& draw) {
   return each;
 }
 
-/// Each plan of cuDNN's takes seconds, and both libraries need kernels of ours around them.
 std::vector<std::string> libraries_for(const Draw& draw) {
   if (kind_of(draw) != Kind::Layer && kind_of(draw) != Kind::Graph) return {};
-  if (draw.variant % kSeedsPerForm != 0) return {};
-  if (draw.form % 2 != 0) return {"cublaslt"};
+  if (draw.variant % kSeedsPerForm != 0) return {"cublaslt"};  // Each plan of cuDNN's takes seconds.
   return {"cublaslt", "cudnn"};
 }
 

@@ -10,11 +10,12 @@
 
 namespace fusemm::test {
 
-std::vector<int> seeds(int count) {
+std::vector<int> seeds(int end, int step) {
   std::vector<int> range;
   for (const std::string& part : environment_list("FUSEMM_TEST_SEEDS", ":")) range.push_back(std::stoi(part));
-  if (range.size() < 2) range = {0, range.empty() ? count : range[0]};
-  const int step = range.size() > 2 ? std::max(range[2], 1) : 1;
+  if (range.empty()) range = {0, end, step};
+  if (range.size() == 1) range = {0, range[0]};
+  step = range.size() > 2 ? std::max(range[2], 1) : 1;
   std::vector<int> all;
   for (int seed = range[0]; seed < range[1]; seed += step) all.push_back(seed);
   return all;

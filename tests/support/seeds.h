@@ -8,8 +8,8 @@
 // What the tests of random graphs share.
 namespace fusemm::test {
 
-/// From 0 up to `count`, unless FUSEMM_TEST_SEEDS asks for END, FIRST:END or FIRST:END:STEP.
-std::vector<int> seeds(int count);
+/// From 0 up to `end`, unless FUSEMM_TEST_SEEDS asks for END, FIRST:END or FIRST:END:STEP.
+std::vector<int> seeds(int end, int step = 1);
 
 /// A generator's source of choices.
 class Dice {
