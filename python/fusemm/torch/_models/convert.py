@@ -18,10 +18,11 @@ from .experts.fused import FusedExperts
 from .fusion import MergedLayers
 from .hub_kernels import drop_hub_kernels
 from .layers import PackedMatmul, QuantizedLinear, take_over
-from .lora.hook import PeftHook
+from .lora.hook import patch_peft
 from .lora.wrappers import correct_orientation, without_peft
 from .mlp import FusedMlp
-from .saving.hook import SaveHook
+from .patch import Patch
+from .saving.hook import patch_saving
 
 Weights = TypeVar("Weights")
 
@@ -130,4 +131,4 @@ def fuse(model: nn.Module) -> None:
         install(model)
     for module in model.modules():
         if isinstance(module, PackedMatmul):
-            vars(module).update(_save_hook=SaveHook(), _peft_hook=PeftHook())
+            vars(module).update(_patches=(Patch(patch_saving), Patch(patch_peft)))

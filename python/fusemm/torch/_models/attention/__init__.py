@@ -8,22 +8,17 @@ import transformers
 from torch import Tensor
 
 from ..._ops.attention import decode_attention
+from ..patch import Patch
 from . import caches, growth, latent, masks, paged, plain, support
 from .limits import kernel_takes
 from .scales import E4M3, scales_of
 
 
-class _Registration:
-    """A model holds one, so that a process that only unpickles it also knows the entries."""
-
-    def __init__(self) -> None:
-        transformers.AttentionInterface.register(support.NAME, _attend)
-        transformers.AttentionInterface.register(f"paged|{support.NAME}", _attend_paged)
-        transformers.AttentionMaskInterface.register(support.NAME, masks.make_mask)
-        _admit_to_continuous_batching()
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Registration, ()
+def _register() -> None:
+    transformers.AttentionInterface.register(support.NAME, _attend)
+    transformers.AttentionInterface.register(f"paged|{support.NAME}", _attend_paged)
+    transformers.AttentionMaskInterface.register(support.NAME, masks.make_mask)
+    _admit_to_continuous_batching()
 
 
 @functools.cache
@@ -44,7 +39,7 @@ def _admit_to_continuous_batching() -> None:
 
 
 def install(model: Any) -> None:
-    model._fusemm_attention = _Registration()
+    model._fusemm_attention = Patch(_register)
     support.choose_implementation(model)
     for module in support.attention_modules(model):
         if support.is_ours(module):

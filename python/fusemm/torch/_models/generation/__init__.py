@@ -8,21 +8,12 @@ from typing import Any
 import torch
 from transformers import GenerationMixin, StoppingCriteriaList
 
+from ..patch import Patch
 from . import capture, replay
 
 
-class _Registration:
-    """A model holds one, so that a process that only unpickles it also has the wrapper."""
-
-    def __init__(self) -> None:
-        _wrap()
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Registration, ()
-
-
 def install(model: Any) -> None:
-    model._fusemm_generation = _Registration()
+    model._fusemm_generation = Patch(_wrap)
 
 
 @functools.cache

@@ -22,17 +22,11 @@ from ..layers import QuantizedLinear, is_quantized, state_scope
 Function = Callable[..., Any]
 
 
-class PeftHook:
-    """Each quantized layer holds one, since a process that unpickles a model may never have quantized one."""
-
-    def __init__(self) -> None:
-        _watch_for_peft()
-        if integration := sys.modules.get("transformers.integrations.peft"):
-            for name in "load_adapter", "get_adapter_state_dict":
-                _wrap(integration.PeftAdapterMixin, name, _without_codes)
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return PeftHook, ()
+def patch_peft() -> None:
+    _watch_for_peft()
+    if integration := sys.modules.get("transformers.integrations.peft"):
+        for name in "load_adapter", "get_adapter_state_dict":
+            _wrap(integration.PeftAdapterMixin, name, _without_codes)
 
 
 @functools.cache

@@ -9,16 +9,10 @@ from ..layers import is_quantized
 from . import Written
 
 
-class SaveHook:
-    """Each quantized layer holds one, since a process that unpickles a model may never have quantized one."""
-
-    def __init__(self) -> None:
-        # On the base class: a layer cannot know which models hold it, and transformers writes before it asks a layer.
-        if modeling := sys.modules.get("transformers.modeling_utils"):
-            _wrap(modeling.PreTrainedModel)
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return SaveHook, ()
+def patch_saving() -> None:
+    """On the base class: a layer cannot know which models hold it, and transformers writes before it asks a layer."""
+    if modeling := sys.modules.get("transformers.modeling_utils"):
+        _wrap(modeling.PreTrainedModel)
 
 
 @functools.cache
