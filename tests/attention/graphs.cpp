@@ -1,5 +1,4 @@
 #include "fusemm/ops.h"
-#include "fusemm/quantized.h"
 #include "tests/attention/problems.h"
 #include "tests/support/tensors.h"
 

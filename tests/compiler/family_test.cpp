@@ -1,6 +1,5 @@
 #include <gmock/gmock.h>
 
-#include "compiler/fusion_options.h"
 #include "compiler/lowering.h"
 #include "fusemm/ops.h"
 #include "ir/public.h"

@@ -14,7 +14,6 @@
 #include "passes/fuse.h"
 #include "passes/simplify/simplify.h"
 #include "tests/support/gpu.h"
-#include "tests/support/tensors.h"
 #include "tests/support/vendor.h"
 
 namespace fusemm::test {

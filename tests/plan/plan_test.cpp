@@ -1,7 +1,5 @@
 #include <gmock/gmock.h>
 
-#include <functional>
-
 #include "plan/print.h"
 #include "plan/target.h"
 #include "plan/verify.h"

@@ -9,10 +9,10 @@
 #include "host/memory.h"
 #include "ir/dtype.h"
 #include "tests/attention/problems.h"
-#include "tests/gemm/sweep.h"
 #include "tests/stress/rig.h"
 #include "tests/stress/specimens.h"
 #include "tests/support/expected.h"
+#include "tests/support/gpu.h"
 #include "tests/support/tensors.h"
 
 namespace fusemm::stress_test {

@@ -9,9 +9,9 @@
 #include "cuda/kernel.h"
 #include "cuda/stream.h"
 #include "ir/public.h"
-#include "tests/gemm/sweep.h"
 #include "tests/stress/rig.h"
 #include "tests/stress/specimens.h"
+#include "tests/support/gpu.h"
 #include "tests/support/kernel_parts.h"
 
 namespace fusemm::stress_test {

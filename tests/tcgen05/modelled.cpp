@@ -1,6 +1,5 @@
 #include "tests/tcgen05/modelled.h"
 
-#include <algorithm>
 #include <filesystem>
 
 #include "cuda/device.h"

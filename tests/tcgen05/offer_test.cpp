@@ -10,7 +10,6 @@
 #include "ir/public.h"
 #include "passes/fuse.h"
 #include "passes/simplify/simplify.h"
-#include "support/files.h"
 #include "support/parallel.h"
 #include "support/text.h"
 #include "tests/attention/problems.h"

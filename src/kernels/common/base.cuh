@@ -27,9 +27,7 @@ inline constexpr bool kSame<A, A> = true;
 
 /// Carries a compile-time number through a function's arguments.
 template <int N>
-struct Index {
-  static constexpr int kValue = N;
-};
+struct Index {};
 
 template <class T>
 DEVICE constexpr T least(T a, T b) {

@@ -1,7 +1,5 @@
 #include "passes/steps/gathered.h"
 
-#include <algorithm>
-
 namespace fusemm::passes {
 namespace {
 

@@ -1,6 +1,5 @@
 #include "passes/rewrite/recognize/residues.h"
 
-#include <algorithm>
 #include <bit>
 
 #include "passes/analysis/numbers.h"

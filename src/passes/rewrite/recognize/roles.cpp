@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include "ir/layout.h"
-
 namespace fusemm::passes {
 namespace {
 
