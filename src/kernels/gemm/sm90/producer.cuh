@@ -66,8 +66,13 @@ class Producer {
   /// Called by one thread. Another, with the same first tile, may call `run` and overtake it: a stage is not full
   /// before the arrival here, whichever bytes come first.
   DEVICE void fill_early(Pipeline<C> pipeline) const {
+    const Pipeline<C> first = pipeline;
+    const uint32 start = clock64();
     ROLLED
     for (int step = 0; step < head_; ++step, pipeline.advance()) {
+      if constexpr (C::kStreamK) {
+        while (static_cast<uint32>(clock64()) - start < step * s_.fill_cycles && !first.is_full()) {}
+      }
       pipeline.landed().arrive_expecting(stage_bytes());
       load(pipeline, step, s_.a.immutable, s_.b.immutable);
       // The caller's weights may not be read yet. But L2 is coherent, so they may be on their way.

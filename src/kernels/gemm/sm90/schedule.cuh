@@ -44,6 +44,7 @@ struct Schedule {
   int stage_bytes;  ///< What arrives for one stage of a whole tile.
   int stage_pitch, staging_buffers;  ///< Only elastic kernels need to be told.
   int lookahead;
+  unsigned fill_cycles;
   TileGrid grid;
   /// Where `streamed` gathers partial sums, counted from the pipeline's start. At 0 they must wait until it is drained.
   int reduction_offset;

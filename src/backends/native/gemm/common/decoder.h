@@ -13,6 +13,7 @@ struct Decoder {
   std::string scaling;         ///< Of kernels/gemm/common/weight_scaling.cuh.
   bool takes_zero = true;      ///< Or else the main loop subtracts the zero point after it.
   bool needs_scaling = false;  ///< Its gain is too small for the tensor cores, until the weights are scaled.
+  bool folds_scale = false;    ///< Its own FMA also scales the weights.
   /// What it needs for each register beyond the two instructions of 4-bit integers.
   double extra_instructions = 0;
 };

@@ -5,6 +5,7 @@
 #include <string>
 #include <tuple>
 
+#include "backends/native/gemm/common/stream_k.h"
 #include "backends/native/gemm/sm90/problem.h"
 #include "kernels/gemm/sm90/schedule.cuh"
 
@@ -82,6 +83,7 @@ struct Layout {
       buffer_atoms = 0;                             ///< Of block scales (kernels/gemm/sm90/block_scales.cuh).
   int64_t token_clusters = 0, weight_clusters = 0;  ///< That span one batch.
   int64_t k_steps = 0;                              ///< Stages along K.
+  LastWave last_wave;  ///< With stream-K.
 };
 
 /// Whether raster groups go down the weights. Neighbours should share the larger operand, for which L2 then sees one request.

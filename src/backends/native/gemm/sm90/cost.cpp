@@ -73,7 +73,6 @@ class Estimate {
         steps_(static_cast<double>(ceil_div(layout.k_steps, config.split))),
         sms_(std::floor(problem.target.sm_count * gpu_model(problem.target).usable_share.at(config.cluster_size()))),
         rounds_(std::ceil(blocks_ / sms_)),
-        saved_steps_(config.stream_k ? (steps_ - last_wave(problem, config, layout).steps) * constants.stream_k_yield : 0),
         waves_(std::ceil(rounds_ / config.blocks_per_sm)),
         early_(problem.pdl.is_on && !config.stream_k && (is_tiled() || !problem.expert_rows)
                    ? std::clamp(sms_ * config.blocks_per_sm / blocks_ - 1, 0.0, 1.0)
@@ -109,16 +108,17 @@ class Estimate {
   double memory_ns(double bytes) const { return bytes / problem_.target.bytes_per_us * 1e3; }
 
   double sm_time() const {
-    const double power =
+    const double saved_steps = config_.stream_k ? steps_ - layout_.last_wave.steps : 0;
+    const double power = blocks_ * steps_ * tensor_step_ / problem_.target.sm_count * constants_.power_per_busy_sm +
         l2_bytes() * constants_.power_per_l2_byte + totals_.reread_bytes * constants_.power_per_reread_byte;
     const double latency = constants_.load_latency + missed_share() * constants_.miss_latency;
     // An SM's blocks end together, so a later wave fills all its places even if other SMs get none.
     const bool is_crowded = follows_other_kernels();
     const double most_blocks = waves_ > 1 || is_crowded ? waves_ * config_.blocks_per_sm : rounds_;
     const bool is_mostly_preloaded = 2 * preloaded_steps() >= steps_;
-    const double loads = (is_crowded && !is_mostly_preloaded ? most_blocks : rounds_) * steps_ - saved_steps_;
-    const double serial_steps = waves_ * steps_ - saved_steps_;
-    return soft_max({(most_blocks * steps_ - saved_steps_) * tensor_step_ + power,
+    const double loads = (is_crowded && !is_mostly_preloaded ? most_blocks : rounds_) * steps_ - saved_steps;
+    const double serial_steps = waves_ * steps_ - saved_steps;
+    return soft_max({(most_blocks * steps_ - saved_steps) * tensor_step_ + power,
                      loads * (layout_.weight_bytes + token_bytes_) / constants_.sm_bytes_per_ns,
                      serial_steps * warpgroup_step(),
                      (serial_steps - preloaded_steps() - prefetched_steps()) * latency / (layout_.stages - 1)});
@@ -134,7 +134,14 @@ class Estimate {
     const double preloading = shares_sms ? memory_ns(blocks_ * preloaded_steps() * layout_.weight_bytes) : 0;
     return constants_.launch + (config_.cluster_size() > 1 ? cluster : 0) + (early_ < 1 ? cold_start : early_start) +
            waves_ * tile_end() + (rounds_ > waves_ ? constants_.crowding : 0) + preloading * constants_.preload_share +
-           (config_.stream_k ? constants_.stream_k_overhead : 0) + prologue_ns(problem_, config_.consumers, std::min(blocks_, sms_));
+           stream_k_time() + prologue_ns(problem_, config_.consumers, std::min(blocks_, sms_));
+  }
+
+  double stream_k_time() const {
+    if (!config_.stream_k) return 0;
+    const device::StreamK& plan = layout_.last_wave.plan;
+    const double partial_sums = std::max(plan.shared_tiles, plan.helpers) * config_.cluster_size();
+    return constants_.stream_k_overhead + partial_sums * config_.partial_sum_bytes() * constants_.per_partial_byte;
   }
 
   double mmas_per_warpgroup() const { return config_.repeats_m * config_.tile_k * problem_.token_bytes() / 32.0; }
@@ -153,7 +160,7 @@ class Estimate {
     if (const NarrowWeights* weights = problem_.narrow()) {
       // The instructions for each register that bring its codes together.
       const double gathering = weights->is_packed ? 0 : layout_.reorders_tokens ? 0.4 : 1.5;
-      const double extra = weights->decoder.extra_instructions + gathering;
+      const double extra = weights->decoder.extra_instructions + gathering - (weights->decoder.folds_scale && !layout_.promoted ? 1 : 0);
       const double decoding = problem_.token_bytes() == 2
                                   ? constants_.half_decoding + config_.mma_n * constants_.half_decoding_per_token
                                   : constants_.fp8_decoding + config_.mma_n * constants_.fp8_decoding_per_token;
@@ -220,9 +227,7 @@ class Estimate {
   const CostConstants& constants_;
   Totals totals_;
   double blocks_, steps_, sms_;
-  double rounds_;       ///< The blocks of an SM.
-  double saved_steps_;  ///< By stream-K, in the last of them.
-  double waves_;        ///< The turns in which the SM takes them.
+  double rounds_, waves_;  ///< The blocks of an SM, and the turns in which it takes them.
   /// The share of the next kernel's blocks that find a free place, and load weights while they wait.
   double early_;
   double pipeline_steps_;

@@ -32,6 +32,7 @@ struct CostConstants {
   double starving_bytes;              ///< With only so much asked for at a time, the memory has half its speed.
   double power_per_l2_byte;           ///< Traffic takes power, which a busy GPU then lacks for its clock.
   double power_per_reread_byte;
+  double power_per_busy_sm;  ///< Likewise the tensor cores: for each share of the time that they work, over all SMs.
   /// The memory waits for these shares of each tile's end, and of the last tile's multiplying.
   double stalled_share, tail_share;
   double lopsided_penalty;  ///< Of SMs with a block fewer than others, which leave the memory to those.
@@ -39,8 +40,7 @@ struct CostConstants {
   double staged_per_byte, scattered_per_element, per_subtile, tile_overhead;
   double reduction_per_element, per_split;
   double tiled_cluster, streamed_cluster, tiled_cold_start, streamed_cold_start;
-  /// Of the stages that stream-K saves, the share that shows: busy SMs take power from the others. And its fixed cost.
-  double stream_k_yield, stream_k_overhead;
+  double stream_k_overhead, per_partial_byte;  ///< Beyond what the split of a last wave allows for.
   double launch, shared_start, crowding;
   /// The memory idles between two kernels, unless the second has about this much to preload.
   double memory_pause, bridging_bytes;

@@ -256,6 +256,7 @@ class Launch {
     resident_ = kernel_.max_active_clusters(shape_);
     // With experts, only the device knows how many tiles there are.
     set_clusters(problem.expert_rows ? std::min(tiles, resident_) : share_out(schedule_.grid), schedule_, shape_);
+    schedule_.fill_cycles = env("FR",0) * layout.weight_bytes * std::min<int64_t>(layout.weight_clusters * config.token_multicast(), shape_.grid[0] / std::min<int64_t>(layout.token_clusters * config.weight_multicast(), 16)) / 1750;
     schedule_.scouting = scouting_of(problem, config, layout, schedule_.grid.clusters.value, resident_);
     schedule_.prefetch_cycles = prefetch_cycles(problem, config, layout, int64_t{std::min(tiles, resident_)} * shape_.cluster);
   }

@@ -181,7 +181,8 @@ std::vector<Config> configs_of(const Problem& problem, const Variant& variant) {
   return configs;
 }
 
-Option rated(const Problem& problem, const Config& config, const Layout& layout) {
+Option rated(const Problem& problem, const Config& config, Layout layout) {
+  if (config.stream_k) layout.last_wave = last_wave(problem, config, layout);
   // A launch with fewer rows shares out another wave, so there is room for any.
   const int64_t slots = config.stream_k ? problem.target.sm_count : 0;
   return {config, layout, estimate_us(problem, config, layout), slots * config.partial_sum_bytes(), slots * 4};
@@ -199,8 +200,8 @@ void add_options(const Problem& problem, const Variant& variant, std::vector<Opt
     if (config.kind == Kind::Tiled) config.raster_group = best_raster_group(problem, config, *layout);
     options.push_back(rated(problem, config, *layout));
     config.stream_k = can_stream_k(problem, config);
-    if (config.stream_k && last_wave(problem, config, *layout).plan.helpers > 0)
-      options.push_back(rated(problem, config, *layout));
+    if (!config.stream_k) continue;
+    if (const Option shared = rated(problem, config, *layout); shared.layout.last_wave.plan.helpers > 0) options.push_back(shared);
   }
 }
 
