@@ -34,9 +34,12 @@ Load routed_load(const GemmProblem& problem, double hot) {
 }
 
 double soft_max(std::initializer_list<double> limits, double order) {
-  double sum = 0;
-  for (const double limit : limits) sum += std::pow(limit, order);
-  return std::pow(sum, 1 / order);
+  // Planning spends much of its time here, and floats are quicker.
+  const double most = std::max(limits);
+  const auto power = static_cast<float>(order);
+  float sum = 0;
+  for (const double limit : limits) sum += limit == most ? 1 : std::pow(static_cast<float>(limit / most), power);
+  return most * std::pow(sum, 1 / power);
 }
 
 double prologue_ns(const GemmProblem& problem, int warpgroups, double blocks) {

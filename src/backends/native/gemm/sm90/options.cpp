@@ -138,6 +138,7 @@ std::vector<Variant> mixed_input_variants(const Problem& problem, int64_t bucket
 
 /// The raster group that rereads least; among equals, the one whose waves are closest to square.
 int best_raster_group(const Problem& problem, Config config, const Layout& layout) {
+  if (reread_bytes(problem, config, layout) == 0) return config.raster_group;
   return std::ranges::min({16, 8, 32, 4, 2}, {}, [&](int raster_group) {
     config.raster_group = raster_group;
     return reread_bytes(problem, config, layout);
@@ -193,13 +194,20 @@ std::optional<Option> option_of(const Problem& problem, const Config& config) {
   return layout ? std::optional(rated(problem, config, *layout)) : std::nullopt;
 }
 
+/// For long enough that stream-K may repay its partial sums.
+bool leaves_sms_idle(const Problem& problem, const Config& config, const Layout& layout) {
+  constexpr double kFullEnough = 0.95;
+  const int64_t blocks = problem.batch * layout.token_clusters * layout.weight_clusters * config.cluster_size();
+  return static_cast<double>(blocks) < kFullEnough * static_cast<double>(round_up(blocks, problem.target.sm_count));
+}
+
 void add_options(const Problem& problem, const Variant& variant, std::vector<Option>& options) {
   for (Config config : configs_of(problem, variant)) {
     const std::optional<Layout> layout = lay_out(problem, config);
     if (!layout) continue;
     if (config.kind == Kind::Tiled) config.raster_group = best_raster_group(problem, config, *layout);
     options.push_back(rated(problem, config, *layout));
-    config.stream_k = can_stream_k(problem, config);
+    config.stream_k = can_stream_k(problem, config) && leaves_sms_idle(problem, config, *layout);
     if (!config.stream_k) continue;
     if (const Option shared = rated(problem, config, *layout); shared.layout.last_wave.plan.helpers > 0) options.push_back(shared);
   }
