@@ -24,8 +24,9 @@ std::vector<int> seeds(int end, int step) {
 bool overflows_f16(ir::Graph graph) {
   const auto given = std::ssize(graph.results());
   for (ir::NodeId id = 0; id < graph.size(); ++id) {
-    const bool is_arithmetic = graph[id].op >= ir::Op::Add && graph[id].op <= ir::Op::Divide;
-    if (is_arithmetic && graph[id].type.dtype == DType::F16) graph.add_result(id);
+    const ir::Op op = graph[id].op;
+    const bool rounds = op == ir::Op::Convert || (op >= ir::Op::Add && op <= ir::Op::Divide);
+    if (rounds && graph[id].type.dtype == DType::F16) graph.add_result(id);
   }
   const std::vector<Tensor> results = eval::evaluate(graph, random_inputs(graph_from(graph)));
   return std::any_of(results.begin() + given, results.end(), [](const Tensor& result) {
