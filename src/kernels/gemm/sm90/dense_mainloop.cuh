@@ -139,9 +139,6 @@ DEVICE bool promote_stage(Accumulators<C>& acc, Pipeline<C>& pipeline, int first
     wgmma_wait<0>();
     fence_operand(partial);
     if (is_last) pipeline.release(stage);
-#ifdef DUMMY
- UNROLL for (int d = 0; d < 16; ++d) asm volatile("fma.rn.f32 %0, %0, %1, %0;" : "+f"(acc.fragments[0][0][d]) : "f"(partial[0][d]));
-#endif
     if (!Factors::kFew) for_pieces(first, kTogether, read_factors);
     for_pieces(first + kStaggered, kTogether - kStaggered, add);
   }

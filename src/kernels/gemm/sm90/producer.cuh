@@ -2,7 +2,6 @@
 #pragma once
 
 #include "kernels/gemm/sm90/gather.cuh"
-#include "kernels/gemm/sm90/pacing.cuh"
 #include "kernels/gemm/sm90/partial_sums.cuh"
 
 namespace fusemm::device {
@@ -40,12 +39,9 @@ struct OperandCopier {
   }
 
   DEVICE void prefetch(const Work& work, int row, int step) const {
-    prefetch(work.tile.batch * params.batch_step, row, work.k_begin + step, params.cache_policy);
-  }
-
-  DEVICE void prefetch(int batch, int row, int step, uint64 policy) const {
-    Loader::for_each_box(maps, params, multicast, batch, row, step,
-                         [&](int, const TensorMap& map, TmaCoordinates at) { tma_prefetch(map, at, policy); });
+    Loader::for_each_box(
+        maps, params, multicast, work.tile.batch * params.batch_step, row, work.k_begin + step,
+        [&](int, const TensorMap& map, TmaCoordinates at) { tma_prefetch(map, at, params.cache_policy); });
   }
 };
 
@@ -66,36 +62,13 @@ class Producer {
   /// Called by one thread. Another, with the same first tile, may call `run` and overtake it: a stage is not full
   /// before the arrival here, whichever bytes come first.
   DEVICE void fill_early(Pipeline<C> pipeline) const {
-    const Pipeline<C> first = pipeline;
-    const uint32 start = clock64();
     ROLLED
     for (int step = 0; step < head_; ++step, pipeline.advance()) {
-      if constexpr (C::kStreamK) {
-        while (static_cast<uint32>(clock64()) - start < step * s_.fill_cycles && !first.is_full()) {}
-      }
       pipeline.landed().arrive_expecting(stage_bytes());
       load(pipeline, step, s_.a.immutable, s_.b.immutable);
       // The caller's weights may not be read yet. But L2 is coherent, so they may be on their way.
       if (C::A::kInRegisters && !s_.a.immutable) a_.prefetch(work_, work_.tile.a_row, step);
     }
-  }
-
-  /// Called by one thread, which is free until the first stage is full.
-  DEVICE void scout(const Pipeline<C>& pipeline) const {
-    const Scouting& scouting = s_.scouting;
-    if (cluster_index() >= scouting.clusters) return;
-    uint32 tile = cluster_index();
-    const auto is_over = [&] { return tile >= scouting.tiles || pipeline.is_full(); };
-    pace(0, scouting.tiles, 0, s_.prefetch_cycles, is_over, [&](int) {
-      const auto [step, strip] = divide(tile, scouting.strips);
-      tile += scouting.clusters;
-      // They must outlast the weights that the kernel before streams past.
-      if constexpr (C::kTransposed) {
-        a_.prefetch(0, scheduler_.place.template first_a_row<C>(strip), step, kEvictNormal);
-      } else {
-        b_.prefetch(0, scheduler_.place.template first_b_row<C>(strip), step, kEvictNormal);
-      }
-    });
   }
 
   /// Called by C::kProducerWarps whole warps, numbered by `warp`.
@@ -126,10 +99,6 @@ class Producer {
     }
     if (work_.k_steps() - head_ < s_.pdl_trigger_steps) pdl_trigger();
 
-    if constexpr (C::kStreamK) {
- ROLLED
- for (int step = head_ - s_.lookahead; step < head_; ++step) if (step + s_.lookahead >= head_) look_ahead(step);
- }
     int step = head_;
     ROLLED
     for (uint32 index = scheduler_.first(); index < scheduler_.count(); index += scheduler_.stride(), step = 0) {
@@ -138,7 +107,6 @@ class Producer {
         pipeline.wait_until_empty();
         if (work_.k_steps() - step == s_.pdl_trigger_steps) pdl_trigger();
         fill(pipeline, step);
-        if constexpr (C::kStreamK) look_ahead(step);
       }
       if constexpr (C::kStreamK) PartialSums<C>(s_, scheduler_.partials(index)).load(pipeline);
     }
@@ -167,16 +135,6 @@ class Producer {
     if (kSparesWarpgroups<C> && step == 0) pipeline.announce_tokens(work_.tile.token_end - work_.tile.a_row);
     pipeline.landed().arrive_expecting(stage_bytes());
     load(pipeline, step, true, true);
-  }
-
-  DEVICE void look_ahead(int step) const {
-    const int tokens = C::kTransposed ? work_.tile.b_row : work_.tile.a_row;
-    if (s_.lookahead == 0 || step + s_.lookahead >= work_.k_steps() || tokens >= s_.grid.cluster_tokens.value) return;
-    if constexpr (C::kTransposed) {
-      a_.prefetch(work_, work_.tile.a_row, step + s_.lookahead);
-    } else {
-      b_.prefetch(work_, work_.tile.b_row, step + s_.lookahead);
-    }
   }
 
   /// Our barriers must outlive the other blocks' last releases.

@@ -3,7 +3,6 @@
 
 #include "kernels/common/barrier.cuh"
 #include "kernels/gemm/common/prologue.cuh"
-#include "kernels/gemm/sm90/pacing.cuh"
 #include "kernels/gemm/sm90/schedule.cuh"
 
 namespace fusemm::device {
@@ -26,11 +25,21 @@ class PrologueRunner {
     worker_.run(blockIdx.x, shared_.exchange, [&] { shared_.ready.arrive(); });
   }
 
-  /// Keeps the memory busy meanwhile, by calling `prefetch(step)` for these steps until the results are there.
+  /// Keeps the memory busy meanwhile, by calling `prefetch(step)` for these steps until the results are there. The
+  /// calls are spread out: in a burst, the few loads that everyone waits for would queue behind all the weights.
   DEVICE void overlap(int step, int end, auto prefetch) const {
     constexpr int kTurns = 8;
-    const uint32 cycles = schedule_.prefetch_cycles;
-    pace(step, end, blockIdx.x % kTurns * cycles / kTurns, cycles, [&] { return shared_.ready.is_complete(0); }, prefetch);
+    const auto now = [] { return static_cast<uint32>(clock64()); };
+    uint32 due = now() + blockIdx.x % kTurns * schedule_.prefetch_cycles / kTurns;
+    ROLLED
+    while (step < end && !shared_.ready.is_complete(0)) {
+      if (static_cast<int>(now() - due) < 0) {
+        __nanosleep(40);
+      } else {
+        prefetch(step++);
+        due += schedule_.prefetch_cycles;
+      }
+    }
   }
 
   /// Returns once the results can be read, by TMA too.

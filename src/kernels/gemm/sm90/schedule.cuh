@@ -30,21 +30,11 @@ struct OperandParams {
   int rows;                 ///< Where loads stop short. kNoEdge if they must run into the end instead.
 };
 
-/// Blocks of `tiled` start as those of the kernel before end, and the last would find the memory busy for all the
-/// others. But the first start long before, on SMs that were idle. These *scouts* bring everyone's first weights to L2.
-struct Scouting {
-  unsigned clusters;
-  unsigned tiles;  ///< Of weights, counted through the strips of one stage before the next.
-  Divisor strips;
-};
-
 struct Schedule {
   OperandParams a, b;
   int stages;
   int stage_bytes;  ///< What arrives for one stage of a whole tile.
   int stage_pitch, staging_buffers;  ///< Only elastic kernels need to be told.
-  int lookahead;
-  unsigned fill_cycles;
   TileGrid grid;
   /// Where `streamed` gathers partial sums, counted from the pipeline's start. At 0 they must wait until it is drained.
   int reduction_offset;
@@ -57,8 +47,7 @@ struct Schedule {
   char* partial_sums;  ///< Of stream-K, with a count of the helpers that have written those of each tile.
   unsigned* arrivals;
   PrologueParams prologue;
-  Scouting scouting;
-  unsigned prefetch_cycles;  ///< From one stage of weights to the next, for a scout or during a prologue.
+  unsigned prefetch_cycles;  ///< During the prologue, from one of a block's stages of weights to the next.
 };
 
 }  // namespace fusemm::device

@@ -151,10 +151,7 @@ DEVICE void tiled(const OperandMaps<C>& operands, const Schedule& schedule, cons
     }
   } else {
     // Not the producer's thread: in a block that starts late, the first tokens would queue behind all these weights.
-    if (warp == 0 && is_elected()) {
-      producer.fill_early(pipeline);
-      if constexpr (C::kExperts == 0) producer.scout(pipeline);
-    }
+    if (warp == 0 && is_elected()) producer.fill_early(pipeline);
     __syncwarp();
     grow_registers<C::kConsumerRegisters>();
     const int warpgroup = warp / 4;

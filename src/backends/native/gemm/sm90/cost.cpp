@@ -39,6 +39,15 @@ double throttling(const plan::Target& target) {
   return kH100.half_flops_per_us / target.half_flops_per_us * target.sm_count / kH100.sm_count;
 }
 
+/// A stage of `tiled` on an H100, from the times of its main loops' instructions and of its loads.
+double rough_step_ns(const Problem& problem, const Config& config, const Layout& layout) {
+  constexpr double kLoadingRate = 110;
+  const double n = config.mma_n, mmas = config.consumers * config.repeats_m * config.tile_k * problem.token_bytes() / 32.0;
+  const double dense = n * (layout.promoted ? 0.35 : 0.3), mixed = layout.promoted ? 0.36 * n + 8 : std::max(dense, 22.0);
+  const double mma = std::max(problem.narrow() != nullptr ? mixed : dense, 0.3 * n * throttling(problem.target));
+  return std::max(mmas * mma, layout.stage_bytes / kLoadingRate);
+}
+
 /// What a load comes to with one option.
 struct Totals {
   double matmuls = 0, tokens = 0, token_tiles = 0, token_clusters = 0;
@@ -243,15 +252,10 @@ double reread_bytes(const Problem& problem, const Config& config, const Layout& 
 }
 
 PartialSumCosts partial_sum_costs(const Problem& problem, const Config& config, const Layout& layout) {
-  // In nanoseconds and bytes for each. Refitting the model must not move the split that it was measured with.
-  static const auto env=[](const char*n,double d){return getenv(n)?atof(getenv(n)):d;};
-  static const double kWritingRate = env("WR",65), kAddingRate = env("AR",120), kTransit = env("TR",1500), kReadingRate = env("RR",80), kLoadRate = 110;
-  const double n = config.mma_n;
-  const double mma = problem.narrow() == nullptr ? n * (layout.promoted ? 0.35 : 0.3) : layout.promoted ? 0.36 * n + 8 : std::max(0.3 * n, 22.0);
-  const double mmas = config.consumers * config.repeats_m * config.tile_k * problem.token_bytes() / 32.0;
-  const double step = std::max(mmas * mma, layout.stage_bytes / kLoadRate);
-  const double bytes = config.partial_sum_bytes();
-  return {bytes / kWritingRate / step, (kTransit + bytes / kReadingRate) / step, bytes / kAddingRate / step};
+  // Nanoseconds, and bytes in each. They are not fitted, since that would move the splits that were timed.
+  constexpr double kSending = 300, kWritingRate = 60, kTransit = 600, kReadingRate = 80, kAddingRate = 120;
+  const double step = rough_step_ns(problem, config, layout), bytes = config.partial_sum_bytes();
+  return {(kSending + bytes / kWritingRate) / step, (kTransit + bytes / kReadingRate) / step, bytes / kAddingRate / step};
 }
 
 LastWave last_wave(const Problem& problem, const Config& config, const Layout& layout) {

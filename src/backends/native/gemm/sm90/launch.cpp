@@ -20,7 +20,6 @@ constexpr std::size_t kMostMaps = 10;
 
 constexpr int64_t edge_lines(int64_t lines, int64_t whole) { return (lines - 1) % whole + 1; }
 
-double env(const char*n,double d){return getenv(n)?atof(getenv(n)):d;}
 /// A tensor map but for the buffer's address.
 struct Box {
   plan::BufferId buffer = -1;  ///< None: the kernel has the slot and does not use it.
@@ -140,7 +139,7 @@ Loader weight_loader(const Problem& problem, const Config& config, const Layout&
   const int64_t results = (problem.shares_rows() ? 1 : problem.batch) * problem.m * problem.n;
   const bool results_fit =
       static_cast<double>(results) * problem.result_bytes <= gpu_model(problem.target).l2_kept_bytes;
-  if ((problem.expert_rows || layout.token_clusters <= env("EF",1)) && !batches_share && results_fit)
+  if ((problem.expert_rows || layout.token_clusters == 1) && !batches_share && results_fit)
     whole.params.cache_policy = kEvictFirst;
   return whole;
 }
@@ -192,29 +191,11 @@ void encode(const std::vector<Box>& boxes, const plan::Bindings& bindings, std::
 }
 
 /// `blocks` are those that run at once.
-unsigned prefetch_cycles(const Problem& problem, const Config& config, const Layout& layout, int64_t blocks) {
+unsigned prefetch_cycles(const Problem& problem, const Layout& layout, int64_t blocks) {
   // Above this share of the memory's speed, the prologue loses more than the matmul gains.
   constexpr double kShare = 0.6, kCyclesPerUs = 1750;
-  const double kScoutBytesPerCycle = env("SR",48);
-  if (config.kind == Kind::Tiled)
-    return static_cast<unsigned>(layout.weight_bytes / (config.weight_multicast() * kScoutBytesPerCycle));
   const double us = static_cast<double>(blocks * layout.weight_bytes) / (kShare * problem.target.bytes_per_us);
   return static_cast<unsigned>(us * kCyclesPerUs);
-}
-
-/// The kernel before is taken to leave as many SMs idle as this one, which has `clusters` of `resident`.
-device::Scouting scouting_of(const Problem& problem, const Config& config, const Layout& layout, int64_t clusters,
-                             int64_t resident) {
-  const int64_t kLeastBlocks = env("SL",4), kMostBlocks = env("SM",16), kBytes = env("SB",4) * (1 << 20);
-  if (config.kind != Kind::Tiled || problem.expert_rows || !problem.pdl.is_on) return {};
-  const int64_t size = config.cluster_size();
-  const int64_t group = std::max(1, config.raster_group / (goes_down_weights(problem) ? config.token_multicast() : config.weight_multicast()));
-  const int64_t in_wave = goes_down_weights(problem) ? round_up(ceil_div(clusters, layout.token_clusters), group)
-                                            : ceil_div(clusters, std::min(layout.token_clusters, group));
-  const int64_t strips = std::min(layout.weight_clusters, in_wave);
-  const int64_t steps = std::min(layout.k_steps, ceil_div(kBytes, strips * config.token_multicast() * layout.weight_bytes));
-  return {static_cast<unsigned>(std::min(clusters, std::clamp(resident - clusters, kLeastBlocks / size, kMostBlocks / size))),
-          static_cast<unsigned>(steps * strips), divisor(strips)};
 }
 
 class Launch {
@@ -241,7 +222,6 @@ class Launch {
                  .stage_bytes = static_cast<int>(a.stage_bytes + b.stage_bytes),
                  .stage_pitch = layout.stage_bytes,
  .staging_buffers = layout.staging_buffers,
- .lookahead = static_cast<int>(env("LA",0)*1024/layout.weight_bytes),
                  .grid = grid_of(problem, config, layout),
                  .reduction_offset = layout.reduction_offset,
                  .pdl_trigger_steps = layout.pdl_trigger_steps,
@@ -256,9 +236,7 @@ class Launch {
     resident_ = kernel_.max_active_clusters(shape_);
     // With experts, only the device knows how many tiles there are.
     set_clusters(problem.expert_rows ? std::min(tiles, resident_) : share_out(schedule_.grid), schedule_, shape_);
-    schedule_.fill_cycles = env("FR",0) * layout.weight_bytes * std::min<int64_t>(layout.weight_clusters * config.token_multicast(), shape_.grid[0] / std::min<int64_t>(layout.token_clusters * config.weight_multicast(), 16)) / 1750;
-    schedule_.scouting = scouting_of(problem, config, layout, schedule_.grid.clusters.value, resident_);
-    schedule_.prefetch_cycles = prefetch_cycles(problem, config, layout, int64_t{std::min(tiles, resident_)} * shape_.cluster);
+    schedule_.prefetch_cycles = prefetch_cycles(problem, layout, int64_t{std::min(tiles, resident_)} * shape_.cluster);
   }
 
   void operator()(const plan::Bindings& bindings) const {

@@ -36,7 +36,7 @@ std::vector<Variant> elastic_variants(const Problem& problem) {
     return Variant{Kind::Tiled, 2, repeats, most, kLineBytes / problem.token_bytes(), 1, true, least, most};
   };
   // Partial sums take registers.
-  if (problem.precise) return {elastic(1, 96, 192), elastic(2, 80, 128)};
+  if (problem.precise) return {elastic(1, 96, 200), elastic(2, 80, 128)};
   return {elastic(1, 96, 256), elastic(2, 80, 176)};
 }
 
