@@ -2,7 +2,8 @@
 //   A::kPartRows, B::kPartRows  the rows of the MMA's operands in one tile
 //   kTransposed                 whether A holds the weights, and B the tokens
 //   kElastic                    whether the launch chooses how many tokens a tile has
-//   kSplitsK                    whether a cluster may have several parts of K
+//   kGoesDownB                  whether a dense matmul's raster groups go down B, and not A
+//   kSplitsK, kUnitSteps        whether a cluster may have several parts of K, and in units of how many stages
 //   kExperts, kMasked, count()  for expert_tiles.cuh (backends/native/gemm/common/scheduler.h)
 #pragma once
 
@@ -48,10 +49,11 @@ struct ClusterPosition {
   DEVICE int multicast_blocks() const { return grid.multicast_blocks.value; }
   DEVICE int split() const { return grid.split.value; }
 
-  /// The stage at which a part of K starts.
+  /// The stage at which a part of K starts, which is a multiple of `Unit`.
+  template <int Unit = 1>
   DEVICE int k_at(int part) const {
-    const int units = ((grid.k_steps - 1) >> grid.k_unit_shift) + 1;
-    return least(divide(part * units, grid.split).quotient << grid.k_unit_shift, grid.k_steps);
+    const int step = divide(part * ceil_div(grid.k_steps, Unit), grid.split).quotient * Unit;
+    return Unit == 1 ? step : least(step, grid.k_steps);
   }
 
   /// This block's first rows, where its cluster is the `index`-th along that side.
@@ -91,13 +93,13 @@ struct DenseScheduler {
     const Division group = divide(batch.remainder, raster.tiles_per_group);
     const Division within = group.quotient < raster.whole_groups ? divide(group.remainder, raster.group)
                                                                  : divide(group.remainder, raster.last_group);
-    const int k_begin = C::kSplitsK ? place.k_at(place.split_index) : 0;
+    const int k_begin = C::kSplitsK ? place.k_at<C::kUnitSteps>(place.split_index) : 0;
     const int down = group.quotient * raster.group.value + within.remainder, across = within.quotient;
-    const int b_row = place.first_b_row<C>(raster.goes_down_b ? down : across);
-    return {{batch.quotient, place.first_a_row<C>(raster.goes_down_b ? across : down), b_row,
+    const int b_row = place.first_b_row<C>(C::kGoesDownB ? down : across);
+    return {{batch.quotient, place.first_a_row<C>(C::kGoesDownB ? across : down), b_row,
              C::kElastic ? least(grid.tokens, b_row + grid.tile_tokens) : grid.tokens},
             k_begin,
-            C::kSplitsK ? place.k_at(place.split_index + 1) : grid.k_steps};
+            C::kSplitsK ? place.k_at<C::kUnitSteps>(place.split_index + 1) : grid.k_steps};
   }
 };
 

@@ -10,7 +10,6 @@ namespace fusemm::device {
 struct Raster {
   unsigned tiles, whole_groups;
   Divisor tiles_per_batch, tiles_per_group, group, last_group;
-  bool goes_down_b;  ///< Or else down the MMA's A.
 };
 
 /// Stream-K, for a last wave that has fewer tiles than there are clusters. Each of its tiles has an *owner*, which does
@@ -29,16 +28,15 @@ struct StreamK {
 /// has `split` parts of K, and for each `cluster_m` by `cluster_n` tiles, whose common operands may be multicast.
 struct TileGrid {
   int k_steps;       ///< The stages along all of K.
-  int k_unit_shift;  ///< Parts of K start at multiples of two to this power of stages.
   int scale_blocks;  ///< All of K in blocks of 128, as FP8's scales have them.
   int tokens;
-  int tile_tokens;
   Divisor split, multicast_blocks, cluster_m;
   int cluster_n;
   Raster raster;
-  StreamK stream_k;
   /// The tokens that a cluster takes, the clusters that span the weights, and those of the launch.
   Divisor cluster_tokens, strips, clusters;
+  int tile_tokens;  ///< For an elastic kernel.
+  StreamK stream_k;
 };
 
 /// The fewest that do the tiles in as many rounds as all `clusters` would. Full rounds keep the memory evenly busy, and

@@ -51,10 +51,11 @@ class Pipeline {
   DEVICE int stage() const { return stage_; }
   DEVICE char* a_tile() const { return b_tile() + b_bytes(); }
   DEVICE uint32 a() const { return b() + b_bytes(); }
-  DEVICE uint32 b() const { return tile_; }
+  /// A loop that reads its stages itself is short of instructions, so it keeps their address in a register.
+  DEVICE uint32 b() const { return C::A::kInRegisters ? tile_ : shared_address(memory_) + stage_ * pitch_; }
   DEVICE uint32 a_origin() const { return origin_ + b_bytes() / 16; }
   DEVICE uint32 b_origin() const { return origin_; }
-  DEVICE char* b_tile() const { return static_cast<char*>(__cvta_shared_to_generic(tile_)); }
+  DEVICE char* b_tile() const { return static_cast<char*>(__cvta_shared_to_generic(b())); }
   /// The barrier on which TMA's loads land, and the one for which consumers wait.
   DEVICE Barrier& landed() const { return barriers_.full[stage_]; }
   DEVICE Barrier& full() const { return barriers_.full[(C::A::kReordersTokens ? kMostStages / 2 : 0) + stage_]; }
@@ -85,7 +86,7 @@ class Pipeline {
     if (++stage_ == stages_) {
       stage_ = 0;
       tile_ = shared_address(memory_);
-      origin_ = origin_of(tile_);
+      origin_ = origin_of(shared_address(memory_));
       phase_ ^= 1;
     }
   }

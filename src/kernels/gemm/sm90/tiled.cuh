@@ -114,13 +114,14 @@ DEVICE void tiled(const OperandMaps<C>& operands, const Schedule& schedule, cons
     shared.vectors_used.init(kConsumerThreads);
     shared.scales.init();
   }
-  // The two warps that load find their first tile meanwhile.
-  const bool loads = warp == 0 || warp == C::kConsumers * 4;
-  Producer<C> producer(operands, schedule, scheduler,
-                       C::kExperts == 0 && loads ? scheduler.work(cluster_index()) : Work{});
+  // The warps that load find their first tile meanwhile. The consumers wait for all of them, even those with scales.
+  const bool loads = warp == 0 || warp >= C::kConsumers * 4;
+  const Work first = C::kExperts == 0 && loads ? scheduler.work(cluster_index()) : Work{};
+  Producer<C> producer(operands, schedule, scheduler, first);
   publish_barriers(place.multicast_blocks() * place.split());
   C::Scheduler::build(shared.scheduler, schedule.grid, arguments);
 
+  const auto is_first = [](uint32 index) { return C::kExperts == 0 && index == cluster_index(); };
   uint32 parity = 0;
   if (warp >= C::kConsumers * 4) {
     shrink_registers<C::kProducerRegisters>();
@@ -129,15 +130,15 @@ DEVICE void tiled(const OperandMaps<C>& operands, const Schedule& schedule, cons
     } else {
       const int thread = threadIdx.x - kConsumerThreads - 32 * C::kProducerWarps;
       Supplier<C> supplier(pipeline, warp - C::kConsumers * 4 - C::kProducerWarps);
-      for (uint32 index = scheduler.first(); index < scheduler.count(); index += scheduler.stride(), parity ^= 1) {
-        const Work work = scheduler.work(index);
+      for (uint32 index = scheduler.first(); is_first(index) || index < scheduler.count(); index += scheduler.stride(), parity ^= 1) {
+        const Work work = is_first(index) ? first : scheduler.work(index);
         scales.supply(arguments, schedule.grid, work, thread, NoPrologue());
         supplier.supply(arguments, work, [&] {
           pdl_wait();
           shared.vectors_used.wait(parity ^ 1);
           if (thread == 0) shared.tile = work.tile.of_result<C>();
           if constexpr (C::kStreamK) {
-            if (thread == 0 && index != scheduler.first()) PartialSums<C>(schedule, shared.partials).announce();
+            if (thread == 0 && !is_first(index)) PartialSums<C>(schedule, shared.partials).announce();
             if (thread == 0) shared.partials = scheduler.partials(index);
           }
           shared.vectors.fill(arguments, work.tile.of_result<C>(), thread, C::kVectorThreads);

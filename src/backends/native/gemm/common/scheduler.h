@@ -23,13 +23,21 @@ struct ExpertRows {
   int64_t table_bytes() const { return 12 * (experts + 2) + 32; }
 };
 
-/// The members of a generated `struct Config` that choose its scheduler, such as "Dense".
-inline std::string scheduler_source(const std::optional<ExpertRows>& rows, std::string_view scheduler,
- bool is_elastic = false) {
+/// What kernels/gemm/common/scheduler.cuh asks of a family's configuration.
+struct Scheduling {
+  std::string_view scheduler;  ///< Such as "Dense".
+  bool is_elastic = false, goes_down_b = false;
+  int unit_steps = 1;
+};
+
+/// The members of a generated `struct Config` that choose its scheduler.
+inline std::string scheduler_source(const std::optional<ExpertRows>& rows, const Scheduling& how) {
   const std::string text = format(
-      "static constexpr int kExperts = {};\nstatic constexpr bool kMasked = {}, kGathers = {}, kElastic = {};\n"
+      "static constexpr int kExperts = {}, kUnitSteps = {};\n"
+      "static constexpr bool kMasked = {}, kGathers = {}, kElastic = {}, kGoesDownB = {};\n"
       "using Scheduler = {}Scheduler<Config>;\n",
-      rows ? rows->experts : 0, rows && rows->masked, rows && !rows->token.empty(), is_elastic, scheduler);
+      rows ? rows->experts : 0, how.unit_steps, rows && rows->masked, rows && !rows->token.empty(), how.is_elastic,
+      how.goes_down_b, how.scheduler);
   if (!rows) return text;
   return text + format(
                     "static DEVICE int count(const Arguments& p, int batch) {{ return {}; }}\n"

@@ -39,7 +39,7 @@ std::string configuration(const Problem& problem, const Variant& variant, const 
       variant.token_warps, variant.teams, layout.header_bytes, layout.stage_bytes, layout.stages, layout.promoted,
       !problem.expert_rows, problem.combine.has_value(), loads_early(problem), problem.widens_fp8());
   const std::string_view grouped = variant.tokens <= 32 || problem.combine ? "Strip" : "Grouped";
-  text += scheduler_source(problem.expert_rows, problem.expert_rows ? grouped : "Dense");
+  text += scheduler_source(problem.expert_rows, {problem.expert_rows ? grouped : "Dense"});
   text += weights_source(problem, code_layout(problem, layout));
   text += supplied_values_source("TokenScale", problem.token_scales);
   text += format(

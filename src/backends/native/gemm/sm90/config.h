@@ -28,6 +28,8 @@ struct Variant {
   int blocks_per_sm = 1;  ///< Blocks that fit on an SM together.
   /// The weights are A. Only A can come from registers, and only B can be narrow.
   bool transposed = false;
+  /// Stream-K lengthens a block's start, so only some of the `tiled` kernels have it.
+  bool has_stream_k = false;
   /// Unless 0, the kernel is *elastic*: it has a main loop for every `mma_n` in this range, and the launch picks one.
   int least_n = 0, most_n = 0;
 
@@ -50,14 +52,14 @@ struct Variant {
   bool operator==(const Variant& other) const { return widest().fields() == other.widest().fields(); }
 
  private:
-  std::tuple<Kind, int, int, int, int, int, bool, int> fields() const { return {kind, consumers, repeats_m, mma_n, tile_k, blocks_per_sm, transposed, least_n}; }
+  std::tuple<Kind, int, int, int, int, int, bool, bool, int> fields() const { return {kind, consumers, repeats_m, mma_n, tile_k, blocks_per_sm, transposed, has_stream_k, least_n}; }
 };
 
 /// A variant with the choices that are made at launch.
 struct Config : Variant {
   int cluster_m = 1, cluster_n = 1, split = 1;
   int raster_group = 16;  ///< The `swizzle` option: in tiles of A, but with experts in tiles of tokens.
-  bool stream_k = false;  ///< Whether `tiled` may share out its last wave.
+  bool stream_k = false;  ///< Whether the launch uses it.
   int most_stages = device::kMostStages;
 
   int token_multicast() const { return transposed ? cluster_m : cluster_n; }

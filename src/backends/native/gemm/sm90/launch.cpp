@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <bit>
 
 #include "backends/native/gemm/common/fragment_order.h"
 #include "backends/native/gemm/common/weight_tile.h"
@@ -150,17 +149,13 @@ device::Raster raster_of(const Config& config, const Layout& layout, int64_t til
   const int64_t across = down_weights ? layout.token_clusters : layout.weight_clusters;
   const int64_t group = std::clamp<int64_t>(
       config.raster_group / (down_weights ? config.token_multicast() : config.weight_multicast()), 1, down);
-  device::Raster raster = device::raster_of(tiles, down, across, group);
-  raster.goes_down_b = config.transposed && !down_weights;
-  return raster;
+  return device::raster_of(tiles, down, across, group);
 }
 
 device::TileGrid grid_of(const Problem& problem, const Config& config, const Layout& layout) {
   return {.k_steps = static_cast<int>(layout.k_steps),
-          .k_unit_shift = problem.batch_invariant ? std::countr_zero<unsigned>(kInvariantUnitK / config.tile_k) : 0,
           .scale_blocks = static_cast<int>(ceil_div(problem.k, kScaleK)),
           .tokens = static_cast<int>(problem.m),
-          .tile_tokens = config.tokens(),
           .split = divisor(config.split),
           .multicast_blocks = divisor(int64_t{config.cluster_m} * config.cluster_n),
           .cluster_m = divisor(config.cluster_m),
@@ -168,7 +163,8 @@ device::TileGrid grid_of(const Problem& problem, const Config& config, const Lay
           .raster = raster_of(config, layout, layout.weight_clusters * problem.most_token_tiles(layout.token_clusters),
                               goes_down_weights(problem)),
           .cluster_tokens = divisor(int64_t{config.tokens()} * config.weight_multicast()),
-          .strips = divisor(layout.weight_clusters)};
+          .strips = divisor(layout.weight_clusters),
+ .tile_tokens = config.tokens()};
 }
 
 std::vector<Box> result_boxes(const Problem& problem, const Variant& variant, const Layout& layout) {

@@ -33,7 +33,7 @@ Variant transposed(const Problem& problem, Kind kind, int consumers, int tokens,
 std::vector<Variant> elastic_variants(const Problem& problem) {
   if (problem.expert_rows || problem.has_block_scales() || problem.tokens.mn_major) return {};
   const auto elastic = [&](int repeats, int least, int most) {
-    return Variant{Kind::Tiled, 2, repeats, most, kLineBytes / problem.token_bytes(), 1, true, least, most};
+    return Variant{Kind::Tiled, 2, repeats, most, kLineBytes / problem.token_bytes(), 1, true, !problem.batch_invariant, least, most};
   };
   // Partial sums take registers.
   if (problem.precise) return {elastic(1, 96, 200), elastic(2, 80, 128)};
@@ -153,8 +153,14 @@ int invariant_split(const Problem& problem) {
   return static_cast<int>(std::max<int64_t>(most, 1));
 }
 
-bool can_stream_k(const Problem& problem, const Variant& variant) {
-  return variant.kind == Kind::Tiled && !problem.expert_rows && !problem.batch_invariant;
+/// Those for a wave of many tiles. Where tiles are small and few, `streamed` splits K for less.
+void add_stream_k_variants(const Problem& problem, std::vector<Variant>& variants) {
+  if (problem.expert_rows || problem.batch_invariant) return;
+  for (std::size_t i = 0, count = variants.size(); i < count; ++i) {
+    const Variant variant = variants[i];
+    if (variant.kind == Kind::Tiled && !variant.has_stream_k && variant.consumers > 1 && variant.tokens() >= 64 && variant.mma_n % 32 == 0)
+      variants.emplace_back(variant).has_stream_k = true;
+  }
 }
 
 std::vector<Config> configs_of(const Problem& problem, const Variant& variant) {
@@ -194,22 +200,17 @@ std::optional<Option> option_of(const Problem& problem, const Config& config) {
   return layout ? std::optional(rated(problem, config, *layout)) : std::nullopt;
 }
 
-/// For long enough that stream-K may repay its partial sums.
-bool leaves_sms_idle(const Problem& problem, const Config& config, const Layout& layout) {
-  constexpr double kFullEnough = 0.95;
-  const int64_t blocks = problem.batch * layout.token_clusters * layout.weight_clusters * config.cluster_size();
-  return static_cast<double>(blocks) < kFullEnough * static_cast<double>(round_up(blocks, problem.target.sm_count));
-}
-
 void add_options(const Problem& problem, const Variant& variant, std::vector<Option>& options) {
   for (Config config : configs_of(problem, variant)) {
     const std::optional<Layout> layout = lay_out(problem, config);
     if (!layout) continue;
     if (config.kind == Kind::Tiled) config.raster_group = best_raster_group(problem, config, *layout);
-    options.push_back(rated(problem, config, *layout));
-    config.stream_k = can_stream_k(problem, config) && leaves_sms_idle(problem, config, *layout);
+    // An elastic kernel takes long to compile, so one serves for both.
+    if (!config.has_stream_k || config.is_elastic()) options.push_back(rated(problem, config, *layout));
+    config.stream_k = config.has_stream_k;
     if (!config.stream_k) continue;
-    if (const Option shared = rated(problem, config, *layout); shared.layout.last_wave.plan.helpers > 0) options.push_back(shared);
+    const Option shared = rated(problem, config, *layout);
+    if (shared.layout.last_wave.plan.helpers > 0 || !config.is_elastic()) options.push_back(shared);
   }
 }
 
@@ -217,7 +218,9 @@ void add_options(const Problem& problem, const Variant& variant, std::vector<Opt
 
 std::vector<Variant> variants_of(const Problem& problem) {
   const int64_t bucket = plan::bucket_of(problem.m);
-  return problem.narrow() != nullptr ? mixed_input_variants(problem, bucket) : dense_variants(problem, bucket);
+  std::vector<Variant> variants = problem.narrow() != nullptr ? mixed_input_variants(problem, bucket) : dense_variants(problem, bucket);
+  add_stream_k_variants(problem, variants);
+  return variants;
 }
 
 std::vector<Option> options_of(const Problem& problem, const Variant& variant) {
@@ -255,7 +258,7 @@ std::optional<Option> option_named(const Problem& problem, std::string_view name
     for (Option listed : options) {
       Config& config = listed.config;
       read_option(name, "swizzle=", config.raster_group);
-      config.stream_k = can_stream_k(problem, config) && name.find("stream-k") != name.npos;
+      if (config.is_elastic()) config.stream_k = config.has_stream_k && name.find("stream-k") != std::string_view::npos;
       read_option(name, "stages=", config.most_stages);
       if (config.raster_group < 1 || config.raster_group > kMostRasterGroup) return std::nullopt;
       if (config.most_stages < 1 || config.most_stages > device::kMostStages) return std::nullopt;

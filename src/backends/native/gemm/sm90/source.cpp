@@ -98,10 +98,12 @@ std::string scales(const Problem& problem, const Variant& variant, const Layout&
 }
 
 std::string scheduler(const Problem& problem, const Variant& variant) {
-  const bool tiled = variant.kind == Kind::Tiled;
-  const std::string_view name = problem.expert_rows ? (tiled ? "Grouped" : "Strip") : (tiled ? "StreamK" : "Dense");
-  return format("static constexpr bool kStreamK = {};\n", name == "StreamK") +
-         scheduler_source(problem.expert_rows, name, variant.is_elastic());
+  const std::string_view grouped = variant.kind == Kind::Tiled ? "Grouped" : "Strip";
+  const Scheduling how{.scheduler = problem.expert_rows ? grouped : variant.has_stream_k ? "StreamK" : "Dense",
+                       .is_elastic = variant.is_elastic(),
+                       .goes_down_b = variant.transposed && !goes_down_weights(problem),
+                       .unit_steps = problem.batch_invariant ? kInvariantUnitK / variant.tile_k : 1};
+  return format("static constexpr bool kStreamK = {};\n", variant.has_stream_k) + scheduler_source(problem.expert_rows, how);
 }
 
 std::string configuration(const Problem& problem, const Variant& variant, const Layout& layout) {
