@@ -32,7 +32,6 @@ DEVICE void tma_load(uint32 destination, const TensorMap& map, TmaCoordinates at
 
 DEVICE void tma_load(uint32 destination, const TensorMap& map, TmaCoordinates at, Barrier& barrier, uint64 policy,
                      const Multicast& multicast) {
-  if (multicast.ranks == 0) return tma_load(destination, map, at, barrier, policy);
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(destination),

@@ -30,12 +30,16 @@ struct OperandCopier {
   const OperandParams& params;
   Multicast multicast;
 
+  template <bool MayMulticast>
   DEVICE void load(uint32 tile, Barrier& full, const Work& work, int row, int step) const {
     const uint64 policy = work.tile.rereads_weights ? kEvictNormal : params.cache_policy;
+    const auto load_boxes = [&](auto... shared) {
     Loader::for_each_box(maps, params, multicast, work.tile.batch * params.batch_step, row, work.k_begin + step,
                          [&](int offset, const TensorMap& map, TmaCoordinates at) {
-                           tma_load(tile + offset, map, at, full, policy, multicast);
+                           tma_load(tile + offset, map, at, full, policy, shared...);
                          });
+    };
+    MayMulticast && multicast.ranks != 0 ? load_boxes(multicast) : load_boxes();
   }
 
   DEVICE void prefetch(const Work& work, int row, int step) const {
@@ -105,7 +109,7 @@ class Producer {
       ROLLED
       for (work_ = scheduler_.work(index); step < work_.k_steps(); ++step, pipeline.advance()) {
         pipeline.wait_until_empty();
-        if (work_.k_steps() - step == s_.pdl_trigger_steps) pdl_trigger();
+        if (C::kSplitsK && work_.k_steps() - step == s_.pdl_trigger_steps) pdl_trigger();
         fill(pipeline, step);
       }
       if constexpr (C::kStreamK) PartialSums<C>(s_, scheduler_.partials(index)).load(pipeline);
@@ -159,8 +163,8 @@ class Producer {
   }
 
   DEVICE void load(const Pipeline<C>& into, int step, bool load_a, bool load_b) const {
-    if (load_a) a_.load(into.a(), into.landed(), work_, work_.tile.a_row, step);
-    if (load_b) b_.load(into.b(), into.landed(), work_, work_.tile.b_row, step);
+    if (load_a) a_.template load<!C::A::kInRegisters>(into.a(), into.landed(), work_, work_.tile.a_row, step);
+    if (load_b) b_.template load<true>(into.b(), into.landed(), work_, work_.tile.b_row, step);
   }
 
   const typename C::Scheduler& scheduler_;
