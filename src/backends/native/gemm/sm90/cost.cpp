@@ -119,7 +119,7 @@ class Estimate {
   double sm_time() const {
     const double saved_steps = config_.stream_k ? steps_ - layout_.last_wave.steps : 0;
     const double power = blocks_ * steps_ * tensor_step_ / problem_.target.sm_count * constants_.power_per_busy_sm +
-        l2_bytes() * constants_.power_per_l2_byte + totals_.reread_bytes * constants_.power_per_reread_byte;
+        l2_bytes() * constants_.power_per_l2_byte + (totals_.reread_bytes + helper_reread_bytes()) * constants_.power_per_reread_byte;
     const double latency = constants_.load_latency + missed_share() * constants_.miss_latency;
     // An SM's blocks end together, so a later wave fills all its places even if other SMs get none.
     const bool is_crowded = follows_other_kernels();
@@ -151,6 +151,15 @@ class Estimate {
     const device::StreamK& plan = layout_.last_wave.plan;
     const double partial_sums = std::max(plan.shared_tiles, plan.helpers) * config_.cluster_size();
     return constants_.stream_k_overhead + partial_sums * config_.partial_sum_bytes() * constants_.per_partial_byte;
+  }
+
+  /// Helpers of the same weights' tiles are in step only if each has a part of one tail.
+  double helper_reread_bytes() const {
+    const device::StreamK& plan = layout_.last_wave.plan;
+    if (plan.helpers == 0) return 0;
+    const double in_step = plan.helpers == plan.shared_tiles ? 0.5 : 1;
+    const double bytes = 1.0 * plan.shared_tiles * plan.tail.value * config_.token_multicast() * layout_.weight_bytes;
+    return in_step * bytes * (1 - 1 / totals_.token_clusters * totals_.matmuls) * constants_.helper_reread_share;
   }
 
   double mmas_per_warpgroup() const { return config_.repeats_m * config_.tile_k * problem_.token_bytes() / 32.0; }
@@ -218,7 +227,7 @@ class Estimate {
     const double in_flight = loading_blocks * pipeline_steps_ * layout_.weight_bytes * missed_share();
     const double reads = totals_.matmuls * (1 + short_runs + constants_.starving_bytes / in_flight) +
                          totals_.rereading_matmuls * constants_.reread_penalty;
-    const double bytes = reads * n * problem_.part_count() * weight_row_bytes(problem_) + totals_.reread_bytes +
+    const double bytes = reads * n * problem_.part_count() * weight_row_bytes(problem_) + totals_.reread_bytes + helper_reread_bytes() +
                          totals_.tokens * (k * problem_.token_bytes() + n * problem_.result_bytes);
     const double bridge = blocks_ * (preloaded_steps() + prefetched_steps()) * layout_.weight_bytes;
     const double time = memory_ns(bytes) + constants_.memory_pause * std::exp(-bridge / constants_.bridging_bytes) +

@@ -41,6 +41,7 @@ struct CostConstants {
   double reduction_per_element, per_split;
   double tiled_cluster, streamed_cluster, tiled_cold_start, streamed_cold_start;
   double stream_k_overhead, per_partial_byte;  ///< Beyond what the split of a last wave allows for.
+  double helper_reread_share;  ///< Of the weights that helpers ask for at different times, those that L2 has lost.
   double launch, shared_start, crowding;
   /// The memory idles between two kernels, unless the second has about this much to preload.
   double memory_pause, bridging_bytes;
