@@ -64,7 +64,7 @@ def cliffs(times: Times) -> list[str]:
 
 
 def report_lead(times: Times, kind: str) -> bool:
-    """Compares the families whose names start with `kind` with cuBLASLt, and returns whether they hold their targets."""
+    """Compares the families that start with `kind` with cuBLASLt, and returns whether they hold their targets."""
     leads = {
         f"{family} {case}": us / times["native", family, case]
         for (backend, family, case), us in times.items()

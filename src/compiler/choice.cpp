@@ -6,16 +6,6 @@
 #include "support/text.h"
 
 namespace fusemm::compiler {
-namespace {
-
-/// An erratic candidate must win by this factor. Counting on its bad case keeps cliffs out of the untuned choice.
-constexpr double kErraticMargin = 1.5;
-
-double cautious_us(const plan::Candidate& candidate) {
-  return candidate.estimated_us * (candidate.is_erratic ? kErraticMargin : 1);
-}
-
-}  // namespace
 
 Choice::Choice(const Task& task, const plan::Target& target, std::span<const Backend> backends,
                std::string_view kernel_prefix, const plan::Pdl& pdl, bool batch_invariant) {
@@ -82,7 +72,7 @@ int Choice::best_index() const {
   if (recorded_) return *recorded_;
   int best = 0;
   for (int i = 1; i < contenders_.size(); ++i) {
-    const bool is_faster = cautious_us(contenders_[i].candidate) < cautious_us(contenders_[best].candidate);
+    const bool is_faster = contenders_[i].candidate.estimated_us < contenders_[best].candidate.estimated_us;
     if (is_faster && is_first_of_its_backend(i)) best = i;
   }
   return best;
@@ -111,10 +101,7 @@ void Choice::drop_best(std::string_view failure) {
 
 std::string Choice::reason_for_losing(const plan::Candidate& loser) const {
   if (is_tuned()) return "lost when the step was tuned";
-  const double best_us = best().candidate.estimated_us;
-  const std::string times = format("estimated at {}, against {}", time_text(loser.estimated_us), time_text(best_us));
-  if (!loser.is_erratic || loser.estimated_us >= best_us) return times;
-  return format("{}, but its time is erratic at this size, so untuned it must win by {:g}x", times, kErraticMargin);
+  return format("estimated at {}, against {}", time_text(loser.estimated_us), time_text(best().candidate.estimated_us));
 }
 
 std::vector<Explanation::Declined> Choice::declined() const {

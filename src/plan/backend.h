@@ -42,8 +42,6 @@ struct Candidate {
   bool serves_bucket = false;
   /// Why a faster kernel of the same back end could not be used, if that is so.
   std::string caveat;
-  /// Set where the real time jumps far around the estimate from one token count to the next.
-  bool is_erratic = false;
   /// Set where the launcher honours any `Bindings::rows`.
   bool takes_fewer_rows = false;
   /// Set for generated kernels. Needs no GPU.

@@ -314,18 +314,14 @@ TEST(CublasLt, LeavesToAMapTheEpiloguesThatItWouldGetWrong) {
   EXPECT_THAT(test::offer_of("cublaslt", graph_of(kRagged, bias)), HasSubstr("->f32 TN bias"));
 }
 
-TEST(CublasLt, NamesTheMarginThatItMustWinByAndPrintsItsOwnEstimate) {
-  int margins = 0;
-  for (const int64_t m : {100, 300, 500, 700}) {
+TEST(CublasLt, LosesOnItsEstimateWhereItsTilesDoNotFillTheGpu) {
+  for (const int64_t m : {100, 385, 513, 700}) {
     const Graph graph = graph_of({.sum = BF16, .m = m, .n = 2304, .k = 9216});
     const Explanation::Step chosen = explain(graph, {.target = "sm_90", .use_tuning_records = false}).steps.at(0);
     const Explanation::Step forced = explain(graph, {.target = "sm_90", .backend = "cublaslt"}).steps.at(0);
-    ASSERT_EQ(chosen.backend, "native");
-    if (forced.estimated_us >= chosen.estimated_us) continue;
-    EXPECT_THAT(chosen.declined.at(0).reason, HasSubstr("must win by 1.5x"));
-    ++margins;
+    EXPECT_EQ(chosen.backend, "native") << m;
+    EXPECT_LT(chosen.estimated_us, forced.estimated_us) << m;
   }
-  EXPECT_GT(margins, 0);
 }
 
 TEST(GpuCublasLt, RunsItsMenu) {

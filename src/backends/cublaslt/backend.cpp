@@ -23,15 +23,13 @@ plan::Slowdown slowdown_of(const Call& call) {
   return {};
 }
 
-/// With fewer tiles than SMs, an H100 took 0.85 to 1.66 times the estimate, and jumped from one M to the next. That
-/// matters only where the tuned kernels are the rival.
-bool is_erratic(const Call& call, const plan::Request& request) {
+/// With fewer tiles than SMs, an H100 took up to 1.7 times as long for one M as for the next. This is about the mean.
+double underfill_of(const plan::Request& request) {
   constexpr int64_t kTile = 128;
   const auto& matmul = std::get<plan::Matmul>(request.step.work);
-  const bool has_rival = bits_of(call.a.dtype) <= 16 && call.alignment() >= 16;
   const double tiles = static_cast<double>(matmul.batch) * static_cast<double>(ceil_div(matmul.m, kTile)) *
                        static_cast<double>(ceil_div(matmul.n, kTile));
-  return has_rival && tiles < request.target.sm_count;
+  return tiles < request.target.sm_count ? 1.3 : 1;
 }
 
 /// Where no kernel has the epilogue, a second one applies it to the stored result. An H100 did so for a residual, a
@@ -68,13 +66,14 @@ plan::Offer offer(const plan::Request& request) {
   if (const char* fault = fault_of(call)) return plan::Offer::refuse_epilogue(fault);
 
   const int64_t scratch_bytes = plan::library_scratch_bytes(std::get<plan::Matmul>(request.step.work));
-  const double us = plan::library_time_us(request, slowdown_of(call));
+  plan::Slowdown slowdown = slowdown_of(call);
+  slowdown.compute *= underfill_of(request);
+  const double us = plan::library_time_us(request, slowdown);
   plan::Offer offer;
   for (int rank = 0; rank < kHeuristics; ++rank) {
     offer.candidates.push_back({.kernel = format("cublasLtMatmul {} heuristic={}", describe(call), rank),
                                 .estimated_us = us * (1 + 0.1 * rank),
                                 .scratch_bytes = scratch_bytes,
-                                .is_erratic = is_erratic(call, request),
                                 .load = [=] { return load(call, rank, scratch_bytes); }});
   }
   return offer;

@@ -61,7 +61,8 @@ DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }
 /// The shuffle tells the compiler that the result is uniform, so that what derives from it stays in uniform registers.
 DEVICE int warp_index() { return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / 32), 0); }
 
-/// Keeps a value in its register. ptxas would rather work out again, in every turn of a loop, what comes from threadIdx.
+/// Keeps a value in its register. ptxas would rather work out again, in every turn of a loop, what comes from
+/// threadIdx.
 DEVICE uint32 pinned(uint32 value) { return __shfl_sync(kAllLanes, value, lane_index()); }
 
 /// The sum of the values of the lanes below ours, or `most` if that is less.

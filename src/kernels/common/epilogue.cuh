@@ -289,7 +289,8 @@ class EpilogueRunner {
       UNROLL
       for (int i = 0; i < Patch::kRows; ++i) {
         const int row = tile.row + patch.row(i);
-        if (E::keeps(n) & kKeepsRow) publish<Patch::kRowLanes>(n, maxima.of[n][i], tile.batch, row < tile.row_end ? row : arguments_.rows, 0);
+        if (E::keeps(n) & kKeepsRow)
+          publish<Patch::kRowLanes>(n, maxima.of[n][i], tile.batch, row < tile.row_end ? row : arguments_.rows, 0);
         if (row < tile.row_end) all_rows = maximum(all_rows, maxima.of[n][i]);
       }
       if (E::keeps(n) == kKeepsBatch) publish<31>(n, all_rows, tile.batch, 0, 0);

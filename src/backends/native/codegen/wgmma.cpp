@@ -37,11 +37,11 @@ std::string wgmma_struct(std::string_view name, const Wgmma& wgmma) {
       "                 : \"r\"(int{{accumulate}}), \"l\"(b), {});\n"
       "  }}\n"
       "}};\n",
-      name, wgmma.n, register_type(wgmma.accumulator), wgmma.a_in_registers ? "const uint32 (&a)[4]" : "uint64 a", count,
-      wgmma.n, 256 / bits_of(wgmma.b), format_name(wgmma.accumulator), format_name(wgmma.a), format_name(wgmma.b),
-      join(slots), wgmma.a_in_registers ? format("{{%{}, %{}, %{}, %{}}}", a, a + 1, a + 2, a + 3) : format("%{}", a),
-      count + 1, flags_of(wgmma), join(acc),
-      wgmma.a_in_registers ? R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))" : R"("l"(a))");
+      name, wgmma.n, register_type(wgmma.accumulator), wgmma.a_in_registers ? "const uint32 (&a)[4]" : "uint64 a",
+      count, wgmma.n, 256 / bits_of(wgmma.b), format_name(wgmma.accumulator), format_name(wgmma.a),
+      format_name(wgmma.b), join(slots),
+      wgmma.a_in_registers ? format("{{%{}, %{}, %{}, %{}}}", a, a + 1, a + 2, a + 3) : format("%{}", a), count + 1,
+      flags_of(wgmma), join(acc), wgmma.a_in_registers ? R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))" : R"("l"(a))");
 }
 
 }  // namespace fusemm::native

@@ -20,7 +20,8 @@ struct StreamKScheduler : DenseScheduler<C> {
 
   DEVICE uint32 count() const {
     const StreamK& plan = place.grid.stream_k;
-    const int turns = helps() ? tile_at(share_end() - 1) - tile_at(share_begin()) + 1 : cluster_index() < plan.helpers + plan.shared_tiles;
+    const int turns = helps() ? tile_at(share_end() - 1) - tile_at(share_begin()) + 1
+                              : cluster_index() < plan.helpers + plan.shared_tiles;
     return plan.whole_tiles + turns * cluster_count();
   }
 

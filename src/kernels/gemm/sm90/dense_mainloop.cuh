@@ -23,13 +23,13 @@ struct Accumulators {
 
 /// One atom of a stage into one fragment of accumulators.
 template <class Mma, class C>
-DEVICE void issue_atom(typename C::Accumulator* into, const Pipeline<C>& pipeline, int a_row, int b_row,
-                       int atom, bool accumulate) {
+DEVICE void issue_atom(typename C::Accumulator* into, const Pipeline<C>& pipeline, int a_row, int b_row, int atom,
+                       bool accumulate) {
   UNROLL
   for (int i = 0; i < C::B::kMmasPerAtom; ++i) {
     const int mma = atom * C::B::kMmasPerAtom + i;
     Mma::issue(into, C::A::descriptor(pipeline.a_origin(), a_row, mma),
-                  C::B::descriptor(pipeline.b_origin(), b_row, mma), accumulate || i > 0);
+               C::B::descriptor(pipeline.b_origin(), b_row, mma), accumulate || i > 0);
   }
 }
 
@@ -47,7 +47,7 @@ DEVICE void chain_stages(Accumulators<C>& acc, Pipeline<C>& pipeline, int first_
       UNROLL
       for (int repeat = 0; repeat < C::kRepeatsM; ++repeat) {
         issue_atom<Mma>(acc.fragments[repeat][0], pipeline, first_row + repeat * Accumulators<C>::kRepeatPitch, 0, atom,
-                   step > 0 || atom > 0);
+                        step > 0 || atom > 0);
       }
     }
     wgmma_commit();
@@ -64,7 +64,8 @@ template <class C>
 DEVICE void multiply_chained(Accumulators<C>& acc, Pipeline<C>& pipeline, int first_row, int steps, int width) {
   // The first instruction overwrites them, but ptxas serializes wgmma on undefined accumulators: before 12.9, and where
   // they meet those of a tile that was skipped or shared.
-  if constexpr (C::kExperts > 0 || C::kStreamK || (__CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9)) clear(acc.fragments);
+  if constexpr (C::kExperts > 0 || C::kStreamK || (__CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9))
+    clear(acc.fragments);
   fence_operand(acc.fragments);
   C::with_mma(width, [&]<class Mma>(Mma) INLINED { chain_stages<Mma>(acc, pipeline, first_row, steps); });
   fence_operand(acc.fragments);
@@ -176,7 +177,8 @@ DEVICE void promote_stages(Accumulators<C>& acc, Pipeline<C>& pipeline, int firs
 template <class C>
 DEVICE void multiply_promoted(Accumulators<C>& acc, Pipeline<C>& pipeline, int first_row, int steps, int width) {
   clear(acc.fragments);
-  C::with_mma(width, [&]<class Mma>(Mma) INLINED { promote_stages<Mma, NoFactors, 0>(acc, pipeline, first_row, steps, nullptr); });
+  C::with_mma(width, [&]<class Mma>(Mma)
+                         INLINED { promote_stages<Mma, NoFactors, 0>(acc, pipeline, first_row, steps, nullptr); });
 }
 
 /// The same, with each atom multiplied by its scales.
@@ -188,8 +190,8 @@ DEVICE void multiply_scaled(Accumulators<C>& acc, Pipeline<C>& pipeline, BlockSc
   clear(acc.fragments);
   ROLLED
   for (; steps > 0; steps -= Buffers::kSteps) {
-    promote_stages<typename C::Mma, BlockFactors<C>, kStepFloats>(acc, pipeline, first_row, least(steps, Buffers::kSteps),
-                                                 scales.acquire());
+    promote_stages<typename C::Mma, BlockFactors<C>, kStepFloats>(acc, pipeline, first_row,
+                                                                  least(steps, Buffers::kSteps), scales.acquire());
     scales.release();
   }
 }

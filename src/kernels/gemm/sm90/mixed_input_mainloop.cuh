@@ -18,8 +18,9 @@ class MixedInputMainloop {
   static constexpr int kRunK = least(C::A::Scale::kSpan, kActivationBits == 8 ? 128 : C::kTileK);
   /// Where the partial sums of a wide tile would not fit beside its accumulators, they come in pieces of its tokens.
   static constexpr int kPieces = Accumulators<C>::kRepeatsN;
-  static constexpr int kBatchK = kPieces > 1 ? kRunK :
-      least(least(C::kMmasInFlight / C::kRepeatsM * kWgmmaK, C::kTileK / 2), C::kPromoted ? kRunK : C::kTileK);
+  static constexpr int kBatchK = kPieces > 1 ? kRunK
+                                             : least(least(C::kMmasInFlight / C::kRepeatsM * kWgmmaK, C::kTileK / 2),
+                                                     C::kPromoted ? kRunK : C::kTileK);
   static constexpr int kBatchMmas = kBatchK / kWgmmaK;
   /// Wide runs last long enough to hide the decoding of the next. After narrow ones it goes faster among the additions.
   static constexpr bool kDecodesAhead = C::kRepeatsM * C::kWgmmaN > 64;

@@ -1,6 +1,6 @@
 // How stream-K's partial sums get from a helper to the tile's owner. The helper's consumers write their accumulators to
-// the workspace, and a spare thread counts them done. The owner's producer waits for that count, and then brings them in as
-// further stages of its pipeline, so their trip from L2 is hidden like that of any operand.
+// the workspace, and a spare thread counts them done. The owner's producer waits for that count, and then brings them
+// in as further stages of its pipeline, so their trip from L2 is hidden like that of any operand.
 #pragma once
 
 #include "kernels/gemm/common/stream_k_scheduler.cuh"
@@ -85,7 +85,9 @@ class PartialSums {
 
   /// Each block of a cluster has its own.
   DEVICE int own(int index) const { return index * s_.grid.multicast_blocks.value + cluster_rank(); }
-  DEVICE char* slot(int i) const { return s_.partial_sums + own(partials_.first_slot + i) * (used_lines() * kLineBytes); }
+  DEVICE char* slot(int i) const {
+    return s_.partial_sums + own(partials_.first_slot + i) * (used_lines() * kLineBytes);
+  }
   DEVICE uint32* arrivals() const { return s_.arrivals + own(partials_.tile); }
 
   const Schedule& s_;

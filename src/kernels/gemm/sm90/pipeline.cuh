@@ -19,7 +19,8 @@ struct PipelineBarriers {
   DEVICE void init(int consumer_warps) {
     constexpr bool kReorders = C::A::kReordersTokens;
     UNROLL
-    for (int stage = 0; stage < least(kMostStages / (kReorders ? 2 : 1), kMostSharedBytes / C::kLeastStageBytes); ++stage) {
+    for (int stage = 0; stage < least(kMostStages / (kReorders ? 2 : 1), kMostSharedBytes / C::kLeastStageBytes);
+         ++stage) {
       full[stage].init((C::A::kIsSupplied && !kReorders ? 2 : 1) + (C::kGathers ? 32 * C::kProducerWarps : 0));
       if (kReorders) full[kMostStages / 2 + stage].init(1);
       empty[stage].init(consumer_warps);

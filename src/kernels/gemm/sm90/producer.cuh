@@ -34,12 +34,12 @@ struct OperandCopier {
   DEVICE void load(uint32 tile, Barrier& full, const Work& work, int row, int step) const {
     const uint64 policy = work.tile.rereads_weights ? kEvictNormal : params.cache_policy;
     const auto load_boxes = [&](auto... shared) {
-    Loader::for_each_box(maps, params, multicast, work.tile.batch * params.batch_step, row, work.k_begin + step,
-                         [&](int offset, const TensorMap& map, TmaCoordinates at) {
-                           tma_load(tile + offset, map, at, full, policy, shared...);
-                         });
+      Loader::for_each_box(maps, params, multicast, work.tile.batch * params.batch_step, row, work.k_begin + step,
+                           [&](int offset, const TensorMap& map, TmaCoordinates at) {
+                             tma_load(tile + offset, map, at, full, policy, shared...);
+                           });
     };
-    MayMulticast && multicast.ranks != 0 ? load_boxes(multicast) : load_boxes();
+    MayMulticast&& multicast.ranks != 0 ? load_boxes(multicast) : load_boxes();
   }
 
   DEVICE void prefetch(const Work& work, int row, int step) const {

@@ -33,7 +33,7 @@ struct OperandParams {
 struct Schedule {
   OperandParams a, b;
   int stages;
-  int stage_bytes;  ///< What arrives for one stage of a whole tile.
+  int stage_bytes;                   ///< What arrives for one stage of a whole tile.
   int stage_pitch, staging_buffers;  ///< Only elastic kernels need to be told.
   TileGrid grid;
   /// Where `streamed` gathers partial sums, counted from the pipeline's start. At 0 they must wait until it is drained.

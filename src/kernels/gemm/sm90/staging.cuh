@@ -30,11 +30,16 @@ class Staging {
   static constexpr int kBufferBytes = start_of(C::kStaged);
 
   /// An elastic kernel gets further buffers where its stages leave room.
-  static DEVICE int buffers_of(const Schedule& schedule) { return C::kElastic ? schedule.staging_buffers : C::kStagingBuffers; }
+  static DEVICE int buffers_of(const Schedule& schedule) {
+    return C::kElastic ? schedule.staging_buffers : C::kStagingBuffers;
+  }
   static DEVICE int bytes_of(const Schedule& schedule) { return buffers_of(schedule) * kBufferBytes; }
 
   DEVICE Staging(char* memory, const Schedule& schedule, const ResultMaps<C>& maps, int warpgroup)
-      : memory_(memory + warpgroup * bytes_of(schedule)), maps_(maps), barrier_(1 + warpgroup), buffers_(buffers_of(schedule)) {}
+      : memory_(memory + warpgroup * bytes_of(schedule)),
+        maps_(maps),
+        barrier_(1 + warpgroup),
+        buffers_(buffers_of(schedule)) {}
 
   /// Waits until the buffer for the tile's `subtile`-th subtile is free.
   DEVICE void begin(int subtile) {

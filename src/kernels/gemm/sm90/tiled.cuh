@@ -101,7 +101,8 @@ DEVICE void tiled(const OperandMaps<C>& operands, const Schedule& schedule, cons
   char* const staging_memory = memory + C::kHeaderBytes;
   const ClusterPosition place(schedule.grid, cluster_rank());
   const typename C::Scheduler scheduler{place, shared.scheduler};
-  Pipeline<C> pipeline(shared.pipeline, staging_memory + C::kConsumers * Staging<C>::bytes_of(schedule), schedule, place);
+  Pipeline<C> pipeline(shared.pipeline, staging_memory + C::kConsumers * Staging<C>::bytes_of(schedule), schedule,
+                       place);
   typename C::Scales scales(shared.scales);
   const int warp = warp_index();
 
@@ -130,7 +131,8 @@ DEVICE void tiled(const OperandMaps<C>& operands, const Schedule& schedule, cons
     } else {
       const int thread = threadIdx.x - kConsumerThreads - 32 * C::kProducerWarps;
       Supplier<C> supplier(pipeline, warp - C::kConsumers * 4 - C::kProducerWarps);
-      for (uint32 index = scheduler.first(); is_first(index) || index < scheduler.count(); index += scheduler.stride(), parity ^= 1) {
+      for (uint32 index = scheduler.first(); is_first(index) || index < scheduler.count();
+           index += scheduler.stride(), parity ^= 1) {
         const Work work = is_first(index) ? first : scheduler.work(index);
         scales.supply(arguments, schedule.grid, work, thread, NoPrologue());
         supplier.supply(arguments, work, [&] {

@@ -72,8 +72,9 @@ void limit_kernels(std::vector<TokenRange<Problem>>& ranges, std::size_t most) {
 /// The kernels that a layer uses in M's bucket.
 ///
 /// A tile that suits the top of a bucket may be half empty near its bottom, so each quarter of the larger buckets
-/// chooses for itself, and so do the counts just past its halves, which fit round tiles worst. Where a layer would then need more than eleven, those that gain least are given up. Its twelfth
-/// kernel is for M = 1, whose source has no strides between rows.
+/// chooses for itself, and so do the counts just past its halves, which fit round tiles worst. Where a layer would then
+/// need more than eleven, those that gain least are given up. Its twelfth kernel is for M = 1, whose source has no
+/// strides between rows.
 template <class Problem>
 auto variants_for_bucket(Problem problem) {
   // The four buckets up to kFewTokens have one kernel each. The seven above share as many.

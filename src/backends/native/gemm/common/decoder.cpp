@@ -44,7 +44,8 @@ Answer integer_decoder(const plan::WeightUse& use) {
   if (ir::is_half(activations)) {
     const std::string type = format("Int{}ToHalf<{}, {}>", bits, device_name(activations), is_signed);
     const bool is_symmetric = !zero && !offset && constant_zero == (is_signed ? 0 : 1 << (bits - 1));
-    if (is_symmetric && scale && activations == BF16) return Decoder{.type = type, .scaling = format("SymmetricFactor<{}>", bits), .folds_scale = true};
+    if (is_symmetric && scale && activations == BF16)
+      return Decoder{.type = type, .scaling = format("SymmetricFactor<{}>", bits), .folds_scale = true};
     return scaled(use, {.type = type, .takes_zero = takes_zero});
   }
   if (offset || !takes_zero) return "with FP8 activations the weights can have only a 4-bit zero point, and no offset";

@@ -223,7 +223,8 @@ std::optional<Layout> lay_out(const Problem& problem, const Config& config) {
   if (!shaped || !suits_epilogue(problem, config, layout) || !suits_operands(problem, config, layout))
     return std::nullopt;
   layout.header_bytes = header_bytes(problem, config.widest(), layout, assign_scales(problem, config, layout));
-  if (!assign_registers(problem, config.widest(), layout) || !assign_shared_memory(problem, config, layout)) return std::nullopt;
+  if (!assign_registers(problem, config.widest(), layout) || !assign_shared_memory(problem, config, layout))
+    return std::nullopt;
   if (config.is_elastic() && layout.wgmma_n != config.most_n) return std::nullopt;
   layout.pdl_trigger_steps = pdl_trigger_steps(problem, config, layout);
   layout.prefetch_steps = prefetch_steps(problem, config, layout);
@@ -237,7 +238,9 @@ std::string name_of(const Config& config, const Layout& layout) {
       config.weight_rows(), config.tile_k, config.consumers,
       tiled ? format("transpose={}", config.transposed ? "on" : "off") : format("residents={}", config.blocks_per_sm),
       config.weight_multicast(), config.token_multicast(),
-      tiled ? format("swizzle={}{}", config.raster_group, config.stream_k ? " stream-k" : "") : format("split={}", config.split), layout.stages);
+      tiled ? format("swizzle={}{}", config.raster_group, config.stream_k ? " stream-k" : "")
+            : format("split={}", config.split),
+      layout.stages);
 }
 
 }  // namespace fusemm::native::sm90

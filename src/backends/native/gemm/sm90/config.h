@@ -52,7 +52,9 @@ struct Variant {
   bool operator==(const Variant& other) const { return widest().fields() == other.widest().fields(); }
 
  private:
-  std::tuple<Kind, int, int, int, int, int, bool, bool, int> fields() const { return {kind, consumers, repeats_m, mma_n, tile_k, blocks_per_sm, transposed, has_stream_k, least_n}; }
+  std::tuple<Kind, int, int, int, int, int, bool, bool, int> fields() const {
+    return {kind, consumers, repeats_m, mma_n, tile_k, blocks_per_sm, transposed, has_stream_k, least_n};
+  }
 };
 
 /// A variant with the choices that are made at launch.
@@ -85,14 +87,17 @@ struct Layout {
       buffer_atoms = 0;                             ///< Of block scales (kernels/gemm/sm90/block_scales.cuh).
   int64_t token_clusters = 0, weight_clusters = 0;  ///< That span one batch.
   int64_t k_steps = 0;                              ///< Stages along K.
-  LastWave last_wave;  ///< With stream-K.
+  LastWave last_wave;                               ///< With stream-K.
 };
 
-/// Whether raster groups go down the weights. Neighbours should share the larger operand, for which L2 then sees one request.
+/// Whether raster groups go down the weights. Neighbours should share the larger operand, for which L2 then sees one
+/// request.
 bool goes_down_weights(const Problem& problem);
 
 /// wgmma's widths for integers are coarser.
-inline int elastic_step(const Problem& problem) { return device::kElasticStep * (problem.accumulator == DType::S32 ? 2 : 1); }
+inline int elastic_step(const Problem& problem) {
+  return device::kElasticStep * (problem.accumulator == DType::S32 ? 2 : 1);
+}
 
 int stage_bytes(const Problem& problem, const Variant& variant);
 

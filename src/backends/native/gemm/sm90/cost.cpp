@@ -42,8 +42,10 @@ double throttling(const plan::Target& target) {
 /// A stage of `tiled` on an H100, from the times of its main loops' instructions and of its loads.
 double rough_step_ns(const Problem& problem, const Config& config, const Layout& layout) {
   constexpr double kLoadingRate = 110;
-  const double n = config.mma_n, mmas = config.consumers * config.repeats_m * config.tile_k * problem.token_bytes() / 32.0;
-  const double dense = n * (layout.promoted ? 0.35 : 0.3), mixed = layout.promoted ? 0.36 * n + 8 : std::max(dense, 22.0);
+  const double n = config.mma_n,
+               mmas = config.consumers * config.repeats_m * config.tile_k * problem.token_bytes() / 32.0;
+  const double dense = n * (layout.promoted ? 0.35 : 0.3),
+               mixed = layout.promoted ? 0.36 * n + 8 : std::max(dense, 22.0);
   const double mma = std::max(problem.narrow() != nullptr ? mixed : dense, 0.3 * n * throttling(problem.target));
   return std::max(mmas * mma, layout.stage_bytes / kLoadingRate);
 }
@@ -92,7 +94,10 @@ class Estimate {
         tensor_step_(tensor_step()) {}
 
   double nanoseconds() const {
-    return native::soft_max({sm_time() + fixed_time(), memory_time()}, constants_.outer_softness);
+    // Stream-K takes megabytes of workspace, so it must not win a tie.
+    constexpr double kStreamKHandicap = 1.015;
+    return native::soft_max({sm_time() + fixed_time(), memory_time()}, constants_.outer_softness) *
+           (config_.stream_k ? kStreamKHandicap : 1);
   }
 
  private:
@@ -119,7 +124,8 @@ class Estimate {
   double sm_time() const {
     const double saved_steps = config_.stream_k ? steps_ - layout_.last_wave.steps : 0;
     const double power = blocks_ * steps_ * tensor_step_ / problem_.target.sm_count * constants_.power_per_busy_sm +
-        l2_bytes() * constants_.power_per_l2_byte + (totals_.reread_bytes + helper_reread_bytes()) * constants_.power_per_reread_byte;
+                         l2_bytes() * constants_.power_per_l2_byte +
+                         (totals_.reread_bytes + helper_reread_bytes()) * constants_.power_per_reread_byte;
     const double latency = constants_.load_latency + missed_share() * constants_.miss_latency;
     // An SM's blocks end together, so a later wave fills all its places even if other SMs get none.
     const bool is_crowded = follows_other_kernels();
@@ -178,16 +184,19 @@ class Estimate {
     if (const NarrowWeights* weights = problem_.narrow()) {
       // The instructions for each register that bring its codes together.
       const double gathering = weights->is_packed ? 0 : layout_.reorders_tokens ? 0.4 : 1.5;
-      const double extra = weights->decoder.extra_instructions + gathering - (weights->decoder.folds_scale && !layout_.promoted ? 1 : 0);
+      const double extra =
+          weights->decoder.extra_instructions + gathering - (weights->decoder.folds_scale && !layout_.promoted ? 1 : 0);
       const double decoding = problem_.token_bytes() == 2
                                   ? constants_.half_decoding + config_.mma_n * constants_.half_decoding_per_token
                                   : constants_.fp8_decoding + config_.mma_n * constants_.fp8_decoding_per_token;
       return soft_max({multiplying, config_.consumers * config_.repeats_m * config_.tile_k / 16.0 *
                                         (decoding + extra * constants_.per_decoding_instruction)});
     }
-    const double read_bytes = mmas * 32 * (config_.mma_n + 64.0 * config_.mma_n / std::min(layout_.wgmma_n, config_.mma_n));
+    const double read_bytes =
+        mmas * 32 * (config_.mma_n + 64.0 * config_.mma_n / std::min(layout_.wgmma_n, config_.mma_n));
     return soft_max({multiplying + mmas * config_.mma_n * promotion_per_row(),
-                     read_bytes * constants_.mma_per_read_byte + (layout_.weight_bytes + token_bytes_) * constants_.per_written_byte});
+                     read_bytes * constants_.mma_per_read_byte +
+                         (layout_.weight_bytes + token_bytes_) * constants_.per_written_byte});
   }
 
   /// What one stage takes a warpgroup that has the SM to itself.
@@ -206,8 +215,7 @@ class Estimate {
       return tokens * config_.mma_m() * constants_.reduction_per_element + (config_.split - 1) * constants_.per_split;
     }
     const double scattering = config_.transposed && problem_.narrow() == nullptr ? constants_.scattered_per_element : 0;
-    const int64_t subtiles =
-        ceil_div(config_.repeats_m * config_.mma_n / problem_.part_count(), layout_.subtile);
+    const int64_t subtiles = ceil_div(config_.repeats_m * config_.mma_n / problem_.part_count(), layout_.subtile);
     return constants_.tile_overhead + static_cast<double>(subtiles) * constants_.per_subtile +
            tokens * layout_.columns * (problem_.result_bytes * constants_.staged_per_byte + scattering);
   }
@@ -227,7 +235,8 @@ class Estimate {
     const double in_flight = loading_blocks * pipeline_steps_ * layout_.weight_bytes * missed_share();
     const double reads = totals_.matmuls * (1 + short_runs + constants_.starving_bytes / in_flight) +
                          totals_.rereading_matmuls * constants_.reread_penalty;
-    const double bytes = reads * n * problem_.part_count() * weight_row_bytes(problem_) + totals_.reread_bytes + helper_reread_bytes() +
+    const double bytes = reads * n * problem_.part_count() * weight_row_bytes(problem_) + totals_.reread_bytes +
+                         helper_reread_bytes() +
                          totals_.tokens * (k * problem_.token_bytes() + n * problem_.result_bytes);
     const double bridge = blocks_ * (preloaded_steps() + prefetched_steps()) * layout_.weight_bytes;
     const double time = memory_ns(bytes) + constants_.memory_pause * std::exp(-bridge / constants_.bridging_bytes) +
@@ -264,7 +273,8 @@ PartialSumCosts partial_sum_costs(const Problem& problem, const Config& config, 
   // Nanoseconds, and bytes in each. They are not fitted, since that would move the splits that were timed.
   constexpr double kSending = 300, kWritingRate = 60, kTransit = 600, kReadingRate = 80, kAddingRate = 120;
   const double step = rough_step_ns(problem, config, layout), bytes = config.partial_sum_bytes();
-  return {(kSending + bytes / kWritingRate) / step, (kTransit + bytes / kReadingRate) / step, bytes / kAddingRate / step};
+  return {(kSending + bytes / kWritingRate) / step, (kTransit + bytes / kReadingRate) / step,
+          bytes / kAddingRate / step};
 }
 
 LastWave last_wave(const Problem& problem, const Config& config, const Layout& layout) {

@@ -164,7 +164,7 @@ device::TileGrid grid_of(const Problem& problem, const Config& config, const Lay
                               goes_down_weights(problem)),
           .cluster_tokens = divisor(int64_t{config.tokens()} * config.weight_multicast()),
           .strips = divisor(layout.weight_clusters),
- .tile_tokens = config.tokens()};
+          .tile_tokens = config.tokens()};
 }
 
 std::vector<Box> result_boxes(const Problem& problem, const Variant& variant, const Layout& layout) {
@@ -217,7 +217,7 @@ class Launch {
                  .stages = layout.stages,
                  .stage_bytes = static_cast<int>(a.stage_bytes + b.stage_bytes),
                  .stage_pitch = layout.stage_bytes,
- .staging_buffers = layout.staging_buffers,
+                 .staging_buffers = layout.staging_buffers,
                  .grid = grid_of(problem, config, layout),
                  .reduction_offset = layout.reduction_offset,
                  .pdl_trigger_steps = layout.pdl_trigger_steps,

@@ -33,7 +33,9 @@ Variant transposed(const Problem& problem, Kind kind, int consumers, int tokens,
 std::vector<Variant> elastic_variants(const Problem& problem) {
   if (problem.expert_rows || problem.has_block_scales() || problem.tokens.mn_major) return {};
   const auto elastic = [&](int repeats, int least, int most) {
-    return Variant{Kind::Tiled, 2, repeats, most, kLineBytes / problem.token_bytes(), 1, true, !problem.batch_invariant, least, most};
+    return Variant{
+        Kind::Tiled, 2,   repeats, most, kLineBytes / problem.token_bytes(), 1, true, !problem.batch_invariant,
+        least,       most};
   };
   // Partial sums take registers.
   if (problem.precise) return {elastic(1, 96, 200), elastic(2, 80, 128)};
@@ -158,7 +160,8 @@ void add_stream_k_variants(const Problem& problem, std::vector<Variant>& variant
   if (problem.expert_rows || problem.batch_invariant) return;
   for (std::size_t i = 0, count = variants.size(); i < count; ++i) {
     const Variant variant = variants[i];
-    if (variant.kind == Kind::Tiled && !variant.has_stream_k && variant.consumers > 1 && variant.tokens() >= 64 && variant.mma_n % 32 == 0)
+    if (variant.kind == Kind::Tiled && !variant.has_stream_k && variant.consumers > 1 && variant.tokens() >= 64 &&
+        variant.mma_n % 32 == 0)
       variants.emplace_back(variant).has_stream_k = true;
   }
 }
@@ -218,7 +221,8 @@ void add_options(const Problem& problem, const Variant& variant, std::vector<Opt
 
 std::vector<Variant> variants_of(const Problem& problem) {
   const int64_t bucket = plan::bucket_of(problem.m);
-  std::vector<Variant> variants = problem.narrow() != nullptr ? mixed_input_variants(problem, bucket) : dense_variants(problem, bucket);
+  std::vector<Variant> variants =
+      problem.narrow() != nullptr ? mixed_input_variants(problem, bucket) : dense_variants(problem, bucket);
   add_stream_k_variants(problem, variants);
   return variants;
 }
@@ -251,7 +255,9 @@ std::optional<Option> option_named(const Problem& problem, std::string_view name
   for (Variant variant : variants_of(problem)) {
     if (variant.is_elastic()) {
       read_option(name, "tiled ", variant.mma_n);
-      if (variant.mma_n < variant.least_n || variant.mma_n > variant.most_n || variant.mma_n % elastic_step(problem) != 0) continue;
+      if (variant.mma_n < variant.least_n || variant.mma_n > variant.most_n ||
+          variant.mma_n % elastic_step(problem) != 0)
+        continue;
     }
     std::vector<Option> options;
     add_options(problem, variant, options);

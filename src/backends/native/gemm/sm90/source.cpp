@@ -21,12 +21,12 @@ std::string mma(std::string_view name, const Problem& problem, const MmaOperands
   const DType b = operands.b->data.dtype;
   const DType decoded = ir::is_fp8(b) ? DType::E4M3 : b;
   return wgmma_struct(name, {.n = wgmma_n,
-                              .a = operands.a != nullptr ? operands.a->data.dtype : decoded,
-                              .b = b,
-                              .accumulator = problem.accumulator,
-                              .a_in_registers = operands.a == nullptr,
-                              .a_is_mn_major = operands.a != nullptr && operands.a->mn_major,
-                              .b_is_mn_major = operands.b->mn_major});
+                             .a = operands.a != nullptr ? operands.a->data.dtype : decoded,
+                             .b = b,
+                             .accumulator = problem.accumulator,
+                             .a_in_registers = operands.a == nullptr,
+                             .a_is_mn_major = operands.a != nullptr && operands.a->mn_major,
+                             .b_is_mn_major = operands.b->mn_major});
 }
 
 /// `Mma` is the widest instruction, and `with_mma` passes on that of a launch's width.
@@ -72,7 +72,8 @@ std::string staging(const Problem& problem, const Variant& variant, const Layout
       "static DEVICE constexpr int staged_element_bytes(int n) {{ return {}1; }}\n"
       "static DEVICE char* staged_address(const Arguments& p, int n, int batch, int row, int column) {{\n"
       "{}  return nullptr;\n}}\n",
-      layout.subtile, variant.is_elastic() ? kElasticBuffers : layout.staging_buffers, problem.staged.size(), sizes, addresses);
+      layout.subtile, variant.is_elastic() ? kElasticBuffers : layout.staging_buffers, problem.staged.size(), sizes,
+      addresses);
 }
 
 std::string scale_source(std::string_view operand, const BlockScales& scales, int granularity,
@@ -99,11 +100,14 @@ std::string scales(const Problem& problem, const Variant& variant, const Layout&
 
 std::string scheduler(const Problem& problem, const Variant& variant) {
   const std::string_view grouped = variant.kind == Kind::Tiled ? "Grouped" : "Strip";
-  const Scheduling how{.scheduler = problem.expert_rows ? grouped : variant.has_stream_k ? "StreamK" : "Dense",
+  const Scheduling how{.scheduler = problem.expert_rows    ? grouped
+                                    : variant.has_stream_k ? "StreamK"
+                                                           : "Dense",
                        .is_elastic = variant.is_elastic(),
                        .goes_down_b = variant.transposed && !goes_down_weights(problem),
                        .unit_steps = problem.batch_invariant ? kInvariantUnitK / variant.tile_k : 1};
-  return format("static constexpr bool kStreamK = {};\n", variant.has_stream_k) + scheduler_source(problem.expert_rows, how);
+  return format("static constexpr bool kStreamK = {};\n", variant.has_stream_k) +
+         scheduler_source(problem.expert_rows, how);
 }
 
 std::string configuration(const Problem& problem, const Variant& variant, const Layout& layout) {
@@ -114,7 +118,7 @@ std::string configuration(const Problem& problem, const Variant& variant, const 
       "static constexpr bool kTransposed = {}, kPromoted = {}, kSplitsK = {};\n",
       variant.consumers, variant.repeats_m, variant.mma_m(), variant.mma_n, layout.wgmma_n, variant.tile_k,
       layout.producer_registers, layout.consumer_registers, layout.header_bytes, stage_bytes(problem, variant),
- stage_bytes(problem, variant.is_elastic() ? variant.with_n(variant.least_n) : variant), variant.transposed,
+      stage_bytes(problem, variant.is_elastic() ? variant.with_n(variant.least_n) : variant), variant.transposed,
       layout.promoted, variant.kind == Kind::Streamed);
   text +=
       format("static constexpr int kProducerWarps = {}, kVectorThreads = {};\nstatic constexpr bool kCombines = {};\n",
