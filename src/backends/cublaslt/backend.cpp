@@ -25,11 +25,11 @@ plan::Slowdown slowdown_of(const Call& call) {
 
 /// With fewer tiles than SMs, an H100 took up to 1.7 times as long for one M as for the next. This is about the mean.
 double underfill_of(const plan::Request& request) {
-  constexpr int64_t kTile = 128;
+  constexpr int64_t kTile = 128, kFewRows = 16;
   const auto& matmul = std::get<plan::Matmul>(request.step.work);
   const double tiles = static_cast<double>(matmul.batch) * static_cast<double>(ceil_div(matmul.m, kTile)) *
                        static_cast<double>(ceil_div(matmul.n, kTile));
-  return tiles < request.target.sm_count ? 1.3 : 1;
+  return matmul.m > kFewRows && tiles < request.target.sm_count ? 1.3 : 1;
 }
 
 /// Where no kernel has the epilogue, a second one applies it to the stored result. An H100 did so for a residual, a
@@ -66,9 +66,7 @@ plan::Offer offer(const plan::Request& request) {
   if (const char* fault = fault_of(call)) return plan::Offer::refuse_epilogue(fault);
 
   const int64_t scratch_bytes = plan::library_scratch_bytes(std::get<plan::Matmul>(request.step.work));
-  plan::Slowdown slowdown = slowdown_of(call);
-  slowdown.compute *= underfill_of(request);
-  const double us = plan::library_time_us(request, slowdown);
+  const double us = plan::library_time_us(request, slowdown_of(call)) * underfill_of(request);
   plan::Offer offer;
   for (int rank = 0; rank < kHeuristics; ++rank) {
     offer.candidates.push_back({.kernel = format("cublasLtMatmul {} heuristic={}", describe(call), rank),

@@ -122,7 +122,6 @@ DEVICE void tiled(const OperandMaps<C>& operands, const Schedule& schedule, cons
   publish_barriers(place.multicast_blocks() * place.split());
   C::Scheduler::build(shared.scheduler, schedule.grid, arguments);
 
-  const auto is_first = [](uint32 index) { return C::kExperts == 0 && index == cluster_index(); };
   uint32 parity = 0;
   if (warp >= C::kConsumers * 4) {
     shrink_registers<C::kProducerRegisters>();
@@ -131,16 +130,16 @@ DEVICE void tiled(const OperandMaps<C>& operands, const Schedule& schedule, cons
     } else {
       const int thread = threadIdx.x - kConsumerThreads - 32 * C::kProducerWarps;
       Supplier<C> supplier(pipeline, warp - C::kConsumers * 4 - C::kProducerWarps);
-      for (uint32 index = scheduler.first(); is_first(index) || index < scheduler.count();
-           index += scheduler.stride(), parity ^= 1) {
-        const Work work = is_first(index) ? first : scheduler.work(index);
+      Work work = first;
+      for (uint32 index = scheduler.first(); index < scheduler.count(); index += scheduler.stride(), parity ^= 1) {
+        if (C::kExperts > 0 || index != scheduler.first()) work = scheduler.work(index);
         scales.supply(arguments, schedule.grid, work, thread, NoPrologue());
         supplier.supply(arguments, work, [&] {
           pdl_wait();
           shared.vectors_used.wait(parity ^ 1);
           if (thread == 0) shared.tile = work.tile.of_result<C>();
           if constexpr (C::kStreamK) {
-            if (thread == 0 && !is_first(index)) PartialSums<C>(schedule, shared.partials).announce();
+            if (thread == 0 && index != scheduler.first()) PartialSums<C>(schedule, shared.partials).announce();
             if (thread == 0) shared.partials = scheduler.partials(index);
           }
           shared.vectors.fill(arguments, work.tile.of_result<C>(), thread, C::kVectorThreads);

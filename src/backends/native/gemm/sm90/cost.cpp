@@ -117,12 +117,12 @@ class Estimate {
   /// Of a block's loads of weights, those that come from the GPU's memory. Other blocks bring the rest into L2.
   double missed_share() const { return totals_.matmuls / totals_.token_tiles; }
 
+  double saved_steps() const { return config_.stream_k ? steps_ - layout_.last_wave.steps : 0; }
   double preloaded_steps() const { return early_ * pipeline_steps_; }
   double prefetched_steps() const { return std::min<double>(layout_.prefetch_steps, steps_ - pipeline_steps_); }
   double memory_ns(double bytes) const { return bytes / problem_.target.bytes_per_us * 1e3; }
 
   double sm_time() const {
-    const double saved_steps = config_.stream_k ? steps_ - layout_.last_wave.steps : 0;
     const double power = blocks_ * steps_ * tensor_step_ / problem_.target.sm_count * constants_.power_per_busy_sm +
                          l2_bytes() * constants_.power_per_l2_byte +
                          (totals_.reread_bytes + helper_reread_bytes()) * constants_.power_per_reread_byte;
@@ -131,9 +131,9 @@ class Estimate {
     const bool is_crowded = follows_other_kernels();
     const double most_blocks = waves_ > 1 || is_crowded ? waves_ * config_.blocks_per_sm : rounds_;
     const bool is_mostly_preloaded = 2 * preloaded_steps() >= steps_;
-    const double loads = (is_crowded && !is_mostly_preloaded ? most_blocks : rounds_) * steps_ - saved_steps;
-    const double serial_steps = waves_ * steps_ - saved_steps;
-    return soft_max({(most_blocks * steps_ - saved_steps) * tensor_step_ + power,
+    const double loads = (is_crowded && !is_mostly_preloaded ? most_blocks : rounds_) * steps_ - saved_steps();
+    const double serial_steps = waves_ * steps_ - saved_steps();
+    return soft_max({(most_blocks * steps_ - saved_steps()) * tensor_step_ + power,
                      loads * (layout_.weight_bytes + token_bytes_) / constants_.sm_bytes_per_ns,
                      serial_steps * warpgroup_step(),
                      (serial_steps - preloaded_steps() - prefetched_steps()) * latency / (layout_.stages - 1)});
@@ -240,7 +240,7 @@ class Estimate {
                          totals_.tokens * (k * problem_.token_bytes() + n * problem_.result_bytes);
     const double bridge = blocks_ * (preloaded_steps() + prefetched_steps()) * layout_.weight_bytes;
     const double time = memory_ns(bytes) + constants_.memory_pause * std::exp(-bridge / constants_.bridging_bytes) +
-                        constants_.stalled_share * waves_ * tile_end() + constants_.tail_share * steps_ * tensor_step_;
+                        constants_.stalled_share * waves_ * tile_end() + constants_.tail_share * (steps_ - saved_steps()) * tensor_step_;
     const double empty_places = is_persistent() || rounds_ == 1 ? 0 : rounds_ * sms_ / blocks_ - 1;
     // Split blocks that start late fill their pipelines just while the prologue needs the memory.
     constexpr double kLateBlocksNs = 2000;
