@@ -336,6 +336,14 @@ std::vector<Sample> forced_layers(const std::string& target) {
   layers.push_back(Layer{.n = 4352}.at(2304));  // Its tiles take several rounds.
   std::vector<Sample> samples;
   for (const Sample& layer : layers) samples = ir::concatenated(std::move(samples), on_each_kernel(layer, target));
+  // A row must keep its parts of K when the tiles after it are gone.
+  for (const char* kernel : {"tiled 128x128x64 warpgroups=2 transpose=off cluster=2x1 swizzle=16 stream-k",
+                             "tiled 136x128x64 warpgroups=2 transpose=on cluster=1x1 swizzle=16 stream-k"}) {
+    Sample& sample = samples.emplace_back("a long K");
+    const Value x = sample.graph.parameter({BF16, {768, 4096}});
+    sample.graph.output(dense(x, Layer::constant(sample, BF16, {256, 4096})));
+    sample.options.kernel = kernel;
+  }
   return samples;
 }
 

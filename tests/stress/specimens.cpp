@@ -33,7 +33,8 @@ Specimen stream_k(const std::string& name, const Layer& layer) {
   return {"tiled_stream_k_" + name, [=](Size size) {
             const Layer sized = size == Size::Tiny ? layer.sized(150, 256, 4096) : layer.sized(1100, 4352, 4096);
             for (const plan::Candidate& each : gemm_test::offer_for(sized, target()).candidates) {
-              if (each.kernel.find("stream-k") != std::string::npos) return case_of(sized, each.kernel);
+              if (each.kernel.find("stream-k") != std::string::npos && each.scratch_bytes > 0)
+                return case_of(sized, each.kernel);
             }
             fail("stream-K is not on offer for {}", sized.description());
           }};
@@ -141,6 +142,12 @@ std::vector<std::pair<std::string, Layer>> tuned_layers() {
 
 void to_bf16(Graph& graph, const Value& accumulators) { graph.output(convert(accumulators, BF16)); }
 
+// Its tiles end within a subtile, and it has a maximum that their further rows must not reach.
+test::Case elastic(Size size) {
+  const Layer layer = fp8_layer().with(gemm_test::heavy);
+  return case_of(size == Size::Tiny ? layer.sized(250, 264, 1024) : layer.sized(1000, 4352, 512), "tiled 104x128x128");
+}
+
 // So many tokens are promoted in pieces.
 test::Case wide_int4_fp8(Size size) {
   const Layer layer{.b = S4, .epilogue = gemm_test::scaled};
@@ -195,6 +202,7 @@ std::vector<Specimen> specimens() {
       grouped("tiled", "gathered", {.format = Format::Fp8Block, .tokens = 50}),
       grouped("streamed", "gathered", {.format = Format::Int4, .tokens = 50}),
       grouped("streamed", "masked", {.format = Format::Mxfp4, .masked = true}),
+      {"tiled_elastic", elastic},
       {"tiled_pieces", wide_int4_fp8},
       {"tiled_busy_experts", busy_experts},
       {"streamed_routed", [](Size size) { return routed_layer("streamed", size); }},

@@ -43,7 +43,7 @@ const std::vector<Group> kGroups{
       {"prologue", "<prologue::Map>"},
       {"combine", "<combine::Map>"},
       {"sections", "kRearranges = true"}}},
-    {{"tiled"}, {{"stream-k", " stream-k "}, {"pieces", "kMmaN = 256, kWgmmaN = 64"}}},
+    {{"tiled"}, {{"stream-k", " stream-k "}, {"elastic", "kElastic = true"}, {"pieces", "kMmaN = 256, kWgmmaN = 64"}}},
     {{"streamed"}, {{"words", "KMajorByWords<"}}},
     {{"route"}, {{"top-k", "TopKStage<"}, {"sort", "SortStage<"}, {"maps", "MapStage<"}}},
     {{"attention"},

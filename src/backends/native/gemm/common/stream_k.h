@@ -14,14 +14,14 @@ struct PartialSumCosts {
 };
 
 struct LastWave {
-  device::StreamK plan;  ///< With no helpers where sharing gains nothing.
-  double steps = 0;      ///< How long the wave lasts.
+  device::StreamK plan{};  ///< With no helpers where sharing gains nothing.
+  double steps = 0;        ///< How long the wave lasts.
 };
 
 /// For tiles that are not shared.
 device::StreamK whole_tiles(int64_t tiles);
 
-/// The quickest way to share the last wave among `clusters`. It takes well under a microsecond, so a launch can ask.
+/// The quickest way to share the last wave among `clusters`.
 LastWave share_last_wave(int64_t tiles, int64_t clusters, int64_t k_steps, const PartialSumCosts& costs);
 
 }  // namespace fusemm::native

@@ -50,6 +50,14 @@ double rough_step_ns(const Problem& problem, const Config& config, const Layout&
   return std::max(mmas * mma, layout.stage_bytes / kLoadingRate);
 }
 
+PartialSumCosts partial_sum_costs(const Problem& problem, const Config& config, const Layout& layout) {
+  // Nanoseconds, and bytes in each. They are not fitted, since that would move the splits that were timed.
+  constexpr double kSending = 300, kWritingRate = 60, kTransit = 600, kReadingRate = 80, kAddingRate = 120;
+  const double step = rough_step_ns(problem, config, layout), bytes = config.partial_sum_bytes();
+  return {(kSending + bytes / kWritingRate) / step, (kTransit + bytes / kReadingRate) / step,
+          bytes / kAddingRate / step};
+}
+
 /// What a load comes to with one option.
 struct Totals {
   double matmuls = 0, tokens = 0, token_tiles = 0, token_clusters = 0;
@@ -240,7 +248,8 @@ class Estimate {
                          totals_.tokens * (k * problem_.token_bytes() + n * problem_.result_bytes);
     const double bridge = blocks_ * (preloaded_steps() + prefetched_steps()) * layout_.weight_bytes;
     const double time = memory_ns(bytes) + constants_.memory_pause * std::exp(-bridge / constants_.bridging_bytes) +
-                        constants_.stalled_share * waves_ * tile_end() + constants_.tail_share * (steps_ - saved_steps()) * tensor_step_;
+                        constants_.stalled_share * waves_ * tile_end() +
+                        constants_.tail_share * (steps_ - saved_steps()) * tensor_step_;
     const double empty_places = is_persistent() || rounds_ == 1 ? 0 : rounds_ * sms_ / blocks_ - 1;
     // Split blocks that start late fill their pipelines just while the prologue needs the memory.
     constexpr double kLateBlocksNs = 2000;
@@ -267,14 +276,6 @@ class Estimate {
 double reread_bytes(const Problem& problem, const Config& config, const Layout& layout) {
   return reread_bytes(problem, config, layout,
                       (problem.expert_rows ? skewed_load(problem) : even_load(problem)).front());
-}
-
-PartialSumCosts partial_sum_costs(const Problem& problem, const Config& config, const Layout& layout) {
-  // Nanoseconds, and bytes in each. They are not fitted, since that would move the splits that were timed.
-  constexpr double kSending = 300, kWritingRate = 60, kTransit = 600, kReadingRate = 80, kAddingRate = 120;
-  const double step = rough_step_ns(problem, config, layout), bytes = config.partial_sum_bytes();
-  return {(kSending + bytes / kWritingRate) / step, (kTransit + bytes / kReadingRate) / step,
-          bytes / kAddingRate / step};
 }
 
 LastWave last_wave(const Problem& problem, const Config& config, const Layout& layout) {

@@ -64,9 +64,7 @@ const GpuModel& gpu_model(const plan::Target& target);
 /// The bytes that the order of tiles has the GPU's memory deliver more than once.
 double reread_bytes(const Problem& problem, const Config& config, const Layout& layout);
 
-PartialSumCosts partial_sum_costs(const Problem& problem, const Config& config, const Layout& layout);
-
-/// For a dense matmul on `tiled`, with stream-K.
+/// How stream-K shares out a dense matmul on `tiled`.
 LastWave last_wave(const Problem& problem, const Config& config, const Layout& layout);
 
 /// The time of one launch in a chain of such launches.

@@ -153,6 +153,7 @@ device::Raster raster_of(const Config& config, const Layout& layout, int64_t til
 }
 
 device::TileGrid grid_of(const Problem& problem, const Config& config, const Layout& layout) {
+  const int64_t tiles = layout.weight_clusters * problem.most_token_tiles(layout.token_clusters);
   return {.k_steps = static_cast<int>(layout.k_steps),
           .scale_blocks = static_cast<int>(ceil_div(problem.k, kScaleK)),
           .tokens = static_cast<int>(problem.m),
@@ -160,11 +161,11 @@ device::TileGrid grid_of(const Problem& problem, const Config& config, const Lay
           .multicast_blocks = divisor(int64_t{config.cluster_m} * config.cluster_n),
           .cluster_m = divisor(config.cluster_m),
           .cluster_n = config.cluster_n,
-          .raster = raster_of(config, layout, layout.weight_clusters * problem.most_token_tiles(layout.token_clusters),
-                              goes_down_weights(problem)),
+          .raster = raster_of(config, layout, tiles, goes_down_weights(problem)),
           .cluster_tokens = divisor(int64_t{config.tokens()} * config.weight_multicast()),
           .strips = divisor(layout.weight_clusters),
-          .tile_tokens = config.tokens()};
+          .tile_tokens = config.tokens(),
+          .stream_k = config.stream_k ? layout.last_wave.plan : whole_tiles(tiles)};
 }
 
 std::vector<Box> result_boxes(const Problem& problem, const Variant& variant, const Layout& layout) {
@@ -205,7 +206,6 @@ class Launch {
         arguments_((tiled_ ? problem.staged_epilogue : problem.direct_epilogue).arguments),
         guests_(problem, config.consumers),
         planned_clusters_(problem.target.sm_count / config.cluster_size()),
-        partial_sum_costs_(partial_sum_costs(problem, config, layout)),
         arrivals_(problem.state_bytes()) {
     Loader a = token_loader(problem, config);
     Loader b = weight_loader(problem, config, layout);
@@ -231,7 +231,7 @@ class Launch {
     shape_.grid[0] = tiles * shape_.cluster;
     resident_ = kernel_.max_active_clusters(shape_);
     // With experts, only the device knows how many tiles there are.
-    set_clusters(problem.expert_rows ? std::min(tiles, resident_) : share_out(schedule_.grid), schedule_, shape_);
+    set_clusters(problem.expert_rows ? std::min(tiles, resident_) : clusters_for(tiles), schedule_, shape_);
     schedule_.prefetch_cycles = prefetch_cycles(problem, layout, int64_t{std::min(tiles, resident_)} * shape_.cluster);
   }
 
@@ -256,12 +256,9 @@ class Launch {
   }
 
  private:
-  /// Returns the clusters that it takes.
-  unsigned share_out(device::TileGrid& grid) const {
-    const unsigned tiles = grid.raster.tiles, clusters = std::min(resident_, planned_clusters_);
-    const device::StreamK& plan = grid.stream_k =
-        config_.stream_k ? share_last_wave(tiles, clusters, grid.k_steps, partial_sum_costs_).plan : whole_tiles(tiles);
-    if (plan.helpers > 0) return plan.whole_tiles > 0 ? clusters : plan.helpers + plan.shared_tiles;
+  unsigned clusters_for(unsigned tiles) const {
+    const device::StreamK& plan = schedule_.grid.stream_k;
+    if (plan.helpers > 0) return plan.whole_tiles > 0 ? planned_clusters_ : plan.helpers + plan.shared_tiles;
     return tiled_ ? device::fewest_clusters(tiles, resident_) : tiles;
   }
 
@@ -272,12 +269,15 @@ class Launch {
 
   /// Makes them what this configuration would have for a matmul of so many rows.
   void cut_to(int64_t rows, device::Schedule& schedule, cuda::LaunchShape& shape) const {
+    (config_.transposed ? schedule.b : schedule.a).rows = schedule.grid.tokens = static_cast<int>(rows);
+    // Another split of the last wave would give other bits than a whole run does.
+    if (schedule.grid.stream_k.helpers > 0) return;
     Layout layout = layout_;
     layout.token_clusters = ceil_div(rows, schedule.grid.cluster_tokens.value);
-    (config_.transposed ? schedule.b : schedule.a).rows = schedule.grid.tokens = static_cast<int>(rows);
-    schedule.grid.raster =
-        raster_of(config_, layout, layout.token_clusters * layout.weight_clusters, goes_down_weights_);
-    set_clusters(share_out(schedule.grid), schedule, shape);
+    const int64_t tiles = layout.token_clusters * layout.weight_clusters;
+    schedule.grid.raster = raster_of(config_, layout, tiles, goes_down_weights_);
+    schedule.grid.stream_k = whole_tiles(tiles);
+    set_clusters(clusters_for(tiles), schedule, shape);
   }
 
   cuda::Kernel kernel_;
@@ -286,9 +286,8 @@ class Launch {
   bool tiled_, goes_down_weights_;
   ArgumentList arguments_;
   GuestLaunch guests_;
-  unsigned planned_clusters_;  // For which the workspace has partial sums.
-  PartialSumCosts partial_sum_costs_;
-  int64_t arrivals_;  // Where stream-K's counters start in the state.
+  unsigned planned_clusters_;  // Among which stream-K shares its tiles.
+  int64_t arrivals_;           // Where stream-K's counters start in the state.
   cuda::LaunchShape shape_;
   unsigned resident_ = 0;  // The clusters that run at once.
   device::Schedule schedule_{};

@@ -193,8 +193,8 @@ std::vector<Config> configs_of(const Problem& problem, const Variant& variant) {
 
 Option rated(const Problem& problem, const Config& config, Layout layout) {
   if (config.stream_k) layout.last_wave = last_wave(problem, config, layout);
-  // A launch with fewer rows shares out another wave, so there is room for any.
-  const int64_t slots = config.stream_k ? problem.target.sm_count : 0;
+  const device::StreamK& plan = layout.last_wave.plan;
+  const int64_t slots = int64_t{plan.helpers + plan.shared_tiles} * config.cluster_size();
   return {config, layout, estimate_us(problem, config, layout), slots * config.partial_sum_bytes(), slots * 4};
 }
 
