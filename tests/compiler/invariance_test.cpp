@@ -51,6 +51,26 @@ TEST(BatchInvariance, MmaKeepsItsStagesAndTeamsAlongK) {
   EXPECT_THAT(kernels, testing::Each(testing::MatchesRegex("mma .*x64 warps=.x.x4 residents=. split=1 .*")));
 }
 
+TEST(BatchInvariance, HopperKeepsItsSplitOfK) {
+  EXPECT_THAT(kernels_of(14336, {.target = "sm_90"}), testing::Each(HasSubstr(" split=2 ")));
+}
+
+/// `tiled` would add a head's squares in another order, and so would a map.
+TEST(BatchInvariance, ANormOfHeadsStaysInTheEpilogueOfStreamed) {
+  using enum DType;
+  for (const int64_t head : {128, 256}) {
+    for (const int64_t m : {8, 64, 2048}) {
+      constexpr int64_t kN = 12288, kK = 1024;
+      Graph graph;
+      const QuantizedValue x{graph.parameter({E4M3, {m, kK}}), graph.parameter({F32, {m, 1}})};
+      const QuantizedWeights weights{graph.parameter({S4, {kN, kK}}), graph.parameter({BF16, {kN, kK / 128}})};
+      graph.output(rms_norm(reshape(fusemm::linear(x, weights, {.result_type = F32}), {m, kN / head, head})));
+      const auto steps = explain(graph, {.target = "sm_90", .constants = {2, 3}, .batch_invariant = true}).steps;
+      EXPECT_THAT(steps.back().kernel, testing::StartsWith("streamed")) << m << " tokens, heads of " << head;
+    }
+  }
+}
+
 TEST(BatchInvariance, AttentionKeepsItsTile) {
   for (const int64_t group : {4, 32}) {
     std::set<std::string> tiles;

@@ -90,6 +90,21 @@ TEST(HopperOffer, NoCandidatesNameStartsAnother) {
   }
 }
 
+TEST(HopperOffer, FindsTransposedTilesOfEveryRoundWidthByName) {
+  for (const Layer& layer : {Layer{}, Layer{.a = BF16, .b = BF16, .gating = Gating::Stacked}}) {
+    const plan::Offer offer = offer_for(layer.sized(2048, 4096, 4096));
+    for (const int tokens : {64, 128, 192}) {
+      const std::string name = format("tiled {}x{}x", tokens, layer.gating == Gating::None ? 128 : 256);
+      EXPECT_TRUE(offer.unlisted(name +
+                                 (layer.a == BF16 ? "64"
+                                  : tokens == 64  ? "256"
+                                                  : "128") +
+                                 " warpgroups=2 transpose=on"))
+          << name;
+    }
+  }
+}
+
 TEST(HopperOffer, RefusesOtherTypesAndSizes) {
   const Layer fp8{.m = 16, .n = 64, .k = 128};
   EXPECT_EQ(refusal_of(fp8), "accepted");

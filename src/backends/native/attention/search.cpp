@@ -157,8 +157,11 @@ std::vector<Config> tiles_for_any_batch(Task task) {
 Config for_pieces(const Task& task, Config config) {
   constexpr int kEnoughStages = 4;
   const int together = residents(task, config);
-  for (Config longer = config; ++longer.stages <= kEnoughStages; config = longer) {
+  while (config.stages < kEnoughStages) {
+    Config longer = config;
+    ++longer.stages;
     if (shared_bytes(task, longer) > task.target.shared_bytes_for(together)) break;
+    config = longer;
   }
   config.blocks = static_cast<int>(std::min(pieces_of(task, config).room, int64_t{together} * task.target.sm_count));
   return config;

@@ -69,7 +69,9 @@ class Generator {
     text += apply();
     text += prefetch();
     text += maxima_.members(emitter_);
-    return {text, bytes_of(row_values_), bytes_of(column_values_), maxima_.state_bytes(), reach, rearranges};
+    const bool has_block_sums = std::ranges::any_of(blocks_, [&](auto id) { return emitter_[id].op == ir::Op::Add; });
+    return {text,       bytes_of(row_values_), bytes_of(column_values_), maxima_.state_bytes(), reach,
+            rearranges, has_block_sums};
   }
 
  private:

@@ -14,6 +14,7 @@ struct EpilogueCode {
   int64_t state_bytes = 0;
   int reach = 0;  ///< These two are as in plan/features.h.
   bool rearranges = false;
+  bool has_block_sums = false;
 };
 
 /// `staged` lists the stores, by position, whose results the kernel collects in shared memory instead.

@@ -48,7 +48,7 @@ class StageDecoder {
     if constexpr (kHasTable) read_tables(arguments);
   }
 
-  /// Calls `rescale_sums(factor)` after scales that are out of the usual range.
+  /// Scales out of the usual range make it drop its gain, if `rescale_sums(factor)` says that the sums so far follow.
   DEVICE void decode(Batch& batch, int first_k, auto rescale_sums) {
     UNROLL
     for (int repeat = 0; repeat < C::kRepeatsM; ++repeat) {
@@ -74,9 +74,8 @@ class StageDecoder {
     }
     if constexpr (kScalesMasked) {
       if (__builtin_expect(__any_sync(kAllLanes, misfit_ != 0), 0)) {
-        rescale_sums(sum_factor_);
-        sum_factor_ = 1;
-        decode_without_gain(batch, first_k);
+        if (rescale_sums(sum_factor_)) sum_factor_ = 1;
+        decode_in_two_steps(batch, first_k);
       }
     }
   }
@@ -102,7 +101,8 @@ class StageDecoder {
     }
   }
 
-  DEVICE void decode_without_gain(Batch& batch, int first_k) const {
+  DEVICE void decode_in_two_steps(Batch& batch, int first_k) const {
+    const float gain_left = sum_factor_ == 1 ? 1 : Scaling::kGain;
     Decoder decoder;
     decoder.set_zero(Weights::kConstantZero);
     UNROLL
@@ -110,7 +110,8 @@ class StageDecoder {
       const int r = i % kRegistersPerWord, w = i / kRegistersPerWord % (BatchK / kWordK);
       const int repeat = i / kRegistersPerWord / (BatchK / kWordK), k = first_k + w * kWordK;
       const WordSide at = codes_.word(unit_at(repeat, k / kUnitK), k % kUnitK / kWordK, r % 2);
-      const auto scaling = OneFactor<Activation>::of(scales_at(repeat, own_k<Scale>(k)), inverse_gain(repeat));
+      const auto scaling =
+          OneFactor<Activation>::of(scales_at(repeat, own_k<Scale>(k)), inverse_gain(repeat) * gain_left);
       batch[repeat][w / kWordsPerMma][w % kWordsPerMma * 2 + r] =
           scaling.apply(decoder.decode(at.word, at.side, r / 2), r % 2, 0x80008000);
     }

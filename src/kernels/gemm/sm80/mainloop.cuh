@@ -116,7 +116,10 @@ class MmaMainloop {
   template <int K>
   DEVICE void consume() {
     typename Weights::Batch batch;
-    weights_.decode(batch, K, [&](auto factor) { scale_sums([=](int) { return factor; }); });
+    weights_.decode(batch, K, [&](auto factor) {
+      scale_sums([=](int) { return factor; });
+      return true;
+    });
     UNROLL
     for (int octet = 0; octet < kOctets; octet += kTogether) {
       multiply(batch, octet, K);

@@ -37,7 +37,7 @@ class MixedInputMainloop {
     } else {
       loop.multiply(steps);
     }
-    loop.scale_sums([&](int repeat) { return loop.weights_.sum_factor(repeat); });
+    loop.remove_gain();
   }
 
  private:
@@ -56,7 +56,8 @@ class MixedInputMainloop {
       UNROLL
       for (int k = 0; k < C::kTileK; k += kBatchK) {
         Batch& batch = batches[k / kBatchK % 2];
-        decode(batch, k);
+        // Later sums are in flight, and only a whole warpgroup may wait for them.
+        weights_.decode(batch, k, [&](float) { return step == 0 && k == 0; });
         fence_operand(batch);
         const bool starts_run = C::kPromoted && k % kRunK == 0;
         const bool frees_previous = k == 0 && step > 0;
@@ -101,7 +102,7 @@ class MixedInputMainloop {
     for (; steps > 0; --steps, pipeline_.advance()) {
       pipeline_.wait_until_full();
       Batch batch;
-      decode(batch, 0);
+      weights_.decode(batch, 0, nullptr);
       read_run_scales(0);
       fence_operand(batch);
       UNROLL
@@ -121,15 +122,6 @@ class MixedInputMainloop {
       pipeline_.release(pipeline_.stage());
       promote_piece(kPieces - 1);
     }
-  }
-
-  DEVICE void decode(Batch& batch, int k) {
-    weights_.decode(batch, k, [&](float factor) {
-      wgmma_wait<0>();
-      fence_operand(acc_.fragments);
-      scale_sums([=](int) { return factor; });
-      fence_operand(acc_.fragments);
-    });
   }
 
   DEVICE void read_run_scales(int k) {
@@ -152,11 +144,11 @@ class MixedInputMainloop {
       acc_.fragments[repeat][piece][i] += partial[i] * run_scales_[repeat][i / 2 % 2];
   }
 
-  DEVICE void scale_sums(auto factor_of) {
+  DEVICE void remove_gain() {
     UNROLL
     for (int repeat = 0; repeat < C::kRepeatsM; ++repeat) {
       UNROLL
-      for (int i = 0; i < C::kMmaN / 2; ++i) acc_.at(repeat, i) *= factor_of(repeat);
+      for (int i = 0; i < C::kMmaN / 2; ++i) acc_.at(repeat, i) *= weights_.sum_factor(repeat);
     }
   }
 

@@ -30,6 +30,7 @@ struct OperandCopier {
   const OperandParams& params;
   Multicast multicast;
 
+  /// With small stages this thread barely keeps up, so it branches once for all the boxes.
   template <bool MayMulticast>
   DEVICE void load(uint32 tile, Barrier& full, const Work& work, int row, int step) const {
     const uint64 policy = work.tile.rereads_weights ? kEvictNormal : params.cache_policy;
@@ -39,7 +40,8 @@ struct OperandCopier {
                              tma_load(tile + offset, map, at, full, policy, shared...);
                            });
     };
-    MayMulticast&& multicast.ranks != 0 ? load_boxes(multicast) : load_boxes();
+    if (MayMulticast && multicast.ranks != 0) return load_boxes(multicast);
+    load_boxes();
   }
 
   DEVICE void prefetch(const Work& work, int row, int step) const {

@@ -1,4 +1,3 @@
-
 #include "backends/native/gemm/sm80/cost.h"
 #include "backends/native/gemm/sm80/family.h"
 

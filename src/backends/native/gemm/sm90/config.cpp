@@ -59,6 +59,8 @@ bool suits_epilogue(const Problem& problem, const Variant& variant, const Layout
   if (problem.reach() != 0 && layout.columns % problem.reach() != 0) return false;
   if (variant.kind == Kind::Streamed) return !problem.combine || problem.combine->suits(variant.consumers);
   if (problem.prologue || problem.combine || problem.direct_epilogue.code.rearranges) return false;
+  // Its lanes would add in another order than those of `streamed`.
+  if (problem.batch_invariant && problem.direct_epilogue.code.has_block_sums) return false;
   return problem.reach() == 0 || (problem.reach() == kBlockColumns && !variant.transposed);
 }
 

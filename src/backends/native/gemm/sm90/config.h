@@ -34,6 +34,7 @@ struct Variant {
   int least_n = 0, most_n = 0;
 
   bool is_elastic() const { return most_n != 0; }
+  bool has_width(int n) const { return least_n <= n && n <= most_n; }
   Variant with_n(int n) const {
     Variant other = *this;
     other.mma_n = n;
@@ -60,7 +61,7 @@ struct Variant {
 /// A variant with the choices that are made at launch.
 struct Config : Variant {
   int cluster_m = 1, cluster_n = 1, split = 1;
-  int raster_group = 16;  ///< The `swizzle` option: in tiles of A, but with experts in tiles of tokens.
+  int raster_group = 16;  ///< The `swizzle` option: in tiles of the side that the groups go down.
   bool stream_k = false;  ///< Whether the launch uses it.
   int most_stages = device::kMostStages;
 

@@ -15,8 +15,10 @@ std::vector<int> token_tiles(const Problem& problem, int64_t bucket) {
     std::erase_if(tiles, [&](int tokens) { return tokens > bucket; });
     return tiles;
   }
-  if (bucket <= 64) return {static_cast<int>(bucket)};
-  return {64, 128};
+  std::vector<int> tiles = bucket <= 64 ? std::vector{static_cast<int>(bucket)} : std::vector{64, 128};
+  // An epilogue that leaves registers for no wider tile must be fused for every M alike.
+  if (problem.batch_invariant && problem.reach() != 0 && bucket > 32) tiles.push_back(32);
+  return tiles;
 }
 
 /// Four warpgroups leave each few registers, so they are only for an epilogue that needs their 256 columns.
@@ -33,9 +35,13 @@ Variant transposed(const Problem& problem, Kind kind, int consumers, int tokens,
 std::vector<Variant> elastic_variants(const Problem& problem) {
   if (problem.expert_rows || problem.has_block_scales() || problem.tokens.mn_major) return {};
   const auto elastic = [&](int repeats, int least, int most) {
-    return Variant{
-        Kind::Tiled, 2,   repeats, most, kLineBytes / problem.token_bytes(), 1, true, !problem.batch_invariant,
-        least,       most};
+    return Variant{.repeats_m = repeats,
+                   .mma_n = most,
+                   .tile_k = kLineBytes / problem.token_bytes(),
+                   .transposed = true,
+                   .has_stream_k = !problem.batch_invariant,
+                   .least_n = least,
+                   .most_n = most};
   };
   // Partial sums take registers.
   if (problem.precise) return {elastic(1, 96, 200), elastic(2, 80, 128)};
@@ -90,15 +96,18 @@ std::vector<Variant> dense_variants(const Problem& problem, int64_t bucket) {
     }
   }
   if (bucket >= 256) variants.push_back({Kind::Tiled, 2, 2, 128, line});
-  const bool has_elastic = bucket > 128 && !elastic_variants(problem).empty();
+  const std::vector<Variant> elastic = bucket > 128 ? elastic_variants(problem) : std::vector<Variant>();
   for (const int tokens : {16, 32, 64, 128, 192, 256}) {
-    if (has_elastic && tokens > 64) break;
     if (tokens > std::max<int64_t>(bucket, 16) || (tokens < std::min<int64_t>(bucket, 64) && !problem.expert_rows))
       continue;
+    const auto covers = [&](const Variant& each) {
+      return each.repeats_m == problem.part_count() && each.has_width(tokens);
+    };
+    if (std::ranges::any_of(elastic, covers)) continue;
     variants.push_back(
         transposed(problem, Kind::Tiled, 2, tokens, (tokens * problem.part_count() <= 64 ? 2 : 1) * line));
   }
-  if (has_elastic) std::ranges::copy(elastic_variants(problem), std::back_inserter(variants));
+  std::ranges::copy(elastic, std::back_inserter(variants));
   return variants;
 }
 
@@ -208,12 +217,13 @@ void add_options(const Problem& problem, const Variant& variant, std::vector<Opt
     const std::optional<Layout> layout = lay_out(problem, config);
     if (!layout) continue;
     if (config.kind == Kind::Tiled) config.raster_group = best_raster_group(problem, config, *layout);
-    // An elastic kernel takes long to compile, so one serves for both.
-    if (!config.has_stream_k || config.is_elastic()) options.push_back(rated(problem, config, *layout));
     config.stream_k = config.has_stream_k;
-    if (!config.stream_k) continue;
-    const Option shared = rated(problem, config, *layout);
-    if (shared.layout.last_wave.plan.helpers > 0 || !config.is_elastic()) options.push_back(shared);
+    const Option option = rated(problem, config, *layout);
+    // A fixed tile has a second kernel without stream-K. An elastic one compiles slowly, so it serves for both.
+    const bool is_optional = config.stream_k && config.is_elastic();
+    if (!is_optional || option.layout.last_wave.plan.helpers > 0) options.push_back(option);
+    config.stream_k = false;
+    if (is_optional) options.push_back(rated(problem, config, *layout));
   }
 }
 
@@ -255,9 +265,7 @@ std::optional<Option> option_named(const Problem& problem, std::string_view name
   for (Variant variant : variants_of(problem)) {
     if (variant.is_elastic()) {
       read_option(name, "tiled ", variant.mma_n);
-      if (variant.mma_n < variant.least_n || variant.mma_n > variant.most_n ||
-          variant.mma_n % elastic_step(problem) != 0)
-        continue;
+      if (!variant.has_width(variant.mma_n) || variant.mma_n % elastic_step(problem) != 0) continue;
     }
     std::vector<Option> options;
     add_options(problem, variant, options);
