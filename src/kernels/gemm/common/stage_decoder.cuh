@@ -102,6 +102,7 @@ class StageDecoder {
   }
 
   DEVICE void decode_in_two_steps(Batch& batch, int first_k) const {
+    __syncwarp();  // So that the codes are read again. Otherwise the usual path keeps them in registers, and spills.
     const float gain_left = sum_factor_ == 1 ? 1 : Scaling::kGain;
     Decoder decoder;
     decoder.set_zero(Weights::kConstantZero);
