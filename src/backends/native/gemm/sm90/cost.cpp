@@ -99,7 +99,7 @@ class Estimate {
         pipeline_steps_(std::min<double>(steps_, layout.stages)),
         token_bytes_(
             static_cast<double>(std::min<int64_t>(problem.m, config.tokens()) * config.tile_k * problem.token_bytes())),
-        tensor_step_(tensor_step()) {}
+        tensor_step_(tensor_step() * (is_steady() ? constants.steady_step_share : 1)) {}
 
   double nanoseconds() const {
     // Stream-K takes megabytes of workspace, so it must not win a tie.
@@ -112,6 +112,8 @@ class Estimate {
   double soft_max(std::initializer_list<double> limits) const { return native::soft_max(limits, constants_.softness); }
 
   bool is_tiled() const { return config_.kind == Kind::Tiled; }
+
+  bool is_steady() const { return is_tiled() && !problem_.expert_rows; }
 
   bool is_persistent() const { return is_tiled() || problem_.expert_rows; }
 
@@ -131,9 +133,10 @@ class Estimate {
   double memory_ns(double bytes) const { return bytes / problem_.target.bytes_per_us * 1e3; }
 
   double sm_time() const {
-    const double power = blocks_ * steps_ * tensor_step_ / problem_.target.sm_count * constants_.power_per_busy_sm +
-                         l2_bytes() * constants_.power_per_l2_byte +
+    const double mean_busy = is_steady() ? blocks_ * steps_ * tensor_step_ / problem_.target.sm_count : 0;
+    const double power = mean_busy * constants_.power_per_busy_sm + l2_bytes() * constants_.power_per_l2_byte +
                          (totals_.reread_bytes + helper_reread_bytes()) * constants_.power_per_reread_byte;
+    const double loading_rate = is_steady() ? constants_.steady_bytes_per_ns : constants_.sm_bytes_per_ns;
     const double latency = constants_.load_latency + missed_share() * constants_.miss_latency;
     // An SM's blocks end together, so a later wave fills all its places even if other SMs get none.
     const bool is_crowded = follows_other_kernels();
@@ -142,8 +145,7 @@ class Estimate {
     const double loads = (is_crowded && !is_mostly_preloaded ? most_blocks : rounds_) * steps_ - saved_steps();
     const double serial_steps = waves_ * steps_ - saved_steps();
     return soft_max({(most_blocks * steps_ - saved_steps()) * tensor_step_ + power,
-                     loads * (layout_.weight_bytes + token_bytes_) / constants_.sm_bytes_per_ns,
-                     serial_steps * warpgroup_step(),
+                     loads * (layout_.weight_bytes + token_bytes_) / loading_rate, serial_steps * warpgroup_step(),
                      (serial_steps - preloaded_steps() - prefetched_steps()) * latency / (layout_.stages - 1)});
   }
 
@@ -202,9 +204,10 @@ class Estimate {
     }
     const double read_bytes =
         mmas * 32 * (config_.mma_n + 64.0 * config_.mma_n / std::min(layout_.wgmma_n, config_.mma_n));
+    const double steady = read_bytes * constants_.steady_per_read_byte +
+                          (layout_.weight_bytes + token_bytes_) * constants_.steady_per_written_byte;
     return soft_max({multiplying + mmas * config_.mma_n * promotion_per_row(),
-                     read_bytes * constants_.mma_per_read_byte +
-                         (layout_.weight_bytes + token_bytes_) * constants_.per_written_byte});
+                     is_steady() ? steady : read_bytes * constants_.mma_per_read_byte});
   }
 
   /// What one stage takes a warpgroup that has the SM to itself.

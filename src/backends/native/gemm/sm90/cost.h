@@ -14,7 +14,6 @@ struct CostConstants {
   // Tensor cores, for one instruction: by its rows of B, by the shared memory that it reads, and a promotion.
   double mma_per_row;
   double mma_per_read_byte;
-  double per_written_byte;  ///< TMA's writes to shared memory take their turns with those reads.
   double promotion_per_row;
   double scaling_per_row, fine_scaling_per_row;  ///< More, with a scale for each block or each row.
   // Decoding 64 rows by 16 of K, to a 16-bit type or to FP8.
@@ -32,7 +31,6 @@ struct CostConstants {
   double starving_bytes;              ///< With only so much asked for at a time, the memory has half its speed.
   double power_per_l2_byte;           ///< Traffic takes power, which a busy GPU then lacks for its clock.
   double power_per_reread_byte;
-  double power_per_busy_sm;  ///< Likewise the tensor cores: for each share of the time that they work, over all SMs.
   /// The memory waits for these shares of each tile's end, and of the last tile's multiplying.
   double stalled_share, tail_share;
   double lopsided_penalty;  ///< Of SMs with a block fewer than others, which leave the memory to those.
@@ -40,14 +38,19 @@ struct CostConstants {
   double staged_per_byte, scattered_per_element, per_subtile, tile_overhead;
   double reduction_per_element, per_split;
   double tiled_cluster, streamed_cluster, tiled_cold_start, streamed_cold_start;
-  double stream_k_overhead, per_partial_byte;  ///< Beyond what the split of a last wave allows for.
-  double helper_reread_share;  ///< Of the weights that helpers ask for at different times, those that L2 has lost.
   double launch, shared_start, crowding;
   /// The memory idles between two kernels, unless the second has about this much to preload.
   double memory_pause, bridging_bytes;
   double preload_share;  ///< Of the time of those loads, for which they hold up the kernel before.
   /// Limits that are close add up somewhat: they combine as norms of these orders, within an SM and over the GPU.
   double softness, outer_softness;
+  // Dense `tiled` keeps its SMs steadily busy. TMA's writes then compete with the reads of shared memory, and each SM's
+  // tensor cores with the others' for power.
+  double steady_step_share, steady_per_read_byte, steady_per_written_byte, steady_bytes_per_ns;
+  double power_per_busy_sm;
+  // Stream-K, beyond what the split of a last wave allows for.
+  double stream_k_overhead, per_partial_byte;
+  double helper_reread_share;  ///< Of the weights that helpers ask for at different times, those that L2 has lost.
 };
 
 /// What the model knows of one GPU.
