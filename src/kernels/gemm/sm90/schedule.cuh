@@ -11,7 +11,7 @@
 namespace fusemm::device {
 
 inline constexpr int kMostStages = 24;
-inline constexpr int kBarrierBytes = 8 * (2 * kMostStages + 17);  ///< And the other small things in the header.
+inline constexpr int kBarrierBytes = 8 * (2 * kMostStages + 18);  ///< And the other small things in the header.
 
 inline constexpr int kFinishBarrier = 15;  ///< The consumers', for the grid's maxima.
 

@@ -90,6 +90,7 @@ DEVICE void tiled(const OperandMaps<C>& operands, const Schedule& schedule, cons
     Barrier vectors_ready, vectors_used;
     Tile tile;  ///< That of the vectors.
     Partials partials;
+    bool is_last;  ///< With stream-K, the consumers have no registers to keep the count of their work.
     typename C::Scheduler::Table scheduler;
     typename C::Scales::Buffers scales;
     TileVectors<E, C::kTransposed ? kRowsB : kRowsA, C::kTransposed ? kRowsA : kRowsB> vectors;
@@ -141,6 +142,7 @@ DEVICE void tiled(const OperandMaps<C>& operands, const Schedule& schedule, cons
           if constexpr (C::kStreamK) {
             if (thread == 0 && index != scheduler.first()) PartialSums<C>(schedule, shared.partials).announce();
             if (thread == 0) shared.partials = scheduler.partials(index);
+            if (thread == 0) shared.is_last = index + scheduler.stride() >= scheduler.count();
           }
           shared.vectors.fill(arguments, work.tile.of_result<C>(), thread, C::kVectorThreads);
           shared.vectors_ready.arrive();
@@ -160,13 +162,16 @@ DEVICE void tiled(const OperandMaps<C>& operands, const Schedule& schedule, cons
     Staging<C> staging(staging_memory, schedule, results, warpgroup);
     EpilogueRunner<E> epilogue(arguments);
     pdl_wait();
-    for (uint32 index = scheduler.first(); index < scheduler.count(); index += scheduler.stride(), parity ^= 1) {
+    for (uint32 index = scheduler.first(); C::kStreamK || index < scheduler.count();
+         index += scheduler.stride(), parity ^= 1) {
       Accumulators<C> acc;
       multiply(acc, pipeline, scales, arguments, warpgroup, scheduler.steps(index), schedule.grid.tile_tokens);
       shared.vectors_ready.wait(parity);
       if (!C::kStreamK || gather_sums(acc, pipeline, schedule, shared.partials))
         write_results(acc, warpgroup, shared.tile, shared.vectors, epilogue, staging, arguments);
+      const bool is_last = C::kStreamK && shared.is_last;
       shared.vectors_used.arrive();
+      if (is_last) break;
     }
     epilogue.finish(kConsumerThreads, kFinishBarrier);
     staging.drain();
