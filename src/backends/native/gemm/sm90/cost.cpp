@@ -42,10 +42,10 @@ double throttling(const plan::Target& target) {
 /// A stage of `tiled` on an H100, from the times of its main loops' instructions and of its loads.
 double rough_step_ns(const Problem& problem, const Config& config, const Layout& layout) {
   constexpr double kLoadingRate = 110;
-  const double n = config.mma_n,
-               mmas = config.consumers * config.repeats_m * config.tile_k * problem.token_bytes() / 32.0;
-  const double dense = n * (layout.promoted ? 0.35 : 0.3),
-               mixed = layout.promoted ? 0.36 * n + 8 : std::max(dense, 22.0);
+  const double n = config.mma_n;
+  const double mmas = config.consumers * config.repeats_m * config.tile_k * problem.token_bytes() / 32.0;
+  const double dense = n * (layout.promoted ? 0.35 : 0.3);
+  const double mixed = layout.promoted ? 0.36 * n + 8 : std::max(dense, 22.0);
   const double mma = std::max(problem.narrow() != nullptr ? mixed : dense, 0.3 * n * throttling(problem.target));
   return std::max(mmas * mma, layout.stage_bytes / kLoadingRate);
 }
@@ -175,7 +175,7 @@ class Estimate {
     if (plan.helpers == 0) return 0;
     const double in_step = plan.helpers == plan.shared_tiles ? 0.5 : 1;
     const double bytes = 1.0 * plan.shared_tiles * plan.tail.value * config_.token_multicast() * layout_.weight_bytes;
-    return in_step * bytes * (1 - 1 / totals_.token_clusters * totals_.matmuls) * constants_.helper_reread_share;
+    return in_step * bytes * (1 - totals_.matmuls / totals_.token_clusters) * constants_.helper_reread_share;
   }
 
   double mmas_per_warpgroup() const { return config_.repeats_m * config_.tile_k * problem_.token_bytes() / 32.0; }
