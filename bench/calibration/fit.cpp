@@ -118,7 +118,7 @@ void write_constants(const std::string& file, std::string_view gpu, const Consta
 }  // namespace
 
 void fit_constants(const std::vector<Subject>& subjects, const Constants& start, const std::string& times,
-                   const std::string& file, int rounds) {
+                   const std::string& file, int rounds, std::size_t last) {
   const std::vector<Observed> all = read_times(subjects, times);
   if (rounds == 0) return report(all);
   Constants best = start;
@@ -130,7 +130,7 @@ void fit_constants(const std::vector<Subject>& subjects, const Constants& start,
     Constants trial = best;
     const double reach = 0.5 * std::pow(0.5, random() % 5);
     for (int changes = 1 + round % 3; changes > 0; --changes)
-      trial[random() % trial.size()] *= std::exp(reach * normal(random));
+      trial[trial.size() - last + random() % last] *= std::exp(reach * normal(random));
     if (const double loss = loss_of(all, start, trial); loss < least) {
       least = loss;
       best = trial;

@@ -47,8 +47,8 @@ void compile_options(const std::vector<Subject>& subjects, const plan::Target& t
 void time_options(const std::vector<Subject>& subjects);
 
 /// Fits the cost model to the lines that `time_options` printed, and writes the constants into the `file` of GPU
-/// models.
+/// models. Only the `last` so many may change.
 void fit_constants(const std::vector<Subject>& subjects, const std::vector<double>& start, const std::string& times,
-                   const std::string& file, int rounds);
+                   const std::string& file, int rounds, std::size_t last);
 
 }  // namespace fusemm::bench
