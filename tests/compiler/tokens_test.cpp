@@ -2,6 +2,7 @@
 
 #include "compiler/tokens.h"
 
+#include <cstring>
 #include <deque>
 #include <map>
 #include <set>
@@ -273,8 +274,9 @@ void expect_first_rows(const Sample& sample) {
       Bytes expected = whole[i];
       const auto end = static_cast<int64_t>(bytes_for(runner.program().results()[i], tokens));
       std::fill(expected.begin() + end, expected.end(), kPoison);
-      EXPECT_EQ(std::ranges::mismatch(results[i], expected).in2 - expected.begin(), std::ssize(expected))
-          << "the first wrong byte of result " << i << ", whose " << tokens << " tokens end at " << end;
+      EXPECT_TRUE(std::memcmp(results[i].data(), expected.data(), expected.size()) == 0)
+          << "byte " << std::ranges::mismatch(results[i], expected).in2 - expected.begin() << " of result " << i
+          << " is wrong, and its " << tokens << " tokens end at " << end;
     }
   }
 }
