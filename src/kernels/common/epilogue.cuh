@@ -126,7 +126,7 @@ class EpilogueRunner {
   ///   accumulator(i, j, w)     an accumulator; with two parts, also paired_accumulator(i, j, w)
   ///   moved(input, i, j, w)    an AccumulatorInput with a mask, if the kernel takes those
   /// With a reach, the lanes that hold a row must together hold one whole run of it.
-  /// `stage(Index<n>, row, column, run)` takes the results of the n-th store that goes through shared memory.
+  /// `stage(Index<n>, i, j, run)` takes the results of the n-th store that goes through shared memory, span by span.
   template <class Patch, class Vectors, class Stage>
   DEVICE void run(Tile tile, const Vectors& vectors, const Patch& patch, Stage stage) {
     constexpr int kWidth = Patch::kWidth;
@@ -159,7 +159,7 @@ class EpilogueRunner {
         const Span<kWidth> span = span_of(tile, patch, i, j);
         Maxima<kWidth> found;
         E::apply(arguments_, span, rows[i], columns[j], SpanAccumulators<Patch>(patch, i, j).of, blocks[i], found.of,
-                 [&](auto store, auto run) { stage(store, patch.row(i), patch.column(j), run); });
+                 [&](auto store, auto run) { stage(store, i, j, run); });
         gather(found, span, along_rows, i, along_columns);
       }
       publish_columns<Patch>(along_columns, tile.batch, first_column);

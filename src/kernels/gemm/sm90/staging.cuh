@@ -39,7 +39,8 @@ class Staging {
       : memory_(memory + warpgroup * bytes_of(schedule)),
         maps_(maps),
         barrier_(1 + warpgroup),
-        buffers_(buffers_of(schedule)) {}
+        buffers_(buffers_of(schedule)),
+        warp_(warp_index() % 4) {}
 
   /// Waits until the buffer for the tile's `subtile`-th subtile is free.
   DEVICE void begin(int subtile) {
@@ -50,10 +51,19 @@ class Staging {
     sync_threads(barrier_, kWarpgroup);
   }
 
-  /// Takes adjacent results at a position within the subtile, and lays them out as TMA's swizzle does.
-  template <int N, class Results>
-  DEVICE void put(Index<N>, uint32 row, uint32 column, const Results& results) const {
-    *reinterpret_cast<Results*>(at(N, row, column * C::staged_element_bytes(N))) = results;
+  /// Takes the results of a patch's span `j` in row `i`, and lays them out as TMA's swizzle does.
+  template <int N, class Patch, class Results>
+  DEVICE void put(Index<N>, const Patch& patch, int i, int j, const Results& results) {
+    if constexpr (Patch::kWidth == 1 && C::staged_element_bytes(N) == 2) {
+      // Lone halves go four rows at a time, and stmatrix puts each beside those of the neighbouring lanes.
+      halves_[N][i % 4] = results.word[0];
+      if (i % 4 < 3) return;
+      const uint32 thread = threadIdx.x % kWarpgroup;
+      store_transposed(at(N, i / 4 * 16 + thread % 16, (thread / 32 * 16 + j * 8) * 2), halves_[N]);
+    } else {
+      const uint32 byte = (patch.column(j) - patch.side) * C::staged_element_bytes(N);
+      *reinterpret_cast<Results*>(at(N, patch.row(i) - patch.top, byte)) = results;
+    }
   }
 
   /// Sends the subtile to its place in the results.
@@ -67,16 +77,14 @@ class Staging {
     }
     if (!is_leader()) return;
     const int batch = C::kExperts > 0 && !C::kMasked ? 0 : place.batch;
+    const int row = kBoxRows == kRows ? 0 : warp_ * kBoxRows;
     uint32 box = shared_address(buffer_);
     UNROLL
     for (int n = 0; n < C::kStaged; ++n) {
       UNROLL
       for (int column = 0; column < kColumns; column += line_bytes(n) / C::staged_element_bytes(n)) {
-        UNROLL
-        for (int row = 0; row < kRows; row += kBoxRows) {
-          if (!C::kElastic || place.row + row < place.row_end)
-            tma_store(box + row * line_bytes(n), maps_.of[n], {place.column + column, place.row + row, batch});
-        }
+        if (!C::kElastic || place.row + row < place.row_end)
+          tma_store(box + row * line_bytes(n), maps_.of[n], {place.column + column, place.row + row, batch});
         box += kRows * line_bytes(n);
       }
     }
@@ -91,9 +99,22 @@ class Staging {
  private:
   /// An elastic tile may end within a subtile, and the rows that follow are another block's.
   static constexpr int kBoxRows = C::kElastic ? kElasticStep : kRows;
+  static_assert(kRows / kBoxRows <= kWarpgroup / 32);
 
   static DEVICE constexpr int line_bytes(int n) { return least(128, kColumns * C::staged_element_bytes(n)); }
-  static DEVICE bool is_leader() { return threadIdx.x % kWarpgroup == 0; }
+  /// Each box of rows is sent by the first thread of a warp.
+  static DEVICE bool is_leader() { return threadIdx.x % 32 == 0 && threadIdx.x % kWarpgroup < kRows / kBoxRows * 32; }
+
+  /// Two 8x8 matrices of halves, whose columns become the lines at the first 16 lanes' addresses.
+  static DEVICE void store_transposed(char* line, const uint16 (&halves)[4]) {
+    asm volatile(
+        "{.reg .b32 a, b;\n"
+        "mov.b32 a, {%1, %2};\n"
+        "mov.b32 b, {%3, %4};\n"
+        "stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {a, b};}" ::"r"(shared_address(line)),
+        "h"(halves[0]), "h"(halves[1]), "h"(halves[2]), "h"(halves[3])
+        : "memory");
+  }
 
   DEVICE char* at(int n, uint32 row, uint32 byte) const {
     const uint32 line = line_bytes(n);
@@ -118,9 +139,10 @@ class Staging {
 
   char* const memory_;
   const ResultMaps<C>& maps_;
-  const int barrier_, buffers_;
+  const int barrier_, buffers_, warp_;
   int turn_ = 0;
   char* buffer_ = nullptr;
+  uint16 halves_[greatest(C::kStaged, 1)][4];
 };
 
 }  // namespace fusemm::device

@@ -64,8 +64,9 @@ DEVICE void write_results(const Accumulators<C>& acc, int warpgroup, Tile tile, 
     constexpr bool kMayEndEarly = C::kElastic || (C::kExperts > 0 && C::A::kInRegisters);
     if (kMayEndEarly && subtile > 0 && tile.row + next_b_row >= tile.row_end) break;
     staging.begin(subtile);
-    epilogue.run(tile, vectors, SubtilePatch<C>{acc, repeat, b_row, top, side},
-                 [&](auto store, int row, int column, auto run) { staging.put(store, row - top, column - side, run); });
+    const SubtilePatch<C> patch{acc, repeat, b_row, top, side};
+    epilogue.run(tile, vectors, patch,
+                 [&](auto store, int i, int j, auto run) { staging.put(store, patch, i, j, run); });
     staging.end({tile.batch, tile.row + top, tile.column + side, tile.row_end}, arguments);
   }
 }

@@ -141,7 +141,9 @@ int assign_staging(const Problem& problem, const Variant& variant, int room, Lay
   int element_bytes = 0;
   for (const Lines& result : problem.staged) element_bytes += bits_of(result.dtype) / 8;
   const auto bytes_per_buffer = [&] { return variant.consumers * 64 * layout.subtile * element_bytes; };
-  const int healthy_stages = std::min(room / layout.stage_bytes, std::max(4, 160 * 1024 / layout.stage_bytes));
+  // Along a long K a further stage gains up to 4%, and further buffers nothing.
+  const int pipeline_bytes = (!problem.expert_rows && problem.k * problem.token_bytes() > 1024 ? 216 : 160) << 10;
+  const int healthy_stages = std::min(room / layout.stage_bytes, std::max(4, pipeline_bytes / layout.stage_bytes));
   int spare = room - healthy_stages * layout.stage_bytes;
   const int rows = variant.transposed ? variant.mma_n : layout.columns;
   layout.subtile = problem.reach() != 0 ? kBlockColumns : subtile_for(problem, variant, rows);

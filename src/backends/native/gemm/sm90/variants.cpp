@@ -33,8 +33,9 @@ Variant transposed(const Problem& problem, Kind kind, int consumers, int tokens,
 /// Only B comes in many widths, so these fit the token counts that 64 does not divide, and fill their last wave.
 std::vector<Variant> elastic_variants(const Problem& problem) {
   if (problem.expert_rows || problem.has_block_scales() || problem.tokens.mn_major) return {};
-  const auto elastic = [&](int repeats, int least, int most) {
-    return Variant{.repeats_m = repeats,
+  const auto elastic = [&](int consumers, int repeats, int least, int most) {
+    return Variant{.consumers = consumers,
+                   .repeats_m = repeats,
                    .mma_n = most,
                    .tile_k = kLineBytes / problem.token_bytes(),
                    .transposed = true,
@@ -43,8 +44,8 @@ std::vector<Variant> elastic_variants(const Problem& problem) {
                    .most_n = most};
   };
   // Partial sums take registers.
-  if (problem.precise) return {elastic(1, 96, 200), elastic(2, 80, 128)};
-  return {elastic(1, 96, 256), elastic(2, 80, 176)};
+  if (problem.precise) return {elastic(2, 1, 96, 200), elastic(2, 2, 80, 128)};
+  return {elastic(2, 1, 96, 256), elastic(3, 1, 96, 192), elastic(2, 2, 80, 176)};
 }
 
 std::vector<Variant> dense_variants(const Problem& problem, int64_t bucket) {
@@ -75,7 +76,7 @@ std::vector<Variant> dense_variants(const Problem& problem, int64_t bucket) {
     if (tokens > std::max<int64_t>(bucket, 16) || (tokens < std::min<int64_t>(bucket, 64) && !problem.expert_rows))
       continue;
     const auto covers = [&](const Variant& each) {
-      return each.repeats_m == problem.part_count() && each.has_width(tokens);
+      return each.consumers == 2 && each.repeats_m == problem.part_count() && each.has_width(tokens);
     };
     if (std::ranges::any_of(elastic, covers)) continue;
     variants.push_back(
