@@ -57,22 +57,26 @@ std::vector<Observed> read_times(const std::vector<Subject>& subjects, const std
   return all;
 }
 
-/// Mostly the time lost by choosing as the model says, smoothed over near ties; then the error of the estimates.
+/// The time lost by choosing as the model says, smoothed over near ties, and the error of the estimates. That counts
+/// most for the quickest options, and little where all of a matmul's share it.
 double loss_of(const std::vector<Observed>& all, const Constants& start, const Constants& constants) {
-  constexpr double kSharpness = 250, kErrorWeight = 0.3, kStiffness = 1e-3;
+  constexpr double kSharpness = 60, kFocus = 4, kErrorWeight = 10, kBiasWeight = 0.5, kStiffness = 2e-4;
   double loss = 0;
   for (const auto& [subject, load, options, best_us] : all) {
-    double weights = 1e-300, lost = 0, error = 0;
+    double weights = 1e-300, lost = 0, count = 0, bias = 0, squares = 0;
     for (const auto& [option, us] : options) {
       const double estimate = std::log(option->estimate_us(load, constants) / best_us);
       const double actual = std::log(us / best_us);
       const double weight = std::exp(-kSharpness * std::clamp(estimate, -4.0, 4.0));
       weights += weight;
       lost += weight * actual;
-      error += (estimate - actual) * (estimate - actual);
+      const double relevance = std::exp(-kFocus * actual);
+      count += relevance;
+      bias += relevance * (estimate - actual);
+      squares += relevance * (estimate - actual) * (estimate - actual);
     }
-    loss +=
-        (lost / weights + kErrorWeight * error / static_cast<double>(options.size())) / static_cast<double>(all.size());
+    const double common = std::pow(bias / count, 2), own = squares / count - common;
+    loss += (lost / weights + kErrorWeight * own + kBiasWeight * common) / static_cast<double>(all.size());
   }
   // A constant that the times say nothing about stays where it is.
   for (std::size_t i = 0; i < start.size(); ++i) loss += kStiffness * std::pow(std::log(constants[i] / start[i]), 2);

@@ -87,6 +87,7 @@ class Estimate {
         config_(config),
         layout_(layout),
         constants_(constants),
+        costs_(is_steady() ? constants.steady : constants.streaming),
         totals_(totals),
         blocks_(totals.token_clusters * static_cast<double>(layout.weight_clusters * config.cluster_size())),
         steps_(static_cast<double>(ceil_div(layout.k_steps, config.split))),
@@ -99,17 +100,18 @@ class Estimate {
         pipeline_steps_(std::min<double>(steps_, layout.stages)),
         token_bytes_(
             static_cast<double>(std::min<int64_t>(problem.m, config.tokens()) * config.tile_k * problem.token_bytes())),
-        tensor_step_(tensor_step() * (is_steady() ? constants.steady_step_share : 1)) {}
+        tensor_step_(tensor_step()) {}
 
   double nanoseconds() const {
     // Stream-K takes megabytes of workspace, so it must not win a tie.
-    constexpr double kStreamKHandicap = 1.015;
-    return native::soft_max({sm_time() + fixed_time(), memory_time()}, constants_.outer_softness) *
-           (config_.stream_k ? kStreamKHandicap : 1);
+    // And a run with fewer tokens still does all its tiles, which outweighs what one wave of many can save.
+    const double stream_k_handicap = waves_ > 3 ? 1.04 : 1.015;
+    return native::soft_max({sm_time() + fixed_time(), memory_time()}, costs_.outer_softness) *
+           (config_.stream_k ? stream_k_handicap : 1);
   }
 
  private:
-  double soft_max(std::initializer_list<double> limits) const { return native::soft_max(limits, constants_.softness); }
+  double soft_max(std::initializer_list<double> limits) const { return native::soft_max(limits, costs_.softness); }
 
   bool is_tiled() const { return config_.kind == Kind::Tiled; }
 
@@ -134,10 +136,9 @@ class Estimate {
 
   double sm_time() const {
     const double mean_busy = is_steady() ? blocks_ * steps_ * tensor_step_ / problem_.target.sm_count : 0;
-    const double power = mean_busy * constants_.power_per_busy_sm + l2_bytes() * constants_.power_per_l2_byte +
-                         (totals_.reread_bytes + helper_reread_bytes()) * constants_.power_per_reread_byte;
-    const double loading_rate = is_steady() ? constants_.steady_bytes_per_ns : constants_.sm_bytes_per_ns;
-    const double latency = constants_.load_latency + missed_share() * constants_.miss_latency;
+    const double power = mean_busy * constants_.power_per_busy_sm + l2_bytes() * costs_.power_per_l2_byte +
+                         (totals_.reread_bytes + helper_reread_bytes()) * costs_.power_per_reread_byte;
+    const double latency = costs_.load_latency + missed_share() * costs_.miss_latency;
     // An SM's blocks end together, so a later wave fills all its places even if other SMs get none.
     const bool is_crowded = follows_other_kernels();
     const double most_blocks = waves_ > 1 || is_crowded ? waves_ * config_.blocks_per_sm : rounds_;
@@ -145,19 +146,20 @@ class Estimate {
     const double loads = (is_crowded && !is_mostly_preloaded ? most_blocks : rounds_) * steps_ - saved_steps();
     const double serial_steps = waves_ * steps_ - saved_steps();
     return soft_max({(most_blocks * steps_ - saved_steps()) * tensor_step_ + power,
-                     loads * (layout_.weight_bytes + token_bytes_) / loading_rate, serial_steps * warpgroup_step(),
+                     loads * (layout_.weight_bytes + token_bytes_) / costs_.sm_bytes_per_ns,
+                     serial_steps * warpgroup_step(),
                      (serial_steps - preloaded_steps() - prefetched_steps()) * latency / (layout_.stages - 1)});
   }
 
   double fixed_time() const {
     const bool shares_sms = config_.blocks_per_sm > 1;
     // With experts, a cluster's blocks meet while they wait for the counts.
-    const double tiled_cluster = problem_.expert_rows ? 0 : constants_.tiled_cluster;
-    const double cluster = is_tiled() ? tiled_cluster : constants_.streamed_cluster;
-    const double cold_start = is_persistent() ? constants_.tiled_cold_start : waves_ * constants_.streamed_cold_start;
+    const double steady_cluster = config_.weight_multicast() > 1 ? constants_.weight_cluster : constants_.token_cluster;
+    const double cluster = is_steady() ? steady_cluster : is_tiled() ? 0 : constants_.streamed_cluster;
+    const double cold_start = is_persistent() ? costs_.persistent_cold_start : waves_ * constants_.streamed_cold_start;
     const double early_start = shares_sms ? constants_.shared_start : 0;
     const double preloading = shares_sms ? memory_ns(blocks_ * preloaded_steps() * layout_.weight_bytes) : 0;
-    return constants_.launch + (config_.cluster_size() > 1 ? cluster : 0) + (early_ < 1 ? cold_start : early_start) +
+    return costs_.launch + (config_.cluster_size() > 1 ? cluster : 0) + (early_ < 1 ? cold_start : early_start) +
            waves_ * tile_end() + (rounds_ > waves_ ? constants_.crowding : 0) + preloading * constants_.preload_share +
            stream_k_time() + prologue_ns(problem_, config_.consumers, std::min(blocks_, sms_));
   }
@@ -183,31 +185,35 @@ class Estimate {
   double promotion_per_row() const {
     const int granularity = config_.transposed ? layout_.token_granularity : layout_.weight_granularity;
     const double scaling =
-        granularity == 1 ? constants_.fine_scaling_per_row : constants_.scaling_per_row * 128 / granularity;
-    return layout_.promoted ? constants_.promotion_per_row + (granularity == 0 ? 0 : scaling) : 0;
+        granularity == 1 ? constants_.fine_scaling_per_row : costs_.scaling_per_row * 128 / granularity;
+    return layout_.promoted ? costs_.promotion_per_row + (granularity == 0 ? 0 : scaling) : 0;
+  }
+
+  double decoding() const {
+    // With many tokens the two kernels have the same loop, and only `tiled` has been timed widely.
+    const LoopCosts& costs = config_.mma_n > 64 && !problem_.expert_rows ? constants_.steady : costs_;
+    if (problem_.token_bytes() == 2) return costs.half_decoding + config_.mma_n * costs.half_decoding_per_token;
+    const double in_pieces = layout_.wgmma_n < config_.mma_n ? constants_.per_piece_token : 0;
+    return costs.fp8_decoding + config_.mma_n * (costs.fp8_decoding_per_token + in_pieces);
   }
 
   /// What one stage costs an SM that has enough warps to stay busy.
   double tensor_step() const {
     const double mmas = config_.consumers * mmas_per_warpgroup();
-    const double multiplying = mmas * config_.mma_n * constants_.mma_per_row * throttling(problem_.target);
+    const double multiplying = mmas * config_.mma_n * costs_.mma_per_row * throttling(problem_.target);
     if (const NarrowWeights* weights = problem_.narrow()) {
       // The instructions for each register that bring its codes together.
       const double gathering = weights->is_packed ? 0 : layout_.reorders_tokens ? 0.4 : 1.5;
       const double extra =
           weights->decoder.extra_instructions + gathering - (weights->decoder.folds_scale && !layout_.promoted ? 1 : 0);
-      const double decoding = problem_.token_bytes() == 2
-                                  ? constants_.half_decoding + config_.mma_n * constants_.half_decoding_per_token
-                                  : constants_.fp8_decoding + config_.mma_n * constants_.fp8_decoding_per_token;
       return soft_max({multiplying, config_.consumers * config_.repeats_m * config_.tile_k / 16.0 *
-                                        (decoding + extra * constants_.per_decoding_instruction)});
+                                        (decoding() + extra * costs_.per_decoding_instruction)});
     }
     const double read_bytes =
         mmas * 32 * (config_.mma_n + 64.0 * config_.mma_n / std::min(layout_.wgmma_n, config_.mma_n));
-    const double steady = read_bytes * constants_.steady_per_read_byte +
-                          (layout_.weight_bytes + token_bytes_) * constants_.steady_per_written_byte;
-    return soft_max({multiplying + mmas * config_.mma_n * promotion_per_row(),
-                     is_steady() ? steady : read_bytes * constants_.mma_per_read_byte});
+    const double writing = is_steady() ? (layout_.weight_bytes + token_bytes_) * constants_.per_written_byte : 0;
+    return soft_max(
+        {multiplying + mmas * config_.mma_n * promotion_per_row(), read_bytes * costs_.mma_per_read_byte + writing});
   }
 
   /// What one stage takes a warpgroup that has the SM to itself.
@@ -215,8 +221,8 @@ class Estimate {
     const double promotions = layout_.promoted ? config_.tile_k / 128.0 * config_.repeats_m * config_.mma_n / 128 : 0;
     const bool is_alone = !is_tiled() && config_.consumers * config_.blocks_per_sm == 1;
     const bool awaits_scales = is_alone && problem_.has_block_scales() && config_.mma_n <= 32;
-    return tensor_step_ / config_.consumers + constants_.stage_latency + mmas_per_warpgroup() * constants_.mma_latency +
-           promotions * constants_.promotion_latency +
+    return tensor_step_ / config_.consumers + costs_.stage_latency + mmas_per_warpgroup() * costs_.mma_latency +
+           promotions * costs_.promotion_latency +
            (awaits_scales ? config_.tile_k / 128.0 * constants_.scales_latency : 0);
   }
 
@@ -225,10 +231,10 @@ class Estimate {
     if (!is_tiled()) {
       return tokens * config_.mma_m() * constants_.reduction_per_element + (config_.split - 1) * constants_.per_split;
     }
-    const double scattering = config_.transposed && problem_.narrow() == nullptr ? constants_.scattered_per_element : 0;
+    const double scattering = config_.transposed && problem_.narrow() == nullptr ? costs_.scattered_per_element : 0;
     const int64_t subtiles = ceil_div(config_.repeats_m * config_.mma_n / problem_.part_count(), layout_.subtile);
-    return constants_.tile_overhead + static_cast<double>(subtiles) * constants_.per_subtile +
-           tokens * layout_.columns * (problem_.result_bytes * constants_.staged_per_byte + scattering);
+    return costs_.tile_overhead + static_cast<double>(subtiles) * costs_.per_subtile +
+           tokens * layout_.columns * (problem_.result_bytes * costs_.staged_per_byte + scattering);
   }
 
   double l2_bytes() const {
@@ -239,20 +245,19 @@ class Estimate {
 
   double memory_time() const {
     const auto n = static_cast<double>(problem_.n), k = static_cast<double>(problem_.k);
-    const double short_runs = problem_.narrow() != nullptr
-                                  ? 0
-                                  : constants_.short_run_penalty * 128 / (config_.tile_k * problem_.token_bytes());
+    const double short_runs =
+        problem_.narrow() != nullptr ? 0 : costs_.short_run_penalty * 128 / (config_.tile_k * problem_.token_bytes());
     const double loading_blocks = config_.stream_k ? sms_ : std::min(blocks_, sms_ * config_.blocks_per_sm);
     const double in_flight = loading_blocks * pipeline_steps_ * layout_.weight_bytes * missed_share();
-    const double reads = totals_.matmuls * (1 + short_runs + constants_.starving_bytes / in_flight) +
-                         totals_.rereading_matmuls * constants_.reread_penalty;
+    const double reads = totals_.matmuls * (1 + (is_steady() ? constants_.read_penalty : 0) + short_runs + costs_.starving_bytes / in_flight) +
+                         totals_.rereading_matmuls * costs_.reread_penalty;
     const double bytes = reads * n * problem_.part_count() * weight_row_bytes(problem_) + totals_.reread_bytes +
                          helper_reread_bytes() +
                          totals_.tokens * (k * problem_.token_bytes() + n * problem_.result_bytes);
     const double bridge = blocks_ * (preloaded_steps() + prefetched_steps()) * layout_.weight_bytes;
-    const double time = memory_ns(bytes) + constants_.memory_pause * std::exp(-bridge / constants_.bridging_bytes) +
-                        constants_.stalled_share * waves_ * tile_end() +
-                        constants_.tail_share * (steps_ - saved_steps()) * tensor_step_;
+    const double stalls = costs_.stalled_share * waves_ + (is_steady() ? constants_.last_end_share : 0);
+    const double time = memory_ns(bytes) + costs_.memory_pause * std::exp(-bridge / costs_.bridging_bytes) +
+                        stalls * tile_end() + costs_.tail_share * (steps_ - saved_steps()) * tensor_step_;
     const double empty_places = is_persistent() || rounds_ == 1 ? 0 : rounds_ * sms_ / blocks_ - 1;
     // Split blocks that start late fill their pipelines just while the prologue needs the memory.
     constexpr double kLateBlocksNs = 2000;
@@ -264,6 +269,7 @@ class Estimate {
   const Config& config_;
   const Layout& layout_;
   const CostConstants& constants_;
+  const LoopCosts& costs_;
   Totals totals_;
   double blocks_, steps_, sms_;
   double rounds_, waves_;  ///< The blocks of an SM, and the turns in which it takes them.

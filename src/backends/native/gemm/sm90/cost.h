@@ -9,20 +9,19 @@
 
 namespace fusemm::native::sm90 {
 
-/// The model's constants, which are fitted to many shapes (docs/internals/kernels.md). Times are in nanoseconds.
-struct CostConstants {
+/// The constants that depend on how a kernel keeps its SMs busy. Times are in nanoseconds.
+struct LoopCosts {
   // Tensor cores, for one instruction: by its rows of B, by the shared memory that it reads, and a promotion.
   double mma_per_row;
   double mma_per_read_byte;
   double promotion_per_row;
-  double scaling_per_row, fine_scaling_per_row;  ///< More, with a scale for each block or each row.
+  double scaling_per_row;  ///< More, with a scale for each block.
   // Decoding 64 rows by 16 of K, to a 16-bit type or to FP8.
   double half_decoding, half_decoding_per_token;
   double fp8_decoding, fp8_decoding_per_token;
   double per_decoding_instruction;  ///< For each that a register needs beyond those of 4-bit integers.
   // What one warpgroup cannot hide by itself, for each stage and for each of its instructions.
   double stage_latency, mma_latency, promotion_latency;
-  double scales_latency;  ///< For each atom of a few tokens' block scales, with no other warpgroup on the SM.
   // Memory.
   double sm_bytes_per_ns;
   double load_latency, miss_latency;  ///< From L2, and more from the GPU's memory.
@@ -33,21 +32,34 @@ struct CostConstants {
   double power_per_reread_byte;
   /// The memory waits for these shares of each tile's end, and of the last tile's multiplying.
   double stalled_share, tail_share;
-  double lopsided_penalty;  ///< Of SMs with a block fewer than others, which leave the memory to those.
   // Ends of a tile, and of the kernel.
   double staged_per_byte, scattered_per_element, per_subtile, tile_overhead;
-  double reduction_per_element, per_split;
-  double tiled_cluster, streamed_cluster, tiled_cold_start, streamed_cold_start;
-  double launch, shared_start, crowding;
+  double launch, persistent_cold_start;
   /// The memory idles between two kernels, unless the second has about this much to preload.
   double memory_pause, bridging_bytes;
-  double preload_share;  ///< Of the time of those loads, for which they hold up the kernel before.
   /// Limits that are close add up somewhat: they combine as norms of these orders, within an SM and over the GPU.
   double softness, outer_softness;
-  // Dense `tiled` keeps its SMs steadily busy. TMA's writes then compete with the reads of shared memory, and each SM's
-  // tensor cores with the others' for power.
-  double steady_step_share, steady_per_read_byte, steady_per_written_byte, steady_bytes_per_ns;
-  double power_per_busy_sm;
+};
+
+/// The model's constants, which are fitted to many shapes (docs/internals/kernels.md).
+struct CostConstants {
+  LoopCosts streaming;          ///< For `streamed`, and for experts.
+  double fine_scaling_per_row;  ///< With a scale for each row of B.
+  double scales_latency;        ///< For each atom of a few tokens' block scales, with no other warpgroup on the SM.
+  double lopsided_penalty;      ///< Of SMs with a block fewer than others, which leave the memory to those.
+  double reduction_per_element, per_split;
+  double streamed_cluster, streamed_cold_start;
+  double shared_start, crowding;
+  double preload_share;  ///< Of the time of preloading, for which it holds up the kernel before.
+
+  /// Dense `tiled` keeps its SMs steadily busy. TMA's writes then compete with the reads of shared memory, and each
+  /// SM's tensor cores with the others' for power.
+  LoopCosts steady;
+  double per_written_byte, power_per_busy_sm;
+  double weight_cluster, token_cluster;  ///< By the operand that a cluster shares.
+  double per_piece_token;                ///< More decoding, where a wide tile is promoted in pieces.
+  double read_penalty; ///< It keeps the memory less busy than `streamed` does.
+  double last_end_share;                 ///< No loads at all go on during the last tile's end.
   // Stream-K, beyond what the split of a last wave allows for.
   double stream_k_overhead, per_partial_byte;
   double helper_reread_share;  ///< Of the weights that helpers ask for at different times, those that L2 has lost.
