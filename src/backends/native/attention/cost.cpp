@@ -48,7 +48,7 @@ class Estimate {
     const auto tiles = static_cast<double>(row_tiles(task_, config_)),
                key_bytes = static_cast<double>(task_.key_bytes());
     const double bytes = keys_ / tiles * (1 + (is_even_ ? kReread : kUnevenReread) * (tiles - 1)) * key_bytes;
-    constexpr double kSecondBlock = 1.1;  // It lengthens the queue too. Not fitted: this only settles ties.
+    constexpr double kSecondBlock = 1.02;  // It lengthens the queue too. Not fitted: this only settles ties.
     const double queued_bytes = config_.stages * config_.keys * key_bytes * (together_ > 1 ? kSecondBlock : 1);
     const double queue = std::max(queued_bytes / kShortQueueBytes, 1.0);
     return bytes / task_.target.bytes_per_us * kSlack * (1 + kQueue * std::log2(queue));
