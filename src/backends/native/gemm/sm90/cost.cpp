@@ -103,8 +103,8 @@ class Estimate {
         tensor_step_(tensor_step()) {}
 
   double nanoseconds() const {
-    // Stream-K takes megabytes of workspace, so it must not win a tie.
-    // And a run with fewer tokens still does all its tiles, which outweighs what one wave of many can save.
+    // Stream-K takes megabytes of workspace, so it must not win a tie. It also does all its tiles in a run with fewer
+    // tokens, which outweighs what it can save of one wave among many.
     const double stream_k_handicap = waves_ > 3 ? 1.04 : 1.015;
     return native::soft_max({sm_time() + fixed_time(), memory_time()}, costs_.outer_softness) *
            (config_.stream_k ? stream_k_handicap : 1);
@@ -249,8 +249,8 @@ class Estimate {
         problem_.narrow() != nullptr ? 0 : costs_.short_run_penalty * 128 / (config_.tile_k * problem_.token_bytes());
     const double loading_blocks = config_.stream_k ? sms_ : std::min(blocks_, sms_ * config_.blocks_per_sm);
     const double in_flight = loading_blocks * pipeline_steps_ * layout_.weight_bytes * missed_share();
-    const double reads = totals_.matmuls * (1 + (is_steady() ? constants_.read_penalty : 0) + short_runs + costs_.starving_bytes / in_flight) +
-                         totals_.rereading_matmuls * costs_.reread_penalty;
+    const double penalty = (is_steady() ? constants_.read_penalty : 0) + short_runs + costs_.starving_bytes / in_flight;
+    const double reads = totals_.matmuls * (1 + penalty) + totals_.rereading_matmuls * costs_.reread_penalty;
     const double bytes = reads * n * problem_.part_count() * weight_row_bytes(problem_) + totals_.reread_bytes +
                          helper_reread_bytes() +
                          totals_.tokens * (k * problem_.token_bytes() + n * problem_.result_bytes);

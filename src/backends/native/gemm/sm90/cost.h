@@ -58,7 +58,7 @@ struct CostConstants {
   double per_written_byte, power_per_busy_sm;
   double weight_cluster, token_cluster;  ///< By the operand that a cluster shares.
   double per_piece_token;                ///< More decoding, where a wide tile is promoted in pieces.
-  double read_penalty; ///< It keeps the memory less busy than `streamed` does.
+  double read_penalty;                   ///< It keeps the memory less busy than `streamed` does.
   double last_end_share;                 ///< No loads at all go on during the last tile's end.
   // Stream-K, beyond what the split of a last wave allows for.
   double stream_k_overhead, per_partial_byte;
