@@ -48,6 +48,15 @@ void add_places_of(DType dtype, std::vector<Case>& cases) {
       {1, 2});
 }
 
+/// These operands have more bits than tf32.
+Case wide_integers(DType dtype) {
+  Graph graph;
+  const auto operand = [&](const Shape& shape) { return graph.parameter({dtype, shape}) * graph.scalar(dtype, 251); };
+  const Value a = operand({kM, 8});
+  graph.output(matmul(a, operand({8, kN}), {.result_type = F32}));
+  return {format("{} in a float sum", name_of(dtype)), graph};
+}
+
 /// Two codes to a byte, as checkpoints hold them.
 Case fp4_layer(std::string name, DType scale_type, int64_t group) {
   Graph graph;
@@ -77,6 +86,18 @@ TEST(ElementTypes, Fp4WeightsStayFourBitsWide) {
     EXPECT_THAT(explanation.text(), testing::HasSubstr("f4e2m1fn")) << each.name;
     EXPECT_LE(explanation.packed_bytes, round_up(kN, 64) * round_up(kK, 64) * 5 / 8) << each.name;  // Whole units.
   }
+}
+
+TEST(ElementTypes, WideIntegersAreNotRoundedToTf32) {
+  for (const DType dtype : {S16, U16}) {
+    EXPECT_THAT(explain(wide_integers(dtype).graph, {.target = "sm_90"}).text(),
+                testing::AllOf(testing::HasSubstr("summed in f32"), testing::Not(testing::HasSubstr("tf32"))));
+  }
+}
+
+TEST(GpuElementTypes, WideIntegersKeepAllTheirBits) {
+  SKIP_WITHOUT_GPU();
+  expect_all_match_reference({wide_integers(S16), wide_integers(U16)});
 }
 
 TEST(GpuElementTypes, MatchTheReferenceOnPortable) {

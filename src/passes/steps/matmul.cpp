@@ -59,6 +59,10 @@ void choose_types(plan::Matmul& matmul, const Planner& planner, const ir::Node& 
   }
   matmul.accumulator = ir::is_float(matmul.compute) ? ir::promote(matmul.compute, DType::F32) : DType::S32;
   if (matmul.compute == DType::E4M3) matmul.precision = planner.options.precision.value_or(matmul.precision);
+  // tf32 has 11 bits, and only floats may be rounded to it.
+  const auto is_wide_integer = [](DType dtype) { return ir::is_integer(dtype) && bits_of(dtype) > 8; };
+  if (matmul.compute == DType::F32 && (is_wide_integer(matmul.a.data.dtype) || is_wide_integer(matmul.b.data.dtype)))
+    matmul.precision = Precision::Highest;
 }
 
 // Finds the counts of `dot` in memory, or has them put there. Empty unless it is grouped.
