@@ -61,7 +61,10 @@ sanitize() {
   local status=0
   [ $# != 0 ] || set -- memcheck racecheck synccheck
   for tool; do
-    each_specimen "$tool" TinyCaseMatchesTheReference compute-sanitizer --tool "$tool" --error-exitcode 1 || status=1
+    local flags=${FUSEMM_NVRTC_FLAGS:-}
+    [ "$tool" != racecheck ] || flags+=" -DFUSEMM_RACECHECK"
+    FUSEMM_NVRTC_FLAGS=$flags each_specimen "$tool" TinyCaseMatchesTheReference \
+      compute-sanitizer --tool "$tool" --error-exitcode 1 || status=1
   done
   return $status
 }

@@ -50,7 +50,8 @@ class PartialSums {
         const int bytes = least(kStageLines, used_lines() - line) * kLineBytes;
         pipeline.wait_until_empty();
         pipeline.landed().arrive_expecting(bytes);
-        if (C::A::kIsSupplied) pipeline.full().arrive();  // For the supplier, which has finished.
+        // For the supplier, which has finished.
+        for (int lane = 0; C::A::kIsSupplied && lane < kArrivingLanes; ++lane) pipeline.full().arrive();
         bulk_load(pipeline.b(), slot(i) + line * kLineBytes, bytes, pipeline.landed(), kEvictFirst);
       }
     }

@@ -21,9 +21,10 @@ struct PipelineBarriers {
     UNROLL
     for (int stage = 0; stage < least(kMostStages / (kReorders ? 2 : 1), kMostSharedBytes / C::kLeastStageBytes);
          ++stage) {
-      full[stage].init((C::A::kIsSupplied && !kReorders ? 2 : 1) + (C::kGathers ? 32 * C::kProducerWarps : 0));
-      if (kReorders) full[kMostStages / 2 + stage].init(1);
-      empty[stage].init(consumer_warps);
+      full[stage].init(1 + (C::A::kIsSupplied && !kReorders ? kArrivingLanes : 0) +
+                       (C::kGathers ? 32 * C::kProducerWarps : 0));
+      if (kReorders) full[kMostStages / 2 + stage].init(kArrivingLanes);
+      empty[stage].init(consumer_warps * kArrivingLanes);
     }
   }
 };
@@ -78,7 +79,13 @@ class Pipeline {
 
   /// Called by a whole warp that is done with a stage.
   DEVICE void release(int stage) const {
-    if (releases_) arrive_at(peer_empty_ + stage * sizeof(Barrier));
+    if constexpr (kArrivingLanes == 1) {
+      if (releases_) arrive_at(peer_empty_ + stage * sizeof(Barrier));
+    } else {
+      const int blocks = __popc(__ballot_sync(kAllLanes, releases_));
+      for (int block = 0; block < blocks; ++block)
+        arrive_at(__shfl_sync(kAllLanes, peer_empty_, block) + stage * sizeof(Barrier));
+    }
   }
 
   DEVICE void advance() {

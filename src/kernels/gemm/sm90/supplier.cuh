@@ -30,7 +30,7 @@ class Supplier {
         if constexpr (Loader::Offset::kIsSupplied) copy<typename Loader::Offset>(arguments, work.tile, step);
         if constexpr (Loader::kReordersTokens) reorder_tokens();
         __syncwarp();
-        if (lane_index() == 0) pipeline_.full().arrive();
+        if (kArrivingLanes > 1 || lane_index() == 0) pipeline_.full().arrive();
       }
     }
     if (!Loader::kIsSupplied || work.k_steps() <= kWarps) fill_vectors();
