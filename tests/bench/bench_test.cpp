@@ -180,6 +180,8 @@ TEST(Families, TheLibraryIsNotChosenWhereItIsSlow) {
   };
   EXPECT_EQ(backend("fp8_row", {769, 9216, 3072}), "native");
   EXPECT_EQ(backend("bf16", {513, 2304, 9216}), "native");
+  EXPECT_EQ(backend("bf16", {385, 4608, 3584}), "native");
+  EXPECT_EQ(backend("fp8_tensor_fast", {193, 15360, 5120}), "native");
 }
 #endif
 

@@ -23,13 +23,15 @@ plan::Slowdown slowdown_of(const Call& call) {
   return {};
 }
 
-/// With fewer tiles than SMs, an H100 took up to 1.7 times as long for one M as for the next. This is about the mean.
+/// With fewer tiles than SMs, an H100 took up to 1.7 times as long for one M as for the next, and up to 1.4 times with
+/// a ragged tile among few. These lie about halfway.
 double underfill_of(const plan::Request& request) {
-  constexpr int64_t kTile = 128, kFewRows = 16;
+  constexpr int64_t kTile = 128, kFewRows = 16, kFewTiles = 9;
   const auto& matmul = std::get<plan::Matmul>(request.step.work);
   const double tiles = static_cast<double>(matmul.batch) * static_cast<double>(ceil_div(matmul.m, kTile)) *
                        static_cast<double>(ceil_div(matmul.n, kTile));
-  return matmul.m > kFewRows && tiles < request.target.sm_count ? 1.3 : 1;
+  if (matmul.m > kFewRows && tiles < request.target.sm_count) return 1.3;
+  return matmul.m > kTile && matmul.m < kFewTiles * kTile && matmul.m % kTile != 0 ? 1.2 : 1;
 }
 
 /// Where no kernel has the epilogue, a second one applies it to the stored result. An H100 did so for a residual, a
