@@ -80,6 +80,16 @@ TEST(HopperOffer, TheBottomAndTheTopOfABucketHaveTilesThatFitThem) {
   EXPECT_THAT(kernel(256), testing::ContainsRegex("^tiled (128|256)x"));
 }
 
+// Within a layer the cost model would prefer it, and a step of an 8B model would lose 7%.
+TEST(HopperOffer, FewTokensAreNotOfferedStreamK) {
+  for (const int64_t m : {1, 16, 32}) {
+    const plan::Offer offer = offer_for({.a = BF16, .b = S4, .m = m, .n = 4096, .k = 14336});
+    ASSERT_FALSE(offer.candidates.empty());
+    for (const plan::Candidate& each : offer.candidates)
+      EXPECT_THAT(each.kernel, testing::Not(testing::HasSubstr("stream-k")));
+  }
+}
+
 TEST(HopperOffer, NoCandidatesNameStartsAnother) {
   for (const Layer& layer : formats()) {
     std::multiset<std::string> names;

@@ -123,8 +123,8 @@ std::vector<Variant> mixed_input_variants(const Problem& problem, int64_t bucket
 }
 
 /// Those for a wave of many tiles. Where tiles are small and few, `streamed` splits K for less.
-void add_stream_k_variants(const Problem& problem, std::vector<Variant>& variants) {
-  if (problem.expert_rows || problem.batch_invariant) return;
+void add_stream_k_variants(const Problem& problem, int64_t bucket, std::vector<Variant>& variants) {
+  if (problem.expert_rows || problem.batch_invariant || bucket < 64) return;
   for (std::size_t i = 0, count = variants.size(); i < count; ++i) {
     const Variant variant = variants[i];
     if (variant.kind == Kind::Tiled && !variant.has_stream_k && variant.consumers > 1 && variant.tokens() >= 64 &&
@@ -139,7 +139,7 @@ std::vector<Variant> variants_of(const Problem& problem) {
   const int64_t bucket = plan::bucket_of(problem.m);
   std::vector<Variant> variants =
       problem.narrow() != nullptr ? mixed_input_variants(problem, bucket) : dense_variants(problem, bucket);
-  add_stream_k_variants(problem, variants);
+  add_stream_k_variants(problem, bucket, variants);
   return variants;
 }
 
