@@ -304,7 +304,7 @@ TEST(Precompile, OneTokenCountWarmsItsWholeBucket) {
     graph.output(dense(x, graph.parameter({DType::BF16, {6144, 4096}})));
     return graph;
   };
-  ASSERT_THAT(precompile(layer(300), options), testing::IsEmpty()) << "a library is meant to lead at this count";
+  ASSERT_THAT(precompile(layer(384), options), testing::IsEmpty()) << "a library is meant to lead at this count";
 
   const int64_t before = cuda::compilation_count();
   Options native = options;

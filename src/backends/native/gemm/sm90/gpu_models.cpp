@@ -33,8 +33,8 @@ constexpr GpuModel kH100{
         .bridging_bytes = 8.25e+06, .softness = 7.19, .outer_softness = 4.72,
       },
       .per_written_byte = 0.000983, .power_per_busy_sm = 0.0761, .weight_cluster = 77.9, .token_cluster = 647,
-      .per_piece_token = 0.0118, .read_penalty = 0.0469, .last_end_share = 1.43, .stream_k_overhead = 208, .per_partial_byte = 7.54e-05,
-      .helper_reread_share = 0.385,
+      .per_piece_token = 0.0118, .read_penalty = 0.0469, .last_end_share = 1.43, .stream_k_overhead = 208,
+      .per_partial_byte = 7.54e-05, .helper_reread_share = 0.385,
     }};
 // clang-format on
 
